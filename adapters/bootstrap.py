@@ -1,0 +1,29 @@
+"""The first code to run in every process of the engine, called by the staged `sitecustomize`.
+
+The engines' own plugin loaders would not do: they run after the engine's modules are imported, only log an error,
+and can be switched off.
+"""
+
+import importlib
+import importlib.machinery
+import importlib.util
+import sys
+
+from tidegate.adapters.settings import Settings
+from tidegate.adapters.stack import Stack
+
+
+def start(stage: str) -> None:
+    try:
+        _run_hidden_sitecustomize(stage)
+    finally:
+        settings = Settings.from_env()
+        importlib.import_module(f"tidegate.adapters.{settings.engine}.entry").arm(Stack(settings))
+
+
+def _run_hidden_sitecustomize(stage: str) -> None:
+    """Python runs only the first `sitecustomize` on its path, and operators keep patches in theirs."""
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", [entry for entry in sys.path if entry != stage])
+    if spec is not None and spec.loader is not None:
+        module = sys.modules["sitecustomize"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)

@@ -1,0 +1,158 @@
+"""What ranks and the controller say to each other, one JSON line a message.
+
+Boot is a series of rounds. Every rank asks a `Question` and blocks; the controller answers all of them at once:
+
+    Hello -> Proceed,  Loaded -> Allowance,  Offer -> Agreement,  Confirmation -> Knobs
+
+After that a rank only sends `Sample`s. A `Failure` may come at any time.
+"""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from typing import ClassVar
+
+from tidegate.adapters.wire import restore
+
+
+class Message:
+    kinds: ClassVar[dict[str, type["Message"]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        Message.kinds[cls.__name__] = cls
+
+
+def encode(message: Message) -> bytes:
+    assert dataclasses.is_dataclass(message)
+    return json.dumps([type(message).__name__, dataclasses.asdict(message)]).encode() + b"\n"
+
+
+def decode(line: bytes) -> Message:
+    kind, fields = json.loads(line)
+    return restore(Message.kinds[kind], fields)
+
+
+class Question(Message):
+    """A message whose sender waits for the controller's answer."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One rank's memory at one moment."""
+
+    source: str  # where `available_bytes` comes from: cuda, host or cgroup
+    pool: str  # the same for all ranks that draw on one device or one host
+    total_bytes: int
+    available_bytes: int  # of the whole pool
+    reserved_bytes: int  # what this rank has taken from the pool
+    allocated_bytes: int  # the part of that which is in use
+    limit_bytes: int | None = None
+
+    @property
+    def usable_bytes(self) -> int:
+        """What this rank could still take, under its limit too."""
+        if self.limit_bytes is None:
+            return self.available_bytes
+        return max(0, min(self.available_bytes, self.limit_bytes - self.reserved_bytes))
+
+
+@dataclass(frozen=True)
+class AppliedAdapter:
+    name: str
+    target: str
+    digest: str
+
+
+@dataclass(frozen=True)
+class Hello(Question):
+    """The adapter stack is loaded; no weights are yet."""
+
+    rank: int
+    pid: int
+    engine_version: str
+    adapters: tuple[AppliedAdapter, ...]
+
+
+@dataclass(frozen=True)
+class Proceed(Message):
+    pass
+
+
+@dataclass(frozen=True)
+class Loaded(Question):
+    """The weights are in. Ranks that share a pool must all be here before one of them measures it."""
+
+    reading: Reading
+
+
+@dataclass(frozen=True)
+class Allowance(Message):
+    """Roughly what the tightest rank can spend, for the pools that an engine sizes in proportion to its KV cache."""
+
+    cache_bytes: int
+
+
+@dataclass(frozen=True)
+class KvCost:
+    """What a KV cache costs one rank."""
+
+    bytes_per_token: float
+    fixed_bytes: int  # whatever its size: state pools and the like
+    page_tokens: int
+
+
+@dataclass(frozen=True)
+class Offer(Question):
+    """A rank's own memory after clean-up, and what a KV cache would cost it."""
+
+    reading: Reading
+    weights_bytes: int
+    kv: KvCost
+    margin_fraction: float  # the share of its memory that the engine wants kept for activations and graphs
+    model_context_tokens: int
+
+
+@dataclass(frozen=True)
+class Agreement(Message):
+    kv_tokens: int
+    context_tokens: int
+
+
+@dataclass(frozen=True)
+class Confirmation(Question):
+    """What the engine really set up."""
+
+    reading: Reading
+    kv_tokens: int
+    max_chunk_tokens: int
+    chunk_alignment_tokens: int
+
+
+@dataclass(frozen=True)
+class Knobs(Message):
+    """The live settings. Ranks take them as a whole, and only in rising order of version."""
+
+    version: int
+    chunk_tokens: int
+    empty_cache_tokens: int
+    floor_bytes: int
+
+
+@dataclass(frozen=True)
+class Sample(Message):
+    reading: Reading
+    peak_reserved_bytes: int  # the peaks are those of the last half minute
+    peak_allocated_bytes: int
+    knobs: Knobs
+    knobs_step: int  # the prefill steps that had run when these knobs took effect
+    prefill_steps: int
+    prefill_tokens: int
+    releases: int
+    faults: int
+
+
+@dataclass(frozen=True)
+class Failure(Message):
+    rank: int | None  # None from a process that is not a rank
+    cause: str
+    detail: str = ""

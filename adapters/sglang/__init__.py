@@ -1,0 +1,1 @@
+"""Hooks into SGLang, where every rank is a process with a scheduler of its own."""

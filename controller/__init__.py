@@ -1,0 +1,4 @@
+"""The controller: config, placement, the KV agreement, tuning, metrics, the admin API and the command line.
+
+Internal, but for the generated stubs in `tidegate.controller.admin`.
+"""

@@ -1,0 +1,8 @@
+"""The gRPC admin API. `admin_pb2` and `admin_pb2_grpc` are public; `make proto` generates them from `admin.proto`."""
+
+import os
+
+# Read when gRPC is imported. The controller forks only to start Ray, and gRPC would log a line at each fork.
+os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"

@@ -1,0 +1,91 @@
+"""The controller's state as the admin API's messages."""
+
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from tidegate.adapters.messages import Hello, Knobs, Sample
+from tidegate.controller import stacks
+from tidegate.controller.admin import admin_pb2 as pb
+from tidegate.controller.budget import Budget
+from tidegate.controller.deployment import Deployment
+from tidegate.controller.events import Event
+from tidegate.controller.knobs import PARSERS
+
+
+def status(deployment: Deployment) -> pb.Status:
+    config, budget, steering, samples = deployment.config, deployment.budget, deployment.steering, deployment.samples()
+    return pb.Status(
+        name=config.deployment_name,
+        state=pb.State.Value(f"STATE_{deployment.state.upper()}"),
+        detail=deployment.detail,
+        generation=deployment.generation,
+        engine=config.engine,
+        model=config.model,
+        endpoint=deployment.endpoint,
+        kv_tokens=budget.kv_tokens if budget else 0,
+        context_tokens=budget.context_tokens if budget else 0,
+        knobs=knobs(steering.knobs) if steering else None,
+        pinned=sorted(steering.pins) if steering else [],
+        ranks=[_rank(deployment, hello, samples.get(rank)) for rank, hello in sorted(deployment.hellos.items())],
+    )
+
+
+def knobs(values: Knobs) -> pb.Knobs:
+    return pb.Knobs(**{name: getattr(values, name) for name in PARSERS})
+
+
+def budget(agreed: Budget, nodes: dict[int, str]) -> pb.Budget:
+    return pb.Budget(
+        kv_tokens=agreed.kv_tokens,
+        context_tokens=agreed.context_tokens,
+        limiting_rank=agreed.limited_by,
+        reason=agreed.reason,
+        ranks=[
+            pb.RankBudget(
+                rank=rank.rank,
+                node=nodes[rank.rank],
+                source=rank.source,
+                total_bytes=rank.total_bytes,
+                items=[pb.BudgetItem(name=name, bytes=size) for name, size in rank.items.items()],
+                offered_bytes=rank.kv_bytes,
+                offered_tokens=rank.kv_tokens,
+            )
+            for rank in agreed.ranks
+        ],
+    )
+
+
+def event(logged: Event) -> pb.Event:
+    time = Timestamp()
+    time.FromMilliseconds(int(logged.time * 1000))
+    return pb.Event(time=time, kind=logged.kind, message=logged.message)
+
+
+def _rank(deployment: Deployment, hello: Hello, latest: tuple[Sample, float] | None) -> pb.Rank:
+    rank = pb.Rank(
+        rank=hello.rank,
+        node=deployment.node_of(hello.rank),
+        pid=hello.pid,
+        engine_version=hello.engine_version,
+        adapters=stacks.adapter_names(hello),
+        adapters_digest=stacks.stack_digest(hello),
+        kv_tokens=deployment.kv_tokens.get(hello.rank, 0),
+    )
+    if latest is not None:
+        sample, age_s = latest
+        memory = pb.Memory(
+            source=sample.reading.source,
+            reserved_bytes=sample.reading.reserved_bytes,
+            allocated_bytes=sample.reading.allocated_bytes,
+            available_bytes=sample.reading.usable_bytes,
+            age_s=round(age_s, 3),
+        )
+        rank.MergeFrom(
+            pb.Rank(
+                knobs=knobs(sample.knobs),
+                knobs_step=sample.knobs_step,
+                prefill_steps=sample.prefill_steps,
+                releases=sample.releases,
+                memory=memory,
+            )
+        )
+    return rank

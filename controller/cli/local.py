@@ -1,0 +1,107 @@
+"""Commands that need no running controller."""
+
+import json
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tidegate.controller.admin import DEFAULT_ADDRESS
+from tidegate.controller.cli import render
+from tidegate.controller.errors import Refusal, suggest
+
+if TYPE_CHECKING:
+    from tidegate.controller.deployment import Deployment
+
+ConfigOrModel = Annotated[
+    str,
+    typer.Argument(metavar="CONFIG_OR_MODEL", help="A YAML or JSON config, a model's folder, or its name on the hub."),
+]
+
+
+def serve(config_or_model: ConfigOrModel) -> None:
+    """Run the controller: on RAY_ADDRESS or in a Ray job, or else on an embedded Ray."""
+    from tidegate.controller.events import EventLog
+    from tidegate.controller.preflight import examine
+    from tidegate.controller.serving import Server
+
+    events = EventLog(lambda event: render.say(render.event_line(event.time, event.kind, event.message)))
+    Server(examine(config_or_model).require_sound(), events, _greet).run()
+    events.add("stopped", "nothing is left running")
+
+
+def check(config_or_model: ConfigOrModel, as_json: render.JsonFlag = False) -> None:
+    """Validate a config, and its layout against the model's config.json. Starts nothing; exits 2 on a refusal."""
+    from tidegate.controller.preflight import examine
+
+    result: dict[str, Any]
+    try:
+        blueprint = examine(config_or_model)
+    except Refusal as refusal:
+        result = {"ok": False, "problems": refusal.problems}
+    else:
+        config = blueprint.config
+        result = {
+            "ok": not blueprint.problems,
+            "problems": blueprint.problems,
+            "name": config.deployment_name,
+            "engine": config.engine,
+            "model": config.model,
+            "attention": "mla" if blueprint.model.shape.mla else "gqa",
+            "parallel": config.parallel.model_dump(),
+            "legal": blueprint.verdict.legal,
+            "max_context_tokens": config.max_context_tokens,
+            "max_chunk_tokens": config.prefill.max_chunk_tokens,
+            "floor_bytes": config.memory.floor,
+            "limit_bytes": config.memory.limit,
+        }
+    if as_json:
+        print(json.dumps(result, indent=2))
+        raise typer.Exit(0 if result["ok"] else Refusal.exit_status)
+    if not result["ok"]:
+        raise Refusal(*result["problems"])
+    print(render.checked(result))
+
+
+def install_engine(
+    name: Annotated[str, typer.Argument(help="sglang or vllm.")],
+    device: Annotated[str, typer.Option(help="cpu, cuda, or auto: cuda where there is an NVIDIA GPU.")] = "auto",
+) -> None:
+    """Build an engine's environment for this machine in your cache folder, and print its interpreter."""
+    from tidegate.workers import environments
+    from tidegate.workers.engines import ENGINES
+
+    for word, known in ((name, list(ENGINES)), (device, ["auto", "cpu", "cuda"])):
+        if word not in known:
+            raise Refusal(f"{word!r} is not known; {suggest(word, known)}")
+    device = environments.local_device() if device == "auto" else device
+    print(environments.install(ENGINES[name], device, lambda line: print(f"==> {line}", file=sys.stderr, flush=True)))
+
+
+def _greet(deployment: "Deployment") -> None:
+    config = deployment.config
+    body = json.dumps(
+        {"model": config.model, "messages": [{"role": "user", "content": "What is a tide?"}], "max_tokens": 64}
+    )
+    admin = "" if str(config.admin.listen) == DEFAULT_ADDRESS else f" --admin {config.admin.listen}"
+    chunk_tokens = deployment.steering.ranges["chunk_tokens"].high if deployment.steering else 0
+    commands = ("status", "budget", "events", "logs", f"set chunk_tokens={chunk_tokens}", "stop")
+    lines = [
+        "",
+        "Try it:",
+        f"  curl {deployment.endpoint}/v1/chat/completions -H 'Content-Type: application/json' -d {shlex.quote(body)}",
+        "",
+        "Look around, from another terminal:",
+        *(f"  {_own_command()} {command}{admin}" for command in commands),
+        f"  curl http://{config.metrics.listen.reachable()}/metrics",
+        "",
+    ]
+    render.say("\n".join(lines))
+
+
+def _own_command() -> str:
+    on_path = shutil.which("tidegate")
+    return "tidegate" if on_path and Path(on_path).samefile(sys.argv[0]) else shlex.quote(sys.argv[0])

@@ -1,0 +1,51 @@
+"""The entry point. Commands import what is heavy only when they run."""
+
+import importlib.metadata
+import sys
+from typing import Annotated
+
+import typer
+
+from tidegate.controller.cli import local, remote
+from tidegate.controller.errors import TidegateError
+from tidegate.workers.spec import LaunchError
+
+app = typer.Typer(
+    help="Serve a long-context model and keep every rank inside its memory.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (
+    local.serve,
+    local.check,
+    local.install_engine,
+    remote.status,
+    remote.budget,
+    remote.events,
+    remote.logs,
+):
+    app.command()(command)
+app.command("set")(remote.set_knobs)
+app.command()(remote.stop)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tidegate {importlib.metadata.version('tidegate')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app()
+    except (TidegateError, LaunchError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status if isinstance(error, TidegateError) else 1)

@@ -1,0 +1,101 @@
+"""What the commands print for people. Each view is made from the same data as its `--json`."""
+
+import contextlib
+import datetime
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from tidegate.controller.units import show_bytes
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Plain = Mapping[str, Any]
+
+
+def say(text: str) -> None:
+    with contextlib.suppress(OSError):  # a closed terminal must not cut a shutdown short
+        print(text, flush=True)
+
+
+def event_line(time: float, kind: str, message: str) -> str:
+    return f"{datetime.datetime.fromtimestamp(time):%Y-%m-%d %H:%M:%S}  {kind:<9}  {message}"
+
+
+def events(plain: Plain) -> str:
+    return "\n".join(
+        event_line(datetime.datetime.fromisoformat(event["time"]).timestamp(), event["kind"], event["message"])
+        for event in plain["events"]
+    )
+
+
+def knobs(values: Plain, pinned: Sequence[str]) -> str:
+    return ", ".join(
+        f"{name}={show_bytes(value) if name.endswith('_bytes') else value}{' (pinned)' if name in pinned else ''}"
+        for name, value in values.items()
+    )
+
+
+def status(plain: Plain) -> str:
+    lines = [f"{plain['name']} is {plain['state']}: {plain['detail']}", f"Model     {plain['model']}"]
+    if ranks := plain["ranks"]:
+        lines.append(f"Engine    {plain['engine']} {ranks[0]['engine_version']}, generation {plain['generation']}")
+        lines.append(f"Adapters  {', '.join(ranks[0]['adapters'])}")
+    if plain["kv_tokens"]:
+        lines.append(f"KV cache  {plain['kv_tokens']:,} tokens, for contexts of up to {plain['context_tokens']:,}")
+    if plain["knobs"]:
+        lines.append(f"Knobs     {knobs(plain['knobs'], plain['pinned'])}")
+    if rows := [_rank_row(rank) for rank in ranks if rank["memory"]]:
+        lines += [
+            "",
+            table(["rank", "node", "pid", "reserved", "allocated", "available", "chunk", "prefills", "releases"], rows),
+        ]
+    return "\n".join(lines)
+
+
+def budget(plain: Plain) -> str:
+    ranks = plain["ranks"]
+    rows = [
+        ["node", *(rank["node"] for rank in ranks)],
+        ["memory", *(f"{show_bytes(rank['total_bytes'])} ({rank['source']})" for rank in ranks)],
+    ]
+    for items in zip(*(rank["items"] for rank in ranks), strict=True):
+        if any(item["bytes"] for item in items):
+            rows.append([f"- {items[0]['name']}", *(show_bytes(item["bytes"]) for item in items)])
+    rows.append(["= KV offer", *(show_bytes(rank["offered_bytes"]) for rank in ranks)])
+    rows.append(["  in tokens", *(f"{rank['offered_tokens']:,}" for rank in ranks)])
+    heading = [
+        "",
+        *(f"rank {rank['rank']}{' (limiting)' * (rank['rank'] == plain['limiting_rank'])}" for rank in ranks),
+    ]
+    return (
+        f"{table(heading, rows)}\n\nKV cache: {plain['kv_tokens']:,} tokens on every rank; {plain['reason']}\n"
+        f"Longest context: {plain['context_tokens']:,} tokens"
+    )
+
+
+def checked(plain: Plain) -> str:
+    layout = ", ".join(f"{key} {value}" for key, value in plain["parallel"].items())
+    legal = "; ".join(f"{key} {', '.join(map(str, values))}" for key, values in plain["legal"].items())
+    return f"OK: {plain['model']} ({plain['attention'].upper()}) on {plain['engine']} with {layout}\nLegal: {legal}"
+
+
+def table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for index, title in enumerate(heading):
+        grid.add_column(title, justify="right" if index else "left", no_wrap=True)
+    for row in rows:
+        grid.add_row(*row)
+    text = io.StringIO()
+    Console(file=text, width=10_000, markup=False, highlight=False, emoji=False, color_system=None).print(grid)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def _rank_row(rank: Plain) -> list[str]:
+    memory = [show_bytes(rank["memory"][f"{figure}_bytes"]) for figure in ("reserved", "allocated", "available")]
+    counts = (rank["knobs"]["chunk_tokens"], rank["prefill_steps"], rank["releases"])
+    return [str(rank["rank"]), rank["node"], str(rank["pid"]), *memory, *map(str, counts)]

@@ -1,0 +1,242 @@
+"""The config's keys, and what each may hold."""
+
+import ipaddress
+import os
+import re
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    field_validator,
+    model_validator,
+)
+
+from tidegate.controller import units
+from tidegate.controller.admin import DEFAULT_ADDRESS
+from tidegate.controller.errors import suggest
+from tidegate.workers.engines import ENGINES
+from tidegate.workers.spec import Address, Layout
+
+FORMAT_VERSION = 1
+MAX_RANKS = 4096
+
+
+@dataclass(frozen=True)
+class KvPin:
+    """A pinned KV size: per rank in bytes, or in tokens."""
+
+    bytes: int | None = None
+    tokens: int | None = None
+
+
+def _or_auto(parse: Callable[[Any], Any]) -> PlainValidator:
+    return PlainValidator(lambda value: None if value is None or str(value).strip().lower() == "auto" else parse(value))
+
+
+def _positive(parse: Callable[[Any], int]) -> Callable[[Any], int]:
+    def checked(value: Any) -> int:
+        if (number := parse(value)) == 0:
+            raise ValueError("it must be more than 0")
+        return number
+
+    return checked
+
+
+def _one_of(*options: str) -> Callable[[Any], str]:
+    def checked(value: Any) -> str:
+        if (word := str(value).strip().lower()) not in options:
+            raise ValueError(f"{value!r} is not known; {suggest(word, options)}")
+        return word
+
+    return checked
+
+
+def _matching(pattern: str, expected: str) -> AfterValidator:
+    def checked(value: str) -> str:
+        if not re.fullmatch(pattern, value):
+            raise ValueError(f"{value!r} is not {expected}")
+        return value
+
+    return AfterValidator(checked)
+
+
+_size, _tokens = _positive(units.parse_bytes), _positive(units.parse_tokens)
+
+
+def _kv_pin(value: Any) -> KvPin:
+    return KvPin(tokens=_tokens(value)) if units.says_tokens(value) else KvPin(bytes=_size(value))
+
+
+def _word(value: Any) -> Any:
+    if isinstance(value, str) and "\0" in value:
+        raise ValueError("it holds a NUL character")
+    return str(value).lower() if isinstance(value, bool) else str(value) if isinstance(value, int | float) else value
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it must be a whole number")
+    return value
+
+
+def _split_arguments(value: Any) -> Any:
+    """Takes one string, a list of words, or a list of `--flag value` lines."""
+    if isinstance(value, str):
+        return shlex.split(value)
+    if not isinstance(value, list):
+        return value
+    words: list[Any] = []
+    for item in value:
+        if isinstance(item, str) and (pair := re.fullmatch(r"(--?[\w.-]+)\s+(\S.*)", item, re.DOTALL)):
+            words += [pair[1], pair[2]] if pair[2][0] in "{[" else shlex.split(item)  # JSON keeps its quotes
+        else:
+            words.append(item)
+    return words
+
+
+Word = Annotated[str, BeforeValidator(_word)]
+Text = Annotated[Word, AfterValidator(str.strip), _matching(r"[^\n]+", "one line of text")]
+Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1, le=MAX_RANKS)]
+Listen = Annotated[Address, PlainValidator(units.parse_address)]
+Env = dict[Annotated[str, _matching(r"[A-Za-z_][\w.]*", "a variable's name")], Word]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_means_default(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
+
+
+class Parallel(Section):
+    tp: Count = 1
+    dcp: Count = 1
+    nodes: Count = 1
+
+
+class Placement(Section):
+    address: Annotated[Text, AfterValidator(units.parse_host)] | None = None
+    env: Env = {}
+
+
+class Adapter(Section):
+    file: Text
+    module: Annotated[Text, _matching(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*", "a module's dotted name")]
+
+
+class Memory(Section):
+    mode: Annotated[str, PlainValidator(_one_of("manage"))] = "manage"
+    floor: Annotated[int, PlainValidator(units.parse_bytes)] = 2 * units.GIB
+    limit: Annotated[int | None, _or_auto(_size)] = None
+    kv: Annotated[KvPin | None, _or_auto(_kv_pin)] = None
+    probe: bool = True
+
+    @model_validator(mode="after")
+    def _floor_is_under_the_limit(self) -> Self:
+        if self.limit is not None and self.floor >= self.limit:
+            floor, limit = units.show_bytes(self.floor), units.show_bytes(self.limit)
+            raise ValueError(f"a floor of {floor} leaves nothing of a limit of {limit}; lower memory.floor")
+        return self
+
+
+class Prefill(Section):
+    max_chunk_tokens: Annotated[int, PlainValidator(_tokens)] = 2048
+    min_chunk_tokens: Annotated[int | None, _or_auto(_tokens)] = None
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if (self.min_chunk_tokens or 0) > self.max_chunk_tokens:
+            raise ValueError(
+                f"min_chunk_tokens {self.min_chunk_tokens} is above max_chunk_tokens {self.max_chunk_tokens}"
+            )
+        return self
+
+
+class Admin(Section):
+    listen: Listen = units.parse_address(DEFAULT_ADDRESS)
+
+    @field_validator("listen")
+    @classmethod
+    def _on_loopback(cls, listen: Address) -> Address:
+        try:
+            local = ipaddress.ip_address(listen.host).is_loopback
+        except ValueError:
+            local = listen.host == "localhost"
+        if not local:
+            raise ValueError(
+                "the admin API has no authentication, so it listens on loopback only; reach it through SSH"
+            )
+        return listen
+
+
+class Metrics(Section):
+    listen: Listen = Address("127.0.0.1", 9400)
+    prometheus_url: Text | None = None
+
+    @field_validator("prometheus_url")
+    @classmethod
+    def _unset(cls, url: str) -> None:
+        raise ValueError("the tuner reads only Tidegate's own registry; leave this empty")
+
+
+class Config(Section):
+    version: int = FORMAT_VERSION
+    name: (
+        Annotated[Text, _matching(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}", "up to 63 letters, digits, '.', '_' and '-'")]
+        | None
+    ) = None
+    engine: Annotated[str, PlainValidator(_one_of(*ENGINES))] = "sglang"
+    model: Text
+    device: Annotated[str | None, _or_auto(_one_of("auto", "cpu", "cuda"))] = None
+    parallel: Parallel = Parallel()
+    placement: list[Placement] = []
+    max_context_tokens: Annotated[int | None, _or_auto(_tokens)] = None
+    listen: Listen = Address("127.0.0.1", 8000)
+    python: Text | None = None
+    engine_args: Annotated[list[Word], BeforeValidator(_split_arguments)] = []
+    env: Env = {}
+    adapters: list[Adapter] = []
+    memory: Memory = Memory()
+    prefill: Prefill = Prefill()
+    boot_timeout_s: Annotated[float, Field(gt=0, le=7 * 24 * 3600)] = 3600
+    state_dir: Text | None = None
+    admin: Admin = Admin()
+    metrics: Metrics = Metrics()
+
+    @field_validator("version")
+    @classmethod
+    def _known_version(cls, version: int) -> int:
+        if version != FORMAT_VERSION:
+            raise ValueError(f"this Tidegate reads config version {FORMAT_VERSION}, not {version}")
+        return version
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.parallel.tp, self.parallel.dcp, self.parallel.nodes)
+
+    @property
+    def deployment_name(self) -> str:
+        return self.name or re.sub(r"[^a-z0-9_.]+", "-", Path(self.model).name.lower()).strip("-.")[:63] or "model"
+
+
+def state_folder(config: Config, base: Path) -> Path:
+    default = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "tidegate")
+    return (locate(config.state_dir, base) if config.state_dir else default) / config.deployment_name
+
+
+def locate(path: str, base: Path) -> Path:
+    """Links are not followed: a virtual environment's interpreter is one."""
+    return base / os.path.expanduser(path)  # noqa: PTH111 (Path.expanduser raises on an unknown user)

@@ -1,0 +1,104 @@
+"""Read a YAML or JSON file into plain data in which every value is still the text that was typed.
+
+So `1.10`, `0755`, `no` and `12:30` reach the code that knows what they mean, and not YAML's guesses.
+"""
+
+import codecs
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tidegate.controller.errors import Refusal
+
+MAX_FILE_BYTES = 1 << 20
+MAX_VALUES = 100_000  # aliases can make a small file enormous
+_NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
+
+
+def read_document(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_FILE_BYTES + 1)
+        if len(raw) > MAX_FILE_BYTES:
+            raise ValueError("it is larger than the limit of 1 MiB")
+        return _parse(decode_text(raw))
+    except OSError as error:
+        raise Refusal(f"{path}: {error.strerror}") from error
+    except yaml.MarkedYAMLError as error:
+        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+        raise Refusal(f"{path}: {line}{', '.join(filter(None, [error.context, error.problem]))}{hint}") from error
+    except RecursionError as error:
+        raise Refusal(f"{path}: it is nested too deeply, or refers to itself") from error
+    except (ValueError, yaml.YAMLError) as error:
+        raise Refusal(f"{path}: {error}") from error
+
+
+def decode_text(raw: bytes) -> str:
+    encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        return raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line} is not UTF-8 text; save the file as UTF-8") from error
+
+
+def _parse(text: str) -> Any:
+    if text.lstrip().startswith("{"):
+        try:  # YAML would choke on JSON's tabs
+            return json.loads(text, object_pairs_hook=_unique, parse_int=str, parse_float=str)
+        except json.JSONDecodeError:
+            text = text.replace("\t", " ")  # YAML's flow style, or JSON with comments and trailing commas
+    documents = [node for node in yaml.compose_all(text, yaml.SafeLoader) if node.tag != _NULL]
+    if len(documents) > 1:
+        raise ValueError(f"line {documents[1].start_mark.line + 1} starts a second document; a config is only one")
+    return _Reader().plain(documents[0]) if documents else None
+
+
+def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"duplicate key {key!r}")
+        found[key] = value
+    return found
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self._values = 0
+
+    def plain(self, node: yaml.Node) -> Any:
+        self._values += 1
+        if self._values > MAX_VALUES:
+            raise ValueError(f"it holds more than the limit of {MAX_VALUES:,} values")
+        if not node.tag.startswith("tag:yaml.org,2002:") or ":python/" in node.tag:
+            raise ValueError(f"line {node.start_mark.line + 1}: the tag {node.tag} means nothing here")
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node)
+        if isinstance(node, yaml.SequenceNode):
+            return [self.plain(item) for item in node.value]
+        return None if node.tag == _NULL else node.value
+
+    def _mapping(self, node: yaml.MappingNode) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        lines: dict[str, int] = {}
+        for key_node, value_node in node.value:
+            key, line, value = key_node.value, key_node.start_mark.line + 1, self.plain(value_node)
+            if not isinstance(key, str):
+                raise ValueError(f"line {line}: a key must be a word")
+            if key in lines:
+                raise ValueError(f"duplicate key {key!r}, on lines {lines[key]} and {line}")
+            lines[key] = line
+            if key_node.tag != _MERGE:
+                own[key] = value
+                continue
+            for base in value if isinstance(value, list) else [value]:
+                if not isinstance(base, dict):
+                    raise ValueError(f"line {line}: << can only merge mappings")
+                merged = base | merged
+        return merged | own

@@ -1,0 +1,29 @@
+"""The controller's decisions, with their reasons."""
+
+import collections
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+KEPT_EVENTS = 1000
+
+
+@dataclass(frozen=True)
+class Event:
+    time: float
+    kind: str
+    message: str
+
+
+class EventLog:
+    def __init__(self, show: Callable[[Event], None]) -> None:
+        self._events: collections.deque[Event] = collections.deque(maxlen=KEPT_EVENTS)
+        self._show = show
+
+    def add(self, kind: str, message: str) -> None:
+        event = Event(time.time(), kind, message)
+        self._events.append(event)
+        self._show(event)
+
+    def all(self) -> list[Event]:
+        return list(self._events)

@@ -1,0 +1,108 @@
+"""Everything that can be checked before anything starts."""
+
+import ast
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from tidegate.controller.config import Adapter, Config, locate, state_folder
+from tidegate.controller.config_file import load_config
+from tidegate.controller.errors import Refusal
+from tidegate.controller.layout import LayoutVerdict, judge_layout
+from tidegate.controller.models import Model, find_model
+from tidegate.workers.engines import ENGINES
+from tidegate.workers.spec import AdapterSource
+
+_LONGER_CONTEXT_SWITCHES = ("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN", "VLLM_ALLOW_LONG_MAX_MODEL_LEN")
+_MODEL_OVERRIDE_FLAGS = ("--json-model-override-args", "--hf-overrides")
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A config with everything that it points to looked up."""
+
+    config: Config
+    folder: Path
+    model: Model
+    verdict: LayoutVerdict
+    adapters: tuple[AdapterSource, ...]
+    problems: tuple[str, ...]
+
+    @property
+    def python(self) -> str | None:
+        python = self.config.python
+        return str(locate(python, self.folder)) if python and "/" in python else python
+
+    @property
+    def state_folder(self) -> Path:
+        return state_folder(self.config, self.folder)
+
+    def require_sound(self) -> "Blueprint":
+        if self.problems:
+            raise Refusal(*self.problems)
+        return self
+
+
+def examine(config_or_model: str) -> Blueprint:
+    """Raises a `Refusal` only for what keeps it from looking further. The other problems are all listed."""
+    config, folder = load_config(config_or_model)
+    problems, adapters = list(_contradictions(config)), []
+    for index, adapter in enumerate(config.adapters):
+        try:
+            adapters.append(_read_adapter(adapter, folder))
+        except ValueError as error:
+            problems.append(f"adapters[{index}].file: {error}")
+    # On a cluster the interpreter need only exist on the nodes, and each worker looks for itself.
+    if config.python and config.python.startswith(".") and not shutil.which(locate(config.python, folder)):
+        problems.append(f"python: {locate(config.python, folder)} is not an executable file")
+    try:
+        model = find_model(config.model, folder, config.engine_args, config.env.get("HF_TOKEN"))
+    except Refusal as refusal:
+        raise Refusal(*problems, *refusal.problems) from None
+    verdict = judge_layout(ENGINES[config.engine], model.shape, config.layout, config.device)
+    problems += [*verdict.problems, *_context_problems(config, model)]
+    return Blueprint(config, folder, model, verdict, tuple(adapters), tuple(problems))
+
+
+def _contradictions(config: Config) -> Iterator[str]:
+    engine = ENGINES[config.engine]
+    yield from (f"engine_args: {clash}" for clash in engine.clashes(config.engine_args))
+    for name in sorted({name for env in (config.env, *(node.env for node in config.placement)) for name in env}):
+        if name in engine.reserved_env:
+            yield f"env: {name} clashes with Tidegate: {engine.reserved_env[name]}"
+    if config.placement and len(config.placement) != config.parallel.nodes:
+        yield f"placement: it lists {len(config.placement)} nodes, and parallel.nodes is {config.parallel.nodes}"
+    listeners = {"listen": config.listen, "admin.listen": config.admin.listen, "metrics.listen": config.metrics.listen}
+    for address in set(listeners.values()):
+        if len(keys := [key for key, other in listeners.items() if other == address]) > 1:
+            yield f"{' and '.join(keys)} are both {address}"
+    for index, adapter in enumerate(config.adapters):
+        if adapter in config.adapters[:index]:
+            yield f"adapters[{index}]: {adapter.file} is listed twice for {adapter.module}"
+    pinned_tokens = config.memory.kv.tokens if config.memory.kv else None
+    if pinned_tokens and (config.max_context_tokens or 0) > pinned_tokens:
+        yield f"memory.kv: {pinned_tokens:,} tokens cannot hold max_context_tokens of {config.max_context_tokens:,}"
+
+
+def _context_problems(config: Config, model: Model) -> Iterator[str]:
+    asked, longest = config.max_context_tokens, model.shape.context_tokens
+    overridden = any(name in config.env for name in _LONGER_CONTEXT_SWITCHES) or any(
+        argument.startswith(_MODEL_OVERRIDE_FLAGS) for argument in config.engine_args
+    )
+    if asked and longest and asked > longest and not overridden:
+        yield f"max_context_tokens: {asked:,} is more than the model's {longest:,}"
+
+
+def _read_adapter(adapter: Adapter, folder: Path) -> AdapterSource:
+    path = locate(adapter.file, folder)
+    try:
+        source = path.read_bytes()
+        ast.parse(source)
+    except OSError as error:
+        raise ValueError(f"{path}: {error.strerror}") from error
+    except SyntaxError as error:
+        raise ValueError(f"{path}, line {error.lineno}: {error.msg}") from error
+    if b"install" not in source:
+        raise ValueError(f"{path} defines no install(module)")
+    return AdapterSource(path.name, adapter.module, source)

@@ -1,0 +1,17 @@
+import os
+
+import pytest
+
+from tests.support.models import make_tiny_llama
+from tidegate.workers import environments
+from tidegate.workers.engines import ENGINES
+
+
+@pytest.fixture(scope="session")
+def sglang_python():
+    return str(environments.find_python(ENGINES["sglang"], "cpu", None, os.environ))
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(sglang_python, tmp_path_factory):
+    return make_tiny_llama(sglang_python, tmp_path_factory.mktemp("tiny-llama"))

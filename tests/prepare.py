@@ -1,0 +1,37 @@
+"""Download and build all that the engine tests need, while there is a network: `python -m tests.prepare`."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.support.models import CHAT_MODEL
+from tidegate.controller import models
+from tidegate.workers import environments
+from tidegate.workers.engines import ENGINES
+
+ROOT = Path(__file__).parent.parent
+WHEEL_ENV = ROOT / "build/wheel-env"
+SOURCES = ("adapters", "controller", "workers")
+
+
+def install_wheel():
+    """Into an environment of its own, so that a missing file or requirement shows."""
+    pip = [WHEEL_ENV / "bin/python", "-m", "pip", "--quiet"]
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in SOURCES:  # from a copy: setuptools would pack stale files from build/
+            shutil.copytree(ROOT / name, Path(scratch, name))
+        for name in ("pyproject.toml", "README.md"):
+            shutil.copy(ROOT / name, scratch)
+        subprocess.run([sys.executable, "-m", "venv", WHEEL_ENV], check=True)
+        subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", scratch, scratch], check=True)
+        (wheel,) = Path(scratch).glob("*.whl")
+        subprocess.run([*pip, "install", "--no-deps", "--force-reinstall", wheel], check=True)
+        subprocess.run([*pip, "install", "--no-compile", wheel], check=True)
+
+
+if __name__ == "__main__":
+    environments.install(ENGINES["sglang"], "cpu", print)
+    models.fetch(models.find_model(CHAT_MODEL, ROOT, [], None), [], None)
+    install_wheel()

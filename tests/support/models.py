@@ -1,0 +1,18 @@
+"""Models for the tests."""
+
+import json
+import subprocess
+
+from tests.support.serve import IN_ENGINE
+
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def make_tiny_llama(python, folder):
+    subprocess.run([python, IN_ENGINE / "tiny_llama.py", "make", folder], check=True)
+    return str(folder)
+
+
+def greedy_by_transformers(python, folder, prompt, count):
+    command = [python, IN_ENGINE / "tiny_llama.py", "greedy", folder, str(count)]
+    return json.loads(subprocess.run(command, input=json.dumps(prompt), stdout=-1, text=True, check=True).stdout)

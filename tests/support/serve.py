@@ -1,0 +1,158 @@
+"""A real `tidegate serve`, driven from outside as an operator would."""
+
+import contextlib
+import json
+import os
+import random
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+import uuid
+from pathlib import Path
+
+import grpc
+import psutil
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from tidegate.controller.admin import admin_pb2_grpc
+from tidegate.workers.network import free_port
+from tidegate.workers.process import kill_all
+
+IN_ENGINE = Path(__file__).parent / "in_engine"
+TIDEGATE = [sys.executable, "-c", "from tidegate.controller.cli.main import main; main()"]
+BOOT_TIMEOUT_S = 480
+MARK = "TIDEGATE_TEST_RUN"
+
+
+def eventually(probe, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not (found := probe()):
+        assert time.monotonic() < deadline, f"still waiting after {timeout_s} s"
+        time.sleep(0.1)
+    return found
+
+
+def prompt_of(length, seed):
+    return random.Random(seed).choices(range(3, 512), k=length)
+
+
+def require_isolation():
+    interfaces = {name for name, state in psutil.net_if_stats().items() if state.isup}
+    assert interfaces == {"lo"}, "Ray and the engines contact outside addresses: run this through tests/isolated"
+
+
+def run_tidegate(*arguments, command=TIDEGATE, **options):
+    return subprocess.run([*command, *map(str, arguments)], capture_output=True, text=True, timeout=400, **options)
+
+
+class Served:
+    def __init__(self, folder, config, command=TIDEGATE, env=None):
+        require_isolation()
+        self.folder, self.command, self.model = folder, command, str(config["model"])
+        self.listen, self.admin, self.metrics_address = (f"127.0.0.1:{free_port()}" for _ in range(3))
+        addresses = {"listen": self.listen, "admin": {"listen": self.admin}, "metrics": {"listen": self.metrics_address}}
+        (folder / "tidegate.yaml").write_text(yaml.safe_dump({**addresses, "state_dir": "state", **config}))
+        self._mark = uuid.uuid4().hex
+        self._seen = set()
+        with (folder / "serve.log").open("w") as log:
+            self.process = subprocess.Popen(
+                [*command, "serve", "tidegate.yaml"],
+                cwd=folder,
+                # Renaming a process overwrites the environment that /proc shows, unless SPT_NOENV is set.
+                env={**os.environ, **(env or {}), MARK: self._mark, "SPT_NOENV": "1"},
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        print(self.output)
+        self.process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(60)
+        kill_all(self.processes())
+
+    @property
+    def output(self):
+        return (self.folder / "serve.log").read_text()
+
+    def await_output(self, text):
+        eventually(lambda: text in self.output or self.process.poll() is not None, BOOT_TIMEOUT_S)
+        assert text in self.output, self.output
+        return self
+
+    def ready(self):
+        return self.await_output("Look around")
+
+    def failure(self):
+        """What it printed as its error. Nothing may be left running."""
+        assert self.process.wait(BOOT_TIMEOUT_S) != 0, self.output
+        assert self.processes() == []
+        return self.output.partition("\nerror: ")[2]
+
+    def processes(self):
+        """Everything alive that this deployment started, orphans too."""
+        with contextlib.suppress(psutil.Error):
+            self._seen.update(psutil.Process(self.process.pid).children(recursive=True))
+        alive = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                ours = process in self._seen or process.environ().get(MARK) == self._mark
+                if ours and process.status() != psutil.STATUS_ZOMBIE:
+                    alive.append(process)
+        return alive
+
+    def listeners(self):
+        found = [(p.name(), c.laddr.ip) for p in self.processes() for c in p.net_connections() if c.status == "LISTEN"]
+        return {(name, host.removeprefix("::ffff:")) for name, host in found}
+
+    def cli(self, *arguments):
+        return run_tidegate(*arguments, "--admin", self.admin, command=self.command)
+
+    def json(self, command):
+        done = self.cli(command, "--json")
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    def set(self, *assignments):
+        done = self.cli("set", *assignments)
+        assert done.returncode == 0, done.stderr
+
+    @contextlib.contextmanager
+    def stub(self):
+        with grpc.insecure_channel(self.admin) as channel:
+            yield admin_pb2_grpc.AdminStub(channel)
+
+    def metric(self, name):
+        """By rank."""
+        with urllib.request.urlopen(f"http://{self.metrics_address}/metrics", timeout=30) as response:
+            families = text_string_to_metric_families(response.read().decode())
+        samples = [sample for family in families for sample in family.samples if sample.name == name]
+        assert all(set(sample.labels) == {"deployment", "node", "rank"} for sample in samples)
+        return {int(sample.labels["rank"]): sample.value for sample in samples}
+
+    def request(self, route, body=None):
+        data = body and json.dumps(body).encode()
+        request = urllib.request.Request(f"http://{self.listen}{route}", data, {"Content-Type": "application/json"})
+        with urllib.request.urlopen(request, timeout=400) as response:
+            return json.load(response)
+
+    def complete(self, prompt, count=1):
+        body = {"model": self.model, "prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": True}
+        return self.request("/v1/completions", body)
+
+    def greedy(self, prompt, count):
+        """The tiny Llama spells token 17 as `w17`."""
+        text = self.complete(prompt, count)["choices"][0]["text"]
+        return [int(number) for number in text.replace("w", " ").split()]
+
+    def port_is_free(self):
+        host, port = self.listen.split(":")
+        with socket.socket() as client:
+            return client.connect_ex((host, int(port))) != 0

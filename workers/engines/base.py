@@ -1,0 +1,69 @@
+"""The seam between Tidegate and an engine's launcher."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tidegate.adapters.messages import Knobs
+from tidegate.workers.engines.model import ModelShape
+from tidegate.workers.spec import LaunchSpec, Layout
+
+
+@dataclass(frozen=True)
+class InstallStep:
+    title: str
+    arguments: tuple[str, ...]  # for `pip install`
+
+
+class Engine(ABC):
+    name: str  # also its import name
+    ready_path: str
+    rank_tag: re.Pattern[str]  # how a line of its log names a rank
+    reserved_flags: Mapping[str, str]  # groups of flags, each with what to do instead
+    reserved_env: Mapping[str, str]
+
+    @abstractmethod
+    def install_steps(self, device: str) -> Sequence[InstallStep]: ...
+
+    @abstractmethod
+    def objections(self, model: ModelShape, layout: Layout, device: str | None) -> Iterator[str]:
+        """Why the engine would refuse this layout, or compute wrong results with it."""
+
+    @abstractmethod
+    def arguments(self, spec: LaunchSpec) -> list[str]:
+        """The launcher's command line, after the interpreter."""
+
+    @abstractmethod
+    def default_env(self, spec: LaunchSpec, scratch: Path) -> dict[str, str]:
+        """Variables that the node's and the operator's own override."""
+
+    @abstractmethod
+    def deliver(self, spec: LaunchSpec, env: Mapping[str, str], knobs: Knobs, timeout_s: float) -> None:
+        """Hand the knobs to the running engine in such a way that all ranks take them at the same step."""
+
+    def rank_of(self, log_line: str) -> int | None:
+        match = self.rank_tag.match(log_line)
+        return int(match[1]) if match else None
+
+    def clashes(self, engine_args: Sequence[str]) -> Iterator[str]:
+        advice = {flag: text for flags, text in self.reserved_flags.items() for flag in flags.split()}
+        for flag in flags_in(engine_args):
+            # Both engines take any unambiguous prefix of a long flag.
+            meant = [name for name in advice if name == flag or (flag[:2] == "--" and name.startswith(flag))]
+            if meant:
+                yield f"{flag} clashes with Tidegate: {advice[min(meant, key=len)]}"
+
+
+def flags_in(engine_args: Sequence[str]) -> list[str]:
+    return [argument.partition("=")[0].replace("_", "-") for argument in engine_args if argument.startswith("-")]
+
+
+def command_line(flags: Mapping[str, object], engine_args: Sequence[str]) -> list[str]:
+    """`True` is a bare flag and `None` none at all. The operator's arguments come last and replace a default."""
+    given, words = flags_in(engine_args), []
+    for flag, value in flags.items():
+        if value is not None and flag not in given:
+            words.append(flag if value is True else f"{flag}={value}")
+    return [*words, *engine_args]

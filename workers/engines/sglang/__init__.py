@@ -1,0 +1,1 @@
+"""SGLang, as its launcher and its operators see it."""

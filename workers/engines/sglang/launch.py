@@ -1,0 +1,106 @@
+"""SGLang's command line, its environment, and its route for live settings."""
+
+import dataclasses
+import os
+import re
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from tidegate.adapters.messages import Knobs
+from tidegate.adapters.sglang.steps import KNOB_PREFIX
+from tidegate.workers import network
+from tidegate.workers.engines.base import Engine, InstallStep, command_line
+from tidegate.workers.engines.model import ModelShape
+from tidegate.workers.engines.sglang import install
+from tidegate.workers.engines.sglang.layout import objections
+from tidegate.workers.spec import Address, LaunchError, LaunchSpec, Layout
+
+_ADMIN_KEY = "SGLANG_ADMIN_API_KEY"
+
+_RESERVED_FLAGS = {
+    "--model-path": "set `model`",
+    "--tp-size --tensor-parallel-size": "set `parallel.tp`",
+    "--dcp-size --decode-context-parallel-size": "set `parallel.dcp`",
+    "--nnodes --node-rank --dist-init-addr --nccl-init-addr": "set `parallel.nodes`",
+    "--host --port": "set `listen`",
+    "--device": "set `device`",
+    "--context-length": "set `max_context_tokens`",
+    "--chunked-prefill-size": "set `prefill.max_chunk_tokens`",
+    "--mem-fraction-static": "set `memory.floor` or `memory.limit`",
+    "--max-total-tokens --enable-unified-memory": "it sizes the KV cache; to pin the size, set `memory.kv`",
+    "--admin-api-key": f"set {_ADMIN_KEY} in `env`",
+    "--pp-size --pipeline-parallel-size --dp-size --data-parallel-size --attn-dp-size --enable-dp-attention": (
+        "it runs tensor and decode-context parallelism only"
+    ),
+    "--use-ray": "it starts the ranks itself",
+    "--ssl-keyfile --ssl-certfile": "it talks plain HTTP to the engine; put a TLS proxy in front",
+    "--config": "it cannot check a second config file; list the flags in `engine_args`",
+}
+
+_CPU_DEFAULTS = {
+    "--dtype": "float32",
+    "--attention-backend": "torch_native",
+    "--grammar-backend": "none",
+    "--disable-overlap-schedule": True,
+    "--sleep-on-idle": True,  # or an idle rank spins on a whole core
+}
+
+
+class SGLang(Engine):
+    name = "sglang"
+    ready_path = "/ready"
+    rank_tag = re.compile(r"\[[^\]]* TP(\d+)\b")
+    reserved_flags = _RESERVED_FLAGS
+    reserved_env: Mapping[str, str] = {
+        "SGLANG_ENABLE_POST_CAPTURE_KV_SIZING": "it sizes the KV cache; to pin the size, set `memory.kv`"
+    }
+
+    def install_steps(self, device: str) -> Sequence[InstallStep]:
+        return install.STEPS[device]
+
+    def objections(self, model: ModelShape, layout: Layout, device: str | None) -> Iterator[str]:
+        return objections(model, layout, device)
+
+    def arguments(self, spec: LaunchSpec) -> list[str]:
+        # The other nodes serve a health route of their own, which must not take the endpoint's port.
+        listen = spec.listen if spec.node_rank == 0 else Address("127.0.0.1", network.free_port())
+        flags = {
+            "--model-path": spec.model,
+            "--served-model-name": spec.served_name,
+            "--device": spec.device,
+            "--host": listen.host,
+            "--port": listen.port,
+            "--tp-size": spec.layout.tp,
+            "--dcp-size": spec.layout.dcp,
+            "--nnodes": spec.layout.nodes,
+            "--node-rank": spec.node_rank,
+            "--dist-init-addr": Address(spec.node_addresses[0], spec.rendezvous_port),
+            "--chunked-prefill-size": spec.max_chunk_tokens,
+            "--context-length": spec.context_tokens,
+            **(_CPU_DEFAULTS if spec.device == "cpu" else {}),
+        }
+        return ["-P", "-m", "sglang.launch_server", *command_line(flags, spec.engine_args)]
+
+    def default_env(self, spec: LaunchSpec, scratch: Path) -> dict[str, str]:
+        env = {
+            _ADMIN_KEY: secrets.token_urlsafe(),
+            "SGLANG_HOST_IP": spec.node_address,  # or it looks for a route to a public address
+            "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",  # the agreement deals with unequal ranks
+        }
+        if spec.layout.nodes == 1:  # torch's TCP store listens on every interface
+            env["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{scratch}/rendezvous"
+        if spec.device == "cpu":
+            cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
+            env |= {"SGLANG_USE_CPU_ENGINE": "1", "SGLANG_CPU_OMP_THREADS_BIND": "|".join([cores] * spec.layout.tp)}
+        return env
+
+    def deliver(self, spec: LaunchSpec, env: Mapping[str, str], knobs: Knobs, timeout_s: float) -> None:
+        state = {KNOB_PREFIX + name: value for name, value in dataclasses.asdict(knobs).items()}
+        url = f"http://{spec.listen.reachable()}/set_internal_state"
+        try:
+            taken = network.post_json(url, {"server_args": state}, env[_ADMIN_KEY], timeout_s)
+        except OSError as error:
+            raise LaunchError(f"the engine did not take the knobs: {error}") from error
+        if not all(taken):  # a refusal comes as HTTP 200
+            raise LaunchError("the engine refused the knobs; `tidegate logs` says why")

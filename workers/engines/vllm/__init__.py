@@ -1,0 +1,1 @@
+"""vLLM, as its launcher and its operators see it."""

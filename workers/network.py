@@ -1,0 +1,51 @@
+"""Addresses, ports and plain HTTP on the worker's own node."""
+
+import json
+import random
+import socket
+import urllib.request
+from typing import Any
+
+import psutil
+
+from tidegate.workers.spec import Address, LaunchError
+
+# Below Linux's ephemeral range, where no outgoing connection takes the port while the engine starts.
+_QUIET_PORTS = range(20000, 32000)
+
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def try_bind(address: Address) -> None:
+    """Raises the `OSError` that a server would get here."""
+    socket.create_server(
+        (address.host, address.port), family=socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    ).close()
+
+
+def free_port() -> int:
+    for port in random.sample(_QUIET_PORTS, 100):
+        try:
+            try_bind(Address("0.0.0.0", port))
+        except OSError:
+            continue
+        return port
+    raise LaunchError(f"found no free port between {_QUIET_PORTS.start} and {_QUIET_PORTS.stop}")
+
+
+def interface_of(host: str) -> str | None:
+    return next((name for name, owned in psutil.net_if_addrs().items() if host in (a.address for a in owned)), None)
+
+
+def answers(url: str) -> bool:
+    try:
+        _direct.open(url, timeout=2).close()
+    except OSError:
+        return False
+    return True
+
+
+def post_json(url: str, body: Any, token: str, timeout_s: float) -> Any:
+    headers = {"Content-Type": "application/json", "Authorization": f"Bearer {token}"}
+    with _direct.open(urllib.request.Request(url, json.dumps(body).encode(), headers), timeout=timeout_s) as response:
+        return json.load(response)

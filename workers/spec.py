@@ -1,0 +1,89 @@
+"""What the controller asks of a worker, and what it gets to see."""
+
+from dataclasses import dataclass
+
+from tidegate.adapters.messages import Failure, Question, Sample
+
+DRAIN_S = 30  # how long running requests get to finish on a stop
+
+
+class LaunchError(Exception):
+    """The engine cannot be set up or started here. The message says what to do about it."""
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def reachable(self, own_host: str = "127.0.0.1") -> "Address":
+        """Where a client finds a server that listens here."""
+        return Address(own_host, self.port) if self.host in ("0.0.0.0", "::") else self
+
+
+@dataclass(frozen=True)
+class Layout:
+    tp: int = 1
+    dcp: int = 1
+    nodes: int = 1
+
+    def ranks_of(self, node_rank: int) -> range:
+        share = self.tp // self.nodes
+        return range(node_rank * share, (node_rank + 1) * share)
+
+
+@dataclass(frozen=True)
+class AdapterSource:
+    """A user's adapter. It travels as text, so that only the controller's machine needs the file."""
+
+    name: str
+    module: str
+    source: bytes
+
+
+@dataclass(frozen=True)
+class LaunchSpec:
+    engine: str
+    model: str
+    served_name: str
+    device: str
+    layout: Layout
+    node_rank: int
+    node_addresses: tuple[str, ...]  # by node rank
+    rendezvous_port: int  # on the first node
+    listen: Address
+    python: str | None
+    engine_args: tuple[str, ...]
+    env: dict[str, str]
+    adapters: tuple[AdapterSource, ...]
+    limit_bytes: int | None
+    max_chunk_tokens: int
+    context_tokens: int | None
+    boot_timeout_s: float
+    log_path: str
+    folder: str  # the config file's; the engine runs there on nodes that have it
+
+    @property
+    def ranks(self) -> range:
+        return self.layout.ranks_of(self.node_rank)
+
+    @property
+    def node_address(self) -> str:
+        return self.node_addresses[self.node_rank]
+
+
+@dataclass(frozen=True)
+class Trouble:
+    time: float
+    failure: Failure
+
+
+@dataclass(frozen=True)
+class WorkerView:
+    questions: dict[int, Question]  # not answered yet, by rank
+    samples: dict[int, tuple[Sample, float]]  # the latest, with its age in seconds
+    troubles: tuple[Trouble, ...]
+    serving: bool  # the endpoint answers; only ever true of the first worker
