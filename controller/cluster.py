@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import secrets
 import site
 import tempfile
 from collections.abc import Iterator
@@ -19,7 +20,6 @@ OBJECT_STORE_BYTES = 80 << 20  # Ray's minimum; only small messages pass through
 _EMBEDDED_ENV = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, keeps Ray on loopback; read when Ray is imported
-    "RAY_BACKEND_LOG_LEVEL": "warning",
     "RAY_worker_niceness": "0",  # or the engine inherits nice 15
     "RAY_memory_monitor_refresh_ms": "0",  # it would kill the ranks at 95% of the host's memory
 }
@@ -58,6 +58,9 @@ def _embedded(workers: int) -> Iterator[dict[str, str]]:
     with tempfile.TemporaryDirectory(prefix="tidegate-ray-", dir="/tmp", ignore_cleanup_errors=True) as home:
         # Unless it finds this file in its home, Ray asks cloud metadata addresses where it runs.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+        Path(home, ".ray").mkdir(0o700)  # Ray would make a token itself, and say so on the terminal
+        Path(home, ".ray/auth_token").touch(0o600)
+        Path(home, ".ray/auth_token").write_text(secrets.token_hex())
         own_home = {"HOME": str(Path.home())}
         try:
             os.environ.update(HOME=home, PYTHONUSERBASE=site.getuserbase())

@@ -53,7 +53,11 @@ class Served:
         require_isolation()
         self.folder, self.command, self.model = folder, command, str(config["model"])
         self.listen, self.admin, self.metrics_address = (f"127.0.0.1:{free_port()}" for _ in range(3))
-        addresses = {"listen": self.listen, "admin": {"listen": self.admin}, "metrics": {"listen": self.metrics_address}}
+        addresses = {
+            "listen": self.listen,
+            "admin": {"listen": self.admin},
+            "metrics": {"listen": self.metrics_address},
+        }
         (folder / "tidegate.yaml").write_text(yaml.safe_dump({**addresses, "state_dir": "state", **config}))
         self._mark = uuid.uuid4().hex
         self._seen = set()

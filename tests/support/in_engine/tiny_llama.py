@@ -4,9 +4,11 @@ standard input with transformers in float32."""
 import json
 import sys
 
-import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+sys.modules["torchvision"] = None  # its CUDA wheel does not load beside a CPU torch
+
+import torch  # noqa: E402
+from tokenizers import Tokenizer, models, pre_tokenizers  # noqa: E402
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast  # noqa: E402
 
 VOCAB = 512
 

@@ -1,0 +1,85 @@
+"""A boot that goes wrong ends with its real cause, and leaves nothing behind."""
+
+import os
+import signal
+import textwrap
+
+import pytest
+
+from tests.support.serve import Served, eventually
+
+pytestmark = pytest.mark.engine
+MODEL_RUNNER = "sglang.srt.model_executor.model_runner"
+
+
+@pytest.fixture
+def boot(tiny_llama, tmp_path):
+    def start(adapter=None, **config):
+        if adapter:
+            (tmp_path / "patch.py").write_text(textwrap.dedent(adapter))
+            config["adapters"] = [{"file": "patch.py", "module": MODEL_RUNNER}]
+        return Served(tmp_path, {"model": tiny_llama, "device": "cpu", **config})
+
+    return start
+
+
+def engine_started(served):
+    eventually(lambda: any("sglang.launch_server" in p.cmdline() for p in served.await_output("placement").processes()))
+
+
+def test_an_adapter_that_raises_on_one_node_is_named_with_its_rank(boot):
+    adapter = """
+        import os
+        def install(module):
+            if os.environ.get("BROKEN"):
+                raise KeyError("no such kernel")
+    """
+    with boot(adapter, parallel={"tp": 2, "nodes": 2}, placement=[{}, {"env": {"BROKEN": 1}}]) as served:
+        error = served.failure()
+    assert error.startswith(
+        f"rank 1 on 127.0.0.1: adapter patch.py failed on {MODEL_RUNNER}: KeyError: 'no such kernel' (sglang 1.0.1)"
+    )
+
+
+def test_a_changed_hook_target_stops_the_boot_before_the_weights_load(boot):
+    with boot("def install(module): module.ModelRunner.forward = lambda self, batch: None") as served:
+        error = served.failure()
+    assert error.startswith(f"rank 0 on 127.0.0.1: {MODEL_RUNNER}.ModelRunner.forward has changed")
+    assert "(sglang 1.0.1)" in error and "loading the weights" not in served.output
+
+
+def test_a_rank_that_dies_while_it_loads_shows_the_engines_error(boot, tiny_llama, tmp_path):
+    (model := tmp_path / "model").mkdir()
+    for name in os.listdir(tiny_llama):
+        (model / name).symlink_to(f"{tiny_llama}/{name}")
+    (model / "model.safetensors").unlink()
+    (model / "model.safetensors").write_text("a download that broke off")
+    with boot(model="./model") as served:
+        error = served.failure()
+    assert error.startswith("rank 0 on 127.0.0.1: ") and "header" in error.splitlines()[0]
+
+
+def test_an_argument_that_the_engine_rejects_shows_its_error(boot):
+    with boot(engine_args=["--no-such-flag"]) as served:
+        error = served.failure()
+    assert "the engine exited with status 2" in error and "unrecognized arguments: --no-such-flag" in error
+
+
+def test_a_node_that_is_not_in_the_cluster_is_refused(boot):
+    with boot(placement=[{"address": "spark-9"}]) as served:
+        assert "spark-9 is not in the cluster, whose nodes are 127.0.0.1" in served.failure()
+
+
+def test_ctrl_c_during_the_boot_leaves_no_process(boot):
+    with boot() as served:
+        engine_started(served)
+        os.killpg(served.process.pid, signal.SIGINT)  # as a terminal does
+        assert served.process.wait(60) == 0
+        assert served.processes() == []
+
+
+def test_a_killed_controller_takes_its_embedded_ray_and_the_engine_along(boot):
+    with boot() as served:
+        engine_started(served)
+        served.process.kill()
+        eventually(lambda: served.processes() == [], timeout_s=90)

@@ -1,0 +1,46 @@
+"""A newcomer's path: the installed wheel serves a real chat model from an empty folder."""
+
+import openai
+import pytest
+
+from tests.prepare import WHEEL_ENV
+from tests.support.models import CHAT_MODEL
+from tests.support.serve import Served
+
+pytestmark = pytest.mark.engine
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    config = {"model": CHAT_MODEL, "device": "cpu", "memory": {"kv": "8k tokens"}}
+    with Served(tmp_path_factory.mktemp("empty"), config, command=[WHEEL_ENV / "bin/tidegate"]) as served:
+        yield served.ready()
+
+
+def test_the_openai_client_gets_a_streamed_answer(served):
+    client = openai.OpenAI(base_url=f"http://{served.listen}/v1", api_key="unused")
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    stream = client.chat.completions.create(
+        model=CHAT_MODEL, messages=question, stream=True, temperature=0, max_tokens=16
+    )
+    pieces = [chunk.choices[0].delta.content or "" for chunk in stream if chunk.choices]
+    assert len(pieces) > 3 and "Paris" in "".join(pieces)
+    assert f"curl http://{served.listen}/v1/chat/completions" in served.output
+
+
+def test_a_pinned_kv_size_is_the_one_allocated(served):
+    assert served.json("status")["ranks"][0]["kv_tokens"] == 8192
+
+
+def test_ray_and_the_engine_listen_on_loopback_only(served):
+    listeners = served.listeners()
+    assert {"gcs_server", "raylet"} <= {name for name, _ in listeners}
+    assert {host for _, host in listeners} == {"127.0.0.1"}
+
+
+def test_stop_returns_when_no_process_is_left(served):
+    """Ends the shared deployment, so it stays last."""
+    assert len(served.processes()) > 8
+    assert served.cli("stop").stdout == "Stopped smollm2-135m-instruct.\n"
+    assert served.processes() == []
+    assert served.process.wait(10) == 0

@@ -1,0 +1,20 @@
+import json
+
+import pytest
+
+LLAMA = {
+    "model_type": "llama",
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "intermediate_size": 14336,
+    "vocab_size": 128256,
+    "max_position_embeddings": 131072,
+}
+
+
+@pytest.fixture
+def model_folder(tmp_path):
+    """`model`, beside the config that a test writes."""
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/config.json").write_text(json.dumps(LLAMA))
+    return tmp_path / "model"

@@ -1,0 +1,53 @@
+"""Supervision, with a shell in place of an engine."""
+
+import os
+import subprocess
+import sys
+
+import psutil
+
+from tests.support.serve import eventually
+from tidegate.workers.process import EngineProcess
+
+# A child that ignores SIGTERM, and an orphan.
+STUBBORN = "(trap '' TERM; exec sleep 300) & echo $!; (sleep 300 & echo $!); wait"
+
+
+def gone(pids):
+    return not any(psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE for pid in pids)
+
+
+def test_kill_ends_children_orphans_and_those_that_left_the_session(tmp_path):
+    engine = EngineProcess(
+        ["sh", "-c", f"setsid sleep 300 & echo $!; {STUBBORN}"], os.environ, tmp_path, tmp_path / "log"
+    )
+    eventually(lambda: len(engine.output()) == 3)
+    pids = list(map(int, engine.output()))
+    assert not gone(pids) and engine.ending() is None
+    engine.kill()
+    assert gone(pids) and "signal 9" in engine.ending()
+
+
+def test_the_tree_dies_with_a_worker_that_is_killed(tmp_path):
+    worker_code = f"""
+import os, pathlib, time
+from tidegate.workers.process import EngineProcess
+engine = EngineProcess(["sh", "-c", {STUBBORN!r}], os.environ, pathlib.Path(), pathlib.Path("log"))
+while len(engine.output()) < 2:
+    time.sleep(0.01)
+print(*engine.output(), flush=True)
+time.sleep(300)
+"""
+    with subprocess.Popen([sys.executable, "-c", worker_code], cwd=tmp_path, stdout=subprocess.PIPE) as worker:
+        pids = list(map(int, worker.stdout.readline().split()))
+        assert len(pids) == 2 and not gone(pids)
+        worker.kill()
+    eventually(lambda: gone(pids))
+
+
+def test_output_is_kept_whatever_its_bytes_and_words_stay_words(tmp_path):
+    command = ["sh", "-c", r'printf "%s \377 100%%s\n" "$0" >&2; exit 3', "$(date); a b"]
+    engine = EngineProcess(command, os.environ, tmp_path, tmp_path / "logs/engine.log")
+    assert eventually(engine.ending) == "exited with status 3"
+    engine.kill()
+    assert engine.output() == (tmp_path / "logs/engine.log").read_text().splitlines() == ["$(date); a b \ufffd 100%s"]

@@ -1,0 +1,59 @@
+import ast
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+from google.protobuf import descriptor_pb2
+
+from tests.support.serve import run_tidegate
+from tidegate.controller.admin import admin_pb2
+from tidegate.workers.network import free_port
+
+ROOT = Path(__file__).parents[2]
+
+
+def imports_of(folder):
+    for path in (ROOT / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield node.module
+
+
+def test_adapters_import_only_the_standard_library_torch_and_the_engines():
+    outside = {name for name in imports_of("adapters") if not name.startswith("tidegate.adapters")}
+    assert {name.split(".")[0] for name in outside} - sys.stdlib_module_names <= {"torch", "sglang", "vllm"}
+
+
+def test_workers_need_neither_the_controller_nor_ray():
+    assert not [name for name in imports_of("workers") if name.startswith(("tidegate.controller", "ray"))]
+
+
+@pytest.mark.parametrize("module", ["budget", "knobs", "layout", "placement", "stacks", "tuner"])
+def test_decisions_import_no_ray_torch_or_grpc(module):
+    code = f"import sys, tidegate.controller.{module}; print(*sys.modules)"
+    assert not {"ray", "torch", "grpc"} & set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+
+
+def test_every_package_is_in_the_wheel():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    markers = [path for top in ("adapters", "controller", "workers") for path in (ROOT / top).rglob("__init__.py")]
+    assert set(listed) == {".".join(["tidegate", *path.parent.relative_to(ROOT).parts]) for path in markers}
+
+
+def test_the_stubs_match_the_proto_file(tmp_path):
+    protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-Itidegate={ROOT}", f"-o{tmp_path}/set"]
+    subprocess.run([*protoc, "tidegate/controller/admin/admin.proto"], check=True)
+    (compiled,) = descriptor_pb2.FileDescriptorSet.FromString((tmp_path / "set").read_bytes()).file
+    for message in compiled.message_type:
+        for field in message.field:
+            field.ClearField("json_name")
+    assert compiled == descriptor_pb2.FileDescriptorProto.FromString(admin_pb2.DESCRIPTOR.serialized_pb)
+
+
+def test_a_client_command_without_a_controller_says_so():
+    done = run_tidegate("status", "--admin", free_port())
+    assert done.returncode == 1 and "no controller answers at 127.0.0.1:" in done.stderr
