@@ -3,9 +3,12 @@
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+# Each wrapper gets the original function, then its arguments.
+Hooks = Mapping["Target", Callable[..., Any]]
 
 
 class AdapterError(Exception):
@@ -29,37 +32,64 @@ class Target:
         if known != (self.parameters[: len(known)] if "*" in found else self.parameters):
             raise AdapterError(f"{self} has changed: it takes ({', '.join(found)}), not ({', '.join(self.parameters)})")
 
-    def resolve(self) -> tuple[Any, Any]:
-        """Import and check the symbol. Returns what holds it, and the symbol."""
+    def load(self) -> Any:
+        return self._resolve()[1]
+
+    def exists(self) -> bool:
+        try:
+            self._resolve()
+        except AdapterError:
+            return False
+        return True
+
+    def check(self) -> None:
+        symbol = self.load()
+        if self.parameters:
+            if not callable(symbol):
+                raise AdapterError(f"{self} has changed: it is not a function")
+            self.check_parameters(_positional_parameters(getattr(symbol, "__func__", symbol)))
+
+    def wrap(self, around: Callable[..., Any]) -> Callable[[], None]:
+        """Returns what undoes it."""
+        self.check()
+        owner, symbol = self._resolve()
+        attribute, original = self.name.rpartition(".")[2], getattr(symbol, "__func__", symbol)
+        stored = inspect.getattr_static(owner, attribute)
+
+        @functools.wraps(original)
+        def hooked(*args: Any, **kwargs: Any) -> Any:
+            return around(original, *args, **kwargs)
+
+        setattr(owner, attribute, type(stored)(hooked) if isinstance(stored, classmethod | staticmethod) else hooked)
+        return lambda: setattr(owner, attribute, stored)
+
+    def _resolve(self) -> tuple[Any, Any]:
         try:
             symbol = importlib.import_module(self.module)
             for part in self.name.split("."):
                 owner, symbol = symbol, getattr(symbol, part)
         except (ImportError, AttributeError) as error:
             raise AdapterError(f"{self} is missing: {error}") from error
-        if self.parameters:
-            if not callable(symbol):
-                raise AdapterError(f"{self} has changed: it is not a function")
-            self.check_parameters(_positional_parameters(symbol))
         return owner, symbol
 
 
 @dataclass(frozen=True)
-class Hook:
-    adapter: str  # the built-in adapter that this is a part of
-    target: Target
-    around: Callable[..., Any] | None = None  # gets the original, then its arguments; None only checks the target
+class Need:
+    """What a built-in adapter needs of an engine. Builds are told apart by what they have, never by version."""
 
-    def apply(self) -> None:
-        owner, original = self.target.resolve()
-        if (around := self.around) is None:
-            return
+    adapter: str
+    targets: tuple[Target, ...]
+    device: str | None = None
+    only_with: Target | None = None
+    only_without: Target | None = None
+    in_rank: bool = True  # or in the launcher or the scheduler's process, which check it as they import it
 
-        @functools.wraps(original)
-        def hooked(*args: Any, **kwargs: Any) -> Any:
-            return around(original, *args, **kwargs)
-
-        setattr(owner, self.target.name.rpartition(".")[2], hooked)
+    def applies(self, device: str | None, exists: Callable[[Target], bool]) -> bool:
+        return (
+            (device is None or self.device in (None, device))
+            and (self.only_with is None or exists(self.only_with))
+            and (self.only_without is None or not exists(self.only_without))
+        )
 
 
 def _positional_parameters(function: Callable[..., Any]) -> list[str]:

@@ -1,9 +1,9 @@
-"""An engine process's end of the local socket to its worker."""
+"""The calling end of a local socket between a worker and its engine."""
 
 import socket
 import threading
 
-from tidegate.adapters.messages import Message, Question, decode, encode
+from tidegate.adapters.messages import Message, decode, encode
 
 
 class Link:
@@ -18,12 +18,12 @@ class Link:
         with self._sending:
             self._socket.sendall(encode(message))
 
-    def ask(self, question: Question) -> Message:
-        """Block until the controller has heard from every rank. If it refuses, the worker ends this process."""
+    def ask(self, question: Message) -> Message:
+        """In a boot, blocks until every rank has asked. If the controller refuses, the worker ends this process."""
         self.send(question)
         line = self._lines.readline()
         if not line:
-            raise ConnectionError("Tidegate's worker closed the link")
+            raise ConnectionError("the link was closed")
         return decode(line)
 
     def close(self) -> None:

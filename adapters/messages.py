@@ -2,9 +2,10 @@
 
 Boot is a series of rounds. Every rank asks a `Question` and blocks; the controller answers all of them at once:
 
-    Hello -> Proceed,  Loaded -> Allowance,  Offer -> Agreement,  Confirmation -> Knobs
+    Hello -> Proceed,  Loaded -> Allowance,  Probing -> Rung ... Proceed,  Offer -> Agreement,  Confirmation -> Go
 
-After that a rank only sends `Sample`s. A `Failure` may come at any time.
+After that a rank only sends `Sample`s. A `Barrier` or a `Failure` may come at any time.
+`Offer` and its parts are also stored in boot reports, so a change to them needs a new report version.
 """
 
 import dataclasses
@@ -13,6 +14,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from tidegate.adapters.wire import restore
+
+PROBE_REQUESTS = 32  # the widest batch that a probe runs
 
 
 class Message:
@@ -79,8 +82,13 @@ class Proceed(Message):
 
 
 @dataclass(frozen=True)
+class Barrier(Question):
+    """Ranks that share a pool must all be here before one of them measures it."""
+
+
+@dataclass(frozen=True)
 class Loaded(Question):
-    """The weights are in. Ranks that share a pool must all be here before one of them measures it."""
+    """The weights are in."""
 
     reading: Reading
 
@@ -93,37 +101,99 @@ class Allowance(Message):
 
 
 @dataclass(frozen=True)
+class Rung(Message):
+    """One step for all ranks to run: `requests` requests that share the chunk, each on top of the prefix."""
+
+    chunk_tokens: int
+    prefix_tokens: int
+    requests: int = 1
+
+    def __str__(self) -> str:
+        if self.requests > 1:
+            return f"{self.requests} requests"
+        return f"a chunk of {self.chunk_tokens:,} tokens on a prefix of {self.prefix_tokens:,}"
+
+
+@dataclass(frozen=True)
+class Measurement:
+    rung: Rung
+    live_bytes: int  # the step's peak, above what stays
+    reserved_bytes: int  # the same with the allocator's rounding, from an empty cache
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Reach:
+    """The shapes that the engine can meet."""
+
+    context_tokens: int
+    page_tokens: int  # a prefix is a multiple of this
+    requests: int  # in one batch; 1 if the engine has measured its widest batch itself
+
+
+@dataclass(frozen=True)
+class Probing(Question):
+    reading: Reading
+    reach: Reach
+    measured: tuple[Measurement, ...]
+
+
+@dataclass(frozen=True)
+class Probed:
+    measured: tuple[Measurement, ...]
+    max_requests: int
+    seconds: float
+
+
+@dataclass(frozen=True)
 class KvCost:
     """What a KV cache costs one rank."""
 
     bytes_per_token: float
-    fixed_bytes: int  # whatever its size: state pools and the like
+    fixed_bytes: int  # whatever its size: state pools, page tables and attention workspaces
     page_tokens: int
+    spare_tokens: int = 0  # the cache must be this much larger than a request for the engine to admit it
+    bytes_per_context_token: float = 0  # how `fixed_bytes` grows with the context that the engine is launched with
+
+
+@dataclass(frozen=True)
+class EngineFigures:
+    """What the engine has worked out for itself."""
+
+    peak_bytes: int = 0  # of its own profile run
+    graphs_bytes: int = 0  # its estimate; once `warmed_up`, what capture and warm-up took
+    margin_fraction: float = 0  # its rule of thumb, for a boot without a probe
+    most_kv_tokens: int | None = None  # what its own measurement allows, with its margin
+    native: tuple[str, ...] = ()  # the parts of the job that it does itself, for people
 
 
 @dataclass(frozen=True)
 class Offer(Question):
-    """A rank's own memory after clean-up, and what a KV cache would cost it."""
+    """A rank's own memory after clean-up, and what a KV cache and a step would cost it."""
 
     reading: Reading
     weights_bytes: int
     kv: KvCost
-    margin_fraction: float  # the share of its memory that the engine wants kept for activations and graphs
     model_context_tokens: int
+    probed: Probed | None = None
+    engine: EngineFigures = EngineFigures()
+    provisional: bool = False  # the engine will warm up under this ceiling, and the rank will offer again
+    warmed_up: bool = False
 
 
 @dataclass(frozen=True)
 class Agreement(Message):
     kv_tokens: int
-    context_tokens: int
+    transient_bytes: int
 
 
 @dataclass(frozen=True)
 class Confirmation(Question):
-    """What the engine really set up."""
+    """What the engine really set up, and the memory after graph capture and warm-up."""
 
     reading: Reading
     kv_tokens: int
+    context_tokens: int
     max_chunk_tokens: int
     chunk_alignment_tokens: int
 
@@ -136,6 +206,12 @@ class Knobs(Message):
     chunk_tokens: int
     empty_cache_tokens: int
     floor_bytes: int
+
+
+@dataclass(frozen=True)
+class Go(Message):
+    knobs: Knobs
+    context_tokens: int
 
 
 @dataclass(frozen=True)

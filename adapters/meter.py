@@ -11,6 +11,9 @@ from tidegate.adapters.messages import Reading
 
 
 class Meter(ABC):
+    knows_live_peak = False
+    mapped_bytes = 0  # a KV cache that the engine maps past the allocator; it counts as reserved and allocated
+
     @abstractmethod
     def read(self) -> Reading: ...
 
@@ -22,9 +25,13 @@ class Meter(ABC):
     def release(self) -> None:
         """Return cached, unused memory to the pool."""
 
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
     def clean_up(self) -> None:
         """Drop all garbage, so that the next reading shows only what stays."""
         gc.collect()
+        self.synchronize()
         self.release()
 
 
@@ -88,6 +95,9 @@ class CpuMeter(Meter):
     def release(self) -> None:
         self._libc.malloc_trim(0)
 
+    def synchronize(self) -> None:
+        """A step on a CPU is over when it returns."""
+
     def _allocated_bytes(self, resident_bytes: int) -> int:
         info = self._libc.mallinfo2()
         return min(int(info.uordblks + info.hblkhd), resident_bytes)  # pages never touched take no memory
@@ -95,6 +105,8 @@ class CpuMeter(Meter):
 
 class CudaMeter(Meter):
     """Reserved and allocated are those of PyTorch's caching allocator."""
+
+    knows_live_peak = True
 
     def __init__(self, limit_bytes: int | None) -> None:
         import torch
@@ -122,10 +134,10 @@ class CudaMeter(Meter):
     def release(self) -> None:
         self._cuda.empty_cache()
 
-    def clean_up(self) -> None:
+    def synchronize(self) -> None:
         self._cuda.synchronize(self._device)
-        super().clean_up()
 
     def _allocator(self, figure: str) -> tuple[int, int]:
         stats = self._cuda.memory_stats_as_nested_dict(self._device)
-        return stats["reserved_bytes"]["all"][figure], stats["allocated_bytes"]["all"][figure]
+        reserved, allocated = (stats[name]["all"][figure] for name in ("reserved_bytes", "allocated_bytes"))
+        return reserved + self.mapped_bytes, allocated + self.mapped_bytes

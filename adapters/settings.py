@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tidegate.adapters.wire import restore
@@ -25,10 +26,16 @@ class Settings:
     adapters: tuple[UserAdapter, ...]
     limit_bytes: int | None
     answer_timeout_s: float
+    probe: bool = True
+
+    @property
+    def knob_socket_path(self) -> str:
+        """For an engine that has no route of its own for live settings."""
+        return self.socket_path + ".knobs"
 
     def as_env(self) -> dict[str, str]:
         return {VARIABLE: json.dumps(dataclasses.asdict(self))}
 
     @classmethod
-    def from_env(cls) -> "Settings":
-        return restore(cls, json.loads(os.environ[VARIABLE]))
+    def from_env(cls, env: Mapping[str, str] = os.environ) -> "Settings":
+        return restore(cls, json.loads(env[VARIABLE]))

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
 
-from tidegate.adapters.hooks import AdapterError, Hook
+from tidegate.adapters.hooks import AdapterError, Hooks, Need, Target
 from tidegate.adapters.imports import ImportWatcher
 from tidegate.adapters.link import Link
 from tidegate.adapters.messages import AppliedAdapter, Failure
@@ -31,14 +31,14 @@ class Stack:
         self._errors: list[AdapterError] = []
         self._files: dict[str, ModuleType] = {}
 
-    def watch(self, entries: Iterable[Hook]) -> None:
+    def watch(self, entries: Hooks) -> None:
         """Arm the user's adapters, and the hooks through which a process finds out that it is a rank."""
         for adapter in self.settings.adapters:
             self._on_import(adapter.module, functools.partial(self._install, adapter))
-        for hook in entries:
-            self._on_import(hook.target.module, functools.partial(self._enter, hook))
+        for target, around in entries.items():
+            self._on_import(target.module, functools.partial(_wrap, target, around))
 
-    def complete(self, hooks: Iterable[Hook]) -> tuple[AppliedAdapter, ...]:
+    def complete(self, needs: Iterable[Need], hooks: Hooks) -> tuple[AppliedAdapter, ...]:
         """Apply everything that is not applied yet, so that a misfit shows before the weights load."""
         for adapter in self.settings.adapters:
             try:
@@ -49,19 +49,22 @@ class Stack:
                 raise AdapterError(f"adapter {adapter.name}: {adapter.module} is a folder, not a module with code")
         if self._errors:
             raise self._errors[0]
-        for hook in hooks:
-            self._apply(hook)
+        for need in needs:
+            wanted = need.in_rank and (self.settings.probe or need.adapter != "probe")
+            for target in need.targets if wanted and need.applies(self.settings.device, Target.exists) else ():
+                target.check()
+                if target in hooks:
+                    target.wrap(hooks[target])
+                self._applied.append(AppliedAdapter(need.adapter, str(target), _own_digest()))
         return tuple(self._applied)
 
     @functools.cached_property
     def engine_version(self) -> str:
-        try:
-            return importlib.metadata.version(self.settings.engine)
-        except importlib.metadata.PackageNotFoundError:  # a source checkout on the path
-            return str(getattr(sys.modules.get(self.settings.engine), "__version__", "unknown"))
+        return engine_version(self.settings.engine)
 
-    def failure(self, rank: int | None, error: BaseException) -> Failure:
+    def failure(self, rank: int | None, error: BaseException, during: str = "") -> Failure:
         cause = str(error) if isinstance(error, AdapterError) else f"{type(error).__name__}: {error}"
+        cause = f"{during} failed: {cause}" if during else cause
         origin = error.__cause__ if isinstance(error, AdapterError) else error
         detail = "".join(traceback.format_exception(origin)) if origin else ""
         return Failure(rank, f"{cause} ({self.settings.engine} {self.engine_version})", detail)
@@ -83,13 +86,6 @@ class Stack:
 
         self._watcher.after_import(name, guarded)
 
-    def _enter(self, hook: Hook, module: ModuleType) -> None:
-        self._apply(hook)
-
-    def _apply(self, hook: Hook) -> None:
-        hook.apply()
-        self._applied.append(AppliedAdapter(hook.adapter, str(hook.target), _own_digest()))
-
     def _install(self, adapter: UserAdapter, module: ModuleType) -> None:
         path = Path(adapter.path)
         try:
@@ -101,6 +97,17 @@ class Stack:
                 f"adapter {adapter.name} failed on {adapter.module}: {type(error).__name__}: {error}"
             ) from error
         self._applied.append(AppliedAdapter(adapter.name, adapter.module, _digest([path])))
+
+
+def engine_version(engine: str) -> str:
+    try:
+        return importlib.metadata.version(engine)
+    except importlib.metadata.PackageNotFoundError:  # a source checkout on the path
+        return "(version unknown)"
+
+
+def _wrap(target: Target, around: Callable[..., object], module: ModuleType) -> None:
+    target.wrap(around)
 
 
 def _load(path: Path) -> ModuleType:

@@ -64,19 +64,30 @@ def _embedded(workers: int) -> Iterator[dict[str, str]]:
         own_home = {"HOME": str(Path.home())}
         try:
             os.environ.update(HOME=home, PYTHONUSERBASE=site.getuserbase())
-            ray.init(
-                "local",
-                namespace=NAMESPACE,
-                num_cpus=workers,
-                include_dashboard=False,
-                object_store_memory=OBJECT_STORE_BYTES,
-                log_to_driver=False,
-                logging_level=logging.ERROR,
-                _temp_dir=home,
-            )
+            _start_ray(workers, home)
             os.environ.update(own_home)
             yield own_home
         finally:
             started = psutil.Process().children(recursive=True)
             ray.shutdown()
             kill_all(started)  # Ray's agents and idle workers would outlive its shutdown by some seconds
+
+
+def _start_ray(workers: int, folder: str) -> None:
+    import ray
+
+    try:
+        ray.init(
+            "local",
+            namespace=NAMESPACE,
+            num_cpus=workers,
+            include_dashboard=False,
+            object_store_memory=OBJECT_STORE_BYTES,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+            _temp_dir=folder,
+        )
+    except Exception as error:  # Ray raises plain ones
+        logs = sorted(Path(folder).glob("session_2*/logs/*.err"))
+        said = [line for log in logs for line in log.read_text(errors="replace").splitlines()[-5:]]
+        raise TidegateError("\n".join([f"the embedded Ray did not start: {error}", *said])) from error

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 from tidegate.adapters.messages import Hello, Sample
-from tidegate.controller.budget import Budget
+from tidegate.controller.budget.agreement import Budget
+from tidegate.controller.budget.reports import Report
 from tidegate.controller.config import Config
 from tidegate.controller.events import EventLog
 from tidegate.workers.spec import WorkerView
@@ -30,6 +31,8 @@ class Deployment:
     group: "Group | None" = None
     steering: "Steering | None" = None
     budget: Budget | None = None
+    report: Report | None = None
+    report_path: str = ""
     hellos: dict[int, Hello] = field(default_factory=dict)
     kv_tokens: dict[int, int] = field(default_factory=dict)  # as each rank confirmed it
     state_listeners: list[Callable[[State], None]] = field(default_factory=list)

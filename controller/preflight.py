@@ -1,6 +1,7 @@
 """Everything that can be checked before anything starts."""
 
 import ast
+import hashlib
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -37,6 +38,14 @@ class Blueprint:
     @property
     def state_folder(self) -> Path:
         return state_folder(self.config, self.folder)
+
+    def fingerprint(self, device: str, engine_version: str) -> str:
+        """Two boots with the same one take the same memory in graph capture and warm-up."""
+        keys = {"engine", "model", "parallel", "placement", "engine_args", "env"}
+        config = self.config
+        sizes = (config.max_context_tokens, config.prefill.max_chunk_tokens, config.memory.probe)
+        launch = (config.model_dump(include=keys), sizes, self.adapters, device, engine_version)
+        return hashlib.sha256(repr(launch).encode()).hexdigest()[:16]
 
     def require_sound(self) -> "Blueprint":
         if self.problems:

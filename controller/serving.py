@@ -77,7 +77,7 @@ class Server:
             deployment.events.add("placement", f"on {device}: {'; '.join(map(group.describe, range(len(bundles))))}")
             deployment.endpoint = f"http://{config.listen.reachable(group.addresses[0])}"
             group.start(self._specs(group, model, device, engine_env))
-            steering = deployment.steering = Boot(deployment, group, device, self._check_stop).run()
+            steering = deployment.steering = Boot(deployment, self._blueprint, group, device, self._check_stop).run()
             deployment.enter("ready", f"serving at {deployment.endpoint}")
             self._on_ready(deployment)
             self._watch(group, steering)
@@ -115,6 +115,7 @@ class Server:
                 env=engine_env | config.env | node.env,
                 adapters=blueprint.adapters,
                 limit_bytes=config.memory.limit,
+                probe=config.memory.probe,
                 max_chunk_tokens=config.prefill.max_chunk_tokens,
                 context_tokens=config.max_context_tokens,
                 boot_timeout_s=config.boot_timeout_s,

@@ -60,6 +60,7 @@ class LaunchSpec:
     env: dict[str, str]
     adapters: tuple[AdapterSource, ...]
     limit_bytes: int | None
+    probe: bool
     max_chunk_tokens: int
     context_tokens: int | None
     boot_timeout_s: float

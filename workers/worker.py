@@ -95,7 +95,7 @@ class _Launch:
         try:
             adapters = staging.stage(site, spec.adapters)
             settings = Settings(
-                spec.engine, spec.device, str(socket_path), adapters, spec.limit_bytes, spec.boot_timeout_s
+                spec.engine, spec.device, str(socket_path), adapters, spec.limit_bytes, spec.boot_timeout_s, spec.probe
             )
             self.env = self.engine.default_env(spec, self._folder) | self.env | settings.as_env()
             self.env["PYTHONPATH"] = _prepend(site, self.env.get("PYTHONPATH"))

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from tidegate.adapters.hooks import Hook
 from tidegate.adapters.rank import Rank
 from tidegate.adapters.sglang import steps, targets, without_kernels
 from tidegate.adapters.sglang.kv import KvSizing
@@ -14,21 +13,34 @@ from tidegate.adapters.stack import Stack
 def arm(stack: Stack) -> None:
     if stack.settings.device == "cpu":
         without_kernels.install()
-    stack.watch([Hook("boot", targets.SCHEDULER_INIT, functools.partial(_boot, stack))])
+    stack.watch({targets.SCHEDULER_INIT: functools.partial(_boot, stack), targets.LAUNCH: _advertise_context})
 
 
 def _boot(stack: Stack, init: Callable[..., None], scheduler: Any, *args: Any, **kwargs: Any) -> None:
-    rank = Rank(stack, targets.PARALLEL.resolve()[1]().tp_rank)
+    rank = Rank(stack, targets.PARALLEL.load()().tp_rank)
 
     def serve(event_loop: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         with rank.reporting_errors():
             event_loop(*args, **kwargs)
 
     with rank.reporting_errors():
-        rank.hello([Hook("boot", targets.EVENT_LOOP, serve), *KvSizing(rank).hooks(), *steps.hooks(rank)])
+        rank.hello(targets.NEEDS, {targets.EVENT_LOOP: serve, **KvSizing(rank).hooks(), **steps.hooks(rank)})
         init(scheduler, *args, **kwargs)
         if scheduler.chunked_prefill_size is None:
             raise RuntimeError("SGLang has switched chunked prefill off for this model, and Tidegate needs it")
         alignment = max(scheduler.page_size, scheduler.truncation_align_size or 1)
-        knobs = rank.confirm(scheduler.max_total_num_tokens, scheduler.chunked_prefill_size, alignment)
-        scheduler.chunked_prefill_size = knobs.chunk_tokens
+        go = rank.confirm(
+            scheduler.max_total_num_tokens, scheduler.max_req_len, scheduler.chunked_prefill_size, alignment
+        )
+        scheduler.chunked_prefill_size = go.knobs.chunk_tokens
+        # The HTTP server takes both limits from the scheduler once this returns.
+        scheduler.max_req_input_len -= scheduler.max_req_len - go.context_tokens
+        scheduler.max_req_len = go.context_tokens
+
+
+def _advertise_context(launch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """In the launcher: /v1/models reports the model's length, whatever the schedulers accept."""
+    started = launch(*args, **kwargs)
+    if hasattr(tokenizer_manager := started[0], "model_config"):  # there is none on the other nodes
+        tokenizer_manager.model_config.context_len = tokenizer_manager.max_req_len
+    return started

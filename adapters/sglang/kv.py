@@ -1,61 +1,127 @@
-"""Size SGLang's KV cache by the controller's agreement instead of by a memory fraction."""
+"""Size SGLang's KV cache by the controller's agreement instead of by a memory fraction.
 
+SGLang has no pool yet when it sizes its cache. So the pool is made twice: a small one for the probe, then the real one.
+"""
+
+import math
 from collections.abc import Callable
 from typing import Any
 
-from tidegate.adapters.hooks import Hook
-from tidegate.adapters.messages import KvCost
+from tidegate.adapters.hooks import Hooks
+from tidegate.adapters.messages import PROBE_REQUESTS, EngineFigures, KvCost, Offer, Probed, Reach
 from tidegate.adapters.rank import Rank
 from tidegate.adapters.sglang import targets
+from tidegate.adapters.sglang.probe import ProbePool
 from tidegate.adapters.weights import weights_bytes
 
-GIB = 1 << 30
+MIB, GIB = 1 << 20, 1 << 30
 # Fixed, so that a size pinned in bytes gives the same tokens at every boot.
 SAMPLE_BUDGET_BYTES = 256 * GIB
+INDEX_BYTES_PER_ROW = 64  # the free list and the eager runner's input buffers grow with the pool
+PAGE_TABLE_ENTRY_BYTES = 4
+GRAPH_METADATA_BYTES = 512 * MIB  # what SGLang's own rule of thumb adds for the attention backend
 
 
 class KvSizing:
+    """A row is one token's KV on one rank. Under DCP a rank stores only its share of the tokens."""
+
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
-        self._rows: int | None = None  # tokens that this rank stores; under DCP a share of the agreed ones
+        self._pool: tuple[int, int] | None = None  # the bytes and the rows of the pool to make next
+        self._probing = False
 
-    def hooks(self) -> list[Hook]:
-        called = (targets.CONFIG_FROM_BUDGET, targets.LOGICAL_CAPACITY, targets.FREE_MEMORY, targets.SCHEDULE)
-        return [
-            Hook("kv", targets.AVAILABLE_BYTES, self._agree),
-            Hook("kv", targets.TOKEN_CONSTRAINTS, self._cap),
-            *(Hook("kv", target) for target in called),
-        ]
-
-    def _agree(self, profile: Callable[..., int], configurator: Any, pre_model_load_memory: float) -> int:
-        allowance = self._rank.loaded()
-        side_pools_bytes = max(0, allowance.cache_bytes - _left_for_kv(profile, configurator, allowance.cache_bytes))
-
-        half, whole = (configurator.config_from_budget(SAMPLE_BUDGET_BYTES // n).max_total_num_tokens for n in (2, 1))
-        row_bytes = SAMPLE_BUDGET_BYTES / 2 / (whole - half)
-        pool_fixed_bytes = max(0, round(SAMPLE_BUDGET_BYTES - whole * row_bytes))
-        tokens_per_row = configurator.logical_token_capacity(max_total_num_tokens=whole) // whole
-        agreement = self._rank.offer(
-            weights_bytes(configurator.model),
-            KvCost(
-                row_bytes / tokens_per_row, side_pools_bytes + pool_fixed_bytes, configurator.page_size * tokens_per_row
+    def hooks(self) -> Hooks:
+        return {
+            targets.INIT_POOLS: self._init_pools,
+            targets.AVAILABLE_BYTES: lambda profile, *args: self._pool[0] if self._pool else profile(*args),
+            targets.TOKEN_CONSTRAINTS: lambda constrain, configurator, rows: constrain(
+                configurator, min(rows, self._pool[1]) if self._pool else rows
             ),
-            1 - targets.SCHEDULE.resolve()[1]().mem_fraction_static,
-            configurator.model_config.context_len,
+            targets.MAX_REQUESTS: lambda resolve, *args: min(
+                resolve(*args), PROBE_REQUESTS if self._probing else math.inf
+            ),
+        }
+
+    def _init_pools(self, init_pools: Callable[..., None], scheduler: Any) -> None:
+        rank, runner = self._rank, scheduler.tp_worker.model_runner
+        runner.init_kv_cache_configurator()
+        shape = _PoolShape(runner.kv_cache_configurator, rank.loaded().cache_bytes)
+        probed, workspace_bytes = self._probe(scheduler, shape) if rank.settings.probe else (None, 0)
+        cost = KvCost(
+            (shape.row_bytes + INDEX_BYTES_PER_ROW) / shape.tokens_per_row,
+            shape.fixed_bytes(shape.max_requests) + workspace_bytes,
+            shape.page_tokens,
+            spare_tokens=2 * shape.page_tokens if shape.page_tokens > 1 else 0,
+            bytes_per_context_token=(shape.max_requests + 1) * PAGE_TABLE_ENTRY_BYTES,
         )
-        self._rows = agreement.kv_tokens // tokens_per_row
-        # A little more than enough: `_cap` makes the size exact.
-        return int(pool_fixed_bytes + (self._rows + 2 * configurator.page_size) * row_bytes * 1.001)
+        figures = self._engine_figures(scheduler)
+        offer = Offer(rank.measure(), weights_bytes(runner.model), cost, shape.context_tokens, probed, figures)
+        self._pool = shape.pool(rank.offer(offer).kv_tokens)
+        init_pools(scheduler)
 
-    def _cap(self, constrain: Callable[..., int], configurator: Any, token_capacity: int) -> int:
-        return constrain(configurator, min(token_capacity, self._rows or token_capacity))
+    def _probe(self, scheduler: Any, shape: "_PoolShape") -> tuple[Probed, int]:
+        """Also returns what the attention backend holds beside the pool."""
+        tokens = shape.smallest_pool_tokens(targets.SCHEDULE.load()().chunked_prefill_size)
+        reach = Reach(min(shape.context_tokens, shape.most_tokens), shape.page_tokens, shape.max_requests)
+        pool = ProbePool(scheduler.tp_worker)
+        self._pool, self._probing = shape.pool(tokens), True
+        try:
+            probed, freed_bytes = self._rank.probe(pool.set_up, pool.tear_down, reach)
+        finally:
+            self._pool, self._probing = None, False
+        pool_bytes = (
+            shape.fixed_bytes(min(shape.max_requests, PROBE_REQUESTS)) + tokens / shape.tokens_per_row * shape.row_bytes
+        )
+        return probed, max(0, round(freed_bytes - pool_bytes))
+
+    def _engine_figures(self, scheduler: Any) -> EngineFigures:
+        if not self._rank.settings.probe:
+            return EngineFigures(margin_fraction=1 - targets.SCHEDULE.load()().mem_fraction_static)
+        graphs_mib = targets.GRAPH_ESTIMATE.load()(scheduler.server_args) if self._rank.settings.device == "cuda" else 0
+        return EngineFigures(graphs_bytes=int(graphs_mib * MIB) + GRAPH_METADATA_BYTES if graphs_mib else 0)
 
 
-def _left_for_kv(profile: Callable[..., int], configurator: Any, cache_bytes: int) -> int:
-    """Have SGLang take its state pools and multimodal reserve out of `cache_bytes`, alike on every rank."""
-    module, read_free_gib = targets.FREE_MEMORY.resolve()
-    module.get_available_gpu_memory = lambda *args, **kwargs: cache_bytes / GIB
-    try:
-        return profile(configurator, 0)  # its margin is a fraction of this argument
-    finally:
-        module.get_available_gpu_memory = read_free_gib
+class _PoolShape:
+    """What this model's pools cost, from SGLang's own arithmetic."""
+
+    def __init__(self, configurator: Any, cache_bytes: int) -> None:
+        self._configurator = configurator
+        self._side_pools_bytes = max(0, cache_bytes - self._left_for_kv(cache_bytes))
+        half, whole = (self._config(SAMPLE_BUDGET_BYTES // n).max_total_num_tokens for n in (2, 1))
+        self.row_bytes: float = SAMPLE_BUDGET_BYTES / 2 / (whole - half)
+        self._pool_fixed_bytes: int = max(0, round(SAMPLE_BUDGET_BYTES - whole * self.row_bytes))
+        self.tokens_per_row: int = configurator.logical_token_capacity(max_total_num_tokens=whole) // whole
+        self.page_tokens: int = configurator.page_size * self.tokens_per_row
+        self.context_tokens: int = configurator.model_config.context_len
+        most_rows = max(2, int(cache_bytes / self.row_bytes))
+        self.most_tokens = most_rows * self.tokens_per_row
+        self.max_requests: int = configurator.resolve_max_num_reqs(most_rows)
+
+    def fixed_bytes(self, requests: int) -> int:
+        page_table_bytes = (requests + 1) * self.context_tokens * PAGE_TABLE_ENTRY_BYTES
+        return self._side_pools_bytes + self._pool_fixed_bytes + page_table_bytes
+
+    def pool(self, tokens: int) -> tuple[int, int]:
+        """A budget that is a little more than enough, and the rows that make the size exact."""
+        rows = tokens // self.tokens_per_row
+        return int(self._pool_fixed_bytes + (rows + 2 * self._configurator.page_size) * self.row_bytes * 1.001), rows
+
+    def smallest_pool_tokens(self, chunk_tokens: int) -> int:
+        """For one chunk and a page of prefix, or a page for each of the probe's requests, in every cache group."""
+        pages = max(math.ceil(chunk_tokens / self.page_tokens), 2 * PROBE_REQUESTS) + 4
+        needed = tokens = pages * self.page_tokens
+        # A sliding-window pool is only a fraction of the full one.
+        while tokens < 64 * needed and (self._config(self.pool(tokens)[0]).swa_max_total_num_tokens or needed) < needed:
+            tokens *= 2
+        return tokens
+
+    def _config(self, budget_bytes: int) -> Any:
+        return self._configurator.config_from_budget(budget_bytes)
+
+    def _left_for_kv(self, cache_bytes: int) -> int:
+        """Have SGLang take its state pools and multimodal reserve out of `cache_bytes`, alike on every rank."""
+        undo = targets.FREE_MEMORY.wrap(lambda *args, **kwargs: cache_bytes / GIB)
+        try:
+            return int(self._configurator._profile_available_bytes(0))  # its margin is a fraction of this argument
+        finally:
+            undo()

@@ -1,22 +1,45 @@
 """Every symbol of SGLang that Tidegate wraps or calls."""
 
-from tidegate.adapters.hooks import Target
+from tidegate.adapters.hooks import Need, Target
 
 _SCHEDULER = "sglang.srt.managers.scheduler"
+_BATCH = "sglang.srt.managers.schedule_batch"
+_WORKER = "sglang.srt.managers.tp_worker"
 _CONFIGURATOR = "sglang.srt.mem_cache.kv_cache_configurator"
 
 SCHEDULER_INIT = Target(_SCHEDULER, "Scheduler.__init__", ("self",))
 EVENT_LOOP = Target(_SCHEDULER, "Scheduler.run_event_loop", ("self",))
 PARALLEL = Target("sglang.srt.runtime_context", "get_parallel")
-SCHEDULE = Target("sglang.srt.runtime_context", "get_schedule")
+LAUNCH = Target("sglang.srt.entrypoints.engine", "Engine._launch_subprocesses", ("cls",))
 
+INIT_POOLS = Target(_SCHEDULER, "Scheduler.init_memory_pools", ("self",))
+INIT_CONFIGURATOR = Target(
+    "sglang.srt.model_executor.model_runner", "ModelRunner.init_kv_cache_configurator", ("self",)
+)
 AVAILABLE_BYTES = Target(
     _CONFIGURATOR, "KVCacheConfigurator._profile_available_bytes", ("self", "pre_model_load_memory")
 )
 TOKEN_CONSTRAINTS = Target(_CONFIGURATOR, "KVCacheConfigurator._apply_token_constraints", ("self", "token_capacity"))
+MAX_REQUESTS = Target(_CONFIGURATOR, "KVCacheConfigurator.resolve_max_num_reqs", ("self", "token_capacity"))
 CONFIG_FROM_BUDGET = Target(_CONFIGURATOR, "KVCacheConfigurator.config_from_budget", ("self", "budget_bytes"))
 LOGICAL_CAPACITY = Target(_CONFIGURATOR, "KVCacheConfigurator.logical_token_capacity", ("self",))
 FREE_MEMORY = Target(_CONFIGURATOR, "get_available_gpu_memory")
+SCHEDULE = Target("sglang.srt.runtime_context", "get_schedule")
+GRAPH_ESTIMATE = Target("sglang.srt.arg_groups.memory_hook", "reserve_for_graph_mb", ("server_args",))
+
+REQUEST = Target(_BATCH, "Req")
+NEW_BATCH = Target(
+    _BATCH,
+    "ScheduleBatch.init_new",
+    ("cls", "reqs", "req_to_token_pool", "token_to_kv_pool_allocator", "tree_cache", "model_config", "spec_algorithm"),
+)
+SAMPLING_PARAMS = Target("sglang.srt.sampling.sampling_params", "SamplingParams")
+NO_SPECULATION = Target("sglang.srt.speculative.spec_info", "SpeculativeAlgorithm.NONE")
+EAGER_RUNNER = Target("sglang.srt.model_executor.runner.eager_runner", "EagerRunner")
+PREPARE_LAUNCH = Target(
+    "sglang.srt.managers.scheduler_components.post_capture_transient", "_prepare_launch", ("batch", "model_runner")
+)
+NO_TREE = Target("sglang.srt.managers.scheduler_components.post_capture_transient", "_ProbeTreeCache")
 
 SET_STATE = Target(_SCHEDULER, "Scheduler.set_internal_state", ("self", "recv_req"))
 SET_STATE_OUTPUT = Target("sglang.srt.managers.io_struct", "SetInternalStateReqOutput")
@@ -25,3 +48,26 @@ FORWARD = Target("sglang.srt.model_executor.model_runner", "ModelRunner.forward"
 IS_PREFILL = Target(
     "sglang.srt.model_executor.forward_batch_info", "ForwardMode.is_extend_without_speculative", ("self",)
 )
+
+NEEDS = (
+    Need("boot", (SCHEDULER_INIT, EVENT_LOOP, PARALLEL)),
+    Need("boot", (LAUNCH,), in_rank=False),
+    Need("kv", (INIT_POOLS, INIT_CONFIGURATOR, AVAILABLE_BYTES, TOKEN_CONSTRAINTS, MAX_REQUESTS)),
+    Need("kv", (CONFIG_FROM_BUDGET, LOGICAL_CAPACITY, FREE_MEMORY, SCHEDULE)),
+    Need(
+        "probe",
+        (GRAPH_ESTIMATE, REQUEST, NEW_BATCH, SAMPLING_PARAMS, NO_SPECULATION, EAGER_RUNNER, PREPARE_LAUNCH, NO_TREE),
+    ),
+    Need(
+        "probe",
+        (
+            Target(_BATCH, "ScheduleBatch.prepare_for_extend", ("self",)),
+            Target(_WORKER, "TpModelWorker.alloc_memory_pool", ("self",)),
+            Target(_WORKER, "TpModelWorker.init_attention_backends", ("self",)),
+            Target(_WORKER, "TpModelWorker.forward_batch_generation", ("self", "batch")),
+        ),
+    ),
+    Need("knobs", (SET_STATE, SET_STATE_OUTPUT)),
+    Need("release", (FORWARD, IS_PREFILL)),
+)
+NATIVE: dict[str, Target] = {}

@@ -25,15 +25,15 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%tidegate/controller/admin/admin.proto\x12\x11tidegate.admin.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x95\x01\n\x05Knobs\x12\x19\n\x0c\x63hunk_tokens\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x1f\n\x12\x65mpty_cache_tokens\x18\x02 \x01(\x03H\x01\x88\x01\x01\x12\x18\n\x0b\x66loor_bytes\x18\x03 \x01(\x03H\x02\x88\x01\x01\x42\x0f\n\r_chunk_tokensB\x15\n\x13_empty_cache_tokensB\x0e\n\x0c_floor_bytes\"\x12\n\x10GetStatusRequest\"\xa0\x02\n\x06Status\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\'\n\x05state\x18\x02 \x01(\x0e\x32\x18.tidegate.admin.v1.State\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\x12\x12\n\ngeneration\x18\x04 \x01(\x03\x12\x0e\n\x06\x65ngine\x18\x05 \x01(\t\x12\r\n\x05model\x18\x06 \x01(\t\x12\x10\n\x08\x65ndpoint\x18\x07 \x01(\t\x12\x11\n\tkv_tokens\x18\x08 \x01(\x03\x12\x16\n\x0e\x63ontext_tokens\x18\t \x01(\x03\x12\'\n\x05knobs\x18\n \x01(\x0b\x32\x18.tidegate.admin.v1.Knobs\x12\x0e\n\x06pinned\x18\x0b \x03(\t\x12&\n\x05ranks\x18\x0c \x03(\x0b\x32\x17.tidegate.admin.v1.Rank\"\x96\x02\n\x04Rank\x12\x0c\n\x04rank\x18\x01 \x01(\x05\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\x05\x12\x16\n\x0e\x65ngine_version\x18\x04 \x01(\t\x12\x10\n\x08\x61\x64\x61pters\x18\x05 \x03(\t\x12\x17\n\x0f\x61\x64\x61pters_digest\x18\x06 \x01(\t\x12\x11\n\tkv_tokens\x18\x07 \x01(\x03\x12\'\n\x05knobs\x18\x08 \x01(\x0b\x32\x18.tidegate.admin.v1.Knobs\x12\x12\n\nknobs_step\x18\t \x01(\x03\x12\x15\n\rprefill_steps\x18\n \x01(\x03\x12\x10\n\x08releases\x18\x0b \x01(\x03\x12)\n\x06memory\x18\x0c \x01(\x0b\x32\x19.tidegate.admin.v1.Memory\"q\n\x06Memory\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x16\n\x0ereserved_bytes\x18\x02 \x01(\x03\x12\x17\n\x0f\x61llocated_bytes\x18\x03 \x01(\x03\x12\x17\n\x0f\x61vailable_bytes\x18\x04 \x01(\x03\x12\r\n\x05\x61ge_s\x18\x05 \x01(\x01\"\x12\n\x10GetBudgetRequest\"\x88\x01\n\x06\x42udget\x12\x11\n\tkv_tokens\x18\x01 \x01(\x03\x12\x16\n\x0e\x63ontext_tokens\x18\x02 \x01(\x03\x12\x15\n\rlimiting_rank\x18\x03 \x01(\x05\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12,\n\x05ranks\x18\x05 \x03(\x0b\x32\x1d.tidegate.admin.v1.RankBudget\"\xaa\x01\n\nRankBudget\x12\x0c\n\x04rank\x18\x01 \x01(\x05\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\x13\n\x0btotal_bytes\x18\x04 \x01(\x03\x12,\n\x05items\x18\x05 \x03(\x0b\x32\x1d.tidegate.admin.v1.BudgetItem\x12\x15\n\roffered_bytes\x18\x06 \x01(\x03\x12\x16\n\x0eoffered_tokens\x18\x07 \x01(\x03\")\n\nBudgetItem\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x62ytes\x18\x02 \x01(\x03\"\x13\n\x11ListEventsRequest\">\n\x12ListEventsResponse\x12(\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x18.tidegate.admin.v1.Event\"P\n\x05\x45vent\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\";\n\x0eGetLogsRequest\x12\x11\n\x04rank\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\r\n\x05lines\x18\x02 \x01(\x05\x42\x07\n\x05_rank\"<\n\x0fGetLogsResponse\x12)\n\x05nodes\x18\x01 \x03(\x0b\x32\x1a.tidegate.admin.v1.NodeLog\"5\n\x07NodeLog\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\r\n\x05ranks\x18\x02 \x03(\x05\x12\r\n\x05lines\x18\x03 \x03(\t\"G\n\x0fSetKnobsRequest\x12%\n\x03pin\x18\x01 \x01(\x0b\x32\x18.tidegate.admin.v1.Knobs\x12\r\n\x05unpin\x18\x02 \x03(\t\"K\n\x10SetKnobsResponse\x12\'\n\x05knobs\x18\x01 \x01(\x0b\x32\x18.tidegate.admin.v1.Knobs\x12\x0e\n\x06pinned\x18\x02 \x03(\t\"\r\n\x0bStopRequest\"\x1b\n\x0cStopResponse\x12\x0b\n\x03pid\x18\x01 \x01(\x05*i\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x12\n\x0eSTATE_STARTING\x10\x01\x12\x0f\n\x0bSTATE_READY\x10\x02\x12\x12\n\x0eSTATE_STOPPING\x10\x03\x12\x10\n\x0cSTATE_FAILED\x10\x04\x32\xec\x03\n\x05\x41\x64min\x12K\n\tGetStatus\x12#.tidegate.admin.v1.GetStatusRequest\x1a\x19.tidegate.admin.v1.Status\x12K\n\tGetBudget\x12#.tidegate.admin.v1.GetBudgetRequest\x1a\x19.tidegate.admin.v1.Budget\x12Y\n\nListEvents\x12$.tidegate.admin.v1.ListEventsRequest\x1a%.tidegate.admin.v1.ListEventsResponse\x12P\n\x07GetLogs\x12!.tidegate.admin.v1.GetLogsRequest\x1a\".tidegate.admin.v1.GetLogsResponse\x12S\n\x08SetKnobs\x12\".tidegate.admin.v1.SetKnobsRequest\x1a#.tidegate.admin.v1.SetKnobsResponse\x12G\n\x04Stop\x12\x1e.tidegate.admin.v1.StopRequest\x1a\x1f.tidegate.admin.v1.StopResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%tidegate/controller/admin/admin.proto\x12\x11tidegate.admin.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x95\x01\n\x05Knobs\x12\x19\n\x0c\x63hunk_tokens\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x1f\n\x12\x65mpty_cache_tokens\x18\x02 \x01(\x03H\x01\x88\x01\x01\x12\x18\n\x0b\x66loor_bytes\x18\x03 \x01(\x03H\x02\x88\x01\x01\x42\x0f\n\r_chunk_tokensB\x15\n\x13_empty_cache_tokensB\x0e\n\x0c_floor_bytes\"\x12\n\x10GetStatusRequest\"\xa0\x02\n\x06Status\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\'\n\x05state\x18\x02 \x01(\x0e\x32\x18.tidegate.admin.v1.State\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\x12\x12\n\ngeneration\x18\x04 \x01(\x03\x12\x0e\n\x06\x65ngine\x18\x05 \x01(\t\x12\r\n\x05model\x18\x06 \x01(\t\x12\x10\n\x08\x65ndpoint\x18\x07 \x01(\t\x12\x11\n\tkv_tokens\x18\x08 \x01(\x03\x12\x16\n\x0e\x63ontext_tokens\x18\t \x01(\x03\x12\'\n\x05knobs\x18\n \x01(\x0b\x32\x18.tidegate.admin.v1.Knobs\x12\x0e\n\x06pinned\x18\x0b \x03(\t\x12&\n\x05ranks\x18\x0c \x03(\x0b\x32\x17.tidegate.admin.v1.Rank\"\x96\x02\n\x04Rank\x12\x0c\n\x04rank\x18\x01 \x01(\x05\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\x05\x12\x16\n\x0e\x65ngine_version\x18\x04 \x01(\t\x12\x10\n\x08\x61\x64\x61pters\x18\x05 \x03(\t\x12\x17\n\x0f\x61\x64\x61pters_digest\x18\x06 \x01(\t\x12\x11\n\tkv_tokens\x18\x07 \x01(\x03\x12\'\n\x05knobs\x18\x08 \x01(\x0b\x32\x18.tidegate.admin.v1.Knobs\x12\x12\n\nknobs_step\x18\t \x01(\x03\x12\x15\n\rprefill_steps\x18\n \x01(\x03\x12\x10\n\x08releases\x18\x0b \x01(\x03\x12)\n\x06memory\x18\x0c \x01(\x0b\x32\x19.tidegate.admin.v1.Memory\"q\n\x06Memory\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x16\n\x0ereserved_bytes\x18\x02 \x01(\x03\x12\x17\n\x0f\x61llocated_bytes\x18\x03 \x01(\x03\x12\x17\n\x0f\x61vailable_bytes\x18\x04 \x01(\x03\x12\r\n\x05\x61ge_s\x18\x05 \x01(\x01\"\x12\n\x10GetBudgetRequest\"\xec\x01\n\x06\x42udget\x12\x11\n\tkv_tokens\x18\x01 \x01(\x03\x12\x16\n\x0e\x63ontext_tokens\x18\x02 \x01(\x03\x12\x15\n\rlimiting_rank\x18\x03 \x01(\x05\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12,\n\x05ranks\x18\x05 \x03(\x0b\x32\x1d.tidegate.admin.v1.RankBudget\x12\x14\n\x0c\x63hunk_tokens\x18\x06 \x01(\x03\x12\'\n\x05probe\x18\x07 \x01(\x0b\x32\x18.tidegate.admin.v1.Probe\x12\x0e\n\x06native\x18\x08 \x03(\t\x12\x13\n\x0breport_path\x18\t \x01(\t\"T\n\x05Probe\x12\r\n\x05steps\x18\x01 \x01(\x05\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12\x14\n\x0c\x63hunk_tokens\x18\x03 \x01(\x03\x12\x15\n\rprefix_tokens\x18\x04 \x01(\x03\"\xda\x01\n\nRankBudget\x12\x0c\n\x04rank\x18\x01 \x01(\x05\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\x13\n\x0btotal_bytes\x18\x04 \x01(\x03\x12,\n\x05items\x18\x05 \x03(\x0b\x32\x1d.tidegate.admin.v1.BudgetItem\x12\x15\n\roffered_bytes\x18\x06 \x01(\x03\x12\x16\n\x0eoffered_tokens\x18\x07 \x01(\x03\x12\x15\n\rprefill_bytes\x18\x08 \x01(\x03\x12\x17\n\x0ftransient_cause\x18\t \x01(\t\"9\n\nBudgetItem\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x62ytes\x18\x02 \x01(\x03\x12\x0e\n\x06origin\x18\x03 \x01(\t\"\x13\n\x11ListEventsRequest\">\n\x12ListEventsResponse\x12(\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x18.tidegate.admin.v1.Event\"P\n\x05\x45vent\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\";\n\x0eGetLogsRequest\x12\x11\n\x04rank\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\r\n\x05lines\x18\x02 \x01(\x05\x42\x07\n\x05_rank\"<\n\x0fGetLogsResponse\x12)\n\x05nodes\x18\x01 \x03(\x0b\x32\x1a.tidegate.admin.v1.NodeLog\"5\n\x07NodeLog\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\r\n\x05ranks\x18\x02 \x03(\x05\x12\r\n\x05lines\x18\x03 \x03(\t\"G\n\x0fSetKnobsRequest\x12%\n\x03pin\x18\x01 \x01(\x0b\x32\x18.tidegate.admin.v1.Knobs\x12\r\n\x05unpin\x18\x02 \x03(\t\"K\n\x10SetKnobsResponse\x12\'\n\x05knobs\x18\x01 \x01(\x0b\x32\x18.tidegate.admin.v1.Knobs\x12\x0e\n\x06pinned\x18\x02 \x03(\t\"\r\n\x0bStopRequest\"\x1b\n\x0cStopResponse\x12\x0b\n\x03pid\x18\x01 \x01(\x05*i\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x12\n\x0eSTATE_STARTING\x10\x01\x12\x0f\n\x0bSTATE_READY\x10\x02\x12\x12\n\x0eSTATE_STOPPING\x10\x03\x12\x10\n\x0cSTATE_FAILED\x10\x04\x32\xec\x03\n\x05\x41\x64min\x12K\n\tGetStatus\x12#.tidegate.admin.v1.GetStatusRequest\x1a\x19.tidegate.admin.v1.Status\x12K\n\tGetBudget\x12#.tidegate.admin.v1.GetBudgetRequest\x1a\x19.tidegate.admin.v1.Budget\x12Y\n\nListEvents\x12$.tidegate.admin.v1.ListEventsRequest\x1a%.tidegate.admin.v1.ListEventsResponse\x12P\n\x07GetLogs\x12!.tidegate.admin.v1.GetLogsRequest\x1a\".tidegate.admin.v1.GetLogsResponse\x12S\n\x08SetKnobs\x12\".tidegate.admin.v1.SetKnobsRequest\x1a#.tidegate.admin.v1.SetKnobsResponse\x12G\n\x04Stop\x12\x1e.tidegate.admin.v1.StopRequest\x1a\x1f.tidegate.admin.v1.StopResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tidegate.controller.admin.admin_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_STATE']._serialized_start=1866
-  _globals['_STATE']._serialized_end=1971
+  _globals['_STATE']._serialized_start=2116
+  _globals['_STATE']._serialized_end=2221
   _globals['_KNOBS']._serialized_start=94
   _globals['_KNOBS']._serialized_end=243
   _globals['_GETSTATUSREQUEST']._serialized_start=245
@@ -47,31 +47,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETBUDGETREQUEST']._serialized_start=952
   _globals['_GETBUDGETREQUEST']._serialized_end=970
   _globals['_BUDGET']._serialized_start=973
-  _globals['_BUDGET']._serialized_end=1109
-  _globals['_RANKBUDGET']._serialized_start=1112
-  _globals['_RANKBUDGET']._serialized_end=1282
-  _globals['_BUDGETITEM']._serialized_start=1284
-  _globals['_BUDGETITEM']._serialized_end=1325
-  _globals['_LISTEVENTSREQUEST']._serialized_start=1327
-  _globals['_LISTEVENTSREQUEST']._serialized_end=1346
-  _globals['_LISTEVENTSRESPONSE']._serialized_start=1348
-  _globals['_LISTEVENTSRESPONSE']._serialized_end=1410
-  _globals['_EVENT']._serialized_start=1412
-  _globals['_EVENT']._serialized_end=1492
-  _globals['_GETLOGSREQUEST']._serialized_start=1494
-  _globals['_GETLOGSREQUEST']._serialized_end=1553
-  _globals['_GETLOGSRESPONSE']._serialized_start=1555
-  _globals['_GETLOGSRESPONSE']._serialized_end=1615
-  _globals['_NODELOG']._serialized_start=1617
-  _globals['_NODELOG']._serialized_end=1670
-  _globals['_SETKNOBSREQUEST']._serialized_start=1672
-  _globals['_SETKNOBSREQUEST']._serialized_end=1743
-  _globals['_SETKNOBSRESPONSE']._serialized_start=1745
-  _globals['_SETKNOBSRESPONSE']._serialized_end=1820
-  _globals['_STOPREQUEST']._serialized_start=1822
-  _globals['_STOPREQUEST']._serialized_end=1835
-  _globals['_STOPRESPONSE']._serialized_start=1837
-  _globals['_STOPRESPONSE']._serialized_end=1864
-  _globals['_ADMIN']._serialized_start=1974
-  _globals['_ADMIN']._serialized_end=2466
+  _globals['_BUDGET']._serialized_end=1209
+  _globals['_PROBE']._serialized_start=1211
+  _globals['_PROBE']._serialized_end=1295
+  _globals['_RANKBUDGET']._serialized_start=1298
+  _globals['_RANKBUDGET']._serialized_end=1516
+  _globals['_BUDGETITEM']._serialized_start=1518
+  _globals['_BUDGETITEM']._serialized_end=1575
+  _globals['_LISTEVENTSREQUEST']._serialized_start=1577
+  _globals['_LISTEVENTSREQUEST']._serialized_end=1596
+  _globals['_LISTEVENTSRESPONSE']._serialized_start=1598
+  _globals['_LISTEVENTSRESPONSE']._serialized_end=1660
+  _globals['_EVENT']._serialized_start=1662
+  _globals['_EVENT']._serialized_end=1742
+  _globals['_GETLOGSREQUEST']._serialized_start=1744
+  _globals['_GETLOGSREQUEST']._serialized_end=1803
+  _globals['_GETLOGSRESPONSE']._serialized_start=1805
+  _globals['_GETLOGSRESPONSE']._serialized_end=1865
+  _globals['_NODELOG']._serialized_start=1867
+  _globals['_NODELOG']._serialized_end=1920
+  _globals['_SETKNOBSREQUEST']._serialized_start=1922
+  _globals['_SETKNOBSREQUEST']._serialized_end=1993
+  _globals['_SETKNOBSRESPONSE']._serialized_start=1995
+  _globals['_SETKNOBSRESPONSE']._serialized_end=2070
+  _globals['_STOPREQUEST']._serialized_start=2072
+  _globals['_STOPREQUEST']._serialized_end=2085
+  _globals['_STOPRESPONSE']._serialized_start=2087
+  _globals['_STOPRESPONSE']._serialized_end=2114
+  _globals['_ADMIN']._serialized_start=2224
+  _globals['_ADMIN']._serialized_end=2716
 # @@protoc_insertion_point(module_scope)

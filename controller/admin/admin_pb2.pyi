@@ -239,13 +239,30 @@ class Budget(google.protobuf.message.Message):
     LIMITING_RANK_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
     RANKS_FIELD_NUMBER: builtins.int
+    CHUNK_TOKENS_FIELD_NUMBER: builtins.int
+    PROBE_FIELD_NUMBER: builtins.int
+    NATIVE_FIELD_NUMBER: builtins.int
+    REPORT_PATH_FIELD_NUMBER: builtins.int
     kv_tokens: builtins.int
     context_tokens: builtins.int
+    """The longest request, with its output, that the engine accepts."""
     limiting_rank: builtins.int
     """The rank with the smallest offer."""
     reason: builtins.str
+    chunk_tokens: builtins.int
+    """The largest prefill step that the budget leaves room for."""
+    report_path: builtins.str
+    """The boot report, on the controller's machine."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___RankBudget]: ...
+    @property
+    def probe(self) -> Global___Probe:
+        """Unset if the boot ran no probe."""
+
+    @property
+    def native(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The parts of the sizing that the engine did itself. For people."""
+
     def __init__(
         self,
         *,
@@ -254,10 +271,40 @@ class Budget(google.protobuf.message.Message):
         limiting_rank: builtins.int = ...,
         reason: builtins.str = ...,
         ranks: collections.abc.Iterable[Global___RankBudget] | None = ...,
+        chunk_tokens: builtins.int = ...,
+        probe: Global___Probe | None = ...,
+        native: collections.abc.Iterable[builtins.str] | None = ...,
+        report_path: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["context_tokens", b"context_tokens", "kv_tokens", b"kv_tokens", "limiting_rank", b"limiting_rank", "ranks", b"ranks", "reason", b"reason"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["probe", b"probe"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["chunk_tokens", b"chunk_tokens", "context_tokens", b"context_tokens", "kv_tokens", b"kv_tokens", "limiting_rank", b"limiting_rank", "native", b"native", "probe", b"probe", "ranks", b"ranks", "reason", b"reason", "report_path", b"report_path"]) -> None: ...
 
 Global___Budget: typing_extensions.TypeAlias = Budget
+
+@typing.final
+class Probe(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEPS_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    CHUNK_TOKENS_FIELD_NUMBER: builtins.int
+    PREFIX_TOKENS_FIELD_NUMBER: builtins.int
+    steps: builtins.int
+    seconds: builtins.float
+    chunk_tokens: builtins.int
+    """The largest chunk that ran, and the longest prefix under it."""
+    prefix_tokens: builtins.int
+    def __init__(
+        self,
+        *,
+        steps: builtins.int = ...,
+        seconds: builtins.float = ...,
+        chunk_tokens: builtins.int = ...,
+        prefix_tokens: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chunk_tokens", b"chunk_tokens", "prefix_tokens", b"prefix_tokens", "seconds", b"seconds", "steps", b"steps"]) -> None: ...
+
+Global___Probe: typing_extensions.TypeAlias = Probe
 
 @typing.final
 class RankBudget(google.protobuf.message.Message):
@@ -270,6 +317,8 @@ class RankBudget(google.protobuf.message.Message):
     ITEMS_FIELD_NUMBER: builtins.int
     OFFERED_BYTES_FIELD_NUMBER: builtins.int
     OFFERED_TOKENS_FIELD_NUMBER: builtins.int
+    PREFILL_BYTES_FIELD_NUMBER: builtins.int
+    TRANSIENT_CAUSE_FIELD_NUMBER: builtins.int
     rank: builtins.int
     node: builtins.str
     source: builtins.str
@@ -277,6 +326,10 @@ class RankBudget(google.protobuf.message.Message):
     """The items and the offer add up to this."""
     offered_bytes: builtins.int
     offered_tokens: builtins.int
+    prefill_bytes: builtins.int
+    """The predicted transient of a full chunk at the end of the longest context."""
+    transient_cause: builtins.str
+    """The step that sets the transient item. For people."""
     @property
     def items(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___BudgetItem]: ...
     def __init__(
@@ -289,8 +342,10 @@ class RankBudget(google.protobuf.message.Message):
         items: collections.abc.Iterable[Global___BudgetItem] | None = ...,
         offered_bytes: builtins.int = ...,
         offered_tokens: builtins.int = ...,
+        prefill_bytes: builtins.int = ...,
+        transient_cause: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["items", b"items", "node", b"node", "offered_bytes", b"offered_bytes", "offered_tokens", b"offered_tokens", "rank", b"rank", "source", b"source", "total_bytes", b"total_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["items", b"items", "node", b"node", "offered_bytes", b"offered_bytes", "offered_tokens", b"offered_tokens", "prefill_bytes", b"prefill_bytes", "rank", b"rank", "source", b"source", "total_bytes", b"total_bytes", "transient_cause", b"transient_cause"]) -> None: ...
 
 Global___RankBudget: typing_extensions.TypeAlias = RankBudget
 
@@ -300,15 +355,19 @@ class BudgetItem(google.protobuf.message.Message):
 
     NAME_FIELD_NUMBER: builtins.int
     BYTES_FIELD_NUMBER: builtins.int
+    ORIGIN_FIELD_NUMBER: builtins.int
     name: builtins.str
     bytes: builtins.int
+    origin: builtins.str
+    """By Tidegate: "measured", "extrapolated" or "last boot". By the engine: "engine" or "engine estimate". Or "set"."""
     def __init__(
         self,
         *,
         name: builtins.str = ...,
         bytes: builtins.int = ...,
+        origin: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "name", b"name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "name", b"name", "origin", b"origin"]) -> None: ...
 
 Global___BudgetItem: typing_extensions.TypeAlias = BudgetItem
 

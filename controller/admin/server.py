@@ -70,9 +70,10 @@ class _Admin(admin_pb2_grpc.AdminServicer):
 
     def GetBudget(self, request: pb.GetBudgetRequest, context: grpc.ServicerContext) -> pb.Budget:
         with _as_status(context):
-            if (budget := self._deployment.budget) is None:
+            deployment = self._deployment
+            if deployment.budget is None or deployment.report is None:
                 raise self._not_ready("there is no budget yet")
-            return views.budget(budget, {rank.rank: self._deployment.node_of(rank.rank) for rank in budget.ranks})
+            return views.budget(deployment.budget, deployment.report, deployment.report_path, deployment.node_of)
 
     def ListEvents(self, request: pb.ListEventsRequest, context: grpc.ServicerContext) -> pb.ListEventsResponse:
         return pb.ListEventsResponse(events=map(views.event, self._deployment.events.all()))

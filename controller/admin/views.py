@@ -1,11 +1,14 @@
 """The controller's state as the admin API's messages."""
 
+from collections.abc import Callable
+
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from tidegate.adapters.messages import Hello, Knobs, Sample
+from tidegate.adapters.messages import Hello, Knobs, Probed, Sample
 from tidegate.controller import stacks
 from tidegate.controller.admin import admin_pb2 as pb
-from tidegate.controller.budget import Budget
+from tidegate.controller.budget.agreement import Budget
+from tidegate.controller.budget.reports import Report
 from tidegate.controller.deployment import Deployment
 from tidegate.controller.events import Event
 from tidegate.controller.knobs import PARSERS
@@ -33,8 +36,13 @@ def knobs(values: Knobs) -> pb.Knobs:
     return pb.Knobs(**{name: getattr(values, name) for name in PARSERS})
 
 
-def budget(agreed: Budget, nodes: dict[int, str]) -> pb.Budget:
+def budget(agreed: Budget, report: Report, path: str = "", node_of: Callable[[int], str] = lambda _: "") -> pb.Budget:
+    first = report.offers[0]
     return pb.Budget(
+        chunk_tokens=agreed.chunk_tokens,
+        probe=_probe(first.probed) if first.probed else None,
+        native=first.engine.native,
+        report_path=path,
         kv_tokens=agreed.kv_tokens,
         context_tokens=agreed.context_tokens,
         limiting_rank=agreed.limited_by,
@@ -42,12 +50,14 @@ def budget(agreed: Budget, nodes: dict[int, str]) -> pb.Budget:
         ranks=[
             pb.RankBudget(
                 rank=rank.rank,
-                node=nodes[rank.rank],
+                node=node_of(rank.rank),
                 source=rank.source,
                 total_bytes=rank.total_bytes,
-                items=[pb.BudgetItem(name=name, bytes=size) for name, size in rank.items.items()],
+                items=[pb.BudgetItem(name=item.name, bytes=item.bytes, origin=item.origin) for item in rank.items],
                 offered_bytes=rank.kv_bytes,
                 offered_tokens=rank.kv_tokens,
+                prefill_bytes=rank.prefill_bytes,
+                transient_cause=rank.transient_cause,
             )
             for rank in agreed.ranks
         ],
@@ -58,6 +68,13 @@ def event(logged: Event) -> pb.Event:
     time = Timestamp()
     time.FromMilliseconds(int(logged.time * 1000))
     return pb.Event(time=time, kind=logged.kind, message=logged.message)
+
+
+def _probe(probed: Probed) -> pb.Probe:
+    chunk, prefix = max((step.rung.chunk_tokens, step.rung.prefix_tokens) for step in probed.measured)
+    return pb.Probe(
+        steps=len(probed.measured), seconds=round(probed.seconds, 2), chunk_tokens=chunk, prefix_tokens=prefix
+    )
 
 
 def _rank(deployment: Deployment, hello: Hello, latest: tuple[Sample, float] | None) -> pb.Rank:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tidegate.controller.cli import local, remote
+from tidegate.controller.cli import local, planning, remote
 from tidegate.controller.errors import TidegateError
 from tidegate.workers.spec import LaunchError
 
@@ -20,6 +20,8 @@ for command in (
     local.serve,
     local.check,
     local.install_engine,
+    local.doctor,
+    planning.plan,
     remote.status,
     remote.budget,
     remote.events,

@@ -59,23 +59,42 @@ def status(plain: Plain) -> str:
 
 def budget(plain: Plain) -> str:
     ranks = plain["ranks"]
-    rows = [
-        ["node", *(rank["node"] for rank in ranks)],
-        ["memory", *(f"{show_bytes(rank['total_bytes'])} ({rank['source']})" for rank in ranks)],
-    ]
+    limiting = ranks[plain["limiting_rank"]]
+    rows = [["node", *(rank["node"] for rank in ranks), ""]] if limiting["node"] else []
+    rows.append(["memory", *(show_bytes(rank["total_bytes"]) for rank in ranks), _union(ranks, "source")])
     for items in zip(*(rank["items"] for rank in ranks), strict=True):
         if any(item["bytes"] for item in items):
-            rows.append([f"- {items[0]['name']}", *(show_bytes(item["bytes"]) for item in items)])
-    rows.append(["= KV offer", *(show_bytes(rank["offered_bytes"]) for rank in ranks)])
-    rows.append(["  in tokens", *(f"{rank['offered_tokens']:,}" for rank in ranks)])
-    heading = [
-        "",
-        *(f"rank {rank['rank']}{' (limiting)' * (rank['rank'] == plain['limiting_rank'])}" for rank in ranks),
-    ]
-    return (
-        f"{table(heading, rows)}\n\nKV cache: {plain['kv_tokens']:,} tokens on every rank; {plain['reason']}\n"
-        f"Longest context: {plain['context_tokens']:,} tokens"
-    )
+            sizes = (show_bytes(item["bytes"]) for item in items)
+            rows.append([f"- {items[0]['name']}", *sizes, _union(items, "origin")])
+    rows.append(["= KV offer", *(show_bytes(rank["offered_bytes"]) for rank in ranks), ""])
+    rows.append(["  in tokens", *(f"{rank['offered_tokens']:,}" for rank in ranks), ""])
+    heading = ["", *(f"rank {rank['rank']}{' (limiting)' * (rank is limiting)}" for rank in ranks), "from"]
+    probe = plain["probe"]
+    notes = {
+        "KV cache": f"{plain['kv_tokens']:,} tokens on every rank; {plain['reason']}",
+        "Context": f"{plain['context_tokens']:,} tokens at most, in chunks of {plain['chunk_tokens']:,}",
+        "Transient": limiting["transient_cause"],
+        "Probe": "off"
+        if probe is None
+        else f"{probe['steps']} steps by Tidegate in {probe['seconds']:.1f} s, up to a chunk of "
+        f"{probe['chunk_tokens']:,} on a prefix of {probe['prefix_tokens']:,}",
+        "Native": ", ".join(plain["native"]) or "nothing; Tidegate did all the sizing",
+        "Report": plain["report_path"],
+    }
+    return "\n".join([table(heading, rows), "", *(f"{name:<10} {text}" for name, text in notes.items() if text)])
+
+
+def doctor(plain: Plain) -> str:
+    lines = [f"{plain['engine']} {plain['version']} in {plain['python']}"]
+    for adapter in dict.fromkeys(hook["adapter"] for hook in plain["hooks"]):
+        hooks = [hook for hook in plain["hooks"] if hook["adapter"] == adapter]
+        misfits = [hook for hook in hooks if hook["problem"]]
+        lines.append(f"  {adapter:<8} {len(hooks) - len(misfits)} of {len(hooks)} symbols fit")
+        lines += [f"    {h['problem']}" + (f" (needed on {h['device']})" if h["device"] else "") for h in misfits]
+    lines.append(f"  native   {', '.join(plain['native']) or 'nothing'}")
+    broken = {hook["adapter"] for hook in plain["hooks"] if hook["problem"]}
+    verdict = "It can run with `memory.probe: false`." if broken == {"probe"} else "This build cannot run."
+    return "\n".join([*lines, verdict if broken else "Every hook fits."])
 
 
 def checked(plain: Plain) -> str:
@@ -99,3 +118,7 @@ def _rank_row(rank: Plain) -> list[str]:
     memory = [show_bytes(rank["memory"][f"{figure}_bytes"]) for figure in ("reserved", "allocated", "available")]
     counts = (rank["knobs"]["chunk_tokens"], rank["prefill_steps"], rank["releases"])
     return [str(rank["rank"]), rank["node"], str(rank["pid"]), *memory, *map(str, counts)]
+
+
+def _union(records: Iterable[Plain], key: str) -> str:
+    return ", ".join(dict.fromkeys(record[key] for record in records))

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.support.models import make_tiny_llama
+from tests.support.models import make_llama
 from tidegate.workers import environments
 from tidegate.workers.engines import ENGINES
 
@@ -14,4 +14,4 @@ def sglang_python():
 
 @pytest.fixture(scope="session")
 def tiny_llama(sglang_python, tmp_path_factory):
-    return make_tiny_llama(sglang_python, tmp_path_factory.mktemp("tiny-llama"))
+    return make_llama(sglang_python, tmp_path_factory.mktemp("tiny-llama"))

@@ -1,6 +1,7 @@
 """A boot that goes wrong ends with its real cause, and leaves nothing behind."""
 
 import os
+import shutil
 import signal
 import textwrap
 
@@ -49,10 +50,7 @@ def test_a_changed_hook_target_stops_the_boot_before_the_weights_load(boot):
 
 
 def test_a_rank_that_dies_while_it_loads_shows_the_engines_error(boot, tiny_llama, tmp_path):
-    (model := tmp_path / "model").mkdir()
-    for name in os.listdir(tiny_llama):
-        (model / name).symlink_to(f"{tiny_llama}/{name}")
-    (model / "model.safetensors").unlink()
+    model = shutil.copytree(tiny_llama, tmp_path / "model")
     (model / "model.safetensors").write_text("a download that broke off")
     with boot(model="./model") as served:
         error = served.failure()

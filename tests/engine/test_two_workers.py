@@ -52,11 +52,6 @@ def served(booted):
         booted.set(*(f"{knob}=auto" for knob in DEFAULTS))
 
 
-def chunks(served, pid):
-    trace = served.folder / f"chunks-{pid}"
-    return [int(line.split()[1]) for line in trace.read_text().splitlines()] if trace.exists() else []
-
-
 def applied_knobs(served):
     return [rank["knobs"] for rank in served.json("status")["ranks"]]
 
@@ -94,15 +89,15 @@ def test_a_chunk_change_in_mid_prefill_reaches_both_ranks_at_one_step_and_keeps_
     (served.folder / "slow").touch()
     with ThreadPoolExecutor() as pool, served.stub() as admin:
         answer = pool.submit(served.greedy, prompt, 16)
-        eventually(lambda: len(chunks(served, pids[0])) >= 2)
+        eventually(lambda: len(served.chunks(pids[0])) >= 2)
         admin.SetKnobs(pb.SetKnobsRequest(pin=pb.Knobs(chunk_tokens=272)))
         ranks = admin.GetStatus(pb.GetStatusRequest()).ranks
         assert [rank.knobs.chunk_tokens for rank in ranks] == [272, 272]
         assert ranks[0].knobs_step == ranks[1].knobs_step
         tokens = answer.result()
 
-    ran = chunks(served, pids[0])
-    assert ran == chunks(served, pids[1])
+    ran = served.chunks(pids[0])
+    assert ran == served.chunks(pids[1])
     before = ran.index(272)
     assert before >= 2 and ran[:-1] == [1024] * before + [272] * (len(ran) - before - 1)
     assert sum(ran) == len(prompt)
@@ -149,7 +144,7 @@ def test_under_real_pressure_the_tuner_tightens_says_why_and_comes_back(served):
         tight = {"chunk_tokens": 256, "empty_cache_tokens": 1024, "floor_bytes": floor}
         eventually(lambda: applied_knobs(served) == [tight] * 2)
         served.complete(prompt_of(1024, seed=2))
-        assert chunks(served, served.json("status")["ranks"][1]["pid"]) == [256] * 4
+        assert served.chunks(served.json("status")["ranks"][1]["pid"]) == [256] * 4
     eventually(lambda: applied_knobs(served) == calm, timeout_s=120)
 
     moves = [event["message"] for event in served.json("events")["events"] if event["kind"] == "tuner"]
@@ -189,7 +184,7 @@ def test_sigterm_finishes_the_running_request_and_leaves_no_process(served):
     (served.folder / "slow").touch()
     with ThreadPoolExecutor() as pool:
         answer = pool.submit(served.greedy, prompt_of(4000, seed=3), 4)
-        eventually(lambda: chunks(served, pid))
+        eventually(lambda: served.chunks(pid))
         served.process.send_signal(signal.SIGTERM)
         assert len(answer.result()) == 4
     assert served.process.wait(90) == 0

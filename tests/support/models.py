@@ -2,14 +2,16 @@
 
 import json
 import subprocess
+from pathlib import Path
 
 from tests.support.serve import IN_ENGINE
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def make_tiny_llama(python, folder):
-    subprocess.run([python, IN_ENGINE / "tiny_llama.py", "make", folder], check=True)
+def make_llama(python, folder, size="tiny"):
+    if not Path(folder, "tokenizer.json").exists():
+        subprocess.run([python, IN_ENGINE / "tiny_llama.py", "make", folder, size], check=True)
     return str(folder)
 
 

@@ -4,10 +4,10 @@ import contextlib
 import json
 import os
 import random
-import socket
 import subprocess
 import sys
 import time
+import urllib.error
 import urllib.request
 import uuid
 from pathlib import Path
@@ -48,7 +48,37 @@ def run_tidegate(*arguments, command=TIDEGATE, **options):
     return subprocess.run([*command, *map(str, arguments)], capture_output=True, text=True, timeout=400, **options)
 
 
-class Served:
+class Endpoint:
+    """An engine's OpenAI routes."""
+
+    listen: str
+    model: str
+
+    def request(self, route, body=None):
+        data = body and json.dumps(body).encode()
+        request = urllib.request.Request(f"http://{self.listen}{route}", data, {"Content-Type": "application/json"})
+        with urllib.request.urlopen(request, timeout=400) as response:
+            return json.load(response)
+
+    def complete(self, prompt, count=1, **sampling):
+        body = {"model": self.model, "prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": True}
+        return self.request("/v1/completions", body | sampling)
+
+    def greedy(self, prompt, count):
+        """The tiny Llama spells token 17 as `w17`."""
+        text = self.complete(prompt, count)["choices"][0]["text"]
+        return [int(number) for number in text.replace("w", " ").split()]
+
+    def refusal(self, prompt):
+        """The status and the text with which the engine turns a prompt down."""
+        try:
+            self.complete(prompt)
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+        raise AssertionError("the prompt was served")
+
+
+class Served(Endpoint):
     def __init__(self, folder, config, command=TIDEGATE, env=None):
         require_isolation()
         self.folder, self.command, self.model = folder, command, str(config["model"])
@@ -116,6 +146,11 @@ class Served:
         found = [(p.name(), c.laddr.ip) for p in self.processes() for c in p.net_connections() if c.status == "LISTEN"]
         return {(name, host.removeprefix("::ffff:")) for name, host in found}
 
+    def chunks(self, pid):
+        """As a spy adapter recorded them."""
+        trace = self.folder / f"chunks-{pid}"
+        return [int(line.split()[1]) for line in trace.read_text().splitlines()] if trace.exists() else []
+
     def cli(self, *arguments):
         return run_tidegate(*arguments, "--admin", self.admin, command=self.command)
 
@@ -140,23 +175,3 @@ class Served:
         samples = [sample for family in families for sample in family.samples if sample.name == name]
         assert all(set(sample.labels) == {"deployment", "node", "rank"} for sample in samples)
         return {int(sample.labels["rank"]): sample.value for sample in samples}
-
-    def request(self, route, body=None):
-        data = body and json.dumps(body).encode()
-        request = urllib.request.Request(f"http://{self.listen}{route}", data, {"Content-Type": "application/json"})
-        with urllib.request.urlopen(request, timeout=400) as response:
-            return json.load(response)
-
-    def complete(self, prompt, count=1):
-        body = {"model": self.model, "prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": True}
-        return self.request("/v1/completions", body)
-
-    def greedy(self, prompt, count):
-        """The tiny Llama spells token 17 as `w17`."""
-        text = self.complete(prompt, count)["choices"][0]["text"]
-        return [int(number) for number in text.replace("w", " ").split()]
-
-    def port_is_free(self):
-        host, port = self.listen.split(":")
-        with socket.socket() as client:
-            return client.connect_ex((host, int(port))) != 0

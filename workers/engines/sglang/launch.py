@@ -43,6 +43,7 @@ _CPU_DEFAULTS = {
     "--attention-backend": "torch_native",
     "--grammar-backend": "none",
     "--disable-overlap-schedule": True,
+    "--max-running-requests": 32,  # memory is kept free for sampling that many at once
     "--sleep-on-idle": True,  # or an idle rank spins on a whole core
 }
 

@@ -1,36 +1,96 @@
-"""vLLM's command line and its environment."""
+"""vLLM's command line, its environment, and the way to its scheduler."""
 
+import contextlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from tidegate.adapters.link import Link
 from tidegate.adapters.messages import Knobs
-from tidegate.workers.engines.base import Engine, InstallStep
+from tidegate.adapters.settings import Settings
+from tidegate.workers.engines.base import Engine, InstallStep, command_line
 from tidegate.workers.engines.model import ModelShape
 from tidegate.workers.engines.vllm.layout import objections
-from tidegate.workers.spec import LaunchError, LaunchSpec, Layout
+from tidegate.workers.spec import DRAIN_S, LaunchError, LaunchSpec, Layout
 
-_CHECK_ONLY = "Tidegate can check a layout for vLLM, but serves on SGLang only"
+VLLM = "vllm==0.35.0"
+
+_SIZES_KV = "it sizes the KV cache; to pin the size, set `memory.kv`"
+_RESERVED_FLAGS = {
+    "--model": "set `model`",
+    "--tensor-parallel-size -tp": "set `parallel.tp`",
+    "--decode-context-parallel-size -dcp": "set `parallel.dcp`",
+    "--nnodes -n --node-rank -r --master-addr --master-port --headless": "set `parallel.nodes`",
+    "--host --port --uds": "set `listen`",
+    "--max-model-len": "set `max_context_tokens`",
+    "--max-num-batched-tokens --no-enable-chunked-prefill": "set `prefill.max_chunk_tokens`",
+    "--gpu-memory-utilization": "set `memory.floor` or `memory.limit`",
+    "--kv-cache-memory-bytes --num-gpu-blocks-override": _SIZES_KV,
+    "--pipeline-parallel-size -pp --data-parallel-size -dp --prefill-context-parallel-size -pcp": (
+        "it runs tensor and decode-context parallelism only"
+    ),
+    "--distributed-executor-backend": "it starts the ranks itself",
+    "--ssl-keyfile --ssl-certfile": "it talks plain HTTP to the engine; put a TLS proxy in front",
+    "--config": "it cannot check a second config file; list the flags in `engine_args`",
+}
+
+_CPU_DEFAULTS = {
+    "--dtype": "float32",
+    "--enforce-eager": True,
+    "--kv-cache-memory-bytes": 1 << 20,  # only to get past its start-up check; the agreement replaces it
+}
 
 
 class Vllm(Engine):
     name = "vllm"
     ready_path = "/health"
     rank_tag = re.compile(r"\S*\(Worker_TP(\d+)")
-    reserved_flags: Mapping[str, str] = {}
-    reserved_env: Mapping[str, str] = {}
+    reserved_flags = _RESERVED_FLAGS
+    reserved_env: Mapping[str, str] = {"VLLM_CPU_KVCACHE_SPACE": _SIZES_KV, "VLLM_ENABLE_STARTUP_PLAN": _SIZES_KV}
 
     def install_steps(self, device: str) -> Sequence[InstallStep]:
-        raise LaunchError(_CHECK_ONLY)
+        if device == "cpu":
+            raise LaunchError(
+                "vLLM's official wheel needs a GPU; on a CPU, use SGLang or set `python:` to your own build"
+            )
+        return (InstallStep("vLLM with PyTorch and its CUDA kernels (several GB)", (VLLM,)),)
 
     def objections(self, model: ModelShape, layout: Layout, device: str | None) -> Iterator[str]:
         return objections(model, layout, device)
 
     def arguments(self, spec: LaunchSpec) -> list[str]:
-        raise LaunchError(_CHECK_ONLY)
+        front = (
+            {"--host": spec.listen.host, "--port": spec.listen.port} if spec.node_rank == 0 else {"--headless": True}
+        )
+        flags = {
+            "--served-model-name": spec.served_name,
+            **front,
+            "--distributed-executor-backend": "mp",  # or a lone rank would live in the scheduler's process
+            "--tensor-parallel-size": spec.layout.tp,
+            "--decode-context-parallel-size": spec.layout.dcp,
+            "--nnodes": spec.layout.nodes,
+            "--node-rank": spec.node_rank,
+            "--master-addr": spec.node_addresses[0],
+            "--master-port": spec.rendezvous_port,
+            "--max-num-batched-tokens": spec.max_chunk_tokens,
+            "--max-model-len": spec.context_tokens or -1,
+            "--shutdown-timeout": DRAIN_S,
+            **(_CPU_DEFAULTS if spec.device == "cpu" else {}),
+        }
+        return ["-P", "-m", "vllm.entrypoints.cli.main", "serve", spec.model, *command_line(flags, spec.engine_args)]
 
     def default_env(self, spec: LaunchSpec, scratch: Path) -> dict[str, str]:
-        raise LaunchError(_CHECK_ONLY)
+        return {
+            "VLLM_HOST_IP": spec.node_address,  # or it looks for a route to a public address
+            "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_ENGINE_READY_TIMEOUT_S": str(round(spec.boot_timeout_s) + 60),  # ours says more, so it comes first
+            "VLLM_RPC_BASE_PATH": str(scratch),
+            **({"VLLM_CPU_OMP_THREADS_BIND": "nobind"} if spec.device == "cpu" else {}),
+        }
 
     def deliver(self, spec: LaunchSpec, env: Mapping[str, str], knobs: Knobs, timeout_s: float) -> None:
-        raise LaunchError(_CHECK_ONLY)
+        try:
+            with contextlib.closing(Link(Settings.from_env(env).knob_socket_path, timeout_s)) as link:
+                link.ask(knobs)
+        except OSError as error:
+            raise LaunchError(f"the engine did not take the knobs: {error}") from error

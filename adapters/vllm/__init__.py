@@ -1,0 +1,1 @@
+"""Hooks into vLLM, where one process holds the scheduler and every rank is a worker process under it."""

@@ -1,0 +1,59 @@
+"""Convert between tokens, blocks and bytes, with vLLM's own planner. All cache groups draw on one pool of blocks."""
+
+import math
+from fractions import Fraction
+from typing import Any
+
+from tidegate.adapters.messages import KvCost
+from tidegate.adapters.vllm import targets
+
+_SAMPLE_BLOCKS = 1 << 16
+
+
+class BlockPlan:
+    """Valid from `determine_available_memory` on, when the engine has settled its block size."""
+
+    def __init__(self, worker: Any) -> None:
+        self._config = config = worker.vllm_config
+        with targets.CURRENT_CONFIG.load()(config):
+            self._builder = targets.BUILDER.load()(config) if targets.BUILDER.exists() else None
+            if self._builder is not None:
+                self.groups = targets.BUILDER_GROUPS.load()(config, [worker.get_kv_cache_layer_configs()])
+                self.block_bytes: int = targets.BUILDER_BLOCK_BYTES.load()(self._builder, config, self.groups)
+            else:
+                self.groups = targets.SPEC_GROUPS.load()(config, worker.get_kv_cache_spec())
+                self.block_bytes = targets.SPEC_BLOCK_BYTES.load()(config, self.groups)
+            sample = self.cache_config(_SAMPLE_BLOCKS)
+        self.page_tokens: int = targets.BLOCK_SIZES.load()(sample, config)[0]
+
+        # A line through two lengths: windows and recurrent states cost the same however long a request is.
+        pages = math.ceil(config.model_config.max_model_len / self.page_tokens)
+        long, short = pages * self.page_tokens, pages // 2 * self.page_tokens
+        long_blocks = self._blocks_of_request(sample, long)
+        growth = long_blocks - self._blocks_of_request(sample, short) if short else 0
+        self._blocks_per_token: Fraction = Fraction(growth, long - short) if growth > 0 else Fraction(long_blocks, long)
+        self._fixed_blocks: Fraction = 1 + long_blocks - self._blocks_per_token * long  # block 0 is never used
+
+    def cache_config(self, blocks: int) -> Any:
+        if self._builder is not None:
+            return self._builder.get_kv_cache_config_from_groups(self._config, self.groups, num_blocks=blocks)
+        return targets.SPEC_CONFIG.load()(self._config, self.groups, blocks * self.block_bytes)
+
+    def cost(self, other_bytes: int) -> KvCost:
+        fixed_bytes = math.ceil(self._fixed_blocks) * self.block_bytes + other_bytes
+        return KvCost(float(self._blocks_per_token * self.block_bytes), fixed_bytes, self.page_tokens)
+
+    def blocks_for(self, tokens: int) -> int:
+        return math.ceil(self._fixed_blocks + tokens * self._blocks_per_token)
+
+    def tokens_in(self, blocks: int) -> int:
+        pages = (blocks - self._fixed_blocks) / (self._blocks_per_token * self.page_tokens)
+        return max(0, int(pages)) * self.page_tokens
+
+    def _blocks_of_request(self, sample: Any, tokens: int) -> int:
+        model = self._config.model_config
+        own, model.max_model_len = model.max_model_len, tokens
+        try:
+            return round(_SAMPLE_BLOCKS / float(targets.CONCURRENCY.load()(self._config, sample)))
+        finally:
+            model.max_model_len = own

@@ -1,0 +1,65 @@
+"""The scheduler's process: it ends the ranks' boot, sets the context, and takes the knobs between two steps."""
+
+import contextlib
+import dataclasses
+import socket
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from tidegate.adapters.hooks import Hooks
+from tidegate.adapters.messages import Go, Knobs, Proceed, decode, encode
+from tidegate.adapters.settings import Settings
+from tidegate.adapters.vllm import targets
+from tidegate.adapters.wire import restore
+
+_KNOBS = object()  # our kind of entry in the scheduler's input queue
+
+
+class Core:
+    def __init__(self, settings: Settings) -> None:
+        self._socket_path = settings.knob_socket_path
+        self._first_chunk_tokens = self._ceiling_tokens = 0
+
+    def hooks(self) -> Hooks:
+        return {
+            targets.INIT_CACHES: self._init_caches,
+            targets.BUSY_LOOP: self._run,
+            targets.HANDLE_REQUEST: self._handle,
+        }
+
+    def _init_caches(self, init_caches: Callable[..., Any], core: Any, vllm_config: Any) -> Any:
+        """The last moment to lower the context: the scheduler and the API server read it once, right after."""
+        kv_cache_config = init_caches(core, vllm_config)
+        go = restore(Go, core.collective_rpc("tidegate_confirm")[0])
+        self._first_chunk_tokens = go.knobs.chunk_tokens
+        if go.context_tokens < vllm_config.model_config.max_model_len:
+            vllm_config.model_config.max_model_len = go.context_tokens
+            core.collective_rpc("update_max_model_len", args=(go.context_tokens,))
+        return kv_cache_config
+
+    def _run(self, busy_loop: Callable[..., None], core: Any) -> None:
+        self._ceiling_tokens = core.scheduler.max_num_scheduled_tokens  # less than the launch value with speculation
+        self._set_chunk(core, self._first_chunk_tokens)
+        listener = socket.create_server(self._socket_path, family=socket.AF_UNIX)
+        threading.Thread(target=_listen, args=(listener, core), name="tidegate-knobs", daemon=True).start()
+        busy_loop(core)
+
+    def _handle(self, handle: Callable[..., None], core: Any, request_type: Any, request: Any) -> None:
+        if request_type is not _KNOBS:
+            handle(core, request_type, request)
+            return
+        # The call queues up with the steps, so every rank takes it between the same two.
+        self._set_chunk(core, core.collective_rpc("tidegate_apply", args=(dataclasses.asdict(request),))[0])
+
+    def _set_chunk(self, core: Any, chunk_tokens: int) -> None:
+        core.scheduler.max_num_scheduled_tokens = min(chunk_tokens, self._ceiling_tokens)
+
+
+def _listen(listener: socket.socket, core: Any) -> None:
+    while True:
+        link, _ = listener.accept()
+        with link, link.makefile("rb") as lines, contextlib.suppress(OSError, ValueError):
+            if isinstance(knobs := decode(lines.readline()), Knobs):
+                core.input_queue.put_nowait((_KNOBS, knobs))  # this also wakes an idle scheduler
+                link.sendall(encode(Proceed()))

@@ -1,0 +1,43 @@
+"""How a worker process of vLLM becomes a rank."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from tidegate.adapters.messages import Knobs
+from tidegate.adapters.rank import Rank
+from tidegate.adapters.stack import Stack
+from tidegate.adapters.vllm import steps, targets
+from tidegate.adapters.vllm.core import Core
+from tidegate.adapters.vllm.kv import KvSizing
+
+
+def arm(stack: Stack) -> None:
+    stack.watch({targets.INIT_DEVICE: functools.partial(_boot, stack), **Core(stack.settings).hooks()})
+
+
+def _boot(stack: Stack, init_device: Callable[..., None], wrapper: Any) -> None:
+    worker = wrapper.worker
+    rank = Rank(stack, worker.rank)
+    sizing = KvSizing(rank, worker)
+
+    def load(load_model: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        with rank.reporting_errors():
+            load_model(*args, **kwargs)
+
+    def confirm() -> dict[str, Any]:
+        with rank.reporting_errors():
+            # vLLM takes a token budget of any size, and aligns a hybrid model's chunks itself.
+            ceiling = worker.vllm_config.scheduler_config.max_num_batched_tokens
+            return dataclasses.asdict(
+                rank.confirm(sizing.allocated_tokens(), worker.model_config.max_model_len, ceiling, 1)
+            )
+
+    def apply(knobs: dict[str, int]) -> int:
+        return rank.apply(Knobs(**knobs)).chunk_tokens
+
+    worker.tidegate_confirm, worker.tidegate_apply = confirm, apply  # the scheduler's process calls these by name
+    with rank.reporting_errors():
+        rank.hello(targets.NEEDS, {targets.LOAD_MODEL: load, **sizing.hooks(), **steps.hooks(rank)})
+        init_device(wrapper)

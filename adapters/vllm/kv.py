@@ -1,0 +1,115 @@
+"""Size vLLM's KV cache by the controller's agreement.
+
+With extensible KV, vLLM reserves addresses first, warms up, measures, and only then commits the cache. That is kept:
+the first agreement is its ceiling, and a second one follows its measurement. Without it, there is only the first.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from tidegate.adapters.hooks import Hooks
+from tidegate.adapters.messages import EngineFigures, Offer, Probed, Reach
+from tidegate.adapters.rank import Rank
+from tidegate.adapters.vllm import targets
+from tidegate.adapters.vllm.blocks import BlockPlan
+from tidegate.adapters.vllm.probe import ProbeCache
+from tidegate.adapters.weights import weights_bytes
+
+
+class KvSizing:
+    _plan: BlockPlan
+    _offer: Offer
+
+    def __init__(self, rank: Rank, worker: Any) -> None:
+        self._rank = rank
+        self._worker = worker
+        self._frontend_bytes = 0
+
+    def hooks(self) -> Hooks:
+        return {
+            targets.REQUEST_MEMORY: _request_what_is_free,
+            targets.GPU_AVAILABLE_MEMORY: self._size,
+            targets.CPU_AVAILABLE_MEMORY: self._size,
+            targets.WARM_UP: self._size_after_warm_up,
+        }
+
+    def allocated_tokens(self) -> int:
+        self._count_mapped_bytes()
+        return self._plan.tokens_in(self._worker.cache_config.num_gpu_blocks)
+
+    @property
+    def _extensible(self) -> bool:
+        return bool(getattr(self._worker.cache_config, "enable_extensible_kv_cache", False))
+
+    def _size(self, profile: Callable[..., int], worker: Any) -> int:
+        rank = self._rank
+        with rank.reporting_errors():
+            allowance = rank.loaded()
+            figures = self._engine_figures(profile(worker))
+            plan = self._plan = BlockPlan(worker)
+            probed, workspace_bytes = self._probe(allowance.cache_bytes) if rank.settings.probe else (None, 0)
+            self._offer = Offer(
+                rank.measure(),
+                weights_bytes(worker.model_runner.get_model()),
+                plan.cost(workspace_bytes + self._frontend_bytes),
+                worker.model_config.max_model_len,
+                probed,
+                figures,
+                provisional=self._extensible,
+            )
+            agreement = rank.offer(self._offer)
+            if self._extensible:  # it plans its margin and its cap on the allocator from this figure
+                worker.peak_activation_memory = max(worker.peak_activation_memory, agreement.transient_bytes)
+            return plan.blocks_for(agreement.kv_tokens) * plan.block_bytes
+
+    def _engine_figures(self, its_kv_bytes: int) -> EngineFigures:
+        if self._rank.settings.device == "cpu":  # there it measures nothing
+            return EngineFigures()
+        worker = self._worker
+        self._frontend_bytes = max(
+            0, int(worker.available_kv_cache_memory_bytes - its_kv_bytes)
+        )  # for multimodal input
+        graphs_bytes = int(worker.cudagraph_memory_estimate)
+        native = ("start-up profile", "extensible KV") if self._extensible else ("start-up profile",)
+        return EngineFigures(int(worker.peak_activation_memory) - graphs_bytes, graphs_bytes, native=native)
+
+    def _probe(self, cache_bytes: int) -> tuple[Probed, int]:
+        """Also returns what the attention backends hold beside the cache."""
+        plan, worker = self._plan, self._worker
+        cache = ProbeCache(worker, plan)
+        most_tokens = min(worker.model_config.max_model_len, plan.tokens_in(cache_bytes // plan.block_bytes))
+        probed, freed_bytes = self._rank.probe(cache.set_up, cache.tear_down, Reach(most_tokens, plan.page_tokens, 1))
+        return probed, max(0, freed_bytes - cache.blocks * plan.block_bytes)
+
+    def _size_after_warm_up(self, warm_up: Callable[..., Any], worker: Any) -> Any:
+        with self._rank.reporting_errors():
+            result = warm_up(worker)
+            if not self._extensible:
+                return result
+            mapped_bytes, first, plan = self._count_mapped_bytes(), self._offer, self._plan
+            reading = self._rank.measure()
+            limited = result.num_kv_blocks < worker.cache_config.num_gpu_blocks  # or that is just our own ceiling
+            figures = dataclasses.replace(
+                first.engine,
+                graphs_bytes=max(0, reading.reserved_bytes - mapped_bytes - first.reading.reserved_bytes),
+                most_kv_tokens=plan.tokens_in(result.num_kv_blocks) if limited else None,
+            )
+            cost = plan.cost(self._frontend_bytes - mapped_bytes)  # the blocks mapped so far become part of the cache
+            offer = dataclasses.replace(
+                first, reading=reading, kv=cost, engine=figures, provisional=False, warmed_up=True
+            )
+            return result._replace(num_kv_blocks=plan.blocks_for(self._rank.offer(offer).kv_tokens))
+
+    def _count_mapped_bytes(self) -> int:
+        if self._extensible:
+            self._rank.meter.mapped_bytes = self._worker.model_runner.extensible_kv_cache.physical_bytes
+        return self._rank.meter.mapped_bytes
+
+
+def _request_what_is_free(request: Callable[..., int], init_snapshot: Any, *args: Any, **kwargs: Any) -> int:
+    """vLLM refuses a device on which less than its default fraction is free. Tidegate goes by the floor instead."""
+    try:
+        return request(init_snapshot, *args, **kwargs)
+    except ValueError:
+        return int(init_snapshot.free_memory)

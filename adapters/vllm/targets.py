@@ -1,0 +1,65 @@
+"""Every symbol of vLLM that Tidegate wraps or calls."""
+
+from tidegate.adapters.hooks import Need, Target
+
+_CORE = "vllm.v1.engine.core"
+_GPU_WORKER = "vllm.v1.worker.gpu_worker"
+_CPU_WORKER = "vllm.v1.worker.cpu_worker"
+_KV_UTILS = "vllm.v1.core.kv_cache_utils"
+_PLANNING = "vllm.v1.core.kv_cache_planning"
+
+INIT_DEVICE = Target("vllm.v1.worker.worker_base", "WorkerWrapperBase.init_device", ("self",))
+LOAD_MODEL = Target(_GPU_WORKER, "Worker.load_model", ("self",))
+INIT_CACHES = Target(_CORE, "EngineCore._initialize_kv_caches", ("self", "vllm_config"))
+BUSY_LOOP = Target(_CORE, "EngineCoreProc.run_busy_loop", ("self",))
+HANDLE_REQUEST = Target(_CORE, "EngineCoreProc._handle_client_request", ("self", "request_type", "request"))
+COLLECTIVE_RPC = Target(_CORE, "EngineCore.collective_rpc", ("self", "method"))
+CALL_BY_NAME = Target("vllm.v1.worker.worker_base", "WorkerWrapperBase.__getattr__", ("self",))
+SET_CONTEXT = Target(_GPU_WORKER, "Worker.update_max_model_len", ("self", "max_model_len"))
+
+GPU_AVAILABLE_MEMORY = Target(_GPU_WORKER, "Worker.determine_available_memory", ("self",))
+CPU_AVAILABLE_MEMORY = Target(_CPU_WORKER, "CPUWorker.determine_available_memory", ("self",))
+REQUEST_MEMORY = Target(_GPU_WORKER, "request_memory", ("init_snapshot",))
+WARM_UP = Target(_GPU_WORKER, "Worker.compile_or_warm_up_model", ("self",))
+EXTEND_KV = Target(_GPU_WORKER, "Worker.extend_kv_cache", ("self", "num_blocks"))
+CURRENT_CONFIG = Target("vllm.config", "set_current_vllm_config")
+CONCURRENCY = Target(_KV_UTILS, "get_max_concurrency_for_kv_cache_config", ("vllm_config", "kv_cache_config"))
+BLOCK_SIZES = Target(_KV_UTILS, "resolve_kv_cache_block_sizes", ("kv_cache_config", "vllm_config"))
+
+# Newer builds plan the cache through a builder.
+BUILDER = Target("vllm.v1.core.kv_cache_config_builder", "get_kv_cache_config_builder", ("vllm_config",))
+BUILDER_GROUPS = Target(_PLANNING, "get_global_kv_cache_groups", ("vllm_config",))
+BUILDER_BLOCK_BYTES = Target(_PLANNING, "_pool_bytes_per_block_from_builder", ("builder", "vllm_config"))
+LAYER_CONFIGS = Target(_GPU_WORKER, "Worker.get_kv_cache_layer_configs", ("self",))
+SPEC_GROUPS = Target(_KV_UTILS, "get_kv_cache_groups", ("vllm_config", "kv_cache_spec"))
+SPEC_BLOCK_BYTES = Target(_KV_UTILS, "_pool_bytes_per_block", ("vllm_config", "kv_cache_groups"))
+SPEC_CONFIG = Target(
+    _KV_UTILS, "get_kv_cache_config_from_groups", ("vllm_config", "kv_cache_groups", "available_memory")
+)
+SPECS = Target(_GPU_WORKER, "Worker.get_kv_cache_spec", ("self",))
+
+EMPTY_STEP = Target("vllm.v1.core.sched.output", "SchedulerOutput.make_empty")
+NEW_REQUEST = Target("vllm.v1.core.sched.output", "NewRequestData")
+SAMPLING_PARAMS = Target("vllm.sampling_params", "SamplingParams")
+BLOCK_COUNTER = Target("vllm.v1.worker.gpu.warmup", "_warmup_block_counter", ("model_runner",))
+TEAR_DOWN = Target("vllm.v1.worker.gpu.cudagraph_utils", "_teardown_profiling_state", ("runner",))
+
+EXECUTE = Target(_GPU_WORKER, "Worker.execute_model", ("self", "scheduler_output"))
+SAMPLE = Target(_GPU_WORKER, "Worker.sample_tokens", ("self",))
+
+NEEDS = (
+    Need("boot", (INIT_DEVICE, LOAD_MODEL, SET_CONTEXT)),
+    Need("boot", (INIT_CACHES, COLLECTIVE_RPC), in_rank=False),
+    Need("kv", (CURRENT_CONFIG, CONCURRENCY, BLOCK_SIZES)),
+    Need("kv", (GPU_AVAILABLE_MEMORY, REQUEST_MEMORY), device="cuda"),
+    Need("kv", (CPU_AVAILABLE_MEMORY,), device="cpu"),
+    Need("kv", (WARM_UP, EXTEND_KV), device="cuda", only_with=EXTEND_KV),
+    Need("kv", (BUILDER, BUILDER_GROUPS, BUILDER_BLOCK_BYTES, LAYER_CONFIGS), only_with=BUILDER),
+    Need("kv", (SPEC_GROUPS, SPEC_BLOCK_BYTES, SPEC_CONFIG, SPECS), only_without=BUILDER),
+    Need("probe", (EMPTY_STEP, NEW_REQUEST, SAMPLING_PARAMS)),
+    Need("probe", (BLOCK_COUNTER, TEAR_DOWN), device="cuda"),
+    Need("knobs", (CALL_BY_NAME,)),
+    Need("knobs", (BUSY_LOOP, HANDLE_REQUEST), in_rank=False),
+    Need("release", (EXECUTE, SAMPLE)),
+)
+NATIVE = {"extensible KV": EXTEND_KV}

@@ -1,0 +1,1 @@
+"""Measurements on real hardware. Run each as `tests/isolated python -m benchmarks.NAME`."""

@@ -1,0 +1,104 @@
+"""How good is the budget? Under an 8 GiB limit: the predicted transient against the measured one, and the KV size
+against the largest with which the stock engine survives the worst case."""
+
+import argparse
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import GIB, IN_ENGINE, MIB, allocator_cap, new_folder, publish, survives_the_worst
+from benchmarks.stock import Stock
+from tests.support.gpu import gpu_config
+from tests.support.serve import Served, prompt_of
+from tidegate.controller.budget import reports
+from tidegate.controller.budget.transient import Transients
+
+LIMIT_BYTES = 8 * GIB
+CONTEXT_TOKENS = 65536
+CHUNKS = (384, 896, 1408, 1792)  # the probe runs 256, 512, 1024 and 2048
+TOKEN_BYTES = 1024  # the model's KV
+SEARCH_BYTES = 512 * MIB
+BOOTS_AT_ONCE, ROUNDS = 3, 2
+
+SETUPS = {
+    "sglang": ("sglang", "--attention-backend=torch_native"),  # its buffers grow with the prefix
+    "sglang-triton": ("sglang", "--attention-backend=triton"),
+    "vllm": ("vllm", "--no-enable-extensible-kv-cache"),
+    "vllm-extensible": ("vllm",),
+}
+STEP_MODULES = {"sglang": "sglang.srt.model_executor.model_runner", "vllm": "vllm.v1.worker.gpu_worker"}
+
+
+def measure_tidegate(setup: str, config: dict[str, Any]) -> dict[str, Any]:
+    folder = new_folder(setup)
+    log = folder / "steps.txt"
+    spy = {"file": str(IN_ENGINE / "step_peaks.py"), "module": STEP_MODULES[config["engine"]]}
+    memory = {"limit": LIMIT_BYTES, "floor": 0}
+    own = {"memory": memory, "adapters": [spy], "env": config["env"] | {"STEP_PEAKS": str(log)}}
+    with Served(folder, config | own) as served:
+        budget = served.ready().json("budget")
+        log.touch()
+        for chunk_tokens in CHUNKS:
+            served.set(f"chunk_tokens={chunk_tokens}")
+            served.complete(prompt_of(CONTEXT_TOKENS - 8, chunk_tokens), 4)
+        steps = [tuple(map(int, line.split())) for line in log.read_text().splitlines()]
+        served.set(f"chunk_tokens={budget['chunk_tokens']}")
+        survived = survives_the_worst(served, CONTEXT_TOKENS)
+    probed = reports.load(Path(budget["report_path"])).offers[0].probed
+    assert probed is not None
+    transients, idle_bytes = Transients(probed.measured), min(before for _, _, before, _ in steps)
+    ratios = [
+        transients.prefill(chunk, prefix).live_bytes / (peak - idle_bytes)
+        for chunk, prefix, _, peak in steps
+        if chunk in CHUNKS
+    ]
+    return {
+        "probe_s": budget["probe"]["seconds"],
+        "shapes": len(ratios),
+        "predicted_over_measured": [round(min(ratios), 3), round(max(ratios), 3)],
+        "kv_tokens": budget["kv_tokens"],
+        "chunk_tokens": budget["chunk_tokens"],
+        "items_mib": {item["name"]: round(item["bytes"] / MIB) for item in budget["ranks"][0]["items"]},
+        "survives_the_worst": survived,
+    }
+
+
+def stock_survives(config: dict[str, Any], kv_tokens: int) -> bool:
+    size = f"--kv-cache-memory-bytes={kv_tokens * TOKEN_BYTES}"
+    flags = (
+        [size, "--gpu-memory-utilization=0.1"] if config["engine"] == "vllm" else [f"--max-total-tokens={kv_tokens}"]
+    )
+    with Stock(new_folder("stock"), config, *flags) as stock:
+        if stock.boots() and survives_the_worst(stock, CONTEXT_TOKENS):
+            return True
+        assert stock.out_of_memory(), "\n".join(["it failed for another reason:", *stock.process.output()[-30:]])
+        return False
+
+
+def find_largest(config: dict[str, Any], kv_tokens: int) -> list[int]:
+    """In MiB above `kv_tokens`: the most that survived and the least that died. Bisection, several cuts at a time."""
+    low, high = 0, SEARCH_BYTES
+    for _ in range(ROUNDS):
+        cuts = [low + (high - low) * n // (BOOTS_AT_ONCE + 1) for n in range(1, BOOTS_AT_ONCE + 1)]
+        with ThreadPoolExecutor(BOOTS_AT_ONCE) as pool:
+            alive = list(pool.map(lambda extra: stock_survives(config, kv_tokens + extra // TOKEN_BYTES), cuts))
+        low = max([low, *(cut for cut, survived in zip(cuts, alive, strict=True) if survived)])
+        high = min([high, *(cut for cut in cuts if cut > low)])
+    assert high < SEARCH_BYTES, "nothing in the searched range died"
+    return [low // MIB, high // MIB]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("setup", choices=SETUPS)
+    parser.add_argument("--no-search", action="store_true", help="skip the stock engine's boots")
+    options = parser.parse_args()
+    config = gpu_config(*SETUPS[options.setup], max_context_tokens=CONTEXT_TOKENS, env=allocator_cap(LIMIT_BYTES))
+    result = measure_tidegate(options.setup, config)
+    publish(f"budget-{options.setup}", result)
+    if not options.no_search:
+        publish(f"budget-{options.setup}", result | {"largest_kv_above_mib": find_largest(config, result["kv_tokens"])})
+
+
+if __name__ == "__main__":
+    main()

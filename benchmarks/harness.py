@@ -1,0 +1,63 @@
+"""What the benchmarks share."""
+
+import contextlib
+import json
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any
+
+from tests.support.gpu import MAX_REQUESTS, ask_gpu
+from tests.support.serve import Endpoint, prompt_of
+
+MIB, GIB = 1 << 20, 1 << 30
+IN_ENGINE = Path(__file__).parent / "in_engine"
+RUNS = Path(__file__).parent.parent / "build/benchmarks"
+
+_HOLD = """
+import sys, torch
+held = torch.empty(max(0, torch.cuda.mem_get_info()[0] - int(sys.argv[1])), dtype=torch.uint8, device="cuda")
+print(flush=True)
+sys.stdin.read()
+"""
+
+
+def new_folder(name: str) -> Path:
+    """For one boot's config, logs and report, which stay there."""
+    RUNS.mkdir(parents=True, exist_ok=True)
+    return Path(tempfile.mkdtemp(prefix=f"{name}-", dir=RUNS))
+
+
+def allocator_cap(size_bytes: int) -> dict[str, str]:
+    """Variables under which PyTorch runs out of memory at that size."""
+    usable_bytes = (int(ask_gpu("memory.total")) - int(ask_gpu("memory.reserved"))) * MIB  # as CUDA counts it
+    return {"PYTORCH_CUDA_ALLOC_CONF": f"per_process_memory_fraction:{size_bytes / usable_bytes:.7f}"}
+
+
+@contextlib.contextmanager
+def smaller_gpu(python: str, free_bytes: int) -> Iterator[None]:
+    """Another process holds all of the card but that much."""
+    with subprocess.Popen([python, "-c", _HOLD, str(free_bytes)], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as hog:
+        assert hog.stdout is not None and hog.stdout.readline(), "the ballast did not fit"
+        yield
+
+
+def survives_the_worst(endpoint: Endpoint, context_tokens: int) -> bool:
+    """The widest batch with the costly kind of sampling, and then the longest prompt."""
+    try:
+        with ThreadPoolExecutor(MAX_REQUESTS) as pool:
+            prompts = [prompt_of(64, seed) for seed in range(MAX_REQUESTS)]
+            list(pool.map(lambda prompt: endpoint.complete(prompt, 32, temperature=0.7, top_p=0.9), prompts))
+        usage = endpoint.complete(prompt_of(context_tokens - 8, "longest"), 8)["usage"]
+    except (OSError, HTTPException):
+        return False
+    return bool(usage["total_tokens"] == context_tokens)
+
+
+def publish(name: str, result: Mapping[str, Any]) -> None:
+    text = json.dumps({"gpu": ask_gpu("name"), **result}, indent=2)
+    (RUNS / f"{name}.json").write_text(text)
+    print(text)

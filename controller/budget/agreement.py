@@ -1,0 +1,155 @@
+"""Choose the one KV size, context and chunk that every rank can hold."""
+
+import bisect
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tidegate.adapters.messages import Offer
+from tidegate.controller.budget.ledger import LAST_BOOT, Late, Ledger, RankBudget, bytes_for, tokens_in, whole_pages
+from tidegate.controller.budget.shares import shares
+from tidegate.controller.config import KvPin
+from tidegate.controller.errors import Refusal
+from tidegate.controller.units import show_bytes
+
+MIN_CONTEXT_TOKENS = 64
+CHUNK_STEP_TOKENS = 256
+USEFUL_CONTEXT_CHUNKS = 16
+
+
+@dataclass(frozen=True)
+class Wishes:
+    floor_bytes: int
+    kv: KvPin | None = None
+    context_tokens: int | None = None
+    max_chunk_tokens: int = 2048
+    min_chunk_tokens: int | None = None
+    on_cpu: bool = False
+
+
+@dataclass(frozen=True)
+class Budget:
+    ranks: tuple[RankBudget, ...]
+    kv_tokens: int
+    context_tokens: int
+    chunk_tokens: int
+    limited_by: int
+    reason: str
+
+
+def agree(
+    offers: Mapping[int, Offer],
+    wishes: Wishes,
+    last_late_bytes: Mapping[int, int] | None = None,
+    ceiling_tokens: int | None = None,
+) -> Budget:
+    """A pinned size or context that does not fit is refused, never clamped. The ceiling is a provisional agreement."""
+    late = {rank: Late(size, LAST_BOOT) for rank, size in (last_late_bytes or {}).items()}
+    return Fitting(open_ledgers(offers, wishes, late), wishes, ceiling_tokens).best()
+
+
+def open_ledgers(offers: Mapping[int, Offer], wishes: Wishes, late: Mapping[int, Late]) -> list[Ledger]:
+    split = shares({rank: offer.reading for rank, offer in offers.items()}, wishes.floor_bytes)
+    modest = wishes.on_cpu and wishes.kv is None
+    return [
+        Ledger(rank, offer, split[rank], late.get(rank), modest and offer.reading.limit_bytes is None)
+        for rank, offer in sorted(offers.items())
+    ]
+
+
+class Fitting:
+    """A larger chunk or context only ever takes more, so the best that fits is found by bisection."""
+
+    def __init__(self, ledgers: Sequence[Ledger], wishes: Wishes, ceiling_tokens: int | None = None) -> None:
+        self._ceiling_tokens = ceiling_tokens or sys.maxsize
+        self._ledgers = ledgers
+        self._wishes = wishes
+        self._costs = {ledger.rank: ledger.offer.kv for ledger in ledgers}
+        self._spare_tokens = max(cost.spare_tokens for cost in self._costs.values())
+        self._model_tokens = min(ledger.offer.model_context_tokens for ledger in ledgers)
+        self._pinned_tokens = None
+        if pin := wishes.kv:
+            self._pinned_tokens = min(
+                whole_pages(pin.tokens, cost) if pin.tokens else tokens_in(pin.bytes or 0, cost)
+                for cost in self._costs.values()
+            )
+        self.chunks = _chunk_sizes(wishes, max(cost.page_tokens for cost in self._costs.values()))
+        self.least_context_tokens = wishes.context_tokens or min(MIN_CONTEXT_TOKENS, self._model_tokens)
+
+    def best(self) -> Budget:
+        if not self.fits(self.chunks[-1], self.least_context_tokens):
+            raise self._refusal()
+        context_tokens = self._wishes.context_tokens
+        if context_tokens is not None:
+            chunk_tokens = next(chunk for chunk in self.chunks if self.fits(chunk, context_tokens))
+            return self._budget(chunk_tokens, context_tokens)
+        # Full speed, unless that leaves a context of a few chunks where a smaller chunk would double it.
+        useful = max(self.least_context_tokens, self.longest_context(self.chunks[-1]) // 2)
+        chunk_tokens = next(
+            chunk
+            for chunk in self.chunks
+            if self.fits(chunk, max(self.least_context_tokens, min(useful, USEFUL_CONTEXT_CHUNKS * chunk)))
+        )
+        return self._budget(chunk_tokens, self.longest_context(chunk_tokens))
+
+    def fits(self, chunk_tokens: int, context_tokens: int) -> bool:
+        needed = context_tokens + self._spare_tokens
+        if needed > (self._ceiling_tokens if self._pinned_tokens is None else self._pinned_tokens):
+            return False
+        return all(
+            rank.kv_tokens >= (self._pinned_tokens or needed) for rank in self.ranks(chunk_tokens, context_tokens)
+        )
+
+    def longest_context(self, chunk_tokens: int) -> int:
+        lengths = range(1, self._model_tokens + 1)
+        return bisect.bisect_left(lengths, True, key=lambda length: not self.fits(chunk_tokens, length))
+
+    def ranks(self, chunk_tokens: int, context_tokens: int) -> tuple[RankBudget, ...]:
+        return tuple(ledger.itemise(chunk_tokens, context_tokens) for ledger in self._ledgers)
+
+    def _budget(self, chunk_tokens: int, context_tokens: int) -> Budget:
+        ranks = self.ranks(chunk_tokens, context_tokens)
+        least = tightest(ranks)
+        reason = f"rank {least.rank} offers the least: {show_bytes(least.kv_bytes)}, or {least.kv_tokens:,} tokens"
+        if self._pinned_tokens is not None:
+            reason = f"pinned by memory.kv; {reason}"
+        kv_tokens = self._pinned_tokens or min(least.kv_tokens, self._ceiling_tokens)
+        return Budget(ranks, kv_tokens, context_tokens, chunk_tokens, least.rank, reason)
+
+    def _refusal(self) -> Refusal:
+        asked, chunk_tokens = self._wishes.context_tokens, self.chunks[-1]
+        needed_tokens = self.least_context_tokens + self._spare_tokens
+        if self._pinned_tokens is not None and needed_tokens > self._pinned_tokens:
+            what = f"max_context_tokens of {asked:,}" if asked else "a request"
+            return Refusal(f"memory.kv holds only {self._pinned_tokens:,} tokens, and {what} needs {needed_tokens:,}")
+        least = tightest(self.ranks(chunk_tokens, self.least_context_tokens))
+        tokens = self._pinned_tokens or needed_tokens
+        needed_bytes = bytes_for(tokens, self._costs[least.rank])
+        what = "memory.kv" if self._pinned_tokens else "max_context_tokens" if asked else "serving"
+        longest = self.longest_context(chunk_tokens)
+        if self._pinned_tokens:
+            way_out = f"{least.kv_tokens:,} tokens fit" + (
+                f", or that many with a context of {longest:,}" * (longest > 0)
+            )
+        else:
+            way_out = f"a context of {longest:,} tokens fits" if longest >= MIN_CONTEXT_TOKENS else "no context fits"
+        items = ", ".join(f"{item.name} {show_bytes(item.bytes)}" for item in least.items if item.bytes)
+        return Refusal(
+            f"{what} needs {show_bytes(needed_bytes)} of KV cache for {tokens:,} tokens, and rank {least.rank} is "
+            f"{show_bytes(needed_bytes - least.kv_bytes)} short; {way_out}",
+            f"rank {least.rank} has {show_bytes(least.total_bytes)}: {items}",
+            f"its transient: {least.transient_cause}",
+        )
+
+
+def tightest(ranks: Sequence[RankBudget]) -> RankBudget:
+    return min(ranks, key=lambda rank: (rank.kv_tokens, rank.kv_bytes))
+
+
+def _chunk_sizes(wishes: Wishes, page_tokens: int) -> list[int]:
+    """From the largest down."""
+    largest, step = wishes.max_chunk_tokens, math.lcm(CHUNK_STEP_TOKENS, page_tokens)
+    step = step if step <= largest else CHUNK_STEP_TOKENS
+    smallest = min(largest, wishes.min_chunk_tokens or step)
+    return sorted({largest, smallest, *range(math.ceil(smallest / step) * step, largest, step)}, reverse=True)

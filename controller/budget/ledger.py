@@ -1,0 +1,145 @@
+"""Itemise one rank's memory for a given chunk and context. What is left over is its offer for the KV cache."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+from tidegate.adapters.messages import KvCost, Offer
+from tidegate.controller.budget.shares import Share
+from tidegate.controller.budget.transient import Peak, Transients
+from tidegate.controller.units import MIB
+
+CUSHION_BYTES = 64 * MIB  # for kernels and library workspaces that load on first use
+# A CPU rank's memory is also its user's and the page cache's. Without a limit or a pin, it takes only this much of it.
+HOST_KV_FRACTION = 0.25
+
+# Where an item's figure comes from.
+MEASURED, EXTRAPOLATED, LAST_BOOT = "measured", "extrapolated", "last boot"
+ENGINE, ENGINE_ESTIMATE, SET = "engine", "engine estimate", "set"
+
+
+@dataclass(frozen=True)
+class Item:
+    name: str
+    bytes: int
+    origin: str
+
+
+@dataclass(frozen=True)
+class RankBudget:
+    rank: int
+    source: str
+    total_bytes: int
+    items: tuple[Item, ...]  # with `kv_bytes`, these add up to the total
+    kv_bytes: int  # negative if the rest does not fit
+    kv_tokens: int
+    prefill_bytes: int  # predicted for the costliest prefill step
+    transient_cause: str
+
+    def item(self, name: str) -> Item:
+        return next(item for item in self.items if item.name == name)
+
+
+@dataclass(frozen=True)
+class Late:
+    """What graph capture and warm-up took beyond the engine's figure. Negative if they took less."""
+
+    bytes: int
+    origin: str
+
+
+@dataclass
+class Ledger:
+    rank: int
+    offer: Offer
+    share: Share
+    late: Late | None = None
+    leave_to_host: bool = False
+    cushion_bytes: int = CUSHION_BYTES
+
+    def __post_init__(self) -> None:
+        probed = self.offer.probed
+        self._transients = Transients(probed.measured, self.offer.kv.page_tokens) if probed else None
+        self._batch = self._transients.batch(probed.max_requests) if self._transients and probed else Peak(0, 0)
+
+    def itemise(self, chunk_tokens: int, context_tokens: int) -> RankBudget:
+        offer, share, cost = self.offer, self.share, self.offer.kv
+        prefill = self._transients.worst_prefill(chunk_tokens, context_tokens) if self._transients else Peak(0, 0)
+        transient, slack, cause = self._transient(prefill, chunk_tokens, context_tokens)
+        graphs = self._graphs()
+        weights = min(offer.weights_bytes, offer.reading.reserved_bytes)
+        held_graphs = offer.engine.graphs_bytes if offer.warmed_up else 0
+        items = [
+            Item("weights", weights, MEASURED),
+            Item("buffers", offer.reading.reserved_bytes - weights - held_graphs + cost.fixed_bytes, MEASURED),
+            Item("non_torch", share.non_torch_bytes, MEASURED),
+            graphs,
+            transient,
+            slack,
+            Item("cushion", 0 if offer.provisional else self.cushion_bytes, SET),
+            Item("floor", share.floor_bytes, SET),
+        ]
+        left = share.total_bytes - sum(item.bytes for item in items)
+        margin = self._engine_margin(left)
+        needed = bytes_for(context_tokens + cost.spare_tokens, cost)
+        for_host = max(0, left - margin - max(int(left * HOST_KV_FRACTION), needed)) if self.leave_to_host else 0
+        items += [Item("engine_margin", margin, ENGINE), Item("left_to_host", for_host, SET)]
+        kv_bytes = left - margin - for_host
+        return RankBudget(
+            self.rank,
+            offer.reading.source,
+            share.total_bytes,
+            tuple(items),
+            kv_bytes,
+            tokens_in(kv_bytes, cost),
+            prefill.live_bytes,
+            cause,
+        )
+
+    def _transient(self, prefill: Peak, chunk_tokens: int, context_tokens: int) -> tuple[Item, Item, str]:
+        """The costliest kind of step, and what the allocator's rounding adds to it."""
+        engine = Peak(self.offer.engine.peak_bytes, self.offer.engine.peak_bytes)
+        requests = self.offer.probed.max_requests if self.offer.probed else 0
+        kinds = [
+            (engine, "the engine's own start-up profile" if engine.live_bytes else "not probed"),
+            (prefill, f"a chunk of {chunk_tokens:,} tokens at the end of a context of {context_tokens:,}"),
+            (self._batch, f"sampling for {requests:,} requests at once"),
+        ]
+        peak, cause = max(kinds, key=lambda kind: kind[0].live_bytes)
+        ours = EXTRAPOLATED if peak.extrapolated or prefill.extrapolated else MEASURED
+        slack_bytes = max(kind.reserved_bytes for kind, _ in kinds) - peak.live_bytes
+        origin = ENGINE if peak is engine and not prefill.extrapolated else ours
+        return Item("transient", peak.live_bytes, origin), Item("allocator_slack", slack_bytes, ours), cause
+
+    def _graphs(self) -> Item:
+        offer = self.offer
+        if offer.provisional:  # the engine measures them under this ceiling
+            return Item("graphs", 0, ENGINE_ESTIMATE)
+        if self.late is None:
+            return Item("graphs", offer.engine.graphs_bytes, MEASURED if offer.warmed_up else ENGINE_ESTIMATE)
+        return Item("graphs", max(0, offer.engine.graphs_bytes + self.late.bytes), self.late.origin)
+
+    def _engine_margin(self, left_bytes: int) -> int:
+        engine = self.offer.engine
+        if engine.most_kv_tokens is not None:
+            return max(0, left_bytes - bytes_for(engine.most_kv_tokens, self.offer.kv))
+        return round(engine.margin_fraction * (self.share.total_bytes - self.share.non_torch_bytes))
+
+
+def move_to(budget: RankBudget, name: str, size_bytes: int, cost: KvCost) -> RankBudget:
+    """Take that much out of the offer and add it to an item."""
+    items = tuple(dataclasses.replace(i, bytes=i.bytes + size_bytes) if i.name == name else i for i in budget.items)
+    kv_bytes = budget.kv_bytes - size_bytes
+    return dataclasses.replace(budget, items=items, kv_bytes=kv_bytes, kv_tokens=tokens_in(kv_bytes, cost))
+
+
+def tokens_in(size_bytes: int, cost: KvCost) -> int:
+    return max(0, int(size_bytes / cost.bytes_per_token)) // cost.page_tokens * cost.page_tokens
+
+
+def whole_pages(tokens: int, cost: KvCost) -> int:
+    return math.ceil(tokens / cost.page_tokens) * cost.page_tokens
+
+
+def bytes_for(tokens: int, cost: KvCost) -> int:
+    return math.ceil(whole_pages(tokens, cost) * cost.bytes_per_token)

@@ -1,0 +1,100 @@
+"""An upper estimate of a step's cost between and beyond the shapes that were measured.
+
+The only assumption is that a larger step costs no less. Engines cap some buffers and switch kernels at some lengths,
+so the cost may bend either way or jump.
+"""
+
+import bisect
+import itertools
+import math
+from collections.abc import Mapping
+
+from tidegate.controller.units import MIB
+
+_SAME_SLOPE = 0.9
+_NOISE_BYTES = 32 * MIB  # a rise below this is no evidence of faster than linear growth
+
+
+class Curve:
+    """Cost along one axis."""
+
+    def __init__(self, points: Mapping[int, float]) -> None:
+        self.xs = sorted(points)
+        self._ys = list(itertools.accumulate((points[x] for x in self.xs), max))
+        pairs = itertools.pairwise(zip(self.xs, self._ys, strict=True))
+        self._slopes = [(y1 - y0) / (x1 - x0) for (x0, y0), (x1, y1) in pairs]
+
+    def at(self, x: int) -> float:
+        if x > self.xs[-1]:
+            return self._beyond(x)
+        right = bisect.bisect_left(self.xs, x)
+        if right == 0 or self.xs[right] == x:
+            return self._ys[right]
+        chord, from_left, from_right = self._lines(right - 1, x)
+        # A curve that bends down lies under both neighbouring lines. One that bends up lies under the chord, and
+        # one that jumps lies under the line from the right.
+        bends_down = right == 1 or self._slopes[right - 2] >= _SAME_SLOPE * self._slopes[right - 1]
+        return max(chord, min(from_left, from_right) if bends_down else from_right)
+
+    def doubt(self, left: int) -> float:
+        """How far off `at` may be halfway from that point to the next, as a fraction."""
+        middle = (self.xs[left] + self.xs[left + 1]) // 2
+        chord, *sides = self._lines(left, middle)
+        upper = self.at(middle)
+        straight = any(abs(side - chord) <= 0.02 * chord for side in sides)
+        return (upper - (chord if straight else min(chord, *sides))) / max(upper, _NOISE_BYTES)
+
+    def _lines(self, left: int, x: int) -> tuple[float, float, float]:
+        """At `x`: the chord, and the neighbouring segments drawn on. All within the two ends."""
+        (x0, x1), (y0, y1), slope = self.xs[left : left + 2], self._ys[left : left + 2], self._slopes[left]
+        before = self._slopes[left - 1] if left else math.inf
+        last = left + 1 == len(self._slopes)
+        after = (before if before < slope else 0) if last else self._slopes[left + 1]
+        return y0 + slope * (x - x0), min(y1, y0 + before * (x - x0)), max(y0, y1 - after * (x1 - x))
+
+    def _beyond(self, x: int) -> float:
+        if not self._slopes:
+            return self._ys[-1]
+        straight = self._ys[-1] + self._slopes[-1] * (x - self.xs[-1])
+        rise = self._ys[-1] - self._ys[-2]
+        if len(self._slopes) < 2 or rise < max(_NOISE_BYTES, self._ys[-1] / 4):
+            return straight
+        if self._slopes[-2] >= _SAME_SLOPE * self._slopes[-1]:
+            return straight
+        bend = (self._slopes[-1] - self._slopes[-2]) / (self.xs[-1] - self.xs[-3])
+        return straight + bend * (x - self.xs[-1]) * (x - self.xs[-2])
+
+
+class Surface:
+    """Cost by chunk and prefix. A row is one chunk size; it starts at prefix 0."""
+
+    def __init__(self, points: Mapping[tuple[int, int], float]) -> None:
+        self._chunks = sorted({chunk for chunk, _ in points})
+        self.rows = {
+            chunk: Curve({prefix: cost for (other, prefix), cost in points.items() if other == chunk})
+            for chunk in self._chunks
+        }
+
+    def at(self, chunk_tokens: int, prefix_tokens: int) -> float:
+        column = {chunk: self._row_at(index, prefix_tokens) for index, chunk in enumerate(self._chunks)}
+        if len(column) < 3 and chunk_tokens > self._chunks[-1]:
+            column[0] = 0
+        return Curve(column).at(chunk_tokens)
+
+    def covers(self, chunk_tokens: int, prefix_tokens: int, slack_tokens: int = 0) -> bool:
+        """Whether a shape at least as large was measured, give or take one chunk of prefix."""
+        return any(
+            chunk >= chunk_tokens and row.xs[-1] + chunk + slack_tokens >= prefix_tokens
+            for chunk, row in self.rows.items()
+        )
+
+    def _row_at(self, index: int, prefix_tokens: int) -> float:
+        """Past its end, a row grows at least as the smaller chunks that went further suggest."""
+        chunk = self._chunks[index]
+        row = self.rows[chunk]
+        end = row.xs[-1]
+        further = [smaller for smaller in self._chunks[:index] if self.rows[smaller].xs[-1] > end + chunk]
+        if prefix_tokens <= end or not further:
+            return row.at(prefix_tokens)
+        growth = {smaller: self.rows[smaller].at(prefix_tokens) - self.rows[smaller].at(end) for smaller in further}
+        return max(row.at(prefix_tokens), row.at(end) + Curve({0: 0, **growth}).at(chunk))

@@ -1,0 +1,106 @@
+"""One boot of a tiny Llama on vLLM at TP2 on two worker actors, shared by all tests here.
+
+Its KV cache is pinned under the model's length, so Tidegate has to lower the context.
+"""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support import vllm_builds
+from tests.support.models import greedy_by_transformers
+from tests.support.serve import IN_ENGINE, Served, eventually, prompt_of, run_tidegate
+from tidegate.controller.admin import admin_pb2 as pb
+
+pytestmark = pytest.mark.engine
+KV_TOKENS = 10240
+
+
+@pytest.fixture(scope="module")
+def served(tiny_llama, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vllm")
+    shutil.copy(IN_ENGINE / "vllm_spy.py", folder)
+    config = {
+        "engine": "vllm",
+        "python": vllm_builds.cpu_python(),
+        "model": tiny_llama,
+        "device": "cpu",
+        "parallel": {"tp": 2, "nodes": 2},
+        "env": {"SPY_FOLDER": str(folder)},
+        "adapters": [{"file": "vllm_spy.py", "module": "vllm.v1.worker.gpu_worker"}],
+        "memory": {"floor": "1GiB", "kv": f"{KV_TOKENS} tokens"},
+        "prefill": {"max_chunk_tokens": 1024},
+    }
+    with Served(folder, config) as served:
+        yield served.ready()
+
+
+def test_both_ranks_applied_the_adapters_and_the_agreed_size(served):
+    ranks = served.json("status")["ranks"]
+    assert [(rank["rank"], rank["kv_tokens"]) for rank in ranks] == [(0, KV_TOKENS), (1, KV_TOKENS)]
+    assert all({"kv", "knobs", "probe", "release", "vllm_spy.py"} <= set(rank["adapters"]) for rank in ranks)
+    assert "Worker_TP1" in served.cli("logs", "--rank", 1).stdout
+
+
+def test_both_ranks_ran_the_same_probe_up_to_a_full_chunk(served):
+    first, second = (served.chunks(rank["pid"]) for rank in served.json("status")["ranks"])
+    probe = served.json("budget")["probe"]
+    assert first == second and len(first) >= probe["steps"] >= 5
+    assert max(first[: probe["steps"]]) == probe["chunk_tokens"] == 1024
+
+
+def test_a_chunk_change_in_mid_prefill_reaches_both_ranks_at_one_step_and_keeps_the_tokens(
+    served, sglang_python, tiny_llama
+):
+    pids = [rank["pid"] for rank in served.json("status")["ranks"]]
+    earlier, prompt = len(served.chunks(pids[0])), prompt_of(9000, seed=1)
+    (served.folder / "slow").touch()
+    with ThreadPoolExecutor() as pool, served.stub() as admin:
+        answer = pool.submit(served.greedy, prompt, 16)
+        eventually(lambda: len(served.chunks(pids[0])) >= earlier + 2)
+        admin.SetKnobs(pb.SetKnobsRequest(pin=pb.Knobs(chunk_tokens=300)))
+        (served.folder / "slow").unlink()
+        ranks = admin.GetStatus(pb.GetStatusRequest()).ranks
+        assert [rank.knobs.chunk_tokens for rank in ranks] == [300, 300]
+        assert ranks[0].knobs_step == ranks[1].knobs_step
+        tokens = answer.result()
+
+    ran = served.chunks(pids[0])[earlier:]
+    assert ran == served.chunks(pids[1])[earlier:]
+    before = ran.index(300)
+    assert before >= 2 and ran[:-1] == [1024] * before + [300] * (len(ran) - before - 1)
+    assert sum(ran) == len(prompt)
+    assert tokens == greedy_by_transformers(sglang_python, tiny_llama, prompt, 16)
+
+
+def test_each_rank_counts_its_prefills_and_releases_from_the_threshold_on(served):
+    served.set("chunk_tokens=1024", "empty_cache_tokens=2048")
+    steps, released = served.metric("tidegate_prefill_steps_total"), served.metric("tidegate_empty_cache_total")
+    served.complete(prompt_of(3000, seed=2), 8)
+    eventually(lambda: served.metric("tidegate_prefill_steps_total") == {rank: n + 3 for rank, n in steps.items()})
+    assert served.metric("tidegate_empty_cache_total") == {rank: n + 2 for rank, n in released.items()}
+    assert served.metric("tidegate_governor_faults_total") == {0: 0, 1: 0}
+
+
+def test_the_whole_advertised_context_is_served_and_a_longer_prompt_gets_a_400(served):
+    assert served.request("/v1/models")["data"][0]["max_model_len"] == KV_TOKENS
+    assert served.complete(prompt_of(KV_TOKENS - 4, seed=3), 4)["usage"]["total_tokens"] == KV_TOKENS
+    status, text = served.refusal(prompt_of(KV_TOKENS + 1, seed=4))
+    assert status == 400 and str(KV_TOKENS) in text
+
+
+def test_plan_answers_from_the_saved_report(served):
+    budget = served.json("budget")
+    same = json.loads(run_tidegate("plan", budget["report_path"], "--json").stdout)["budget"]
+    assert (same["kv_tokens"], same["context_tokens"]) == (KV_TOKENS, KV_TOKENS)
+    done = run_tidegate("plan", budget["report_path"], "--floor", "1TiB")
+    assert done.returncode == 2 and "short" in done.stdout
+
+
+def test_stop_leaves_no_process(served):
+    """Ends the shared deployment, so it stays last."""
+    assert len(served.processes()) > 8
+    assert served.cli("stop").returncode == 0
+    assert served.processes() == []
