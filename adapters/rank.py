@@ -86,6 +86,9 @@ class Rank:
                 self._ask(Barrier(), Proceed)
             while isinstance(rung := self._link.ask(Probing(self.meter.read(), reach, tuple(measured))), Rung):
                 with self.reporting_errors(f"the probe of {rung}"):  # at once: the others wait in a collective
+                    if not measured:  # the first step of all compiles kernels, with garbage that never comes back
+                        run(rung)
+                        self.meter.clean_up()
                     measured.append(probe.measure(self.meter, run, rung))
             held_bytes = self.meter.read().allocated_bytes
             del run

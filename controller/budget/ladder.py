@@ -33,8 +33,7 @@ def next_rung(climbs: Mapping[int, Probing], floor_bytes: int, max_chunk_tokens:
         return all(_reserved_bytes(costs[rank], rung) * CAUTION <= split[rank].free_bytes for rank in climbs)
 
     def in_time(rung: Rung) -> bool:
-        spent_s = sum(measurement.seconds for measurement in history[1:])  # the first is the engine's warm-up
-        return spent_s + _seconds(history, rung) <= budget_s
+        return sum(measurement.seconds for measurement in history) + _seconds(history, rung) <= budget_s
 
     for rung, after, essential in _grid(chunks, reach):
         if rung not in done and done.issuperset(after) and (essential or in_time(rung)) and fits(rung):
