@@ -4,7 +4,6 @@ import importlib
 import importlib.util
 import json
 import sys
-from pathlib import Path
 from typing import Any
 
 from tidegate.adapters.hooks import AdapterError
@@ -13,10 +12,7 @@ from tidegate.adapters.stack import engine_version
 
 
 def examine(engine: str) -> dict[str, Any]:
-    spec = importlib.util.find_spec(engine)
-    if spec is None or spec.origin is None:
-        sys.exit(f"{engine} is not a package here")
-    sources = Sources(Path(spec.origin).parent)
+    sources = Sources.of(engine)
     table = importlib.import_module(f"tidegate.adapters.{engine}.targets")
     hooks = []
     for need in table.NEEDS:
@@ -26,12 +22,20 @@ def examine(engine: str) -> dict[str, Any]:
                 problem = None
             except (AdapterError, SyntaxError) as error:
                 problem = str(error)
-            hooks.append({"adapter": need.adapter, "target": str(target), "device": need.device, "problem": problem})
+            hooks.append(
+                {
+                    "adapter": need.adapter,
+                    "target": str(target),
+                    "device": need.device,
+                    "optional": need.optional,
+                    "problem": problem,
+                }
+            )
     return {
         "engine": engine,
         "version": engine_version(engine),
         "python": sys.executable,
-        "fits": not any(hook["problem"] for hook in hooks),
+        "fits": not any(hook["problem"] and not hook["optional"] for hook in hooks),
         "native": [name for name, target in table.NATIVE.items() if sources.exists(target)],
         "hooks": hooks,
     }

@@ -1,81 +1,169 @@
-"""What a rank does for its own memory around each prefill step."""
+"""What a rank does for its own memory: around each prefill step, and from its sampler's thread in between."""
 
 import collections
 import logging
+import threading
 import time
 from collections.abc import Callable, Sequence
 
-from tidegate.adapters.messages import Knobs, Sample
+from tidegate.adapters.gauge import Gauge
+from tidegate.adapters.messages import Claim, Counts, Knobs, Sample
 from tidegate.adapters.meter import Meter
+from tidegate.adapters.workspace import Forecast, Span
 
-PEAK_WINDOW_S = 30  # longer than a scrape interval, so that no peak falls between two scrapes
+IDLE_S = 10
+PRESSURE_RELEASE_EVERY_S = 1
+WARM_UP_TOKENS = 32  # a tensor that outlives its step would pin the block, and those are born in the engine's warm-up
+GRAIN_BYTES = 4 << 20
+SMALL_BYTES = 24 << 20  # the allocator's pool of small blocks grows by about this much in a step
 
 logger = logging.getLogger("tidegate")
 
-# Per request of a prefill step: the tokens that are already computed, and the new ones.
-Spans = Sequence[tuple[int, int]]
-
 
 class Governor:
-    def __init__(self, meter: Meter, knobs: Knobs) -> None:
-        self._meter = meter
-        self._applied = (knobs, 0)  # with the step; one value, because the sampler's thread reads it
-        self._steps = self._tokens = self._releases = self._faults = 0
-        self._peaks: collections.deque[tuple[float, int, int]] = collections.deque()
+    """Without a forecast there is no workspace. A passive one only counts the releases that it would have made."""
 
-    @property
-    def knobs(self) -> Knobs:
-        return self._applied[0]
+    def __init__(
+        self,
+        meter: Meter,
+        knobs: Knobs,
+        claim: Claim,
+        forecast: Forecast | None = None,
+        passive: bool = False,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.active = True  # set by every step, and all that a decode step does here
+        self.knobs = knobs
+        self._meter, self._claim, self._forecast, self._passive, self._clock = meter, claim, forecast, passive, clock
+        self._gauge = Gauge(meter, claim.sharers, clock)
+        self._lock = threading.RLock()
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._knobs_step = 0
+        self._spans: Sequence[Span] | None = None  # of the running prefill step
+        self._predicted_bytes = self._workspace_bytes = self._carved_at_bytes = 0
+        self._should_fit = False
+        self._idle_since: float | None = None
+        self._pressed_at = -float(PRESSURE_RELEASE_EVERY_S)
 
     def apply(self, knobs: Knobs) -> None:
         """Called between two steps, and between the same two on every rank. A late or repeated delivery is ignored."""
-        previous = self.knobs
-        if knobs.version <= previous.version:
-            return
-        self._applied = (knobs, self._steps)
-        if 0 < knobs.empty_cache_tokens < previous.empty_cache_tokens:
-            self._guarded(self._release)  # memory is short, and the next long prompt may be far off
+        with self._lock:
+            if knobs.version > self.knobs.version:
+                self.knobs, self._knobs_step = knobs, self._counts["prefill_steps"]
 
-    def after_prefill(self, read_spans: Callable[[], Spans]) -> None:
-        self._guarded(lambda: self._count_and_release(read_spans()))
+    def before_prefill(self, read_spans: Callable[[], Sequence[Span]]) -> None:
+        """Call this on the stream that runs the step: each stream has its own cached blocks."""
+        self._guarded(lambda: self._begin(read_spans()))
+
+    def after_prefill(self) -> None:
+        self._guarded(self._end)
 
     def sample(self) -> Sample:
-        reading = self._meter.read()
-        now = time.monotonic()
-        self._peaks.append((now, *self._meter.take_peaks()))
-        while self._peaks[0][0] < now - PEAK_WINDOW_S:
-            self._peaks.popleft()
-        return Sample(
-            reading,
-            max(reading.reserved_bytes, *(reserved for _, reserved, _ in self._peaks)),
-            max(reading.allocated_bytes, *(allocated for _, _, allocated in self._peaks)),
-            *self._applied,
-            prefill_steps=self._steps,
-            prefill_tokens=self._tokens,
-            releases=self._releases,
-            faults=self._faults,
-        )
+        """Also gives memory back, if the rank is idle or someone else is taking it."""
+        with self._lock:
+            self._gauge.refresh(in_step=self._spans is not None)
+            if self._spans is None:
+                self._guarded(self._tend)
+            return Sample(
+                self._gauge.reading,
+                *self._gauge.recent_peaks(),
+                self._gauge.headroom_bytes(self.knobs.floor_bytes),
+                self._workspace_bytes,
+                self.knobs,
+                self._knobs_step,
+                Counts(**self._counts),
+            )
 
     def count_fault(self) -> None:
         """Call this while handling the exception."""
-        self._faults += 1
-        if self._faults.bit_count() == 1:  # a fault on every step must not flood the log
-            logger.exception("Tidegate's governor failed (fault %d); serving goes on", self._faults)
+        self._counts["faults"] += 1
+        if (faults := self._counts["faults"]).bit_count() == 1:  # a fault on every step must not flood the log
+            logger.exception("Tidegate's governor failed (fault %d); serving goes on", faults)
 
-    def _count_and_release(self, spans: Spans) -> None:
-        self._steps += 1
-        self._tokens += sum(new for _, new in spans)
+    def _begin(self, spans: Sequence[Span]) -> None:
+        self.active, self._spans, self._should_fit, self._predicted_bytes = True, spans, False, 0
+        self._gauge.begin_step()
+        if self._gauge.reading.reserved_bytes < self._carved_at_bytes - SMALL_BYTES:  # someone else's empty_cache
+            self._workspace_bytes = self._carved_at_bytes = 0
+        if self._forecast is None:
+            return
+        step, prompt_tokens = self._forecast.step(self.knobs, spans), max(span.prompt_tokens for span in spans)
+        self._predicted_bytes = step.live_bytes
+        if prompt_tokens > WARM_UP_TOKENS and not self._passive:
+            room_bytes = self._spare_bytes() + self._gauge.cache_bytes
+            peaks = (step, self._forecast.ahead(self.knobs, prompt_tokens))
+            self._carve(step.live_bytes, max(self._forecast.workspace_bytes(peak, room_bytes) for peak in peaks))
+            self._should_fit = self._workspace_bytes >= step.live_bytes
+
+    def _carve(self, least_bytes: int, wanted_bytes: int) -> None:
+        possible = min(wanted_bytes, self._spare_bytes() + self._gauge.cache_bytes)
+        if possible < least_bytes or possible <= self._workspace_bytes + GRAIN_BYTES:
+            return
+        self._release("carves")
+        size_bytes = min(wanted_bytes, self._spare_bytes())  # cache is not headroom until it is returned
+        if size_bytes >= least_bytes:
+            self._workspace_bytes = self._meter.carve(size_bytes)
+            self._gauge.begin_step()
+            self._carved_at_bytes = self._gauge.reading.reserved_bytes
+
+    def _spare_bytes(self) -> int:
+        reading = self._gauge.reading
+        own = self._claim.ceiling_bytes - reading.reserved_bytes
+        return min(reading.usable_bytes - self.knobs.floor_bytes, own) - SMALL_BYTES
+
+    def _end(self) -> None:
+        spans, self._spans = self._spans or (), None
+        live_bytes, grown_bytes = self._gauge.end_step()
+        self._counts.update(prefill_steps=1, prefill_tokens=sum(span.new_tokens for span in spans))
+        if self._forecast is not None and self._predicted_bytes:
+            if live_bytes > self._predicted_bytes + SMALL_BYTES:
+                self._counts["overruns"] += 1
+                self._forecast.overran(self._predicted_bytes, live_bytes)
+            elif self._should_fit and grown_bytes > SMALL_BYTES:
+                self._forecast.overflowed()
         # With mixed batches a decoding request rides along as one new token; it is no long prefill.
-        longest = max((computed + new for computed, new in spans if new > 1), default=0)
-        if 0 < self.knobs.empty_cache_tokens <= longest:
-            self._release()
+        longest = max((span.computed_tokens + span.new_tokens for span in spans if span.new_tokens > 1), default=0)
+        if (
+            0 < self.knobs.empty_cache_tokens <= longest
+            or 0 < self.knobs.empty_cache_slack_bytes < self._gauge.cache_bytes - self._workspace_bytes
+            or self._floor_is_near(spans, grown_bytes)
+        ):
+            self._release("releases")
 
-    def _release(self) -> None:
+    def _floor_is_near(self, spans: Sequence[Span], grown_bytes: int) -> bool:
+        """If this chunk could use no cached block, the prompt's next one will not either."""
+        goes_on = any(span.computed_tokens + span.new_tokens < span.prompt_tokens for span in spans)
+        ahead_bytes = max(0, grown_bytes) if goes_on else 0
+        near = self._gauge.reading.usable_bytes - ahead_bytes < self.knobs.floor_bytes
+        return near and self._gauge.cache_bytes > SMALL_BYTES
+
+    def _tend(self) -> None:
+        now = self._clock()
+        if self.active:
+            self.active, self._idle_since = False, now
+        if self._idle_since is not None and now - self._idle_since >= IDLE_S:
+            self._idle_since = None
+            if self._release("idle_releases"):
+                self._gauge.calibrate()
+        pressed = self._gauge.reading.usable_bytes < self.knobs.floor_bytes + 2 * GRAIN_BYTES
+        due = self._workspace_bytes or now - self._pressed_at >= PRESSURE_RELEASE_EVERY_S
+        if pressed and due and self._gauge.cache_bytes > SMALL_BYTES:
+            self._pressed_at = now
+            self._release("releases")
+
+    def _release(self, counter: str) -> bool:
+        if self._passive:
+            self._counts["withheld_releases"] += 1
+            return False
+        self._workspace_bytes = self._carved_at_bytes = 0
         self._meter.release()
-        self._releases += 1
+        self._counts[counter] += 1
+        self._gauge.refresh(in_step=True)
+        return True
 
     def _guarded(self, action: Callable[[], None]) -> None:
-        try:
-            action()
-        except Exception:  # never fail a forward pass
-            self.count_fault()
+        with self._lock:
+            try:
+                action()
+            except Exception:  # never fail a forward pass
+                self.count_fault()

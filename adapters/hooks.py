@@ -83,6 +83,7 @@ class Need:
     only_with: Target | None = None
     only_without: Target | None = None
     in_rank: bool = True  # or in the launcher or the scheduler's process, which check it as they import it
+    optional: bool = False  # each target counts only if its source is there, and is wrapped only if it is imported
 
     def applies(self, device: str | None, exists: Callable[[Target], bool]) -> bool:
         return (

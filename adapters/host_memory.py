@@ -14,6 +14,7 @@ class Pool:
     source: str
     total_bytes: int
     available_bytes: int
+    free_bytes: int | None = None
 
 
 def host_pool(root: Path = Path("/")) -> Pool:
@@ -21,6 +22,15 @@ def host_pool(root: Path = Path("/")) -> Pool:
     meminfo = kib_table(root / "proc/meminfo")
     host = Pool("host", meminfo["MemTotal"], meminfo["MemAvailable"])
     return min([host, *_cgroup_pools(root)], key=lambda pool: pool.available_bytes)
+
+
+def unified_pool(root: Path = Path("/")) -> Pool:
+    """For an integrated GPU. No cgroup is charged for CUDA memory, so one counts only when it is nearly full."""
+    meminfo = kib_table(root / "proc/meminfo")
+    host = Pool("host", meminfo["MemTotal"], meminfo["MemAvailable"], meminfo["MemFree"])
+    full = [pool for pool in _cgroup_pools(root) if pool.available_bytes < pool.total_bytes // 10]
+    least = min([host, *full], key=lambda pool: pool.available_bytes)
+    return Pool(least.source, host.total_bytes, least.available_bytes, host.free_bytes)
 
 
 def kib_table(path: Path) -> dict[str, int]:

@@ -50,6 +50,7 @@ class Reading:
     reserved_bytes: int  # what this rank has taken from the pool
     allocated_bytes: int  # the part of that which is in use
     limit_bytes: int | None = None
+    free_bytes: int | None = None  # on an integrated GPU: the part of `available_bytes` that is not page cache
 
     @property
     def usable_bytes(self) -> int:
@@ -98,6 +99,7 @@ class Allowance(Message):
     """Roughly what the tightest rank can spend, for the pools that an engine sizes in proportion to its KV cache."""
 
     cache_bytes: int
+    logits_budget_bytes: int | None  # None leaves it to the engine
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,12 @@ class Rung(Message):
     chunk_tokens: int
     prefix_tokens: int
     requests: int = 1
+    workspace_percent: int = 0  # run it in a workspace of so much of its plain peak
+    logits_bytes: int = 0  # run it with this logits budget
+
+    @property
+    def plain(self) -> "Rung":
+        return Rung(self.chunk_tokens, self.prefix_tokens)
 
     def __str__(self) -> str:
         if self.requests > 1:
@@ -136,6 +144,7 @@ class Probing(Question):
     reading: Reading
     reach: Reach
     measured: tuple[Measurement, ...]
+    can_carve: bool = False  # whether a workspace works with this allocator
 
 
 @dataclass(frozen=True)
@@ -143,6 +152,7 @@ class Probed:
     measured: tuple[Measurement, ...]
     max_requests: int
     seconds: float
+    first_step_seconds: float = 0  # the part of that which the engine's first step would have taken anyway
 
 
 @dataclass(frozen=True)
@@ -183,7 +193,7 @@ class Offer(Question):
 
 @dataclass(frozen=True)
 class Agreement(Message):
-    kv_tokens: int
+    kv_tokens: int | None  # None leaves it to the engine
     transient_bytes: int
 
 
@@ -199,19 +209,51 @@ class Confirmation(Question):
 
 
 @dataclass(frozen=True)
+class ChunkLimit:
+    chunk_tokens: int
+    prefix_tokens: int  # the longest on which it fits
+
+
+@dataclass(frozen=True)
 class Knobs(Message):
     """The live settings. Ranks take them as a whole, and only in rising order of version."""
 
     version: int
     chunk_tokens: int
     empty_cache_tokens: int
+    empty_cache_slack_bytes: int
+    logits_budget_bytes: int
     floor_bytes: int
+    limits: tuple[ChunkLimit, ...] = ()  # from the largest chunk down
+    hold: bool = False  # a prefix past all limits waits; without this it gets the smallest chunk
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A rank's part of its pool."""
+
+    ceiling_bytes: int  # the most that it may reserve
+    sharers: int = 1
+    cap_bytes: int | None = None  # where its allocator is to raise an error
 
 
 @dataclass(frozen=True)
 class Go(Message):
     knobs: Knobs
     context_tokens: int
+    claims: tuple[Claim, ...]  # by rank
+
+
+@dataclass(frozen=True)
+class Counts:
+    prefill_steps: int = 0
+    prefill_tokens: int = 0
+    releases: int = 0
+    idle_releases: int = 0
+    withheld_releases: int = 0
+    carves: int = 0
+    overruns: int = 0
+    faults: int = 0
 
 
 @dataclass(frozen=True)
@@ -219,12 +261,11 @@ class Sample(Message):
     reading: Reading
     peak_reserved_bytes: int  # the peaks are those of the last half minute
     peak_allocated_bytes: int
+    headroom_bytes: int
+    workspace_bytes: int
     knobs: Knobs
     knobs_step: int  # the prefill steps that had run when these knobs took effect
-    prefill_steps: int
-    prefill_tokens: int
-    releases: int
-    faults: int
+    counts: Counts
 
 
 @dataclass(frozen=True)

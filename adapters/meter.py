@@ -3,19 +3,30 @@
 import contextlib
 import ctypes
 import gc
+import os
+import re
 from abc import ABC, abstractmethod
 from pathlib import Path
+from typing import Any
 
-from tidegate.adapters.host_memory import host_pool, kib_table
+from tidegate.adapters.host_memory import host_pool, kib_table, unified_pool
 from tidegate.adapters.messages import Reading
+
+# With the first a block is not needed, and with the others it cannot be split.
+_NO_CARVING = re.compile("expandable_segments:True|max_split_size_mb|cudaMallocAsync")
 
 
 class Meter(ABC):
     knows_live_peak = False
+    can_carve = False
     mapped_bytes = 0  # a KV cache that the engine maps past the allocator; it counts as reserved and allocated
 
     @abstractmethod
     def read(self) -> Reading: ...
+
+    @abstractmethod
+    def held(self) -> tuple[int, int]:
+        """What is reserved and allocated now. Quicker than `read`."""
 
     @abstractmethod
     def take_peaks(self) -> tuple[int, int]:
@@ -28,6 +39,13 @@ class Meter(ABC):
     @abstractmethod
     def synchronize(self) -> None: ...
 
+    def carve(self, size_bytes: int) -> int:
+        """Leave one free block of that size in the cache. Returns its size, or 0 if there is none."""
+        return 0
+
+    def cap(self, size_bytes: int) -> None:  # noqa: B027 (nothing can stop malloc at a resident size)
+        """Have the allocator raise an error rather than reserve more."""
+
     def clean_up(self) -> None:
         """Drop all garbage, so that the next reading shows only what stays."""
         gc.collect()
@@ -37,7 +55,11 @@ class Meter(ABC):
 
 def open_meter(device: str, limit_bytes: int | None) -> Meter:
     """Call this once the engine has chosen the rank's device."""
-    return CudaMeter(limit_bytes) if device == "cuda" else CpuMeter(limit_bytes)
+    if device == "cpu":
+        return CpuMeter(limit_bytes)
+    import torch
+
+    return CudaMeter(torch, limit_bytes)
 
 
 def _host_id() -> str:
@@ -45,21 +67,8 @@ def _host_id() -> str:
 
 
 class _MallocInfo(ctypes.Structure):
-    _fields_ = tuple(
-        (name, ctypes.c_size_t)
-        for name in (
-            "arena",
-            "ordblks",
-            "smblks",
-            "hblks",
-            "hblkhd",
-            "usmblks",
-            "fsmblks",
-            "uordblks",
-            "fordblks",
-            "keep",
-        )
-    )
+    _names = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = tuple((name, ctypes.c_size_t) for name in _names.split())
 
 
 class CpuMeter(Meter):
@@ -73,16 +82,12 @@ class CpuMeter(Meter):
         self._status = Path("/proc/self/status")
 
     def read(self) -> Reading:
-        pool, resident = host_pool(), kib_table(self._status)["VmRSS"]
-        return Reading(
-            pool.source,
-            self._pool,
-            pool.total_bytes,
-            pool.available_bytes,
-            resident,
-            self._allocated_bytes(resident),
-            self._limit_bytes,
-        )
+        pool = host_pool()
+        return Reading(pool.source, self._pool, pool.total_bytes, pool.available_bytes, *self.held(), self._limit_bytes)
+
+    def held(self) -> tuple[int, int]:
+        resident = kib_table(self._status)["VmRSS"]
+        return resident, self._allocated_bytes(resident)
 
     def take_peaks(self) -> tuple[int, int]:
         status = kib_table(self._status)
@@ -108,23 +113,38 @@ class CudaMeter(Meter):
 
     knows_live_peak = True
 
-    def __init__(self, limit_bytes: int | None) -> None:
-        import torch
-
-        self._cuda = torch.cuda
-        self._limit_bytes = limit_bytes
+    def __init__(self, torch: Any, limit_bytes: int | None, root: Path = Path("/")) -> None:
+        self._torch, self._cuda = torch, torch.cuda
+        self._limit_bytes, self._root = limit_bytes, root
         self._device = torch.cuda.current_device()
         properties = torch.cuda.get_device_properties(self._device)
-        self._integrated = bool(properties.is_integrated)
+        self._integrated, self._device_bytes = bool(properties.is_integrated), int(properties.total_memory)
         self._pool = _host_id() if self._integrated else f"gpu:{properties.uuid}"
+        options = ",".join(os.environ.get(name, "") for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))
+        self.can_carve = not _NO_CARVING.search(options.replace(" ", ""))
 
     def read(self) -> Reading:
-        if self._integrated:  # the driver counts the page cache as used
-            pool = host_pool()
-            source, total, available = pool.source, pool.total_bytes, pool.available_bytes
-        else:
-            source, (available, total) = "cuda", self._cuda.mem_get_info(self._device)
-        return Reading(source, self._pool, total, available, *self._allocator("current"), self._limit_bytes)
+        if self._integrated:  # the driver counts the page cache as used, and NVML may refuse to say
+            pool = unified_pool(self._root)
+            figures = (pool.total_bytes, pool.available_bytes, *self.held(), self._limit_bytes, pool.free_bytes)
+            return Reading(pool.source, self._pool, *figures)
+        available, total = self._cuda.mem_get_info(self._device)
+        return Reading("cuda", self._pool, total, available, *self.held(), self._limit_bytes)
+
+    def held(self) -> tuple[int, int]:
+        return self._allocator("current")
+
+    def carve(self, size_bytes: int) -> int:
+        try:
+            self._torch.empty(size_bytes, dtype=self._torch.uint8, device=self._device)
+        except self._torch.OutOfMemoryError:  # a cap of the engine's, or someone was quicker
+            return 0
+        return size_bytes
+
+    def cap(self, size_bytes: int) -> None:
+        fraction = max(0, size_bytes - self.mapped_bytes) / self._device_bytes
+        if fraction < self._cuda.get_per_process_memory_fraction(self._device):  # never raise the engine's own
+            self._cuda.set_per_process_memory_fraction(fraction, self._device)
 
     def take_peaks(self) -> tuple[int, int]:
         peaks = self._allocator("peak")

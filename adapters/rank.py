@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from tidegate.adapters import probe
-from tidegate.adapters.governor import Governor, Spans
+from tidegate.adapters.governor import Governor
 from tidegate.adapters.hooks import Hooks, Need
 from tidegate.adapters.messages import (
     Agreement,
@@ -34,6 +34,8 @@ from tidegate.adapters.messages import (
 from tidegate.adapters.meter import Meter, open_meter
 from tidegate.adapters.settling import settled
 from tidegate.adapters.stack import Stack
+from tidegate.adapters.transient import Transients
+from tidegate.adapters.workspace import Forecast
 
 SAMPLE_INTERVAL_S = 0.25
 
@@ -43,12 +45,15 @@ Answer = TypeVar("Answer", bound=Message)
 class Rank:
     """An engine's hooks call `hello`, `loaded`, `probe`, `offer` and `confirm`, in that order, on every rank."""
 
-    def __init__(self, stack: Stack, number: int) -> None:
+    def __init__(self, stack: Stack, number: int, set_logits_budget: Callable[[int], None]) -> None:
         self.number = number
         self.settings = stack.settings
         self._stack = stack
         self._link = stack.connect()
-        self._governor: Governor | None = None
+        self.governor: Governor | None = None  # once the boot is over
+        self._set_logits_budget = set_logits_budget
+        self._logits_bytes: int | None = None
+        self._transients: Transients | None = None
         self._news = threading.Event()
 
     @functools.cached_property
@@ -71,32 +76,40 @@ class Rank:
 
     def loaded(self) -> Allowance:
         self._clean_up()
-        return self._ask(Loaded(self.meter.read()), Allowance)
+        allowance = self._ask(Loaded(self.meter.read()), Allowance)
+        self._logits_bytes = allowance.logits_budget_bytes
+        self._use_logits_budget(self._logits_bytes)
+        return allowance
 
     def probe(
         self, set_up: Callable[[], probe.RunStep], tear_down: Callable[[], None], reach: Reach
     ) -> tuple[Probed, int]:
         """Also returns the bytes that `tear_down` freed. It runs on every path, after half a `set_up` too."""
-        started = time.monotonic()
+        started, meter = time.monotonic(), self.meter
         measured: list[Measurement] = []
         try:
             with self.reporting_errors("the probe's set-up"):
                 run = set_up()
-                self.meter.release()
+                meter.release()
                 self._ask(Barrier(), Proceed)
-            while isinstance(rung := self._link.ask(Probing(self.meter.read(), reach, tuple(measured))), Rung):
+            first_step_s = 0.0
+            while isinstance(
+                rung := self._link.ask(Probing(meter.read(), reach, tuple(measured), meter.can_carve)), Rung
+            ):
                 with self.reporting_errors(f"the probe of {rung}"):  # at once: the others wait in a collective
                     if not measured:  # the first step of all compiles kernels, with garbage that never comes back
-                        run(rung)
-                        self.meter.clean_up()
-                    measured.append(probe.measure(self.meter, run, rung))
-            held_bytes = self.meter.read().allocated_bytes
+                        first_step_s = probe.measure(meter, run, rung, ()).seconds
+                    self._use_logits_budget(rung.logits_bytes or self._logits_bytes)
+                    measured.append(probe.measure(meter, run, rung, measured))
+            held_bytes = meter.read().allocated_bytes
             del run
         finally:
+            self._use_logits_budget(self._logits_bytes)
             tear_down()
-            self.meter.clean_up()
-        freed_bytes = held_bytes - self.meter.read().allocated_bytes
-        return Probed(tuple(measured), reach.requests, time.monotonic() - started), freed_bytes
+            meter.clean_up()
+        self._transients = Transients(measured)
+        freed_bytes = held_bytes - meter.read().allocated_bytes
+        return Probed(tuple(measured), reach.requests, time.monotonic() - started, first_step_s), freed_bytes
 
     def measure(self) -> Reading:
         """What stays, once no rank has garbage or a step in flight."""
@@ -113,21 +126,25 @@ class Rank:
         go = self._ask(
             Confirmation(self.measure(), kv_tokens, context_tokens, max_chunk_tokens, chunk_alignment_tokens), Go
         )
-        self.meter.take_peaks()
-        self._governor = Governor(self.meter, go.knobs)
-        threading.Thread(target=self._report, args=(self._governor,), name="tidegate-sampler", daemon=True).start()
+        claim, transients = go.claims[self.number], self._transients
+        if claim.cap_bytes is not None:
+            self.meter.cap(claim.cap_bytes)
+        forecast = Forecast(transients) if transients and transients.workspace_factor else None
+        self.governor = Governor(self.meter, go.knobs, claim, forecast, passive=self.settings.observe)
+        threading.Thread(target=self._report, args=(self.governor,), name="tidegate-sampler", daemon=True).start()
         return go
 
     def apply(self, knobs: Knobs) -> Knobs:
         """Returns the knobs now in force."""
-        assert self._governor is not None
-        self._governor.apply(knobs)
+        assert self.governor is not None
+        self.governor.apply(knobs)
+        self._use_logits_budget(self.governor.knobs.logits_budget_bytes)
         self._news.set()
-        return self._governor.knobs
+        return self.governor.knobs
 
-    def after_prefill(self, read_spans: Callable[[], Spans]) -> None:
-        if self._governor is not None:  # the probe and the warm-up run prefills too
-            self._governor.after_prefill(read_spans)
+    def _use_logits_budget(self, size_bytes: int | None) -> None:
+        if size_bytes is not None and self._logits_bytes is not None:
+            self._set_logits_budget(size_bytes)
 
     def _clean_up(self) -> None:
         self.meter.clean_up()

@@ -27,6 +27,7 @@ class Settings:
     limit_bytes: int | None
     answer_timeout_s: float
     probe: bool = True
+    observe: bool = False
 
     @property
     def knob_socket_path(self) -> str:

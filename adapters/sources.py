@@ -17,6 +17,13 @@ class Sources:
         self._package = package_folder
         self._trees: dict[str, ast.Module | None] = {}
 
+    @classmethod
+    def of(cls, package: str) -> "Sources":
+        spec = importlib.util.find_spec(package)
+        if spec is None or spec.origin is None:
+            raise AdapterError(f"{package} is not a package here")
+        return cls(Path(spec.origin).parent)
+
     def exists(self, target: Target) -> bool:
         return self._find(target) is not None
 

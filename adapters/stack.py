@@ -18,6 +18,7 @@ from tidegate.adapters.imports import ImportWatcher
 from tidegate.adapters.link import Link
 from tidegate.adapters.messages import AppliedAdapter, Failure
 from tidegate.adapters.settings import Settings, UserAdapter
+from tidegate.adapters.sources import Sources
 
 LAUNCHER_VARIABLE = "TIDEGATE_LAUNCHER_PID"
 
@@ -31,12 +32,14 @@ class Stack:
         self._errors: list[AdapterError] = []
         self._files: dict[str, ModuleType] = {}
 
-    def watch(self, entries: Hooks) -> None:
+    def watch(self, entries: Hooks, optional: Hooks | None = None) -> None:
         """Arm the user's adapters, and the hooks through which a process finds out that it is a rank."""
         for adapter in self.settings.adapters:
             self._on_import(adapter.module, functools.partial(self._install, adapter))
         for target, around in entries.items():
             self._on_import(target.module, functools.partial(_wrap, target, around))
+        for target, around in (optional or {}).items():
+            self._on_import(target.module, functools.partial(_wrap_if_there, target, around))
 
     def complete(self, needs: Iterable[Need], hooks: Hooks) -> tuple[AppliedAdapter, ...]:
         """Apply everything that is not applied yet, so that a misfit shows before the weights load."""
@@ -50,6 +53,10 @@ class Stack:
         if self._errors:
             raise self._errors[0]
         for need in needs:
+            if need.optional:
+                found = [target for target in need.targets if Sources.of(self.settings.engine).exists(target)]
+                self._applied += [AppliedAdapter(need.adapter, str(target), _own_digest()) for target in found]
+                continue
             wanted = need.in_rank and (self.settings.probe or need.adapter != "probe")
             for target in need.targets if wanted and need.applies(self.settings.device, Target.exists) else ():
                 target.check()
@@ -108,6 +115,11 @@ def engine_version(engine: str) -> str:
 
 def _wrap(target: Target, around: Callable[..., object], module: ModuleType) -> None:
     target.wrap(around)
+
+
+def _wrap_if_there(target: Target, around: Callable[..., object], module: ModuleType) -> None:
+    if target.exists():
+        target.wrap(around)
 
 
 def _load(path: Path) -> ModuleType:

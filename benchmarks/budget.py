@@ -10,8 +10,8 @@ from benchmarks.harness import GIB, IN_ENGINE, MIB, allocator_cap, new_folder, p
 from benchmarks.stock import Stock
 from tests.support.gpu import gpu_config
 from tests.support.serve import Served, prompt_of
+from tidegate.adapters.transient import Transients
 from tidegate.controller.budget import reports
-from tidegate.controller.budget.transient import Transients
 
 LIMIT_BYTES = 8 * GIB
 CONTEXT_TOKENS = 65536

@@ -37,6 +37,7 @@ class Stock(Endpoint):
             adapters=(),
             limit_bytes=None,
             probe=False,
+            observe=True,
             max_chunk_tokens=config.prefill.max_chunk_tokens,
             context_tokens=config.max_context_tokens,
             boot_timeout_s=BOOT_TIMEOUT_S,

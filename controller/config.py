@@ -138,7 +138,7 @@ class Adapter(Section):
 
 
 class Memory(Section):
-    mode: Annotated[str, PlainValidator(_one_of("manage"))] = "manage"
+    mode: Annotated[str, PlainValidator(_one_of("manage", "observe"))] = "manage"
     floor: Annotated[int, PlainValidator(units.parse_bytes)] = 2 * units.GIB
     limit: Annotated[int | None, _or_auto(_size)] = None
     kv: Annotated[KvPin | None, _or_auto(_kv_pin)] = None
@@ -188,8 +188,12 @@ class Metrics(Section):
 
     @field_validator("prometheus_url")
     @classmethod
-    def _unset(cls, url: str) -> None:
-        raise ValueError("the tuner reads only Tidegate's own registry; leave this empty")
+    def _plain_url(cls, url: str) -> str:
+        if "@" in url:
+            raise ValueError("it cannot hold a user or a password")
+        if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./~%-]*)?", url, re.ASCII):
+            raise ValueError(f"{url!r} is not a server's address, such as http://127.0.0.1:9090")
+        return url
 
 
 class Config(Section):

@@ -35,6 +35,7 @@ class Deployment:
     report_path: str = ""
     hellos: dict[int, Hello] = field(default_factory=dict)
     kv_tokens: dict[int, int] = field(default_factory=dict)  # as each rank confirmed it
+    context_tokens: int = 0  # what the engine accepts
     state_listeners: list[Callable[[State], None]] = field(default_factory=list)
     stop_requested: threading.Event = field(default_factory=threading.Event)
     stopped: threading.Event = field(default_factory=threading.Event)

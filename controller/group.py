@@ -94,8 +94,13 @@ class Group:
     def answer(self, message: Message) -> None:
         self._get(self._call_all("answer", message))
 
-    def deliver(self, knobs: Knobs, timeout_s: float) -> None:
+    def deliver(self, knobs: Knobs, timeout_s: float) -> list[WorkerView]:
+        """Returns once every rank has applied them, or the time is over."""
         self._get({0: self._workers[0].deliver.remote(knobs, timeout_s)}, timeout_s + CALL_TIMEOUT_S)
+        return self.observe(timeout_s, knobs.version)
+
+    def renew_hold(self) -> None:
+        self._get({0: self._workers[0].renew_hold.remote()})
 
     def logs(self, lines: int, rank: int | None) -> dict[int, list[str]]:
         """By worker: of all of them, or of the one that runs `rank`."""

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from tidegate.controller import units
 from tidegate.controller.errors import Refusal, suggest
 
-DEFAULT_EMPTY_CACHE_TOKENS = 8192
 MAX_EMPTY_CACHE_TOKENS = 1 << 30
+UNBOUNDED_BYTES = 1 << 40
 
 PARSERS: dict[str, Callable[[str], int]] = {
     "chunk_tokens": units.parse_tokens,
     "empty_cache_tokens": units.parse_tokens,
+    "empty_cache_slack_bytes": units.parse_bytes,
+    "logits_budget_bytes": units.parse_bytes,
     "floor_bytes": units.parse_bytes,
 }
 
@@ -32,9 +34,12 @@ class Range:
 
 
 def knob_ranges(
-    max_chunk_tokens: int, min_chunk_tokens: int | None, alignment: int, memory_bytes: int
+    max_chunk_tokens: int, min_chunk_tokens: int | None, alignment: int, memory_bytes: int, logits_bytes: int | None
 ) -> dict[str, Range]:
-    """`alignment` is the running engine's, which may not be the one it was launched with."""
+    """`alignment` is the running engine's, which may not be the one it was launched with.
+
+    `logits_bytes` is what the probe ran with, or None for a build that has no hook for it.
+    """
     low, high = -(-(min_chunk_tokens or 1) // alignment) * alignment, max_chunk_tokens // alignment * alignment
     if low > high:
         raise Refusal(
@@ -44,6 +49,12 @@ def knob_ranges(
     return {
         "chunk_tokens": Range(low, high, alignment, "the ceiling is fixed at launch"),
         "empty_cache_tokens": Range(0, MAX_EMPTY_CACHE_TOKENS, note="0 is off"),
+        "empty_cache_slack_bytes": Range(0, UNBOUNDED_BYTES, note="0 is off"),
+        **(
+            {"logits_budget_bytes": Range(units.MIB, logits_bytes, note="the ceiling is fixed at launch")}
+            if logits_bytes
+            else {}
+        ),
         "floor_bytes": Range(0, memory_bytes, note="the memory of the smallest rank"),
     }
 
@@ -89,4 +100,6 @@ def parse_assignments(assignments: Iterable[str]) -> tuple[dict[str, int], list[
 
 
 def unknown_knob(name: str) -> str:
+    if name in PARSERS:
+        return f"{name} has no hook in this engine build; `tidegate doctor` lists what is missing"
     return f"{name} is not a knob; {suggest(name, PARSERS)}"

@@ -1,37 +1,45 @@
-"""The Prometheus metrics, and the tuner's reading of them."""
+"""The Prometheus metrics."""
 
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tidegate.adapters.messages import Sample
 from tidegate.controller.deployment import Deployment
-from tidegate.controller.tuner import RankMemory
 
 _LABELS = ("deployment", "node", "rank")
-_AVAILABLE, _AGE = "tidegate_memory_available_bytes", "tidegate_sample_age_seconds"
+AVAILABLE, HEADROOM = "tidegate_memory_available_bytes", "tidegate_memory_headroom_bytes"
+AGE = "tidegate_sample_age_seconds"
 
-_SAMPLED: dict[str, tuple[str, Callable[[Sample], int]]] = {
-    "tidegate_memory_reserved_bytes": (
-        "Memory that the rank holds, its cache included",
-        lambda s: s.reading.reserved_bytes,
-    ),
-    "tidegate_memory_allocated_bytes": ("Memory that the rank has in use", lambda s: s.reading.allocated_bytes),
-    _AVAILABLE: ("Memory that the rank could still take", lambda s: s.reading.usable_bytes),
-    "tidegate_memory_reserved_peak_bytes": ("The most reserved in the last 30 s", lambda s: s.peak_reserved_bytes),
-    "tidegate_memory_allocated_peak_bytes": ("The most allocated in the last 30 s", lambda s: s.peak_allocated_bytes),
-    "tidegate_memory_floor_bytes": ("Memory that is to stay available", lambda s: s.knobs.floor_bytes),
-    "tidegate_chunk_tokens": ("The chunk size that the rank applied", lambda s: s.knobs.chunk_tokens),
+# Each with the attribute of a sample that it shows.
+_SAMPLED = {
+    "tidegate_memory_reserved_bytes": ("reading.reserved_bytes", "Memory that the rank holds, its cache included"),
+    "tidegate_memory_allocated_bytes": ("reading.allocated_bytes", "Memory that the rank has in use"),
+    AVAILABLE: ("reading.usable_bytes", "Memory that the rank could still take"),
+    "tidegate_memory_free_bytes": ("reading.free_bytes", "On an integrated GPU: available memory less the page cache"),
+    HEADROOM: ("headroom_bytes", "What a step could take above the floor, with the rank's cache given back"),
+    "tidegate_memory_reserved_peak_bytes": ("peak_reserved_bytes", "The most reserved in the last 30 s"),
+    "tidegate_memory_allocated_peak_bytes": ("peak_allocated_bytes", "The most allocated in the last 30 s"),
+    "tidegate_memory_floor_bytes": ("knobs.floor_bytes", "Memory that is to stay available"),
+    "tidegate_workspace_bytes": ("workspace_bytes", "The block that prefill steps take their tensors from"),
+    "tidegate_chunk_tokens": ("knobs.chunk_tokens", "The largest chunk"),
     "tidegate_empty_cache_tokens": (
-        "The release threshold that the rank applied",
-        lambda s: s.knobs.empty_cache_tokens,
+        "knobs.empty_cache_tokens",
+        "The length from which each chunk is followed by a release",
     ),
-    "tidegate_prefill_steps_total": ("Prefill steps run", lambda s: s.prefill_steps),
-    "tidegate_prefill_tokens_total": ("Tokens in those steps", lambda s: s.prefill_tokens),
-    "tidegate_empty_cache_total": ("Releases of cached memory", lambda s: s.releases),
-    "tidegate_governor_faults_total": ("Errors in Tidegate's own code in the rank", lambda s: s.faults),
+    "tidegate_empty_cache_slack_bytes": ("knobs.empty_cache_slack_bytes", "The cache at which the rank releases"),
+    "tidegate_logits_budget_bytes": ("knobs.logits_budget_bytes", "The most that a tile of an indexer's logits takes"),
+    "tidegate_prefill_held": ("knobs.hold", "1 while prefills that do not fit wait for memory"),
+    "tidegate_prefill_steps_total": ("counts.prefill_steps", "Prefill steps run"),
+    "tidegate_prefill_tokens_total": ("counts.prefill_tokens", "Tokens in those steps"),
+    "tidegate_empty_cache_total": ("counts.releases", "Releases for a threshold or the floor"),
+    "tidegate_idle_releases_total": ("counts.idle_releases", "Releases of an idle rank"),
+    "tidegate_withheld_releases_total": ("counts.withheld_releases", "Releases that observe mode would have made"),
+    "tidegate_workspace_carves_total": ("counts.carves", "Times that the workspace was made or enlarged"),
+    "tidegate_transient_overruns_total": ("counts.overruns", "Prefill steps that took more than predicted"),
+    "tidegate_governor_faults_total": ("counts.faults", "Errors in Tidegate's own code in the rank"),
 }
 
 
@@ -50,9 +58,10 @@ class _DeploymentCollector(Collector):
                 result.add_metric((name, deployment.node_of(rank), str(rank)), value)
             return result
 
-        for metric, (description, read) in _SAMPLED.items():
-            yield family(metric, description, {rank: read(sample) for rank, (sample, _) in samples.items()})
-        yield family(_AGE, "Time since the rank last reported", {rank: age_s for rank, (_, age_s) in samples.items()})
+        for metric, (attribute, description) in _SAMPLED.items():
+            values = {rank: operator.attrgetter(attribute)(sample) for rank, (sample, _) in samples.items()}
+            yield family(metric, description, {rank: value for rank, value in values.items() if value is not None})
+        yield family(AGE, "Time since the rank last reported", {rank: age_s for rank, (_, age_s) in samples.items()})
         yield family("tidegate_kv_tokens", "The size of the rank's KV cache", dict(deployment.kv_tokens))
         ready = GaugeMetricFamily("tidegate_ready", "1 while the deployment serves", labels=["deployment"])
         ready.add_metric([name], deployment.state == "ready")
@@ -63,13 +72,3 @@ def make_registry(deployment: Deployment) -> CollectorRegistry:
     registry = CollectorRegistry()
     registry.register(_DeploymentCollector(deployment))
     return registry
-
-
-def read_memory(registry: CollectorRegistry) -> dict[int, RankMemory]:
-    """What the tuner goes by: the same figures that a scrape gets."""
-    series = {
-        metric.name: {int(sample.labels["rank"]): sample.value for sample in metric.samples}
-        for metric in registry.collect()
-        if metric.name in (_AVAILABLE, _AGE)
-    }
-    return {rank: RankMemory(int(value), series[_AGE][rank]) for rank, value in series[_AVAILABLE].items()}

@@ -10,6 +10,7 @@ from pathlib import Path
 from tidegate.controller.config import Adapter, Config, locate, state_folder
 from tidegate.controller.config_file import load_config
 from tidegate.controller.errors import Refusal
+from tidegate.controller.hand_tuning import HandTuning, take_over
 from tidegate.controller.layout import LayoutVerdict, judge_layout
 from tidegate.controller.models import Model, find_model
 from tidegate.workers.engines import ENGINES
@@ -28,6 +29,7 @@ class Blueprint:
     model: Model
     verdict: LayoutVerdict
     adapters: tuple[AdapterSource, ...]
+    hand_tuning: HandTuning
     problems: tuple[str, ...]
 
     @property
@@ -43,7 +45,7 @@ class Blueprint:
         """Two boots with the same one take the same memory in graph capture and warm-up."""
         keys = {"engine", "model", "parallel", "placement", "engine_args", "env"}
         config = self.config
-        sizes = (config.max_context_tokens, config.prefill.max_chunk_tokens, config.memory.probe)
+        sizes = (config.max_context_tokens, config.prefill.max_chunk_tokens, config.memory.probe, config.memory.mode)
         launch = (config.model_dump(include=keys), sizes, self.adapters, device, engine_version)
         return hashlib.sha256(repr(launch).encode()).hexdigest()[:16]
 
@@ -62,6 +64,11 @@ def examine(config_or_model: str) -> Blueprint:
             adapters.append(_read_adapter(adapter, folder))
         except ValueError as error:
             problems.append(f"adapters[{index}].file: {error}")
+    try:
+        hand_tuning = take_over(config)
+    except Refusal as refusal:
+        hand_tuning = HandTuning()
+        problems += refusal.problems
     # On a cluster the interpreter need only exist on the nodes, and each worker looks for itself.
     if config.python and config.python.startswith(".") and not shutil.which(locate(config.python, folder)):
         problems.append(f"python: {locate(config.python, folder)} is not an executable file")
@@ -71,15 +78,15 @@ def examine(config_or_model: str) -> Blueprint:
         raise Refusal(*problems, *refusal.problems) from None
     verdict = judge_layout(ENGINES[config.engine], model.shape, config.layout, config.device)
     problems += [*verdict.problems, *_context_problems(config, model)]
-    return Blueprint(config, folder, model, verdict, tuple(adapters), tuple(problems))
+    return Blueprint(config, folder, model, verdict, tuple(adapters), hand_tuning, tuple(problems))
 
 
 def _contradictions(config: Config) -> Iterator[str]:
-    engine = ENGINES[config.engine]
-    yield from (f"engine_args: {clash}" for clash in engine.clashes(config.engine_args))
+    engine, observe = ENGINES[config.engine], config.memory.mode == "observe"
+    yield from (f"engine_args: {clash}" for clash in engine.clashes(config.engine_args, observe))
     for name in sorted({name for env in (config.env, *(node.env for node in config.placement)) for name in env}):
-        if name in engine.reserved_env:
-            yield f"env: {name} clashes with Tidegate: {engine.reserved_env[name]}"
+        if name in engine.sizing_env and not observe:
+            yield f"env: {name} clashes with Tidegate: {engine.sizing_env[name]}"
     if config.placement and len(config.placement) != config.parallel.nodes:
         yield f"placement: it lists {len(config.placement)} nodes, and parallel.nodes is {config.parallel.nodes}"
     listeners = {"listen": config.listen, "admin.listen": config.admin.listen, "metrics.listen": config.metrics.listen}

@@ -1,14 +1,16 @@
 """The life of a deployment: listen, place, boot, watch, and take everything down again."""
 
 import contextlib
+import functools
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, start_http_server
 
-from tidegate.controller import cluster, metrics, models, placement
+from tidegate.controller import cluster, metrics, models, placement, sources
 from tidegate.controller.admin.server import admin_server
 from tidegate.controller.config import Placement
 from tidegate.controller.deployment import Deployment
@@ -99,6 +101,7 @@ class Server:
 
     def _specs(self, group: "Group", model: str, device: str, engine_env: dict[str, str]) -> list[LaunchSpec]:
         blueprint, config, port = self._blueprint, self._config, group.free_port()
+        env = {name: value for name, value in config.env.items() if name not in blueprint.hand_tuning.taken}
         return [
             LaunchSpec(
                 engine=config.engine,
@@ -112,10 +115,11 @@ class Server:
                 listen=config.listen,
                 python=blueprint.python,
                 engine_args=tuple(config.engine_args),
-                env=engine_env | config.env | node.env,
+                env=engine_env | env | node.env,
                 adapters=blueprint.adapters,
                 limit_bytes=config.memory.limit,
                 probe=config.memory.probe,
+                observe=config.memory.mode == "observe",
                 max_chunk_tokens=config.prefill.max_chunk_tokens,
                 context_tokens=config.max_context_tokens,
                 boot_timeout_s=config.boot_timeout_s,
@@ -135,8 +139,12 @@ class Server:
             group.raise_on_trouble(views)
 
     def _tune(self, steering: "Steering") -> None:
-        while not self._deployment.stop_requested.wait(TUNE_EVERY_S) and self._deployment.state == "ready":
-            steering.tick(metrics.read_memory(self._registry))
+        deployment, read = self._deployment, functools.partial(sources.from_registry, self._registry)
+        if url := self._config.metrics.prometheus_url:
+            warn = functools.partial(deployment.events.add, "warning")
+            read = functools.partial(sources.Prometheus(url, self._config.deployment_name, self._registry, warn).read)
+        while not deployment.stop_requested.wait(TUNE_EVERY_S) and deployment.state == "ready":
+            steering.tick(read(), time.monotonic())
 
     def _catch_signals(self) -> None:
         def count(*_: object) -> None:

@@ -2,35 +2,52 @@
 
 import dataclasses
 import threading
-import time
 from collections.abc import Iterable, Mapping
 
 from tidegate.adapters.messages import Knobs
 from tidegate.controller.deployment import Deployment
-from tidegate.controller.errors import EngineFailure, TidegateError
+from tidegate.controller.errors import EngineFailure, NotReady, TidegateError
 from tidegate.controller.group import Group
-from tidegate.controller.knobs import Range, repin
-from tidegate.controller.tuner import RankMemory, Scale, TunerState, tune
+from tidegate.controller.hand_tuning import HandTuning
+from tidegate.controller.knobs import PARSERS, Range, repin
+from tidegate.controller.pacing import Pace
+from tidegate.controller.tuner import FULL, Readings, TunerState, room_now, tune
 
 APPLY_TIMEOUT_S = 120  # knobs wait for the running step, and a long chunk on a CPU is slow
+VERSION_STEP = 2  # the version in between is the worker's, for ending a hold whose lease has run out
 
 
 class Steering:
-    def __init__(self, deployment: Deployment, group: Group, ranges: Mapping[str, Range], scale: Scale) -> None:
+    def __init__(
+        self,
+        deployment: Deployment,
+        group: Group,
+        ranges: Mapping[str, Range],
+        pace: Pace,
+        floor_bytes: int,
+        hand_tuning: HandTuning,
+    ) -> None:
         self._deployment = deployment
         self._group = group
-        self._scale = scale
+        self._pace = pace
+        self._floor_bytes = floor_bytes
+        self._observe = deployment.config.memory.mode == "observe"
         self._deciding = threading.Lock()
         self._tuner = TunerState()
+        self._room = FULL
         self._complained_of = 0
         self.ranges = ranges
-        self.pins: dict[str, int] = {}
-        self.knobs = Knobs(version=1, **self._wanted())
+        self.pins = repin({}, hand_tuning.pins, (), ranges) if hand_tuning.pins else {}
+        self.pin_variables = dict(hand_tuning.variables)
+        self.knobs = self._decided = self._wanted(VERSION_STEP)  # the two differ only in observe mode
 
     def pin(self, pin: Mapping[str, int], unpin: Iterable[str]) -> Knobs:
         """Returns once every rank has applied the result."""
+        if self._observe:
+            raise NotReady("memory.mode is observe, which changes nothing; knobs need `manage`")
         with self._deciding:
             before, self.pins = self.pins, repin(self.pins, pin, unpin, self.ranges)
+            self.pin_variables = {k: name for k, name in self.pin_variables.items() if k in self.pins and k not in pin}
             said = [f"pinned {name}={value}" for name, value in pin.items()]
             said += [f"unpinned {name}" for name in before if name not in self.pins]
             if said:
@@ -39,49 +56,78 @@ class Steering:
         self._deliver(knobs)
         return knobs
 
-    def tick(self, memory: Mapping[int, RankMemory]) -> None:
-        """One step of the tuner. Also sends again whatever some rank has not applied yet."""
+    def tick(self, readings: Readings, now: float) -> None:
+        """One step of the tuner. Also renews a hold, and sends again whatever some rank has not applied yet."""
         with self._deciding:
-            self._tuner, reason = tune(self._tuner, time.monotonic(), memory, self.knobs.floor_bytes, self._scale)
-            if reason and self._changes():
+            self._tuner, reason = tune(self._tuner, now, readings, self._pace.needs)
+            self._room, news = room_now(self._room, readings, self._pace.needs)
+            reason = reason or news
+            if reason and self._wanted(self._decided.version) != self._decided:
                 self._decide("tuner", reason)
+            if any(sample.knobs.version > self.knobs.version for sample, _ in self._deployment.samples().values()):
+                self.knobs = self._decided = self._wanted(self.knobs.version + VERSION_STEP)  # the lease ran out
             knobs = self.knobs
         try:
+            if knobs.hold:
+                self._group.renew_hold()
             self._deliver(knobs)
         except TidegateError as error:
             if self._complained_of != knobs.version and self._deployment.state == "ready":
                 self._complained_of = knobs.version
                 self._deployment.events.add("warning", str(error))
 
-    def _wanted(self) -> dict[str, int]:
-        return {
-            "floor_bytes": self._deployment.config.memory.floor,
-            **self._scale.knobs(self._tuner.level),
-            **self.pins,
-        }
+    def notes(self) -> list[str]:
+        notes = [f"{knob} is pinned by {name} in env" for knob, name in self.pin_variables.items()]
+        if self._observe:
+            return ["observe mode: nothing is changed, and the knobs are those that Tidegate would start with"]
+        return [*notes, _describe_hold(self.knobs)] if self.knobs.hold else notes
 
-    def _changes(self) -> list[str]:
-        now = dataclasses.asdict(self.knobs)
-        return [f"{name} {now[name]} -> {value}" for name, value in self._wanted().items() if value != now[name]]
+    def _wanted(self, version: int) -> Knobs:
+        eighths = self._tuner.eighths
+        values = {"floor_bytes": self._floor_bytes, **self._pace.knobs(eighths), **self.pins}
+        sizes = (self.pins.get("chunk_tokens"), values["logits_budget_bytes"])
+        limits, hold = self._pace.limits(eighths, *sizes)
+        if hold:  # knobs rise slowly, but no request waits for memory that is there
+            limits, hold = self._pace.limits(max(eighths, self._room), *sizes)
+        return Knobs(version, **values, limits=limits, hold=hold)
 
     def _decide(self, kind: str, reason: str) -> None:
-        if changes := self._changes():
-            self.knobs = Knobs(version=self.knobs.version + 1, **self._wanted())
-        self._deployment.events.add(kind, f"{', '.join(changes) or 'no change'}: {reason}")
+        before = self._decided
+        if self._wanted(before.version) != before:
+            self._decided = self._wanted(before.version + VERSION_STEP)
+        moves = ", ".join(_moves(before, self._decided)) or "no change"
+        if self._observe:
+            self._deployment.events.add("observe", f"would move {moves}: {reason}")
+        else:
+            self.knobs = self._decided
+            self._deployment.events.add(kind, f"{moves}: {reason}")
 
     def _deliver(self, knobs: Knobs) -> None:
         if not self._behind(knobs):
             return
         pending = "the change stands and is sent again"
         try:
-            self._group.deliver(knobs, APPLY_TIMEOUT_S)
-            self._deployment.record(self._group.observe(APPLY_TIMEOUT_S, knobs.version))
+            self._deployment.record(self._group.deliver(knobs, APPLY_TIMEOUT_S))
         except EngineFailure as error:
             raise EngineFailure(f"{error}; {pending}") from None
         if behind := self._behind(knobs):
             raise EngineFailure(f"rank {', '.join(map(str, behind))} has not applied the knobs; {pending}")
 
     def _behind(self, knobs: Knobs) -> list[int]:
-        return [
-            rank for rank, (sample, _) in self._deployment.samples().items() if sample.knobs.version < knobs.version
-        ]
+        samples = self._deployment.samples()
+        return [rank for rank, (sample, _) in samples.items() if sample.knobs.version < knobs.version]
+
+
+def _describe_hold(knobs: Knobs) -> str:
+    longest = f"prompts of more than {knobs.limits[-1].prefix_tokens:,} tokens" if knobs.limits else "all prefills"
+    return f"holding {longest} until memory is back or floor_bytes is lowered"
+
+
+def _moves(before: Knobs, after: Knobs) -> list[str]:
+    old, new = dataclasses.asdict(before), dataclasses.asdict(after)
+    moves = [f"{name} {old[name]} -> {new[name]}" for name in PARSERS if old[name] != new[name]]
+    if after.hold and (not before.hold or after.limits != before.limits):
+        return [*moves, _describe_hold(after)]
+    if before.hold and not after.hold:
+        return [*moves, "prefills go on"]
+    return moves or (["the chunk sizes for long prefixes"] if after.limits != before.limits else [])

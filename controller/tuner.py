@@ -1,78 +1,103 @@
-"""Move the chunk size and the release threshold by the worst rank's memory: down fast, up slowly. Pure."""
+"""Decide how much of their budgeted room the prefill steps may use, by the worst rank: down fast, up slowly. Pure."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from tidegate.controller.knobs import DEFAULT_EMPTY_CACHE_TOKENS, Range
-from tidegate.controller.units import MIB, show_bytes
+from tidegate.controller.units import show_bytes
 
-STALE_S = 5
-TIGHTEN_EVERY_S = 2  # long enough for the last move to show in the samples
-CALM_S = 8
-MAX_CALM_MARGIN_BYTES = 256 * MIB
-SMALLEST_TOKENS = 256  # below this, prefill slows down much and saves little
-MIN_LEVELS = 3
+FULL = 8  # the room is counted in eighths
+CALM_S = 5
+MAX_CALM_S = 160
+RELAPSE_S = 30  # pressure that is back this soon after a rise doubles the wait for the next one
 
 
 @dataclass(frozen=True)
 class RankMemory:
+    headroom_bytes: int  # what a step could take above the floor, with the rank's cache given back
     available_bytes: int
     age_s: float
 
 
 @dataclass(frozen=True)
-class Scale:
-    """Level 0 is full speed. Each further level halves both knobs."""
+class Need:
+    """One rank's room at full speed, and how far clear of it the rank must stay before a rise."""
 
-    chunks: Range
-    smallest_chunk_tokens: int
-    ranks: int
-    idle_available_bytes: int  # of the tightest rank, right after boot
+    room_bytes: int
+    margin_bytes: int = 0
+    small_bytes: int = 0  # the part of any room that is for the allocator's pool of small blocks
+
+    def eighths_in(self, headroom_bytes: int) -> int:
+        return max(0, min(FULL, FULL * headroom_bytes // max(1, self.room_bytes)))
+
+
+@dataclass(frozen=True)
+class Readings:
+    ranks: Mapping[int, RankMemory]
+    source: str = ""
+    stale_s: float = 5
+    may_rise: bool = True
 
     @property
-    def top_level(self) -> int:
-        return max(MIN_LEVELS, math.ceil(math.log2(self.chunks.high / self.smallest_chunk_tokens)))
-
-    def knobs(self, level: int) -> dict[str, int]:
-        step = self.chunks.step
-        smallest = min(self.chunks.high, math.ceil(self.smallest_chunk_tokens / step) * step)
-        return {
-            "chunk_tokens": max(smallest, (self.chunks.high >> level) // step * step),
-            "empty_cache_tokens": max(SMALLEST_TOKENS, DEFAULT_EMPTY_CACHE_TOKENS >> level),
-        }
+    def fresh(self) -> dict[int, RankMemory]:
+        return {rank: memory for rank, memory in self.ranks.items() if memory.age_s <= self.stale_s}
 
 
 @dataclass(frozen=True)
 class TunerState:
-    level: int = 0
-    tightened_at: float = -math.inf
+    eighths: int = FULL
     calm_since: float | None = None
+    calm_eighths: int = FULL  # the least that there has been room for since then
+    calm_s: float = CALM_S
+    rose_at: float = -math.inf
 
 
-def tune(
-    state: TunerState, now: float, memory: Mapping[int, RankMemory], floor_bytes: int, scale: Scale
-) -> tuple[TunerState, str | None]:
-    """Returns the next state, with a reason if the level moved."""
-    fresh = {rank: sample.available_bytes for rank, sample in memory.items() if sample.age_s <= STALE_S}
-    restless = replace(state, calm_since=None)
+def tune(state: TunerState, now: float, readings: Readings, needs: Mapping[int, Need]) -> tuple[TunerState, str | None]:
+    """Returns the next state, with a reason if the room moved."""
+    fresh = {rank: memory for rank, memory in readings.fresh.items() if rank in needs}
+    restless = replace(state, calm_since=None, calm_eighths=FULL)
     if not fresh:
         return restless, None
-    worst = min(fresh, key=fresh.__getitem__)
-    found = f"rank {worst} has {show_bytes(fresh[worst])} available"
+    worst = min(fresh, key=lambda rank: fresh[rank].headroom_bytes / max(1, needs[rank].room_bytes))
+    found = _describe(worst, fresh[worst], needs[worst]) + (f" (from {readings.source})" if readings.source else "")
 
-    if fresh[worst] < floor_bytes:
-        if state.level == scale.top_level or now - state.tightened_at < TIGHTEN_EVERY_S:
-            return restless, None
-        return TunerState(state.level + 1, now), f"{found}, under the floor of {show_bytes(floor_bytes)}"
+    if (possible := needs[worst].eighths_in(fresh[worst].headroom_bytes)) < state.eighths:
+        relapse = now - state.rose_at < RELAPSE_S
+        quiet = now - state.rose_at > 2 * MAX_CALM_S
+        calm_s = min(MAX_CALM_S, 2 * state.calm_s) if relapse else CALM_S if quiet else state.calm_s
+        return replace(restless, eighths=possible, calm_s=calm_s, rose_at=now - RELAPSE_S), found
 
-    # Memory that hovers at the floor must not flip the knobs; but an idle rank must always be able to clear the margin.
-    margin = min(MAX_CALM_MARGIN_BYTES, max(0, scale.idle_available_bytes - floor_bytes) // 4)
-    if len(fresh) < scale.ranks or fresh[worst] < floor_bytes + margin:
+    clear = min(needs[rank].eighths_in(m.headroom_bytes - needs[rank].margin_bytes) for rank, m in fresh.items())
+    if not readings.may_rise or len(fresh) < len(needs) or clear <= state.eighths:
         return restless, None
+    state = replace(state, calm_eighths=min(state.calm_eighths, clear))
     if state.calm_since is None:
         return replace(state, calm_since=now), None
-    if state.level == 0 or now - state.calm_since < CALM_S:
+    if now - max(memory.age_s for memory in fresh.values()) - state.calm_since < state.calm_s:
         return state, None
-    reason = f"every rank has stayed clear of the floor of {show_bytes(floor_bytes)} for {CALM_S} s; {found}"
-    return replace(state, level=state.level - 1, calm_since=now), reason
+    eighths = min(state.calm_eighths, max(2, 2 * state.eighths))
+    reason = f"every rank has stayed clear of the floor for {state.calm_s:g} s; {found}"
+    return replace(restless, eighths=eighths, rose_at=now), reason
+
+
+def room_now(eighths: int, readings: Readings, needs: Mapping[int, Need]) -> tuple[int, str | None]:
+    """As `tune`, with no waiting. A hold goes by this."""
+    fresh = {rank: memory.headroom_bytes for rank, memory in readings.fresh.items() if rank in needs}
+    possible = min((needs[rank].eighths_in(headroom) for rank, headroom in fresh.items()), default=eighths)
+    if possible < eighths:
+        worst = min(fresh, key=lambda rank: needs[rank].eighths_in(fresh[rank]))
+        return possible, _describe(worst, readings.ranks[worst], needs[worst])
+    if len(fresh) == len(needs):
+        clear = min(need.eighths_in(fresh[rank] - need.margin_bytes) for rank, need in needs.items())
+        if clear > eighths:
+            return clear, "every rank has more room again"
+    return eighths, None
+
+
+def _describe(rank: int, memory: RankMemory, need: Need) -> str:
+    has = f"rank {rank} has {show_bytes(memory.available_bytes)} available"
+    if memory.headroom_bytes < 0:
+        return f"{has}, {show_bytes(-memory.headroom_bytes)} under the floor even with its own cache given back"
+    return (
+        f"{has}; a step has {show_bytes(memory.headroom_bytes)} above the floor and wants {show_bytes(need.room_bytes)}"
+    )

@@ -61,6 +61,7 @@ class LaunchSpec:
     adapters: tuple[AdapterSource, ...]
     limit_bytes: int | None
     probe: bool
+    observe: bool
     max_chunk_tokens: int
     context_tokens: int | None
     boot_timeout_s: float

@@ -12,6 +12,7 @@ from tidegate.adapters.settings import Settings
 from tidegate.workers import environments, network, staging
 from tidegate.workers.engines import ENGINES
 from tidegate.workers.hub import Hub
+from tidegate.workers.lease import HoldLease
 from tidegate.workers.process import EngineProcess
 from tidegate.workers.spec import LaunchError, LaunchSpec, WorkerView
 
@@ -50,7 +51,11 @@ class Worker:
     def deliver(self, knobs: Knobs, timeout_s: float) -> None:
         """Only for the first worker: the engine carries the knobs to all ranks."""
         launch = self._current()
-        launch.engine.deliver(launch.spec, launch.env, knobs, timeout_s)
+        launch.lease.note(knobs)
+        launch.deliver(knobs, timeout_s)
+
+    def renew_hold(self) -> None:
+        self._current().lease.renew()
 
     def logs(self, lines: int, rank: int | None = None) -> list[str]:
         """With `rank`, leaves out the lines that the engine has marked as another rank's."""
@@ -80,6 +85,7 @@ class _Launch:
         self.engine = ENGINES[spec.engine]
         self._serving = self._draining = self._ended = False
         self._asked_at = 0.0
+        self.lease = HoldLease(self.deliver)
         self.env = _engine_env(spec)
         python = environments.find_python(self.engine, spec.device, spec.python, self.env)
         if spec.node_rank == 0:
@@ -95,7 +101,14 @@ class _Launch:
         try:
             adapters = staging.stage(site, spec.adapters)
             settings = Settings(
-                spec.engine, spec.device, str(socket_path), adapters, spec.limit_bytes, spec.boot_timeout_s, spec.probe
+                spec.engine,
+                spec.device,
+                str(socket_path),
+                adapters,
+                spec.limit_bytes,
+                spec.boot_timeout_s,
+                spec.probe,
+                spec.observe,
             )
             self.env = self.engine.default_env(spec, self._folder) | self.env | settings.as_env()
             self.env["PYTHONPATH"] = _prepend(site, self.env.get("PYTHONPATH"))
@@ -107,6 +120,9 @@ class _Launch:
         except OSError as error:
             self._clear()
             raise LaunchError(f"cannot start the engine: {error}") from error
+
+    def deliver(self, knobs: Knobs, timeout_s: float = 60) -> None:
+        self.engine.deliver(self.spec, self.env, knobs, timeout_s)
 
     def serving(self) -> bool:
         if self.spec.node_rank == 0 and not self._serving and time.monotonic() > self._asked_at + 1:
@@ -124,6 +140,7 @@ class _Launch:
     def end(self) -> None:
         if not self._ended:
             self._ended = True
+            self.lease.cancel()
             self.process.kill()
             self._clear()
 

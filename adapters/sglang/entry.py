@@ -4,27 +4,34 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from tidegate.adapters.hooks import Hooks
 from tidegate.adapters.rank import Rank
-from tidegate.adapters.sglang import steps, targets, without_kernels
+from tidegate.adapters.sglang import targets, without_kernels
 from tidegate.adapters.sglang.kv import KvSizing
+from tidegate.adapters.sglang.logits import LogitsBudget
+from tidegate.adapters.sglang.steps import Steps
 from tidegate.adapters.stack import Stack
 
 
 def arm(stack: Stack) -> None:
     if stack.settings.device == "cpu":
         without_kernels.install()
-    stack.watch({targets.SCHEDULER_INIT: functools.partial(_boot, stack), targets.LAUNCH: _advertise_context})
+    logits = LogitsBudget()
+    entries: Hooks = {targets.SCHEDULER_INIT: functools.partial(_boot, stack, logits)}
+    stack.watch(entries if stack.settings.observe else {**entries, targets.LAUNCH: _advertise_context}, logits.hooks())
 
 
-def _boot(stack: Stack, init: Callable[..., None], scheduler: Any, *args: Any, **kwargs: Any) -> None:
-    rank = Rank(stack, targets.PARALLEL.load()().tp_rank)
+def _boot(
+    stack: Stack, logits: LogitsBudget, init: Callable[..., None], scheduler: Any, *args: Any, **kwargs: Any
+) -> None:
+    rank = Rank(stack, targets.PARALLEL.load()().tp_rank, logits.set)
 
     def serve(event_loop: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         with rank.reporting_errors():
             event_loop(*args, **kwargs)
 
     with rank.reporting_errors():
-        rank.hello(targets.NEEDS, {targets.EVENT_LOOP: serve, **KvSizing(rank).hooks(), **steps.hooks(rank)})
+        rank.hello(targets.NEEDS, {targets.EVENT_LOOP: serve, **KvSizing(rank).hooks(), **Steps(rank).hooks()})
         init(scheduler, *args, **kwargs)
         if scheduler.chunked_prefill_size is None:
             raise RuntimeError("SGLang has switched chunked prefill off for this model, and Tidegate needs it")

@@ -56,7 +56,8 @@ class KvSizing:
         )
         figures = self._engine_figures(scheduler)
         offer = Offer(rank.measure(), weights_bytes(runner.model), cost, shape.context_tokens, probed, figures)
-        self._pool = shape.pool(rank.offer(offer).kv_tokens)
+        if (kv_tokens := rank.offer(offer).kv_tokens) is not None:
+            self._pool = shape.pool(kv_tokens)
         init_pools(scheduler)
 
     def _probe(self, scheduler: Any, shape: "_PoolShape") -> tuple[Probed, int]:

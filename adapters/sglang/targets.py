@@ -49,6 +49,17 @@ IS_PREFILL = Target(
     "sglang.srt.model_executor.forward_batch_info", "ForwardMode.is_extend_without_speculative", ("self",)
 )
 
+_ADMISSION = "sglang.srt.managers.scheduler_components.prefill_admission"
+CONTINUE_REQUEST = Target(_ADMISSION, "PrefillAdder.add_chunked_req", ("self", "req"))
+ADD_REQUEST = Target(_ADMISSION, "PrefillAdder.add_one_req", ("self", "req"))
+NOT_NOW = Target(_ADMISSION, "AddReqResult.OTHER")
+
+_ATTENTION = "sglang.srt.layers.attention"
+V41_LOGITS = Target(f"{_ATTENTION}.dsv4.v41_indexer.scoring", "_prefill_score_budget_bytes", ("default",))
+V41_DEFAULT_BYTES = 2 << 30
+DSA_LOGITS = Target(f"{_ATTENTION}.dsa.dsa_indexer", "Indexer._get_mqa_logits_budget_bytes", ("self",))
+SHARED_LOGITS = Target(f"{_ATTENTION}.mqa_logits_utils", "mqa_logits_budget_bytes")
+
 NEEDS = (
     Need("boot", (SCHEDULER_INIT, EVENT_LOOP, PARALLEL)),
     Need("boot", (LAUNCH,), in_rank=False),
@@ -68,6 +79,8 @@ NEEDS = (
         ),
     ),
     Need("knobs", (SET_STATE, SET_STATE_OUTPUT)),
+    Need("chunks", (CONTINUE_REQUEST, ADD_REQUEST, NOT_NOW)),
     Need("release", (FORWARD, IS_PREFILL)),
+    Need("logits", (V41_LOGITS, DSA_LOGITS, SHARED_LOGITS), optional=True),
 )
 NATIVE: dict[str, Target] = {}

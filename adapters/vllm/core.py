@@ -11,15 +11,19 @@ from tidegate.adapters.hooks import Hooks
 from tidegate.adapters.messages import Go, Knobs, Proceed, decode, encode
 from tidegate.adapters.settings import Settings
 from tidegate.adapters.vllm import targets
+from tidegate.adapters.vllm.scheduling import Scheduling
 from tidegate.adapters.wire import restore
 
 _KNOBS = object()  # our kind of entry in the scheduler's input queue
 
 
 class Core:
+    _first_knobs: Knobs
+    _scheduling: Scheduling
+
     def __init__(self, settings: Settings) -> None:
         self._socket_path = settings.knob_socket_path
-        self._first_chunk_tokens = self._ceiling_tokens = 0
+        self._observe = settings.observe
 
     def hooks(self) -> Hooks:
         return {
@@ -32,15 +36,16 @@ class Core:
         """The last moment to lower the context: the scheduler and the API server read it once, right after."""
         kv_cache_config = init_caches(core, vllm_config)
         go = restore(Go, core.collective_rpc("tidegate_confirm")[0])
-        self._first_chunk_tokens = go.knobs.chunk_tokens
+        self._first_knobs = go.knobs
         if go.context_tokens < vllm_config.model_config.max_model_len:
             vllm_config.model_config.max_model_len = go.context_tokens
             core.collective_rpc("update_max_model_len", args=(go.context_tokens,))
         return kv_cache_config
 
     def _run(self, busy_loop: Callable[..., None], core: Any) -> None:
-        self._ceiling_tokens = core.scheduler.max_num_scheduled_tokens  # less than the launch value with speculation
-        self._set_chunk(core, self._first_chunk_tokens)
+        self._scheduling = Scheduling(core.scheduler, self._first_knobs)
+        if not self._observe:
+            core.scheduler.schedule = self._scheduling.schedule
         listener = socket.create_server(self._socket_path, family=socket.AF_UNIX)
         threading.Thread(target=_listen, args=(listener, core), name="tidegate-knobs", daemon=True).start()
         busy_loop(core)
@@ -49,11 +54,10 @@ class Core:
         if request_type is not _KNOBS:
             handle(core, request_type, request)
             return
-        # The call queues up with the steps, so every rank takes it between the same two.
-        self._set_chunk(core, core.collective_rpc("tidegate_apply", args=(dataclasses.asdict(request),))[0])
-
-    def _set_chunk(self, core: Any, chunk_tokens: int) -> None:
-        core.scheduler.max_num_scheduled_tokens = min(chunk_tokens, self._ceiling_tokens)
+        if request.version > self._scheduling.knobs.version:
+            self._scheduling.knobs = request
+            # The call queues up with the steps, so every rank takes it between the same two.
+            core.collective_rpc("tidegate_apply", args=(dataclasses.asdict(request),))
 
 
 def _listen(listener: socket.socket, core: Any) -> None:

@@ -8,9 +8,11 @@ from typing import Any
 from tidegate.adapters.messages import Knobs
 from tidegate.adapters.rank import Rank
 from tidegate.adapters.stack import Stack
-from tidegate.adapters.vllm import steps, targets
+from tidegate.adapters.vllm import logits, targets
 from tidegate.adapters.vllm.core import Core
 from tidegate.adapters.vllm.kv import KvSizing
+from tidegate.adapters.vllm.steps import Steps
+from tidegate.adapters.wire import restore
 
 
 def arm(stack: Stack) -> None:
@@ -19,7 +21,7 @@ def arm(stack: Stack) -> None:
 
 def _boot(stack: Stack, init_device: Callable[..., None], wrapper: Any) -> None:
     worker = wrapper.worker
-    rank = Rank(stack, worker.rank)
+    rank = Rank(stack, worker.rank, logits.set_budget)
     sizing = KvSizing(rank, worker)
 
     def load(load_model: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -34,10 +36,10 @@ def _boot(stack: Stack, init_device: Callable[..., None], wrapper: Any) -> None:
                 rank.confirm(sizing.allocated_tokens(), worker.model_config.max_model_len, ceiling, 1)
             )
 
-    def apply(knobs: dict[str, int]) -> int:
-        return rank.apply(Knobs(**knobs)).chunk_tokens
+    def apply(knobs: dict[str, Any]) -> None:
+        rank.apply(restore(Knobs, knobs))
 
     worker.tidegate_confirm, worker.tidegate_apply = confirm, apply  # the scheduler's process calls these by name
     with rank.reporting_errors():
-        rank.hello(targets.NEEDS, {targets.LOAD_MODEL: load, **sizing.hooks(), **steps.hooks(rank)})
+        rank.hello(targets.NEEDS, {targets.LOAD_MODEL: load, **sizing.hooks(), **Steps(rank).hooks()})
         init_device(wrapper)

@@ -27,8 +27,9 @@ class KvSizing:
         self._frontend_bytes = 0
 
     def hooks(self) -> Hooks:
+        start_up: Hooks = {} if self._rank.settings.observe else {targets.REQUEST_MEMORY: _request_what_is_free}
         return {
-            targets.REQUEST_MEMORY: _request_what_is_free,
+            **start_up,
             targets.GPU_AVAILABLE_MEMORY: self._size,
             targets.CPU_AVAILABLE_MEMORY: self._size,
             targets.WARM_UP: self._size_after_warm_up,
@@ -46,7 +47,8 @@ class KvSizing:
         rank = self._rank
         with rank.reporting_errors():
             allowance = rank.loaded()
-            figures = self._engine_figures(profile(worker))
+            its_kv_bytes = profile(worker)
+            figures = self._engine_figures(its_kv_bytes)
             plan = self._plan = BlockPlan(worker)
             probed, workspace_bytes = self._probe(allowance.cache_bytes) if rank.settings.probe else (None, 0)
             self._offer = Offer(
@@ -59,6 +61,8 @@ class KvSizing:
                 provisional=self._extensible,
             )
             agreement = rank.offer(self._offer)
+            if agreement.kv_tokens is None:
+                return its_kv_bytes
             if self._extensible:  # it plans its margin and its cap on the allocator from this figure
                 worker.peak_activation_memory = max(worker.peak_activation_memory, agreement.transient_bytes)
             return plan.blocks_for(agreement.kv_tokens) * plan.block_bytes
@@ -99,7 +103,8 @@ class KvSizing:
             offer = dataclasses.replace(
                 first, reading=reading, kv=cost, engine=figures, provisional=False, warmed_up=True
             )
-            return result._replace(num_kv_blocks=plan.blocks_for(self._rank.offer(offer).kv_tokens))
+            kv_tokens = self._rank.offer(offer).kv_tokens
+            return result if kv_tokens is None else result._replace(num_kv_blocks=plan.blocks_for(kv_tokens))
 
     def _count_mapped_bytes(self) -> int:
         if self._extensible:

@@ -1,4 +1,4 @@
-"""The release after a prefill step."""
+"""The governor around vLLM's steps."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,45 +6,65 @@ from typing import Any
 from tidegate.adapters.hooks import Hooks
 from tidegate.adapters.rank import Rank
 from tidegate.adapters.vllm import targets
+from tidegate.adapters.workspace import Span
 
 
-def hooks(rank: Rank) -> Hooks:
-    unsampled: list[Any] = []  # a step keeps its hidden states until its tokens are sampled
+class Steps:
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+        self._prompt_tokens: dict[str, int] = {}  # of the requests that have not finished
+        self._unsampled = False  # a step keeps its hidden states until its tokens are sampled
 
-    def execute(original: Callable[..., Any], worker: Any, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+    def hooks(self) -> Hooks:
+        return {targets.EXECUTE: self._execute, targets.SAMPLE: self._sample}
+
+    def _execute(
+        self, original: Callable[..., Any], worker: Any, scheduler_output: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if (governor := self._rank.governor) is None:  # the probe and the warm-up run steps too
+            return original(worker, scheduler_output, *args, **kwargs)
+        step = scheduler_output
+        for name in step.finished_req_ids:
+            self._prompt_tokens.pop(name, None)
+        if step.total_num_scheduled_tokens:  # while prefills are held, it sends empty steps
+            governor.active = True
+            if _has_prefill(step):
+                self._unsampled = True
+                governor.before_prefill(lambda: self._spans(step))
         try:
-            output = original(worker, scheduler_output, *args, **kwargs)
+            output = original(worker, step, *args, **kwargs)
         except Exception:
-            with rank.reporting_errors():  # on all ranks but one vLLM only logs it, and the others hang
+            with self._rank.reporting_errors():  # on all ranks but one vLLM only logs it, and the others hang
                 raise
-        if _has_prefill(scheduler_output):
-            unsampled[:] = [scheduler_output]
-            if output is not None:
-                finish()
+        if output is not None:
+            self._finish()
         return output
 
-    def sample(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _sample(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         output = original(*args, **kwargs)
-        if unsampled:
-            finish()
+        self._finish()
         return output
 
-    def finish() -> None:
-        step = unsampled.pop()
-        rank.after_prefill(lambda: _spans(step))
+    def _finish(self) -> None:
+        if self._unsampled and self._rank.governor is not None:
+            self._unsampled = False
+            self._rank.governor.after_prefill()
 
-    return {targets.EXECUTE: execute, targets.SAMPLE: sample}
+    def _spans(self, step: Any) -> list[Span]:
+        running, drafts = step.scheduled_cached_reqs, step.scheduled_spec_decode_tokens
+        computed = dict(zip(running.req_ids, running.num_computed_tokens, strict=True))
+        for request in step.scheduled_new_reqs:
+            computed[request.req_id] = request.num_computed_tokens
+            self._prompt_tokens[request.req_id] = len(request.prompt_token_ids or ())
+        spans = []
+        for name, tokens in step.num_scheduled_tokens.items():
+            new, prompt = tokens - len(drafts.get(name, ())), self._prompt_tokens.get(name, 0)
+            decoding = new == 1 and computed[name] >= prompt
+            spans.append(Span(0, 1, 0) if decoding else Span(computed[name], new, max(prompt, computed[name] + new)))
+        return spans
 
 
 def _has_prefill(step: Any) -> bool:
     """A last chunk of one token passes for decoding."""
     drafts = sum(map(len, step.scheduled_spec_decode_tokens.values()))
     return bool(step.scheduled_new_reqs or step.total_num_scheduled_tokens > len(step.num_scheduled_tokens) + drafts)
-
-
-def _spans(step: Any) -> list[tuple[int, int]]:
-    running = step.scheduled_cached_reqs
-    computed = {request.req_id: request.num_computed_tokens for request in step.scheduled_new_reqs}
-    computed |= dict(zip(running.req_ids, running.num_computed_tokens, strict=True))
-    drafts = step.scheduled_spec_decode_tokens
-    return [(computed[name], tokens - len(drafts.get(name, ()))) for name, tokens in step.num_scheduled_tokens.items()]

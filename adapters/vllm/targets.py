@@ -47,6 +47,9 @@ TEAR_DOWN = Target("vllm.v1.worker.gpu.cudagraph_utils", "_teardown_profiling_st
 EXECUTE = Target(_GPU_WORKER, "Worker.execute_model", ("self", "scheduler_output"))
 SAMPLE = Target(_GPU_WORKER, "Worker.sample_tokens", ("self",))
 
+SCHEDULE = Target("vllm.v1.core.sched.scheduler", "Scheduler.schedule", ("self",))
+INDEXER = Target("vllm.v1.attention.backends.mla.indexer", "DeepseekV32IndexerMetadataBuilder.build")
+
 NEEDS = (
     Need("boot", (INIT_DEVICE, LOAD_MODEL, SET_CONTEXT)),
     Need("boot", (INIT_CACHES, COLLECTIVE_RPC), in_rank=False),
@@ -60,6 +63,8 @@ NEEDS = (
     Need("probe", (BLOCK_COUNTER, TEAR_DOWN), device="cuda"),
     Need("knobs", (CALL_BY_NAME,)),
     Need("knobs", (BUSY_LOOP, HANDLE_REQUEST), in_rank=False),
+    Need("chunks", (SCHEDULE,)),
     Need("release", (EXECUTE, SAMPLE)),
+    Need("logits", (INDEXER,), optional=True),
 )
 NATIVE = {"extensible KV": EXTEND_KV}

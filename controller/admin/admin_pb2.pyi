@@ -48,27 +48,39 @@ class Knobs(google.protobuf.message.Message):
     CHUNK_TOKENS_FIELD_NUMBER: builtins.int
     EMPTY_CACHE_TOKENS_FIELD_NUMBER: builtins.int
     FLOOR_BYTES_FIELD_NUMBER: builtins.int
+    EMPTY_CACHE_SLACK_BYTES_FIELD_NUMBER: builtins.int
+    LOGITS_BUDGET_BYTES_FIELD_NUMBER: builtins.int
     chunk_tokens: builtins.int
     """The most tokens in one prefill step."""
     empty_cache_tokens: builtins.int
     """Release cached memory after every chunk of a sequence at least this long. 0 is off."""
     floor_bytes: builtins.int
-    """The memory that the tuner tries to keep available."""
+    """The memory that is to stay available."""
+    empty_cache_slack_bytes: builtins.int
+    """Release when a rank's cache, less its workspace, passes this. 0 is off."""
+    logits_budget_bytes: builtins.int
+    """The most that one tile of a sparse-attention indexer's logits takes."""
     def __init__(
         self,
         *,
         chunk_tokens: builtins.int | None = ...,
         empty_cache_tokens: builtins.int | None = ...,
         floor_bytes: builtins.int | None = ...,
+        empty_cache_slack_bytes: builtins.int | None = ...,
+        logits_budget_bytes: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_chunk_tokens", b"_chunk_tokens", "_empty_cache_tokens", b"_empty_cache_tokens", "_floor_bytes", b"_floor_bytes", "chunk_tokens", b"chunk_tokens", "empty_cache_tokens", b"empty_cache_tokens", "floor_bytes", b"floor_bytes"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_chunk_tokens", b"_chunk_tokens", "_empty_cache_tokens", b"_empty_cache_tokens", "_floor_bytes", b"_floor_bytes", "chunk_tokens", b"chunk_tokens", "empty_cache_tokens", b"empty_cache_tokens", "floor_bytes", b"floor_bytes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_chunk_tokens", b"_chunk_tokens", "_empty_cache_slack_bytes", b"_empty_cache_slack_bytes", "_empty_cache_tokens", b"_empty_cache_tokens", "_floor_bytes", b"_floor_bytes", "_logits_budget_bytes", b"_logits_budget_bytes", "chunk_tokens", b"chunk_tokens", "empty_cache_slack_bytes", b"empty_cache_slack_bytes", "empty_cache_tokens", b"empty_cache_tokens", "floor_bytes", b"floor_bytes", "logits_budget_bytes", b"logits_budget_bytes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_chunk_tokens", b"_chunk_tokens", "_empty_cache_slack_bytes", b"_empty_cache_slack_bytes", "_empty_cache_tokens", b"_empty_cache_tokens", "_floor_bytes", b"_floor_bytes", "_logits_budget_bytes", b"_logits_budget_bytes", "chunk_tokens", b"chunk_tokens", "empty_cache_slack_bytes", b"empty_cache_slack_bytes", "empty_cache_tokens", b"empty_cache_tokens", "floor_bytes", b"floor_bytes", "logits_budget_bytes", b"logits_budget_bytes"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_chunk_tokens", b"_chunk_tokens"]) -> typing.Literal["chunk_tokens"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_empty_cache_slack_bytes", b"_empty_cache_slack_bytes"]) -> typing.Literal["empty_cache_slack_bytes"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_empty_cache_tokens", b"_empty_cache_tokens"]) -> typing.Literal["empty_cache_tokens"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_floor_bytes", b"_floor_bytes"]) -> typing.Literal["floor_bytes"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_logits_budget_bytes", b"_logits_budget_bytes"]) -> typing.Literal["logits_budget_bytes"] | None: ...
 
 Global___Knobs: typing_extensions.TypeAlias = Knobs
 
@@ -98,6 +110,10 @@ class Status(google.protobuf.message.Message):
     KNOBS_FIELD_NUMBER: builtins.int
     PINNED_FIELD_NUMBER: builtins.int
     RANKS_FIELD_NUMBER: builtins.int
+    MODE_FIELD_NUMBER: builtins.int
+    HELD_FIELD_NUMBER: builtins.int
+    CHUNK_LIMITS_FIELD_NUMBER: builtins.int
+    NOTES_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: Global___State.ValueType
     detail: builtins.str
@@ -110,6 +126,10 @@ class Status(google.protobuf.message.Message):
     """The OpenAI routes are under /v1 here."""
     kv_tokens: builtins.int
     context_tokens: builtins.int
+    mode: builtins.str
+    """manage or observe."""
+    held: builtins.bool
+    """Prefills that no limit reaches are waiting for memory."""
     @property
     def knobs(self) -> Global___Knobs:
         """What the controller asks for. Each rank lists what it applied."""
@@ -118,6 +138,14 @@ class Status(google.protobuf.message.Message):
     def pinned(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Rank]: ...
+    @property
+    def chunk_limits(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___ChunkLimit]:
+        """From the largest chunk down."""
+
+    @property
+    def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Where pins came from, and what is held. For people."""
+
     def __init__(
         self,
         *,
@@ -133,11 +161,34 @@ class Status(google.protobuf.message.Message):
         knobs: Global___Knobs | None = ...,
         pinned: collections.abc.Iterable[builtins.str] | None = ...,
         ranks: collections.abc.Iterable[Global___Rank] | None = ...,
+        mode: builtins.str = ...,
+        held: builtins.bool = ...,
+        chunk_limits: collections.abc.Iterable[Global___ChunkLimit] | None = ...,
+        notes: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["knobs", b"knobs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["context_tokens", b"context_tokens", "detail", b"detail", "endpoint", b"endpoint", "engine", b"engine", "generation", b"generation", "knobs", b"knobs", "kv_tokens", b"kv_tokens", "model", b"model", "name", b"name", "pinned", b"pinned", "ranks", b"ranks", "state", b"state"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chunk_limits", b"chunk_limits", "context_tokens", b"context_tokens", "detail", b"detail", "endpoint", b"endpoint", "engine", b"engine", "generation", b"generation", "held", b"held", "knobs", b"knobs", "kv_tokens", b"kv_tokens", "mode", b"mode", "model", b"model", "name", b"name", "notes", b"notes", "pinned", b"pinned", "ranks", b"ranks", "state", b"state"]) -> None: ...
 
 Global___Status: typing_extensions.TypeAlias = Status
+
+@typing.final
+class ChunkLimit(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CHUNK_TOKENS_FIELD_NUMBER: builtins.int
+    PREFIX_TOKENS_FIELD_NUMBER: builtins.int
+    chunk_tokens: builtins.int
+    prefix_tokens: builtins.int
+    """The longest prefix on which such a chunk runs, summed over the step's requests."""
+    def __init__(
+        self,
+        *,
+        chunk_tokens: builtins.int = ...,
+        prefix_tokens: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chunk_tokens", b"chunk_tokens", "prefix_tokens", b"prefix_tokens"]) -> None: ...
+
+Global___ChunkLimit: typing_extensions.TypeAlias = ChunkLimit
 
 @typing.final
 class Rank(google.protobuf.message.Message):
@@ -201,12 +252,20 @@ class Memory(google.protobuf.message.Message):
     ALLOCATED_BYTES_FIELD_NUMBER: builtins.int
     AVAILABLE_BYTES_FIELD_NUMBER: builtins.int
     AGE_S_FIELD_NUMBER: builtins.int
+    FREE_BYTES_FIELD_NUMBER: builtins.int
+    HEADROOM_BYTES_FIELD_NUMBER: builtins.int
+    WORKSPACE_BYTES_FIELD_NUMBER: builtins.int
     source: builtins.str
     """Where available_bytes comes from: cuda, host or cgroup."""
     reserved_bytes: builtins.int
     allocated_bytes: builtins.int
     available_bytes: builtins.int
     age_s: builtins.float
+    free_bytes: builtins.int
+    """On an integrated GPU: available memory less the page cache."""
+    headroom_bytes: builtins.int
+    """What a step could take above the floor, with the rank's cache given back."""
+    workspace_bytes: builtins.int
     def __init__(
         self,
         *,
@@ -215,8 +274,13 @@ class Memory(google.protobuf.message.Message):
         allocated_bytes: builtins.int = ...,
         available_bytes: builtins.int = ...,
         age_s: builtins.float = ...,
+        free_bytes: builtins.int | None = ...,
+        headroom_bytes: builtins.int = ...,
+        workspace_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["age_s", b"age_s", "allocated_bytes", b"allocated_bytes", "available_bytes", b"available_bytes", "reserved_bytes", b"reserved_bytes", "source", b"source"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_free_bytes", b"_free_bytes", "free_bytes", b"free_bytes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_free_bytes", b"_free_bytes", "age_s", b"age_s", "allocated_bytes", b"allocated_bytes", "available_bytes", b"available_bytes", "free_bytes", b"free_bytes", "headroom_bytes", b"headroom_bytes", "reserved_bytes", b"reserved_bytes", "source", b"source", "workspace_bytes", b"workspace_bytes"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_free_bytes", b"_free_bytes"]) -> typing.Literal["free_bytes"] | None: ...
 
 Global___Memory: typing_extensions.TypeAlias = Memory
 
@@ -243,6 +307,7 @@ class Budget(google.protobuf.message.Message):
     PROBE_FIELD_NUMBER: builtins.int
     NATIVE_FIELD_NUMBER: builtins.int
     REPORT_PATH_FIELD_NUMBER: builtins.int
+    MIN_CHUNK_TOKENS_FIELD_NUMBER: builtins.int
     kv_tokens: builtins.int
     context_tokens: builtins.int
     """The longest request, with its output, that the engine accepts."""
@@ -253,6 +318,8 @@ class Budget(google.protobuf.message.Message):
     """The largest prefill step that the budget leaves room for."""
     report_path: builtins.str
     """The boot report, on the controller's machine."""
+    min_chunk_tokens: builtins.int
+    """The chunk that it leaves room for at the end of the longest context."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___RankBudget]: ...
     @property
@@ -275,9 +342,10 @@ class Budget(google.protobuf.message.Message):
         probe: Global___Probe | None = ...,
         native: collections.abc.Iterable[builtins.str] | None = ...,
         report_path: builtins.str = ...,
+        min_chunk_tokens: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["probe", b"probe"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chunk_tokens", b"chunk_tokens", "context_tokens", b"context_tokens", "kv_tokens", b"kv_tokens", "limiting_rank", b"limiting_rank", "native", b"native", "probe", b"probe", "ranks", b"ranks", "reason", b"reason", "report_path", b"report_path"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chunk_tokens", b"chunk_tokens", "context_tokens", b"context_tokens", "kv_tokens", b"kv_tokens", "limiting_rank", b"limiting_rank", "min_chunk_tokens", b"min_chunk_tokens", "native", b"native", "probe", b"probe", "ranks", b"ranks", "reason", b"reason", "report_path", b"report_path"]) -> None: ...
 
 Global___Budget: typing_extensions.TypeAlias = Budget
 
@@ -289,11 +357,14 @@ class Probe(google.protobuf.message.Message):
     SECONDS_FIELD_NUMBER: builtins.int
     CHUNK_TOKENS_FIELD_NUMBER: builtins.int
     PREFIX_TOKENS_FIELD_NUMBER: builtins.int
+    FIRST_STEP_SECONDS_FIELD_NUMBER: builtins.int
     steps: builtins.int
     seconds: builtins.float
     chunk_tokens: builtins.int
     """The largest chunk that ran, and the longest prefix under it."""
     prefix_tokens: builtins.int
+    first_step_seconds: builtins.float
+    """The part of `seconds` in the very first step, which compiles kernels with or without a probe."""
     def __init__(
         self,
         *,
@@ -301,8 +372,9 @@ class Probe(google.protobuf.message.Message):
         seconds: builtins.float = ...,
         chunk_tokens: builtins.int = ...,
         prefix_tokens: builtins.int = ...,
+        first_step_seconds: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["chunk_tokens", b"chunk_tokens", "prefix_tokens", b"prefix_tokens", "seconds", b"seconds", "steps", b"steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chunk_tokens", b"chunk_tokens", "first_step_seconds", b"first_step_seconds", "prefix_tokens", b"prefix_tokens", "seconds", b"seconds", "steps", b"steps"]) -> None: ...
 
 Global___Probe: typing_extensions.TypeAlias = Probe
 
@@ -327,7 +399,7 @@ class RankBudget(google.protobuf.message.Message):
     offered_bytes: builtins.int
     offered_tokens: builtins.int
     prefill_bytes: builtins.int
-    """The predicted transient of a full chunk at the end of the longest context."""
+    """The predicted transient of the costliest prefill step."""
     transient_cause: builtins.str
     """The step that sets the transient item. For people."""
     @property

@@ -1,5 +1,6 @@
 """The controller's state as the admin API's messages."""
 
+import dataclasses
 from collections.abc import Callable
 
 from google.protobuf.timestamp_pb2 import Timestamp
@@ -15,7 +16,7 @@ from tidegate.controller.knobs import PARSERS
 
 
 def status(deployment: Deployment) -> pb.Status:
-    config, budget, steering, samples = deployment.config, deployment.budget, deployment.steering, deployment.samples()
+    config, steering, samples = deployment.config, deployment.steering, deployment.samples()
     return pb.Status(
         name=config.deployment_name,
         state=pb.State.Value(f"STATE_{deployment.state.upper()}"),
@@ -24,8 +25,14 @@ def status(deployment: Deployment) -> pb.Status:
         engine=config.engine,
         model=config.model,
         endpoint=deployment.endpoint,
-        kv_tokens=budget.kv_tokens if budget else 0,
-        context_tokens=budget.context_tokens if budget else 0,
+        mode=config.memory.mode,
+        kv_tokens=min(deployment.kv_tokens.values(), default=0),
+        context_tokens=deployment.context_tokens,
+        held=steering.knobs.hold if steering else False,
+        chunk_limits=[pb.ChunkLimit(**dataclasses.asdict(limit)) for limit in steering.knobs.limits]
+        if steering
+        else [],
+        notes=steering.notes() if steering else [],
         knobs=knobs(steering.knobs) if steering else None,
         pinned=sorted(steering.pins) if steering else [],
         ranks=[_rank(deployment, hello, samples.get(rank)) for rank, hello in sorted(deployment.hellos.items())],
@@ -40,6 +47,7 @@ def budget(agreed: Budget, report: Report, path: str = "", node_of: Callable[[in
     first = report.offers[0]
     return pb.Budget(
         chunk_tokens=agreed.chunk_tokens,
+        min_chunk_tokens=agreed.min_chunk_tokens,
         probe=_probe(first.probed) if first.probed else None,
         native=first.engine.native,
         report_path=path,
@@ -73,7 +81,11 @@ def event(logged: Event) -> pb.Event:
 def _probe(probed: Probed) -> pb.Probe:
     chunk, prefix = max((step.rung.chunk_tokens, step.rung.prefix_tokens) for step in probed.measured)
     return pb.Probe(
-        steps=len(probed.measured), seconds=round(probed.seconds, 2), chunk_tokens=chunk, prefix_tokens=prefix
+        steps=len(probed.measured),
+        seconds=round(probed.seconds, 2),
+        chunk_tokens=chunk,
+        prefix_tokens=prefix,
+        first_step_seconds=round(probed.first_step_seconds, 2),
     )
 
 
@@ -94,14 +106,17 @@ def _rank(deployment: Deployment, hello: Hello, latest: tuple[Sample, float] | N
             reserved_bytes=sample.reading.reserved_bytes,
             allocated_bytes=sample.reading.allocated_bytes,
             available_bytes=sample.reading.usable_bytes,
+            free_bytes=sample.reading.free_bytes,
+            headroom_bytes=sample.headroom_bytes,
+            workspace_bytes=sample.workspace_bytes,
             age_s=round(age_s, 3),
         )
         rank.MergeFrom(
             pb.Rank(
                 knobs=knobs(sample.knobs),
                 knobs_step=sample.knobs_step,
-                prefill_steps=sample.prefill_steps,
-                releases=sample.releases,
+                prefill_steps=sample.counts.prefill_steps,
+                releases=sample.counts.releases,
                 memory=memory,
             )
         )

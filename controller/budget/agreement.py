@@ -4,10 +4,19 @@ import bisect
 import math
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tidegate.adapters.messages import Offer
-from tidegate.controller.budget.ledger import LAST_BOOT, Late, Ledger, RankBudget, bytes_for, tokens_in, whole_pages
+from tidegate.controller.budget.ledger import (
+    LAST_BOOT,
+    Late,
+    Ledger,
+    RankBudget,
+    Shape,
+    bytes_for,
+    tokens_in,
+    whole_pages,
+)
 from tidegate.controller.budget.shares import shares
 from tidegate.controller.config import KvPin
 from tidegate.controller.errors import Refusal
@@ -34,8 +43,13 @@ class Budget:
     kv_tokens: int
     context_tokens: int
     chunk_tokens: int
+    min_chunk_tokens: int
     limited_by: int
     reason: str
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.chunk_tokens, self.min_chunk_tokens, self.context_tokens)
 
 
 def agree(
@@ -75,59 +89,62 @@ class Fitting:
                 for cost in self._costs.values()
             )
         self.chunks = _chunk_sizes(wishes, max(cost.page_tokens for cost in self._costs.values()))
-        self.least_context_tokens = wishes.context_tokens or min(MIN_CONTEXT_TOKENS, self._model_tokens)
+        # A stated minimum trades speed on long prompts for KV cache, where the cache can take what that frees.
+        traded = wishes.min_chunk_tokens and not wishes.kv and not any(ledger.leave_to_host for ledger in ledgers)
+        self.min_chunks = self.chunks[-1:] if traded else self.chunks
+        least_tokens = wishes.context_tokens or min(MIN_CONTEXT_TOKENS, self._model_tokens)
+        self.least = Shape(self.chunks[-1], self.chunks[-1], least_tokens)
 
     def best(self) -> Budget:
-        if not self.fits(self.chunks[-1], self.least_context_tokens):
+        """An open context goes at full speed, unless that leaves a few chunks and smaller ones would double it."""
+        least = self.least
+        if not self.fits(least):
             raise self._refusal()
-        context_tokens = self._wishes.context_tokens
-        if context_tokens is not None:
-            chunk_tokens = next(chunk for chunk in self.chunks if self.fits(chunk, context_tokens))
-            return self._budget(chunk_tokens, context_tokens)
-        # Full speed, unless that leaves a context of a few chunks where a smaller chunk would double it.
-        useful = max(self.least_context_tokens, self.longest_context(self.chunks[-1]) // 2)
-        chunk_tokens = next(
-            chunk
-            for chunk in self.chunks
-            if self.fits(chunk, max(self.least_context_tokens, min(useful, USEFUL_CONTEXT_CHUNKS * chunk)))
-        )
-        return self._budget(chunk_tokens, self.longest_context(chunk_tokens))
+        half = 0 if self._wishes.context_tokens else self.longest_context(least) // 2
 
-    def fits(self, chunk_tokens: int, context_tokens: int) -> bool:
-        needed = context_tokens + self._spare_tokens
+        def fits(chunk: int, min_chunk: int) -> bool:
+            useful = max(least.context_tokens, min(half, USEFUL_CONTEXT_CHUNKS * min_chunk))
+            return min_chunk <= chunk and self.fits(Shape(chunk, min_chunk, useful))
+
+        chunk = next(size for size in self.chunks if fits(size, least.min_chunk_tokens))
+        shape = Shape(chunk, next(size for size in self.min_chunks if fits(chunk, size)), least.context_tokens)
+        return self._budget(replace(shape, context_tokens=self._wishes.context_tokens or self.longest_context(shape)))
+
+    def fits(self, shape: Shape) -> bool:
+        needed = shape.context_tokens + self._spare_tokens
         if needed > (self._ceiling_tokens if self._pinned_tokens is None else self._pinned_tokens):
             return False
-        return all(
-            rank.kv_tokens >= (self._pinned_tokens or needed) for rank in self.ranks(chunk_tokens, context_tokens)
-        )
+        return all(rank.kv_tokens >= (self._pinned_tokens or needed) for rank in self.ranks(shape))
 
-    def longest_context(self, chunk_tokens: int) -> int:
+    def longest_context(self, shape: Shape) -> int:
         lengths = range(1, self._model_tokens + 1)
-        return bisect.bisect_left(lengths, True, key=lambda length: not self.fits(chunk_tokens, length))
+        return bisect.bisect_left(lengths, True, key=lambda n: not self.fits(replace(shape, context_tokens=n)))
 
-    def ranks(self, chunk_tokens: int, context_tokens: int) -> tuple[RankBudget, ...]:
-        return tuple(ledger.itemise(chunk_tokens, context_tokens) for ledger in self._ledgers)
+    def ranks(self, shape: Shape) -> tuple[RankBudget, ...]:
+        return tuple(ledger.itemise(shape) for ledger in self._ledgers)
 
-    def _budget(self, chunk_tokens: int, context_tokens: int) -> Budget:
-        ranks = self.ranks(chunk_tokens, context_tokens)
+    def _budget(self, shape: Shape) -> Budget:
+        ranks = self.ranks(shape)
         least = tightest(ranks)
         reason = f"rank {least.rank} offers the least: {show_bytes(least.kv_bytes)}, or {least.kv_tokens:,} tokens"
         if self._pinned_tokens is not None:
             reason = f"pinned by memory.kv; {reason}"
         kv_tokens = self._pinned_tokens or min(least.kv_tokens, self._ceiling_tokens)
-        return Budget(ranks, kv_tokens, context_tokens, chunk_tokens, least.rank, reason)
+        return Budget(
+            ranks, kv_tokens, shape.context_tokens, shape.chunk_tokens, shape.min_chunk_tokens, least.rank, reason
+        )
 
     def _refusal(self) -> Refusal:
-        asked, chunk_tokens = self._wishes.context_tokens, self.chunks[-1]
-        needed_tokens = self.least_context_tokens + self._spare_tokens
+        asked = self._wishes.context_tokens
+        needed_tokens = self.least.context_tokens + self._spare_tokens
         if self._pinned_tokens is not None and needed_tokens > self._pinned_tokens:
             what = f"max_context_tokens of {asked:,}" if asked else "a request"
             return Refusal(f"memory.kv holds only {self._pinned_tokens:,} tokens, and {what} needs {needed_tokens:,}")
-        least = tightest(self.ranks(chunk_tokens, self.least_context_tokens))
+        least = tightest(self.ranks(self.least))
         tokens = self._pinned_tokens or needed_tokens
         needed_bytes = bytes_for(tokens, self._costs[least.rank])
         what = "memory.kv" if self._pinned_tokens else "max_context_tokens" if asked else "serving"
-        longest = self.longest_context(chunk_tokens)
+        longest = self.longest_context(self.least)
         if self._pinned_tokens:
             way_out = f"{least.kv_tokens:,} tokens fit" + (
                 f", or that many with a context of {longest:,}" * (longest > 0)

@@ -1,45 +1,68 @@
 """Choose the probe's next shape. It climbs from small ones, and every rank must have room for it."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from tidegate.adapters.messages import PROBE_REQUESTS, Measurement, Probing, Reach, Rung
+from tidegate.adapters.surface import Curve
+from tidegate.adapters.transient import Transients
 from tidegate.controller.budget.shares import shares
-from tidegate.controller.budget.transient import Transients
+from tidegate.controller.units import MIB
 
 SMALLEST_CHUNK_TOKENS = 256
 FIRST_PREFIXES = (0, 256, 1024, 4096)  # then they double
 CAUTION = 1.25  # a rung's own cost is always an extrapolation
+WORKSPACE_PERCENTS = (102, 106, 112, 125, 150)
+OVERFLOW_BYTES = 24 * MIB
 TOLERATED_DOUBT = 0.05
 FINEST_TOKENS = 256
-MAX_RUNGS = 150
+FINEST_CHUNK_RATIO = 1.3
+MAX_RUNGS = 250
 
 
-def next_rung(climbs: Mapping[int, Probing], floor_bytes: int, max_chunk_tokens: int, budget_s: float) -> Rung | None:
-    """None ends the probe. Past `budget_s` only the shapes run without which nothing could be predicted."""
+@dataclass(frozen=True)
+class Bounds:
+    floor_bytes: int
+    max_chunk_tokens: int
+    seconds: float  # past this, only the shapes run without which nothing could be predicted
+    logits_bytes: int | None = None  # the budget in force, if the engine has a hook for it
+
+
+def next_rung(climbs: Mapping[int, Probing], bounds: Bounds) -> Rung | None:
+    """None ends the probe."""
     reaches = [climb.reach for climb in climbs.values()]
     reach = Reach(min(r.context_tokens for r in reaches), reaches[0].page_tokens, min(r.requests for r in reaches))
-    chunks = _chunks(max(1, min(max_chunk_tokens, reach.context_tokens - 1)))
+    chunks = _chunks(max(1, min(bounds.max_chunk_tokens, reach.context_tokens - 1)))
     history = next(iter(climbs.values())).measured
     if not history:
         return Rung(chunks[0], 0)
     if len(history) >= MAX_RUNGS:
         return None
-    split = shares({rank: climb.reading for rank, climb in climbs.items()}, floor_bytes)
+    split = shares({rank: climb.reading for rank, climb in climbs.items()}, bounds.floor_bytes)
     costs = {rank: Transients(climb.measured) for rank, climb in climbs.items()}
-    done = {measurement.rung for measurement in history}
+    done, spent_s = {m.rung for m in history}, sum(m.seconds for m in history)
 
-    def fits(rung: Rung) -> bool:
-        return all(_reserved_bytes(costs[rank], rung) * CAUTION <= split[rank].free_bytes for rank in climbs)
+    def has_room(rung: Rung) -> bool:
+        return all(_reserved_bytes(costs[rank], rung) <= split[rank].free_bytes for rank in climbs)
 
-    def in_time(rung: Rung) -> bool:
-        return sum(measurement.seconds for measurement in history) + _seconds(history, rung) <= budget_s
+    def may_run(rung: Rung, until_s: float | None) -> bool:
+        in_time = until_s is None or spent_s + _seconds(history, rung) <= until_s
+        return rung not in done and in_time and has_room(rung)
 
     for rung, after, essential in _grid(chunks, reach):
-        if rung not in done and done.issuperset(after) and (essential or in_time(rung)) and fits(rung):
+        if done.issuperset(after) and may_run(rung, None if essential else bounds.seconds):
             return rung
-    finer = (rung for cost in costs.values() for rung in _refinements(cost, reach.page_tokens))
-    return next((rung for rung in finer if rung not in done and in_time(rung) and fits(rung)), None)
+    tried = (m.rung.plain for m in history if m.rung.workspace_percent or m.rung.logits_bytes)
+    by_size = sorted((r for r in done if r == r.plain), key=lambda r: (r.chunk_tokens, r.prefix_tokens), reverse=True)
+    roomy = (rung for rung in by_size if has_room(dataclasses.replace(rung, workspace_percent=WORKSPACE_PERCENTS[2])))
+    if largest := next(itertools.chain(tried, roomy), None):
+        for rung in _variants(largest, list(climbs.values()), bounds.logits_bytes):
+            if may_run(rung, None if climbs[min(climbs)].can_carve else bounds.seconds):
+                return rung
+    finer = (rung for cost in costs.values() for rung in _refinements(cost, reach))
+    return next((rung for rung in finer if may_run(rung, bounds.seconds / 4)), None)
 
 
 def _chunks(largest: int) -> list[int]:
@@ -72,17 +95,45 @@ def _grid(chunks: Sequence[int], reach: Reach) -> Iterator[tuple[Rung, list[Rung
             yield from ((rung, wide[:index], True) for index, rung in enumerate(wide))
 
 
-def _refinements(cost: Transients, page_tokens: int) -> Iterator[Rung]:
-    """Halve the intervals in which the cost bends or jumps."""
-    for chunk, row in cost.live.rows.items():
+def _variants(largest: Rung, climbs: Sequence[Probing], logits_bytes: int | None) -> Iterator[Rung]:
+    """The largest shape again: with a smaller logits budget, and in ever larger workspaces until one holds it."""
+    measured = [{m.rung: m for m in climb.measured} for climb in climbs]
+    live_bytes = max(own[largest].live_bytes for own in measured)
+    if logits_bytes and live_bytes > 4 * OVERFLOW_BYTES and largest.prefix_tokens:
+        yield dataclasses.replace(largest, logits_bytes=max(MIB, min(logits_bytes, live_bytes) // 4 // MIB * MIB))
+    for percent in WORKSPACE_PERCENTS if all(climb.can_carve for climb in climbs) else ():
+        yield (rung := dataclasses.replace(largest, workspace_percent=percent))
+        if rung not in measured[0] or all(
+            own[rung].reserved_bytes <= own[largest].live_bytes * percent / 100 + OVERFLOW_BYTES for own in measured
+        ):
+            return
+
+
+def _refinements(cost: Transients, reach: Reach) -> Iterator[Rung]:
+    """Halve the intervals in which the cost bends or jumps: between two prefixes, or between two chunk sizes."""
+    page, rows = reach.page_tokens, cost.live.rows
+    longest = rows[max(rows)].xs
+    for chunk, row in rows.items():  # finish a row before it is trusted
+        wanted = (prefix for prefix in _prefixes(chunk, reach) if row.xs[-1] < prefix <= longest[-1] + max(rows))
+        yield from (Rung(chunk, prefix) for prefix in itertools.islice(wanted, 1))
+    for chunk, row in rows.items():
         for left, (low, high) in enumerate(itertools.pairwise(row.xs)):
-            if high - low > max(FINEST_TOKENS, page_tokens, low // 32) and row.doubt(left) > TOLERATED_DOUBT:
-                yield Rung(chunk, (low + high) // 2 // page_tokens * page_tokens)
+            if high - low > max(FINEST_TOKENS, page, low // 32) and row.doubt(left) > TOLERATED_DOUBT:
+                yield Rung(chunk, (low + high) // 2 // page * page)
+    for prefix in sorted({prefix for row in rows.values() for prefix in row.xs if prefix <= longest[-1]}):
+        column = Curve(cost.live.column(prefix))
+        for left, (low, high) in enumerate(itertools.pairwise(column.xs)):
+            if high > low * FINEST_CHUNK_RATIO and column.doubt(left) > TOLERATED_DOUBT:
+                yield Rung((low + high) // 2, 0)
 
 
-def _reserved_bytes(cost: Transients, rung: Rung) -> int:
-    peak = cost.batch(rung.requests) if rung.requests > 1 else cost.prefill(rung.chunk_tokens, rung.prefix_tokens)
-    return peak.reserved_bytes
+def _reserved_bytes(cost: Transients, rung: Rung) -> float:
+    if rung.requests > 1:
+        return cost.batch(rung.requests).reserved_bytes * CAUTION
+    peak = cost.prefill(rung.chunk_tokens, rung.prefix_tokens)
+    if rung.workspace_percent:  # a tensor that does not fit into it comes on top
+        return peak.live_bytes * (rung.workspace_percent / 100 + 0.5)
+    return peak.reserved_bytes * (1 if rung.logits_bytes else CAUTION)
 
 
 def _seconds(history: Sequence[Measurement], rung: Rung) -> float:

@@ -5,17 +5,25 @@ import math
 from dataclasses import dataclass
 
 from tidegate.adapters.messages import KvCost, Offer
+from tidegate.adapters.transient import Peak, Transients
 from tidegate.controller.budget.shares import Share
-from tidegate.controller.budget.transient import Peak, Transients
 from tidegate.controller.units import MIB
 
-CUSHION_BYTES = 64 * MIB  # for kernels and library workspaces that load on first use
+# For kernels and library workspaces that load on first use: 1/256 of the rank's memory, within these bounds.
+CUSHION_BYTES = (64 * MIB, 512 * MIB)
 # A CPU rank's memory is also its user's and the page cache's. Without a limit or a pin, it takes only this much of it.
 HOST_KV_FRACTION = 0.25
 
 # Where an item's figure comes from.
 MEASURED, EXTRAPOLATED, LAST_BOOT = "measured", "extrapolated", "last boot"
 ENGINE, ENGINE_ESTIMATE, SET = "engine", "engine estimate", "set"
+
+
+@dataclass(frozen=True)
+class Shape:
+    chunk_tokens: int  # at the start of a prompt
+    min_chunk_tokens: int  # at the end of the longest one
+    context_tokens: int
 
 
 @dataclass(frozen=True)
@@ -55,17 +63,21 @@ class Ledger:
     share: Share
     late: Late | None = None
     leave_to_host: bool = False
-    cushion_bytes: int = CUSHION_BYTES
+    cushioned: bool = True
 
     def __post_init__(self) -> None:
         probed = self.offer.probed
         self._transients = Transients(probed.measured, self.offer.kv.page_tokens) if probed else None
         self._batch = self._transients.batch(probed.max_requests) if self._transients and probed else Peak(0, 0)
 
-    def itemise(self, chunk_tokens: int, context_tokens: int) -> RankBudget:
+    def itemise(self, shape: Shape) -> RankBudget:
         offer, share, cost = self.offer, self.share, self.offer.kv
-        prefill = self._transients.worst_prefill(chunk_tokens, context_tokens) if self._transients else Peak(0, 0)
-        transient, slack, cause = self._transient(prefill, chunk_tokens, context_tokens)
+        first = last = Peak(0, 0)
+        if self._transients:
+            first = self._transients.first_prefill(shape.chunk_tokens, shape.context_tokens)
+            last = self._transients.worst_prefill(shape.min_chunk_tokens, shape.context_tokens)
+        transient, slack, cause = self._transient(first, last, shape)
+        cushion = max(CUSHION_BYTES[0], min(CUSHION_BYTES[1], share.total_bytes // 256))
         graphs = self._graphs()
         weights = min(offer.weights_bytes, offer.reading.reserved_bytes)
         held_graphs = offer.engine.graphs_bytes if offer.warmed_up else 0
@@ -76,12 +88,12 @@ class Ledger:
             graphs,
             transient,
             slack,
-            Item("cushion", 0 if offer.provisional else self.cushion_bytes, SET),
+            Item("cushion", cushion if self.cushioned and not offer.provisional else 0, SET),
             Item("floor", share.floor_bytes, SET),
         ]
         left = share.total_bytes - sum(item.bytes for item in items)
         margin = self._engine_margin(left)
-        needed = bytes_for(context_tokens + cost.spare_tokens, cost)
+        needed = bytes_for(shape.context_tokens + cost.spare_tokens, cost)
         for_host = max(0, left - margin - max(int(left * HOST_KV_FRACTION), needed)) if self.leave_to_host else 0
         items += [Item("engine_margin", margin, ENGINE), Item("left_to_host", for_host, SET)]
         kv_bytes = left - margin - for_host
@@ -92,23 +104,24 @@ class Ledger:
             tuple(items),
             kv_bytes,
             tokens_in(kv_bytes, cost),
-            prefill.live_bytes,
+            max(first.live_bytes, last.live_bytes),
             cause,
         )
 
-    def _transient(self, prefill: Peak, chunk_tokens: int, context_tokens: int) -> tuple[Item, Item, str]:
+    def _transient(self, first: Peak, last: Peak, shape: Shape) -> tuple[Item, Item, str]:
         """The costliest kind of step, and what the allocator's rounding adds to it."""
         engine = Peak(self.offer.engine.peak_bytes, self.offer.engine.peak_bytes)
         requests = self.offer.probed.max_requests if self.offer.probed else 0
         kinds = [
             (engine, "the engine's own start-up profile" if engine.live_bytes else "not probed"),
-            (prefill, f"a chunk of {chunk_tokens:,} tokens at the end of a context of {context_tokens:,}"),
+            (last, f"a chunk of {shape.min_chunk_tokens:,} tokens at the end of a context of {shape.context_tokens:,}"),
+            (first, f"a first chunk of {shape.chunk_tokens:,} tokens"),
             (self._batch, f"sampling for {requests:,} requests at once"),
         ]
         peak, cause = max(kinds, key=lambda kind: kind[0].live_bytes)
-        ours = EXTRAPOLATED if peak.extrapolated or prefill.extrapolated else MEASURED
+        ours = EXTRAPOLATED if peak.extrapolated or last.extrapolated else MEASURED
         slack_bytes = max(kind.reserved_bytes for kind, _ in kinds) - peak.live_bytes
-        origin = ENGINE if peak is engine and not prefill.extrapolated else ours
+        origin = ENGINE if peak is engine and not last.extrapolated else ours
         return Item("transient", peak.live_bytes, origin), Item("allocator_slack", slack_bytes, ours), cause
 
     def _graphs(self) -> Item:

@@ -34,14 +34,15 @@ def refit(offers: Mapping[int, Offer], wishes: Wishes, agreed: Budget, late: Map
     }
     ledgers = open_ledgers(settled, fixed, {rank: Late(size, MEASURED) for rank, size in late.items()})
     for ledger in ledgers:
-        ledger.cushion_bytes = 0
+        ledger.cushioned = False
     fitting = Fitting(ledgers, fixed)
-    for ledger, least in zip(ledgers, fitting.ranks(fitting.chunks[-1], fitting.least_context_tokens), strict=True):
+    fitting.min_chunks = [size for size in fitting.chunks if size <= agreed.min_chunk_tokens]
+    for ledger, least in zip(ledgers, fitting.ranks(fitting.least), strict=True):
         if bytes_for(agreed.kv_tokens, ledger.offer.kv) <= least.kv_bytes:
             continue
         # Then borrow enough for the agreed shape: the smallest one would serve nobody.
         short = bytes_for(agreed.kv_tokens, ledger.offer.kv) - least.kv_bytes
-        full = short + least.kv_bytes - ledger.itemise(agreed.chunk_tokens, agreed.context_tokens).kv_bytes
+        full = short + least.kv_bytes - ledger.itemise(agreed.shape).kv_bytes
         if short > ledger.share.floor_bytes // 2:
             raise Refusal(
                 f"graph capture and warm-up took {show_bytes(late[ledger.rank])} more on rank {ledger.rank} than "
@@ -64,6 +65,7 @@ def concessions(agreed: Budget, final: Budget) -> list[str]:
         f"the {name} from {before:,} to {now:,} tokens"
         for name, before, now in (
             ("chunk", agreed.chunk_tokens, final.chunk_tokens),
+            ("chunk at the longest context", agreed.min_chunk_tokens, final.min_chunk_tokens),
             ("context", agreed.context_tokens, final.context_tokens),
         )
         if now < before

@@ -24,6 +24,7 @@ class Outcome:
     kv_tokens: int
     context_tokens: int
     chunk_tokens: int
+    min_chunk_tokens: int
     late_bytes: tuple[int, ...]  # by rank
 
 

@@ -49,10 +49,28 @@ def status(plain: Plain) -> str:
         lines.append(f"KV cache  {plain['kv_tokens']:,} tokens, for contexts of up to {plain['context_tokens']:,}")
     if plain["knobs"]:
         lines.append(f"Knobs     {knobs(plain['knobs'], plain['pinned'])}")
+    if len(limits := plain["chunk_limits"]) > 1:
+        steps = (f"{limit['chunk_tokens']:,} up to a prefix of {limit['prefix_tokens']:,}" for limit in limits)
+        lines.append(f"Chunks    {'; '.join(steps)}")
+    lines += [f"Note      {note}" for note in plain["notes"]]
     if rows := [_rank_row(rank) for rank in ranks if rank["memory"]]:
         lines += [
             "",
-            table(["rank", "node", "pid", "reserved", "allocated", "available", "chunk", "prefills", "releases"], rows),
+            table(
+                [
+                    "rank",
+                    "node",
+                    "pid",
+                    "reserved",
+                    "allocated",
+                    "available",
+                    "headroom",
+                    "chunk",
+                    "prefills",
+                    "releases",
+                ],
+                rows,
+            ),
         ]
     return "\n".join(lines)
 
@@ -70,9 +88,10 @@ def budget(plain: Plain) -> str:
     rows.append(["  in tokens", *(f"{rank['offered_tokens']:,}" for rank in ranks), ""])
     heading = ["", *(f"rank {rank['rank']}{' (limiting)' * (rank is limiting)}" for rank in ranks), "from"]
     probe = plain["probe"]
+    chunks = " down to ".join(f"{size:,}" for size in dict.fromkeys((plain["chunk_tokens"], plain["min_chunk_tokens"])))
     notes = {
         "KV cache": f"{plain['kv_tokens']:,} tokens on every rank; {plain['reason']}",
-        "Context": f"{plain['context_tokens']:,} tokens at most, in chunks of {plain['chunk_tokens']:,}",
+        "Context": f"{plain['context_tokens']:,} tokens at most, in chunks of {chunks}",
         "Transient": limiting["transient_cause"],
         "Probe": "off"
         if probe is None
@@ -92,9 +111,9 @@ def doctor(plain: Plain) -> str:
         lines.append(f"  {adapter:<8} {len(hooks) - len(misfits)} of {len(hooks)} symbols fit")
         lines += [f"    {h['problem']}" + (f" (needed on {h['device']})" if h["device"] else "") for h in misfits]
     lines.append(f"  native   {', '.join(plain['native']) or 'nothing'}")
-    broken = {hook["adapter"] for hook in plain["hooks"] if hook["problem"]}
+    broken = {hook["adapter"] for hook in plain["hooks"] if hook["problem"] and not hook["optional"]}
     verdict = "It can run with `memory.probe: false`." if broken == {"probe"} else "This build cannot run."
-    return "\n".join([*lines, verdict if broken else "Every hook fits."])
+    return "\n".join([*lines, verdict if broken else "Every hook that a boot needs fits."])
 
 
 def checked(plain: Plain) -> str:
@@ -115,7 +134,11 @@ def table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def _rank_row(rank: Plain) -> list[str]:
-    memory = [show_bytes(rank["memory"][f"{figure}_bytes"]) for figure in ("reserved", "allocated", "available")]
+    memory = [
+        show_bytes(rank["memory"][f"{figure}_bytes"]) for figure in ("reserved", "allocated", "available", "headroom")
+    ]
+    if rank["memory"]["free_bytes"] is not None:
+        memory[2] += f" ({show_bytes(rank['memory']['free_bytes'])} free)"
     counts = (rank["knobs"]["chunk_tokens"], rank["prefill_steps"], rank["releases"])
     return [str(rank["rank"]), rank["node"], str(rank["pid"]), *memory, *map(str, counts)]
 

@@ -1,9 +1,13 @@
 """Inputs for the pure decisions."""
 
-from tidegate.adapters.messages import KvCost, Offer, Reading
+from tidegate.adapters.messages import Confirmation, Knobs, KvCost, Measurement, Offer, Probed, Probing, Reach, Reading
+from tidegate.controller.budget.ladder import Bounds, next_rung
+from tidegate.controller.budget.ledger import bytes_for
 
 MIB = 1 << 20
 GIB = 1 << 30
+CUSHION = 320 * MIB  # of an 80 GiB rank
+KNOBS = Knobs(2, 2048, 8192, 512 * MIB, 2 * GIB, GIB)
 
 
 def reading(available_gib, reserved_gib=10, pool="gpu:0", total_gib=80, limit_gib=None):
@@ -12,9 +16,39 @@ def reading(available_gib, reserved_gib=10, pool="gpu:0", total_gib=80, limit_gi
     return Reading("cuda", pool, int(total_gib * GIB), int(available_gib * GIB), held, held, limit)
 
 
-def offer(memory, bytes_per_token=64 * 1024, page_tokens=16, context_tokens=1 << 20, margin_fraction=0.0):
-    return Offer(memory, 8 * GIB, KvCost(bytes_per_token, 0, page_tokens), margin_fraction, context_tokens)
+def offer(memory, bytes_per_token=64 * 1024, page_tokens=16, context_tokens=1 << 20, **more):
+    return Offer(memory, 8 * GIB, KvCost(bytes_per_token, 0, page_tokens), context_tokens, **more)
 
 
-def own_gpus(*available_gib):
-    return {rank: offer(reading(free, pool=f"gpu:{rank}")) for rank, free in enumerate(available_gib)}
+def own_gpus(*spare_gib, **more):
+    """Each rank has that much beside its cushion."""
+    return {r: offer(reading(gib + CUSHION / GIB, pool=f"gpu:{r}"), **more) for r, gib in enumerate(spare_gib)}
+
+
+def confirmation(made, kv_tokens, late_bytes=0):
+    """A rank that has allocated its cache, and then `late_bytes` outside torch."""
+    before, taken = made.reading, bytes_for(kv_tokens, made.kv)
+    held = before.reserved_bytes + taken
+    after = Reading("cuda", before.pool, before.total_bytes, before.available_bytes - taken - late_bytes, held, held)
+    return Confirmation(after, kv_tokens, made.model_context_tokens, 2048, 1)
+
+
+def climb(measure, context_tokens, memory=None, floor_bytes=0, chunk_tokens=2048, seconds=120, logits_bytes=None):
+    """The real ladder. `measure(rung, earlier)` runs each rung."""
+    meter, measured = memory if hasattr(memory, "read") else None, []
+    bounds, reach = Bounds(floor_bytes, chunk_tokens, seconds, logits_bytes), Reach(context_tokens, 16, 1)
+    while True:
+        now = meter.read() if meter else memory or reading(1 << 20, total_gib=1 << 21)
+        if not (rung := next_rung({0: Probing(now, reach, tuple(measured), bool(meter))}, bounds)):
+            return Probed(tuple(measured), 1, 0)
+        measured.append(measure(rung, measured))
+
+
+def probed(cost, context_tokens, *arguments, step_s=0.01, **options):
+    """The ladder on an engine whose step takes `cost(chunk, prefix)` bytes."""
+
+    def measure(rung, earlier):
+        size = int(cost(rung.chunk_tokens, rung.prefix_tokens))
+        return Measurement(rung, size, size, step_s)
+
+    return climb(measure, context_tokens, *arguments, **options)

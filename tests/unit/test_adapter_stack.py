@@ -20,15 +20,16 @@ ENGINE = "def step(batch):\n    return [batch]\n"
 WRAPPER = b"def install(module):\n    step = module.step\n    module.step = lambda *a: [*step(*a), 'user']\n"
 RANK = """
     import sys
-    from tidegate.adapters.hooks import Hook, Target
+    from tidegate.adapters.hooks import Need, Target
     from tidegate.adapters.settings import Settings
     from tidegate.adapters.stack import Stack
 
     stack = Stack(Settings.from_env())
-    stack.watch([])
-    hook = Hook("builtin", Target("toy", "step", ("batch",)), lambda step, batch: [*step(batch), "builtin"])
+    stack.watch({})
+    target = Target("toy", "step", ("batch",))
+    hooks = {target: lambda step, batch: [*step(batch), "builtin"]}
     try:
-        names = [adapter.name for adapter in stack.complete([hook])]
+        names = [adapter.name for adapter in stack.complete([Need("builtin", (target,))], hooks)]
     except Exception as error:
         sys.exit(stack.failure(3, error).cause)
     import toy

@@ -3,7 +3,7 @@ import pytest
 from tidegate.controller.errors import Refusal
 from tidegate.controller.knobs import knob_ranges, parse_assignments, repin
 
-RANGES = knob_ranges(2048, None, 256, 80 << 30)
+RANGES = knob_ranges(2048, None, 256, 80 << 30, 2 << 30)
 
 
 def test_assignments_take_units_and_auto():
@@ -39,4 +39,4 @@ def test_a_chunk_out_of_range_or_off_the_alignment_is_refused_with_the_range(val
 
 def test_a_ceiling_under_the_alignment_is_refused():
     with pytest.raises(Refusal, match="raise max_chunk_tokens to 4352"):
-        knob_ranges(2048, None, 4352, 80 << 30)
+        knob_ranges(2048, None, 4352, 80 << 30, 2 << 30)

@@ -32,7 +32,7 @@ def test_workers_need_neither_the_controller_nor_ray():
     assert not [name for name in imports_of("workers") if name.startswith(("tidegate.controller", "ray"))]
 
 
-@pytest.mark.parametrize("module", ["budget", "knobs", "layout", "placement", "stacks", "tuner"])
+@pytest.mark.parametrize("module", ["budget.ladder", "budget.refit", "layout", "pacing", "placement", "stacks"])
 def test_decisions_import_no_ray_torch_or_grpc(module):
     code = f"import sys, tidegate.controller.{module}; print(*sys.modules)"
     assert not {"ray", "torch", "grpc"} & set(subprocess.check_output([sys.executable, "-c", code], text=True).split())

@@ -1,21 +1,17 @@
 """The meter on this process's real memory, and the governor on top of it."""
 
 import ctypes
+import dataclasses
 
 import pytest
 
-from tests.support.samples import GIB, MIB
+from tests.support.allocator import ModelGpu, prefill_step
+from tests.support.samples import GIB, KNOBS, MIB
 from tidegate.adapters.governor import Governor
 from tidegate.adapters.host_memory import Pool, host_pool
-from tidegate.adapters.messages import Knobs, decode, encode
+from tidegate.adapters.messages import Claim
 from tidegate.adapters.meter import CpuMeter
-
-KNOBS = Knobs(version=1, chunk_tokens=2048, empty_cache_tokens=8192, floor_bytes=GIB)
-
-
-class BrokenRelease(CpuMeter):
-    def release(self):
-        raise RuntimeError("the driver is unwell")
+from tidegate.adapters.workspace import Span
 
 
 def test_a_release_returns_freed_heap_to_the_host():
@@ -58,21 +54,26 @@ def test_the_tighter_of_host_and_cgroup_is_read_and_named(tmp_path, host_gib, cg
     [([(4096, 2048)], 0), ([(6144, 2048)], 1), ([(0, 64), (9000, 64)], 1), ([(0, 64), (9000, 1)], 0)],
 )
 def test_only_a_long_sequences_chunk_is_followed_by_a_release(spans, releases):
-    governor = Governor(CpuMeter(None), KNOBS)
-    governor.after_prefill(lambda: spans)
-    assert (governor.sample().prefill_steps, governor.sample().releases) == (1, releases)
+    governor = Governor(CpuMeter(None), KNOBS, Claim(GIB))
+    governor.before_prefill(lambda: [Span(computed, new, computed + new) for computed, new in spans])
+    governor.after_prefill()
+    counts = governor.sample().counts
+    assert (counts.prefill_steps, counts.releases, counts.faults) == (1, releases, 0)
 
 
 def test_a_late_delivery_does_not_bring_back_older_knobs():
-    governor = Governor(CpuMeter(None), KNOBS)
-    governor.apply(Knobs(3, 512, 8192, GIB))
-    governor.apply(Knobs(2, 1024, 8192, GIB))
+    governor = Governor(CpuMeter(None), KNOBS, Claim(GIB))
+    governor.apply(dataclasses.replace(KNOBS, version=6, chunk_tokens=512))
+    governor.apply(dataclasses.replace(KNOBS, version=4, chunk_tokens=1024))
     assert governor.knobs.chunk_tokens == 512
 
 
-def test_a_fault_is_counted_and_does_not_fail_the_step():
-    governor = Governor(BrokenRelease(None), KNOBS)
-    governor.after_prefill(lambda: [(9000, 2048)])
-    sample = governor.sample()
-    assert (sample.faults, sample.releases) == (1, 0)
-    assert decode(encode(sample)) == sample
+def test_cache_past_the_slack_is_released():
+    gpu = ModelGpu(80 * GIB)
+    governor = Governor(gpu, dataclasses.replace(KNOBS, empty_cache_tokens=0), Claim(80 * GIB))
+    for prefix in range(0, 65536, 2048):
+        governor.before_prefill(lambda prefix=prefix: [Span(prefix, 2048, 65536)])
+        prefill_step(gpu.memory.malloc, gpu.memory.free, 2048, prefix)
+        governor.after_prefill()
+        assert gpu.memory.reserved <= KNOBS.empty_cache_slack_bytes
+    assert 4 < governor.sample().counts.releases < 32

@@ -22,7 +22,10 @@ class Engine(ABC):
     ready_path: str
     rank_tag: re.Pattern[str]  # how a line of its log names a rank
     reserved_flags: Mapping[str, str]  # groups of flags, each with what to do instead
-    reserved_env: Mapping[str, str]
+    sizing_flags: Mapping[str, str]  # the same, except in observe mode
+    sizing_env: Mapping[str, str]
+    logits_bytes: int  # its own budget for a tile of an indexer's logits
+    takes_unbounded_logits: bool
 
     @abstractmethod
     def install_steps(self, device: str) -> Sequence[InstallStep]: ...
@@ -47,8 +50,9 @@ class Engine(ABC):
         match = self.rank_tag.match(log_line)
         return int(match[1]) if match else None
 
-    def clashes(self, engine_args: Sequence[str]) -> Iterator[str]:
-        advice = {flag: text for flags, text in self.reserved_flags.items() for flag in flags.split()}
+    def clashes(self, engine_args: Sequence[str], observe: bool = False) -> Iterator[str]:
+        reserved = {**self.reserved_flags, **({} if observe else self.sizing_flags)}
+        advice = {flag: text for flags, text in reserved.items() for flag in flags.split()}
         for flag in flags_in(engine_args):
             # Both engines take any unambiguous prefix of a long flag.
             meant = [name for name in advice if name == flag or (flag[:2] == "--" and name.startswith(flag))]

@@ -26,6 +26,7 @@ class ModelShape:
     kv_heads: int
     mla: bool
     split_sizes: Mapping[str, int]  # other sizes that TP divides, by their keys
+    has_indexer: bool
     experts: int | None
     vocab_size: int | None
     context_tokens: int | None  # the most that either engine would derive
@@ -54,6 +55,7 @@ class ModelShape:
             kv_heads=1 if one_kv_head else _size(config, *_KV_HEAD_KEYS) or _size(attention, "kv_n_heads") or heads,
             mla=_size(config, "kv_lora_rank") is not None or family.startswith("deepseek_v4"),
             split_sizes={key: size for key in split_keys if (size := _size(config, key))},
+            has_indexer=any(key.startswith(("index_", "indexer_")) for key in config),
             experts=experts,
             vocab_size=_size(config, "vocab_size"),
             context_tokens=_context_tokens(config),

@@ -1,14 +1,14 @@
 """SGLang's command line, its environment, and its route for live settings."""
 
-import dataclasses
 import os
 import re
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from tidegate.adapters.messages import Knobs
-from tidegate.adapters.sglang.steps import KNOB_PREFIX
+from tidegate.adapters.messages import Knobs, encode
+from tidegate.adapters.sglang.steps import KNOBS_KEY
+from tidegate.adapters.sglang.targets import V41_DEFAULT_BYTES
 from tidegate.workers import network
 from tidegate.workers.engines.base import Engine, InstallStep, command_line
 from tidegate.workers.engines.model import ModelShape
@@ -27,8 +27,6 @@ _RESERVED_FLAGS = {
     "--device": "set `device`",
     "--context-length": "set `max_context_tokens`",
     "--chunked-prefill-size": "set `prefill.max_chunk_tokens`",
-    "--mem-fraction-static": "set `memory.floor` or `memory.limit`",
-    "--max-total-tokens --enable-unified-memory": "it sizes the KV cache; to pin the size, set `memory.kv`",
     "--admin-api-key": f"set {_ADMIN_KEY} in `env`",
     "--pp-size --pipeline-parallel-size --dp-size --data-parallel-size --attn-dp-size --enable-dp-attention": (
         "it runs tensor and decode-context parallelism only"
@@ -36,6 +34,10 @@ _RESERVED_FLAGS = {
     "--use-ray": "it starts the ranks itself",
     "--ssl-keyfile --ssl-certfile": "it talks plain HTTP to the engine; put a TLS proxy in front",
     "--config": "it cannot check a second config file; list the flags in `engine_args`",
+}
+_SIZING_FLAGS = {
+    "--mem-fraction-static": "set `memory.floor` or `memory.limit`",
+    "--max-total-tokens --enable-unified-memory": "it sizes the KV cache; to pin the size, set `memory.kv`",
 }
 
 _CPU_DEFAULTS = {
@@ -53,7 +55,10 @@ class SGLang(Engine):
     ready_path = "/ready"
     rank_tag = re.compile(r"\[[^\]]* TP(\d+)\b")
     reserved_flags = _RESERVED_FLAGS
-    reserved_env: Mapping[str, str] = {
+    logits_bytes = V41_DEFAULT_BYTES
+    takes_unbounded_logits = True
+    sizing_flags = _SIZING_FLAGS
+    sizing_env: Mapping[str, str] = {
         "SGLANG_ENABLE_POST_CAPTURE_KV_SIZING": "it sizes the KV cache; to pin the size, set `memory.kv`"
     }
 
@@ -97,7 +102,7 @@ class SGLang(Engine):
         return env
 
     def deliver(self, spec: LaunchSpec, env: Mapping[str, str], knobs: Knobs, timeout_s: float) -> None:
-        state = {KNOB_PREFIX + name: value for name, value in dataclasses.asdict(knobs).items()}
+        state = {KNOBS_KEY + encode(knobs).decode().strip(): 0}
         url = f"http://{spec.listen.reachable()}/set_internal_state"
         try:
             taken = network.post_json(url, {"server_args": state}, env[_ADMIN_KEY], timeout_s)

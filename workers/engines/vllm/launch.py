@@ -24,8 +24,6 @@ _RESERVED_FLAGS = {
     "--host --port --uds": "set `listen`",
     "--max-model-len": "set `max_context_tokens`",
     "--max-num-batched-tokens --no-enable-chunked-prefill": "set `prefill.max_chunk_tokens`",
-    "--gpu-memory-utilization": "set `memory.floor` or `memory.limit`",
-    "--kv-cache-memory-bytes --num-gpu-blocks-override": _SIZES_KV,
     "--pipeline-parallel-size -pp --data-parallel-size -dp --prefill-context-parallel-size -pcp": (
         "it runs tensor and decode-context parallelism only"
     ),
@@ -33,11 +31,19 @@ _RESERVED_FLAGS = {
     "--ssl-keyfile --ssl-certfile": "it talks plain HTTP to the engine; put a TLS proxy in front",
     "--config": "it cannot check a second config file; list the flags in `engine_args`",
 }
+_SIZING_FLAGS = {
+    "--gpu-memory-utilization": "set `memory.floor` or `memory.limit`",
+    "--kv-cache-memory-bytes --num-gpu-blocks-override": _SIZES_KV,
+}
+_SIZING_ENV = {
+    "VLLM_CPU_KVCACHE_SPACE": _SIZES_KV,
+    "VLLM_ENABLE_STARTUP_PLAN": _SIZES_KV,
+    "VLLM_SPARSE_INDEXER_MAX_LOGITS_MB": "it sets the logits budget; to pin it, set DSV41_INDEXER_LOGITS_BUDGET_BYTES",
+}
 
 _CPU_DEFAULTS = {
     "--dtype": "float32",
     "--enforce-eager": True,
-    "--kv-cache-memory-bytes": 1 << 20,  # only to get past its start-up check; the agreement replaces it
 }
 
 
@@ -46,7 +52,10 @@ class Vllm(Engine):
     ready_path = "/health"
     rank_tag = re.compile(r"\S*\(Worker_TP(\d+)")
     reserved_flags = _RESERVED_FLAGS
-    reserved_env: Mapping[str, str] = {"VLLM_CPU_KVCACHE_SPACE": _SIZES_KV, "VLLM_ENABLE_STARTUP_PLAN": _SIZES_KV}
+    sizing_flags = _SIZING_FLAGS
+    sizing_env = _SIZING_ENV
+    logits_bytes = 512 << 20
+    takes_unbounded_logits = False  # its start-up profile allocates the whole budget
 
     def install_steps(self, device: str) -> Sequence[InstallStep]:
         if device == "cpu":
@@ -73,7 +82,9 @@ class Vllm(Engine):
             "--master-addr": spec.node_addresses[0],
             "--master-port": spec.rendezvous_port,
             "--max-num-batched-tokens": spec.max_chunk_tokens,
-            "--max-model-len": spec.context_tokens or -1,
+            "--max-model-len": spec.context_tokens or (None if spec.observe else -1),
+            # Only to get past its start-up check on a CPU; the agreement replaces it.
+            "--kv-cache-memory-bytes": 1 << 20 if spec.device == "cpu" and not spec.observe else None,
             "--shutdown-timeout": DRAIN_S,
             **(_CPU_DEFAULTS if spec.device == "cpu" else {}),
         }

@@ -9,10 +9,8 @@ import itertools
 import math
 from collections.abc import Mapping
 
-from tidegate.controller.units import MIB
-
 _SAME_SLOPE = 0.9
-_NOISE_BYTES = 32 * MIB  # a rise below this is no evidence of faster than linear growth
+NOISE_BYTES = 32 << 20  # a difference below this is no evidence of anything
 
 
 class Curve:
@@ -42,7 +40,7 @@ class Curve:
         chord, *sides = self._lines(left, middle)
         upper = self.at(middle)
         straight = any(abs(side - chord) <= 0.02 * chord for side in sides)
-        return (upper - (chord if straight else min(chord, *sides))) / max(upper, _NOISE_BYTES)
+        return (upper - (chord if straight else min(chord, *sides))) / max(upper, NOISE_BYTES)
 
     def _lines(self, left: int, x: int) -> tuple[float, float, float]:
         """At `x`: the chord, and the neighbouring segments drawn on. All within the two ends."""
@@ -57,7 +55,7 @@ class Curve:
             return self._ys[-1]
         straight = self._ys[-1] + self._slopes[-1] * (x - self.xs[-1])
         rise = self._ys[-1] - self._ys[-2]
-        if len(self._slopes) < 2 or rise < max(_NOISE_BYTES, self._ys[-1] / 4):
+        if len(self._slopes) < 2 or rise < max(NOISE_BYTES, self._ys[-1] / 4):
             return straight
         if self._slopes[-2] >= _SAME_SLOPE * self._slopes[-1]:
             return straight
@@ -76,10 +74,19 @@ class Surface:
         }
 
     def at(self, chunk_tokens: int, prefix_tokens: int) -> float:
-        column = {chunk: self._row_at(index, prefix_tokens) for index, chunk in enumerate(self._chunks)}
+        column = self.column(prefix_tokens)
         if len(column) < 3 and chunk_tokens > self._chunks[-1]:
             column[0] = 0
         return Curve(column).at(chunk_tokens)
+
+    def column(self, prefix_tokens: int) -> dict[int, float]:
+        """By chunk. A row that ends short of this prefix is left out if a larger chunk's does not."""
+        reaching = [chunk for chunk in self._chunks if self.rows[chunk].xs[-1] + chunk >= prefix_tokens]
+        return {
+            chunk: self._row_at(index, prefix_tokens)
+            for index, chunk in enumerate(self._chunks)
+            if chunk in reaching or not reaching or chunk > reaching[-1]
+        }
 
     def covers(self, chunk_tokens: int, prefix_tokens: int, slack_tokens: int = 0) -> bool:
         """Whether a shape at least as large was measured, give or take one chunk of prefix."""
@@ -93,7 +100,7 @@ class Surface:
         chunk = self._chunks[index]
         row = self.rows[chunk]
         end = row.xs[-1]
-        further = [smaller for smaller in self._chunks[:index] if self.rows[smaller].xs[-1] > end + chunk]
+        further = [smaller for smaller in self._chunks[:index] if self.rows[smaller].xs[-1] > end * 1.2]
         if prefix_tokens <= end or not further:
             return row.at(prefix_tokens)
         growth = {smaller: self.rows[smaller].at(prefix_tokens) - self.rows[smaller].at(end) for smaller in further}

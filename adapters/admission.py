@@ -1,0 +1,28 @@
+"""How large a prefill step may be. Pure, and a function of replicated state only: ranks that disagree would hang."""
+
+from tidegate.adapters.messages import Knobs
+
+
+def chunk_at(knobs: Knobs, prefix_tokens: int) -> int:
+    """For a step whose requests have that many tokens of prefix in all. 0 means that it must wait."""
+    for limit in knobs.limits:
+        if prefix_tokens <= limit.prefix_tokens:
+            return min(knobs.chunk_tokens, limit.chunk_tokens)
+    if knobs.hold:
+        return 0
+    return min(knobs.chunk_tokens, knobs.limits[-1].chunk_tokens) if knobs.limits else knobs.chunk_tokens
+
+
+def step_tokens(knobs: Knobs, batch_prefix_tokens: int | None, prefix_tokens: int, new_prompt_tokens: int = 0) -> int:
+    """The most tokens in the step if one more request joins it, or 0 if it may not.
+
+    `batch_prefix_tokens` is None for a step's first request. Prefixes add up, since some backends' buffers span all.
+    """
+    if new_prompt_tokens == 1:  # the engines' own health checks must not be held
+        return knobs.chunk_tokens
+    if new_prompt_tokens and not chunk_at(knobs, new_prompt_tokens - 1):  # it would stall halfway, holding its cache
+        return 0
+    if batch_prefix_tokens is None:
+        return chunk_at(knobs, prefix_tokens)
+    total = batch_prefix_tokens + prefix_tokens
+    return 0 if knobs.limits and total > knobs.limits[-1].prefix_tokens else chunk_at(knobs, total)

@@ -1,0 +1,82 @@
+"""What a running rank knows of its memory: the latest reading, its peaks, and how much of it is only cache."""
+
+import collections
+import dataclasses
+from collections.abc import Callable
+
+from tidegate.adapters.meter import Meter
+
+PEAK_WINDOW_S = 30  # longer than a scrape interval, so that no peak falls between two scrapes
+QUIET_READINGS = 8
+
+
+class Gauge:
+    """Not safe for two threads. Make it right after a release."""
+
+    def __init__(self, meter: Meter, sharers: int, clock: Callable[[], float]) -> None:
+        self._meter, self._sharers, self._clock = meter, sharers, clock
+        self.reading = meter.read()
+        self._peaks: collections.deque[tuple[float, int, int]] = collections.deque()
+        self._quiet = collections.deque([self.reading.allocated_bytes], QUIET_READINGS)  # allocated between steps
+        self._began, self._step_peak_bytes = self.reading, 0
+        self._overhead_bytes = 0  # reserved, unused, and not to be had back: graph pools and the rest of split blocks
+        self.calibrate()
+        meter.take_peaks()
+
+    @property
+    def cache_bytes(self) -> int:
+        """What the steps have taken and a release would return, once the running one is over."""
+        return max(0, self.reading.reserved_bytes - min(self._quiet) - self._overhead_bytes)
+
+    def headroom_bytes(self, floor_bytes: int) -> int:
+        """What a step could take without crossing the floor. Negative if others have crossed it."""
+        reading = self.reading
+        spare = (reading.available_bytes - floor_bytes) // self._sharers
+        if reading.limit_bytes is not None:
+            spare = min(spare, reading.limit_bytes - floor_bytes - reading.reserved_bytes)
+        return spare + self.cache_bytes
+
+    def refresh(self, in_step: bool) -> None:
+        self.reading = self._meter.read()
+        if not in_step:
+            self._quiet.append(self.reading.allocated_bytes)
+
+    def calibrate(self) -> None:
+        """Call this right after a release, with no step running."""
+        self._quiet.extend([self.reading.allocated_bytes] * QUIET_READINGS)
+        self._overhead_bytes = self.reading.reserved_bytes - self.reading.allocated_bytes
+
+    def begin_step(self) -> None:
+        self._take_peaks()
+        self._glance()
+        self._quiet.append(self.reading.allocated_bytes)
+        self._began, self._step_peak_bytes = self.reading, 0
+
+    def end_step(self) -> tuple[int, int]:
+        """The step's live peak, and how much it added to the reserved memory."""
+        self._take_peaks()
+        self._glance()
+        live_bytes = max(0, self._step_peak_bytes - self._began.allocated_bytes)
+        return live_bytes, self.reading.reserved_bytes - self._began.reserved_bytes
+
+    def recent_peaks(self) -> tuple[int, int]:
+        self._take_peaks()
+        return (
+            max(self.reading.reserved_bytes, *(reserved for _, reserved, _ in self._peaks)),
+            max(self.reading.allocated_bytes, *(allocated for _, _, allocated in self._peaks)),
+        )
+
+    def _glance(self) -> None:
+        """Asks only the allocator, since the driver's answer can wait for the device."""
+        reserved, allocated = self._meter.held()
+        available = self.reading.available_bytes - (reserved - self.reading.reserved_bytes)
+        self.reading = dataclasses.replace(
+            self.reading, available_bytes=max(0, available), reserved_bytes=reserved, allocated_bytes=allocated
+        )
+
+    def _take_peaks(self) -> None:
+        now, (reserved, allocated) = self._clock(), self._meter.take_peaks()
+        self._step_peak_bytes = max(self._step_peak_bytes, allocated)
+        self._peaks.append((now, reserved, allocated))
+        while self._peaks[0][0] < now - PEAK_WINDOW_S:
+            self._peaks.popleft()

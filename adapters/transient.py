@@ -1,0 +1,87 @@
+"""One rank's `transient(chunk, prefix)`: what a step takes on top of what stays. Pure."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tidegate.adapters.messages import Measurement, Rung
+from tidegate.adapters.surface import NOISE_BYTES, Curve, Surface
+
+# The allocator hands out a cached block whole when little of it would be left, so one shape's peak varies a little.
+SAFETY_FACTOR = 1.03
+SAFETY_BYTES = 2 << 20
+# In a workspace, a hidden state may come to lie anywhere among a step's activations. A buffer that grows with the
+# prefix must then fit behind it, so this much of the activations' size can be lost in front.
+STRANDED_FRACTION = 0.7
+
+
+@dataclass(frozen=True)
+class Peak:
+    live_bytes: int
+    reserved_bytes: int  # with what the allocator loses between the tensors
+    extrapolated: bool = False
+
+
+class Transients:
+    def __init__(self, measured: Iterable[Measurement], page_tokens: int = 1) -> None:
+        self._page_tokens = page_tokens
+        self._by_rung = {measurement.rung: measurement for measurement in measured}
+        plain = {(r.chunk_tokens, r.prefix_tokens): m for r, m in self._by_rung.items() if r == r.plain}
+        self.live = Surface({shape: m.live_bytes for shape, m in plain.items()})
+        self._reserved = Surface({shape: m.reserved_bytes for shape, m in plain.items()})
+
+        # Of the workspaces that were tried, the one with which the least was reserved in all.
+        carved = [m for rung, m in self._by_rung.items() if rung.workspace_percent]
+        best = min(carved, key=lambda m: m.reserved_bytes, default=None)
+        self.workspace_factor = best.rung.workspace_percent / 100 if best else None
+        self._carved_factor = best.reserved_bytes / max(1, self._plain_bytes(best.rung)) if best else None
+
+        self._grows = any(
+            row.at(row.xs[-1]) > 1.25 * row.at(row.xs[min(1, len(row.xs) - 1)]) for row in self.live.rows.values()
+        )
+
+        # How large the indexer's tile of logits was, going by what a smaller one saved.
+        self._tile: tuple[int, int] | None = None
+        for rung, m in self._by_rung.items():
+            if rung.logits_bytes and (saved := self._plain_bytes(rung) - m.live_bytes) > NOISE_BYTES:
+                self._tile = (saved + rung.logits_bytes, rung.chunk_tokens * max(1, rung.prefix_tokens))
+
+    def prefill(self, chunk_tokens: int, prefix_tokens: int, logits_bytes: int | None = None) -> Peak:
+        """`logits_bytes` counts only where it is less than the probe ran with."""
+        live = self.live.at(chunk_tokens, prefix_tokens)
+        saved = 0.0
+        if self._tile and logits_bytes:
+            tile_bytes = self._tile[0] * min(1, chunk_tokens * prefix_tokens / self._tile[1])
+            saved = max(0, min(tile_bytes - logits_bytes, live - self.live.at(chunk_tokens, 0)))
+        safe = _with_safety(live - saved)
+        if self._carved_factor is None:
+            reserved = self._reserved.at(chunk_tokens, prefix_tokens)
+        else:
+            stranded = STRANDED_FRACTION * self.live.at(chunk_tokens, 0) if self._grows else 0
+            reserved = max(safe * self._carved_factor, live - saved + stranded)
+        return Peak(
+            safe, max(safe, math.ceil(reserved)), not self.live.covers(chunk_tokens, prefix_tokens, self._page_tokens)
+        )
+
+    def worst_prefill(self, chunk_tokens: int, context_tokens: int) -> Peak:
+        """The last chunk of the longest prompt. There always is a prefix: DCP gathers only for one."""
+        return self.prefill(min(chunk_tokens, context_tokens), max(1, context_tokens - chunk_tokens))
+
+    def first_prefill(self, chunk_tokens: int, context_tokens: int) -> Peak:
+        return self.prefill(min(chunk_tokens, context_tokens), 0)
+
+    def batch(self, requests: int) -> Peak:
+        """Sampling for that many requests at once."""
+        wide = {rung.requests: m for rung, m in self._by_rung.items() if rung.requests > 1}
+        if not wide:
+            return Peak(0, 0)
+        live = _with_safety(Curve({0: 0, **{count: m.live_bytes for count, m in wide.items()}}).at(requests))
+        rounding = max(m.reserved_bytes - m.live_bytes for m in wide.values())  # it does not grow with the batch
+        return Peak(live, live + rounding, requests > max(wide))
+
+    def _plain_bytes(self, rung: Rung) -> int:
+        return round(self.live.at(rung.chunk_tokens, rung.prefix_tokens))
+
+
+def _with_safety(live_bytes: float) -> int:
+    return math.ceil(live_bytes * SAFETY_FACTOR) + SAFETY_BYTES

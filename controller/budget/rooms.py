@@ -1,0 +1,75 @@
+"""What follows from a budget for the running ranks: each one's claim on its pool, and its room for a prefill step."""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from tidegate.adapters.governor import SMALL_BYTES
+from tidegate.adapters.messages import Claim, Offer, Reading
+from tidegate.adapters.transient import Transients
+from tidegate.controller.budget.agreement import Budget
+from tidegate.controller.budget.ledger import RankBudget, bytes_for
+from tidegate.controller.budget.shares import shares
+from tidegate.controller.tuner import Need
+from tidegate.controller.units import MIB, show_bytes
+
+TOLERANCE_BYTES = 32 * MIB
+# A tile of fewer rows than this leaves a large GPU's cores idle: 256 MiB is free at 128K and slow at 1M.
+LOGITS_ROWS = 1088
+LOGIT_BYTES = 4
+SMALLEST_LOGITS_BYTES = 256 * MIB
+
+
+def claims(readings: Mapping[int, Reading], floor_bytes: int) -> tuple[Claim, ...]:
+    """A discrete GPU that runs out raises an error by itself. Unified memory would freeze the host instead."""
+    own = shares(readings, floor_bytes)
+    pools = shares({rank: dataclasses.replace(r, limit_bytes=None) for rank, r in readings.items()}, floor_bytes)
+    sharers, found = Counter(reading.pool for reading in readings.values()), []
+    for rank, reading in sorted(readings.items()):
+        caps = [reading.limit_bytes] if reading.limit_bytes is not None else []
+        if reading.free_bytes is not None:
+            caps.append(pools[rank].free_bytes + reading.reserved_bytes)
+        found.append(
+            Claim(own[rank].free_bytes + reading.reserved_bytes, sharers[reading.pool], min(caps, default=None))
+        )
+    return tuple(found)
+
+
+def need(budget: RankBudget, cost: Transients | None, agreed: Budget) -> Need:
+    """With a little of the cushion, so that noise in a flat cost does not keep requests out of one batch."""
+    spare = max(0, budget.item("cushion").bytes + budget.item("left_to_host").bytes)
+    if cost is None:
+        room = sum(budget.item(name).bytes for name in ("transient", "allocator_slack", "engine_margin"))
+    else:
+        first = cost.first_prefill(agreed.chunk_tokens, agreed.context_tokens)
+        room = max(
+            first.reserved_bytes, cost.worst_prefill(agreed.min_chunk_tokens, agreed.context_tokens).reserved_bytes
+        )
+    tolerance, small = min(TOLERANCE_BYTES, spare // 4), min(SMALL_BYTES, spare * 3 // 8)
+    return Need(room + tolerance + small, tolerance, small)
+
+
+def logits_budget(engine_bytes: int, context_tokens: int, free_bytes: int) -> int:
+    """As small as is free at that context, and no more than half of what the weights have left."""
+    wanted = max(SMALLEST_LOGITS_BYTES, LOGITS_ROWS * LOGIT_BYTES * context_tokens)
+    return math.ceil(min(engine_bytes, wanted, max(MIB, free_bytes // 2)) / MIB) * MIB
+
+
+def page_cache_warnings(offers: Mapping[int, Offer], kv_tokens: int) -> Iterator[str]:
+    """An integrated GPU's driver may fail an allocation before the kernel has dropped enough page cache for it."""
+    for rank, offer in offers.items():
+        reading, kv_bytes = offer.reading, bytes_for(kv_tokens, offer.kv)
+        if reading.free_bytes is not None and reading.free_bytes < kv_bytes:
+            yield (
+                f"rank {rank} has {show_bytes(reading.available_bytes)} available but only "
+                f"{show_bytes(reading.free_bytes)} free for {show_bytes(kv_bytes)} of KV cache; the rest is page "
+                "cache. If the allocation fails, run `sync; echo 1 > /proc/sys/vm/drop_caches` there as root"
+            )
+
+
+def floor_left(budget: Budget, offers: Mapping[int, Offer], floor_bytes: int) -> int:
+    """The floor, less what warm-up has borrowed from it."""
+    split = shares({rank: offer.reading for rank, offer in offers.items()}, floor_bytes)
+    kept = (floor_bytes * rank.item("floor").bytes // max(1, split[rank.rank].floor_bytes) for rank in budget.ranks)
+    return min(floor_bytes, *kept)

@@ -1,0 +1,110 @@
+"""Turn the room that the tuner allows into knobs, and into the chunk size for each prefix. Pure."""
+
+import bisect
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tidegate.adapters.messages import ChunkLimit, Offer
+from tidegate.adapters.transient import Transients
+from tidegate.controller.budget import rooms
+from tidegate.controller.budget.agreement import CHUNK_STEP_TOKENS, Budget
+from tidegate.controller.knobs import Range
+from tidegate.controller.tuner import FULL, Need
+from tidegate.controller.units import MIB
+
+EMPTY_CACHE_TOKENS = 8192
+SMALLEST_TOKENS = 256  # below this, prefill slows down much and saves little
+SLACK_BYTES, SMALLEST_SLACK_BYTES = 512 * MIB, 32 * MIB
+SMALLEST_LOGITS_BYTES = 32 * MIB
+ANY_PREFIX_TOKENS = 1 << 27
+
+Limits = tuple[tuple[ChunkLimit, ...], bool]  # with whether the prefixes that they do not reach are held
+
+
+@dataclass(frozen=True)
+class Pace:
+    needs: Mapping[int, Need]
+    costs: Mapping[int, Transients]  # empty without a probe
+    chunks: Range
+    long_chunk_tokens: int  # what the budget allows at the longest context
+    context_tokens: int
+    logits_bytes: int
+    slack_bytes: int = SLACK_BYTES
+    _known: dict[tuple[int, int | None, int], Limits] = field(default_factory=dict)
+
+    @property
+    def has_workspace(self) -> bool:
+        return bool(self.costs) and all(cost.workspace_factor for cost in self.costs.values())
+
+    def knobs(self, eighths: int) -> dict[str, int]:
+        def scaled(full: int, smallest: int, step: int = 1) -> int:
+            return full if eighths == FULL else max(min(full, smallest), full * eighths // FULL // step * step)
+
+        # A workspace keeps memory flat by itself, until too little room is left to rely on it.
+        flat = self.has_workspace and 2 * eighths >= FULL
+        return {
+            "chunk_tokens": scaled(self.chunks.high, self._sizes(self._smallest_tokens)[-1], self._step_tokens),
+            "empty_cache_tokens": 0 if flat else scaled(EMPTY_CACHE_TOKENS, SMALLEST_TOKENS),
+            "empty_cache_slack_bytes": scaled(self.slack_bytes, SMALLEST_SLACK_BYTES, MIB),
+            "logits_budget_bytes": scaled(self.logits_bytes, SMALLEST_LOGITS_BYTES, MIB),
+        }
+
+    def limits(self, eighths: int, pinned_chunk_tokens: int | None, logits_bytes: int) -> Limits:
+        """A pinned chunk gets smaller only as far as the budget has planned; past that, prefills are held."""
+        key = (FULL, None, self.logits_bytes) if eighths == FULL else (eighths, pinned_chunk_tokens, logits_bytes)
+        if key not in self._known:
+            self._known[key] = self._work_out(*key)
+        return self._known[key]
+
+    def _work_out(self, eighths: int, pinned: int | None, logits_bytes: int) -> Limits:
+        if not self.costs or not eighths:
+            return (), not eighths
+        sizes = self._sizes(self.long_chunk_tokens if eighths == FULL or pinned else self._smallest_tokens)
+        limits: list[ChunkLimit] = []
+        for chunk in [pinned, *(size for size in sizes if size < pinned)] if pinned else sizes:
+            reach = self._longest_prefix(chunk, eighths, logits_bytes)
+            if reach > (limits[-1].prefix_tokens if limits else -1):
+                limits.append(ChunkLimit(chunk, reach))
+            if reach + chunk >= self.context_tokens:
+                return tuple(limits), False
+        return tuple(limits), eighths < FULL
+
+    def _longest_prefix(self, chunk_tokens: int, eighths: int, logits_bytes: int) -> int:
+        """-1 if the chunk does not fit at all."""
+
+        def too_long(prefix_tokens: int) -> bool:
+            return any(
+                cost.prefill(min(chunk_tokens, self.context_tokens), prefix_tokens, logits_bytes).reserved_bytes
+                > self.needs[rank].room_bytes * eighths // FULL - self.needs[rank].small_bytes
+                for rank, cost in self.costs.items()
+            )
+
+        return bisect.bisect_left(range(ANY_PREFIX_TOKENS + 1), True, key=too_long) - 1
+
+    @property
+    def _step_tokens(self) -> int:
+        step = math.lcm(CHUNK_STEP_TOKENS, self.chunks.step)
+        return step if step <= self.chunks.high else self.chunks.step
+
+    @property
+    def _smallest_tokens(self) -> int:
+        return min(self.long_chunk_tokens, max(SMALLEST_TOKENS, self.chunks.low))
+
+    def _sizes(self, smallest_tokens: int) -> list[int]:
+        """Legal chunks, from the largest down."""
+        chunks = self.chunks
+        smallest = min(chunks.high, max(chunks.low, smallest_tokens // chunks.step * chunks.step))
+        between = range(math.ceil(smallest / self._step_tokens) * self._step_tokens, chunks.high, self._step_tokens)
+        return sorted({chunks.high, smallest, *between}, reverse=True)
+
+
+def pace_of(budget: Budget | None, offers: Mapping[int, Offer], chunks: Range, logits_bytes: int) -> Pace:
+    if budget is None:  # observe mode, with an engine that Tidegate would not have booted
+        return Pace(dict.fromkeys(offers, Need(0)), {}, chunks, chunks.high, 0, logits_bytes)
+    costs = {rank: Transients(o.probed.measured, o.kv.page_tokens) for rank, o in offers.items() if o.probed}
+    needs = {rank.rank: rooms.need(rank, costs.get(rank.rank), budget) for rank in budget.ranks}
+    # What a wide decode batch caches has its room in the budget, and would only be allocated again.
+    wide = [cost.batch(probed.max_requests) for rank, cost in costs.items() if (probed := offers[rank].probed)]
+    slack_bytes = max(SLACK_BYTES, *(o.engine.peak_bytes for o in offers.values()), *(p.reserved_bytes for p in wide))
+    return Pace(needs, costs, chunks, budget.min_chunk_tokens, budget.context_tokens, logits_bytes, slack_bytes)

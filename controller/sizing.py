@@ -1,0 +1,124 @@
+"""One boot's budget, from the ranks' offers to the figures after warm-up, with its events and its report."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from tidegate.adapters.messages import Agreement, Confirmation, Offer
+from tidegate.controller.budget import reports, rooms
+from tidegate.controller.budget.agreement import Budget, Wishes, agree
+from tidegate.controller.budget.refit import concessions, late_bytes, refit
+from tidegate.controller.deployment import Deployment
+from tidegate.controller.errors import EngineFailure, Refusal
+from tidegate.controller.preflight import Blueprint
+from tidegate.controller.units import show_bytes
+
+
+class Sizing:
+    """In observe mode it works everything out, and then leaves the size to the engine."""
+
+    _report: reports.Report
+
+    def __init__(self, deployment: Deployment, blueprint: Blueprint, wishes: Wishes, fingerprint: str) -> None:
+        self._deployment, self._blueprint = deployment, blueprint
+        self._wishes, self._fingerprint = wishes, fingerprint
+        self._observe = deployment.config.memory.mode == "observe"
+        self._last_late_bytes = reports.last_late_bytes(blueprint.state_folder, fingerprint)
+        self._agreed: Budget | None = None
+        self.offers: Mapping[int, Offer] = {}
+
+    def agree(self, offers: Mapping[int, Offer]) -> Agreement:
+        """After a provisional offer, call this again with the final one."""
+        self.offers, events = offers, self._deployment.events
+        self._start_report()
+        ceiling_tokens = self._agreed.kv_tokens if self._agreed else None
+        try:
+            budget = self._agreed = agree(offers, self._wishes, self._last_late_bytes, ceiling_tokens)
+        except Refusal as refusal:
+            reported = self._reported(refusal)
+            if not self._observe:
+                raise reported from None
+            self._agreed = None
+            events.add("observe", f"would refuse to boot: {reported}")
+            return Agreement(None, 0)
+        if not offers[0].provisional:
+            self._deployment.budget = budget
+            said = f"a KV cache of {budget.kv_tokens:,} tokens: {budget.reason}"
+            events.add(*(("observe", f"would take {said}") if self._observe else ("budget", said)))
+            for warning in rooms.page_cache_warnings(offers, budget.kv_tokens):
+                events.add("warning", warning)
+        transient_bytes = max(rank.item("transient").bytes for rank in budget.ranks)
+        return Agreement(None if self._observe else budget.kv_tokens, transient_bytes)
+
+    def settle(self, confirmations: Mapping[int, Confirmation]) -> Budget | None:
+        """None only in observe mode, if nothing would have fitted."""
+        deployment, budget = self._deployment, self._agreed
+        deployment.kv_tokens = {rank: confirmed.kv_tokens for rank, confirmed in confirmations.items()}
+        deployment.context_tokens = min(confirmed.context_tokens for confirmed in confirmations.values())
+        if budget is None:
+            return None
+        if not self._observe:
+            budget = deployment.budget = self._refit(budget, confirmations)
+            deployment.context_tokens = budget.context_tokens
+        self._save_report()
+        chunks = " down to ".join(f"{size:,}" for size in dict.fromkeys((budget.chunk_tokens, budget.min_chunk_tokens)))
+        said = f"contexts of up to {budget.context_tokens:,} tokens, in chunks of {chunks}"
+        deployment.events.add(*(("observe", f"would serve {said}") if self._observe else ("budget", said)))
+        return budget
+
+    def _refit(self, agreed: Budget, confirmations: Mapping[int, Confirmation]) -> Budget:
+        for rank, confirmed in confirmations.items():
+            if confirmed.kv_tokens != agreed.kv_tokens:
+                raise EngineFailure(
+                    f"rank {rank} allocated {confirmed.kv_tokens:,} KV tokens, not the agreed {agreed.kv_tokens:,}"
+                )
+        late, engine_tokens = (
+            late_bytes(self.offers, confirmations, self._wishes.on_cpu),
+            self._deployment.context_tokens,
+        )
+        self._record(agreed, late)
+        try:
+            if engine_tokens < (self._wishes.context_tokens or 0):
+                raise Refusal(f"max_context_tokens: with this KV cache the engine takes only {engine_tokens:,} tokens")
+            agreed = dataclasses.replace(agreed, context_tokens=min(agreed.context_tokens, engine_tokens))
+            budget = refit(self.offers, self._wishes, agreed, late)
+        except Refusal as refusal:
+            raise self._reported(refusal) from None
+        self._record(budget, late)
+        if given_up := concessions(agreed, budget):
+            self._deployment.events.add(
+                "warning",
+                f"graph capture and warm-up took up to {show_bytes(max(late.values()))} more than planned, which "
+                f"lowers {', '.join(given_up)}; the next boot makes the KV cache smaller instead",
+            )
+        return budget
+
+    def _start_report(self) -> None:
+        config, launched_tokens = self._deployment.config, min(o.model_context_tokens for o in self.offers.values())
+        model_tokens = self._blueprint.model.shape.context_tokens if config.max_context_tokens else None
+        self._report = self._deployment.report = reports.Report(
+            time=reports.now(),
+            name=config.deployment_name,
+            engine=config.engine,
+            engine_version=self._deployment.hellos[0].engine_version,
+            model=config.model,
+            model_context_tokens=max(launched_tokens, model_tokens or 0),
+            fingerprint=self._fingerprint,
+            wishes=self._wishes,
+            offers=tuple(self.offers.values()),
+        )
+
+    def _record(self, budget: Budget, late: Mapping[int, int]) -> None:
+        sizes = (budget.kv_tokens, budget.context_tokens, budget.chunk_tokens, budget.min_chunk_tokens)
+        self._report = dataclasses.replace(self._report, outcome=reports.Outcome(*sizes, tuple(late.values())))
+
+    def _save_report(self) -> None:
+        try:
+            self._deployment.report_path = str(reports.save(self._report, self._blueprint.state_folder))
+        except OSError as error:
+            self._deployment.events.add("warning", f"the boot report is not saved: {error}")
+
+    def _reported(self, refusal: Refusal) -> Refusal:
+        self._report = dataclasses.replace(self._report, refusal=str(refusal))
+        self._save_report()
+        path = self._deployment.report_path
+        return Refusal(*refusal.problems, f"`tidegate plan {path}` tries other settings") if path else refusal

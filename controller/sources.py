@@ -1,0 +1,78 @@
+"""Where the tuner's figures come from: the controller's own registry, or a Prometheus server that scrapes it."""
+
+import dataclasses
+import http.client
+import json
+import time
+import urllib.parse
+import urllib.request
+from collections.abc import Callable, Iterable, Mapping
+
+from prometheus_client import CollectorRegistry
+
+from tidegate.controller.metrics import AGE, AVAILABLE, HEADROOM
+from tidegate.controller.tuner import RankMemory, Readings
+
+QUERY_TIMEOUT_S = 2
+MAX_ANSWER_BYTES = 16 << 20
+PROMETHEUS_STALE_S = 75  # Prometheus scrapes once a minute unless told otherwise
+
+Series = tuple[str, Mapping[str, str], float]  # a name, labels and a value
+
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def from_registry(registry: CollectorRegistry) -> Readings:
+    wanted = (metric for metric in registry.collect() if metric.name in (HEADROOM, AVAILABLE, AGE))
+    return Readings(_by_rank((s.name, s.labels, s.value) for metric in wanted for s in metric.samples))
+
+
+class Prometheus:
+    """While it has no fresh figures for all ranks, the own registry's stand in; but on those nothing rises."""
+
+    def __init__(self, url: str, deployment: str, registry: CollectorRegistry, warn: Callable[[str], None]) -> None:
+        self._url, self._registry, self._warn = url.rstrip("/"), registry, warn
+        self._selector = f"{{deployment={json.dumps(deployment)}}}"
+        self._started = time.monotonic()
+        self._warned = False
+
+    def read(self) -> Readings:
+        own, running_s = from_registry(self._registry), time.monotonic() - self._started
+        stale_s = min(PROMETHEUS_STALE_S, running_s)  # older samples are an earlier deployment's
+        try:
+            readings = Readings(_by_rank(self._series()), "Prometheus", stale_s)
+            if set(own.ranks) <= set(readings.fresh):
+                self._warned = False
+                return readings
+            problem = "it has no fresh samples of this deployment; does it scrape metrics.listen?"
+            overdue = running_s > PROMETHEUS_STALE_S
+        except (OSError, ValueError, LookupError, TypeError, http.client.HTTPException) as error:
+            problem, overdue = f"{type(error).__name__}: {error}", True
+        if overdue and not self._warned:
+            self._warned = True
+            self._warn(f"no knob rises until Prometheus at {self._url} answers: {problem}")
+        return dataclasses.replace(own, may_rise=False)
+
+    def _series(self) -> Iterable[Series]:
+        age = AGE + self._selector
+        queries = {name: name + self._selector for name in (HEADROOM, AVAILABLE)}
+        at = None  # one instant for all three, so that they are of one scrape
+        for name, query in {AGE: f"{age} + (time() - timestamp({age}))", **queries}.items():
+            form = urllib.parse.urlencode({"query": query, **({"time": at} if at else {})})
+            with _direct.open(f"{self._url}/api/v1/query?{form}", timeout=QUERY_TIMEOUT_S) as answer:
+                results = json.loads(answer.read(MAX_ANSWER_BYTES))["data"]["result"]
+            for result in results:
+                at, value = result["value"]
+                yield name, result["metric"], float(value)
+
+
+def _by_rank(series: Iterable[Series]) -> dict[int, RankMemory]:
+    """A rank that is scraped twice counts with its youngest sample."""
+    joined: dict[frozenset[tuple[str, str]], dict[str, float]] = {}
+    for name, labels, value in series:
+        joined.setdefault(frozenset(item for item in labels.items() if item[0] != "__name__"), {})[name] = value
+    whole = [(int(dict(labels)["rank"]), values) for labels, values in joined.items() if len(values) == 3]
+    return {
+        rank: RankMemory(int(values[HEADROOM]), int(values[AVAILABLE]), values[AGE])
+        for rank, values in sorted(whole, key=lambda pair: -pair[1][AGE])
+    }

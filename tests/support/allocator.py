@@ -1,0 +1,124 @@
+"""A model of PyTorch's CUDA caching allocator on one stream, for machines with no GPU. A GPU test checks it."""
+
+import random
+from dataclasses import dataclass
+
+from tidegate.adapters.messages import Reading
+from tidegate.adapters.meter import Meter
+
+MIB = 1 << 20
+
+
+@dataclass(eq=False)
+class Block:
+    segment: list
+    size: int
+    small: bool
+    free: bool = True
+
+
+def round_up(size, step):
+    return -(-size // step) * step
+
+
+class Allocator:
+    def __init__(self, room=lambda: 1 << 60):
+        self._room = room  # the most that it may reserve
+        self._segments = []
+        self.reserved = self.allocated = self.peak_reserved = self.peak_allocated = 0
+
+    def malloc(self, size):
+        size = round_up(size, 512)
+        small = size <= MIB
+        fitting = [b for segment in self._segments for b in segment if b.free and b.small == small and b.size >= size]
+        block = min(fitting, key=lambda b: b.size, default=None) or self._new_segment(size, small)
+        if block.size - size > (0 if small else MIB):
+            block.segment.insert(block.segment.index(block) + 1, Block(block.segment, block.size - size, small))
+            block.size = size
+        block.free = False
+        self.allocated += block.size
+        self.peak_allocated = max(self.peak_allocated, self.allocated)
+        return block
+
+    def free(self, block):
+        block.free, segment = True, block.segment
+        self.allocated -= block.size
+        for index in range(len(segment) - 1, 0, -1):
+            if segment[index].free and segment[index - 1].free:
+                segment[index - 1].size += segment.pop(index).size
+
+    def empty_cache(self):
+        self._segments = [segment for segment in self._segments if not all(block.free for block in segment)]
+        self.reserved = sum(block.size for segment in self._segments for block in segment)
+
+    def _new_segment(self, size, small):
+        size = 2 * MIB if small else 20 * MIB if size < 10 * MIB else round_up(size, 2 * MIB)
+        if self.reserved + size > self._room():
+            self.empty_cache()
+            if self.reserved + size > self._room():
+                raise MemoryError
+        self._segments.append(segment := [])
+        segment.append(Block(segment, size, small))
+        self.reserved += size
+        self.peak_reserved = max(self.peak_reserved, self.reserved)
+        return segment[0]
+
+
+class ModelGpu(Meter):
+    """One rank alone on a device, beside a process that holds `outside` bytes."""
+
+    knows_live_peak = can_carve = True
+
+    def __init__(self, total_bytes):
+        self.total, self.outside = total_bytes, 0
+        self.memory = Allocator(lambda: self.total - self.outside)
+
+    def read(self):
+        return Reading("cuda", "gpu:0", self.total, self.total - self.outside - self.memory.reserved, *self.held())
+
+    def held(self):
+        return self.memory.reserved, self.memory.allocated
+
+    def take_peaks(self):
+        memory = self.memory
+        peaks = memory.peak_reserved, memory.peak_allocated
+        memory.peak_reserved, memory.peak_allocated = self.held()
+        return peaks
+
+    def release(self):
+        self.memory.empty_cache()
+
+    def synchronize(self):
+        pass
+
+    def carve(self, size_bytes):
+        self.memory.free(self.memory.malloc(size_bytes))
+        return size_bytes
+
+
+def prefill_step(malloc, free, chunk, prefix, cell_bytes=4):
+    """Two layers, each with an indexer's `[chunk, prefix]` logits and then an MLP."""
+    hidden = malloc(chunk * 8192)
+    for _ in range(2):
+        queries, logits = malloc(chunk * 4096), malloc(chunk * (prefix + chunk) * cell_bytes)
+        chosen = malloc(chunk * 2048)
+        free(logits)
+        free(queries)
+        wide, out = malloc(chunk * 32768), malloc(chunk * 8192)
+        for tensor in (chosen, wide, hidden):
+            free(tensor)
+        hidden = out
+    free(hidden)
+
+
+def random_prefills(malloc, free, release, carve, seed):
+    """Yields after each step of a few prompts, with releases and workspaces in between."""
+    rng = random.Random(seed)
+    for _ in range(6):
+        if rng.random() < 0.6:
+            release()
+            carve(rng.randrange(20, 400) * MIB)
+        chunk = rng.choice([100, 256, 1024, 2048])
+        for prefix in range(start := rng.randrange(20_000), start + 10 * chunk, chunk):
+            prefill_step(malloc, free, chunk, prefix)
+            yield

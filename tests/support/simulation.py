@@ -1,0 +1,91 @@
+"""The real probe, budget, governor, tuner and steering around a modelled GPU, on a clock of its own."""
+
+from types import SimpleNamespace
+
+from tests.support.allocator import ModelGpu, prefill_step
+from tests.support.samples import GIB, climb
+from tidegate.adapters import probe
+from tidegate.adapters.admission import step_tokens
+from tidegate.adapters.governor import Governor
+from tidegate.adapters.messages import KvCost, Offer
+from tidegate.adapters.workspace import Forecast, Span
+from tidegate.controller.budget import rooms
+from tidegate.controller.budget.agreement import Wishes, agree
+from tidegate.controller.config_file import parse_config
+from tidegate.controller.deployment import Deployment
+from tidegate.controller.events import EventLog
+from tidegate.controller.hand_tuning import HandTuning
+from tidegate.controller.knobs import knob_ranges
+from tidegate.controller.pacing import pace_of
+from tidegate.controller.steering import Steering
+from tidegate.controller.tuner import RankMemory, Readings
+
+TOKEN_BYTES = 32768
+
+
+class Simulation:
+    """It also stands in for the group of workers."""
+
+    def __init__(self, context_tokens=131072, total_gib=24, floor_gib=2, min_chunk_tokens=None, mode="manage"):
+        self.now, self.floor, self.cell_bytes, self.renewals = 0.0, floor_gib * GIB, 4, 0
+        gpu = self.gpu = ModelGpu(total_gib * GIB)
+        gpu.memory.malloc(4 * GIB)
+
+        def measure(rung, earlier):
+            return probe.measure(gpu, lambda r: self._run(r.chunk_tokens, r.prefix_tokens), rung, earlier)
+
+        probed = climb(measure, context_tokens, gpu, self.floor)
+        offers = {0: Offer(gpu.read(), 4 * GIB, KvCost(TOKEN_BYTES, 0, 16), context_tokens, probed)}
+        self.budget = agree(offers, Wishes(self.floor, None, context_tokens, 2048, min_chunk_tokens))
+        gpu.memory.malloc(self.budget.kv_tokens * TOKEN_BYTES)
+        self.resting = gpu.memory.reserved
+
+        ranges = knob_ranges(self.budget.chunk_tokens, min_chunk_tokens, 16, gpu.total, 2 * GIB)
+        pace = pace_of(self.budget, offers, ranges["chunk_tokens"], 2 * GIB)
+        config = parse_config({"model": "m", "memory": {"mode": mode}})
+        self.deployment = Deployment(config, EventLog(lambda event: None), "ready")
+        self.steering = Steering(self.deployment, self, ranges, pace, self.floor, HandTuning())
+        (claim,) = rooms.claims({0: gpu.read()}, self.floor)
+        forecast, passive = Forecast(pace.costs[0]), mode == "observe"
+        self.governor = Governor(gpu, self.steering.knobs, claim, forecast, passive, lambda: self.now)
+        self.tick()
+
+    def deliver(self, knobs, timeout_s):
+        self.governor.apply(knobs)
+        return self._views()
+
+    def renew_hold(self):
+        self.renewals += 1
+
+    def tick(self, seconds=0.5, may_rise=True):
+        for _ in range(round(seconds / 0.5)):
+            self.now += 0.5
+            self.deployment.record(self._views())
+            memory = RankMemory(self.sample.headroom_bytes, self.sample.reading.usable_bytes, 0)
+            self.steering.tick(Readings({0: memory}, may_rise=may_rise), self.now)
+
+    def step(self, prefix_tokens, prompt_tokens, first=False):
+        """Returns the chunk that it ran, or 0 if it is held."""
+        allowed = step_tokens(self.governor.knobs, None, prefix_tokens, prompt_tokens if first else 0)
+        if chunk := min(allowed, prompt_tokens - prefix_tokens):
+            self.governor.before_prefill(lambda: [Span(prefix_tokens, chunk, prompt_tokens)])
+            self._run(chunk, prefix_tokens)
+            self.governor.after_prefill()
+        return chunk
+
+    def prefill(self, prompt_tokens, cached_tokens=0):
+        chunks = []
+        while (done := cached_tokens + sum(chunks)) < prompt_tokens:
+            chunks.append(self.step(done, prompt_tokens, first=not chunks))
+            assert chunks[-1], "it is held"
+        return chunks
+
+    def events(self):
+        return [event.message for event in self.deployment.events.all()]
+
+    def _run(self, chunk, prefix):
+        prefill_step(self.gpu.memory.malloc, self.gpu.memory.free, chunk, prefix, self.cell_bytes)
+
+    def _views(self):
+        self.sample = self.governor.sample()
+        return [SimpleNamespace(samples={0: (self.sample, 0)})]

@@ -1,0 +1,82 @@
+"""The ladder and the cost model, on engines whose true cost is known."""
+
+import random
+
+import pytest
+
+from tests.support.samples import GIB, MIB, climb, probed, reading
+from tidegate.adapters.messages import Measurement, Probing, Reach, Rung
+from tidegate.adapters.transient import Transients
+from tidegate.controller.budget.ladder import Bounds, next_rung
+
+CONTEXT = 131072
+KIB = 1024
+COSTS = {
+    "flat": lambda c, p: 116 * KIB * c,
+    "logits": lambda c, p: 100 * KIB * c + 4 * c * (c + p),
+    "capped logits": lambda c, p: 100 * KIB * c + min(4 * c * (c + p), 300 * MIB),
+    "a fallback kernel": lambda c, p: 100 * KIB * c + 256 * c * (c + p),
+    "the larger of an MLP and a gathered prefix": lambda c, p: max(136 * KIB * c, 48 * KIB * c + 16.5 * KIB * (c + p)),
+    "a gather on any prefix": lambda c, p: (100 + 128 * (p > 0)) * KIB * c,
+    "the square of the length": lambda c, p: 100 * KIB * c + (c + p) ** 2 / 16,
+}
+
+
+@pytest.mark.parametrize("name", COSTS)
+def test_the_prediction_is_never_under_the_cost_and_at_most_15_percent_over(name):
+    cost, rng = COSTS[name], random.Random(0)
+    model = Transients(probed(cost, CONTEXT).measured)
+    for _ in range(500):
+        chunk = rng.randint(256, 2048)
+        prefix = rng.choice([0, rng.randint(256, 16384), rng.randint(256, CONTEXT - chunk)])
+        assert 1 <= model.prefill(chunk, prefix).live_bytes / cost(chunk, prefix) <= 1.15, (chunk, prefix)
+
+
+def test_a_kernel_switch_is_never_predicted_too_low():
+    def cost(chunk, prefix):
+        return 100 * KIB * chunk + (400 * MIB if prefix > 20_000 else 0) + (200 * MIB if chunk > 1500 else 0)
+
+    model = Transients(probed(cost, CONTEXT).measured)
+    shapes = [(chunk, prefix) for chunk in range(256, 2049, 32) for prefix in range(0, 40_000, 500)]
+    assert all(model.prefill(*shape).live_bytes >= cost(*shape) for shape in shapes)
+
+
+def test_it_runs_the_full_chunk_with_and_without_a_prefix_up_to_the_end_of_the_context():
+    rungs = [measurement.rung for measurement in probed(COSTS["flat"], CONTEXT).measured]
+    assert rungs[0] == Rung(256, 0) and {Rung(2048, 0), Rung(2048, 256), Rung(2048, 129008)} <= set(rungs)
+    assert len(rungs) == len(set(rungs)) < 40
+
+
+def test_a_slow_engine_runs_only_what_a_prediction_needs():
+    slow = probed(COSTS["logits"], CONTEXT, step_s=5, seconds=10)
+    peak = Transients(slow.measured).worst_prefill(2048, CONTEXT)
+    assert len(slow.measured) == 6 and peak.extrapolated
+    assert peak.live_bytes >= COSTS["logits"](2048, CONTEXT - 2048)
+
+
+def test_no_rung_is_approved_that_one_rank_has_no_room_for():
+    first = (Measurement(Rung(256, 0), GIB, GIB, 0),)
+
+    def after_first(*available_gib):
+        readings = (reading(gib, pool=str(rank)) for rank, gib in enumerate(available_gib))
+        climbs = {rank: Probing(memory, Reach(300, 16, 1), first) for rank, memory in enumerate(readings)}
+        return next_rung(climbs, Bounds(2 * GIB, 256, 120))
+
+    assert after_first(10, 10) == Rung(256, 32) and after_first(10, 3) is None
+
+
+def test_what_a_smaller_logits_budget_saves_is_measured():
+    def cost(chunk, prefix, budget):
+        return 100 * KIB * chunk + min(4 * chunk * (chunk + prefix), budget)
+
+    def measure(rung, earlier):
+        size = cost(rung.chunk_tokens, rung.prefix_tokens, rung.logits_bytes or 544 * MIB)
+        return Measurement(rung, size, size, 0)
+
+    model = Transients(climb(measure, CONTEXT, logits_bytes=544 * MIB).measured)
+    assert model.prefill(2048, 129000, 64 * MIB).live_bytes == pytest.approx(cost(2048, 129000, 64 * MIB), rel=0.05)
+    assert all(
+        model.prefill(c, p, 64 * MIB).live_bytes >= cost(c, p, 64 * MIB) for c in (256, 2048) for p in (0, 9000, 70_000)
+    )
+    dense = Transients(probed(COSTS["logits"], CONTEXT, logits_bytes=544 * MIB).measured)
+    assert dense.prefill(2048, 129000, 64 * MIB) == dense.prefill(2048, 129000)
