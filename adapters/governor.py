@@ -103,6 +103,7 @@ class Governor:
         size_bytes = min(wanted_bytes, self._spare_bytes())  # cache is not headroom until it is returned
         if size_bytes >= least_bytes:
             self._workspace_bytes = self._meter.carve(size_bytes)
+            self._meter.take_peaks()  # the block itself was never in use
             self._gauge.begin_step()
             self._carved_at_bytes = self._gauge.reading.reserved_bytes
 

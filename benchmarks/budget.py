@@ -3,10 +3,11 @@ against the largest with which the stock engine survives the worst case."""
 
 import argparse
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import GIB, IN_ENGINE, MIB, allocator_cap, new_folder, publish, survives_the_worst
+from benchmarks.harness import GIB, IN_ENGINE, MIB, ROOT, allocator_cap, new_folder, publish, survives_the_worst
 from benchmarks.stock import Stock
 from tests.support.gpu import gpu_config
 from tests.support.serve import Served, prompt_of
@@ -15,7 +16,7 @@ from tidegate.controller.budget import reports
 
 LIMIT_BYTES = 8 * GIB
 CONTEXT_TOKENS = 65536
-CHUNKS = (384, 896, 1408, 1792)  # the probe runs 256, 512, 1024 and 2048
+CHUNKS = (400, 832, 1392, 1904)  # the probe runs none of these
 TOKEN_BYTES = 1024  # the model's KV
 SEARCH_BYTES = 512 * MIB
 BOOTS_AT_ONCE, ROUNDS = 3, 2
@@ -34,7 +35,11 @@ def measure_tidegate(setup: str, config: dict[str, Any]) -> dict[str, Any]:
     log = folder / "steps.txt"
     spy = {"file": str(IN_ENGINE / "step_peaks.py"), "module": STEP_MODULES[config["engine"]]}
     memory = {"limit": LIMIT_BYTES, "floor": 0}
-    own = {"memory": memory, "adapters": [spy], "env": config["env"] | {"STEP_PEAKS": str(log)}}
+    own = {
+        "memory": memory,
+        "adapters": [spy],
+        "env": config["env"] | {"STEP_PEAKS": str(log), "PYTHONPATH": str(ROOT)},
+    }
     with Served(folder, config | own) as served:
         budget = served.ready().json("budget")
         log.touch()
@@ -53,7 +58,7 @@ def measure_tidegate(setup: str, config: dict[str, Any]) -> dict[str, Any]:
         if chunk in CHUNKS
     ]
     return {
-        "probe_s": budget["probe"]["seconds"],
+        "probe": budget["probe"],
         "shapes": len(ratios),
         "predicted_over_measured": [round(min(ratios), 3), round(max(ratios), 3)],
         "kv_tokens": budget["kv_tokens"],
@@ -61,6 +66,16 @@ def measure_tidegate(setup: str, config: dict[str, Any]) -> dict[str, Any]:
         "items_mib": {item["name"]: round(item["bytes"] / MIB) for item in budget["ranks"][0]["items"]},
         "survives_the_worst": survived,
     }
+
+
+def boot_seconds(config: dict[str, Any], probe: bool) -> float:
+    """From the start of the weights' loading until it serves."""
+    with Served(
+        new_folder("boot"), config | {"memory": {"limit": LIMIT_BYTES, "floor": "1GiB", "probe": probe}}
+    ) as served:
+        events = served.ready().json("events")["events"]
+    times = {event["message"].partition(" at ")[0]: datetime.fromisoformat(event["time"]) for event in events}
+    return round((times["serving"] - times["loading the weights"]).total_seconds(), 1)
 
 
 def stock_survives(config: dict[str, Any], kv_tokens: int) -> bool:
@@ -95,6 +110,9 @@ def main() -> None:
     options = parser.parse_args()
     config = gpu_config(*SETUPS[options.setup], max_context_tokens=CONTEXT_TOKENS, env=allocator_cap(LIMIT_BYTES))
     result = measure_tidegate(options.setup, config)
+    with ThreadPoolExecutor() as pool:  # the kernels are compiled by now, for both alike
+        boots = pool.map(lambda probe: boot_seconds(config, probe), (True, False))
+        result["boot_s_with_and_without_probe"] = list(boots)
     publish(f"budget-{options.setup}", result)
     if not options.no_search:
         publish(f"budget-{options.setup}", result | {"largest_kv_above_mib": find_largest(config, result["kv_tokens"])})

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -10,12 +11,17 @@ from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
-from tests.support.gpu import MAX_REQUESTS, ask_gpu
+from tests.support import vllm_builds
+from tests.support.gpu import MAX_REQUESTS, ask_gpu, gpu_config
+from tests.support.models import make_llama
 from tests.support.serve import Endpoint, prompt_of
+from tidegate.workers import environments
+from tidegate.workers.engines import ENGINES
 
 MIB, GIB = 1 << 20, 1 << 30
 IN_ENGINE = Path(__file__).parent / "in_engine"
-RUNS = Path(__file__).parent.parent / "build/benchmarks"
+ROOT = Path(__file__).parent.parent
+RUNS = ROOT / "build/benchmarks"
 
 _HOLD = """
 import sys, torch
@@ -57,7 +63,23 @@ def survives_the_worst(endpoint: Endpoint, context_tokens: int) -> bool:
     return bool(usage["total_tokens"] == context_tokens)
 
 
-def publish(name: str, result: Mapping[str, Any]) -> None:
-    text = json.dumps({"gpu": ask_gpu("name"), **result}, indent=2)
+def device_config(engine: str, device: str, *gpu_args: str) -> dict[str, Any]:
+    """The wide Llama on a GPU, or the tests' tiny one on a CPU."""
+    if device == "cuda":
+        return dict(gpu_config(engine, *gpu_args))
+    sglang_python = str(environments.find_python(ENGINES["sglang"], "cpu", None, os.environ))
+    python = sglang_python if engine == "sglang" else vllm_builds.cpu_python()
+    return {
+        "engine": engine,
+        "device": "cpu",
+        "python": python,
+        "model": make_llama(sglang_python, RUNS / "tiny-llama"),
+    }
+
+
+def publish(name: str, result: Mapping[str, Any], quiet: bool = False) -> None:
+    hardware = {"gpu": ask_gpu("name")} if environments.local_device() == "cuda" else {"cores": os.cpu_count()}
+    text = json.dumps({**hardware, **result}, indent=2)
     (RUNS / f"{name}.json").write_text(text)
-    print(text)
+    if not quiet:
+        print(text)

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.support import vllm_builds
+from tests.support import prometheus, vllm_builds
 from tests.support.models import CHAT_MODEL
 from tidegate.controller import models
 from tidegate.workers import environments
@@ -36,5 +36,6 @@ if __name__ == "__main__":
     environments.install(ENGINES["sglang"], "cpu", print)
     models.fetch(models.find_model(CHAT_MODEL, ROOT, [], None), [], None)
     install_wheel()
+    prometheus.install()
     vllm_builds.cpu_python()
     vllm_builds.unpack_official_wheel()

@@ -28,24 +28,29 @@ class KvSizing:
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
         self._pool: tuple[int, int] | None = None  # the bytes and the rows of the pool to make next
-        self._probing = False
+        self._probing = self._sampling = False
 
     def hooks(self) -> Hooks:
         return {
             targets.INIT_POOLS: self._init_pools,
             targets.AVAILABLE_BYTES: lambda profile, *args: self._pool[0] if self._pool else profile(*args),
-            targets.TOKEN_CONSTRAINTS: lambda constrain, configurator, rows: constrain(
-                configurator, min(rows, self._pool[1]) if self._pool else rows
-            ),
+            targets.TOKEN_CONSTRAINTS: self._constrain,
             targets.MAX_REQUESTS: lambda resolve, *args: min(
                 resolve(*args), PROBE_REQUESTS if self._probing else math.inf
             ),
         }
 
+    def _constrain(self, constrain: Callable[..., int], configurator: Any, rows: int) -> int:
+        if self._sampling:  # in observe mode, the operator's own cap would hide the cost of a row
+            return rows
+        return constrain(configurator, min(rows, self._pool[1]) if self._pool else rows)
+
     def _init_pools(self, init_pools: Callable[..., None], scheduler: Any) -> None:
         rank, runner = self._rank, scheduler.tp_worker.model_runner
         runner.init_kv_cache_configurator()
+        self._sampling = True
         shape = _PoolShape(runner.kv_cache_configurator, rank.loaded().cache_bytes)
+        self._sampling = False
         probed, workspace_bytes = self._probe(scheduler, shape) if rank.settings.probe else (None, 0)
         cost = KvCost(
             (shape.row_bytes + INDEX_BYTES_PER_ROW) / shape.tokens_per_row,

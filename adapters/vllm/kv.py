@@ -68,9 +68,9 @@ class KvSizing:
             return plan.blocks_for(agreement.kv_tokens) * plan.block_bytes
 
     def _engine_figures(self, its_kv_bytes: int) -> EngineFigures:
-        if self._rank.settings.device == "cpu":  # there it measures nothing
-            return EngineFigures()
         worker = self._worker
+        if self._rank.settings.device == "cpu" or worker.cache_config.kv_cache_memory_bytes:  # it measures nothing
+            return EngineFigures()
         self._frontend_bytes = max(
             0, int(worker.available_kv_cache_memory_bytes - its_kv_bytes)
         )  # for multimodal input

@@ -4,32 +4,28 @@ A step counts from its own start to the next one's, so its sampling is in it.
 """
 
 import os
-import threading
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 
+from benchmarks.peaks import Peaks
+
 
 def install(module: ModuleType) -> None:
-    log, reset = Path(os.environ["STEP_PEAKS"]), torch.cuda.reset_peak_memory_stats
+    log, peaks = Path(os.environ["STEP_PEAKS"]), Peaks()
     running: list[tuple[int, int, int]] = []
 
     def begin(chunk_tokens: int, prefix_tokens: int) -> None:
         if not log.exists():  # the benchmark makes the file once the boot is over
             return
+        _, live_bytes = peaks.take()
         if running:
             with log.open("a") as file:
-                print(*running.pop(), torch.cuda.max_memory_allocated(), file=file)
-        reset()
+                print(*running.pop(), live_bytes, file=file)
         running.append((chunk_tokens, prefix_tokens, torch.cuda.memory_allocated()))
 
-    def reset_unless_sampler(*args: Any) -> None:
-        if threading.current_thread().name != "tidegate-sampler":
-            reset(*args)
-
-    torch.cuda.reset_peak_memory_stats = reset_unless_sampler
     owner, name = (module.Worker, "execute_model") if "vllm" in module.__name__ else (module.ModelRunner, "forward")
     original = getattr(owner, name)
 

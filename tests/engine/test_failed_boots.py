@@ -57,6 +57,25 @@ def test_a_rank_that_dies_while_it_loads_shows_the_engines_error(boot, tiny_llam
     assert error.startswith("rank 0 on 127.0.0.1: ") and "header" in error.splitlines()[0]
 
 
+def test_a_probe_that_raises_on_one_rank_ends_the_other_in_its_collective(boot):
+    adapter = """
+        import os
+        def install(module):
+            forward = module.ModelRunner.forward
+            def failing(self, forward_batch):
+                if os.environ.get("BROKEN") and len(forward_batch.input_ids) == 512:
+                    raise MemoryError("no room for the gather")
+                return forward(self, forward_batch)
+            module.ModelRunner.forward = failing
+    """
+    with boot(adapter, parallel={"tp": 2, "nodes": 2}, placement=[{}, {"env": {"BROKEN": 1}}]) as served:
+        error = served.failure()
+    assert error.startswith(
+        "rank 1 on 127.0.0.1: the probe of a chunk of 512 tokens on a prefix of 0 failed: MemoryError: no room"
+    )
+    assert served.output.count("starting sglang and loading the adapters\n") == 1 and "serving at" not in served.output
+
+
 def test_an_argument_that_the_engine_rejects_shows_its_error(boot):
     with boot(engine_args=["--no-such-flag"]) as served:
         error = served.failure()

@@ -5,7 +5,7 @@ import pytest
 
 from tests.prepare import WHEEL_ENV
 from tests.support.models import CHAT_MODEL
-from tests.support.serve import Served
+from tests.support.serve import Served, prompt_of
 
 pytestmark = pytest.mark.engine
 
@@ -13,6 +13,7 @@ pytestmark = pytest.mark.engine
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     config = {"model": CHAT_MODEL, "device": "cpu", "memory": {"kv": "8k tokens"}}
+    config["env"] = {"DSV41_PREFILL_EMPTY_CACHE_TOKENS": 4096, "DSV41_INDEXER_LOGITS_BUDGET_BYTES": 256 << 20}
     with Served(tmp_path_factory.mktemp("empty"), config, command=[WHEEL_ENV / "bin/tidegate"]) as served:
         yield served.ready()
 
@@ -30,6 +31,18 @@ def test_the_openai_client_gets_a_streamed_answer(served):
 
 def test_a_pinned_kv_size_is_the_one_allocated(served):
     assert served.json("status")["ranks"][0]["kv_tokens"] == 8192
+
+
+def test_hand_tuning_variables_are_pins_and_status_says_so(served):
+    status = served.json("status")
+    assert status["pinned"] == ["empty_cache_tokens", "logits_budget_bytes"]
+    assert {"empty_cache_tokens": 4096, "logits_budget_bytes": 256 << 20}.items() <= status["ranks"][0]["knobs"].items()
+    assert "empty_cache_tokens is pinned by DSV41_PREFILL_EMPTY_CACHE_TOKENS in env" in served.cli("status").stdout
+
+
+def test_a_request_as_long_as_the_kv_cache_is_advertised_and_a_longer_one_gets_a_400(served):
+    assert served.request("/v1/models")["data"][0]["max_model_len"] == 8192
+    assert served.refusal(prompt_of(8193, seed=1))[0] == 400
 
 
 def test_ray_and_the_engine_listen_on_loopback_only(served):

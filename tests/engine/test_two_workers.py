@@ -3,8 +3,7 @@
 import re
 import shutil
 import signal
-import subprocess
-import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -16,11 +15,18 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from tests.support.models import greedy_by_transformers
 from tests.support.serve import IN_ENGINE, Served, eventually, prompt_of, run_tidegate
 from tidegate.controller.admin import admin_pb2 as pb
+from tidegate.workers.lease import LEASE_S
 
 pytestmark = pytest.mark.engine
 MIB = 1 << 20
 BALLAST_MIB = 256
-DEFAULTS = {"chunk_tokens": 1024, "empty_cache_tokens": 8192, "floor_bytes": 1024 * MIB}
+DEFAULTS = {
+    "chunk_tokens": 1024,
+    "empty_cache_tokens": 8192,
+    "floor_bytes": 1024 * MIB,
+    "empty_cache_slack_bytes": 512 * MIB,
+    "logits_budget_bytes": 2048 * MIB,
+}
 
 
 @pytest.fixture(scope="module")
@@ -134,25 +140,42 @@ def test_a_bad_value_is_refused_with_the_range_and_changes_nothing(served, value
     assert served.json("status")["pinned"] == []
 
 
-def test_under_real_pressure_the_tuner_tightens_says_why_and_comes_back(served):
-    floor = int(min(served.metric("tidegate_memory_available_bytes").values())) - 1024 * MIB
-    served.set(f"floor_bytes={floor}")
-    calm = applied_knobs(served)
-    assert calm[0]["chunk_tokens"] == 1024
-    hold = "import sys; held = b'x' * (2 << 30); sys.stdin.read()"
-    with subprocess.Popen([sys.executable, "-c", hold], stdin=subprocess.PIPE):
-        tight = {"chunk_tokens": 256, "empty_cache_tokens": 1024, "floor_bytes": floor}
-        eventually(lambda: applied_knobs(served) == [tight] * 2)
-        served.complete(prompt_of(1024, seed=2))
-        assert served.chunks(served.json("status")["ranks"][1]["pid"]) == [256] * 4
-    eventually(lambda: applied_knobs(served) == calm, timeout_s=120)
+def test_under_real_pressure_the_tuner_tightens_holds_says_why_and_comes_back(served):
+    pids = [rank["pid"] for rank in served.json("status")["ranks"]]
+    (served.folder / "slow").touch()
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(served.greedy, prompt_of(12_000, seed=2), 2)
+        with served.squeezed():
+            eventually(lambda: served.json("status")["held"] and applied_knobs(served)[1]["chunk_tokens"] == 256)
+            (served.folder / "slow").unlink()
+            waiting = pool.submit(served.greedy, prompt_of(1024, seed=3), 2)
+            ran = served.chunks(pids[0])
+            assert "holding all prefills" in served.cli("status").stdout
+            time.sleep(LEASE_S + 1)
+            assert served.chunks(pids[0]) == ran and not (running.done() or waiting.done())
+        assert len(running.result()) == len(waiting.result()) == 2
+    assert served.chunks(pids[0]) == served.chunks(pids[1]) and sum(served.chunks(pids[0])) == 13_024
+    eventually(lambda: [knobs["chunk_tokens"] for knobs in applied_knobs(served)] == [1024] * 2, timeout_s=120)
 
-    moves = [event["message"] for event in served.json("events")["events"] if event["kind"] == "tuner"]
-    assert re.match(
-        r"chunk_tokens 1024 -> 512, empty_cache_tokens 8192 -> 4096: rank \d has .* under the floor", moves[0]
-    )
-    assert re.match(r"chunk_tokens 512 -> 1024, .*clear of the floor", moves[-1])
-    assert moves[0] in served.cli("events").stdout
+    down = next(move for move in served.moves() if "holding all prefills" in move)
+    assert re.search(r"rank \d has .* (under|above) the floor", down) and down in served.cli("events").stdout
+    assert re.match(r"chunk_tokens \d+ -> 1024, empty_cache_tokens \d+ -> 8192.*clear of the floor", served.moves()[-1])
+
+
+def test_a_rank_that_gets_its_requests_late_runs_the_same_chunks(served):
+    """It is frozen while the change is made."""
+    pids = [rank["pid"] for rank in served.json("status")["ranks"]]
+    (served.folder / "slow").touch()
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(served.greedy, prompt_of(5000, seed=4), 2)
+        eventually(lambda: served.chunks(pids[0]))
+        psutil.Process(pids[1]).suspend()
+        change = pool.submit(served.set, "chunk_tokens=512")
+        eventually(lambda: served.json("status")["pinned"])
+        assert not change.done()
+        psutil.Process(pids[1]).resume()
+        change.result(), answer.result()
+    assert served.chunks(pids[0]) == served.chunks(pids[1]) and {1024, 512} <= set(served.chunks(pids[0]))
 
 
 def test_logs_come_from_either_worker(served):
@@ -183,7 +206,7 @@ def test_sigterm_finishes_the_running_request_and_leaves_no_process(served):
     assert len(served.processes()) > 8
     (served.folder / "slow").touch()
     with ThreadPoolExecutor() as pool:
-        answer = pool.submit(served.greedy, prompt_of(4000, seed=3), 4)
+        answer = pool.submit(served.greedy, prompt_of(4000, seed=5), 4)
         eventually(lambda: served.chunks(pid))
         served.process.send_signal(signal.SIGTERM)
         assert len(answer.result()) == 4

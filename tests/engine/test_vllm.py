@@ -1,21 +1,25 @@
 """One boot of a tiny Llama on vLLM at TP2 on two worker actors, shared by all tests here.
 
-Its KV cache is pinned under the model's length, so Tidegate has to lower the context.
+Its KV cache is pinned under the model's length, so Tidegate has to lower the context. Its tuner reads Prometheus.
 """
 
 import json
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import vllm_builds
+from tests.support import prometheus, vllm_builds
 from tests.support.models import greedy_by_transformers
 from tests.support.serve import IN_ENGINE, Served, eventually, prompt_of, run_tidegate
 from tidegate.controller.admin import admin_pb2 as pb
+from tidegate.controller.tuner import CALM_S
+from tidegate.workers.network import free_port
 
 pytestmark = pytest.mark.engine
 KV_TOKENS = 10240
+PROMETHEUS = f"127.0.0.1:{free_port()}"
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +36,7 @@ def served(tiny_llama, tmp_path_factory):
         "adapters": [{"file": "vllm_spy.py", "module": "vllm.v1.worker.gpu_worker"}],
         "memory": {"floor": "1GiB", "kv": f"{KV_TOKENS} tokens"},
         "prefill": {"max_chunk_tokens": 1024},
+        "metrics": {"prometheus_url": f"http://{PROMETHEUS}"},
     }
     with Served(folder, config) as served:
         yield served.ready()
@@ -89,6 +94,28 @@ def test_the_whole_advertised_context_is_served_and_a_longer_prompt_gets_a_400(s
     assert served.complete(prompt_of(KV_TOKENS - 4, seed=3), 4)["usage"]["total_tokens"] == KV_TOKENS
     status, text = served.refusal(prompt_of(KV_TOKENS + 1, seed=4))
     assert status == 400 and str(KV_TOKENS) in text
+
+
+def test_the_tuner_goes_by_prometheus_and_raises_nothing_without_it(served):
+    def status():
+        return served.json("status")
+
+    served.set("chunk_tokens=auto", "empty_cache_tokens=auto")
+    with ThreadPoolExecutor() as pool, prometheus.running(served.folder, PROMETHEUS, served.metrics_address) as server:
+        eventually(lambda: prometheus.query(PROMETHEUS, "count_over_time(tidegate_ready[1m]) > 2"))
+        with served.squeezed():
+            eventually(lambda: status()["held"] and status()["ranks"][1]["knobs"]["chunk_tokens"] == 256)
+            waiting = pool.submit(served.greedy, prompt_of(600, seed=5), 2)
+            time.sleep(2)
+            assert not waiting.done() and "(from Prometheus)" in served.moves()[0]
+            server.kill()
+        assert len(waiting.result()) == 2
+    time.sleep(2 * CALM_S + 2)
+    assert status()["knobs"]["empty_cache_tokens"] == 256 and "no knob rises" in served.cli("events").stdout
+    with prometheus.running(served.folder, PROMETHEUS, served.metrics_address):
+        eventually(lambda: status()["knobs"]["chunk_tokens"] == 1024, timeout_s=120)
+    assert "clear of the floor" in served.moves()[-1] and "(from Prometheus)" in served.moves()[-1]
+    served.set("floor_bytes=auto")
 
 
 def test_plan_answers_from_the_saved_report(served):

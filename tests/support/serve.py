@@ -83,12 +83,9 @@ class Served(Endpoint):
         require_isolation()
         self.folder, self.command, self.model = folder, command, str(config["model"])
         self.listen, self.admin, self.metrics_address = (f"127.0.0.1:{free_port()}" for _ in range(3))
-        addresses = {
-            "listen": self.listen,
-            "admin": {"listen": self.admin},
-            "metrics": {"listen": self.metrics_address},
-        }
-        (folder / "tidegate.yaml").write_text(yaml.safe_dump({**addresses, "state_dir": "state", **config}))
+        metrics = {"listen": self.metrics_address, **config.get("metrics", {})}
+        addresses = {"listen": self.listen, "admin": {"listen": self.admin}, "metrics": metrics}
+        (folder / "tidegate.yaml").write_text(yaml.safe_dump({"state_dir": "state", **config, **addresses}))
         self._mark = uuid.uuid4().hex
         self._seen = set()
         with (folder / "serve.log").open("w") as log:
@@ -145,6 +142,18 @@ class Served(Endpoint):
     def listeners(self):
         found = [(p.name(), c.laddr.ip) for p in self.processes() for c in p.net_connections() if c.status == "LISTEN"]
         return {(name, host.removeprefix("::ffff:")) for name, host in found}
+
+    @contextlib.contextmanager
+    def squeezed(self):
+        """Another process really takes the memory down to 1 GiB under the floor."""
+        floor = int(min(self.metric("tidegate_memory_available_bytes").values())) - (1 << 30)
+        self.set(f"floor_bytes={floor}")
+        hold = "import sys; held = b'x' * (2 << 30); sys.stdin.read()"
+        with subprocess.Popen([sys.executable, "-c", hold], stdin=subprocess.PIPE):
+            yield
+
+    def moves(self):
+        return [event["message"] for event in self.json("events")["events"] if event["kind"] == "tuner"]
 
     def chunks(self, pid):
         """As a spy adapter recorded them."""

@@ -19,7 +19,7 @@ def test_a_long_prompt_runs_in_one_workspace_with_no_release():
     sim = Simulation()
     assert set(sim.prefill(131072)) == {2048}
     reserved, live = peaks_above_rest(sim)
-    assert GIB < live <= reserved <= 1.2 * GIB * 1.1
+    assert GIB < live < reserved <= 1.2 * live
     assert (sim.sample.counts.carves, sim.sample.counts.releases, sim.sample.counts.faults) == (1, 0, 0)
     assert sim.events() == [] and decode(encode(sim.sample)) == sim.sample
 

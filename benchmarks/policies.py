@@ -1,0 +1,155 @@
+"""Time to first token and peak reserved memory by prompt length, under Tidegate and under each way of tuning by hand.
+
+`scorer` is SGLang's DeepSeek-V4.1 scorer alone. `engine` is a small DeepSeek-V3.2 served by vLLM.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any
+
+import tidegate.adapters
+from benchmarks import comparison
+from benchmarks.baselines import SQUEEZES, STOCK, UNCAPPED, Baseline
+from benchmarks.harness import IN_ENGINE, ROOT, RUNS, new_folder, publish
+from tests.support.gpu import engine_python, gpu_config
+from tests.support.serve import Served, prompt_of
+
+SCORER_LENGTHS = (32768, 65536, 131072, 262144, 524288)
+ENGINE_LENGTHS = (16384, 32768, 65536, 131072)
+Row = dict[str, Any]
+
+
+def measure_scorer(repeats: int, lengths: list[int]) -> list[Row]:
+    with tempfile.TemporaryDirectory() as site:
+        Path(site, "tidegate").symlink_to(Path(tidegate.adapters.__file__).resolve().parents[1])
+        env = dict(os.environ, PYTHONPATH=os.pathsep.join([site, str(ROOT), os.environ.get("PYTHONPATH", "")]))
+        command = [engine_python("sglang"), IN_ENGINE / "scorer.py", *map(str, [repeats, *lengths])]
+        rows: list[Row] = json.loads(subprocess.check_output(command, env=env, text=True).splitlines()[-1])
+    return rows
+
+
+def sparse_config(longest_tokens: int) -> dict[str, Any]:
+    flags = (
+        "--attention-backend=FLASH_ATTN_MLA_SPARSE",
+        "--no-enable-prefix-caching",
+        "--no-enable-extensible-kv-cache",
+    )
+    config = gpu_config("vllm", *flags, max_context_tokens=longest_tokens + 64)
+    if not ((folder := ROOT / "build/sparse-model") / "config.json").exists():
+        shutil.copytree(
+            config["model"], folder, ignore=shutil.ignore_patterns("*.safetensors*", "*config.json"), dirs_exist_ok=True
+        )
+        shutil.copy(Path(config["model"], "tokenizer_config.json"), folder)
+        subprocess.run([config["python"], IN_ENGINE / "sparse_model.py", folder], check=True)
+    return config | {"model": str(folder)}
+
+
+@contextlib.contextmanager
+def engine(config: dict[str, Any], **memory: Any) -> Iterator[Served]:
+    """The baselines' engine runs in observe mode with no probe, which leaves it as it is."""
+    folder, kv_tokens = new_folder("policies"), config["max_context_tokens"] + 4096
+    modules = ("vllm.v1.worker.gpu_worker", "vllm.v1.core.sched.scheduler")
+    own = {
+        "adapters": [{"file": str(IN_ENGINE / "policy_switch.py"), "module": module} for module in modules],
+        "env": {"POLICY_FOLDER": str(folder), "PYTHONPATH": str(ROOT)},
+        "memory": {"floor": 0, "kv": f"{kv_tokens} tokens", **memory},
+    }
+    if memory.get("mode") == "observe":
+        own["engine_args"] = [
+            *config["engine_args"],
+            f"--kv-cache-memory-bytes={kv_tokens * 2600}",
+            "--gpu-memory-utilization=0.1",
+        ]
+    with Served(folder, config | own) as served:
+        yield served
+
+
+def prefill(served: Served, baseline: Baseline | None, length: int) -> Row:
+    def start_over() -> Row:
+        served.complete([5, 6])
+        peaks: Row = json.loads((served.folder / "peaks").read_text())
+        return peaks
+
+    (served.folder / "policy").write_text(json.dumps(dataclasses.asdict(baseline) if baseline else {}))
+    prompt, resting = prompt_of(length, length), start_over()["resting"]
+    try:
+        started = time.perf_counter()
+        (choice,) = served.complete(prompt, 1, logprobs=5)["choices"]
+        seconds = time.perf_counter() - started
+    except (OSError, HTTPException):
+        return {"died": True}
+    return start_over() | {
+        "resting": resting,
+        "seconds": seconds,
+        "output": list(choice["logprobs"]["top_logprobs"][0]),
+    }
+
+
+def measure_engine(repeats: int, lengths: list[int]) -> list[Row]:
+    config, longest, rows = sparse_config(max(lengths)), max(lengths), []
+
+    def measure(runs: dict[tuple[str, float], tuple[Served, Baseline | None]], length: int) -> None:
+        for _ in range(repeats if length == longest else 1):
+            for (name, squeeze), (served, baseline) in runs.items():
+                rows.append({"policy": name, "squeeze": squeeze, "tokens": length, **prefill(served, baseline, length)})
+
+    with contextlib.ExitStack() as stack:
+        stock, ours = (
+            stack.enter_context(engine(config, **m)) for m in ({"mode": "observe", "probe": False}, {"limit": "40GiB"})
+        )
+        live_bytes = prefill(stock.ready(), STOCK, longest)["live"]  # these two also compile the kernels
+        resting_bytes = prefill(ours.ready(), None, longest)["resting"]
+        print(ours.cli("budget").stdout)
+        limits = {squeeze: int(live_bytes * squeeze) for squeeze in SQUEEZES}
+        squeezed = {s: stack.enter_context(engine(config, limit=resting_bytes + size)) for s, size in limits.items()}
+        runs = {(baseline.name, 0.0): (stock, baseline) for baseline in UNCAPPED} | {("Tidegate", 0.0): (ours, None)}
+        tight = {}
+        for squeeze, served in squeezed.items():
+            print(served.ready().cli("budget").stdout)
+            prefill(served, None, longest)
+            tight["Tidegate", squeeze] = (served, None)
+        capped = {("capped allocator", s): (stock, Baseline("", cap_bytes=size)) for s, size in limits.items()}
+        deadly = {key: capped.pop(key) for key in list(capped) if key[1] < 1}
+        for length in lengths:
+            measure(runs | tight | capped if length == longest else runs, length)
+        prompt = prompt_of(longest, "tokens")
+        same = stock.greedy(prompt, 32) == ours.greedy(prompt, 32)
+        rows = [
+            row | {"same_32_tokens": same} if (row["policy"], row["squeeze"]) == ("Tidegate", 0) else row
+            for row in rows
+        ]
+        repeats = 1
+        measure(deadly, longest)
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=("scorer", "engine"))
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--lengths", type=int, nargs="+")
+    options = parser.parse_args()
+    RUNS.mkdir(parents=True, exist_ok=True)
+    for name, measure, lengths in (
+        ("scorer", measure_scorer, SCORER_LENGTHS),
+        ("engine", measure_engine, ENGINE_LENGTHS),
+    ):
+        if options.only in (None, name):
+            rows = measure(options.repeats, list(options.lengths or lengths))
+            publish(f"policies-{name}", {"runs": rows}, quiet=True)
+            print(comparison.table(rows))
+    comparison.plot(RUNS)
+
+
+if __name__ == "__main__":
+    main()
