@@ -13,6 +13,11 @@ def chunk_at(knobs: Knobs, prefix_tokens: int) -> int:
     return min(knobs.chunk_tokens, knobs.limits[-1].chunk_tokens) if knobs.limits else knobs.chunk_tokens
 
 
+def is_held(knobs: Knobs, prompt_tokens: int) -> bool:
+    """A prompt that would stall halfway, with its cache taken, does not start. Shorter ones may pass it."""
+    return prompt_tokens > 1 and not chunk_at(knobs, prompt_tokens - 1)
+
+
 def step_tokens(knobs: Knobs, batch_prefix_tokens: int | None, prefix_tokens: int, new_prompt_tokens: int = 0) -> int:
     """The most tokens in the step if one more request joins it, or 0 if it may not.
 
@@ -20,7 +25,7 @@ def step_tokens(knobs: Knobs, batch_prefix_tokens: int | None, prefix_tokens: in
     """
     if new_prompt_tokens == 1:  # the engines' own health checks must not be held
         return knobs.chunk_tokens
-    if new_prompt_tokens and not chunk_at(knobs, new_prompt_tokens - 1):  # it would stall halfway, holding its cache
+    if new_prompt_tokens and is_held(knobs, new_prompt_tokens):
         return 0
     if batch_prefix_tokens is None:
         return chunk_at(knobs, prefix_tokens)

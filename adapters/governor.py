@@ -12,6 +12,7 @@ from tidegate.adapters.meter import Meter
 from tidegate.adapters.workspace import Forecast, Span
 
 IDLE_S = 10
+OVERRUN_MEMORY_S = 600
 PRESSURE_RELEASE_EVERY_S = 1
 WARM_UP_TOKENS = 32  # a tensor that outlives its step would pin the block, and those are born in the engine's warm-up
 GRAIN_BYTES = 4 << 20
@@ -42,6 +43,7 @@ class Governor:
         self._spans: Sequence[Span] | None = None  # of the running prefill step
         self._predicted_bytes = self._workspace_bytes = self._carved_at_bytes = 0
         self._should_fit = False
+        self._overran_at = 0.0
         self._idle_since: float | None = None
         self._pressed_at = -float(PRESSURE_RELEASE_EVERY_S)
 
@@ -67,7 +69,7 @@ class Governor:
             return Sample(
                 self._gauge.reading,
                 *self._gauge.recent_peaks(),
-                self._gauge.headroom_bytes(self.knobs.floor_bytes),
+                self._headroom_bytes(),
                 self._workspace_bytes,
                 self.knobs,
                 self._knobs_step,
@@ -80,6 +82,11 @@ class Governor:
         if (faults := self._counts["faults"]).bit_count() == 1:  # a fault on every step must not flood the log
             logger.exception("Tidegate's governor failed (fault %d); serving goes on", faults)
 
+    def _headroom_bytes(self) -> int:
+        """Less what steps have lately taken beyond their prediction, so that the tuner plans smaller ones."""
+        headroom_bytes = self._gauge.headroom_bytes(self.knobs.floor_bytes)
+        return headroom_bytes - min(self._forecast.excess_bytes if self._forecast else 0, max(0, headroom_bytes // 2))
+
     def _begin(self, spans: Sequence[Span]) -> None:
         self.active, self._spans, self._should_fit, self._predicted_bytes = True, spans, False, 0
         self._gauge.begin_step()
@@ -87,11 +94,11 @@ class Governor:
             self._workspace_bytes = self._carved_at_bytes = 0
         if self._forecast is None:
             return
-        step, prompt_tokens = self._forecast.step(self.knobs, spans), max(span.prompt_tokens for span in spans)
+        step, longest = self._forecast.step(self.knobs, spans), max(spans, key=lambda span: span.prompt_tokens)
         self._predicted_bytes = step.live_bytes
-        if prompt_tokens > WARM_UP_TOKENS and not self._passive:
+        if longest.prompt_tokens > WARM_UP_TOKENS and not self._passive:
             room_bytes = self._spare_bytes() + self._gauge.cache_bytes
-            peaks = (step, self._forecast.ahead(self.knobs, prompt_tokens))
+            peaks = (step, self._forecast.ahead(self.knobs, longest))
             self._carve(step.live_bytes, max(self._forecast.workspace_bytes(peak, room_bytes) for peak in peaks))
             self._should_fit = self._workspace_bytes >= step.live_bytes
 
@@ -119,6 +126,7 @@ class Governor:
         if self._forecast is not None and self._predicted_bytes:
             if live_bytes > self._predicted_bytes + SMALL_BYTES:
                 self._counts["overruns"] += 1
+                self._overran_at = self._clock()
                 self._forecast.overran(self._predicted_bytes, live_bytes)
             elif self._should_fit and grown_bytes > SMALL_BYTES:
                 self._forecast.overflowed()
@@ -140,6 +148,8 @@ class Governor:
 
     def _tend(self) -> None:
         now = self._clock()
+        if self._forecast is not None and now - self._overran_at > OVERRUN_MEMORY_S:
+            self._forecast.forget_overruns()
         if self.active:
             self.active, self._idle_since = False, now
         if self._idle_since is not None and now - self._idle_since >= IDLE_S:

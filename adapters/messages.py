@@ -174,6 +174,7 @@ class EngineFigures:
     graphs_bytes: int = 0  # its estimate; once `warmed_up`, what capture and warm-up took
     margin_fraction: float = 0  # its rule of thumb, for a boot without a probe
     most_kv_tokens: int | None = None  # what its own measurement allows, with its margin
+    min_chunk_tokens: int = 1  # under this it would never admit some requests
     native: tuple[str, ...] = ()  # the parts of the job that it does itself, for people
 
 

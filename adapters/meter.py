@@ -152,7 +152,8 @@ class CudaMeter(Meter):
         return peaks
 
     def release(self) -> None:
-        self._cuda.empty_cache()
+        with self._cuda.device(self._device):  # the sampler's thread has chosen none
+            self._cuda.empty_cache()
 
     def synchronize(self) -> None:
         self._cuda.synchronize(self._device)

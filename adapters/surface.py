@@ -1,7 +1,7 @@
 """An upper estimate of a step's cost between and beyond the shapes that were measured.
 
-The only assumption is that a larger step costs no less. Engines cap some buffers and switch kernels at some lengths,
-so the cost may bend either way or jump.
+Engines cap some buffers and switch kernels at some lengths, so the cost may bend either way or jump. A longer prefix is
+taken to cost no less. A larger chunk may: attention kernels split a small one over the GPU, with scratch for each part.
 """
 
 import bisect
@@ -63,6 +63,32 @@ class Curve:
         return straight + bend * (x - self.xs[-1]) * (x - self.xs[-2])
 
 
+class Column:
+    """Cost by chunk at one prefix: rising stretches, with a drop somewhere between each and the next."""
+
+    def __init__(self, points: Mapping[int, float]) -> None:
+        stretches: list[dict[int, float]] = [{}]
+        for chunk, cost in sorted(points.items()):
+            if cost < max(stretches[-1].values(), default=0) - NOISE_BYTES:
+                stretches.append({})
+            stretches[-1][chunk] = cost
+        self.stretches = [Curve(stretch) for stretch in stretches]
+
+    def at(self, chunk_tokens: int) -> float:
+        index = max(0, bisect.bisect_right(self.stretches, chunk_tokens, key=lambda curve: curve.xs[0]) - 1)
+        curve = self.stretches[index]
+        if chunk_tokens > curve.xs[-1] and len(curve.xs) < 3:  # too few points to tell a slope
+            return Curve({0: 0, **{x: curve.at(x) for x in curve.xs}}).at(chunk_tokens)
+        return curve.at(chunk_tokens)
+
+    def up_to(self, chunk_tokens: int) -> float:
+        """The most for any chunk up to that size. A prompt's last one can have any."""
+        return max(self.at(chunk_tokens), self.before_drops(chunk_tokens))
+
+    def before_drops(self, chunk_tokens: int) -> float:
+        return max((self.at(curve.xs[0] - 1) for curve in self.stretches[1:] if curve.xs[0] <= chunk_tokens), default=0)
+
+
 class Surface:
     """Cost by chunk and prefix. A row is one chunk size; it starts at prefix 0."""
 
@@ -74,19 +100,18 @@ class Surface:
         }
 
     def at(self, chunk_tokens: int, prefix_tokens: int) -> float:
-        column = self.column(prefix_tokens)
-        if len(column) < 3 and chunk_tokens > self._chunks[-1]:
-            column[0] = 0
-        return Curve(column).at(chunk_tokens)
+        return self.column(prefix_tokens).at(chunk_tokens)
 
-    def column(self, prefix_tokens: int) -> dict[int, float]:
-        """By chunk. A row that ends short of this prefix is left out if a larger chunk's does not."""
+    def column(self, prefix_tokens: int) -> Column:
+        """A row that ends short of this prefix is left out if a larger chunk's does not."""
         reaching = [chunk for chunk in self._chunks if self.rows[chunk].xs[-1] + chunk >= prefix_tokens]
-        return {
-            chunk: self._row_at(index, prefix_tokens)
-            for index, chunk in enumerate(self._chunks)
-            if chunk in reaching or not reaching or chunk > reaching[-1]
-        }
+        return Column(
+            {
+                chunk: self._row_at(index, prefix_tokens)
+                for index, chunk in enumerate(self._chunks)
+                if chunk in reaching or not reaching or chunk > reaching[-1]
+            }
+        )
 
     def covers(self, chunk_tokens: int, prefix_tokens: int, slack_tokens: int = 0) -> bool:
         """Whether a shape at least as large was measured, give or take one chunk of prefix."""

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tidegate.adapters.messages import Measurement, Rung
-from tidegate.adapters.surface import NOISE_BYTES, Curve, Surface
+from tidegate.adapters.surface import NOISE_BYTES, Column, Curve, Surface
 
-# The allocator hands out a cached block whole when little of it would be left, so one shape's peak varies a little.
+# The allocator hands out a cached block whole when little of it would be left, and kernels take scratch at some sizes.
 SAFETY_FACTOR = 1.03
-SAFETY_BYTES = 2 << 20
+SAFETY_BYTES = 4 << 20
 # In a workspace, a hidden state may come to lie anywhere among a step's activations. A buffer that grows with the
 # prefix must then fit behind it, so this much of the activations' size can be lost in front.
 STRANDED_FRACTION = 0.7
@@ -46,16 +46,20 @@ class Transients:
             if rung.logits_bytes and (saved := self._plain_bytes(rung) - m.live_bytes) > NOISE_BYTES:
                 self._tile = (saved + rung.logits_bytes, rung.chunk_tokens * max(1, rung.prefix_tokens))
 
-    def prefill(self, chunk_tokens: int, prefix_tokens: int, logits_bytes: int | None = None) -> Peak:
-        """`logits_bytes` counts only where it is less than the probe ran with."""
-        live = self.live.at(chunk_tokens, prefix_tokens)
+    def prefill(
+        self, chunk_tokens: int, prefix_tokens: int, logits_bytes: int | None = None, exact: bool = False
+    ) -> Peak:
+        """For any chunk up to that size, unless `exact`. `logits_bytes` counts if the probe ran with more."""
+        estimate, column = Column.at if exact else Column.up_to, self.live.column(prefix_tokens)
+        live = estimate(column, chunk_tokens)
         saved = 0.0
         if self._tile and logits_bytes:
             tile_bytes = self._tile[0] * min(1, chunk_tokens * prefix_tokens / self._tile[1])
-            saved = max(0, min(tile_bytes - logits_bytes, live - self.live.at(chunk_tokens, 0)))
+            least = max(self.live.at(chunk_tokens, 0), 0 if exact else column.before_drops(chunk_tokens))
+            saved = max(0, min(tile_bytes - logits_bytes, live - least))
         safe = _with_safety(live - saved)
         if self._carved_factor is None:
-            reserved = self._reserved.at(chunk_tokens, prefix_tokens)
+            reserved = estimate(self._reserved.column(prefix_tokens), chunk_tokens)
         else:
             stranded = STRANDED_FRACTION * self.live.at(chunk_tokens, 0) if self._grows else 0
             reserved = max(safe * self._carved_factor, live - saved + stranded)

@@ -14,6 +14,7 @@ from tidegate.adapters.transient import Peak, Transients
 LEAN_FACTOR = 1.15
 OVERFLOW_GROWTH = 1.08
 MAX_OVERFLOW_SCALE = 1.5
+MAX_LIVE_SCALE = 2
 
 
 class Span(NamedTuple):
@@ -28,21 +29,22 @@ class Forecast:
     def __init__(self, transients: Transients) -> None:
         self._transients = transients
         self._live_scale = self._overflow_scale = 1.0
-        self._ahead = ((0, 0), Peak(0, 0))  # all chunks of a prompt have the same answer
+        self._ahead = ((0, 0, 0), Peak(0, 0))  # all chunks of a prompt have the same answer
+        self.excess_bytes = 0  # the most by which a step has passed its prediction
 
     def step(self, knobs: Knobs, spans: Sequence[Span]) -> Peak:
         """What the probe predicts for this step."""
-        tokens, prefix = sum(span.new_tokens for span in spans), sum(span.computed_tokens for span in spans)
-        return self._transients.prefill(tokens, prefix, knobs.logits_budget_bytes)
+        return self._peak(knobs, sum(s.new_tokens for s in spans), sum(s.computed_tokens for s in spans))
 
-    def ahead(self, knobs: Knobs, prompt_tokens: int) -> Peak:
-        """The same for the costliest step of a prompt."""
-        if self._ahead[0] != (knobs.version, prompt_tokens):
-            ends = {min(prompt_tokens, limit.prefix_tokens) for limit in knobs.limits} | {prompt_tokens}
-            shapes = ((chunk, min(end, prompt_tokens - chunk)) for end in ends if (chunk := chunk_at(knobs, end)))
-            peaks = (self._transients.prefill(c, max(0, prefix), knobs.logits_budget_bytes) for c, prefix in shapes)
-            costliest = max(peaks, key=lambda peak: peak.reserved_bytes, default=Peak(0, 0))
-            self._ahead = ((knobs.version, prompt_tokens), costliest)
+    def ahead(self, knobs: Knobs, span: Span) -> Peak:
+        """The same for the costliest step of a prompt: the last with each chunk size, or the remainder."""
+        length, last_chunk = span.prompt_tokens, chunk_at(knobs, span.prompt_tokens) or knobs.chunk_tokens
+        remainder = (length - span.computed_tokens) % last_chunk
+        if self._ahead[0] != (key := (knobs.version, length, remainder)):
+            ends = {min(length, limit.prefix_tokens) for limit in knobs.limits} | {length}
+            shapes = [(chunk, min(end, length - chunk)) for end in ends if (chunk := chunk_at(knobs, end))]
+            peaks = (self._peak(knobs, c, max(0, prefix)) for c, prefix in [*shapes, (remainder, length - remainder)])
+            self._ahead = (key, max(peaks, key=lambda peak: peak.reserved_bytes))
         return self._ahead[1]
 
     def workspace_bytes(self, peak: Peak, room_bytes: int) -> int:
@@ -53,8 +55,17 @@ class Forecast:
         return round(size * self._live_scale * self._overflow_scale)
 
     def overran(self, predicted_bytes: int, live_bytes: int) -> None:
-        self._live_scale = max(self._live_scale, live_bytes / predicted_bytes)
+        self._live_scale = max(self._live_scale, min(MAX_LIVE_SCALE, live_bytes / predicted_bytes))
+        self.excess_bytes = max(self.excess_bytes, live_bytes - predicted_bytes)
+
+    def forget_overruns(self) -> None:
+        self._live_scale, self.excess_bytes = 1, 0
 
     def overflowed(self) -> None:
         """A step did not fit into a block that was large enough for its tensors."""
         self._overflow_scale = min(MAX_OVERFLOW_SCALE, self._overflow_scale * OVERFLOW_GROWTH)
+
+    def _peak(self, knobs: Knobs, chunk_tokens: int, prefix_tokens: int) -> Peak:
+        if not chunk_tokens:
+            return Peak(0, 0)
+        return self._transients.prefill(chunk_tokens, prefix_tokens, knobs.logits_budget_bytes, exact=True)

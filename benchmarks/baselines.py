@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 CHUNK_TOKENS = 2048
-SQUEEZES = (1.5, 0.75)  # limits on a prompt's memory, as multiples of the stock engine's live peak
 
 
 @dataclass(frozen=True)

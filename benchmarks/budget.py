@@ -53,7 +53,7 @@ def measure_tidegate(setup: str, config: dict[str, Any]) -> dict[str, Any]:
     assert probed is not None
     transients, idle_bytes = Transients(probed.measured), min(before for _, _, before, _ in steps)
     ratios = [
-        transients.prefill(chunk, prefix).live_bytes / (peak - idle_bytes)
+        transients.prefill(chunk, prefix, exact=True).live_bytes / (peak - idle_bytes)
         for chunk, prefix, _, peak in steps
         if chunk in CHUNKS
     ]

@@ -38,7 +38,10 @@ def hooked(around: Callable[..., Any]) -> Callable[..., Any]:
 
 def decode_step_us() -> dict[str, float]:
     rank: Any = SimpleNamespace(governor=SimpleNamespace(active=False))
-    forward, runner = hooked(sglang_steps.Steps(rank).hooks()[sglang.FORWARD]), SimpleNamespace(is_draft_worker=False)
+    forward, runner = (
+        hooked(sglang_steps.Steps(rank, None).hooks()[sglang.FORWARD]),
+        SimpleNamespace(is_draft_worker=False),
+    )
     batch = SimpleNamespace(forward_mode=SimpleNamespace(is_extend_without_speculative=lambda: False))
     execute, sample = (hooked(vllm_steps.Steps(rank).hooks()[target]) for target in (vllm.EXECUTE, vllm.SAMPLE))
     step = SimpleNamespace(
@@ -49,7 +52,12 @@ def decode_step_us() -> dict[str, float]:
         num_scheduled_tokens=dict.fromkeys(range(REQUESTS), 1),
     )
     queues = {"running": [None] * REQUESTS, "waiting": [None] * REQUESTS, "max_num_active_reqs": REQUESTS}
-    schedule = Scheduling(SimpleNamespace(schedule=nothing, max_num_scheduled_tokens=2048, **queues), KNOBS).schedule
+    schedule = Scheduling(
+        SimpleNamespace(
+            schedule=nothing, _handle_blocked_waiting_request=nothing, max_num_scheduled_tokens=2048, **queues
+        ),
+        KNOBS,
+    ).schedule
     steps = {"sglang": lambda: forward(runner, batch), "vllm": lambda: (schedule(), execute(None, step), sample())}
     return {name: round(min(timeit.repeat(run, number=10_000)) * 100, 2) for name, run in steps.items()}
 

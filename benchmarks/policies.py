@@ -19,13 +19,14 @@ from typing import Any
 
 import tidegate.adapters
 from benchmarks import comparison
-from benchmarks.baselines import SQUEEZES, STOCK, UNCAPPED, Baseline
+from benchmarks.baselines import STOCK, UNCAPPED, Baseline
 from benchmarks.harness import IN_ENGINE, ROOT, RUNS, new_folder, publish
 from tests.support.gpu import engine_python, gpu_config
 from tests.support.serve import Served, prompt_of
 
 SCORER_LENGTHS = (32768, 65536, 131072, 262144, 524288)
 ENGINE_LENGTHS = (16384, 32768, 65536, 131072)
+ENGINE_SQUEEZES = (2.0,)  # a last chunk of 1,000 tokens takes more than a full one, and Tidegate keeps room for it
 Row = dict[str, Any]
 
 
@@ -110,7 +111,7 @@ def measure_engine(repeats: int, lengths: list[int]) -> list[Row]:
         live_bytes = prefill(stock.ready(), STOCK, longest)["live"]  # these two also compile the kernels
         resting_bytes = prefill(ours.ready(), None, longest)["resting"]
         print(ours.cli("budget").stdout)
-        limits = {squeeze: int(live_bytes * squeeze) for squeeze in SQUEEZES}
+        limits = {squeeze: int(live_bytes * squeeze) for squeeze in ENGINE_SQUEEZES}
         squeezed = {s: stack.enter_context(engine(config, limit=resting_bytes + size)) for s, size in limits.items()}
         runs = {(baseline.name, 0.0): (stock, baseline) for baseline in UNCAPPED} | {("Tidegate", 0.0): (ours, None)}
         tight = {}
@@ -119,7 +120,6 @@ def measure_engine(repeats: int, lengths: list[int]) -> list[Row]:
             prefill(served, None, longest)
             tight["Tidegate", squeeze] = (served, None)
         capped = {("capped allocator", s): (stock, Baseline("", cap_bytes=size)) for s, size in limits.items()}
-        deadly = {key: capped.pop(key) for key in list(capped) if key[1] < 1}
         for length in lengths:
             measure(runs | tight | capped if length == longest else runs, length)
         prompt = prompt_of(longest, "tokens")
@@ -128,8 +128,6 @@ def measure_engine(repeats: int, lengths: list[int]) -> list[Row]:
             row | {"same_32_tokens": same} if (row["policy"], row["squeeze"]) == ("Tidegate", 0) else row
             for row in rows
         ]
-        repeats = 1
-        measure(deadly, longest)
     return rows
 
 

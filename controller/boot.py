@@ -136,7 +136,10 @@ class Boot:
             floor_bytes = rooms.floor_left(budget, offers, floor_bytes)
         ranges = knob_ranges(
             largest_tokens,
-            self._config.prefill.min_chunk_tokens,
+            max(
+                self._config.prefill.min_chunk_tokens or 1,
+                *(offer.engine.min_chunk_tokens for offer in offers.values()),
+            ),
             max(rank.chunk_alignment_tokens for rank in ranks),
             min(rank.reading.limit_bytes or rank.reading.total_bytes for rank in ranks),
             logits_bytes,

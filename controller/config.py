@@ -72,6 +72,18 @@ def _matching(pattern: str, expected: str) -> AfterValidator:
 _size, _tokens = _positive(units.parse_bytes), _positive(units.parse_tokens)
 
 
+def _tokens_within(low: int, high: int) -> Callable[[Any], int]:
+    def checked(value: Any) -> int:
+        if not low <= (tokens := _tokens(value)) <= high:
+            raise ValueError(f"it must be from {low} to {high:,} tokens")
+        return tokens
+
+    return checked
+
+
+_chunk, _context = _tokens_within(1, 1 << 24), _tokens_within(16, 1 << 27)
+
+
 def _kv_pin(value: Any) -> KvPin:
     return KvPin(tokens=_tokens(value)) if units.says_tokens(value) else KvPin(bytes=_size(value))
 
@@ -153,7 +165,7 @@ class Memory(Section):
 
 
 class Prefill(Section):
-    max_chunk_tokens: Annotated[int, PlainValidator(_tokens)] = 2048
+    max_chunk_tokens: Annotated[int, PlainValidator(_chunk)] = 2048
     min_chunk_tokens: Annotated[int | None, _or_auto(_tokens)] = None
 
     @model_validator(mode="after")
@@ -191,7 +203,8 @@ class Metrics(Section):
     def _plain_url(cls, url: str) -> str:
         if "@" in url:
             raise ValueError("it cannot hold a user or a password")
-        if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./~%-]*)?", url, re.ASCII):
+        parts = re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(?::(\d{1,5}))?(/[\w./~%-]*)?", url, re.ASCII)
+        if parts is None or not 0 < int(parts[2] or 80) < 65536:
             raise ValueError(f"{url!r} is not a server's address, such as http://127.0.0.1:9090")
         return url
 
@@ -207,7 +220,7 @@ class Config(Section):
     device: Annotated[str | None, _or_auto(_one_of("auto", "cpu", "cuda"))] = None
     parallel: Parallel = Parallel()
     placement: list[Placement] = []
-    max_context_tokens: Annotated[int | None, _or_auto(_tokens)] = None
+    max_context_tokens: Annotated[int | None, _or_auto(_context)] = None
     listen: Listen = Address("127.0.0.1", 8000)
     python: Text | None = None
     engine_args: Annotated[list[Word], BeforeValidator(_split_arguments)] = []

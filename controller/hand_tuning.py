@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from tidegate.controller import units
 from tidegate.controller.config import Config
 from tidegate.controller.errors import Refusal
-from tidegate.controller.knobs import UNBOUNDED_BYTES
+from tidegate.controller.knobs import MAX_EMPTY_CACHE_TOKENS, UNBOUNDED_BYTES
 from tidegate.workers.engines import ENGINES
 
 RELEASE = "DSV41_PREFILL_EMPTY_CACHE_TOKENS"
@@ -38,7 +38,7 @@ def take_over(config: Config) -> HandTuning:
             raise Refusal(f"env: {name}: {error}") from None
 
     release, chunked, logits = (
-        read(RELEASE, units.parse_tokens),
+        read(RELEASE, _threshold),
         read(CHUNKED, _switch),
         read(LOGITS, units.parse_bytes),
     )
@@ -55,6 +55,12 @@ def take_over(config: Config) -> HandTuning:
         {knob: name for knob, (_, name) in found.items()},
         frozenset({RELEASE, CHUNKED, LOGITS} & set(env)),
     )
+
+
+def _threshold(text: str) -> int:
+    if (tokens := units.parse_tokens(text)) > MAX_EMPTY_CACHE_TOKENS:
+        raise ValueError(f"it must be at most {MAX_EMPTY_CACHE_TOKENS}; 0 is off")
+    return tokens
 
 
 def _switch(text: str) -> int:

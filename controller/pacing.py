@@ -58,7 +58,7 @@ class Pace:
         return self._known[key]
 
     def _work_out(self, eighths: int, pinned: int | None, logits_bytes: int) -> Limits:
-        if not self.costs or not eighths:
+        if not self.costs:
             return (), not eighths
         sizes = self._sizes(self.long_chunk_tokens if eighths == FULL or pinned else self._smallest_tokens)
         limits: list[ChunkLimit] = []
@@ -68,7 +68,8 @@ class Pace:
                 limits.append(ChunkLimit(chunk, reach))
             if reach + chunk >= self.context_tokens:
                 return tuple(limits), False
-        return tuple(limits), eighths < FULL
+        # Should the hold's lease run out, the ranks go on with the last of these.
+        return tuple(limits) or (ChunkLimit(chunk, -1),), eighths < FULL
 
     def _longest_prefix(self, chunk_tokens: int, eighths: int, logits_bytes: int) -> int:
         """-1 if the chunk does not fit at all."""

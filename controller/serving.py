@@ -143,8 +143,14 @@ class Server:
         if url := self._config.metrics.prometheus_url:
             warn = functools.partial(deployment.events.add, "warning")
             read = functools.partial(sources.Prometheus(url, self._config.deployment_name, self._registry, warn).read)
+        last_error = ""
         while not deployment.stop_requested.wait(TUNE_EVERY_S) and deployment.state == "ready":
-            steering.tick(read(), time.monotonic())
+            try:
+                steering.tick(read(), time.monotonic())
+            except Exception as error:  # or tuning would end without a word
+                if repr(error) != last_error:
+                    deployment.events.add("warning", f"the tuner failed, and tries again: {error!r}")
+                last_error = repr(error)
 
     def _catch_signals(self) -> None:
         def count(*_: object) -> None:

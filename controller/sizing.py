@@ -32,7 +32,7 @@ class Sizing:
         self._start_report()
         ceiling_tokens = self._agreed.kv_tokens if self._agreed else None
         try:
-            budget = self._agreed = agree(offers, self._wishes, self._last_late_bytes, ceiling_tokens)
+            budget = self._agreed = self._decide(ceiling_tokens)
         except Refusal as refusal:
             reported = self._reported(refusal)
             if not self._observe:
@@ -63,6 +63,16 @@ class Sizing:
         chunks = " down to ".join(f"{size:,}" for size in dict.fromkeys((budget.chunk_tokens, budget.min_chunk_tokens)))
         said = f"contexts of up to {budget.context_tokens:,} tokens, in chunks of {chunks}"
         deployment.events.add(*(("observe", f"would serve {said}") if self._observe else ("budget", said)))
+        return budget
+
+    def _decide(self, ceiling_tokens: int | None) -> Budget:
+        """The last boot's figure may have been another process's doing, so it never refuses a boot by itself."""
+        try:
+            return agree(self.offers, self._wishes, self._last_late_bytes, ceiling_tokens)
+        except Refusal:
+            budget = agree(self.offers, self._wishes, None, ceiling_tokens)
+        late = show_bytes(max(self._last_late_bytes.values()))
+        self._deployment.events.add("warning", f"this does not fit if warm-up again takes {late} more than planned")
         return budget
 
     def _refit(self, agreed: Budget, confirmations: Mapping[int, Confirmation]) -> Budget:

@@ -46,7 +46,7 @@ class Prometheus:
                 return readings
             problem = "it has no fresh samples of this deployment; does it scrape metrics.listen?"
             overdue = running_s > PROMETHEUS_STALE_S
-        except (OSError, ValueError, LookupError, TypeError, http.client.HTTPException) as error:
+        except (OSError, ValueError, LookupError, TypeError, OverflowError, http.client.HTTPException) as error:
             problem, overdue = f"{type(error).__name__}: {error}", True
         if overdue and not self._warned:
             self._warned = True

@@ -119,7 +119,8 @@ class Steering:
 
 
 def _describe_hold(knobs: Knobs) -> str:
-    longest = f"prompts of more than {knobs.limits[-1].prefix_tokens:,} tokens" if knobs.limits else "all prefills"
+    reach = knobs.limits[-1].prefix_tokens if knobs.limits else -1
+    longest = f"prompts of more than {reach + 1:,} tokens" if reach > 0 else "all prefills"
     return f"holding {longest} until memory is back or floor_bytes is lowered"
 
 

@@ -31,7 +31,9 @@ def _boot(
             event_loop(*args, **kwargs)
 
     with rank.reporting_errors():
-        rank.hello(targets.NEEDS, {targets.EVENT_LOOP: serve, **KvSizing(rank).hooks(), **Steps(rank).hooks()})
+        rank.hello(
+            targets.NEEDS, {targets.EVENT_LOOP: serve, **KvSizing(rank).hooks(), **Steps(rank, scheduler).hooks()}
+        )
         init(scheduler, *args, **kwargs)
         if scheduler.chunked_prefill_size is None:
             raise RuntimeError("SGLang has switched chunked prefill off for this model, and Tidegate needs it")

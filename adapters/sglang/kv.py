@@ -19,6 +19,7 @@ MIB, GIB = 1 << 20, 1 << 30
 SAMPLE_BUDGET_BYTES = 256 * GIB
 INDEX_BYTES_PER_ROW = 64  # the free list and the eager runner's input buffers grow with the pool
 PAGE_TABLE_ENTRY_BYTES = 4
+REPLAY_TOKENS = 128  # with bounded replay, a cache hit's first chunk runs so many again
 GRAPH_METADATA_BYTES = 512 * MIB  # what SGLang's own rule of thumb adds for the attention backend
 
 
@@ -81,10 +82,15 @@ class KvSizing:
         return probed, max(0, round(freed_bytes - pool_bytes))
 
     def _engine_figures(self, scheduler: Any) -> EngineFigures:
+        replays = getattr(scheduler.server_args, "enable_encoder_swa_bounded_replay", False)
+        least_tokens = REPLAY_TOKENS + scheduler.page_size if replays else 1
         if not self._rank.settings.probe:
-            return EngineFigures(margin_fraction=1 - targets.SCHEDULE.load()().mem_fraction_static)
-        graphs_mib = targets.GRAPH_ESTIMATE.load()(scheduler.server_args) if self._rank.settings.device == "cuda" else 0
-        return EngineFigures(graphs_bytes=int(graphs_mib * MIB) + GRAPH_METADATA_BYTES if graphs_mib else 0)
+            margin = 1 - targets.SCHEDULE.load()().mem_fraction_static
+            return EngineFigures(margin_fraction=margin, min_chunk_tokens=least_tokens)
+        on_gpu = self._rank.settings.device == "cuda"
+        graphs_mib = targets.GRAPH_ESTIMATE.load()(scheduler.server_args) if on_gpu else 0
+        graphs_bytes = int(graphs_mib * MIB) + GRAPH_METADATA_BYTES if graphs_mib else 0
+        return EngineFigures(graphs_bytes=graphs_bytes, min_chunk_tokens=least_tokens)
 
 
 class _PoolShape:

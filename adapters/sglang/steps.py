@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from tidegate.adapters.admission import step_tokens
+from tidegate.adapters.admission import is_held, step_tokens
 from tidegate.adapters.hooks import Hooks
 from tidegate.adapters.messages import Knobs, decode
 from tidegate.adapters.rank import Rank
@@ -14,8 +14,8 @@ KNOBS_KEY = "tidegate:"  # the route takes only numbers as values, so the messag
 
 
 class Steps:
-    def __init__(self, rank: Rank) -> None:
-        self._rank = rank
+    def __init__(self, rank: Rank, scheduler: Any) -> None:
+        self._rank, self._scheduler = rank, scheduler
         self._batch: list[Any] = []  # the requests of the prefill step that was formed last
 
     def hooks(self) -> Hooks:
@@ -45,6 +45,11 @@ class Steps:
         """Its hit in the prefix cache is known by now, so its first chunk is sized for that too."""
         if self._make_room(adder, req.prefix_len + req.host_hit_length, len(req.full_untruncated_fill_ids)):
             return original(adder, req, *args, **kwargs)
+        assert self._rank.governor is not None
+        knobs = self._rank.governor.knobs
+        if is_held(knobs, len(req.full_untruncated_fill_ids)) and not is_held(knobs, 2):
+            self._scheduler._drop_unadmitted_match(req)
+            return targets.NEXT_REQUEST.load()
         return targets.NOT_NOW.load()
 
     def _make_room(self, adder: Any, prefix_tokens: int, new_prompt_tokens: int) -> bool:

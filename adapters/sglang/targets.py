@@ -53,6 +53,8 @@ _ADMISSION = "sglang.srt.managers.scheduler_components.prefill_admission"
 CONTINUE_REQUEST = Target(_ADMISSION, "PrefillAdder.add_chunked_req", ("self", "req"))
 ADD_REQUEST = Target(_ADMISSION, "PrefillAdder.add_one_req", ("self", "req"))
 NOT_NOW = Target(_ADMISSION, "AddReqResult.OTHER")
+NEXT_REQUEST = Target(_ADMISSION, "AddReqResult.CONTINUE")
+UNDO_MATCH = Target(_SCHEDULER, "Scheduler._drop_unadmitted_match", ("self", "req"))
 
 _ATTENTION = "sglang.srt.layers.attention"
 V41_LOGITS = Target(f"{_ATTENTION}.dsv4.v41_indexer.scoring", "_prefill_score_budget_bytes", ("default",))
@@ -79,7 +81,7 @@ NEEDS = (
         ),
     ),
     Need("knobs", (SET_STATE, SET_STATE_OUTPUT)),
-    Need("chunks", (CONTINUE_REQUEST, ADD_REQUEST, NOT_NOW)),
+    Need("chunks", (CONTINUE_REQUEST, ADD_REQUEST, NOT_NOW, NEXT_REQUEST, UNDO_MATCH)),
     Need("release", (FORWARD, IS_PREFILL)),
     Need("logits", (V41_LOGITS, DSA_LOGITS, SHARED_LOGITS), optional=True),
 )

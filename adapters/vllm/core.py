@@ -43,8 +43,8 @@ class Core:
         return kv_cache_config
 
     def _run(self, busy_loop: Callable[..., None], core: Any) -> None:
-        self._scheduling = Scheduling(core.scheduler, self._first_knobs)
-        if not self._observe:
+        if not self._observe:  # and then no knobs come
+            self._scheduling = Scheduling(core.scheduler, self._first_knobs)
             core.scheduler.schedule = self._scheduling.schedule
         listener = socket.create_server(self._socket_path, family=socket.AF_UNIX)
         threading.Thread(target=_listen, args=(listener, core), name="tidegate-knobs", daemon=True).start()

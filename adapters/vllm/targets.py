@@ -48,6 +48,7 @@ EXECUTE = Target(_GPU_WORKER, "Worker.execute_model", ("self", "scheduler_output
 SAMPLE = Target(_GPU_WORKER, "Worker.sample_tokens", ("self",))
 
 SCHEDULE = Target("vllm.v1.core.sched.scheduler", "Scheduler.schedule", ("self",))
+IS_READY = Target("vllm.v1.core.sched.scheduler", "Scheduler._handle_blocked_waiting_request", ("self", "request"))
 INDEXER = Target("vllm.v1.attention.backends.mla.indexer", "DeepseekV32IndexerMetadataBuilder.build")
 
 NEEDS = (
@@ -63,7 +64,7 @@ NEEDS = (
     Need("probe", (BLOCK_COUNTER, TEAR_DOWN), device="cuda"),
     Need("knobs", (CALL_BY_NAME,)),
     Need("knobs", (BUSY_LOOP, HANDLE_REQUEST), in_rank=False),
-    Need("chunks", (SCHEDULE,)),
+    Need("chunks", (SCHEDULE, IS_READY)),
     Need("release", (EXECUTE, SAMPLE)),
     Need("logits", (INDEXER,), optional=True),
 )

@@ -16,7 +16,7 @@ from sglang.kernels.ops.attention.dsv4.index_logits import flat_index_logits_til
 from sglang.kernels.ops.attention.dsv4.topk import topk_transform_ragged_v2
 from sglang.kernels.ops.quantization.fp4_indexer_quant import quantize_fp4_indexer_tensor
 
-from benchmarks.baselines import CHUNK_TOKENS, SQUEEZES, STOCK, UNCAPPED, Baseline
+from benchmarks.baselines import CHUNK_TOKENS, STOCK, UNCAPPED, Baseline
 from tidegate.adapters import probe
 from tidegate.adapters.admission import chunk_at
 from tidegate.adapters.governor import Governor
@@ -33,6 +33,7 @@ from tidegate.controller.pacing import pace_of
 from tidegate.controller.tuner import FULL
 
 HEADS, TOP = 32, 512
+SQUEEZES = (1.5, 0.75)  # limits on a prompt's memory, as multiples of stock's live peak
 Result = dict[str, Any]
 
 

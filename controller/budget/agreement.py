@@ -88,7 +88,8 @@ class Fitting:
                 whole_pages(pin.tokens, cost) if pin.tokens else tokens_in(pin.bytes or 0, cost)
                 for cost in self._costs.values()
             )
-        self.chunks = _chunk_sizes(wishes, max(cost.page_tokens for cost in self._costs.values()))
+        engine_min_tokens = max(ledger.offer.engine.min_chunk_tokens for ledger in ledgers)
+        self.chunks = _chunk_sizes(wishes, max(cost.page_tokens for cost in self._costs.values()), engine_min_tokens)
         # A stated minimum trades speed on long prompts for KV cache, where the cache can take what that frees.
         traded = wishes.min_chunk_tokens and not wishes.kv and not any(ledger.leave_to_host for ledger in ledgers)
         self.min_chunks = self.chunks[-1:] if traded else self.chunks
@@ -164,9 +165,11 @@ def tightest(ranks: Sequence[RankBudget]) -> RankBudget:
     return min(ranks, key=lambda rank: (rank.kv_tokens, rank.kv_bytes))
 
 
-def _chunk_sizes(wishes: Wishes, page_tokens: int) -> list[int]:
+def _chunk_sizes(wishes: Wishes, page_tokens: int, engine_min_tokens: int) -> list[int]:
     """From the largest down."""
     largest, step = wishes.max_chunk_tokens, math.lcm(CHUNK_STEP_TOKENS, page_tokens)
     step = step if step <= largest else CHUNK_STEP_TOKENS
-    smallest = min(largest, wishes.min_chunk_tokens or step)
+    smallest = min(
+        largest, math.ceil(max(wishes.min_chunk_tokens or step, engine_min_tokens) / page_tokens) * page_tokens
+    )
     return sorted({largest, smallest, *range(math.ceil(smallest / step) * step, largest, step)}, reverse=True)

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tidegate.adapters.messages import PROBE_REQUESTS, Measurement, Probing, Reach, Rung
-from tidegate.adapters.surface import Curve
 from tidegate.adapters.transient import Transients
 from tidegate.controller.budget.shares import shares
 from tidegate.controller.units import MIB
@@ -16,7 +15,7 @@ FIRST_PREFIXES = (0, 256, 1024, 4096)  # then they double
 CAUTION = 1.25  # a rung's own cost is always an extrapolation
 WORKSPACE_PERCENTS = (102, 106, 112, 125, 150)
 OVERFLOW_BYTES = 24 * MIB
-TOLERATED_DOUBT = 0.05
+TOLERATED_DOUBT = 0.025
 FINEST_TOKENS = 256
 FINEST_CHUNK_RATIO = 1.3
 MAX_RUNGS = 250
@@ -121,16 +120,19 @@ def _refinements(cost: Transients, reach: Reach) -> Iterator[Rung]:
             if high - low > max(FINEST_TOKENS, page, low // 32) and row.doubt(left) > TOLERATED_DOUBT:
                 yield Rung(chunk, (low + high) // 2 // page * page)
     for prefix in sorted({prefix for row in rows.values() for prefix in row.xs if prefix <= longest[-1]}):
-        column = Curve(cost.live.column(prefix))
-        for left, (low, high) in enumerate(itertools.pairwise(column.xs)):
-            if high > low * FINEST_CHUNK_RATIO and column.doubt(left) > TOLERATED_DOUBT:
-                yield Rung((low + high) // 2, 0)
+        stretches = cost.live.column(prefix).stretches
+        gaps = [(rising.xs[-1], after.xs[0]) for rising, after in itertools.pairwise(stretches)]
+        for curve in stretches:
+            gaps += [
+                gap for left, gap in enumerate(itertools.pairwise(curve.xs)) if curve.doubt(left) > TOLERATED_DOUBT
+            ]
+        yield from (Rung((low + high) // 2, 0) for low, high in gaps if high > low * FINEST_CHUNK_RATIO)
 
 
 def _reserved_bytes(cost: Transients, rung: Rung) -> float:
     if rung.requests > 1:
         return cost.batch(rung.requests).reserved_bytes * CAUTION
-    peak = cost.prefill(rung.chunk_tokens, rung.prefix_tokens)
+    peak = cost.prefill(rung.chunk_tokens, rung.prefix_tokens, exact=True)
     if rung.workspace_percent:  # a tensor that does not fit into it comes on top
         return peak.live_bytes * (rung.workspace_percent / 100 + 0.5)
     return peak.reserved_bytes * (1 if rung.logits_bytes else CAUTION)

@@ -36,7 +36,7 @@ def refit(offers: Mapping[int, Offer], wishes: Wishes, agreed: Budget, late: Map
     for ledger in ledgers:
         ledger.cushioned = False
     fitting = Fitting(ledgers, fixed)
-    fitting.min_chunks = [size for size in fitting.chunks if size <= agreed.min_chunk_tokens]
+    fitting.min_chunks = [size for size in fitting.chunks if size <= agreed.min_chunk_tokens] or fitting.chunks[-1:]
     for ledger, least in zip(ledgers, fitting.ranks(fitting.least), strict=True):
         if bytes_for(agreed.kv_tokens, ledger.offer.kv) <= least.kv_bytes:
             continue

@@ -144,3 +144,11 @@ def test_no_agreement_exceeds_any_offer_or_takes_a_pool_under_its_floor(
             taken = sum(kv_bytes + step_bytes * growing for other, _, growing in ranks if other == pool)
             assert taken <= (free_gib[pool] - floor_gib) * GIB
             assert limit_gib is None or int(held * GIB) + kv_bytes + step_bytes * grows <= (limit_gib - floor_gib) * GIB
+
+
+def test_the_smallest_chunk_is_one_that_the_engine_can_run():
+    wishes = Wishes(0, context_tokens=262144, min_chunk_tokens=300)
+    assert agree(own_gpus(30, probed=LOGITS, page_tokens=256), wishes).min_chunk_tokens == 512
+    assert (
+        agree(own_gpus(30, probed=LOGITS, engine=EngineFigures(min_chunk_tokens=384)), wishes).min_chunk_tokens == 384
+    )

@@ -1,11 +1,13 @@
 """The governor and the tuner together, on a model of the CUDA allocator."""
 
+import dataclasses
 import random
 
 import pytest
 
 from tests.support.samples import GIB, MIB
 from tests.support.simulation import Simulation
+from tidegate.adapters.admission import step_tokens
 from tidegate.adapters.messages import decode, encode
 from tidegate.controller.errors import NotReady
 
@@ -149,3 +151,21 @@ def test_random_prompts_prefixes_and_pressure_never_cross_the_floor_through_an_a
         sim.tick(rng.choice([0.5, 15]))
         served += 1
     assert sim.sample.counts.faults == 0
+
+
+def test_peaks_above_the_prediction_lower_the_chunks_until_they_are_forgotten():
+    sim = Simulation()
+    sim.cell_bytes = 7
+    sim.prefill(60_000)
+    sim.tick()
+    assert max(sim.prefill(60_000)) < 2048
+    sim.tick(660)
+    assert sim.steering.knobs.chunk_tokens == 2048
+
+
+def test_a_hold_that_runs_out_leaves_the_smallest_chunk():
+    sim = Simulation(min_chunk_tokens=256)
+    sim.steering.pin({"chunk_tokens": 2048}, [])
+    sim.gpu.outside = 2 * GIB
+    sim.tick()
+    assert step_tokens(dataclasses.replace(sim.governor.knobs, hold=False), None, 130_000) == 256
