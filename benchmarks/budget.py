@@ -106,16 +106,15 @@ def find_largest(config: dict[str, Any], kv_tokens: int) -> list[int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("setup", choices=SETUPS)
-    parser.add_argument("--no-search", action="store_true", help="skip the stock engine's boots")
+    parser.add_argument("--quick", action="store_true", help="one boot: only the prediction")
     options = parser.parse_args()
     config = gpu_config(*SETUPS[options.setup], max_context_tokens=CONTEXT_TOKENS, env=allocator_cap(LIMIT_BYTES))
     result = measure_tidegate(options.setup, config)
-    with ThreadPoolExecutor() as pool:  # the kernels are compiled by now, for both alike
-        boots = pool.map(lambda probe: boot_seconds(config, probe), (True, False))
-        result["boot_s_with_and_without_probe"] = list(boots)
+    if not options.quick:
+        with ThreadPoolExecutor() as pool:  # the kernels are compiled by now, for both alike
+            result["boot_s_with_and_without_probe"] = list(pool.map(boot_seconds, [config] * 2, (True, False)))
+        result["largest_kv_above_mib"] = find_largest(config, result["kv_tokens"])
     publish(f"budget-{options.setup}", result)
-    if not options.no_search:
-        publish(f"budget-{options.setup}", result | {"largest_kv_above_mib": find_largest(config, result["kv_tokens"])})
 
 
 if __name__ == "__main__":

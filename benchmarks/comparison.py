@@ -16,7 +16,7 @@ def summarise(rows: list[Row]) -> list[Row]:
     for row in rows:
         groups.setdefault((row["tokens"], row["policy"], row["squeeze"]), []).append(row)
     summaries = []
-    for runs in groups.values():
+    for _, runs in sorted(groups.items(), key=lambda group: group[0][0]):
         if any(run.get("died") for run in runs):
             summaries.append(runs[0] | {"died": True})
             continue

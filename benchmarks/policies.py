@@ -24,19 +24,20 @@ from benchmarks.harness import IN_ENGINE, ROOT, RUNS, new_folder, publish
 from tests.support.gpu import engine_python, gpu_config
 from tests.support.serve import Served, prompt_of
 
-SCORER_LENGTHS = (32768, 65536, 131072, 262144, 524288)
+SCORER_LENGTHS = (131072, 524288, 32768)
 ENGINE_LENGTHS = (16384, 32768, 65536, 131072)
-ENGINE_SQUEEZES = (2.0,)  # a last chunk of 1,000 tokens takes more than a full one, and Tidegate keeps room for it
+ENGINE_SQUEEZE = 3  # times stock's live peak; a last chunk of 1,000 tokens alone takes 1.5 times that
 Row = dict[str, Any]
 
 
-def measure_scorer(repeats: int, lengths: list[int]) -> list[Row]:
+def measure_scorer(repeats: int, lengths: list[int]) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as site:
         Path(site, "tidegate").symlink_to(Path(tidegate.adapters.__file__).resolve().parents[1])
         env = dict(os.environ, PYTHONPATH=os.pathsep.join([site, str(ROOT), os.environ.get("PYTHONPATH", "")]))
         command = [engine_python("sglang"), IN_ENGINE / "scorer.py", *map(str, [repeats, *lengths])]
-        rows: list[Row] = json.loads(subprocess.check_output(command, env=env, text=True).splitlines()[-1])
-    return rows
+        with subprocess.Popen(command, env=env, text=True, stdout=subprocess.PIPE) as scorer:
+            yield from (json.loads(line) for line in scorer.stdout or () if line.startswith('{"policy"'))
+    assert scorer.returncode == 0
 
 
 def sparse_config(longest_tokens: int) -> dict[str, Any]:
@@ -72,6 +73,7 @@ def engine(config: dict[str, Any], **memory: Any) -> Iterator[Served]:
             "--gpu-memory-utilization=0.1",
         ]
     with Served(folder, config | own) as served:
+        served.timeout_s = 30
         yield served
 
 
@@ -96,39 +98,31 @@ def prefill(served: Served, baseline: Baseline | None, length: int) -> Row:
     }
 
 
-def measure_engine(repeats: int, lengths: list[int]) -> list[Row]:
-    config, longest, rows = sparse_config(max(lengths)), max(lengths), []
-
-    def measure(runs: dict[tuple[str, float], tuple[Served, Baseline | None]], length: int) -> None:
-        for _ in range(repeats if length == longest else 1):
-            for (name, squeeze), (served, baseline) in runs.items():
-                rows.append({"policy": name, "squeeze": squeeze, "tokens": length, **prefill(served, baseline, length)})
-
+def measure_engine(repeats: int, lengths: list[int]) -> Iterator[Row]:
+    config, longest = sparse_config(max(lengths)), max(lengths)
     with contextlib.ExitStack() as stack:
-        stock, ours = (
-            stack.enter_context(engine(config, **m)) for m in ({"mode": "observe", "probe": False}, {"limit": "40GiB"})
-        )
-        live_bytes = prefill(stock.ready(), STOCK, longest)["live"]  # these two also compile the kernels
-        resting_bytes = prefill(ours.ready(), None, longest)["resting"]
-        print(ours.cli("budget").stdout)
-        limits = {squeeze: int(live_bytes * squeeze) for squeeze in ENGINE_SQUEEZES}
-        squeezed = {s: stack.enter_context(engine(config, limit=resting_bytes + size)) for s, size in limits.items()}
-        runs = {(baseline.name, 0.0): (stock, baseline) for baseline in UNCAPPED} | {("Tidegate", 0.0): (ours, None)}
-        tight = {}
-        for squeeze, served in squeezed.items():
+        stock = stack.enter_context(engine(config, mode="observe", probe=False))
+        ours = stack.enter_context(engine(config, limit="40GiB"))
+        first = prefill(stock.ready(), STOCK, longest)  # this also compiles the kernels
+        limit_bytes = int(first["live"] * ENGINE_SQUEEZE)
+        tight = stack.enter_context(engine(config, limit=first["resting"] + limit_bytes))
+        for served in (ours, tight):
             print(served.ready().cli("budget").stdout)
             prefill(served, None, longest)
-            tight["Tidegate", squeeze] = (served, None)
-        capped = {("capped allocator", s): (stock, Baseline("", cap_bytes=size)) for s, size in limits.items()}
-        for length in lengths:
-            measure(runs | tight | capped if length == longest else runs, length)
         prompt = prompt_of(longest, "tokens")
-        same = stock.greedy(prompt, 32) == ours.greedy(prompt, 32)
-        rows = [
-            row | {"same_32_tokens": same} if (row["policy"], row["squeeze"]) == ("Tidegate", 0) else row
-            for row in rows
+        same = {"same_32_tokens": stock.greedy(prompt, 32) == ours.greedy(prompt, 32)}
+        runs = [
+            ("stock", 0, stock, STOCK),
+            ("Tidegate", 0, ours, None),
+            ("Tidegate", ENGINE_SQUEEZE, tight, None),
+            ("capped allocator", ENGINE_SQUEEZE, stock, Baseline("", cap_bytes=limit_bytes)),
+            *((baseline.name, 0, stock, baseline) for baseline in UNCAPPED[1:]),
         ]
-    return rows
+        for length in sorted(lengths, reverse=True):
+            for name, squeeze, served, baseline in runs * (repeats if length == longest else 1):
+                if length == longest or not squeeze:
+                    row = {"policy": name, "squeeze": squeeze, "tokens": length, **prefill(served, baseline, length)}
+                    yield row | (same if served is ours else {})
 
 
 def main() -> None:
@@ -143,8 +137,10 @@ def main() -> None:
         ("engine", measure_engine, ENGINE_LENGTHS),
     ):
         if options.only in (None, name):
-            rows = measure(options.repeats, list(options.lengths or lengths))
-            publish(f"policies-{name}", {"runs": rows}, quiet=True)
+            rows = []
+            for row in measure(options.repeats, list(options.lengths or lengths)):
+                rows.append(row)
+                publish(f"policies-{name}", {"runs": rows}, quiet=True)  # so that a broken run leaves what it has
             print(comparison.table(rows))
     comparison.plot(RUNS)
 

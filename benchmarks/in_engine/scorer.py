@@ -1,6 +1,6 @@
 """Every policy on SGLang's own DeepSeek-V4.1 scorer and top-k: one layer, 32 heads, top 512, random operands.
 
-Tidegate is its real probe, budget and governor, without Ray. Prints one JSON list.
+Tidegate is its real probe, budget and governor, without Ray. Prints a JSON line for each run.
 """
 
 import contextlib
@@ -134,7 +134,7 @@ def boot_tidegate(scorer: Scorer, context_tokens: int, limit_bytes: int | None) 
 def main(repeats: int, lengths: list[int]) -> None:
     torch.manual_seed(0)
     torch.set_default_device("cuda")
-    scorer, rows = Scorer(max(lengths)), []
+    scorer = Scorer(max(lengths))
     for length in lengths:
         live_bytes = run_baseline(scorer, STOCK, length)["live"]
         runs = {(b.name, 0.0): functools.partial(run_baseline, scorer, b, length) for b in UNCAPPED}
@@ -144,9 +144,9 @@ def main(repeats: int, lengths: list[int]) -> None:
             runs[capped.name, squeeze] = functools.partial(run_baseline, scorer, capped, length)
             with contextlib.suppress(Refusal):
                 runs["Tidegate", squeeze] = boot_tidegate(scorer, length, capped.cap_bytes)
-        for _ in range(repeats if length > 131072 else 3 * repeats):
-            rows += [{"policy": name, "squeeze": s, "tokens": length, **run()} for (name, s), run in runs.items()]
-    print(json.dumps(rows))
+        for _ in range(repeats if length > 131072 else 2 * repeats - 1):
+            for (name, squeeze), run in runs.items():
+                print(json.dumps({"policy": name, "squeeze": squeeze, "tokens": length, **run()}), flush=True)
 
 
 if __name__ == "__main__":

@@ -53,11 +53,12 @@ class Endpoint:
 
     listen: str
     model: str
+    timeout_s = 400
 
     def request(self, route, body=None):
         data = body and json.dumps(body).encode()
         request = urllib.request.Request(f"http://{self.listen}{route}", data, {"Content-Type": "application/json"})
-        with urllib.request.urlopen(request, timeout=400) as response:
+        with urllib.request.urlopen(request, timeout=self.timeout_s) as response:
             return json.load(response)
 
     def complete(self, prompt, count=1, **sampling):
