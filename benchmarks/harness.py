@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -22,6 +23,9 @@ MIB, GIB = 1 << 20, 1 << 30
 IN_ENGINE = Path(__file__).parent / "in_engine"
 ROOT = Path(__file__).parent.parent
 RUNS = ROOT / "build/benchmarks"
+
+# A benchmark that is told to stop must take its engines and its ballast along, or they spoil the next one.
+signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 _HOLD = """
 import sys, torch

@@ -64,6 +64,9 @@ class Pace:
         limits: list[ChunkLimit] = []
         for chunk in [pinned, *(size for size in sizes if size < pinned)] if pinned else sizes:
             reach = self._longest_prefix(chunk, eighths, logits_bytes)
+            if eighths == FULL and reach + chunk >= self.context_tokens:
+                # Or noise in a flat cost would keep requests with long prefixes out of one batch.
+                reach = self._longest_prefix(chunk, eighths, logits_bytes, generous=True)
             if reach > (limits[-1].prefix_tokens if limits else -1):
                 limits.append(ChunkLimit(chunk, reach))
             if reach + chunk >= self.context_tokens:
@@ -71,13 +74,13 @@ class Pace:
         # Should the hold's lease run out, the ranks go on with the last of these.
         return tuple(limits) or (ChunkLimit(chunk, -1),), eighths < FULL
 
-    def _longest_prefix(self, chunk_tokens: int, eighths: int, logits_bytes: int) -> int:
+    def _longest_prefix(self, chunk_tokens: int, eighths: int, logits_bytes: int, generous: bool = False) -> int:
         """-1 if the chunk does not fit at all."""
 
         def too_long(prefix_tokens: int) -> bool:
             return any(
                 cost.prefill(min(chunk_tokens, self.context_tokens), prefix_tokens, logits_bytes).reserved_bytes
-                > self.needs[rank].room_bytes * eighths // FULL - self.needs[rank].small_bytes
+                > self.needs[rank].room_bytes * eighths // FULL - self.needs[rank].small_bytes // (2 if generous else 1)
                 for rank, cost in self.costs.items()
             )
 

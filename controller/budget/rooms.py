@@ -14,7 +14,7 @@ from tidegate.controller.budget.shares import shares
 from tidegate.controller.tuner import Need
 from tidegate.controller.units import MIB, show_bytes
 
-TOLERANCE_BYTES = 32 * MIB
+MARGIN_BYTES = 32 * MIB
 # A tile of fewer rows than this leaves a large GPU's cores idle: 256 MiB is free at 128K and slow at 1M.
 LOGITS_ROWS = 1088
 LOGIT_BYTES = 4
@@ -37,7 +37,7 @@ def claims(readings: Mapping[int, Reading], floor_bytes: int) -> tuple[Claim, ..
 
 
 def need(budget: RankBudget, cost: Transients | None, agreed: Budget) -> Need:
-    """With a little of the cushion, so that noise in a flat cost does not keep requests out of one batch."""
+    """It leaves most of the cushion alone, since an engine's first requests still make some lasting allocations."""
     spare = max(0, budget.item("cushion").bytes + budget.item("left_to_host").bytes)
     if cost is None:
         room = sum(budget.item(name).bytes for name in ("transient", "allocator_slack", "engine_margin"))
@@ -46,8 +46,8 @@ def need(budget: RankBudget, cost: Transients | None, agreed: Budget) -> Need:
         room = max(
             first.reserved_bytes, cost.worst_prefill(agreed.min_chunk_tokens, agreed.context_tokens).reserved_bytes
         )
-    tolerance, small = min(TOLERANCE_BYTES, spare // 4), min(SMALL_BYTES, spare * 3 // 8)
-    return Need(room + tolerance + small, tolerance, small)
+    small = min(SMALL_BYTES, spare * 3 // 8)
+    return Need(room + small, min(MARGIN_BYTES, spare // 16), small)
 
 
 def logits_budget(engine_bytes: int, context_tokens: int, free_bytes: int) -> int:

@@ -36,6 +36,7 @@ def serves_its_whole_context(served, limit_bytes):
         assert rank["memory"]["source"] == "cuda"
         assert budget["ranks"][number]["offered_bytes"] < allocated[number] <= reserved[number]
         assert allocated[number] < peak[number] <= limit_bytes
+    assert served.moves() == []
     assert not any(served.metric("tidegate_governor_faults_total").values())
     return budget
 
@@ -72,7 +73,12 @@ def test_vllm_with_dcp_gathers_in_the_probe(tmp_path):
         "--disable-custom-all-reduce",
         parallel={"tp": 2, "dcp": 2},
         memory={"limit": "4GiB", "floor": "1GiB"},
-        env={"SPY_FOLDER": str(tmp_path), "VLLM_DISABLE_PYNCCL": 1, "VLLM_ALLREDUCE_USE_SYMM_MEM": 0},
+        env={
+            "SPY_FOLDER": str(tmp_path),
+            "CUDA_VISIBLE_DEVICES": "0,1",  # Ray lists them in any order
+            "VLLM_DISABLE_PYNCCL": 1,
+            "VLLM_ALLREDUCE_USE_SYMM_MEM": 0,
+        },
         adapters=[{"file": "vllm_one_gpu.py", "module": "vllm.v1.worker.gpu_worker"}],
     )
     with Served(

@@ -169,3 +169,10 @@ def test_a_hold_that_runs_out_leaves_the_smallest_chunk():
     sim.gpu.outside = 2 * GIB
     sim.tick()
     assert step_tokens(dataclasses.replace(sim.governor.knobs, hold=False), None, 130_000) == 256
+
+
+def test_a_lasting_allocation_of_the_first_request_moves_no_knob():
+    sim = Simulation(total_gib=12)
+    sim.gpu.memory.malloc(32 * MIB)
+    sim.tick(30)
+    assert set(sim.prefill(131072)) == {2048} and sim.events() == []
