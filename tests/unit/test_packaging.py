@@ -1,4 +1,5 @@
 import ast
+import re
 import subprocess
 import sys
 import tomllib
@@ -9,6 +10,11 @@ from google.protobuf import descriptor_pb2
 
 from tests.support.serve import run_tidegate
 from tidegate.controller.admin import admin_pb2
+from tidegate.controller.config_file import load_config, parse_config
+from tidegate.controller.deployment import Deployment
+from tidegate.controller.events import EventLog
+from tidegate.controller.knobs import PARSERS
+from tidegate.controller.metrics import make_registry
 from tidegate.workers.network import free_port
 
 ROOT = Path(__file__).parents[2]
@@ -57,3 +63,17 @@ def test_the_stubs_match_the_proto_file(tmp_path):
 def test_a_client_command_without_a_controller_says_so():
     done = run_tidegate("status", "--admin", free_port())
     assert done.returncode == 1 and "no controller answers at 127.0.0.1:" in done.stderr
+
+
+def test_the_docs_list_every_metric_and_knob():
+    def listed(page):
+        return set(re.findall(r"^\| `(\w+)` \|", (ROOT / "docs" / page).read_text(), re.MULTILINE))
+
+    registry = make_registry(Deployment(parse_config({"model": "m"}), EventLog(print)))
+    served = {metric.name + "_total" * (metric.type == "counter") for metric in registry.collect()}
+    assert listed("metrics.md") == served and set(PARSERS) <= listed("governor.md")
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "deploy").glob("*.yaml")), ids=lambda path: path.name)
+def test_the_example_configs_load(path):
+    assert load_config(str(path))[0].name == "chat"
