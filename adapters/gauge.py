@@ -37,6 +37,7 @@ class Gauge:
         return spare + self.cache_bytes
 
     def refresh(self, in_step: bool) -> None:
+        self._take_peaks()
         self.reading = self._meter.read()
         if not in_step:
             self._quiet.append(self.reading.allocated_bytes)
@@ -60,10 +61,9 @@ class Gauge:
         return live_bytes, self.reading.reserved_bytes - self._began.reserved_bytes
 
     def recent_peaks(self) -> tuple[int, int]:
-        self._take_peaks()
         return (
-            max(self.reading.reserved_bytes, *(reserved for _, reserved, _ in self._peaks)),
-            max(self.reading.allocated_bytes, *(allocated for _, _, allocated in self._peaks)),
+            max([self.reading.reserved_bytes, *(reserved for _, reserved, _ in self._peaks)]),
+            max([self.reading.allocated_bytes, *(allocated for _, _, allocated in self._peaks)]),
         )
 
     def _glance(self) -> None:

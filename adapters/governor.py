@@ -66,6 +66,11 @@ class Governor:
             self._gauge.refresh(in_step=self._spans is not None)
             if self._spans is None:
                 self._guarded(self._tend)
+            return self.latest()
+
+    def latest(self) -> Sample:
+        """With the last reading, which makes it quick."""
+        with self._lock:
             return Sample(
                 self._gauge.reading,
                 *self._gauge.recent_peaks(),

@@ -156,12 +156,15 @@ class Rank:
         return answer
 
     def _report(self, governor: Governor) -> None:
+        due_at = 0.0
         while True:
             self._news.clear()
+            if due := time.monotonic() >= due_at:  # or else it has new knobs to confirm, and someone is waiting
+                due_at = time.monotonic() + SAMPLE_INTERVAL_S
             try:
-                self._link.send(governor.sample())
+                self._link.send(governor.sample() if due else governor.latest())
             except ConnectionError:
                 return
             except Exception:
                 governor.count_fault()
-            self._news.wait(SAMPLE_INTERVAL_S)
+            self._news.wait(max(0, due_at - time.monotonic()))

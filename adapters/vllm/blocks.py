@@ -18,7 +18,12 @@ class BlockPlan:
         with targets.CURRENT_CONFIG.load()(config):
             self._builder = targets.BUILDER.load()(config) if targets.BUILDER.exists() else None
             if self._builder is not None:
-                self.groups = targets.BUILDER_GROUPS.load()(config, [worker.get_kv_cache_layer_configs()])
+                layers = (
+                    worker.get_kv_cache_layer_configs()
+                    if targets.LAYER_CONFIGS.exists()
+                    else worker.get_kv_cache_spec()
+                )
+                self.groups = targets.BUILDER_GROUPS.load()(config, [layers])
                 self.block_bytes: int = targets.BUILDER_BLOCK_BYTES.load()(self._builder, config, self.groups)
             else:
                 self.groups = targets.SPEC_GROUPS.load()(config, worker.get_kv_cache_spec())
