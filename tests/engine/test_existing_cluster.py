@@ -7,7 +7,7 @@ import tempfile
 import psutil
 import pytest
 
-from tests.support.serve import Served, eventually, require_isolation, run_tidegate
+from tests.support.serve import Served, eventually, launchers, require_isolation, run_tidegate
 from tidegate.workers.network import free_port
 from tidegate.workers.process import kill_all
 
@@ -34,10 +34,6 @@ def cluster(monkeypatch):
                 kill_all([head, *head.children(recursive=True)])
 
 
-def engines_under(head):
-    return [p for p in head.children(recursive=True) if p.is_running() and "sglang.launch_server" in p.cmdline()]
-
-
 def test_workers_outlive_their_controller_until_they_are_stopped_by_name(cluster, tiny_llama, tmp_path):
     config = {"name": "orphan", "model": tiny_llama, "device": "cpu"}
     with Served(tmp_path, config) as first:
@@ -45,7 +41,7 @@ def test_workers_outlive_their_controller_until_they_are_stopped_by_name(cluster
         first.process.kill()
     with Served(tmp_path, config) as second:
         assert "tidegate stop --name orphan" in second.failure()
-    (engine,) = engines_under(cluster)
+    (engine,) = launchers(cluster.children(recursive=True))
 
     assert run_tidegate("stop", "--name", "orphan").stdout == "Stopped orphan.\n"
     assert not engine.is_running()

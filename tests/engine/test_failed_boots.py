@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 
-from tests.support.serve import Served, eventually
+from tests.support.serve import Served, eventually, launchers
 
 pytestmark = pytest.mark.engine
 MODEL_RUNNER = "sglang.srt.model_executor.model_runner"
@@ -25,7 +25,7 @@ def boot(tiny_llama, tmp_path):
 
 
 def engine_started(served):
-    eventually(lambda: any("sglang.launch_server" in p.cmdline() for p in served.await_output("placement").processes()))
+    eventually(lambda: launchers(served.await_output("placement").processes()))
 
 
 def test_an_adapter_that_raises_on_one_node_is_named_with_its_rank(boot):
@@ -62,10 +62,10 @@ def test_a_probe_that_raises_on_one_rank_ends_the_other_in_its_collective(boot):
         import os
         def install(module):
             forward = module.ModelRunner.forward
-            def failing(self, forward_batch):
+            def failing(self, forward_batch, **options):
                 if os.environ.get("BROKEN") and len(forward_batch.input_ids) == 512:
                     raise MemoryError("no room for the gather")
-                return forward(self, forward_batch)
+                return forward(self, forward_batch, **options)
             module.ModelRunner.forward = failing
     """
     with boot(adapter, parallel={"tp": 2, "nodes": 2}, placement=[{}, {"env": {"BROKEN": 1}}]) as served:

@@ -39,6 +39,15 @@ def prompt_of(length, seed):
     return random.Random(seed).choices(range(3, 512), k=length)
 
 
+def launchers(processes):
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.Error):  # it has ended meanwhile
+            if "sglang.launch_server" in process.cmdline():
+                found.append(process)
+    return found
+
+
 def require_isolation():
     interfaces = {name for name, state in psutil.net_if_stats().items() if state.isup}
     assert interfaces == {"lo"}, "Ray and the engines contact outside addresses: run this through tests/isolated"
@@ -141,7 +150,10 @@ class Served(Endpoint):
         return alive
 
     def listeners(self):
-        found = [(p.name(), c.laddr.ip) for p in self.processes() for c in p.net_connections() if c.status == "LISTEN"]
+        found = []
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found += [(process.name(), c.laddr.ip) for c in process.net_connections() if c.status == "LISTEN"]
         return {(name, host.removeprefix("::ffff:")) for name, host in found}
 
     @contextlib.contextmanager
