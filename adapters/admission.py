@@ -1,6 +1,13 @@
 """How large a prefill step may be. Pure, and a function of replicated state only: ranks that disagree would hang."""
 
+import dataclasses
+
 from tidegate.adapters.messages import Knobs
+
+
+def for_step(knobs: Knobs, logprobs: bool) -> Knobs:
+    """A step in which any request wants the logprobs of its prompt has limits of its own."""
+    return dataclasses.replace(knobs, limits=knobs.logprobs_limits) if logprobs and knobs.logprobs_limits else knobs
 
 
 def chunk_at(knobs: Knobs, prefix_tokens: int) -> int:

@@ -7,13 +7,12 @@ from collections.abc import Callable, Sequence
 
 from tidegate.adapters import pools
 from tidegate.adapters.gauge import Gauge
-from tidegate.adapters.messages import Claim, Counts, Knobs, Sample
+from tidegate.adapters.messages import Claim, Counts, Knobs, Learned, Sample
 from tidegate.adapters.meter import Meter
 from tidegate.adapters.recorder import Step
-from tidegate.adapters.workspace import Forecast, Span
+from tidegate.adapters.workspace import Forecast, Span, shape_of
 
 IDLE_S = 10
-OVERRUN_MEMORY_S = 600
 PRESSURE_RELEASE_EVERY_S = 1
 WARM_UP_TOKENS = 32  # a tensor that outlives its step would pin the block, and those are born in the engine's warm-up
 GRAIN_BYTES = 4 << 20
@@ -23,7 +22,7 @@ logger = logging.getLogger("tidegate")
 
 
 class Governor:
-    """Without a forecast there is no workspace. A passive one only counts the releases that it would have made."""
+    """Without a forecast there is no workspace, and nothing is learned. A passive one only counts its releases."""
 
     def __init__(
         self,
@@ -47,8 +46,7 @@ class Governor:
         self._knobs_step = 0
         self._spans: Sequence[Span] | None = None  # of the running prefill step
         self._predicted_bytes = self._workspace_bytes = self._carved_at_bytes = 0
-        self._should_fit = False
-        self._overran_at = 0.0
+        self._should_fit = self._pinned = self._asleep = False
         self._idle_since: float | None = None
         self._pressed_at = -float(PRESSURE_RELEASE_EVERY_S)
 
@@ -69,9 +67,28 @@ class Governor:
         """Also gives memory back, if the rank is idle or someone else is taking it."""
         with self._lock:
             self._gauge.refresh(in_step=self._spans is not None)
-            if self._spans is None:
+            if self._spans is None and not self._asleep:
                 self._guarded(self._tend)
+            if self._forecast is not None:
+                self._guarded(self._forecast.catch_up)
             return self.latest()
+
+    def learned(self) -> Learned:
+        with self._lock:
+            return Learned(self._forecast.log.version, self._forecast.log.steps) if self._forecast else Learned(0, ())
+
+    def sleep(self) -> None:
+        """Before the engine unmaps its memory. Until `wake`, the allocator's figures mean nothing."""
+        with self._lock:
+            self._guarded(lambda: self._release("idle_releases"))
+            self._asleep = True
+
+    def wake(self) -> None:
+        """The engine has put its own cap back, which may be above ours."""
+        with self._lock:
+            self._asleep = False
+            if self._claim.cap_bytes is not None:
+                self._meter.cap(self._claim.cap_bytes)
 
     def latest(self) -> Sample:
         """With the last reading, which makes it quick."""
@@ -86,6 +103,7 @@ class Governor:
                 Counts(**self._counts),
                 pools.usage().total_bytes,
                 self.steps + self.idle_answers,
+                self._forecast.log.version if self._forecast else 0,
             )
 
     def count_fault(self) -> None:
@@ -95,34 +113,37 @@ class Governor:
             logger.exception("Tidegate's governor failed (fault %d); serving goes on", faults)
 
     def _headroom_bytes(self) -> int:
-        """Less what steps have lately taken beyond their prediction, so that the tuner plans smaller ones."""
-        headroom_bytes = self._gauge.headroom_bytes(self.knobs.floor_bytes)
-        return headroom_bytes - min(self._forecast.excess_bytes if self._forecast else 0, max(0, headroom_bytes // 2))
+        return self._gauge.headroom_bytes(self.knobs.floor_bytes, self._workspace_bytes * self._pinned)
 
     def _begin(self, spans: Sequence[Span]) -> None:
         self._tended_steps, self._spans, self._should_fit, self._predicted_bytes = -1, spans, False, 0
         self._gauge.begin_step()
-        shape = sum(span.new_tokens for span in spans), sum(span.computed_tokens for span in spans)
-        self._record(Step(time.time(), *shape, self._headroom_bytes(), self._gauge.reading.reserved_bytes))
+        sizes = sum(span.new_tokens for span in spans), sum(span.computed_tokens for span in spans)
+        self._record(Step(time.time(), *sizes, self._headroom_bytes(), self._gauge.reading.reserved_bytes))
         if self._gauge.reading.reserved_bytes < self._carved_at_bytes - SMALL_BYTES:  # someone else's empty_cache
-            self._workspace_bytes = self._carved_at_bytes = 0
-        if self._forecast is None:
+            self._workspace_bytes, self._carved_at_bytes, self._pinned = 0, 0, False
+            self._gauge.stuck_bytes = 0
+        if (forecast := self._forecast) is None:
             return
-        step, longest = self._forecast.step(self.knobs, spans), max(spans, key=lambda span: span.prompt_tokens)
+        shape, longest = shape_of(spans), max(spans, key=lambda span: span.prompt_tokens)
+        step = forecast.step(self.knobs, shape)
         self._predicted_bytes = step.live_bytes
-        if longest.prompt_tokens > WARM_UP_TOKENS and not self._passive:
+        # An encoder's outputs outlive their step, and would pin a new block.
+        if forecast.carves and longest.prompt_tokens > WARM_UP_TOKENS and not (self._passive or shape.images):
             room_bytes = self._spare_bytes() + self._gauge.cache_bytes
-            peaks = (step, self._forecast.ahead(self.knobs, longest))
-            wanted_bytes = max(self._forecast.workspace_bytes(peak, room_bytes) for peak in peaks)
+            peaks = (step, forecast.ahead(self.knobs, longest, len(spans) > 1))
+            wanted_bytes = max(forecast.workspace_bytes(peak, room_bytes) for peak in peaks)
             if min(wanted_bytes, room_bytes) >= max(step.live_bytes, self._workspace_bytes + GRAIN_BYTES + 1):
                 self._carve(step.live_bytes, wanted_bytes)
             self._should_fit = self._workspace_bytes >= step.live_bytes
 
     def _carve(self, least_bytes: int, wanted_bytes: int) -> None:
+        if self._pinned and self._workspace_bytes >= least_bytes:  # a second block would come on top of this one
+            return
         self._release("carves")
         size_bytes = min(wanted_bytes, self._spare_bytes())  # cache is not headroom until it is returned
-        if size_bytes >= least_bytes:
-            self._workspace_bytes = self._meter.carve(size_bytes)
+        if size_bytes >= least_bytes > self._workspace_bytes:
+            self._workspace_bytes, self._pinned = self._meter.carve(size_bytes), False
             self._meter.take_peaks()  # the block itself was never in use
             self._gauge.begin_step()
             self._carved_at_bytes = self._gauge.reading.reserved_bytes
@@ -136,42 +157,40 @@ class Governor:
         spans, self._spans = self._spans or (), None
         live_bytes, grown_bytes = self._gauge.end_step()
         self._counts.update(prefill_steps=1, prefill_tokens=sum(span.new_tokens for span in spans))
-        if self._forecast is not None and self._predicted_bytes:
-            if live_bytes > self._predicted_bytes + SMALL_BYTES:
-                self._counts["overruns"] += 1
-                self._overran_at = self._clock()
-                self._forecast.overran(self._predicted_bytes, live_bytes)
-            elif self._should_fit and grown_bytes > SMALL_BYTES:
+        goes_on = any(span.computed_tokens + span.new_tokens < span.prompt_tokens for span in spans)
+        if self._forecast is not None and self._predicted_bytes and live_bytes is not None:
+            overran = live_bytes > self._predicted_bytes + SMALL_BYTES
+            self._counts["overruns"] += overran
+            self._forecast.measured(self.knobs, shape_of(spans), live_bytes, overran, goes_on)
+            if self._should_fit and grown_bytes > SMALL_BYTES and not overran:
                 self._forecast.overflowed()
         # With mixed batches a decoding request rides along as one new token; it is no long prefill.
         longest = max((span.computed_tokens + span.new_tokens for span in spans if span.new_tokens > 1), default=0)
         if (
             0 < self.knobs.empty_cache_tokens <= longest
-            or 0 < self.knobs.empty_cache_slack_bytes < self._gauge.cache_bytes - self._workspace_bytes
-            or self._floor_is_near(spans, grown_bytes)
+            or 0
+            < self.knobs.empty_cache_slack_bytes
+            < self._gauge.cache_bytes - self._workspace_bytes * (not self._pinned)
+            or self._floor_is_near(grown_bytes if goes_on else 0)
         ):
             self._release("releases")
 
-    def _floor_is_near(self, spans: Sequence[Span], grown_bytes: int) -> bool:
+    def _floor_is_near(self, ahead_bytes: int) -> bool:
         """If this chunk could use no cached block, the prompt's next one will not either."""
-        goes_on = any(span.computed_tokens + span.new_tokens < span.prompt_tokens for span in spans)
-        ahead_bytes = max(0, grown_bytes) if goes_on else 0
-        near = self._gauge.reading.usable_bytes - ahead_bytes < self.knobs.floor_bytes
+        near = self._gauge.reading.usable_bytes - max(0, ahead_bytes) < self.knobs.floor_bytes
         return near and self._gauge.cache_bytes > SMALL_BYTES
 
     def _tend(self) -> None:
         now = self._clock()
-        if self._forecast is not None and now - self._overran_at > OVERRUN_MEMORY_S:
-            self._forecast.forget_overruns()
         if self.steps != self._tended_steps:
             self._tended_steps, self._idle_since = self.steps, now
         if self._idle_since is not None and now - self._idle_since >= IDLE_S:
             self._idle_since = None
-            if self._release("idle_releases"):
+            if self._release("idle_releases") and not self._pinned:
                 self._gauge.calibrate()
         pressed = self._gauge.reading.usable_bytes < self.knobs.floor_bytes + 2 * GRAIN_BYTES
-        due = self._workspace_bytes or now - self._pressed_at >= PRESSURE_RELEASE_EVERY_S
-        if pressed and due and self._gauge.cache_bytes > SMALL_BYTES:
+        due = (self._workspace_bytes and not self._pinned) or now - self._pressed_at >= PRESSURE_RELEASE_EVERY_S
+        if pressed and due and self._gauge.cache_bytes + self._gauge.stuck_bytes > SMALL_BYTES:
             self._pressed_at = now
             self._release("releases")
         if not self._passive and pools.make_room(self._gauge.reading.usable_bytes - self.knobs.floor_bytes):
@@ -181,13 +200,15 @@ class Governor:
         if self._passive:
             self._counts["withheld_releases"] += 1
             return False
-        self._workspace_bytes = self._carved_at_bytes = 0
         self._meter.release()
         self._counts[counter] += 1
-        self._gauge.refresh(in_step=True)
+        self._gauge.released()
+        self._pinned = self._gauge.stuck_bytes + SMALL_BYTES >= self._workspace_bytes > 2 * SMALL_BYTES
+        self._workspace_bytes *= self._pinned
+        self._carved_at_bytes = self._gauge.reading.reserved_bytes * self._pinned
         return True
 
-    def _guarded(self, action: Callable[[], None]) -> None:
+    def _guarded(self, action: Callable[[], object]) -> None:
         with self._lock:
             try:
                 action()

@@ -2,9 +2,10 @@
 
 Boot is a series of rounds. Every rank asks a `Question` and blocks; the controller answers all of them at once:
 
-    Hello -> Proceed,  Loaded -> Allowance,  Probing -> Rung ... Proceed,  Offer -> Agreement,  Confirmation -> Go
+    Hello -> Proceed,  Loading -> Caps,  Loaded -> Allowance,  Probing -> Rung ... Proceed,  Offer -> Agreement,
+    Probing -> Rung ... Proceed (only if the offer said that it rehearses),  Confirmation -> Go
 
-After that a rank only sends `Sample`s. A `Barrier` or a `Failure` may come at any time.
+After that a rank only sends `Sample`s and what it has `Learned`. A `Barrier` or a `Failure` may come at any time.
 `Offer` and its parts are also stored in boot reports, so a change to them needs a new report version.
 """
 
@@ -14,8 +15,6 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from tidegate.adapters.wire import restore
-
-PROBE_REQUESTS = 32  # the widest batch that a probe runs
 
 
 class Message:
@@ -88,10 +87,24 @@ class Barrier(Question):
 
 
 @dataclass(frozen=True)
+class Loading(Question):
+    """The device is set up, and the weights are next."""
+
+    reading: Reading
+
+
+@dataclass(frozen=True)
+class Caps(Message):
+    floor_bytes: int
+    cap_bytes: tuple[int | None, ...]  # by rank: where its allocator is to raise an error
+
+
+@dataclass(frozen=True)
 class Loaded(Question):
     """The weights are in."""
 
     reading: Reading
+    chunk_tokens: int  # the largest step that the engine was launched for
 
 
 @dataclass(frozen=True)
@@ -100,17 +113,21 @@ class Allowance(Message):
 
     cache_bytes: int
     logits_budget_bytes: int | None  # None leaves it to the engine
+    cap_bytes: tuple[int | None, ...]  # by rank
 
 
 @dataclass(frozen=True)
 class Rung(Message):
-    """One step for all ranks to run: `requests` requests that share the chunk, each on top of the prefix."""
+    """The shape of one step. With no chunk it only decodes, and one of its requests has the prefix."""
 
     chunk_tokens: int
-    prefix_tokens: int
-    requests: int = 1
+    prefix_tokens: int  # summed over its requests
+    requests: int = 1  # that share the chunk
     workspace_percent: int = 0  # run it in a workspace of so much of its plain peak
     logits_bytes: int = 0  # run it with this logits budget
+    decodes: int = 0  # the requests that decode in it, with their drafts
+    logprobs: bool = False  # of the prompt
+    images: bool = False  # or any other input for an encoder
 
     @property
     def plain(self) -> "Rung":
@@ -118,12 +135,24 @@ class Rung(Message):
 
     @property
     def is_plain(self) -> bool:
-        return self.requests == 1 and not (self.workspace_percent or self.logits_bytes)
+        return self.is_alone and not (self.workspace_percent or self.logits_bytes)
+
+    @property
+    def is_alone(self) -> bool:
+        """One prompt's chunk, and nothing else."""
+        return self.requests == 1 and not (self.decodes or self.logprobs or self.images)
 
     def __str__(self) -> str:
-        if self.requests > 1:
+        if not self.chunk_tokens:
+            return f"{self.decodes} decoding requests"
+        if self.requests == self.chunk_tokens > 1:
             return f"{self.requests} requests"
-        return f"a chunk of {self.chunk_tokens:,} tokens on a prefix of {self.prefix_tokens:,}"
+        return (
+            f"a chunk of {self.chunk_tokens:,} tokens on a prefix of {self.prefix_tokens:,}"
+            + f" for {self.requests} requests" * (self.requests > 1)
+            + f" beside {self.decodes} decoding requests" * (self.decodes > 0)
+            + " with prompt logprobs" * self.logprobs
+        )
 
 
 @dataclass(frozen=True)
@@ -132,15 +161,19 @@ class Measurement:
     live_bytes: int  # the step's peak, above what stays
     reserved_bytes: int  # the same with the allocator's rounding, from an empty cache
     seconds: float
+    error: str = ""  # why the engine could not run it; its sizes then mean nothing
 
 
 @dataclass(frozen=True)
 class Reach:
-    """The shapes that the engine can meet."""
+    """The shapes that the probe can run."""
 
     context_tokens: int
     page_tokens: int  # a prefix is a multiple of this
-    requests: int  # in one batch; 1 if the engine has measured its widest batch itself
+    requests: int  # in one batch
+    decode_tokens: int = 0  # what a decoding request takes of a step; 0 if this probe cannot decode
+    mixes: bool = False  # whether requests decode in the same step as a chunk
+    logprobs: bool = False
 
 
 @dataclass(frozen=True)
@@ -157,6 +190,22 @@ class Probed:
     max_requests: int
     seconds: float
     first_step_seconds: float = 0  # the part of that which the engine's first step would have taken anyway
+    served: tuple[Measurement, ...] = ()  # on the engine as it serves: in this boot's rehearsal, or in real steps
+    too_large: tuple[Measurement, ...] = ()  # an earlier boot ran out of memory on each, with that much room
+
+
+@dataclass(frozen=True)
+class StateCost:
+    """A hybrid's recurrent states, where they have a pool of their own."""
+
+    slot_bytes: int
+    slots_per_request: int
+    request_bytes: int  # beside its slots: the states of its drafts
+    requests: int  # the most that are to run at once
+    kv_ratio: float  # the engine's own split: bytes of states for each byte of KV cache
+
+    def bytes_for(self, slots: int) -> int:
+        return slots * self.slot_bytes + min(self.requests, slots // self.slots_per_request) * self.request_bytes
 
 
 @dataclass(frozen=True)
@@ -168,18 +217,25 @@ class KvCost:
     page_tokens: int
     spare_tokens: int = 0  # the cache must be this much larger than a request for the engine to admit it
     bytes_per_context_token: float = 0  # how `fixed_bytes` grows with the context that the engine is launched with
+    splits_pages: bool = False  # whether a chunk may end inside a page
+    states: StateCost | None = None
+    block_bytes: int = 0  # set where every running request needs one block of the cache for its state
+    fixed_blocks: float = 0  # of those, the ones in `fixed_bytes`
 
 
 @dataclass(frozen=True)
 class EngineFigures:
     """What the engine has worked out for itself."""
 
-    peak_bytes: int = 0  # of its own profile run
+    peak_bytes: int = 0  # of its own profile run or by its rule of thumb, if that has more in it than the probe
     graphs_bytes: int = 0  # its estimate; once `warmed_up`, what capture and warm-up took
     margin_fraction: float = 0  # its rule of thumb, for a boot without a probe
     most_kv_tokens: int | None = None  # what its own measurement allows, with its margin
     min_chunk_tokens: int = 1  # under this it would never admit some requests
     native: tuple[str, ...] = ()  # the parts of the job that it does itself, for people
+    whole_tokens: int = 0  # of the largest image that it cannot split over steps
+    max_requests: int = 0
+    rehearses: bool = False  # it runs steps again once it has its real cache, its graphs and its draft model
 
 
 @dataclass(frozen=True)
@@ -200,6 +256,8 @@ class Offer(Question):
 class Agreement(Message):
     kv_tokens: int | None  # None leaves it to the engine
     transient_bytes: int
+    chunk_tokens: int | None = None  # the largest step to warm up and to capture
+    state_slots: int = 0
 
 
 @dataclass(frozen=True)
@@ -231,6 +289,7 @@ class Knobs(Message):
     floor_bytes: int
     limits: tuple[ChunkLimit, ...] = ()  # from the largest chunk down
     hold: bool = False  # a prefix past all limits waits; without this it gets the smallest chunk
+    logprobs_limits: tuple[ChunkLimit, ...] = ()  # in place of `limits`, for a step with prompt logprobs
 
 
 @dataclass(frozen=True)
@@ -247,6 +306,7 @@ class Go(Message):
     knobs: Knobs
     context_tokens: int
     claims: tuple[Claim, ...]  # by rank
+    served: tuple[Measurement, ...] = ()  # what the ranks' logs of steps start from
 
 
 @dataclass(frozen=True)
@@ -273,6 +333,16 @@ class Sample(Message):
     counts: Counts
     decode_graph_bytes: int = 0
     pulse: int = 0  # rises with every step, and with every delivery of knobs at which no work was waiting
+    learned: int = 0  # rises when its log of steps changes
+    compiling: bool = False  # one of its threads is in a compiler
+
+
+@dataclass(frozen=True)
+class Learned(Message):
+    """A rank's whole log of steps."""
+
+    version: int
+    steps: tuple[Measurement, ...]
 
 
 @dataclass(frozen=True)

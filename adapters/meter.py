@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import math
 import os
 import re
 from abc import ABC, abstractmethod
@@ -122,6 +123,7 @@ class CudaMeter(Meter):
         self._device = torch.cuda.current_device()
         properties = torch.cuda.get_device_properties(self._device)
         self._integrated, self._device_bytes = bool(properties.is_integrated), int(properties.total_memory)
+        self._our_fraction = self._its_fraction = 1.0
         self._pool = _host_id() if self._integrated else f"gpu:{properties.uuid}"
         options = ",".join(os.environ.get(name, "") for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))
         self.can_carve = not _NO_CARVING.search(options.replace(" ", ""))
@@ -146,8 +148,11 @@ class CudaMeter(Meter):
 
     def cap(self, size_bytes: int) -> None:
         fraction = max(0, size_bytes - self.mapped_bytes) / self._device_bytes
-        if fraction < self._cuda.get_per_process_memory_fraction(self._device):  # never raise the engine's own
-            self._cuda.set_per_process_memory_fraction(fraction, self._device)
+        current = self._cuda.get_per_process_memory_fraction(self._device)
+        if not math.isclose(current, self._our_fraction, rel_tol=1e-6):
+            self._its_fraction = current
+        self._our_fraction = min(fraction, self._its_fraction)  # never raise the engine's own
+        self._cuda.set_per_process_memory_fraction(self._our_fraction, self._device)
 
     def take_peaks(self) -> tuple[int, int]:
         return self.take_peaks_and_held()[0]

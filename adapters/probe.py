@@ -1,6 +1,8 @@
 """Measure what one prefill step costs, on shapes that the controller approves one by one."""
 
+import math
 import time
+import traceback
 from collections.abc import Callable, Sequence
 
 from tidegate.adapters.messages import Measurement, Rung
@@ -9,14 +11,36 @@ from tidegate.adapters.meter import Meter
 # An engine's part: run one eager step of that shape, with attention and sampling, and forget the requests again.
 RunStep = Callable[[Rung], None]
 
+SHORT_PROMPT_TOKENS = 16
+
+
+def prompts_of(rung: Rung, context_tokens: int) -> list[tuple[int, int]]:
+    """The prefix and the new tokens of each prompt in that step. A chunk above the context takes several."""
+    longest = max(1, context_tokens - rung.prefix_tokens - 1)
+    count = max(rung.requests, math.ceil(rung.chunk_tokens / longest)) if rung.chunk_tokens else 0
+    if count <= 1:
+        return [(rung.prefix_tokens, rung.chunk_tokens)] * count
+    share = min(SHORT_PROMPT_TOKENS, rung.chunk_tokens // count)
+    share = max(share, math.ceil((rung.chunk_tokens - longest) / (count - 1)))
+    return [(rung.prefix_tokens, rung.chunk_tokens - share * (count - 1)), *[(0, share)] * (count - 1)]
+
 
 def measure(meter: Meter, run: RunStep, rung: Rung, earlier: Sequence[Measurement]) -> Measurement:
     """The peaks count from what stays afterwards, so that a buffer made on first use is not taken for transient."""
     started = time.monotonic()
     if rung.workspace_percent:
-        meter.carve(next(m.live_bytes for m in earlier if m.rung == rung.plain) * rung.workspace_percent // 100)
+        meter.carve(
+            next(m.live_bytes for m in reversed(earlier) if m.rung == rung.plain) * rung.workspace_percent // 100
+        )
     meter.take_peaks()
-    run(rung)
+    try:
+        run(rung)
+    except Exception as error:
+        # Forks differ most in how a batch is put together. Without such a shape, real steps still show its cost.
+        if rung.is_alone or isinstance(error, MemoryError) or "OutOfMemory" in type(error).__name__:
+            raise
+        traceback.print_exc()
+        return Measurement(rung, 0, 0, time.monotonic() - started, f"{type(error).__name__}: {error}"[:300])
     meter.synchronize()
     peak_reserved, peak_live = meter.take_peaks()
     meter.release()

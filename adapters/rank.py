@@ -1,6 +1,7 @@
 """A rank's side of the boot, and its reports afterwards. The same for every engine."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import threading
@@ -8,18 +9,22 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
-from tidegate.adapters import probe
+from tidegate.adapters import compiling, load_guard
+from tidegate.adapters.costs import Costs
 from tidegate.adapters.governor import Governor
 from tidegate.adapters.hooks import Hooks, Need
 from tidegate.adapters.messages import (
     Agreement,
     Allowance,
     Barrier,
+    Caps,
     Confirmation,
+    Failure,
     Go,
     Hello,
     Knobs,
     Loaded,
+    Loading,
     Measurement,
     Message,
     Offer,
@@ -32,19 +37,21 @@ from tidegate.adapters.messages import (
     Rung,
 )
 from tidegate.adapters.meter import Meter, open_meter
+from tidegate.adapters.probe import RunStep, measure
 from tidegate.adapters.recorder import Recorder
 from tidegate.adapters.settling import settled
 from tidegate.adapters.stack import Stack
-from tidegate.adapters.transient import Transients
 from tidegate.adapters.workspace import Forecast
 
 SAMPLE_INTERVAL_S = 0.25
+FAILED_ALONE_S = 60
 
 Answer = TypeVar("Answer", bound=Message)
 
 
 class Rank:
-    """An engine's hooks call `hello`, `loaded`, `probe`, `offer` and `confirm`, in that order, on every rank."""
+    """An engine's hooks call `hello`, `loading`, `loaded`, `probe`, `offer`, `rehearse` and `confirm`, in that order,
+    on every rank."""
 
     def __init__(self, stack: Stack, number: int, set_logits_budget: Callable[[int], None]) -> None:
         self.number = number
@@ -54,7 +61,7 @@ class Rank:
         self.governor: Governor | None = None  # once the boot is over
         self._set_logits_budget = set_logits_budget
         self._logits_bytes: int | None = None
-        self._transients: Transients | None = None
+        self._costs: Costs | None = None
         self._news = threading.Event()
 
     @functools.cached_property
@@ -75,42 +82,68 @@ class Rank:
         adapters = self._stack.complete(needs, hooks)
         self._ask(Hello(self.number, os.getpid(), self._stack.engine_version, adapters), Proceed)
 
-    def loaded(self) -> Allowance:
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        """Around the load of all weights."""
+        caps = self._ask(Loading(self.meter.read()), Caps)
+        self._cap(caps.cap_bytes)
+        with self.reporting_errors("loading the weights"), load_guard.watching(self.meter, caps.floor_bytes, self._end):
+            yield
+
+    def loaded(self, chunk_tokens: int) -> Allowance:
         self._clean_up()
-        allowance = self._ask(Loaded(self.meter.read()), Allowance)
+        allowance = self._ask(Loaded(self.meter.read(), chunk_tokens), Allowance)
+        self._cap(allowance.cap_bytes)
         self._logits_bytes = allowance.logits_budget_bytes
         self._use_logits_budget(self._logits_bytes)
         return allowance
 
     def probe(
-        self, set_up: Callable[[], probe.RunStep], tear_down: Callable[[], None], reach: Reach
+        self, set_up: Callable[[], RunStep], tear_down: Callable[[], None], reach: Reach, max_requests: int
     ) -> tuple[Probed, int]:
         """Also returns the bytes that `tear_down` freed. It runs on every path, after half a `set_up` too."""
         started, meter = time.monotonic(), self.meter
-        measured: list[Measurement] = []
         try:
             with self.reporting_errors("the probe's set-up"):
                 run = set_up()
-                meter.release()
-                self._ask(Barrier(), Proceed)
-            first_step_s = 0.0
-            while isinstance(
-                rung := self._link.ask(Probing(meter.read(), reach, tuple(measured), meter.can_carve)), Rung
-            ):
-                with self.reporting_errors(f"the probe of {rung}"):  # at once: the others wait in a collective
-                    if not measured:  # the first step of all compiles kernels, with garbage that never comes back
-                        first_step_s = probe.measure(meter, run, rung, ()).seconds
-                    self._use_logits_budget(rung.logits_bytes or self._logits_bytes)
-                    measured.append(probe.measure(meter, run, rung, measured))
+            measured = self._climb(run, reach)
             held_bytes = meter.read().allocated_bytes
             del run
         finally:
-            self._use_logits_budget(self._logits_bytes)
             tear_down()
             meter.clean_up()
-        self._transients = Transients(measured)
-        freed_bytes = held_bytes - meter.read().allocated_bytes
-        return Probed(tuple(measured), reach.requests, time.monotonic() - started, first_step_s), freed_bytes
+        probed = Probed(measured, max_requests, time.monotonic() - started, measured[0].seconds)
+        self._costs = Costs(probed, reach.page_tokens)
+        return probed, held_bytes - meter.read().allocated_bytes
+
+    def rehearse(self, run: RunStep, reach: Reach) -> None:
+        """A few steps on the engine as it will serve. What they take comes back in `Go`."""
+        self._climb(run, reach)
+
+    def _climb(self, run: RunStep, reach: Reach) -> tuple[Measurement, ...]:
+        meter, measured = self.meter, list[Measurement]()
+        self._clean_up()
+        try:
+            while isinstance(rung := self._next_rung(reach, measured), Rung):
+                with self.reporting_errors(f"the probe of {rung}"):  # at once: the others wait in a collective
+                    self._use_logits_budget(rung.logits_bytes or self._logits_bytes)
+                    measured.append(measure(meter, run, rung, measured))
+        finally:
+            self._use_logits_budget(self._logits_bytes)
+        return tuple(measured)
+
+    def _next_rung(self, reach: Reach, measured: list[Measurement]) -> Message:
+        """A shape that no rank could run is left out. If the others still wait for this one in it, the boot is over."""
+        question = Probing(self.meter.read(), reach, tuple(measured), self.meter.can_carve)
+        if not (measured and (last := measured[-1]).error):
+            return self._link.ask(question)
+        failure = Failure(self.number, f"the probe of {last.rung} failed: {last.error}")
+        alone = threading.Timer(FAILED_ALONE_S, self._link.send, [failure])
+        alone.start()
+        try:
+            return self._link.ask(question)
+        finally:
+            alone.cancel()
 
     def measure(self) -> Reading:
         """What stays, once no rank has garbage or a step in flight."""
@@ -127,10 +160,10 @@ class Rank:
         go = self._ask(
             Confirmation(self.measure(), kv_tokens, context_tokens, max_chunk_tokens, chunk_alignment_tokens), Go
         )
-        claim, transients = go.claims[self.number], self._transients
+        claim = go.claims[self.number]
         if claim.cap_bytes is not None:
             self.meter.cap(claim.cap_bytes)
-        forecast = Forecast(transients) if transients and transients.workspace_factor else None
+        forecast = Forecast(self._costs, go.served, self._logits_bytes) if self._costs else None
         record = Recorder(self.settings.steps_path(self.number)).record
         self.governor = Governor(self.meter, go.knobs, claim, forecast, self.settings.observe, record=record)
         threading.Thread(target=self._report, args=(self.governor,), name="tidegate-sampler", daemon=True).start()
@@ -149,6 +182,16 @@ class Rank:
         if size_bytes is not None and self._logits_bytes is not None:
             self._set_logits_budget(size_bytes)
 
+    def _cap(self, by_rank: tuple[int | None, ...]) -> None:
+        if (cap_bytes := by_rank[self.number]) is not None:
+            self.meter.cap(cap_bytes)
+
+    def _end(self, cause: str) -> None:
+        """From any thread, and at once: the loader cannot be interrupted, and goes on taking memory."""
+        with contextlib.suppress(OSError):
+            self._link.send(Failure(self.number, cause, "The rank has ended itself, so that the host stays up."))
+        os._exit(1)
+
     def _clean_up(self) -> None:
         self.meter.clean_up()
         self._ask(Barrier(), Proceed)
@@ -159,13 +202,18 @@ class Rank:
         return answer
 
     def _report(self, governor: Governor) -> None:
-        due_at = 0.0
+        due_at, pulse, learned = 0.0, -1, 0
         while True:
             self._news.clear()
             if due := time.monotonic() >= due_at:  # or else it has new knobs to confirm, and someone is waiting
                 due_at = time.monotonic() + SAMPLE_INTERVAL_S
             try:
-                self._link.send(governor.sample() if due else governor.latest())
+                sample = governor.sample() if due else governor.latest()
+                if sample.learned != learned:
+                    self._link.send(log := governor.learned())
+                    learned = log.version
+                still, pulse = sample.pulse == pulse, sample.pulse
+                self._link.send(dataclasses.replace(sample, compiling=still and compiling.in_this_process()))
             except ConnectionError:
                 return
             except Exception:

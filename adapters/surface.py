@@ -10,6 +10,7 @@ import math
 from collections.abc import Mapping
 
 _SAME_SLOPE = 0.9
+_SAME_LENGTH = 1.2
 KEPT_COLUMNS = 32
 NOISE_BYTES = 32 << 20  # a difference below this is no evidence of anything
 
@@ -34,6 +35,9 @@ class Curve:
         # one that jumps lies under the line from the right.
         bends_down = right == 1 or self._slopes[right - 2] >= _SAME_SLOPE * self._slopes[right - 1]
         return max(chord, min(from_left, from_right) if bends_down else from_right)
+
+    def at_least(self, x: int) -> float:
+        return self._ys[index - 1] if (index := bisect.bisect_right(self.xs, x)) else 0
 
     @property
     def levels_off(self) -> bool:
@@ -135,6 +139,23 @@ class Surface:
             }
         )
 
+    def scaled(self, chunk_tokens: int, prefix_tokens: int) -> float:
+        """What follows from smaller chunks that have run to the same length: a token costs a larger one no more."""
+        length = chunk_tokens + prefix_tokens
+        return min(
+            (
+                row.at(min(row.xs[-1], length - chunk)) * chunk_tokens / chunk * max(1, length / (row.xs[-1] + chunk))
+                for chunk, row in self.rows.items()
+                if chunk <= chunk_tokens and (row.xs[-1] + chunk) * _SAME_LENGTH >= length
+            ),
+            default=math.inf,
+        )
+
+    def at_least(self, chunk_tokens: int, prefix_tokens: int) -> float:
+        """The cost of the largest measured shape that is no larger."""
+        chunks = self._chunks[: bisect.bisect_right(self._chunks, chunk_tokens)]
+        return max((self.rows[chunk].at_least(prefix_tokens) for chunk in chunks[-2:]), default=0)
+
     def covers(self, chunk_tokens: int, prefix_tokens: int, slack_tokens: int = 0) -> bool:
         """Whether a shape at least as large was measured, give or take one chunk of prefix."""
         return any(
@@ -143,7 +164,7 @@ class Surface:
         )
 
     def _row_at(self, index: int, prefix_tokens: int) -> float:
-        """Past its end, a row grows at least as the smaller chunks that went further suggest."""
+        """Past its end, a row grows as the smaller chunks that went further suggest."""
         chunk = self._chunks[index]
         row = self.rows[chunk]
         end = row.xs[-1]
@@ -151,4 +172,6 @@ class Surface:
         if prefix_tokens <= end or not further:
             return row.at(prefix_tokens)
         growth = {smaller: self.rows[smaller].at(prefix_tokens) - self.rows[smaller].at(end) for smaller in further}
-        return max(row.at(prefix_tokens), row.at(end) + Curve({0: 0, **growth}).at(chunk))
+        grown = max(row.at(prefix_tokens), row.at(end) + Curve({0: 0, **growth}).at(chunk))
+        # Where the cost jumps with the length, a large chunk has had its jump at a shorter prefix than a small one.
+        return max(row.at(end), min(grown, self.scaled(chunk, prefix_tokens)))

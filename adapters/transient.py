@@ -1,11 +1,11 @@
-"""One rank's `transient(chunk, prefix)`: what a step takes on top of what stays. Pure."""
+"""What the probe says of one prompt's chunk: the memory that its step takes on top of what stays. Pure."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tidegate.adapters.messages import Measurement, Rung
-from tidegate.adapters.surface import NOISE_BYTES, Curve, Surface
+from tidegate.adapters.surface import NOISE_BYTES, Surface
 
 # The allocator hands out a cached block whole when little of it would be left, and kernels take scratch at some sizes.
 SAFETY_FACTOR = 1.03
@@ -14,6 +14,7 @@ SAFETY_BYTES = 4 << 20
 # prefix must then fit behind it, so this much of the activations' size can be lost in front.
 STRANDED_FRACTION = 0.7
 OVERFLOW_BYTES = 24 << 20
+MAX_PLAIN_FACTOR = 1.5  # the rounding in a small step says nothing of a large one
 
 
 @dataclass(frozen=True)
@@ -24,13 +25,16 @@ class Peak:
 
 
 class Transients:
-    def __init__(self, measured: Iterable[Measurement], page_tokens: int = 1) -> None:
+    def __init__(
+        self, measured: Iterable[Measurement], page_tokens: int = 1, too_large: Iterable[Measurement] = ()
+    ) -> None:
         self._page_tokens = page_tokens
-        measured = tuple(measured)
-        self._wide = {m.rung.requests: m for m in measured if m.rung.requests > 1}
+        measured = tuple({m.rung: m for m in measured if m.rung.is_alone}.values())  # a repeat replaces the first run
         plain = {size_of(m.rung): m for m in measured if m.rung.is_plain}
-        self.live = Surface({shape: m.live_bytes for shape, m in plain.items()})
-        self._reserved = Surface({shape: m.reserved_bytes for shape, m in plain.items()})
+        bounds = {size_of(m.rung): m for m in too_large if m.rung.is_plain} | plain
+        self.live = Surface({shape: m.live_bytes for shape, m in bounds.items()})
+        self.reserved = Surface({shape: m.reserved_bytes for shape, m in bounds.items()})
+        self._ran = Surface(dict.fromkeys(plain, 0)) if len(bounds) > len(plain) else self.live
 
         # The workspace that held the largest shape. Failing that, the one with which the least was reserved in all.
         carved = [m for m in measured if m.rung.workspace_percent]
@@ -39,6 +43,10 @@ class Transients:
         best = min((m for m in carved if m.rung.plain == shape), key=lambda m: m.reserved_bytes, default=None)
         self.workspace_factor = best.rung.workspace_percent / 100 if best else None
         self._carved_factor = best.reserved_bytes / max(1, self._plain_bytes(best.rung)) if best else None
+
+        largest = plain[max(plain)]
+        self._plain_factor = largest.reserved_bytes / max(1, largest.live_bytes)
+        self._most_bytes = max(m.live_bytes for m in plain.values())
 
         self._grows = any(
             row.at(row.xs[-1]) > 1.25 * row.at(row.xs[min(1, len(row.xs) - 1)]) for row in self.live.rows.values()
@@ -74,30 +82,21 @@ class Transients:
                 0 if exact else self.live.column(prefix_tokens).before_drops(chunk_tokens),
             )
             saved = max(0, min(tile_bytes - logits_bytes, live - least))
-        safe = _with_safety(live - saved)
+        safe = with_safety(live - saved)
+        reserved = capped(self.reserved) if self._carved_factor is None else self.reserved_for(safe, chunk_tokens)
+        # The estimate between two measured shapes leans on the next one, and that may itself be extrapolated.
+        measured = self.covers(chunk_tokens, prefix_tokens) and live <= 1.1 * self._most_bytes + NOISE_BYTES
+        return Peak(safe, max(safe, math.ceil(reserved)), not measured)
+
+    def covers(self, chunk_tokens: int, prefix_tokens: int) -> bool:
+        return self._ran.covers(chunk_tokens, prefix_tokens, self._page_tokens)
+
+    def reserved_for(self, live_bytes: int, chunk_tokens: int) -> int:
+        """What the allocator takes for a step with that peak."""
         if self._carved_factor is None:
-            reserved = capped(self._reserved)
-        else:
-            stranded = STRANDED_FRACTION * self.live.at(chunk_tokens, 0) if self._grows else 0
-            reserved = max(safe * self._carved_factor, live - saved + stranded)
-        return Peak(
-            safe, max(safe, math.ceil(reserved)), not self.live.covers(chunk_tokens, prefix_tokens, self._page_tokens)
-        )
-
-    def worst_prefill(self, chunk_tokens: int, context_tokens: int) -> Peak:
-        """The last chunk of the longest prompt. There always is a prefix: DCP gathers only for one."""
-        return self.prefill(min(chunk_tokens, context_tokens), max(1, context_tokens - chunk_tokens))
-
-    def first_prefill(self, chunk_tokens: int, context_tokens: int) -> Peak:
-        return self.prefill(min(chunk_tokens, context_tokens), 0)
-
-    def batch(self, requests: int) -> Peak:
-        """Sampling for that many requests at once."""
-        if not (wide := self._wide):
-            return Peak(0, 0)
-        live = _with_safety(Curve({0: 0, **{count: m.live_bytes for count, m in wide.items()}}).at(requests))
-        rounding = max(m.reserved_bytes - m.live_bytes for m in wide.values())  # it does not grow with the batch
-        return Peak(live, live + rounding, requests > max(wide))
+            return math.ceil(live_bytes * min(self._plain_factor, MAX_PLAIN_FACTOR))
+        stranded = STRANDED_FRACTION * min(live_bytes, self.live.at(chunk_tokens, 0)) if self._grows else 0
+        return math.ceil(max(live_bytes * self._carved_factor, live_bytes / SAFETY_FACTOR - SAFETY_BYTES + stranded))
 
     def _plain_bytes(self, rung: Rung) -> int:
         return round(self.live.at(rung.chunk_tokens, rung.prefix_tokens))
@@ -112,5 +111,5 @@ def was_held(carved: Measurement, plain: Measurement) -> bool:
     return carved.reserved_bytes <= plain.live_bytes * carved.rung.workspace_percent / 100 + OVERFLOW_BYTES
 
 
-def _with_safety(live_bytes: float) -> int:
+def with_safety(live_bytes: float) -> int:
     return math.ceil(live_bytes * SAFETY_FACTOR) + SAFETY_BYTES

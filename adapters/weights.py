@@ -4,7 +4,8 @@ import itertools
 from typing import Any
 
 
-def weights_bytes(model: Any) -> int:
+def weights_bytes(*models: Any) -> int:
     """Parameters and buffers, with tied and sliced ones counted once."""
-    storages = (tensor.untyped_storage() for tensor in itertools.chain(model.parameters(), model.buffers()))
+    tensors = (tensor for model in models for tensor in itertools.chain(model.parameters(), model.buffers()))
+    storages = (tensor.untyped_storage() for tensor in tensors)
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

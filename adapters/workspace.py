@@ -4,68 +4,108 @@ The allocator then carves every transient out of that block. Without it, each ch
 cached block holds, and reserved memory grows with the square of the prompt.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tidegate.adapters.admission import chunk_at
-from tidegate.adapters.messages import Knobs
-from tidegate.adapters.transient import Peak, Transients
+from tidegate.adapters.admission import chunk_at, for_step
+from tidegate.adapters.costs import Costs
+from tidegate.adapters.messages import Knobs, Measurement, Rung
+from tidegate.adapters.step_log import StepLog
+from tidegate.adapters.transient import Peak
 
 LEAN_FACTOR = 1.15
 OVERFLOW_GROWTH = 1.08
 MAX_OVERFLOW_SCALE = 1.5
-MAX_LIVE_SCALE = 2
 
 
 class Span(NamedTuple):
-    """One request's part in a prefill step."""
+    """One request's part in a prefill step. One that decodes has no prompt."""
 
     computed_tokens: int
     new_tokens: int
     prompt_tokens: int
+    logprobs: bool = False
+    images: bool = False
+
+
+DECODING = Span(0, 1, 0)
+
+
+def shape_of(spans: Sequence[Span]) -> Rung:
+    prefills = [span for span in spans if span.prompt_tokens]
+    return Rung(
+        sum(span.new_tokens for span in prefills),
+        sum(span.computed_tokens for span in prefills),
+        max(1, len(prefills)),
+        decodes=len(spans) - len(prefills),
+        logprobs=any(span.logprobs for span in prefills),
+        images=any(span.images for span in prefills),
+    )
 
 
 class Forecast:
-    def __init__(self, transients: Transients) -> None:
-        self._transients = transients
-        self._live_scale = self._overflow_scale = 1.0
-        self._ahead = ((0, 0, 0), Peak(0, 0))  # all chunks of a prompt have the same answer
-        self.excess_bytes = 0  # the most by which a step has passed its prediction
+    """A rank's own cost model, which follows its log of steps. `logits_bytes` is what the probe ran with."""
 
-    def step(self, knobs: Knobs, spans: Sequence[Span]) -> Peak:
-        """What the probe predicts for this step."""
-        return self._peak(knobs, sum(s.new_tokens for s in spans), sum(s.computed_tokens for s in spans))
+    def __init__(self, costs: Costs, served: Sequence[Measurement] = (), logits_bytes: int | None = None) -> None:
+        self.log = StepLog(served)
+        self._costs, self._costs_version = costs.having_served(self.log.steps), self.log.version
+        self._logits_bytes = logits_bytes or 0
+        self._overflow_scale = 1.0
+        self._ahead: tuple[tuple[int, ...], Peak] = ((), Peak(0, 0))  # all chunks of a prompt have the same answer
 
-    def ahead(self, knobs: Knobs, span: Span) -> Peak:
+    @property
+    def carves(self) -> bool:
+        return self._costs.probe.workspace_factor is not None
+
+    def step(self, knobs: Knobs, shape: Rung) -> Peak:
+        peak = self._costs.step(self._with_logits(knobs, shape))
+        if shape.images and self._costs.image_bytes > peak.live_bytes:
+            return Peak(self._costs.image_bytes, self._costs.image_bytes)
+        return peak
+
+    def ahead(self, knobs: Knobs, span: Span, in_company: bool) -> Peak:
         """The same for the costliest step of a prompt: the last with each chunk size, or the remainder."""
+        knobs = for_step(knobs, span.logprobs)
         length, last_chunk = span.prompt_tokens, chunk_at(knobs, span.prompt_tokens) or knobs.chunk_tokens
         remainder = (length - span.computed_tokens) % last_chunk
-        if self._ahead[0] != (key := (knobs.version, length, remainder)):
+        if self._ahead[0] != (key := (knobs.version, self._costs_version, length, remainder, span.logprobs)):
             ends = {min(length, limit.prefix_tokens) for limit in knobs.limits} | {length}
-            shapes = [(chunk, min(end, length - chunk)) for end in ends if (chunk := chunk_at(knobs, end))]
-            peaks = (self._peak(knobs, c, max(0, prefix)) for c, prefix in [*shapes, (remainder, length - remainder)])
-            self._ahead = (key, max(peaks, key=lambda peak: peak.reserved_bytes))
-        return self._ahead[1]
+            sizes = [(min(length, chunk), min(end, length - chunk)) for end in ends if (chunk := chunk_at(knobs, end))]
+            shapes = (
+                Rung(chunk, max(0, prefix), logprobs=span.logprobs)
+                for chunk, prefix in [*sizes, (remainder, length - remainder)]
+            )
+            self._ahead = (key, max((self.step(knobs, shape) for shape in shapes), key=lambda p: p.reserved_bytes))
+        peak, more_bytes = self._ahead[1], self._costs.company_bytes * in_company  # the company changes with each step
+        return Peak(peak.live_bytes + more_bytes, peak.reserved_bytes + more_bytes)
 
     def workspace_bytes(self, peak: Peak, room_bytes: int) -> int:
         """A block that is seldom too small, where there is room for the overflow. Else one that never should be."""
         size: float = peak.reserved_bytes
-        if self._overflow_scale == 1 and room_bytes >= (peak.reserved_bytes + peak.live_bytes) * self._live_scale:
-            size = min(size, peak.live_bytes * max(LEAN_FACTOR, self._transients.workspace_factor or 1))
-        return round(size * self._live_scale * self._overflow_scale)
+        if self._overflow_scale == 1 and room_bytes >= peak.reserved_bytes + peak.live_bytes:
+            size = min(size, peak.live_bytes * max(LEAN_FACTOR, self._costs.probe.workspace_factor or 1))
+        return round(size * self._overflow_scale)
 
-    def overran(self, predicted_bytes: int, live_bytes: int) -> None:
-        self._live_scale = max(self._live_scale, min(MAX_LIVE_SCALE, live_bytes / predicted_bytes))
-        self.excess_bytes = max(self.excess_bytes, live_bytes - predicted_bytes)
+    def measured(self, knobs: Knobs, shape: Rung, live_bytes: int, overran: bool, goes_on: bool) -> None:
+        """Kept is what can move a prediction: a step above it, and a full chunk of one prompt."""
+        full_chunk = goes_on and shape.requests == 1 and not (shape.logprobs or shape.images)
+        if shape.chunk_tokens:
+            step = Measurement(self._with_logits(knobs, shape), live_bytes, live_bytes, 0)
+            if overran or full_chunk or self.log.knows(step.rung):
+                self.log.add(step)
+        if overran:
+            self.catch_up()
 
-    def forget_overruns(self) -> None:
-        self._live_scale, self.excess_bytes = 1, 0
+    def catch_up(self) -> None:
+        """Working the log in takes milliseconds, so a step waits for that only after an overrun."""
+        if self._costs_version != self.log.version:
+            self._costs, self._costs_version = self._costs.having_served(self.log.steps), self.log.version
 
     def overflowed(self) -> None:
         """A step did not fit into a block that was large enough for its tensors."""
         self._overflow_scale = min(MAX_OVERFLOW_SCALE, self._overflow_scale * OVERFLOW_GROWTH)
 
-    def _peak(self, knobs: Knobs, chunk_tokens: int, prefix_tokens: int) -> Peak:
-        if not chunk_tokens:
-            return Peak(0, 0)
-        return self._transients.prefill(chunk_tokens, prefix_tokens, knobs.logits_budget_bytes, exact=True)
+    def _with_logits(self, knobs: Knobs, shape: Rung) -> Rung:
+        lowered = knobs.logits_budget_bytes < self._logits_bytes
+        return dataclasses.replace(shape, logits_bytes=knobs.logits_budget_bytes) if lowered else shape

@@ -11,7 +11,8 @@ from benchmarks.harness import GIB, IN_ENGINE, MIB, ROOT, allocator_cap, new_fol
 from benchmarks.stock import Stock
 from tests.support.gpu import gpu_config
 from tests.support.serve import Served, prompt_of
-from tidegate.adapters.transient import Transients
+from tidegate.adapters.costs import Costs
+from tidegate.adapters.messages import Rung
 from tidegate.controller.budget import reports
 
 LIMIT_BYTES = 8 * GIB
@@ -51,9 +52,9 @@ def measure_tidegate(setup: str, config: dict[str, Any]) -> dict[str, Any]:
         survived = survives_the_worst(served, CONTEXT_TOKENS)
     probed = reports.load(Path(budget["report_path"])).offers[0].probed
     assert probed is not None
-    transients, idle_bytes = Transients(probed.measured), min(before for _, _, before, _ in steps)
+    costs, idle_bytes = Costs(probed), min(before for _, _, before, _ in steps)
     ratios = [
-        transients.prefill(chunk, prefix, exact=True).live_bytes / (peak - idle_bytes)
+        costs.step(Rung(chunk, prefix)).live_bytes / (peak - idle_bytes)
         for chunk, prefix, _, peak in steps
         if chunk in CHUNKS
     ]

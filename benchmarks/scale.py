@@ -18,14 +18,15 @@ from tests.support.samples import confirmation, offer, probed, reading
 from tests.support.simulated_ranks import SimulatedWorker
 from tidegate.adapters.messages import Agreement, Hello, Offer, Proceed
 from tidegate.controller import cluster
-from tidegate.controller.budget.agreement import Wishes, agree
+from tidegate.controller.budget.agreement import agree
+from tidegate.controller.budget.fitting import Wishes
 from tidegate.controller.budget.refit import late_bytes, refit
 from tidegate.controller.config_file import parse_config
 from tidegate.controller.deployment import Deployment
 from tidegate.controller.events import EventLog
 from tidegate.controller.hand_tuning import HandTuning
-from tidegate.controller.knobs import knob_ranges
-from tidegate.controller.pacing import pace_of
+from tidegate.controller.learning import Learning
+from tidegate.controller.recovery.journal import Booted
 from tidegate.controller.steering import Steering
 
 COUNTS = (16, 64, 256)
@@ -85,9 +86,8 @@ def measure(count: int, folder: str) -> dict[str, float]:
 
     def settle() -> None:
         final = refit(offers, WISHES, budget, late_bytes(offers, confirmations, False))
-        ranges = knob_ranges(final.chunk_tokens, None, 16, 80 * GIB, 2 * GIB)
-        pace = pace_of(final, offers, ranges["chunk_tokens"], 2 * GIB)
-        deployment.steering = Steering(deployment, group, ranges, pace, WISHES.floor_bytes, HandTuning())
+        booted = Booted(deployment.hellos, offers, confirmations, final, 2 * GIB, final.context_tokens, None, "")
+        deployment.steering = Steering(deployment, group, Learning(deployment, booted, group.steps), HandTuning())
 
     settling = [milliseconds(settle) for _ in range(3)]
     steering = deployment.steering

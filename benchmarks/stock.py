@@ -38,13 +38,14 @@ class Stock(Endpoint):
             limit_bytes=None,
             probe=False,
             observe=True,
-            max_chunk_tokens=config.prefill.max_chunk_tokens,
+            max_chunk_tokens=config.launch_chunk_tokens(config.device),
             context_tokens=config.max_context_tokens,
             boot_timeout_s=BOOT_TIMEOUT_S,
             log_path=str(folder / "stock.log"),
             folder=str(folder),
         )
         env = {**self._engine.default_env(spec, Path(self._scratch.name)), **os.environ, **config.env}
+        env["PATH"] = os.pathsep.join([str(Path(str(config.python)).parent), env["PATH"]])
         command = [str(config.python), *self._engine.arguments(spec)]
         self.process = EngineProcess(command, {"GLOO_SOCKET_IFNAME": "lo", **env}, folder, Path(spec.log_path))
 

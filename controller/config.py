@@ -27,6 +27,7 @@ from tidegate.workers.spec import Address, Layout
 
 FORMAT_VERSION = 1
 MAX_RANKS = 4096
+CPU_CHUNK_TOKENS = 2048  # an engine's default is made for a GPU
 
 
 @dataclass(frozen=True)
@@ -164,13 +165,13 @@ class Memory(Section):
 
 
 class Prefill(Section):
-    max_chunk_tokens: Annotated[int, PlainValidator(_chunk)] = 2048
+    max_chunk_tokens: Annotated[int | None, _or_auto(_chunk)] = None
     min_chunk_tokens: Annotated[int | None, _or_auto(_tokens)] = None
     max_logits_bytes: Annotated[int | None, _or_auto(_size)] = None
 
     @model_validator(mode="after")
     def _in_order(self) -> Self:
-        if (self.min_chunk_tokens or 0) > self.max_chunk_tokens:
+        if self.max_chunk_tokens and (self.min_chunk_tokens or 0) > self.max_chunk_tokens:
             raise ValueError(
                 f"min_chunk_tokens {self.min_chunk_tokens} is above max_chunk_tokens {self.max_chunk_tokens}"
             )
@@ -234,6 +235,13 @@ class Config(Section):
         if version != FORMAT_VERSION:
             raise ValueError(f"this Tidegate reads config version {FORMAT_VERSION}, not {version}")
         return version
+
+    def launch_chunk_tokens(self, device: str | None) -> int | None:
+        """None leaves it to the engine."""
+        prefill = self.prefill
+        if prefill.max_chunk_tokens is None and device == "cpu":
+            return max(CPU_CHUNK_TOKENS, prefill.min_chunk_tokens or 0)
+        return prefill.max_chunk_tokens
 
     @property
     def layout(self) -> Layout:

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Literal
 
 from tidegate.adapters.messages import Hello, Sample
 from tidegate.adapters.recorder import Step
-from tidegate.controller.budget.agreement import Budget
+from tidegate.controller.budget.fitting import Budget
 from tidegate.controller.budget.reports import Report
 from tidegate.controller.config import Config
 from tidegate.controller.errors import Stopped
 from tidegate.controller.events import EventLog
+from tidegate.controller.lessons import Lessons
 from tidegate.controller.pins import Pins
 from tidegate.controller.recovery.incidents import LastWords
 from tidegate.controller.recovery.journal import Journal
@@ -33,6 +34,7 @@ class Deployment:
     detail: str = ""  # the phase of the boot, or why it failed
     journal: Journal = field(default_factory=Journal)
     pins: Pins = field(default_factory=Pins)
+    lessons: Lessons = field(default_factory=Lessons)
     group: "Group | None" = None
     steering: "Steering | None" = None
     budget: Budget | None = None
@@ -48,6 +50,7 @@ class Deployment:
     stopped: threading.Event = field(default_factory=threading.Event)
     _samples: dict[int, tuple[Sample, float]] = field(default_factory=dict)
     _steps: dict[int, tuple[Step, ...]] = field(default_factory=dict)
+    _compiling: dict[int, bool] = field(default_factory=dict)
     _recording: threading.Lock = field(default_factory=threading.Lock)
 
     @property
@@ -69,7 +72,7 @@ class Deployment:
 
     def booting(self, phase: str) -> None:
         if self.events.scrub(phase) != self.detail:
-            self.enter("restarting" if self.state == "restarting" or self.generation > 1 else "starting", phase)
+            self.enter("restarting" if self.state == "restarting" or self.journal.has_served else "starting", phase)
 
     def withdraw(self, state: State, detail: str) -> None:
         """The running generation is over, and whatever else comes from it is ignored."""
@@ -89,6 +92,7 @@ class Deployment:
                 if view.generation != self.generation:
                     continue
                 self._steps |= view.steps
+                self._compiling |= dict.fromkeys(view.steps, False) | dict.fromkeys(view.compiling, True)
                 for rank, (sample, age_s) in view.samples.items():
                     # Two threads observe the workers, and the slower must not bring back older knobs.
                     if rank not in self._samples or sample.knobs.version >= self._samples[rank][0].knobs.version:
@@ -98,6 +102,11 @@ class Deployment:
         """Each rank's latest sample, with its age in seconds."""
         with self._recording:
             return {rank: (sample, time.monotonic() - at) for rank, (sample, at) in sorted(self._samples.items())}
+
+    def compiling(self) -> list[int]:
+        """The ranks that are compiling kernels."""
+        with self._recording:
+            return [rank for rank, busy in sorted(self._compiling.items()) if busy]
 
     def last_words(self) -> tuple[LastWords, ...]:
         samples = self.samples().items()
@@ -111,3 +120,4 @@ class Deployment:
     def _forget_ranks(self) -> None:
         with self._recording:
             self.steering, self.hellos, self.kv_tokens, self._samples, self._steps = None, {}, {}, {}, {}
+            self._compiling = {}

@@ -7,8 +7,10 @@ from typing import Any
 import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
-from tidegate.adapters.messages import Failure, Knobs, Message
+from tidegate.adapters.messages import Failure, Knobs, Measurement, Message
+from tidegate.adapters.step_log import merged
 from tidegate.controller.errors import EngineFailure, Lost
+from tidegate.controller.units import show_bytes
 from tidegate.workers.inspection import NodeFacts
 from tidegate.workers.spec import Address, LaunchError, LaunchSpec, Layout, Remains, WorkerView
 
@@ -59,12 +61,10 @@ class Group:
         record(views := self._observe(0, None, timeout_s))
         # The others are consequences of the first, and the nodes' clocks may be further apart than cause and effect.
         troubles = [
-            (t, index, view.oom_kills > 0 and not t.failure.detail)
-            for index, view in enumerate(views)
-            for t in view.troubles
+            (t, index, lack_of_memory(view, t.failure)) for index, view in enumerate(views) for t in view.troubles
         ]
-        first, index, killed = min(troubles, key=lambda found: (not found[2], found[0].time))
-        raise EngineFailure(self._explain(index, first.failure, killed, views[index].log_path), oom_killed=killed)
+        first, index, lack = min(troubles, key=lambda found: (not found[2], found[0].time))
+        raise EngineFailure(self._explain(index, first.failure, lack, views[index].log_path), oom_killed=bool(lack))
 
     def answer(self, message: Message) -> None:
         self._get(self._call_all("answer", self.generation, message))
@@ -77,6 +77,9 @@ class Group:
     def nudge(self, knobs: Knobs, timeout_s: float) -> None:
         """Have the ranks show that they are alive. Does not wait."""
         self._workers[0].nudge.remote(self.generation, knobs, timeout_s)
+
+    def steps(self) -> tuple[Measurement, ...]:
+        return merged(*self._get(self._call_all("steps", self.generation)))
 
     def renew_hold(self) -> None:
         self._get({0: self._workers[0].renew_hold.remote(self.generation)})
@@ -99,9 +102,9 @@ class Group:
     def _observe(self, wait_s: float, knobs_version: int | None, timeout_s: float) -> list[WorkerView]:
         return self._get(self._call_all("observe", self.generation, wait_s, knobs_version), wait_s + timeout_s)
 
-    def _explain(self, index: int, failure: Failure, oom_killed: bool, log_path: str) -> str:
+    def _explain(self, index: int, failure: Failure, lack: str, log_path: str) -> str:
         who = self.describe(index) if failure.rank is None else f"rank {failure.rank} on {self.addresses[index]}"
-        cause = failure.cause + ", as the kernel killed a process there for lack of memory" * oom_killed
+        cause = ", ".join(filter(None, (failure.cause, lack)))
         detail = failure.detail.rstrip() or self.last_output(index)
         return f"{who}: {cause}\n{detail}\nThe whole log is in {log_path} on that node."
 
@@ -127,3 +130,12 @@ class Group:
                     raise EngineFailure(f"{self.describe(index)}: {error.cause}") from None
                 raise Lost(f"the worker of {self.describe(index)} is lost\n{error}") from None
         return results
+
+
+def lack_of_memory(view: WorkerView, failure: Failure) -> str:
+    """What shows that a process which left no error of its own was ended for memory. Empty if nothing does."""
+    if failure.detail:
+        return ""
+    if view.oom_kills > 0:
+        return "as the kernel killed a process there for lack of memory"
+    return "" if view.starved_bytes is None else f"while its host had {show_bytes(view.starved_bytes)} available"

@@ -47,7 +47,7 @@ def knob_ranges(
             f"min_chunk_tokens and max_chunk_tokens ({max_chunk_tokens}); raise max_chunk_tokens to {low}"
         )
     return {
-        "chunk_tokens": Range(low, high, alignment, "the ceiling is fixed at launch"),
+        "chunk_tokens": Range(low, high, alignment, "the ceiling is the budget's"),
         "empty_cache_tokens": Range(0, MAX_EMPTY_CACHE_TOKENS, note="0 is off"),
         "empty_cache_slack_bytes": Range(0, UNBOUNDED_BYTES, note="0 is off"),
         **(

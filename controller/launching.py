@@ -7,6 +7,7 @@ from tidegate.controller.events import EventLog
 from tidegate.controller.group import Group
 from tidegate.controller.layout import judge_layout
 from tidegate.controller.preflight import Blueprint
+from tidegate.controller.recovery.precautions import Precautions
 from tidegate.controller.reservation import cluster_nodes
 from tidegate.workers.engines import ENGINES
 from tidegate.workers.spec import LaunchSpec
@@ -25,16 +26,16 @@ class Launcher:
         judge_layout(ENGINES[config.engine], self._blueprint.model.shape, config.layout, device).require_legal()
         return device, placement.bundles(nodes, config.layout, device, [node.address for node in self._placements])
 
-    def preflight(self, group: Group, device: str, events: EventLog) -> list[LaunchSpec]:
+    def preflight(self, group: Group, device: str, precautions: Precautions, events: EventLog) -> list[LaunchSpec]:
         """Returns what the workers are to start, once every node is fit for it."""
-        specs = self._specs(group, device)
+        specs = self._specs(group, device, precautions)
         unreachable = group.unreachable(specs[0].rendezvous_port)
         if problems := node_checks.problems(specs, group.inspect(specs), unreachable, self._config.memory.floor):
             raise Refusal(*problems)
         events.add("placement", f"on {device}: {'; '.join(map(group.describe, range(len(specs))))}")
         return specs
 
-    def _specs(self, group: Group, device: str) -> list[LaunchSpec]:
+    def _specs(self, group: Group, device: str, precautions: Precautions) -> list[LaunchSpec]:
         blueprint, config, port = self._blueprint, self._config, group.free_port()
         env = {name: value for name, value in config.env.items() if name not in blueprint.hand_tuning.taken}
         return [
@@ -55,12 +56,15 @@ class Launcher:
                 limit_bytes=config.memory.limit,
                 probe=config.memory.probe,
                 observe=config.memory.mode == "observe",
-                max_chunk_tokens=config.prefill.max_chunk_tokens,
+                max_chunk_tokens=precautions.max_chunk_tokens or config.launch_chunk_tokens(device),
                 context_tokens=config.max_context_tokens,
                 boot_timeout_s=config.boot_timeout_s,
                 log_path=str(blueprint.state_folder / f"engine-{node_rank}.log"),
                 folder=str(blueprint.folder),
                 generation=group.generation,
+                max_requests=precautions.max_requests,
+                stall_timeout_s=config.stall_timeout_s,
+                floor_bytes=config.memory.floor,
             )
             for node_rank, node in enumerate(self._placements)
         ]

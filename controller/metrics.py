@@ -21,10 +21,7 @@ _SAMPLED = {
     "tidegate_memory_allocated_bytes": ("reading.allocated_bytes", "Memory that the rank has in use"),
     AVAILABLE: ("reading.usable_bytes", "Memory that the rank could still take"),
     "tidegate_memory_free_bytes": ("reading.free_bytes", "On an integrated GPU: available memory less the page cache"),
-    HEADROOM: (
-        "headroom_bytes",
-        "What a step could take above the floor with the cache given back, less recent overruns of the prediction",
-    ),
+    HEADROOM: ("headroom_bytes", "What a step could take above the floor, with the cache given back"),
     "tidegate_memory_reserved_peak_bytes": ("peak_reserved_bytes", "The most reserved in the last 30 s"),
     "tidegate_memory_allocated_peak_bytes": ("peak_allocated_bytes", "The most allocated in the last 30 s"),
     "tidegate_memory_floor_bytes": ("knobs.floor_bytes", "Memory that is to stay available"),

@@ -6,6 +6,8 @@ from tidegate.controller.units import show_bytes
 from tidegate.workers.inspection import NodeFacts
 from tidegate.workers.spec import LaunchSpec
 
+SURELY_LOADED = 0.9  # of the files; an engine may skip a draft model or an encoder in them
+
 
 def problems(
     specs: Sequence[LaunchSpec], facts: Sequence[NodeFacts], unreachable: Sequence[Mapping[str, str]], floor_bytes: int
@@ -16,6 +18,7 @@ def problems(
         said = [
             *own.problems,
             *_unlike(own, facts[0], spec),
+            *_weights(own, spec),
             *_monitor(own, spec, floor_bytes),
             *(f"it cannot connect to {why}; the ranks need every port open between nodes" for why in faults.values()),
         ]
@@ -30,6 +33,21 @@ def _unlike(own: NodeFacts, first: NodeFacts, spec: LaunchSpec) -> Iterator[str]
     ours, theirs = own.model_files or {}, first.model_files or {}
     if odd := sorted(name for name in ours.keys() & theirs.keys() if ours[name] != theirs[name]):
         yield f"model: {odd[0]} has {ours[odd[0]]:,} bytes here and {theirs[odd[0]]:,} on {other}"
+
+
+def _weights(own: NodeFacts, spec: LaunchSpec) -> Iterator[str]:
+    """Only what cannot possibly fit. The ranks watch the rest as it loads."""
+    if own.weights_bytes is None or spec.observe or spec.adapters:  # an adapter may leave some on the disk
+        return
+    rank_bytes = own.weights_bytes // spec.layout.tp
+    host_bytes = rank_bytes * len(spec.ranks) * spec.node_addresses.count(spec.node_address)
+    way_out = "raise parallel.tp, or add --load-format=auto to engine_args to try anyway"
+    if (own.unified or spec.device == "cpu") and host_bytes * SURELY_LOADED > own.total_bytes:
+        said = f"its ranks' weights take {show_bytes(host_bytes)}, and it has {show_bytes(own.total_bytes)} of memory"
+        yield f"{said}; {way_out}"
+    elif spec.limit_bytes is not None and rank_bytes * SURELY_LOADED > spec.limit_bytes:
+        said = f"a rank's weights take {show_bytes(rank_bytes)}, and memory.limit is {show_bytes(spec.limit_bytes)}"
+        yield f"{said}; {way_out}"
 
 
 def _monitor(own: NodeFacts, spec: LaunchSpec, floor_bytes: int) -> Iterator[str]:

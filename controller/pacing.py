@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from tidegate.adapters.costs import Costs
 from tidegate.adapters.messages import ChunkLimit, Offer
-from tidegate.adapters.transient import Transients
 from tidegate.controller.budget import rooms
-from tidegate.controller.budget.agreement import CHUNK_STEP_TOKENS, Budget
+from tidegate.controller.budget.fitting import CHUNK_STEP_TOKENS, Budget
 from tidegate.controller.budget.search import largest_for_all
 from tidegate.controller.knobs import Range
 from tidegate.controller.tuner import FULL, Need
@@ -15,6 +15,7 @@ from tidegate.controller.units import MIB
 
 EMPTY_CACHE_TOKENS = 8192
 SMALLEST_TOKENS = 256  # below this, prefill slows down much and saves little
+SMALLEST_LOGPROBS_TOKENS = 32  # their cost goes with the chunk alone
 SLACK_BYTES, SMALLEST_SLACK_BYTES = 512 * MIB, 32 * MIB
 SMALLEST_LOGITS_BYTES = 32 * MIB
 ANY_PREFIX_TOKENS = 1 << 27
@@ -25,17 +26,17 @@ Limits = tuple[tuple[ChunkLimit, ...], bool]  # with whether the prefixes that t
 @dataclass(frozen=True)
 class Pace:
     needs: Mapping[int, Need]
-    costs: Mapping[int, Transients]  # empty without a probe
+    costs: Mapping[int, Costs]  # empty without a probe
     chunks: Range
     long_chunk_tokens: int  # what the budget allows at the longest context
     context_tokens: int
     logits_bytes: int
     slack_bytes: int = SLACK_BYTES
-    _known: dict[tuple[int, int | None, int], Limits] = field(default_factory=dict)
+    _known: dict[tuple[int, int | None, int, bool], Limits] = field(default_factory=dict)
 
     @property
     def has_workspace(self) -> bool:
-        return bool(self.costs) and all(cost.workspace_factor for cost in self.costs.values())
+        return bool(self.costs) and all(cost.probe.workspace_factor for cost in self.costs.values())
 
     def knobs(self, eighths: int) -> dict[str, int]:
         def scaled(full: int, smallest: int, step: int = 1) -> int:
@@ -50,41 +51,53 @@ class Pace:
             "logits_budget_bytes": scaled(self.logits_bytes, SMALLEST_LOGITS_BYTES, MIB),
         }
 
-    def limits(self, eighths: int, pinned_chunk_tokens: int | None, logits_bytes: int) -> Limits:
+    def limits(
+        self, eighths: int, pinned_chunk_tokens: int | None, logits_bytes: int, logprobs: bool = False
+    ) -> Limits:
         """A pinned chunk gets smaller only as far as the budget has planned; past that, prefills are held."""
-        key = (FULL, None, self.logits_bytes) if eighths == FULL else (eighths, pinned_chunk_tokens, logits_bytes)
-        if key not in self._known:
+        if logprobs and not any(costs.knows_logprobs for costs in self.costs.values()):
+            return (), False
+        sizes = (None, self.logits_bytes) if eighths == FULL else (pinned_chunk_tokens, logits_bytes)
+        if (key := (eighths, *sizes, logprobs)) not in self._known:
             self._known[key] = self._work_out(*key)
         return self._known[key]
 
-    def _work_out(self, eighths: int, pinned: int | None, logits_bytes: int) -> Limits:
+    def _work_out(self, eighths: int, pinned: int | None, logits_bytes: int, logprobs: bool) -> Limits:
         if not self.costs:
             return (), not eighths
         sizes = self._sizes(self.long_chunk_tokens if eighths == FULL or pinned else self._smallest_tokens)
+        if logprobs:  # the budget has no room for them, so they make do with the others'
+            halves = (self._sizes(max(SMALLEST_LOGPROBS_TOKENS, SMALLEST_TOKENS >> n))[-1] for n in range(4))
+            sizes = sorted({*self._sizes(self._smallest_tokens), *halves}, reverse=True)
         limits: list[ChunkLimit] = []
         for chunk in [pinned, *(size for size in sizes if size < pinned)] if pinned else sizes:
-            reach = self._longest_prefix(chunk, eighths, logits_bytes)
-            if eighths == FULL and reach + chunk >= self.context_tokens:
+            reach = self._longest_prefix(chunk, eighths, logits_bytes, logprobs)
+            if eighths == FULL and reach >= 0 and reach + chunk >= self.context_tokens:
                 # Or noise in a flat cost would keep requests with long prefixes out of one batch.
-                reach = self._longest_prefix(chunk, eighths, logits_bytes, generous=True)
+                reach = self._longest_prefix(chunk, eighths, logits_bytes, logprobs, generous=True)
             if reach > (limits[-1].prefix_tokens if limits else -1):
                 limits.append(ChunkLimit(chunk, reach))
-            if reach + chunk >= self.context_tokens:
+            if reach >= 0 and reach + chunk >= self.context_tokens:
                 return tuple(limits), False
         # Should the hold's lease run out, the ranks go on with the last of these.
         return tuple(limits) or (ChunkLimit(chunk, -1),), eighths < FULL
 
-    def _longest_prefix(self, chunk_tokens: int, eighths: int, logits_bytes: int, generous: bool = False) -> int:
+    def _longest_prefix(
+        self, chunk_tokens: int, eighths: int, logits_bytes: int, logprobs: bool, generous: bool = False
+    ) -> int:
         """-1 if the chunk does not fit at all."""
 
         def fits(rank: int, prefix_tokens: int) -> bool:
-            peak, need = (
-                self.costs[rank].prefill(min(chunk_tokens, self.context_tokens), prefix_tokens, logits_bytes),
-                self.needs[rank],
+            costs, need = self.costs[rank], self.needs[rank]
+            peak = costs.prefill(
+                costs.fullest(chunk_tokens, self.context_tokens), prefix_tokens, logits_bytes, logprobs
             )
             return peak.reserved_bytes <= need.room_bytes * eighths // FULL - need.small_bytes // (2 if generous else 1)
 
-        return largest_for_all(list(self.costs), fits, 0, ANY_PREFIX_TOKENS)
+        ranks, planned = list(self.costs), max(1, self.context_tokens - chunk_tokens)
+        if all(fits(rank, planned) for rank in ranks):  # real steps may have shown that of this very prefix alone
+            return largest_for_all(ranks, fits, planned, ANY_PREFIX_TOKENS)
+        return largest_for_all(ranks, fits, 0, planned) if all(fits(rank, 0) for rank in ranks) else -1
 
     @property
     def _step_tokens(self) -> int:
@@ -106,9 +119,9 @@ class Pace:
 def pace_of(budget: Budget | None, offers: Mapping[int, Offer], chunks: Range, logits_bytes: int) -> Pace:
     if budget is None:  # observe mode, with an engine that Tidegate would not have booted
         return Pace(dict.fromkeys(offers, Need(0)), {}, chunks, chunks.high, 0, logits_bytes)
-    costs = {rank: Transients(o.probed.measured, o.kv.page_tokens) for rank, o in offers.items() if o.probed}
+    costs = {rank: Costs(o.probed, o.kv.page_tokens) for rank, o in offers.items() if o.probed}
     needs = {rank.rank: rooms.need(rank, costs.get(rank.rank), budget) for rank in budget.ranks}
     # What a wide decode batch caches has its room in the budget, and would only be allocated again.
-    wide = [cost.batch(probed.max_requests) for rank, cost in costs.items() if (probed := offers[rank].probed)]
+    wide = [cost.batch(cost.max_requests) for cost in costs.values()]
     slack_bytes = max(SLACK_BYTES, *(o.engine.peak_bytes for o in offers.values()), *(p.reserved_bytes for p in wide))
     return Pace(needs, costs, chunks, budget.min_chunk_tokens, budget.context_tokens, logits_bytes, slack_bytes)

@@ -77,6 +77,10 @@ class Blueprint:
         launch = (config.model_dump(include=keys), sizes, self.adapters, device, engine_version)
         return hashlib.sha256(repr(launch).encode()).hexdigest()[:16]
 
+    def memory_fingerprint(self, device: str) -> str:
+        """Two boots with the same one run out of memory in the same place, if they find as much of it."""
+        return self.fingerprint(device, repr((self.config.memory, self.config.prefill)))
+
     def require_sound(self) -> "Blueprint":
         if self.problems:
             raise Refusal(*self.problems)

@@ -27,8 +27,8 @@ class Rounds:
         self._deployment.booting(phase)
         self._reported = time.monotonic()
 
-    def gather(self, kind: type[Asked]) -> dict[int, Asked]:
-        """Lets the ranks through any barriers on the way."""
+    def gather(self, kind: type[Asked], unless: type[Question] | None = None) -> dict[int, Asked]:
+        """Lets the ranks through any barriers on the way. Empty if they all ask the other kind, which stays open."""
         while True:
             asked = {
                 rank: question for view in self.until(self._all_asked) for rank, question in view.questions.items()
@@ -36,6 +36,8 @@ class Rounds:
             if not all(isinstance(question, Barrier) for question in asked.values()):
                 break
             self.answer(Proceed())
+        if unless and all(isinstance(question, unless) for question in asked.values()):
+            return {}
         wanted = {rank: question for rank, question in sorted(asked.items()) if isinstance(question, kind)}
         if astray := sorted(set(asked) - set(wanted)):
             sent = type(asked[astray[0]]).__name__

@@ -14,6 +14,7 @@ from tidegate.controller.admin.server import admin_server
 from tidegate.controller.deployment import Deployment
 from tidegate.controller.errors import Refusal, TidegateError
 from tidegate.controller.events import EventLog
+from tidegate.controller.lessons import Lessons
 from tidegate.controller.pins import Pins
 from tidegate.controller.preflight import Blueprint
 from tidegate.controller.processes.folder import HURRY_SIGNAL, RunFolder, stop_signals
@@ -24,9 +25,8 @@ def serve(blueprint: Blueprint, run: RunFolder, events: EventLog, on_ready: Call
     """Returns after a requested stop, and raises after a failure."""
     config, name = blueprint.config, blueprint.config.deployment_name
     with _alone_in(blueprint.state_folder):
-        deployment = Deployment(
-            config, events, pins=Pins(blueprint.state_folder, events, read=run.read("journal") is None)
-        )
+        pins = Pins(blueprint.state_folder, events, read=run.read("journal") is None)
+        deployment = Deployment(config, events, pins=pins, lessons=Lessons(blueprint.state_folder, events))
         registry, model = metrics.make_registry(deployment), _fetch_model(blueprint, run, deployment)
         _catch_signals(deployment)
         with admin_server(deployment, blueprint.admin_guard), _metrics_server(registry, config.metrics.listen):

@@ -2,16 +2,22 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from tidegate.adapters.messages import Agreement, Confirmation, Offer
+from tidegate.adapters.messages import Agreement, Confirmation, Measurement, Offer
+from tidegate.adapters.step_log import merged
 from tidegate.controller.budget import reports, rooms
-from tidegate.controller.budget.agreement import Budget, Wishes, agree
+from tidegate.controller.budget.agreement import agree, with_shorter_context
+from tidegate.controller.budget.fitting import Budget, Wishes
+from tidegate.controller.budget.ledger import bytes_for
 from tidegate.controller.budget.refit import concessions, late_bytes, refit
 from tidegate.controller.deployment import Deployment
 from tidegate.controller.errors import EngineFailure, Refusal
+from tidegate.controller.learning import having_served
 from tidegate.controller.preflight import Blueprint
 from tidegate.controller.recovery.incidents import careful
+from tidegate.controller.recovery.journal import Fitted
+from tidegate.controller.recovery.precautions import Precautions
 from tidegate.controller.units import show_bytes, show_chunks
 
 
@@ -20,28 +26,41 @@ class Sizing:
 
     _report: reports.Report
 
-    def __init__(self, deployment: Deployment, blueprint: Blueprint, wishes: Wishes, fingerprint: str) -> None:
+    def __init__(
+        self,
+        deployment: Deployment,
+        blueprint: Blueprint,
+        wishes: Wishes,
+        fingerprint: str,
+        precautions: Precautions,
+        logits_bytes: int | None = None,
+    ) -> None:
         self._deployment, self._blueprint = deployment, blueprint
         self._asked = self._wishes = wishes
         self._fingerprint = fingerprint
         self._observe = deployment.config.memory.mode == "observe"
         self._last_late_bytes = reports.last_late_bytes(blueprint.state_folder, fingerprint)
+        self._precautions = precautions
+        self._steps_key = f"{fingerprint}-{logits_bytes or 0}"
         self._time = reports.now()  # names the report, so each save replaces the last
-        self._agreed: Budget | None = None
+        self.agreed: Budget | None = None
+        self.served = deployment.lessons.steps(self._steps_key)
+        self.late_bytes: dict[int, int] = {}
         self.offers: Mapping[int, Offer] = {}
 
     def agree(self, offers: Mapping[int, Offer]) -> Agreement:
         """After a provisional offer, call this again with the final one."""
-        self.offers, events = offers, self._deployment.events
+        self.offers = having_served({rank: self._warned(offer) for rank, offer in offers.items()}, self.served)
+        events = self._deployment.events
         self._start_report()
-        ceiling_tokens = self._agreed.kv_tokens if self._agreed else None
+        ceiling_tokens = self.agreed.kv_tokens if self.agreed else None
         try:
-            budget = self._agreed = self._decide(ceiling_tokens)
+            budget = self.agreed = self._decide(ceiling_tokens)
         except Refusal as refusal:
             reported = self._reported(refusal)
             if not self._observe:
                 raise reported from None
-            self._agreed = None
+            self.agreed = None
             events.add("observe", f"would refuse to boot: {reported}")
             return Agreement(None, 0)
         self._save_report()  # the boot may not outlive the allocation
@@ -49,10 +68,29 @@ class Sizing:
             self._deployment.budget = budget
             said = f"a KV cache of {budget.kv_tokens:,} tokens: {budget.reason}"
             events.add(*(("observe", f"would take {said}") if self._observe else ("budget", said)))
-            for warning in rooms.page_cache_warnings(offers, budget.kv_tokens):
+            for warning in (*budget.warnings, *rooms.page_cache_warnings(offers, budget.kv_tokens)):
                 events.add("warning", warning)
         transient_bytes = max(rank.item("transient").bytes for rank in budget.ranks)
-        return Agreement(None if self._observe else budget.kv_tokens, transient_bytes)
+        kv_tokens = None if self._observe else budget.kv_tokens
+        return Agreement(kv_tokens, transient_bytes, budget.chunk_tokens, budget.state_slots)
+
+    def rehearsed(self, steps: Sequence[Measurement]) -> None:
+        self.served = merged(self.served, steps)
+        self.offers = having_served(self.offers, self.served)
+        self._report = self._deployment.report = dataclasses.replace(self._report, offers=tuple(self.offers.values()))
+
+    @property
+    def fitted(self) -> Fitted:
+        return Fitted(self._wishes, self.late_bytes, self._steps_key)
+
+    @property
+    def spare_kv_bytes(self) -> int:
+        """What the agreed cache could give up for a warm-up that needs more."""
+        offer, budget = self.offers[0], self.agreed
+        if budget is None or offer.provisional:  # under a ceiling, the cache is not there yet
+            return 0
+        kept_tokens = budget.kv_tokens if self._wishes.kv else self._wishes.context_tokens or budget.kv_tokens // 4
+        return min(rank.kv_bytes for rank in budget.ranks) - bytes_for(kept_tokens + offer.kv.spare_tokens, offer.kv)
 
     def floor_bytes(self, budget: Budget) -> int:
         """What that budget really leaves free."""
@@ -60,7 +98,7 @@ class Sizing:
 
     def settle(self, confirmations: Mapping[int, Confirmation]) -> tuple[Budget | None, int]:
         """With the context that the engine accepts. The budget is None only in observe mode, if nothing would fit."""
-        budget, context_tokens = self._agreed, min(confirmed.context_tokens for confirmed in confirmations.values())
+        budget, context_tokens = self.agreed, min(confirmed.context_tokens for confirmed in confirmations.values())
         if budget is None:
             return None, context_tokens
         if not self._observe:
@@ -72,24 +110,29 @@ class Sizing:
         self._deployment.events.add(*(("observe", f"would serve {said}") if self._observe else ("budget", said)))
         return budget, context_tokens
 
+    def _warned(self, offer: Offer) -> Offer:
+        probed = offer.probed and dataclasses.replace(offer.probed, too_large=self._precautions.too_large)
+        return dataclasses.replace(offer, probed=probed)
+
     def _decide(self, ceiling_tokens: int | None) -> Budget:
         """The last boot's figure may have been another process's doing, so it never refuses a boot by itself."""
         deployment = self._deployment
         caution = 0 if self._observe else deployment.journal.caution
         pins = {} if self._observe else deployment.pins.values
         floors = dict.fromkeys((max(pins.get("floor_bytes") or 0, self._asked.floor_bytes), self._asked.floor_bytes))
+        late = self._last_late_bytes
+        if more_bytes := self._precautions.warm_up_bytes:
+            late = {rank: max(more_bytes, late.get(rank, 0)) for rank in self.offers}
         bases = (dataclasses.replace(self._asked, floor_bytes=floor_bytes) for floor_bytes in floors)
         for wishes in (
             own for base in bases for own in careful(base, self.offers, caution, bool(pins.get("chunk_tokens")))
         ):
             self._wishes, self._report = wishes, dataclasses.replace(self._report, wishes=wishes)
             with contextlib.suppress(Refusal):
-                budget = agree(self.offers, wishes, self._last_late_bytes, ceiling_tokens)
+                budget = agree(self.offers, wishes, late, ceiling_tokens)
                 break
         else:
-            budget = agree(self.offers, self._wishes, None, ceiling_tokens)
-            late = show_bytes(max(self._last_late_bytes.values()))
-            deployment.events.add("warning", f"this does not fit if warm-up again takes {late} more than planned")
+            budget = self._last_resort(max(late.values(), default=0), ceiling_tokens)
         if self._wishes.floor_bytes < max(floors) and not self.offers[0].provisional:
             deployment.events.add("warning", "no KV cache fits above the pinned floor_bytes, so prefills may be held")
         if caution and not self.offers[0].provisional:
@@ -98,13 +141,28 @@ class Sizing:
             deployment.events.add("budget", f"more careful after running out of memory: {said}")
         return budget
 
+    def _last_resort(self, late_bytes: int, ceiling_tokens: int | None) -> Budget:
+        try:
+            budget = agree(self.offers, self._wishes, None, ceiling_tokens)
+            warning = f"this does not fit if warm-up again takes {show_bytes(late_bytes)} more than planned"
+        except Refusal:
+            if (shorter := with_shorter_context(self.offers, self._wishes, ceiling_tokens)) is None:
+                raise
+            budget, self._wishes = agree(self.offers, shorter, None, ceiling_tokens), shorter
+            budget = dataclasses.replace(budget, reason="as much as max_context_tokens needs")
+            warning = (
+                f"the context is {budget.context_tokens:,} tokens, not {self._asked.context_tokens:,}: the probe could "
+                "not run a longer one, and its estimate does not fit; the next boot goes by what real steps have taken"
+            )
+        return dataclasses.replace(budget, warnings=(*budget.warnings, warning))
+
     def _refit(self, agreed: Budget, confirmations: Mapping[int, Confirmation], engine_tokens: int) -> Budget:
         for rank, confirmed in confirmations.items():
             if confirmed.kv_tokens != agreed.kv_tokens:
                 raise EngineFailure(
                     f"rank {rank} allocated {confirmed.kv_tokens:,} KV tokens, not the agreed {agreed.kv_tokens:,}"
                 )
-        late = late_bytes(self.offers, confirmations, self._wishes.on_cpu)
+        late = self.late_bytes = late_bytes(self.offers, confirmations, self._wishes.on_cpu, agreed.state_slots)
         self._record(agreed, late)
         try:
             if engine_tokens < (self._wishes.context_tokens or 0):
@@ -117,7 +175,7 @@ class Sizing:
         if given_up := concessions(agreed, budget):
             self._deployment.events.add(
                 "warning",
-                f"graph capture and warm-up took up to {show_bytes(max(late.values()))} more than planned, which "
+                f"graph capture and warm-up took up to {show_bytes(max(0, *late.values()))} more than planned, which "
                 f"lowers {', '.join(given_up)}; the next boot makes the KV cache smaller instead",
             )
         return budget
@@ -151,4 +209,4 @@ class Sizing:
         self._report = dataclasses.replace(self._report, refusal=str(refusal))
         self._save_report()
         path = self._deployment.report_path
-        return Refusal(*refusal.problems, f"`tidegate plan {path}` tries other settings") if path else refusal
+        return type(refusal)(*refusal.problems, f"`tidegate plan {path}` tries other settings") if path else refusal

@@ -6,12 +6,13 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from tidegate.adapters.admission import chunk_at, for_step
 from tidegate.adapters.messages import Knobs
 from tidegate.controller.deployment import Deployment
 from tidegate.controller.errors import EngineFailure, NotReady, TidegateError
 from tidegate.controller.hand_tuning import HandTuning
-from tidegate.controller.knobs import PARSERS, Range, repin
-from tidegate.controller.pacing import Pace
+from tidegate.controller.knobs import PARSERS, repin
+from tidegate.controller.learning import Learning, Plan
 from tidegate.controller.tuner import FULL, Readings, TunerState, room_now, tune
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ APPLY_TIMEOUT_S = 120  # knobs wait for the running step, and a long chunk on a 
 VERSION_STEP = 2  # the version in between is the worker's, for ending a hold whose lease has run out
 VERSIONS_IN_FLIGHT = 1000  # more than a dead controller can still have on their way
 TUNE_EVERY_S = 0.5
+COMPARED_PREFIXES = 64
 
 
 class Steering:
@@ -28,15 +30,14 @@ class Steering:
         self,
         deployment: Deployment,
         group: "Group",
-        ranges: Mapping[str, Range],
-        pace: Pace,
-        floor_bytes: int,
+        learning: Learning,
         hand_tuning: HandTuning,
     ) -> None:
         self._deployment = deployment
         self._group = group
-        self._pace = pace
-        self._floor_bytes = floor_bytes
+        self._learning = learning
+        ranges, self._pace = learning.plan()
+        self._floor_bytes = learning.floor_bytes
         self._observe = deployment.config.memory.mode == "observe"
         self._deciding = threading.Lock()
         self._tuner = TunerState()
@@ -94,7 +95,10 @@ class Steering:
 
     def tick(self, readings: Readings, now: float) -> None:
         """One step of the tuner. Also renews a hold, and sends again whatever some rank has not applied yet."""
+        plan = self._learning.news()
         with self._deciding:
+            if plan:
+                self._follow(plan)
             self._tuner, reason = tune(self._tuner, now, readings, self._pace.needs)
             self._room, news = room_now(self._room, readings, self._pace.needs)
             reason = reason or news
@@ -124,14 +128,25 @@ class Steering:
             for name, value in self._set_aside.items()
         ]
 
+    def _follow(self, plan: Plan) -> None:
+        """Nearly every long prompt moves some limit a little, and each delivery costs the engine a moment."""
+        self.ranges, self._pace = plan
+        allowed = {name: value for name, value in self._set_aside.items() if value in self.ranges.get(name, ())}
+        self.pins, self._set_aside = self.pins | allowed, {k: v for k, v in self._set_aside.items() if k not in allowed}
+        before, after = (_chunks(knobs, self._pace.context_tokens) for knobs in (self._decided, self._wanted(0)))
+        if before != after:
+            more = "less" if sum(after) > sum(before) else "more"
+            self._decide("learned", f"real steps have taken {more} memory than was planned")
+
     def _wanted(self, version: int) -> Knobs:
         eighths = self._tuner.eighths
         values = {"floor_bytes": self._floor_bytes, **self._pace.knobs(eighths), **self.pins}
         sizes = (self.pins.get("chunk_tokens"), values["logits_budget_bytes"])
         limits, hold = self._pace.limits(eighths, *sizes)
         if hold:  # knobs rise slowly, but no request waits for memory that is there
-            limits, hold = self._pace.limits(max(eighths, self._room), *sizes)
-        return Knobs(version, **values, limits=limits, hold=hold)
+            limits, hold = self._pace.limits(eighths := max(eighths, self._room), *sizes)
+        logprobs_limits = self._pace.limits(eighths, *sizes, logprobs=True)[0]
+        return Knobs(version, **values, limits=limits, hold=hold, logprobs_limits=logprobs_limits)
 
     def _decide(self, kind: str, reason: str) -> None:
         before = self._decided
@@ -162,6 +177,11 @@ class Steering:
         return [rank for rank, (sample, _) in samples.items() if sample.knobs.version < knobs.version]
 
 
+def _chunks(knobs: Knobs, context_tokens: int) -> list[int]:
+    prefixes = range(0, context_tokens, max(1, context_tokens // COMPARED_PREFIXES))
+    return [chunk_at(for_step(knobs, logprobs), prefix) for logprobs in (False, True) for prefix in prefixes]
+
+
 def _describe_hold(knobs: Knobs) -> str:
     reach = knobs.limits[-1].prefix_tokens if knobs.limits else -1
     longest = f"prompts of more than {reach + 1:,} tokens" if reach > 0 else "all prefills"
@@ -175,4 +195,8 @@ def _moves(before: Knobs, after: Knobs) -> list[str]:
         return [*moves, _describe_hold(after)]
     if before.hold and not after.hold:
         return [*moves, "prefills go on"]
-    return moves or (["the chunk sizes for long prefixes"] if after.limits != before.limits else [])
+    if not moves and after.limits != before.limits:
+        return ["the chunk sizes for long prefixes"]
+    return moves or (
+        ["the chunk sizes with prompt logprobs"] if after.logprobs_limits != before.logprobs_limits else []
+    )

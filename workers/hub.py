@@ -8,7 +8,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from tidegate.adapters.messages import Failure, Hello, Message, Question, Sample, decode, encode
+from tidegate.adapters.messages import Failure, Hello, Learned, Measurement, Message, Question, Sample, decode, encode
+from tidegate.adapters.step_log import merged
 from tidegate.workers import reaper
 from tidegate.workers.spec import Trouble, WorkerView
 
@@ -21,6 +22,7 @@ class Hub:
         self._questions: dict[int, Question] = {}
         self._samples: dict[int, tuple[Sample, float]] = {}
         self._hellos: dict[int, Hello] = {}  # by pid as this process sees it, which a container may not
+        self._learned: dict[int, Learned] = {}
         self._troubles: list[Trouble] = []
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(str(path))
@@ -40,6 +42,13 @@ class Hub:
         with self._changed:
             samples = {rank: (sample, time.monotonic() - at) for rank, (sample, at) in self._samples.items()}
             return WorkerView(dict(self._questions), samples, tuple(self._troubles), serving)
+
+    def pids(self) -> dict[int, int]:
+        """By rank."""
+        return {hello.rank: pid for pid, hello in list(self._hellos.items()) if pid}
+
+    def steps(self) -> tuple[Measurement, ...]:
+        return merged(*(log.steps for log in list(self._learned.values())))
 
     def check_ranks(self) -> None:
         """A child that it forked may keep a dead rank's link open."""
@@ -99,6 +108,8 @@ class Hub:
                 self.report(Failure(None, f"the engine started rank {rank}, which is not one of this worker's"))
             elif isinstance(message, Sample):
                 self._samples[rank] = (message, time.monotonic())
+            elif isinstance(message, Learned):
+                self._learned[rank] = message
             elif isinstance(message, Question):
                 self._links[rank], self._questions[rank] = link, message
             self._changed.notify_all()

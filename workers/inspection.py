@@ -13,11 +13,12 @@ import psutil
 
 from tidegate.workers import environments, network, node
 from tidegate.workers.engines import ENGINES
-from tidegate.workers.engines.base import loads_its_own_way
+from tidegate.workers.engines.base import flags_in, loads_its_own_way
 from tidegate.workers.spec import Address, LaunchError, LaunchSpec
 
 CONNECT_TIMEOUT_S = 5
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+_RESIZING_FLAGS = ("--quantization", "-q", "--dtype", "--cpu-offload", "--offload", "--hf-overrides", "--json-model")
 _ASK_VERSION = "import importlib.metadata, sys; print(importlib.metadata.version(sys.argv[1]))"
 
 
@@ -30,6 +31,7 @@ class NodeFacts:
     available_bytes: int
     unified: bool
     ray_kills_at_bytes: int | None
+    weights_bytes: int | None = None  # of the whole model once it is loaded, where its files tell
 
 
 def inspect_node(spec: LaunchSpec, env: Mapping[str, str]) -> NodeFacts:
@@ -50,7 +52,16 @@ def inspect_node(spec: LaunchSpec, env: Mapping[str, str]) -> NodeFacts:
     problems += _local_problems(spec)
     memory = psutil.virtual_memory()
     unified, kills_at_bytes = gpus is not None and gpus.integrated, node.ray_kills_at_bytes(memory.total)
-    return NodeFacts(tuple(problems), version, files, memory.total, memory.available, unified, kills_at_bytes)
+    return NodeFacts(
+        tuple(problems),
+        version,
+        files,
+        memory.total,
+        memory.available,
+        unified,
+        kills_at_bytes,
+        _loaded_bytes(spec, files) if files else None,
+    )
 
 
 def unreachable(addresses: Sequence[Address]) -> dict[str, str]:
@@ -115,6 +126,16 @@ def _model_files(spec: LaunchSpec, env: Mapping[str, str]) -> dict[str, int] | N
     if not (shards or any(sizes.values())):
         raise LaunchError(f"{folder} holds no weights")
     return sizes
+
+
+def _loaded_bytes(spec: LaunchSpec, files: Mapping[str, int]) -> int | None:
+    """A folder may hold the weights twice, in two forms. Both engines load float32 as half of that on a GPU."""
+    if any(flag.startswith(_RESIZING_FLAGS) for flag in flags_in(spec.engine_args)):
+        return None
+    folder, index = Path(spec.model), Path(spec.model, "model.safetensors.index.json")
+    names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
+    halved = spec.device != "cpu" and b"float32" in (folder / "config.json").read_bytes()
+    return sum(files.get(name, 0) for name in names) >> halved or None
 
 
 def _hub_cache(env: Mapping[str, str]) -> Path:

@@ -8,10 +8,13 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
+
 from tidegate.adapters.messages import Failure, Knobs
 from tidegate.adapters.recorder import read_steps
 from tidegate.adapters.settings import Settings
 from tidegate.workers import environments, network, node, staging
+from tidegate.workers.compilers import CompileWatch
 from tidegate.workers.engines import ENGINES
 from tidegate.workers.hub import Hub
 from tidegate.workers.lease import HoldLease
@@ -20,6 +23,7 @@ from tidegate.workers.secrecy import Secrets
 from tidegate.workers.spec import ADMIN_TOKEN_VARIABLE, LaunchError, LaunchSpec, Trouble, WorkerView
 
 OOM_KILL_VIEWS = 40  # a large rank takes seconds to die, and a kill of long ago is not its cause
+STARVED_BYTES = 512 << 20  # or half of the floor; a watchdog such as earlyoom leaves no other trace
 _MAX_SOCKET_FOLDER_CHARS = 60  # a Unix socket's path holds 107
 
 
@@ -29,6 +33,8 @@ class Launch:
         self.engine = ENGINES[spec.engine]
         self._serving = self._draining = self._gone = False
         self._oom_kills = collections.deque([node.oom_kills()], OOM_KILL_VIEWS)
+        self._available: collections.deque[int] = collections.deque(maxlen=OOM_KILL_VIEWS)
+        self._compilers = CompileWatch()
         self._asked_at = 0.0
         self.lease = HoldLease(self.deliver)
         self.env = engine_env(spec)
@@ -73,13 +79,15 @@ class Launch:
         self.engine.deliver(self.spec, self.env, knobs, timeout_s)
 
     def view(self) -> WorkerView:
-        oom_kills = node.oom_kills()
+        oom_kills, available_bytes = node.oom_kills(), psutil.virtual_memory().available
         self.hub.check_ranks()
         if ending := self.process.ending():
             self.hub.report(Failure(None, f"the engine {ending}"))
         view = self.hub.view(self._is_serving())
         if not view.troubles:
             self._oom_kills.append(oom_kills)
+            self._available.append(available_bytes)
+        least_bytes = min([available_bytes, *self._available])
         return dataclasses.replace(
             view,
             troubles=tuple(map(self._without_secrets, view.troubles)),
@@ -87,6 +95,8 @@ class Launch:
             steps={rank: read_steps(self._settings.steps_path(rank)) for rank in self.spec.ranks},
             oom_kills=oom_kills - self._oom_kills[0],
             log_path=self.spec.log_path,
+            starved_bytes=least_bytes if least_bytes < max(STARVED_BYTES, self.spec.floor_bytes // 2) else None,
+            compiling=self._compilers.ranks(self.hub.pids(), {rank: own for rank, (own, _) in view.samples.items()}),
         )
 
     def answers(self, timeout_s: float) -> bool:

@@ -64,12 +64,20 @@ class LaunchSpec:
     limit_bytes: int | None
     probe: bool
     observe: bool
-    max_chunk_tokens: int
+    max_chunk_tokens: int | None  # None leaves it to the engine
     context_tokens: int | None
     boot_timeout_s: float
     log_path: str
     folder: str  # the config file's; the engine runs there on nodes that have it
     generation: int = 1
+    max_requests: int | None = None  # in place of the engine's default
+    stall_timeout_s: float = 120
+    floor_bytes: int = 0
+
+    @property
+    def step_timeout_s(self) -> int:
+        """For the engine's own deadline on a step. Ours comes first, and lets a step compile for as long as a boot."""
+        return round(self.boot_timeout_s + self.stall_timeout_s) + 60
 
     @property
     def ranks(self) -> range:
@@ -96,6 +104,8 @@ class WorkerView:
     steps: dict[int, tuple[Step, ...]] = field(default_factory=dict)  # the last ones that each rank began
     oom_kills: int = 0  # by the node's kernel, lately
     log_path: str = ""
+    starved_bytes: int | None = None  # the least that its host had available lately, if that was far under the floor
+    compiling: tuple[int, ...] = ()  # ranks
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from tidegate.adapters.messages import Knobs, Message
+from tidegate.adapters.messages import Knobs, Measurement, Message
 from tidegate.workers import inspection, network, node
 from tidegate.workers.launch import Launch, engine_env
 from tidegate.workers.process import clear_remains
@@ -81,6 +81,10 @@ class Worker:
         """Deliver knobs that the ranks already have. Behind a frozen endpoint they would only look idle."""
         if (launch := self._current(generation)).answers(timeout_s):
             launch.deliver(knobs, timeout_s)
+
+    def steps(self, generation: int) -> tuple[Measurement, ...]:
+        """The most that any rank here has logged for each shape."""
+        return self._current(generation).hub.steps()
 
     def renew_hold(self, generation: int) -> None:
         self._current(generation).lease.renew()

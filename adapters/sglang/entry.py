@@ -39,18 +39,25 @@ def _boot(
         with rank.reporting_errors():
             event_loop(*args, **kwargs)
 
+    def load(load_model: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        with rank.loading():  # once more for a draft model
+            load_model(*args, **kwargs)
+
+    steps = Steps(rank, scheduler)
     with rank.reporting_errors():
         rank.hello(
             indexer.admit(targets.NEEDS, stack.settings.device == "cuda" and not stack.settings.observe),
-            {targets.EVENT_LOOP: serve, **KvSizing(rank, logits).hooks(), **Steps(rank, scheduler).hooks()},
+            {targets.EVENT_LOOP: serve, targets.LOAD_MODEL: load, **KvSizing(rank, logits).hooks(), **steps.hooks()},
         )
         init(scheduler, *args, **kwargs)
         if scheduler.chunked_prefill_size is None:
             raise RuntimeError("SGLang has switched chunked prefill off for this model, and Tidegate needs it")
-        alignment = max(scheduler.page_size, scheduler.truncation_align_size or 1)
+        state_grid = targets.STATE_GRID.load()(scheduler.tree_cache) if targets.STATE_GRID.exists() else 1
+        alignment = max(scheduler.page_size, scheduler.truncation_align_size or 1, state_grid)
         go = rank.confirm(
             scheduler.max_total_num_tokens, scheduler.max_req_len, scheduler.chunked_prefill_size, alignment
         )
+        steps.govern()
         scheduler.chunked_prefill_size = go.knobs.chunk_tokens
         # The HTTP server takes both limits from the scheduler once this returns.
         scheduler.max_req_input_len -= scheduler.max_req_len - go.context_tokens

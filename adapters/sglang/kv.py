@@ -1,45 +1,40 @@
 """Size SGLang's KV cache by the controller's agreement instead of by a memory fraction.
 
 SGLang has no pool yet when it sizes its cache. So the pool is made twice: a small one for the probe, then the real one.
+Graphs and the draft model need the real one, so what they change is measured on it, in a rehearsal.
 """
 
-import math
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tidegate.adapters.hooks import Hooks
-from tidegate.adapters.messages import PROBE_REQUESTS, EngineFigures, KvCost, Offer, Probed, Reach
+from tidegate.adapters.messages import EngineFigures, KvCost, Offer, Probed, Reach
 from tidegate.adapters.rank import Rank
-from tidegate.adapters.sglang import targets
+from tidegate.adapters.sglang import graphs, targets
 from tidegate.adapters.sglang.logits import LogitsBudget
-from tidegate.adapters.sglang.probe import ProbePool
+from tidegate.adapters.sglang.pool_shape import PAGE_TABLE_ENTRY_BYTES, PoolShape, settings
+from tidegate.adapters.sglang.probe import MadeUpSteps, ProbePool
 from tidegate.adapters.weights import weights_bytes
 
-MIB, GIB = 1 << 20, 1 << 30
-# Fixed, so that a size pinned in bytes gives the same tokens at every boot.
-SAMPLE_BUDGET_BYTES = 256 * GIB
+PROBE_REQUESTS = (32, 8, 1)  # the widest batch for which the small pool takes no more than half of the room
 INDEX_BYTES_PER_ROW = 64  # the free list and the eager runner's input buffers grow with the pool
-PAGE_TABLE_ENTRY_BYTES = 4
 REPLAY_TOKENS = 128  # with bounded replay, a cache hit's first chunk runs so many again
-GRAPH_METADATA_BYTES = 512 * MIB  # what SGLang's own rule of thumb adds for the attention backend
+ENCODER_FRACTION = 0.05  # of the memory: what SGLang itself keeps free for a vision encoder
 
 
 class KvSizing:
-    """A row is one token's KV on one rank. Under DCP a rank stores only its share of the tokens."""
-
     def __init__(self, rank: Rank, logits: LogitsBudget) -> None:
         self._rank, self._logits = rank, logits
         self._pool: tuple[int, int] | None = None  # the bytes and the rows of the pool to make next
-        self._probing = self._sampling = False
+        self._sampling = self._rehearses = False
 
     def hooks(self) -> Hooks:
         return {
+            targets.INIT_WORKERS: self._rehearse,
             targets.INIT_POOLS: self._init_pools,
             targets.AVAILABLE_BYTES: lambda profile, *args: self._pool[0] if self._pool else profile(*args),
             targets.TOKEN_CONSTRAINTS: self._constrain,
-            targets.MAX_REQUESTS: lambda resolve, *args: min(
-                resolve(*args), PROBE_REQUESTS if self._probing else math.inf
-            ),
         }
 
     def _constrain(self, constrain: Callable[..., int], configurator: Any, rows: int) -> int:
@@ -50,92 +45,106 @@ class KvSizing:
     def _init_pools(self, init_pools: Callable[..., None], scheduler: Any) -> None:
         rank, runner = self._rank, scheduler.tp_worker.model_runner
         runner.init_kv_cache_configurator()
-        self._sampling = True
-        shape = _PoolShape(runner.kv_cache_configurator, rank.loaded().cache_bytes)
-        self._sampling = False
-        probed, workspace_bytes = self._probe(scheduler, shape) if rank.settings.probe else (None, 0)
+        cache_bytes = rank.loaded(_chunk_tokens()).cache_bytes
+        shape = self._shape(scheduler, cache_bytes)
+        probed, workspace_bytes = self._probe(scheduler, shape, cache_bytes) if rank.settings.probe else (None, 0)
         cost = KvCost(
             (shape.row_bytes + INDEX_BYTES_PER_ROW) / shape.tokens_per_row,
-            shape.fixed_bytes(shape.max_requests) + workspace_bytes,
+            shape.fixed_bytes + workspace_bytes,
             shape.page_tokens,
             spare_tokens=2 * shape.page_tokens if shape.page_tokens > 1 else 0,
             bytes_per_context_token=(shape.max_requests + 1) * PAGE_TABLE_ENTRY_BYTES,
+            states=shape.states,
         )
-        figures = self._engine_figures(scheduler)
-        offer = Offer(rank.measure(), weights_bytes(runner.model), cost, shape.context_tokens, probed, figures)
-        if (kv_tokens := rank.offer(offer).kv_tokens) is not None:
-            self._pool = shape.pool(kv_tokens)
+        self._rehearses = probed is not None and (rank.settings.device == "cuda" or scheduler.draft_worker is not None)
+        reading, models = rank.measure(), [runner, *_draft_runners(scheduler)]
+        figures = self._engine_figures(scheduler, shape, reading.limit_bytes or reading.total_bytes)
+        weights = weights_bytes(*(own.model for own in models))
+        agreement = rank.offer(Offer(reading, weights, cost, shape.context_tokens, probed, figures))
+        if agreement.kv_tokens is not None:
+            self._pool = shape.pool(agreement.kv_tokens)
+            graphs.capture_up_to(agreement.chunk_tokens or _chunk_tokens())
+            if agreement.state_slots:
+                targets.CONTEXT.load()().override("tidegate", max_mamba_cache_size=agreement.state_slots)
         init_pools(scheduler)
 
-    def _probe(self, scheduler: Any, shape: "_PoolShape") -> tuple[Probed, int]:
-        """Also returns what the attention backend holds beside the pool."""
-        tokens = shape.smallest_pool_tokens(targets.SCHEDULE.load()().chunked_prefill_size)
-        reach = Reach(min(shape.context_tokens, shape.most_tokens), shape.page_tokens, shape.max_requests)
-        pool = ProbePool(scheduler.tp_worker)
-        self._pool, self._probing = shape.pool(tokens), True
-        try:
-            with self._logits.filled():
-                probed, freed_bytes = self._rank.probe(pool.set_up, pool.tear_down, reach)
-        finally:
-            self._pool, self._probing = None, False
-        pool_bytes = (
-            shape.fixed_bytes(min(shape.max_requests, PROBE_REQUESTS)) + tokens / shape.tokens_per_row * shape.row_bytes
-        )
-        return probed, max(0, round(freed_bytes - pool_bytes))
+    def _shape(self, scheduler: Any, cache_bytes: int) -> PoolShape:
+        with self._sampled():
+            return PoolShape(scheduler.tp_worker.model_runner.kv_cache_configurator, cache_bytes)
 
-    def _engine_figures(self, scheduler: Any) -> EngineFigures:
+    @contextlib.contextmanager
+    def _sampled(self) -> Iterator[None]:
+        self._sampling = True
+        try:
+            yield
+        finally:
+            self._sampling = False
+
+    def _probe(self, scheduler: Any, real: PoolShape, cache_bytes: int) -> tuple[Probed, int]:
+        """Also returns what the attention backend holds beside the pool."""
+        configurator = scheduler.tp_worker.model_runner.kv_cache_configurator
+        per_request = configurator._calculate_mamba_ratio() if configurator.mambaish_config is not None else 0
+        for requests in (min(count, real.max_requests) for count in PROBE_REQUESTS):
+            slots = (requests + 1) * per_request or None
+            small = {"max_running_requests": requests, "swa_prefix_tails": 0, "max_mamba_cache_size": slots}
+            with settings(**small):
+                shape = self._shape(scheduler, cache_bytes)
+                with self._sampled():
+                    tokens = shape.smallest_pool_tokens(_chunk_tokens())
+            if shape.bytes_for(tokens) <= cache_bytes // 2:
+                break
+        if shape.bytes_for(tokens) > cache_bytes:
+            raise MemoryError(
+                f"SGLang's smallest pools for a chunk of {_chunk_tokens():,} tokens take "
+                f"{shape.bytes_for(tokens) >> 20:,} MiB, and the rank is out of memory at {cache_bytes >> 20:,}"
+            )
+        context_tokens = min(real.context_tokens, real.most_tokens)
+        reach = Reach(
+            context_tokens, real.page_tokens, requests, logprobs=scheduler.tp_worker.model_runner.is_generation
+        )
+        pool, self._pool = ProbePool(scheduler), shape.pool(tokens)
+        try:
+            with settings(**small), self._logits.filled():
+                probed, freed_bytes = self._rank.probe(pool.set_up, pool.tear_down, reach, real.max_requests)
+        finally:
+            self._pool = None
+        return probed, max(0, freed_bytes - shape.bytes_for(tokens))
+
+    def _rehearse(self, init_workers: Callable[..., None], scheduler: Any) -> None:
+        import torch
+
+        init_workers(scheduler)
+        if not self._rehearses:
+            return
+        runner = scheduler.tp_worker.model_runner
+        decode_tokens = (targets.DRAFT_TOKENS.load()() or 1) * runner.is_generation
+        page_tokens = runner.token_to_kv_pool_allocator.page_size
+        requests = min(scheduler.max_running_requests, scheduler.max_total_num_tokens // (4 * page_tokens))
+        reach = Reach(scheduler.max_req_len, page_tokens, max(1, requests), decode_tokens)
+        steps = MadeUpSteps(scheduler, scheduler.model_worker, scheduler.spec_algorithm)
+        # Libraries keep a workspace for each stream, and those are to be in the last reading.
+        with torch.get_device_module(runner.device).stream(scheduler.forward_stream), self._logits.filled():
+            self._rank.rehearse(steps.run, reach)
+
+    def _engine_figures(self, scheduler: Any, shape: PoolShape, memory_bytes: int) -> EngineFigures:
         replays = getattr(scheduler.server_args, "enable_encoder_swa_bounded_replay", False)
         least_tokens = REPLAY_TOKENS + scheduler.page_size if replays else 1
         if not self._rank.settings.probe:
             margin = 1 - targets.SCHEDULE.load()().mem_fraction_static
-            return EngineFigures(margin_fraction=margin, min_chunk_tokens=least_tokens)
-        on_gpu = self._rank.settings.device == "cuda"
-        graphs_mib = targets.GRAPH_ESTIMATE.load()(scheduler.server_args) if on_gpu else 0
-        graphs_bytes = int(graphs_mib * MIB) + GRAPH_METADATA_BYTES if graphs_mib else 0
-        return EngineFigures(graphs_bytes=graphs_bytes, min_chunk_tokens=least_tokens)
+            return EngineFigures(margin_fraction=margin, min_chunk_tokens=least_tokens, max_requests=shape.max_requests)
+        on_gpu, model = self._rank.settings.device == "cuda", scheduler.tp_worker.model_runner.model_config
+        return EngineFigures(
+            peak_bytes=round(memory_bytes * ENCODER_FRACTION) if on_gpu and model.is_multimodal else 0,
+            graphs_bytes=graphs.estimate_bytes(scheduler) if on_gpu else 0,
+            min_chunk_tokens=least_tokens,
+            max_requests=shape.max_requests,
+            rehearses=self._rehearses,
+        )
 
 
-class _PoolShape:
-    """What this model's pools cost, from SGLang's own arithmetic."""
+def _chunk_tokens() -> int:
+    return int(targets.SCHEDULE.load()().chunked_prefill_size)
 
-    def __init__(self, configurator: Any, cache_bytes: int) -> None:
-        self._configurator = configurator
-        self._side_pools_bytes = max(0, cache_bytes - self._left_for_kv(cache_bytes))
-        half, whole = (self._config(SAMPLE_BUDGET_BYTES // n).max_total_num_tokens for n in (2, 1))
-        self.row_bytes: float = SAMPLE_BUDGET_BYTES / 2 / (whole - half)
-        self._pool_fixed_bytes: int = max(0, round(SAMPLE_BUDGET_BYTES - whole * self.row_bytes))
-        self.tokens_per_row: int = configurator.logical_token_capacity(max_total_num_tokens=whole) // whole
-        self.page_tokens: int = configurator.page_size * self.tokens_per_row
-        self.context_tokens: int = configurator.model_config.context_len
-        most_rows = max(2, int(cache_bytes / self.row_bytes))
-        self.most_tokens = most_rows * self.tokens_per_row
-        self.max_requests: int = configurator.resolve_max_num_reqs(most_rows)
 
-    def fixed_bytes(self, requests: int) -> int:
-        page_table_bytes = (requests + 1) * self.context_tokens * PAGE_TABLE_ENTRY_BYTES
-        return self._side_pools_bytes + self._pool_fixed_bytes + page_table_bytes
-
-    def pool(self, tokens: int) -> tuple[int, int]:
-        """A budget that is a little more than enough, and the rows that make the size exact."""
-        rows = tokens // self.tokens_per_row
-        return int(self._pool_fixed_bytes + (rows + 2 * self._configurator.page_size) * self.row_bytes * 1.001), rows
-
-    def smallest_pool_tokens(self, chunk_tokens: int) -> int:
-        """For one chunk and a page of prefix, or a page for each of the probe's requests, in every cache group."""
-        pages = max(math.ceil(chunk_tokens / self.page_tokens), 2 * PROBE_REQUESTS) + 4
-        needed = tokens = pages * self.page_tokens
-        # A sliding-window pool is only a fraction of the full one.
-        while tokens < 64 * needed and (self._config(self.pool(tokens)[0]).swa_max_total_num_tokens or needed) < needed:
-            tokens *= 2
-        return tokens
-
-    def _config(self, budget_bytes: int) -> Any:
-        return self._configurator.config_from_budget(budget_bytes)
-
-    def _left_for_kv(self, cache_bytes: int) -> int:
-        """Have SGLang take its state pools and multimodal reserve out of `cache_bytes`, alike on every rank."""
-        undo = targets.FREE_MEMORY.wrap(lambda *args, **kwargs: cache_bytes / GIB)
-        try:
-            return int(self._configurator._profile_available_bytes(0))  # its margin is a fraction of this argument
-        finally:
-            undo()
+def _draft_runners(scheduler: Any) -> list[Any]:
+    return list(getattr(scheduler.draft_worker, "_draft_model_runners", list)())

@@ -1,17 +1,22 @@
-"""Run single prefill steps on SGLang before it has its real pool, prefix cache or graphs."""
+"""Run single steps on SGLang with no prefix cache: on a small pool of their own, or on the real one."""
 
 from array import array
 from typing import Any
 
 from tidegate.adapters.messages import Rung
-from tidegate.adapters.probe import RunStep
+from tidegate.adapters.probe import RunStep, prompts_of
 from tidegate.adapters.sglang import targets
+
+DECODE_PROMPT_TOKENS = 2
+TOP_LOGPROBS = 5
 
 
 class ProbePool:
-    def __init__(self, tp_worker: Any) -> None:
-        self._worker = tp_worker
-        self._runner = tp_worker.model_runner
+    """For the target model alone, before it has its real pool or graphs."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler, self._worker = scheduler, scheduler.tp_worker
+        self._runner = self._worker.model_runner
         # Pools, backends and their buffers all hang off these two, so putting their attributes back frees everything.
         self._before = [(owner, dict(vars(owner))) for owner in (self._worker, self._runner)]
 
@@ -21,14 +26,22 @@ class ProbePool:
         self._worker.init_attention_backends()
         runner.prefill_cuda_graph_runner = runner.decode_cuda_graph_runner = None
         runner.eager_runner = targets.EAGER_RUNNER.load()(runner, run_warmup=False)
-        return self._run
+        return MadeUpSteps(self._scheduler, self._worker, targets.NO_SPECULATION.load()).run
 
     def tear_down(self) -> None:
         for owner, attributes in self._before:
             vars(owner).clear()
             vars(owner).update(attributes)
 
-    def _run(self, rung: Rung) -> None:
+
+class MadeUpSteps:
+    """`worker` is the target's, or the speculative one that runs it."""
+
+    def __init__(self, scheduler: Any, worker: Any, speculation: Any) -> None:
+        self._runner, self._worker, self._speculation = scheduler.tp_worker.model_runner, worker, speculation
+        self._generates = self._runner.is_generation
+
+    def run(self, rung: Rung) -> None:
         import torch
 
         runner = self._runner
@@ -37,14 +50,33 @@ class ProbePool:
                 batch = self._batch(rung)
                 batch.prepare_for_extend()
                 runner.sampling_params_pool.write(batch.reqs)
-                targets.PREPARE_LAUNCH.load()(batch, runner)
                 if batch.input_ids is None:
                     batch.input_ids = batch.prefill_input_ids_cpu.to(runner.device)
                     batch.prefill_input_ids_cpu = None
-                self._worker.forward_batch_generation(batch)
+                result = self._forward(batch)
+                if rung.decodes:
+                    self._go_on(batch, result)
+                    del result
+                    self._forward(batch)
         finally:
             runner.req_to_token_pool.clear()
             runner.token_to_kv_pool_allocator.clear()
+            if not self._speculation.is_none():
+                self._worker.clear_cache_pool()
+
+    def _forward(self, batch: Any) -> Any:
+        if not self._generates:
+            return self._worker.forward_batch_embedding(batch)
+        targets.PREPARE_LAUNCH.load()(batch, self._runner)
+        return self._worker.forward_batch_generation(batch)
+
+    def _go_on(self, batch: Any, result: Any) -> None:
+        """Hand a prefill's result to the decode step, as the scheduler would."""
+        if self._speculation.is_none():
+            batch.input_ids = result.next_token_ids.long()
+        else:
+            batch.input_ids, batch.spec_info = None, result.next_draft_input
+        batch.prepare_for_decode()
 
     def _batch(self, rung: Rung) -> Any:
         runner, allocator = self._runner, self._runner.token_to_kv_pool_allocator
@@ -52,27 +84,31 @@ class ProbePool:
         tree = targets.NO_TREE.load()(page_size=allocator.page_size, device=runner.device, **pools)
 
         def new_batch(requests: list[Any]) -> Any:
-            no_speculation = targets.NO_SPECULATION.load()
-            return targets.NEW_BATCH.load()(requests, *pools.values(), tree, runner.model_config, no_speculation)
+            return targets.NEW_BATCH.load()(requests, *pools.values(), tree, runner.model_config, self._speculation)
 
         if rung.prefix_tokens:  # one real page, over and over
-            page = new_batch([self._request("page", allocator.page_size, 0)])
+            page = new_batch([self._request("page", 0, allocator.page_size, rung.plain)])
             page.prepare_for_extend()
+            runner.req_to_token_pool.clear()  # the page stays taken, and its request's row may be the only one
             tree.prefix_device_indices = lambda _: page.out_cache_loc.repeat(rung.prefix_tokens // allocator.page_size)
-        share = rung.chunk_tokens // rung.requests
-        return new_batch([self._request(str(n), share, rung.prefix_tokens) for n in range(rung.requests)])
+        prompts = prompts_of(rung, runner.model_config.context_len) or [
+            (rung.prefix_tokens * (not n), DECODE_PROMPT_TOKENS) for n in range(rung.decodes)
+        ]
+        return new_batch([self._request(str(n), *prompt, rung) for n, prompt in enumerate(prompts)])
 
-    def _request(self, name: str, new_tokens: int, prefix_tokens: int) -> Any:
+    def _request(self, name: str, prefix_tokens: int, new_tokens: int, rung: Rung) -> Any:
         vocabulary = array("q", range(min(self._runner.model_config.vocab_size, 1000)))
         length = prefix_tokens + new_tokens
-        sampling = targets.SAMPLING_PARAMS.load()(temperature=0.7, top_p=0.9, max_new_tokens=1)  # the costly kind
+        sampling = targets.SAMPLING_PARAMS.load()(temperature=0.7, top_p=0.9, max_new_tokens=64)  # the costly kind
         request = targets.REQUEST.load()(
             rid=f"tidegate-probe-{name}",
             origin_input_text="",
             origin_input_ids=(vocabulary * (length // len(vocabulary) + 1))[:length],
             sampling_params=sampling,
+            return_logprob=rung.logprobs,
+            top_logprobs_num=TOP_LOGPROBS * rung.logprobs,
         )
         request.full_untruncated_fill_ids = request.origin_input_ids
-        request.logprob_start_len = -1
+        request.logprob_start_len = 0 if rung.logprobs else -1
         request.prefix_len, request.extend_end = prefix_tokens, length
         return request

@@ -1,14 +1,15 @@
 """What Tidegate does around SGLang's steps: live knobs, the size of a prefill batch, and the governor."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
-from tidegate.adapters.admission import is_held, step_tokens
+from tidegate.adapters.admission import for_step, is_held, step_tokens
 from tidegate.adapters.hooks import Hooks
 from tidegate.adapters.messages import Knobs, decode
 from tidegate.adapters.rank import Rank
 from tidegate.adapters.sglang import targets
-from tidegate.adapters.workspace import Span
+from tidegate.adapters.workspace import DECODING, Span
 
 KNOBS_KEY = "tidegate:"  # the route takes only numbers as values, so the message travels in a key
 
@@ -16,15 +17,24 @@ KNOBS_KEY = "tidegate:"  # the route takes only numbers as values, so the messag
 class Steps:
     def __init__(self, rank: Rank, scheduler: Any) -> None:
         self._rank, self._scheduler = rank, scheduler
-        self._batch: list[Any] = []  # the requests of the prefill step that was formed last
 
     def hooks(self) -> Hooks:
         return {
             targets.SET_STATE: self._set_state,
             targets.CONTINUE_REQUEST: self._continue_request,
             targets.ADD_REQUEST: self._add_request,
-            targets.FORWARD: self._forward,
+            targets.FORWARD: self._count,
         }
+
+    def govern(self) -> None:
+        """A step is the whole call to the worker: a draft model and the sampler take memory too."""
+        scheduler = self._scheduler
+        worker, name = (
+            (scheduler.model_worker, "forward_batch_generation")
+            if scheduler.is_generation
+            else (scheduler.tp_worker, "forward_batch_embedding")
+        )
+        setattr(worker, name, functools.partial(self._step, getattr(worker, name)))
 
     def _set_state(self, original: Callable[..., Any], scheduler: Any, recv_req: Any) -> Any:
         # SGLang broadcasts this request with the others, so every rank sees it between the same two steps.
@@ -39,26 +49,26 @@ class Steps:
         return targets.SET_STATE_OUTPUT.load()(updated=True)
 
     def _continue_request(self, original: Callable[..., Any], adder: Any, req: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._make_room(adder, req.prefix_len, 0):
+        if self._make_room(adder, req, req.prefix_len, 0):
             return original(adder, req, *args, **kwargs)
         return req  # SGLang keeps a request that comes back unscheduled for the next step
 
     def _add_request(self, original: Callable[..., Any], adder: Any, req: Any, *args: Any, **kwargs: Any) -> Any:
         """Its hit in the prefix cache is known by now, so its first chunk is sized for that too."""
-        if self._make_room(adder, req.prefix_len + req.host_hit_length, len(req.full_untruncated_fill_ids)):
+        if self._make_room(adder, req, req.prefix_len + req.host_hit_length, len(req.full_untruncated_fill_ids)):
             return original(adder, req, *args, **kwargs)
         assert self._rank.governor is not None
-        knobs = self._rank.governor.knobs
+        knobs = for_step(self._rank.governor.knobs, _wants_prompt_logprobs(req))
         if is_held(knobs, len(req.full_untruncated_fill_ids)) and not is_held(knobs, 2):
             self._scheduler._drop_unadmitted_match(req)
             return targets.NEXT_REQUEST.load()
         return targets.NOT_NOW.load()
 
-    def _make_room(self, adder: Any, prefix_tokens: int, new_prompt_tokens: int) -> bool:
-        batch = self._batch = adder.can_run_list
+    def _make_room(self, adder: Any, req: Any, prefix_tokens: int, new_prompt_tokens: int) -> bool:
+        batch = adder.can_run_list
         if self._rank.governor is None or self._rank.settings.observe:
             return True
-        knobs = self._rank.governor.knobs
+        knobs = for_step(self._rank.governor.knobs, any(map(_wants_prompt_logprobs, (req, *batch))))
         batch_prefix = sum(other.prefix_len for other in batch) if batch else None
         left = step_tokens(knobs, batch_prefix, prefix_tokens, new_prompt_tokens) - sum(
             other.extend_len for other in batch
@@ -67,23 +77,31 @@ class Steps:
             adder.rem_chunk_tokens = min(adder.rem_chunk_tokens, left)
         return left > 0
 
-    def _forward(self, original: Callable[..., Any], runner: Any, forward_batch: Any, *args: Any, **kwargs: Any) -> Any:
-        if (governor := self._rank.governor) is None:  # the probe and the warm-up run steps too
-            return original(runner, forward_batch, *args, **kwargs)
-        governor.steps += 1
-        if runner.is_draft_worker or not forward_batch.forward_mode.is_extend_without_speculative():
-            return original(runner, forward_batch, *args, **kwargs)
-        governor.before_prefill(lambda: self._spans(forward_batch))
-        output = original(runner, forward_batch, *args, **kwargs)
+    def _count(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if (governor := self._rank.governor) is not None:  # the probe and the warm-up run steps too
+            governor.steps += 1
+        return original(*args, **kwargs)
+
+    def _step(self, original: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
+        governor = self._rank.governor
+        if governor is None or batch is None or not batch.forward_mode.is_extend_without_speculative():
+            return original(batch, *args, **kwargs)
+        governor.before_prefill(lambda: _spans(batch))
+        output = original(batch, *args, **kwargs)
         governor.after_prefill()
         return output
 
-    def _spans(self, forward_batch: Any) -> list[Span]:
-        """The step has its prompts' lengths only on the device. In a mixed batch, decoding requests come last."""
-        prompts = [len(req.full_untruncated_fill_ids) for req in self._batch]
-        self._batch = []
-        shapes = zip(forward_batch.extend_prefix_lens_cpu, forward_batch.extend_seq_lens_cpu, strict=True)
-        return [
-            Span(computed, new, prompts[index]) if index < len(prompts) else Span(0, new, 0)
-            for index, (computed, new) in enumerate(shapes)
-        ]
+
+def _spans(batch: Any) -> list[Span]:
+    """In a mixed batch, the decoding requests come last."""
+    prefills = len(batch.reqs) - len(getattr(batch, "decoding_reqs", None) or ())
+    return [
+        Span(done, new, len(req.full_untruncated_fill_ids), _wants_prompt_logprobs(req), bool(req.multimodal_inputs))
+        if index < prefills
+        else DECODING
+        for index, (req, done, new) in enumerate(zip(batch.reqs, batch.prefix_lens, batch.extend_lens, strict=True))
+    ]
+
+
+def _wants_prompt_logprobs(req: Any) -> bool:
+    return bool(req.return_logprob and 0 <= req.logprob_start_len < len(req.origin_input_ids) - 1)

@@ -13,6 +13,9 @@ EVENT_LOOP = Target(_SCHEDULER, "Scheduler.run_event_loop", ("self",))
 PARALLEL = Target("sglang.srt.runtime_context", "get_parallel")
 LAUNCH = Target("sglang.srt.entrypoints.engine", "Engine._launch_subprocesses", ("cls",))
 
+LOAD_MODEL = Target("sglang.srt.model_executor.model_runner", "ModelRunner.load_model", ("self",))
+INIT_WORKERS = Target(_SCHEDULER, "Scheduler.init_model_worker", ("self",))
+
 INIT_POOLS = Target(_SCHEDULER, "Scheduler.init_memory_pools", ("self",))
 INIT_CONFIGURATOR = Target(
     "sglang.srt.model_executor.model_runner", "ModelRunner.init_kv_cache_configurator", ("self",)
@@ -26,7 +29,11 @@ CONFIG_FROM_BUDGET = Target(_CONFIGURATOR, "KVCacheConfigurator.config_from_budg
 LOGICAL_CAPACITY = Target(_CONFIGURATOR, "KVCacheConfigurator.logical_token_capacity", ("self",))
 FREE_MEMORY = Target(_CONFIGURATOR, "get_available_gpu_memory")
 SCHEDULE = Target("sglang.srt.runtime_context", "get_schedule")
-GRAPH_ESTIMATE = Target("sglang.srt.arg_groups.memory_hook", "reserve_for_graph_mb", ("server_args",))
+EXECUTION = Target("sglang.srt.runtime_context", "get_exec")
+CONTEXT = Target("sglang.srt.runtime_context", "get_context")
+SET_FOR_A_WHILE = Target("sglang.srt.runtime_context", "_ConfigBag.override", ("self",))
+SLOTS_PER_REQUEST = Target(_CONFIGURATOR, "KVCacheConfigurator._calculate_mamba_ratio", ("self",))
+DRAFT_TOKENS = Target("sglang.srt.runtime_context", "max_speculative_num_draft_tokens")
 
 REQUEST = Target(_BATCH, "Req")
 NEW_BATCH = Target(
@@ -53,6 +60,7 @@ IS_PREFILL = Target(
 _ADMISSION = "sglang.srt.managers.scheduler_components.prefill_admission"
 CONTINUE_REQUEST = Target(_ADMISSION, "PrefillAdder.add_chunked_req", ("self", "req"))
 ADD_REQUEST = Target(_ADMISSION, "PrefillAdder.add_one_req", ("self", "req"))
+STATE_GRID = Target(_ADMISSION, "mamba_prefill_chunk_grid", ("tree_cache",))
 NOT_NOW = Target(_ADMISSION, "AddReqResult.OTHER")
 NEXT_REQUEST = Target(_ADMISSION, "AddReqResult.CONTINUE")
 UNDO_MATCH = Target(_SCHEDULER, "Scheduler._drop_unadmitted_match", ("self", "req"))
@@ -67,13 +75,14 @@ DSA_LOGITS = Target(f"{_ATTENTION}.dsa.dsa_indexer", "Indexer._get_mqa_logits_bu
 SHARED_LOGITS = Target(f"{_ATTENTION}.mqa_logits_utils", "mqa_logits_budget_bytes")
 
 NEEDS = (
-    Need("boot", (SCHEDULER_INIT, EVENT_LOOP, PARALLEL)),
+    Need("boot", (SCHEDULER_INIT, EVENT_LOOP, PARALLEL, LOAD_MODEL)),
     Need("boot", (LAUNCH,), in_rank=False),
     Need("kv", (INIT_POOLS, INIT_CONFIGURATOR, AVAILABLE_BYTES, TOKEN_CONSTRAINTS, MAX_REQUESTS)),
     Need("kv", (CONFIG_FROM_BUDGET, LOGICAL_CAPACITY, FREE_MEMORY, SCHEDULE)),
+    Need("kv", (EXECUTION, CONTEXT, SET_FOR_A_WHILE, SLOTS_PER_REQUEST, DRAFT_TOKENS)),
     Need(
         "probe",
-        (GRAPH_ESTIMATE, REQUEST, NEW_BATCH, SAMPLING_PARAMS, NO_SPECULATION, EAGER_RUNNER, PREPARE_LAUNCH, NO_TREE),
+        (INIT_WORKERS, REQUEST, NEW_BATCH, SAMPLING_PARAMS, NO_SPECULATION, EAGER_RUNNER, PREPARE_LAUNCH, NO_TREE),
     ),
     Need(
         "probe",
@@ -86,6 +95,7 @@ NEEDS = (
     ),
     Need("knobs", (SET_STATE, SET_STATE_OUTPUT)),
     Need("chunks", (CONTINUE_REQUEST, ADD_REQUEST, NOT_NOW, NEXT_REQUEST, UNDO_MATCH)),
+    Need("chunks", (STATE_GRID,), only_with=STATE_GRID),
     Need("release", (FORWARD, IS_PREFILL)),
     Need("logits", (V41_LOGITS, V41_TILE_ROWS, DSA_LOGITS, SHARED_LOGITS), optional=True),
     pinned.NEED,

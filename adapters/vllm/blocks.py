@@ -30,6 +30,8 @@ class BlockPlan:
                 self.block_bytes = targets.SPEC_BLOCK_BYTES.load()(config, self.groups)
             sample = self.cache_config(_SAMPLE_BLOCKS)
         self.page_tokens: int = targets.BLOCK_SIZES.load()(sample, config)[0]
+        graphs = config.compilation_config.cudagraph_mode
+        self._block_per_request = bool(sample.has_mamba_layers and graphs and graphs.has_full_cudagraphs())
 
         # A line through two lengths: windows and recurrent states cost the same however long a request is.
         pages = math.ceil(config.model_config.max_model_len / self.page_tokens)
@@ -46,7 +48,14 @@ class BlockPlan:
 
     def cost(self, other_bytes: int) -> KvCost:
         fixed_bytes = math.ceil(self._fixed_blocks) * self.block_bytes + other_bytes
-        return KvCost(float(self._blocks_per_token * self.block_bytes), fixed_bytes, self.page_tokens)
+        return KvCost(
+            float(self._blocks_per_token * self.block_bytes),
+            fixed_bytes,
+            self.page_tokens,
+            splits_pages=True,
+            block_bytes=self.block_bytes if self._block_per_request else 0,
+            fixed_blocks=float(self._fixed_blocks),
+        )
 
     def blocks_for(self, tokens: int) -> int:
         return math.ceil(self._fixed_blocks + tokens * self._blocks_per_token)

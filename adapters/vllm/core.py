@@ -57,9 +57,9 @@ class Core:
         if not self._observe and request.version > self._scheduling.knobs.version:
             self._scheduling.knobs = request
         # The call queues up with the steps, so every rank takes it between the same two.
-        core.collective_rpc(
-            "tidegate_apply", args=(dataclasses.asdict(request), core.scheduler.has_unfinished_requests())
-        )
+        paused = hasattr(core, "is_scheduler_paused") and core.is_scheduler_paused()  # as in sleep
+        work_waits = core.scheduler.has_unfinished_requests() and not paused
+        core.collective_rpc("tidegate_apply", args=(dataclasses.asdict(request), work_waits))
 
 
 def _listen(listener: socket.socket, core: Any) -> None:

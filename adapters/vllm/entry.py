@@ -5,10 +5,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from tidegate.adapters.hooks import Hooks
 from tidegate.adapters.messages import Knobs
 from tidegate.adapters.rank import Rank
 from tidegate.adapters.stack import Stack
-from tidegate.adapters.vllm import logits, targets
+from tidegate.adapters.vllm import chunking, logits, targets
 from tidegate.adapters.vllm.core import Core
 from tidegate.adapters.vllm.kv import KvSizing
 from tidegate.adapters.vllm.steps import Steps
@@ -16,7 +17,8 @@ from tidegate.adapters.wire import restore
 
 
 def arm(stack: Stack) -> None:
-    stack.watch({targets.INIT_DEVICE: functools.partial(_boot, stack), **Core(stack.settings).hooks()})
+    entries: Hooks = {targets.INIT_DEVICE: functools.partial(_boot, stack), **Core(stack.settings).hooks()}
+    stack.watch(entries, {} if stack.settings.observe else chunking.hooks())
 
 
 def _boot(stack: Stack, init_device: Callable[..., None], wrapper: Any) -> None:
@@ -25,7 +27,7 @@ def _boot(stack: Stack, init_device: Callable[..., None], wrapper: Any) -> None:
     sizing = KvSizing(rank, worker)
 
     def load(load_model: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        with rank.reporting_errors():
+        with rank.loading():
             load_model(*args, **kwargs)
 
     def confirm() -> dict[str, Any]:

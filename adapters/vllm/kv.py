@@ -4,14 +4,15 @@ With extensible KV, vLLM reserves addresses first, warms up, measures, and only 
 the first agreement is its ceiling, and a second one follows its measurement. Without it, there is only the first.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tidegate.adapters.hooks import Hooks
-from tidegate.adapters.messages import EngineFigures, Offer, Probed, Reach
+from tidegate.adapters.messages import EngineFigures, Offer, Probed
 from tidegate.adapters.rank import Rank
-from tidegate.adapters.vllm import targets
+from tidegate.adapters.vllm import chunking, targets
 from tidegate.adapters.vllm.blocks import BlockPlan
 from tidegate.adapters.vllm.probe import ProbeCache
 from tidegate.adapters.weights import weights_bytes
@@ -25,11 +26,12 @@ class KvSizing:
         self._rank = rank
         self._worker = worker
         self._frontend_bytes = 0
+        self._chunk_tokens: int | None = None
 
     def hooks(self) -> Hooks:
-        start_up: Hooks = {} if self._rank.settings.observe else {targets.REQUEST_MEMORY: _request_what_is_free}
+        start_up: Hooks = {targets.REQUEST_MEMORY: _request_what_is_free, targets.PROFILING: _profile_among_others}
         return {
-            **start_up,
+            **({} if self._rank.settings.observe else start_up),
             targets.GPU_AVAILABLE_MEMORY: self._size,
             targets.CPU_AVAILABLE_MEMORY: self._size,
             targets.WARM_UP: self._size_after_warm_up,
@@ -46,14 +48,14 @@ class KvSizing:
     def _size(self, profile: Callable[..., int], worker: Any) -> int:
         rank = self._rank
         with rank.reporting_errors():
-            allowance = rank.loaded()
+            allowance = rank.loaded(worker.scheduler_config.max_num_batched_tokens)
             its_kv_bytes = profile(worker)
-            figures = self._engine_figures(its_kv_bytes)
             plan = self._plan = BlockPlan(worker)
             probed, workspace_bytes = self._probe(allowance.cache_bytes) if rank.settings.probe else (None, 0)
+            figures = self._engine_figures(its_kv_bytes, probed)
             self._offer = Offer(
                 rank.measure(),
-                weights_bytes(worker.model_runner.get_model()),
+                weights_bytes(*filter(None, (worker.get_model(), getattr(worker, "get_draft_model", list)()))),
                 plan.cost(workspace_bytes + self._frontend_bytes),
                 worker.model_config.max_model_len,
                 probed,
@@ -63,32 +65,46 @@ class KvSizing:
             agreement = rank.offer(self._offer)
             if agreement.kv_tokens is None:
                 return its_kv_bytes
+            self._chunk_tokens = agreement.chunk_tokens
             if self._extensible:  # it plans its margin and its cap on the allocator from this figure
                 worker.peak_activation_memory = max(worker.peak_activation_memory, agreement.transient_bytes)
             return plan.blocks_for(agreement.kv_tokens) * plan.block_bytes
 
-    def _engine_figures(self, its_kv_bytes: int) -> EngineFigures:
-        worker = self._worker
+    def _engine_figures(self, its_kv_bytes: int, probed: Probed | None) -> EngineFigures:
+        worker, model = self._worker, self._worker.model_config
+        figures = EngineFigures(
+            whole_tokens=chunking.whole_tokens(worker.vllm_config), max_requests=worker.scheduler_config.max_num_seqs
+        )
         if self._rank.settings.device == "cpu" or worker.cache_config.kv_cache_memory_bytes:  # it measures nothing
-            return EngineFigures()
-        self._frontend_bytes = max(
-            0, int(worker.available_kv_cache_memory_bytes - its_kv_bytes)
-        )  # for multimodal input
+            return figures
+        # For multimodal input: the API server's buffers, and the encoder's outputs until their chunks have run.
+        encodes = bool(getattr(worker.model_runner, "supports_mm_inputs", False))
+        outputs_bytes = worker.scheduler_config.encoder_cache_size * model.get_hidden_size() * model.dtype.itemsize
+        self._frontend_bytes = max(0, int(worker.available_kv_cache_memory_bytes - its_kv_bytes))
+        self._frontend_bytes += outputs_bytes * encodes
         graphs_bytes = int(worker.cudagraph_memory_estimate)
-        native = ("start-up profile", "extensible KV") if self._extensible else ("start-up profile",)
-        return EngineFigures(int(worker.peak_activation_memory) - graphs_bytes, graphs_bytes, native=native)
+        # Its profile holds stand-ins for the largest buffers at the launch chunk. The probe has run the real ones.
+        batches = [m for m in probed.measured if not m.rung.is_alone] if probed else []
+        superseded = bool(batches) and not encodes and not any(m.error for m in batches)
+        return dataclasses.replace(
+            figures,
+            peak_bytes=0 if superseded else int(worker.peak_activation_memory) - graphs_bytes,
+            graphs_bytes=graphs_bytes,
+            native=("start-up profile", "extensible KV") if self._extensible else ("start-up profile",),
+        )
 
     def _probe(self, cache_bytes: int) -> tuple[Probed, int]:
         """Also returns what the attention backends hold beside the cache."""
         plan, worker = self._plan, self._worker
         cache = ProbeCache(worker, plan)
-        most_tokens = min(worker.model_config.max_model_len, plan.tokens_in(cache_bytes // plan.block_bytes))
-        probed, freed_bytes = self._rank.probe(cache.set_up, cache.tear_down, Reach(most_tokens, plan.page_tokens, 1))
+        reach = cache.reach(min(worker.model_config.max_model_len, plan.tokens_in(cache_bytes // plan.block_bytes)))
+        probed, freed_bytes = self._rank.probe(cache.set_up, cache.tear_down, reach, reach.requests)
         return probed, max(0, freed_bytes - cache.blocks * plan.block_bytes)
 
     def _size_after_warm_up(self, warm_up: Callable[..., Any], worker: Any) -> Any:
         with self._rank.reporting_errors():
-            result = warm_up(worker)
+            with self._launched_with(self._chunk_tokens):
+                result = warm_up(worker)
             if not self._extensible:
                 return result
             mapped_bytes, first, plan = self._count_mapped_bytes(), self._offer, self._plan
@@ -106,6 +122,18 @@ class KvSizing:
             kv_tokens = self._rank.offer(offer).kv_tokens
             return result if kv_tokens is None else result._replace(num_kv_blocks=plan.blocks_for(kv_tokens))
 
+    @contextlib.contextmanager
+    def _launched_with(self, chunk_tokens: int | None) -> Iterator[None]:
+        """vLLM warms up with a step of the launch size, for which there may be no room."""
+        config, graphs = self._worker.scheduler_config, self._worker.vllm_config.compilation_config
+        own_tokens = config.max_num_batched_tokens
+        least_tokens = max(config.max_num_seqs, graphs.max_cudagraph_capture_size or 0)
+        config.max_num_batched_tokens = min(own_tokens, max(chunk_tokens or own_tokens, least_tokens))
+        try:
+            yield
+        finally:
+            config.max_num_batched_tokens = own_tokens
+
     def _count_mapped_bytes(self) -> int:
         if self._extensible:
             self._rank.meter.mapped_bytes = self._worker.model_runner.extensible_kv_cache.physical_bytes
@@ -118,3 +146,11 @@ def _request_what_is_free(request: Callable[..., int], init_snapshot: Any, *args
         return request(init_snapshot, *args, **kwargs)
     except ValueError:
         return int(init_snapshot.free_memory)
+
+
+@contextlib.contextmanager
+def _profile_among_others(profiling: Callable[..., Any], baseline: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    """vLLM asserts that no other process has freed memory since it started. The budget has readings of its own."""
+    with profiling(baseline, *args, **kwargs) as result:
+        yield result
+    result.after_profile.free_memory = min(result.after_profile.free_memory, baseline.free_memory)

@@ -1,10 +1,10 @@
 """Size each of vLLM's steps by the prefixes in it, through the scheduler's token budget and its cap on admissions."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from tidegate.adapters.admission import is_held, step_tokens
+from tidegate.adapters.admission import for_step, is_held, step_tokens
 from tidegate.adapters.messages import Knobs
 
 _QUEUES = (
@@ -13,10 +13,11 @@ _QUEUES = (
     "waiting",
     "async_kv_waiting",
 )  # in the order in which it takes from them
+MAX_LOOKUPS = 8  # in the prefix cache, for one step
 
 
 class Scheduling:
-    """Stands in for one scheduler's `schedule`."""
+    """Stands in for one scheduler's `schedule`. The chunk counts prefill alone, so it never slows decoding."""
 
     def __init__(self, scheduler: Any, knobs: Knobs) -> None:
         self.knobs = knobs
@@ -30,43 +31,111 @@ class Scheduling:
         self._planned: set[str] = set()
         is_ready = scheduler._handle_blocked_waiting_request
         scheduler._handle_blocked_waiting_request = lambda r: is_ready(r) and r.request_id in self._planned
+        self._advanced = False  # whether a prefill has got tokens in this step
+        if getattr(scheduler, "need_mamba_block_aligned_split", False):
+            self._split: Callable[..., int] = scheduler._mamba_block_aligned_split
+            scheduler._mamba_block_aligned_split = self._split_at_blocks
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         scheduler = self._scheduler
-        scheduler.max_num_scheduled_tokens = min(self.knobs.chunk_tokens, self._ceiling_tokens)
         if not (self._prefilling or any(self._queues)):
             return self._schedule(*args, **kwargs)
         most_requests = getattr(scheduler, self._cap)
         tokens, paused, self._planned = self._plan(most_requests - len(scheduler.running))
-        for request in paused:
-            scheduler.running.remove(request)
-        scheduler.max_num_scheduled_tokens = min(tokens, self._ceiling_tokens)
+        for request in paused:  # it stays in `running`, where it keeps its slot and its LoRA
+            request.next_decode_eligible_step = scheduler.current_step + 2
+        if tokens < self._ceiling_tokens:
+            scheduler.running.sort(key=lambda request: request.is_prefill_chunk)  # or a prefill takes the decodes' part
+            tokens += sum(map(self._decode_tokens, scheduler.running))
+        scheduler.max_num_scheduled_tokens, self._advanced = min(tokens, self._ceiling_tokens), False
         setattr(scheduler, self._cap, min(most_requests, len(scheduler.running) + len(self._planned)))
         try:
             return self._schedule(*args, **kwargs)
         finally:
             setattr(scheduler, self._cap, most_requests)
-            scheduler.running.extend(paused)
+            scheduler.max_num_scheduled_tokens = self._ceiling_tokens
             if self._prefilling or self._planned:
                 self._prefilling = any(request.is_prefill_chunk for request in scheduler.running)
 
     def _plan(self, free_slots: int) -> tuple[int, list[Any], set[str]]:
-        """The token budget, the running prefills that sit this step out, and the requests that may be admitted."""
-        tokens, prefix, paused = self.knobs.chunk_tokens, None, []
+        """The chunk, the running prefills that sit this step out, and the requests that may be admitted."""
+        tokens, prefix, paused, logprobs, image_tokens = self.knobs.chunk_tokens, None, [], False, 0
         for request in self._scheduler.running if self._prefilling else ():
             if not request.is_prefill_chunk:
                 continue
-            if limit := step_tokens(self.knobs, prefix, request.num_computed_tokens):
-                tokens, prefix = min(tokens, limit), (prefix or 0) + request.num_computed_tokens
+            wants, done = logprobs or wants_prompt_logprobs(request.sampling_params), request.num_computed_tokens
+            if limit := step_tokens(for_step(self.knobs, wants), prefix, done):
+                image_tokens = self._image_tokens(request, done, done + limit) if prefix is None else image_tokens
+                tokens, prefix, logprobs = min(tokens, limit), (prefix or 0) + done, wants
             else:
                 paused.append(request)
-        # A waiting request's hit in the prefix cache is unknown, so all of its prompt counts as one.
         planned: set[str] = set()
-        waiting = (request for request in itertools.chain(*self._queues) if not is_held(self.knobs, request.num_tokens))
+        lookups = 0
+        waiting = self._within_loras(r for r in itertools.chain(*self._queues) if not self._is_held(r))
         for request in itertools.islice(waiting, max(0, free_slots)):
-            limit = step_tokens(self.knobs, prefix, request.num_tokens - 1, request.num_tokens)
+            wants = logprobs or wants_prompt_logprobs(request.sampling_params)
+            knobs, hit = for_step(self.knobs, wants), request.num_tokens - 1  # at worst
+            limit = step_tokens(knobs, prefix, hit, request.num_tokens)
+            if limit < tokens and (lookups := lookups + 1) <= MAX_LOOKUPS:
+                # It may also hit what the requests before it compute in this very step.
+                hit = min(hit, self._cached_tokens(request) + (0 if prefix is None else tokens))
+                limit = step_tokens(knobs, prefix, hit, request.num_tokens)
             if not limit or (prefix is not None and limit < tokens):
                 break
-            tokens, prefix = min(tokens, limit), (prefix or 0) + request.num_tokens - 1
+            image_tokens = self._image_tokens(request, 0, request.num_tokens) if prefix is None else image_tokens
+            tokens, prefix, logprobs = min(tokens, limit), (prefix or 0) + hit, wants
             planned.add(request.request_id)
-        return tokens, paused, planned
+        return max(tokens, image_tokens), paused, planned
+
+    def _within_loras(self, waiting: Iterator[Any]) -> Iterator[Any]:
+        """The scheduler counts only those of the requests that run in a step, and would not see a paused one's."""
+        if (config := self._scheduler.lora_config) is None:
+            yield from waiting
+            return
+        loras = {request.lora_request.lora_int_id for request in self._scheduler.running if request.lora_request}
+        for request in waiting:
+            if len(wanted := loras | {lora.lora_int_id for lora in [request.lora_request] if lora}) <= config.max_loras:
+                loras = wanted
+                yield request
+
+    def _is_held(self, request: Any) -> bool:
+        return is_held(for_step(self.knobs, wants_prompt_logprobs(request.sampling_params)), request.num_tokens)
+
+    def _cached_tokens(self, request: Any) -> int:
+        """All of them, where the scheduler cannot tell without taking them."""
+        scheduler, manager = self._scheduler, self._scheduler.kv_cache_manager
+        if scheduler.connector is not None:
+            return int(request.num_tokens)
+        if request.num_computed_tokens or not scheduler.cache_config.enable_prefix_caching:
+            return int(request.num_computed_tokens)
+        look_up = getattr(manager, "get_num_cached_tokens", None)
+        return int(look_up(request) if look_up else request.num_tokens)
+
+    def _decode_tokens(self, request: Any) -> int:
+        if request.is_prefill_chunk or self._scheduler.current_step + 1 < request.next_decode_eligible_step:
+            return 0
+        return int(request.num_tokens_with_spec + request.num_output_placeholders - request.num_computed_tokens)
+
+    def _image_tokens(self, request: Any, start: int, end: int) -> int:
+        """The step that the largest input between those positions needs, if the scheduler may not split it."""
+        if not (request.has_encoder_inputs and self._scheduler.scheduler_config.disable_chunked_mm_input):
+            return 0
+        places = (feature.mm_position for feature in request.mm_features)
+        sizes = [place.length for place in places if place.offset < end and place.offset + place.length > start]
+        return int(max(sizes) + getattr(self._scheduler, "num_prefill_lookahead", 0)) if sizes else 0
+
+    def _split_at_blocks(self, request: Any, *args: Any, **kwargs: Any) -> int:
+        """A hybrid's chunk waits for room for a whole block if the step's budget has it. Decodes may never leave it."""
+        tokens = self._split(request, *args, **kwargs)
+        if not self._advanced and (request.is_prefill_chunk or request.request_id in self._planned):
+            if not tokens:
+                scheduler = self._scheduler
+                budget_tokens, scheduler.max_num_scheduled_tokens = scheduler.max_num_scheduled_tokens, 0
+                tokens = self._split(request, *args, **kwargs)
+                scheduler.max_num_scheduled_tokens = budget_tokens
+            self._advanced = tokens > 0
+        return tokens
+
+
+def wants_prompt_logprobs(sampling: Any) -> bool:
+    return any(getattr(sampling, name, None) is not None for name in ("prompt_logprobs", "prompt_logprob_token_ids"))

@@ -6,17 +6,23 @@ from typing import Any
 from tidegate.adapters.hooks import Hooks
 from tidegate.adapters.rank import Rank
 from tidegate.adapters.vllm import targets
-from tidegate.adapters.workspace import Span
+from tidegate.adapters.vllm.scheduling import wants_prompt_logprobs
+from tidegate.adapters.workspace import DECODING, Span
 
 
 class Steps:
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
-        self._prompt_tokens: dict[str, int] = {}  # of the requests that have not finished
+        self._prompts: dict[str, tuple[int, bool]] = {}  # of unfinished requests: the length, and whether logprobs
         self._unsampled = False  # a step keeps its hidden states until its tokens are sampled
 
     def hooks(self) -> Hooks:
-        return {targets.EXECUTE: self._execute, targets.SAMPLE: self._sample}
+        return {
+            targets.EXECUTE: self._execute,
+            targets.SAMPLE: self._sample,
+            targets.SLEEP: self._sleep,
+            targets.WAKE: self._wake,
+        }
 
     def _execute(
         self, original: Callable[..., Any], worker: Any, scheduler_output: Any, *args: Any, **kwargs: Any
@@ -25,7 +31,7 @@ class Steps:
             return original(worker, scheduler_output, *args, **kwargs)
         step = scheduler_output
         for name in step.finished_req_ids:
-            self._prompt_tokens.pop(name, None)
+            self._prompts.pop(name, None)
         if step.total_num_scheduled_tokens:  # while prefills are held, it sends empty steps
             governor.steps += 1
             if _has_prefill(step):
@@ -41,9 +47,23 @@ class Steps:
         return output
 
     def _sample(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        output = original(*args, **kwargs)
+        try:
+            output = original(*args, **kwargs)
+        except Exception:  # the draft model runs in here
+            with self._rank.reporting_errors():
+                raise
         self._finish()
         return output
+
+    def _sleep(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if self._rank.governor is not None:
+            self._rank.governor.sleep()
+        original(*args, **kwargs)
+
+    def _wake(self, original: Callable[..., None], worker: Any, tags: list[str] | None = None) -> None:
+        original(worker, tags)
+        if self._rank.governor is not None and (tags is None or "kv_cache" in tags):
+            self._rank.governor.wake()
 
     def _finish(self) -> None:
         if self._unsampled and self._rank.governor is not None:
@@ -55,12 +75,14 @@ class Steps:
         computed = dict(zip(running.req_ids, running.num_computed_tokens, strict=True))
         for request in step.scheduled_new_reqs:
             computed[request.req_id] = request.num_computed_tokens
-            self._prompt_tokens[request.req_id] = len(request.prompt_token_ids or ())
+            logprobs = wants_prompt_logprobs(request.sampling_params)
+            self._prompts[request.req_id] = len(request.prompt_token_ids or ()), logprobs
         spans = []
         for name, tokens in step.num_scheduled_tokens.items():
-            new, prompt = tokens - len(drafts.get(name, ())), self._prompt_tokens.get(name, 0)
-            decoding = new == 1 and computed[name] >= prompt
-            spans.append(Span(0, 1, 0) if decoding else Span(computed[name], new, max(prompt, computed[name] + new)))
+            done, new = computed[name], tokens - len(drafts.get(name, ()))
+            prompt, logprobs = self._prompts.get(name, (0, False))
+            span = Span(done, new, max(prompt, done + new), logprobs, name in step.scheduled_encoder_inputs)
+            spans.append(DECODING if new == 1 and done >= prompt else span)
         return spans
 
 

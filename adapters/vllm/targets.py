@@ -20,6 +20,7 @@ SET_CONTEXT = Target(_GPU_WORKER, "Worker.update_max_model_len", ("self", "max_m
 GPU_AVAILABLE_MEMORY = Target(_GPU_WORKER, "Worker.determine_available_memory", ("self",))
 CPU_AVAILABLE_MEMORY = Target(_CPU_WORKER, "CPUWorker.determine_available_memory", ("self",))
 REQUEST_MEMORY = Target(_GPU_WORKER, "request_memory", ("init_snapshot",))
+PROFILING = Target(_GPU_WORKER, "memory_profiling", ("baseline_snapshot",))
 WARM_UP = Target(_GPU_WORKER, "Worker.compile_or_warm_up_model", ("self",))
 EXTEND_KV = Target(_GPU_WORKER, "Worker.extend_kv_cache", ("self", "num_blocks"))
 CURRENT_CONFIG = Target("vllm.config", "set_current_vllm_config")
@@ -40,16 +41,29 @@ SPECS = Target(_GPU_WORKER, "Worker.get_kv_cache_spec", ("self",))
 
 EMPTY_STEP = Target("vllm.v1.core.sched.output", "SchedulerOutput.make_empty")
 NEW_REQUEST = Target("vllm.v1.core.sched.output", "NewRequestData")
+POOLING_PARAMS = Target("vllm.pooling_params", "PoolingParams")
 SAMPLING_PARAMS = Target("vllm.sampling_params", "SamplingParams")
 BLOCK_COUNTER = Target("vllm.v1.worker.gpu.warmup", "_warmup_block_counter", ("model_runner",))
+FIXED_DRAFTS = Target("vllm.v1.worker.gpu.warmup", "_fixed_draft_counts", ("model_runner",))
 TEAR_DOWN = Target("vllm.v1.worker.gpu.cudagraph_utils", "_teardown_profiling_state", ("runner",))
 
 EXECUTE = Target(_GPU_WORKER, "Worker.execute_model", ("self", "scheduler_output"))
 SAMPLE = Target(_GPU_WORKER, "Worker.sample_tokens", ("self",))
+SLEEP = Target(_GPU_WORKER, "Worker.sleep", ("self",))
+WAKE = Target(_GPU_WORKER, "Worker.wake_up", ("self",))
 
 SCHEDULE = Target("vllm.v1.core.sched.scheduler", "Scheduler.schedule", ("self",))
 IS_READY = Target("vllm.v1.core.sched.scheduler", "Scheduler._handle_blocked_waiting_request", ("self", "request"))
 INDEXER = Target("vllm.v1.attention.backends.mla.indexer", "DeepseekV32IndexerMetadataBuilder.build")
+SPLIT_AT_BLOCKS = Target("vllm.v1.core.sched.scheduler", "Scheduler._mamba_block_aligned_split", ("self", "request"))
+SKIPPED_ROWS = Target("vllm.models.deepseek_v41.nvidia.model_state", "_skip_tail_min_remaining", ("vllm_config",))
+_ARGUMENTS = "vllm.engine.arg_utils"
+BATCH_DEFAULTS = Target(
+    _ARGUMENTS,
+    "EngineArgs._set_default_max_num_seqs_and_batched_tokens_args",
+    ("self", "usage_context", "model_config"),
+)
+LARGEST_IMAGE = Target(_ARGUMENTS, "EngineArgs._get_min_mm_batched_tokens", ("model_config",))
 
 NEEDS = (
     Need("boot", (INIT_DEVICE, LOAD_MODEL, SET_CONTEXT)),
@@ -57,17 +71,22 @@ NEEDS = (
     Need("kv", (CURRENT_CONFIG, CONCURRENCY, BLOCK_SIZES)),
     Need("kv", (GPU_AVAILABLE_MEMORY, REQUEST_MEMORY), device="cuda"),
     Need("kv", (CPU_AVAILABLE_MEMORY,), device="cpu"),
-    Need("kv", (WARM_UP, EXTEND_KV), device="cuda", only_with=EXTEND_KV),
+    Need("kv", (WARM_UP,), device="cuda"),
+    Need("kv", (PROFILING,), device="cuda", only_with=PROFILING),
+    Need("kv", (EXTEND_KV,), device="cuda", only_with=EXTEND_KV),
     Need("kv", (BUILDER, BUILDER_GROUPS, BUILDER_BLOCK_BYTES), only_with=BUILDER),
     Need("kv", (LAYER_CONFIGS,), only_with=LAYER_CONFIGS),
     Need("kv", (SPECS,), only_without=LAYER_CONFIGS),
     Need("kv", (SPEC_GROUPS, SPEC_BLOCK_BYTES, SPEC_CONFIG), only_without=BUILDER),
-    Need("probe", (EMPTY_STEP, NEW_REQUEST, SAMPLING_PARAMS)),
+    Need("probe", (EMPTY_STEP, NEW_REQUEST, SAMPLING_PARAMS, POOLING_PARAMS)),
     Need("probe", (BLOCK_COUNTER, TEAR_DOWN), device="cuda"),
+    Need("probe", (FIXED_DRAFTS,), device="cuda", optional=True),
     Need("knobs", (CALL_BY_NAME,)),
     Need("knobs", (BUSY_LOOP, HANDLE_REQUEST), in_rank=False),
     Need("chunks", (SCHEDULE, IS_READY)),
+    Need("chunks", (SPLIT_AT_BLOCKS, SKIPPED_ROWS, BATCH_DEFAULTS, LARGEST_IMAGE), optional=True),
     Need("release", (EXECUTE, SAMPLE)),
+    Need("release", (SLEEP, WAKE), only_with=SLEEP),
     Need("logits", (INDEXER,), optional=True),
 )
 NATIVE = {"extensible KV": EXTEND_KV}

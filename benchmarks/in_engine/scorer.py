@@ -23,7 +23,8 @@ from tidegate.adapters.meter import CudaMeter
 from tidegate.adapters.sglang.targets import V41_DEFAULT_BYTES
 from tidegate.adapters.workspace import Forecast, Span
 from tidegate.controller.budget import rooms
-from tidegate.controller.budget.agreement import Wishes, agree
+from tidegate.controller.budget.agreement import agree
+from tidegate.controller.budget.fitting import Wishes
 from tidegate.controller.budget.ladder import Bounds, next_rung
 from tidegate.controller.errors import Refusal
 from tidegate.controller.knobs import Range

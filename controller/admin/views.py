@@ -10,7 +10,7 @@ from tidegate.adapters.messages import Hello, Knobs, Probed, Sample
 from tidegate.adapters.recorder import Step
 from tidegate.controller import stacks
 from tidegate.controller.admin import admin_pb2 as pb
-from tidegate.controller.budget.agreement import Budget
+from tidegate.controller.budget.fitting import Budget
 from tidegate.controller.budget.reports import Report
 from tidegate.controller.deployment import Deployment
 from tidegate.controller.events import Event
@@ -20,10 +20,11 @@ from tidegate.controller.recovery.incidents import Incident
 
 def status(deployment: Deployment) -> pb.Status:
     config, steering, samples = deployment.config, deployment.steering, deployment.samples()
+    compiling = ", ".join(map(str, deployment.compiling()))
     return pb.Status(
         name=config.deployment_name,
         state=pb.State.Value(f"STATE_{deployment.state.upper()}"),
-        detail=deployment.detail,
+        detail=deployment.detail + f"; compiling kernels on rank {compiling}" * bool(compiling),
         generation=deployment.generation,
         engine=config.engine,
         model=config.model,
@@ -83,7 +84,9 @@ def event(logged: Event) -> pb.Event:
 
 
 def _probe(probed: Probed) -> pb.Probe:
-    chunk, prefix = max((step.rung.chunk_tokens, step.rung.prefix_tokens) for step in probed.measured)
+    chunk, prefix = max(
+        (step.rung.chunk_tokens, step.rung.prefix_tokens) for step in probed.measured if step.rung.is_alone
+    )
     return pb.Probe(
         steps=len(probed.measured),
         seconds=round(probed.seconds, 2),

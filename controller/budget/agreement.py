@@ -1,55 +1,15 @@
-"""Choose the one KV size, context and chunk that every rank can hold."""
+"""Choose the one KV size, context and chunk that every rank can hold. An estimate alone never refuses."""
 
-import math
-import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
 
-from tidegate.adapters.messages import Offer
-from tidegate.controller.budget.ledger import (
-    LAST_BOOT,
-    Late,
-    Ledger,
-    RankBudget,
-    Shape,
-    bytes_for,
-    tokens_in,
-    whole_pages,
-)
-from tidegate.controller.budget.search import largest_for_all
-from tidegate.controller.budget.shares import shares
+from tidegate.adapters.messages import Offer, StateCost
+from tidegate.controller.budget.fitting import MIN_CONTEXT_TOKENS, Budget, Fitting, Wishes, open_ledgers
+from tidegate.controller.budget.ledger import LAST_BOOT, Late, Ledger, bytes_for
 from tidegate.controller.config import KvPin
-from tidegate.controller.errors import Refusal
-from tidegate.controller.units import show_bytes
 
-MIN_CONTEXT_TOKENS = 64
-CHUNK_STEP_TOKENS = 256
-USEFUL_CONTEXT_CHUNKS = 16
-
-
-@dataclass(frozen=True)
-class Wishes:
-    floor_bytes: int
-    kv: KvPin | None = None
-    context_tokens: int | None = None
-    max_chunk_tokens: int = 2048
-    min_chunk_tokens: int | None = None
-    on_cpu: bool = False
-
-
-@dataclass(frozen=True)
-class Budget:
-    ranks: tuple[RankBudget, ...]
-    kv_tokens: int
-    context_tokens: int
-    chunk_tokens: int
-    min_chunk_tokens: int
-    limited_by: int
-    reason: str
-
-    @property
-    def shape(self) -> Shape:
-        return Shape(self.chunk_tokens, self.min_chunk_tokens, self.context_tokens)
+BELIEFS = (1, 1 / 2, 1 / 4, 0)
+LEAST_STATE_SLOTS = 2
 
 
 def agree(
@@ -60,130 +20,76 @@ def agree(
 ) -> Budget:
     """A pinned size or context that does not fit is refused, never clamped. The ceiling is a provisional agreement."""
     late = {rank: Late(size, LAST_BOOT) for rank, size in (last_late_bytes or {}).items()}
-    return Fitting(open_ledgers(offers, wishes, late), wishes, ceiling_tokens).best()
+    ledgers, states = open_ledgers(offers, wishes, late), offers[min(offers)].kv.states
+    for slots, belief in ((slots, belief) for slots in _state_slots(states) for belief in BELIEFS):
+        _adjust(ledgers, slots, belief)
+        if (fitting := Fitting(ledgers, wishes, ceiling_tokens)).fits(fitting.least):
+            break
+    budget = fitting.best()
+    if states:
+        _adjust(ledgers, slots + _more_slots(states, budget, ledgers, bool(wishes.kv)), belief)
+        budget = fitting.budget(budget.shape)
+    return dataclasses.replace(budget, warnings=tuple(_warnings(budget, states)))
 
 
-def open_ledgers(offers: Mapping[int, Offer], wishes: Wishes, late: Mapping[int, Late]) -> list[Ledger]:
-    split = shares({rank: offer.reading for rank, offer in offers.items()}, wishes.floor_bytes)
-    modest = wishes.on_cpu and wishes.kv is None
-    return [
-        Ledger(rank, offer, split[rank], late.get(rank), modest and offer.reading.limit_bytes is None)
-        for rank, offer in sorted(offers.items())
-    ]
+def with_shorter_context(offers: Mapping[int, Offer], wishes: Wishes, ceiling_tokens: int | None) -> Wishes | None:
+    """What fits instead, if the stated context fails only for a cost that was extrapolated."""
+    if (asked := wishes.context_tokens) is None:
+        return None
+    kv_tokens = asked + max(offer.kv.spare_tokens for offer in offers.values())  # the engine was launched for it
+    wishes = dataclasses.replace(wishes, kv=wishes.kv or KvPin(tokens=min(kv_tokens, ceiling_tokens or kv_tokens)))
+    ledgers = open_ledgers(offers, wishes, {})
+    _adjust(ledgers, next(_state_slots(offers[min(offers)].kv.states)), 0)
+    fitting = Fitting(ledgers, wishes)
+    longest = fitting.longest_context(least := fitting.least)
+    for ledger, rank in zip(ledgers, fitting.ranks(least), strict=True):
+        if ledger.costs is None:
+            return None
+        worst = ledger.costs.worst_prefill(least.min_chunk_tokens, asked)
+        unproven_bytes = worst.reserved_bytes - ledger.costs.at_least(least.min_chunk_tokens, asked)
+        if rank.kv_bytes + unproven_bytes * worst.extrapolated < bytes_for(kv_tokens, ledger.offer.kv):
+            return None
+    return dataclasses.replace(wishes, context_tokens=longest) if MIN_CONTEXT_TOKENS <= longest < asked else None
 
 
-class Fitting:
-    """A larger chunk or context only ever takes more, so the best that fits is found by bisection."""
+def state_blocks(offers: Mapping[int, Offer], kv_tokens: int) -> int | None:
+    """The requests that can run at once, if each needs a block of that cache for its state."""
+    costs = [offer.kv for offer in offers.values() if offer.kv.block_bytes]
+    return min((int(cost.fixed_blocks + bytes_for(kv_tokens, cost) / cost.block_bytes) for cost in costs), default=None)
 
-    def __init__(self, ledgers: Sequence[Ledger], wishes: Wishes, ceiling_tokens: int | None = None) -> None:
-        self._ceiling_tokens = ceiling_tokens or sys.maxsize
-        self._ledgers = ledgers
-        self._tightest_first = sorted(ledgers, key=lambda ledger: ledger.share.free_bytes)
-        self._longest: dict[tuple[int, int], int] = {}
-        self._wishes = wishes
-        self._costs = {ledger.rank: ledger.offer.kv for ledger in ledgers}
-        self._spare_tokens = max(cost.spare_tokens for cost in self._costs.values())
-        self._model_tokens = min(ledger.offer.model_context_tokens for ledger in ledgers)
-        self._pinned_tokens = None
-        if pin := wishes.kv:
-            self._pinned_tokens = min(
-                whole_pages(pin.tokens, cost) if pin.tokens else tokens_in(pin.bytes or 0, cost)
-                for cost in self._costs.values()
-            )
-        engine_min_tokens = max(ledger.offer.engine.min_chunk_tokens for ledger in ledgers)
-        self.chunks = _chunk_sizes(wishes, max(cost.page_tokens for cost in self._costs.values()), engine_min_tokens)
-        # A stated minimum trades speed on long prompts for KV cache, where the cache can take what that frees.
-        traded = wishes.min_chunk_tokens and not wishes.kv and not any(ledger.leave_to_host for ledger in ledgers)
-        self.min_chunks = self.chunks[-1:] if traded else self.chunks
-        least_tokens = wishes.context_tokens or min(MIN_CONTEXT_TOKENS, self._model_tokens)
-        self.least = Shape(self.chunks[-1], self.chunks[-1], least_tokens)
 
-    def best(self) -> Budget:
-        """An open context goes at full speed, unless that leaves a few chunks and smaller ones would double it."""
-        least = self.least
-        if not self.fits(least):
-            raise self._refusal()
-        half = 0 if self._wishes.context_tokens else self.longest_context(least) // 2
+def _adjust(ledgers: Sequence[Ledger], state_slots: int, belief: float) -> None:
+    for ledger in ledgers:
+        ledger.state_slots, ledger.belief = state_slots, belief
 
-        def fits(chunk: int, min_chunk: int) -> bool:
-            useful = max(least.context_tokens, min(half, USEFUL_CONTEXT_CHUNKS * min_chunk))
-            return min_chunk <= chunk and self.fits(Shape(chunk, min_chunk, useful))
 
-        # An estimate can dip a little where one measured row ends, so the least shape is the only one known to fit.
-        chunk = next((size for size in self.chunks if fits(size, least.min_chunk_tokens)), least.chunk_tokens)
-        min_chunk = next((size for size in self.min_chunks if fits(chunk, size)), least.min_chunk_tokens)
-        shape = Shape(chunk, min_chunk, least.context_tokens)
-        context_tokens = self._wishes.context_tokens or self.longest_context(shape)
-        return self._budget(
-            replace(shape, context_tokens=context_tokens) if context_tokens >= least.context_tokens else least
+def _state_slots(states: StateCost | None) -> Iterator[int]:
+    """For all requests, then for half of them, and so on."""
+    if states is None:
+        yield 0
+        return
+    for halvings in range(states.requests.bit_length()):
+        yield max(LEAST_STATE_SLOTS, (states.requests >> halvings) * states.slots_per_request)
+
+
+def _more_slots(states: StateCost, budget: Budget, ledgers: Sequence[Ledger], pinned: bool) -> int:
+    """For cached prefixes: what the context leaves goes to the two caches in the engine's own proportion."""
+    if budget.state_slots < states.requests * states.slots_per_request:
+        return 0
+    held_bytes, ratio, more = states.bytes_for(budget.state_slots), states.kv_ratio, []
+    for ledger, rank in zip(ledgers, budget.ranks, strict=True):
+        cost = ledger.offer.kv
+        kept_bytes = bytes_for(budget.kv_tokens if pinned else budget.context_tokens + cost.spare_tokens, cost)
+        share_bytes = kept_bytes * ratio if pinned else (rank.kv_bytes + held_bytes) * ratio / (1 + ratio)
+        more.append(min(share_bytes - held_bytes, rank.kv_bytes - kept_bytes - 1))
+    return max(0, int(min(more)) // states.slot_bytes)
+
+
+def _warnings(budget: Budget, states: StateCost | None) -> Iterator[str]:
+    if budget.belief < 1:
+        yield (
+            f"only {budget.belief:.0%} of the estimates for graphs, encoders and wide batches fits; "
+            "the boot goes on, and measures what they really take"
         )
-
-    def fits(self, shape: Shape) -> bool:
-        return all(self._fits_rank(ledger, shape) for ledger in self._tightest_first)
-
-    def longest_context(self, shape: Shape) -> int:
-        def fits(ledger: Ledger, tokens: int) -> bool:
-            return self._fits_rank(ledger, replace(shape, context_tokens=tokens))
-
-        if (key := (shape.chunk_tokens, shape.min_chunk_tokens)) not in self._longest:
-            self._longest[key] = max(0, largest_for_all(self._tightest_first, fits, 1, self._model_tokens))
-        return self._longest[key]
-
-    def _fits_rank(self, ledger: Ledger, shape: Shape) -> bool:
-        needed = shape.context_tokens + self._spare_tokens
-        if needed > (self._ceiling_tokens if self._pinned_tokens is None else self._pinned_tokens):
-            return False
-        return ledger.itemise(shape).kv_tokens >= (self._pinned_tokens or needed)
-
-    def ranks(self, shape: Shape) -> tuple[RankBudget, ...]:
-        return tuple(ledger.itemise(shape) for ledger in self._ledgers)
-
-    def _budget(self, shape: Shape) -> Budget:
-        ranks = self.ranks(shape)
-        least = tightest(ranks)
-        reason = f"rank {least.rank} offers the least: {show_bytes(least.kv_bytes)}, or {least.kv_tokens:,} tokens"
-        if self._pinned_tokens is not None:
-            reason = f"pinned by memory.kv; {reason}"
-        kv_tokens = self._pinned_tokens or min(least.kv_tokens, self._ceiling_tokens)
-        return Budget(
-            ranks, kv_tokens, shape.context_tokens, shape.chunk_tokens, shape.min_chunk_tokens, least.rank, reason
-        )
-
-    def _refusal(self) -> Refusal:
-        asked = self._wishes.context_tokens
-        needed_tokens = self.least.context_tokens + self._spare_tokens
-        if self._pinned_tokens is not None and needed_tokens > self._pinned_tokens:
-            what = f"max_context_tokens of {asked:,}" if asked else "a request"
-            return Refusal(f"memory.kv holds only {self._pinned_tokens:,} tokens, and {what} needs {needed_tokens:,}")
-        least = tightest(self.ranks(self.least))
-        tokens = self._pinned_tokens or needed_tokens
-        needed_bytes = bytes_for(tokens, self._costs[least.rank])
-        what = "memory.kv" if self._pinned_tokens else "max_context_tokens" if asked else "serving"
-        longest = self.longest_context(self.least)
-        if self._pinned_tokens:
-            way_out = f"{least.kv_tokens:,} tokens fit" + (
-                f", or that many with a context of {longest:,}" * (longest > 0)
-            )
-        else:
-            way_out = f"a context of {longest:,} tokens fits" if longest >= MIN_CONTEXT_TOKENS else "no context fits"
-        items = ", ".join(f"{item.name} {show_bytes(item.bytes)}" for item in least.items if item.bytes)
-        return Refusal(
-            f"{what} needs {show_bytes(needed_bytes)} of KV cache for {tokens:,} tokens, and rank {least.rank} is "
-            f"{show_bytes(needed_bytes - least.kv_bytes)} short; {way_out}",
-            f"rank {least.rank} has {show_bytes(least.total_bytes)}: {items}",
-            f"its transient: {least.transient_cause}",
-        )
-
-
-def tightest(ranks: Sequence[RankBudget]) -> RankBudget:
-    return min(ranks, key=lambda rank: (rank.kv_tokens, rank.kv_bytes))
-
-
-def _chunk_sizes(wishes: Wishes, page_tokens: int, engine_min_tokens: int) -> list[int]:
-    """From the largest down."""
-    largest, step = wishes.max_chunk_tokens, math.lcm(CHUNK_STEP_TOKENS, page_tokens)
-    step = step if step <= largest else CHUNK_STEP_TOKENS
-    smallest = min(
-        largest, math.ceil(max(wishes.min_chunk_tokens or step, engine_min_tokens) / page_tokens) * page_tokens
-    )
-    return sorted({largest, smallest, *range(math.ceil(smallest / step) * step, largest, step)}, reverse=True)
+    if states and (requests := budget.state_slots // states.slots_per_request) < states.requests:
+        yield f"the state cache has room for {requests} running requests, not {states.requests}"

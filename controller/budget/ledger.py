@@ -2,10 +2,12 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from tidegate.adapters.costs import Costs
 from tidegate.adapters.messages import KvCost, Offer
-from tidegate.adapters.transient import Peak, Transients
+from tidegate.adapters.transient import Peak
 from tidegate.controller.budget.shares import Share
 from tidegate.controller.units import MIB
 
@@ -64,19 +66,17 @@ class Ledger:
     late: Late | None = None
     leave_to_host: bool = False
     cushioned: bool = True
+    state_slots: int = 0
+    belief: float = 1  # the part of each estimate that is kept free
 
     def __post_init__(self) -> None:
         probed = self.offer.probed
-        self._transients = Transients(probed.measured, self.offer.kv.page_tokens) if probed else None
-        self._batch = self._transients.batch(probed.max_requests) if self._transients and probed else Peak(0, 0)
+        self.costs = Costs(probed, self.offer.kv.page_tokens) if probed else None
 
     def itemise(self, shape: Shape) -> RankBudget:
         offer, share, cost = self.offer, self.share, self.offer.kv
-        first = last = Peak(0, 0)
-        if self._transients:
-            first = self._transients.first_prefill(shape.chunk_tokens, shape.context_tokens)
-            last = self._transients.worst_prefill(shape.min_chunk_tokens, shape.context_tokens)
-        transient, slack, cause = self._transient(first, last, shape)
+        prefills = self._prefills(shape)
+        transient, slack, cause = self._transient(prefills)
         cushion = max(CUSHION_BYTES[0], min(CUSHION_BYTES[1], share.total_bytes // 256))
         graphs = self._graphs()
         weights = min(offer.weights_bytes, offer.reading.reserved_bytes)
@@ -88,6 +88,7 @@ class Ledger:
             graphs,
             transient,
             slack,
+            Item("state_cache", cost.states.bytes_for(self.state_slots) if cost.states else 0, SET),
             Item("cushion", cushion if self.cushioned and not offer.provisional else 0, SET),
             Item("floor", share.floor_bytes, SET),
         ]
@@ -104,39 +105,56 @@ class Ledger:
             tuple(items),
             kv_bytes,
             tokens_in(kv_bytes, cost),
-            max(first.live_bytes, last.live_bytes),
+            max((peak.live_bytes for peak, _ in prefills), default=0),
             cause,
         )
 
-    def _transient(self, first: Peak, last: Peak, shape: Shape) -> tuple[Item, Item, str]:
-        """The costliest kind of step, and what the allocator's rounding adds to it."""
-        engine = Peak(self.offer.engine.peak_bytes, self.offer.engine.peak_bytes)
-        requests = self.offer.probed.max_requests if self.offer.probed else 0
+    def _prefills(self, shape: Shape) -> list[tuple[Peak, str]]:
+        if (costs := self.costs) is None:
+            return []
+        context, chunk, last = shape.context_tokens, shape.chunk_tokens, shape.min_chunk_tokens
         kinds = [
-            (engine, "the engine's own start-up profile" if engine.live_bytes else "not probed"),
-            (last, f"a chunk of {shape.min_chunk_tokens:,} tokens at the end of a context of {shape.context_tokens:,}"),
-            (first, f"a first chunk of {shape.chunk_tokens:,} tokens"),
-            (self._batch, f"sampling for {requests:,} requests at once"),
+            (costs.worst_prefill(last, context), f"a chunk of {last:,} tokens at the end of a context of {context:,}"),
+            (costs.first_prefill(chunk, context), f"a first chunk of {chunk:,} tokens"),
         ]
+        if (image := self.offer.engine.whole_tokens) > last:
+            kinds.append((costs.worst_prefill(image, context), f"an image of {image:,} tokens, which cannot be split"))
+        return kinds
+
+    def _transient(self, prefills: list[tuple[Peak, str]]) -> tuple[Item, Item, str]:
+        """The costliest kind of step, and what the allocator's rounding adds to it."""
+        engine_bytes = round(self.offer.engine.peak_bytes * (self.belief if self.costs else 1))
+        engine = Peak(engine_bytes, engine_bytes)
+        kinds = [(engine, "the engine's own start-up profile" if engine_bytes else "not probed"), *prefills]
+        if costs := self.costs:
+            kinds.append((self._batch(costs), f"sampling for {costs.max_requests:,} requests at once"))
+            kinds.append((Peak(costs.image_bytes, costs.image_bytes), "a step with an image"))
         peak, cause = max(kinds, key=lambda kind: kind[0].live_bytes)
-        ours = EXTRAPOLATED if peak.extrapolated or last.extrapolated else MEASURED
+        ours = EXTRAPOLATED if any(kind.extrapolated for kind, _ in kinds) else MEASURED
         slack_bytes = max(kind.reserved_bytes for kind, _ in kinds) - peak.live_bytes
-        origin = ENGINE if peak is engine and not last.extrapolated else ours
+        origin = ENGINE if peak is engine and ours == MEASURED else ours
         return Item("transient", peak.live_bytes, origin), Item("allocator_slack", slack_bytes, ours), cause
+
+    def _batch(self, costs: Costs) -> Peak:
+        whole, seen = (costs.batch(costs.max_requests, measured_only) for measured_only in (False, True))
+        doubted = round((whole.live_bytes - seen.live_bytes) * (1 - self.belief))
+        return Peak(whole.live_bytes - doubted, whole.reserved_bytes - doubted, whole.extrapolated)
 
     def _graphs(self) -> Item:
         offer = self.offer
         if offer.provisional:  # the engine measures them under this ceiling
             return Item("graphs", 0, ENGINE_ESTIMATE)
+        if self.late is None and offer.warmed_up:
+            return Item("graphs", offer.engine.graphs_bytes, MEASURED)
         if self.late is None:
-            return Item("graphs", offer.engine.graphs_bytes, MEASURED if offer.warmed_up else ENGINE_ESTIMATE)
+            return Item("graphs", round(offer.engine.graphs_bytes * self.belief), ENGINE_ESTIMATE)
         return Item("graphs", max(0, offer.engine.graphs_bytes + self.late.bytes), self.late.origin)
 
     def _engine_margin(self, left_bytes: int) -> int:
         engine = self.offer.engine
         if engine.most_kv_tokens is not None:
             return max(0, left_bytes - bytes_for(engine.most_kv_tokens, self.offer.kv))
-        return round(engine.margin_fraction * (self.share.total_bytes - self.share.non_torch_bytes))
+        return round(self.belief * engine.margin_fraction * (self.share.total_bytes - self.share.non_torch_bytes))
 
 
 def move_to(budget: RankBudget, name: str, size_bytes: int, cost: KvCost) -> RankBudget:
@@ -148,6 +166,11 @@ def move_to(budget: RankBudget, name: str, size_bytes: int, cost: KvCost) -> Ran
 
 def tokens_in(size_bytes: int, cost: KvCost) -> int:
     return max(0, int(size_bytes / cost.bytes_per_token)) // cost.page_tokens * cost.page_tokens
+
+
+def chunk_page_tokens(costs: Iterable[KvCost]) -> int:
+    """What a chunk must be a multiple of."""
+    return max(1 if cost.splits_pages else cost.page_tokens for cost in costs)
 
 
 def whole_pages(tokens: int, cost: KvCost) -> int:

@@ -3,7 +3,8 @@
 import dataclasses
 
 from tidegate.adapters.messages import Offer
-from tidegate.controller.budget.agreement import Budget, Wishes, agree
+from tidegate.controller.budget.agreement import agree
+from tidegate.controller.budget.fitting import Budget, Wishes
 from tidegate.controller.budget.reports import Report
 from tidegate.controller.errors import Refusal
 

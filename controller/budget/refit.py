@@ -1,18 +1,24 @@
-"""After graph capture and warm-up the KV cache is fixed. What they took beyond the plan lowers the chunk or context."""
+"""Once the KV cache is fixed, the chunk follows what is measured: after warm-up, and again as real steps run."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from tidegate.adapters.messages import Confirmation, Offer
-from tidegate.controller.budget.agreement import Budget, Fitting, Wishes, open_ledgers
-from tidegate.controller.budget.ledger import MEASURED, Late, bytes_for, move_to
+from tidegate.controller.budget.fitting import Budget, Fitting, Wishes, open_ledgers
+from tidegate.controller.budget.ledger import MEASURED, Late, Ledger, bytes_for, move_to
 from tidegate.controller.budget.shares import shares
 from tidegate.controller.config import KvPin
 from tidegate.controller.errors import Refusal
 from tidegate.controller.units import show_bytes
 
 
-def late_bytes(offers: Mapping[int, Offer], confirmations: Mapping[int, Confirmation], on_cpu: bool) -> dict[int, int]:
+class WarmUpTookMore(Refusal):
+    pass
+
+
+def late_bytes(
+    offers: Mapping[int, Offer], confirmations: Mapping[int, Confirmation], on_cpu: bool, state_slots: int = 0
+) -> dict[int, int]:
     """By rank: what it holds now beyond its offer's reading, its KV cache and the engine's figure for graphs."""
     before = shares({rank: offer.reading for rank, offer in offers.items()}, 0)
     after = shares({rank: confirmed.reading for rank, confirmed in confirmations.items()}, 0)
@@ -21,6 +27,7 @@ def late_bytes(offers: Mapping[int, Offer], confirmations: Mapping[int, Confirma
         grown = confirmations[rank].reading.reserved_bytes - offer.reading.reserved_bytes
         taken = grown if on_cpu else before[rank].free_bytes - after[rank].free_bytes  # a host has other users
         planned = bytes_for(confirmations[rank].kv_tokens, offer.kv) + offer.kv.fixed_bytes
+        planned += offer.kv.states.bytes_for(state_slots) if offer.kv.states else 0
         graphs_bytes = offer.engine.graphs_bytes
         late[rank] = max(-graphs_bytes, taken - planned - (0 if offer.warmed_up else graphs_bytes))
     return late
@@ -28,15 +35,10 @@ def late_bytes(offers: Mapping[int, Offer], confirmations: Mapping[int, Confirma
 
 def refit(offers: Mapping[int, Offer], wishes: Wishes, agreed: Budget, late: Mapping[int, int]) -> Budget:
     """If no smaller chunk or context helps, up to half of the floor makes up for it until the next boot."""
-    fixed = dataclasses.replace(wishes, kv=KvPin(tokens=agreed.kv_tokens), max_chunk_tokens=agreed.chunk_tokens)
-    settled = {
-        rank: dataclasses.replace(offer, model_context_tokens=agreed.context_tokens) for rank, offer in offers.items()
-    }
-    ledgers = open_ledgers(settled, fixed, {rank: Late(size, MEASURED) for rank, size in late.items()})
-    for ledger in ledgers:
-        ledger.cushioned = False
-    fitting = Fitting(ledgers, fixed)
-    fitting.min_chunks = [size for size in fitting.chunks if size <= agreed.min_chunk_tokens] or fitting.chunks[-1:]
+    ledgers = _ledgers(offers, wishes, agreed, late)
+    if grown := _grown(ledgers, wishes, agreed):
+        return grown
+    fitting = _within(ledgers, wishes, agreed)
     for ledger, least in zip(ledgers, fitting.ranks(fitting.least), strict=True):
         if bytes_for(agreed.kv_tokens, ledger.offer.kv) <= least.kv_bytes:
             continue
@@ -44,17 +46,68 @@ def refit(offers: Mapping[int, Offer], wishes: Wishes, agreed: Budget, late: Map
         short = bytes_for(agreed.kv_tokens, ledger.offer.kv) - least.kv_bytes
         full = short + least.kv_bytes - ledger.itemise(agreed.shape).kv_bytes
         if short > ledger.share.floor_bytes // 2:
-            raise Refusal(
+            raise WarmUpTookMore(
                 f"graph capture and warm-up took {show_bytes(late[ledger.rank])} more on rank {ledger.rank} than "
                 f"planned, which leaves it {show_bytes(short)} short; the next boot allows for it"
             )
         floor_bytes = ledger.share.floor_bytes - min(full, ledger.share.floor_bytes // 2)
         ledger.share = dataclasses.replace(ledger.share, floor_bytes=floor_bytes)
-    budget = fitting.best()
+    return _as_offered(fitting.best(), ledgers, agreed)
+
+
+def relearn(offers: Mapping[int, Offer], wishes: Wishes, settled: Budget, late: Mapping[int, int]) -> Budget:
+    """While it serves, the context and the floor are fixed too. If nothing fits, the cushion is negative."""
+    wishes = dataclasses.replace(wishes, context_tokens=settled.context_tokens)
+    ledgers = _ledgers(offers, wishes, settled, late)
+    for ledger, rank in zip(ledgers, settled.ranks, strict=True):
+        ledger.share = dataclasses.replace(ledger.share, floor_bytes=rank.item("floor").bytes)
+    if grown := _grown(ledgers, wishes, settled):
+        return grown
+    fitting = _within(ledgers, wishes, settled)
+    budget = fitting.best() if fitting.fits(fitting.least) else fitting.budget(fitting.least)
+    return _as_offered(budget, ledgers, settled)
+
+
+def _ledgers(offers: Mapping[int, Offer], wishes: Wishes, agreed: Budget, late: Mapping[int, int]) -> list[Ledger]:
+    settled = {
+        rank: dataclasses.replace(offer, model_context_tokens=agreed.context_tokens) for rank, offer in offers.items()
+    }
+    ledgers = open_ledgers(settled, _pinned(wishes, agreed), {r: Late(size, MEASURED) for r, size in late.items()})
+    for ledger in ledgers:
+        ledger.state_slots, ledger.belief = agreed.state_slots, agreed.belief
+    return ledgers
+
+
+def _pinned(wishes: Wishes, agreed: Budget) -> Wishes:
+    return dataclasses.replace(wishes, kv=KvPin(tokens=agreed.kv_tokens))
+
+
+def _grown(ledgers: Sequence[Ledger], wishes: Wishes, agreed: Budget) -> Budget | None:
+    """Larger chunks, if they leave the cushion whole."""
+    fitting = Fitting(ledgers, dataclasses.replace(_pinned(wishes, agreed), context_tokens=agreed.context_tokens))
+    if agreed.min_chunk_tokens >= wishes.max_chunk_tokens or not fitting.fits(agreed.shape):
+        return None
+    fitting.chunks = [size for size in fitting.chunks if size > agreed.chunk_tokens] + [agreed.chunk_tokens]
+    fitting.least = agreed.shape
+    return _as_offered(fitting.best(), ledgers, agreed)
+
+
+def _within(ledgers: Sequence[Ledger], wishes: Wishes, agreed: Budget) -> Fitting:
+    """No more than was agreed, with the cushion spent first."""
+    for ledger in ledgers:
+        ledger.cushioned = False
+    fitting = Fitting(ledgers, dataclasses.replace(_pinned(wishes, agreed), max_chunk_tokens=agreed.chunk_tokens))
+    fitting.min_chunks = [size for size in fitting.chunks if size <= agreed.min_chunk_tokens] or fitting.chunks[-1:]
+    return fitting
+
+
+def _as_offered(budget: Budget, ledgers: Sequence[Ledger], agreed: Budget) -> Budget:
+    """The offers stand as they were made, and the difference goes to the cushion."""
     ranks = []
     for ledger, now, before in zip(ledgers, budget.ranks, agreed.ranks, strict=True):
-        unused = max(0, now.kv_bytes - before.kv_bytes)  # the offers stand as they were made
-        name = "left_to_host" if before.item("left_to_host").bytes else "cushion"
+        short = max(0, bytes_for(agreed.kv_tokens, ledger.offer.kv) - now.kv_bytes)
+        unused = max(0, now.kv_bytes - before.kv_bytes) - short
+        name = "left_to_host" if before.item("left_to_host").bytes and not short else "cushion"
         ranks.append(move_to(now, name, unused, ledger.offer.kv))
     return dataclasses.replace(budget, ranks=tuple(ranks), limited_by=agreed.limited_by, reason=agreed.reason)
 

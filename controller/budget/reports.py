@@ -9,12 +9,12 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from tidegate.adapters.messages import Offer
-from tidegate.controller.budget.agreement import Wishes
+from tidegate.controller.budget.fitting import Wishes
 from tidegate.controller.documents import decode_text
 from tidegate.controller.errors import Refusal
 
 FORMAT = "tidegate-boot-report"
-VERSION = 1
+VERSION = 2  # it only adds fields to version 1, and their defaults say what a boot of that version did
 MAX_BYTES = 256 << 20
 _PATTERN = "boot-*.json"
 
@@ -74,8 +74,8 @@ def load(path: Path) -> Report:
         raise Refusal(f"{path}: not a boot report: {error}") from error
     if not isinstance(plain, dict) or plain.get("format") != FORMAT:
         raise Refusal(f"{path}: not a boot report; `tidegate budget` shows where the running deployment's is")
-    if plain.get("version") != VERSION:
-        raise Refusal(f"{path}: this Tidegate reads report version {VERSION}, not {plain.get('version')}")
+    if plain.get("version") not in range(1, VERSION + 1):
+        raise Refusal(f"{path}: this Tidegate reads reports up to version {VERSION}, not {plain.get('version')}")
     try:
         report = TypeAdapter(Report).validate_python(plain)
     except ValidationError as error:
@@ -107,6 +107,12 @@ def _is_sound(report: Report) -> bool:
     for offer in report.offers:
         sizes += [offer.kv.bytes_per_token, offer.kv.page_tokens, offer.model_context_tokens]
         if offer.probed:
-            sizes.append(sum(measurement.rung.requests == 1 for measurement in offer.probed.measured))
-            sizes += [measurement.rung.chunk_tokens for measurement in offer.probed.measured]
+            sizes.append(sum(m.rung.is_plain and not m.error for m in offer.probed.measured))
+            steps = (*offer.probed.measured, *offer.probed.served)
+            sizes += [
+                offer.probed.max_requests,
+                *(min(m.rung.chunk_tokens or m.rung.decodes, m.rung.requests) for m in steps),
+            ]
+        if states := offer.kv.states:
+            sizes += [states.slot_bytes, states.slots_per_request, states.requests]
     return all(size > 0 for size in sizes)

@@ -5,10 +5,10 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
+from tidegate.adapters.costs import Costs
 from tidegate.adapters.governor import SMALL_BYTES
 from tidegate.adapters.messages import Claim, Offer, Reading
-from tidegate.adapters.transient import Transients
-from tidegate.controller.budget.agreement import Budget, Wishes
+from tidegate.controller.budget.fitting import Budget, Wishes
 from tidegate.controller.budget.ledger import RankBudget, bytes_for
 from tidegate.controller.budget.shares import shares
 from tidegate.controller.tuner import Need
@@ -38,7 +38,7 @@ def claims(readings: Mapping[int, Reading], floor_bytes: int) -> tuple[Claim, ..
     return tuple(found)
 
 
-def need(budget: RankBudget, cost: Transients | None, agreed: Budget) -> Need:
+def need(budget: RankBudget, cost: Costs | None, agreed: Budget) -> Need:
     """It leaves most of the cushion alone, since an engine's first requests still make some lasting allocations."""
     spare = max(0, budget.item("cushion").bytes + budget.item("left_to_host").bytes)
     if cost is None:
@@ -48,6 +48,7 @@ def need(budget: RankBudget, cost: Transients | None, agreed: Budget) -> Need:
         room = max(
             first.reserved_bytes, cost.worst_prefill(agreed.min_chunk_tokens, agreed.context_tokens).reserved_bytes
         )
+        room += min(0, budget.item("cushion").bytes)  # or the tuner would wait for memory that was never there
     small = min(SMALL_BYTES, spare * 3 // 8)
     return Need(room + small, min(MARGIN_BYTES, spare // 16), small)
 

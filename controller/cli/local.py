@@ -31,6 +31,7 @@ def serve(config_or_model: ConfigOrModel) -> None:
 def check(config_or_model: ConfigOrModel, as_json: render.JsonFlag = False) -> None:
     """Validate a config, and its layout against the model's config.json. Starts nothing; exits 2 on a refusal."""
     from tidegate.controller.preflight import examine
+    from tidegate.workers.engines import ENGINES
 
     result: dict[str, Any]
     try:
@@ -49,7 +50,7 @@ def check(config_or_model: ConfigOrModel, as_json: render.JsonFlag = False) -> N
             "parallel": config.parallel.model_dump(),
             "legal": blueprint.verdict.legal,
             "max_context_tokens": config.max_context_tokens,
-            "max_chunk_tokens": config.prefill.max_chunk_tokens,
+            "max_chunk_tokens": config.launch_chunk_tokens(config.device) or ENGINES[config.engine].usual_chunk_tokens,
             "floor_bytes": config.memory.floor,
             "limit_bytes": config.memory.limit,
         }

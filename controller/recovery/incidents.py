@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from tidegate.adapters.messages import Offer, Sample
 from tidegate.adapters.recorder import Step
-from tidegate.controller.budget.agreement import CHUNK_STEP_TOKENS, Wishes
+from tidegate.controller.budget.fitting import CHUNK_STEP_TOKENS, Wishes
+from tidegate.controller.budget.ledger import chunk_page_tokens
 from tidegate.controller.errors import EngineFailure, Lost, Stalled, TidegateError
 from tidegate.controller.units import MIB, show_bytes
 
@@ -17,7 +18,7 @@ STABLE_S = 600  # after serving this long, the next failure counts as a first on
 MAX_CAUTION = 3
 CAUTION_FRACTION, LEAST_CAUTION_BYTES = 0.02, 256 * MIB
 _NO_MEMORY = re.compile(
-    r"OutOfMemory|MemoryError|out of memory|can(no|')t allocate memory|ALLOC_FAILED|running low on memory", re.I
+    r"OutOfMemory|out of memory|can(no|')t allocate memory|ALLOC_FAILED|running low on memory", re.I
 )
 
 
@@ -45,9 +46,14 @@ class Incident:
 def cause_of(error: TidegateError) -> str:
     if isinstance(error, Stalled):
         return STALLED
-    if isinstance(error, EngineFailure) and (error.oom_killed or _NO_MEMORY.search(str(error))):
+    if isinstance(error, EngineFailure) and (ran_out(error) or "MemoryError" in str(error)):
         return OUT_OF_MEMORY
     return LOST if isinstance(error, Lost) else DIED
+
+
+def ran_out(error: EngineFailure) -> bool:
+    """Going by the allocator, the driver or the host. Any code may raise a plain MemoryError."""
+    return error.oom_killed or bool(_NO_MEMORY.search(str(error)))
 
 
 def back_off_s(failures: int) -> float:
@@ -61,7 +67,7 @@ def careful(wishes: Wishes, offers: Mapping[int, Offer], caution: int, chunk_pin
     Each death for lack of memory halves the chunk, and takes a margin from the KV cache.
     """
     if caution:
-        page = max(offer.kv.page_tokens for offer in offers.values())
+        page = chunk_page_tokens(offer.kv for offer in offers.values())
         least = max(CHUNK_STEP_TOKENS, wishes.min_chunk_tokens or 0, wishes.max_chunk_tokens >> caution)
         chunk_tokens = min(wishes.max_chunk_tokens, -(-least // page) * page)
         wishes = wishes if chunk_pinned else dataclasses.replace(wishes, max_chunk_tokens=chunk_tokens)

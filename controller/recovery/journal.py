@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from tidegate.adapters.messages import Confirmation, Hello, Offer
-from tidegate.controller.budget.agreement import Budget
+from tidegate.controller.budget.fitting import Budget, Wishes
 from tidegate.controller.budget.reports import Report
 from tidegate.controller.events import Event
 from tidegate.controller.recovery.incidents import CAUSES, Incident
@@ -12,7 +12,7 @@ from tidegate.workers.secrecy import Secrets
 from tidegate.workers.spec import Remains
 
 # Covers all that passes between a controller and its workers: their methods, the messages, and the classes here.
-PROTOCOL = 1
+PROTOCOL = 2
 KEPT_INCIDENTS = 5
 KEPT_EVENTS = 100
 
@@ -35,6 +35,15 @@ class Journal:
 
 
 @dataclass(frozen=True)
+class Fitted:
+    """What a boot's budget was fitted to, so that it can be fitted again as real steps run."""
+
+    wishes: Wishes
+    late_bytes: Mapping[int, int]
+    steps_key: str
+
+
+@dataclass(frozen=True)
 class Booted:
     """All that one boot found out."""
 
@@ -46,6 +55,7 @@ class Booted:
     context_tokens: int
     report: Report | None
     report_path: str
+    fitted: Fitted | None = None
 
 
 def differences(running: Mapping[str, str], asked: Mapping[str, str], secrets: Secrets) -> Iterator[str]:

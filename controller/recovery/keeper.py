@@ -16,12 +16,14 @@ from tidegate.controller.processes.folder import RunFolder
 from tidegate.controller.recovery import incidents, stalls
 from tidegate.controller.recovery.journal import KEPT_INCIDENTS, Journal
 from tidegate.controller.recovery.memory import Memory
+from tidegate.controller.recovery.precautions import Precautions, Relaunch
 from tidegate.controller.reservation import Reservation
 from tidegate.workers.spec import LaunchSpec
 
 WATCH_EVERY_S = 0.25
 RECHECK_S = 10
 FIRST_BOOT_TRIES = 3
+MAX_RELAUNCHES = 4
 
 
 class Keeper:
@@ -71,6 +73,10 @@ class Keeper:
     def _journal(self) -> Journal:
         return self._deployment.journal
 
+    @property
+    def _precautions(self) -> Precautions:
+        return self._deployment.lessons.precautions(self._blueprint.memory_fingerprint(self._journal.device))
+
     def _hold(self, reservation: Reservation) -> None:
         self._reservation, self._memory = reservation, Memory(self._deployment, self._blueprint, reservation, self._run)
         self._deployment.pins.on_change = self._memory.save
@@ -84,6 +90,8 @@ class Keeper:
                 self._journal.restarts[incidents.OPERATOR] += 1
                 self._drain("restarting", "finishing the running requests, as the operator asked")
                 self._deployment.restart_requested.clear()
+            except Relaunch as relaunch:
+                self._try_again(relaunch)
             except TidegateError as error:
                 self._recover_from(error)
             adopting = False
@@ -110,7 +118,7 @@ class Keeper:
         self._memory.save()
         journal.remains += tuple(zip(group.addresses, group.start(specs), strict=True))
         self._memory.save()
-        self._memory.save_boot(Boot(deployment, self._blueprint, group, journal.device).run())
+        self._memory.save_boot(Boot(deployment, self._blueprint, group, journal.device, self._precautions).run())
         return group
 
     def _prepare(self) -> tuple[Group, list[LaunchSpec]]:
@@ -124,7 +132,7 @@ class Keeper:
                 if journal.generation:
                     group.clear(journal.remains)
                     journal.remains = tuple(left for left in journal.remains if left[0] not in group.addresses)
-                return group, self._launcher.preflight(group, journal.device, deployment.events)
+                return group, self._launcher.preflight(group, journal.device, self._precautions, deployment.events)
             except TidegateError as error:
                 if not journal.generation:
                     raise
@@ -136,6 +144,7 @@ class Keeper:
         deployment, journal, steering = self._deployment, self._journal, self._deployment.steering
         assert steering is not None
         greet, journal.has_served, journal.serving = not journal.has_served, True, True
+        journal.failures *= not greet
         deployment.restart_requested.clear()
         self._memory.save()
         deployment.enter("ready", f"serving at {deployment.endpoint}")
@@ -149,7 +158,8 @@ class Keeper:
         while not deployment.restart_requested.is_set():
             deployment.check_stop()
             group.check(deployment.record, WATCH_EVERY_S, LOST_S)
-            verdict = stalls.judge(watch, time.monotonic(), deployment.samples(), timeout_s)
+            compiling = (deployment.compiling(), deployment.config.boot_timeout_s)
+            verdict = stalls.judge(watch, time.monotonic(), deployment.samples(), timeout_s, *compiling)
             if isinstance(verdict, stalls.Stall):
                 raise Stalled(f"rank {verdict.rank} on {group.node_of(verdict.rank)}: {verdict.reason}")
             if (watch := verdict).ask_now:
@@ -158,6 +168,20 @@ class Keeper:
                 journal.failures = 0
             if journal.events[-1] != deployment.events.all()[-1]:
                 self._memory.save()
+
+    def _try_again(self, relaunch: Relaunch) -> None:
+        deployment, journal = self._deployment, self._journal
+        deployment.lessons.keep_precautions(self._blueprint.memory_fingerprint(journal.device), relaunch.precautions)
+        if journal.failures >= MAX_RELAUNCHES:
+            self._recover_from(relaunch.cause)
+            return
+        journal.failures += 1
+        deployment.events.add("warning", str(relaunch).partition("\n")[0])
+        deployment.withdraw(
+            "restarting" if journal.has_served else "starting", f"launching again with {relaunch.precautions}"
+        )
+        self._memory.save()
+        self._reservation.stop_engines()
 
     def _recover_from(self, error: TidegateError) -> None:
         """A first boot that fails is a mistake to be mended, unless the cluster was to blame."""

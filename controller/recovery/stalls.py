@@ -2,9 +2,10 @@
 
 A rank's pulse rises with each step. When it stands still, the controller sends the knobs again, which travel through
 the engine's own loop: a rank that gets them with no work waiting, or under a hold, counts that as a pulse too.
+While any rank compiles kernels, the others wait for it, so the deadline starts when it is done.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from tidegate.adapters.messages import Sample
@@ -16,6 +17,7 @@ class Watch:
     pulses: Mapping[int, int] = field(default_factory=dict)  # as they were then
     first_asked_at: float | None = None
     ask_now: bool = False
+    compiling_since: float | None = None
 
 
 @dataclass(frozen=True)
@@ -24,17 +26,30 @@ class Stall:
     reason: str
 
 
-def judge(watch: Watch, now: float, samples: Mapping[int, tuple[Sample, float]], timeout_s: float) -> Watch | Stall:
+def judge(
+    watch: Watch,
+    now: float,
+    samples: Mapping[int, tuple[Sample, float]],
+    timeout_s: float,
+    compiling: Collection[int] = (),
+    compile_timeout_s: float = 0,
+) -> Watch | Stall:
     """The deadline counts from the first question, so a controller that was itself suspended blames nobody."""
-    silent = max(samples, key=lambda rank: samples[rank][1])
-    if (age_s := samples[silent][1]) > timeout_s / 2:
-        return Stall(silent, f"it has sent no reading for {age_s:.0f} s")
+    ages = {rank: age_s for rank, (_, age_s) in samples.items() if rank not in compiling}  # it may hold the GIL
+    if ages and ages[silent := max(ages, key=ages.__getitem__)] > timeout_s / 2:
+        return Stall(silent, f"it has sent no reading for {ages[silent]:.0f} s")
     pulses = {rank: sample.pulse for rank, (sample, _) in samples.items()}
     if not (still := [rank for rank, pulse in pulses.items() if pulse == watch.pulses.get(rank)]):
         return Watch(now, pulses)
+    if compiling:
+        since = now if watch.compiling_since is None else watch.compiling_since
+        if now - since > compile_timeout_s:
+            return Stall(min(compiling), f"it has been compiling for {compile_timeout_s:g} s (boot_timeout_s)")
+        return Watch(now, watch.pulses, compiling_since=since)
     if watch.first_asked_at is not None and now - watch.first_asked_at > timeout_s * 3 / 4:
         rank = min(still, key=pulses.__getitem__)  # those that wait for it in a collective may be one step ahead
         return Stall(rank, f"it has made no progress for {timeout_s:g} s (stall_timeout_s), while it is not idle")
     if now - watch.since > timeout_s / 4:
-        return Watch(now, watch.pulses, now if watch.first_asked_at is None else watch.first_asked_at, ask_now=True)
+        asked_at = now if watch.first_asked_at is None else watch.first_asked_at
+        return replace(watch, since=now, first_asked_at=asked_at, ask_now=True)
     return replace(watch, ask_now=False)

@@ -55,7 +55,7 @@ def test_both_ranks_applied_the_adapters_and_the_agreed_size(served):
 def test_both_ranks_ran_the_same_probe_up_to_a_full_chunk(served):
     first, second = (served.chunks(rank["pid"]) for rank in served.json("status")["ranks"])
     probe = served.json("budget")["probe"]
-    assert first == second and len(first) >= probe["steps"] >= 5
+    assert first == second and min(len(first), probe["steps"]) >= 5
     assert max(first[: probe["steps"]]) == probe["chunk_tokens"] == 1024
 
 

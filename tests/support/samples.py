@@ -61,14 +61,17 @@ def confirmation(made, kv_tokens, late_bytes=0):
     return Confirmation(after, kv_tokens, made.model_context_tokens, 2048, 1)
 
 
-def climb(measure, context_tokens, memory=None, floor_bytes=0, chunk_tokens=2048, seconds=120, logits_bytes=None):
+def climb(
+    measure, context_tokens, memory=None, floor_bytes=0, chunk_tokens=2048, seconds=120, logits_bytes=None, **reach
+):
     """The real ladder. `measure(rung, earlier)` runs each rung."""
-    meter, measured = memory if hasattr(memory, "read") else None, []
-    bounds, reach = Bounds(floor_bytes, chunk_tokens, seconds, logits_bytes), Reach(context_tokens, 16, 1)
+    meter, measured, too_large = memory if hasattr(memory, "read") else None, [], reach.pop("too_large", ())
+    bounds = Bounds(floor_bytes, chunk_tokens, seconds, logits_bytes, too_large)
+    reach = Reach(context_tokens, 16, **{"requests": 1, **reach})
     while True:
         now = meter.read() if meter else memory or reading(1 << 20, total_gib=1 << 21)
         if not (rung := next_rung({0: Probing(now, reach, tuple(measured), bool(meter))}, bounds)):
-            return Probed(tuple(measured), 1, 0)
+            return Probed(tuple(measured), reach.requests, 0)
         measured.append(measure(rung, measured))
 
 

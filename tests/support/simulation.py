@@ -3,19 +3,21 @@
 from tests.support.allocator import ModelGpu, prefill_step
 from tests.support.samples import GIB, climb
 from tidegate.adapters import probe
-from tidegate.adapters.admission import step_tokens
+from tidegate.adapters.admission import for_step, step_tokens
+from tidegate.adapters.costs import Costs
 from tidegate.adapters.governor import Governor
-from tidegate.adapters.messages import Hello, KvCost, Offer
+from tidegate.adapters.messages import Confirmation, Hello, KvCost, Offer
 from tidegate.adapters.workspace import Forecast, Span
 from tidegate.controller.budget import rooms
-from tidegate.controller.budget.agreement import Wishes, agree
+from tidegate.controller.budget.agreement import agree
+from tidegate.controller.budget.fitting import Wishes
 from tidegate.controller.config_file import parse_config
 from tidegate.controller.deployment import Deployment
 from tidegate.controller.events import EventLog
 from tidegate.controller.hand_tuning import HandTuning
-from tidegate.controller.knobs import knob_ranges
-from tidegate.controller.pacing import pace_of
+from tidegate.controller.learning import Learning, having_served
 from tidegate.controller.pins import Pins
+from tidegate.controller.recovery.journal import Booted, Fitted
 from tidegate.controller.steering import Steering
 from tidegate.controller.tuner import RankMemory, Readings
 from tidegate.workers.spec import WorkerView
@@ -27,31 +29,48 @@ class Simulation:
     """It also stands in for the group of workers."""
 
     def __init__(
-        self, context_tokens=131072, total_gib=24, floor_gib=2, min_chunk_tokens=None, mode="manage", pins=None
+        self,
+        context_tokens=131072,
+        total_gib=24,
+        floor_gib=2,
+        min_chunk_tokens=None,
+        mode="manage",
+        pins=None,
+        probed=None,
+        served=(),
+        logprobs_bytes=0,
     ):
+        """`probed` stands in for the probe's result. Prompt logprobs take `logprobs_bytes` for each token."""
         self.now, self.floor, self.cell_bytes, self.renewals = 0.0, floor_gib * GIB, 4, 0
-        gpu = self.gpu = ModelGpu(total_gib * GIB)
+        self._logprobs_bytes = logprobs_bytes
+        gpu = self.gpu = ModelGpu(int(total_gib * GIB))
         gpu.memory.malloc(4 * GIB)
 
         def measure(rung, earlier):
-            return probe.measure(gpu, lambda r: self._run(r.chunk_tokens, r.prefix_tokens), rung, earlier)
+            return probe.measure(gpu, lambda r: self._run(r.chunk_tokens, r.prefix_tokens, r.logprobs), rung, earlier)
 
-        probed = climb(measure, context_tokens, gpu, self.floor)
+        probed = probed or climb(measure, context_tokens, gpu, self.floor, logprobs=bool(logprobs_bytes))
         offers = {0: Offer(gpu.read(), 4 * GIB, KvCost(TOKEN_BYTES, 0, 16), context_tokens, probed)}
-        self.budget = agree(offers, Wishes(self.floor, None, context_tokens, 2048, min_chunk_tokens))
+        offers, wishes = having_served(offers, served), Wishes(self.floor, None, context_tokens, 2048, min_chunk_tokens)
+        self.budget = agree(offers, wishes)
         gpu.memory.malloc(self.budget.kv_tokens * TOKEN_BYTES)
         self.resting = gpu.memory.reserved
 
-        ranges = knob_ranges(self.budget.chunk_tokens, min_chunk_tokens, 16, gpu.total, 2 * GIB)
-        pace = pace_of(self.budget, offers, ranges["chunk_tokens"], 2 * GIB)
-        config = parse_config({"model": "m", "memory": {"mode": mode}})
+        settings = {"memory": {"mode": mode, "floor": self.floor}, "prefill": {"min_chunk_tokens": min_chunk_tokens}}
+        config, hellos = parse_config({"model": "m", **settings}), {0: Hello(0, 1, "1", ())}
         self.deployment = Deployment(config, EventLog(lambda event: None), "ready", pins=pins or Pins())
-        self.steering = Steering(self.deployment, self, ranges, pace, self.floor, HandTuning())
-        self.deployment.steering, self.deployment.hellos = self.steering, {0: Hello(0, 1, "1", ())}
+        confirmed = {0: Confirmation(gpu.read(), self.budget.kv_tokens, context_tokens, 2048, 16)}
+        fitted = Fitted(wishes, {0: 0}, "simulated")
+        booted = Booted(hellos, offers, confirmed, self.budget, 2 * GIB, context_tokens, None, "", fitted)
+        self.steering = Steering(self.deployment, self, Learning(self.deployment, booted, self.steps), HandTuning())
+        self.deployment.steering, self.deployment.hellos = self.steering, hellos
         (claim,) = rooms.claims({0: gpu.read()}, self.floor)
-        forecast, passive = Forecast(pace.costs[0]), mode == "observe"
+        forecast, passive = Forecast(Costs(probed, 16), served), mode == "observe"
         self.governor = Governor(gpu, self.steering.knobs, claim, forecast, passive, lambda: self.now)
         self.tick()
+
+    def steps(self):
+        return self.governor.learned().steps
 
     def deliver(self, knobs, timeout_s):
         self.governor.apply(knobs)
@@ -67,27 +86,33 @@ class Simulation:
             memory = RankMemory(self.sample.headroom_bytes, self.sample.reading.usable_bytes, 0)
             self.steering.tick(Readings({0: memory}, may_rise=may_rise), self.now)
 
-    def step(self, prefix_tokens, prompt_tokens, first=False):
+    def step(self, prefix_tokens, prompt_tokens, first=False, logprobs=False):
         """Returns the chunk that it ran, or 0 if it is held."""
-        allowed = step_tokens(self.governor.knobs, None, prefix_tokens, prompt_tokens if first else 0)
+        allowed = step_tokens(
+            for_step(self.governor.knobs, logprobs), None, prefix_tokens, prompt_tokens if first else 0
+        )
         if chunk := min(allowed, prompt_tokens - prefix_tokens):
-            self.governor.before_prefill(lambda: [Span(prefix_tokens, chunk, prompt_tokens)])
-            self._run(chunk, prefix_tokens)
+            self.governor.before_prefill(lambda: [Span(prefix_tokens, chunk, prompt_tokens, logprobs)])
+            self._run(chunk, prefix_tokens, logprobs)
             self.governor.after_prefill()
         return chunk
 
-    def prefill(self, prompt_tokens, cached_tokens=0):
+    def prefill(self, prompt_tokens, cached_tokens=0, logprobs=False):
         chunks = []
         while (done := cached_tokens + sum(chunks)) < prompt_tokens:
-            chunks.append(self.step(done, prompt_tokens, first=not chunks))
+            chunks.append(self.step(done, prompt_tokens, not chunks, logprobs))
             assert chunks[-1], "it is held"
         return chunks
 
     def events(self):
         return [event.message for event in self.deployment.events.all()]
 
-    def _run(self, chunk, prefix):
-        prefill_step(self.gpu.memory.malloc, self.gpu.memory.free, chunk, prefix, self.cell_bytes)
+    def _run(self, chunk, prefix, logprobs):
+        memory = self.gpu.memory
+        scores = memory.malloc(chunk * self._logprobs_bytes) if logprobs else None
+        prefill_step(memory.malloc, memory.free, chunk, prefix, self.cell_bytes)
+        if scores:
+            memory.free(scores)
 
     def _views(self):
         self.sample = self.governor.sample()

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from tests.support.samples import CUSHION, GIB, MIB, confirmation, offer, own_gpus, probed, reading
 from tidegate.adapters.messages import EngineFigures
 from tidegate.controller.budget import rooms
-from tidegate.controller.budget.agreement import Wishes, agree
+from tidegate.controller.budget.agreement import agree
+from tidegate.controller.budget.fitting import Wishes
 from tidegate.controller.budget.refit import concessions, late_bytes, refit
 from tidegate.controller.config import KvPin
 from tidegate.controller.errors import Refusal

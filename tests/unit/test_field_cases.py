@@ -10,13 +10,14 @@ import pytest
 
 from tests.support.samples import CUSHION, GIB, KNOBS, MIB, offer, own_gpus, probed, reading
 from tidegate.adapters.admission import step_tokens
+from tidegate.adapters.costs import Costs
 from tidegate.adapters.governor import Governor
 from tidegate.adapters.messages import Claim, EngineFigures
 from tidegate.adapters.meter import CudaMeter
 from tidegate.adapters.settling import settled
-from tidegate.adapters.transient import Transients
 from tidegate.controller.budget import rooms
-from tidegate.controller.budget.agreement import Wishes, agree
+from tidegate.controller.budget.agreement import agree
+from tidegate.controller.budget.fitting import Wishes
 from tidegate.controller.config import KvPin
 from tidegate.controller.errors import Refusal
 from tidegate.controller.knobs import Range, knob_ranges
@@ -25,7 +26,7 @@ from tidegate.controller.tuner import FULL, Need, RankMemory, Readings, TunerSta
 
 
 def knobs_for(cost, usable_bytes, largest_chunk, context_tokens):
-    costs = {0: Transients(probed(cost, context_tokens, chunk_tokens=largest_chunk).measured)}
+    costs = {0: Costs(probed(cost, context_tokens, chunk_tokens=largest_chunk))}
     pace = Pace({0: Need(usable_bytes)}, costs, Range(256, largest_chunk, 256), 256, context_tokens, 2 * GIB)
     return dataclasses.replace(KNOBS, chunk_tokens=largest_chunk, limits=pace.limits(FULL, None, 2 * GIB)[0])
 
@@ -63,7 +64,7 @@ def test_6_a_shape_that_would_cross_the_floor_never_runs_and_is_marked_extrapola
 
     climbed = probed(cost, 131072, reading(6), 2 * GIB)
     assert 2 * GIB < max(measurement.live_bytes for measurement in climbed.measured) <= 4 * GIB
-    peak = Transients(climbed.measured).worst_prefill(2048, 131072)
+    peak = Costs(climbed).worst_prefill(2048, 131072)
     assert peak.extrapolated and 9 * GIB <= peak.live_bytes <= 10 * GIB
     budget = agree({0: offer(reading(6), 1024, context_tokens=131072, probed=climbed)}, Wishes(2 * GIB))
     assert budget.ranks[0].item("transient").bytes < 4 * GIB

@@ -50,10 +50,13 @@ def test_peaks_above_the_prediction_enlarge_the_workspace():
     sim.prefill(60_000)
     sim.tick()
     assert sim.sample.counts.overruns > 0 and sim.sample.workspace_bytes > 2048 * 60_000 * 6
-    carves = sim.sample.counts.carves
     sim.prefill(60_000)
     sim.tick()
-    assert (sim.sample.counts.carves, sim.sample.counts.releases) == (carves, 0)
+    before = sim.sample.counts
+    sim.prefill(60_000)
+    sim.tick()
+    assert (sim.sample.counts.carves, sim.sample.counts.overruns) == (before.carves, before.overruns)
+    assert sim.sample.counts.releases == 0
 
 
 def test_with_a_stated_minimum_chunks_shrink_as_the_prefix_grows_and_the_cache_gains():
@@ -151,16 +154,6 @@ def test_random_prompts_prefixes_and_pressure_never_cross_the_floor_through_an_a
         sim.tick(rng.choice([0.5, 15]))
         served += 1
     assert sim.sample.counts.faults == 0
-
-
-def test_peaks_above_the_prediction_lower_the_chunks_until_they_are_forgotten():
-    sim = Simulation()
-    sim.cell_bytes = 7
-    sim.prefill(60_000)
-    sim.tick()
-    assert max(sim.prefill(60_000)) < 2048
-    sim.tick(660)
-    assert sim.steering.knobs.chunk_tokens == 2048
 
 
 def test_a_hold_that_runs_out_leaves_the_smallest_chunk():

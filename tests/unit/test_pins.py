@@ -6,12 +6,13 @@ import pytest
 from tests.support.samples import GIB, own_gpus
 from tests.support.simulation import Simulation
 from tidegate.adapters.messages import Hello
-from tidegate.controller.budget.agreement import Wishes
+from tidegate.controller.budget.fitting import Wishes
 from tidegate.controller.deployment import Deployment
 from tidegate.controller.errors import Refusal
 from tidegate.controller.events import EventLog
 from tidegate.controller.pins import Pins, load
 from tidegate.controller.preflight import examine
+from tidegate.controller.recovery.precautions import Precautions
 from tidegate.controller.sizing import Sizing
 
 STORED = Path(__file__).parent / "stored/pins-v1.json"
@@ -68,7 +69,7 @@ def test_a_launch_sizes_the_kv_cache_for_a_pinned_floor_if_it_can(
     blueprint = examine(str(model_folder))
     deployment = Deployment(blueprint.config, EventLog(print), hellos={0: Hello(0, 1, "1", ())})
     deployment.pins.update({"floor_bytes": pinned_gib * GIB}, [])
-    (sizing := Sizing(deployment, blueprint, Wishes(2 * GIB), "")).agree(own_gpus(20))
+    (sizing := Sizing(deployment, blueprint, Wishes(2 * GIB), "", Precautions())).agree(own_gpus(20))
     assert deployment.budget.ranks[0].kv_bytes == (20 - kept_gib) * GIB
     assert sizing.floor_bytes(deployment.budget) == kept_gib * GIB
     assert any(event.kind == "warning" for event in deployment.events.all()) == (pinned_gib == 50)

@@ -82,3 +82,22 @@ def test_the_models_files(model, arguments, said, model_folder, tmp_path):
     env = {"HF_HUB_OFFLINE": "1", "HOME": str(tmp_path)}
     found = [problem for problem in inspect_node(spec, env).problems if problem.startswith("model")]
     assert said in found[0] if said else not found
+
+
+def test_25_weights_that_a_unified_node_cannot_hold_are_refused_before_they_load():
+    (problem,) = judged(weights_bytes=300 * GIB)
+    assert problem.startswith("node 192.0.2.2: its ranks' weights take 150.00 GiB, and it has 121.00 GiB of memory")
+    assert "memory.limit is 80.00 GiB" in judged(limit_gib=80, weights_bytes=200 * GIB, unified=False)[0]
+    assert judged(weights_bytes=200 * GIB) == judged(weights_bytes=300 * GIB, unified=False) == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "size"), [((), 700), (("--quantization=fp8",), None), (("--load-format=auto",), None)]
+)
+def test_the_weights_size_counts_each_shard_once_and_is_unknown_if_the_engine_changes_it(arguments, size, model_folder):
+    index = {"weight_map": {"a": "one.safetensors", "b": "two.safetensors", "c": "two.safetensors"}}
+    (model_folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    for name, length in (("one", 300), ("two", 400), ("consolidated", 700)):
+        (model_folder / f"{name}.safetensors").write_bytes(bytes(length))
+    spec = launch_spec(model=str(model_folder), engine_args=arguments, log_path=str(model_folder / "log"))
+    assert inspect_node(spec, os.environ).weights_bytes == size

@@ -1,12 +1,13 @@
 """The ladder and the cost model, on engines whose true cost is known."""
 
+import dataclasses
 import random
 
 import pytest
 
 from tests.support.samples import GIB, MIB, climb, probed, reading
+from tidegate.adapters.costs import Costs
 from tidegate.adapters.messages import Measurement, Probing, Reach, Rung
-from tidegate.adapters.transient import Transients
 from tidegate.controller.budget.ladder import Bounds, next_rung
 
 CONTEXT = 131072
@@ -25,7 +26,7 @@ COSTS = {
 @pytest.mark.parametrize("name", COSTS)
 def test_the_prediction_is_never_under_the_cost_and_at_most_15_percent_over(name):
     cost, rng = COSTS[name], random.Random(0)
-    model = Transients(probed(cost, CONTEXT).measured)
+    model = Costs(probed(cost, CONTEXT))
     for _ in range(500):
         chunk = rng.randint(512, 2048)  # under that, the fixed 4 MiB of safety alone is near 15%
         prefix = rng.choice([0, rng.randint(256, 16384), rng.randint(256, CONTEXT - chunk)])
@@ -36,7 +37,7 @@ def test_a_kernel_switch_is_never_predicted_too_low():
     def cost(chunk, prefix):
         return 100 * KIB * chunk + (400 * MIB if prefix > 20_000 else 0) + (200 * MIB if chunk > 1500 else 0)
 
-    model = Transients(probed(cost, CONTEXT).measured)
+    model = Costs(probed(cost, CONTEXT))
     shapes = [(chunk, prefix) for chunk in range(256, 2049, 32) for prefix in range(0, 40_000, 500)]
     assert all(model.prefill(*shape).live_bytes >= cost(*shape) for shape in shapes)
 
@@ -44,18 +45,18 @@ def test_a_kernel_switch_is_never_predicted_too_low():
 def test_it_runs_the_full_chunk_with_and_without_a_prefix_up_to_the_end_of_the_context():
     rungs = [measurement.rung for measurement in probed(COSTS["flat"], CONTEXT).measured]
     assert rungs[0] == Rung(256, 0) and {Rung(2048, 0), Rung(2048, 256), Rung(2048, 129008)} <= set(rungs)
-    assert len(rungs) == len(set(rungs)) < 40
+    assert rungs[1] == rungs[0] and len(rungs) - 1 == len(set(rungs)) < 40
 
 
 def test_a_slow_engine_runs_only_what_a_prediction_needs():
     slow = probed(COSTS["logits"], CONTEXT, step_s=5, seconds=10)
-    peak = Transients(slow.measured).worst_prefill(2048, CONTEXT)
-    assert len(slow.measured) == 6 and peak.extrapolated
+    peak = Costs(slow).worst_prefill(2048, CONTEXT)
+    assert len(slow.measured) == 7 and peak.extrapolated
     assert peak.live_bytes >= COSTS["logits"](2048, CONTEXT - 2048)
 
 
 def test_no_rung_is_approved_that_one_rank_has_no_room_for():
-    first = (Measurement(Rung(256, 0), GIB, GIB, 0),)
+    first = (Measurement(Rung(256, 0), GIB, GIB, 0),) * 2
 
     def after_first(*available_gib):
         readings = (reading(gib, pool=str(rank)) for rank, gib in enumerate(available_gib))
@@ -73,12 +74,12 @@ def test_what_a_smaller_logits_budget_saves_is_measured():
         size = cost(rung.chunk_tokens, rung.prefix_tokens, rung.logits_bytes or 544 * MIB)
         return Measurement(rung, size, size, 0)
 
-    model = Transients(climb(measure, CONTEXT, logits_bytes=544 * MIB).measured)
+    model = Costs(climb(measure, CONTEXT, logits_bytes=544 * MIB))
     assert model.prefill(2048, 129000, 64 * MIB).live_bytes == pytest.approx(cost(2048, 129000, 64 * MIB), rel=0.05)
     assert all(
         model.prefill(c, p, 64 * MIB).live_bytes >= cost(c, p, 64 * MIB) for c in (256, 2048) for p in (0, 9000, 70_000)
     )
-    dense = Transients(probed(COSTS["logits"], CONTEXT, logits_bytes=544 * MIB).measured)
+    dense = Costs(probed(COSTS["logits"], CONTEXT, logits_bytes=544 * MIB))
     assert dense.prefill(2048, 129000, 64 * MIB) == dense.prefill(2048, 129000)
 
 
@@ -88,10 +89,10 @@ def test_a_small_chunk_that_costs_more_than_a_large_one_is_found_and_kept_room_f
     def cost(chunk, prefix):
         return MIB * chunk if chunk < 1024 and prefix > 1500 else 100 * KIB * chunk + 4 * chunk * prefix
 
-    model = Transients(probed(cost, 32768).measured)
+    model = Costs(probed(cost, 32768))
     assert cost(1023, 30_000) <= model.worst_prefill(2048, 32768).live_bytes <= 1.1 * cost(1023, 30_000)
     for chunk in (300, 1000, 1100, 2048):
-        assert 1 <= model.prefill(chunk, 30_000, exact=True).live_bytes / cost(chunk, 30_000) <= 1.15
+        assert 1 <= model.step(Rung(chunk, 30_000)).live_bytes / cost(chunk, 30_000) <= 1.15
 
 
 def test_in_little_room_the_ladder_goes_on_once_it_has_seen_the_tile_reach_its_budget():
@@ -100,7 +101,64 @@ def test_in_little_room_the_ladder_goes_on_once_it_has_seen_the_tile_reach_its_b
         size = tile + 10 * KIB * rung.chunk_tokens + 130 * rung.prefix_tokens
         return Measurement(rung, size, size + 300 * rung.prefix_tokens, 0)
 
-    peak = Transients(climb(measure, 4 * CONTEXT, reading(1.55), logits_bytes=795 * MIB).measured).worst_prefill(
-        2048, 4 * CONTEXT
-    )
+    peak = Costs(climb(measure, 4 * CONTEXT, reading(1.55), logits_bytes=795 * MIB)).worst_prefill(2048, 4 * CONTEXT)
     assert not peak.extrapolated and 1 <= peak.live_bytes / measure(Rung(2048, 4 * CONTEXT), ()).live_bytes <= 1.1
+
+
+def test_a_cost_that_jumps_once_is_followed_to_the_end_of_the_context_in_little_room():
+    """Sparse attention switches kernels where a prompt outgrows its top-k."""
+
+    def cost(chunk, prefix):
+        return 100 * KIB * chunk + (900 * MIB if chunk + prefix > 1200 else 0)
+
+    peak = Costs(probed(cost, CONTEXT, reading(2.5))).worst_prefill(2048, CONTEXT)
+    assert not peak.extrapolated and 1 <= peak.live_bytes / cost(2048, CONTEXT) <= 1.1
+
+
+def test_a_step_that_compiled_a_kernel_is_run_again_and_its_first_peak_is_dropped():
+    def measure(rung, earlier):
+        tunes = rung.chunk_tokens == 1024 and all(m.rung.chunk_tokens < 1024 for m in earlier)
+        size = COSTS["flat"](rung.chunk_tokens, 0) + 256 * MIB * tunes
+        return Measurement(rung, size, size, 200 if tunes else 0.01)
+
+    costs = Costs(climb(measure, CONTEXT))
+    assert costs.prefill(1024, 0).live_bytes < 130 * MIB and not costs.worst_prefill(2048, CONTEXT).extrapolated
+
+
+def batch_cost(rung):
+    """Each request samples from logits of its own, and three times as many if it verifies drafts."""
+    chunk_bytes = 100 * KIB * rung.chunk_tokens + 600 * KIB * rung.chunk_tokens * rung.logprobs
+    return chunk_bytes + 2 * MIB * (rung.requests + 3 * rung.decodes)
+
+
+def test_wide_batches_drafts_and_prompt_logprobs_are_measured():
+    reach = {"requests": 256, "decode_tokens": 3, "mixes": True, "logprobs": True}
+    costs = Costs(climb(lambda rung, _: Measurement(rung, *[batch_cost(rung)] * 2, 0.01), CONTEXT, **reach))
+    steps = [
+        Rung(0, 9000, decodes=200),
+        Rung(2048, 0, 100),
+        Rung(1500, 50_000, decodes=150),
+        Rung(900, 9, logprobs=True),
+    ]
+    for rung in steps:
+        assert 1 <= costs.step(rung).live_bytes / batch_cost(rung) <= 1.15, rung
+    assert not costs.batch(256).extrapolated
+
+
+def test_a_series_that_the_engine_cannot_run_is_tried_once_and_the_rest_goes_on():
+    def measure(rung, earlier):
+        return Measurement(
+            rung, *[batch_cost(rung)] * 2, 0.01, "KeyError" * bool(rung.decodes and not rung.chunk_tokens)
+        )
+
+    found = climb(measure, CONTEXT, requests=32, decode_tokens=1, logprobs=True)
+    assert sum(bool(m.error) for m in found.measured) == 1 and found.measured[-1].rung.logprobs
+
+
+def test_a_shape_that_an_earlier_boot_ran_out_of_memory_on_is_not_run_and_counts_as_that_large():
+    failed = Measurement(Rung(1024, 65536), 5 * GIB, 5 * GIB, 0)
+    found = probed(COSTS["flat"], CONTEXT, too_large=(failed.rung,))
+    assert not any(m.rung.chunk_tokens >= 1024 and m.rung.prefix_tokens >= 65536 for m in found.measured)
+    costs = Costs(dataclasses.replace(found, too_large=(failed,)))
+    assert costs.prefill(1024, 65536).live_bytes > 5 * GIB and costs.prefill(1024, 65536).extrapolated
+    assert costs.worst_prefill(512, CONTEXT).live_bytes < 100 * MIB

@@ -39,7 +39,7 @@ def test_5_a_probe_that_raises_is_reported_with_its_rank_and_leaves_nothing_allo
     def boot():
         rank = Rank(Stack(Settings("sglang", "cpu", f"{folder}/link", (), None, 10)), 3, print)
         rank.hello((), {})
-        rank.probe(set_up, held.clear, Reach(1024, 1, 1))
+        rank.probe(set_up, held.clear, Reach(1024, 1, 1), 1)
 
     with tempfile.TemporaryDirectory(dir="/tmp") as folder, ThreadPoolExecutor() as pool:
         hub, booting = Hub(Path(folder, "link"), range(3, 4)), pool.submit(boot)

@@ -6,23 +6,27 @@ import inspect
 import typing
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
-from tests.support.samples import GIB, own_gpus
+from tests.support.samples import GIB, launch_spec, own_gpus
+from tests.support.serve import eventually
 from tests.support.simulation import Simulation
 from tidegate.adapters.messages import Message
 from tidegate.adapters.rank import Rank
 from tidegate.adapters.recorder import KEPT_STEPS, Recorder, Step, read_steps
-from tidegate.controller.budget.agreement import Wishes
+from tidegate.controller.budget.fitting import Wishes
 from tidegate.controller.errors import EngineFailure, Lost, Refusal, Stalled
+from tidegate.controller.group import lack_of_memory
 from tidegate.controller.preflight import examine
 from tidegate.controller.processes.folder import RunFolder
 from tidegate.controller.recovery import incidents, stalls
 from tidegate.controller.recovery.journal import PROTOCOL, Booted, Journal
 from tidegate.controller.recovery.memory import Memory
 from tidegate.controller.tuner import RankMemory, Readings
-from tidegate.workers import node
+from tidegate.workers import environments, node
 from tidegate.workers.inspection import NodeFacts
+from tidegate.workers.launch import Launch
 from tidegate.workers.spec import LaunchSpec, WorkerView
 from tidegate.workers.worker import Worker
 
@@ -92,6 +96,28 @@ def test_the_recorder_keeps_the_last_steps_in_order(tmp_path):
 )
 def test_a_failure_gets_its_cause(error, cause):
     assert incidents.cause_of(error) == cause
+
+
+@pytest.mark.parametrize(("available_mib", "cause"), [(300, "out_of_memory"), (9000, "died")])
+def test_26_a_rank_that_is_ended_on_a_host_with_no_memory_left_has_run_out(available_mib, cause, tmp_path, monkeypatch):
+    """The memory is back by the time that the death is seen."""
+    python = tmp_path / "python"
+    python.write_text("#!/bin/sh\nexec sleep 60\n")
+    python.chmod(0o755)
+    monkeypatch.setattr(environments, "find_python", lambda *_: python)
+    readings = [available_mib << 20]
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=readings[-1]))
+    launch = Launch(launch_spec(log_path=str(tmp_path / "log"), floor_bytes=2 * GIB))
+    try:
+        assert not launch.view().troubles
+        launch.process.terminate()
+        readings.append(100 * GIB)
+        (trouble,) = eventually(lambda: launch.view().troubles)
+        lack = lack_of_memory(launch.view(), trouble.failure)
+    finally:
+        launch.end()
+    assert "signal 15" in trouble.failure.cause and ("300 MiB available" in lack) == (cause == "out_of_memory")
+    assert incidents.cause_of(EngineFailure(trouble.failure.cause, oom_killed=bool(lack))) == cause
 
 
 def test_the_back_off_grows_to_a_bound():

@@ -8,11 +8,12 @@ from tests.support.samples import GIB, own_gpus
 from tests.support.serve import run_tidegate
 from tidegate.adapters.messages import Hello
 from tidegate.controller.budget import plans, reports
-from tidegate.controller.budget.agreement import Wishes
+from tidegate.controller.budget.fitting import Wishes
 from tidegate.controller.deployment import Deployment
 from tidegate.controller.errors import Refusal
 from tidegate.controller.events import EventLog
 from tidegate.controller.preflight import examine
+from tidegate.controller.recovery.precautions import Precautions
 from tidegate.controller.sizing import Sizing
 
 # As SGLang wrote it on an H100, with a backend whose buffers grow with the prefix, under a limit of 8 GiB.
@@ -26,9 +27,16 @@ def plan(*flags):
     return answer["budget"] or answer["problems"][0]
 
 
+def holds(new, old):
+    if isinstance(old, dict):
+        return all(holds(new[key], value) for key, value in old.items())
+    return len(new) == len(old) and all(map(holds, new, old)) if isinstance(old, list) else new == old
+
+
 def test_a_stored_report_of_version_1_opens_whole(tmp_path):
     report = reports.load(STORED)
-    assert json.loads(reports.save(report, tmp_path).read_text()) == json.loads(STORED.read_text())
+    saved = json.loads(reports.save(report, tmp_path).read_text())
+    assert holds(saved, json.loads(STORED.read_text()) | {"version": reports.VERSION})
     assert plans.plan(report, report.wishes).kv_tokens == pytest.approx(report.outcome.kv_tokens, rel=0.02)
 
 
@@ -48,7 +56,7 @@ def test_plan_says_whether_a_context_chunk_or_floor_fits():
     [
         (lambda text: text[:500], "not a boot report"),
         (lambda text: "[]", "not a boot report"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "reads report version 1, not 2"),
+        (lambda text: text.replace('"version": 1', '"version": 3'), "reads reports up to version 2, not 3"),
         (lambda text: text.replace('"weights_bytes"', '"w"'), "damaged at offers.0.weights_bytes"),
         (lambda text: text.replace('"page_tokens": 1', '"page_tokens": 0'), "not positive"),
     ],
@@ -73,7 +81,7 @@ def test_a_boot_that_dies_after_the_agreement_leaves_one_report_to_plan_from(mod
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     blueprint = examine(str(model_folder))
     deployment = Deployment(blueprint.config, EventLog(print), hellos={0: Hello(0, 1, "1", ())})
-    sizing = Sizing(deployment, blueprint, Wishes(2 * GIB), "")
+    sizing = Sizing(deployment, blueprint, Wishes(2 * GIB), "", Precautions())
     sizing.agree(own_gpus(20, provisional=True))
     agreed = sizing.agree(own_gpus(19))
     (path,) = blueprint.state_folder.iterdir()

@@ -24,6 +24,8 @@ class Engine(ABC):
     reserved_flags: Mapping[str, str]  # groups of flags, each with what to do instead
     sizing_flags: Mapping[str, str]  # the same, except in observe mode
     sizing_env: Mapping[str, str]
+    requests_flag: str  # for the most requests that run at once
+    usual_chunk_tokens: int  # its own default on a large GPU
     logits_bytes: int  # its own budget for a tile of an indexer's logits
     takes_unbounded_logits: bool
     streamed_families: tuple[str, ...] = ()  # the models whose indexer the `indexer` adapter streams
@@ -50,6 +52,9 @@ class Engine(ABC):
     def rank_of(self, log_line: str) -> int | None:
         match = self.rank_tag.match(log_line)
         return int(match[1]) if match else None
+
+    def states_requests(self, engine_args: Sequence[str]) -> bool:
+        return any(flag[:2] == "--" and self.requests_flag.startswith(flag) for flag in flags_in(engine_args))
 
     def clashes(self, engine_args: Sequence[str], observe: bool = False) -> Iterator[str]:
         reserved = {**self.reserved_flags, **({} if observe else self.sizing_flags)}

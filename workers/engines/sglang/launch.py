@@ -18,6 +18,7 @@ from tidegate.workers.spec import Address, LaunchError, LaunchSpec, Layout
 
 _ADMIN_KEY = "SGLANG_ADMIN_API_KEY"
 
+_ONLY_TP = "it runs tensor and decode-context parallelism only"
 _RESERVED_FLAGS = {
     "--model-path": "set `model`",
     "--tp-size --tensor-parallel-size": "set `parallel.tp`",
@@ -28,9 +29,8 @@ _RESERVED_FLAGS = {
     "--context-length": "set `max_context_tokens`",
     "--chunked-prefill-size": "set `prefill.max_chunk_tokens`",
     "--admin-api-key": f"set {_ADMIN_KEY} in `env`",
-    "--pp-size --pipeline-parallel-size --dp-size --data-parallel-size --attn-dp-size --enable-dp-attention": (
-        "it runs tensor and decode-context parallelism only"
-    ),
+    "--pp-size --pipeline-parallel-size --dp-size --data-parallel-size --attn-dp-size --enable-dp-attention": _ONLY_TP,
+    "--attention-data-parallel-size --moe-dp-size --moe-data-parallel-size --dwdp-size": _ONLY_TP,
     "--use-ray": "it starts the ranks itself",
     "--ssl-keyfile --ssl-certfile": "it talks plain HTTP to the engine; put a TLS proxy in front",
     "--config": "it cannot check a second config file; list the flags in `engine_args`",
@@ -55,6 +55,8 @@ class SGLang(Engine):
     ready_path = "/ready"
     rank_tag = re.compile(r"\[[^\]]* TP(\d+)\b")
     reserved_flags = _RESERVED_FLAGS
+    requests_flag = "--max-running-requests"
+    usual_chunk_tokens = 8192
     logits_bytes = V41_DEFAULT_BYTES
     takes_unbounded_logits = True
     streamed_families = ("deepseek_v41",)
@@ -85,7 +87,9 @@ class SGLang(Engine):
             "--dist-init-addr": Address(spec.node_addresses[0], spec.rendezvous_port),
             "--chunked-prefill-size": spec.max_chunk_tokens,
             "--context-length": spec.context_tokens,
+            "--watchdog-timeout": spec.step_timeout_s,
             **(_CPU_DEFAULTS if spec.device == "cpu" else {}),
+            **({self.requests_flag: spec.max_requests} if spec.max_requests else {}),
         }
         return ["-P", "-m", "sglang.launch_server", *command_line(flags, spec.engine_args)]
 

@@ -16,6 +16,8 @@ from tidegate.workers.spec import DRAIN_S, LaunchError, LaunchSpec, Layout
 VLLM = "vllm==0.35.0"
 
 _SIZES_KV = "it sizes the KV cache; to pin the size, set `memory.kv`"
+_ONLY_TP = "it runs tensor and decode-context parallelism only"
+_DATA_PARALLEL = "size rank start-rank size-local address rpc-port backend hybrid-lb external-lb multi-port-external-lb"
 _RESERVED_FLAGS = {
     "--model": "set `model`",
     "--tensor-parallel-size -tp": "set `parallel.tp`",
@@ -23,16 +25,18 @@ _RESERVED_FLAGS = {
     "--nnodes -n --node-rank -r --master-addr --master-port --headless": "set `parallel.nodes`",
     "--host --port --uds": "set `listen`",
     "--max-model-len": "set `max_context_tokens`",
-    "--max-num-batched-tokens --no-enable-chunked-prefill": "set `prefill.max_chunk_tokens`",
-    "--pipeline-parallel-size -pp --data-parallel-size -dp --prefill-context-parallel-size -pcp": (
-        "it runs tensor and decode-context parallelism only"
-    ),
+    "--max-num-batched-tokens --max-num-scheduled-tokens --no-enable-chunked-prefill": "set `prefill.max_chunk_tokens`",
+    "--pipeline-parallel-size -pp --prefill-context-parallel-size -pcp": _ONLY_TP,
+    " ".join(f"--data-parallel-{name}" for name in _DATA_PARALLEL.split()): _ONLY_TP,
+    "-dp -dpn -dpr -dpl -dpa -dpp -dpb -dph -dpe -dpm": _ONLY_TP,
+    "--grpc": "it needs the engine's HTTP routes",
     "--distributed-executor-backend": "it starts the ranks itself",
     "--ssl-keyfile --ssl-certfile": "it talks plain HTTP to the engine; put a TLS proxy in front",
     "--config": "it cannot check a second config file; list the flags in `engine_args`",
 }
 _SIZING_FLAGS = {
-    "--gpu-memory-utilization": "set `memory.floor` or `memory.limit`",
+    "--gpu-memory-utilization --device-memory-utilization": "set `memory.floor` or `memory.limit`",
+    "--scheduler-cls": "it sizes each step of vLLM's own scheduler",
     "--kv-cache-memory-bytes --num-gpu-blocks-override": _SIZES_KV,
 }
 _SIZING_ENV = {
@@ -54,6 +58,8 @@ class Vllm(Engine):
     reserved_flags = _RESERVED_FLAGS
     sizing_flags = _SIZING_FLAGS
     sizing_env = _SIZING_ENV
+    requests_flag = "--max-num-seqs"
+    usual_chunk_tokens = 8192
     logits_bytes = 512 << 20
     takes_unbounded_logits = False  # its start-up profile allocates the whole budget
 
@@ -82,6 +88,7 @@ class Vllm(Engine):
             "--master-addr": spec.node_addresses[0],
             "--master-port": spec.rendezvous_port,
             "--max-num-batched-tokens": spec.max_chunk_tokens,
+            self.requests_flag: spec.max_requests,
             "--max-model-len": spec.context_tokens or (None if spec.observe else -1),
             # Only to get past its start-up check on a CPU; the agreement replaces it.
             "--kv-cache-memory-bytes": 1 << 20 if spec.device == "cpu" and not spec.observe else None,
@@ -95,6 +102,7 @@ class Vllm(Engine):
             "VLLM_HOST_IP": spec.node_address,  # or it looks for a route to a public address
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_ENGINE_READY_TIMEOUT_S": str(round(spec.boot_timeout_s) + 60),  # ours says more, so it comes first
+            "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": str(spec.step_timeout_s),
             "VLLM_RPC_BASE_PATH": str(scratch),
             **({"VLLM_CPU_OMP_THREADS_BIND": "nobind"} if spec.device == "cpu" else {}),
         }

@@ -1,0 +1,201 @@
+"""One rank's cost model: what any step takes, from the probe and from the steps that have run since. Pure."""
+
+import copy
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+from tidegate.adapters.messages import Measurement, Probed, Rung
+from tidegate.adapters.step_log import chunk_cell
+from tidegate.adapters.surface import Curve
+from tidegate.adapters.transient import Peak, Transients, with_safety
+
+MAX_EXCESS_GROWTH = 2  # an overrun is taken to grow with the step, but a small step's says little of a large one
+MAX_OVERRUNS = 6
+MAX_STRIDE = 2  # nothing is concluded from a step about one that is more than twice as large
+SAME_CHUNK = 1.05
+
+
+class Costs:
+    """A step is one prompt's chunk, plus what the other requests in it add, plus what prompt logprobs add."""
+
+    def __init__(self, probed: Probed, page_tokens: int = 1) -> None:
+        self.max_requests = probed.max_requests
+        ran = tuple({m.rung: m for m in probed.measured if not m.error}.values())
+        self._probed = (*ran, *probed.too_large)
+        self.probe = Transients(ran, page_tokens, probed.too_large)
+        self._predicted: dict[Rung, int] = {}
+        self._learn(probed.served)
+
+    def having_served(self, steps: Sequence[Measurement]) -> "Costs":
+        costs = copy.copy(self)
+        costs._learn(steps)
+        return costs
+
+    def step(self, rung: Rung) -> Peak:
+        """For exactly that shape. An encoder's part is not in it."""
+        if not rung.chunk_tokens:
+            return self.batch(rung.decodes)
+        alone = self._chunk(rung.chunk_tokens, rung.prefix_tokens, rung.logits_bytes, rung.logprobs)
+        batch = self._batch((rung.decodes, rung.requests + rung.decodes))
+        return _larger(_plus(alone, self._company(rung.requests, rung.decodes)), batch)
+
+    def prefill(self, chunk_tokens: int, prefix_tokens: int, logits_bytes: int = 0, logprobs: bool = False) -> Peak:
+        """For any chunk up to that size, since a prompt's last one can have any, and in any company."""
+        edges = (stretch.xs[0] - 1 for stretch in self.probe.live.column(prefix_tokens).stretches[1:])
+        sizes = {chunk_tokens, *edges, *(rung.chunk_tokens for rung, _, _ in self._overruns)}
+        peaks = (self._chunk(size, prefix_tokens, logits_bytes, logprobs) for size in sizes if size <= chunk_tokens)
+        return _plus(_larger(*peaks), self.company_bytes)
+
+    def worst_prefill(self, chunk_tokens: int, context_tokens: int) -> Peak:
+        """The last chunk of the longest prompt. There always is a prefix: DCP gathers only for one."""
+        return self.prefill(self.fullest(chunk_tokens, context_tokens), max(1, context_tokens - chunk_tokens))
+
+    def first_prefill(self, chunk_tokens: int, context_tokens: int) -> Peak:
+        return self.prefill(self.fullest(chunk_tokens, context_tokens), 0)
+
+    def fullest(self, chunk_tokens: int, context_tokens: int) -> int:
+        """How much of a chunk the requests of one batch can fill."""
+        return min(chunk_tokens, context_tokens * self.max_requests)
+
+    def batch(self, requests: int, measured_only: bool = False) -> Peak:
+        """Decoding, verifying drafts and sampling for that many requests at once."""
+        return self._batch((requests, requests), measured_only)
+
+    def _batch(self, widths: tuple[int, int], measured_only: bool = False) -> Peak:
+        """The requests that decode, and those that sample."""
+        kinds = [(curve, n) for curve, n in zip(self._batches, widths, strict=True) if n > 1 and curve.xs[-1]]
+        if not kinds:
+            return Peak(0, 0)
+        live = with_safety(max(curve.at(min(n, curve.xs[-1]) if measured_only else n) for curve, n in kinds))
+        beyond = max(widths) > max(curve.xs[-1] for curve in self._batches)
+        return Peak(live, live + self._batch_rounding, beyond and not measured_only)
+
+    def at_least(self, chunk_tokens: int, prefix_tokens: int) -> int:
+        """What a step no larger has been seen to take."""
+        return round(self.probe.live.at_least(chunk_tokens, prefix_tokens))
+
+    def _learn(self, served: Sequence[Measurement]) -> None:
+        served = [m for m in served if not m.error]
+        self.image_bytes = max((m.live_bytes for m in served if m.rung.images), default=0)
+        steps = [m for m in (*self._probed, *served) if not m.rung.images]
+        self.knows_logprobs = any(m.rung.logprobs for m in steps)
+        self._learn_chunks([m for m in served if m.rung.chunk_tokens and not m.rung.images])
+
+        decoding = [m for m in steps if not m.rung.chunk_tokens]
+        sampling = [m for m in steps if m.rung.requests == m.rung.chunk_tokens > 1 and not m.rung.decodes]
+        self._batches = [
+            _curve(0, ((m.rung.decodes or m.rung.requests, m.live_bytes) for m in kind))
+            for kind in (decoding, sampling)
+        ]
+        self._batch_rounding = max((m.reserved_bytes - m.live_bytes for m in (*decoding, *sampling)), default=0)
+
+        def beyond_chunk(m: Measurement) -> int:
+            return m.live_bytes - round(self.probe.live.at(m.rung.chunk_tokens, m.rung.prefix_tokens))
+
+        probed = [m for m in self._probed if m.rung.chunk_tokens > m.rung.requests]
+        self._shared = _curve(1, ((m.rung.requests, beyond_chunk(m)) for m in probed if m.rung.requests > 1))
+        self._mixed = _curve(0, ((m.rung.decodes, beyond_chunk(m)) for m in probed if m.rung.decodes))
+        self._logprobs = _curve(0, ((m.rung.chunk_tokens, beyond_chunk(m)) for m in probed if m.rung.logprobs))
+        self._more_company = self._more_logprobs = Curve({0: 0})
+
+        # What real steps took on top of all that is put down to their company, or to their logprobs.
+        def unexplained(wanted: Callable[[Rung], bool]) -> list[tuple[Rung, int]]:
+            excesses = ((m.rung, m.live_bytes - self.step(m.rung).live_bytes) for m in served if wanted(m.rung))
+            return [(rung, with_safety(excess)) for rung, excess in excesses if excess > 0 and not rung.images]
+
+        crowded = unexplained(lambda rung: bool(rung.chunk_tokens) and not rung.is_alone and not rung.logprobs)
+        self._more_company = _curve(1, ((rung.requests + rung.decodes, size) for rung, size in crowded))
+        with_logprobs = unexplained(lambda rung: rung.logprobs)
+        self._more_logprobs = _curve(0, ((rung.chunk_tokens, size) for rung, size in with_logprobs))
+        most, half = self.max_requests, self.max_requests // 2
+        self.company_bytes = max(self._company(most, 0), self._company(1, most - 1), self._company(most - half, half))
+
+    def _learn_chunks(self, served: Sequence[Measurement]) -> None:
+        rows: dict[int, list[Measurement]] = {}
+        for m in served:  # requests that decode beside a chunk only add to it, so such a step is an upper bound too
+            if m.rung.requests == 1 and not (m.rung.logprobs or m.rung.logits_bytes):
+                rows.setdefault(chunk_cell(m.rung.chunk_tokens), []).append(m)
+        self._rows: dict[int, Curve] = {}
+        for row in rows.values():
+            chunk = max(m.rung.chunk_tokens for m in row)
+            points = ((m.rung.prefix_tokens, m.live_bytes * chunk // m.rung.chunk_tokens) for m in row)
+            self._rows[chunk] = _curve(None, points)
+
+        self._overruns: list[tuple[Rung, int, int]] = []  # with what the probe predicted, and the excess
+        alone = [(m.rung, self._by_probe(m.rung), m.live_bytes) for m in served if m.rung.is_alone]
+        for rung, predicted, live in sorted(alone, key=lambda step: step[1] - step[2]):
+            if live > self._raised(predicted) and len(self._overruns) < MAX_OVERRUNS:
+                self._overruns.append((rung, predicted, with_safety(live) - predicted))
+
+    def _by_probe(self, rung: Rung) -> int:
+        if rung not in self._predicted:
+            peak = self.probe.prefill(rung.chunk_tokens, rung.prefix_tokens, rung.logits_bytes, exact=True)
+            if len(self._predicted) > 4096:
+                self._predicted.clear()
+            self._predicted[rung] = peak.live_bytes
+        return self._predicted[rung]
+
+    def _raised(self, predicted_bytes: int) -> int:
+        excesses = (excess * min(MAX_EXCESS_GROWTH, predicted_bytes / at) for _, at, excess in self._overruns)
+        return predicted_bytes + math.ceil(max(excesses, default=0))
+
+    def _chunk(self, chunk_tokens: int, prefix_tokens: int, logits_bytes: int, logprobs: bool) -> Peak:
+        probed = self.probe.prefill(chunk_tokens, prefix_tokens, logits_bytes, exact=True)
+        live, extrapolated = self._raised(probed.live_bytes), probed.extrapolated
+        if logprobs:  # such a step may leave the engine's graphs, so the others' lower peaks say nothing of it
+            live += round(self._logprobs.at(chunk_tokens) + _flat(self._more_logprobs, chunk_tokens))
+        elif self._rows:
+            seen, concluded = self._bounds(chunk_tokens, prefix_tokens)
+            # A smaller step may have run in a graph, with its activations in the graph's pool.
+            bound = min(seen, max(concluded, self.at_least(chunk_tokens, prefix_tokens)))
+            live = min(live, with_safety(bound)) if bound < math.inf else live
+            extrapolated = extrapolated and seen == math.inf
+        if live == probed.live_bytes:
+            return dataclasses.replace(probed, extrapolated=extrapolated)
+        return Peak(live, max(live, self.probe.reserved_for(live, chunk_tokens)), extrapolated)
+
+    def _bounds(self, chunk_tokens: int, prefix_tokens: int) -> tuple[float, float]:
+        """From real steps: by those at least as large, and by smaller ones in proportion."""
+        seen = concluded = math.inf
+        drops = (stretch.xs[0] for stretch in self.probe.live.column(prefix_tokens).stretches[1:])
+        cheaper_from = min((drop for drop in drops if drop > chunk_tokens), default=math.inf)
+        for chunk, row in self._rows.items():
+            wider = max(1, chunk_tokens / chunk)
+            longer = max(1, (chunk_tokens + prefix_tokens) / (chunk + row.xs[-1]))
+            if chunk >= cheaper_from or max(wider, longer) > MAX_STRIDE:
+                continue
+            cost = row.at(min(prefix_tokens, row.xs[-1])) * wider * longer
+            if wider > SAME_CHUNK or prefix_tokens > row.xs[-1] + 2 * chunk:
+                concluded = min(concluded, cost)
+            elif chunk_cell(chunk) == chunk_cell(chunk_tokens):
+                return cost, math.inf
+            else:
+                seen = min(seen, cost)
+        return seen, concluded
+
+    def _company(self, requests: int, decodes: int) -> int:
+        probed = self._shared.at(requests) + self._mixed.at(decodes)
+        return round(probed * 1.03 + _flat(self._more_company, requests + decodes))
+
+
+def _curve(zero_at: int | None, points: Iterable[tuple[int, int]]) -> Curve:
+    most: dict[int, float] = {} if zero_at is None else {zero_at: 0}
+    for x, size_bytes in points:
+        most[x] = max(most.get(x, 0), size_bytes)
+    return Curve(most)
+
+
+def _flat(curve: Curve, x: int) -> float:
+    """In proportion beyond its end, but only so far."""
+    end = curve.xs[-1]
+    return curve.at(x) if x <= end else curve.at(end) * min(MAX_EXCESS_GROWTH, x / max(1, end))
+
+
+def _plus(peak: Peak, size_bytes: int) -> Peak:
+    return Peak(peak.live_bytes + size_bytes, peak.reserved_bytes + size_bytes, peak.extrapolated)
+
+
+def _larger(*peaks: Peak) -> Peak:
+    largest = max(peaks, key=lambda peak: peak.live_bytes)
+    return Peak(largest.live_bytes, max(peak.reserved_bytes for peak in peaks), any(p.extrapolated for p in peaks))

@@ -1,0 +1,75 @@
+"""How each architecture is launched. Graphs, torch.compile and the chunk are the engines' defaults."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from benchmarks.architectures import models
+from benchmarks.harness import GIB, RUNS
+from tests.support.gpu import MAX_REQUESTS, engine_python
+
+CONTEXT_TOKENS = 131072
+KV_BYTES, KV_TOKENS = 2 * GIB, 2 * CONTEXT_TOKENS  # for vLLM and for SGLang
+
+# Triton's kernels stand in for those of optional packages, and none is compiled before its first use.
+_ARGS = {
+    "vllm": [f"--max-num-seqs={MAX_REQUESTS}", "--moe-backend=triton"],
+    "sglang": [
+        f"--max-running-requests={MAX_REQUESTS}",
+        "--moe-runner-backend=triton",
+        "--sampling-backend=pytorch",
+        "--grammar-backend=none",
+        "--disable-flashinfer-autotune",
+    ],
+}
+_ENV = {
+    "vllm": {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_DEEP_GEMM_WARMUP": "skip"},
+    "sglang": {
+        "SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK": "1",
+        "SGLANG_JIT_DEEPGEMM_PRECOMPILE": "0",
+        "SGLANG_DSV4_FP4_EXPERTS": "0",
+    },
+}
+_MTP = f"--speculative-config={json.dumps({'method': 'mtp', 'num_speculative_tokens': 2})}"
+
+
+@dataclass(frozen=True)
+class Setup:
+    engine: str
+    architecture: Callable[[], models.Config]
+    args: tuple[str, ...]
+
+    def config(self) -> dict[str, Any]:
+        return {
+            "engine": self.engine,
+            "python": engine_python(self.engine),
+            "model": models.build(self.architecture, RUNS / "models"),
+            "max_context_tokens": CONTEXT_TOKENS,
+            "engine_args": ["--load-format=dummy", *_ARGS[self.engine], *self.args],
+            "env": _ENV[self.engine],
+        }
+
+    @property
+    def kv_pin(self) -> int | str:
+        return KV_BYTES if self.engine == "vllm" else f"{KV_TOKENS} tokens"
+
+    @property
+    def stock_kv_args(self) -> list[str]:
+        if self.engine == "vllm":
+            return [f"--kv-cache-memory-bytes={KV_BYTES}", "--gpu-memory-utilization=0.05"]
+        return [f"--max-total-tokens={KV_TOKENS}", "--mem-fraction-static=0.9"]
+
+
+SETUPS = {
+    "glm-5.2-mtp": Setup("vllm", models.glm_5_2, (_MTP,)),
+    "qwen3-next-mtp": Setup("vllm", models.qwen3_next, (_MTP, "--gdn-prefill-backend=triton")),
+    "qwen3-next-sglang": Setup(
+        "sglang", models.qwen3_next, ("--attention-backend=triton", "--max-mamba-cache-size=192")
+    ),
+    "deepseek-v4.1-dspark": Setup(
+        "sglang",
+        models.deepseek_v4_1,
+        ("--speculative-algorithm=DSPARK", "--speculative-dspark-block-size=5", "--tool-call-parser=deepseekv32"),
+    ),
+}

@@ -1,0 +1,180 @@
+"""Find the best KV size, context and chunk that fit into every rank's ledger."""
+
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tidegate.adapters.messages import Offer
+from tidegate.controller.budget.ledger import (
+    Late,
+    Ledger,
+    RankBudget,
+    Shape,
+    bytes_for,
+    chunk_page_tokens,
+    tokens_in,
+    whole_pages,
+)
+from tidegate.controller.budget.search import largest_for_all
+from tidegate.controller.budget.shares import shares
+from tidegate.controller.config import KvPin
+from tidegate.controller.errors import Refusal
+from tidegate.controller.units import show_bytes
+
+MIN_CONTEXT_TOKENS = 64
+CHUNK_STEP_TOKENS = 256
+USEFUL_CONTEXT_CHUNKS = 16
+
+
+@dataclass(frozen=True)
+class Wishes:
+    floor_bytes: int
+    kv: KvPin | None = None
+    context_tokens: int | None = None
+    max_chunk_tokens: int = 2048
+    min_chunk_tokens: int | None = None
+    on_cpu: bool = False
+
+
+@dataclass(frozen=True)
+class Budget:
+    ranks: tuple[RankBudget, ...]
+    kv_tokens: int
+    context_tokens: int
+    chunk_tokens: int
+    min_chunk_tokens: int
+    limited_by: int
+    reason: str
+    state_slots: int = 0
+    belief: float = 1  # the part of each estimate that it keeps free
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.chunk_tokens, self.min_chunk_tokens, self.context_tokens)
+
+
+def open_ledgers(offers: Mapping[int, Offer], wishes: Wishes, late: Mapping[int, Late]) -> list[Ledger]:
+    split = shares({rank: offer.reading for rank, offer in offers.items()}, wishes.floor_bytes)
+    modest = wishes.on_cpu and wishes.kv is None
+    return [
+        Ledger(rank, offer, split[rank], late.get(rank), modest and offer.reading.limit_bytes is None)
+        for rank, offer in sorted(offers.items())
+    ]
+
+
+class Fitting:
+    """A larger chunk or context only ever takes more, so the best that fits is found by bisection."""
+
+    def __init__(self, ledgers: Sequence[Ledger], wishes: Wishes, ceiling_tokens: int | None = None) -> None:
+        self._ceiling_tokens = ceiling_tokens or sys.maxsize
+        self._ledgers = ledgers
+        self._tightest_first = sorted(ledgers, key=lambda ledger: ledger.share.free_bytes)
+        self._longest: dict[tuple[int, int], int] = {}
+        self._wishes = wishes
+        self._costs = {ledger.rank: ledger.offer.kv for ledger in ledgers}
+        self._spare_tokens = max(cost.spare_tokens for cost in self._costs.values())
+        self._model_tokens = min(ledger.offer.model_context_tokens for ledger in ledgers)
+        self._pinned_tokens = None
+        if pin := wishes.kv:
+            self._pinned_tokens = min(
+                whole_pages(pin.tokens, cost) if pin.tokens else tokens_in(pin.bytes or 0, cost)
+                for cost in self._costs.values()
+            )
+        engine_min_tokens = max(ledger.offer.engine.min_chunk_tokens for ledger in ledgers)
+        self.chunks = _chunk_sizes(wishes, chunk_page_tokens(self._costs.values()), engine_min_tokens)
+        # A stated minimum trades speed on long prompts for KV cache, where the cache can take what that frees.
+        traded = wishes.min_chunk_tokens and not wishes.kv and not any(ledger.leave_to_host for ledger in ledgers)
+        self.min_chunks = self.chunks[-1:] if traded else self.chunks
+        least_tokens = wishes.context_tokens or min(MIN_CONTEXT_TOKENS, self._model_tokens)
+        self.least = Shape(self.chunks[-1], self.chunks[-1], least_tokens)
+
+    def best(self) -> Budget:
+        """An open context goes at full speed, unless that leaves a few chunks and smaller ones would double it."""
+        least = self.least
+        if not self.fits(least):
+            raise self.refusal()
+        half = 0 if self._wishes.context_tokens else self.longest_context(least) // 2
+
+        def fits(chunk: int, min_chunk: int) -> bool:
+            useful = max(least.context_tokens, min(half, USEFUL_CONTEXT_CHUNKS * min_chunk))
+            return min_chunk <= chunk and self.fits(Shape(chunk, min_chunk, useful))
+
+        # An estimate can dip a little where one measured row ends, so the least shape is the only one known to fit.
+        chunk = next((size for size in self.chunks if fits(size, least.min_chunk_tokens)), least.chunk_tokens)
+        min_chunk = next((size for size in self.min_chunks if fits(chunk, size)), least.min_chunk_tokens)
+        shape = Shape(chunk, min_chunk, least.context_tokens)
+        context_tokens = self._wishes.context_tokens or self.longest_context(shape)
+        return self.budget(
+            replace(shape, context_tokens=context_tokens) if context_tokens >= least.context_tokens else least
+        )
+
+    def fits(self, shape: Shape) -> bool:
+        return all(self._fits_rank(ledger, shape) for ledger in self._tightest_first)
+
+    def longest_context(self, shape: Shape) -> int:
+        def fits(ledger: Ledger, tokens: int) -> bool:
+            return self._fits_rank(ledger, replace(shape, context_tokens=tokens))
+
+        if (key := (shape.chunk_tokens, shape.min_chunk_tokens)) not in self._longest:
+            self._longest[key] = max(0, largest_for_all(self._tightest_first, fits, 1, self._model_tokens))
+        return self._longest[key]
+
+    def _fits_rank(self, ledger: Ledger, shape: Shape) -> bool:
+        needed = shape.context_tokens + self._spare_tokens
+        if needed > (self._ceiling_tokens if self._pinned_tokens is None else self._pinned_tokens):
+            return False
+        return ledger.itemise(shape).kv_tokens >= (self._pinned_tokens or needed)
+
+    def ranks(self, shape: Shape) -> tuple[RankBudget, ...]:
+        return tuple(ledger.itemise(shape) for ledger in self._ledgers)
+
+    def budget(self, shape: Shape) -> Budget:
+        ranks = self.ranks(shape)
+        least = tightest(ranks)
+        reason = f"rank {least.rank} offers the least: {show_bytes(least.kv_bytes)}, or {least.kv_tokens:,} tokens"
+        if self._pinned_tokens is not None:
+            reason = f"pinned by memory.kv; {reason}"
+        kv_tokens = self._pinned_tokens or min(least.kv_tokens, self._ceiling_tokens)
+        sizes = (kv_tokens, shape.context_tokens, shape.chunk_tokens, shape.min_chunk_tokens)
+        return Budget(ranks, *sizes, least.rank, reason, self._ledgers[0].state_slots, self._ledgers[0].belief)
+
+    def refusal(self) -> Refusal:
+        asked = self._wishes.context_tokens
+        needed_tokens = self.least.context_tokens + self._spare_tokens
+        if self._pinned_tokens is not None and needed_tokens > self._pinned_tokens:
+            what = f"max_context_tokens of {asked:,}" if asked else "a request"
+            return Refusal(f"memory.kv holds only {self._pinned_tokens:,} tokens, and {what} needs {needed_tokens:,}")
+        least = tightest(self.ranks(self.least))
+        tokens = self._pinned_tokens or needed_tokens
+        needed_bytes = bytes_for(tokens, self._costs[least.rank])
+        what = "memory.kv" if self._pinned_tokens else "max_context_tokens" if asked else "serving"
+        longest = self.longest_context(self.least)
+        if self._pinned_tokens:
+            way_out = f"{least.kv_tokens:,} tokens fit" + (
+                f", or that many with a context of {longest:,}" * (longest > 0)
+            )
+        else:
+            way_out = f"a context of {longest:,} tokens fits" if longest >= MIN_CONTEXT_TOKENS else "no context fits"
+        items = ", ".join(f"{item.name} {show_bytes(item.bytes)}" for item in least.items if item.bytes)
+        return Refusal(
+            f"{what} needs {show_bytes(needed_bytes)} of KV cache for {tokens:,} tokens, and rank {least.rank} is "
+            f"{show_bytes(needed_bytes - least.kv_bytes)} short; {way_out}",
+            f"rank {least.rank} has {show_bytes(least.total_bytes)}: {items}",
+            f"its transient: {least.transient_cause}",
+        )
+
+
+def tightest(ranks: Sequence[RankBudget]) -> RankBudget:
+    return min(ranks, key=lambda rank: (rank.kv_tokens, rank.kv_bytes))
+
+
+def _chunk_sizes(wishes: Wishes, page_tokens: int, engine_min_tokens: int) -> list[int]:
+    """From the largest down."""
+    largest, step = wishes.max_chunk_tokens, math.lcm(CHUNK_STEP_TOKENS, page_tokens)
+    step = step if step <= largest else CHUNK_STEP_TOKENS
+    smallest = min(
+        largest, math.ceil(max(wishes.min_chunk_tokens or step, engine_min_tokens) / page_tokens) * page_tokens
+    )
+    return sorted({largest, smallest, *range(math.ceil(smallest / step) * step, largest, step)}, reverse=True)

@@ -1,0 +1,40 @@
+"""Choose the next step to run again once the engine has its real cache, its graphs and its draft model. Pure."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+
+from tidegate.adapters.costs import Costs
+from tidegate.adapters.messages import Probing, Reach, Rung
+from tidegate.controller.budget import shapes
+from tidegate.controller.budget.ladder import Bounds
+from tidegate.controller.budget.shares import shares
+
+
+def next_rehearsal(
+    climbs: Mapping[int, Probing], probed: Mapping[int, Costs], bounds: Bounds, context_tokens: int
+) -> Rung | None:
+    """None ends the rehearsal."""
+    reach, history = shapes.common_reach(climbs), shapes.slowest(climbs)
+    reach = dataclasses.replace(reach, context_tokens=min(reach.context_tokens, context_tokens))
+    if history and (again := shapes.to_repeat(history)):
+        return again
+    done = {m.rung: m for m in history}
+    if sum(m.seconds for m in done.values()) > bounds.seconds:
+        return None
+    split = shares({rank: climb.reading for rank, climb in climbs.items()}, bounds.floor_bytes)
+    costs = {rank: probed[rank].having_served([*{m.rung: m for m in climbs[rank].measured}.values()]) for rank in split}
+    for series in _plan(bounds.max_chunk_tokens, reach):
+        rung = next((rung for rung in series if rung not in done or done[rung].error), None)
+        if rung is None or rung in done or any(shapes.includes(rung, failed) for failed in bounds.too_large):
+            continue
+        if all(costs[rank].step(rung).live_bytes <= share.free_bytes for rank, share in split.items()):
+            return rung
+    return None
+
+
+def _plan(chunk_tokens: int, reach: Reach) -> Iterator[list[Rung]]:
+    """Both ends of each smaller chunk's row, all of the largest one's, and the batches."""
+    for chunk in (chunks := shapes.chunks(chunk_tokens, reach)):
+        row = shapes.prefixes(chunk, reach)
+        yield [Rung(chunk, prefix) for prefix in (row if chunk == chunks[-1] else sorted({0, row[-1]}))]
+    yield from shapes.in_company(chunks[-1], chunk_tokens, reach)

@@ -1,0 +1,73 @@
+"""What earlier boots and real steps have taught, in a stored format."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from pydantic import TypeAdapter, ValidationError
+
+from tidegate.adapters.messages import Measurement
+from tidegate.controller.events import EventLog
+from tidegate.controller.recovery.precautions import Precautions
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Each part counts only for the settings that its key is the fingerprint of."""
+
+    format: Literal["tidegate-lessons"] = "tidegate-lessons"
+    version: Literal[1] = 1
+    steps_key: str = ""
+    steps: tuple[Measurement, ...] = ()
+    precautions_key: str = ""
+    precautions: Precautions = field(default_factory=Precautions)
+
+
+_STORED = TypeAdapter(Stored)
+
+
+class Lessons:
+    """All of it can be learned again, so a file that cannot be read or written is only warned of."""
+
+    def __init__(self, folder: Path | None = None, events: EventLog | None = None) -> None:
+        self._path, self._events = folder and folder / "lessons.json", events
+        self._stored, self._unsaved = Stored(), False
+        try:
+            if self._path and self._path.exists():
+                self._stored = _STORED.validate_json(self._path.read_bytes())
+        except OSError as error:
+            self._warn(f"{self._path} is not used: {error.strerror}")
+        except ValidationError as error:
+            first = error.errors()[0]
+            self._warn(f"{self._path} is not used: {'.'.join(map(str, first['loc']))}: {first['msg']}")
+
+    def steps(self, key: str) -> tuple[Measurement, ...]:
+        steps = self._stored.steps if key == self._stored.steps_key else ()
+        return tuple(step for step in steps if step.rung.chunk_tokens + step.rung.decodes > 0)
+
+    def precautions(self, key: str) -> Precautions:
+        return self._stored.precautions if key == self._stored.precautions_key else Precautions()
+
+    def keep_steps(self, key: str, steps: Sequence[Measurement]) -> None:
+        self._keep(dataclasses.replace(self._stored, steps_key=key, steps=tuple(steps)))
+
+    def keep_precautions(self, key: str, precautions: Precautions) -> None:
+        self._keep(dataclasses.replace(self._stored, precautions_key=key, precautions=precautions))
+
+    def _keep(self, stored: Stored) -> None:
+        self._stored = stored
+        try:
+            if self._path:
+                (draft := self._path.with_suffix(".draft")).write_bytes(_STORED.dump_json(stored))
+                draft.replace(self._path)
+            self._unsaved = False
+        except OSError as error:
+            if not self._unsaved:
+                self._warn(f"what was learned is not saved, and lasts only until a stop: {error}")
+            self._unsaved = True
+
+    def _warn(self, message: str) -> None:
+        if self._events:
+            self._events.add("warning", message)

@@ -1,0 +1,193 @@
+"""vLLM's real scheduler with Tidegate in front of it, and no model behind. Prints a JSON line for each case."""
+
+import dataclasses
+import json
+import os
+import traceback
+
+import torch
+from vllm.config import LoRAConfig
+from vllm.engine.arg_utils import EngineArgs
+from vllm.lora.request import LoRARequest
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.platforms import current_platform
+from vllm.sampling_params import SamplingParams
+from vllm.utils.hashing import sha256
+from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request
+from vllm.v1.structured_output import StructuredOutputManager
+
+from tidegate.adapters.messages import ChunkLimit, Knobs
+from tidegate.adapters.vllm.scheduling import Scheduling
+
+LAUNCH_TOKENS = 16384
+KNOBS = Knobs(2, 2048, 0, 0, 0, 0)
+LIMITS = dataclasses.replace(KNOBS, limits=(ChunkLimit(2048, 5000), ChunkLimit(512, 10_000)))
+type(current_platform).check_and_update_config = lambda *_: None  # that is for the workers, and wants their kernels
+CONFIG = EngineArgs(
+    os.environ["MODEL"], max_num_batched_tokens=LAUNCH_TOKENS, max_num_seqs=256, max_model_len=16384, dtype="float32"
+).create_engine_config()
+
+
+def cache_groups(block, hybrid):
+    attention = {"block_size": block, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
+    states = {"block_size": block, "shapes": ((1,),), "dtypes": (torch.float32,)}
+    CONFIG.cache_config.mamba_block_size = block if hybrid else None
+    if hasattr(specs, "KVCacheGroupSpec"):  # the CPU build
+        CONFIG.cache_config.mamba_cache_mode = "align" if hybrid else "none"
+        found = [specs.FullAttentionSpec(**attention), specs.MambaSpec(**states, mamba_cache_mode="align")]
+        return [specs.KVCacheGroupSpec([str(n)], spec) for n, spec in enumerate(found[: 1 + hybrid])]
+    layers = [
+        managers.FullAttentionManager.layer_config(specs.AttentionSpec(**attention)),
+        managers.MambaManager.layer_config(specs.MambaSpec(**states), enable_prefix_caching=True),
+    ]
+    return [specs.KVCacheGroup.from_layers({str(n): layer}) for n, layer in enumerate(layers[: 1 + hybrid])]
+
+
+class Engine:
+    def __init__(self, kind, knobs, block=16, hybrid=False, loras=0):
+        cache, CONFIG.lora_config = CONFIG.cache_config, LoRAConfig(max_loras=loras) if loras else None
+        cache.block_size, cache.num_gpu_blocks, cache.enable_prefix_caching = block, 20_000, True
+        groups = cache_groups(block, hybrid)
+        caches = specs.KVCacheConfig(num_blocks=cache.num_gpu_blocks, kv_cache_tensors=[], kv_cache_groups=groups)
+        self.scheduler = kind(CONFIG, caches, StructuredOutputManager(CONFIG), block)
+        self.scheduling, self._hasher = Scheduling(self.scheduler, knobs), get_request_block_hasher(block, sha256)
+
+    def add(self, name, length, outputs=1, text=None, logprobs=None, **more):
+        """Requests with the same `text` have the same prompt."""
+        prompt = [3 + ord(letter) for letter in f"{text or name:8}"] * (length // 8 + 1)
+        sampling = SamplingParams(max_tokens=outputs, ignore_eos=True, prompt_logprobs=logprobs)
+        self.scheduler.add_request(Request(name, prompt[:length], sampling, None, block_hasher=self._hasher, **more))
+
+    def decoding(self, count):
+        knobs, self.scheduling.knobs = self.scheduling.knobs, dataclasses.replace(KNOBS, chunk_tokens=LAUNCH_TOKENS)
+        for number in range(count):
+            self.add(f"d{number}", 8, 5000)
+        assert len(self.step()) == count
+        self.scheduling.knobs = knobs
+
+    def step(self):
+        """The tokens that each request ran."""
+        step = self.scheduling.schedule()
+        names = list(step.num_scheduled_tokens)
+        sampled = [[] if self.scheduler.requests[name].is_prefill_chunk else [5] for name in names]
+        answer = {"sampled_token_ids": sampled}
+        if "req_id_to_index" in {field.name for field in dataclasses.fields(ModelRunnerOutput)}:
+            answer["req_id_to_index"] = {name: index for index, name in enumerate(names)}
+        self.scheduler.update_from_output(step, ModelRunnerOutput(names, **answer))
+        return dict(step.num_scheduled_tokens)
+
+    def chunks_of(self, name):
+        """Until it has ended. It must advance in every step."""
+        chunks = []
+        while name in self.scheduler.requests:
+            chunks.append(self.step().get(name, 0))
+            assert chunks[-1], f"{name} starves after {chunks}"
+        return chunks
+
+
+def a_small_chunk_does_not_throttle_decoding(kind):
+    engine = Engine(kind, dataclasses.replace(KNOBS, chunk_tokens=128))
+    engine.decoding(200)
+    assert len(engine.step()) == 200
+    engine.add("long", 1000)
+    for _ in range(3):
+        ran = engine.step()
+        assert (len(ran), ran["long"]) == (201, 128), ran
+
+
+def row_23_no_prefill_of_a_hybrid_starves_beside_decodes(kind):
+    for block, chunk, decodes in (
+        (8320, 2048, 0),
+        (8320, 2048, 200),
+        (1056, 1056, 1),
+        (1056, 1100, 200),
+        (1056, 900, 200),
+    ):
+        engine = Engine(kind, dataclasses.replace(KNOBS, chunk_tokens=chunk), block, hybrid=True)
+        engine.decoding(decodes)
+        engine.add("long", 16_000)
+        chunks = engine.chunks_of("long")
+        assert sum(chunks) == 16_000 and max(chunks) <= chunk and len(chunks) <= 2.5 * 16_000 / chunk, chunks
+
+
+def a_held_prefill_keeps_its_lora_and_goes_on_later(kind):
+    engine = Engine(kind, KNOBS, loras=1)
+    engine.add("long", 9000, lora_request=LoRARequest("a", 1, "a"))
+    assert engine.step() == {"long": 2048}
+    engine.scheduling.knobs = dataclasses.replace(KNOBS, limits=(ChunkLimit(2048, 1000),), hold=True)
+    engine.add("short", 100, 3, lora_request=LoRARequest("b", 2, "b"))
+    assert all("long" not in engine.step() for _ in range(2))
+    engine.scheduling.knobs = KNOBS
+    for _ in range(12):
+        assert len(engine.step()) <= 1
+    assert not engine.scheduler.requests
+
+
+def row_21_an_image_that_cannot_be_split_gets_a_step_of_its_size(kind):
+    engine = Engine(kind, KNOBS)
+    scheduler = engine.scheduler
+    scheduler.max_num_encoder_input_tokens, scheduler.encoder_cache_manager = 4096, EncoderCacheManager(4096)
+    scheduler.scheduler_config.disable_chunked_mm_input = True
+    try:
+        image = MultiModalFeatureSpec(None, "image", "picture", PlaceholderRange(offset=3000, length=2496))
+        engine.add("long", 12_000, mm_features=[image])
+        chunks = engine.chunks_of("long")
+    finally:
+        scheduler.scheduler_config.disable_chunked_mm_input = False
+    assert sum(chunks) == 12_000 and max(chunks) == 2496 and chunks[-2] == 2048, chunks
+
+
+def a_first_chunk_is_sized_for_the_real_cache_hit(kind):
+    engine = Engine(kind, LIMITS)
+    engine.add("cold", 9000, text="shared")
+    chunks = engine.chunks_of("cold")
+    assert chunks[0] == 2048 or not hasattr(engine.scheduler.kv_cache_manager, "get_num_cached_tokens"), chunks
+    assert chunks[-2] == 512, chunks
+    engine.add("warm", 10_000, text="shared")
+    assert engine.step() == {"warm": 512}
+
+
+def a_short_prompt_passes_one_that_is_held(kind):
+    engine = Engine(kind, dataclasses.replace(LIMITS, hold=True))
+    engine.add("long", 13_000)
+    engine.add("short", 20)
+    assert engine.step() == {"short": 20} and engine.step() == {}
+
+
+def prompt_logprobs_have_chunks_of_their_own(kind):
+    engine = Engine(kind, dataclasses.replace(KNOBS, logprobs_limits=(ChunkLimit(256, 1 << 20),)))
+    engine.add("scored", 1000, logprobs=1)
+    assert engine.chunks_of("scored") == [256, 256, 256, 232]
+    engine.add("plain", 3000)
+    assert engine.chunks_of("plain") == [2048, 952]
+
+
+def main():
+    init_none_hash(sha256)
+    for case in (
+        a_small_chunk_does_not_throttle_decoding,
+        row_23_no_prefill_of_a_hybrid_starves_beside_decodes,
+        a_held_prefill_keeps_its_lora_and_goes_on_later,
+        row_21_an_image_that_cannot_be_split_gets_a_step_of_its_size,
+        a_first_chunk_is_sized_for_the_real_cache_hit,
+        a_short_prompt_passes_one_that_is_held,
+        prompt_logprobs_have_chunks_of_their_own,
+    ):
+        problems = []
+        for kind in (Scheduler, AsyncScheduler):
+            try:
+                case(kind)
+            except Exception:
+                problems.append(f"{kind.__name__}: {traceback.format_exc(limit=-2)}")
+        print(json.dumps({"case": case.__name__, "problems": problems}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,145 @@
+"""Real steps move the cost model, the budget and the chunk, on a model of the CUDA allocator."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.support.samples import GIB, MIB
+from tests.support.simulation import Simulation
+from tidegate.adapters.messages import Measurement, Probed, Rung
+from tidegate.adapters.step_log import MAX_CELLS, StepLog, merged
+from tidegate.controller.events import EventLog
+from tidegate.controller.lessons import Lessons
+from tidegate.controller.recovery.precautions import Precautions
+
+CONTEXT = 131072
+STORED = Path(__file__).parent / "stored/lessons-v1.json"
+
+
+def short_probe():
+    """It stopped at a prefix of 1,024, where its last slope was five times the true one."""
+    steps = [(chunk, prefix) for chunk in (256, 512, 1024, 2048) for prefix in (0, 256, 1024)]
+    sizes = (51200 * chunk + 20 * chunk * prefix for chunk, prefix in steps)
+    return Probed(tuple(Measurement(Rung(*s), size, size, 0) for s, size in zip(steps, sizes, strict=True)), 1, 0)
+
+
+def serve(sim, prompt_tokens):
+    """With the tuner ticking between the steps."""
+    chunks = []
+    while sum(chunks) < prompt_tokens:
+        chunks.append(sim.step(sum(chunks), prompt_tokens, first=not chunks))
+        assert chunks[-1] and sim.gpu.read().available_bytes >= sim.floor
+        if len(chunks) % 8 == 0:
+            sim.tick()
+    sim.tick()
+    return chunks
+
+
+def transient(budget):
+    return budget.ranks[0].item("transient")
+
+
+def test_the_chunk_grows_back_as_steps_show_the_room_and_the_next_boot_starts_from_there():
+    sim = Simulation(total_gib=11.8, probed=short_probe())
+    assert sim.budget.min_chunk_tokens <= 768 and transient(sim.budget).origin == "extrapolated"
+    first = serve(sim, CONTEXT)
+    assert first[-2] > sim.budget.min_chunk_tokens and "real steps have taken less memory" in sim.events()[0]
+    assert set(serve(sim, CONTEXT)) == {2048} and sim.sample.counts.overruns == 0
+    assert sim.deployment.budget.min_chunk_tokens == 2048 and transient(sim.deployment.budget).origin == "measured"
+
+    again = Simulation(total_gib=11.8, probed=short_probe(), served=sim.deployment.lessons.steps("simulated"))
+    assert again.budget.min_chunk_tokens == 2048 and again.budget.kv_tokens > sim.budget.kv_tokens
+    assert set(serve(again, CONTEXT)) == {2048}
+
+
+def test_steps_that_take_more_than_was_probed_lower_the_chunk_only_where_they_do_not_fit():
+    sim = Simulation()
+    sim.cell_bytes = 7
+    serve(sim, 60_000)
+    chunks = serve(sim, CONTEXT)
+    assert chunks[0] == 2048 and chunks[-2] < 1536 and "real steps have taken more memory" in sim.events()[0]
+    assert sim.deployment.budget.context_tokens == CONTEXT and not sim.steering.knobs.hold
+
+
+def test_steps_that_take_what_was_probed_move_nothing():
+    sim = Simulation()
+    knobs = sim.governor.knobs
+    for length in (CONTEXT, 5000, 70_000):
+        serve(sim, length)
+    assert (sim.governor.knobs, sim.events()) == (knobs, [])
+
+
+def test_27_prompt_logprobs_that_do_not_fit_are_served_in_smaller_chunks():
+    sim = Simulation(8192, logprobs_bytes=303 * MIB // 2048, floor_gib=2, total_gib=12)
+    assert transient(sim.budget).bytes < 200 * MIB
+    sim.gpu.take_peaks()
+    chunks = sim.prefill(8192, logprobs=True)
+    sim.tick()
+    assert max(chunks) < 1024 and sim.gpu.total - sim.sample.peak_reserved_bytes >= sim.floor
+    assert set(sim.prefill(8192)) == {2048} and sim.sample.counts.overruns == 0
+
+
+def test_28_cache_that_a_release_does_not_return_is_no_headroom():
+    sim = Simulation(floor_gib=6, total_gib=40)
+    memory, before = sim.gpu.memory, sim.sample.headroom_bytes
+    blocks = [memory.malloc(size) for size in (3 * GIB - 100 * MIB, 100 * MIB)]
+    memory.free(blocks[0])
+    memory.malloc(2 * MIB)  # it lands in the large block, and stays
+    memory.free(blocks[1])
+    sim.tick(1)
+    assert memory.reserved == sim.resting + 3 * GIB - 100 * MIB
+    assert sim.sample.headroom_bytes == pytest.approx(before - 3 * GIB + 100 * MIB, abs=8 * MIB)
+    assert sim.steering.knobs.hold
+
+
+def test_a_tensor_that_outlives_its_step_inside_the_workspace_does_not_move_it_again_and_again():
+    """As a draft model's hidden states do."""
+    sim, kept = Simulation(), []
+    run = sim._run
+
+    def with_a_draft(*shape):
+        kept.append(sim.gpu.memory.malloc(16 * MIB))
+        run(*shape)
+        if len(kept) > 1:
+            sim.gpu.memory.free(kept.pop(0))
+
+    sim._run = with_a_draft
+    serve(sim, CONTEXT)
+    assert sim.sample.counts.carves <= 2 and sim.sample.counts.releases == 0
+
+
+def test_a_peak_that_never_comes_again_is_outvoted_and_the_log_stays_short():
+    def step(size_mib, chunk=2048, prefix=9000):
+        return Measurement(Rung(chunk, prefix), size_mib * MIB, size_mib * MIB, 0)
+
+    log = StepLog([step(900)])
+    for _ in range(3):
+        assert log.steps == (step(900),)
+        log.add(step(300))
+    assert log.steps == (step(300),) and merged(log.steps, [step(400)], [step(100)]) == (step(400),)
+    assert len(merged(step(1, c, p * p) for c in range(1, 4000, 9) for p in range(0, 900, 30))) == MAX_CELLS
+
+
+def test_stored_lessons_of_version_1_open_whole_and_count_only_for_their_settings(tmp_path):
+    (tmp_path / "lessons.json").write_bytes(STORED.read_bytes())
+    lessons = Lessons(tmp_path)
+    assert lessons.steps("a")[0] == Measurement(Rung(2048, 65536), GIB, GIB, 0)
+    assert (lessons.precautions("b").max_requests, lessons.precautions("a")) == (220, Precautions())
+    assert lessons.steps("b") == ()
+    lessons.keep_precautions("b", dataclasses.replace(lessons.precautions("b")))
+    assert json.loads((tmp_path / "lessons.json").read_text()) == json.loads(STORED.read_text())
+
+
+@pytest.mark.parametrize(
+    ("text", "said"), [("cut {", "Invalid JSON"), ('{"version": 2}', "version: Input should be 1")]
+)
+def test_lessons_that_cannot_be_read_or_saved_stop_nothing(tmp_path, text, said):
+    (tmp_path / "lessons.json").write_text(text)
+    (tmp_path / "lessons.draft").mkdir()
+    lessons = Lessons(tmp_path, events := EventLog(print))
+    for _ in range(2):
+        lessons.keep_precautions("a", Precautions(512))
+    unread, unsaved = (event.message for event in events.all())
+    assert said in unread and "is not saved" in unsaved and lessons.precautions("a").max_chunk_tokens == 512

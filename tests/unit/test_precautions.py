@@ -1,0 +1,34 @@
+"""What the next launch does after a boot that ran out of memory."""
+
+import pytest
+
+from tests.support.samples import GIB, MIB
+from tidegate.adapters.messages import Measurement, Rung
+from tidegate.controller.recovery.precautions import Precautions, Progress, after_running_out
+
+
+def at(rung=None, chunk_tokens=8192, **more):
+    return Progress(10 * GIB, chunk_tokens, step=rung and Measurement(rung, GIB, GIB, 0), **more)
+
+
+@pytest.mark.parametrize(
+    ("progress", "late_bytes", "said"),
+    [
+        (at(), 0, "chunks of at most 2,048 tokens"),
+        (at(Rung(256, 0), 2048), 0, "chunks of at most 1,024 tokens"),
+        (at(Rung(4096, 65536)), 0, "no probe of a chunk of 4,096 tokens on a prefix of 65,536"),
+        (at(Rung(512, 0, 512), requests=1024), 0, "at most 256 requests at once"),
+        (at(Rung(512, 0, 512)), 0, "no probe of 512 requests"),
+        (at(spare_kv_bytes=8 * GIB, requests=256), 0, "1.00 GiB more for graphs and warm-up"),
+        (at(spare_kv_bytes=8 * GIB), 5 * GIB, "5.00 GiB more for graphs and warm-up"),
+        (at(spare_kv_bytes=MIB, requests=256), 0, "chunks of at most 2,048 tokens, at most 64 requests at once"),
+    ],
+)
+def test_it_gives_up_what_ran_out(progress, late_bytes, said):
+    assert str(after_running_out(Precautions(), progress, late_bytes)) == said
+
+
+def test_the_reserve_for_graphs_grows_until_the_cache_has_no_more_to_give():
+    first = after_running_out(Precautions(), at(spare_kv_bytes=8 * GIB))
+    assert after_running_out(first, at(spare_kv_bytes=7 * GIB)).warm_up_bytes == 3 * GIB
+    assert after_running_out(first, at(chunk_tokens=256, spare_kv_bytes=0)) is None
