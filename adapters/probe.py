@@ -1,8 +1,12 @@
 """Measure what one prefill step costs, on shapes that the controller approves one by one."""
 
+import contextlib
+import gc
+import inspect
 import math
 import time
 import traceback
+import types
 from collections.abc import Callable, Sequence
 
 from tidegate.adapters.messages import Measurement, Rung
@@ -48,3 +52,12 @@ def measure(meter: Meter, run: RunStep, rung: Rung, earlier: Sequence[Measuremen
     reserved = max(0, peak_reserved - reserved_after)
     live = max(0, peak_live - live_after) if meter.knows_live_peak else reserved
     return Measurement(rung, live, max(live, reserved), time.monotonic() - started)
+
+
+def clear_finished_frames() -> None:
+    """A module that keeps the error of an optional import keeps its callers' variables too, and so the probe's pools."""
+    resumable = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+    for found in gc.get_objects():
+        if type(found) is types.FrameType and not found.f_code.co_flags & resumable:
+            with contextlib.suppress(RuntimeError):  # it is still running
+                found.clear()

@@ -37,7 +37,7 @@ from tidegate.adapters.messages import (
     Rung,
 )
 from tidegate.adapters.meter import Meter, open_meter
-from tidegate.adapters.probe import RunStep, measure
+from tidegate.adapters.probe import RunStep, clear_finished_frames, measure
 from tidegate.adapters.recorder import Recorder
 from tidegate.adapters.settling import settled
 from tidegate.adapters.stack import Stack
@@ -111,6 +111,7 @@ class Rank:
             del run
         finally:
             tear_down()
+            clear_finished_frames()
             meter.clean_up()
         probed = Probed(measured, max_requests, time.monotonic() - started, measured[0].seconds)
         self._costs = Costs(probed, reach.page_tokens)

@@ -77,6 +77,7 @@ class Sizing:
     def rehearsed(self, steps: Sequence[Measurement]) -> None:
         self.served = merged(self.served, steps)
         self.offers = having_served(self.offers, self.served)
+        self._deployment.lessons.keep_steps(self._steps_key, self.served)
         self._report = self._deployment.report = dataclasses.replace(self._report, offers=tuple(self.offers.values()))
 
     @property
@@ -173,10 +174,15 @@ class Sizing:
             raise self._reported(refusal) from None
         self._record(budget, late)
         if given_up := concessions(agreed, budget):
+            most = max(late.values())
+            cause = (
+                "rehearsed steps took more"
+                if most <= 0
+                else f"graph capture and warm-up took up to {show_bytes(most)} more"
+            )
             self._deployment.events.add(
                 "warning",
-                f"graph capture and warm-up took up to {show_bytes(max(0, *late.values()))} more than planned, which "
-                f"lowers {', '.join(given_up)}; the next boot makes the KV cache smaller instead",
+                f"{cause} than planned, which lowers {', '.join(given_up)}; the next boot makes the KV cache smaller instead",
             )
         return budget
 
