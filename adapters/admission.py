@@ -5,9 +5,10 @@ import dataclasses
 from tidegate.adapters.messages import Knobs
 
 
-def for_step(knobs: Knobs, logprobs: bool) -> Knobs:
-    """A step in which any request wants the logprobs of its prompt has limits of its own."""
-    return dataclasses.replace(knobs, limits=knobs.logprobs_limits) if logprobs and knobs.logprobs_limits else knobs
+def for_step(knobs: Knobs, logprobs: bool, alone: bool = False) -> Knobs:
+    """With the limits for a step in which any request wants the logprobs of its prompt, or that has only one."""
+    limits = knobs.logprobs_limits if logprobs else knobs.lone_limits if alone else ()
+    return dataclasses.replace(knobs, limits=limits) if limits else knobs
 
 
 def chunk_at(knobs: Knobs, prefix_tokens: int) -> int:

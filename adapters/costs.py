@@ -5,7 +5,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
 
-from tidegate.adapters.messages import Measurement, Probed, Rung
+from tidegate.adapters.messages import Gap, Measurement, Probed, Rung
 from tidegate.adapters.step_log import chunk_cell
 from tidegate.adapters.surface import Curve
 from tidegate.adapters.transient import Peak, Transients, with_safety
@@ -14,6 +14,7 @@ MAX_EXCESS_GROWTH = 2  # an overrun is taken to grow with the step, but a small 
 MAX_OVERRUNS = 6
 MAX_STRIDE = 2  # nothing is concluded from a step about one that is more than twice as large
 SAME_CHUNK = 1.05
+GRID_TOKENS = 64  # a chunk that ends off the kernels' grid may take the path that a shared one does
 
 
 class Costs:
@@ -21,9 +22,11 @@ class Costs:
 
     def __init__(self, probed: Probed, page_tokens: int = 1) -> None:
         self.max_requests = probed.max_requests
+        self._decode_tokens, self._logits_bytes = probed.decode_tokens, probed.logits_bytes
         ran = tuple({m.rung: m for m in probed.measured if not m.error}.values())
         self._probed = (*ran, *probed.too_large)
         self.probe = Transients(ran, page_tokens, probed.too_large)
+        self._ceiling_tokens = probed.step_tokens
         self._predicted: dict[Rung, int] = {}
         self._learn(probed.served)
 
@@ -36,23 +39,42 @@ class Costs:
         """For exactly that shape. An encoder's part is not in it."""
         if not rung.chunk_tokens:
             return self.batch(rung.decodes)
-        alone = self._chunk(rung.chunk_tokens, rung.prefix_tokens, rung.logits_bytes, rung.logprobs)
+        sizes = {rung.chunk_tokens, self._tokens(rung.chunk_tokens, rung.decodes)}
+        alone = _larger(*(self._chunk(size, rung.prefix_tokens, rung.logits_bytes, rung.logprobs) for size in sizes))
+        sharing = max(rung.requests, 2) if rung.chunk_tokens % GRID_TOKENS else rung.requests
         batch = self._batch((rung.decodes, rung.requests + rung.decodes))
-        return _larger(_plus(alone, self._company(rung.requests, rung.decodes)), batch)
+        return _larger(_plus(alone, self._company(sharing, rung.decodes)), batch)
 
-    def prefill(self, chunk_tokens: int, prefix_tokens: int, logits_bytes: int = 0, logprobs: bool = False) -> Peak:
-        """For any chunk up to that size, since a prompt's last one can have any, and in any company."""
+    def prefill(
+        self,
+        chunk_tokens: int,
+        prefix_tokens: int,
+        logits_bytes: int = 0,
+        logprobs: bool = False,
+        alone: bool = False,
+        gap: Gap | None = None,
+    ) -> Peak:
+        """For any chunk up to that size, since a prompt's last one can have any. In any company, unless `alone`."""
+        decodes = 0 if alone else self.max_requests - 1
+        most, least = self._tokens(chunk_tokens, decodes), self._tokens(1, decodes)
         edges = (stretch.xs[0] - 1 for stretch in self.probe.live.column(prefix_tokens).stretches[1:])
-        sizes = {chunk_tokens, *edges, *(rung.chunk_tokens for rung, _, _ in self._overruns)}
-        peaks = (self._chunk(size, prefix_tokens, logits_bytes, logprobs) for size in sizes if size <= chunk_tokens)
-        return _plus(_larger(*peaks), self.company_bytes)
+        known = (chunk_tokens, most, *edges, *(rung.chunk_tokens for rung, _, _ in self._overruns))
+        sizes = {max(gap.cut(size), min(size, least)) if gap else size for size in known if size <= most}
+        peaks = (self._chunk(size, prefix_tokens, logits_bytes, logprobs) for size in sizes)
+        return _plus(_larger(*peaks), self._company(2, 0) if alone else self.company_bytes)
 
-    def worst_prefill(self, chunk_tokens: int, context_tokens: int) -> Peak:
+    def worst_prefill(self, chunk_tokens: int, context_tokens: int, gap: Gap | None = None) -> Peak:
         """The last chunk of the longest prompt. There always is a prefix: DCP gathers only for one."""
-        return self.prefill(self.fullest(chunk_tokens, context_tokens), max(1, context_tokens - chunk_tokens))
+        return self.prefill(self.fullest(chunk_tokens, context_tokens), max(1, context_tokens - chunk_tokens), gap=gap)
 
-    def first_prefill(self, chunk_tokens: int, context_tokens: int) -> Peak:
-        return self.prefill(self.fullest(chunk_tokens, context_tokens), 0)
+    def first_prefill(self, chunk_tokens: int, context_tokens: int, gap: Gap | None = None) -> Peak:
+        """Of a prompt that has the step to itself."""
+        return self.prefill(min(chunk_tokens, context_tokens), 0, alone=True, gap=gap)
+
+    def cheaper_from(self, context_tokens: int) -> int:
+        """The chunk from which on a step takes less than some smaller ones. 0 if there is none."""
+        stretches = self.probe.live.column(context_tokens).stretches
+        return stretches[-1].xs[0] if len(stretches) > 1 else 0
 
     def fullest(self, chunk_tokens: int, context_tokens: int) -> int:
         """How much of a chunk the requests of one batch can fill."""
@@ -91,7 +113,9 @@ class Costs:
         self._batch_rounding = max((m.reserved_bytes - m.live_bytes for m in (*decoding, *sampling)), default=0)
 
         def beyond_chunk(m: Measurement) -> int:
-            return m.live_bytes - round(self.probe.live.at(m.rung.chunk_tokens, m.rung.prefix_tokens))
+            return m.live_bytes - round(
+                self.probe.live.at(self._tokens(m.rung.chunk_tokens, m.rung.decodes), m.rung.prefix_tokens)
+            )
 
         probed = [m for m in self._probed if m.rung.chunk_tokens > m.rung.requests]
         self._shared = _curve(1, ((m.rung.requests, beyond_chunk(m)) for m in probed if m.rung.requests > 1))
@@ -128,9 +152,13 @@ class Costs:
             if live > self._raised(predicted) and len(self._overruns) < MAX_OVERRUNS:
                 self._overruns.append((rung, predicted, with_safety(live) - predicted))
 
+    def _tokens(self, chunk_tokens: int, decodes: int) -> int:
+        """Of the whole step. The engine's own ceiling holds for them all."""
+        return max(chunk_tokens, min(chunk_tokens + decodes * self._decode_tokens, self._ceiling_tokens))
+
     def _by_probe(self, rung: Rung) -> int:
         if rung not in self._predicted:
-            peak = self.probe.prefill(rung.chunk_tokens, rung.prefix_tokens, rung.logits_bytes, exact=True)
+            peak = self.probe.prefill(rung.chunk_tokens, rung.prefix_tokens, rung.logits_bytes or self._logits_bytes)
             if len(self._predicted) > 4096:
                 self._predicted.clear()
             self._predicted[rung] = peak.live_bytes
@@ -141,7 +169,7 @@ class Costs:
         return predicted_bytes + math.ceil(max(excesses, default=0))
 
     def _chunk(self, chunk_tokens: int, prefix_tokens: int, logits_bytes: int, logprobs: bool) -> Peak:
-        probed = self.probe.prefill(chunk_tokens, prefix_tokens, logits_bytes, exact=True)
+        probed = self.probe.prefill(chunk_tokens, prefix_tokens, logits_bytes or self._logits_bytes)
         live, extrapolated = self._raised(probed.live_bytes), probed.extrapolated
         if logprobs:  # such a step may leave the engine's graphs, so the others' lower peaks say nothing of it
             live += round(self._logprobs.at(chunk_tokens) + _flat(self._more_logprobs, chunk_tokens))

@@ -16,6 +16,7 @@ IDLE_S = 10
 PRESSURE_RELEASE_EVERY_S = 1
 WARM_UP_TOKENS = 32  # a tensor that outlives its step would pin the block, and those are born in the engine's warm-up
 GRAIN_BYTES = 4 << 20
+WORTH_CARVING = 1.04
 SMALL_BYTES = 24 << 20  # the allocator's pool of small blocks grows by about this much in a step
 
 logger = logging.getLogger("tidegate")
@@ -133,7 +134,9 @@ class Governor:
             room_bytes = self._spare_bytes() + self._gauge.cache_bytes
             peaks = (step, forecast.ahead(self.knobs, longest, len(spans) > 1))
             wanted_bytes = max(forecast.workspace_bytes(peak, room_bytes) for peak in peaks)
-            if min(wanted_bytes, room_bytes) >= max(step.live_bytes, self._workspace_bytes + GRAIN_BYTES + 1):
+            enough = self._workspace_bytes >= step.live_bytes  # then a little more is not worth a wait for the device
+            worth_bytes = self._workspace_bytes * (WORTH_CARVING if enough else 1) + GRAIN_BYTES + 1
+            if min(wanted_bytes, room_bytes) >= max(step.live_bytes, worth_bytes):
                 self._carve(step.live_bytes, wanted_bytes)
             self._should_fit = self._workspace_bytes >= step.live_bytes
 

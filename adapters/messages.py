@@ -192,6 +192,9 @@ class Probed:
     first_step_seconds: float = 0  # the part of that which the engine's first step would have taken anyway
     served: tuple[Measurement, ...] = ()  # on the engine as it serves: in this boot's rehearsal, or in real steps
     too_large: tuple[Measurement, ...] = ()  # an earlier boot ran out of memory on each, with that much room
+    decode_tokens: int = 0  # what each request that decodes beside a chunk adds to its step
+    step_tokens: int = 0  # the most that the engine runs in a step, those included
+    logits_bytes: int = 0  # the budget in force, if it has been lowered since
 
 
 @dataclass(frozen=True)
@@ -235,6 +238,7 @@ class EngineFigures:
     native: tuple[str, ...] = ()  # the parts of the job that it does itself, for people
     whole_tokens: int = 0  # of the largest image that it cannot split over steps
     max_requests: int = 0
+    skips_sizes: bool = False  # the size of a step is known before it is scheduled, so there can be a `Gap`
     rehearses: bool = False  # it runs steps again once it has its real cache, its graphs and its draft model
 
 
@@ -258,6 +262,7 @@ class Agreement(Message):
     transient_bytes: int
     chunk_tokens: int | None = None  # the largest step to warm up and to capture
     state_slots: int = 0
+    logits_bytes: int = 0  # a lower budget than the allowance's
 
 
 @dataclass(frozen=True)
@@ -278,6 +283,18 @@ class ChunkLimit:
 
 
 @dataclass(frozen=True)
+class Gap:
+    """No step may have a size between these two. Attention splits such a step over the GPU, and that takes more memory
+    than a larger one does."""
+
+    low_tokens: int
+    high_tokens: int
+
+    def cut(self, tokens: int) -> int:
+        return self.low_tokens if self.low_tokens < tokens < self.high_tokens else tokens
+
+
+@dataclass(frozen=True)
 class Knobs(Message):
     """The live settings. Ranks take them as a whole, and only in rising order of version."""
 
@@ -290,6 +307,8 @@ class Knobs(Message):
     limits: tuple[ChunkLimit, ...] = ()  # from the largest chunk down
     hold: bool = False  # a prefix past all limits waits; without this it gets the smallest chunk
     logprobs_limits: tuple[ChunkLimit, ...] = ()  # in place of `limits`, for a step with prompt logprobs
+    lone_limits: tuple[ChunkLimit, ...] = ()  # the same for a step of one request
+    gap: Gap | None = None
 
 
 @dataclass(frozen=True)

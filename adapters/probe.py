@@ -55,7 +55,7 @@ def measure(meter: Meter, run: RunStep, rung: Rung, earlier: Sequence[Measuremen
 
 
 def clear_finished_frames() -> None:
-    """A module that keeps the error of an optional import keeps its callers' variables too, and so the probe's pools."""
+    """A module that keeps an optional import's error keeps its callers' variables too, and so the probe's pools."""
     resumable = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
     for found in gc.get_objects():
         if type(found) is types.FrameType and not found.f_code.co_flags & resumable:

@@ -61,6 +61,7 @@ class Rank:
         self.governor: Governor | None = None  # once the boot is over
         self._set_logits_budget = set_logits_budget
         self._logits_bytes: int | None = None
+        self._step_tokens = 0
         self._costs: Costs | None = None
         self._news = threading.Event()
 
@@ -91,6 +92,7 @@ class Rank:
             yield
 
     def loaded(self, chunk_tokens: int) -> Allowance:
+        self._step_tokens = chunk_tokens
         self._clean_up()
         allowance = self._ask(Loaded(self.meter.read(), chunk_tokens), Allowance)
         self._cap(allowance.cap_bytes)
@@ -114,7 +116,9 @@ class Rank:
             clear_finished_frames()
             meter.clean_up()
         probed = Probed(measured, max_requests, time.monotonic() - started, measured[0].seconds)
-        self._costs = Costs(probed, reach.page_tokens)
+        probed = dataclasses.replace(
+            probed, decode_tokens=reach.decode_tokens * reach.mixes, step_tokens=self._step_tokens
+        )
         return probed, held_bytes - meter.read().allocated_bytes
 
     def rehearse(self, run: RunStep, reach: Reach) -> None:
@@ -153,6 +157,11 @@ class Rank:
 
     def offer(self, offer: Offer) -> Agreement:
         agreement = self._ask(offer, Agreement)
+        self._logits_bytes = agreement.logits_bytes or self._logits_bytes
+        self._use_logits_budget(self._logits_bytes)
+        if offer.probed:
+            probed = dataclasses.replace(offer.probed, logits_bytes=agreement.logits_bytes)
+            self._costs = Costs(probed, offer.kv.page_tokens)
         self.meter.release()
         return agreement
 

@@ -93,13 +93,6 @@ class Column:
             return Curve({0: 0, **{x: curve.at(x) for x in curve.xs}}).at(chunk_tokens)
         return curve.at(chunk_tokens)
 
-    def up_to(self, chunk_tokens: int) -> float:
-        """The most for any chunk up to that size. A prompt's last one can have any."""
-        return max(self.at(chunk_tokens), self.before_drops(chunk_tokens))
-
-    def before_drops(self, chunk_tokens: int) -> float:
-        return max((self.at(curve.xs[0] - 1) for curve in self.stretches[1:] if curve.xs[0] <= chunk_tokens), default=0)
-
 
 class Surface:
     """Cost by chunk and prefix. A row is one chunk size; it starts at prefix 0."""
@@ -117,9 +110,6 @@ class Surface:
         if (row := self.rows.get(chunk_tokens)) and prefix_tokens <= row.xs[-1]:
             return row.at(prefix_tokens)
         return self.column(prefix_tokens).at(chunk_tokens)
-
-    def up_to(self, chunk_tokens: int, prefix_tokens: int) -> float:
-        return self.column(prefix_tokens).up_to(chunk_tokens)
 
     def column(self, prefix_tokens: int) -> Column:
         if prefix_tokens not in self._columns:

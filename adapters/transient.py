@@ -13,6 +13,7 @@ SAFETY_BYTES = 4 << 20
 # In a workspace, a hidden state may come to lie anywhere among a step's activations. A buffer that grows with the
 # prefix must then fit behind it, so this much of the activations' size can be lost in front.
 STRANDED_FRACTION = 0.7
+STRANDED_GROWTH = 4  # but none is while that buffer does not set the peak
 OVERFLOW_BYTES = 24 << 20
 MAX_PLAIN_FACTOR = 1.5  # the rounding in a small step says nothing of a large one
 
@@ -48,10 +49,6 @@ class Transients:
         self._plain_factor = largest.reserved_bytes / max(1, largest.live_bytes)
         self._most_bytes = max(m.live_bytes for m in plain.values())
 
-        self._grows = any(
-            row.at(row.xs[-1]) > 1.25 * row.at(row.xs[min(1, len(row.xs) - 1)]) for row in self.live.rows.values()
-        )
-
         # How large the indexer's tile of logits was, going by what a smaller one saved.
         self._tile: tuple[int, int] | None = None
         self._capped_chunk = 0  # the largest, if its tile has been seen to reach the budget
@@ -61,27 +58,20 @@ class Transients:
                 if rung.chunk_tokens == max(self.live.rows) and self.live.rows[rung.chunk_tokens].levels_off:
                     self._capped_chunk = rung.chunk_tokens
 
-    def prefill(
-        self, chunk_tokens: int, prefix_tokens: int, logits_bytes: int | None = None, exact: bool = False
-    ) -> Peak:
-        """For any chunk up to that size, unless `exact`. `logits_bytes` counts if the probe ran with more."""
-        estimate = Surface.at if exact else Surface.up_to
+    def prefill(self, chunk_tokens: int, prefix_tokens: int, logits_bytes: int = 0) -> Peak:
+        """`logits_bytes` counts if the probe ran with more."""
 
         def capped(surface: Surface) -> float:
             """Smaller chunks' tiles stop at the budget too, so their growth says nothing beyond it."""
-            cost = estimate(surface, chunk_tokens, prefix_tokens)
+            cost = surface.at(chunk_tokens, prefix_tokens)
             if not self._capped_chunk or prefix_tokens <= (row := surface.rows[self._capped_chunk]).xs[-1]:
                 return cost
-            return min(cost, max(estimate(surface, chunk_tokens, row.xs[-1]), row.at(prefix_tokens)))
+            return min(cost, max(surface.at(chunk_tokens, row.xs[-1]), row.at(prefix_tokens)))
 
         live, saved = capped(self.live), 0.0
         if self._tile and logits_bytes:
             tile_bytes = self._tile[0] * min(1, chunk_tokens * prefix_tokens / self._tile[1])
-            least = max(
-                self.live.at(chunk_tokens, 0),
-                0 if exact else self.live.column(prefix_tokens).before_drops(chunk_tokens),
-            )
-            saved = max(0, min(tile_bytes - logits_bytes, live - least))
+            saved = max(0, min(tile_bytes - logits_bytes, live - self.live.at(chunk_tokens, 0)))
         safe = with_safety(live - saved)
         reserved = capped(self.reserved) if self._carved_factor is None else self.reserved_for(safe, chunk_tokens)
         # The estimate between two measured shapes leans on the next one, and that may itself be extrapolated.
@@ -95,7 +85,9 @@ class Transients:
         """What the allocator takes for a step with that peak."""
         if self._carved_factor is None:
             return math.ceil(live_bytes * min(self._plain_factor, MAX_PLAIN_FACTOR))
-        stranded = STRANDED_FRACTION * min(live_bytes, self.live.at(chunk_tokens, 0)) if self._grows else 0
+        # A buffer that comes with the first prefix, and then keeps its size, does not count as growth.
+        activations, level = (self.live.at(chunk_tokens, prefix) for prefix in (0, 1))
+        stranded = min(STRANDED_FRACTION * activations, STRANDED_GROWTH * max(0, live_bytes - with_safety(level)))
         return math.ceil(max(live_bytes * self._carved_factor, live_bytes / SAFETY_FACTOR - SAFETY_BYTES + stranded))
 
     def _plain_bytes(self, rung: Rung) -> int:

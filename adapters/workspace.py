@@ -66,14 +66,16 @@ class Forecast:
 
     def ahead(self, knobs: Knobs, span: Span, in_company: bool) -> Peak:
         """The same for the costliest step of a prompt: the last with each chunk size, or the remainder."""
-        knobs = for_step(knobs, span.logprobs)
+        knobs = for_step(knobs, span.logprobs, not in_company)
         length, last_chunk = span.prompt_tokens, chunk_at(knobs, span.prompt_tokens) or knobs.chunk_tokens
-        remainder = (length - span.computed_tokens) % last_chunk
-        if self._ahead[0] != (key := (knobs.version, self._costs_version, length, remainder, span.logprobs)):
+        remainder = 0 if in_company else (length - span.computed_tokens) % last_chunk  # others would fill that step
+        if self._ahead[0] != (
+            key := (knobs.version, self._costs_version, length, remainder, span.logprobs, in_company)
+        ):
             ends = {min(length, limit.prefix_tokens) for limit in knobs.limits} | {length}
             sizes = [(min(length, chunk), min(end, length - chunk)) for end in ends if (chunk := chunk_at(knobs, end))]
             shapes = (
-                Rung(chunk, max(0, prefix), logprobs=span.logprobs)
+                Rung(knobs.gap.cut(chunk) if knobs.gap else chunk, max(0, prefix), logprobs=span.logprobs)
                 for chunk, prefix in [*sizes, (remainder, length - remainder)]
             )
             self._ahead = (key, max((self.step(knobs, shape) for shape in shapes), key=lambda p: p.reserved_bytes))

@@ -68,6 +68,7 @@ class Boot:
         self._rounds = Rounds(deployment, group)
         self._prober = Prober(self._rounds, deployment.events, config.memory.floor)
         self._launched: Progress | None = None  # once the weights are in
+        self._streams = False  # whether the logits budget is a streaming indexer's, and Tidegate's to choose
         self._sizing: Sizing | None = None
 
     def run(self) -> Booted:
@@ -95,7 +96,7 @@ class Boot:
         self._rounds.enter("allocating the KV cache and warming up")
         if sizing.offers[0].engine.rehearses:
             self._rehearse(sizing, bounds)
-        booted = self._confirm(sizing, bounds.logits_bytes)
+        booted = self._confirm(sizing)
         self._rounds.enter("starting the endpoint")
         ranks = self._config.parallel.tp
         self._rounds.until(lambda views: views[0].serving and len(self._deployment.samples()) == ranks)
@@ -164,14 +165,16 @@ class Boot:
         if stated_bytes := self._config.prefill.max_logits_bytes:
             return stated_bytes
         if model.has_indexer and context_tokens:
-            streams = "indexer" in adapters and model.family.startswith(engine.streamed_families)
-            return rooms.logits_budget(engine.logits_bytes, self._wishes, context_tokens, free_bytes, streams)
+            self._streams = "indexer" in adapters and model.family.startswith(engine.streamed_families)
+            return rooms.logits_budget(engine.logits_bytes, self._wishes, context_tokens, free_bytes, self._streams)
         return engine.logits_bytes
 
     def _agree(self, hello: Hello, logits_bytes: int | None) -> Sizing:
         self._rounds.enter("agreeing on the KV cache")
         fingerprint = self._blueprint.fingerprint(self._device, hello.engine_version)
-        sizing = Sizing(self._deployment, self._blueprint, self._wishes, fingerprint, self._precautions, logits_bytes)
+        sizing = Sizing(
+            self._deployment, self._blueprint, self._wishes, fingerprint, self._precautions, logits_bytes, self._streams
+        )
         while True:
             offers = self._rounds.gather(Offer)
             agreement, self._sizing = sizing.agree(offers), sizing
@@ -200,7 +203,7 @@ class Boot:
         )
         sizing.rehearsed([step for climb in climbs.values() for step in {m.rung: m for m in climb.measured}.values()])
 
-    def _confirm(self, sizing: Sizing, logits_bytes: int | None) -> Booted:
+    def _confirm(self, sizing: Sizing) -> Booted:
         deployment, confirmations = self._deployment, self._rounds.gather(Confirmation)
         budget, context_tokens = sizing.settle(confirmations)
         booted = Booted(
@@ -208,7 +211,7 @@ class Boot:
             sizing.offers,
             confirmations,
             budget,
-            logits_bytes,
+            sizing.logits_bytes,
             context_tokens,
             deployment.report,
             deployment.report_path,

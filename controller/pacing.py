@@ -3,9 +3,10 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from tidegate.adapters.costs import Costs
-from tidegate.adapters.messages import ChunkLimit, Offer
+from tidegate.adapters.messages import ChunkLimit, Gap, Offer
 from tidegate.controller.budget import rooms
 from tidegate.controller.budget.fitting import CHUNK_STEP_TOKENS, Budget
 from tidegate.controller.budget.search import largest_for_all
@@ -20,6 +21,7 @@ SLACK_BYTES, SMALLEST_SLACK_BYTES = 512 * MIB, 32 * MIB
 SMALLEST_LOGITS_BYTES = 32 * MIB
 ANY_PREFIX_TOKENS = 1 << 27
 
+Kind = Literal["any", "alone", "logprobs"]  # of step
 Limits = tuple[tuple[ChunkLimit, ...], bool]  # with whether the prefixes that they do not reach are held
 
 
@@ -32,7 +34,8 @@ class Pace:
     context_tokens: int
     logits_bytes: int
     slack_bytes: int = SLACK_BYTES
-    _known: dict[tuple[int, int | None, int, bool], Limits] = field(default_factory=dict)
+    gap: Gap | None = None
+    _known: dict[tuple[int, int | None, int, Kind], Limits] = field(default_factory=dict)
 
     @property
     def has_workspace(self) -> bool:
@@ -51,30 +54,30 @@ class Pace:
             "logits_budget_bytes": scaled(self.logits_bytes, SMALLEST_LOGITS_BYTES, MIB),
         }
 
-    def limits(
-        self, eighths: int, pinned_chunk_tokens: int | None, logits_bytes: int, logprobs: bool = False
-    ) -> Limits:
+    def limits(self, eighths: int, pinned_chunk_tokens: int | None, logits_bytes: int, kind: Kind = "any") -> Limits:
         """A pinned chunk gets smaller only as far as the budget has planned; past that, prefills are held."""
-        if logprobs and not any(costs.knows_logprobs for costs in self.costs.values()):
+        if kind != "any" and not any(
+            c.max_requests > 1 if kind == "alone" else c.knows_logprobs for c in self.costs.values()
+        ):
             return (), False
         sizes = (None, self.logits_bytes) if eighths == FULL else (pinned_chunk_tokens, logits_bytes)
-        if (key := (eighths, *sizes, logprobs)) not in self._known:
+        if (key := (eighths, *sizes, kind)) not in self._known:
             self._known[key] = self._work_out(*key)
         return self._known[key]
 
-    def _work_out(self, eighths: int, pinned: int | None, logits_bytes: int, logprobs: bool) -> Limits:
+    def _work_out(self, eighths: int, pinned: int | None, logits_bytes: int, kind: Kind) -> Limits:
         if not self.costs:
             return (), not eighths
         sizes = self._sizes(self.long_chunk_tokens if eighths == FULL or pinned else self._smallest_tokens)
-        if logprobs:  # the budget has no room for them, so they make do with the others'
+        if kind == "logprobs":  # the budget has no room for them, so they make do with the others'
             halves = (self._sizes(max(SMALLEST_LOGPROBS_TOKENS, SMALLEST_TOKENS >> n))[-1] for n in range(4))
             sizes = sorted({*self._sizes(self._smallest_tokens), *halves}, reverse=True)
         limits: list[ChunkLimit] = []
         for chunk in [pinned, *(size for size in sizes if size < pinned)] if pinned else sizes:
-            reach = self._longest_prefix(chunk, eighths, logits_bytes, logprobs)
+            reach = self._longest_prefix(chunk, eighths, logits_bytes, kind, generous=kind == "logprobs")
             if eighths == FULL and reach >= 0 and reach + chunk >= self.context_tokens:
                 # Or noise in a flat cost would keep requests with long prefixes out of one batch.
-                reach = self._longest_prefix(chunk, eighths, logits_bytes, logprobs, generous=True)
+                reach = self._longest_prefix(chunk, eighths, logits_bytes, kind, generous=True)
             if reach > (limits[-1].prefix_tokens if limits else -1):
                 limits.append(ChunkLimit(chunk, reach))
             if reach >= 0 and reach + chunk >= self.context_tokens:
@@ -83,15 +86,17 @@ class Pace:
         return tuple(limits) or (ChunkLimit(chunk, -1),), eighths < FULL
 
     def _longest_prefix(
-        self, chunk_tokens: int, eighths: int, logits_bytes: int, logprobs: bool, generous: bool = False
+        self, chunk_tokens: int, eighths: int, logits_bytes: int, kind: Kind, generous: bool = False
     ) -> int:
         """-1 if the chunk does not fit at all."""
+        alone = kind == "alone"
 
         def fits(rank: int, prefix_tokens: int) -> bool:
             costs, need = self.costs[rank], self.needs[rank]
-            peak = costs.prefill(
-                costs.fullest(chunk_tokens, self.context_tokens), prefix_tokens, logits_bytes, logprobs
+            tokens = (
+                min(chunk_tokens, self.context_tokens) if alone else costs.fullest(chunk_tokens, self.context_tokens)
             )
+            peak = costs.prefill(tokens, prefix_tokens, logits_bytes, kind == "logprobs", alone, self.gap)
             return peak.reserved_bytes <= need.room_bytes * eighths // FULL - need.small_bytes // (2 if generous else 1)
 
         ranks, planned = list(self.costs), max(1, self.context_tokens - chunk_tokens)
@@ -124,4 +129,6 @@ def pace_of(budget: Budget | None, offers: Mapping[int, Offer], chunks: Range, l
     # What a wide decode batch caches has its room in the budget, and would only be allocated again.
     wide = [cost.batch(cost.max_requests) for cost in costs.values()]
     slack_bytes = max(SLACK_BYTES, *(o.engine.peak_bytes for o in offers.values()), *(p.reserved_bytes for p in wide))
-    return Pace(needs, costs, chunks, budget.min_chunk_tokens, budget.context_tokens, logits_bytes, slack_bytes)
+    return Pace(
+        needs, costs, chunks, budget.min_chunk_tokens, budget.context_tokens, logits_bytes, slack_bytes, budget.gap
+    )

@@ -36,4 +36,4 @@ class Prober:
             if len(failed) < len(climbs):
                 raise EngineFailure(f"rank {rank}: the probe of {step.rung} failed: {step.error}")
             said = f"the engine could not run a probe of {step.rung}, so real steps will show that cost"
-            self._events.add("warning", f"{said}: {step.error}")
+            self._events.add("warning", f"{said}: {step.error.splitlines()[0]}")

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from tidegate.adapters.messages import Agreement, Confirmation, Measurement, Offer
 from tidegate.adapters.step_log import merged
 from tidegate.controller.budget import reports, rooms
-from tidegate.controller.budget.agreement import agree, with_shorter_context
+from tidegate.controller.budget.agreement import agree, streamed_logits_bytes, with_logits, with_shorter_context
 from tidegate.controller.budget.fitting import Budget, Wishes
 from tidegate.controller.budget.ledger import bytes_for
 from tidegate.controller.budget.refit import concessions, late_bytes, refit
@@ -34,6 +34,7 @@ class Sizing:
         fingerprint: str,
         precautions: Precautions,
         logits_bytes: int | None = None,
+        streams: bool = False,
     ) -> None:
         self._deployment, self._blueprint = deployment, blueprint
         self._asked = self._wishes = wishes
@@ -41,17 +42,24 @@ class Sizing:
         self._observe = deployment.config.memory.mode == "observe"
         self._last_late_bytes = reports.last_late_bytes(blueprint.state_folder, fingerprint)
         self._precautions = precautions
-        self._steps_key = f"{fingerprint}-{logits_bytes or 0}"
+        self._probed_logits_bytes, self._lowered_logits_bytes, self._streams = logits_bytes, 0, streams
         self._time = reports.now()  # names the report, so each save replaces the last
         self.agreed: Budget | None = None
-        self.served = deployment.lessons.steps(self._steps_key)
+        self.served = tuple[Measurement, ...]()
         self.late_bytes: dict[int, int] = {}
         self.offers: Mapping[int, Offer] = {}
 
     def agree(self, offers: Mapping[int, Offer]) -> Agreement:
         """After a provisional offer, call this again with the final one."""
-        self.offers = having_served({rank: self._warned(offer) for rank, offer in offers.items()}, self.served)
-        events = self._deployment.events
+        offers, events = {rank: self._warned(offer) for rank, offer in offers.items()}, self._deployment.events
+        if self._streams and self._probed_logits_bytes and offers[0].probed:
+            self._lowered_logits_bytes = streamed_logits_bytes(offers, self._asked, self._probed_logits_bytes)
+        if lowered_bytes := self._lowered_logits_bytes:
+            events.add(
+                "budget", f"the indexer streams its logits in {show_bytes(lowered_bytes)}, to keep the chunk large"
+            )
+        self.served = self._deployment.lessons.steps(self._steps_key)
+        self.offers = having_served(with_logits(offers, lowered_bytes), self.served)
         self._start_report()
         ceiling_tokens = self.agreed.kv_tokens if self.agreed else None
         try:
@@ -72,13 +80,21 @@ class Sizing:
                 events.add("warning", warning)
         transient_bytes = max(rank.item("transient").bytes for rank in budget.ranks)
         kv_tokens = None if self._observe else budget.kv_tokens
-        return Agreement(kv_tokens, transient_bytes, budget.chunk_tokens, budget.state_slots)
+        return Agreement(kv_tokens, transient_bytes, budget.chunk_tokens, budget.state_slots, lowered_bytes)
 
     def rehearsed(self, steps: Sequence[Measurement]) -> None:
         self.served = merged(self.served, steps)
         self.offers = having_served(self.offers, self.served)
         self._deployment.lessons.keep_steps(self._steps_key, self.served)
         self._report = self._deployment.report = dataclasses.replace(self._report, offers=tuple(self.offers.values()))
+
+    @property
+    def logits_bytes(self) -> int | None:
+        return self._lowered_logits_bytes or self._probed_logits_bytes
+
+    @property
+    def _steps_key(self) -> str:
+        return f"{self._fingerprint}-{self.logits_bytes or 0}"
 
     @property
     def fitted(self) -> Fitted:
@@ -180,10 +196,8 @@ class Sizing:
                 if most <= 0
                 else f"graph capture and warm-up took up to {show_bytes(most)} more"
             )
-            self._deployment.events.add(
-                "warning",
-                f"{cause} than planned, which lowers {', '.join(given_up)}; the next boot makes the KV cache smaller instead",
-            )
+            said = f"{cause} than planned, which lowers {', '.join(given_up)}"
+            self._deployment.events.add("warning", f"{said}; the next boot makes the KV cache smaller instead")
         return budget
 
     def _start_report(self) -> None:

@@ -120,6 +120,8 @@ class Steering:
         notes = [f"{knob} is pinned by {name} in env" for knob, name in self.pin_variables.items()]
         if self._observe:
             return ["observe mode: nothing is changed, and the knobs are those that Tidegate would start with"]
+        if gap := self.knobs.gap:
+            notes.append(f"no step has between {gap.low_tokens:,} and {gap.high_tokens:,} tokens, which would not fit")
         return [*notes, *self._set_aside_notes(), *([_describe_hold(self.knobs)] if self.knobs.hold else [])]
 
     def _set_aside_notes(self) -> list[str]:
@@ -145,8 +147,10 @@ class Steering:
         limits, hold = self._pace.limits(eighths, *sizes)
         if hold:  # knobs rise slowly, but no request waits for memory that is there
             limits, hold = self._pace.limits(eighths := max(eighths, self._room), *sizes)
-        logprobs_limits = self._pace.limits(eighths, *sizes, logprobs=True)[0]
-        return Knobs(version, **values, limits=limits, hold=hold, logprobs_limits=logprobs_limits)
+        scored, lone = (self._pace.limits(eighths, *sizes, kind)[0] for kind in ("logprobs", "alone"))
+        return Knobs(
+            version, **values, limits=limits, hold=hold, logprobs_limits=scored, lone_limits=lone, gap=self._pace.gap
+        )
 
     def _decide(self, kind: str, reason: str) -> None:
         before = self._decided
@@ -179,7 +183,9 @@ class Steering:
 
 def _chunks(knobs: Knobs, context_tokens: int) -> list[int]:
     prefixes = range(0, context_tokens, max(1, context_tokens // COMPARED_PREFIXES))
-    return [chunk_at(for_step(knobs, logprobs), prefix) for logprobs in (False, True) for prefix in prefixes]
+    kinds = (for_step(knobs, False), for_step(knobs, False, alone=True), for_step(knobs, True))
+    left_out = knobs.gap.high_tokens - knobs.gap.low_tokens if knobs.gap else 0
+    return [-left_out, *(chunk_at(own, prefix) for own in kinds for prefix in prefixes)]
 
 
 def _describe_hold(knobs: Knobs) -> str:
@@ -195,7 +201,7 @@ def _moves(before: Knobs, after: Knobs) -> list[str]:
         return [*moves, _describe_hold(after)]
     if before.hold and not after.hold:
         return [*moves, "prefills go on"]
-    if not moves and after.limits != before.limits:
+    if not moves and (after.limits, after.lone_limits, after.gap) != (before.limits, before.lone_limits, before.gap):
         return ["the chunk sizes for long prefixes"]
     return moves or (
         ["the chunk sizes with prompt logprobs"] if after.logprobs_limits != before.logprobs_limits else []

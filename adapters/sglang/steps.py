@@ -68,7 +68,8 @@ class Steps:
         batch = adder.can_run_list
         if self._rank.governor is None or self._rank.settings.observe:
             return True
-        knobs = for_step(self._rank.governor.knobs, any(map(_wants_prompt_logprobs, (req, *batch))))
+        alone = not (batch or self._scheduler.is_mixed_chunk)  # whoever joins must keep to the limits for company
+        knobs = for_step(self._rank.governor.knobs, any(map(_wants_prompt_logprobs, (req, *batch))), alone)
         batch_prefix = sum(other.prefix_len for other in batch) if batch else None
         left = step_tokens(knobs, batch_prefix, prefix_tokens, new_prompt_tokens) - sum(
             other.extend_len for other in batch

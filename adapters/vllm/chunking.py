@@ -19,6 +19,14 @@ def whole_tokens(config: Any) -> int:
     return min(launched_tokens, _largest_image_tokens(config.model_config) or launched_tokens)
 
 
+def skips_sizes(config: Any) -> bool:
+    """Whether only the token budget and the ends of prompts decide how large a step is."""
+    model, slots = config.model_config, getattr(config.speculative_config, "max_num_new_slots_for_drafting", 0)
+    return not (
+        model.is_hybrid or model.is_multimodal_model or config.scheduler_config.long_prefill_token_threshold or slots
+    )
+
+
 def _skip_no_rows(min_remaining: Callable[..., int | None], *args: Any, **kwargs: Any) -> None:
     """DeepSeek-V4.1 leaves rows of a prompt's early chunks out, which is right only for a chunk too large for a CUDA
     graph. It decides by the launch value, so a chunk that shrank later would attend to rows that were never written."""

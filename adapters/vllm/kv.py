@@ -73,7 +73,9 @@ class KvSizing:
     def _engine_figures(self, its_kv_bytes: int, probed: Probed | None) -> EngineFigures:
         worker, model = self._worker, self._worker.model_config
         figures = EngineFigures(
-            whole_tokens=chunking.whole_tokens(worker.vllm_config), max_requests=worker.scheduler_config.max_num_seqs
+            whole_tokens=chunking.whole_tokens(worker.vllm_config),
+            max_requests=worker.scheduler_config.max_num_seqs,
+            skips_sizes=chunking.skips_sizes(worker.vllm_config),
         )
         if self._rank.settings.device == "cpu" or worker.cache_config.kv_cache_memory_bytes:  # it measures nothing
             return figures

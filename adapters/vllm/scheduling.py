@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tidegate.adapters.admission import for_step, is_held, step_tokens
-from tidegate.adapters.messages import Knobs
+from tidegate.adapters.messages import Gap, Knobs
 
 _QUEUES = (
     "kv_holding_waiting",
@@ -13,6 +13,7 @@ _QUEUES = (
     "waiting",
     "async_kv_waiting",
 )  # in the order in which it takes from them
+MAX_ADMISSIONS_WITH_GAP = 16  # each needs a lookup
 MAX_LOOKUPS = 8  # in the prefix cache, for one step
 
 
@@ -41,12 +42,17 @@ class Scheduling:
         if not (self._prefilling or any(self._queues)):
             return self._schedule(*args, **kwargs)
         most_requests = getattr(scheduler, self._cap)
-        tokens, paused, self._planned = self._plan(most_requests - len(scheduler.running))
+        free_slots = most_requests - len(scheduler.running)
+        tokens, paused, planned = self._plan(min(free_slots, MAX_ADMISSIONS_WITH_GAP) if self.knobs.gap else free_slots)
+        self._planned = {request.request_id for request in planned}
         for request in paused:  # it stays in `running`, where it keeps its slot and its LoRA
             request.next_decode_eligible_step = scheduler.current_step + 2
-        if tokens < self._ceiling_tokens:
+        if tokens < self._ceiling_tokens or self.knobs.gap:
             scheduler.running.sort(key=lambda request: request.is_prefill_chunk)  # or a prefill takes the decodes' part
-            tokens += sum(map(self._decode_tokens, scheduler.running))
+            decode_tokens = sum(map(self._decode_tokens, scheduler.running))
+            tokens += decode_tokens
+            if (gap := self.knobs.gap) and self._may_end_in(gap, tokens, decode_tokens, paused, planned):
+                tokens = max(min(tokens, gap.low_tokens), decode_tokens + 1)
         scheduler.max_num_scheduled_tokens, self._advanced = min(tokens, self._ceiling_tokens), False
         setattr(scheduler, self._cap, min(most_requests, len(scheduler.running) + len(self._planned)))
         try:
@@ -57,24 +63,25 @@ class Scheduling:
             if self._prefilling or self._planned:
                 self._prefilling = any(request.is_prefill_chunk for request in scheduler.running)
 
-    def _plan(self, free_slots: int) -> tuple[int, list[Any], set[str]]:
+    def _plan(self, free_slots: int) -> tuple[int, list[Any], list[Any]]:
         """The chunk, the running prefills that sit this step out, and the requests that may be admitted."""
         tokens, prefix, paused, logprobs, image_tokens = self.knobs.chunk_tokens, None, [], False, 0
+        alone = len(self._scheduler.running) + sum(map(len, self._queues)) == 1
         for request in self._scheduler.running if self._prefilling else ():
             if not request.is_prefill_chunk:
                 continue
             wants, done = logprobs or wants_prompt_logprobs(request.sampling_params), request.num_computed_tokens
-            if limit := step_tokens(for_step(self.knobs, wants), prefix, done):
+            if limit := step_tokens(for_step(self.knobs, wants, alone), prefix, done):
                 image_tokens = self._image_tokens(request, done, done + limit) if prefix is None else image_tokens
                 tokens, prefix, logprobs = min(tokens, limit), (prefix or 0) + done, wants
             else:
                 paused.append(request)
-        planned: set[str] = set()
+        planned: list[Any] = []
         lookups = 0
         waiting = self._within_loras(r for r in itertools.chain(*self._queues) if not self._is_held(r))
         for request in itertools.islice(waiting, max(0, free_slots)):
             wants = logprobs or wants_prompt_logprobs(request.sampling_params)
-            knobs, hit = for_step(self.knobs, wants), request.num_tokens - 1  # at worst
+            knobs, hit = for_step(self.knobs, wants, alone), request.num_tokens - 1  # at worst
             limit = step_tokens(knobs, prefix, hit, request.num_tokens)
             if limit < tokens and (lookups := lookups + 1) <= MAX_LOOKUPS:
                 # It may also hit what the requests before it compute in this very step.
@@ -84,8 +91,26 @@ class Scheduling:
                 break
             image_tokens = self._image_tokens(request, 0, request.num_tokens) if prefix is None else image_tokens
             tokens, prefix, logprobs = min(tokens, limit), (prefix or 0) + hit, wants
-            planned.add(request.request_id)
+            planned.append(request)
         return max(tokens, image_tokens), paused, planned
+
+    def _may_end_in(self, gap: Gap, tokens: int, decode_tokens: int, paused: list[Any], planned: list[Any]) -> bool:
+        """Whether the step can come to a size in the gap, whichever of the planned requests are admitted."""
+        if tokens < gap.high_tokens:
+            return True
+        running = (r for r in self._scheduler.running if r.is_prefill_chunk and r not in paused)
+        certain = decode_tokens + sum(r.num_tokens - r.num_computed_tokens for r in running)
+        if certain >= gap.high_tokens or certain + sum(r.num_tokens for r in planned) <= gap.low_tokens:
+            return False
+        if gap.cut(certain) != certain:
+            return True
+        small: list[int] = []
+        for request in planned:
+            new_tokens = request.num_tokens - (hit := self._cached_tokens(request))
+            # After a small one, it may hit what that computes. With a connector, its hit is not known at all.
+            if new_tokens - sum(small) + certain < gap.high_tokens:
+                small.append(request.num_tokens if hit == request.num_tokens else new_tokens)
+        return certain + sum(small) > gap.low_tokens
 
     def _within_loras(self, waiting: Iterator[Any]) -> Iterator[Any]:
         """The scheduler counts only those of the requests that run in a step, and would not see a paused one's."""

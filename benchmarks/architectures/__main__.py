@@ -25,6 +25,8 @@ class Contest:
         self.results: dict[str, dict[str, Result]] = {name: {} for name in names}
 
     def run(self) -> None:
+        for name in self.results:  # writes the models before several boots want them
+            SETUPS[name].config()
         self._round(dict(self._unlimited()))
         self._round(dict(self._limited()))
 

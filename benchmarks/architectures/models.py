@@ -131,7 +131,11 @@ def build(architecture: Callable[[], Config], parent: Path) -> str:
             {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "w0", "eos_token": "w1"}
         ),
     }
-    for name, text in files.items():
-        (folder / name).write_text(text)
-    (folder / "model.safetensors").write_bytes((2).to_bytes(8, "little") + b"{}")  # loaders look for one
+    no_weights = (2).to_bytes(8, "little") + b"{}"  # loaders look for such a file
+    for name, content in {
+        **{name: text.encode() for name, text in files.items()},
+        "model.safetensors": no_weights,
+    }.items():
+        if not (path := folder / name).exists() or path.read_bytes() != content:  # another engine may be reading it
+            path.write_bytes(content)
     return str(folder)

@@ -1,12 +1,15 @@
 """Choose the one KV size, context and chunk that every rank can hold. An estimate alone never refuses."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 
 from tidegate.adapters.messages import Offer, StateCost
 from tidegate.controller.budget.fitting import MIN_CONTEXT_TOKENS, Budget, Fitting, Wishes, open_ledgers
 from tidegate.controller.budget.ledger import LAST_BOOT, Late, Ledger, bytes_for
+from tidegate.controller.budget.rooms import SMALLEST_LOGITS_BYTES
 from tidegate.controller.config import KvPin
+from tidegate.controller.errors import Refusal
 
 BELIEFS = (1, 1 / 2, 1 / 4, 0)
 LEAST_STATE_SLOTS = 2
@@ -50,6 +53,29 @@ def with_shorter_context(offers: Mapping[int, Offer], wishes: Wishes, ceiling_to
         if rank.kv_bytes + unproven_bytes * worst.extrapolated < bytes_for(kv_tokens, ledger.offer.kv):
             return None
     return dataclasses.replace(wishes, context_tokens=longest) if MIN_CONTEXT_TOKENS <= longest < asked else None
+
+
+def streamed_logits_bytes(offers: Mapping[int, Offer], wishes: Wishes, probed_bytes: int) -> int:
+    """A streaming indexer is nearly as fast in a small budget, so that goes down before the chunk does. 0 keeps it.
+
+    The graphs are not measured yet, and it cannot be changed once they are, so it allows for twice their estimate.
+    """
+    late_bytes, best = {rank: offer.engine.graphs_bytes for rank, offer in offers.items()}, (0, 0)
+    halves = [probed_bytes >> n for n in range(1, 4) if probed_bytes >> n >= SMALLEST_LOGITS_BYTES]
+    for size_bytes in (0, *halves):
+        with contextlib.suppress(Refusal):
+            budget = agree(with_logits(offers, size_bytes), wishes, late_bytes)
+            best = max(best, (budget.min_chunk_tokens, size_bytes), key=lambda found: found[0])
+            if budget.min_chunk_tokens >= wishes.max_chunk_tokens:
+                break
+    return best[1] if best[0] else min(halves, default=0)
+
+
+def with_logits(offers: Mapping[int, Offer], size_bytes: int) -> dict[int, Offer]:
+    return {
+        rank: dataclasses.replace(own, probed=own.probed and dataclasses.replace(own.probed, logits_bytes=size_bytes))
+        for rank, own in offers.items()
+    }
 
 
 def state_blocks(offers: Mapping[int, Offer], kv_tokens: int) -> int | None:

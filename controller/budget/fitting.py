@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tidegate.adapters.messages import Offer
+from tidegate.adapters.messages import Gap, Offer
 from tidegate.controller.budget.ledger import (
     Late,
     Ledger,
@@ -25,6 +25,7 @@ from tidegate.controller.units import show_bytes
 MIN_CONTEXT_TOKENS = 64
 CHUNK_STEP_TOKENS = 256
 USEFUL_CONTEXT_CHUNKS = 16
+GAP_STEP_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,12 @@ class Budget:
     reason: str
     state_slots: int = 0
     belief: float = 1  # the part of each estimate that it keeps free
+    gap: Gap | None = None
     warnings: tuple[str, ...] = ()
 
     @property
     def shape(self) -> Shape:
-        return Shape(self.chunk_tokens, self.min_chunk_tokens, self.context_tokens)
+        return Shape(self.chunk_tokens, self.min_chunk_tokens, self.context_tokens, self.gap)
 
 
 def open_ledgers(offers: Mapping[int, Offer], wishes: Wishes, late: Mapping[int, Late]) -> list[Ledger]:
@@ -71,7 +73,7 @@ class Fitting:
         self._ceiling_tokens = ceiling_tokens or sys.maxsize
         self._ledgers = ledgers
         self._tightest_first = sorted(ledgers, key=lambda ledger: ledger.share.free_bytes)
-        self._longest: dict[tuple[int, int], int] = {}
+        self._longest: dict[tuple[int, int, Gap | None], int] = {}
         self._wishes = wishes
         self._costs = {ledger.rank: ledger.offer.kv for ledger in ledgers}
         self._spare_tokens = max(cost.spare_tokens for cost in self._costs.values())
@@ -91,24 +93,33 @@ class Fitting:
         self.least = Shape(self.chunks[-1], self.chunks[-1], least_tokens)
 
     def best(self) -> Budget:
-        """An open context goes at full speed, unless that leaves a few chunks and smaller ones would double it."""
-        least = self.least
-        if not self.fits(least):
+        """If sizes that cost more than larger ones are all that keeps the chunk down, steps leave those out."""
+        if not self.fits(least := self.least):
             raise self.refusal()
+        shape = self._best_above(least)
+        skipping = (ledger for ledger in self._ledgers if ledger.offer.engine.skips_sizes)
+        high = max((own.costs.cheaper_from(shape.context_tokens) for own in skipping if own.costs), default=0)
+        if least.chunk_tokens < high and shape.min_chunk_tokens < high <= self.chunks[0]:
+            gapped = self._best_above(replace(least, gap=Gap(least.chunk_tokens, high)))
+            if gapped.min_chunk_tokens >= high:
+                lows = range(high - GAP_STEP_TOKENS, least.chunk_tokens, -GAP_STEP_TOKENS)
+                shape = next(filter(self.fits, (replace(gapped, gap=Gap(low, high)) for low in lows)), gapped)
+        return self.budget(shape)
+
+    def _best_above(self, least: Shape) -> Shape:
+        """An open context goes at full speed, unless that leaves a few chunks and smaller ones would double it."""
         half = 0 if self._wishes.context_tokens else self.longest_context(least) // 2
 
         def fits(chunk: int, min_chunk: int) -> bool:
             useful = max(least.context_tokens, min(half, USEFUL_CONTEXT_CHUNKS * min_chunk))
-            return min_chunk <= chunk and self.fits(Shape(chunk, min_chunk, useful))
+            return min_chunk <= chunk and self.fits(Shape(chunk, min_chunk, useful, least.gap))
 
         # An estimate can dip a little where one measured row ends, so the least shape is the only one known to fit.
         chunk = next((size for size in self.chunks if fits(size, least.min_chunk_tokens)), least.chunk_tokens)
         min_chunk = next((size for size in self.min_chunks if fits(chunk, size)), least.min_chunk_tokens)
-        shape = Shape(chunk, min_chunk, least.context_tokens)
+        shape = Shape(chunk, min_chunk, least.context_tokens, least.gap)
         context_tokens = self._wishes.context_tokens or self.longest_context(shape)
-        return self.budget(
-            replace(shape, context_tokens=context_tokens) if context_tokens >= least.context_tokens else least
-        )
+        return replace(shape, context_tokens=context_tokens) if context_tokens >= least.context_tokens else least
 
     def fits(self, shape: Shape) -> bool:
         return all(self._fits_rank(ledger, shape) for ledger in self._tightest_first)
@@ -117,7 +128,7 @@ class Fitting:
         def fits(ledger: Ledger, tokens: int) -> bool:
             return self._fits_rank(ledger, replace(shape, context_tokens=tokens))
 
-        if (key := (shape.chunk_tokens, shape.min_chunk_tokens)) not in self._longest:
+        if (key := (shape.chunk_tokens, shape.min_chunk_tokens, shape.gap)) not in self._longest:
             self._longest[key] = max(0, largest_for_all(self._tightest_first, fits, 1, self._model_tokens))
         return self._longest[key]
 
@@ -138,7 +149,9 @@ class Fitting:
             reason = f"pinned by memory.kv; {reason}"
         kv_tokens = self._pinned_tokens or min(least.kv_tokens, self._ceiling_tokens)
         sizes = (kv_tokens, shape.context_tokens, shape.chunk_tokens, shape.min_chunk_tokens)
-        return Budget(ranks, *sizes, least.rank, reason, self._ledgers[0].state_slots, self._ledgers[0].belief)
+        return Budget(
+            ranks, *sizes, least.rank, reason, self._ledgers[0].state_slots, self._ledgers[0].belief, shape.gap
+        )
 
     def refusal(self) -> Refusal:
         asked = self._wishes.context_tokens

@@ -2,11 +2,12 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tidegate.adapters.costs import Costs
 from tidegate.adapters.messages import Measurement, Probed, Probing, Reach, Rung
+from tidegate.adapters.surface import Curve
 from tidegate.adapters.transient import OVERFLOW_BYTES, Transients, size_of, was_held
 from tidegate.controller.budget import shapes
 from tidegate.controller.budget.shares import shares
@@ -15,7 +16,7 @@ from tidegate.controller.units import MIB
 CAUTION = 1.25  # on a cost that is extrapolated
 CREEP_FACTORS = (2, 1.4, 1.15)
 WORKSPACE_PERCENTS = (102, 106, 112, 125, 150)
-TOLERATED_DOUBT = 0.025
+TOLERATED_DOUBT, TOLERATED_BYTES = 0.025, 3 * MIB
 FINEST_TOKENS = 256
 FINEST_CHUNK_RATIO = 1.3
 MAX_RUNGS = 250
@@ -54,6 +55,7 @@ class _Ladder:
         self._costs = {rank: Costs(Probed(climb.measured, 1, 0)) for rank, climb in climbs.items()}
         self._done = {m.rung: m for m in history}  # a first run, which may have compiled kernels, does not count
         self._spent_s = sum(m.seconds + shapes.ROUND_S for m in self._done.values())
+        self._history = history
 
     def candidates(self, chunks: Sequence[int]) -> Iterator[Rung]:
         """Row by row: a small chunk is quick even on a long prefix, and shows what a larger one can take at most."""
@@ -70,7 +72,13 @@ class _Ladder:
         carves = all(climb.can_carve for climb in self._climbs.values())
         yield from (rung for rung in self._variants(carves) if self._may_run(rung, None if carves else seconds))
         finer = (rung for costs in self._costs.values() for rung in _refinements(costs.probe, self._reach))
-        yield from (rung for rung in finer if self._may_run(rung, seconds * REFINING_TIME))
+        # Some kernels are compiled anew for each size of chunk, and no refinement is worth that.
+        extra_s = sum(
+            m.seconds
+            for m in self._history
+            if m.rung.is_plain and m.rung.chunk_tokens not in chunks and m is not self._done[m.rung]
+        )
+        yield from (rung for rung in finer if self._may_run(rung, seconds * REFINING_TIME - extra_s))
 
     def _along_row(self, chunk_tokens: int, essential: int) -> Iterator[Rung]:
         """Where the next prefix seems too large, a shorter stride may show that the cost had only jumped."""
@@ -118,11 +126,11 @@ class _Ladder:
         if not rung.is_alone:
             return costs.step(rung).reserved_bytes * CAUTION
         if not rung.is_plain:  # a tensor that does not fit into a workspace comes on top
-            peak = costs.probe.prefill(chunk, prefix, exact=True)
+            peak = costs.probe.prefill(chunk, prefix)
             return peak.live_bytes * (rung.workspace_percent / 100 + 0.5) if rung.workspace_percent else peak.live_bytes
         # At the same prefix, a new row's step is longer than those that it is extrapolated from.
         shift = 0 if chunk in costs.probe.live.rows else chunk // 2
-        extrapolated = costs.probe.prefill(chunk, prefix + shift, exact=True).reserved_bytes * CAUTION
+        extrapolated = costs.probe.prefill(chunk, prefix + shift).reserved_bytes * CAUTION
         return min(extrapolated, costs.probe.reserved.scaled(chunk, prefix))
 
 
@@ -133,15 +141,25 @@ def _refinements(cost: Transients, reach: Reach) -> Iterator[Rung]:
     for chunk, row in rows.items():  # finish a row before it is trusted
         wanted = (prefix for prefix in shapes.prefixes(chunk, reach) if row.xs[-1] < prefix <= longest)
         yield from (Rung(chunk, prefix) for prefix in itertools.islice(wanted, 1))
+    # Elsewhere a row may be estimated, and seem to cost more than a larger chunk's that was measured.
+    columns = [cost.live.column(prefix) for prefix in shapes.prefixes(max(rows), reach)]
+    drops = ((low.xs[-1], high.xs[0]) for column in columns for low, high in itertools.pairwise(column.stretches))
+    yield from _between(drops)
     for chunk, row in reversed(rows.items()):
-        for left, (low, high) in enumerate(itertools.pairwise(row.xs)):
-            if high - low > max(FINEST_TOKENS, page, low // 32) and row.doubt(left) > TOLERATED_DOUBT:
+        for low, high in _doubtful(row):
+            if high - low > max(FINEST_TOKENS, page, low // 32):
                 yield Rung(chunk, (low + high) // 2 // page * page)
-    for prefix in sorted({prefix for row in rows.values() for prefix in row.xs if prefix <= rows[max(rows)].xs[-1]}):
-        stretches = cost.live.column(prefix).stretches
-        gaps = [(rising.xs[-1], after.xs[0]) for rising, after in itertools.pairwise(stretches)]
-        for curve in stretches:
-            gaps += [
-                gap for left, gap in enumerate(itertools.pairwise(curve.xs)) if curve.doubt(left) > TOLERATED_DOUBT
-            ]
-        yield from (Rung((low + high) // 2, 0) for low, high in gaps if high > low * FINEST_CHUNK_RATIO)
+    columns = [
+        cost.live.column(x) for x in sorted({x for row in rows.values() for x in row.xs if x <= rows[max(rows)].xs[-1]})
+    ]
+    yield from _between(gap for column in columns for curve in column.stretches for gap in _doubtful(curve))
+
+
+def _doubtful(curve: Curve) -> Iterator[tuple[int, int]]:
+    for left, (low, high) in enumerate(itertools.pairwise(curve.xs)):
+        if (doubt := curve.doubt(left)) > TOLERATED_DOUBT and doubt * curve.at(high) > TOLERATED_BYTES:
+            yield low, high
+
+
+def _between(chunks: Iterable[tuple[int, int]]) -> Iterator[Rung]:
+    return (Rung((low + high) // 2, 0) for low, high in chunks if high > low * FINEST_CHUNK_RATIO)

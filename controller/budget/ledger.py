@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tidegate.adapters.costs import Costs
-from tidegate.adapters.messages import KvCost, Offer
+from tidegate.adapters.messages import Gap, KvCost, Offer
 from tidegate.adapters.transient import Peak
 from tidegate.controller.budget.shares import Share
 from tidegate.controller.units import MIB
@@ -23,9 +23,10 @@ ENGINE, ENGINE_ESTIMATE, SET = "engine", "engine estimate", "set"
 
 @dataclass(frozen=True)
 class Shape:
-    chunk_tokens: int  # at the start of a prompt
-    min_chunk_tokens: int  # at the end of the longest one
+    chunk_tokens: int  # at the start of a prompt that runs alone
+    min_chunk_tokens: int  # at the end of the longest one, in any company
     context_tokens: int
+    gap: Gap | None = None
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class Ledger:
     share: Share
     late: Late | None = None
     leave_to_host: bool = False
-    cushioned: bool = True
+    cushion: float = 1  # the part of it that is kept
     state_slots: int = 0
     belief: float = 1  # the part of each estimate that is kept free
 
@@ -89,7 +90,7 @@ class Ledger:
             transient,
             slack,
             Item("state_cache", cost.states.bytes_for(self.state_slots) if cost.states else 0, SET),
-            Item("cushion", cushion if self.cushioned and not offer.provisional else 0, SET),
+            Item("cushion", 0 if offer.provisional else round(cushion * self.cushion), SET),
             Item("floor", share.floor_bytes, SET),
         ]
         left = share.total_bytes - sum(item.bytes for item in items)
@@ -114,8 +115,11 @@ class Ledger:
             return []
         context, chunk, last = shape.context_tokens, shape.chunk_tokens, shape.min_chunk_tokens
         kinds = [
-            (costs.worst_prefill(last, context), f"a chunk of {last:,} tokens at the end of a context of {context:,}"),
-            (costs.first_prefill(chunk, context), f"a first chunk of {chunk:,} tokens"),
+            (
+                costs.worst_prefill(last, context, shape.gap),
+                f"a chunk of {last:,} tokens at the end of a context of {context:,}",
+            ),
+            (costs.first_prefill(chunk, context, shape.gap), f"a first chunk of {chunk:,} tokens"),
         ]
         if (image := self.offer.engine.whole_tokens) > last:
             kinds.append((costs.worst_prefill(image, context), f"an image of {image:,} tokens, which cannot be split"))

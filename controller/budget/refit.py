@@ -83,19 +83,23 @@ def _pinned(wishes: Wishes, agreed: Budget) -> Wishes:
 
 
 def _grown(ledgers: Sequence[Ledger], wishes: Wishes, agreed: Budget) -> Budget | None:
-    """Larger chunks, if they leave the cushion whole."""
-    fitting = Fitting(ledgers, dataclasses.replace(_pinned(wishes, agreed), context_tokens=agreed.context_tokens))
-    if agreed.min_chunk_tokens >= wishes.max_chunk_tokens or not fitting.fits(agreed.shape):
+    """Larger chunks, if they leave half of the cushion. What the other half was for has been measured by now."""
+    if agreed.min_chunk_tokens >= wishes.max_chunk_tokens and agreed.gap is None:
         return None
-    fitting.chunks = [size for size in fitting.chunks if size > agreed.chunk_tokens] + [agreed.chunk_tokens]
-    fitting.least = agreed.shape
-    return _as_offered(fitting.best(), ledgers, agreed)
+    for ledger in ledgers:
+        ledger.cushion = 1 / 2
+    fitting = Fitting(ledgers, dataclasses.replace(_pinned(wishes, agreed), context_tokens=agreed.context_tokens))
+    if not fitting.fits(agreed.shape) or not fitting.fits(fitting.least):
+        return None
+    best = fitting.best()
+    no_less = best.chunk_tokens >= agreed.chunk_tokens and best.min_chunk_tokens >= agreed.min_chunk_tokens
+    return _as_offered(best, ledgers, agreed) if no_less else None
 
 
 def _within(ledgers: Sequence[Ledger], wishes: Wishes, agreed: Budget) -> Fitting:
     """No more than was agreed, with the cushion spent first."""
     for ledger in ledgers:
-        ledger.cushioned = False
+        ledger.cushion = 0
     fitting = Fitting(ledgers, dataclasses.replace(_pinned(wishes, agreed), max_chunk_tokens=agreed.chunk_tokens))
     fitting.min_chunks = [size for size in fitting.chunks if size <= agreed.min_chunk_tokens] or fitting.chunks[-1:]
     return fitting

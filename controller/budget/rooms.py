@@ -44,9 +44,10 @@ def need(budget: RankBudget, cost: Costs | None, agreed: Budget) -> Need:
     if cost is None:
         room = sum(budget.item(name).bytes for name in ("transient", "allocator_slack", "engine_margin"))
     else:
-        first = cost.first_prefill(agreed.chunk_tokens, agreed.context_tokens)
+        first = cost.first_prefill(agreed.chunk_tokens, agreed.context_tokens, agreed.gap)
         room = max(
-            first.reserved_bytes, cost.worst_prefill(agreed.min_chunk_tokens, agreed.context_tokens).reserved_bytes
+            first.reserved_bytes,
+            cost.worst_prefill(agreed.min_chunk_tokens, agreed.context_tokens, agreed.gap).reserved_bytes,
         )
         room += min(0, budget.item("cushion").bytes)  # or the tuner would wait for memory that was never there
     small = min(SMALL_BYTES, spare * 3 // 8)

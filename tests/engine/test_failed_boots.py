@@ -1,5 +1,6 @@
 """A boot that goes wrong ends with its real cause, and leaves nothing behind."""
 
+import json
 import os
 import shutil
 import signal
@@ -7,7 +8,7 @@ import textwrap
 
 import pytest
 
-from tests.support.serve import Served, eventually, launchers
+from tests.support.serve import Served, eventually, launchers, prompt_of
 
 pytestmark = pytest.mark.engine
 MODEL_RUNNER = "sglang.srt.model_executor.model_runner"
@@ -100,3 +101,42 @@ def test_a_killed_serve_takes_its_embedded_ray_and_the_engine_along(boot):
         engine_started(served)
         served.process.kill()
         eventually(lambda: served.processes() == [], timeout_s=30)
+
+
+def test_a_boot_that_runs_out_of_memory_is_tried_again_without_that_step(boot):
+    adapter = """
+        import torch
+        def install(module):
+            forward = module.ModelRunner.forward
+            def failing(self, forward_batch, **options):
+                if len(forward_batch.input_ids) > 512:
+                    raise torch.OutOfMemoryError("CUDA out of memory")
+                return forward(self, forward_batch, **options)
+            module.ModelRunner.forward = failing
+    """
+    with boot(adapter, max_context_tokens=2048, memory={"limit": "3GiB", "floor": "512MiB"}) as served:
+        status = served.ready().json("status")
+        assert (status["generation"], status["restarts"]) == (2, 0)
+        assert "launching again with no probe of a chunk of 1,024 tokens on a prefix of 0" in served.output
+        assert served.json("budget")["chunk_tokens"] == 512
+        assert served.complete(prompt_of(2000, seed=1))["usage"]["prompt_tokens"] == 2000
+    (stored,) = served.folder.glob("state/*/lessons.json")
+    assert json.loads(stored.read_text())["precautions"]["too_large"][0]["rung"]["chunk_tokens"] == 1024
+
+
+@pytest.mark.slow
+def test_25_weights_of_unknown_size_end_their_rank_at_its_limit_while_they_load(boot):
+    adapter = """
+        import time
+        def install(module):
+            def endless(self):
+                held = []
+                while len(held) < 100:
+                    held.append(b"x" * (64 << 20))
+                    time.sleep(0.02)
+            module.ModelRunner.load_model = endless
+    """
+    with boot(adapter, memory={"limit": "2GiB", "floor": "512MiB"}) as served:
+        error = served.failure()
+    assert error.startswith("rank 0 on 127.0.0.1: out of memory while loading the weights: with 2,")
+    assert "launching again" not in served.output

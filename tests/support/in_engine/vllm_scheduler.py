@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import random
 import traceback
 
 import torch
@@ -23,7 +24,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
-from tidegate.adapters.messages import ChunkLimit, Knobs
+from tidegate.adapters.messages import ChunkLimit, Gap, Knobs
 from tidegate.adapters.vllm.scheduling import Scheduling
 
 LAUNCH_TOKENS = 16384
@@ -169,6 +170,30 @@ def prompt_logprobs_have_chunks_of_their_own(kind):
     assert engine.chunks_of("plain") == [2048, 952]
 
 
+def no_step_has_a_size_in_the_gap_and_most_stay_large(kind):
+    rng, gap = random.Random(0), Gap(864, 1024)
+    engine, sizes = Engine(kind, dataclasses.replace(KNOBS, gap=gap)), []
+    for number in range(150):
+        length = rng.choice([rng.randint(2, 1100), rng.randint(860, 1030), rng.randint(1000, 7000)])
+        engine.add(f"r{number}", length, rng.randint(1, 30), text=f"text{rng.randrange(100)}")
+        sizes += [sum(engine.step().values()) for _ in range(rng.choice([0, 1, 3]))]
+    while engine.scheduler.requests:
+        sizes.append(sum(engine.step().values()))
+    assert all(gap.cut(size) == size for size in sizes), sorted(sizes)
+    engine.add("long", 5 * 2048 + 900)
+    chunks = engine.chunks_of("long")
+    assert chunks[1:-2] == [2048] * 4 and gap.cut(chunks[-2]) == chunks[-2], chunks
+
+
+def a_prompt_that_runs_alone_has_larger_chunks(kind):
+    limits = {"limits": (ChunkLimit(512, 1 << 20),), "lone_limits": (ChunkLimit(2048, 1 << 20),)}
+    engine = Engine(kind, dataclasses.replace(KNOBS, **limits))
+    engine.add("long", 9000)
+    assert engine.step() == {"long": 2048}
+    engine.add("short", 100)
+    assert sum(engine.step().values()) == 512
+
+
 def main():
     init_none_hash(sha256)
     for case in (
@@ -179,6 +204,8 @@ def main():
         a_first_chunk_is_sized_for_the_real_cache_hit,
         a_short_prompt_passes_one_that_is_held,
         prompt_logprobs_have_chunks_of_their_own,
+        no_step_has_a_size_in_the_gap_and_most_stay_large,
+        a_prompt_that_runs_alone_has_larger_chunks,
     ):
         problems = []
         for kind in (Scheduler, AsyncScheduler):

@@ -1,0 +1,45 @@
+"""A hybrid's state cache and the rehearsal, on real SGLang. The layers' kernels need a GPU, and are left out."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support.samples import GIB, MIB
+from tests.support.serve import IN_ENGINE, Served, prompt_of
+from tidegate.controller.budget import reports
+
+pytestmark = pytest.mark.engine
+HOOKED = ("sglang.srt.models.qwen3_next", "tidegate.adapters.sglang.kv")
+SIZES = {"hidden_size": 128, "num_hidden_layers": 4, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64}
+EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 64,
+}
+
+
+def test_states_and_kv_share_the_limit_and_nothing_of_the_probes_pool_stays(tiny_llama, tmp_path):
+    model = Path(shutil.copytree(tiny_llama, tmp_path / "model"))
+    hybrid = {"architectures": ["Qwen3NextForCausalLM"], "model_type": "qwen3_next", "vocab_size": 512}
+    hybrid |= {"full_attention_interval": 4, "max_position_embeddings": 4096}
+    (model / "config.json").write_text(json.dumps(hybrid | SIZES | EXPERTS))
+    config = {
+        "model": str(model),
+        "device": "cpu",
+        "engine_args": ["--load-format=dummy"],
+        "memory": {"limit": "5GiB", "floor": "512MiB"},
+        "adapters": [{"file": str(IN_ENGINE / "hybrid_without_kernels.py"), "module": module} for module in HOOKED],
+    }
+    with Served(tmp_path, config) as served:
+        budget = served.ready().json("budget")
+        assert served.complete(prompt_of(4000, seed=1), 4)["usage"]["total_tokens"] == 4004
+        (reserved_bytes,) = served.metric("tidegate_memory_reserved_bytes").values()
+    (offer,) = reports.load(Path(budget["report_path"])).offers
+    (rank,) = budget["ranks"]
+    state_bytes = next(item["bytes"] for item in rank["items"] if item["name"] == "state_cache")
+    assert state_bytes / rank["offered_bytes"] == pytest.approx(0.9, abs=0.05) and 4 * GIB < reserved_bytes < 4.5 * GIB
+    assert offer.reading.allocated_bytes < 500 * MIB  # the probe's states alone are 600
+    assert any(step.rung.decodes == 32 for step in offer.probed.served)
