@@ -29,7 +29,9 @@ def prompts_of(rung: Rung, context_tokens: int) -> list[tuple[int, int]]:
     return [(rung.prefix_tokens, rung.chunk_tokens - share * (count - 1)), *[(0, share)] * (count - 1)]
 
 
-def measure(meter: Meter, run: RunStep, rung: Rung, earlier: Sequence[Measurement]) -> Measurement:
+def measure(
+    meter: Meter, run: RunStep, rung: Rung, earlier: Sequence[Measurement], optional: bool = False
+) -> Measurement:
     """The peaks count from what stays afterwards, so that a buffer made on first use is not taken for transient."""
     started = time.monotonic()
     if rung.workspace_percent:
@@ -41,7 +43,7 @@ def measure(meter: Meter, run: RunStep, rung: Rung, earlier: Sequence[Measuremen
         run(rung)
     except Exception as error:
         # Forks differ most in how a batch is put together. Without such a shape, real steps still show its cost.
-        if rung.is_alone or isinstance(error, MemoryError) or "OutOfMemory" in type(error).__name__:
+        if (rung.is_alone and not optional) or isinstance(error, MemoryError) or "OutOfMemory" in type(error).__name__:
             raise
         traceback.print_exc()
         return Measurement(rung, 0, 0, time.monotonic() - started, f"{type(error).__name__}: {error}"[:300])

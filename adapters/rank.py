@@ -123,16 +123,16 @@ class Rank:
 
     def rehearse(self, run: RunStep, reach: Reach) -> None:
         """A few steps on the engine as it will serve. What they take comes back in `Go`."""
-        self._climb(run, reach)
+        self._climb(run, reach, optional=True)
 
-    def _climb(self, run: RunStep, reach: Reach) -> tuple[Measurement, ...]:
+    def _climb(self, run: RunStep, reach: Reach, optional: bool = False) -> tuple[Measurement, ...]:
         meter, measured = self.meter, list[Measurement]()
         self._clean_up()
         try:
             while isinstance(rung := self._next_rung(reach, measured), Rung):
                 with self.reporting_errors(f"the probe of {rung}"):  # at once: the others wait in a collective
                     self._use_logits_budget(rung.logits_bytes or self._logits_bytes)
-                    measured.append(measure(meter, run, rung, measured))
+                    measured.append(measure(meter, run, rung, measured, optional))
         finally:
             self._use_logits_budget(self._logits_bytes)
         return tuple(measured)

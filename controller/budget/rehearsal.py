@@ -19,6 +19,8 @@ def next_rehearsal(
     if history and (again := shapes.to_repeat(history)):
         return again
     done = {m.rung: m for m in history}
+    if any(m.error and m.rung.is_alone for m in history):  # then it can run nothing
+        return None
     if sum(m.seconds for m in done.values()) > bounds.seconds:
         return None
     split = shares({rank: climb.reading for rank, climb in climbs.items()}, bounds.floor_bytes)
