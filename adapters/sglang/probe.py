@@ -76,6 +76,9 @@ class MadeUpSteps:
             batch.input_ids = result.next_token_ids.long()
         else:
             batch.input_ids, batch.spec_info = None, result.next_draft_input
+            if (lengths := result.new_seq_lens) is not None:
+                batch.seq_lens, batch.seq_lens_cpu = lengths, lengths.cpu()
+                batch.seq_lens_sum = int(batch.seq_lens_cpu.sum())
         batch.prepare_for_decode()
 
     def _batch(self, rung: Rung) -> Any:
