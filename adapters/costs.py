@@ -43,7 +43,7 @@ class Costs:
         alone = _larger(*(self._chunk(size, rung.prefix_tokens, rung.logits_bytes, rung.logprobs) for size in sizes))
         sharing = max(rung.requests, 2) if rung.chunk_tokens % GRID_TOKENS else rung.requests
         batch = self._batch((rung.decodes, rung.requests + rung.decodes))
-        return _larger(_plus(alone, self._company(sharing, rung.decodes)), batch)
+        return _larger(_plus(alone, self.company(sharing, rung.decodes)), batch)
 
     def prefill(
         self,
@@ -61,7 +61,7 @@ class Costs:
         known = (chunk_tokens, most, *edges, *(rung.chunk_tokens for rung, _, _ in self._overruns))
         sizes = {max(gap.cut(size), min(size, least)) if gap else size for size in known if size <= most}
         peaks = (self._chunk(size, prefix_tokens, logits_bytes, logprobs) for size in sizes)
-        return _plus(_larger(*peaks), self._company(2, 0) if alone else self.company_bytes)
+        return _plus(_larger(*peaks), self.company(2, 0) if alone else self._company_bytes)
 
     def worst_prefill(self, chunk_tokens: int, context_tokens: int, gap: Gap | None = None) -> Peak:
         """The last chunk of the longest prompt. There always is a prefix: DCP gathers only for one."""
@@ -133,7 +133,7 @@ class Costs:
         with_logprobs = unexplained(lambda rung: rung.logprobs)
         self._more_logprobs = _curve(0, ((rung.chunk_tokens, size) for rung, size in with_logprobs))
         most, half = self.max_requests, self.max_requests // 2
-        self.company_bytes = max(self._company(most, 0), self._company(1, most - 1), self._company(most - half, half))
+        self._company_bytes = max(self.company(most, 0), self.company(1, most - 1), self.company(most - half, half))
 
     def _learn_chunks(self, served: Sequence[Measurement]) -> None:
         rows: dict[int, list[Measurement]] = {}
@@ -202,7 +202,8 @@ class Costs:
                 seen = min(seen, cost)
         return seen, concluded
 
-    def _company(self, requests: int, decodes: int) -> int:
+    def company(self, requests: int, decodes: int) -> int:
+        """What so many prompts in a step, and requests that decode in it, add to one prompt's chunk."""
         probed = self._shared.at(requests) + self._mixed.at(decodes)
         return round(probed * 1.03 + _flat(self._more_company, requests + decodes))
 

@@ -132,7 +132,7 @@ class Governor:
         # An encoder's outputs outlive their step, and would pin a new block.
         if forecast.carves and longest.prompt_tokens > WARM_UP_TOKENS and not (self._passive or shape.images):
             room_bytes = self._spare_bytes() + self._gauge.cache_bytes
-            peaks = (step, forecast.ahead(self.knobs, longest, len(spans) > 1))
+            peaks = (step, forecast.ahead(self.knobs, longest, shape))
             wanted_bytes = max(forecast.workspace_bytes(peak, room_bytes) for peak in peaks)
             enough = self._workspace_bytes >= step.live_bytes  # then a little more is not worth a wait for the device
             worth_bytes = self._workspace_bytes * (WORTH_CARVING if enough else 1) + GRAIN_BYTES + 1

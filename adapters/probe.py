@@ -1,8 +1,10 @@
 """Measure what one prefill step costs, on shapes that the controller approves one by one."""
 
 import contextlib
+import dataclasses
 import gc
 import inspect
+import itertools
 import math
 import time
 import traceback
@@ -54,6 +56,17 @@ def measure(
     reserved = max(0, peak_reserved - reserved_after)
     live = max(0, peak_live - live_after) if meter.knows_live_peak else reserved
     return Measurement(rung, live, max(live, reserved), time.monotonic() - started)
+
+
+def above_rest(measured: Sequence[Measurement], held_bytes: Sequence[int]) -> tuple[Measurement, ...]:
+    """With what each step left allocated until the next one, such as its attention metadata. `held_bytes` is what was
+    allocated after each, and what stays for good is never less after a later one."""
+    resting = reversed([*itertools.accumulate(reversed(held_bytes), min)])
+    kept = (held - rest for held, rest in zip(held_bytes, resting, strict=True))
+    return tuple(
+        dataclasses.replace(m, live_bytes=m.live_bytes + more, reserved_bytes=m.reserved_bytes + more)
+        for m, more in zip(measured, kept, strict=True)
+    )
 
 
 def clear_finished_frames() -> None:

@@ -37,7 +37,7 @@ from tidegate.adapters.messages import (
     Rung,
 )
 from tidegate.adapters.meter import Meter, open_meter
-from tidegate.adapters.probe import RunStep, clear_finished_frames, measure
+from tidegate.adapters.probe import RunStep, above_rest, clear_finished_frames, measure
 from tidegate.adapters.recorder import Recorder
 from tidegate.adapters.settling import settled
 from tidegate.adapters.stack import Stack
@@ -126,20 +126,21 @@ class Rank:
         self._climb(run, reach, optional=True)
 
     def _climb(self, run: RunStep, reach: Reach, optional: bool = False) -> tuple[Measurement, ...]:
-        meter, measured = self.meter, list[Measurement]()
+        meter, measured, held = self.meter, list[Measurement](), list[int]()
         self._clean_up()
         try:
-            while isinstance(rung := self._next_rung(reach, measured), Rung):
+            while isinstance(rung := self._next_rung(reach, above_rest(measured, held)), Rung):
                 with self.reporting_errors(f"the probe of {rung}"):  # at once: the others wait in a collective
                     self._use_logits_budget(rung.logits_bytes or self._logits_bytes)
-                    measured.append(measure(meter, run, rung, measured, optional))
+                    measured.append(measure(meter, run, rung, above_rest(measured, held), optional))
+                held.append(meter.held()[1] * meter.knows_live_peak)
         finally:
             self._use_logits_budget(self._logits_bytes)
-        return tuple(measured)
+        return above_rest(measured, held)
 
-    def _next_rung(self, reach: Reach, measured: list[Measurement]) -> Message:
+    def _next_rung(self, reach: Reach, measured: tuple[Measurement, ...]) -> Message:
         """A shape that no rank could run is left out. If the others still wait for this one in it, the boot is over."""
-        question = Probing(self.meter.read(), reach, tuple(measured), self.meter.can_carve)
+        question = Probing(self.meter.read(), reach, measured, self.meter.can_carve)
         if not (measured and (last := measured[-1]).error):
             return self._link.ask(question)
         failure = Failure(self.number, f"the probe of {last.rung} failed: {last.error}")

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 
 _SAME_SLOPE = 0.9
 _SAME_LENGTH = 1.2
+_JUMP = 8  # a slope that is so much steeper than the one before is a jump, which may lie anywhere
 KEPT_COLUMNS = 32
 NOISE_BYTES = 32 << 20  # a difference below this is no evidence of anything
 
@@ -59,7 +60,7 @@ class Curve:
         (x0, x1), (y0, y1), slope = self.xs[left : left + 2], self._ys[left : left + 2], self._slopes[left]
         before = self._slopes[left - 1] if left else math.inf
         last = left + 1 == len(self._slopes)
-        after = (before if before < slope else 0) if last else self._slopes[left + 1]
+        after = (before if slope / _JUMP < before < slope else 0) if last else self._slopes[left + 1]
         return y0 + slope * (x - x0), min(y1, y0 + before * (x - x0)), max(y0, y1 - after * (x1 - x))
 
     def _beyond(self, x: int) -> float:

@@ -15,6 +15,7 @@ from tidegate.adapters.step_log import StepLog
 from tidegate.adapters.transient import Peak
 
 LEAN_FACTOR = 1.15
+COMPANY_GROWTH = 1.15  # it changes with each step
 OVERFLOW_GROWTH = 1.08
 MAX_OVERFLOW_SCALE = 1.5
 
@@ -64,8 +65,9 @@ class Forecast:
             return Peak(self._costs.image_bytes, self._costs.image_bytes)
         return peak
 
-    def ahead(self, knobs: Knobs, span: Span, in_company: bool) -> Peak:
+    def ahead(self, knobs: Knobs, span: Span, now: Rung) -> Peak:
         """The same for the costliest step of a prompt: the last with each chunk size, or the remainder."""
+        in_company = now.requests + now.decodes > 1
         knobs = for_step(knobs, span.logprobs, not in_company)
         length, last_chunk = span.prompt_tokens, chunk_at(knobs, span.prompt_tokens) or knobs.chunk_tokens
         remainder = 0 if in_company else (length - span.computed_tokens) % last_chunk  # others would fill that step
@@ -79,7 +81,8 @@ class Forecast:
                 for chunk, prefix in [*sizes, (remainder, length - remainder)]
             )
             self._ahead = (key, max((self.step(knobs, shape) for shape in shapes), key=lambda p: p.reserved_bytes))
-        peak, more_bytes = self._ahead[1], self._costs.company_bytes * in_company  # the company changes with each step
+        peak, company_bytes = self._ahead[1], self._costs.company(now.requests, now.decodes)
+        more_bytes = round(company_bytes * COMPANY_GROWTH)
         return Peak(peak.live_bytes + more_bytes, peak.reserved_bytes + more_bytes)
 
     def workspace_bytes(self, peak: Peak, room_bytes: int) -> int:

@@ -67,6 +67,7 @@ class MadeUpSteps:
     def _forward(self, batch: Any) -> Any:
         if not self._generates:
             return self._worker.forward_batch_embedding(batch)
+        batch.forward_iter = 0
         targets.PREPARE_LAUNCH.load()(batch, self._runner)
         return self._worker.forward_batch_generation(batch)
 

@@ -14,6 +14,7 @@ _QUEUES = (
     "async_kv_waiting",
 )  # in the order in which it takes from them
 MAX_ADMISSIONS_WITH_GAP = 16  # each needs a lookup
+ROOMY_USAGE = 0.8  # of the KV cache; above it, a watermark may keep a request out
 MAX_LOOKUPS = 8  # in the prefix cache, for one step
 
 
@@ -103,7 +104,8 @@ class Scheduling:
         if certain >= gap.high_tokens or certain + sum(r.num_tokens for r in planned) <= gap.low_tokens:
             return False
         if gap.cut(certain) != certain:
-            return True
+            first = planned[0] if planned and self._surely_admitted(planned[0], tokens) else None
+            return first is None or decode_tokens + first.num_tokens - self._cached_tokens(first) < gap.high_tokens
         small: list[int] = []
         for request in planned:
             new_tokens = request.num_tokens - (hit := self._cached_tokens(request))
@@ -111,6 +113,16 @@ class Scheduling:
             if new_tokens - sum(small) + certain < gap.high_tokens:
                 small.append(request.num_tokens if hit == request.num_tokens else new_tokens)
         return certain + sum(small) > gap.low_tokens
+
+    def _surely_admitted(self, request: Any, tokens: int) -> bool:
+        """It waits for nothing but its turn, and the cache has twice the room that it and the running ones need."""
+        scheduler = self._scheduler
+        if request.status.name != "WAITING" or getattr(scheduler, "cache_aware_window", 0):
+            return False
+        blocks = (request.num_tokens + tokens) // scheduler.cache_config.block_size + len(scheduler.running) + 2
+        free_blocks: int = scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
+        roomy = free_blocks >= 2 * blocks * len(scheduler.kv_cache_config.kv_cache_groups)
+        return bool(roomy and scheduler.kv_cache_manager.usage < ROOMY_USAGE)
 
     def _within_loras(self, waiting: Iterator[Any]) -> Iterator[Any]:
         """The scheduler counts only those of the requests that run in a step, and would not see a paused one's."""

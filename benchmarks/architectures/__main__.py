@@ -80,7 +80,7 @@ class Contest:
                     result = {"failed": repr(error)[-300:]}
                 self.results[name][contestant] = result
                 publish("architectures", self.results, quiet=True)
-                stacks[name, contestant].close()
+            list(pool.map(contextlib.ExitStack.close, stacks.values()))
 
 
 def distance(ours: Result | None, theirs: Result | None) -> str:

@@ -119,7 +119,11 @@ class StockEngine:
         """That of the process which holds the model."""
         answers = []
         for port in self._ports.iterdir():
-            with contextlib.suppress(ConnectionError), socket.socket(socket.AF_UNIX) as link:  # a compiler has ended
+            with (
+                contextlib.suppress(OSError, ValueError),
+                socket.socket(socket.AF_UNIX) as link,
+            ):  # a compiler has ended
+                link.settimeout(5)
                 link.connect(str(port))
                 link.sendall(str(cap_bytes).encode())
                 answers.append(json.loads(link.recv(1024)))

@@ -5,10 +5,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
-from tokenizers.models import WordLevel
-from tokenizers.pre_tokenizers import WhitespaceSplit
-
 VOCABULARY = 32000
 EXPERTS, EXPERT_WIDTH = 16, 512
 MILLION = 1 << 20
@@ -122,11 +118,12 @@ def deepseek_v4_1() -> Config:
 def build(architecture: Callable[[], Config], parent: Path) -> str:
     """Its tokenizer spells token 17 as `w17`."""
     (folder := parent / architecture.__name__).mkdir(parents=True, exist_ok=True)
-    tokenizer = Tokenizer(WordLevel({f"w{number}": number for number in range(VOCABULARY)}, "w2"))
-    tokenizer.pre_tokenizer = WhitespaceSplit()
+    words = {"type": "WordLevel", "vocab": {f"w{number}": number for number in range(VOCABULARY)}, "unk_token": "w2"}
+    tokenizer = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "WhitespaceSplit"}, "model": words}
+    tokenizer |= dict.fromkeys(("truncation", "padding", "normalizer", "post_processor", "decoder"))
     files = {
         "config.json": json.dumps(architecture()),
-        "tokenizer.json": tokenizer.to_str(),
+        "tokenizer.json": json.dumps(tokenizer),
         "tokenizer_config.json": json.dumps(
             {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "w0", "eos_token": "w1"}
         ),

@@ -14,6 +14,7 @@ from tidegate.controller.budget.shares import shares
 from tidegate.controller.units import MIB
 
 CAUTION = 1.25  # on a cost that is extrapolated
+REFINING_CAUTION = 2  # no refinement is worth a boot that runs out, and the allocator can take twice a step's peak
 CREEP_FACTORS = (2, 1.4, 1.15)
 WORKSPACE_PERCENTS = (102, 106, 112, 125, 150)
 TOLERATED_DOUBT, TOLERATED_BYTES = 0.025, 3 * MIB
@@ -43,7 +44,7 @@ def next_rung(climbs: Mapping[int, Probing], bounds: Bounds) -> Rung | None:
     if len(history) >= MAX_RUNGS:
         return None
     again = shapes.to_repeat(history) if bounds.compiles or len(history) == 1 else None
-    return again or next(_Ladder(climbs, bounds, reach, history).candidates(chunks), None)
+    return again or next(_Ladder(climbs, bounds, reach, history).candidates(), None)
 
 
 class _Ladder:
@@ -55,11 +56,11 @@ class _Ladder:
         self._costs = {rank: Costs(Probed(climb.measured, 1, 0)) for rank, climb in climbs.items()}
         self._done = {m.rung: m for m in history}  # a first run, which may have compiled kernels, does not count
         self._spent_s = sum(m.seconds + shapes.ROUND_S for m in self._done.values())
-        self._history = history
+        self._history, self._chunks = history, shapes.chunks(bounds.max_chunk_tokens, reach)
 
-    def candidates(self, chunks: Sequence[int]) -> Iterator[Rung]:
+    def candidates(self) -> Iterator[Rung]:
         """Row by row: a small chunk is quick even on a long prefix, and shows what a larger one can take at most."""
-        seconds = self._bounds.seconds
+        seconds, chunks = self._bounds.seconds, self._chunks
         for chunk in chunks:
             yield from self._along_row(chunk, essential=3 if chunk == chunks[0] else 1)
             if Rung(chunk, 0) not in self._done:
@@ -78,7 +79,7 @@ class _Ladder:
             for m in self._history
             if m.rung.is_plain and m.rung.chunk_tokens not in chunks and m is not self._done[m.rung]
         )
-        yield from (rung for rung in finer if self._may_run(rung, seconds * REFINING_TIME - extra_s))
+        yield from (rung for rung in finer if self._may_run(rung, seconds * REFINING_TIME - extra_s, REFINING_CAUTION))
 
     def _along_row(self, chunk_tokens: int, essential: int) -> Iterator[Rung]:
         """Where the next prefix seems too large, a shorter stride may show that the cost had only jumped."""
@@ -108,16 +109,22 @@ class _Ladder:
             if rung not in measured[0] or all(was_held(own[rung], own[largest]) for own in measured):
                 return
 
-    def _may_run(self, rung: Rung, until_s: float | None) -> bool:
+    def _may_run(self, rung: Rung, until_s: float | None, caution: float = 1) -> bool:
         if rung in self._done:
             return False
         in_time = until_s is None or self._spent_s + shapes.seconds(self._done.values(), rung) / 2 <= until_s
-        return in_time and self._has_room(rung)
+        return in_time and self._has_room(rung, caution)
 
-    def _has_room(self, rung: Rung) -> bool:
-        if any(shapes.includes(rung, failed) for failed in self._bounds.too_large):
+    def _has_room(self, rung: Rung, caution: float = 1) -> bool:
+        # A size between two rows was tried because it might cost more than the larger row does.
+        failures = (
+            f for f in self._bounds.too_large if caution > 1 or not f.is_plain or f.chunk_tokens in self._chunks
+        )
+        if any(shapes.includes(rung, failed) for failed in failures):
             return False
-        return all(self._reserved_bytes(rank, rung) <= share.free_bytes for rank, share in self._split.items())
+        return all(
+            self._reserved_bytes(rank, rung) * caution <= share.free_bytes for rank, share in self._split.items()
+        )
 
     def _reserved_bytes(self, rank: int, rung: Rung) -> float:
         costs, chunk, prefix = self._costs[rank], rung.chunk_tokens, rung.prefix_tokens

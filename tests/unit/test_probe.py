@@ -8,6 +8,7 @@ import pytest
 from tests.support.samples import GIB, MIB, climb, probed, reading
 from tidegate.adapters.costs import Costs
 from tidegate.adapters.messages import Measurement, Probing, Reach, Rung
+from tidegate.adapters.probe import above_rest
 from tidegate.controller.budget.ladder import Bounds, next_rung
 
 CONTEXT = 131072
@@ -162,3 +163,17 @@ def test_a_shape_that_an_earlier_boot_ran_out_of_memory_on_is_not_run_and_counts
     costs = Costs(dataclasses.replace(found, too_large=(failed,)))
     assert costs.prefill(1024, 65536).live_bytes > 5 * GIB and costs.prefill(1024, 65536).extrapolated
     assert costs.worst_prefill(512, CONTEXT).live_bytes < 100 * MIB
+
+
+def test_what_a_step_keeps_until_the_next_one_counts_and_what_stays_for_good_does_not():
+    steps = [Measurement(Rung(chunk, 0), 100, 120, 0) for chunk in (256, 8192, 8192, 2)]
+    assert [m.live_bytes for m in above_rest(steps, [1000, 1395, 1395, 1300])] == [100, 195, 195, 100]
+
+
+def test_no_refinement_runs_unless_there_is_room_for_twice_its_estimate():
+    def cost(chunk, prefix):
+        return 4 * MIB * chunk if chunk < 1024 and prefix > 1500 else 100 * KIB * chunk
+
+    found = probed(cost, 32768, reading(5))
+    assert max(m.live_bytes for m in found.measured) <= 2.5 * GIB
+    assert Rung(2048, 30704) in [m.rung for m in probed(cost, 32768, too_large=(Rung(896, 4096),)).measured]

@@ -28,4 +28,9 @@ def serve() -> None:
                 link.sendall(json.dumps(answer(int(link.recv(64)))).encode())
 
 
-threading.Thread(target=serve, daemon=True).start()
+def start() -> None:
+    threading.Thread(target=serve, daemon=True).start()
+
+
+start()
+os.register_at_fork(after_in_child=start)

@@ -93,6 +93,10 @@ class Engine:
         return chunks
 
 
+def knows_hits(engine):
+    return hasattr(engine.scheduler.kv_cache_manager, "get_num_cached_tokens")
+
+
 def a_small_chunk_does_not_throttle_decoding(kind):
     engine = Engine(kind, dataclasses.replace(KNOBS, chunk_tokens=128))
     engine.decoding(200)
@@ -149,7 +153,7 @@ def a_first_chunk_is_sized_for_the_real_cache_hit(kind):
     engine = Engine(kind, LIMITS)
     engine.add("cold", 9000, text="shared")
     chunks = engine.chunks_of("cold")
-    assert chunks[0] == 2048 or not hasattr(engine.scheduler.kv_cache_manager, "get_num_cached_tokens"), chunks
+    assert chunks[0] == 2048 or not knows_hits(engine), chunks
     assert chunks[-2] == 512, chunks
     engine.add("warm", 10_000, text="shared")
     assert engine.step() == {"warm": 512}
@@ -180,6 +184,10 @@ def no_step_has_a_size_in_the_gap_and_most_stay_large(kind):
     while engine.scheduler.requests:
         sizes.append(sum(engine.step().values()))
     assert all(gap.cut(size) == size for size in sizes), sorted(sizes)
+    engine.add("first", 2048 + 900)
+    engine.add("second", 5000)
+    assert [sum(engine.step().values()) for _ in range(2)][1] == 2048 or not knows_hits(engine)
+    engine.chunks_of("second")
     engine.add("long", 5 * 2048 + 900)
     chunks = engine.chunks_of("long")
     assert chunks[1:-2] == [2048] * 4 and gap.cut(chunks[-2]) == chunks[-2], chunks
