@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from tidegate.adapters.messages import Gap, Measurement, Probed, Rung
 from tidegate.adapters.step_log import chunk_cell
 from tidegate.adapters.surface import Curve
-from tidegate.adapters.transient import Peak, Transients, with_safety
+from tidegate.adapters.transient import SAFETY_FACTOR, Peak, Transients, with_safety
 
 MAX_EXCESS_GROWTH = 2  # an overrun is taken to grow with the step, but a small step's says little of a large one
 MAX_OVERRUNS = 6
@@ -43,7 +43,7 @@ class Costs:
         alone = _larger(*(self._chunk(size, rung.prefix_tokens, rung.logits_bytes, rung.logprobs) for size in sizes))
         sharing = max(rung.requests, 2) if rung.chunk_tokens % GRID_TOKENS else rung.requests
         batch = self._batch((rung.decodes, rung.requests + rung.decodes))
-        return _larger(_plus(alone, self.company(sharing, rung.decodes)), batch)
+        return _larger(_plus(alone, self.company(sharing, rung.decodes, rung.chunk_tokens)), batch)
 
     def prefill(
         self,
@@ -61,7 +61,9 @@ class Costs:
         known = (chunk_tokens, most, *edges, *(rung.chunk_tokens for rung, _, _ in self._overruns))
         sizes = {max(gap.cut(size), min(size, least)) if gap else size for size in known if size <= most}
         peaks = (self._chunk(size, prefix_tokens, logits_bytes, logprobs) for size in sizes)
-        return _plus(_larger(*peaks), self.company(2, 0) if alone else self._company_bytes)
+        half = self.max_requests // 2
+        mixes = [(2, 0)] if alone else [(self.max_requests, 0), (1, decodes), (self.max_requests - half, half)]
+        return _plus(_larger(*peaks), max(self.company(*mix, chunk_tokens) for mix in mixes))
 
     def worst_prefill(self, chunk_tokens: int, context_tokens: int, gap: Gap | None = None) -> Peak:
         """The last chunk of the longest prompt. There always is a prefix: DCP gathers only for one."""
@@ -93,6 +95,16 @@ class Costs:
         beyond = max(widths) > max(curve.xs[-1] for curve in self._batches)
         return Peak(live, live + self._batch_rounding, beyond and not measured_only)
 
+    def company(self, requests: int, decodes: int, chunk_tokens: int) -> int:
+        """What so many prompts in a step, and requests that decode in it, add to one prompt's chunk.
+
+        The probe has measured it beside its largest chunk. Beside none, it is what such a batch takes by itself.
+        """
+        most = self._shared.at(requests) + self._mixed.at(decodes)
+        least = min(most, self._batch((decodes, requests + decodes)).live_bytes) if most else 0
+        probed = least + (most - least) * min(1, chunk_tokens / self._company_tokens)
+        return round(probed * SAFETY_FACTOR + _flat(self._more_company, requests + decodes))
+
     def at_least(self, chunk_tokens: int, prefix_tokens: int) -> int:
         """What a step no larger has been seen to take."""
         return round(self.probe.live.at_least(chunk_tokens, prefix_tokens))
@@ -121,6 +133,9 @@ class Costs:
         self._shared = _curve(1, ((m.rung.requests, beyond_chunk(m)) for m in probed if m.rung.requests > 1))
         self._mixed = _curve(0, ((m.rung.decodes, beyond_chunk(m)) for m in probed if m.rung.decodes))
         self._logprobs = _curve(0, ((m.rung.chunk_tokens, beyond_chunk(m)) for m in probed if m.rung.logprobs))
+        self._company_tokens = max(
+            (m.rung.chunk_tokens for m in probed if m.rung.requests > 1 or m.rung.decodes), default=1
+        )
         self._more_company = self._more_logprobs = Curve({0: 0})
 
         # What real steps took on top of all that is put down to their company, or to their logprobs.
@@ -132,8 +147,6 @@ class Costs:
         self._more_company = _curve(1, ((rung.requests + rung.decodes, size) for rung, size in crowded))
         with_logprobs = unexplained(lambda rung: rung.logprobs)
         self._more_logprobs = _curve(0, ((rung.chunk_tokens, size) for rung, size in with_logprobs))
-        most, half = self.max_requests, self.max_requests // 2
-        self._company_bytes = max(self.company(most, 0), self.company(1, most - 1), self.company(most - half, half))
 
     def _learn_chunks(self, served: Sequence[Measurement]) -> None:
         rows: dict[int, list[Measurement]] = {}
@@ -201,11 +214,6 @@ class Costs:
             else:
                 seen = min(seen, cost)
         return seen, concluded
-
-    def company(self, requests: int, decodes: int) -> int:
-        """What so many prompts in a step, and requests that decode in it, add to one prompt's chunk."""
-        probed = self._shared.at(requests) + self._mixed.at(decodes)
-        return round(probed * 1.03 + _flat(self._more_company, requests + decodes))
 
 
 def _curve(zero_at: int | None, points: Iterable[tuple[int, int]]) -> Curve:

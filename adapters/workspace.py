@@ -81,7 +81,7 @@ class Forecast:
                 for chunk, prefix in [*sizes, (remainder, length - remainder)]
             )
             self._ahead = (key, max((self.step(knobs, shape) for shape in shapes), key=lambda p: p.reserved_bytes))
-        peak, company_bytes = self._ahead[1], self._costs.company(now.requests, now.decodes)
+        peak, company_bytes = self._ahead[1], self._costs.company(now.requests, now.decodes, now.chunk_tokens)
         more_bytes = round(company_bytes * COMPANY_GROWTH)
         return Peak(peak.live_bytes + more_bytes, peak.reserved_bytes + more_bytes)
 

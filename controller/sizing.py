@@ -10,7 +10,7 @@ from tidegate.controller.budget import reports, rooms
 from tidegate.controller.budget.agreement import agree, streamed_logits_bytes, with_logits, with_shorter_context
 from tidegate.controller.budget.fitting import Budget, Wishes
 from tidegate.controller.budget.ledger import bytes_for
-from tidegate.controller.budget.refit import concessions, late_bytes, refit
+from tidegate.controller.budget.refit import cause, concessions, late_bytes, refit
 from tidegate.controller.deployment import Deployment
 from tidegate.controller.errors import EngineFailure, Refusal
 from tidegate.controller.learning import having_served
@@ -190,13 +190,7 @@ class Sizing:
             raise self._reported(refusal) from None
         self._record(budget, late)
         if given_up := concessions(agreed, budget):
-            most = max(late.values())
-            cause = (
-                "rehearsed steps took more"
-                if most <= 0
-                else f"graph capture and warm-up took up to {show_bytes(most)} more"
-            )
-            said = f"{cause} than planned, which lowers {', '.join(given_up)}"
+            said = f"{cause(max(late.values()))} than planned, which lowers {', '.join(given_up)}"
             self._deployment.events.add("warning", f"{said}; the next boot makes the KV cache smaller instead")
         return budget
 

@@ -47,8 +47,8 @@ def refit(offers: Mapping[int, Offer], wishes: Wishes, agreed: Budget, late: Map
         full = short + least.kv_bytes - ledger.itemise(agreed.shape).kv_bytes
         if short > ledger.share.floor_bytes // 2:
             raise WarmUpTookMore(
-                f"graph capture and warm-up took {show_bytes(late[ledger.rank])} more on rank {ledger.rank} than "
-                f"planned, which leaves it {show_bytes(short)} short; the next boot allows for it"
+                f"{cause(late[ledger.rank])} on rank {ledger.rank} than planned, which leaves it "
+                f"{show_bytes(short)} short; the next boot allows for it"
             )
         floor_bytes = ledger.share.floor_bytes - min(full, ledger.share.floor_bytes // 2)
         ledger.share = dataclasses.replace(ledger.share, floor_bytes=floor_bytes)
@@ -101,6 +101,8 @@ def _within(ledgers: Sequence[Ledger], wishes: Wishes, agreed: Budget) -> Fittin
     for ledger in ledgers:
         ledger.cushion = 0
     fitting = Fitting(ledgers, dataclasses.replace(_pinned(wishes, agreed), max_chunk_tokens=agreed.chunk_tokens))
+    for ledger in ledgers if not fitting.fits(fitting.least) else ():  # an estimate alone takes nothing away
+        ledger.belief = 0
     fitting.min_chunks = [size for size in fitting.chunks if size <= agreed.min_chunk_tokens] or fitting.chunks[-1:]
     return fitting
 
@@ -114,6 +116,14 @@ def _as_offered(budget: Budget, ledgers: Sequence[Ledger], agreed: Budget) -> Bu
         name = "left_to_host" if before.item("left_to_host").bytes and not short else "cushion"
         ranks.append(move_to(now, name, unused, ledger.offer.kv))
     return dataclasses.replace(budget, ranks=tuple(ranks), limited_by=agreed.limited_by, reason=agreed.reason)
+
+
+def cause(late_bytes: int) -> str:
+    return (
+        f"graph capture and warm-up took {show_bytes(late_bytes)} more"
+        if late_bytes > 0
+        else "rehearsed steps took more"
+    )
 
 
 def concessions(agreed: Budget, final: Budget) -> list[str]:

@@ -43,10 +43,10 @@ def prefixes(chunk_tokens: int, reach: Reach) -> list[int]:
 
 def in_company(chunk_tokens: int, step_tokens: int, reach: Reach) -> Iterator[list[Rung]]:
     """Series that rise: sampling, decoding, prompts that share the chunk, decoding beside it, and prompt logprobs."""
-    yield [Rung(count, 0, count) for count in _widths(min(reach.requests, step_tokens))]
+    yield [Rung(count, 0, count) for count in _widths(min(reach.requests, step_tokens), 3)]
     if reach.decode_tokens:
         longest = prefixes(SMALLEST_CHUNK_TOKENS, reach)[-1]
-        yield [Rung(0, longest, decodes=count) for count in _widths(reach.requests)]
+        yield [Rung(0, longest, decodes=count) for count in _widths(reach.requests, 3)]
     yield [Rung(chunk_tokens, 0, count) for count in _widths(min(reach.requests, chunk_tokens // 2))]
     alone_tokens = min(chunk_tokens, reach.context_tokens - 1)
     if reach.mixes:
@@ -57,9 +57,10 @@ def in_company(chunk_tokens: int, step_tokens: int, reach: Reach) -> Iterator[li
         yield [Rung(size, 0, logprobs=True) for size in sorted(sizes)]
 
 
-def _widths(most: int) -> list[int]:
+def _widths(most: int, *more: int) -> list[int]:
+    """A short first stride tells a cost that any batch has from one that grows with it."""
     rising = itertools.takewhile(lambda count: count < most, (2 * STRIDE**step for step in itertools.count()))
-    return [*rising, most] if most > 1 else []
+    return sorted({*rising, most, *(count for count in more if count < most)} - {0, 1})
 
 
 def includes(rung: Rung, other: Rung) -> bool:

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from tests.support.samples import GIB, MIB, confirmation, own_gpus, probed, reading
-from tidegate.adapters.messages import EngineFigures, Hello, StateCost
+from tidegate.adapters.messages import EngineFigures, Hello, Measurement, Rung, StateCost
 from tidegate.controller.budget.agreement import agree, state_blocks
 from tidegate.controller.budget.fitting import Wishes
 from tidegate.controller.budget.refit import late_bytes, refit
@@ -13,6 +13,7 @@ from tidegate.controller.config import KvPin
 from tidegate.controller.deployment import Deployment
 from tidegate.controller.errors import Refusal
 from tidegate.controller.events import EventLog
+from tidegate.controller.learning import having_served
 from tidegate.controller.preflight import examine
 from tidegate.controller.recovery.precautions import Precautions
 from tidegate.controller.sizing import Sizing
@@ -85,3 +86,11 @@ def test_a_context_that_fails_only_by_extrapolation_is_shortened_and_that_is_sai
         return
     assert sizing.agree(offers).kv_tokens == 65536 and 28_000 < sizing.agreed.context_tokens < 32768
     assert "tokens, not 65,536: the probe could not run a longer one" in deployment.events.all()[-1].message
+
+
+def test_a_wide_batch_that_is_only_extrapolated_from_a_rehearsal_refuses_nothing():
+    offers, wishes = own_gpus(6, probed=dataclasses.replace(FLAT, max_requests=256)), Wishes(0, None, 32768)
+    agreed = agree(offers, wishes)
+    rehearsed = having_served(offers, [Measurement(Rung(0, 32000, decodes=2), 321 * MIB, 321 * MIB, 0)])
+    (rank,) = (final := refit(rehearsed, wishes, agreed, {0: 0})).ranks
+    assert final.shape == agreed.shape and rank.item("transient").origin == "extrapolated"
