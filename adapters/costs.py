@@ -73,6 +73,11 @@ class Costs:
         """Of a prompt that has the step to itself."""
         return self.prefill(min(chunk_tokens, context_tokens), 0, alone=True, gap=gap)
 
+    @property
+    def smallest_tokens(self) -> int:
+        """The smallest chunk that the probe has run."""
+        return min(self.probe.live.rows)
+
     def cheaper_from(self, context_tokens: int) -> int:
         """The chunk from which on a step takes less than some smaller ones. 0 if there is none."""
         stretches = self.probe.live.column(context_tokens).stretches
@@ -100,8 +105,14 @@ class Costs:
 
         The probe has measured it beside its largest chunk. Beside none, it is what such a batch takes by itself.
         """
-        most = self._shared.at(requests) + self._mixed.at(decodes)
-        least = min(most, self._batch((decodes, requests + decodes)).live_bytes) if most else 0
+        most, least = self._shared.at(requests) + self._mixed.at(decodes), 0.0
+        if most:  # more requests than were measured add no more than they take by themselves
+            batch_bytes = self._batch((decodes, requests + decodes)).live_bytes
+            seen = sum(
+                curve.at(min(n, curve.xs[-1])) for curve, n in ((self._shared, requests), (self._mixed, decodes))
+            )
+            most = min(most, seen + batch_bytes)
+            least = min(most, batch_bytes)
         probed = least + (most - least) * min(1, chunk_tokens / self._company_tokens)
         return round(probed * SAFETY_FACTOR + _flat(self._more_company, requests + decodes))
 
@@ -189,7 +200,8 @@ class Costs:
         elif self._rows:
             seen, concluded = self._bounds(chunk_tokens, prefix_tokens)
             # A smaller step may have run in a graph, with its activations in the graph's pool.
-            bound = min(seen, max(concluded, self.at_least(chunk_tokens, prefix_tokens)))
+            guessed = max(concluded, self.at_least(chunk_tokens, prefix_tokens)) if extrapolated else math.inf
+            bound = min(seen, guessed)
             live = min(live, with_safety(bound)) if bound < math.inf else live
             extrapolated = extrapolated and seen == math.inf
         if live == probed.live_bytes:
@@ -201,14 +213,14 @@ class Costs:
         seen = concluded = math.inf
         drops = (stretch.xs[0] for stretch in self.probe.live.column(prefix_tokens).stretches[1:])
         cheaper_from = min((drop for drop in drops if drop > chunk_tokens), default=math.inf)
-        for chunk, row in self._rows.items():
+        for chunk, row in sorted(self._rows.items()):
             wider = max(1, chunk_tokens / chunk)
             longer = max(1, (chunk_tokens + prefix_tokens) / (chunk + row.xs[-1]))
             if chunk >= cheaper_from or max(wider, longer) > MAX_STRIDE:
                 continue
             cost = row.at(min(prefix_tokens, row.xs[-1])) * wider * longer
             if wider > SAME_CHUNK or prefix_tokens > row.xs[-1] + 2 * chunk:
-                concluded = min(concluded, cost)
+                concluded = cost if wider > 1 or chunk == chunk_tokens else min(concluded, cost)  # the nearest
             elif chunk_cell(chunk) == chunk_cell(chunk_tokens):
                 return cost, math.inf
             else:

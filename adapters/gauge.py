@@ -34,14 +34,15 @@ class Gauge:
     def headroom_bytes(self, floor_bytes: int, pinned_bytes: int = 0) -> int:
         """What a step could take without crossing the floor. Negative if others have crossed it.
 
-        `pinned_bytes` is a workspace that a release did not return. Steps can use it, but it is of no help to the host.
+        `pinned_bytes` is a workspace that a release did not return. It is of no help to the host. Steps can use it all,
+        since what pins it is what one step leaves to the next.
         """
         reading = self.reading
         spare = (reading.available_bytes - floor_bytes) // self._sharers
         if reading.limit_bytes is not None:
             spare = min(spare, reading.limit_bytes - floor_bytes - reading.reserved_bytes)
         spare += self.cache_bytes
-        return spare + min(pinned_bytes, self.stuck_bytes) if spare >= 0 else spare
+        return spare + pinned_bytes if spare >= 0 else spare
 
     def refresh(self, in_step: bool) -> None:
         self._note(self._meter.take_peaks())

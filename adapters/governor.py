@@ -17,6 +17,7 @@ PRESSURE_RELEASE_EVERY_S = 1
 WARM_UP_TOKENS = 32  # a tensor that outlives its step would pin the block, and those are born in the engine's warm-up
 GRAIN_BYTES = 4 << 20
 WORTH_CARVING = 1.04
+PINNED = 0.75  # of a workspace that a release left behind; the tensors that pin it do not count as stuck
 SMALL_BYTES = 24 << 20  # the allocator's pool of small blocks grows by about this much in a step
 
 logger = logging.getLogger("tidegate")
@@ -46,7 +47,7 @@ class Governor:
         self._counts: collections.Counter[str] = collections.Counter()
         self._knobs_step = 0
         self._spans: Sequence[Span] | None = None  # of the running prefill step
-        self._predicted_bytes = self._workspace_bytes = self._carved_at_bytes = 0
+        self._predicted_bytes = self._workspace_bytes = self._carved_at_bytes = self._retried_bytes = 0
         self._should_fit = self._pinned = self._asleep = False
         self._idle_since: float | None = None
         self._pressed_at = -float(PRESSURE_RELEASE_EVERY_S)
@@ -137,12 +138,15 @@ class Governor:
             enough = self._workspace_bytes >= step.live_bytes  # then a little more is not worth a wait for the device
             worth_bytes = self._workspace_bytes * (WORTH_CARVING if enough else 1) + GRAIN_BYTES + 1
             if min(wanted_bytes, room_bytes) >= max(step.live_bytes, worth_bytes):
-                self._carve(step.live_bytes, wanted_bytes)
+                self._carve(step.live_bytes, wanted_bytes, not longest.computed_tokens)
             self._should_fit = self._workspace_bytes >= step.live_bytes
 
-    def _carve(self, least_bytes: int, wanted_bytes: int) -> None:
-        if self._pinned and self._workspace_bytes >= least_bytes:  # a second block would come on top of this one
-            return
+    def _carve(self, least_bytes: int, wanted_bytes: int, first_chunk: bool) -> None:
+        # A second block would come on top of a pinned one. What pins that may have gone with the last prompt.
+        if self._pinned and self._workspace_bytes >= least_bytes:
+            if not first_chunk or wanted_bytes <= self._retried_bytes * WORTH_CARVING:
+                return
+            self._retried_bytes = wanted_bytes
         self._release("carves")
         size_bytes = min(wanted_bytes, self._spare_bytes())  # cache is not headroom until it is returned
         if size_bytes >= least_bytes > self._workspace_bytes:
@@ -206,7 +210,7 @@ class Governor:
         self._meter.release()
         self._counts[counter] += 1
         self._gauge.released()
-        self._pinned = self._gauge.stuck_bytes + SMALL_BYTES >= self._workspace_bytes > 2 * SMALL_BYTES
+        self._pinned = self._gauge.stuck_bytes >= PINNED * self._workspace_bytes > SMALL_BYTES
         self._workspace_bytes *= self._pinned
         self._carved_at_bytes = self._gauge.reading.reserved_bytes * self._pinned
         return True

@@ -10,6 +10,7 @@ import math
 from collections.abc import Mapping
 
 _SAME_SLOPE = 0.9
+_SAME_RATE = 0.02
 _SAME_LENGTH = 1.2
 _JUMP = 8  # a slope that is so much steeper than the one before is a jump, which may lie anywhere
 KEPT_COLUMNS = 32
@@ -92,6 +93,10 @@ class Column:
         curve = self.stretches[index]
         if chunk_tokens > curve.xs[-1] and len(curve.xs) < 3:  # too few points to tell a slope
             return Curve({0: 0, **{x: curve.at(x) for x in curve.xs}}).at(chunk_tokens)
+        if 0 < (right := bisect.bisect_left(curve.xs, chunk_tokens)) < len(curve.xs):
+            low, high = (curve.at(x) / x for x in curve.xs[right - 1 : right + 1])
+            if math.isclose(low, high, rel_tol=_SAME_RATE):  # the same for each token at both ends
+                return min(curve.at(chunk_tokens), max(low, high) * chunk_tokens)
         return curve.at(chunk_tokens)
 
 

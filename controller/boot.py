@@ -38,7 +38,7 @@ from tidegate.controller.recovery.precautions import (
     Progress,
     Relaunch,
     after_running_out,
-    for_state_blocks,
+    require_state_blocks,
 )
 from tidegate.controller.rounds import Rounds
 from tidegate.controller.sizing import Sizing
@@ -61,6 +61,7 @@ class Boot:
         self._blueprint = blueprint
         self._config = config = deployment.config
         self._engine = ENGINES[config.engine]
+        self._states_requests = self._engine.states_requests(config.engine_args)
         self._group = group
         self._device = device
         self._precautions = precautions
@@ -178,22 +179,14 @@ class Boot:
         while True:
             offers = self._rounds.gather(Offer)
             agreement, self._sizing = sizing.agree(offers), sizing
-            if agreement.kv_tokens and not offers[0].warmed_up:
-                self._require_state_blocks(state_blocks(offers, agreement.kv_tokens), offers[0].engine.max_requests)
+            if self._launched and agreement.kv_tokens and not offers[0].warmed_up:
+                blocks, flag = state_blocks(offers, agreement.kv_tokens), self._engine.requests_flag
+                at = dataclasses.replace(self._launched, requests=offers[0].engine.max_requests)
+                require_state_blocks(self._precautions, at, blocks, flag, self._states_requests)
             self._rounds.answer(agreement)
             if not offers[0].provisional:
                 return sizing
             self._rounds.enter("warming up under a ceiling for the KV cache")
-
-    def _require_state_blocks(self, blocks: int | None, requests: int) -> None:
-        if blocks is None or blocks >= requests:
-            return
-        said = f"each running request needs a block for its state, and the budget leaves {blocks:,} for {requests:,}"
-        if self._engine.states_requests(self._config.engine_args):
-            raise Refusal(f"engine_args: {said}; lower {self._engine.requests_flag}")
-        assert self._launched is not None
-        refusal = Refusal(f"{said}, the default of {self._engine.requests_flag}")
-        raise Relaunch(refusal, for_state_blocks(self._precautions, self._launched, blocks))
 
     def _rehearse(self, sizing: Sizing, bounds: Bounds) -> None:
         costs = {rank: Costs(o.probed, o.kv.page_tokens) for rank, o in sizing.offers.items() if o.probed}
@@ -229,11 +222,11 @@ class Boot:
     def _after_running_out(self, error: TidegateError) -> TidegateError:
         if self._launched is None:  # nothing makes the weights smaller
             return error
-        sizing, stated = self._sizing, self._engine.states_requests(self._config.engine_args)
+        sizing = self._sizing
         requests = sizing.offers[0].engine.max_requests if sizing else self._prober.requests
         progress = dataclasses.replace(
             self._launched,
-            requests=None if stated else requests,
+            requests=None if self._states_requests else requests,
             step=self._prober.running,
             spare_kv_bytes=sizing.spare_kv_bytes if sizing else None,
         )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tidegate.adapters.costs import Costs
-from tidegate.adapters.messages import ChunkLimit, Gap, Offer
+from tidegate.adapters.messages import ChunkLimit, Gap, Offer, Rung
 from tidegate.controller.budget import rooms
 from tidegate.controller.budget.fitting import CHUNK_STEP_TOKENS, Budget
 from tidegate.controller.budget.search import largest_for_all
@@ -128,6 +128,8 @@ def pace_of(budget: Budget | None, offers: Mapping[int, Offer], chunks: Range, l
     needs = {rank.rank: rooms.need(rank, costs.get(rank.rank), budget) for rank in budget.ranks}
     # What a wide decode batch caches has its room in the budget, and would only be allocated again.
     wide = [cost.batch(cost.max_requests) for cost in costs.values()]
+    # So has a step that overflows its workspace, and a release after each would make the next one wait.
+    wide += [c.step(Rung(budget.chunk_tokens, 0)) for c in costs.values() if c.probe.workspace_factor]
     slack_bytes = max(SLACK_BYTES, *(o.engine.peak_bytes for o in offers.values()), *(p.reserved_bytes for p in wide))
     return Pace(
         needs, costs, chunks, budget.min_chunk_tokens, budget.context_tokens, logits_bytes, slack_bytes, budget.gap

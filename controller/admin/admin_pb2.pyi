@@ -122,7 +122,7 @@ class Status(google.protobuf.message.Message):
     name: builtins.str
     state: Global___State.ValueType
     detail: builtins.str
-    """The phase of the boot, or why it failed. For people."""
+    """The phase of the boot, or why it failed, and the ranks that are compiling. For people."""
     generation: builtins.int
     """Counts the launches of the engine."""
     engine: builtins.str
@@ -151,7 +151,7 @@ class Status(google.protobuf.message.Message):
     def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Rank]: ...
     @property
     def chunk_limits(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___ChunkLimit]:
-        """From the largest chunk down."""
+        """From the largest chunk down. A prompt that has a step to itself may get more."""
 
     @property
     def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -432,7 +432,7 @@ class Budget(google.protobuf.message.Message):
     report_path: builtins.str
     """The boot report, on the controller's machine."""
     min_chunk_tokens: builtins.int
-    """The chunk that it leaves room for at the end of the longest context."""
+    """The chunk that it leaves room for at the end of the longest context, beside any other requests."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___RankBudget]: ...
     @property
@@ -595,8 +595,8 @@ class Event(google.protobuf.message.Message):
     KIND_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
     kind: builtins.str
-    """A state that was entered, such as ready; or adapters, adopted, budget, failure, observe, placement, progress,
-    set, stopped, tuner or warning. Later releases may add kinds.
+    """A state that was entered, such as ready; or adapters, adopted, budget, failure, learned, observe, placement,
+    progress, set, stopped, tuner or warning. Later releases may add kinds.
     """
     message: builtins.str
     @property

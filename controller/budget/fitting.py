@@ -91,19 +91,24 @@ class Fitting:
         self.min_chunks = self.chunks[-1:] if traded else self.chunks
         least_tokens = wishes.context_tokens or min(MIN_CONTEXT_TOKENS, self._model_tokens)
         self.least = Shape(self.chunks[-1], self.chunks[-1], least_tokens)
+        skipping = [own.costs for own in ledgers if own.costs and own.offer.engine.skips_sizes]
+        high = max((costs.cheaper_from(wishes.context_tokens or self._model_tokens) for costs in skipping), default=0)
+        usable = self.chunks[-1] < high <= self.chunks[0]
+        self._widest_gap = Gap(max(costs.smallest_tokens for costs in skipping), high) if usable else None
+        if self._widest_gap and not self.fits(self.least):
+            self.least = replace(self.least, gap=self._widest_gap)
 
     def best(self) -> Budget:
         """If sizes that cost more than larger ones are all that keeps the chunk down, steps leave those out."""
         if not self.fits(least := self.least):
             raise self.refusal()
         shape = self._best_above(least)
-        skipping = (ledger for ledger in self._ledgers if ledger.offer.engine.skips_sizes)
-        high = max((own.costs.cheaper_from(shape.context_tokens) for own in skipping if own.costs), default=0)
-        if least.chunk_tokens < high and shape.min_chunk_tokens < high <= self.chunks[0]:
-            gapped = self._best_above(replace(least, gap=Gap(least.chunk_tokens, high)))
-            if gapped.min_chunk_tokens >= high:
-                lows = range(high - GAP_STEP_TOKENS, least.chunk_tokens, -GAP_STEP_TOKENS)
-                shape = next(filter(self.fits, (replace(gapped, gap=Gap(low, high)) for low in lows)), gapped)
+        if (gap := self._widest_gap) and (least.gap or shape.min_chunk_tokens < gap.high_tokens):
+            gapped = self._best_above(replace(least, gap=gap))
+            if least.gap or gapped.min_chunk_tokens >= gap.high_tokens:
+                lows = range(gap.high_tokens - GAP_STEP_TOKENS, gap.low_tokens, -GAP_STEP_TOKENS)
+                narrower = (replace(gapped, gap=Gap(low, gap.high_tokens)) for low in lows)
+                shape = next(filter(self.fits, narrower), gapped)
         return self.budget(shape)
 
     def _best_above(self, least: Shape) -> Shape:

@@ -65,6 +65,8 @@ class _Ladder:
             yield from self._along_row(chunk, essential=3 if chunk == chunks[0] else 1)
             if Rung(chunk, 0) not in self._done:
                 break
+        if any(costs.cheaper_from(self._reach.context_tokens) for costs in self._costs.values()):
+            yield from self._along_row(chunks[0] // 2, essential=0)  # the last resort, where small steps are costly
         widest = max(rung.chunk_tokens for rung in self._done if rung.is_plain)
         for index, series in enumerate(shapes.in_company(widest, self._bounds.max_chunk_tokens, self._reach)):
             rung = next((rung for rung in series if rung not in self._done or self._done[rung].error), None)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from tidegate.adapters.messages import Measurement, Rung
-from tidegate.controller.errors import TidegateError
+from tidegate.controller.errors import Refusal, TidegateError
 from tidegate.controller.units import MIB, show_bytes
 
 LEAST_CHUNK_TOKENS, LARGE_CHUNK_TOKENS = 256, 2048
@@ -64,9 +64,17 @@ def after_running_out(before: Precautions, at: Progress, late_bytes: int = 0) ->
     return replace(after, too_large=(*before.too_large, at.step))
 
 
-def for_state_blocks(before: Precautions, at: Progress, blocks: int) -> Precautions:
-    """A little under them, since the next boot may find less memory."""
-    return replace(before, max_requests=max(1, blocks * 15 // 16), room_bytes=at.room_bytes)
+def require_state_blocks(before: Precautions, at: Progress, blocks: int | None, flag: str, stated: bool) -> None:
+    """vLLM would find this out only as it captures its graphs. `flag` is the one for the most requests at once."""
+    if blocks is None or blocks >= (at.requests or 0):
+        return
+    said = f"each running request needs a block for its state, and the budget leaves {blocks:,} for {at.requests:,}"
+    if stated:
+        raise Refusal(f"engine_args: {said}; lower {flag}")
+    fewer = max(1, blocks * 15 // 16)  # the next boot may find less memory
+    raise Relaunch(
+        Refusal(f"{said}, the default of {flag}"), replace(before, max_requests=fewer, room_bytes=at.room_bytes)
+    )
 
 
 def _smaller(before: Precautions, at: Progress) -> Precautions | None:

@@ -4,10 +4,12 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.support.samples import launch_spec
 from tidegate.controller.config import KvPin
-from tidegate.controller.config_file import load_config
+from tidegate.controller.config_file import load_config, parse_config
 from tidegate.controller.errors import Refusal
 from tidegate.controller.preflight import examine
+from tidegate.workers.engines import ENGINES
 
 PLAIN = "model: ./model\nmax_context_tokens: 128k\nmemory:\n  floor: 3GiB\n"
 
@@ -138,3 +140,14 @@ def test_paths_start_from_the_config_file(write, model_folder, tmp_path, monkeyp
 def test_what_cannot_work_is_found_before_anything_starts(write, model_folder, line, message):
     (problem,) = examine(write(f"model: model\n{line}")).problems
     assert message in problem
+
+
+@pytest.mark.parametrize(
+    ("prefill", "device", "tokens"),
+    [({}, "cuda", None), ({"max_chunk_tokens": "auto"}, "cpu", 2048), ({"max_chunk_tokens": "4k"}, "cuda", 4096)],
+)
+def test_an_auto_chunk_is_left_to_the_engine_on_a_gpu(prefill, device, tokens):
+    assert parse_config({"model": "m", "prefill": prefill}).launch_chunk_tokens(device) == tokens
+    for engine, flag in (("vllm", "--max-num-batched-tokens"), ("sglang", "--chunked-prefill-size")):
+        arguments = ENGINES[engine].arguments(launch_spec(device=device, max_chunk_tokens=tokens))
+        assert [word for word in arguments if word.startswith(flag)] == [f"{flag}={tokens}"] * bool(tokens)

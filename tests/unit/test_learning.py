@@ -110,6 +110,19 @@ def test_a_tensor_that_outlives_its_step_inside_the_workspace_does_not_move_it_a
     assert sim.sample.counts.carves <= 2 and sim.sample.counts.releases == 0
 
 
+def test_a_workspace_that_a_release_cannot_return_is_still_room_for_the_steps():
+    """DeepSeek-V4.1 keeps each step's attention metadata, inside the workspace, until the next step."""
+    sim = Simulation()
+    sim.step(0, CONTEXT, first=True)
+    metadata = sim.gpu.memory.malloc(95 * MIB)
+    sim.tick(5)
+    sim.governor._release("releases")
+    sim.tick(2)
+    assert sim.sample.workspace_bytes > GIB and sim.events() == []
+    sim.gpu.memory.free(metadata)
+    assert set(sim.prefill(CONTEXT, 2048)) == {2048} and sim.governor.latest().counts.carves == 1
+
+
 def test_a_peak_that_never_comes_again_is_outvoted_and_the_log_stays_short():
     def step(size_mib, chunk=2048, prefix=9000):
         return Measurement(Rung(chunk, prefix), size_mib * MIB, size_mib * MIB, 0)

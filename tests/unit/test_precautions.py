@@ -2,9 +2,17 @@
 
 import pytest
 
-from tests.support.samples import GIB, MIB
+from tests.support.samples import GIB, MIB, launch_spec
 from tidegate.adapters.messages import Measurement, Rung
-from tidegate.controller.recovery.precautions import Precautions, Progress, after_running_out
+from tidegate.controller.errors import Refusal
+from tidegate.controller.recovery.precautions import (
+    Precautions,
+    Progress,
+    Relaunch,
+    after_running_out,
+    require_state_blocks,
+)
+from tidegate.workers.engines import ENGINES
 
 
 def at(rung=None, chunk_tokens=8192, **more):
@@ -32,3 +40,19 @@ def test_the_reserve_for_graphs_grows_until_the_cache_has_no_more_to_give():
     first = after_running_out(Precautions(), at(spare_kv_bytes=8 * GIB))
     assert after_running_out(first, at(spare_kv_bytes=7 * GIB)).warm_up_bytes == 3 * GIB
     assert after_running_out(first, at(chunk_tokens=256, spare_kv_bytes=0)) is None
+
+
+def test_24_too_few_state_blocks_lower_the_default_of_requests_and_refuse_a_stated_one():
+    vllm = ENGINES["vllm"]
+
+    def require(blocks, *engine_args):
+        stated = vllm.states_requests(engine_args)
+        require_state_blocks(Precautions(), at(requests=1024), blocks, vllm.requests_flag, stated)
+
+    require(1024)
+    with pytest.raises(Refusal, match="leaves 235 for 1,024; lower --max-num-seqs"):
+        require(235, "--max_num_seqs", "1024")
+    with pytest.raises(Relaunch, match="leaves 235 for 1,024, the default of --max-num-seqs") as relaunch:
+        require(235, "--enforce-eager")
+    spec = launch_spec(max_requests=relaunch.value.precautions.max_requests)
+    assert "--max-num-seqs=220" in vllm.arguments(spec)

@@ -5,11 +5,14 @@ import random
 
 import pytest
 
-from tests.support.samples import GIB, MIB, climb, probed, reading
+from tests.support.samples import GIB, MIB, climb, own_gpus, probed, reading
 from tidegate.adapters.costs import Costs
-from tidegate.adapters.messages import Measurement, Probing, Reach, Rung
+from tidegate.adapters.messages import EngineFigures, Measurement, Probing, Reach, Rung
 from tidegate.adapters.probe import above_rest
+from tidegate.controller.budget.agreement import agree
+from tidegate.controller.budget.fitting import Wishes
 from tidegate.controller.budget.ladder import Bounds, next_rung
+from tidegate.controller.errors import Refusal
 
 CONTEXT = 131072
 KIB = 1024
@@ -177,3 +180,14 @@ def test_no_refinement_runs_unless_there_is_room_for_twice_its_estimate():
     found = probed(cost, 32768, reading(5))
     assert max(m.live_bytes for m in found.measured) <= 2.5 * GIB
     assert Rung(2048, 30704) in [m.rung for m in probed(cost, 32768, too_large=(Rung(896, 4096),)).measured]
+
+
+def test_where_small_steps_are_the_costly_ones_a_smaller_one_still_is_measured_for_the_last_resort():
+    def cost(chunk, prefix):
+        return 4 * MIB * chunk if chunk < 1024 else 300 * KIB * chunk
+
+    figures, wishes = EngineFigures(skips_sizes=True), Wishes(0, context_tokens=8192)
+    budget = agree(own_gpus(1.3, probed=probed(cost, 8192), engine=figures), wishes)
+    assert budget.min_chunk_tokens == 2048 and 128 <= budget.gap.low_tokens < 256
+    with pytest.raises(Refusal, match="short"):
+        agree(own_gpus(1.3, probed=probed(cost, 8192)), wishes)

@@ -87,3 +87,9 @@ def test_a_boot_that_dies_after_the_agreement_leaves_one_report_to_plan_from(mod
     (path,) = blueprint.state_folder.iterdir()
     report = reports.load(path)
     assert report.outcome is None and plans.plan(report, report.wishes).kv_tokens == agreed.kv_tokens
+
+
+def test_a_stored_report_of_version_2_opens_whole(tmp_path):
+    stored = STORED.with_name("boot-report-v2.json")
+    saved = json.loads(reports.save(reports.load(stored), tmp_path).read_text())
+    assert holds(saved, json.loads(stored.read_text()) | {"version": reports.VERSION})
