@@ -34,8 +34,7 @@ class Gauge:
     def headroom_bytes(self, floor_bytes: int, pinned_bytes: int = 0) -> int:
         """What a step could take without crossing the floor. Negative if others have crossed it.
 
-        `pinned_bytes` is a workspace that a release did not return. It is of no help to the host. Steps can use it all,
-        since what pins it is what one step leaves to the next.
+        `pinned_bytes` is workspace that a release does not return. Steps can use it, but it is of no help to the host.
         """
         reading = self.reading
         spare = (reading.available_bytes - floor_bytes) // self._sharers

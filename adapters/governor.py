@@ -17,7 +17,7 @@ PRESSURE_RELEASE_EVERY_S = 1
 WARM_UP_TOKENS = 32  # a tensor that outlives its step would pin the block, and those are born in the engine's warm-up
 GRAIN_BYTES = 4 << 20
 WORTH_CARVING = 1.04
-PINNED = 0.75  # of a workspace that a release left behind; the tensors that pin it do not count as stuck
+MOSTLY_FREE = 0.75  # of a workspace; the rest may be tensors that outlive their step
 SMALL_BYTES = 24 << 20  # the allocator's pool of small blocks grows by about this much in a step
 
 logger = logging.getLogger("tidegate")
@@ -115,7 +115,10 @@ class Governor:
             logger.exception("Tidegate's governor failed (fault %d); serving goes on", faults)
 
     def _headroom_bytes(self) -> int:
-        return self._gauge.headroom_bytes(self.knobs.floor_bytes, self._workspace_bytes * self._pinned)
+        """Steps can use all of a workspace, as long as it holds no more than one step leaves to the next."""
+        size_bytes, cache_bytes = self._workspace_bytes, self._gauge.cache_bytes
+        in_use_bytes = max(0, size_bytes - cache_bytes) if cache_bytes >= MOSTLY_FREE * size_bytes else 0
+        return self._gauge.headroom_bytes(self.knobs.floor_bytes, size_bytes if self._pinned else in_use_bytes)
 
     def _begin(self, spans: Sequence[Span]) -> None:
         self._tended_steps, self._spans, self._should_fit, self._predicted_bytes = -1, spans, False, 0
@@ -210,7 +213,7 @@ class Governor:
         self._meter.release()
         self._counts[counter] += 1
         self._gauge.released()
-        self._pinned = self._gauge.stuck_bytes >= PINNED * self._workspace_bytes > SMALL_BYTES
+        self._pinned = self._gauge.stuck_bytes >= MOSTLY_FREE * self._workspace_bytes > SMALL_BYTES
         self._workspace_bytes *= self._pinned
         self._carved_at_bytes = self._gauge.reading.reserved_bytes * self._pinned
         return True

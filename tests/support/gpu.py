@@ -37,6 +37,7 @@ def gpu_config(engine, *engine_args, **config):
         "python": python,
         "model": model,
         "engine_args": [*ENGINE_ARGS[engine], *engine_args],
+        "prefill": {"max_chunk_tokens": 2048},
         **config,
     }
 
