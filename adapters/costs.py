@@ -56,7 +56,7 @@ class Costs:
     ) -> Peak:
         """For any chunk up to that size, since a prompt's last one can have any. In any company, unless `alone`."""
         decodes = 0 if alone else self.max_requests - 1
-        most, least = self._tokens(chunk_tokens, decodes), self._tokens(1, decodes)
+        most, least = self._tokens(chunk_tokens, decodes), self._tokens(Gap.LEAST_PREFILL_TOKENS, decodes)
         edges = (stretch.xs[0] - 1 for stretch in self.probe.live.column(prefix_tokens).stretches[1:])
         known = (chunk_tokens, most, *edges, *(rung.chunk_tokens for rung, _, _ in self._overruns))
         sizes = {max(gap.cut(size), min(size, least)) if gap else size for size in known if size <= most}
@@ -170,10 +170,16 @@ class Costs:
             points = ((m.rung.prefix_tokens, m.live_bytes * chunk // m.rung.chunk_tokens) for m in row)
             self._rows[chunk] = _curve(None, points)
 
-        self._overruns: list[tuple[Rung, int, int]] = []  # with what the probe predicted, and the excess
+        # Each with what the probe predicted, and the excess. One that a larger step has not repeated says nothing of
+        # larger steps. If it is the only such one, it may have been a one-off, and is left out.
+        self._overruns: list[tuple[Rung, int, int]] = []
         alone = [(m.rung, self._by_probe(m.rung), m.live_bytes) for m in served if m.rung.is_alone]
+        kept = (predicted for _, predicted, live in alone if live <= predicted)
+        self._kept_to_bytes = max(kept, default=0) // MAX_STRIDE
+        local = sum(live > predicted and predicted <= self._kept_to_bytes for _, predicted, live in alone)
         for rung, predicted, live in sorted(alone, key=lambda step: step[1] - step[2]):
-            if live > self._raised(predicted) and len(self._overruns) < MAX_OVERRUNS:
+            counts = (local > 1 or predicted > self._kept_to_bytes) and len(self._overruns) < MAX_OVERRUNS
+            if counts and live > self._raised(predicted, rung.chunk_tokens):
                 self._overruns.append((rung, predicted, with_safety(live) - predicted))
 
     def _tokens(self, chunk_tokens: int, decodes: int) -> int:
@@ -188,13 +194,17 @@ class Costs:
             self._predicted[rung] = peak.live_bytes
         return self._predicted[rung]
 
-    def _raised(self, predicted_bytes: int) -> int:
-        excesses = (excess * min(MAX_EXCESS_GROWTH, predicted_bytes / at) for _, at, excess in self._overruns)
+    def _raised(self, predicted_bytes: int, chunk_tokens: int) -> int:
+        excesses = (
+            excess * min(MAX_EXCESS_GROWTH if at > self._kept_to_bytes else 1, predicted_bytes / at)
+            for rung, at, excess in self._overruns
+            if at > self._kept_to_bytes or chunk_tokens <= rung.chunk_tokens * SAME_CHUNK
+        )
         return predicted_bytes + math.ceil(max(excesses, default=0))
 
     def _chunk(self, chunk_tokens: int, prefix_tokens: int, logits_bytes: int, logprobs: bool) -> Peak:
         probed = self.probe.prefill(chunk_tokens, prefix_tokens, logits_bytes or self._logits_bytes)
-        live, extrapolated = self._raised(probed.live_bytes), probed.extrapolated
+        live, extrapolated = self._raised(probed.live_bytes, chunk_tokens), probed.extrapolated
         if logprobs:  # such a step may leave the engine's graphs, so the others' lower peaks say nothing of it
             live += round(self._logprobs.at(chunk_tokens) + _flat(self._more_logprobs, chunk_tokens))
         elif self._rows:

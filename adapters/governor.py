@@ -38,6 +38,7 @@ class Governor:
     ) -> None:
         self.steps = 0  # counted by every step, and all that a decode step does here
         self.idle_answers = 0
+        self.compiled = False  # in the running step, whose peak then has a kernel's tuning in it
         self._record = record
         self._tended_steps = -1
         self.knobs = knobs
@@ -122,6 +123,7 @@ class Governor:
 
     def _begin(self, spans: Sequence[Span]) -> None:
         self._tended_steps, self._spans, self._should_fit, self._predicted_bytes = -1, spans, False, 0
+        self.compiled = False
         self._gauge.begin_step()
         sizes = sum(span.new_tokens for span in spans), sum(span.computed_tokens for span in spans)
         self._record(Step(time.time(), *sizes, self._headroom_bytes(), self._gauge.reading.reserved_bytes))
@@ -168,7 +170,7 @@ class Governor:
         live_bytes, grown_bytes = self._gauge.end_step()
         self._counts.update(prefill_steps=1, prefill_tokens=sum(span.new_tokens for span in spans))
         goes_on = any(span.computed_tokens + span.new_tokens < span.prompt_tokens for span in spans)
-        if self._forecast is not None and self._predicted_bytes and live_bytes is not None:
+        if self._forecast is not None and self._predicted_bytes and live_bytes is not None and not self.compiled:
             overran = live_bytes > self._predicted_bytes + SMALL_BYTES
             self._counts["overruns"] += overran
             self._forecast.measured(self.knobs, shape_of(spans), live_bytes, overran, goes_on)

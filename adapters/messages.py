@@ -287,6 +287,8 @@ class Gap:
     """No step may have a size between these two. Attention splits such a step over the GPU, and that takes more memory
     than a larger one does."""
 
+    LEAST_PREFILL_TOKENS: ClassVar[int] = 64  # a step gets so many even if its decoding alone reaches the gap
+
     low_tokens: int
     high_tokens: int
 

@@ -224,7 +224,9 @@ class Rank:
                     self._link.send(log := governor.learned())
                     learned = log.version
                 still, pulse = sample.pulse == pulse, sample.pulse
-                self._link.send(dataclasses.replace(sample, compiling=still and compiling.in_this_process()))
+                if compiles := still and compiling.in_this_process():
+                    governor.compiled = True
+                self._link.send(dataclasses.replace(sample, compiling=compiles))
             except ConnectionError:
                 return
             except Exception:

@@ -25,7 +25,7 @@ from tidegate.controller.budget.refit import WarmUpTookMore
 from tidegate.controller.budget.rehearsal import next_rehearsal
 from tidegate.controller.budget.shares import shares
 from tidegate.controller.deployment import Deployment
-from tidegate.controller.errors import EngineFailure, Refusal, TidegateError
+from tidegate.controller.errors import EngineFailure, Lost, Refusal, TidegateError
 from tidegate.controller.group import Group
 from tidegate.controller.knobs import unknown_knob
 from tidegate.controller.learning import Learning
@@ -61,7 +61,7 @@ class Boot:
         self._blueprint = blueprint
         self._config = config = deployment.config
         self._engine = ENGINES[config.engine]
-        self._states_requests = self._engine.states_requests(config.engine_args)
+        self._stated_requests = self._engine.stated_requests(config.engine_args)
         self._group = group
         self._device = device
         self._precautions = precautions
@@ -77,6 +77,8 @@ class Boot:
         try:
             return self._run()
         except (EngineFailure, WarmUpTookMore) as error:
+            if self._launched is None and self._precautions.room_bytes and not isinstance(error, Lost):
+                self._deployment.lessons.keep_precautions("", Precautions())  # the engine may not take them
             if self._observe or (isinstance(error, EngineFailure) and not ran_out(error)):
                 raise
             raise self._after_running_out(error) from None
@@ -133,7 +135,7 @@ class Boot:
                 f"{show_bytes(share.non_torch_bytes)}, and memory.floor keeps {show_bytes(share.floor_bytes)} free"
             )
         free_bytes = share.free_bytes if share.free_bytes > 0 else readings[rank].available_bytes
-        self._note_launch(Progress(free_bytes, loaded[0].chunk_tokens))
+        self._note_launch(Progress(free_bytes, loaded[0].chunk_tokens, stated_requests=self._stated_requests))
         logits_bytes = self._logits_budget(free_bytes, adapters) if "logits" in adapters and not self._observe else None
         self._rounds.answer(Allowance(free_bytes, logits_bytes, self._caps(readings)))
         too_large = tuple(step.rung for step in self._precautions.too_large)
@@ -182,7 +184,7 @@ class Boot:
             if self._launched and agreement.kv_tokens and not offers[0].warmed_up:
                 blocks, flag = state_blocks(offers, agreement.kv_tokens), self._engine.requests_flag
                 at = dataclasses.replace(self._launched, requests=offers[0].engine.max_requests)
-                require_state_blocks(self._precautions, at, blocks, flag, self._states_requests)
+                require_state_blocks(self._precautions, at, blocks, flag, bool(self._stated_requests))
             self._rounds.answer(agreement)
             if not offers[0].provisional:
                 return sizing
@@ -226,7 +228,7 @@ class Boot:
         requests = sizing.offers[0].engine.max_requests if sizing else self._prober.requests
         progress = dataclasses.replace(
             self._launched,
-            requests=None if self._states_requests else requests,
+            requests=None if self._stated_requests else requests,
             step=self._prober.running,
             spare_kv_bytes=sizing.spare_kv_bytes if sizing else None,
         )

@@ -159,6 +159,14 @@ class Sizing:
         return budget
 
     def _last_resort(self, late_bytes: int, ceiling_tokens: int | None) -> Budget:
+        if self.served:
+            self.served, self.offers = (), having_served(self.offers, ())
+            self._report = self._deployment.report = dataclasses.replace(
+                self._report, offers=tuple(self.offers.values())
+            )
+            budget = self._decide(ceiling_tokens)
+            warning = "this does not fit if steps again take what they took in the last launch"
+            return dataclasses.replace(budget, warnings=(*budget.warnings, warning))
         try:
             budget = agree(self.offers, self._wishes, None, ceiling_tokens)
             warning = f"this does not fit if warm-up again takes {show_bytes(late_bytes)} more than planned"

@@ -33,6 +33,7 @@ class Scheduling:
         self._planned: set[str] = set()
         is_ready = scheduler._handle_blocked_waiting_request
         scheduler._handle_blocked_waiting_request = lambda r: is_ready(r) and r.request_id in self._planned
+        self._whole_tokens = 0  # of an image in this step that cannot be split
         self._advanced = False  # whether a prefill has got tokens in this step
         if getattr(scheduler, "need_mamba_block_aligned_split", False):
             self._split: Callable[..., int] = scheduler._mamba_block_aligned_split
@@ -48,12 +49,14 @@ class Scheduling:
         self._planned = {request.request_id for request in planned}
         for request in paused:  # it stays in `running`, where it keeps its slot and its LoRA
             request.next_decode_eligible_step = scheduler.current_step + 2
-        if tokens < self._ceiling_tokens or self.knobs.gap:
-            scheduler.running.sort(key=lambda request: request.is_prefill_chunk)  # or a prefill takes the decodes' part
+        if tokens < self._ceiling_tokens or self.knobs.gap or self._whole_tokens:
             decode_tokens = sum(map(self._decode_tokens, scheduler.running))
+            # Decoding goes first, or a prefill would take its part. An image that needs nearly all of a step does.
+            crowded_out = self._whole_tokens > max(0, self._ceiling_tokens - decode_tokens)
+            scheduler.running.sort(key=lambda request: request.is_prefill_chunk != crowded_out)
             tokens += decode_tokens
             if (gap := self.knobs.gap) and self._may_end_in(gap, tokens, decode_tokens, paused, planned):
-                tokens = max(min(tokens, gap.low_tokens), decode_tokens + 1)
+                tokens = max(min(tokens, gap.low_tokens), decode_tokens + gap.LEAST_PREFILL_TOKENS)
         scheduler.max_num_scheduled_tokens, self._advanced = min(tokens, self._ceiling_tokens), False
         setattr(scheduler, self._cap, min(most_requests, len(scheduler.running) + len(self._planned)))
         try:
@@ -93,6 +96,7 @@ class Scheduling:
             image_tokens = self._image_tokens(request, 0, request.num_tokens) if prefix is None else image_tokens
             tokens, prefix, logprobs = min(tokens, limit), (prefix or 0) + hit, wants
             planned.append(request)
+        self._whole_tokens = image_tokens
         return max(tokens, image_tokens), paused, planned
 
     def _may_end_in(self, gap: Gap, tokens: int, decode_tokens: int, paused: list[Any], planned: list[Any]) -> bool:

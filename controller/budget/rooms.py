@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from tidegate.adapters.costs import Costs
 from tidegate.adapters.governor import SMALL_BYTES
 from tidegate.adapters.messages import Claim, Offer, Reading
-from tidegate.controller.budget.fitting import Budget, Wishes
+from tidegate.controller.budget.fitting import CHUNK_STEP_TOKENS, Budget, Wishes
 from tidegate.controller.budget.ledger import RankBudget, bytes_for
 from tidegate.controller.budget.shares import shares
 from tidegate.controller.tuner import Need
@@ -49,7 +49,9 @@ def need(budget: RankBudget, cost: Costs | None, agreed: Budget) -> Need:
             first.reserved_bytes,
             cost.worst_prefill(agreed.min_chunk_tokens, agreed.context_tokens, agreed.gap).reserved_bytes,
         )
-        room += min(0, budget.item("cushion").bytes)  # or the tuner would wait for memory that was never there
+        if agreed.min_chunk_tokens <= CHUNK_STEP_TOKENS or budget.item("cushion").bytes < 0:
+            # No smaller chunk can help, and the tuner would hold prompts for memory that was never there.
+            room += min(0, budget.item("cushion").bytes + budget.item("left_to_host").bytes - MARGIN_BYTES)
     small = min(SMALL_BYTES, spare * 3 // 8)
     return Need(room + small, min(MARGIN_BYTES, spare // 16), small)
 

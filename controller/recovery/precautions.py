@@ -44,6 +44,7 @@ class Progress:
     room_bytes: int
     chunk_tokens: int
     requests: int | None = None  # None while unknown, and if the operator has stated them
+    stated_requests: int = 0  # vLLM takes no chunk that is smaller
     step: Measurement | None = None  # that the probe is running, with the room for it
     spare_kv_bytes: int | None = None  # once the cache is agreed: how much smaller it could be
 
@@ -57,7 +58,9 @@ def after_running_out(before: Precautions, at: Progress, late_bytes: int = 0) ->
         if needed_bytes <= at.spare_kv_bytes:
             return replace(after, warm_up_bytes=before.warm_up_bytes + max(needed_bytes, guess_bytes))
         return _smaller(after, at)
-    if at.step is None or at.step.rung == Rung(min(at.chunk_tokens, LEAST_CHUNK_TOKENS), 0):
+    if at.step is None or (
+        at.step.rung == Rung(at.step.rung.chunk_tokens, 0) and at.step.rung.chunk_tokens <= LEAST_CHUNK_TOKENS
+    ):
         return _smaller(after, at)
     if at.requests and (width := at.step.rung.requests + at.step.rung.decodes) >= 2 * LEAST_REQUESTS:
         return replace(after, max_requests=width // 2)
@@ -80,12 +83,14 @@ def require_state_blocks(before: Precautions, at: Progress, blocks: int | None, 
 def _smaller(before: Precautions, at: Progress) -> Precautions | None:
     """An engine's profile, its buffers and its graphs all go with the chunk and the batch that it is launched for."""
     after = before
-    if at.chunk_tokens > LEAST_CHUNK_TOKENS:
+    if at.chunk_tokens > (least_tokens := max(LEAST_CHUNK_TOKENS, at.stated_requests)):
         halvings = 2 if at.chunk_tokens > LARGE_CHUNK_TOKENS else 1
         chunk_tokens = (at.chunk_tokens >> halvings) // LEAST_CHUNK_TOKENS * LEAST_CHUNK_TOKENS
-        after = replace(after, max_chunk_tokens=max(LEAST_CHUNK_TOKENS, chunk_tokens))
+        after = replace(after, max_chunk_tokens=max(least_tokens, chunk_tokens))
     if at.requests and at.requests > LEAST_REQUESTS:
         after = replace(after, max_requests=max(LEAST_REQUESTS, at.requests // 4))
+    if after.max_requests and after.max_chunk_tokens:
+        after = replace(after, max_requests=min(after.max_requests, after.max_chunk_tokens))
     return (
         None
         if (after.max_chunk_tokens, after.max_requests) == (before.max_chunk_tokens, before.max_requests)

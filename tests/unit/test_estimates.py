@@ -94,3 +94,13 @@ def test_a_wide_batch_that_is_only_extrapolated_from_a_rehearsal_refuses_nothing
     rehearsed = having_served(offers, [Measurement(Rung(0, 32000, decodes=2), 321 * MIB, 321 * MIB, 0)])
     (rank,) = (final := refit(rehearsed, wishes, agreed, {0: 0})).ranks
     assert final.shape == agreed.shape and rank.item("transient").origin == "extrapolated"
+
+
+def test_what_the_last_launch_has_learned_refuses_no_boot(model_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    blueprint = examine(str(model_folder))
+    deployment = Deployment(blueprint.config, EventLog(print), hellos={0: Hello(0, 1, "1", ())})
+    deployment.lessons.keep_steps("same-0", [Measurement(Rung(256, 0), 9 * GIB, 9 * GIB, 0)])
+    sizing = Sizing(deployment, blueprint, Wishes(0, None, 32768), "same", Precautions())
+    assert sizing.agree(own_gpus(6, probed=FLAT)).chunk_tokens == 2048
+    assert "what they took in the last launch" in deployment.events.all()[-1].message

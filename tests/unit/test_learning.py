@@ -63,6 +63,36 @@ def test_steps_that_take_more_than_was_probed_lower_the_chunk_only_where_they_do
     assert sim.deployment.budget.context_tokens == CONTEXT and not sim.steering.knobs.hold
 
 
+def one_costly_step(sim, more_mib, compiled=False):
+    run = sim._run
+
+    def tuned(*shape):
+        scratch, sim.governor.compiled = sim.gpu.memory.malloc(more_mib * MIB), compiled
+        run(*shape)
+        sim.gpu.memory.free(scratch)
+
+    sim._run = tuned
+    sim.prefill(77)
+    sim._run = run
+    sim.tick(15)
+
+
+@pytest.mark.parametrize("more_mib", [400, 600, 1500])
+def test_one_small_step_that_takes_more_holds_nothing_and_is_forgotten_once_larger_ones_do_not(more_mib):
+    sim = Simulation()
+    one_costly_step(sim, more_mib)
+    serve(sim, CONTEXT)
+    sim.tick(30)
+    assert set(serve(sim, CONTEXT)) == {2048}
+    assert Simulation(served=sim.deployment.lessons.steps("simulated")).budget.kv_tokens >= sim.budget.kv_tokens
+
+
+def test_a_step_that_compiled_a_kernel_teaches_nothing():
+    sim = Simulation()
+    one_costly_step(sim, 600, compiled=True)
+    assert (sim.steps(), sim.sample.counts.overruns, sim.events()) == ((), 0, [])
+
+
 def test_steps_that_take_what_was_probed_move_nothing():
     sim = Simulation()
     knobs = sim.governor.knobs

@@ -23,6 +23,8 @@ def at(rung=None, chunk_tokens=8192, **more):
     ("progress", "late_bytes", "said"),
     [
         (at(), 0, "chunks of at most 2,048 tokens"),
+        (at(Rung(187, 0), 3000), 0, "chunks of at most 512 tokens"),
+        (at(chunk_tokens=4096, stated_requests=1500), 0, "chunks of at most 1,500 tokens"),
         (at(Rung(256, 0), 2048), 0, "chunks of at most 1,024 tokens"),
         (at(Rung(4096, 65536)), 0, "no probe of a chunk of 4,096 tokens on a prefix of 65,536"),
         (at(Rung(512, 0, 512), requests=1024), 0, "at most 256 requests at once"),
@@ -46,7 +48,7 @@ def test_24_too_few_state_blocks_lower_the_default_of_requests_and_refuse_a_stat
     vllm = ENGINES["vllm"]
 
     def require(blocks, *engine_args):
-        stated = vllm.states_requests(engine_args)
+        stated = bool(vllm.stated_requests(engine_args))
         require_state_blocks(Precautions(), at(requests=1024), blocks, vllm.requests_flag, stated)
 
     require(1024)

@@ -1,5 +1,6 @@
 """The seam between Tidegate and an engine's launcher."""
 
+import itertools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -53,8 +54,15 @@ class Engine(ABC):
         match = self.rank_tag.match(log_line)
         return int(match[1]) if match else None
 
-    def states_requests(self, engine_args: Sequence[str]) -> bool:
-        return any(flag[:2] == "--" and self.requests_flag.startswith(flag) for flag in flags_in(engine_args))
+    def stated_requests(self, engine_args: Sequence[str]) -> int:
+        """The most that the operator lets run at once. 0 if that is left to the engine."""
+        words = [word for argument in engine_args for word in argument.split("=", 1)]
+        stated = (
+            int(value)
+            for flag, value in itertools.pairwise(words)
+            if flag[:2] == "--" and self.requests_flag.startswith(flag.replace("_", "-")) and value.isdecimal()
+        )
+        return max(stated, default=0)
 
     def clashes(self, engine_args: Sequence[str], observe: bool = False) -> Iterator[str]:
         reserved = {**self.reserved_flags, **({} if observe else self.sizing_flags)}

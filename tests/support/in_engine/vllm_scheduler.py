@@ -144,6 +144,10 @@ def row_21_an_image_that_cannot_be_split_gets_a_step_of_its_size(kind):
         image = MultiModalFeatureSpec(None, "image", "picture", PlaceholderRange(offset=3000, length=2496))
         engine.add("long", 12_000, mm_features=[image])
         chunks = engine.chunks_of("long")
+        engine.decoding(20)
+        engine.scheduling._ceiling_tokens = 2500
+        engine.add("crowded", 12_000, mm_features=[dataclasses.replace(image, identifier="another")])
+        assert sum(engine.chunks_of("crowded")) == 12_000
     finally:
         scheduler.scheduler_config.disable_chunked_mm_input = False
     assert sum(chunks) == 12_000 and max(chunks) == 2496 and chunks[-2] == 2048, chunks
@@ -193,6 +197,13 @@ def no_step_has_a_size_in_the_gap_and_most_stay_large(kind):
     assert chunks[1:-2] == [2048] * 4 and gap.cut(chunks[-2]) == chunks[-2], chunks
 
 
+def a_prompt_goes_on_when_decoding_alone_reaches_the_gap(kind):
+    engine = Engine(kind, dataclasses.replace(KNOBS, gap=Gap(128, 1024)))
+    engine.decoding(200)
+    engine.add("short", 300)
+    assert len(engine.chunks_of("short")) == 5
+
+
 def a_prompt_that_runs_alone_has_larger_chunks(kind):
     limits = {"limits": (ChunkLimit(512, 1 << 20),), "lone_limits": (ChunkLimit(2048, 1 << 20),)}
     engine = Engine(kind, dataclasses.replace(KNOBS, **limits))
@@ -214,6 +225,7 @@ def main():
         prompt_logprobs_have_chunks_of_their_own,
         no_step_has_a_size_in_the_gap_and_most_stay_large,
         a_prompt_that_runs_alone_has_larger_chunks,
+        a_prompt_goes_on_when_decoding_alone_reaches_the_gap,
     ):
         problems = []
         for kind in (Scheduler, AsyncScheduler):
