@@ -10,7 +10,7 @@ from tests.support.samples import GIB, MIB
 from tests.support.serve import IN_ENGINE, Served, prompt_of
 from tidegate.controller.budget import reports
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.slow]
 HOOKED = ("sglang.srt.models.qwen3_next", "tidegate.adapters.sglang.kv")
 SIZES = {"hidden_size": 128, "num_hidden_layers": 4, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64}
 EXPERTS = {
