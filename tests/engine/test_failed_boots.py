@@ -103,6 +103,7 @@ def test_a_killed_serve_takes_its_embedded_ray_and_the_engine_along(boot):
         eventually(lambda: served.processes() == [], timeout_s=30)
 
 
+@pytest.mark.slow
 def test_a_boot_that_runs_out_of_memory_is_tried_again_without_that_step(boot):
     adapter = """
         import torch

@@ -6,7 +6,7 @@ from tests.support.scripts import failed_cases
 pytestmark = pytest.mark.engine
 
 
-@pytest.mark.parametrize("build", ["official", "cpu"])
+@pytest.mark.parametrize("build", ["official", pytest.param("cpu", marks=pytest.mark.slow)])
 def test_the_real_scheduler_starves_and_throttles_nothing_under_any_chunk(build, tiny_llama, monkeypatch):
     if build == "official":  # its scheduler is pure Python, and runs on the other build's libraries
         monkeypatch.setenv("PYTHONPATH", str(vllm_builds.OFFICIAL_SOURCES))
