@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from tidegate.adapters.messages import Gap, Measurement, Probed, Rung
 from tidegate.adapters.step_log import chunk_cell
 from tidegate.adapters.surface import Curve
-from tidegate.adapters.transient import SAFETY_FACTOR, Peak, Transients, with_safety
+from tidegate.adapters.transient import SAFETY_FACTOR, Peak, Transients, last_runs, with_safety
 
 MAX_EXCESS_GROWTH = 2  # an overrun is taken to grow with the step, but a small step's says little of a large one
 MAX_OVERRUNS = 6
@@ -21,9 +21,9 @@ class Costs:
     """A step is one prompt's chunk, plus what the other requests in it add, plus what prompt logprobs add."""
 
     def __init__(self, probed: Probed, page_tokens: int = 1) -> None:
-        self.max_requests = probed.max_requests
+        self.max_requests, self.expandable = probed.max_requests, probed.expandable
         self._decode_tokens, self._logits_bytes = probed.decode_tokens, probed.logits_bytes
-        ran = tuple({m.rung: m for m in probed.measured if not m.error}.values())
+        ran = tuple(last_runs(m for m in probed.measured if not m.error).values())
         self._probed = (*ran, *probed.too_large)
         self.probe = Transients(ran, page_tokens, probed.too_large)
         self._ceiling_tokens = probed.step_tokens

@@ -183,7 +183,7 @@ class Governor:
             or 0
             < self.knobs.empty_cache_slack_bytes
             < self._gauge.cache_bytes - self._workspace_bytes * (not self._pinned)
-            or self._floor_is_near(grown_bytes if goes_on else 0)
+            or self._floor_is_near(grown_bytes if goes_on and not self._meter.expandable else 0)
         ):
             self._release("releases")
 

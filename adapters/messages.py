@@ -195,6 +195,7 @@ class Probed:
     decode_tokens: int = 0  # what each request that decodes beside a chunk adds to its step
     step_tokens: int = 0  # the most that the engine runs in a step, those included
     logits_bytes: int = 0  # the budget in force, if it has been lowered since
+    expandable: bool = False  # whether the allocator has expandable segments
 
 
 @dataclass(frozen=True)

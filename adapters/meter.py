@@ -13,13 +13,12 @@ from typing import Any
 from tidegate.adapters.host_memory import host_pool, kib_table, unified_pool
 from tidegate.adapters.messages import Reading
 
-# With the first a block is not needed, and with the others it cannot be split.
-_NO_CARVING = re.compile("expandable_segments:True|max_split_size_mb|cudaMallocAsync")
+_NO_SPLITTING = re.compile("max_split_size_mb|cudaMallocAsync")
 
 
 class Meter(ABC):
     knows_live_peak = False
-    can_carve = False
+    can_carve = expandable = False
     mapped_bytes = 0  # a KV cache that the engine maps past the allocator; it counts as reserved and allocated
 
     @abstractmethod
@@ -126,7 +125,9 @@ class CudaMeter(Meter):
         self._our_fraction = self._its_fraction = 1.0
         self._pool = _host_id() if self._integrated else f"gpu:{properties.uuid}"
         options = ",".join(os.environ.get(name, "") for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))
-        self.can_carve = not _NO_CARVING.search(options.replace(" ", ""))
+        options = options.replace(" ", "")
+        self.expandable = "expandable_segments:True" in options  # then a workspace is not needed
+        self.can_carve = not (self.expandable or _NO_SPLITTING.search(options))
 
     def read(self) -> Reading:
         if self._integrated:  # the driver counts the page cache as used, and NVML may refuse to say

@@ -117,7 +117,10 @@ class Rank:
             meter.clean_up()
         probed = Probed(measured, max_requests, time.monotonic() - started, measured[0].seconds)
         probed = dataclasses.replace(
-            probed, decode_tokens=reach.decode_tokens * reach.mixes, step_tokens=self._step_tokens
+            probed,
+            decode_tokens=reach.decode_tokens * reach.mixes,
+            step_tokens=self._step_tokens,
+            expandable=meter.expandable,
         )
         return probed, held_bytes - meter.read().allocated_bytes
 

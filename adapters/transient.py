@@ -30,7 +30,7 @@ class Transients:
         self, measured: Iterable[Measurement], page_tokens: int = 1, too_large: Iterable[Measurement] = ()
     ) -> None:
         self._page_tokens = page_tokens
-        measured = tuple({m.rung: m for m in measured if m.rung.is_alone}.values())  # a repeat replaces the first run
+        measured = tuple(last_runs(m for m in measured if m.rung.is_alone).values())
         plain = {size_of(m.rung): m for m in measured if m.rung.is_plain}
         bounds = {size_of(m.rung): m for m in too_large if m.rung.is_plain} | plain
         self.live = Surface({shape: m.live_bytes for shape, m in bounds.items()})
@@ -92,6 +92,11 @@ class Transients:
 
     def _plain_bytes(self, rung: Rung) -> int:
         return round(self.live.at(rung.chunk_tokens, rung.prefix_tokens))
+
+
+def last_runs(measured: Iterable[Measurement]) -> dict[Rung, Measurement]:
+    """By shape. A repeat replaces the first run, which may have compiled kernels."""
+    return {m.rung: m for m in measured}
 
 
 def size_of(rung: Rung) -> tuple[int, int]:

@@ -3,10 +3,10 @@
 import dataclasses
 from collections.abc import Mapping
 
-from tidegate.adapters.costs import Costs
 from tidegate.adapters.messages import (
     Allowance,
     Caps,
+    Claim,
     Confirmation,
     Go,
     Hello,
@@ -16,11 +16,13 @@ from tidegate.adapters.messages import (
     Proceed,
     Reading,
 )
+from tidegate.adapters.transient import last_runs
 from tidegate.controller import stacks
 from tidegate.controller.budget import rooms
 from tidegate.controller.budget.agreement import state_blocks
 from tidegate.controller.budget.fitting import Wishes
 from tidegate.controller.budget.ladder import Bounds, next_rung
+from tidegate.controller.budget.offers import cost_models
 from tidegate.controller.budget.refit import WarmUpTookMore
 from tidegate.controller.budget.rehearsal import next_rehearsal
 from tidegate.controller.budget.shares import shares
@@ -157,8 +159,11 @@ class Boot:
             deployment.events.add("budget", said)
 
     def _caps(self, readings: Mapping[int, Reading]) -> tuple[int | None, ...]:
-        claims = rooms.claims(readings, self._config.memory.floor)
-        return tuple(None if self._observe else claim.cap_bytes for claim in claims)
+        return tuple(claim.cap_bytes for claim in self._claims(readings, self._config.memory.floor))
+
+    def _claims(self, readings: Mapping[int, Reading], floor_bytes: int) -> tuple[Claim, ...]:
+        claims = rooms.claims(readings, floor_bytes)
+        return tuple(dataclasses.replace(claim, cap_bytes=None) for claim in claims) if self._observe else claims
 
     def _logits_budget(self, free_bytes: int, adapters: list[str]) -> int:
         engine, model = self._engine, self._blueprint.model.shape
@@ -191,12 +196,12 @@ class Boot:
             self._rounds.enter("warming up under a ceiling for the KV cache")
 
     def _rehearse(self, sizing: Sizing, bounds: Bounds) -> None:
-        costs = {rank: Costs(o.probed, o.kv.page_tokens) for rank, o in sizing.offers.items() if o.probed}
+        costs = cost_models(sizing.offers)
         context_tokens = sizing.agreed.context_tokens if sizing.agreed else 0
         climbs = self._prober.run(
             lambda climbs: next_rehearsal(climbs, costs, bounds, context_tokens) if context_tokens else None
         )
-        sizing.rehearsed([step for climb in climbs.values() for step in {m.rung: m for m in climb.measured}.values()])
+        sizing.rehearsed([step for climb in climbs.values() for step in last_runs(climb.measured).values()])
 
     def _confirm(self, sizing: Sizing) -> Booted:
         deployment, confirmations = self._deployment, self._rounds.gather(Confirmation)
@@ -215,9 +220,7 @@ class Boot:
         knobs = put_in_service(deployment, self._blueprint, self._group, booted).knobs
         # A pinned floor that the budget has no room for would put the allocator's cap under what a step needs.
         floor_bytes = min(knobs.floor_bytes, sizing.floor_bytes(budget)) if budget else knobs.floor_bytes
-        claims = rooms.claims({rank: c.reading for rank, c in confirmations.items()}, floor_bytes)
-        if self._observe:
-            claims = tuple(dataclasses.replace(claim, cap_bytes=None) for claim in claims)
+        claims = self._claims({rank: c.reading for rank, c in confirmations.items()}, floor_bytes)
         self._rounds.answer(Go(knobs, context_tokens, claims, sizing.served))
         return booted
 

@@ -1,10 +1,10 @@
 """Follow the ranks' logs of real steps with the budget, and keep them for the next boot."""
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
-from tidegate.adapters.messages import Measurement, Offer
+from tidegate.adapters.messages import Measurement
 from tidegate.controller.budget import rooms
+from tidegate.controller.budget.offers import with_probe
 from tidegate.controller.budget.refit import relearn
 from tidegate.controller.deployment import Deployment
 from tidegate.controller.knobs import Range, knob_ranges
@@ -54,16 +54,9 @@ class Learning:
         if self._observe or not (booted.budget and booted.fitted) or versions.items() <= self._versions.items():
             return None
         steps, self._versions = self._read_steps(), versions
-        self._offers = having_served(booted.offers, steps)
+        self._offers = with_probe(booted.offers, served=tuple(steps))
         self._budget = relearn(self._offers, booted.fitted.wishes, booted.budget, booted.fitted.late_bytes)
         if deployment.samples():  # or its generation is over
             deployment.budget = self._budget
         deployment.lessons.keep_steps(booted.fitted.steps_key, steps)
         return self.plan()
-
-
-def having_served(offers: Mapping[int, Offer], steps: Sequence[Measurement]) -> dict[int, Offer]:
-    return {
-        rank: dataclasses.replace(offer, probed=offer.probed and dataclasses.replace(offer.probed, served=tuple(steps)))
-        for rank, offer in offers.items()
-    }

@@ -9,7 +9,7 @@ from pathlib import Path
 from tidegate.controller.config import locate
 from tidegate.controller.documents import decode_text
 from tidegate.controller.errors import Refusal
-from tidegate.workers.engines.base import loads_its_own_way
+from tidegate.workers.engines.base import loads_its_own_way, values_of
 from tidegate.workers.engines.model import ModelShape
 
 MAX_CONFIG_BYTES = 64 << 20  # a quantised model may list every one of its tensors
@@ -29,7 +29,7 @@ def find_model(name: str, base: Path, engine_args: Sequence[str], token: str | N
         return Model(str(folder), _read_shape(folder / "config.json"))
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise Refusal(f"model: there is no folder {folder}")
-    revision = _flag_value(engine_args, "--revision")
+    revision = next(reversed(values_of("--revision", engine_args)), None)
 
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
@@ -71,11 +71,6 @@ def _read_shape(path: Path) -> ModelShape:
         raise Refusal(f"model: {path}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
         raise Refusal(f"model: {path}: {error}") from error
-
-
-def _flag_value(arguments: Sequence[str], flag: str) -> str | None:
-    words = [word for argument in arguments for word in argument.split("=", 1)]
-    return words[words.index(flag) + 1] if flag in words[:-1] else None
 
 
 def _gist(error: Exception) -> str:

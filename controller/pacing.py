@@ -9,14 +9,15 @@ from tidegate.adapters.costs import Costs
 from tidegate.adapters.messages import ChunkLimit, Gap, Offer, Rung
 from tidegate.controller.budget import rooms
 from tidegate.controller.budget.fitting import CHUNK_STEP_TOKENS, Budget
+from tidegate.controller.budget.offers import cost_models
 from tidegate.controller.budget.search import largest_for_all
+from tidegate.controller.budget.shapes import SMALLEST_LOGPROBS_TOKENS
 from tidegate.controller.knobs import Range
 from tidegate.controller.tuner import FULL, Need
 from tidegate.controller.units import MIB
 
 EMPTY_CACHE_TOKENS = 8192
 SMALLEST_TOKENS = 256  # below this, prefill slows down much and saves little
-SMALLEST_LOGPROBS_TOKENS = 32  # their cost goes with the chunk alone
 SLACK_BYTES, SMALLEST_SLACK_BYTES = 512 * MIB, 32 * MIB
 SMALLEST_LOGITS_BYTES = 32 * MIB
 ANY_PREFIX_TOKENS = 1 << 27
@@ -38,15 +39,15 @@ class Pace:
     _known: dict[tuple[int, int | None, int, Kind], Limits] = field(default_factory=dict)
 
     @property
-    def has_workspace(self) -> bool:
-        return bool(self.costs) and all(cost.probe.workspace_factor for cost in self.costs.values())
+    def stays_flat(self) -> bool:
+        """Whether each chunk can use the last one's memory: in a workspace, or in expandable segments."""
+        return bool(self.costs) and all(c.probe.workspace_factor or c.expandable for c in self.costs.values())
 
     def knobs(self, eighths: int) -> dict[str, int]:
         def scaled(full: int, smallest: int, step: int = 1) -> int:
             return full if eighths == FULL else max(min(full, smallest), full * eighths // FULL // step * step)
 
-        # A workspace keeps memory flat by itself, until too little room is left to rely on it.
-        flat = self.has_workspace and 2 * eighths >= FULL
+        flat = self.stays_flat and 2 * eighths >= FULL  # with less room, that is not to be relied on
         return {
             "chunk_tokens": scaled(self.chunks.high, self._sizes(self._smallest_tokens)[-1], self._step_tokens),
             "empty_cache_tokens": 0 if flat else scaled(EMPTY_CACHE_TOKENS, SMALLEST_TOKENS),
@@ -124,13 +125,16 @@ class Pace:
 def pace_of(budget: Budget | None, offers: Mapping[int, Offer], chunks: Range, logits_bytes: int) -> Pace:
     if budget is None:  # observe mode, with an engine that Tidegate would not have booted
         return Pace(dict.fromkeys(offers, Need(0)), {}, chunks, chunks.high, 0, logits_bytes)
-    costs = {rank: Costs(o.probed, o.kv.page_tokens) for rank, o in offers.items() if o.probed}
+    costs = cost_models(offers)
     needs = {rank.rank: rooms.need(rank, costs.get(rank.rank), budget) for rank in budget.ranks}
     # What a wide decode batch caches has its room in the budget, and would only be allocated again.
     wide = [cost.batch(cost.max_requests) for cost in costs.values()]
     # So has a step that overflows its workspace, and a release after each would make the next one wait.
     wide += [c.step(Rung(budget.chunk_tokens, 0)) for c in costs.values() if c.probe.workspace_factor]
-    slack_bytes = max(SLACK_BYTES, *(o.engine.peak_bytes for o in offers.values()), *(p.reserved_bytes for p in wide))
+    whole_rooms = (needs[rank].room_bytes for rank, cost in costs.items() if cost.expandable)  # all of it is cache
+    slack_bytes = max(
+        SLACK_BYTES, *whole_rooms, *(o.engine.peak_bytes for o in offers.values()), *(p.reserved_bytes for p in wide)
+    )
     return Pace(
         needs, costs, chunks, budget.min_chunk_tokens, budget.context_tokens, logits_bytes, slack_bytes, budget.gap
     )

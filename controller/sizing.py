@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 from tidegate.adapters.messages import Agreement, Confirmation, Measurement, Offer
 from tidegate.adapters.step_log import merged
 from tidegate.controller.budget import reports, rooms
-from tidegate.controller.budget.agreement import agree, streamed_logits_bytes, with_logits, with_shorter_context
+from tidegate.controller.budget.agreement import agree, streamed_logits_bytes, with_shorter_context
 from tidegate.controller.budget.fitting import Budget, Wishes
 from tidegate.controller.budget.ledger import bytes_for
+from tidegate.controller.budget.offers import with_probe
 from tidegate.controller.budget.refit import cause, concessions, late_bytes, refit
 from tidegate.controller.deployment import Deployment
 from tidegate.controller.errors import EngineFailure, Refusal
-from tidegate.controller.learning import having_served
 from tidegate.controller.preflight import Blueprint
 from tidegate.controller.recovery.incidents import careful
 from tidegate.controller.recovery.journal import Fitted
@@ -51,7 +51,7 @@ class Sizing:
 
     def agree(self, offers: Mapping[int, Offer]) -> Agreement:
         """After a provisional offer, call this again with the final one."""
-        offers, events = {rank: self._warned(offer) for rank, offer in offers.items()}, self._deployment.events
+        offers, events = with_probe(offers, too_large=self._precautions.too_large), self._deployment.events
         if self._streams and self._probed_logits_bytes and offers[0].probed:
             self._lowered_logits_bytes = streamed_logits_bytes(offers, self._asked, self._probed_logits_bytes)
         if lowered_bytes := self._lowered_logits_bytes:
@@ -59,7 +59,7 @@ class Sizing:
                 "budget", f"the indexer streams its logits in {show_bytes(lowered_bytes)}, to keep the chunk large"
             )
         self.served = self._deployment.lessons.steps(self._steps_key)
-        self.offers = having_served(with_logits(offers, lowered_bytes), self.served)
+        self.offers = with_probe(offers, logits_bytes=lowered_bytes, served=self.served)
         self._start_report()
         ceiling_tokens = self.agreed.kv_tokens if self.agreed else None
         try:
@@ -84,7 +84,7 @@ class Sizing:
 
     def rehearsed(self, steps: Sequence[Measurement]) -> None:
         self.served = merged(self.served, steps)
-        self.offers = having_served(self.offers, self.served)
+        self.offers = with_probe(self.offers, served=self.served)
         self._deployment.lessons.keep_steps(self._steps_key, self.served)
         self._report = self._deployment.report = dataclasses.replace(self._report, offers=tuple(self.offers.values()))
 
@@ -127,10 +127,6 @@ class Sizing:
         self._deployment.events.add(*(("observe", f"would serve {said}") if self._observe else ("budget", said)))
         return budget, context_tokens
 
-    def _warned(self, offer: Offer) -> Offer:
-        probed = offer.probed and dataclasses.replace(offer.probed, too_large=self._precautions.too_large)
-        return dataclasses.replace(offer, probed=probed)
-
     def _decide(self, ceiling_tokens: int | None) -> Budget:
         """The last boot's figure may have been another process's doing, so it never refuses a boot by itself."""
         deployment = self._deployment
@@ -160,7 +156,7 @@ class Sizing:
 
     def _last_resort(self, late_bytes: int, ceiling_tokens: int | None) -> Budget:
         if self.served:
-            self.served, self.offers = (), having_served(self.offers, ())
+            self.served, self.offers = (), with_probe(self.offers, served=())
             self._report = self._deployment.report = dataclasses.replace(
                 self._report, offers=tuple(self.offers.values())
             )

@@ -17,6 +17,7 @@ from tidegate.workers.engines.base import flags_in, loads_its_own_way
 from tidegate.workers.spec import Address, LaunchError, LaunchSpec
 
 CONNECT_TIMEOUT_S = 5
+_INDEX = "model.safetensors.index.json"
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _RESIZING_FLAGS = ("--quantization", "-q", "--dtype", "--cpu-offload", "--offload", "--hf-overrides", "--json-model")
 _ASK_VERSION = "import importlib.metadata, sys; print(importlib.metadata.version(sys.argv[1]))"
@@ -115,12 +116,11 @@ def _model_files(spec: LaunchSpec, env: Mapping[str, str]) -> dict[str, int] | N
         if own_loading:  # random weights, or a file for each rank
             return None
         sizes = {path.name: path.stat().st_size for path in folder.iterdir() if path.suffix in _WEIGHT_SUFFIXES}
-        index = folder / "model.safetensors.index.json"
-        shards = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else set()
+        shards = _shards(folder)
     except OSError as error:
         raise LaunchError(f"{error.filename}: {error.strerror}") from error
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise LaunchError(f"{index} is damaged: {error!r}") from error
+        raise LaunchError(f"{folder / _INDEX} is damaged: {error!r}") from error
     if missing := sorted(str(name) for name in shards if not os.access(folder / str(name), os.R_OK)):
         raise LaunchError(f"{folder} lacks {len(missing)} of its {len(shards)} shards, first {missing[0]}")
     if not (shards or any(sizes.values())):
@@ -128,12 +128,16 @@ def _model_files(spec: LaunchSpec, env: Mapping[str, str]) -> dict[str, int] | N
     return sizes
 
 
+def _shards(folder: Path) -> set[str]:
+    index = folder / _INDEX
+    return set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else set()
+
+
 def _loaded_bytes(spec: LaunchSpec, files: Mapping[str, int]) -> int | None:
     """A folder may hold the weights twice, in two forms. Both engines load float32 as half of that on a GPU."""
     if any(flag.startswith(_RESIZING_FLAGS) for flag in flags_in(spec.engine_args)):
         return None
-    folder, index = Path(spec.model), Path(spec.model, "model.safetensors.index.json")
-    names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
+    names = _shards(folder := Path(spec.model)) or {"model.safetensors"}
     halved = spec.device != "cpu" and b"float32" in (folder / "config.json").read_bytes()
     return sum(files.get(name, 0) for name in names) >> halved or None
 

@@ -8,7 +8,6 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,9 @@ from tidegate.controller.admin import admin_pb2 as pb
 FLOOR_BYTES = GIB
 PROMPT_TOKENS = CONTEXT_TOKENS - 64
 BATCH_PROMPT_TOKENS, BATCH_OUTPUT_TOKENS = 3000, 32
+BATCHES_PER_PROMPT = 3  # their times vary more
 CHANGED_CHUNK_TOKENS = 768
+EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 COUNTERS = ("transient_overruns", "governor_faults", "empty_cache", "workspace_carves")
 
 Result = dict[str, Any]
@@ -34,16 +35,17 @@ def stock(name: str, setup: Setup, expandable: bool) -> Iterator["StockEngine"]:
     config = setup.config()
     with tempfile.TemporaryDirectory(dir="/tmp") as ports:
         env = {"PYTHONPATH": str(IN_ENGINE / "allocator_port"), "ALLOCATOR_PORTS": ports}
-        env |= {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"} if expandable else {}
+        env |= EXPANDABLE if expandable else {}
         with Stock(new_folder(name), config | {"env": config["env"] | env}, *setup.stock_kv_args) as engine:
             assert engine.boots(), "\n".join(engine.process.output()[-10:])
             yield StockEngine(engine, Path(ports))
 
 
 @contextlib.contextmanager
-def tidegate(name: str, setup: Setup, limit_bytes: int | None) -> Iterator["Managed"]:
+def tidegate(name: str, setup: Setup, limit_bytes: int | None, expandable: bool = False) -> Iterator["Managed"]:
     config, folder = setup.config(), new_folder(name)
     config["memory"] = {"floor": FLOOR_BYTES, "kv": setup.kv_pin, "limit": limit_bytes}
+    config["env"] = config["env"] | (EXPANDABLE if expandable else {})
     if setup.engine == "sglang":
         module = "tidegate.adapters.sglang.indexer.selections"
         config["adapters"] = [{"file": str(IN_ENGINE / "count_streams.py"), "module": module}]
@@ -53,10 +55,10 @@ def tidegate(name: str, setup: Setup, limit_bytes: int | None) -> Iterator["Mana
 
 
 def _timed(endpoint: Endpoint, prompts: list[list[int]], count: int) -> float:
-    with ThreadPoolExecutor(len(prompts)) as pool:
-        started = time.perf_counter()
-        list(pool.map(lambda prompt: endpoint.complete(prompt, count, temperature=0.7), prompts))
-        return round(time.perf_counter() - started, 3)
+    """In one request, so that the order in which they arrive is always the same."""
+    started = time.perf_counter()
+    endpoint.complete(prompts, count, temperature=0.7)
+    return round(time.perf_counter() - started, 3)
 
 
 def long_prompts(endpoint: Endpoint, repeats: int) -> Result:
@@ -67,7 +69,8 @@ def long_prompts(endpoint: Endpoint, repeats: int) -> Result:
 def batches(endpoint: Endpoint, repeats: int) -> Result:
     """The first compiles the kernels for decoding, and does not count."""
     prompts = (
-        [prompt_of(BATCH_PROMPT_TOKENS, f"{run}-{n}") for n in range(MAX_REQUESTS)] for run in range(repeats + 1)
+        [prompt_of(BATCH_PROMPT_TOKENS, f"{run}-{n}") for n in range(MAX_REQUESTS)]
+        for run in range(BATCHES_PER_PROMPT * repeats + 1)
     )
     _, *runs = (_timed(endpoint, own, BATCH_OUTPUT_TOKENS) for own in prompts)
     return {"batch_s": statistics.median(runs), "batch_runs_s": runs}

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from tidegate.adapters.messages import Offer, StateCost
 from tidegate.controller.budget.fitting import MIN_CONTEXT_TOKENS, Budget, Fitting, Wishes, open_ledgers
 from tidegate.controller.budget.ledger import LAST_BOOT, Late, Ledger, bytes_for
+from tidegate.controller.budget.offers import with_probe
 from tidegate.controller.budget.rooms import SMALLEST_LOGITS_BYTES
 from tidegate.controller.config import KvPin
 from tidegate.controller.errors import Refusal
@@ -64,18 +65,11 @@ def streamed_logits_bytes(offers: Mapping[int, Offer], wishes: Wishes, probed_by
     halves = [probed_bytes >> n for n in range(1, 4) if probed_bytes >> n >= SMALLEST_LOGITS_BYTES]
     for size_bytes in (0, *halves):
         with contextlib.suppress(Refusal):
-            budget = agree(with_logits(offers, size_bytes), wishes, late_bytes)
+            budget = agree(with_probe(offers, logits_bytes=size_bytes), wishes, late_bytes)
             best = max(best, (budget.min_chunk_tokens, size_bytes), key=lambda found: found[0])
             if budget.min_chunk_tokens >= wishes.max_chunk_tokens:
                 break
     return best[1] if best[0] else min(halves, default=0)
-
-
-def with_logits(offers: Mapping[int, Offer], size_bytes: int) -> dict[int, Offer]:
-    return {
-        rank: dataclasses.replace(own, probed=own.probed and dataclasses.replace(own.probed, logits_bytes=size_bytes))
-        for rank, own in offers.items()
-    }
 
 
 def state_blocks(offers: Mapping[int, Offer], kv_tokens: int) -> int | None:

@@ -101,7 +101,7 @@ class Fitting:
     def best(self) -> Budget:
         """If sizes that cost more than larger ones are all that keeps the chunk down, steps leave those out."""
         if not self.fits(least := self.least):
-            raise self.refusal()
+            raise self._refusal()
         shape = self._best_above(least)
         if (gap := self._widest_gap) and (least.gap or shape.min_chunk_tokens < gap.high_tokens):
             gapped = self._best_above(replace(least, gap=gap))
@@ -158,7 +158,7 @@ class Fitting:
             ranks, *sizes, least.rank, reason, self._ledgers[0].state_slots, self._ledgers[0].belief, shape.gap
         )
 
-    def refusal(self) -> Refusal:
+    def _refusal(self) -> Refusal:
         asked = self._wishes.context_tokens
         needed_tokens = self.least.context_tokens + self._spare_tokens
         if self._pinned_tokens is not None and needed_tokens > self._pinned_tokens:

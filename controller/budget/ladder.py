@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tidegate.adapters.costs import Costs
 from tidegate.adapters.messages import Measurement, Probed, Probing, Reach, Rung
 from tidegate.adapters.surface import Curve
-from tidegate.adapters.transient import OVERFLOW_BYTES, Transients, size_of, was_held
+from tidegate.adapters.transient import OVERFLOW_BYTES, Transients, last_runs, size_of, was_held
 from tidegate.controller.budget import shapes
 from tidegate.controller.budget.shares import shares
 from tidegate.controller.units import MIB
@@ -54,7 +54,7 @@ class _Ladder:
         self._climbs, self._bounds, self._reach = climbs, bounds, reach
         self._split = shares({rank: climb.reading for rank, climb in climbs.items()}, bounds.floor_bytes)
         self._costs = {rank: Costs(Probed(climb.measured, 1, 0)) for rank, climb in climbs.items()}
-        self._done = {m.rung: m for m in history}  # a first run, which may have compiled kernels, does not count
+        self._done = last_runs(history)
         self._spent_s = sum(m.seconds + shapes.ROUND_S for m in self._done.values())
         self._history, self._chunks = history, shapes.chunks(bounds.max_chunk_tokens, reach)
 
@@ -81,7 +81,7 @@ class _Ladder:
             for m in self._history
             if m.rung.is_plain and m.rung.chunk_tokens not in chunks and m is not self._done[m.rung]
         )
-        yield from (rung for rung in finer if self._may_run(rung, seconds * REFINING_TIME - extra_s, REFINING_CAUTION))
+        yield from (rung for rung in finer if self._may_run(rung, seconds * REFINING_TIME - extra_s, refines=True))
 
     def _along_row(self, chunk_tokens: int, essential: int) -> Iterator[Rung]:
         """Where the next prefix seems too large, a shorter stride may show that the cost had only jumped."""
@@ -101,7 +101,7 @@ class _Ladder:
         roomy = (r for r in by_size if self._has_room(dataclasses.replace(r, workspace_percent=WORKSPACE_PERCENTS[2])))
         if (largest := max([*tried, *itertools.islice(roomy, 1)], key=size_of, default=None)) is None:
             return
-        measured = [{m.rung: m for m in climb.measured} for climb in self._climbs.values()]
+        measured = [last_runs(climb.measured) for climb in self._climbs.values()]
         live_bytes, logits_bytes = max(own[largest].live_bytes for own in measured), self._bounds.logits_bytes
         if logits_bytes and live_bytes > 4 * OVERFLOW_BYTES and largest.prefix_tokens:
             quarter_bytes = max(MIB, min(logits_bytes, live_bytes) // 4 // MIB * MIB)
@@ -111,22 +111,19 @@ class _Ladder:
             if rung not in measured[0] or all(was_held(own[rung], own[largest]) for own in measured):
                 return
 
-    def _may_run(self, rung: Rung, until_s: float | None, caution: float = 1) -> bool:
+    def _may_run(self, rung: Rung, until_s: float | None, refines: bool = False) -> bool:
         if rung in self._done:
             return False
         in_time = until_s is None or self._spent_s + shapes.seconds(self._done.values(), rung) / 2 <= until_s
-        return in_time and self._has_room(rung, caution)
+        return in_time and self._has_room(rung, refines)
 
-    def _has_room(self, rung: Rung, caution: float = 1) -> bool:
+    def _has_room(self, rung: Rung, refines: bool = False) -> bool:
         # A size between two rows was tried because it might cost more than the larger row does.
-        failures = (
-            f for f in self._bounds.too_large if caution > 1 or not f.is_plain or f.chunk_tokens in self._chunks
-        )
+        failures = (f for f in self._bounds.too_large if refines or not f.is_plain or f.chunk_tokens in self._chunks)
         if any(shapes.includes(rung, failed) for failed in failures):
             return False
-        return all(
-            self._reserved_bytes(rank, rung) * caution <= share.free_bytes for rank, share in self._split.items()
-        )
+        factor = REFINING_CAUTION if refines else 1
+        return all(self._reserved_bytes(rank, rung) * factor <= share.free_bytes for rank, share in self._split.items())
 
     def _reserved_bytes(self, rank: int, rung: Rung) -> float:
         costs, chunk, prefix = self._costs[rank], rung.chunk_tokens, rung.prefix_tokens

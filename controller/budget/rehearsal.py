@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from tidegate.adapters.costs import Costs
 from tidegate.adapters.messages import Probing, Reach, Rung
+from tidegate.adapters.transient import last_runs
 from tidegate.controller.budget import shapes
 from tidegate.controller.budget.ladder import Bounds
 from tidegate.controller.budget.shares import shares
@@ -18,13 +19,13 @@ def next_rehearsal(
     reach = dataclasses.replace(reach, context_tokens=min(reach.context_tokens, context_tokens))
     if history and (again := shapes.to_repeat(history)):
         return again
-    done = {m.rung: m for m in history}
+    done = last_runs(history)
     if any(m.error and m.rung.is_alone for m in history):  # then it can run nothing
         return None
     if sum(m.seconds for m in done.values()) > bounds.seconds:
         return None
     split = shares({rank: climb.reading for rank, climb in climbs.items()}, bounds.floor_bytes)
-    costs = {rank: probed[rank].having_served([*{m.rung: m for m in climbs[rank].measured}.values()]) for rank in split}
+    costs = {rank: probed[rank].having_served([*last_runs(climbs[rank].measured).values()]) for rank in split}
     for series in _plan(bounds.max_chunk_tokens, reach):
         rung = next((rung for rung in series if rung not in done or done[rung].error), None)
         if rung is None or rung in done or any(shapes.includes(rung, failed) for failed in bounds.too_large):

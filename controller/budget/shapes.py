@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from tidegate.adapters.messages import Measurement, Probing, Reach, Rung
 
 SMALLEST_CHUNK_TOKENS = 256
-SMALLEST_LOGPROBS_TOKENS = 32
+SMALLEST_LOGPROBS_TOKENS = 32  # their cost goes with the chunk alone
 STRIDE = 4  # from one prefix or width to the next
 ROUND_S = 0.05  # to agree on a shape
 LEAST_COMPILE_S = 0.3

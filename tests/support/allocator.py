@@ -64,14 +64,34 @@ class Allocator:
         return segment[0]
 
 
+class ExpandableAllocator(Allocator):
+    """With expandable segments, at their best: it maps pages as they are needed, and loses none between tensors."""
+
+    def malloc(self, size):
+        self.allocated += size
+        self.reserved = max(self.reserved, round_up(self.allocated, 20 * MIB))
+        if self.reserved > self._room():
+            raise MemoryError
+        self.peak_allocated = max(self.peak_allocated, self.allocated)
+        self.peak_reserved = max(self.peak_reserved, self.reserved)
+        return size
+
+    def free(self, size):
+        self.allocated -= size
+
+    def empty_cache(self):
+        self.reserved = round_up(self.allocated, 20 * MIB)
+
+
 class ModelGpu(Meter):
     """One rank alone on a device, beside a process that holds `outside` bytes."""
 
-    knows_live_peak = can_carve = True
+    knows_live_peak = True
 
-    def __init__(self, total_bytes):
+    def __init__(self, total_bytes, expandable=False):
         self.total, self.outside = total_bytes, 0
-        self.memory = Allocator(lambda: self.total - self.outside)
+        self.expandable, self.can_carve = expandable, not expandable
+        self.memory = (ExpandableAllocator if expandable else Allocator)(lambda: self.total - self.outside)
 
     def read(self):
         return Reading("cuda", "gpu:0", self.total, self.total - self.outside - self.memory.reserved, *self.held())

@@ -70,8 +70,8 @@ def climb(
     reach = Reach(context_tokens, 16, **{"requests": 1, **reach})
     while True:
         now = meter.read() if meter else memory or reading(1 << 20, total_gib=1 << 21)
-        if not (rung := next_rung({0: Probing(now, reach, tuple(measured), bool(meter))}, bounds)):
-            return Probed(tuple(measured), reach.requests, 0)
+        if not (rung := next_rung({0: Probing(now, reach, tuple(measured), bool(meter and meter.can_carve))}, bounds)):
+            return Probed(tuple(measured), reach.requests, 0, expandable=bool(meter and meter.expandable))
         measured.append(measure(rung, measured))
 
 

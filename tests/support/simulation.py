@@ -11,11 +11,12 @@ from tidegate.adapters.workspace import Forecast, Span
 from tidegate.controller.budget import rooms
 from tidegate.controller.budget.agreement import agree
 from tidegate.controller.budget.fitting import Wishes
+from tidegate.controller.budget.offers import with_probe
 from tidegate.controller.config_file import parse_config
 from tidegate.controller.deployment import Deployment
 from tidegate.controller.events import EventLog
 from tidegate.controller.hand_tuning import HandTuning
-from tidegate.controller.learning import Learning, having_served
+from tidegate.controller.learning import Learning
 from tidegate.controller.pins import Pins
 from tidegate.controller.recovery.journal import Booted, Fitted
 from tidegate.controller.steering import Steering
@@ -39,11 +40,12 @@ class Simulation:
         probed=None,
         served=(),
         logprobs_bytes=0,
+        expandable=False,
     ):
         """`probed` stands in for the probe's result. Prompt logprobs take `logprobs_bytes` for each token."""
         self.now, self.floor, self.cell_bytes, self.renewals = 0.0, floor_gib * GIB, 4, 0
         self._logprobs_bytes = logprobs_bytes
-        gpu = self.gpu = ModelGpu(int(total_gib * GIB))
+        gpu = self.gpu = ModelGpu(int(total_gib * GIB), expandable)
         gpu.memory.malloc(4 * GIB)
 
         def measure(rung, earlier):
@@ -51,7 +53,10 @@ class Simulation:
 
         probed = probed or climb(measure, context_tokens, gpu, self.floor, logprobs=bool(logprobs_bytes))
         offers = {0: Offer(gpu.read(), 4 * GIB, KvCost(TOKEN_BYTES, 0, 16), context_tokens, probed)}
-        offers, wishes = having_served(offers, served), Wishes(self.floor, None, context_tokens, 2048, min_chunk_tokens)
+        offers, wishes = (
+            with_probe(offers, served=served),
+            Wishes(self.floor, None, context_tokens, 2048, min_chunk_tokens),
+        )
         self.budget = agree(offers, wishes)
         gpu.memory.malloc(self.budget.kv_tokens * TOKEN_BYTES)
         self.resting = gpu.memory.reserved

@@ -8,12 +8,12 @@ from tests.support.samples import GIB, MIB, confirmation, own_gpus, probed, read
 from tidegate.adapters.messages import EngineFigures, Hello, Measurement, Rung, StateCost
 from tidegate.controller.budget.agreement import agree, state_blocks
 from tidegate.controller.budget.fitting import Wishes
+from tidegate.controller.budget.offers import with_probe
 from tidegate.controller.budget.refit import late_bytes, refit
 from tidegate.controller.config import KvPin
 from tidegate.controller.deployment import Deployment
 from tidegate.controller.errors import Refusal
 from tidegate.controller.events import EventLog
-from tidegate.controller.learning import having_served
 from tidegate.controller.preflight import examine
 from tidegate.controller.recovery.precautions import Precautions
 from tidegate.controller.sizing import Sizing
@@ -91,7 +91,7 @@ def test_a_context_that_fails_only_by_extrapolation_is_shortened_and_that_is_sai
 def test_a_wide_batch_that_is_only_extrapolated_from_a_rehearsal_refuses_nothing():
     offers, wishes = own_gpus(6, probed=dataclasses.replace(FLAT, max_requests=256)), Wishes(0, None, 32768)
     agreed = agree(offers, wishes)
-    rehearsed = having_served(offers, [Measurement(Rung(0, 32000, decodes=2), 321 * MIB, 321 * MIB, 0)])
+    rehearsed = with_probe(offers, served=(Measurement(Rung(0, 32000, decodes=2), 321 * MIB, 321 * MIB, 0),))
     (rank,) = (final := refit(rehearsed, wishes, agreed, {0: 0})).ranks
     assert final.shape == agreed.shape and rank.item("transient").origin == "extrapolated"
 

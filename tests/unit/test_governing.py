@@ -26,6 +26,17 @@ def test_a_long_prompt_runs_in_one_workspace_with_no_release():
     assert sim.events() == [] and decode(encode(sim.sample)) == sim.sample
 
 
+@pytest.mark.parametrize("cached_tokens", [0, 120_000])
+def test_expandable_segments_need_neither_a_workspace_nor_a_release(cached_tokens):
+    sim = Simulation(expandable=True)
+    assert max(sim.prefill(131072, cached_tokens)) == 2048
+    reserved, live = peaks_above_rest(sim)
+    assert GIB < live <= reserved <= 1.05 * live
+    assert (sim.sample.counts.carves, sim.sample.counts.releases, sim.events()) == (0, 0, [])
+    sim.tick(15)
+    assert sim.gpu.memory.reserved == sim.resting
+
+
 def test_the_workspace_serves_the_next_prompt_and_goes_back_when_idle():
     sim = Simulation()
     for length in (60_000, 500, 30_000):

@@ -14,9 +14,9 @@ from tests.support.samples import GIB, MIB
 from tidegate.adapters.costs import Costs
 from tidegate.adapters.messages import Rung
 from tidegate.controller.budget import plans, reports
-from tidegate.controller.budget.agreement import agree, streamed_logits_bytes, with_logits
+from tidegate.controller.budget.agreement import agree, streamed_logits_bytes
+from tidegate.controller.budget.offers import with_probe
 from tidegate.controller.budget.refit import refit
-from tidegate.controller.learning import having_served
 
 RECORDED = Path(__file__).parent / "recorded"
 MODELS = sorted(path.stem for path in RECORDED.glob("*.csv"))
@@ -29,8 +29,8 @@ def load(name):
 
 def replay(report, limit_mib=None, logits_bytes=0):
     """The agreement knows only the probe. The budget after warm-up has the rehearsal too."""
-    offers = with_logits(limited(report, limit_mib), logits_bytes)
-    return refit(offers, report.wishes, agree(having_served(offers, ()), report.wishes), report.late_bytes)
+    offers = with_probe(limited(report, limit_mib), logits_bytes=logits_bytes)
+    return refit(offers, report.wishes, agree(with_probe(offers, served=()), report.wishes), report.late_bytes)
 
 
 def limited(report, limit_mib):
@@ -78,8 +78,8 @@ def test_a_chunk_that_runs_outside_the_graphs_is_not_predicted_from_one_inside_t
 
 def test_a_streaming_indexer_gives_up_its_logits_before_the_chunk():
     report, limit_mib = load("deepseek-v4.1-dspark"), 12_800
-    offers = having_served(limited(report, limit_mib), ())
+    offers = with_probe(limited(report, limit_mib), served=())
     size_bytes = streamed_logits_bytes(offers, report.wishes, 2 * GIB)
-    chunks = [agree(with_logits(offers, own), report.wishes).min_chunk_tokens for own in (0, size_bytes)]
+    chunks = [agree(with_probe(offers, logits_bytes=own), report.wishes).min_chunk_tokens for own in (0, size_bytes)]
     assert 0 < size_bytes <= 512 * MIB and chunks[0] < chunks[1]
     assert streamed_logits_bytes(dict(enumerate(report.offers)), report.wishes, 2 * GIB) == 0

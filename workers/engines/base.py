@@ -11,6 +11,8 @@ from tidegate.adapters.messages import Knobs
 from tidegate.workers.engines.model import ModelShape
 from tidegate.workers.spec import LaunchSpec, Layout
 
+ONLY_TP = "it runs tensor and decode-context parallelism only"
+
 
 @dataclass(frozen=True)
 class InstallStep:
@@ -56,13 +58,7 @@ class Engine(ABC):
 
     def stated_requests(self, engine_args: Sequence[str]) -> int:
         """The most that the operator lets run at once. 0 if that is left to the engine."""
-        words = [word for argument in engine_args for word in argument.split("=", 1)]
-        stated = (
-            int(value)
-            for flag, value in itertools.pairwise(words)
-            if flag[:2] == "--" and self.requests_flag.startswith(flag.replace("_", "-")) and value.isdecimal()
-        )
-        return max(stated, default=0)
+        return max((int(value) for value in values_of(self.requests_flag, engine_args) if value.isdecimal()), default=0)
 
     def clashes(self, engine_args: Sequence[str], observe: bool = False) -> Iterator[str]:
         reserved = {**self.reserved_flags, **({} if observe else self.sizing_flags)}
@@ -76,6 +72,13 @@ class Engine(ABC):
 
 def flags_in(engine_args: Sequence[str]) -> list[str]:
     return [argument.partition("=")[0].replace("_", "-") for argument in engine_args if argument.startswith("-")]
+
+
+def values_of(flag: str, engine_args: Sequence[str]) -> list[str]:
+    """Each value that is given for a long flag, or for a prefix of it."""
+    words = [word for argument in engine_args for word in argument.split("=", 1)]
+    pairs = ((word.replace("_", "-"), value) for word, value in itertools.pairwise(words))
+    return [value for word, value in pairs if len(word) > len("--") and flag.startswith(word)]
 
 
 def loads_its_own_way(engine_args: Sequence[str]) -> bool:

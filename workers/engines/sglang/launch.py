@@ -10,7 +10,7 @@ from tidegate.adapters.messages import Knobs, encode
 from tidegate.adapters.sglang.steps import KNOBS_KEY
 from tidegate.adapters.sglang.targets import V41_DEFAULT_BYTES
 from tidegate.workers import network
-from tidegate.workers.engines.base import Engine, InstallStep, command_line
+from tidegate.workers.engines.base import ONLY_TP, Engine, InstallStep, command_line
 from tidegate.workers.engines.model import ModelShape
 from tidegate.workers.engines.sglang import install
 from tidegate.workers.engines.sglang.layout import objections
@@ -18,7 +18,6 @@ from tidegate.workers.spec import Address, LaunchError, LaunchSpec, Layout
 
 _ADMIN_KEY = "SGLANG_ADMIN_API_KEY"
 
-_ONLY_TP = "it runs tensor and decode-context parallelism only"
 _RESERVED_FLAGS = {
     "--model-path": "set `model`",
     "--tp-size --tensor-parallel-size": "set `parallel.tp`",
@@ -29,8 +28,8 @@ _RESERVED_FLAGS = {
     "--context-length": "set `max_context_tokens`",
     "--chunked-prefill-size": "set `prefill.max_chunk_tokens`",
     "--admin-api-key": f"set {_ADMIN_KEY} in `env`",
-    "--pp-size --pipeline-parallel-size --dp-size --data-parallel-size --attn-dp-size --enable-dp-attention": _ONLY_TP,
-    "--attention-data-parallel-size --moe-dp-size --moe-data-parallel-size --dwdp-size": _ONLY_TP,
+    "--pp-size --pipeline-parallel-size --dp-size --data-parallel-size --attn-dp-size --enable-dp-attention": ONLY_TP,
+    "--attention-data-parallel-size --moe-dp-size --moe-data-parallel-size --dwdp-size": ONLY_TP,
     "--use-ray": "it starts the ranks itself",
     "--ssl-keyfile --ssl-certfile": "it talks plain HTTP to the engine; put a TLS proxy in front",
     "--config": "it cannot check a second config file; list the flags in `engine_args`",

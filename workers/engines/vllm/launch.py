@@ -8,7 +8,7 @@ from pathlib import Path
 from tidegate.adapters.link import Link
 from tidegate.adapters.messages import Knobs
 from tidegate.adapters.settings import Settings
-from tidegate.workers.engines.base import Engine, InstallStep, command_line
+from tidegate.workers.engines.base import ONLY_TP, Engine, InstallStep, command_line
 from tidegate.workers.engines.model import ModelShape
 from tidegate.workers.engines.vllm.layout import objections
 from tidegate.workers.spec import DRAIN_S, LaunchError, LaunchSpec, Layout
@@ -16,7 +16,6 @@ from tidegate.workers.spec import DRAIN_S, LaunchError, LaunchSpec, Layout
 VLLM = "vllm==0.35.0"
 
 _SIZES_KV = "it sizes the KV cache; to pin the size, set `memory.kv`"
-_ONLY_TP = "it runs tensor and decode-context parallelism only"
 _DATA_PARALLEL = "size rank start-rank size-local address rpc-port backend hybrid-lb external-lb multi-port-external-lb"
 _RESERVED_FLAGS = {
     "--model": "set `model`",
@@ -26,9 +25,9 @@ _RESERVED_FLAGS = {
     "--host --port --uds": "set `listen`",
     "--max-model-len": "set `max_context_tokens`",
     "--max-num-batched-tokens --max-num-scheduled-tokens --no-enable-chunked-prefill": "set `prefill.max_chunk_tokens`",
-    "--pipeline-parallel-size -pp --prefill-context-parallel-size -pcp": _ONLY_TP,
-    " ".join(f"--data-parallel-{name}" for name in _DATA_PARALLEL.split()): _ONLY_TP,
-    "-dp -dpn -dpr -dpl -dpa -dpp -dpb -dph -dpe -dpm": _ONLY_TP,
+    "--pipeline-parallel-size -pp --prefill-context-parallel-size -pcp": ONLY_TP,
+    " ".join(f"--data-parallel-{name}" for name in _DATA_PARALLEL.split()): ONLY_TP,
+    "-dp -dpn -dpr -dpl -dpa -dpp -dpb -dph -dpe -dpm": ONLY_TP,
     "--grpc": "it needs the engine's HTTP routes",
     "--distributed-executor-backend": "it starts the ranks itself",
     "--ssl-keyfile --ssl-certfile": "it talks plain HTTP to the engine; put a TLS proxy in front",
