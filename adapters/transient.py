@@ -45,6 +45,13 @@ class Transients:
         self.workspace_factor = best.rung.workspace_percent / 100 if best else None
         self._carved_factor = best.reserved_bytes / max(1, self._plain_bytes(best.rung)) if best else None
 
+        # By chunk: what a workspace that held the longest prefix had beside the tensors.
+        longest = (m for m in held if m.rung.prefix_tokens == self.live.rows[m.rung.chunk_tokens].xs[-1])
+        self._seen_slack = {
+            m.rung.chunk_tokens: m.reserved_bytes - self._plain_bytes(m.rung)
+            for m in sorted(longest, key=lambda m: -m.reserved_bytes)
+        }
+
         largest = plain[max(plain)]
         self._plain_factor = largest.reserved_bytes / max(1, largest.live_bytes)
         self._most_bytes = max(m.live_bytes for m in plain.values())
@@ -73,7 +80,9 @@ class Transients:
             tile_bytes = self._tile[0] * min(1, chunk_tokens * prefix_tokens / self._tile[1])
             saved = max(0, min(tile_bytes - logits_bytes, live - self.live.at(chunk_tokens, 0)))
         safe = with_safety(live - saved)
-        reserved = capped(self.reserved) if self._carved_factor is None else self.reserved_for(safe, chunk_tokens)
+        reserved = (
+            capped(self.reserved) - saved if self._carved_factor is None else self.reserved_for(safe, chunk_tokens)
+        )
         # The estimate between two measured shapes leans on the next one, and that may itself be extrapolated.
         measured = self.covers(chunk_tokens, prefix_tokens) and live <= 1.1 * self._most_bytes + NOISE_BYTES
         return Peak(safe, max(safe, math.ceil(reserved)), not measured)
@@ -88,6 +97,8 @@ class Transients:
         # A buffer that comes with the first prefix, and then keeps its size, does not count as growth.
         activations, level = (self.live.at(chunk_tokens, prefix) for prefix in (0, 1))
         stranded = min(STRANDED_FRACTION * activations, STRANDED_GROWTH * max(0, live_bytes - with_safety(level)))
+        if len(seen := self._seen_slack) > 1 and (low := min(seen)) <= chunk_tokens <= (high := max(seen)):
+            stranded = min(stranded, seen[low] + (seen[high] - seen[low]) * (chunk_tokens - low) / (high - low))
         return math.ceil(max(live_bytes * self._carved_factor, live_bytes / SAFETY_FACTOR - SAFETY_BYTES + stranded))
 
     def _plain_bytes(self, rung: Rung) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from tidegate.adapters.messages import Agreement, Confirmation, Measurement, Offer
 from tidegate.adapters.step_log import merged
 from tidegate.controller.budget import reports, rooms
-from tidegate.controller.budget.agreement import agree, streamed_logits_bytes, with_shorter_context
+from tidegate.controller.budget.agreement import agree, capture_tokens, streamed_logits_bytes, with_shorter_context
 from tidegate.controller.budget.fitting import Budget, Wishes
 from tidegate.controller.budget.ledger import bytes_for
 from tidegate.controller.budget.offers import with_probe
@@ -80,7 +80,8 @@ class Sizing:
                 events.add("warning", warning)
         transient_bytes = max(rank.item("transient").bytes for rank in budget.ranks)
         kv_tokens = None if self._observe else budget.kv_tokens
-        return Agreement(kv_tokens, transient_bytes, budget.chunk_tokens, budget.state_slots, lowered_bytes)
+        chunk_tokens = capture_tokens(self.offers, self._wishes, budget)
+        return Agreement(kv_tokens, transient_bytes, chunk_tokens, budget.state_slots, lowered_bytes)
 
     def rehearsed(self, steps: Sequence[Measurement]) -> None:
         self.served = merged(self.served, steps)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from tidegate.adapters.messages import Offer, StateCost
 from tidegate.controller.budget.fitting import MIN_CONTEXT_TOKENS, Budget, Fitting, Wishes, open_ledgers
-from tidegate.controller.budget.ledger import LAST_BOOT, Late, Ledger, bytes_for
+from tidegate.controller.budget.ledger import ENGINE_ESTIMATE, LAST_BOOT, Late, Ledger, bytes_for
 from tidegate.controller.budget.offers import with_probe
 from tidegate.controller.budget.rooms import SMALLEST_LOGITS_BYTES
 from tidegate.controller.config import KvPin
@@ -14,6 +14,7 @@ from tidegate.controller.errors import Refusal
 
 BELIEFS = (1, 1 / 2, 1 / 4, 0)
 LEAST_STATE_SLOTS = 2
+LIKELY_SPARED = 1 / 4  # of the estimate for graphs
 
 
 def agree(
@@ -70,6 +71,21 @@ def streamed_logits_bytes(offers: Mapping[int, Offer], wishes: Wishes, probed_by
             if budget.min_chunk_tokens >= wishes.max_chunk_tokens:
                 break
     return best[1] if best[0] else min(halves, default=0)
+
+
+def capture_tokens(offers: Mapping[int, Offer], wishes: Wishes, agreed: Budget) -> int:
+    """The largest step to capture in a graph, while the graphs' size is only an estimate.
+
+    The chunk grows if they take less, and a step outside the graphs is slower and takes more memory than one inside.
+    """
+    estimated = all(rank.item("graphs").origin == ENGINE_ESTIMATE for rank in agreed.ranks)
+    if not (estimated and offers[min(offers)].engine.rehearses) or agreed.chunk_tokens >= wishes.max_chunk_tokens:
+        return agreed.chunk_tokens
+    spared = {rank: -round(offer.engine.graphs_bytes * LIKELY_SPARED) for rank, offer in offers.items()}
+    with contextlib.suppress(Refusal):
+        pinned = dataclasses.replace(wishes, kv=KvPin(tokens=agreed.kv_tokens), context_tokens=agreed.context_tokens)
+        return max(agreed.chunk_tokens, agree(offers, pinned, spared).chunk_tokens)
+    return agreed.chunk_tokens
 
 
 def state_blocks(offers: Mapping[int, Offer], kv_tokens: int) -> int | None:

@@ -17,6 +17,7 @@ CAUTION = 1.25  # on a cost that is extrapolated
 REFINING_CAUTION = 2  # no refinement is worth a boot that runs out, and the allocator can take twice a step's peak
 CREEP_FACTORS = (2, 1.4, 1.15)
 WORKSPACE_PERCENTS = (102, 106, 112, 125, 150)
+FEARED_FACTOR = 1.25  # of reserved over live
 TOLERATED_DOUBT, TOLERATED_BYTES = 0.025, 3 * MIB
 FINEST_TOKENS = 256
 FINEST_CHUNK_RATIO = 1.3
@@ -96,20 +97,33 @@ class _Ladder:
 
     def _variants(self, carves: bool) -> Iterator[Rung]:
         """The largest shape again: with a smaller logits budget, and in ever larger workspaces until one holds it."""
-        tried = (rung.plain for rung in self._done if rung.workspace_percent or rung.logits_bytes)
         by_size = sorted((rung for rung in self._done if rung.is_plain), key=size_of, reverse=True)
-        roomy = (r for r in by_size if self._has_room(dataclasses.replace(r, workspace_percent=WORKSPACE_PERCENTS[2])))
-        if (largest := max([*tried, *itertools.islice(roomy, 1)], key=size_of, default=None)) is None:
-            return
         measured = [last_runs(climb.measured) for climb in self._climbs.values()]
-        live_bytes, logits_bytes = max(own[largest].live_bytes for own in measured), self._bounds.logits_bytes
-        if logits_bytes and live_bytes > 4 * OVERFLOW_BYTES and largest.prefix_tokens:
+        live_bytes, logits_bytes = max(own[by_size[0]].live_bytes for own in measured), self._bounds.logits_bytes
+        if logits_bytes and live_bytes > 4 * OVERFLOW_BYTES and by_size[0].prefix_tokens:
             quarter_bytes = max(MIB, min(logits_bytes, live_bytes) // 4 // MIB * MIB)
-            yield dataclasses.replace(largest, logits_bytes=quarter_bytes)
-        for percent in WORKSPACE_PERCENTS if carves else ():
-            yield (rung := dataclasses.replace(largest, workspace_percent=percent))
-            if rung not in measured[0] or all(was_held(own[rung], own[largest]) for own in measured):
-                return
+            yield dataclasses.replace(by_size[0], logits_bytes=quarter_bytes)
+        tried = (rung.plain for rung in self._done if rung.workspace_percent)
+        roomy = (r for r in by_size if self._has_room(dataclasses.replace(r, workspace_percent=WORKSPACE_PERCENTS[2])))
+        if not carves or (largest := max([*tried, *itertools.islice(roomy, 1)], key=size_of, default=None)) is None:
+            return
+        yield from self._in_workspaces(largest, measured)
+        # Where much is only feared to be stranded in a smaller chunk's workspace, see how much is.
+        half = next((rung for rung in by_size if rung.chunk_tokens == largest.chunk_tokens // 2), None)
+        if half and self._is_held(largest, measured):
+            peaks = [costs.probe.prefill(*size_of(half)) for costs in self._costs.values()]
+            if any(peak.reserved_bytes > peak.live_bytes * FEARED_FACTOR for peak in peaks):
+                yield from self._in_workspaces(half, measured)
+
+    def _in_workspaces(self, plain: Rung, measured: Sequence[Mapping[Rung, Measurement]]) -> Iterator[Rung]:
+        rungs = (dataclasses.replace(plain, workspace_percent=percent) for percent in WORKSPACE_PERCENTS)
+        if not self._is_held(plain, measured):
+            yield from itertools.islice((rung for rung in rungs if rung not in self._done), 1)
+
+    @staticmethod
+    def _is_held(plain: Rung, measured: Sequence[Mapping[Rung, Measurement]]) -> bool:
+        carved = (rung for rung in measured[0] if rung.workspace_percent and rung.plain == plain)
+        return any(all(was_held(own[rung], own[plain]) for own in measured) for rung in carved)
 
     def _may_run(self, rung: Rung, until_s: float | None, refines: bool = False) -> bool:
         if rung in self._done:

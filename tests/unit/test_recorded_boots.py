@@ -12,9 +12,9 @@ import pytest
 
 from tests.support.samples import GIB, MIB
 from tidegate.adapters.costs import Costs
-from tidegate.adapters.messages import Rung
+from tidegate.adapters.messages import Measurement, Rung
 from tidegate.controller.budget import plans, reports
-from tidegate.controller.budget.agreement import agree, streamed_logits_bytes
+from tidegate.controller.budget.agreement import agree, capture_tokens, streamed_logits_bytes
 from tidegate.controller.budget.offers import with_probe
 from tidegate.controller.budget.refit import refit
 
@@ -69,6 +69,26 @@ def test_glm_keeps_its_context_and_a_large_chunk_by_leaving_out_the_sizes_that_a
 
 def test_a_crowd_that_the_probe_had_no_room_for_does_not_take_the_chunk_away():
     assert replay(load("qwen3-next-sglang-limited")).min_chunk_tokens > 4096
+
+
+def test_graphs_are_captured_for_the_chunk_that_is_likely_once_their_estimate_is_measured():
+    report = load("qwen3-next-sglang-limited")
+    offers = with_probe(limited(report, None), served=())
+    agreed = agree(offers, report.wishes)
+    assert agreed.chunk_tokens < replay(report).min_chunk_tokens + 512 <= capture_tokens(offers, report.wishes, agreed)
+    known = agree(offers, report.wishes, report.late_bytes)
+    assert capture_tokens(offers, report.wishes, known) == known.chunk_tokens
+
+
+def test_a_workspace_that_has_held_a_smaller_chunk_replaces_the_fear_of_what_is_stranded():
+    report = load("glm-5.2-mtp-limited")
+    measured = report.offers[0].probed.measured
+    plain = max((m for m in measured if m.rung.is_plain and m.rung.chunk_tokens == 4096), key=lambda m: m.live_bytes)
+    longest = max(m.rung.prefix_tokens for m in measured if m.rung.chunk_tokens == 4096)
+    held = Measurement(Rung(4096, longest, workspace_percent=112), plain.live_bytes, plain.live_bytes * 112 // 100, 0)
+    offers = with_probe(limited(report, None), measured=(*measured, held))
+    budget = replay(dataclasses.replace(report, offers=tuple(offers.values())))
+    assert replay(report).min_chunk_tokens < 4096 and budget.min_chunk_tokens > 6000
 
 
 def test_a_chunk_that_runs_outside_the_graphs_is_not_predicted_from_one_inside_them():
