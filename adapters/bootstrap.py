@@ -9,8 +9,8 @@ import importlib.machinery
 import importlib.util
 import sys
 
-from tidegate.adapters.settings import Settings
-from tidegate.adapters.stack import Stack
+from tidegate.adapters.patching.stack import Stack
+from tidegate.adapters.protocol.settings import Settings
 
 
 def start(stage: str) -> None:

@@ -6,9 +6,9 @@ import json
 import sys
 from typing import Any
 
-from tidegate.adapters.hooks import AdapterError
-from tidegate.adapters.sources import Sources
-from tidegate.adapters.stack import engine_version
+from tidegate.adapters.patching.hooks import AdapterError
+from tidegate.adapters.patching.sources import Sources
+from tidegate.adapters.patching.stack import engine_version
 
 
 def examine(engine: str) -> dict[str, Any]:

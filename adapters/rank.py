@@ -9,11 +9,20 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
-from tidegate.adapters import compiling, load_guard
-from tidegate.adapters.costs import Costs
-from tidegate.adapters.governor import Governor
-from tidegate.adapters.hooks import Hooks, Need
-from tidegate.adapters.messages import (
+from tidegate.adapters import compiling
+from tidegate.adapters.cost.model import Costs
+from tidegate.adapters.memory import load_guard
+from tidegate.adapters.memory.exhaustion import is_out_of_memory
+from tidegate.adapters.memory.governor import Governor
+from tidegate.adapters.memory.meter import Meter, open_meter
+from tidegate.adapters.memory.probe import RunStep, above_rest, clear_finished_frames, measure
+from tidegate.adapters.memory.recorder import Recorder
+from tidegate.adapters.memory.settling import settled
+from tidegate.adapters.memory.workspace import Forecast
+from tidegate.adapters.patching.hooks import Hooks, Need
+from tidegate.adapters.patching.stack import Stack
+from tidegate.adapters.protocol.levers import Lever
+from tidegate.adapters.protocol.messages import (
     Agreement,
     Allowance,
     Barrier,
@@ -29,19 +38,13 @@ from tidegate.adapters.messages import (
     Message,
     Offer,
     Probed,
+    ProbeShape,
     Probing,
     Proceed,
     Question,
     Reach,
     Reading,
-    Rung,
 )
-from tidegate.adapters.meter import Meter, open_meter
-from tidegate.adapters.probe import RunStep, above_rest, clear_finished_frames, measure
-from tidegate.adapters.recorder import Recorder
-from tidegate.adapters.settling import settled
-from tidegate.adapters.stack import Stack
-from tidegate.adapters.workspace import Forecast
 
 SAMPLE_INTERVAL_S = 0.25
 FAILED_ALONE_S = 60
@@ -75,8 +78,12 @@ class Rank:
         try:
             yield
         except Exception as error:
+            reading = None
+            with contextlib.suppress(Exception):  # the device may be past answering
+                reading = self.meter.read() if "meter" in vars(self) else None
+            failure = self._stack.failure(self.number, error, during)
             with contextlib.suppress(OSError):
-                self._link.send(self._stack.failure(self.number, error, during))
+                self._link.send(dataclasses.replace(failure, out_of_memory=is_out_of_memory(error, reading)))
             raise
 
     def hello(self, needs: Iterable[Need], hooks: Hooks) -> None:
@@ -108,7 +115,7 @@ class Rank:
         try:
             with self.reporting_errors("the probe's set-up"):
                 run = set_up()
-            measured = self._climb(run, reach)
+            measured = self._run_shapes(run, reach)
             held_bytes = meter.read().allocated_bytes
             del run
         finally:
@@ -126,27 +133,27 @@ class Rank:
 
     def rehearse(self, run: RunStep, reach: Reach) -> None:
         """A few steps on the engine as it will serve. What they take comes back in `Go`."""
-        self._climb(run, reach, optional=True)
+        self._run_shapes(run, reach, optional=True)
 
-    def _climb(self, run: RunStep, reach: Reach, optional: bool = False) -> tuple[Measurement, ...]:
+    def _run_shapes(self, run: RunStep, reach: Reach, optional: bool = False) -> tuple[Measurement, ...]:
         meter, measured, held = self.meter, list[Measurement](), list[int]()
         self._clean_up()
         try:
-            while isinstance(rung := self._next_rung(reach, above_rest(measured, held)), Rung):
-                with self.reporting_errors(f"the probe of {rung}"):  # at once: the others wait in a collective
-                    self._use_logits_budget(rung.logits_bytes or self._logits_bytes)
-                    measured.append(measure(meter, run, rung, above_rest(measured, held), optional))
+            while isinstance(shape := self._next_shape(reach, above_rest(measured, held)), ProbeShape):
+                with self.reporting_errors(f"the probe of {shape}"):  # at once: the others wait in a collective
+                    self._use_logits_budget(shape.logits_bytes or self._logits_bytes)
+                    measured.append(measure(meter, run, shape, above_rest(measured, held), optional))
                 held.append(meter.held()[1] * meter.knows_live_peak)
         finally:
             self._use_logits_budget(self._logits_bytes)
         return above_rest(measured, held)
 
-    def _next_rung(self, reach: Reach, measured: tuple[Measurement, ...]) -> Message:
+    def _next_shape(self, reach: Reach, measured: tuple[Measurement, ...]) -> Message:
         """A shape that no rank could run is left out. If the others still wait for this one in it, the boot is over."""
         question = Probing(self.meter.read(), reach, measured, self.meter.can_carve)
         if not (measured and (last := measured[-1]).error):
             return self._link.ask(question)
-        failure = Failure(self.number, f"the probe of {last.rung} failed: {last.error}")
+        failure = Failure(self.number, f"the probe of {last.shape} failed: {last.error}")
         alone = threading.Timer(FAILED_ALONE_S, self._link.send, [failure])
         alone.start()
         try:
@@ -179,7 +186,8 @@ class Rank:
             self.meter.cap(claim.cap_bytes)
         forecast = Forecast(self._costs, go.served, self._logits_bytes) if self._costs else None
         record = Recorder(self.settings.steps_path(self.number)).record
-        self.governor = Governor(self.meter, go.knobs, claim, forecast, self.settings.observe, record=record)
+        passive = Lever.RELEASE not in self.settings.levers
+        self.governor = Governor(self.meter, go.knobs, claim, forecast, passive, record=record)
         threading.Thread(target=self._report, args=(self.governor,), name="tidegate-sampler", daemon=True).start()
         return go
 
@@ -203,7 +211,7 @@ class Rank:
     def _end(self, cause: str) -> None:
         """From any thread, and at once: the loader cannot be interrupted, and goes on taking memory."""
         with contextlib.suppress(OSError):
-            self._link.send(Failure(self.number, cause, "The rank has ended itself, so that the host stays up."))
+            self._link.send(Failure(self.number, cause, "The rank has ended itself, so that the host stays up.", True))
         os._exit(1)
 
     def _clean_up(self) -> None:

@@ -11,8 +11,8 @@ from benchmarks.harness import GIB, IN_ENGINE, MIB, ROOT, allocator_cap, new_fol
 from benchmarks.stock import Stock
 from tests.support.gpu import gpu_config
 from tests.support.serve import Served, prompt_of
-from tidegate.adapters.costs import Costs
-from tidegate.adapters.messages import Rung
+from tidegate.adapters.cost.model import Costs
+from tidegate.adapters.protocol.messages import ProbeShape
 from tidegate.controller.budget import reports
 
 LIMIT_BYTES = 8 * GIB
@@ -54,7 +54,7 @@ def measure_tidegate(setup: str, config: dict[str, Any]) -> dict[str, Any]:
     assert probed is not None
     costs, idle_bytes = Costs(probed), min(before for _, _, before, _ in steps)
     ratios = [
-        costs.step(Rung(chunk, prefix)).live_bytes / (peak - idle_bytes)
+        costs.step(ProbeShape(chunk, prefix)).live_bytes / (peak - idle_bytes)
         for chunk, prefix, _, peak in steps
         if chunk in CHUNKS
     ]

@@ -16,8 +16,7 @@ from tests.support import vllm_builds
 from tests.support.gpu import MAX_REQUESTS, ask_gpu, gpu_config
 from tests.support.models import make_llama
 from tests.support.serve import Endpoint, prompt_of
-from tidegate.workers import environments
-from tidegate.workers.engines import ENGINES
+from tidegate.workers.engines import ENGINES, environments
 
 MIB, GIB = 1 << 20, 1 << 30
 IN_ENGINE = Path(__file__).parent / "in_engine"

@@ -13,7 +13,7 @@ from typing import Any
 from benchmarks.harness import device_config, new_folder, publish
 from tests.support.samples import KNOBS
 from tests.support.serve import Served
-from tidegate.adapters.hooks import Target
+from tidegate.adapters.patching.hooks import Target
 from tidegate.adapters.sglang import steps as sglang_steps
 from tidegate.adapters.sglang import targets as sglang
 from tidegate.adapters.vllm import steps as vllm_steps

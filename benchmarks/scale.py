@@ -4,6 +4,7 @@ The ranks are simulated, eight to a worker. The controller's code, Ray, the work
 """
 
 import dataclasses
+import functools
 import os
 import random
 import statistics
@@ -14,38 +15,38 @@ from typing import Any
 
 from benchmarks.harness import GIB, MIB, RUNS, publish
 from tests.support.cluster import plain_cluster
-from tests.support.samples import confirmation, offer, probed, reading
+from tests.support.samples import board, confirmation, offer, probed, reading
 from tests.support.simulated_ranks import SimulatedWorker
-from tidegate.adapters.messages import Agreement, Hello, Offer, Proceed
-from tidegate.controller import cluster
+from tidegate.adapters.protocol.messages import Agreement, Hello, Offer, Proceed
 from tidegate.controller.budget.agreement import agree
-from tidegate.controller.budget.fitting import Wishes
+from tidegate.controller.budget.fitting import BudgetRequest
 from tidegate.controller.budget.refit import late_bytes, refit
-from tidegate.controller.config_file import parse_config
-from tidegate.controller.deployment import Deployment
-from tidegate.controller.events import EventLog
-from tidegate.controller.hand_tuning import HandTuning
-from tidegate.controller.learning import Learning
-from tidegate.controller.recovery.journal import Booted
-from tidegate.controller.steering import Steering
+from tidegate.controller.cluster import connection
+from tidegate.controller.state.checkpoint import Booted, History
+from tidegate.controller.state.lessons import Lessons
+from tidegate.controller.state.snapshot import Engine
+from tidegate.controller.tuning.pins import Pins
+from tidegate.controller.tuning.service import TuningService
+from tidegate.controller.tuning.settings import TuningSettings
+from tidegate.workers.spec import Layout
 
 COUNTS = (16, 64, 256)
 RANKS_PER_WORKER = 8
 CONTEXT_TOKENS = 1 << 20
 REPEATS = 9
-WISHES = Wishes(2 * GIB)
+REQUEST = BudgetRequest(2 * GIB)
 
 
 def offers_of(count: int) -> dict[int, Offer]:
     """No two ranks measure the same, and each has a little less memory than the last. The context has to be found."""
     rng, offers = random.Random(0), {}
-    ladder = probed(lambda chunk, prefix: 100_000 * chunk + min(4 * chunk * (chunk + prefix), 2 * GIB), CONTEXT_TOKENS)
+    plan = probed(lambda chunk, prefix: 100_000 * chunk + min(4 * chunk * (chunk + prefix), 2 * GIB), CONTEXT_TOKENS)
     for rank in range(count):
-        sizes = [step.live_bytes + rng.randrange(MIB) for step in ladder.measured]
+        sizes = [step.live_bytes + rng.randrange(MIB) for step in plan.measured]
         steps = (
-            dataclasses.replace(m, live_bytes=n, reserved_bytes=n) for m, n in zip(ladder.measured, sizes, strict=True)
+            dataclasses.replace(m, live_bytes=n, reserved_bytes=n) for m, n in zip(plan.measured, sizes, strict=True)
         )
-        own = dataclasses.replace(ladder, measured=tuple(steps))
+        own = dataclasses.replace(plan, measured=tuple(steps))
         offers[rank] = offer(reading(40 - rank / 256, pool=f"gpu:{rank}"), probed=own)
     return offers
 
@@ -59,43 +60,49 @@ def milliseconds(action: Callable[[], Any]) -> float:
 def measure(count: int, folder: str) -> dict[str, float]:
     import ray
 
-    from tidegate.controller.group import Group
-    from tidegate.controller.rounds import Rounds
+    from tidegate.controller.boot.barrier import BootBarrier
+    from tidegate.controller.cluster.group import Group
 
-    config = parse_config({"model": "m", "parallel": {"tp": count, "nodes": (nodes := count // RANKS_PER_WORKER)}})
+    layout = Layout(tp=count, nodes=(nodes := count // RANKS_PER_WORKER))
     offers, actor = offers_of(count), ray.remote(SimulatedWorker).options(num_cpus=0, max_concurrency=16)
     workers = [actor.remote() for _ in range(nodes)]
-    shares = [{rank: offers[rank] for rank in config.layout.ranks_of(index)} for index in range(nodes)]
+    shares = [{rank: offers[rank] for rank in layout.ranks_of(index)} for index in range(nodes)]
     ray.get([worker.simulate.remote(folder, n, nodes, shares[n]) for n, worker in enumerate(workers)])
-    group = Group(workers, ["127.0.0.1"] * nodes, config.layout, 1)
-    deployment = Deployment(config, EventLog(lambda event: None), group=group)
-    deployment.journal.generation, rounds = 1, Rounds(deployment, group)
+    group = Group(workers, ["127.0.0.1"] * nodes, layout, 1)
+    (posted := board(layout)).post(state="ready", history=History("cuda", 1))
+    barrier = BootBarrier(posted, group, 600, lambda: None)
+    tuning = TuningService(TuningSettings(REQUEST.floor_bytes, 2 * GIB), posted, Pins(), Lessons())
+    loops = []
 
     def agreement() -> None:
-        rounds.answer(Agreement(agree(rounds.gather(Offer), WISHES).kv_tokens, 0))
+        barrier.answer(Agreement(agree(barrier.gather(Offer), REQUEST).kv_tokens, 0))
 
     agreeing = []
     for _ in range(REPEATS):
-        deployment.hellos = rounds.gather(Hello)
-        rounds.answer(Proceed())
-        rounds.gather(Offer)  # the clock starts once all have offered
+        posted.post(engine=Engine(barrier.gather(Hello)))
+        barrier.answer(Proceed())
+        barrier.gather(Offer)  # the clock starts once all have offered
         agreeing.append(milliseconds(agreement))
 
-    budget = agree(offers, WISHES)
+    budget = agree(offers, REQUEST)
     confirmations = {rank: confirmation(own, budget.kv_tokens) for rank, own in offers.items()}
 
     def settle() -> None:
-        final = refit(offers, WISHES, budget, late_bytes(offers, confirmations, False))
-        booted = Booted(deployment.hellos, offers, confirmations, final, 2 * GIB, final.context_tokens, None, "")
-        deployment.steering = Steering(deployment, group, Learning(deployment, booted, group.steps), HandTuning())
+        final = refit(offers, REQUEST, budget, late_bytes(offers, confirmations, False))
+        hellos = posted.snapshot.engine.hellos
+        loops.append(
+            tuning.open(group, Booted(hellos, offers, confirmations, final, 2 * GIB, final.context_tokens, None, ""))
+        )
+
+    def pin(chunk_tokens: int) -> None:
+        tuning.submit({"chunk_tokens": chunk_tokens}, []).result()
 
     settling = [milliseconds(settle) for _ in range(3)]
-    steering = deployment.steering
-    assert steering is not None
-    deployment.record(group.deliver(steering.knobs, 60))
-    setting = [milliseconds(lambda n=n: steering.pin({"chunk_tokens": 256 + 16 * n}, [])) for n in range(REPEATS)]
-    applied = [sample.knobs for sample, _ in deployment.samples().values()]
-    assert applied == [steering.knobs] * count
+    posted.record(group.deliver(loops[-1].control.knobs, 60))
+    tuning.start()
+    setting = [milliseconds(functools.partial(pin, 256 + 16 * n)) for n in range(REPEATS)]
+    assert [sample.knobs for sample, _ in posted.snapshot.samples().values()] == [loops[-1].control.knobs] * count
+    tuning.close()
     for worker in workers:
         ray.kill(worker)
     times = {"agreement": agreeing, "after_warm_up": settling, "knob_change": setting}
@@ -105,7 +112,7 @@ def measure(count: int, folder: str) -> dict[str, float]:
 def main() -> None:
     RUNS.mkdir(parents=True, exist_ok=True)
     results = {}
-    with plain_cluster(), cluster.connected(os.environ["RAY_ADDRESS"]):
+    with plain_cluster(), connection.connected(os.environ["RAY_ADDRESS"]):
         for count in COUNTS:
             with tempfile.TemporaryDirectory(dir="/tmp") as folder:
                 results[f"{count} ranks"] = measure(count, folder)

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from tests.support.serve import BOOT_TIMEOUT_S, Endpoint, eventually, require_isolation
-from tidegate.controller.config_file import parse_config
-from tidegate.workers import network
+from tidegate.controller.config.loading import parse_config
 from tidegate.workers.engines import ENGINES
-from tidegate.workers.process import EngineProcess
+from tidegate.workers.node import network
+from tidegate.workers.runtimes.process import EngineProcess
 from tidegate.workers.spec import Address, LaunchSpec
 
 
@@ -37,7 +37,7 @@ class Stock(Endpoint):
             adapters=(),
             limit_bytes=None,
             probe=False,
-            observe=True,
+            levers=(),
             max_chunk_tokens=config.launch_chunk_tokens(config.device),
             context_tokens=config.max_context_tokens,
             boot_timeout_s=BOOT_TIMEOUT_S,

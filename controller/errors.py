@@ -21,9 +21,9 @@ class Refusal(TidegateError):
 class EngineFailure(TidegateError):
     """A rank, an engine or a worker is lost or broken."""
 
-    def __init__(self, message: str, oom_killed: bool = False) -> None:
+    def __init__(self, message: str, out_of_memory: bool = False) -> None:
         super().__init__(message)
-        self.oom_killed = oom_killed
+        self.out_of_memory = out_of_memory
 
 
 class Lost(EngineFailure):
@@ -34,8 +34,8 @@ class Stalled(EngineFailure):
     pass
 
 
-class Stopped(Exception):
-    """The operator has asked for a stop."""
+class Interrupted(Exception):
+    """The operator has asked for a stop or a restart."""
 
 
 class NotReady(TidegateError):

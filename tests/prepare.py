@@ -8,9 +8,8 @@ from pathlib import Path
 
 from tests.support import hosts, prometheus, vllm_builds
 from tests.support.models import CHAT_MODEL
-from tidegate.controller import models
-from tidegate.workers import environments
-from tidegate.workers.engines import ENGINES
+from tidegate.controller.config import models
+from tidegate.workers.engines import ENGINES, environments
 
 ROOT = Path(__file__).parent.parent
 WHEEL_ENV = ROOT / "build/wheel-env"

@@ -11,9 +11,10 @@ from pathlib import Path
 
 import psutil
 
-from tidegate.workers import environments, network, node
-from tidegate.workers.engines import ENGINES
+from tidegate.workers.engines import ENGINES, environments
 from tidegate.workers.engines.base import flags_in, loads_its_own_way
+from tidegate.workers.node import devices, network
+from tidegate.workers.node.memory import ray_kills_at_bytes
 from tidegate.workers.spec import Address, LaunchError, LaunchSpec
 
 CONNECT_TIMEOUT_S = 5
@@ -21,6 +22,14 @@ _INDEX = "model.safetensors.index.json"
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _RESIZING_FLAGS = ("--quantization", "-q", "--dtype", "--cpu-offload", "--offload", "--hf-overrides", "--json-model")
 _ASK_VERSION = "import importlib.metadata, sys; print(importlib.metadata.version(sys.argv[1]))"
+# The engine's own client knows where its cache is. It prints that if the model can be had from nowhere.
+_ASK_HUB = """
+import os, sys
+from huggingface_hub import constants, scan_cache_dir
+if constants.HF_HUB_OFFLINE:
+    cached = scan_cache_dir().repos if os.path.isdir(constants.HF_HUB_CACHE) else ()
+    print("" if sys.argv[1] in {repo.repo_id for repo in cached} else constants.HF_HUB_CACHE)
+"""
 
 
 @dataclass(frozen=True)
@@ -36,23 +45,25 @@ class NodeFacts:
 
 
 def inspect_node(spec: LaunchSpec, env: Mapping[str, str]) -> NodeFacts:
-    problems, version, files = [], None, None
+    problems, python, version, files = [], None, None, None
     try:
-        version = _engine_version(
-            environments.find_python(ENGINES[spec.engine], spec.device, spec.python, env), spec, env
-        )
+        python = environments.find_python(ENGINES[spec.engine], spec.device, spec.python, env)
+        version = _ask(python, env, _ASK_VERSION, spec.engine)  # None for a source checkout on the path
     except LaunchError as error:
         problems.append(str(error))
     try:
-        files = _model_files(spec, env)
+        if Path(spec.model).is_absolute():
+            files = _model_files(spec)
+        elif python:
+            _require_cached(python, spec, env)
     except LaunchError as error:
         problems.append(f"model: {error}")
-    gpus = node.gpus(env) if spec.device == "cuda" else None
+    gpus = devices.gpus(env) if spec.device == "cuda" else None
     if gpus is not None and not gpus.count:
         problems.append("Ray lists a GPU here, and CUDA finds none; check the driver and CUDA_VISIBLE_DEVICES")
     problems += _local_problems(spec)
     memory = psutil.virtual_memory()
-    unified, kills_at_bytes = gpus is not None and gpus.integrated, node.ray_kills_at_bytes(memory.total)
+    unified, kills_at_bytes = gpus is not None and gpus.integrated, ray_kills_at_bytes(memory.total)
     return NodeFacts(
         tuple(problems),
         version,
@@ -79,12 +90,10 @@ def unreachable(addresses: Sequence[Address]) -> dict[str, str]:
         return {address.host: why for address, why in zip(addresses, pool.map(fault, addresses), strict=True) if why}
 
 
-def _engine_version(python: Path, spec: LaunchSpec, env: Mapping[str, str]) -> str | None:
-    """None for a source checkout on the path."""
+def _ask(python: Path, env: Mapping[str, str], code: str, argument: str) -> str | None:
+    """The last line that the engine's interpreter prints. None if the code fails."""
     try:
-        done = subprocess.run(
-            [python, "-P", "-c", _ASK_VERSION, spec.engine], env=env, capture_output=True, timeout=120
-        )
+        done = subprocess.run([python, "-P", "-c", code, argument], env=env, capture_output=True, timeout=120)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise LaunchError(f"python: cannot run {python}: {error}") from error
     return None if done.returncode else done.stdout.decode(errors="replace").strip().rpartition("\n")[2]
@@ -103,14 +112,13 @@ def _local_problems(spec: LaunchSpec) -> Iterator[str]:
         yield f"state_dir: cannot write {spec.log_path}: {error.strerror}"
 
 
-def _model_files(spec: LaunchSpec, env: Mapping[str, str]) -> dict[str, int] | None:
+def _require_cached(python: Path, spec: LaunchSpec, env: Mapping[str, str]) -> None:
+    if not loads_its_own_way(spec.engine_args) and (cache := _ask(python, env, _ASK_HUB, spec.model)):
+        raise LaunchError(f"HF_HUB_OFFLINE is set, and {spec.model} is not in {cache}")
+
+
+def _model_files(spec: LaunchSpec) -> dict[str, int] | None:
     folder, own_loading = Path(spec.model), loads_its_own_way(spec.engine_args)
-    if not folder.is_absolute():
-        offline = env.get("HF_HUB_OFFLINE", "").lower() in ("1", "on", "yes", "true")
-        cached = _hub_cache(env) / f"models--{spec.model.replace('/', '--')}"
-        if offline and not own_loading and not cached.is_dir():
-            raise LaunchError(f"HF_HUB_OFFLINE is set, and there is no {cached}")
-        return None
     try:
         (folder / "config.json").open("rb").close()
         if own_loading:  # random weights, or a file for each rank
@@ -140,9 +148,3 @@ def _loaded_bytes(spec: LaunchSpec, files: Mapping[str, int]) -> int | None:
     names = _shards(folder := Path(spec.model)) or {"model.safetensors"}
     halved = spec.device != "cpu" and b"float32" in (folder / "config.json").read_bytes()
     return sum(files.get(name, 0) for name in names) >> halved or None
-
-
-def _hub_cache(env: Mapping[str, str]) -> Path:
-    caches = env.get("XDG_CACHE_HOME") or Path(env.get("HOME") or Path.home(), ".cache")
-    own = env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE")
-    return Path(own or Path(env.get("HF_HOME") or Path(caches, "huggingface"), "hub")).expanduser()

@@ -1,6 +1,5 @@
 """One generation of the engine on one node: its staged adapters, its processes, and the link to its ranks."""
 
-import collections
 import dataclasses
 import os
 import shutil
@@ -8,22 +7,20 @@ import tempfile
 import time
 from pathlib import Path
 
-import psutil
-
-from tidegate.adapters.messages import Failure, Knobs
-from tidegate.adapters.recorder import read_steps
-from tidegate.adapters.settings import Settings
-from tidegate.workers import environments, network, node, staging
-from tidegate.workers.compilers import CompileWatch
-from tidegate.workers.engines import ENGINES
-from tidegate.workers.hub import Hub
-from tidegate.workers.lease import HoldLease
-from tidegate.workers.process import EngineProcess
-from tidegate.workers.secrecy import Secrets
+from tidegate.adapters.memory.recorder import read_steps
+from tidegate.adapters.protocol.messages import Failure, Knobs
+from tidegate.adapters.protocol.settings import Settings
+from tidegate.workers.engines import ENGINES, environments
+from tidegate.workers.node import network
+from tidegate.workers.node.oom import OomWatch
+from tidegate.workers.runtimes import staging
+from tidegate.workers.runtimes.compilers import CompileWatch
+from tidegate.workers.runtimes.lease import HoldLease
+from tidegate.workers.runtimes.process import EngineProcess
+from tidegate.workers.runtimes.rank_server import RankServer
+from tidegate.workers.runtimes.secrecy import Secrets
 from tidegate.workers.spec import ADMIN_TOKEN_VARIABLE, LaunchError, LaunchSpec, Trouble, WorkerView
 
-OOM_KILL_VIEWS = 40  # a large rank takes seconds to die, and a kill of long ago is not its cause
-STARVED_BYTES = 512 << 20  # or half of the floor; a watchdog such as earlyoom leaves no other trace
 _MAX_SOCKET_FOLDER_CHARS = 60  # a Unix socket's path holds 107
 
 
@@ -32,8 +29,7 @@ class Launch:
         self.spec = spec
         self.engine = ENGINES[spec.engine]
         self._serving = self._draining = self._gone = False
-        self._oom_kills = collections.deque([node.oom_kills()], OOM_KILL_VIEWS)
-        self._available: collections.deque[int] = collections.deque(maxlen=OOM_KILL_VIEWS)
+        self._oom = OomWatch(spec.floor_bytes)
         self._compilers = CompileWatch()
         self._asked_at = 0.0
         self.lease = HoldLease(self.deliver)
@@ -48,7 +44,7 @@ class Launch:
         short_enough = len(tempfile.gettempdir()) <= _MAX_SOCKET_FOLDER_CHARS
         self._folder = Path(tempfile.mkdtemp(prefix="tidegate-", dir=None if short_enough else "/tmp"))
         socket_path, site = self._folder / "link", self._folder / "site"
-        self.hub = Hub(socket_path, spec.ranks)
+        self.rank_server = RankServer(socket_path, spec.ranks)
         try:
             adapters = staging.stage(site, spec.adapters)
             self._settings = settings = Settings(
@@ -59,7 +55,7 @@ class Launch:
                 spec.limit_bytes,
                 spec.boot_timeout_s,
                 spec.probe,
-                spec.observe,
+                spec.levers,
             )
             self.env = self.engine.default_env(spec, self._folder) | self.env | settings.as_env()
             self.env["PYTHONPATH"] = _prepend(site, self.env.get("PYTHONPATH"))
@@ -79,24 +75,22 @@ class Launch:
         self.engine.deliver(self.spec, self.env, knobs, timeout_s)
 
     def view(self) -> WorkerView:
-        oom_kills, available_bytes = node.oom_kills(), psutil.virtual_memory().available
-        self.hub.check_ranks()
+        self.rank_server.check_ranks()
         if ending := self.process.ending():
-            self.hub.report(Failure(None, f"the engine {ending}"))
-        view = self.hub.view(self._is_serving())
-        if not view.troubles:
-            self._oom_kills.append(oom_kills)
-            self._available.append(available_bytes)
-        least_bytes = min([available_bytes, *self._available])
+            self.rank_server.report(Failure(None, f"the engine {ending}"))
+        view = self.rank_server.view(self._is_serving())
+        self._oom.look([os.getpid(), *self.rank_server.pids().values()], healthy=not view.troubles)
         return dataclasses.replace(
             view,
             troubles=tuple(map(self._without_secrets, view.troubles)),
             generation=self.spec.generation,
             steps={rank: read_steps(self._settings.steps_path(rank)) for rank in self.spec.ranks},
-            oom_kills=oom_kills - self._oom_kills[0],
+            oom_killed=self._oom.killed,
             log_path=self.spec.log_path,
-            starved_bytes=least_bytes if least_bytes < max(STARVED_BYTES, self.spec.floor_bytes // 2) else None,
-            compiling=self._compilers.ranks(self.hub.pids(), {rank: own for rank, (own, _) in view.samples.items()}),
+            starved_bytes=self._oom.starved_bytes,
+            compiling=self._compilers.ranks(
+                self.rank_server.pids(), {rank: own for rank, (own, _) in view.samples.items()}
+            ),
         )
 
     def answers(self, timeout_s: float) -> bool:
@@ -105,7 +99,7 @@ class Launch:
 
     @property
     def _ready_url(self) -> str:
-        return f"http://{self.spec.listen.reachable()}{self.engine.ready_path}"
+        return self.engine.ready_url(self.spec.listen)
 
     def _is_serving(self) -> bool:
         if self.spec.node_rank == 0 and not self._serving and time.monotonic() > self._asked_at + 1:
@@ -130,10 +124,11 @@ class Launch:
 
     def _without_secrets(self, trouble: Trouble) -> Trouble:
         failure = trouble.failure
-        return Trouble(trouble.time, Failure(failure.rank, self._scrub(failure.cause), self._scrub(failure.detail)))
+        cause, detail = self._scrub(failure.cause), self._scrub(failure.detail)
+        return Trouble(trouble.time, dataclasses.replace(failure, cause=cause, detail=detail))
 
     def _clear(self) -> None:
-        self.hub.close()
+        self.rank_server.close()
         shutil.rmtree(self._folder, ignore_errors=True)
 
 

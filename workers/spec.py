@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from tidegate.adapters.messages import Failure, Question, Sample
-from tidegate.adapters.recorder import Step
+from tidegate.adapters.memory.recorder import Step
+from tidegate.adapters.protocol.levers import Levers
+from tidegate.adapters.protocol.messages import Failure, Question, Sample
 
 DRAIN_S = 30  # how long running requests get to finish on a stop
 ADMIN_TOKEN_VARIABLE = "TIDEGATE_ADMIN_TOKEN"
@@ -32,9 +33,20 @@ class Layout:
     dcp: int = 1
     nodes: int = 1
 
+    @property
+    def world_size(self) -> int:
+        """All ranks. DCP splits the TP group, and adds none."""
+        return self.tp
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.world_size // self.nodes
+
     def ranks_of(self, node_rank: int) -> range:
-        share = self.tp // self.nodes
-        return range(node_rank * share, (node_rank + 1) * share)
+        return range(node_rank * self.ranks_per_node, (node_rank + 1) * self.ranks_per_node)
+
+    def node_rank_of(self, rank: int) -> int:
+        return rank // self.ranks_per_node
 
 
 @dataclass(frozen=True)
@@ -63,7 +75,7 @@ class LaunchSpec:
     adapters: tuple[AdapterSource, ...]
     limit_bytes: int | None
     probe: bool
-    observe: bool
+    levers: Levers
     max_chunk_tokens: int | None  # None leaves it to the engine
     context_tokens: int | None
     boot_timeout_s: float
@@ -102,14 +114,15 @@ class WorkerView:
     serving: bool  # the endpoint answers; only ever true of the first worker
     generation: int = 1
     steps: dict[int, tuple[Step, ...]] = field(default_factory=dict)  # the last ones that each rank began
-    oom_kills: int = 0  # by the node's kernel, lately
+    oom_killed: bool = False  # whether the kernel has lately killed a process in the engine's cgroups
     log_path: str = ""
     starved_bytes: int | None = None  # the least that its host had available lately, if that was far under the floor
     compiling: tuple[int, ...] = ()  # ranks
+    stuck_s: dict[str, float] = field(default_factory=dict)  # for each other process: silent, or on one piece of work
 
 
 @dataclass(frozen=True)
-class Remains:
+class EngineHandle:
     """Enough to find an engine's processes again when its worker is gone."""
 
     host: str  # changes with a reboot or a new container

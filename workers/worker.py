@@ -5,11 +5,12 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from tidegate.adapters.messages import Knobs, Measurement, Message
-from tidegate.workers import inspection, network, node
+from tidegate.adapters.protocol.messages import Knobs, Measurement, Message
+from tidegate.workers import inspection
 from tidegate.workers.launch import Launch, engine_env
-from tidegate.workers.process import clear_remains
-from tidegate.workers.spec import Address, LaunchError, LaunchSpec, Remains, WorkerView
+from tidegate.workers.node import memory, network
+from tidegate.workers.runtimes.process import clear_engine
+from tidegate.workers.spec import Address, EngineHandle, LaunchError, LaunchSpec, WorkerView
 
 
 class Worker:
@@ -50,32 +51,32 @@ class Worker:
     def unreachable(self, addresses: Sequence[Address]) -> dict[str, str]:
         return inspection.unreachable(addresses)
 
-    def start(self, spec: LaunchSpec) -> Remains:
+    def start(self, spec: LaunchSpec) -> EngineHandle:
         """Start the engine, in place of any earlier one."""
         with self._changing:
             self._stop_listening()
             if self._launch is not None:
                 self._launch.end()
             self._launch = Launch(spec)
-            return self._launch.process.remains
+            return self._launch.process.handle
 
     def observe(self, generation: int, wait_s: float = 0, knobs_version: int | None = None) -> WorkerView:
         """Waits until every rank here has a question, or has applied `knobs_version`, or something is wrong."""
         launch = self._current(generation)
         if knobs_version is None:
-            launch.hub.await_questions(wait_s)
+            launch.rank_server.await_questions(wait_s)
         else:
-            launch.hub.await_knobs(knobs_version, wait_s)
+            launch.rank_server.await_knobs(knobs_version, wait_s)
         return launch.view()
 
     def answer(self, generation: int, message: Message) -> None:
-        self._current(generation).hub.answer(message)
+        self._current(generation).rank_server.answer(message)
 
     def deliver(self, generation: int, knobs: Knobs, timeout_s: float) -> None:
         """Only for the first worker: the engine carries the knobs to all ranks."""
         launch = self._current(generation)
-        launch.lease.note(knobs)
-        launch.deliver(knobs, timeout_s)
+        with launch.lease.delivering(knobs):
+            launch.deliver(knobs, timeout_s)
 
     def nudge(self, generation: int, knobs: Knobs, timeout_s: float) -> None:
         """Deliver knobs that the ranks already have. Behind a frozen endpoint they would only look idle."""
@@ -84,7 +85,7 @@ class Worker:
 
     def steps(self, generation: int) -> tuple[Measurement, ...]:
         """The most that any rank here has logged for each shape."""
-        return self._current(generation).hub.steps()
+        return self._current(generation).rank_server.steps()
 
     def renew_hold(self, generation: int) -> None:
         self._current(generation).lease.renew()
@@ -105,11 +106,11 @@ class Worker:
         with self._changing:
             return self._launch is None or self._launch.end()
 
-    def clear(self, remains: Sequence[Remains]) -> bool:
+    def clear(self, engines: Sequence[EngineHandle]) -> bool:
         """As `stop`, also for what a lost worker left on this node. Then waits for their memory."""
-        if not all([self.stop(), *map(clear_remains, remains)]):
+        if not all([self.stop(), *map(clear_engine, engines)]):
             return False
-        node.await_memory()
+        memory.await_memory()
         return True
 
     def _stop_listening(self) -> None:

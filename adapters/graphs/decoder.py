@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from tidegate.adapters import pools
 from tidegate.adapters.graphs.host_state import HostState
 from tidegate.adapters.graphs.recording import Recording
 from tidegate.adapters.graphs.step import Outline, Step
 from tidegate.adapters.graphs.trace import Trace, Uncapturable
 from tidegate.adapters.graphs.values import Call, take_apart
+from tidegate.adapters.memory import pools
 
 TRIES = 2  # a first capture may fail only because a library sets itself up, which the eager step then does
 _EAGER = object()

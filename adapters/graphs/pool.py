@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tidegate.adapters.graphs.values import Input
-from tidegate.adapters.pools import Usage
+from tidegate.adapters.memory.pools import Usage
 
 # cuBLAS keeps a workspace for every stream that it has seen, so streams are used again.
 _spare_streams: list[Any] = []

@@ -11,7 +11,7 @@ from tidegate.adapters.graphs.pool import Pool, sweep
 from tidegate.adapters.graphs.step import Step
 from tidegate.adapters.graphs.trace import Trace
 from tidegate.adapters.graphs.values import Call
-from tidegate.adapters.pools import Usage
+from tidegate.adapters.memory.pools import Usage
 
 
 class Recording:

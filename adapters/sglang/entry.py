@@ -4,14 +4,16 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from tidegate.adapters.hooks import Hooks
+from tidegate.adapters.patching.hooks import Hooks
+from tidegate.adapters.patching.stack import Stack
+from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.rank import Rank
 from tidegate.adapters.sglang import targets, without_kernels
+from tidegate.adapters.sglang.detokenizer import Detokenizer
 from tidegate.adapters.sglang.indexer.adapter import StreamingIndexer
 from tidegate.adapters.sglang.kv import KvSizing
 from tidegate.adapters.sglang.logits import LogitsBudget
 from tidegate.adapters.sglang.steps import Steps
-from tidegate.adapters.stack import Stack
 
 
 def arm(stack: Stack) -> None:
@@ -20,8 +22,9 @@ def arm(stack: Stack) -> None:
     logits = LogitsBudget()
     indexer = StreamingIndexer(logits)
     entries: Hooks = {targets.SCHEDULER_INIT: functools.partial(_boot, stack, logits, indexer)}
-    optional = {**logits.hooks(), **indexer.hooks()}
-    stack.watch(entries if stack.settings.observe else {**entries, targets.LAUNCH: _advertise_context}, optional)
+    optional = {**logits.hooks(), **indexer.hooks(), **Detokenizer(stack).hooks()}
+    sizes_kv = Lever.KV in stack.settings.levers
+    stack.watch({**entries, targets.LAUNCH: _advertise_context} if sizes_kv else entries, optional)
 
 
 def _boot(
@@ -46,7 +49,7 @@ def _boot(
     steps = Steps(rank, scheduler)
     with rank.reporting_errors():
         rank.hello(
-            indexer.admit(targets.NEEDS, stack.settings.device == "cuda" and not stack.settings.observe),
+            indexer.admit(targets.NEEDS, stack.settings.device == "cuda" and Lever.LOGITS in stack.settings.levers),
             {targets.EVENT_LOOP: serve, targets.LOAD_MODEL: load, **KvSizing(rank, logits).hooks(), **steps.hooks()},
         )
         init(scheduler, *args, **kwargs)

@@ -8,14 +8,14 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tidegate.adapters.hooks import Hooks
-from tidegate.adapters.messages import EngineFigures, KvCost, Offer, Probed, Reach
+from tidegate.adapters.memory.weights import weights_bytes
+from tidegate.adapters.patching.hooks import Hooks
+from tidegate.adapters.protocol.messages import EngineFigures, KvCost, Offer, Probed, Reach
 from tidegate.adapters.rank import Rank
 from tidegate.adapters.sglang import graphs, targets
 from tidegate.adapters.sglang.logits import LogitsBudget
 from tidegate.adapters.sglang.pool_shape import PAGE_TABLE_ENTRY_BYTES, PoolShape, settings
 from tidegate.adapters.sglang.probe import MadeUpSteps, ProbePool
-from tidegate.adapters.weights import weights_bytes
 
 PROBE_REQUESTS = (32, 8, 1)  # the widest batch for which the small pool takes no more than half of the room
 INDEX_BYTES_PER_ROW = 64  # the free list and the eager runner's input buffers grow with the pool

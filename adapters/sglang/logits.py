@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tidegate.adapters.hooks import Hooks
+from tidegate.adapters.patching.hooks import Hooks
 from tidegate.adapters.sglang import targets
 
 LOGIT_BYTES = 4

@@ -3,8 +3,8 @@
 from array import array
 from typing import Any
 
-from tidegate.adapters.messages import Rung
-from tidegate.adapters.probe import RunStep, prompts_of
+from tidegate.adapters.memory.probe import RunStep, prompts_of
+from tidegate.adapters.protocol.messages import ProbeShape
 from tidegate.adapters.sglang import targets
 
 DECODE_PROMPT_TOKENS = 2
@@ -41,20 +41,20 @@ class MadeUpSteps:
         self._runner, self._worker, self._speculation = scheduler.tp_worker.model_runner, worker, speculation
         self._generates = self._runner.is_generation
 
-    def run(self, rung: Rung) -> None:
+    def run(self, shape: ProbeShape) -> None:
         import torch
 
         runner = self._runner
         try:
             with torch.no_grad():
-                batch = self._batch(rung)
+                batch = self._batch(shape)
                 batch.prepare_for_extend()
                 runner.sampling_params_pool.write(batch.reqs)
                 if batch.input_ids is None:
                     batch.input_ids = batch.prefill_input_ids_cpu.to(runner.device)
                     batch.prefill_input_ids_cpu = None
                 result = self._forward(batch)
-                if rung.decodes:
+                if shape.decodes:
                     self._go_on(batch, result)
                     del result
                     self._forward(batch)
@@ -82,7 +82,7 @@ class MadeUpSteps:
                 batch.seq_lens_sum = int(batch.seq_lens_cpu.sum())
         batch.prepare_for_decode()
 
-    def _batch(self, rung: Rung) -> Any:
+    def _batch(self, shape: ProbeShape) -> Any:
         runner, allocator = self._runner, self._runner.token_to_kv_pool_allocator
         pools = {"req_to_token_pool": runner.req_to_token_pool, "token_to_kv_pool_allocator": allocator}
         tree = targets.NO_TREE.load()(page_size=allocator.page_size, device=runner.device, **pools)
@@ -90,17 +90,17 @@ class MadeUpSteps:
         def new_batch(requests: list[Any]) -> Any:
             return targets.NEW_BATCH.load()(requests, *pools.values(), tree, runner.model_config, self._speculation)
 
-        if rung.prefix_tokens:  # one real page, over and over
-            page = new_batch([self._request("page", 0, allocator.page_size, rung.plain)])
+        if shape.prefix_tokens:  # one real page, over and over
+            page = new_batch([self._request("page", 0, allocator.page_size, shape.plain)])
             page.prepare_for_extend()
             runner.req_to_token_pool.clear()  # the page stays taken, and its request's row may be the only one
-            tree.prefix_device_indices = lambda _: page.out_cache_loc.repeat(rung.prefix_tokens // allocator.page_size)
-        prompts = prompts_of(rung, runner.model_config.context_len) or [
-            (rung.prefix_tokens * (not n), DECODE_PROMPT_TOKENS) for n in range(rung.decodes)
+            tree.prefix_device_indices = lambda _: page.out_cache_loc.repeat(shape.prefix_tokens // allocator.page_size)
+        prompts = prompts_of(shape, runner.model_config.context_len) or [
+            (shape.prefix_tokens * (not n), DECODE_PROMPT_TOKENS) for n in range(shape.decodes)
         ]
-        return new_batch([self._request(str(n), *prompt, rung) for n, prompt in enumerate(prompts)])
+        return new_batch([self._request(str(n), *prompt, shape) for n, prompt in enumerate(prompts)])
 
-    def _request(self, name: str, prefix_tokens: int, new_tokens: int, rung: Rung) -> Any:
+    def _request(self, name: str, prefix_tokens: int, new_tokens: int, shape: ProbeShape) -> Any:
         vocabulary = array("q", range(min(self._runner.model_config.vocab_size, 1000)))
         length = prefix_tokens + new_tokens
         sampling = targets.SAMPLING_PARAMS.load()(temperature=0.7, top_p=0.9, max_new_tokens=64)  # the costly kind
@@ -109,10 +109,10 @@ class MadeUpSteps:
             origin_input_text="",
             origin_input_ids=(vocabulary * (length // len(vocabulary) + 1))[:length],
             sampling_params=sampling,
-            return_logprob=rung.logprobs,
-            top_logprobs_num=TOP_LOGPROBS * rung.logprobs,
+            return_logprob=shape.logprobs,
+            top_logprobs_num=TOP_LOGPROBS * shape.logprobs,
         )
         request.full_untruncated_fill_ids = request.origin_input_ids
-        request.logprob_start_len = 0 if rung.logprobs else -1
+        request.logprob_start_len = 0 if shape.logprobs else -1
         request.prefix_len, request.extend_end = prefix_tokens, length
         return request

@@ -4,12 +4,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from tidegate.adapters.admission import for_step, is_held, step_tokens
-from tidegate.adapters.hooks import Hooks
-from tidegate.adapters.messages import Knobs, decode
+from tidegate.adapters.memory.admission import chunk_at, for_step, is_held, step_tokens
+from tidegate.adapters.memory.workspace import DECODING, Span
+from tidegate.adapters.patching.hooks import Hooks
+from tidegate.adapters.protocol.levers import Lever
+from tidegate.adapters.protocol.messages import Knobs, decode
 from tidegate.adapters.rank import Rank
 from tidegate.adapters.sglang import targets
-from tidegate.adapters.workspace import DECODING, Span
 
 KNOBS_KEY = "tidegate:"  # the route takes only numbers as values, so the message travels in a key
 
@@ -23,6 +24,7 @@ class Steps:
             targets.SET_STATE: self._set_state,
             targets.CONTINUE_REQUEST: self._continue_request,
             targets.ADD_REQUEST: self._add_request,
+            targets.NEW_PREFILL: self._new_prefill,
             targets.FORWARD: self._count,
         }
 
@@ -48,6 +50,14 @@ class Steps:
         scheduler.chunked_prefill_size = self._rank.apply(knobs, work_waits).chunk_tokens
         return targets.SET_STATE_OUTPUT.load()(updated=True)
 
+    def _new_prefill(self, original: Callable[..., Any], scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+        """SGLang admits no one past a paused prompt. So that goes back into the queue if a shorter one could run.
+        Its chunks so far stay in the prefix cache."""
+        governor = self._rank.governor
+        if governor is not None and governor.knobs.hold and _blocks_a_shorter_prompt(scheduler, governor.knobs):
+            scheduler._retract_batches([])
+        return original(scheduler, *args, **kwargs)
+
     def _continue_request(self, original: Callable[..., Any], adder: Any, req: Any, *args: Any, **kwargs: Any) -> Any:
         if self._make_room(adder, req, req.prefix_len, 0):
             return original(adder, req, *args, **kwargs)
@@ -66,7 +76,7 @@ class Steps:
 
     def _make_room(self, adder: Any, req: Any, prefix_tokens: int, new_prompt_tokens: int) -> bool:
         batch = adder.can_run_list
-        if self._rank.governor is None or self._rank.settings.observe:
+        if self._rank.governor is None or Lever.CHUNKS not in self._rank.settings.levers:
             return True
         alone = not (batch or self._scheduler.is_mixed_chunk)  # whoever joins must keep to the limits for company
         knobs = for_step(self._rank.governor.knobs, any(map(_wants_prompt_logprobs, (req, *batch))), alone)
@@ -91,6 +101,19 @@ class Steps:
         output = original(batch, *args, **kwargs)
         governor.after_prefill()
         return output
+
+
+def _blocks_a_shorter_prompt(scheduler: Any, knobs: Knobs) -> bool:
+    """False too where SGLang would abort the paused request instead of queueing it."""
+    paused, queue = scheduler.chunked_req, scheduler.waiting_queue
+    if paused is None or paused.inflight_steps or paused.beam_group is not None or not paused.resumable_by_reprefill:
+        return False
+    if scheduler.max_queued_requests is not None and len(queue) >= scheduler.max_queued_requests:
+        return False
+    if chunk_at(for_step(knobs, _wants_prompt_logprobs(paused), not scheduler.is_mixed_chunk), paused.prefix_len):
+        return False
+    lengths = ((req, len(req.origin_input_ids) + len(req.output_ids)) for req in queue)
+    return any(n > 1 and not is_held(for_step(knobs, _wants_prompt_logprobs(req)), n) for req, n in lengths)
 
 
 def _spans(batch: Any) -> list[Span]:

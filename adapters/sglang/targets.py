@@ -1,6 +1,6 @@
 """Every symbol of SGLang that Tidegate wraps or calls."""
 
-from tidegate.adapters.hooks import Need, Target
+from tidegate.adapters.patching.hooks import Need, Target
 from tidegate.adapters.sglang.indexer import pinned
 
 _SCHEDULER = "sglang.srt.managers.scheduler"
@@ -12,6 +12,9 @@ SCHEDULER_INIT = Target(_SCHEDULER, "Scheduler.__init__", ("self",))
 EVENT_LOOP = Target(_SCHEDULER, "Scheduler.run_event_loop", ("self",))
 PARALLEL = Target("sglang.srt.runtime_context", "get_parallel")
 LAUNCH = Target("sglang.srt.entrypoints.engine", "Engine._launch_subprocesses", ("cls",))
+DETOKENIZER_DISPATCH = Target(
+    "sglang.srt.managers.detokenizer_manager", "DetokenizerManager.init_request_dispatcher", ("self",)
+)
 
 LOAD_MODEL = Target("sglang.srt.model_executor.model_runner", "ModelRunner.load_model", ("self",))
 INIT_WORKERS = Target(_SCHEDULER, "Scheduler.init_model_worker", ("self",))
@@ -64,6 +67,8 @@ STATE_GRID = Target(_ADMISSION, "mamba_prefill_chunk_grid", ("tree_cache",))
 NOT_NOW = Target(_ADMISSION, "AddReqResult.OTHER")
 NEXT_REQUEST = Target(_ADMISSION, "AddReqResult.CONTINUE")
 UNDO_MATCH = Target(_SCHEDULER, "Scheduler._drop_unadmitted_match", ("self", "req"))
+NEW_PREFILL = Target(_SCHEDULER, "Scheduler.get_new_batch_prefill", ("self",))
+RETRACT = Target(_SCHEDULER, "Scheduler._retract_batches", ("self", "batches"))
 
 _ATTENTION = "sglang.srt.layers.attention"
 V41_LOGITS = Target(f"{_ATTENTION}.dsv4.v41_indexer.scoring", "_prefill_score_budget_bytes", ("default",))
@@ -77,6 +82,7 @@ SHARED_LOGITS = Target(f"{_ATTENTION}.mqa_logits_utils", "mqa_logits_budget_byte
 NEEDS = (
     Need("boot", (SCHEDULER_INIT, EVENT_LOOP, PARALLEL, LOAD_MODEL)),
     Need("boot", (LAUNCH,), in_rank=False),
+    Need("boot", (DETOKENIZER_DISPATCH,), in_rank=False, optional=True),
     Need("kv", (INIT_POOLS, INIT_CONFIGURATOR, AVAILABLE_BYTES, TOKEN_CONSTRAINTS, MAX_REQUESTS)),
     Need("kv", (CONFIG_FROM_BUDGET, LOGICAL_CAPACITY, FREE_MEMORY, SCHEDULE)),
     Need("kv", (EXECUTION, CONTEXT, SET_FOR_A_WHILE, SLOTS_PER_REQUEST, DRAFT_TOKENS)),
@@ -96,6 +102,7 @@ NEEDS = (
     Need("knobs", (SET_STATE, SET_STATE_OUTPUT)),
     Need("chunks", (CONTINUE_REQUEST, ADD_REQUEST, NOT_NOW, NEXT_REQUEST, UNDO_MATCH)),
     Need("chunks", (STATE_GRID,), only_with=STATE_GRID),
+    Need("chunks", (NEW_PREFILL, RETRACT), only_with=RETRACT),
     Need("release", (FORWARD, IS_PREFILL)),
     Need("logits", (V41_LOGITS, V41_TILE_ROWS, DSA_LOGITS, SHARED_LOGITS), optional=True),
     pinned.NEED,

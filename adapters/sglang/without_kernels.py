@@ -12,7 +12,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from tidegate.adapters.imports import ImportWatcher
+from tidegate.adapters.patching.imports import ImportWatcher
 
 PACKAGE = "sgl_kernel"
 _declared_operators: list[Any] = []  # torch withdraws them when their library object is collected

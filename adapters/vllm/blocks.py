@@ -4,7 +4,7 @@ import math
 from fractions import Fraction
 from typing import Any
 
-from tidegate.adapters.messages import KvCost
+from tidegate.adapters.protocol.messages import KvCost
 from tidegate.adapters.vllm import targets
 
 _SAMPLE_BLOCKS = 1 << 16

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from tidegate.adapters.hooks import Hooks
+from tidegate.adapters.patching.hooks import Hooks
 from tidegate.adapters.vllm import targets
 
 

@@ -7,12 +7,13 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from tidegate.adapters.hooks import Hooks
-from tidegate.adapters.messages import Go, Knobs, Proceed, decode, encode
-from tidegate.adapters.settings import Settings
+from tidegate.adapters.patching.hooks import Hooks
+from tidegate.adapters.protocol.levers import Lever
+from tidegate.adapters.protocol.messages import Go, Knobs, Proceed, decode, encode
+from tidegate.adapters.protocol.settings import Settings
+from tidegate.adapters.protocol.wire import restore
 from tidegate.adapters.vllm import targets
 from tidegate.adapters.vllm.scheduling import Scheduling
-from tidegate.adapters.wire import restore
 
 _KNOBS = object()  # our kind of entry in the scheduler's input queue
 
@@ -23,7 +24,7 @@ class Core:
 
     def __init__(self, settings: Settings) -> None:
         self._socket_path = settings.knob_socket_path
-        self._observe = settings.observe
+        self._sizes_steps = Lever.CHUNKS in settings.levers
 
     def hooks(self) -> Hooks:
         return {
@@ -43,7 +44,7 @@ class Core:
         return kv_cache_config
 
     def _run(self, busy_loop: Callable[..., None], core: Any) -> None:
-        if not self._observe:  # and then no new knobs come
+        if self._sizes_steps:
             self._scheduling = Scheduling(core.scheduler, self._first_knobs)
             core.scheduler.schedule = self._scheduling.schedule
         listener = socket.create_server(self._socket_path, family=socket.AF_UNIX)
@@ -54,7 +55,7 @@ class Core:
         if request_type is not _KNOBS:
             handle(core, request_type, request)
             return
-        if not self._observe and request.version > self._scheduling.knobs.version:
+        if self._sizes_steps and request.version > self._scheduling.knobs.version:
             self._scheduling.knobs = request
         # The call queues up with the steps, so every rank takes it between the same two.
         paused = hasattr(core, "is_scheduler_paused") and core.is_scheduler_paused()  # as in sleep

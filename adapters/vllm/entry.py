@@ -5,20 +5,21 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from tidegate.adapters.hooks import Hooks
-from tidegate.adapters.messages import Knobs
+from tidegate.adapters.patching.hooks import Hooks
+from tidegate.adapters.patching.stack import Stack
+from tidegate.adapters.protocol.levers import Lever
+from tidegate.adapters.protocol.messages import Knobs
+from tidegate.adapters.protocol.wire import restore
 from tidegate.adapters.rank import Rank
-from tidegate.adapters.stack import Stack
 from tidegate.adapters.vllm import chunking, logits, targets
 from tidegate.adapters.vllm.core import Core
 from tidegate.adapters.vllm.kv import KvSizing
 from tidegate.adapters.vllm.steps import Steps
-from tidegate.adapters.wire import restore
 
 
 def arm(stack: Stack) -> None:
     entries: Hooks = {targets.INIT_DEVICE: functools.partial(_boot, stack), **Core(stack.settings).hooks()}
-    stack.watch(entries, {} if stack.settings.observe else chunking.hooks())
+    stack.watch(entries, chunking.hooks() if Lever.CHUNKS in stack.settings.levers else {})
 
 
 def _boot(stack: Stack, init_device: Callable[..., None], wrapper: Any) -> None:

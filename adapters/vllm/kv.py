@@ -9,13 +9,14 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tidegate.adapters.hooks import Hooks
-from tidegate.adapters.messages import EngineFigures, Offer, Probed
+from tidegate.adapters.memory.weights import weights_bytes
+from tidegate.adapters.patching.hooks import Hooks
+from tidegate.adapters.protocol.levers import Lever
+from tidegate.adapters.protocol.messages import EngineFigures, Offer, Probed
 from tidegate.adapters.rank import Rank
 from tidegate.adapters.vllm import chunking, targets
 from tidegate.adapters.vllm.blocks import BlockPlan
 from tidegate.adapters.vllm.probe import ProbeCache
-from tidegate.adapters.weights import weights_bytes
 
 
 class KvSizing:
@@ -31,7 +32,7 @@ class KvSizing:
     def hooks(self) -> Hooks:
         start_up: Hooks = {targets.REQUEST_MEMORY: _request_what_is_free, targets.PROFILING: _profile_among_others}
         return {
-            **({} if self._rank.settings.observe else start_up),
+            **(start_up if Lever.KV in self._rank.settings.levers else {}),
             targets.GPU_AVAILABLE_MEMORY: self._size,
             targets.CPU_AVAILABLE_MEMORY: self._size,
             targets.WARM_UP: self._size_after_warm_up,
@@ -86,7 +87,7 @@ class KvSizing:
         self._frontend_bytes += outputs_bytes * encodes
         graphs_bytes = int(worker.cudagraph_memory_estimate)
         # Its profile holds stand-ins for the largest buffers at the launch chunk. The probe has run the real ones.
-        batches = [m for m in probed.measured if not m.rung.is_alone] if probed else []
+        batches = [m for m in probed.measured if not m.shape.is_alone] if probed else []
         superseded = bool(batches) and not encodes and not any(m.error for m in batches)
         return dataclasses.replace(
             figures,

@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from tidegate.adapters.messages import Reach, Rung
-from tidegate.adapters.probe import RunStep, prompts_of
+from tidegate.adapters.memory.probe import RunStep, prompts_of
+from tidegate.adapters.protocol.messages import ProbeShape, Reach
 from tidegate.adapters.vllm import targets
 from tidegate.adapters.vllm.blocks import BlockPlan
 
@@ -62,14 +62,14 @@ class ProbeCache:
         else:
             targets.TEAR_DOWN.load()(self._runner)
 
-    def _run(self, rung: Rung) -> None:
+    def _run(self, shape: ProbeShape) -> None:
         """Requests that are to decode get their prompts in a step before. Each prompt looks like a cache hit."""
-        prefixes = [rung.prefix_tokens * (not rung.chunk_tokens and not n) for n in range(rung.decodes)]
-        decoding = [self._request(f"d{n}", prefix, self._drafts + 2, rung) for n, prefix in enumerate(prefixes)]
-        prompts = prompts_of(rung, self._runner.max_model_len)
-        over = rung.chunk_tokens + len(prompts) * self._draft_slots - self._step_tokens
+        prefixes = [shape.prefix_tokens * (not shape.chunk_tokens and not n) for n in range(shape.decodes)]
+        decoding = [self._request(f"d{n}", prefix, self._drafts + 2, shape) for n, prefix in enumerate(prefixes)]
+        prompts = prompts_of(shape, self._runner.max_model_len)
+        over = shape.chunk_tokens + len(prompts) * self._draft_slots - self._step_tokens
         prefilling = [
-            self._request(f"p{n}", prefix, max(1, new - max(0, over) * (not n)), rung)
+            self._request(f"p{n}", prefix, max(1, new - max(0, over) * (not n)), shape)
             for n, (prefix, new) in enumerate(prompts)
         ]
         try:
@@ -104,29 +104,29 @@ class ProbeCache:
         step.num_spec_tokens_to_schedule = self._drafts
         return step
 
-    def _request(self, name: str, prefix_tokens: int, new_tokens: int, rung: Rung) -> Any:
+    def _request(self, name: str, prefix_tokens: int, new_tokens: int, shape: ProbeShape) -> Any:
         length = prefix_tokens + new_tokens
         tokens = _round(range(min(self._config.model_config.get_vocab_size(), 1000)), length)
-        held_tokens = min(self._runner.max_model_len, length + (1 + self._drafts) * bool(rung.decodes))
+        held_tokens = min(self._runner.max_model_len, length + (1 + self._drafts) * bool(shape.decodes))
         groups = zip(self._rings, self._plan.groups, strict=True)
         return targets.NEW_REQUEST.load()(
             req_id=f"tidegate-probe-{name}",
             prompt_token_ids=tokens,
             prefill_token_ids=tokens,
             mm_features=[],
-            sampling_params=None if self._pools else self._sampling(rung),
+            sampling_params=None if self._pools else self._sampling(shape),
             pooling_params=self._pooling() if self._pools else None,
             block_ids=tuple(_round(ring, self._count(held_tokens, group)) for ring, group in groups),
             num_computed_tokens=prefix_tokens,
             lora_request=None,
         )
 
-    def _sampling(self, rung: Rung) -> Any:
+    def _sampling(self, shape: ProbeShape) -> Any:
         most = self._config.model_config.max_logprobs
         logprobs = min(_LOGPROBS, most) if most > 0 else _LOGPROBS if most else None
-        wide = {**_SAMPLING, "logprobs": logprobs} if rung.requests + rung.decodes > 1 else {"temperature": 0.7}
+        wide = {**_SAMPLING, "logprobs": logprobs} if shape.requests + shape.decodes > 1 else {"temperature": 0.7}
         return targets.SAMPLING_PARAMS.load()(
-            max_tokens=2 * (1 + self._drafts), prompt_logprobs=logprobs if rung.logprobs else None, **wide
+            max_tokens=2 * (1 + self._drafts), prompt_logprobs=logprobs if shape.logprobs else None, **wide
         )
 
     def _pooling(self) -> Any:

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tidegate.adapters.admission import for_step, is_held, step_tokens
-from tidegate.adapters.messages import Gap, Knobs
+from tidegate.adapters.memory.admission import for_step, is_held, step_tokens
+from tidegate.adapters.protocol.messages import Gap, Knobs
 
 _QUEUES = (
     "kv_holding_waiting",

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from tidegate.adapters.hooks import Hooks
+from tidegate.adapters.memory.workspace import DECODING, Span
+from tidegate.adapters.patching.hooks import Hooks
 from tidegate.adapters.rank import Rank
 from tidegate.adapters.vllm import targets
 from tidegate.adapters.vllm.scheduling import wants_prompt_logprobs
-from tidegate.adapters.workspace import DECODING, Span
 
 
 class Steps:

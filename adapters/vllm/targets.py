@@ -1,6 +1,6 @@
 """Every symbol of vLLM that Tidegate wraps or calls."""
 
-from tidegate.adapters.hooks import Need, Target
+from tidegate.adapters.patching.hooks import Need, Target
 
 _CORE = "vllm.v1.engine.core"
 _GPU_WORKER = "vllm.v1.worker.gpu_worker"

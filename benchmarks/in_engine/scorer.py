@@ -15,21 +15,21 @@ import torch
 
 from benchmarks.baselines import CHUNK_TOKENS, STOCK, UNCAPPED, Baseline
 from tests.support.in_engine import indexer_rig as rig
-from tidegate.adapters import probe
-from tidegate.adapters.admission import chunk_at
-from tidegate.adapters.governor import Governor
-from tidegate.adapters.messages import Knobs, KvCost, Measurement, Offer, Probed, Probing, Reach, Rung
-from tidegate.adapters.meter import CudaMeter
+from tidegate.adapters.memory import probe
+from tidegate.adapters.memory.admission import chunk_at
+from tidegate.adapters.memory.governor import Governor
+from tidegate.adapters.memory.meter import CudaMeter
+from tidegate.adapters.memory.workspace import Forecast, Span
+from tidegate.adapters.protocol.messages import Knobs, KvCost, Measurement, Offer, Probed, ProbeShape, Probing, Reach
 from tidegate.adapters.sglang.targets import V41_DEFAULT_BYTES
-from tidegate.adapters.workspace import Forecast, Span
 from tidegate.controller.budget import rooms
 from tidegate.controller.budget.agreement import agree
-from tidegate.controller.budget.fitting import Wishes
-from tidegate.controller.budget.ladder import Bounds, next_rung
+from tidegate.controller.budget.fitting import BudgetRequest
+from tidegate.controller.budget.probe_plan import Bounds, next_shape
+from tidegate.controller.budget.rooms import FULL
 from tidegate.controller.errors import Refusal
-from tidegate.controller.knobs import Range
-from tidegate.controller.pacing import pace_of
-from tidegate.controller.tuner import FULL
+from tidegate.controller.tuning.chunk_schedule import schedule_of
+from tidegate.controller.tuning.knobs import Range
 
 HEADS, TOP = 32, 512
 SQUEEZES = (1.5, 0.75)  # limits on a prompt's memory, as multiples of stock's live peak
@@ -97,20 +97,20 @@ def run_baseline(scorer: Scorer, baseline: Baseline, prompt_tokens: int) -> Resu
 def boot_tidegate(scorer: Scorer, context_tokens: int, limit_bytes: int | None) -> Callable[[], Result]:
     resting = STOCK.start()
     meter = CudaMeter(torch, limit_bytes and resting + limit_bytes)
-    wishes = Wishes(0, context_tokens=context_tokens)
-    logits_bytes = rooms.logits_budget(V41_DEFAULT_BYTES, wishes, context_tokens, meter.read().usable_bytes, True)
+    request = BudgetRequest(0, context_tokens=context_tokens)
+    logits_bytes = rooms.logits_budget(V41_DEFAULT_BYTES, request, context_tokens, meter.read().usable_bytes, True)
 
-    def run(rung: Rung) -> None:
-        scorer.step(rung.chunk_tokens, rung.prefix_tokens, rung.logits_bytes or logits_bytes)
+    def run(shape: ProbeShape) -> None:
+        scorer.step(shape.chunk_tokens, shape.prefix_tokens, shape.logits_bytes or logits_bytes)
 
     measured: list[Measurement] = []
     reach, bounds = Reach(context_tokens, 64, 1), Bounds(0, CHUNK_TOKENS, 120, logits_bytes)
     with rig.LOGITS.filled():
-        while rung := next_rung({0: Probing(meter.read(), reach, tuple(measured), meter.can_carve)}, bounds):
-            measured.append(probe.measure(meter, run, rung, measured))
+        while shape := next_shape({0: Probing(meter.read(), reach, tuple(measured), meter.can_carve)}, bounds):
+            measured.append(probe.measure(meter, run, shape, measured))
     offers = {0: Offer(meter.read(), 0, KvCost(1, 0, 64), context_tokens, Probed(tuple(measured), 1, 0))}
-    budget = agree(offers, wishes)
-    pace = pace_of(budget, offers, Range(64, budget.chunk_tokens, 64), logits_bytes)
+    budget = agree(offers, request)
+    pace = schedule_of(budget, offers, Range(64, budget.chunk_tokens, 64), logits_bytes)
     knobs = Knobs(2, **pace.knobs(FULL), floor_bytes=0, limits=pace.limits(FULL, None, logits_bytes)[0])
     (claim,), forecast = rooms.claims({0: meter.read()}, 0), Forecast(pace.costs[0])
 

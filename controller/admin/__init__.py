@@ -5,5 +5,3 @@ import os
 # Read when gRPC is imported. The controller forks only to start Ray, and gRPC's fork handlers can break such a child.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
-
-DEFAULT_ADDRESS = "127.0.0.1:50051"

@@ -119,6 +119,7 @@ class Status(google.protobuf.message.Message):
     RESTARTS_FIELD_NUMBER: builtins.int
     FAILURES_FIELD_NUMBER: builtins.int
     CONTROLLER_PID_FIELD_NUMBER: builtins.int
+    IDLE_KNOBS_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: Global___State.ValueType
     detail: builtins.str
@@ -161,6 +162,10 @@ class Status(google.protobuf.message.Message):
     def failures(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Failure]:
         """The last five, oldest first."""
 
+    @property
+    def idle_knobs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Those that have no effect on this model, such as the logits budget where there is no indexer."""
+
     def __init__(
         self,
         *,
@@ -183,9 +188,10 @@ class Status(google.protobuf.message.Message):
         restarts: builtins.int = ...,
         failures: collections.abc.Iterable[Global___Failure] | None = ...,
         controller_pid: builtins.int = ...,
+        idle_knobs: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["knobs", b"knobs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chunk_limits", b"chunk_limits", "context_tokens", b"context_tokens", "controller_pid", b"controller_pid", "detail", b"detail", "endpoint", b"endpoint", "engine", b"engine", "failures", b"failures", "generation", b"generation", "held", b"held", "knobs", b"knobs", "kv_tokens", b"kv_tokens", "mode", b"mode", "model", b"model", "name", b"name", "notes", b"notes", "pinned", b"pinned", "ranks", b"ranks", "restarts", b"restarts", "state", b"state"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chunk_limits", b"chunk_limits", "context_tokens", b"context_tokens", "controller_pid", b"controller_pid", "detail", b"detail", "endpoint", b"endpoint", "engine", b"engine", "failures", b"failures", "generation", b"generation", "held", b"held", "idle_knobs", b"idle_knobs", "knobs", b"knobs", "kv_tokens", b"kv_tokens", "mode", b"mode", "model", b"model", "name", b"name", "notes", b"notes", "pinned", b"pinned", "ranks", b"ranks", "restarts", b"restarts", "state", b"state"]) -> None: ...
 
 Global___Status: typing_extensions.TypeAlias = Status
 
@@ -420,6 +426,8 @@ class Budget(google.protobuf.message.Message):
     NATIVE_FIELD_NUMBER: builtins.int
     REPORT_PATH_FIELD_NUMBER: builtins.int
     MIN_CHUNK_TOKENS_FIELD_NUMBER: builtins.int
+    PINNED_FIELD_NUMBER: builtins.int
+    DEVICE_FIELD_NUMBER: builtins.int
     kv_tokens: builtins.int
     context_tokens: builtins.int
     """The longest request, with its output, that the engine accepts."""
@@ -433,6 +441,10 @@ class Budget(google.protobuf.message.Message):
     """The boot report, on the controller's machine."""
     min_chunk_tokens: builtins.int
     """The chunk that it leaves room for at the end of the longest context, beside any other requests."""
+    pinned: builtins.bool
+    """memory.kv has set the size, so no rank limits it."""
+    device: builtins.str
+    """cpu or cuda."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___RankBudget]: ...
     @property
@@ -456,9 +468,11 @@ class Budget(google.protobuf.message.Message):
         native: collections.abc.Iterable[builtins.str] | None = ...,
         report_path: builtins.str = ...,
         min_chunk_tokens: builtins.int = ...,
+        pinned: builtins.bool = ...,
+        device: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["probe", b"probe"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chunk_tokens", b"chunk_tokens", "context_tokens", b"context_tokens", "kv_tokens", b"kv_tokens", "limiting_rank", b"limiting_rank", "min_chunk_tokens", b"min_chunk_tokens", "native", b"native", "probe", b"probe", "ranks", b"ranks", "reason", b"reason", "report_path", b"report_path"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chunk_tokens", b"chunk_tokens", "context_tokens", b"context_tokens", "device", b"device", "kv_tokens", b"kv_tokens", "limiting_rank", b"limiting_rank", "min_chunk_tokens", b"min_chunk_tokens", "native", b"native", "pinned", b"pinned", "probe", b"probe", "ranks", b"ranks", "reason", b"reason", "report_path", b"report_path"]) -> None: ...
 
 Global___Budget: typing_extensions.TypeAlias = Budget
 
@@ -596,7 +610,7 @@ class Event(google.protobuf.message.Message):
     MESSAGE_FIELD_NUMBER: builtins.int
     kind: builtins.str
     """A state that was entered, such as ready; or adapters, adopted, budget, failure, learned, observe, placement,
-    progress, set, stopped, tuner or warning. Later releases may add kinds.
+    progress, set, stopped, tuner, warning or workers. Later releases may add kinds.
     """
     message: builtins.str
     @property
@@ -703,18 +717,30 @@ class SetKnobsResponse(google.protobuf.message.Message):
 
     KNOBS_FIELD_NUMBER: builtins.int
     PINNED_FIELD_NUMBER: builtins.int
+    WARNINGS_FIELD_NUMBER: builtins.int
+    IDLE_KNOBS_FIELD_NUMBER: builtins.int
     @property
     def knobs(self) -> Global___Knobs: ...
     @property
     def pinned(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Such as that the pins could not be saved. For people."""
+
+    @property
+    def idle_knobs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """As in Status."""
+
     def __init__(
         self,
         *,
         knobs: Global___Knobs | None = ...,
         pinned: collections.abc.Iterable[builtins.str] | None = ...,
+        warnings: collections.abc.Iterable[builtins.str] | None = ...,
+        idle_knobs: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["knobs", b"knobs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["knobs", b"knobs", "pinned", b"pinned"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["idle_knobs", b"idle_knobs", "knobs", b"knobs", "pinned", b"pinned", "warnings", b"warnings"]) -> None: ...
 
 Global___SetKnobsResponse: typing_extensions.TypeAlias = SetKnobsResponse
 

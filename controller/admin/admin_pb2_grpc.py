@@ -27,7 +27,7 @@ if _version_not_supported:
 
 class AdminStub(object):
     """Watches and steers one deployment. With a token, every call needs the header "authorization: Bearer TOKEN".
-    A request may have up to 64 KiB.
+    A request may have up to 64 KiB. While 64 calls of one method wait, the next gets RESOURCE_EXHAUSTED.
     """
 
     def __init__(self, channel):
@@ -75,7 +75,7 @@ class AdminStub(object):
 
 class AdminServicer(object):
     """Watches and steers one deployment. With a token, every call needs the header "authorization: Bearer TOKEN".
-    A request may have up to 64 KiB.
+    A request may have up to 64 KiB. While 64 calls of one method wait, the next gets RESOURCE_EXHAUSTED.
     """
 
     def GetStatus(self, request, context):
@@ -115,7 +115,8 @@ class AdminServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Restart(self, request, context):
-        """Lets running requests finish, then launches the engine again. Returns at once. Cuts a back-off short.
+        """Lets running requests finish, then launches the engine again. Returns at once.
+        It aborts a boot, and cuts a back-off short.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -176,7 +177,7 @@ def add_AdminServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Admin(object):
     """Watches and steers one deployment. With a token, every call needs the header "authorization: Bearer TOKEN".
-    A request may have up to 64 KiB.
+    A request may have up to 64 KiB. While 64 calls of one method wait, the next gets RESOURCE_EXHAUSTED.
     """
 
     @staticmethod

@@ -139,7 +139,7 @@ _AdminStopType = typing_extensions.TypeVar(
 
 class AdminStub(typing.Generic[_AdminGetStatusType, _AdminGetBudgetType, _AdminListEventsType, _AdminGetLogsType, _AdminSetKnobsType, _AdminRestartType, _AdminStopType]):
     """Watches and steers one deployment. With a token, every call needs the header "authorization: Bearer TOKEN".
-    A request may have up to 64 KiB.
+    A request may have up to 64 KiB. While 64 calls of one method wait, the next gets RESOURCE_EXHAUSTED.
     """
 
     @typing.overload
@@ -224,7 +224,9 @@ class AdminStub(typing.Generic[_AdminGetStatusType, _AdminGetBudgetType, _AdminL
     """
 
     Restart: _AdminRestartType
-    """Lets running requests finish, then launches the engine again. Returns at once. Cuts a back-off short."""
+    """Lets running requests finish, then launches the engine again. Returns at once.
+    It aborts a boot, and cuts a back-off short.
+    """
 
     Stop: _AdminStopType
     """Lets running requests finish. Returns once the engine and its workers are gone."""
@@ -262,7 +264,7 @@ AdminAsyncStub: typing_extensions.TypeAlias = AdminStub[
 
 class AdminServicer(metaclass=abc.ABCMeta):
     """Watches and steers one deployment. With a token, every call needs the header "authorization: Bearer TOKEN".
-    A request may have up to 64 KiB.
+    A request may have up to 64 KiB. While 64 calls of one method wait, the next gets RESOURCE_EXHAUSTED.
     """
 
     @abc.abstractmethod
@@ -313,7 +315,9 @@ class AdminServicer(metaclass=abc.ABCMeta):
         request: tidegate.controller.admin.admin_pb2.RestartRequest,
         context: _ServicerContext,
     ) -> typing.Union[tidegate.controller.admin.admin_pb2.RestartResponse, collections.abc.Awaitable[tidegate.controller.admin.admin_pb2.RestartResponse]]:
-        """Lets running requests finish, then launches the engine again. Returns at once. Cuts a back-off short."""
+        """Lets running requests finish, then launches the engine again. Returns at once.
+        It aborts a boot, and cuts a back-off short.
+        """
 
     @abc.abstractmethod
     def Stop(

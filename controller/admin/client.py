@@ -11,10 +11,10 @@ from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from tidegate.controller.admin import admin_pb2_grpc
-from tidegate.controller.admin.guard import read_token
-from tidegate.controller.documents import read_file
+from tidegate.controller.config.credentials import read_token
+from tidegate.controller.config.documents import read_file
+from tidegate.controller.config.units import parse_address
 from tidegate.controller.errors import Refusal, TidegateError
-from tidegate.controller.units import parse_address
 from tidegate.workers.spec import ADMIN_TOKEN_VARIABLE
 
 _OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]

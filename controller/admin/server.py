@@ -3,6 +3,7 @@
 import contextlib
 import hmac
 import os
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
@@ -13,16 +14,20 @@ from grpc_reflection.v1alpha import reflection
 
 from tidegate.controller.admin import admin_pb2 as pb
 from tidegate.controller.admin import admin_pb2_grpc, views
-from tidegate.controller.admin.guard import Guard
-from tidegate.controller.deployment import Deployment
+from tidegate.controller.config.credentials import Credentials
 from tidegate.controller.errors import NotReady, Refusal, TidegateError
-from tidegate.controller.knobs import repin
-from tidegate.workers import network
+from tidegate.controller.state.board import Board
+from tidegate.controller.state.commands import Commands
+from tidegate.controller.tuning.service import TuningService
+from tidegate.workers.node import network
+from tidegate.workers.spec import Address
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Admin"].full_name
-THREADS = 16
+MAX_WAITING = 64
+_WAITING_METHODS = ("GetLogs", "SetKnobs", "Stop")
+THREADS = MAX_WAITING * (len(_WAITING_METHODS) + 1)  # each is made only when all others are busy
 DEFAULT_LOG_LINES = 200
-STOP_TIMEOUT_S = 300
+CHANGE_TIMEOUT_S = 300
 MAX_REQUEST_BYTES = 64 << 10
 MAX_DETAIL_BYTES = 2000  # an error's text travels in a header
 
@@ -30,13 +35,14 @@ _CODES = {Refusal: grpc.StatusCode.INVALID_ARGUMENT, NotReady: grpc.StatusCode.F
 
 
 @contextlib.contextmanager
-def admin_server(deployment: Deployment, guard: Guard) -> Iterator[None]:
+def admin_server(
+    listen: Address, credentials: Credentials, board: Board, commands: Commands, tuning: TuningService
+) -> Iterator[None]:
     """Health is SERVING for the admin service while the controller runs, and for "" while the model is served."""
-    listen = deployment.config.admin.listen
     options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_REQUEST_BYTES)]
-    interceptors: list[grpc.ServerInterceptor] = [_RequireToken(guard.token)] if guard.token else []
+    interceptors: list[grpc.ServerInterceptor] = [_RequireToken(credentials.token)] if credentials.token else []
     server = grpc.server(ThreadPoolExecutor(THREADS), interceptors=interceptors, options=options)
-    admin_pb2_grpc.add_AdminServicer_to_server(_Admin(deployment), server)
+    admin_pb2_grpc.add_AdminServicer_to_server(_Admin(board, commands, tuning), server)
     checker = health.HealthServicer()
     checker.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
 
@@ -44,21 +50,20 @@ def admin_server(deployment: Deployment, guard: Guard) -> Iterator[None]:
         answer = health_pb2.HealthCheckResponse
         checker.set("", answer.SERVING if state == "ready" else answer.NOT_SERVING)
 
-    publish(deployment.state)
-    deployment.state_listeners.append(publish)
+    board.on_state(publish)
     health_pb2_grpc.add_HealthServicer_to_server(checker, server)
     reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     try:
         network.try_bind(listen)  # gRPC's own error does not give the cause
-        if guard.key_and_certificate:
-            server.add_secure_port(str(listen), grpc.ssl_server_credentials([guard.key_and_certificate]))
+        if credentials.key_and_certificate:
+            server.add_secure_port(str(listen), grpc.ssl_server_credentials([credentials.key_and_certificate]))
         else:
             server.add_insecure_port(str(listen))
     except (OSError, RuntimeError) as error:
         raise TidegateError(f"admin.listen: cannot listen on {listen}; is another Tidegate there? {error}") from error
     server.start()
-    if guard.exposed:
-        deployment.events.add("warning", f"the admin API on {listen} has no TLS, so its token travels in the clear")
+    if credentials.exposed:
+        board.events.add("warning", f"the admin API on {listen} has no TLS, so its token travels in the clear")
     try:
         yield
     finally:
@@ -86,74 +91,84 @@ def _refuse(requests: object, context: grpc.ServicerContext) -> NoReturn:
 
 
 class _Admin(admin_pb2_grpc.AdminServicer):
-    def __init__(self, deployment: Deployment) -> None:
-        self._deployment = deployment
+    def __init__(self, board: Board, commands: Commands, tuning: TuningService) -> None:
+        self._board, self._commands, self._tuning = board, commands, tuning
+        self._places = {method: threading.Semaphore(MAX_WAITING) for method in _WAITING_METHODS}
 
     def GetStatus(self, request: pb.GetStatusRequest, context: grpc.ServicerContext) -> pb.Status:
-        return views.status(self._deployment)
+        return views.status(self._board.snapshot)
 
     def GetBudget(self, request: pb.GetBudgetRequest, context: grpc.ServicerContext) -> pb.Budget:
         with self._as_status(context):
-            deployment = self._deployment
-            if deployment.budget is None or deployment.report is None:
-                raise self._not_ready("there is no budget yet")
-            return views.budget(deployment.budget, deployment.report, deployment.report_path, deployment.node_of)
+            now = self._board.snapshot
+            if now.budget is None or now.sized is None:
+                raise NotReady("there is no budget yet")
+            return views.budget(now.budget, now.sized.report, now.sized.report_path, now.node_of)
 
     def ListEvents(self, request: pb.ListEventsRequest, context: grpc.ServicerContext) -> pb.ListEventsResponse:
-        return pb.ListEventsResponse(events=map(views.event, self._deployment.events.all()))
+        return pb.ListEventsResponse(events=map(views.event, self._board.events.all()))
 
     def GetLogs(self, request: pb.GetLogsRequest, context: grpc.ServicerContext) -> pb.GetLogsResponse:
-        group, layout = self._deployment.group, self._deployment.config.layout
-        with self._as_status(context):
-            rank = request.rank if request.HasField("rank") else None
-            if rank is not None and rank not in range(layout.tp):
-                raise Refusal(f"there is no rank {rank}; allowed: 0 to {layout.tp - 1}")
+        now, read_logs = self._board.snapshot, self._commands.read_logs
+        with self._waiting("GetLogs", context), self._as_status(context):
+            rank, layout = request.rank if request.HasField("rank") else None, now.identity.layout
+            if rank is not None and rank not in range(layout.world_size):
+                raise Refusal(f"there is no rank {rank}; allowed: 0 to {layout.world_size - 1}")
             if request.lines < 0:
                 raise Refusal("lines cannot be negative")
-            if group is None or self._deployment.stopped.is_set():
-                raise self._not_ready("no engine is running")
+            if now.site is None or read_logs is None or self._commands.stopped.is_set():
+                raise NotReady("no engine is running")
             return pb.GetLogsResponse(
                 nodes=[
-                    pb.NodeLog(node=group.addresses[index], ranks=layout.ranks_of(index), lines=lines)
-                    for index, lines in group.logs(request.lines or DEFAULT_LOG_LINES, rank).items()
+                    pb.NodeLog(node=now.site.addresses[index], ranks=layout.ranks_of(index), lines=lines)
+                    for index, lines in read_logs(request.lines or DEFAULT_LOG_LINES, rank).items()
                 ]
             )
 
     def SetKnobs(self, request: pb.SetKnobsRequest, context: grpc.ServicerContext) -> pb.SetKnobsResponse:
-        with self._as_status(context):
-            steering, pins = self._deployment.steering, self._deployment.pins
-            if steering is None and request.unpin and not request.pin.ListFields():  # a pin may be why it cannot boot
-                repin({}, {}, request.unpin, {})
-                pins.update({}, request.unpin)
-                return pb.SetKnobsResponse(
-                    pinned=sorted(name for name, value in pins.values.items() if value is not None)
-                )
-            if steering is None or self._deployment.state != "ready":
-                raise self._not_ready("knobs can be pinned only while it serves")
-            knobs = steering.pin({field.name: value for field, value in request.pin.ListFields()}, request.unpin)
-            return pb.SetKnobsResponse(knobs=views.knobs(knobs), pinned=sorted(steering.pins))
+        with self._waiting("SetKnobs", context), self._as_status(context):
+            pin = {field.name: value for field, value in request.pin.ListFields()}
+            change = self._tuning.submit(pin, list(request.unpin)).result(CHANGE_TIMEOUT_S)
+            tuning = self._board.snapshot.tuning
+            return pb.SetKnobsResponse(
+                knobs=views.knobs(change.knobs) if change.knobs else None,
+                pinned=change.pinned,
+                warnings=change.warnings,
+                idle_knobs=tuning.idle_knobs if tuning else (),
+            )
 
     def Restart(self, request: pb.RestartRequest, context: grpc.ServicerContext) -> pb.RestartResponse:
         with self._as_status(context):
-            generation, state = self._deployment.generation, self._deployment.state
-            if state not in ("ready", "restarting"):
-                raise self._not_ready("there is nothing to restart")
-            self._deployment.restart_requested.set()
-            return pb.RestartResponse(generation=generation + (state == "ready"))
+            if (now := self._board.snapshot).state in ("stopping", "failed"):
+                raise NotReady("there is nothing to restart")
+            self._commands.restart.set()
+            return pb.RestartResponse(generation=now.history.generation + 1)
 
     def Stop(self, request: pb.StopRequest, context: grpc.ServicerContext) -> pb.StopResponse:
-        self._deployment.stop_requested.set()
-        if not self._deployment.stopped.wait(STOP_TIMEOUT_S):
-            context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, f"still stopping after {STOP_TIMEOUT_S} s")
+        self._commands.stop.set()
+        with self._waiting("Stop", context):
+            if not self._commands.stopped.wait(CHANGE_TIMEOUT_S):
+                context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, f"still stopping after {CHANGE_TIMEOUT_S} s")
         return pb.StopResponse(pid=os.getppid())
+
+    @contextlib.contextmanager
+    def _waiting(self, method: str, context: grpc.ServicerContext) -> Iterator[None]:
+        """Calls that wait for the engine never take all threads, so the others are answered at once."""
+        if not self._places[method].acquire(blocking=False):
+            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"{MAX_WAITING} calls of {method} are waiting already")
+        try:
+            yield
+        finally:
+            self._places[method].release()
 
     @contextlib.contextmanager
     def _as_status(self, context: grpc.ServicerContext) -> Iterator[None]:
         try:
             yield
         except TidegateError as error:
-            said = self._deployment.events.scrub(str(error)).encode()[:MAX_DETAIL_BYTES].decode(errors="ignore")
-            context.abort(_CODES.get(type(error), grpc.StatusCode.ABORTED), said)
-
-    def _not_ready(self, why: str) -> NotReady:
-        return NotReady(f"the deployment is {self._deployment.state} ({self._deployment.detail}); {why}")
+            now = self._board.snapshot
+            said = (
+                f"the deployment is {now.state} ({now.detail}); {error}" if isinstance(error, NotReady) else str(error)
+            )
+            short = self._board.events.scrub(said).encode(errors="replace")[:MAX_DETAIL_BYTES].decode(errors="ignore")
+            context.abort(_CODES.get(type(error), grpc.StatusCode.ABORTED), short)

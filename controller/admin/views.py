@@ -6,44 +6,50 @@ from collections.abc import Callable
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from tidegate.adapters.messages import Hello, Knobs, Probed, Sample
-from tidegate.adapters.recorder import Step
-from tidegate.controller import stacks
+from tidegate.adapters.memory.recorder import Step
+from tidegate.adapters.protocol.messages import Hello, Knobs, Probed, Sample
 from tidegate.controller.admin import admin_pb2 as pb
+from tidegate.controller.boot import adapter_check
 from tidegate.controller.budget.fitting import Budget
 from tidegate.controller.budget.reports import Report
-from tidegate.controller.deployment import Deployment
-from tidegate.controller.events import Event
-from tidegate.controller.knobs import PARSERS
-from tidegate.controller.recovery.incidents import Incident
+from tidegate.controller.state.events import Event
+from tidegate.controller.state.incidents import Incident
+from tidegate.controller.state.snapshot import Snapshot
+from tidegate.controller.tuning.knobs import PARSERS
 
 
-def status(deployment: Deployment) -> pb.Status:
-    config, steering, samples = deployment.config, deployment.steering, deployment.samples()
-    compiling = ", ".join(map(str, deployment.compiling()))
-    return pb.Status(
-        name=config.deployment_name,
-        state=pb.State.Value(f"STATE_{deployment.state.upper()}"),
-        detail=deployment.detail + f"; compiling kernels on rank {compiling}" * bool(compiling),
-        generation=deployment.generation,
-        engine=config.engine,
-        model=config.model,
-        endpoint=deployment.endpoint,
-        mode=config.memory.mode,
-        kv_tokens=min(deployment.kv_tokens.values(), default=0),
-        context_tokens=deployment.context_tokens,
-        held=steering.knobs.hold if steering else False,
-        chunk_limits=[pb.ChunkLimit(**dataclasses.asdict(limit)) for limit in steering.knobs.limits]
-        if steering
-        else [],
-        notes=steering.notes() if steering else [],
-        knobs=knobs(steering.knobs) if steering else None,
-        restarts=sum(deployment.journal.restarts.values()),
-        failures=map(_failure, deployment.journal.incidents),
+def status(now: Snapshot) -> pb.Status:
+    identity, history, samples = now.identity, now.history, now.samples()
+    compiling = ", ".join(map(str, sorted(now.telemetry.compiling)))
+    found = pb.Status(
+        name=identity.name,
+        state=pb.State.Value(f"STATE_{now.state.upper()}"),
+        detail=now.detail + f"; compiling kernels on rank {compiling}" * bool(compiling),
+        generation=history.generation,
+        engine=identity.engine,
+        model=identity.model,
+        endpoint=now.site.endpoint if now.site else "",
+        mode=identity.mode,
+        kv_tokens=min(now.engine.kv_tokens.values(), default=0),
+        context_tokens=now.engine.context_tokens,
+        notes=filter(None, [now.silence]),
+        restarts=sum(history.restarts.values()),
+        failures=map(_failure, history.incidents),
         controller_pid=os.getpid(),
-        pinned=sorted(steering.pins) if steering else [],
-        ranks=[_rank(deployment, hello, samples.get(rank)) for rank, hello in sorted(deployment.hellos.items())],
+        ranks=[_rank(now, hello, samples.get(rank)) for rank, hello in sorted(now.engine.hellos.items())],
     )
+    if tuning := now.tuning:
+        found.MergeFrom(
+            pb.Status(
+                knobs=knobs(tuning.knobs),
+                held=tuning.knobs.hold,
+                chunk_limits=[pb.ChunkLimit(**dataclasses.asdict(limit)) for limit in tuning.knobs.limits],
+                notes=tuning.notes,
+                pinned=tuning.pinned,
+                idle_knobs=tuning.idle_knobs,
+            )
+        )
+    return found
 
 
 def knobs(values: Knobs) -> pb.Knobs:
@@ -62,6 +68,8 @@ def budget(agreed: Budget, report: Report, path: str = "", node_of: Callable[[in
         context_tokens=agreed.context_tokens,
         limiting_rank=agreed.limited_by,
         reason=agreed.reason,
+        pinned=agreed.pinned,
+        device="cpu" if report.request.on_cpu else "cuda",
         ranks=[
             pb.RankBudget(
                 rank=rank.rank,
@@ -85,7 +93,7 @@ def event(logged: Event) -> pb.Event:
 
 def _probe(probed: Probed) -> pb.Probe:
     chunk, prefix = max(
-        (step.rung.chunk_tokens, step.rung.prefix_tokens) for step in probed.measured if step.rung.is_alone
+        (step.shape.chunk_tokens, step.shape.prefix_tokens) for step in probed.measured if step.shape.is_alone
     )
     return pb.Probe(
         steps=len(probed.measured),
@@ -96,15 +104,15 @@ def _probe(probed: Probed) -> pb.Probe:
     )
 
 
-def _rank(deployment: Deployment, hello: Hello, latest: tuple[Sample, float] | None) -> pb.Rank:
+def _rank(now: Snapshot, hello: Hello, latest: tuple[Sample, float] | None) -> pb.Rank:
     rank = pb.Rank(
         rank=hello.rank,
-        node=deployment.node_of(hello.rank),
+        node=now.node_of(hello.rank),
         pid=hello.pid,
         engine_version=hello.engine_version,
-        adapters=stacks.adapter_names(hello),
-        adapters_digest=stacks.stack_digest(hello),
-        kv_tokens=deployment.kv_tokens.get(hello.rank, 0),
+        adapters=adapter_check.adapter_names(hello),
+        adapters_digest=adapter_check.stack_digest(hello),
+        kv_tokens=now.engine.kv_tokens.get(hello.rank, 0),
     )
     if latest is not None:
         sample, age_s = latest

@@ -4,12 +4,12 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 
-from tidegate.adapters.messages import Offer, StateCost
-from tidegate.controller.budget.fitting import MIN_CONTEXT_TOKENS, Budget, Fitting, Wishes, open_ledgers
+from tidegate.adapters.protocol.messages import Offer, StateCost
+from tidegate.controller.budget.fitting import MIN_CONTEXT_TOKENS, Budget, BudgetRequest, Fitting, open_ledgers
 from tidegate.controller.budget.ledger import ENGINE_ESTIMATE, LAST_BOOT, Late, Ledger, bytes_for
 from tidegate.controller.budget.offers import with_probe
 from tidegate.controller.budget.rooms import SMALLEST_LOGITS_BYTES
-from tidegate.controller.config import KvPin
+from tidegate.controller.config.schema import KvPin
 from tidegate.controller.errors import Refusal
 
 BELIEFS = (1, 1 / 2, 1 / 4, 0)
@@ -19,33 +19,35 @@ LIKELY_SPARED = 1 / 4  # of the estimate for graphs
 
 def agree(
     offers: Mapping[int, Offer],
-    wishes: Wishes,
+    request: BudgetRequest,
     last_late_bytes: Mapping[int, int] | None = None,
     ceiling_tokens: int | None = None,
 ) -> Budget:
     """A pinned size or context that does not fit is refused, never clamped. The ceiling is a provisional agreement."""
     late = {rank: Late(size, LAST_BOOT) for rank, size in (last_late_bytes or {}).items()}
-    ledgers, states = open_ledgers(offers, wishes, late), offers[min(offers)].kv.states
+    ledgers, states = open_ledgers(offers, request, late), offers[min(offers)].kv.states
     for slots, belief in ((slots, belief) for slots in _state_slots(states) for belief in BELIEFS):
         _adjust(ledgers, slots, belief)
-        if (fitting := Fitting(ledgers, wishes, ceiling_tokens)).fits(fitting.least):
+        if (fitting := Fitting(ledgers, request, ceiling_tokens)).fits(fitting.least):
             break
     budget = fitting.best()
     if states:
-        _adjust(ledgers, slots + _more_slots(states, budget, ledgers, bool(wishes.kv)), belief)
-        budget = fitting.budget(budget.shape)
+        _adjust(ledgers, slots + _more_slots(states, budget, ledgers, bool(request.kv)), belief)
+        budget = fitting.budget(budget.workload)
     return dataclasses.replace(budget, warnings=tuple(_warnings(budget, states)))
 
 
-def with_shorter_context(offers: Mapping[int, Offer], wishes: Wishes, ceiling_tokens: int | None) -> Wishes | None:
+def with_shorter_context(
+    offers: Mapping[int, Offer], request: BudgetRequest, ceiling_tokens: int | None
+) -> BudgetRequest | None:
     """What fits instead, if the stated context fails only for a cost that was extrapolated."""
-    if (asked := wishes.context_tokens) is None:
+    if (asked := request.context_tokens) is None:
         return None
     kv_tokens = asked + max(offer.kv.spare_tokens for offer in offers.values())  # the engine was launched for it
-    wishes = dataclasses.replace(wishes, kv=wishes.kv or KvPin(tokens=min(kv_tokens, ceiling_tokens or kv_tokens)))
-    ledgers = open_ledgers(offers, wishes, {})
+    request = dataclasses.replace(request, kv=request.kv or KvPin(tokens=min(kv_tokens, ceiling_tokens or kv_tokens)))
+    ledgers = open_ledgers(offers, request, {})
     _adjust(ledgers, next(_state_slots(offers[min(offers)].kv.states)), 0)
-    fitting = Fitting(ledgers, wishes)
+    fitting = Fitting(ledgers, request)
     longest = fitting.longest_context(least := fitting.least)
     for ledger, rank in zip(ledgers, fitting.ranks(least), strict=True):
         if ledger.costs is None:
@@ -54,10 +56,10 @@ def with_shorter_context(offers: Mapping[int, Offer], wishes: Wishes, ceiling_to
         unproven_bytes = worst.reserved_bytes - ledger.costs.at_least(least.min_chunk_tokens, asked)
         if rank.kv_bytes + unproven_bytes * worst.extrapolated < bytes_for(kv_tokens, ledger.offer.kv):
             return None
-    return dataclasses.replace(wishes, context_tokens=longest) if MIN_CONTEXT_TOKENS <= longest < asked else None
+    return dataclasses.replace(request, context_tokens=longest) if MIN_CONTEXT_TOKENS <= longest < asked else None
 
 
-def streamed_logits_bytes(offers: Mapping[int, Offer], wishes: Wishes, probed_bytes: int) -> int:
+def streamed_logits_bytes(offers: Mapping[int, Offer], request: BudgetRequest, probed_bytes: int) -> int:
     """A streaming indexer is nearly as fast in a small budget, so that goes down before the chunk does. 0 keeps it.
 
     The graphs are not measured yet, and it cannot be changed once they are, so it allows for twice their estimate.
@@ -66,24 +68,24 @@ def streamed_logits_bytes(offers: Mapping[int, Offer], wishes: Wishes, probed_by
     halves = [probed_bytes >> n for n in range(1, 4) if probed_bytes >> n >= SMALLEST_LOGITS_BYTES]
     for size_bytes in (0, *halves):
         with contextlib.suppress(Refusal):
-            budget = agree(with_probe(offers, logits_bytes=size_bytes), wishes, late_bytes)
+            budget = agree(with_probe(offers, logits_bytes=size_bytes), request, late_bytes)
             best = max(best, (budget.min_chunk_tokens, size_bytes), key=lambda found: found[0])
-            if budget.min_chunk_tokens >= wishes.max_chunk_tokens:
+            if budget.min_chunk_tokens >= request.max_chunk_tokens:
                 break
     return best[1] if best[0] else min(halves, default=0)
 
 
-def capture_tokens(offers: Mapping[int, Offer], wishes: Wishes, agreed: Budget) -> int:
+def capture_tokens(offers: Mapping[int, Offer], request: BudgetRequest, agreed: Budget) -> int:
     """The largest step to capture in a graph, while the graphs' size is only an estimate.
 
     The chunk grows if they take less, and a step outside the graphs is slower and takes more memory than one inside.
     """
     estimated = all(rank.item("graphs").origin == ENGINE_ESTIMATE for rank in agreed.ranks)
-    if not (estimated and offers[min(offers)].engine.rehearses) or agreed.chunk_tokens >= wishes.max_chunk_tokens:
+    if not (estimated and offers[min(offers)].engine.rehearses) or agreed.chunk_tokens >= request.max_chunk_tokens:
         return agreed.chunk_tokens
     spared = {rank: -round(offer.engine.graphs_bytes * LIKELY_SPARED) for rank, offer in offers.items()}
     with contextlib.suppress(Refusal):
-        pinned = dataclasses.replace(wishes, kv=KvPin(tokens=agreed.kv_tokens), context_tokens=agreed.context_tokens)
+        pinned = dataclasses.replace(request, kv=KvPin(tokens=agreed.kv_tokens), context_tokens=agreed.context_tokens)
         return max(agreed.chunk_tokens, agree(offers, pinned, spared).chunk_tokens)
     return agreed.chunk_tokens
 

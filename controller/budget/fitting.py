@@ -5,12 +5,12 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tidegate.adapters.messages import Gap, Offer
+from tidegate.adapters.protocol.messages import Gap, Offer
 from tidegate.controller.budget.ledger import (
     Late,
     Ledger,
     RankBudget,
-    Shape,
+    Workload,
     bytes_for,
     chunk_page_tokens,
     tokens_in,
@@ -18,18 +18,19 @@ from tidegate.controller.budget.ledger import (
 )
 from tidegate.controller.budget.search import largest_for_all
 from tidegate.controller.budget.shares import shares
-from tidegate.controller.config import KvPin
+from tidegate.controller.config.schema import KvPin
+from tidegate.controller.config.units import show_bytes
 from tidegate.controller.errors import Refusal
-from tidegate.controller.units import show_bytes
 
 MIN_CONTEXT_TOKENS = 64
 CHUNK_STEP_TOKENS = 256
 USEFUL_CONTEXT_CHUNKS = 16
 GAP_STEP_TOKENS = 32
+MAX_CHUNK_SIZES = 256
 
 
 @dataclass(frozen=True)
-class Wishes:
+class BudgetRequest:
     floor_bytes: int
     kv: KvPin | None = None
     context_tokens: int | None = None
@@ -50,16 +51,17 @@ class Budget:
     state_slots: int = 0
     belief: float = 1  # the part of each estimate that it keeps free
     gap: Gap | None = None
+    pinned: bool = False  # then no rank limits the KV cache
     warnings: tuple[str, ...] = ()
 
     @property
-    def shape(self) -> Shape:
-        return Shape(self.chunk_tokens, self.min_chunk_tokens, self.context_tokens, self.gap)
+    def workload(self) -> Workload:
+        return Workload(self.chunk_tokens, self.min_chunk_tokens, self.context_tokens, self.gap)
 
 
-def open_ledgers(offers: Mapping[int, Offer], wishes: Wishes, late: Mapping[int, Late]) -> list[Ledger]:
-    split = shares({rank: offer.reading for rank, offer in offers.items()}, wishes.floor_bytes)
-    modest = wishes.on_cpu and wishes.kv is None
+def open_ledgers(offers: Mapping[int, Offer], request: BudgetRequest, late: Mapping[int, Late]) -> list[Ledger]:
+    split = shares({rank: offer.reading for rank, offer in offers.items()}, request.floor_bytes)
+    modest = request.on_cpu and request.kv is None
     return [
         Ledger(rank, offer, split[rank], late.get(rank), modest and offer.reading.limit_bytes is None)
         for rank, offer in sorted(offers.items())
@@ -69,30 +71,30 @@ def open_ledgers(offers: Mapping[int, Offer], wishes: Wishes, late: Mapping[int,
 class Fitting:
     """A larger chunk or context only ever takes more, so the best that fits is found by bisection."""
 
-    def __init__(self, ledgers: Sequence[Ledger], wishes: Wishes, ceiling_tokens: int | None = None) -> None:
+    def __init__(self, ledgers: Sequence[Ledger], request: BudgetRequest, ceiling_tokens: int | None = None) -> None:
         self._ceiling_tokens = ceiling_tokens or sys.maxsize
         self._ledgers = ledgers
         self._tightest_first = sorted(ledgers, key=lambda ledger: ledger.share.free_bytes)
         self._longest: dict[tuple[int, int, Gap | None], int] = {}
-        self._wishes = wishes
+        self._request = request
         self._costs = {ledger.rank: ledger.offer.kv for ledger in ledgers}
         self._spare_tokens = max(cost.spare_tokens for cost in self._costs.values())
         self._model_tokens = min(ledger.offer.model_context_tokens for ledger in ledgers)
         self._pinned_tokens = None
-        if pin := wishes.kv:
+        if pin := request.kv:
             self._pinned_tokens = min(
                 whole_pages(pin.tokens, cost) if pin.tokens else tokens_in(pin.bytes or 0, cost)
                 for cost in self._costs.values()
             )
         engine_min_tokens = max(ledger.offer.engine.min_chunk_tokens for ledger in ledgers)
-        self.chunks = _chunk_sizes(wishes, chunk_page_tokens(self._costs.values()), engine_min_tokens)
+        self.chunks = _chunk_sizes(request, chunk_page_tokens(self._costs.values()), engine_min_tokens)
         # A stated minimum trades speed on long prompts for KV cache, where the cache can take what that frees.
-        traded = wishes.min_chunk_tokens and not wishes.kv and not any(ledger.leave_to_host for ledger in ledgers)
+        traded = request.min_chunk_tokens and not request.kv and not any(ledger.leave_to_host for ledger in ledgers)
         self.min_chunks = self.chunks[-1:] if traded else self.chunks
-        least_tokens = wishes.context_tokens or min(MIN_CONTEXT_TOKENS, self._model_tokens)
-        self.least = Shape(self.chunks[-1], self.chunks[-1], least_tokens)
+        least_tokens = request.context_tokens or min(MIN_CONTEXT_TOKENS, self._model_tokens)
+        self.least = Workload(self.chunks[-1], self.chunks[-1], least_tokens)
         skipping = [own.costs for own in ledgers if own.costs and own.offer.engine.skips_sizes]
-        high = max((costs.cheaper_from(wishes.context_tokens or self._model_tokens) for costs in skipping), default=0)
+        high = max((costs.cheaper_from(request.context_tokens or self._model_tokens) for costs in skipping), default=0)
         usable = self.chunks[-1] < high <= self.chunks[0]
         self._widest_gap = Gap(max(costs.smallest_tokens for costs in skipping), high) if usable else None
         if self._widest_gap and not self.fits(self.least):
@@ -102,64 +104,71 @@ class Fitting:
         """If sizes that cost more than larger ones are all that keeps the chunk down, steps leave those out."""
         if not self.fits(least := self.least):
             raise self._refusal()
-        shape = self._best_above(least)
-        if (gap := self._widest_gap) and (least.gap or shape.min_chunk_tokens < gap.high_tokens):
+        workload = self._best_above(least)
+        if (gap := self._widest_gap) and (least.gap or workload.min_chunk_tokens < gap.high_tokens):
             gapped = self._best_above(replace(least, gap=gap))
             if least.gap or gapped.min_chunk_tokens >= gap.high_tokens:
                 lows = range(gap.high_tokens - GAP_STEP_TOKENS, gap.low_tokens, -GAP_STEP_TOKENS)
                 narrower = (replace(gapped, gap=Gap(low, gap.high_tokens)) for low in lows)
-                shape = next(filter(self.fits, narrower), gapped)
-        return self.budget(shape)
+                workload = next(filter(self.fits, narrower), gapped)
+        return self.budget(workload)
 
-    def _best_above(self, least: Shape) -> Shape:
+    def _best_above(self, least: Workload) -> Workload:
         """An open context goes at full speed, unless that leaves a few chunks and smaller ones would double it."""
-        half = 0 if self._wishes.context_tokens else self.longest_context(least) // 2
+        half = 0 if self._request.context_tokens else self.longest_context(least) // 2
 
         def fits(chunk: int, min_chunk: int) -> bool:
             useful = max(least.context_tokens, min(half, USEFUL_CONTEXT_CHUNKS * min_chunk))
-            return min_chunk <= chunk and self.fits(Shape(chunk, min_chunk, useful, least.gap))
+            return min_chunk <= chunk and self.fits(Workload(chunk, min_chunk, useful, least.gap))
 
-        # An estimate can dip a little where one measured row ends, so the least shape is the only one known to fit.
+        # An estimate can dip a little where one measured row ends, so the least workload is the only one known to fit.
         chunk = next((size for size in self.chunks if fits(size, least.min_chunk_tokens)), least.chunk_tokens)
         min_chunk = next((size for size in self.min_chunks if fits(chunk, size)), least.min_chunk_tokens)
-        shape = Shape(chunk, min_chunk, least.context_tokens, least.gap)
-        context_tokens = self._wishes.context_tokens or self.longest_context(shape)
-        return replace(shape, context_tokens=context_tokens) if context_tokens >= least.context_tokens else least
+        workload = Workload(chunk, min_chunk, least.context_tokens, least.gap)
+        context_tokens = self._request.context_tokens or self.longest_context(workload)
+        return replace(workload, context_tokens=context_tokens) if context_tokens >= least.context_tokens else least
 
-    def fits(self, shape: Shape) -> bool:
-        return all(self._fits_rank(ledger, shape) for ledger in self._tightest_first)
+    def fits(self, workload: Workload) -> bool:
+        return all(self._fits_rank(ledger, workload) for ledger in self._tightest_first)
 
-    def longest_context(self, shape: Shape) -> int:
+    def longest_context(self, workload: Workload) -> int:
         def fits(ledger: Ledger, tokens: int) -> bool:
-            return self._fits_rank(ledger, replace(shape, context_tokens=tokens))
+            return self._fits_rank(ledger, replace(workload, context_tokens=tokens))
 
-        if (key := (shape.chunk_tokens, shape.min_chunk_tokens, shape.gap)) not in self._longest:
+        if (key := (workload.chunk_tokens, workload.min_chunk_tokens, workload.gap)) not in self._longest:
             self._longest[key] = max(0, largest_for_all(self._tightest_first, fits, 1, self._model_tokens))
         return self._longest[key]
 
-    def _fits_rank(self, ledger: Ledger, shape: Shape) -> bool:
-        needed = shape.context_tokens + self._spare_tokens
+    def _fits_rank(self, ledger: Ledger, workload: Workload) -> bool:
+        needed = workload.context_tokens + self._spare_tokens
         if needed > (self._ceiling_tokens if self._pinned_tokens is None else self._pinned_tokens):
             return False
-        return ledger.itemise(shape).kv_tokens >= (self._pinned_tokens or needed)
+        return ledger.itemise(workload).kv_tokens >= (self._pinned_tokens or needed)
 
-    def ranks(self, shape: Shape) -> tuple[RankBudget, ...]:
-        return tuple(ledger.itemise(shape) for ledger in self._ledgers)
+    def ranks(self, workload: Workload) -> tuple[RankBudget, ...]:
+        return tuple(ledger.itemise(workload) for ledger in self._ledgers)
 
-    def budget(self, shape: Shape) -> Budget:
-        ranks = self.ranks(shape)
+    def budget(self, workload: Workload) -> Budget:
+        ranks = self.ranks(workload)
         least = tightest(ranks)
         reason = f"rank {least.rank} offers the least: {show_bytes(least.kv_bytes)}, or {least.kv_tokens:,} tokens"
         if self._pinned_tokens is not None:
             reason = f"pinned by memory.kv; {reason}"
         kv_tokens = self._pinned_tokens or min(least.kv_tokens, self._ceiling_tokens)
-        sizes = (kv_tokens, shape.context_tokens, shape.chunk_tokens, shape.min_chunk_tokens)
+        sizes = (kv_tokens, workload.context_tokens, workload.chunk_tokens, workload.min_chunk_tokens)
         return Budget(
-            ranks, *sizes, least.rank, reason, self._ledgers[0].state_slots, self._ledgers[0].belief, shape.gap
+            ranks,
+            *sizes,
+            least.rank,
+            reason,
+            self._ledgers[0].state_slots,
+            self._ledgers[0].belief,
+            workload.gap,
+            self._pinned_tokens is not None,
         )
 
     def _refusal(self) -> Refusal:
-        asked = self._wishes.context_tokens
+        asked = self._request.context_tokens
         needed_tokens = self.least.context_tokens + self._spare_tokens
         if self._pinned_tokens is not None and needed_tokens > self._pinned_tokens:
             what = f"max_context_tokens of {asked:,}" if asked else "a request"
@@ -188,11 +197,12 @@ def tightest(ranks: Sequence[RankBudget]) -> RankBudget:
     return min(ranks, key=lambda rank: (rank.kv_tokens, rank.kv_bytes))
 
 
-def _chunk_sizes(wishes: Wishes, page_tokens: int, engine_min_tokens: int) -> list[int]:
+def _chunk_sizes(request: BudgetRequest, page_tokens: int, engine_min_tokens: int) -> list[int]:
     """From the largest down."""
-    largest, step = wishes.max_chunk_tokens, math.lcm(CHUNK_STEP_TOKENS, page_tokens)
+    largest, step = request.max_chunk_tokens, math.lcm(CHUNK_STEP_TOKENS, page_tokens)
     step = step if step <= largest else CHUNK_STEP_TOKENS
+    step *= math.ceil(largest / step / MAX_CHUNK_SIZES)
     smallest = min(
-        largest, math.ceil(max(wishes.min_chunk_tokens or step, engine_min_tokens) / page_tokens) * page_tokens
+        largest, math.ceil(max(request.min_chunk_tokens or step, engine_min_tokens) / page_tokens) * page_tokens
     )
     return sorted({largest, smallest, *range(math.ceil(smallest / step) * step, largest, step)}, reverse=True)

@@ -5,11 +5,11 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tidegate.adapters.costs import Costs
-from tidegate.adapters.messages import Gap, KvCost, Offer
-from tidegate.adapters.transient import Peak
+from tidegate.adapters.cost.model import Costs
+from tidegate.adapters.cost.transient import Peak
+from tidegate.adapters.protocol.messages import Gap, KvCost, Offer
 from tidegate.controller.budget.shares import Share
-from tidegate.controller.units import MIB
+from tidegate.controller.config.units import MIB
 
 # For kernels and library workspaces that load on first use: 1/256 of the rank's memory, within these bounds.
 CUSHION_BYTES = (64 * MIB, 512 * MIB)
@@ -22,7 +22,7 @@ ENGINE, ENGINE_ESTIMATE, SET = "engine", "engine estimate", "set"
 
 
 @dataclass(frozen=True)
-class Shape:
+class Workload:
     chunk_tokens: int  # at the start of a prompt that runs alone
     min_chunk_tokens: int  # at the end of the longest one, in any company
     context_tokens: int
@@ -74,11 +74,12 @@ class Ledger:
         probed = self.offer.probed
         self.costs = Costs(probed, self.offer.kv.page_tokens) if probed else None
 
-    def itemise(self, shape: Shape) -> RankBudget:
+    def itemise(self, workload: Workload) -> RankBudget:
         offer, share, cost = self.offer, self.share, self.offer.kv
-        prefills = self._prefills(shape)
+        prefills = self._prefills(workload)
         transient, slack, cause = self._transient(prefills)
-        cushion = max(CUSHION_BYTES[0], min(CUSHION_BYTES[1], share.total_bytes // 256))
+        cushion = 0 if offer.provisional else max(CUSHION_BYTES[0], min(CUSHION_BYTES[1], share.total_bytes // 256))
+        correction = Item("correction", round(cushion * (self.cushion - 1)), MEASURED)
         graphs = self._graphs()
         weights = min(offer.weights_bytes, offer.reading.reserved_bytes)
         held_graphs = offer.engine.graphs_bytes if offer.warmed_up else 0
@@ -90,14 +91,14 @@ class Ledger:
             transient,
             slack,
             Item("state_cache", cost.states.bytes_for(self.state_slots) if cost.states else 0, SET),
-            Item("cushion", 0 if offer.provisional else round(cushion * self.cushion), SET),
+            Item("cushion", cushion, SET),
             Item("floor", share.floor_bytes, SET),
         ]
-        left = share.total_bytes - sum(item.bytes for item in items)
+        left = share.total_bytes - sum(item.bytes for item in (*items, correction))
         margin = self._engine_margin(left)
-        needed = bytes_for(shape.context_tokens + cost.spare_tokens, cost)
+        needed = bytes_for(workload.context_tokens + cost.spare_tokens, cost)
         for_host = max(0, left - margin - max(int(left * HOST_KV_FRACTION), needed)) if self.leave_to_host else 0
-        items += [Item("engine_margin", margin, ENGINE), Item("left_to_host", for_host, SET)]
+        items += [Item("engine_margin", margin, ENGINE), Item("left_to_host", for_host, SET), correction]
         kv_bytes = left - margin - for_host
         return RankBudget(
             self.rank,
@@ -110,16 +111,16 @@ class Ledger:
             cause,
         )
 
-    def _prefills(self, shape: Shape) -> list[tuple[Peak, str]]:
+    def _prefills(self, workload: Workload) -> list[tuple[Peak, str]]:
         if (costs := self.costs) is None:
             return []
-        context, chunk, last = shape.context_tokens, shape.chunk_tokens, shape.min_chunk_tokens
+        context, chunk, last = workload.context_tokens, workload.chunk_tokens, workload.min_chunk_tokens
         kinds = [
             (
-                costs.worst_prefill(last, context, shape.gap),
+                costs.worst_prefill(last, context, workload.gap),
                 f"a chunk of {last:,} tokens at the end of a context of {context:,}",
             ),
-            (costs.first_prefill(chunk, context, shape.gap), f"a first chunk of {chunk:,} tokens"),
+            (costs.first_prefill(chunk, context, workload.gap), f"a first chunk of {chunk:,} tokens"),
         ]
         if (image := self.offer.engine.whole_tokens) > last:
             kinds.append((costs.worst_prefill(image, context), f"an image of {image:,} tokens, which cannot be split"))

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from tidegate.adapters.costs import Costs
-from tidegate.adapters.messages import Offer
+from tidegate.adapters.cost.model import Costs
+from tidegate.adapters.protocol.messages import Offer
 
 
 def cost_models(offers: Mapping[int, Offer]) -> dict[int, Costs]:

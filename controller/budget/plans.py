@@ -2,21 +2,21 @@
 
 import dataclasses
 
-from tidegate.adapters.messages import Offer
+from tidegate.adapters.protocol.messages import Offer
 from tidegate.controller.budget.agreement import agree
-from tidegate.controller.budget.fitting import Budget, Wishes
+from tidegate.controller.budget.fitting import Budget, BudgetRequest
 from tidegate.controller.budget.reports import Report
 from tidegate.controller.errors import Refusal
 
 
-def plan(report: Report, wishes: Wishes) -> Budget:
-    """What the next boot would agree on with these wishes, if it finds the same memory."""
-    context_tokens = wishes.context_tokens or report.model_context_tokens
+def plan(report: Report, request: BudgetRequest) -> Budget:
+    """What the next boot would agree on with this request, if it finds the same memory."""
+    context_tokens = request.context_tokens or report.model_context_tokens
     if context_tokens > report.model_context_tokens:
         raise Refusal(f"a context of {context_tokens:,} is more than the model's {report.model_context_tokens:,}")
-    growth = max(1, wishes.max_chunk_tokens / report.wishes.max_chunk_tokens)
+    growth = max(1, request.max_chunk_tokens / report.request.max_chunk_tokens)
     offers = {rank: _relaunched(offer, context_tokens, growth) for rank, offer in enumerate(report.offers)}
-    return agree(offers, wishes, report.late_bytes)
+    return agree(offers, request, report.late_bytes)
 
 
 def _relaunched(offer: Offer, context_tokens: int, chunk_growth: float) -> Offer:

@@ -3,13 +3,13 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from tidegate.adapters.messages import Confirmation, Offer
-from tidegate.controller.budget.fitting import Budget, Fitting, Wishes, open_ledgers
+from tidegate.adapters.protocol.messages import Confirmation, Offer
+from tidegate.controller.budget.fitting import Budget, BudgetRequest, Fitting, open_ledgers
 from tidegate.controller.budget.ledger import MEASURED, Late, Ledger, bytes_for, move_to
 from tidegate.controller.budget.shares import shares
-from tidegate.controller.config import KvPin
+from tidegate.controller.config.schema import KvPin
+from tidegate.controller.config.units import show_bytes
 from tidegate.controller.errors import Refusal
-from tidegate.controller.units import show_bytes
 
 
 class WarmUpTookMore(Refusal):
@@ -33,18 +33,18 @@ def late_bytes(
     return late
 
 
-def refit(offers: Mapping[int, Offer], wishes: Wishes, agreed: Budget, late: Mapping[int, int]) -> Budget:
+def refit(offers: Mapping[int, Offer], request: BudgetRequest, agreed: Budget, late: Mapping[int, int]) -> Budget:
     """If no smaller chunk or context helps, up to half of the floor makes up for it until the next boot."""
-    ledgers = _ledgers(offers, wishes, agreed, late)
-    if grown := _grown(ledgers, wishes, agreed):
+    ledgers = _ledgers(offers, request, agreed, late)
+    if grown := _grown(ledgers, request, agreed):
         return grown
-    fitting = _within(ledgers, wishes, agreed)
+    fitting = _within(ledgers, request, agreed)
     for ledger, least in zip(ledgers, fitting.ranks(fitting.least), strict=True):
         if bytes_for(agreed.kv_tokens, ledger.offer.kv) <= least.kv_bytes:
             continue
-        # Then borrow enough for the agreed shape: the smallest one would serve nobody.
+        # Then borrow enough for the agreed chunk and context: the smallest one would serve nobody.
         short = bytes_for(agreed.kv_tokens, ledger.offer.kv) - least.kv_bytes
-        full = short + least.kv_bytes - ledger.itemise(agreed.shape).kv_bytes
+        full = short + least.kv_bytes - ledger.itemise(agreed.workload).kv_bytes
         if short > ledger.share.floor_bytes // 2:
             raise WarmUpTookMore(
                 f"{cause(late[ledger.rank])} on rank {ledger.rank} than planned, which leaves it "
@@ -55,52 +55,54 @@ def refit(offers: Mapping[int, Offer], wishes: Wishes, agreed: Budget, late: Map
     return _as_offered(fitting.best(), ledgers, agreed)
 
 
-def relearn(offers: Mapping[int, Offer], wishes: Wishes, settled: Budget, late: Mapping[int, int]) -> Budget:
-    """While it serves, the context and the floor are fixed too. If nothing fits, the cushion is negative."""
-    wishes = dataclasses.replace(wishes, context_tokens=settled.context_tokens)
-    ledgers = _ledgers(offers, wishes, settled, late)
+def relearn(offers: Mapping[int, Offer], request: BudgetRequest, settled: Budget, late: Mapping[int, int]) -> Budget:
+    """While it serves, the context and the floor are fixed too. If nothing fits, the correction exceeds the cushion."""
+    request = dataclasses.replace(request, context_tokens=settled.context_tokens)
+    ledgers = _ledgers(offers, request, settled, late)
     for ledger, rank in zip(ledgers, settled.ranks, strict=True):
         ledger.share = dataclasses.replace(ledger.share, floor_bytes=rank.item("floor").bytes)
-    if grown := _grown(ledgers, wishes, settled):
+    if grown := _grown(ledgers, request, settled):
         return grown
-    fitting = _within(ledgers, wishes, settled)
+    fitting = _within(ledgers, request, settled)
     budget = fitting.best() if fitting.fits(fitting.least) else fitting.budget(fitting.least)
     return _as_offered(budget, ledgers, settled)
 
 
-def _ledgers(offers: Mapping[int, Offer], wishes: Wishes, agreed: Budget, late: Mapping[int, int]) -> list[Ledger]:
+def _ledgers(
+    offers: Mapping[int, Offer], request: BudgetRequest, agreed: Budget, late: Mapping[int, int]
+) -> list[Ledger]:
     settled = {
         rank: dataclasses.replace(offer, model_context_tokens=agreed.context_tokens) for rank, offer in offers.items()
     }
-    ledgers = open_ledgers(settled, _pinned(wishes, agreed), {r: Late(size, MEASURED) for r, size in late.items()})
+    ledgers = open_ledgers(settled, _pinned(request, agreed), {r: Late(size, MEASURED) for r, size in late.items()})
     for ledger in ledgers:
         ledger.state_slots, ledger.belief = agreed.state_slots, agreed.belief
     return ledgers
 
 
-def _pinned(wishes: Wishes, agreed: Budget) -> Wishes:
-    return dataclasses.replace(wishes, kv=KvPin(tokens=agreed.kv_tokens))
+def _pinned(request: BudgetRequest, agreed: Budget) -> BudgetRequest:
+    return dataclasses.replace(request, kv=KvPin(tokens=agreed.kv_tokens))
 
 
-def _grown(ledgers: Sequence[Ledger], wishes: Wishes, agreed: Budget) -> Budget | None:
+def _grown(ledgers: Sequence[Ledger], request: BudgetRequest, agreed: Budget) -> Budget | None:
     """Larger chunks, if they leave half of the cushion. What the other half was for has been measured by now."""
-    if agreed.min_chunk_tokens >= wishes.max_chunk_tokens and agreed.gap is None:
+    if agreed.min_chunk_tokens >= request.max_chunk_tokens and agreed.gap is None:
         return None
     for ledger in ledgers:
         ledger.cushion = 1 / 2
-    fitting = Fitting(ledgers, dataclasses.replace(_pinned(wishes, agreed), context_tokens=agreed.context_tokens))
-    if not fitting.fits(agreed.shape) or not fitting.fits(fitting.least):
+    fitting = Fitting(ledgers, dataclasses.replace(_pinned(request, agreed), context_tokens=agreed.context_tokens))
+    if not fitting.fits(agreed.workload) or not fitting.fits(fitting.least):
         return None
     best = fitting.best()
     no_less = best.chunk_tokens >= agreed.chunk_tokens and best.min_chunk_tokens >= agreed.min_chunk_tokens
     return _as_offered(best, ledgers, agreed) if no_less else None
 
 
-def _within(ledgers: Sequence[Ledger], wishes: Wishes, agreed: Budget) -> Fitting:
+def _within(ledgers: Sequence[Ledger], request: BudgetRequest, agreed: Budget) -> Fitting:
     """No more than was agreed, with the cushion spent first."""
     for ledger in ledgers:
         ledger.cushion = 0
-    fitting = Fitting(ledgers, dataclasses.replace(_pinned(wishes, agreed), max_chunk_tokens=agreed.chunk_tokens))
+    fitting = Fitting(ledgers, dataclasses.replace(_pinned(request, agreed), max_chunk_tokens=agreed.chunk_tokens))
     for ledger in ledgers if not fitting.fits(fitting.least) else ():  # an estimate alone takes nothing away
         ledger.belief = 0
     fitting.min_chunks = [size for size in fitting.chunks if size <= agreed.min_chunk_tokens] or fitting.chunks[-1:]
@@ -108,14 +110,16 @@ def _within(ledgers: Sequence[Ledger], wishes: Wishes, agreed: Budget) -> Fittin
 
 
 def _as_offered(budget: Budget, ledgers: Sequence[Ledger], agreed: Budget) -> Budget:
-    """The offers stand as they were made, and the difference goes to the cushion."""
+    """The offers stand as they were made, and the difference is the correction."""
     ranks = []
     for ledger, now, before in zip(ledgers, budget.ranks, agreed.ranks, strict=True):
         short = max(0, bytes_for(agreed.kv_tokens, ledger.offer.kv) - now.kv_bytes)
         unused = max(0, now.kv_bytes - before.kv_bytes) - short
-        name = "left_to_host" if before.item("left_to_host").bytes and not short else "cushion"
+        name = "left_to_host" if before.item("left_to_host").bytes and not short else "correction"
         ranks.append(move_to(now, name, unused, ledger.offer.kv))
-    return dataclasses.replace(budget, ranks=tuple(ranks), limited_by=agreed.limited_by, reason=agreed.reason)
+    return dataclasses.replace(
+        budget, ranks=tuple(ranks), limited_by=agreed.limited_by, reason=agreed.reason, pinned=agreed.pinned
+    )
 
 
 def cause(late_bytes: int) -> str:

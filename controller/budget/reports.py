@@ -1,22 +1,27 @@
 """Boot reports: what a boot measured and decided, in a stored format."""
 
-import dataclasses
+import contextlib
 import datetime
 import json
+import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from tidegate.adapters.messages import Offer
-from tidegate.controller.budget.fitting import Wishes
-from tidegate.controller.documents import decode_text
+from tidegate.adapters.protocol.messages import Offer
+from tidegate.controller import storage
+from tidegate.controller.budget.fitting import BudgetRequest
+from tidegate.controller.budget.offers import cost_models
 from tidegate.controller.errors import Refusal
 
 FORMAT = "tidegate-boot-report"
 VERSION = 2  # it only adds fields to version 1, and their defaults say what a boot of that version did
 MAX_BYTES = 256 << 20
-_PATTERN = "boot-*.json"
+KEPT_REPORTS = 50
+MAX_NUMBER, MAX_TOKENS = 1 << 56, 1 << 31
+_PATTERN, _OWN_PATTERN = "boot-*.json", f"boot-{'[0-9]' * 8}-{'[0-9]' * 6}-{'[0-9]' * 6}.json"
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,7 @@ class Report:
     model: str
     model_context_tokens: int  # an offer has only the length that the engine was launched with
     fingerprint: str  # of the launch settings that bear on memory
-    wishes: Wishes
+    request: BudgetRequest
     offers: tuple[Offer, ...]  # by rank
     outcome: Outcome | None = None  # None if the boot ended before the KV cache was allocated
     refusal: str | None = None
@@ -52,22 +57,27 @@ def now() -> str:
 
 
 def save(report: Report, folder: Path) -> Path:
+    """The oldest make way for it. One that the operator has renamed stays."""
     path = folder / f"boot-{datetime.datetime.fromisoformat(report.time):%Y%m%d-%H%M%S-%f}.json"
     folder.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(".draft")
-    draft.write_text(json.dumps({"format": FORMAT, "version": VERSION, **dataclasses.asdict(report)}, indent=1) + "\n")
-    return draft.replace(path)
+    storage.save_json(path, {"format": FORMAT, "version": VERSION, **storage.with_stored_keys(report)})
+    for old in sorted(set(folder.glob(_OWN_PATTERN)) - {path}, reverse=True)[KEPT_REPORTS - 1 :]:
+        with contextlib.suppress(OSError):
+            old.unlink()
+    return path
 
 
 def load(path: Path) -> Report:
     """Of a folder, the newest report."""
-    if path.is_dir():
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
         if not (found := sorted(path.glob(_PATTERN))):
             raise Refusal(f"{path}: there is no boot report in this folder")
         path = found[-1]
     try:
         with path.open("rb") as file:
-            plain = json.loads(decode_text(file.read(MAX_BYTES)), parse_constant=_refuse_constant)
+            plain = json.loads(
+                file.read(MAX_BYTES), object_hook=storage.with_field_names, parse_constant=_refuse_constant
+            )
     except OSError as error:
         raise Refusal(f"{path}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
@@ -79,16 +89,21 @@ def load(path: Path) -> Report:
     try:
         report = TypeAdapter(Report).validate_python(plain)
     except ValidationError as error:
-        first = error.errors()[0]
-        raise Refusal(f"{path}: damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+        raise Refusal(f"{path}: damaged at {storage.first_problem(error)}") from None
+    if problem := next(_out_of_range(storage.with_stored_keys(report), ""), None):
+        raise Refusal(f"{path}: damaged at {problem}")
     if not _is_sound(report):
         raise Refusal(f"{path}: damaged: it has no ranks, or a size that is not positive")
+    try:
+        cost_models(dict(enumerate(report.offers)))
+    except (LookupError, ValueError, ArithmeticError) as error:
+        raise Refusal(f"{path}: damaged: its probed steps contradict each other") from error
     return report
 
 
 def last_late_bytes(folder: Path, fingerprint: str) -> dict[int, int]:
     """From the newest boot with the same launch settings that got as far as warm-up."""
-    for path in sorted(folder.glob(_PATTERN), reverse=True)[:50]:
+    for path in sorted(folder.glob(_PATTERN), reverse=True)[:KEPT_REPORTS]:
         try:
             report = load(path)
         except Refusal:
@@ -102,16 +117,29 @@ def _refuse_constant(word: str) -> None:
     raise ValueError(f"it holds {word}")
 
 
+def _out_of_range(plain: object, place: str, key: str = "") -> Iterator[str]:
+    if isinstance(plain, dict):
+        for name, inner in plain.items():
+            yield from _out_of_range(inner, f"{place}.{name}".removeprefix("."), name)
+    elif isinstance(plain, tuple):
+        for index, inner in enumerate(plain):
+            yield from _out_of_range(inner, f"{place}.{index}", key)
+    elif isinstance(plain, int | float):
+        most = MAX_TOKENS if key.endswith(("chunk_tokens", "context_tokens", "requests")) else MAX_NUMBER
+        if not (-most if "bytes" in key else 0) <= plain <= most:  # a size in bytes may be a difference
+            yield f"{place}: {plain} is out of range"
+
+
 def _is_sound(report: Report) -> bool:
-    sizes: list[float] = [len(report.offers), report.model_context_tokens, report.wishes.max_chunk_tokens]
+    sizes: list[float] = [len(report.offers), report.model_context_tokens, report.request.max_chunk_tokens]
     for offer in report.offers:
         sizes += [offer.kv.bytes_per_token, offer.kv.page_tokens, offer.model_context_tokens]
         if offer.probed:
-            sizes.append(sum(m.rung.is_plain and not m.error for m in offer.probed.measured))
+            sizes.append(sum(m.shape.is_plain and not m.error for m in offer.probed.measured))
             steps = (*offer.probed.measured, *offer.probed.served)
             sizes += [
                 offer.probed.max_requests,
-                *(min(m.rung.chunk_tokens or m.rung.decodes, m.rung.requests) for m in steps),
+                *(min(m.shape.chunk_tokens or m.shape.decodes, m.shape.requests) for m in steps),
             ]
         if states := offer.kv.states:
             sizes += [states.slot_bytes, states.slots_per_request, states.requests]

@@ -4,16 +4,17 @@ import dataclasses
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
-from tidegate.adapters.costs import Costs
-from tidegate.adapters.governor import SMALL_BYTES
-from tidegate.adapters.messages import Claim, Offer, Reading
-from tidegate.controller.budget.fitting import CHUNK_STEP_TOKENS, Budget, Wishes
+from tidegate.adapters.cost.model import Costs
+from tidegate.adapters.memory.governor import SMALL_BYTES
+from tidegate.adapters.protocol.messages import Claim, Offer, Reading
+from tidegate.controller.budget.fitting import CHUNK_STEP_TOKENS, Budget, BudgetRequest
 from tidegate.controller.budget.ledger import RankBudget, bytes_for
 from tidegate.controller.budget.shares import shares
-from tidegate.controller.tuner import Need
-from tidegate.controller.units import MIB, show_bytes
+from tidegate.controller.config.units import MIB, show_bytes
 
+FULL = 8  # the room is counted in eighths
 MARGIN_BYTES = 32 * MIB
 # A tile of fewer rows than this leaves a large GPU's cores idle: 256 MiB is free at 128K and slow at 1M.
 LOGITS_ROWS = 1088
@@ -21,6 +22,18 @@ LOGIT_BYTES = 4
 SMALLEST_LOGITS_BYTES = 256 * MIB
 SCRATCH_FACTOR = 1.0625  # the operands beside a tile
 PLENTY = 16
+
+
+@dataclass(frozen=True)
+class Need:
+    """One rank's room at full speed, and how far clear of it the rank must stay before a rise."""
+
+    room_bytes: int
+    margin_bytes: int = 0
+    small_bytes: int = 0  # the part of any room that is for the allocator's pool of small blocks
+
+    def eighths_in(self, headroom_bytes: int) -> int:
+        return max(0, min(FULL, FULL * headroom_bytes // max(1, self.room_bytes)))
 
 
 def claims(readings: Mapping[int, Reading], floor_bytes: int) -> tuple[Claim, ...]:
@@ -40,7 +53,8 @@ def claims(readings: Mapping[int, Reading], floor_bytes: int) -> tuple[Claim, ..
 
 def need(budget: RankBudget, cost: Costs | None, agreed: Budget) -> Need:
     """It leaves most of the cushion alone, since an engine's first requests still make some lasting allocations."""
-    spare = max(0, budget.item("cushion").bytes + budget.item("left_to_host").bytes)
+    cushion_bytes = budget.item("cushion").bytes + budget.item("correction").bytes
+    spare = max(0, cushion_bytes + budget.item("left_to_host").bytes)
     if cost is None:
         room = sum(budget.item(name).bytes for name in ("transient", "allocator_slack", "engine_margin"))
     else:
@@ -49,21 +63,23 @@ def need(budget: RankBudget, cost: Costs | None, agreed: Budget) -> Need:
             first.reserved_bytes,
             cost.worst_prefill(agreed.min_chunk_tokens, agreed.context_tokens, agreed.gap).reserved_bytes,
         )
-        if agreed.min_chunk_tokens <= CHUNK_STEP_TOKENS or budget.item("cushion").bytes < 0:
+        if agreed.min_chunk_tokens <= CHUNK_STEP_TOKENS or cushion_bytes < 0:
             # No smaller chunk can help, and the tuner would hold prompts for memory that was never there.
-            room += min(0, budget.item("cushion").bytes + budget.item("left_to_host").bytes - MARGIN_BYTES)
+            room += min(0, cushion_bytes + budget.item("left_to_host").bytes - MARGIN_BYTES)
     small = min(SMALL_BYTES, spare * 3 // 8)
     return Need(room + small, min(MARGIN_BYTES, spare // 16), small)
 
 
-def logits_budget(engine_bytes: int, wishes: Wishes, context_tokens: int, free_bytes: int, streams: bool) -> int:
+def logits_budget(
+    engine_bytes: int, request: BudgetRequest, context_tokens: int, free_bytes: int, streams: bool
+) -> int:
     """Enough for a whole chunk, since every cut costs time, and no more than half of what the weights have left.
 
     With the context left open, the KV cache comes first: short of memory, it is the least that keeps the GPU busy.
     """
-    whole = round(wishes.max_chunk_tokens * LOGIT_BYTES * context_tokens * SCRATCH_FACTOR)
+    whole = round(request.max_chunk_tokens * LOGIT_BYTES * context_tokens * SCRATCH_FACTOR)
     busy = 0 if streams else LOGITS_ROWS * LOGIT_BYTES * context_tokens
-    wanted = whole if wishes.context_tokens else min(whole, max(busy, free_bytes // PLENTY))
+    wanted = whole if request.context_tokens else min(whole, max(busy, free_bytes // PLENTY))
     return math.ceil(min(engine_bytes, max(SMALLEST_LOGITS_BYTES, wanted), max(MIB, free_bytes // 2)) / MIB) * MIB
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from tidegate.adapters.messages import Measurement, Probing, Reach, Rung
+from tidegate.adapters.protocol.messages import Measurement, ProbeShape, Probing, Reach
 
 SMALLEST_CHUNK_TOKENS = 256
 SMALLEST_LOGPROBS_TOKENS = 32  # their cost goes with the chunk alone
@@ -13,15 +13,15 @@ ROUND_S = 0.05  # to agree on a shape
 LEAST_COMPILE_S = 0.3
 
 
-def common_reach(climbs: Mapping[int, Probing]) -> Reach:
-    reaches = [climb.reach for climb in climbs.values()]
+def common_reach(probings: Mapping[int, Probing]) -> Reach:
+    reaches = [probing.reach for probing in probings.values()]
     context_tokens, requests = min(r.context_tokens for r in reaches), min(r.requests for r in reaches)
     return dataclasses.replace(reaches[0], context_tokens=context_tokens, requests=requests)
 
 
-def slowest(climbs: Mapping[int, Probing]) -> list[Measurement]:
+def slowest(probings: Mapping[int, Probing]) -> list[Measurement]:
     """Each step so far, as the rank that took longest measured it."""
-    steps = zip(*(climb.measured for climb in climbs.values()), strict=True)
+    steps = zip(*(probing.measured for probing in probings.values()), strict=True)
     return [max(by_rank, key=lambda measurement: measurement.seconds) for by_rank in steps]
 
 
@@ -41,20 +41,20 @@ def prefixes(chunk_tokens: int, reach: Reach) -> list[int]:
     return sorted({0, max(0, top), *itertools.takewhile(lambda prefix: prefix * 1.2 < top, whole_pages)})
 
 
-def in_company(chunk_tokens: int, step_tokens: int, reach: Reach) -> Iterator[list[Rung]]:
+def in_company(chunk_tokens: int, step_tokens: int, reach: Reach) -> Iterator[list[ProbeShape]]:
     """Series that rise: sampling, decoding, prompts that share the chunk, decoding beside it, and prompt logprobs."""
-    yield [Rung(count, 0, count) for count in _widths(min(reach.requests, step_tokens), 3)]
+    yield [ProbeShape(count, 0, count) for count in _widths(min(reach.requests, step_tokens), 3)]
     if reach.decode_tokens:
         longest = prefixes(SMALLEST_CHUNK_TOKENS, reach)[-1]
-        yield [Rung(0, longest, decodes=count) for count in _widths(reach.requests, 3)]
-    yield [Rung(chunk_tokens, 0, count) for count in _widths(min(reach.requests, chunk_tokens // 2))]
+        yield [ProbeShape(0, longest, decodes=count) for count in _widths(reach.requests, 3)]
+    yield [ProbeShape(chunk_tokens, 0, count) for count in _widths(min(reach.requests, chunk_tokens // 2))]
     alone_tokens = min(chunk_tokens, reach.context_tokens - 1)
     if reach.mixes:
         left = ((count, step_tokens - count * reach.decode_tokens) for count in _widths(reach.requests - 1))
-        yield [Rung(min(alone_tokens, tokens), 0, decodes=count) for count, tokens in left if tokens > 1]
+        yield [ProbeShape(min(alone_tokens, tokens), 0, decodes=count) for count, tokens in left if tokens > 1]
     if reach.logprobs:
         sizes = {min(alone_tokens, size) for size in (SMALLEST_LOGPROBS_TOKENS, *chunks(chunk_tokens, reach))}
-        yield [Rung(size, 0, logprobs=True) for size in sorted(sizes)]
+        yield [ProbeShape(size, 0, logprobs=True) for size in sorted(sizes)]
 
 
 def _widths(most: int, *more: int) -> list[int]:
@@ -63,27 +63,27 @@ def _widths(most: int, *more: int) -> list[int]:
     return sorted({*rising, most, *(count for count in more if count < most)} - {0, 1})
 
 
-def includes(rung: Rung, other: Rung) -> bool:
+def includes(shape: ProbeShape, other: ProbeShape) -> bool:
     """Whether it is at least as large in every way."""
-    return all(ours >= theirs for ours, theirs in zip(*map(dataclasses.astuple, (rung, other)), strict=True))
+    return all(ours >= theirs for ours, theirs in zip(*map(dataclasses.astuple, (shape, other)), strict=True))
 
 
-def to_repeat(history: Sequence[Measurement]) -> Rung | None:
+def to_repeat(history: Sequence[Measurement]) -> ProbeShape | None:
     """The last step, if it seems to have compiled kernels: tuning them takes memory that no later step does."""
     *earlier, last = history
-    if last.error or any(m.rung == last.rung for m in earlier):
+    if last.error or any(m.shape == last.shape for m in earlier):
         return None
-    return last.rung if not earlier or last.seconds > max(LEAST_COMPILE_S, 2 * seconds(earlier, last.rung)) else None
+    return last.shape if not earlier or last.seconds > max(LEAST_COMPILE_S, 2 * seconds(earlier, last.shape)) else None
 
 
-def seconds(history: Iterable[Measurement], rung: Rung) -> float:
+def seconds(history: Iterable[Measurement], shape: ProbeShape) -> float:
     """At most, going by any other step in proportion."""
 
-    def sizes(shape: Rung) -> tuple[int, int]:
-        return shape.chunk_tokens + shape.decodes, shape.chunk_tokens + shape.decodes + shape.prefix_tokens
+    def sizes(own: ProbeShape) -> tuple[int, int]:
+        return own.chunk_tokens + own.decodes, own.chunk_tokens + own.decodes + own.prefix_tokens
 
     def scaled(m: Measurement) -> float:
-        wider, longer = (max(1, ours / theirs) for ours, theirs in zip(sizes(rung), sizes(m.rung), strict=True))
+        wider, longer = (max(1, ours / theirs) for ours, theirs in zip(sizes(shape), sizes(m.shape), strict=True))
         return m.seconds * wider * longer
 
     return min((scaled(m) for m in history if not m.error), default=0)

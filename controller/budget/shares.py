@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tidegate.adapters.messages import Reading
+from tidegate.adapters.protocol.messages import Reading
 
 
 @dataclass(frozen=True)
@@ -19,18 +19,28 @@ class Share:
 
 
 def shares(readings: Mapping[int, Reading], floor_bytes: int) -> dict[int, Share]:
-    """Ranks on one device or host split it evenly, its floor too. A limit takes over where it is tighter."""
-    sharers = collections.Counter(reading.pool for reading in readings.values())
+    """Ranks on one device, host or cgroup split it evenly, its floor too. Cgroups split their host in the same way.
+    A limit takes over where it is tighter."""
+    sharers: collections.Counter[str] = collections.Counter()
     held: collections.Counter[str] = collections.Counter()
     for reading in readings.values():
-        held[reading.pool] += reading.reserved_bytes
+        for pool in {reading.pool, _host_of(reading)}:
+            sharers[pool] += 1
+            held[pool] += reading.reserved_bytes
 
     def share(own: Reading) -> Share:
-        count = sharers[own.pool]
+        count, host = sharers[own.pool], _host_of(own)
         total, floor = own.total_bytes // count, math.ceil(floor_bytes / count)
         outside = total - (own.available_bytes + held[own.pool]) // count
+        if own.host_available_bytes is not None:
+            on_host = (own.host_available_bytes + held[host] - floor_bytes) // sharers[host]
+            outside = max(outside, total - floor - on_host)
         if own.limit_bytes is not None and own.limit_bytes - floor_bytes < total - outside - floor:
             total, outside, floor = own.limit_bytes, 0, floor_bytes
         return Share(total, outside, floor, total - outside - floor - own.reserved_bytes)
 
     return {rank: share(reading) for rank, reading in readings.items()}
+
+
+def _host_of(reading: Reading) -> str:
+    return reading.pool.partition("/")[0]

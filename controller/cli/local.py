@@ -23,32 +23,32 @@ ConfigOrModel = Annotated[
 
 def serve(config_or_model: ConfigOrModel) -> None:
     """Run the controller: on RAY_ADDRESS or in a Ray job, or else on an embedded Ray."""
-    from tidegate.controller.processes.folder import program
+    from tidegate.controller.processes.family import program
 
     os.execv(sys.executable, [*program("parent"), config_or_model, _own_command()])
 
 
 def check(config_or_model: ConfigOrModel, as_json: render.JsonFlag = False) -> None:
     """Validate a config, and its layout against the model's config.json. Starts nothing; exits 2 on a refusal."""
-    from tidegate.controller.preflight import examine
+    from tidegate.controller.config.resolved import examine
     from tidegate.workers.engines import ENGINES
 
     result: dict[str, Any]
     try:
-        blueprint = examine(config_or_model)
+        resolved = examine(config_or_model)
     except Refusal as refusal:
         result = {"ok": False, "problems": refusal.problems}
     else:
-        config = blueprint.config
+        config = resolved.config
         result = {
-            "ok": not blueprint.problems,
-            "problems": blueprint.problems,
+            "ok": not resolved.problems,
+            "problems": resolved.problems,
             "name": config.deployment_name,
             "engine": config.engine,
             "model": config.model,
-            "attention": "mla" if blueprint.model.shape.mla else "gqa",
+            "attention": "mla" if resolved.model.shape.mla else "gqa",
             "parallel": config.parallel.model_dump(),
-            "legal": blueprint.verdict.legal,
+            "legal": resolved.verdict.legal,
             "max_context_tokens": config.max_context_tokens,
             "max_chunk_tokens": config.launch_chunk_tokens(config.device) or ENGINES[config.engine].usual_chunk_tokens,
             "floor_bytes": config.memory.floor,
@@ -67,8 +67,7 @@ def install_engine(
     device: Annotated[str, typer.Option(help="cpu, cuda, or auto: cuda where there is an NVIDIA GPU.")] = "auto",
 ) -> None:
     """Build an engine's environment for this machine in your cache folder, and print its interpreter."""
-    from tidegate.workers import environments
-    from tidegate.workers.engines import ENGINES
+    from tidegate.workers.engines import ENGINES, environments
 
     _require_known(name, ENGINES)
     _require_known(device, ["auto", "cpu", "cuda"])
@@ -84,8 +83,7 @@ def doctor(
     as_json: render.JsonFlag = False,
 ) -> None:
     """Say which hooks fit the engine in an interpreter. Loads no weights; exits 2 on a misfit."""
-    from tidegate.workers import environments, examination
-    from tidegate.workers.engines import ENGINES
+    from tidegate.workers.engines import ENGINES, environments, examination
 
     if engine is not None:
         _require_known(engine, ENGINES)

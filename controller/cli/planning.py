@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from tidegate.controller import units
 from tidegate.controller.cli import render
+from tidegate.controller.config import units
 from tidegate.controller.errors import Refusal
 
 
@@ -34,7 +34,7 @@ def plan(
         changes["floor_bytes"] = _parse("floor", units.parse_bytes, floor)
     loaded = reports.load(report)
     try:
-        budget = plans.plan(loaded, dataclasses.replace(loaded.wishes, **changes))
+        budget = plans.plan(loaded, dataclasses.replace(loaded.request, **changes))
     except Refusal as refusal:
         result = {"fits": False, "problems": refusal.problems, "budget": None}
         print(json.dumps(result, indent=2) if json_output else f"It does not fit: {refusal}")

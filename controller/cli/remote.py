@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -12,13 +13,13 @@ from typing import Annotated, Any
 import psutil
 import typer
 
-from tidegate.controller.admin import DEFAULT_ADDRESS
 from tidegate.controller.admin import admin_pb2 as pb
 from tidegate.controller.admin.client import Target, Unreachable, admin_client, as_json
 from tidegate.controller.cli import live, render
+from tidegate.controller.config import DEFAULT_ADMIN_ADDRESS
 from tidegate.controller.errors import Refusal, TidegateError
-from tidegate.controller.knobs import parse_assignments
-from tidegate.workers.process import await_end
+from tidegate.controller.tuning.knobs import parse_assignments
+from tidegate.workers.runtimes.process import await_end
 from tidegate.workers.spec import ADMIN_TOKEN_VARIABLE
 
 READ_TIMEOUT_S = 60
@@ -35,7 +36,7 @@ def status(
     watch: Annotated[
         bool, typer.Option("--watch", "-w", help="Keep showing it; with --json, as a line each second.")
     ] = False,
-    admin: Admin = DEFAULT_ADDRESS,
+    admin: Admin = DEFAULT_ADMIN_ADDRESS,
     token_file: TokenFile = None,
     tls_ca: TlsCa = None,
     json_output: render.JsonFlag = False,
@@ -49,7 +50,7 @@ def status(
 
 
 def budget(
-    admin: Admin = DEFAULT_ADDRESS,
+    admin: Admin = DEFAULT_ADMIN_ADDRESS,
     token_file: TokenFile = None,
     tls_ca: TlsCa = None,
     json_output: render.JsonFlag = False,
@@ -60,7 +61,7 @@ def budget(
 
 
 def events(
-    admin: Admin = DEFAULT_ADDRESS,
+    admin: Admin = DEFAULT_ADMIN_ADDRESS,
     token_file: TokenFile = None,
     tls_ca: TlsCa = None,
     json_output: render.JsonFlag = False,
@@ -77,7 +78,7 @@ def logs(
     lines: Annotated[
         int, typer.Option("--lines", "-n", min=1, max=10_000, help="The last so many of each node.")
     ] = 200,
-    admin: Admin = DEFAULT_ADDRESS,
+    admin: Admin = DEFAULT_ADMIN_ADDRESS,
     token_file: TokenFile = None,
     tls_ca: TlsCa = None,
 ) -> None:
@@ -91,7 +92,7 @@ def logs(
 
 def set_knobs(
     assignments: Annotated[list[str], typer.Argument(metavar="KNOB=VALUE...", help="`auto` as the value unpins.")],
-    admin: Admin = DEFAULT_ADDRESS,
+    admin: Admin = DEFAULT_ADMIN_ADDRESS,
     token_file: TokenFile = None,
     tls_ca: TlsCa = None,
 ) -> None:
@@ -101,19 +102,21 @@ def set_knobs(
         result = as_json(
             client.SetKnobs(pb.SetKnobsRequest(pin=pb.Knobs(**pin), unpin=unpin), timeout=CHANGE_TIMEOUT_S)
         )
+    for warning in result["warnings"]:
+        print(f"warning: {warning}", file=sys.stderr)
     if result["knobs"] is None:
         print(f"Unpinned for the next launch: {', '.join(unpin)}")
         return
-    print(f"Applied on every rank: {render.knobs(result['knobs'], result['pinned'])}")
+    print(f"Applied on every rank: {render.knobs(result)}")
 
 
 def restart(
     wait: Annotated[bool, typer.Option(help="Return only once it serves again.")] = True,
-    admin: Admin = DEFAULT_ADDRESS,
+    admin: Admin = DEFAULT_ADMIN_ADDRESS,
     token_file: TokenFile = None,
     tls_ca: TlsCa = None,
 ) -> None:
-    """Let running requests finish, then launch the engine again, with the same config and pins."""
+    """Let running requests finish, then launch the engine again, with the same config and pins. Aborts a boot."""
     target, shown = Target(admin, token_file, tls_ca), ""
     known = _status(target)["failures"]
     with admin_client(target) as client:
@@ -133,7 +136,7 @@ def restart(
 
 def stop(
     name: Annotated[str | None, typer.Option(help="Stop this deployment, even if its controller is gone.")] = None,
-    admin: Admin = DEFAULT_ADDRESS,
+    admin: Admin = DEFAULT_ADMIN_ADDRESS,
     token_file: TokenFile = None,
     tls_ca: TlsCa = None,
 ) -> None:
@@ -160,15 +163,15 @@ def stop(
 
 
 def _stop_on_cluster(name: str) -> None:
-    from tidegate.controller import cluster
+    from tidegate.controller.cluster import connection
 
-    with cluster.connected(os.environ["RAY_ADDRESS"]):
-        from tidegate.controller.reservation import Reservation
+    with connection.connected(os.environ["RAY_ADDRESS"]):
+        from tidegate.controller.cluster.reservation import Reservation
 
         if (reservation := Reservation.find(name)) is None:
             raise Refusal(f"there is no deployment named {name} on this cluster")
         reservation.drain(hurry=lambda: False)
-        reservation.dissolve()
+        reservation.remove()
 
 
 def _status(target: Target) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """What the commands print for people. Each view is made from the same data as its `--json`."""
 
-import contextlib
 import datetime
 import io
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,32 +10,29 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from tidegate.controller.units import show_bytes, show_chunks
+from tidegate.controller.config.units import MIB, show_bytes, show_chunks
+from tidegate.controller.state.events import Event
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Plain = Mapping[str, Any]
 
-
-def say(text: str) -> None:
-    with contextlib.suppress(OSError):  # a closed terminal must not cut a shutdown short
-        print(text, flush=True)
-
-
-def event_line(time: float, kind: str, message: str) -> str:
-    return f"{datetime.datetime.fromtimestamp(time):%Y-%m-%d %H:%M:%S}  {kind:<9}  {message}"
+# What these items are where there is no GPU. JSON keeps the names.
+_ON_CPU = {"graphs": "warm_up", "non_torch": "other_processes", "allocator_slack": "malloc_slack"}
 
 
 def events(plain: Plain) -> str:
     return "\n".join(
-        event_line(datetime.datetime.fromisoformat(event["time"]).timestamp(), event["kind"], event["message"])
+        str(Event(datetime.datetime.fromisoformat(event["time"]).timestamp(), event["kind"], event["message"]))
         for event in plain["events"]
     )
 
 
-def knobs(values: Plain, pinned: Sequence[str]) -> str:
+def knobs(plain: Plain) -> str:
+    pinned = plain["pinned"]
     return ", ".join(
         f"{name}={show_bytes(value) if name.endswith('_bytes') else value}{' (pinned)' if name in pinned else ''}"
-        for name, value in values.items()
+        for name, value in plain["knobs"].items()
+        if name in pinned or name not in plain["idle_knobs"]
     )
 
 
@@ -48,7 +44,7 @@ def status(plain: Plain) -> str:
     if plain["kv_tokens"]:
         lines.append(f"KV cache  {plain['kv_tokens']:,} tokens, for contexts of up to {plain['context_tokens']:,}")
     if plain["knobs"]:
-        lines.append(f"Knobs     {knobs(plain['knobs'], plain['pinned'])}")
+        lines.append(f"Knobs     {knobs(plain)}")
     if len(limits := plain["chunk_limits"]) > 1:
         steps = (f"{limit['chunk_tokens']:,} up to a prefix of {limit['prefix_tokens']:,}" for limit in limits)
         lines.append(f"Chunks    {'; '.join(steps)}")
@@ -65,14 +61,18 @@ def budget(plain: Plain) -> str:
     ranks = plain["ranks"]
     limiting = ranks[plain["limiting_rank"]]
     rows = [["node", *(rank["node"] for rank in ranks), ""]] if limiting["node"] else []
-    rows.append(["memory", *(show_bytes(rank["total_bytes"]) for rank in ranks), _union(ranks, "source")])
+    rows.append(["memory", *(_mib(rank["total_bytes"]) for rank in ranks), _union(ranks, "source")])
     for items in zip(*(rank["items"] for rank in ranks), strict=True):
-        if any(item["bytes"] for item in items):
-            sizes = (show_bytes(item["bytes"]) for item in items)
-            rows.append([f"- {items[0]['name']}", *sizes, _union(items, "origin")])
-    rows.append(["= KV offer", *(show_bytes(rank["offered_bytes"]) for rank in ranks), ""])
+        if any(round(item["bytes"] / MIB) for item in items):
+            name = items[0]["name"]
+            sizes = (_mib(item["bytes"]) for item in items)
+            rows.append(
+                [f"- {_ON_CPU.get(name, name) if plain['device'] == 'cpu' else name}", *sizes, _union(items, "origin")]
+            )
+    rows.append(["= KV offer", *(_mib(rank["offered_bytes"]) for rank in ranks), ""])
     rows.append(["  in tokens", *(f"{rank['offered_tokens']:,}" for rank in ranks), ""])
-    heading = ["", *(f"rank {rank['rank']}{' (limiting)' * (rank is limiting)}" for rank in ranks), "from"]
+    marked = None if plain["pinned"] or len(ranks) == 1 else limiting
+    heading = ["", *(f"rank {rank['rank']}{' (limiting)' * (rank is marked)}" for rank in ranks), "from"]
     probe = plain["probe"]
     chunks = show_chunks(plain["chunk_tokens"], plain["min_chunk_tokens"])
     notes = {
@@ -83,7 +83,7 @@ def budget(plain: Plain) -> str:
         if probe is None
         else f"{probe['steps']} steps by Tidegate in {probe['seconds']:.1f} s, up to a chunk of "
         f"{probe['chunk_tokens']:,} on a prefix of {probe['prefix_tokens']:,}",
-        "Native": ", ".join(plain["native"]) or "nothing; Tidegate did all the sizing",
+        "Engine": plain["native"] and f"does its own {' and '.join(plain['native'])}",
         "Report": plain["report_path"],
     }
     return "\n".join([table(heading, rows), "", *(f"{name:<10} {text}" for name, text in notes.items() if text)])
@@ -96,7 +96,8 @@ def doctor(plain: Plain) -> str:
         misfits = [hook for hook in hooks if hook["problem"]]
         lines.append(f"  {adapter:<8} {len(hooks) - len(misfits)} of {len(hooks)} symbols fit")
         lines += [f"    {h['problem']}" + (f" (needed on {h['device']})" if h["device"] else "") for h in misfits]
-    lines.append(f"  native   {', '.join(plain['native']) or 'nothing'}")
+    if plain["native"]:
+        lines.append(f"  The engine does its own {' and '.join(plain['native'])}.")
     broken = {hook["adapter"] for hook in plain["hooks"] if hook["problem"] and not hook["optional"]}
     verdict = "It can run with `memory.probe: false`." if broken == {"probe"} else "This build cannot run."
     return "\n".join([*lines, verdict if broken else "Every hook that a boot needs fits."])
@@ -120,11 +121,9 @@ def table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def _rank_row(rank: Plain) -> list[str]:
-    memory = [
-        show_bytes(rank["memory"][f"{figure}_bytes"]) for figure in ("reserved", "allocated", "available", "headroom")
-    ]
+    memory = [_mib(rank["memory"][f"{figure}_bytes"]) for figure in ("reserved", "allocated", "available", "headroom")]
     if rank["memory"]["free_bytes"] is not None:
-        memory[2] += f" ({show_bytes(rank['memory']['free_bytes'])} free)"
+        memory[2] += f" ({_mib(rank['memory']['free_bytes'])} free)"
     counts = (rank["knobs"]["chunk_tokens"], rank["prefill_steps"], rank["releases"])
     return [str(rank["rank"]), rank["node"], str(rank["pid"]), *memory, *map(str, counts)]
 
@@ -133,14 +132,19 @@ def _failure(failure: Plain) -> list[str]:
     when = f"{datetime.datetime.fromisoformat(failure['time']).astimezone():%Y-%m-%d %H:%M:%S}"
     rows = []
     for rank in failure["ranks"]:
-        memory = [show_bytes(rank["memory"][f"{figure}_bytes"]) for figure in ("reserved", "available")]
+        memory = [_mib(rank["memory"][f"{figure}_bytes"]) for figure in ("reserved", "available")]
         step = ["", "", ""]
         for last in rank["steps"][-1:]:
-            step = [f"{last['chunk_tokens']:,}", f"{last['prefix_tokens']:,}", show_bytes(last["headroom_bytes"])]
+            step = [f"{last['chunk_tokens']:,}", f"{last['prefix_tokens']:,}", _mib(last["headroom_bytes"])]
         rows.append([str(rank["rank"]), rank["node"], *memory, *step])
     heading = ["rank", "node", "reserved", "available", "last chunk", "on a prefix", "with headroom"]
     said = f"Generation {failure['generation']} failed at {when} ({failure['cause']}): {failure['message']}"
     return ["", said, *([table(heading, rows)] if rows else [])]
+
+
+def _mib(size_bytes: int) -> str:
+    """The one unit of all tables."""
+    return f"{round(size_bytes / MIB):,} MiB"
 
 
 def _union(records: Iterable[Plain], key: str) -> str:

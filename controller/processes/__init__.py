@@ -1,1 +1,1 @@
-"""The processes behind `tidegate serve`. Each module but `folder` runs as a program."""
+"""The processes behind `tidegate serve`. `parent`, `controller`, `private_ray` and `sweeper` run as programs."""

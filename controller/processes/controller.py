@@ -1,5 +1,7 @@
-"""The controller's process. If it ends without leaving a status, it has crashed, and the parent starts another."""
+"""The controller's process. If it ends without telling a status, it has crashed, and the parent starts another."""
 
+import contextlib
+import json
 import os
 import shutil
 import signal
@@ -7,42 +9,63 @@ import sys
 import threading
 import traceback
 
-from tidegate.controller.cli import greeting, render
+from tidegate.controller.config.resolved import ResolvedConfig, examine
 from tidegate.controller.errors import TidegateError
-from tidegate.controller.events import EventLog
-from tidegate.controller.preflight import examine
-from tidegate.controller.processes.folder import RunFolder
-from tidegate.controller.serving import serve
+from tidegate.controller.processes import greeting
+from tidegate.controller.processes.family import Family
+from tidegate.controller.processes.serving import serve
+from tidegate.controller.state import checkpoint
+from tidegate.controller.state.events import EventLog
+from tidegate.controller.state.run_folder import RunFolder
 from tidegate.workers.spec import LaunchError
 
 
-def main(run: RunFolder, config_or_model: str, own_command: str) -> int:
+def main(family: Family, facts: str, config_or_model: str, own_command: str) -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until there is something to take down
-    threading.Thread(target=_end_with_parent, args=(run,), name="lifeline", daemon=True).start()
-    events = EventLog(lambda event: render.say(render.event_line(event.time, event.kind, event.message)))
+    threading.Thread(target=_end_with_parent, args=(family,), name="lifeline", daemon=True).start()
+    events = EventLog(lambda event: _say(str(event)))
     try:
-        # The config may have been edited since the first controller read it.
-        run.write("blueprint", blueprint := run.read("blueprint") or examine(config_or_model).require_sound())
-        events.scrub = blueprint.secrets.scrub
-        serve(blueprint, run, events, lambda deployment: render.say(greeting.text(deployment, own_command)))
+        resolved = _resolve(RunFolder(family.folder), config_or_model)
+        events.scrub = resolved.secrets.scrub
+        serve(
+            resolved,
+            family,
+            json.loads(facts),
+            events,
+            lambda now: _say(greeting.text(resolved.config, now, own_command)),
+        )
         events.add("stopped", "nothing is left running")
         status = 0
     except (TidegateError, LaunchError) as error:
-        print(events.scrub(f"error: {error}"), file=sys.stderr, flush=True)
+        _say(events.scrub(f"error: {error}"), error=True)
         status = error.exit_status if isinstance(error, TidegateError) else 1
     except Exception:
-        print(events.scrub(traceback.format_exc()), file=sys.stderr, flush=True)
+        _say(events.scrub(traceback.format_exc()), error=True)
         return 1
-    run.write("status", status)
+    family.tell(status=status)
     return status
 
 
-def _end_with_parent(run: RunFolder) -> None:
+def _resolve(run: RunFolder, config_or_model: str) -> ResolvedConfig:
+    """As the first controller did: the files may have been edited since."""
+    with contextlib.suppress(ValueError):
+        return checkpoint.loads(ResolvedConfig, run.read("config") or "")
+    run.write("config", checkpoint.dumps(resolved := examine(config_or_model).require_sound()))
+    return resolved
+
+
+def _say(text: str, error: bool = False) -> None:
+    with contextlib.suppress(OSError, UnicodeError):  # a closed terminal or a full disk must not cut anything short
+        print(text, file=sys.stderr if error else sys.stdout, flush=True)
+
+
+def _end_with_parent(family: Family) -> None:
     """A `serve` that is killed leaves the workers for the next one to adopt, and so must leave no controller."""
-    run.await_parents_end()
-    shutil.rmtree(run.path, ignore_errors=True)
+    family.await_parents_end()
+    shutil.rmtree(family.folder, ignore_errors=True)
     os._exit(1)
 
 
 if __name__ == "__main__":
-    os._exit(main(RunFolder.from_arguments(), *sys.argv[3:]))  # an API call may still wait on a lost worker
+    own_family, arguments = Family.from_arguments()
+    os._exit(main(own_family, *arguments))  # an API call may still wait on a lost worker

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import json
 import os
 import shutil
 import signal
@@ -10,8 +11,9 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any, BinaryIO
 
-from tidegate.controller.processes.folder import HURRY_SIGNAL, RunFolder, program, stop_signals
+from tidegate.controller.processes.family import HURRY_SIGNAL, Family, program, stop_signals
 
 FIRST_WAIT_S, MAX_WAIT_S = 0.25, 30
 STABLE_S = 60
@@ -19,8 +21,9 @@ FIRST_BOOT_TRIES, SUCCESSOR_TRIES = 3, 8
 
 
 class Parent:
-    def __init__(self, run: RunFolder) -> None:
-        self._run = run
+    def __init__(self, family: Family, news: BinaryIO) -> None:
+        self._family, self._news = family, news
+        self._facts: dict[str, Any] = {}  # what the controllers have told
         self._controller: subprocess.Popen[bytes] | None = None
         self._sweeper: subprocess.Popen[bytes] | None = None
         self._stopping = False
@@ -29,31 +32,41 @@ class Parent:
         """Returns the exit status."""
         for number in stop_signals():
             signal.signal(number, self._stop)
-        in_a_row = 0
+        in_a_row, facts = 0, self._facts
         while not self._stopping:
-            started, self._controller = time.monotonic(), self._run.start("controller", *arguments)
+            started, self._controller = (
+                time.monotonic(),
+                self._family.start("controller", json.dumps(facts), *arguments),
+            )
             if self._stopping:  # the signal came in between
                 self._controller.terminate()
-            code, status, charge = self._controller.wait(), self._run.read("status"), self._run.read("in-charge")
-            in_a_row = 1 if time.monotonic() - started > STABLE_S and self._run.read("served") else in_a_row + 1
-            # A successor that could not take over leaves an engine unwatched, so another tries.
-            unwatched = bool(status and charge and charge["pid"] != self._controller.pid)
-            if status is not None and not (unwatched and (self._stopping or in_a_row < SUCCESSOR_TRIES)):
+            code = self._controller.wait()
+            self._read_news()
+            status, served = facts.pop("status", None), facts.get("served")
+            in_a_row = 1 if time.monotonic() - started > STABLE_S and served else in_a_row + 1
+            # A controller that could not take over leaves an engine unwatched, so another tries. An embedded Ray
+            # would end with us, and take the engine along.
+            unwatched = bool(status and "name" in facts and not facts.get("nothing_left"))
+            tries_again = self._stopping or in_a_row < SUCCESSOR_TRIES or (served and facts["embedded"])
+            if status is not None and not (unwatched and tries_again):
                 return self._finish(status, sweep=False)
-            if self._stopping:
+            if self._stopping or facts.get("nothing_left"):
                 break
             ending = f"was killed by signal {-code}" if code < 0 else f"ended with status {code}"
-            if charge is None or (in_a_row >= FIRST_BOOT_TRIES and not self._run.read("served")):
+            if "name" not in facts or (in_a_row >= FIRST_BOOT_TRIES and not served):
                 _say(f"error: the controller {ending}")
                 self._finish(1, sweep=True)
                 return 1
-            (self._run.path / "status").unlink(missing_ok=True)
             wait_s = min(MAX_WAIT_S, FIRST_WAIT_S * 2 ** min(in_a_row - 1, 10))
             _say(f"The controller {ending}. Its workers run on, and a new one starts in {wait_s:g} s.")
             deadline = time.monotonic() + wait_s
             while time.monotonic() < deadline and not self._stopping:
                 time.sleep(0.05)
         return self._finish(0, sweep=True)
+
+    def _read_news(self) -> None:
+        for line in (self._news.read() or b"").splitlines():
+            self._facts.update(json.loads(line))
 
     def _stop(self, *_: object) -> None:
         again, self._stopping = self._stopping, True
@@ -63,15 +76,16 @@ class Parent:
 
     def _arm_sweeper(self) -> None:
         """It acts once its input closes. `ray job stop` kills us 3 s after its signal, and a drain takes longer."""
-        if self._sweeper is None and (charge := self._run.read("in-charge")) and not charge["embedded"]:
+        self._read_news()
+        if self._sweeper is None and "name" in self._facts and not self._facts["embedded"]:
             command = [
                 "/bin/sh",
                 "-c",
                 'read -r _; exec "$@"',
                 "sh",
                 *program("sweeper"),
-                charge["name"],
-                str(self._run.path),
+                self._facts["name"],
+                str(self._family.folder),
             ]
             self._sweeper = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
 
@@ -92,12 +106,14 @@ def _say(text: str) -> None:
 
 def main() -> int:
     lifeline, held = os.pipe()
-    run = RunFolder(Path(tempfile.mkdtemp(prefix="tidegate-serve-")), lifeline)
-    with (run.path / "ray.lock").open("w") as ray_lock:
-        status = Parent(run).supervise(sys.argv[1:])
+    told, news = os.pipe()
+    os.set_blocking(told, False)
+    family = Family(Path(tempfile.mkdtemp(prefix="tidegate-serve-")), lifeline, news)
+    with (family.folder / "ray.lock").open("w") as ray_lock, os.fdopen(told, "rb", buffering=0) as lines:
+        status = Parent(family, lines).supervise(sys.argv[1:])
         os.close(held)
         fcntl.flock(ray_lock, fcntl.LOCK_EX)  # a private Ray holds it until it has ended
-    shutil.rmtree(run.path, ignore_errors=True)
+    shutil.rmtree(family.folder, ignore_errors=True)
     return status
 
 

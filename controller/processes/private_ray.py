@@ -4,29 +4,29 @@ import fcntl
 import logging
 import os
 import site
-import sys
 import tempfile
 from pathlib import Path
 
 import psutil
 import ray
 
-from tidegate.controller.processes.folder import RunFolder
-from tidegate.workers.process import kill_all
+from tidegate.controller.processes.family import Family
+from tidegate.controller.state.run_folder import RunFolder
+from tidegate.workers.runtimes.process import kill_all
 
 OBJECT_STORE_BYTES = 80 << 20  # Ray's minimum; only small messages pass through it
 
 
-def main(run: RunFolder, workers: int) -> None:
-    fcntl.flock(os.open(run.path / "ray.lock", os.O_WRONLY), fcntl.LOCK_SH)  # until this process has ended
+def main(family: Family, workers: int) -> None:
+    fcntl.flock(os.open(family.folder / "ray.lock", os.O_WRONLY), fcntl.LOCK_SH)  # until this process has ended
     # Ray's socket paths must stay short.
     with tempfile.TemporaryDirectory(prefix="tidegate-ray-", dir="/tmp", ignore_cleanup_errors=True) as home:
         # Unless it finds this file in its home, Ray asks cloud metadata addresses where it runs.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
         os.environ.update(HOME=home, PYTHONUSERBASE=site.getuserbase())
         try:
-            run.write("ray", _start(workers, home))
-            run.await_parents_end()
+            RunFolder(family.folder).write("ray", _start(workers, home))
+            family.await_parents_end()
         finally:
             started = psutil.Process().children(recursive=True)
             ray.shutdown()
@@ -52,5 +52,6 @@ def _start(workers: int, folder: str) -> dict[str, str]:
 
 
 if __name__ == "__main__":
-    main(RunFolder.from_arguments(), int(sys.argv[3]))
+    own_family, (count,) = Family.from_arguments()
+    main(own_family, int(count))
     os._exit(0)

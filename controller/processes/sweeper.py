@@ -4,19 +4,19 @@ import os
 import shutil
 import sys
 
-from tidegate.controller import cluster
+from tidegate.controller.cluster import connection
 from tidegate.controller.errors import TidegateError
 
 
 def main(name: str, folder: str) -> None:
     shutil.rmtree(folder, ignore_errors=True)
-    with cluster.connected(os.environ["RAY_ADDRESS"]):
-        from tidegate.controller.reservation import Reservation, claim
+    with connection.connected(os.environ["RAY_ADDRESS"]):
+        from tidegate.controller.cluster.reservation import Reservation, claim
 
         with claim(name):  # or it has a new controller, and is not ours to end
             if reservation := Reservation.find(name):
                 reservation.drain(hurry=lambda: False)
-                reservation.dissolve()
+                reservation.remove()
 
 
 if __name__ == "__main__":

@@ -3,8 +3,7 @@ import os
 import pytest
 
 from tests.support.models import make_llama
-from tidegate.workers import environments
-from tidegate.workers.engines import ENGINES
+from tidegate.workers.engines import ENGINES, environments
 
 
 @pytest.fixture(scope="session")

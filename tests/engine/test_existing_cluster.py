@@ -8,9 +8,10 @@ import psutil
 import pytest
 
 from tests.support.cluster import plain_cluster
+from tests.support.scripts import ROOT
 from tests.support.serve import Served, eventually, launchers, prompt_of, run_tidegate
-from tidegate.workers.network import free_port
-from tidegate.workers.process import kill_all
+from tidegate.workers.node.network import free_port
+from tidegate.workers.runtimes.process import kill_all
 
 pytestmark = pytest.mark.engine
 
@@ -33,7 +34,7 @@ def placement_groups():
         ({"device": "cuda"}, "this needs 1 GPUs, 1 for each of 1 workers, and the cluster has 0"),
         ({"memory": {"limit": "1TiB", "floor": 0}}, "Start Ray there with RAY_memory_monitor_refresh_ms=0"),
     ],
-    ids=["19", "20"],
+    ids=["no GPU", "Ray's memory monitor"],
 )
 def test_what_the_cluster_is_not_fit_for_is_refused_and_leaves_no_placement_group(
     cluster, tiny_llama, tmp_path, config, error
@@ -82,3 +83,14 @@ def test_the_next_serve_adopts_only_the_same_launch_and_a_stop_outlasts_its_kill
         assert len(answer.result()) == 16
         eventually(lambda: second.processes() == [], 90)
     assert placement_groups() == [] and launchers(cluster.children(recursive=True)) == []
+
+
+def test_a_worker_that_raises_is_not_lost_and_one_of_an_older_release_is_refused_and_can_be_stopped(
+    cluster, tiny_llama, tmp_path
+):
+    said = subprocess.check_output([sys.executable, "-m", "tests.support.faulty_workers"], text=True, cwd=ROOT)
+    assert said.splitlines()[-2:] == ["fails with OSError: [Errno 24] Too many open files", "answers again"]
+    with Served(tmp_path, {"name": "older", "model": tiny_llama}) as served:
+        error = served.failure()
+    assert "its workers speak protocol 1" in error and "to upgrade, stop it" in error and placement_groups()
+    assert run_tidegate("stop", "--name", "older").stdout == "Stopped older.\n" and placement_groups() == []

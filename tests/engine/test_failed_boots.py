@@ -26,7 +26,7 @@ def boot(tiny_llama, tmp_path):
 
 
 def engine_started(served):
-    eventually(lambda: launchers(served.await_output("placement").processes()))
+    return eventually(lambda: launchers(served.await_output("starting sglang").processes()))
 
 
 def test_an_adapter_that_raises_on_one_node_is_named_with_its_rank(boot):
@@ -80,7 +80,8 @@ def test_a_probe_that_raises_on_one_rank_ends_the_other_in_its_collective(boot):
 def test_an_argument_that_the_engine_rejects_shows_its_error(boot):
     with boot(engine_args=["--no-such-flag"]) as served:
         error = served.failure()
-    assert "the engine exited with status 2" in error and "unrecognized arguments: --no-such-flag" in error
+    assert error.splitlines()[0].endswith("exited with status 2: error: unrecognized arguments: --no-such-flag")
+    assert len(error.splitlines()) < 6
 
 
 def test_a_node_that_is_not_in_the_cluster_is_refused(boot):
@@ -88,9 +89,12 @@ def test_a_node_that_is_not_in_the_cluster_is_refused(boot):
         assert "spark-9 is not in the cluster, whose nodes are 127.0.0.1" in served.failure()
 
 
-def test_ctrl_c_during_the_boot_leaves_no_process(boot):
+def test_restart_aborts_a_boot_and_ctrl_c_during_the_next_leaves_no_process(boot):
     with boot() as served:
-        engine_started(served)
+        (first,) = engine_started(served)
+        assert served.cli("restart", "--no-wait").returncode == 0
+        eventually(lambda: served.output.count("starting sglang and loading the adapters\n") == 2)
+        assert not first.is_running() and served.json("status")["generation"] == 2 and "serving at" not in served.output
         os.killpg(served.process.pid, signal.SIGINT)  # as a terminal does
         assert served.process.wait(60) == 0
         assert served.processes() == []
@@ -126,7 +130,7 @@ def test_a_boot_that_runs_out_of_memory_is_tried_again_without_that_step(boot):
 
 
 @pytest.mark.slow
-def test_25_weights_of_unknown_size_end_their_rank_at_its_limit_while_they_load(boot):
+def test_weights_of_unknown_size_end_their_rank_at_its_limit_while_they_load(boot):
     adapter = """
         import time
         def install(module):

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from tests.support.serve import IN_ENGINE
-from tidegate.workers.staging import stage_package
+from tidegate.workers.runtimes.staging import stage_package
 
 pytestmark = pytest.mark.engine
 

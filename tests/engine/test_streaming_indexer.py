@@ -9,12 +9,12 @@ import pytest
 
 from tests.support.scripts import failed_cases
 from tidegate.adapters import doctor
-from tidegate.adapters.settings import Settings
+from tidegate.adapters.patching.stack import Stack
+from tidegate.adapters.protocol.settings import Settings
 from tidegate.adapters.sglang import targets
 from tidegate.adapters.sglang.indexer import pinned
 from tidegate.adapters.sglang.indexer.adapter import SWITCH_VARIABLE, StreamingIndexer
 from tidegate.adapters.sglang.logits import LogitsBudget
-from tidegate.adapters.stack import Stack
 
 pytestmark = pytest.mark.engine
 

@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import threading
+import time
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,11 +18,11 @@ import yaml
 from tests.support import prometheus
 from tests.support.dashboard import panel_queries
 from tests.support.hosts import HEAD, OTHER, TwoHosts, grpcurl
-from tests.support.job import Job, documented
-from tests.support.serve import IN_ENGINE, eventually, prompt_of, run_tidegate
-from tidegate.workers import network
-from tidegate.workers.process import kill_all
-from tidegate.workers.reaper import is_alive
+from tests.support.job import STALL_S, Job, documented
+from tests.support.serve import IN_ENGINE, eventually, launchers, prompt_of, run_tidegate, worker_of
+from tidegate.workers.node import network
+from tidegate.workers.runtimes.process import kill_all
+from tidegate.workers.runtimes.reaper import is_alive
 
 pytestmark = pytest.mark.engine
 PROMPT = prompt_of(600, seed=0)
@@ -38,10 +39,6 @@ def job(tiny_llama, sglang_python, tmp_path_factory):
             yield job
         finally:
             (folder / "job.log").write_text(job.output)
-
-
-def worker_of(pid):
-    return next(parent for parent in psutil.Process(pid).parents() if parent.name().startswith("ray::Worker"))
 
 
 @contextlib.contextmanager
@@ -146,7 +143,7 @@ def test_killing_the_controller_under_load_fails_no_request_and_reloads_nothing(
     job.set("chunk_tokens=auto")
 
 
-def test_18_a_rank_that_is_killed_in_a_step_leaves_that_step_on_record(job):
+def test_a_rank_that_is_killed_in_a_step_leaves_that_step_on_record(job):
     with recovering(job, "died") as pids:
         harm_the_third_chunk(job, pids[1], "kill")
     failure = job.status()["failures"][-1]
@@ -157,7 +154,7 @@ def test_18_a_rank_that_is_killed_in_a_step_leaves_that_step_on_record(job):
     assert "failed at" in job.cli("status").stdout
 
 
-def test_18_a_rank_that_hangs_in_a_step_is_noticed_while_the_endpoint_answers(job):
+def test_a_rank_that_hangs_in_a_step_is_noticed_while_the_endpoint_answers(job):
     with ThreadPoolExecutor() as pool, recovering(job, "stalled") as pids:
         pool.submit(harm_the_third_chunk, job, pids[1], "hang")
         eventually(lambda: (job.folder / f"struck-{pids[1]}").exists())
@@ -204,10 +201,27 @@ def test_a_frozen_rank(job):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("rank", "fault"), [(0, signal.SIGKILL), (1, signal.SIGSTOP)])
-def test_a_killed_or_frozen_actor(job, rank, fault):
+def test_a_frozen_detokenizer(job):
+    with recovering(job, "stalled") as pids:
+        next(p for p in worker_of(pids[0]).children(recursive=True) if "detoken" in str(p.cmdline())).suspend()
+        job.hurry()
+    assert job.status()["failures"][-1]["message"].startswith("the detokenizer (pid ")
+
+
+@pytest.mark.slow
+def test_a_killed_worker(job):
     with recovering(job, "lost") as pids:
-        worker_of(pids[rank]).send_signal(fault)
+        worker_of(pids[0]).kill()
+        job.hurry()
+
+
+@pytest.mark.slow
+def test_a_frozen_worker_is_replaced_only_once_its_engine_does_not_answer(job):
+    with recovering(job, "lost") as pids:
+        (worker := worker_of(pids[0])).suspend()
+        time.sleep(STALL_S + 10)
+        assert job.status()["state"] == "ready" and job.greedy(PROMPT, 8) == job.tokens
+        launchers(worker.children(recursive=True))[0].suspend()
         job.hurry()
 
 

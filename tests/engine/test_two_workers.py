@@ -16,9 +16,13 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from tests.support.models import greedy_by_transformers
-from tests.support.serve import IN_ENGINE, TIDEGATE, Served, eventually, prompt_of, run_tidegate
+from tests.support.samples import launch_spec
+from tests.support.serve import IN_ENGINE, TIDEGATE, Served, eventually, prompt_of, run_tidegate, worker_of
+from tidegate.adapters.protocol.messages import ChunkLimit, Knobs
 from tidegate.controller.admin import admin_pb2 as pb
-from tidegate.workers.lease import LEASE_S
+from tidegate.controller.config.units import parse_address
+from tidegate.workers.engines import ENGINES
+from tidegate.workers.runtimes.lease import LEASE_S
 
 pytestmark = pytest.mark.engine
 MIB = 1 << 20
@@ -73,7 +77,7 @@ def test_status_shows_two_actors_whose_ranks_applied_the_same_adapters(served):
     for rank in status["ranks"]:
         assert {"kv", "knobs", "release", "sglang_spy.py"} <= set(rank["adapters"])
         assert (rank["node"], rank["engine_version"], rank["knobs"]) == ("127.0.0.1", "1.0.1", DEFAULTS)
-        actors.add(next(p.pid for p in psutil.Process(rank["pid"]).parents() if p.name().startswith("ray::Worker")))
+        actors.add(worker_of(rank["pid"]).pid)
     assert len(actors) == 2
     assert int(Path(f"/proc/{rank['pid']}/oom_score_adj").read_text()) < 1000  # Ray's default, the first to be killed
     assert "tiny is ready" in served.cli("status").stdout
@@ -166,6 +170,27 @@ def test_under_real_pressure_the_tuner_tightens_holds_says_why_and_comes_back(se
     assert re.match(r"chunk_tokens \d+ -> 1024, empty_cache_tokens \d+ -> 8192.*clear of the floor", served.moves()[-1])
 
 
+def test_short_prompts_pass_a_long_one_that_a_hold_has_paused(served, sglang_python, tiny_llama):
+    """The controller is suspended, and the test sends the hold in its place."""
+    status, prompt = served.json("status"), prompt_of(6000, seed=8)
+    controller, pid = psutil.Process(status["controller_pid"]), status["ranks"][0]["pid"]
+    held = Knobs(10_001, **DEFAULTS, limits=(ChunkLimit(1024, 3000),), hold=True)
+    (served.folder / "slow").touch()
+    with ThreadPoolExecutor() as pool:
+        controller.suspend()
+        try:
+            long = pool.submit(served.greedy, prompt, 8)
+            eventually(lambda: served.chunks(pid))
+            spec = launch_spec(listen=parse_address(served.listen))
+            ENGINES["sglang"].deliver(spec, psutil.Process(pid).environ(), held, 60)
+            assert [len(served.greedy(prompt_of(length, seed=9), 2)) for length in (2000, 100)] == [2, 2]
+            assert not long.done()
+        finally:
+            controller.resume()
+        assert long.result() == greedy_by_transformers(sglang_python, tiny_llama, prompt, 8)
+    assert sum(served.chunks(pid)) <= 6000 + 2000 + 100  # nothing has run twice
+
+
 def test_a_rank_that_gets_its_requests_late_runs_the_same_chunks(served):
     """It is frozen while the change is made."""
     pids = [rank["pid"] for rank in served.json("status")["ranks"]]
@@ -204,15 +229,42 @@ def test_a_second_controller_for_the_name_is_refused(served):
     assert served.json("status")["state"] == "ready"
 
 
-def test_the_embedded_ray_and_the_engine_outlive_a_killed_controller(served):
-    served.set("chunk_tokens=512")
-    before = served.json("status")
-    psutil.Process(before["controller_pid"]).kill()
-    assert len(served.greedy(prompt_of(2000, seed=6), 2)) == 2
-    eventually(lambda: served.output.count("serving at") == 2)
+def adopted(served, before, launches):
+    eventually(lambda: served.output.count("serving at") == launches + 1, 120)
     after = served.json("status")
-    assert (after["generation"], after["pinned"]) == (1, ["chunk_tokens"])
-    assert [rank["pid"] for rank in after["ranks"]] == [rank["pid"] for rank in before["ranks"]]
+    assert (after["generation"], after["pinned"]) == (1, before["pinned"])
+    return [rank["pid"] for rank in after["ranks"]] == [rank["pid"] for rank in before["ranks"]]
+
+
+def test_the_engine_outlives_a_killed_controller_whose_state_dir_cannot_be_written(served):
+    served.set("chunk_tokens=512")
+    before, state = served.json("status"), served.folder / "state/tiny"
+    moved = state.rename(state.with_name("moved"))
+    state.touch()  # permissions would not stop root
+    try:
+        psutil.Process(before["controller_pid"]).kill()
+        assert len(served.greedy(prompt_of(2000, seed=6), 2)) == 2
+        assert adopted(served, before, 1) and before["pinned"] == ["chunk_tokens"]
+        assert "will not outlast a restart" in served.cli("set", "chunk_tokens=256").stderr
+    finally:
+        state.unlink()
+        moved.rename(state)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rank", [0, 1])
+def test_the_engine_outlives_a_frozen_worker_and_a_controller_that_is_killed_meanwhile(served, rank):
+    before, launches = served.json("status"), served.output.count("serving at")
+    worker = worker_of(before["ranks"][rank]["pid"])
+    worker.suspend()
+    try:
+        eventually(lambda: "does not answer" in str(served.json("status")["notes"]))
+        psutil.Process(before["controller_pid"]).kill()
+        time.sleep(30)
+        assert len(served.greedy(prompt_of(500, seed=7), 2)) == 2
+    finally:
+        worker.resume()
+    assert adopted(served, before, launches)
 
 
 def test_status_watch_keeps_drawing_each_ranks_memory(served):

@@ -15,8 +15,8 @@ from tests.support import prometheus, vllm_builds
 from tests.support.models import greedy_by_transformers
 from tests.support.serve import IN_ENGINE, Served, eventually, prompt_of, run_tidegate
 from tidegate.controller.admin import admin_pb2 as pb
-from tidegate.controller.tuner import CALM_S
-from tidegate.workers.network import free_port
+from tidegate.controller.tuning.policy import CALM_S
+from tidegate.workers.node.network import free_port
 
 pytestmark = pytest.mark.engine
 KV_TOKENS = 10240

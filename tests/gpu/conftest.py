@@ -1,6 +1,6 @@
 import pytest
 
-from tidegate.workers import environments
+from tidegate.workers.engines import environments
 
 
 @pytest.fixture(autouse=True)

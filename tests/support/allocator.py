@@ -3,8 +3,8 @@
 import random
 from dataclasses import dataclass
 
-from tidegate.adapters.messages import Reading
-from tidegate.adapters.meter import Meter
+from tidegate.adapters.memory.meter import Meter
+from tidegate.adapters.protocol.messages import Reading
 
 MIB = 1 << 20
 

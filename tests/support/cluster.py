@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from tests.support.serve import require_isolation
-from tidegate.workers.network import free_port
-from tidegate.workers.process import kill_all
+from tidegate.workers.node.network import free_port
+from tidegate.workers.runtimes.process import kill_all
 
 
 @contextlib.contextmanager

@@ -5,8 +5,7 @@ import subprocess
 from pathlib import Path
 
 from tests.support.models import make_llama
-from tidegate.workers import environments
-from tidegate.workers.engines import ENGINES
+from tidegate.workers.engines import ENGINES, environments
 
 MAX_REQUESTS = 32
 # These need none of the engines' optional kernel packages.

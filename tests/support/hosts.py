@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 
 from tests.support.serve import MARK, eventually, marked, require_isolation
-from tidegate.workers.process import kill_all
+from tidegate.workers.runtimes.process import kill_all
 
 ROOT = Path(__file__).parents[2]
 RAY_ENV, PACKED, GRPCURL_ENV = ROOT / "build/ray-env", ROOT / "build/packed", ROOT / "build/grpcurl"

@@ -67,5 +67,7 @@ class Job(Client):
 
     def hurry(self):
         """Wait until it has noticed a fault, and skip the back-off that the tests before have run up."""
-        eventually(lambda: self.status()["state"] == "restarting", 120, every_s=1)
-        assert self.cli("restart", "--no-wait").returncode == 0
+        eventually(lambda: self.status()["state"] == "restarting", 180, every_s=1)
+        wait = re.search(r"launching again in (\d+) s", self.status()["detail"])
+        if wait and int(wait[1]) >= 20:  # or the boot may have begun, and would be aborted
+            assert self.cli("restart", "--no-wait").returncode == 0

@@ -10,7 +10,7 @@ import urllib.request
 from pathlib import Path
 
 from tests.support.serve import eventually
-from tidegate.workers import network
+from tidegate.workers.node import network
 
 UNPACKED = Path(__file__).parents[2] / "build/prometheus"
 

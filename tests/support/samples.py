@@ -1,10 +1,27 @@
 """Inputs for the pure decisions."""
 
-from tidegate.adapters.messages import Confirmation, Knobs, KvCost, Measurement, Offer, Probed, Probing, Reach, Reading
-from tidegate.controller.budget.ladder import Bounds, next_rung
+from pathlib import Path
+
+from tidegate.adapters.protocol.levers import ALL_LEVERS
+from tidegate.adapters.protocol.messages import (
+    Confirmation,
+    Knobs,
+    KvCost,
+    Measurement,
+    Offer,
+    Probed,
+    Probing,
+    Reach,
+    Reading,
+)
 from tidegate.controller.budget.ledger import bytes_for
+from tidegate.controller.budget.probe_plan import Bounds, next_shape
+from tidegate.controller.state.board import Board
+from tidegate.controller.state.events import EventLog
+from tidegate.controller.state.snapshot import Identity
 from tidegate.workers.spec import Address, LaunchSpec, Layout
 
+SAMPLES = Path(__file__).parents[1] / "unit/stored"  # as releases have written them
 MIB = 1 << 20
 GIB = 1 << 30
 CUSHION = 320 * MIB  # of an 80 GiB rank
@@ -43,7 +60,7 @@ def launch_spec(**changes):
         "adapters": (),
         "limit_bytes": None,
         "probe": True,
-        "observe": False,
+        "levers": ALL_LEVERS,
         "max_chunk_tokens": 2048,
         "context_tokens": None,
         "boot_timeout_s": 600,
@@ -51,6 +68,10 @@ def launch_spec(**changes):
         "folder": "",
     }
     return LaunchSpec(**(plain | changes))
+
+
+def board(layout=None, show=lambda event: None):
+    return Board(Identity("chat", "sglang", "m", "manage", layout or Layout()), EventLog(show))
 
 
 def confirmation(made, kv_tokens, late_bytes=0):
@@ -61,25 +82,33 @@ def confirmation(made, kv_tokens, late_bytes=0):
     return Confirmation(after, kv_tokens, made.model_context_tokens, 2048, 1)
 
 
-def climb(
+def run_probe(
     measure, context_tokens, memory=None, floor_bytes=0, chunk_tokens=2048, seconds=120, logits_bytes=None, **reach
 ):
-    """The real ladder. `measure(rung, earlier)` runs each rung."""
+    """The real probe plan. `measure(shape, earlier)` runs each shape."""
     meter, measured, too_large = memory if hasattr(memory, "read") else None, [], reach.pop("too_large", ())
     bounds = Bounds(floor_bytes, chunk_tokens, seconds, logits_bytes, too_large)
     reach = Reach(context_tokens, 16, **{"requests": 1, **reach})
     while True:
         now = meter.read() if meter else memory or reading(1 << 20, total_gib=1 << 21)
-        if not (rung := next_rung({0: Probing(now, reach, tuple(measured), bool(meter and meter.can_carve))}, bounds)):
+        if not (
+            shape := next_shape({0: Probing(now, reach, tuple(measured), bool(meter and meter.can_carve))}, bounds)
+        ):
             return Probed(tuple(measured), reach.requests, 0, expandable=bool(meter and meter.expandable))
-        measured.append(measure(rung, measured))
+        measured.append(measure(shape, measured))
 
 
 def probed(cost, context_tokens, *arguments, step_s=0.01, **options):
-    """The ladder on an engine whose step takes `cost(chunk, prefix)` bytes."""
+    """The probe plan on an engine whose step takes `cost(chunk, prefix)` bytes."""
 
-    def measure(rung, earlier):
-        size = int(cost(rung.chunk_tokens, rung.prefix_tokens))
-        return Measurement(rung, size, size, step_s)
+    def measure(shape, earlier):
+        size = int(cost(shape.chunk_tokens, shape.prefix_tokens))
+        return Measurement(shape, size, size, step_s)
 
-    return climb(measure, context_tokens, *arguments, **options)
+    return run_probe(measure, context_tokens, *arguments, **options)
+
+
+def write_files(root, files):
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(str(content))

@@ -18,8 +18,8 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from tidegate.controller.admin import admin_pb2_grpc
-from tidegate.workers.network import free_port
-from tidegate.workers.process import kill_all
+from tidegate.workers.node.network import free_port
+from tidegate.workers.runtimes.process import kill_all
 
 IN_ENGINE = Path(__file__).parent / "in_engine"
 TIDEGATE = [sys.executable, "-c", "from tidegate.controller.cli.main import main; main()"]
@@ -46,6 +46,10 @@ def launchers(processes):
             if "sglang.launch_server" in process.cmdline():
                 found.append(process)
     return found
+
+
+def worker_of(pid):
+    return next(parent for parent in psutil.Process(pid).parents() if parent.name().startswith("ray::Worker"))
 
 
 def marked(mark, also=()):

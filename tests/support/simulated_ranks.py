@@ -1,4 +1,4 @@
-"""A worker whose ranks are threads, for counts of ranks that no machine here has. Its hub and their links are real."""
+"""A worker whose ranks are threads, for more ranks than any machine here has. Its rank server and links are real."""
 
 import socket
 import threading
@@ -6,18 +6,21 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
-from tidegate.adapters.link import Link
-from tidegate.adapters.messages import Counts, Hello, Sample, decode, encode
+from tidegate.adapters.protocol.link import Link
+from tidegate.adapters.protocol.messages import Counts, Hello, Sample, decode, encode
 from tidegate.adapters.rank import SAMPLE_INTERVAL_S
-from tidegate.workers.hub import Hub
-from tidegate.workers.lease import HoldLease
+from tidegate.workers.runtimes.lease import HoldLease
+from tidegate.workers.runtimes.rank_server import RankServer
 from tidegate.workers.worker import Worker
 
 
 class SimulatedWorker(Worker):
     def simulate(self, folder, index, workers, offers):
         """Each rank says hello and offers, over and over. From the first knobs on it sends samples too."""
-        hub, self._offers = Hub(path := Path(folder, f"hub-{index}"), range(min(offers), max(offers) + 1)), offers
+        server, self._offers = (
+            RankServer(path := Path(folder, f"server-{index}"), range(min(offers), max(offers) + 1)),
+            offers,
+        )
         self._links, self._knobs = {rank: Link(str(path), 600) for rank in offers}, None
         self._broadcast = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)  # in place of the engine's own
         self._broadcast.bind(f"{folder}/knobs-{index}")
@@ -28,10 +31,10 @@ class SimulatedWorker(Worker):
 
         self._launch = SimpleNamespace(
             spec=SimpleNamespace(generation=1),
-            hub=hub,
+            rank_server=server,
             lease=HoldLease(deliver),
             deliver=deliver,
-            view=lambda: hub.view(False),
+            view=lambda: server.view(False),
         )
         for target, arguments in [(self._take_knobs, ()), (self._sample, ()), *((self._boot, (r,)) for r in offers)]:
             threading.Thread(target=target, args=arguments, daemon=True).start()

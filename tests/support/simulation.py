@@ -1,26 +1,27 @@
-"""The real probe, budget, governor, tuner and steering around a modelled GPU, on a clock of its own."""
+"""The real probe, budget, governor, and tuning loop around a modelled GPU, on a clock of its own."""
 
 from tests.support.allocator import ModelGpu, prefill_step
-from tests.support.samples import GIB, climb
-from tidegate.adapters import probe
-from tidegate.adapters.admission import for_step, step_tokens
-from tidegate.adapters.costs import Costs
-from tidegate.adapters.governor import Governor
-from tidegate.adapters.messages import Confirmation, Hello, KvCost, Offer
-from tidegate.adapters.workspace import Forecast, Span
+from tests.support.samples import GIB, board, run_probe
+from tidegate.adapters.cost.model import Costs
+from tidegate.adapters.memory import probe
+from tidegate.adapters.memory.admission import for_step, step_tokens
+from tidegate.adapters.memory.governor import Governor
+from tidegate.adapters.memory.workspace import Forecast, Span
+from tidegate.adapters.protocol.messages import Confirmation, Hello, KvCost, Offer
 from tidegate.controller.budget import rooms
 from tidegate.controller.budget.agreement import agree
-from tidegate.controller.budget.fitting import Wishes
+from tidegate.controller.budget.fitting import BudgetRequest
 from tidegate.controller.budget.offers import with_probe
-from tidegate.controller.config_file import parse_config
-from tidegate.controller.deployment import Deployment
-from tidegate.controller.events import EventLog
-from tidegate.controller.hand_tuning import HandTuning
-from tidegate.controller.learning import Learning
-from tidegate.controller.pins import Pins
-from tidegate.controller.recovery.journal import Booted, Fitted
-from tidegate.controller.steering import Steering
-from tidegate.controller.tuner import RankMemory, Readings
+from tidegate.controller.config.schema import MODES
+from tidegate.controller.state.checkpoint import Booted, Fitted, History
+from tidegate.controller.state.lessons import Lessons
+from tidegate.controller.state.snapshot import Engine
+from tidegate.controller.tuning.control import KnobControl
+from tidegate.controller.tuning.learning import Learning
+from tidegate.controller.tuning.loop import TuningLoop
+from tidegate.controller.tuning.pins import Pins
+from tidegate.controller.tuning.policy import RankMemory, Readings
+from tidegate.controller.tuning.settings import TuningSettings
 from tidegate.workers.spec import WorkerView
 
 TOKEN_BYTES = 32768
@@ -28,6 +29,8 @@ TOKEN_BYTES = 32768
 
 class Simulation:
     """It also stands in for the group of workers."""
+
+    generation = 1
 
     def __init__(
         self,
@@ -41,6 +44,7 @@ class Simulation:
         served=(),
         logprobs_bytes=0,
         expandable=False,
+        has_indexer=True,
     ):
         """`probed` stands in for the probe's result. Prompt logprobs take `logprobs_bytes` for each token."""
         self.now, self.floor, self.cell_bytes, self.renewals = 0.0, floor_gib * GIB, 4, 0
@@ -48,31 +52,37 @@ class Simulation:
         gpu = self.gpu = ModelGpu(int(total_gib * GIB), expandable)
         gpu.memory.malloc(4 * GIB)
 
-        def measure(rung, earlier):
-            return probe.measure(gpu, lambda r: self._run(r.chunk_tokens, r.prefix_tokens, r.logprobs), rung, earlier)
+        def measure(shape, earlier):
+            return probe.measure(gpu, lambda r: self._run(r.chunk_tokens, r.prefix_tokens, r.logprobs), shape, earlier)
 
-        probed = probed or climb(measure, context_tokens, gpu, self.floor, logprobs=bool(logprobs_bytes))
+        probed = probed or run_probe(measure, context_tokens, gpu, self.floor, logprobs=bool(logprobs_bytes))
         offers = {0: Offer(gpu.read(), 4 * GIB, KvCost(TOKEN_BYTES, 0, 16), context_tokens, probed)}
-        offers, wishes = (
+        offers, request = (
             with_probe(offers, served=served),
-            Wishes(self.floor, None, context_tokens, 2048, min_chunk_tokens),
+            BudgetRequest(self.floor, None, context_tokens, 2048, min_chunk_tokens),
         )
-        self.budget = agree(offers, wishes)
+        self.budget = agree(offers, request)
         gpu.memory.malloc(self.budget.kv_tokens * TOKEN_BYTES)
         self.resting = gpu.memory.reserved
 
-        settings = {"memory": {"mode": mode, "floor": self.floor}, "prefill": {"min_chunk_tokens": min_chunk_tokens}}
-        config, hellos = parse_config({"model": "m", **settings}), {0: Hello(0, 1, "1", ())}
-        self.deployment = Deployment(config, EventLog(lambda event: None), "ready", pins=pins or Pins())
+        settings = TuningSettings(self.floor, 2 * GIB, MODES[mode], min_chunk_tokens, has_indexer)
+        hellos, self.board, self.lessons = {0: Hello(0, 1, "1", ())}, board(), Lessons()
+        self.board.post(state="ready", history=History("cuda", self.generation), engine=Engine(hellos))
         confirmed = {0: Confirmation(gpu.read(), self.budget.kv_tokens, context_tokens, 2048, 16)}
-        fitted = Fitted(wishes, {0: 0}, "simulated")
-        booted = Booted(hellos, offers, confirmed, self.budget, 2 * GIB, context_tokens, None, "", fitted)
-        self.steering = Steering(self.deployment, self, Learning(self.deployment, booted, self.steps), HandTuning())
-        self.deployment.steering, self.deployment.hellos = self.steering, hellos
+        fitted = Fitted(request, {0: 0}, "simulated")
+        self.booted = Booted(hellos, offers, confirmed, self.budget, 2 * GIB, context_tokens, None, "", fitted)
+        learning = self.learning = Learning(settings, self.booted, self.lessons)
+        self.control = KnobControl(settings, learning.plan(), learning.floor_bytes, pins or Pins(), self.board.events)
+        self.loop = TuningLoop(self.board, self, learning, self.control, spawn=lambda work: work())
         (claim,) = rooms.claims({0: gpu.read()}, self.floor)
         forecast, passive = Forecast(Costs(probed, 16), served), mode == "observe"
-        self.governor = Governor(gpu, self.steering.knobs, claim, forecast, passive, lambda: self.now)
+        self.governor = Governor(gpu, self.control.knobs, claim, forecast, passive, lambda: self.now)
         self.tick()
+
+    def pin(self, pin, unpin):
+        answer = self.loop.submit(pin, unpin)
+        self.loop.work_off()
+        return answer.result(0)
 
     def steps(self):
         return self.governor.learned().steps
@@ -87,9 +97,9 @@ class Simulation:
     def tick(self, seconds=0.5, may_rise=True):
         for _ in range(round(seconds / 0.5)):
             self.now += 0.5
-            self.deployment.record(self._views())
+            self.board.record(self._views())
             memory = RankMemory(self.sample.headroom_bytes, self.sample.reading.usable_bytes, 0)
-            self.steering.tick(Readings({0: memory}, may_rise=may_rise), self.now)
+            self.loop.tick(Readings({0: memory}, may_rise=may_rise), self.now)
 
     def step(self, prefix_tokens, prompt_tokens, first=False, logprobs=False):
         """Returns the chunk that it ran, or 0 if it is held."""
@@ -110,7 +120,7 @@ class Simulation:
         return chunks
 
     def events(self):
-        return [event.message for event in self.deployment.events.all()]
+        return [event.message for event in self.board.events.all()]
 
     def _run(self, chunk, prefix, logprobs):
         memory = self.gpu.memory
@@ -121,4 +131,4 @@ class Simulation:
 
     def _views(self):
         self.sample = self.governor.sample()
-        return [WorkerView({}, {0: (self.sample, 0)}, (), True, self.deployment.generation)]
+        return [WorkerView({}, {0: (self.sample, 0)}, (), True, self.generation)]

@@ -7,7 +7,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from tidegate.workers import environments
+from tidegate.workers.engines import environments
 from tidegate.workers.engines.base import InstallStep
 from tidegate.workers.engines.vllm.launch import VLLM, Vllm
 

@@ -10,7 +10,7 @@ import yaml
 
 from tests.support import prometheus
 from tests.support.dashboard import DASHBOARD, panel_queries
-from tidegate.controller.config_file import parse_config
+from tidegate.controller.config.loading import parse_config
 
 ROOT = Path(__file__).parents[2]
 MONITORING = ROOT / "deploy/monitoring"

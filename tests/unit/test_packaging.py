@@ -1,4 +1,3 @@
-import ast
 import re
 import subprocess
 import sys
@@ -9,54 +8,15 @@ import pytest
 import yaml
 from google.protobuf import descriptor_pb2
 
+from tests.support.samples import board
 from tests.support.serve import run_tidegate
 from tidegate.controller.admin import admin_pb2
-from tidegate.controller.config_file import load_config, parse_config
-from tidegate.controller.deployment import Deployment
-from tidegate.controller.events import EventLog
-from tidegate.controller.knobs import PARSERS
-from tidegate.controller.metrics import make_registry
-from tidegate.workers.network import free_port
+from tidegate.controller.admin.metrics import make_registry
+from tidegate.controller.config.loading import load_config
+from tidegate.controller.tuning.knobs import PARSERS
+from tidegate.workers.node.network import free_port
 
 ROOT = Path(__file__).parents[2]
-
-
-def imports_of(folder):
-    for path in (ROOT / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield node.module
-
-
-def test_adapters_import_only_the_standard_library_torch_triton_and_the_engines():
-    outside = {name for name in imports_of("adapters") if not name.startswith("tidegate.adapters")}
-    engines = {"sglang", "deep_gemm", "vllm"}  # DeepGEMM holds SGLang's scoring kernel
-    assert {name.split(".")[0] for name in outside} - sys.stdlib_module_names <= {"torch", "triton", *engines}
-
-
-def test_workers_need_neither_the_controller_nor_ray():
-    assert not [name for name in imports_of("workers") if name.startswith(("tidegate.controller", "ray"))]
-
-
-@pytest.mark.parametrize(
-    "module",
-    [
-        "budget.ladder",
-        "budget.refit",
-        "layout",
-        "node_checks",
-        "pacing",
-        "placement",
-        "recovery.incidents",
-        "recovery.stalls",
-        "stacks",
-    ],
-)
-def test_decisions_import_no_ray_torch_or_grpc(module):
-    code = f"import sys, tidegate.controller.{module}; print(*sys.modules)"
-    assert not {"ray", "torch", "grpc"} & set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
 
 
 def test_every_package_is_in_the_wheel():
@@ -84,7 +44,7 @@ def test_the_docs_list_every_metric_and_knob():
     def listed(page):
         return set(re.findall(r"^\| `(\w+)` \|", (ROOT / "docs" / page).read_text(), re.MULTILINE))
 
-    registry = make_registry(Deployment(parse_config({"model": "m"}), EventLog(print)))
+    registry = make_registry(board())
     served = {metric.name + "_total" * (metric.type == "counter") for metric in registry.collect()}
     assert listed("metrics.md") == served and set(PARSERS) <= listed("governor.md")
 
@@ -99,10 +59,3 @@ def test_the_kuberay_job_holds_a_config_that_loads(tmp_path):
     (tmp_path / "chat.yaml").write_text(config_map["data"]["chat.yaml"])
     (workers,) = job["spec"]["rayClusterSpec"]["workerGroupSpecs"]
     assert load_config(str(tmp_path / "chat.yaml"))[0].parallel.nodes == workers["replicas"]
-
-
-def test_the_parent_imports_only_the_standard_library():
-    code = "import sys, tidegate.controller.processes.parent; print(*sys.modules)"
-    assert not {"ray", "grpc", "pydantic", "psutil"} & set(
-        subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    )

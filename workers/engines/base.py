@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tidegate.adapters.messages import Knobs
+from tidegate.adapters.protocol.messages import Knobs
 from tidegate.workers.engines.model import ModelShape
-from tidegate.workers.spec import LaunchSpec, Layout
+from tidegate.workers.spec import Address, LaunchSpec, Layout
 
 ONLY_TP = "it runs tensor and decode-context parallelism only"
 
@@ -25,7 +25,7 @@ class Engine(ABC):
     ready_path: str
     rank_tag: re.Pattern[str]  # how a line of its log names a rank
     reserved_flags: Mapping[str, str]  # groups of flags, each with what to do instead
-    sizing_flags: Mapping[str, str]  # the same, except in observe mode
+    sizing_flags: Mapping[str, str]  # the same, while Tidegate sizes the KV cache
     sizing_env: Mapping[str, str]
     requests_flag: str  # for the most requests that run at once
     usual_chunk_tokens: int  # its own default on a large GPU
@@ -52,6 +52,10 @@ class Engine(ABC):
     def deliver(self, spec: LaunchSpec, env: Mapping[str, str], knobs: Knobs, timeout_s: float) -> None:
         """Hand the knobs to the running engine in such a way that all ranks take them at the same step."""
 
+    def ready_url(self, listen: Address) -> str:
+        """As seen from the first node."""
+        return f"http://{listen.reachable()}{self.ready_path}"
+
     def rank_of(self, log_line: str) -> int | None:
         match = self.rank_tag.match(log_line)
         return int(match[1]) if match else None
@@ -60,8 +64,8 @@ class Engine(ABC):
         """The most that the operator lets run at once. 0 if that is left to the engine."""
         return max((int(value) for value in values_of(self.requests_flag, engine_args) if value.isdecimal()), default=0)
 
-    def clashes(self, engine_args: Sequence[str], observe: bool = False) -> Iterator[str]:
-        reserved = {**self.reserved_flags, **({} if observe else self.sizing_flags)}
+    def clashes(self, engine_args: Sequence[str], sizes_kv: bool = True) -> Iterator[str]:
+        reserved = {**self.reserved_flags, **(self.sizing_flags if sizes_kv else {})}
         advice = {flag: text for flags, text in reserved.items() for flag in flags.split()}
         for flag in flags_in(engine_args):
             # Both engines take any unambiguous prefix of a long flag.

@@ -71,7 +71,7 @@ def shared_objections(model: ModelShape, layout: Layout) -> Iterator[str]:
     for key, size in model.split_sizes.items():
         if size % tp:
             yield f"tp {tp} does not divide the model's {key} of {size}"
-    if tp % layout.nodes:
+    if layout.world_size % layout.nodes:
         yield f"{layout.nodes} nodes cannot share tp {tp} evenly"
     if tp % dcp:
         yield f"dcp {dcp} does not divide tp {tp}"

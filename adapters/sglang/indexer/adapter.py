@@ -6,10 +6,10 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from tidegate.adapters.hooks import AdapterError, Hooks, Need
+from tidegate.adapters.patching.hooks import AdapterError, Hooks, Need
+from tidegate.adapters.patching.sources import Sources
 from tidegate.adapters.sglang.indexer import pinned, tiling
 from tidegate.adapters.sglang.logits import LogitsBudget
-from tidegate.adapters.sources import Sources
 
 if TYPE_CHECKING:
     from tidegate.adapters.sglang.indexer.selections import Selection

@@ -3,7 +3,7 @@
 `tidegate doctor` prints the digest of what has changed. Read that change before you copy its digest here.
 """
 
-from tidegate.adapters.hooks import Need, Target
+from tidegate.adapters.patching.hooks import Need, Target
 
 _SCORING = "sglang.srt.layers.attention.dsv4.v41_indexer.scoring"
 _BLOCKS = "sglang.srt.layers.attention.dsv4.v41_indexer.dense_blocks"

@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from tidegate.adapters.hooks import AdapterError
+from tidegate.adapters.patching.hooks import AdapterError
 from tidegate.adapters.sglang import without_kernels
 
 without_kernels.install()

@@ -9,12 +9,12 @@ import traceback
 
 import torch
 
-from tidegate.adapters.settings import Settings
+from tidegate.adapters.patching.stack import Stack
+from tidegate.adapters.protocol.settings import Settings
 from tidegate.adapters.sglang import targets
 from tidegate.adapters.sglang.indexer import pinned
 from tidegate.adapters.sglang.indexer.adapter import StreamingIndexer
 from tidegate.adapters.sglang.logits import LogitsBudget
-from tidegate.adapters.stack import Stack
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 LOGITS = LogitsBudget()

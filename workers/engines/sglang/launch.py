@@ -6,14 +6,14 @@ import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from tidegate.adapters.messages import Knobs, encode
+from tidegate.adapters.protocol.messages import Knobs, encode
 from tidegate.adapters.sglang.steps import KNOBS_KEY
 from tidegate.adapters.sglang.targets import V41_DEFAULT_BYTES
-from tidegate.workers import network
 from tidegate.workers.engines.base import ONLY_TP, Engine, InstallStep, command_line
 from tidegate.workers.engines.model import ModelShape
 from tidegate.workers.engines.sglang import install
 from tidegate.workers.engines.sglang.layout import objections
+from tidegate.workers.node import network
 from tidegate.workers.spec import Address, LaunchError, LaunchSpec, Layout
 
 _ADMIN_KEY = "SGLANG_ADMIN_API_KEY"

@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from tidegate.adapters.link import Link
-from tidegate.adapters.messages import Knobs
-from tidegate.adapters.settings import Settings
+from tidegate.adapters.protocol.levers import Lever
+from tidegate.adapters.protocol.link import Link
+from tidegate.adapters.protocol.messages import Knobs
+from tidegate.adapters.protocol.settings import Settings
 from tidegate.workers.engines.base import ONLY_TP, Engine, InstallStep, command_line
 from tidegate.workers.engines.model import ModelShape
 from tidegate.workers.engines.vllm.layout import objections
@@ -88,9 +89,9 @@ class Vllm(Engine):
             "--master-port": spec.rendezvous_port,
             "--max-num-batched-tokens": spec.max_chunk_tokens,
             self.requests_flag: spec.max_requests,
-            "--max-model-len": spec.context_tokens or (None if spec.observe else -1),
+            "--max-model-len": spec.context_tokens or (-1 if Lever.KV in spec.levers else None),
             # Only to get past its start-up check on a CPU; the agreement replaces it.
-            "--kv-cache-memory-bytes": 1 << 20 if spec.device == "cpu" and not spec.observe else None,
+            "--kv-cache-memory-bytes": 1 << 20 if spec.device == "cpu" and Lever.KV in spec.levers else None,
             "--shutdown-timeout": DRAIN_S,
             **(_CPU_DEFAULTS if spec.device == "cpu" else {}),
         }

@@ -6,10 +6,10 @@ import threading
 import torch
 from toy import MIB, Pair, Toy, capturing
 
-from tidegate.adapters import pools
-from tidegate.adapters.governor import Governor
-from tidegate.adapters.messages import Claim, Knobs
-from tidegate.adapters.meter import CudaMeter
+from tidegate.adapters.memory import pools
+from tidegate.adapters.memory.governor import Governor
+from tidegate.adapters.memory.meter import CudaMeter
+from tidegate.adapters.protocol.messages import Claim, Knobs
 
 LIMIT_BYTES = 16 << 30  # the rank's own limit, so that other processes on the device have no say
 

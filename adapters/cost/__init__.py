@@ -1,0 +1,1 @@
+"""The cost model: what a step takes, from the probe and from real steps. Pure."""

@@ -1,0 +1,41 @@
+"""How large a prefill step may be. Pure, and a function of replicated state only: ranks that disagree would hang."""
+
+import dataclasses
+
+from tidegate.adapters.protocol.messages import Knobs
+
+
+def for_step(knobs: Knobs, logprobs: bool, alone: bool = False) -> Knobs:
+    """With the limits for a step in which any request wants the logprobs of its prompt, or that has only one."""
+    limits = knobs.logprobs_limits if logprobs else knobs.lone_limits if alone else ()
+    return dataclasses.replace(knobs, limits=limits) if limits else knobs
+
+
+def chunk_at(knobs: Knobs, prefix_tokens: int) -> int:
+    """For a step whose requests have that many tokens of prefix in all. 0 means that it must wait."""
+    for limit in knobs.limits:
+        if prefix_tokens <= limit.prefix_tokens:
+            return min(knobs.chunk_tokens, limit.chunk_tokens)
+    if knobs.hold:
+        return 0
+    return min(knobs.chunk_tokens, knobs.limits[-1].chunk_tokens) if knobs.limits else knobs.chunk_tokens
+
+
+def is_held(knobs: Knobs, prompt_tokens: int) -> bool:
+    """A prompt that would stall halfway, with its cache taken, does not start. Shorter ones may pass it."""
+    return prompt_tokens > 1 and not chunk_at(knobs, prompt_tokens - 1)
+
+
+def step_tokens(knobs: Knobs, batch_prefix_tokens: int | None, prefix_tokens: int, new_prompt_tokens: int = 0) -> int:
+    """The most tokens in the step if one more request joins it, or 0 if it may not.
+
+    `batch_prefix_tokens` is None for a step's first request. Prefixes add up, since some backends' buffers span all.
+    """
+    if new_prompt_tokens == 1:  # the engines' own health checks must not be held
+        return knobs.chunk_tokens
+    if is_held(knobs, new_prompt_tokens):
+        return 0
+    if batch_prefix_tokens is None:
+        return chunk_at(knobs, prefix_tokens)
+    total = batch_prefix_tokens + prefix_tokens
+    return 0 if knobs.limits and total > knobs.limits[-1].prefix_tokens else chunk_at(knobs, total)

@@ -1,0 +1,25 @@
+"""Whether an error means that the rank ran out of memory."""
+
+import errno
+import re
+
+from tidegate.adapters.protocol.messages import Reading
+
+EMPTY_BYTES = 64 << 20
+# PyTorch has a class only for its own GPU allocator. Libraries and its CPU allocator raise a RuntimeError.
+_WORDS = re.compile(r"OutOfMemory|out of memory|can(no|')t allocate memory|ALLOC_FAILED|bad_alloc", re.I)
+
+
+def says_out_of_memory(text: str) -> bool:
+    return _WORDS.search(text) is not None
+
+
+def is_out_of_memory(error: BaseException, reading: Reading | None = None) -> bool:
+    """By the error, by any that led to it, or because nothing was left when it was raised."""
+    chain: list[BaseException] = [error]
+    while (earlier := chain[-1].__cause__ or chain[-1].__context__) and earlier not in chain:
+        chain.append(earlier)
+    return (reading is not None and reading.usable_bytes < EMPTY_BYTES) or any(
+        says_out_of_memory(f"{type(own).__name__}: {own}") or (isinstance(own, OSError) and own.errno == errno.ENOMEM)
+        for own in chain
+    )

@@ -1,0 +1,71 @@
+"""The host's memory as this process may use it: `/proc/meminfo`, narrowed by its cgroups."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+# Per cgroup version: the mount, the limit, the usage, and the key in memory.stat of the cache that can be reclaimed.
+_CGROUP_V2 = ("sys/fs/cgroup", "memory.max", "memory.current", "inactive_file")
+_CGROUP_V1 = ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+
+
+@dataclass(frozen=True)
+class Pool:
+    source: str
+    total_bytes: int
+    available_bytes: int
+    free_bytes: int | None = None
+    cgroup: int | None = field(default=None, compare=False)  # its inode, which is the same from every namespace
+    host_available_bytes: int | None = field(default=None, compare=False)
+
+
+def host_pool(root: Path = Path("/")) -> Pool:
+    """The tightest of the host and every cgroup that this process is in."""
+    meminfo = kib_table(root / "proc/meminfo")
+    host = Pool("host", meminfo["MemTotal"], meminfo["MemAvailable"])
+    least = min([host, *_cgroup_pools(root)], key=lambda pool: pool.available_bytes)
+    return least if least is host else replace(least, host_available_bytes=host.available_bytes)
+
+
+def unified_pool(root: Path = Path("/")) -> Pool:
+    """For an integrated GPU. No cgroup is charged for CUDA memory, so one counts only when it is nearly full."""
+    meminfo = kib_table(root / "proc/meminfo")
+    host = Pool("host", meminfo["MemTotal"], meminfo["MemAvailable"], meminfo["MemFree"])
+    full = [pool for pool in _cgroup_pools(root) if pool.available_bytes < pool.total_bytes // 10]
+    least = min([host, *full], key=lambda pool: pool.available_bytes)
+    return Pool(least.source, host.total_bytes, least.available_bytes, host.free_bytes)
+
+
+def oom_counter(pid: int, root: Path = Path("/")) -> Path:
+    """The file that counts the kernel's kills for memory: in that process's cgroup, or else on the whole host."""
+    files = (folder / name for folder, _ in _cgroups(root, pid) for name in ("memory.events", "memory.oom_control"))
+    return next((path for path in files if path.exists()), root / "proc/vmstat")
+
+
+def kib_table(path: Path) -> dict[str, int]:
+    """The `Name: 12 kB` lines of a file under /proc, in bytes."""
+    rows = (line.split() for line in path.read_text().splitlines() if line.endswith(" kB"))
+    return {row[0].rstrip(":"): int(row[1]) * 1024 for row in rows}
+
+
+def _cgroup_pools(root: Path) -> Iterator[Pool]:
+    for folder, (_, limit_file, usage_file, cache_key) in _cgroups(root, "self"):
+        try:
+            limit, usage = int((folder / limit_file).read_text()), int((folder / usage_file).read_text())
+            stat = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
+        except (OSError, ValueError):  # not visible from here, or "max"
+            continue
+        yield Pool("cgroup", limit, max(0, limit - usage + int(stat.get(cache_key, 0))), cgroup=folder.stat().st_ino)
+
+
+def _cgroups(root: Path, pid: int | str) -> Iterator[tuple[Path, tuple[str, str, str, str]]]:
+    """The folders of a process's memory cgroup and of its ancestors, each with the names of its version."""
+    memberships: list[str] = []
+    with contextlib.suppress(OSError):
+        memberships = (root / f"proc/{pid}/cgroup").read_text().splitlines()
+    for line in memberships:
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):
+            names, own = _CGROUP_V1 if controllers else _CGROUP_V2, Path(path.lstrip("/"))
+            yield from ((root / names[0] / group, names) for group in (own, *own.parents))

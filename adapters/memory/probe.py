@@ -1,0 +1,79 @@
+"""Measure what one prefill step costs, on shapes that the controller approves one by one."""
+
+import contextlib
+import dataclasses
+import gc
+import inspect
+import itertools
+import math
+import time
+import traceback
+import types
+from collections.abc import Callable, Sequence
+
+from tidegate.adapters.memory.exhaustion import is_out_of_memory
+from tidegate.adapters.memory.meter import Meter
+from tidegate.adapters.protocol.messages import Measurement, ProbeShape
+
+# An engine's part: run one eager step of that shape, with attention and sampling, and forget the requests again.
+RunStep = Callable[[ProbeShape], None]
+
+SHORT_PROMPT_TOKENS = 16
+
+
+def prompts_of(shape: ProbeShape, context_tokens: int) -> list[tuple[int, int]]:
+    """The prefix and the new tokens of each prompt in that step. A chunk above the context takes several."""
+    longest = max(1, context_tokens - shape.prefix_tokens - 1)
+    count = max(shape.requests, math.ceil(shape.chunk_tokens / longest)) if shape.chunk_tokens else 0
+    if count <= 1:
+        return [(shape.prefix_tokens, shape.chunk_tokens)] * count
+    share = min(SHORT_PROMPT_TOKENS, shape.chunk_tokens // count)
+    share = max(share, math.ceil((shape.chunk_tokens - longest) / (count - 1)))
+    return [(shape.prefix_tokens, shape.chunk_tokens - share * (count - 1)), *[(0, share)] * (count - 1)]
+
+
+def measure(
+    meter: Meter, run: RunStep, shape: ProbeShape, earlier: Sequence[Measurement], optional: bool = False
+) -> Measurement:
+    """The peaks count from what stays afterwards, so that a buffer made on first use is not taken for transient."""
+    started = time.monotonic()
+    if shape.workspace_percent:
+        meter.carve(
+            next(m.live_bytes for m in reversed(earlier) if m.shape == shape.plain) * shape.workspace_percent // 100
+        )
+    meter.take_peaks()
+    try:
+        run(shape)
+    except Exception as error:
+        # Forks differ most in how a batch is put together. Without such a shape, real steps still show its cost.
+        if (shape.is_alone and not optional) or isinstance(error, MemoryError) or is_out_of_memory(error):
+            raise
+        traceback.print_exc()
+        return Measurement(shape, 0, 0, time.monotonic() - started, f"{type(error).__name__}: {error}"[:300])
+    meter.synchronize()
+    peak_reserved, peak_live = meter.take_peaks()
+    meter.release()
+    reserved_after, live_after = meter.held()
+    reserved = max(0, peak_reserved - reserved_after)
+    live = max(0, peak_live - live_after) if meter.knows_live_peak else reserved
+    return Measurement(shape, live, max(live, reserved), time.monotonic() - started)
+
+
+def above_rest(measured: Sequence[Measurement], held_bytes: Sequence[int]) -> tuple[Measurement, ...]:
+    """With what each step left allocated until the next one, such as its attention metadata. `held_bytes` is what was
+    allocated after each, and what stays for good is never less after a later one."""
+    resting = reversed([*itertools.accumulate(reversed(held_bytes), min)])
+    kept = (held - rest for held, rest in zip(held_bytes, resting, strict=True))
+    return tuple(
+        dataclasses.replace(m, live_bytes=m.live_bytes + more, reserved_bytes=m.reserved_bytes + more)
+        for m, more in zip(measured, kept, strict=True)
+    )
+
+
+def clear_finished_frames() -> None:
+    """A module that keeps an optional import's error keeps its callers' variables too, and so the probe's pools."""
+    resumable = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+    for found in gc.get_objects():
+        if type(found) is types.FrameType and not found.f_code.co_flags & resumable:
+            with contextlib.suppress(RuntimeError):  # it is still running
+                found.clear()

@@ -1,0 +1,1 @@
+"""Applying hooks to an engine, and checking that they still fit it."""

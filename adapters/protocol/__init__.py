@@ -1,0 +1,1 @@
+"""What a worker and its engine's processes say to each other."""

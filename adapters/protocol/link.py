@@ -1,0 +1,31 @@
+"""The calling end of a local socket between a worker and its engine."""
+
+import socket
+import threading
+
+from tidegate.adapters.protocol.messages import Message, decode, encode
+
+
+class Link:
+    def __init__(self, path: str, timeout_s: float) -> None:
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.settimeout(timeout_s)
+        self._socket.connect(path)
+        self._lines = self._socket.makefile("rb")
+        self._sending = threading.Lock()
+
+    def send(self, message: Message) -> None:
+        with self._sending:
+            self._socket.sendall(encode(message))
+
+    def ask(self, question: Message) -> Message:
+        """In a boot, blocks until every rank has asked. If the controller refuses, the worker ends this process."""
+        self.send(question)
+        line = self._lines.readline()
+        if not line:
+            raise ConnectionError("the link was closed")
+        return decode(line)
+
+    def close(self) -> None:
+        self._lines.close()
+        self._socket.close()

@@ -1,0 +1,125 @@
+"""The Prometheus metrics."""
+
+import contextlib
+import operator
+from collections.abc import Iterator, Mapping
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from tidegate.controller.errors import TidegateError
+from tidegate.controller.state.board import Board
+from tidegate.controller.state.snapshot import Snapshot, State
+from tidegate.controller.tuning.knobs import PARSERS
+from tidegate.controller.tuning.readings import AGE, AVAILABLE, HEADROOM
+from tidegate.workers.spec import Address
+
+_LABELS = ("deployment", "node", "rank")
+
+# Each with the attribute of a sample that it shows.
+_SAMPLED = {
+    "tidegate_memory_reserved_bytes": ("reading.reserved_bytes", "Memory that the rank holds, its cache included"),
+    "tidegate_memory_allocated_bytes": ("reading.allocated_bytes", "Memory that the rank has in use"),
+    AVAILABLE: ("reading.usable_bytes", "Memory that the rank could still take"),
+    "tidegate_memory_free_bytes": ("reading.free_bytes", "On an integrated GPU: available memory less the page cache"),
+    HEADROOM: ("headroom_bytes", "What a step could take above the floor, with the cache given back"),
+    "tidegate_memory_reserved_peak_bytes": ("peak_reserved_bytes", "The most reserved in the last 30 s"),
+    "tidegate_memory_allocated_peak_bytes": ("peak_allocated_bytes", "The most allocated in the last 30 s"),
+    "tidegate_memory_floor_bytes": ("knobs.floor_bytes", "Memory that is to stay available"),
+    "tidegate_workspace_bytes": ("workspace_bytes", "The block that prefill steps take their tensors from"),
+    "tidegate_decode_graph_bytes": ("decode_graph_bytes", "Memory that the rank's DecodeGraphCaches hold"),
+    "tidegate_chunk_tokens": ("knobs.chunk_tokens", "The largest chunk"),
+    "tidegate_empty_cache_tokens": (
+        "knobs.empty_cache_tokens",
+        "The length from which each chunk is followed by a release",
+    ),
+    "tidegate_empty_cache_slack_bytes": ("knobs.empty_cache_slack_bytes", "The cache at which the rank releases"),
+    "tidegate_logits_budget_bytes": ("knobs.logits_budget_bytes", "The most that a tile of an indexer's logits takes"),
+    "tidegate_prefill_held": ("knobs.hold", "1 while prefills that do not fit wait for memory"),
+    "tidegate_prefill_steps_total": ("counts.prefill_steps", "Prefill steps run"),
+    "tidegate_prefill_tokens_total": ("counts.prefill_tokens", "Tokens in those steps"),
+    "tidegate_empty_cache_total": ("counts.releases", "Releases for a threshold or the floor"),
+    "tidegate_idle_releases_total": ("counts.idle_releases", "Releases of an idle rank"),
+    "tidegate_withheld_releases_total": ("counts.withheld_releases", "Releases that observe mode would have made"),
+    "tidegate_workspace_carves_total": ("counts.carves", "Times that the workspace was made or enlarged"),
+    "tidegate_transient_overruns_total": ("counts.overruns", "Prefill steps that took more than predicted"),
+    "tidegate_governor_faults_total": ("counts.faults", "Errors in Tidegate's own code in the rank"),
+}
+
+
+class _DeploymentCollector(Collector):
+    def __init__(self, board: Board) -> None:
+        self._board = board
+
+    def collect(self) -> Iterator[Metric]:
+        now = self._board.snapshot
+        name, samples = now.identity.name, now.samples()
+
+        def family(metric: str, description: str, values: dict[int, float]) -> Metric:
+            result = _kind(metric)(metric, description, labels=_LABELS)
+            for rank, value in values.items():
+                result.add_metric((name, now.node_of(rank), str(rank)), value)
+            return result
+
+        for metric, (attribute, description) in _SAMPLED.items():
+            values = {rank: operator.attrgetter(attribute)(sample) for rank, (sample, _) in samples.items()}
+            yield family(metric, description, {rank: value for rank, value in values.items() if value is not None})
+        yield family(AGE, "Time since the rank last reported", {rank: age_s for rank, (_, age_s) in samples.items()})
+        yield family("tidegate_kv_tokens", "The size of the rank's KV cache", dict(now.engine.kv_tokens))
+        budget = now.budget
+        items = GaugeMetricFamily("tidegate_budget_bytes", "An item of the rank's budget", labels=(*_LABELS, "item"))
+        for rank in budget.ranks if budget else ():
+            for item, size_bytes in (*((item.name, item.bytes) for item in rank.items), ("kv", rank.kv_bytes)):
+                items.add_metric((name, now.node_of(rank.rank), str(rank.rank), item), size_bytes)
+        yield items
+        yield from self._whole_deployment(now)
+
+    def _whole_deployment(self, now: Snapshot) -> Iterator[Metric]:
+        tuning, history = now.tuning, now.history
+
+        def family(
+            metric: str, description: str, values: float | Mapping[str, float] | None, label: str = ""
+        ) -> Metric:
+            result = _kind(metric)(metric, description, labels=["deployment", *filter(None, [label])])
+            for key, value in values.items() if isinstance(values, Mapping) else [("", values)]:
+                if value is not None:
+                    result.add_metric([now.identity.name, *filter(None, [key])], value)
+            return result
+
+        states = {state: state == now.state for state in get_args(State)}
+        yield family("tidegate_ready", "1 while the deployment serves", states["ready"])
+        yield family("tidegate_state", "1 for the state that the deployment is in", states, "state")
+        yield family("tidegate_generation", "Launches of the engine", history.generation)
+        # Zeros before a new controller has read the checkpoint would make the old restarts count again.
+        restarts = history.restarts if history.device else {}
+        yield family("tidegate_restarts_total", "Restarts of all ranks", restarts, "cause")
+        yield family("tidegate_context_tokens", "The longest request", now.engine.context_tokens or None)
+        largest_tokens = tuning.max_chunk_tokens if tuning else None
+        yield family("tidegate_max_chunk_tokens", "The chunk at full speed", largest_tokens)
+        pinned = {knob: knob in tuning.pinned for knob in PARSERS} if tuning else {}
+        yield family("tidegate_knob_pinned", "1 for a knob that the tuner leaves alone", pinned, "knob")
+
+
+def _kind(metric: str) -> type[CounterMetricFamily | GaugeMetricFamily]:
+    return CounterMetricFamily if metric.endswith("_total") else GaugeMetricFamily
+
+
+def make_registry(board: Board) -> CollectorRegistry:
+    registry = CollectorRegistry()
+    registry.register(_DeploymentCollector(board))
+    return registry
+
+
+@contextlib.contextmanager
+def metrics_server(listen: Address, board: Board) -> Iterator[None]:
+    try:
+        server, _ = start_http_server(listen.port, listen.host, make_registry(board))
+    except OSError as error:
+        raise TidegateError(f"metrics.listen: cannot listen on {listen}: {error.strerror}") from error
+    try:
+        yield
+    finally:
+        server.shutdown()
+        server.server_close()

@@ -1,0 +1,1 @@
+"""The phases of a boot, and the barrier between them."""

@@ -1,0 +1,87 @@
+"""The barrier between a boot's phases: wait until every rank has asked, under one deadline, and answer all at once."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+from tidegate.adapters.protocol.messages import Barrier, Message, Proceed, Question
+from tidegate.controller.cluster.group import Group, Poll
+from tidegate.controller.errors import EngineFailure, Lost
+from tidegate.controller.state.board import Board
+from tidegate.workers.spec import WorkerView
+
+POLL_S = 0.25
+PROGRESS_EVERY_S = 20
+
+Asked = TypeVar("Asked", bound=Question)
+Views = Mapping[int, WorkerView]  # by worker
+
+
+class BootBarrier:
+    """`check_commands` raises if the boot is no longer wanted."""
+
+    def __init__(self, board: Board, group: Group, timeout_s: float, check_commands: Callable[[], None]) -> None:
+        self._board, self._group, self._timeout_s, self._check_commands = board, group, timeout_s, check_commands
+        self._started = self._reported = time.monotonic()
+
+    def enter(self, phase: str) -> None:
+        self._board.booting(phase)
+        self._reported = time.monotonic()
+
+    def gather(self, kind: type[Asked], unless: type[Question] | None = None) -> dict[int, Asked]:
+        """Lets the ranks through any barriers on the way. Empty if they all ask the other kind, which stays open."""
+        while True:
+            views = self.until(self._all_asked).values()
+            asked = {rank: question for view in views for rank, question in view.questions.items()}
+            if not all(isinstance(question, Barrier) for question in asked.values()):
+                break
+            self.answer(Proceed())
+        if unless and all(isinstance(question, unless) for question in asked.values()):
+            return {}
+        wanted = {rank: question for rank, question in sorted(asked.items()) if isinstance(question, kind)}
+        if astray := sorted(set(asked) - set(wanted)):
+            sent = type(asked[astray[0]]).__name__
+            raise EngineFailure(f"rank {astray[0]} is out of step: it sent {sent}, not {kind.__name__}")
+        return wanted
+
+    def answer(self, message: Message) -> None:
+        self._group.answer(message)
+
+    def until(self, done: Callable[[Views], bool]) -> Views:
+        """Each worker's view is the latest that it has given since this call."""
+        views: dict[int, WorkerView] = {}
+        while True:
+            self._check_commands()
+            poll = self._group.check(self._board.record, POLL_S)
+            views |= poll.views
+            phase, now = self._board.snapshot.detail, time.monotonic()
+            if now - self._reported > PROGRESS_EVERY_S:
+                self._reported = now
+                silent = "".join(f"; {said}" for said in self._silent_workers(poll, PROGRESS_EVERY_S))
+                self._board.events.add("progress", f"still {phase}, {now - self._started:.0f} s into the boot{silent}")
+            # An open call could come back after the answer, with a question that is over.
+            if not poll.silent and done(views):
+                return views
+            if now - self._started > self._timeout_s:
+                raise self._timed_out(phase, poll, views)
+
+    def _timed_out(self, phase: str, poll: Poll, views: Views) -> EngineFailure:
+        said = f"boot_timeout_s ({self._timeout_s:g}) ran out while {phase}"
+        if workers := self._silent_workers(poll, PROGRESS_EVERY_S):
+            return Lost(f"{said}; {workers[0]}")
+        ranks = self._silent_ranks(views) or [0]
+        _, output = self._group.last_output(self._group.layout.node_rank_of(ranks[0]))
+        return EngineFailure(f"{said}; waiting for rank {', '.join(map(str, ranks))}\n{output}")
+
+    def _silent_workers(self, poll: Poll, for_s: float) -> list[str]:
+        lasting = ((index, own) for index, own in poll.silent.items() if time.monotonic() - own.since > for_s)
+        return [f"the worker of {self._group.describe(index)} {silence.reason}" for index, silence in lasting]
+
+    def _all_asked(self, views: Views) -> bool:
+        if views[0].serving:
+            raise EngineFailure("the engine came up without Tidegate's adapters; does `python:` ignore PYTHONPATH?")
+        return not self._silent_ranks(views)
+
+    def _silent_ranks(self, views: Views) -> list[int]:
+        ranks = set(range(self._group.layout.world_size))
+        return sorted(ranks.difference(*(view.questions for view in views.values())))

@@ -1,0 +1,226 @@
+"""The controller's side of a boot, from started workers to a serving engine."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+from tidegate.adapters.cost.transient import last_runs
+from tidegate.adapters.protocol.levers import Lever
+from tidegate.adapters.protocol.messages import (
+    Allowance,
+    Caps,
+    Claim,
+    Confirmation,
+    Go,
+    Hello,
+    Knobs,
+    Loaded,
+    Loading,
+    Offer,
+    Proceed,
+    Reading,
+)
+from tidegate.controller.boot import adapter_check
+from tidegate.controller.boot.barrier import BootBarrier
+from tidegate.controller.boot.probing import Prober
+from tidegate.controller.boot.settings import BootSettings, Earlier
+from tidegate.controller.boot.sizing import Logits, Sizing
+from tidegate.controller.budget import rooms
+from tidegate.controller.budget.agreement import state_blocks
+from tidegate.controller.budget.fitting import BudgetRequest
+from tidegate.controller.budget.offers import cost_models
+from tidegate.controller.budget.precautions import (
+    Precautions,
+    Progress,
+    Relaunch,
+    after_running_out,
+    require_state_blocks,
+)
+from tidegate.controller.budget.probe_plan import Bounds, next_shape
+from tidegate.controller.budget.refit import WarmUpTookMore
+from tidegate.controller.budget.rehearsal import next_rehearsal
+from tidegate.controller.budget.shares import shares
+from tidegate.controller.cluster.group import Group
+from tidegate.controller.config.units import show_bytes
+from tidegate.controller.errors import EngineFailure, Lost, Refusal, TidegateError
+from tidegate.controller.state.board import Board
+from tidegate.controller.state.checkpoint import Booted
+from tidegate.controller.state.snapshot import Engine
+from tidegate.controller.tuning.knobs import LOGITS, unknown_knob
+
+PROBE_BUDGET_S = {"cpu": 10, "cuda": 120}
+ROOMIER = 1.1  # with so much more memory than a boot that ran out, its precautions are dropped
+
+
+class Boot:
+    _request: BudgetRequest
+
+    def __init__(
+        self, settings: BootSettings, earlier: Earlier, board: Board, group: Group, check_commands: Callable[[], None]
+    ) -> None:
+        self._settings, self._earlier, self._board = settings, earlier, board
+        self._precautions, self._floor_bytes = earlier.precautions, settings.request.floor_bytes
+        self._caps_ranks = Lever.CAP in settings.levers
+        self._barrier = BootBarrier(board, group, settings.timeout_s, check_commands)
+        self._prober = Prober(self._barrier, board.events, self._floor_bytes)
+        self._launched: Progress | None = None  # once the weights are in
+        self._streams = False  # whether the logits budget is a streaming indexer's, and Tidegate's to choose
+        self._sizing: Sizing | None = None
+
+    def run(self, first_knobs: Callable[[Booted], Knobs]) -> Booted:
+        """Raises `Relaunch` if other launch settings may get further."""
+        try:
+            return self._run(first_knobs)
+        except (EngineFailure, WarmUpTookMore) as error:
+            if self._launched is None and self._precautions.room_bytes and not isinstance(error, Lost):
+                self._earlier.lessons.keep_precautions("", Precautions())  # the engine may not take them
+            if Lever.KV not in self._settings.levers or (isinstance(error, EngineFailure) and not error.out_of_memory):
+                raise
+            raise self._after_running_out(error) from None
+
+    def _run(self, first_knobs: Callable[[Booted], Knobs]) -> Booted:
+        hello = self._check_adapters()
+        bounds = self._await_weights(adapter_check.adapter_names(hello))
+        if self._settings.probe:
+            self._barrier.enter("probing what a prefill costs")
+            self._prober.run(lambda probings: next_shape(probings, bounds))
+        try:
+            sizing = self._agree(hello, bounds.logits_bytes)
+        except Refusal as refusal:
+            if self._settings.model.has_indexer and (bounds.logits_bytes or 0) > rooms.SMALLEST_LOGITS_BYTES:
+                said = f"the indexer's logits take up to {show_bytes(bounds.logits_bytes or 0)} of the transient"
+                raise Refusal(*refusal.problems, f"{said}; prefill.max_logits_bytes lowers that") from None
+            raise
+        self._barrier.enter("allocating the KV cache and warming up")
+        if sizing.offers[0].engine.rehearses:
+            self._rehearse(sizing, bounds)
+        booted = self._confirm(sizing, first_knobs)
+        self._barrier.enter("starting the endpoint")
+        ranks = self._settings.layout.world_size
+        self._barrier.until(lambda views: views[0].serving and len(self._board.snapshot.samples()) == ranks)
+        return booted
+
+    def _check_adapters(self) -> Hello:
+        engine = self._settings.engine.name
+        self._barrier.enter(f"starting {engine} and loading the adapters")
+        self._board.post(engine=Engine(hellos := self._barrier.gather(Hello)))
+        adapter_check.require_alike(hellos, engine)
+        names, version = adapter_check.adapter_names(hellos[0]), hellos[0].engine_version
+        if (stated := self._settings.stated_logits) and "logits" not in names:
+            raise Refusal(f"{stated.setting}: {unknown_knob(LOGITS)} ({engine} {version})")
+        self._board.events.add("adapters", f"every rank of {engine} {version} applied {', '.join(names)}")
+        self._barrier.answer(Proceed())
+        return hellos[0]
+
+    def _await_weights(self, adapters: list[str]) -> Bounds:
+        self._barrier.enter("loading the weights")
+        floor_bytes = self._floor_bytes
+        while loading := self._barrier.gather(Loading, unless=Loaded):  # once more for a draft model
+            caps = self._caps({rank: asked.reading for rank, asked in loading.items()})
+            self._barrier.answer(Caps(floor_bytes if self._caps_ranks else 0, caps))
+        loaded = self._barrier.gather(Loaded)
+        readings = {rank: asked.reading for rank, asked in loaded.items()}
+        rank, share = min(shares(readings, floor_bytes).items(), key=lambda item: item[1].free_bytes)
+        if share.free_bytes <= 0 and self._caps_ranks:
+            raise Refusal(
+                f"with the weights loaded, rank {rank} is {show_bytes(-share.free_bytes)} past its floor: of "
+                f"{show_bytes(share.total_bytes)}, it holds {show_bytes(readings[rank].reserved_bytes)}, others hold "
+                f"{show_bytes(share.non_torch_bytes)}, and memory.floor keeps {show_bytes(share.floor_bytes)} free"
+            )
+        free_bytes = share.free_bytes if share.free_bytes > 0 else readings[rank].available_bytes
+        self._note_launch(Progress(free_bytes, loaded[0].chunk_tokens, stated_requests=self._settings.stated_requests))
+        bounded = "logits" in adapters and Lever.LOGITS in self._settings.levers
+        logits_bytes = self._logits_budget(free_bytes, adapters) if bounded else None
+        self._barrier.answer(Allowance(free_bytes, logits_bytes, self._caps(readings)))
+        too_large = tuple(step.shape for step in self._precautions.too_large)
+        seconds, compiles = PROBE_BUDGET_S[self._settings.device], self._settings.device == "cuda"
+        return Bounds(floor_bytes, loaded[0].chunk_tokens, seconds, logits_bytes, too_large, compiles)
+
+    def _note_launch(self, launched: Progress) -> None:
+        """An engine may raise its chunk for an image. Other steps keep to the stated one."""
+        precautions, self._launched = self._precautions, launched
+        asked_tokens = precautions.max_chunk_tokens or self._settings.chunk_tokens
+        chunk_tokens = min(launched.chunk_tokens, asked_tokens or launched.chunk_tokens)
+        self._request = dataclasses.replace(self._settings.request, max_chunk_tokens=chunk_tokens)
+        if precautions.room_bytes:
+            said = f"an earlier boot did not fit, so this one has {precautions}"
+            if launched.room_bytes > precautions.room_bytes * ROOMIER:
+                self._earlier.lessons.keep_precautions("", Precautions())
+                said += "; there is more memory now, so the next boot goes without"
+            self._board.events.add("budget", said)
+
+    def _caps(self, readings: Mapping[int, Reading]) -> tuple[int | None, ...]:
+        return tuple(claim.cap_bytes for claim in self._claims(readings, self._floor_bytes))
+
+    def _claims(self, readings: Mapping[int, Reading], floor_bytes: int) -> tuple[Claim, ...]:
+        claims = rooms.claims(readings, floor_bytes)
+        return claims if self._caps_ranks else tuple(dataclasses.replace(claim, cap_bytes=None) for claim in claims)
+
+    def _logits_budget(self, free_bytes: int, adapters: list[str]) -> int:
+        engine, model = self._settings.engine, self._settings.model
+        context_tokens = self._request.context_tokens or model.context_tokens
+        if stated := self._settings.stated_logits:
+            return stated.size_bytes
+        if model.has_indexer and context_tokens:
+            self._streams = "indexer" in adapters and model.family.startswith(engine.streamed_families)
+            return rooms.logits_budget(engine.logits_bytes, self._request, context_tokens, free_bytes, self._streams)
+        return engine.logits_bytes
+
+    def _agree(self, hello: Hello, logits_bytes: int | None) -> Sizing:
+        self._barrier.enter("agreeing on the KV cache")
+        logits = Logits(logits_bytes, self._streams)
+        sizing = Sizing(self._settings, self._earlier, self._board, self._request, hello.engine_version, logits)
+        while True:
+            offers = self._barrier.gather(Offer)
+            agreement, self._sizing = sizing.agree(offers), sizing
+            if self._launched and agreement.kv_tokens and not offers[0].warmed_up:
+                blocks, flag = state_blocks(offers, agreement.kv_tokens), self._settings.engine.requests_flag
+                at = dataclasses.replace(self._launched, requests=offers[0].engine.max_requests)
+                require_state_blocks(self._precautions, at, blocks, flag, bool(self._settings.stated_requests))
+            self._barrier.answer(agreement)
+            if not offers[0].provisional:
+                return sizing
+            self._barrier.enter("warming up under a ceiling for the KV cache")
+
+    def _rehearse(self, sizing: Sizing, bounds: Bounds) -> None:
+        costs = cost_models(sizing.offers)
+        context_tokens = sizing.agreed.context_tokens if sizing.agreed else 0
+        probings = self._prober.run(
+            lambda probings: next_rehearsal(probings, costs, bounds, context_tokens) if context_tokens else None
+        )
+        sizing.rehearsed([step for probing in probings.values() for step in last_runs(probing.measured).values()])
+
+    def _confirm(self, sizing: Sizing, first_knobs: Callable[[Booted], Knobs]) -> Booted:
+        confirmations = self._barrier.gather(Confirmation)
+        budget, context_tokens = sizing.settle(confirmations)
+        booted = Booted(
+            self._board.snapshot.engine.hellos,
+            sizing.offers,
+            confirmations,
+            budget,
+            sizing.logits_bytes,
+            context_tokens,
+            sizing.report,
+            sizing.report_path,
+            sizing.fitted,
+        )
+        knobs = first_knobs(booted)
+        # A pinned floor that the budget has no room for would put the allocator's cap under what a step needs.
+        floor_bytes = min(knobs.floor_bytes, sizing.floor_bytes(budget)) if budget else knobs.floor_bytes
+        claims = self._claims({rank: c.reading for rank, c in confirmations.items()}, floor_bytes)
+        self._barrier.answer(Go(knobs, context_tokens, claims, sizing.served))
+        return booted
+
+    def _after_running_out(self, error: TidegateError) -> TidegateError:
+        if self._launched is None:  # nothing makes the weights smaller
+            return error
+        sizing = self._sizing
+        requests = sizing.offers[0].engine.max_requests if sizing else self._prober.requests
+        progress = dataclasses.replace(
+            self._launched,
+            requests=None if self._settings.stated_requests else requests,
+            step=self._prober.running,
+            spare_kv_bytes=sizing.spare_kv_bytes if sizing else None,
+        )
+        late_bytes = max(0, *sizing.late_bytes.values()) if sizing and isinstance(error, WarmUpTookMore) else 0
+        precautions = after_running_out(self._precautions, progress, late_bytes)
+        return Relaunch(error, precautions) if precautions else error

@@ -1,0 +1,45 @@
+"""What a boot takes from the config, and from earlier launches."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tidegate.adapters.protocol.levers import Levers
+from tidegate.controller.budget.fitting import BudgetRequest
+from tidegate.controller.budget.precautions import Precautions
+from tidegate.controller.state.lessons import Lessons
+from tidegate.workers.engines.base import Engine
+from tidegate.workers.engines.model import ModelShape
+from tidegate.workers.spec import Layout
+
+
+@dataclass(frozen=True)
+class StatedLogits:
+    size_bytes: int
+    setting: str  # where the operator has stated it
+
+
+@dataclass(frozen=True)
+class BootSettings:
+    engine: Engine
+    model: ModelShape
+    layout: Layout
+    device: str
+    levers: Levers
+    timeout_s: float
+    probe: bool
+    request: BudgetRequest  # but for its largest chunk, which only the launched engine knows
+    chunk_tokens: int | None  # that it is launched with; None leaves it to the engine
+    stated_requests: int
+    stated_logits: StatedLogits | None
+    state_folder: Path
+    fingerprint: Callable[[str], str]  # for that version of the engine
+    memory_fingerprint: str
+
+
+@dataclass(frozen=True)
+class Earlier:
+    lessons: Lessons = field(default_factory=Lessons)
+    precautions: Precautions = field(default_factory=Precautions)
+    oom_deaths: int = 0
+    pins: Mapping[str, int | None] = field(default_factory=dict)

@@ -1,0 +1,52 @@
+"""Find the cause of an engine's end among what its workers saw. Pure."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from tidegate.adapters.memory.exhaustion import EMPTY_BYTES
+from tidegate.adapters.protocol.messages import Failure
+from tidegate.controller.config.units import show_bytes
+from tidegate.workers.spec import WorkerView
+
+SHOWN_LINES = 30
+MAX_ERROR_CHARS = 500
+FRESH_S = 10
+_USAGE_ERROR = re.compile(r": (error: .*)")  # argparse's, which comes after all of its usage text
+_EXCEPTION = re.compile(r"(?:^|[\])] )((?:\w+\.)*\w*(?:Error|Exception): .*)")
+
+
+def first_failure(views: Mapping[int, WorkerView]) -> tuple[int, Failure]:
+    """With its worker. The others follow from it, and the nodes' clocks may be further apart than cause and effect."""
+    found = [(index, trouble) for index, view in views.items() for trouble in view.troubles]
+    index, first = min(found, key=lambda own: (not ran_out(views[own[0]], own[1].failure), own[1].time))
+    return index, first.failure
+
+
+def ran_out(view: WorkerView, failure: Failure) -> bool:
+    return failure.out_of_memory or bool(lack_of_memory(view, failure))
+
+
+def lack_of_memory(view: WorkerView, failure: Failure) -> str:
+    """What shows that a process ended for lack of memory, though it did not say so. Empty if nothing does."""
+    if failure.out_of_memory:
+        return ""
+    if view.oom_killed and not failure.detail:
+        return "as the kernel killed a process there for lack of memory"
+    if view.starved_bytes is not None and not failure.detail:
+        return f"while its host had {show_bytes(view.starved_bytes)} available"
+    for rank, (sample, age_s) in view.samples.items():
+        least_bytes = max(EMPTY_BYTES, sample.knobs.floor_bytes // 8)
+        if failure.rank in (None, rank) and age_s < FRESH_S and sample.reading.usable_bytes < least_bytes:
+            return f"just after rank {rank} had only {show_bytes(sample.reading.usable_bytes)} available"
+    return ""
+
+
+def last_error(output: Sequence[str]) -> tuple[str, Sequence[str]]:
+    """The error with which an engine's output ends, if any, and the lines that are worth showing with it."""
+    tail = output[-SHOWN_LINES:]
+    for index in reversed(range(len(tail))):
+        if match := _EXCEPTION.search(tail[index]):
+            return match[1][:MAX_ERROR_CHARS], tail
+        if match := _USAGE_ERROR.search(tail[index]):
+            return match[1][:MAX_ERROR_CHARS], tail[index:]
+    return "", tail

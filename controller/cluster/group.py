@@ -1,0 +1,188 @@
+"""Calls to the workers of one generation, each with a deadline."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
+
+from tidegate.adapters.cost.step_log import merged
+from tidegate.adapters.memory.exhaustion import says_out_of_memory
+from tidegate.adapters.protocol.messages import Knobs, Measurement, Message
+from tidegate.controller.cluster import causes
+from tidegate.controller.cluster.calls import gather, is_death
+from tidegate.controller.errors import EngineFailure, Lost
+from tidegate.workers.inspection import NodeFacts
+from tidegate.workers.spec import Address, EngineHandle, LaunchError, LaunchSpec, Layout, WorkerView
+
+START_TIMEOUT_S = 300
+CALL_TIMEOUT_S = 45
+QUICK_S = 1  # for a call that is simply made again
+SETTLE_S = 0.5  # for the other ranks to report a failure too
+
+
+@dataclass(frozen=True)
+class Silence:
+    """A worker that is not known to be dead, and gives no view."""
+
+    since: float
+    reason: str = "does not answer"
+
+
+@dataclass(frozen=True)
+class Poll:
+    views: dict[int, WorkerView]  # both by worker
+    silent: dict[int, Silence]
+
+
+class Group:
+    def __init__(self, workers: Sequence[Any], addresses: Sequence[str], layout: Layout, generation: int) -> None:
+        self._workers = workers
+        self.addresses, self.layout, self.generation = addresses, layout, generation
+        self._polls: dict[int, Any] = {}  # those that are still open
+        self._silent: dict[int, Silence] = {}
+        self._nudge: dict[int, Any] = {}
+
+    def free_port(self) -> int:
+        return int(self._get({0: self._workers[0].free_port.remote()})[0])
+
+    def clear(self, engines: Sequence[tuple[str, EngineHandle]]) -> None:
+        """Returns once the processes of earlier launches are gone, and their memory is back."""
+        own = [([handle for node, handle in engines if node == address],) for address in self.addresses]
+        for index, gone in enumerate(self._get(self._call_each("clear", own), START_TIMEOUT_S)):
+            if not gone:
+                raise EngineFailure(f"the old processes of {self.describe(index)} are killed, and have not ended")
+
+    def inspect(self, specs: Sequence[LaunchSpec]) -> list[NodeFacts]:
+        return self._get(self._call_each("inspect", [(spec,) for spec in specs]), START_TIMEOUT_S)
+
+    def unreachable(self, first_port: int) -> list[dict[str, str]]:
+        """By worker: the nodes that it cannot connect to, and why."""
+        wanted = [(Address(host, 0 if index else first_port),) for index, host in enumerate(self.addresses)]
+        return self._get(self._call_all("unreachable", self._get(self._call_each("listen", wanted))))
+
+    def start(self, specs: Sequence[LaunchSpec]) -> list[EngineHandle]:
+        return self._get(self._call_each("start", [(spec,) for spec in specs]), START_TIMEOUT_S)
+
+    def check(self, record: Callable[[list[WorkerView]], None], wait_s: float) -> Poll:
+        """Observe all workers, and raise if one is dead or its engine has failed. For one thread only."""
+        poll = self._poll(wait_s)
+        record(list(poll.views.values()))
+        if not any(view.troubles for view in poll.views.values()):
+            return poll
+        time.sleep(SETTLE_S)
+        views = poll.views | self._poll(0).views
+        record(list(views.values()))
+        raise self._failure(views)
+
+    def answer(self, message: Message) -> None:
+        self._get(self._call_all("answer", self.generation, message))
+
+    def deliver(self, knobs: Knobs, timeout_s: float) -> list[WorkerView]:
+        """Returns once every rank has applied them, or the time is over."""
+        self._get({0: self._workers[0].deliver.remote(self.generation, knobs, timeout_s)}, timeout_s + CALL_TIMEOUT_S)
+        calls = self._call_all("observe", self.generation, timeout_s, knobs.version)
+        return self._get(calls, timeout_s + CALL_TIMEOUT_S)
+
+    def nudge(self, knobs: Knobs, timeout_s: float) -> None:
+        """Have the ranks show that they are alive. Does not wait."""
+        self._nudge = {0: self._workers[0].nudge.remote(self.generation, knobs, timeout_s)}
+
+    def nudge_failed_in_worker(self) -> bool:
+        """Then the ranks never got the last one, and are not to blame."""
+        outcome = gather(self._nudge, 0).get(0)
+        return isinstance(outcome, RayError) and not _is_launch_error(outcome)
+
+    def steps(self) -> tuple[Measurement, ...] | None:
+        """None unless all workers answer at once."""
+        logs = [log for log in gather(self._call_all("steps", self.generation), QUICK_S).values() if type(log) is tuple]
+        return merged(*logs) if len(logs) == len(self._workers) else None
+
+    def renew_hold(self) -> None:
+        """Does not wait."""
+        self._workers[0].renew_hold.remote(self.generation)
+
+    def logs(self, lines: int, rank: int | None) -> dict[int, list[str]]:
+        """By worker: of all of them, or of the one that runs `rank`."""
+        indices = range(len(self._workers)) if rank is None else [self.layout.node_rank_of(rank)]
+        calls = {index: self._workers[index].logs.remote(lines, rank) for index in indices}
+        return dict(zip(calls, self._get(calls), strict=True))
+
+    def last_output(self, index: int) -> tuple[str, str]:
+        """The engine's own error, if its output ends with one, and that end."""
+        error, lines = causes.last_error(self._get({index: self._workers[index].logs.remote(causes.SHOWN_LINES)})[0])
+        return error, "\n".join(["The engine's last output:", *(f"  {line}" for line in lines)])
+
+    def describe(self, index: int) -> str:
+        ranks = self.layout.ranks_of(index)
+        who = f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {ranks[0]} to {ranks[-1]}"
+        return f"{who} on {self.addresses[index]}"
+
+    def _poll(self, wait_s: float) -> Poll:
+        """A worker gets no new call while its last one is open."""
+        started, views = time.monotonic(), {}
+        for index, worker in enumerate(self._workers):
+            if index not in self._polls:
+                self._polls[index] = worker.observe.remote(self.generation, wait_s, None)
+            self._silent.setdefault(index, Silence(started))
+        for index, outcome in gather(self._polls, wait_s + QUICK_S).items():
+            del self._polls[index]
+            if is_death(outcome) or _is_launch_error(outcome):
+                raise self._error(index, outcome)
+            if isinstance(outcome, RayError):
+                self._silent[index] = Silence(self._silent[index].since, f"fails with {_gist(outcome)}")
+            else:
+                views[index] = outcome
+                del self._silent[index]
+        if not views:
+            time.sleep(max(0, started + QUICK_S - time.monotonic()))
+        return Poll(views, dict(self._silent))
+
+    def _failure(self, views: dict[int, WorkerView]) -> EngineFailure:
+        index, failure = causes.first_failure(views)
+        view, (error, detail) = (
+            views[index],
+            ("", failure.detail.rstrip()) if failure.detail else self.last_output(index),
+        )
+        who = self.describe(index) if failure.rank is None else f"rank {failure.rank} on {self.addresses[index]}"
+        cause = ", ".join(filter(None, (failure.cause, causes.lack_of_memory(view, failure)))) + f": {error}" * bool(
+            error
+        )
+        return EngineFailure(
+            f"{who}: {cause}\n{detail}\nThe whole log is in {view.log_path} on that node.",
+            out_of_memory=causes.ran_out(view, failure) or says_out_of_memory(error),
+        )
+
+    def _error(self, index: int, error: RayError) -> EngineFailure:
+        who = self.describe(index)
+        if _is_launch_error(error):
+            return EngineFailure(f"{who}: {_gist(error).partition(': ')[2]}")
+        if isinstance(error, RayTaskError):
+            return EngineFailure(f"the worker of {who} failed with {_gist(error)}\n{error}")
+        by_rays_monitor = isinstance(error, OutOfMemoryError) or "running low on memory" in str(error)
+        return Lost(f"the worker of {who} is lost\n{error}", out_of_memory=by_rays_monitor)
+
+    def _call_all(self, method: str, *arguments: object) -> dict[int, Any]:
+        return self._call_each(method, [arguments] * len(self._workers))
+
+    def _call_each(self, method: str, arguments: Sequence[tuple[object, ...]]) -> dict[int, Any]:
+        return {index: getattr(self._workers[index], method).remote(*own) for index, own in enumerate(arguments)}
+
+    def _get(self, calls: dict[int, Any], timeout_s: float = CALL_TIMEOUT_S) -> list[Any]:
+        outcomes = gather(calls, timeout_s)
+        for index, outcome in outcomes.items():
+            if isinstance(outcome, RayError):
+                raise self._error(index, outcome)
+        if silent := [index for index in calls if index not in outcomes]:
+            raise Lost(f"the worker of {self.describe(silent[0])} did not answer in {timeout_s:.0f} s")
+        return list(outcomes.values())
+
+
+def _is_launch_error(outcome: object) -> bool:
+    return isinstance(outcome, RayTaskError) and isinstance(outcome.cause, LaunchError)
+
+
+def _gist(error: RayError) -> str:
+    cause = error.cause if isinstance(error, RayTaskError) else error
+    return f"{type(cause).__name__}: {cause}"

@@ -1,0 +1,76 @@
+"""From a config to what the cluster and each worker are asked for."""
+
+from tidegate.controller.budget.precautions import Precautions
+from tidegate.controller.cluster import node_checks, placement
+from tidegate.controller.cluster.group import Group
+from tidegate.controller.cluster.reservation import Reservation, cluster_nodes
+from tidegate.controller.config.layout import judge_layout
+from tidegate.controller.config.resolved import ResolvedConfig
+from tidegate.controller.config.schema import Placement
+from tidegate.controller.errors import Refusal
+from tidegate.controller.state.events import EventLog
+from tidegate.workers.engines import ENGINES
+from tidegate.workers.spec import LaunchSpec
+
+
+class Launcher:
+    def __init__(self, resolved: ResolvedConfig, model: str, engine_env: dict[str, str]) -> None:
+        self._resolved, self._model, self._engine_env = resolved, model, engine_env
+        self._config = config = resolved.config
+        self._placements = config.placement or [Placement()] * config.parallel.nodes
+
+    def plan(self) -> tuple[str, list[dict[str, float]]]:
+        """The device, and a bundle for each worker."""
+        config, nodes = self._config, cluster_nodes()
+        device = config.device or placement.choose_device(nodes)
+        judge_layout(ENGINES[config.engine], self._resolved.model.shape, config.layout, device).require_legal()
+        return device, placement.bundles(nodes, config.layout, device, [node.address for node in self._placements])
+
+    def preflight(self, group: Group, device: str, precautions: Precautions, events: EventLog) -> list[LaunchSpec]:
+        """Returns what the workers are to start, once every node is fit for it."""
+        specs = self._specs(group, device, precautions)
+        unreachable = group.unreachable(specs[0].rendezvous_port)
+        if problems := node_checks.problems(specs, group.inspect(specs), unreachable, self._config.memory.floor):
+            raise Refusal(*problems)
+        events.add("placement", f"on {device}: {'; '.join(map(group.describe, range(len(specs))))}")
+        return specs
+
+    def endpoint(self, group: Group) -> str:
+        return f"http://{self._config.listen.reachable(group.addresses[0])}"
+
+    def engine_answers(self, reservation: Reservation) -> bool | None:
+        return reservation.answers_on_first_node(ENGINES[self._config.engine].ready_url(self._config.listen))
+
+    def _specs(self, group: Group, device: str, precautions: Precautions) -> list[LaunchSpec]:
+        resolved, config, port = self._resolved, self._config, group.free_port()
+        env = {name: value for name, value in config.env.items() if name not in resolved.hand_tuning.taken}
+        return [
+            LaunchSpec(
+                engine=config.engine,
+                model=self._model,
+                served_name=config.model,
+                device=device,
+                layout=config.layout,
+                node_rank=node_rank,
+                node_addresses=tuple(group.addresses),
+                rendezvous_port=port,
+                listen=config.listen,
+                python=resolved.python,
+                engine_args=tuple(config.engine_args),
+                env=self._engine_env | env | node.env,
+                adapters=resolved.adapters,
+                limit_bytes=config.memory.limit,
+                probe=config.memory.probe,
+                levers=config.levers,
+                max_chunk_tokens=precautions.max_chunk_tokens or config.launch_chunk_tokens(device),
+                context_tokens=config.max_context_tokens,
+                boot_timeout_s=config.boot_timeout_s,
+                log_path=str(resolved.state_folder / f"engine-{node_rank}.log"),
+                folder=str(resolved.folder),
+                generation=group.generation,
+                max_requests=precautions.max_requests,
+                stall_timeout_s=config.stall_timeout_s,
+                floor_bytes=config.memory.floor,
+            )
+            for node_rank, node in enumerate(self._placements)
+        ]

@@ -1,0 +1,48 @@
+"""What a deployment asks of a Ray cluster, and whether the cluster has it. Pure."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tidegate.controller.errors import Refusal
+from tidegate.workers.spec import Layout
+
+
+@dataclass(frozen=True)
+class Node:
+    address: str
+    hostname: str
+    resources: dict[str, float]
+
+
+def choose_device(nodes: Sequence[Node]) -> str:
+    return "cuda" if any(node.resources.get("GPU") for node in nodes) else "cpu"
+
+
+def bundles(nodes: Sequence[Node], layout: Layout, device: str, wanted: Sequence[str | None]) -> list[dict[str, float]]:
+    """One bundle for each worker. `wanted` has a node's address or name for each worker that must run on it."""
+    resource, amount = ("GPU", layout.ranks_per_node) if device == "cuda" else ("CPU", 1)
+    room = {node.address: 0 for node in nodes}
+    for node in nodes:
+        room[node.address] += int(node.resources.get(resource, 0) // amount)
+    there = ", ".join(f"{node.address} has {node.resources.get(resource, 0):g}" for node in nodes)
+    if sum(room.values()) < layout.nodes:
+        total = sum(node.resources.get(resource, 0) for node in nodes)
+        raise Refusal(
+            f"parallel: this needs {amount * layout.nodes} {resource}s, {amount} for each of {layout.nodes} workers, "
+            f"and the cluster has {total:g} ({there})"
+        )
+    result = []
+    for index, name in enumerate(wanted):
+        bundle = {resource: float(amount)}
+        if name is not None:
+            address = next((node.address for node in nodes if name in (node.address, node.hostname)), None)
+            if address is None:
+                raise Refusal(f"placement[{index}]: {name} is not in the cluster, whose nodes are {', '.join(room)}")
+            room[address] -= 1
+            if room[address] < 0:
+                raise Refusal(
+                    f"placement[{index}]: {name} has no room for a worker with {amount} {resource}s ({there})"
+                )
+            bundle[f"node:{address}"] = 0.001
+        result.append(bundle)
+    return result

@@ -1,0 +1,189 @@
+"""A deployment's place on the cluster: its placement group and its worker actors. Both are named and detached."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+import ray
+from ray.exceptions import RayError
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+
+from tidegate.controller.cluster.calls import gather, is_death
+from tidegate.controller.cluster.group import CALL_TIMEOUT_S, Group
+from tidegate.controller.cluster.placement import Node
+from tidegate.controller.errors import Lost, Refusal
+from tidegate.controller.state.commands import Commands
+from tidegate.workers.node import network
+from tidegate.workers.spec import DRAIN_S, Layout
+from tidegate.workers.worker import Worker
+
+PLACEMENT_TIMEOUT_S = 30
+FIRST_START_TIMEOUT_S = 600  # Ray may have a runtime environment to set up
+ANSWER_TIMEOUT_S = 10  # for a worker that is already there
+CLAIM_TIMEOUT_S = 8
+WORKER_THREADS = 16
+
+
+def cluster_nodes() -> list[Node]:
+    return [Node(n["NodeManagerAddress"], n["NodeManagerHostname"], n["Resources"]) for n in _nodes() if n["Alive"]]
+
+
+@contextlib.contextmanager
+def claim(name: str) -> Iterator[None]:
+    """Be the one controller of that name. Ray keeps names unique, and drops this one when its process dies."""
+    deadline = time.monotonic() + CLAIM_TIMEOUT_S
+    while True:
+        try:
+            token = ray.util.placement_group([{"memory": 1}], name=f"{name}/controller")
+            break
+        except RayError as error:
+            if _find_placement(f"{name}/controller") is None and time.monotonic() > deadline:
+                raise Lost(f"Ray takes no placement group: {error}") from None
+            if time.monotonic() > deadline:
+                raise Refusal(
+                    f"another controller is running {name} on this cluster; stop it, or change `name`"
+                ) from None
+            time.sleep(0.2)
+    yield
+    ray.util.remove_placement_group(token)
+
+
+class Reservation:
+    def __init__(self, name: str, placement: PlacementGroup) -> None:
+        self._name, self._placement = name, placement
+        self._bundles = placement.bundle_specs
+        self._workers: dict[int, Any] = {}
+
+    @classmethod
+    def reserve(cls, name: str, bundles: list[dict[str, float]]) -> "Reservation":
+        """From here on someone must `remove` it."""
+        return cls(name, ray.util.placement_group(bundles, "SPREAD", name=name, lifetime="detached"))
+
+    @classmethod
+    def find(cls, name: str) -> "Reservation | None":
+        if (placement := _find_placement(name)) is None:
+            return None
+        found = cls(name, placement)
+        for index in range(placement.bundle_count):
+            with contextlib.suppress(ValueError):
+                found._workers[index] = ray.get_actor(found._actor_name(index))
+        return found
+
+    def ensure_workers(self, commands: Commands, say: Callable[[str], None], patient: bool) -> None:
+        """Have a worker that answers in every bundle. A patient call waits for lost nodes as long as it takes."""
+        answers = self._ask_all("free_port", timeout_s=ANSWER_TIMEOUT_S)
+        for index in [index for index in self._workers if not isinstance(answers.get(index), int)]:
+            ray.kill(self._workers.pop(index))
+        started = time.monotonic()
+        while (state := self._table()["state"]) != "CREATED":
+            if state == "REMOVED":  # by `tidegate stop --name`
+                commands.stop.set()
+            commands.check_stop()
+            if patient:
+                say("waiting for a node to come back, or for another with room")
+            elif time.monotonic() - started > PLACEMENT_TIMEOUT_S:
+                free = {key: amount for key, amount in ray.available_resources().items() if key in ("CPU", "GPU")}
+                raise Refusal(f"the cluster is busy: this needs {self._bundles}, and {free} is free")
+            time.sleep(0.5 if patient else 0.05)
+        new = {index: self._start_worker(index) for index in range(len(self._bundles)) if index not in self._workers}
+        self._workers = dict(sorted((self._workers | new).items()))
+        for index, call in {index: worker.free_port.remote() for index, worker in new.items()}.items():
+            while not ray.wait([call], timeout=1)[0]:
+                commands.check_stop()
+                if patient and time.monotonic() - started > ANSWER_TIMEOUT_S:
+                    say(f"waiting for worker {index} to start")
+                elif time.monotonic() - started > FIRST_START_TIMEOUT_S:
+                    raise Lost(f"worker {index} did not start in {FIRST_START_TIMEOUT_S} s")
+            try:
+                ray.get(call)
+            except RayError as error:
+                raise Lost(f"worker {index} did not start: {error}") from None
+
+    def group(self, layout: Layout, generation: int) -> Group:
+        hosts, addresses = self._table()["bundles_to_node_id"], {n["NodeID"]: n["NodeManagerAddress"] for n in _nodes()}
+        if lost := [i for i in range(layout.nodes) if i not in self._workers or hosts.get(i) not in addresses]:
+            raise Lost(f"worker {lost[0]} is lost")
+        return Group(
+            list(self._workers.values()), [addresses[hosts[i]] for i in range(layout.nodes)], layout, generation
+        )
+
+    def remember(self, key: str, version: int, memo: object, workers: int | None = None, wait: bool = False) -> None:
+        calls = [worker.remember.remote(key, version, memo) for worker in list(self._workers.values())[:workers]]
+        if wait:
+            gather(dict(enumerate(calls)), CALL_TIMEOUT_S)
+
+    def recall(self, key: str, workers: int | None = None) -> tuple[list[tuple[int, Any]], bool]:
+        """What the workers have, with its version, and whether any that may still live has not answered."""
+        calls = {index: worker.recall.remote(key) for index, worker in list(self._workers.items())[:workers]}
+        answers = gather(calls, ANSWER_TIMEOUT_S).values()
+        certain = [answer for answer in answers if is_death(answer) or not isinstance(answer, RayError)]
+        return [answer for answer in certain if isinstance(answer, tuple)], len(certain) < len(calls)
+
+    def answers_on_first_node(self, url: str) -> bool | None:
+        """Asked from a process of its own there. None if that gives no result."""
+        if not (node := self._table()["bundles_to_node_id"].get(0)):
+            return None
+        there = NodeAffinitySchedulingStrategy(node, soft=False)
+        task = cast(Any, ray.remote(network.answers)).options(num_cpus=0, max_retries=0, scheduling_strategy=there)
+        call = task.remote(url, ANSWER_TIMEOUT_S, errors_too=True)
+        if (answer := gather({0: call}, 2 * ANSWER_TIMEOUT_S).get(0)) is None:
+            ray.cancel(call, force=True)
+        return answer if isinstance(answer, bool) else None
+
+    def drain(self, hurry: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + DRAIN_S
+        with contextlib.suppress(RayError, KeyError):
+            while time.monotonic() < deadline and not hurry():
+                if ray.get(self._workers[0].drain.remote(), timeout=ANSWER_TIMEOUT_S):
+                    return
+
+    def stop_engines(self) -> None:
+        """Does not wait."""
+        for worker in self._workers.values():
+            worker.stop.remote()
+
+    def remove(self) -> None:
+        """Does not fail: an engine whose worker is already gone has died with it."""
+        self._ask_all("stop", timeout_s=CALL_TIMEOUT_S)
+        for worker in self._workers.values():
+            ray.kill(worker)
+        ray.util.remove_placement_group(self._placement)
+
+    def _start_worker(self, index: int) -> Any:
+        bundle, actor = self._bundles[index], cast(Any, ray.remote(Worker))
+        try:
+            return actor.options(
+                name=self._actor_name(index),
+                lifetime="detached",
+                num_cpus=bundle.get("CPU", 0),
+                num_gpus=bundle.get("GPU", 0),
+                max_concurrency=WORKER_THREADS,
+                scheduling_strategy=PlacementGroupSchedulingStrategy(self._placement, index),
+            ).remote()
+        except ValueError as error:  # the last one has not given the name up yet
+            with contextlib.suppress(ValueError):
+                ray.kill(ray.get_actor(self._actor_name(index)))
+            raise Lost(f"worker {index} did not start: {error}") from None
+
+    def _ask_all(self, method: str, *arguments: object, timeout_s: float) -> dict[int, Any]:
+        calls = {index: getattr(worker, method).remote(*arguments) for index, worker in self._workers.items()}
+        return gather(calls, timeout_s)
+
+    def _table(self) -> dict[str, Any]:
+        return cast(dict[str, Any], ray.util.placement_group_table(self._placement))
+
+    def _actor_name(self, index: int) -> str:
+        return f"{self._name}/worker-{index}"
+
+
+def _nodes() -> list[dict[str, Any]]:
+    return cast(list[dict[str, Any]], ray.nodes())  # type: ignore[no-untyped-call]
+
+
+def _find_placement(name: str) -> PlacementGroup | None:
+    try:
+        return cast(PlacementGroup, ray.util.get_placement_group(name))
+    except ValueError:
+        return None

@@ -1,0 +1,60 @@
+"""Who may use the admin API: the token and the certificate, read and checked before anything starts."""
+
+import ipaddress
+import os
+import re
+import ssl
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tidegate.controller.config.documents import read_file
+from tidegate.controller.config.schema import Admin, locate
+from tidegate.controller.errors import Refusal
+from tidegate.workers.spec import ADMIN_TOKEN_VARIABLE
+
+MIN_TOKEN_CHARS, MAX_TOKEN_CHARS = 16, 1024
+
+
+@dataclass(frozen=True)
+class Credentials:
+    token: str | None = field(default=None, repr=False)
+    key_and_certificate: tuple[bytes, bytes] | None = field(default=None, repr=False)
+    exposed: bool = False  # off loopback, with no TLS
+
+
+def read_credentials(admin: Admin, base: Path) -> Credentials:
+    token = read_token(locate(admin.token_file, base) if admin.token_file else None, "admin.token_file")
+    if token is None and not _is_loopback(admin.listen.host):
+        raise Refusal(
+            f"admin.listen: {admin.listen} is not on loopback, so it needs a token; set admin.token_file or "
+            f"{ADMIN_TOKEN_VARIABLE}"
+        )
+    if token is not None and len(token) < MIN_TOKEN_CHARS:
+        raise Refusal(f"admin: the token must have at least {MIN_TOKEN_CHARS} characters; try `openssl rand -hex 32`")
+    if admin.tls is None:
+        return Credentials(token, exposed=not _is_loopback(admin.listen.host))
+    key, certificate = locate(admin.tls.key_file, base), locate(admin.tls.cert_file, base)
+    pair = read_file(key, "admin.tls.key_file"), read_file(certificate, "admin.tls.cert_file")
+    try:  # gRPC would say only that it cannot listen
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
+    except ssl.SSLError as error:
+        raise Refusal(f"admin.tls: these are not a PEM certificate and its unencrypted key: {error}") from None
+    return Credentials(token, pair)
+
+
+def read_token(path: Path | None, setting: str) -> str | None:
+    """From the file, or else from the environment."""
+    text = read_file(path, setting).decode("utf-8-sig", "replace") if path else os.environ.get(ADMIN_TOKEN_VARIABLE)
+    if path is None and not text:
+        return None
+    if not re.fullmatch(rf"[!-~]{{1,{MAX_TOKEN_CHARS}}}", token := (text or "").strip()):
+        source = setting if path else ADMIN_TOKEN_VARIABLE
+        raise Refusal(f"{source}: a token is one word of up to {MAX_TOKEN_CHARS} ASCII characters")
+    return token
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

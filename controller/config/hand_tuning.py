@@ -1,0 +1,74 @@
+"""The variables of hand-patched engines, turned into pins. Pure."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from tidegate.adapters.protocol.levers import Lever
+from tidegate.controller.config import units
+from tidegate.controller.config.schema import Config
+from tidegate.controller.errors import Refusal
+from tidegate.workers.engines import ENGINES
+
+MAX_EMPTY_CACHE_TOKENS = 1 << 30
+UNBOUNDED_BYTES = 1 << 40
+RELEASE = "DSV41_PREFILL_EMPTY_CACHE_TOKENS"
+CHUNKED = "DSV41_INDEXER_CHUNKED"
+LOGITS = "DSV41_INDEXER_LOGITS_BUDGET_BYTES"
+_SWITCH = {"1": 1, "true": 1, "on": 1, "yes": 1, "0": 0, "false": 0, "off": 0, "no": 0}
+
+
+@dataclass(frozen=True)
+class HandTuning:
+    pins: Mapping[str, int] = field(default_factory=dict)
+    variables: Mapping[str, str] = field(default_factory=dict)  # by knob: where its pin came from
+    taken: frozenset[str] = frozenset()  # the engine does not see these
+
+
+def take_over(config: Config) -> HandTuning:
+    """The user's own adapters may read the variables, so with any of those they are left alone."""
+    if config.adapters or Lever.KNOBS not in config.levers:
+        return HandTuning()
+    for index, node in enumerate(config.placement):
+        if name := next((name for name in (RELEASE, CHUNKED, LOGITS) if name in node.env), None):
+            raise Refusal(f"placement[{index}].env: {name} becomes a pin for all ranks; move it to `env`")
+    engine, env = ENGINES[config.engine], config.env
+
+    def read(name: str, parse: Callable[[str], int]) -> int | None:
+        try:
+            return parse(env[name].strip()) if name in env else None
+        except ValueError as error:
+            raise Refusal(f"env: {name}: {error}") from None
+
+    release, chunked, logits = (
+        read(RELEASE, _threshold),
+        read(CHUNKED, _switch),
+        read(LOGITS, units.parse_bytes),
+    )
+    found: dict[str, tuple[int, str]] = {} if release is None else {"empty_cache_tokens": (release, RELEASE)}
+    if chunked == 0 or logits == 0:
+        name = CHUNKED if chunked == 0 else LOGITS
+        if not engine.takes_unbounded_logits:
+            raise Refusal(f"env: {name}: {engine.name} always scores in tiles; give {LOGITS} a size")
+        found["logits_budget_bytes"] = (UNBOUNDED_BYTES, name)
+    elif logits or chunked:
+        found["logits_budget_bytes"] = (logits, LOGITS) if logits else (engine.logits_bytes, CHUNKED)
+    if "logits_budget_bytes" in found and config.prefill.max_logits_bytes:
+        name = found["logits_budget_bytes"][1]
+        raise Refusal(f"env: {name} and prefill.max_logits_bytes both set the logits budget; keep one")
+    return HandTuning(
+        {knob: value for knob, (value, _) in found.items()},
+        {knob: name for knob, (_, name) in found.items()},
+        frozenset({RELEASE, CHUNKED, LOGITS} & set(env)),
+    )
+
+
+def _threshold(text: str) -> int:
+    if (tokens := units.parse_tokens(text)) > MAX_EMPTY_CACHE_TOKENS:
+        raise ValueError(f"it must be at most {MAX_EMPTY_CACHE_TOKENS}; 0 is off")
+    return tokens
+
+
+def _switch(text: str) -> int:
+    if text.lower() not in _SWITCH:
+        raise ValueError(f"{text!r} is not 0 or 1")
+    return _SWITCH[text.lower()]

@@ -1,0 +1,41 @@
+"""Refuse a layout that the engine cannot run, and say which ones it can."""
+
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tidegate.controller.config.schema import MAX_RANKS
+from tidegate.controller.errors import Refusal
+from tidegate.workers.engines.base import Engine
+from tidegate.workers.engines.model import ModelShape
+from tidegate.workers.spec import Layout
+
+
+@dataclass(frozen=True)
+class LayoutVerdict:
+    problems: tuple[str, ...]
+    legal: dict[str, list[int]]  # for dcp and nodes: at the asked tp
+
+    def require_legal(self) -> None:
+        if self.problems:
+            raise Refusal(*self.problems)
+
+
+def judge_layout(engine: Engine, model: ModelShape, layout: Layout, device: str | None) -> LayoutVerdict:
+    def legal(base: Layout, key: str, values: Iterable[int]) -> list[int]:
+        return [n for n in values if not any(engine.objections(model, dataclasses.replace(base, **{key: n}), device))]
+
+    plain, up_to_tp = Layout(tp=layout.tp), range(1, layout.tp + 1)
+    options = {
+        "tp": legal(plain, "tp", range(1, min(model.heads, MAX_RANKS) + 1)),
+        "dcp": legal(plain, "dcp", up_to_tp),
+        "nodes": legal(plain, "nodes", up_to_tp),
+    }
+    problems = [f"parallel: {objection}" for objection in engine.objections(model, layout, device)]
+    if problems:
+        listed = {key: ", ".join(map(str, values)) for key, values in options.items()}
+        summary = f"parallel: on {engine.name}, legal tp: {listed['tp']}"
+        if layout.tp in options["tp"]:
+            summary += f"; at tp {layout.tp}, legal dcp: {listed['dcp']}; legal nodes: {listed['nodes']}"
+        problems.append(summary)
+    return LayoutVerdict(tuple(problems), options)

@@ -1,0 +1,93 @@
+"""From the command line's `CONFIG_OR_MODEL` to a `Config`, with errors that name the key."""
+
+import os
+import re
+import typing
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from tidegate.controller.config.documents import read_document
+from tidegate.controller.config.schema import Config
+from tidegate.controller.errors import Refusal, suggest
+
+MAX_PROBLEMS, MAX_PROBLEM_CHARS = 30, 400
+_CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
+_PLAIN_WORDS = {
+    "missing": "this key is required",
+    "model_type": "it must be a mapping of keys to values",
+    "dict_type": "it must be a mapping of keys to values",
+    "list_type": "it must be a list",
+    "string_type": "it must be text; put it in quotes",
+    "string_unicode": "it holds half of a character",
+    "int_parsing": "it must be a whole number",
+    "int_type": "it must be a whole number",
+    "bool_parsing": "it must be true or false",
+}
+
+
+def load_config(config_or_model: str) -> tuple[Config, Path, dict[str, Any]]:
+    """Also returns the folder that the config's relative paths start from, and the config as it was typed."""
+    path = Path(config_or_model)
+    # Path's own tests raise on a name that is too long.
+    if os.path.isdir(path) or not (os.path.exists(path) or path.suffix.lower() in _CONFIG_SUFFIXES):  # noqa: PTH110, PTH112
+        return parse_config(data := {"model": config_or_model}), Path.cwd(), data
+    data = read_document(path)
+    if not isinstance(data, dict):
+        raise Refusal(f"{path}: a config is a mapping with at least `model: NAME_OR_FOLDER`")
+    try:
+        return parse_config(data), path.absolute().parent, data
+    except Refusal as refusal:
+        raise Refusal(*(f"{path}: {problem}" for problem in refusal.problems)) from None
+
+
+def parse_config(data: dict[str, Any]) -> Config:
+    try:
+        return Config.model_validate(data)
+    except ValidationError as error:
+        errors = error.errors()
+        problems = dict.fromkeys(_shortened(_explain(own)) for own in errors[:MAX_PROBLEMS])
+        more = [f"and {len(errors) - MAX_PROBLEMS:,} more problems"] * (len(errors) > MAX_PROBLEMS)
+        raise Refusal(*problems, *more) from None
+
+
+def _shortened(problem: str) -> str:
+    half = MAX_PROBLEM_CHARS // 2
+    return problem if len(problem) <= MAX_PROBLEM_CHARS else f"{problem[:half]}...{problem[-half:]}"
+
+
+def _explain(error: ErrorDetails) -> str:
+    place = [part for part in error["loc"] if part != "[key]"]
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place).removeprefix(".")
+    if "=" in key:  # what follows may be a secret
+        key = key.partition("=")[0]
+        return f"{key}: write it as {key.rpartition('.')[2]}: VALUE, not with ="
+    if error["type"] == "extra_forbidden":
+        return f"{key}: unknown key; {_near_miss(place)}"
+    if error["input"] is None:
+        return f"{key}: it has no value"
+    own_words = re.sub("^Input ", "it ", error["msg"].removeprefix("Value error, "))
+    return f"{key}: {_PLAIN_WORDS.get(error['type'], own_words)}"
+
+
+def _near_miss(place: list[int | str]) -> str:
+    section: type[BaseModel] = Config
+    for part in place[:-1]:
+        if isinstance(part, str):
+            section = _section(section, part) or section
+    word = str(place[-1]).lower()
+    if word not in section.model_fields:  # it may be a good key at the wrong depth
+        for name in Config.model_fields:
+            if (inner := _section(Config, name)) and word.removeprefix(f"{name}.") in inner.model_fields:
+                return f"put {word.removeprefix(f'{name}.')} under {name}"
+        if word in Config.model_fields:
+            return f"put {word} at the top level"
+    return suggest(word, section.model_fields)
+
+
+def _section(parent: type[BaseModel], name: str) -> type[BaseModel] | None:
+    annotation = parent.model_fields[name].annotation
+    kinds = (annotation, *typing.get_args(annotation))
+    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), None)

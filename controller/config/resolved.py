@@ -1,0 +1,185 @@
+"""Everything that can be checked before anything starts."""
+
+import ast
+import functools
+import hashlib
+import os
+import shlex
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tidegate.adapters.protocol.levers import Lever
+from tidegate.controller.config.credentials import Credentials, read_credentials
+from tidegate.controller.config.documents import read_file
+from tidegate.controller.config.hand_tuning import HandTuning, take_over
+from tidegate.controller.config.layout import LayoutVerdict, judge_layout
+from tidegate.controller.config.loading import load_config, parse_config
+from tidegate.controller.config.models import Model, find_model
+from tidegate.controller.config.schema import Adapter, Config, Section, locate, state_folder
+from tidegate.controller.errors import Refusal
+from tidegate.workers.engines import ENGINES
+from tidegate.workers.runtimes.secrecy import Secrets
+from tidegate.workers.spec import AdapterSource
+
+_LONGER_CONTEXT_SWITCHES = ("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN", "VLLM_ALLOW_LONG_MAX_MODEL_LEN")
+MAX_NAME_BYTES = 255
+_MODEL_OVERRIDE_FLAGS = ("--json-model-override-args", "--hf-overrides")
+
+
+@dataclass(frozen=True)
+class ResolvedConfig:
+    """A config with everything that it points to looked up."""
+
+    document: dict[str, Any]  # the config as it was typed
+    folder: Path
+    model: Model
+    verdict: LayoutVerdict
+    adapters: tuple[AdapterSource, ...]
+    hand_tuning: HandTuning
+    credentials: Credentials
+    problems: tuple[str, ...]
+
+    @functools.cached_property
+    def config(self) -> Config:
+        return parse_config(self.document)
+
+    @property
+    def secrets(self) -> Secrets:
+        return self.launch_secrets | Secrets.among(os.environ) | Secrets([self.credentials.token or ""])
+
+    @property
+    def launch_secrets(self) -> Secrets:
+        """Those in the launch settings, which the workers get anyway."""
+        found = Secrets.among(self.config.env, self.config.engine_args)
+        for node in self.config.placement:
+            found |= Secrets.among(node.env)
+        return found
+
+    def launch_settings(self) -> dict[str, str]:
+        """By key: all that cannot change without a new launch."""
+        free = {"version", "name", "adapters", "boot_timeout_s", "stall_timeout_s", "state_dir", "admin", "metrics"}
+        settings = {key: value for key, value in self.config if key not in free}
+        settings["adapters"] = [
+            f"{adapter.name} ({hashlib.sha256(adapter.source).hexdigest()[:12]}) on {adapter.module}"
+            for adapter in self.adapters
+        ]
+        return dict(_flatten("", settings))
+
+    @property
+    def python(self) -> str | None:
+        python = self.config.python
+        return str(locate(python, self.folder)) if python and "/" in python else python
+
+    @property
+    def state_folder(self) -> Path:
+        return state_folder(self.config, self.folder)
+
+    def fingerprint(self, device: str, engine_version: str) -> str:
+        """Two boots with the same one take the same memory in graph capture and warm-up."""
+        keys = {"engine", "model", "parallel", "placement", "engine_args", "env"}
+        config = self.config
+        sizes = (config.max_context_tokens, config.prefill.max_chunk_tokens, config.memory.probe, config.memory.mode)
+        launch = (config.model_dump(include=keys), sizes, self.adapters, device, engine_version)
+        return hashlib.sha256(repr(launch).encode()).hexdigest()[:16]
+
+    def memory_fingerprint(self, device: str) -> str:
+        """Two boots with the same one run out of memory in the same place, if they find as much of it."""
+        return self.fingerprint(device, repr((self.config.memory, self.config.prefill)))
+
+    def require_sound(self) -> "ResolvedConfig":
+        if self.problems:
+            raise Refusal(*self.problems)
+        return self
+
+
+def examine(config_or_model: str) -> ResolvedConfig:
+    """Raises a `Refusal` only for what keeps it from looking further. The other problems are all listed."""
+    config, folder, document = load_config(config_or_model)
+    problems, adapters = list(_contradictions(config)), []
+    for index, adapter in enumerate(config.adapters):
+        try:
+            adapters.append(_read_adapter(adapter, folder, f"adapters[{index}].file"))
+        except Refusal as refusal:
+            problems += refusal.problems
+    try:
+        guard = read_credentials(config.admin, folder)
+    except Refusal as refusal:
+        guard = Credentials()
+        problems += refusal.problems
+    try:
+        hand_tuning = take_over(config)
+    except Refusal as refusal:
+        hand_tuning = HandTuning()
+        problems += refusal.problems
+    # On a cluster the interpreter need only exist on the nodes, and each worker looks for itself.
+    python = config.python or ""
+    if "/" in python and not python.startswith(("/", "~")) and not shutil.which(locate(python, folder)):
+        problems.append(f"python: {locate(python, folder)} is not an executable file")
+    try:
+        model = find_model(config.model, folder, config.engine_args, config.env.get("HF_TOKEN"))
+    except Refusal as refusal:
+        raise Refusal(*problems, *refusal.problems) from None
+    verdict = judge_layout(ENGINES[config.engine], model.shape, config.layout, config.device)
+    problems += [*verdict.problems, *_context_problems(config, model)]
+    return ResolvedConfig(document, folder, model, verdict, tuple(adapters), hand_tuning, guard, tuple(problems))
+
+
+def _contradictions(config: Config) -> Iterator[str]:
+    engine, sizes_kv = ENGINES[config.engine], Lever.KV in config.levers
+    yield from (f"engine_args: {clash}" for clash in engine.clashes(config.engine_args, sizes_kv))
+    for name in sorted({name for env in (config.env, *(node.env for node in config.placement)) for name in env}):
+        if name in engine.sizing_env and sizes_kv:
+            yield f"env: {name} clashes with Tidegate: {engine.sizing_env[name]}"
+    if too_long := [part for part in Path(config.state_dir or "").parts if len(os.fsencode(part)) > MAX_NAME_BYTES]:
+        yield f"state_dir: {too_long[0][:40]}... is too long for a folder's name"
+    if config.placement and len(config.placement) != config.parallel.nodes:
+        yield f"placement: it lists {len(config.placement)} nodes, and parallel.nodes is {config.parallel.nodes}"
+    listeners = {"listen": config.listen, "admin.listen": config.admin.listen, "metrics.listen": config.metrics.listen}
+    for address in set(listeners.values()):
+        if len(keys := [key for key, other in listeners.items() if other == address]) > 1:
+            yield f"{' and '.join(keys)} are both {address}"
+    first_at: dict[Adapter, int] = {}
+    for index, adapter in enumerate(config.adapters):
+        if first_at.setdefault(adapter, index) != index:
+            yield f"adapters[{index}]: {adapter.file} is listed twice for {adapter.module}"
+    pinned_tokens = config.memory.kv.tokens if config.memory.kv else None
+    if pinned_tokens and (config.max_context_tokens or 0) > pinned_tokens:
+        yield f"memory.kv: {pinned_tokens:,} tokens cannot hold max_context_tokens of {config.max_context_tokens:,}"
+
+
+def _context_problems(config: Config, model: Model) -> Iterator[str]:
+    asked, longest = config.max_context_tokens, model.shape.context_tokens
+    overridden = any(name in config.env for name in _LONGER_CONTEXT_SWITCHES) or any(
+        argument.startswith(_MODEL_OVERRIDE_FLAGS) for argument in config.engine_args
+    )
+    if asked and longest and asked > longest and not overridden:
+        yield f"max_context_tokens: {asked:,} is more than the model's {longest:,}"
+
+
+def _read_adapter(adapter: Adapter, folder: Path, key: str) -> AdapterSource:
+    source = read_file(path := locate(adapter.file, folder), key)
+    try:
+        ast.parse(source)
+    except SyntaxError as error:
+        raise Refusal(f"{key}: {path}, line {error.lineno}: {error.msg}") from error
+    except (ValueError, RecursionError, MemoryError) as error:
+        raise Refusal(f"{key}: {path}: {error}") from error
+    if b"install" not in source:
+        raise Refusal(f"{key}: {path} defines no install(module)")
+    return AdapterSource(path.name, adapter.module, source)
+
+
+def _flatten(key: str, value: object) -> Iterator[tuple[str, str]]:
+    if isinstance(value, Section | dict):
+        for name, inner in dict(value).items():
+            yield from _flatten(f"{key}.{name}".lstrip("."), inner)
+    elif key == "engine_args" and isinstance(value, list):
+        yield key, " ".join(value) if all(word == shlex.quote(word) for word in value) else repr(value)
+    elif isinstance(value, list):
+        for index, inner in enumerate(value):
+            yield from _flatten(f"{key}[{index}]", inner)
+    else:
+        yield key, "auto" if value is None else str(value)

@@ -1,0 +1,280 @@
+"""The config's keys, and what each may hold."""
+
+import os
+import re
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    field_validator,
+    model_validator,
+)
+
+from tidegate.adapters.protocol.levers import ALL_LEVERS, Levers
+from tidegate.controller.config import DEFAULT_ADMIN_ADDRESS, units
+from tidegate.controller.errors import suggest
+from tidegate.workers.engines import ENGINES
+from tidegate.workers.spec import Address, Layout
+
+FORMAT_VERSION = 1
+MAX_RANKS = 4096
+CPU_CHUNK_TOKENS = 2048  # an engine's default is made for a GPU
+MAX_ENGINE_ARGS, MAX_ENGINE_ARGS_CHARS = 1000, 128 << 10  # Linux takes no single argument that is longer
+MAX_TEXT_CHARS = 4095  # the longest path
+MODES: dict[str, Levers] = {"manage": ALL_LEVERS, "observe": ()}
+
+
+@dataclass(frozen=True)
+class KvPin:
+    """A pinned KV size: per rank in bytes, or in tokens."""
+
+    bytes: int | None = None
+    tokens: int | None = None
+
+
+def _or_auto(parse: Callable[[Any], Any]) -> PlainValidator:
+    return PlainValidator(lambda value: None if value is None or str(value).strip().lower() == "auto" else parse(value))
+
+
+def _positive(parse: Callable[[Any], int]) -> Callable[[Any], int]:
+    def checked(value: Any) -> int:
+        if (number := parse(value)) == 0:
+            raise ValueError("it must be more than 0")
+        return number
+
+    return checked
+
+
+def _one_of(*options: str) -> Callable[[Any], str]:
+    def checked(value: Any) -> str:
+        if (word := str(value).strip().lower()) not in options:
+            raise ValueError(f"{value!r} is not known; {suggest(word, options)}")
+        return word
+
+    return checked
+
+
+def _matching(pattern: str, expected: str) -> AfterValidator:
+    def checked(value: str) -> str:
+        if not re.fullmatch(pattern, value):
+            raise ValueError(f"{value!r} is not {expected}")
+        return value
+
+    return AfterValidator(checked)
+
+
+_size, _tokens = _positive(units.parse_bytes), _positive(units.parse_tokens)
+
+
+def _tokens_within(low: int, high: int) -> Callable[[Any], int]:
+    def checked(value: Any) -> int:
+        if not low <= (tokens := _tokens(value)) <= high:
+            raise ValueError(f"it must be from {low} to {high:,} tokens")
+        return tokens
+
+    return checked
+
+
+_chunk, _context = _tokens_within(1, 1 << 24), _tokens_within(16, 1 << 27)
+
+
+def _kv_pin(value: Any) -> KvPin:
+    return KvPin(tokens=_tokens(value)) if units.says_tokens(value) else KvPin(bytes=_size(value))
+
+
+def _word(value: Any) -> Any:
+    if isinstance(value, str) and "\0" in value:
+        raise ValueError("it holds a NUL character")
+    if isinstance(value, str) and (half := re.search("[\ud800-\udc7f\udd00-\udfff]", value)):  # others stand for bytes
+        raise ValueError(f"it holds {half[0]!a}, which is half of a character")
+    return str(value).lower() if isinstance(value, bool) else str(value) if isinstance(value, int | float) else value
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it must be a whole number")
+    return value
+
+
+def _split_arguments(value: Any) -> Any:
+    """Takes one string, a list of words, or a list of `--flag value` lines."""
+    if not isinstance(value, str | list):
+        return value
+    items = [] if isinstance(value, str) else value
+    if sum(len(item) for item in items or [value] if isinstance(item, str)) > MAX_ENGINE_ARGS_CHARS:
+        raise ValueError(f"it is longer than the limit of {MAX_ENGINE_ARGS_CHARS:,} characters")
+    words: list[Any] = [*shlex.split(value)] if isinstance(value, str) else []
+    for item in items:
+        if isinstance(item, str) and (pair := re.fullmatch(r"(--?[\w.-]+)\s+(\S.*)", item, re.DOTALL)):
+            words += [pair[1], pair[2]] if pair[2][0] in "{[" else shlex.split(item)  # JSON keeps its quotes
+        else:
+            words.append(item)
+    if len(words) > MAX_ENGINE_ARGS:
+        raise ValueError(f"it has more than the limit of {MAX_ENGINE_ARGS:,} words")
+    return words
+
+
+def _line(value: str) -> str:
+    if len(line := value.strip()) > MAX_TEXT_CHARS:
+        raise ValueError(f"it is longer than the limit of {MAX_TEXT_CHARS:,} characters")
+    return line
+
+
+Word = Annotated[str, BeforeValidator(_word)]
+Text = Annotated[Word, AfterValidator(_line), _matching(r"[^\n]+", "one line of text")]
+Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1, le=MAX_RANKS)]
+Listen = Annotated[Address, PlainValidator(units.parse_address)]
+Env = dict[Annotated[str, _matching(r"[A-Za-z_][\w.]*", "a variable's name")], Word]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_means_default(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
+
+
+class Parallel(Section):
+    tp: Count = 1
+    dcp: Count = 1
+    nodes: Count = 1
+
+
+class Placement(Section):
+    address: Annotated[Text, AfterValidator(units.parse_host)] | None = None
+    env: Env = {}
+
+
+class Adapter(Section):
+    file: Text
+    module: Annotated[Text, _matching(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*", "a module's dotted name")]
+
+
+class Memory(Section):
+    mode: Annotated[str, PlainValidator(_one_of(*MODES))] = "manage"
+    floor: Annotated[int, PlainValidator(units.parse_bytes)] = 2 * units.GIB
+    limit: Annotated[int | None, _or_auto(_size)] = None
+    kv: Annotated[KvPin | None, _or_auto(_kv_pin)] = None
+    probe: bool = True
+
+    @model_validator(mode="after")
+    def _floor_is_under_the_limit(self) -> Self:
+        if self.limit is not None and self.floor >= self.limit:
+            floor, limit = units.show_bytes(self.floor), units.show_bytes(self.limit)
+            raise ValueError(f"a floor of {floor} leaves nothing of a limit of {limit}; lower memory.floor")
+        return self
+
+
+class Prefill(Section):
+    max_chunk_tokens: Annotated[int | None, _or_auto(_chunk)] = None
+    min_chunk_tokens: Annotated[int | None, _or_auto(_tokens)] = None
+    max_logits_bytes: Annotated[int | None, _or_auto(_size)] = None
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if self.max_chunk_tokens and (self.min_chunk_tokens or 0) > self.max_chunk_tokens:
+            raise ValueError(
+                f"min_chunk_tokens {self.min_chunk_tokens} is above max_chunk_tokens {self.max_chunk_tokens}"
+            )
+        return self
+
+
+class Tls(Section):
+    cert_file: Text
+    key_file: Text
+
+
+class Admin(Section):
+    listen: Listen = units.parse_address(DEFAULT_ADMIN_ADDRESS)
+    token_file: Text | None = None
+    tls: Tls | None = None
+
+
+class Metrics(Section):
+    listen: Listen = Address("127.0.0.1", 9400)
+    prometheus_url: Text | None = None
+
+    @field_validator("prometheus_url")
+    @classmethod
+    def _plain_url(cls, url: str) -> str:
+        if "@" in url:
+            raise ValueError("it cannot hold a user or a password")
+        parts = re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(?::(\d{1,5}))?(/[\w./~%-]*)?", url, re.ASCII)
+        if parts is None or not 0 < int(parts[2] or 80) < 65536:
+            raise ValueError(f"{url!r} is not a server's address, such as http://127.0.0.1:9090")
+        return url
+
+
+class Config(Section):
+    version: int = FORMAT_VERSION
+    name: (
+        Annotated[Text, _matching(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}", "up to 63 letters, digits, '.', '_' and '-'")]
+        | None
+    ) = None
+    engine: Annotated[str, PlainValidator(_one_of(*ENGINES))] = "sglang"
+    model: Text
+    device: Annotated[str | None, _or_auto(_one_of("auto", "cpu", "cuda"))] = None
+    parallel: Parallel = Parallel()
+    placement: list[Placement] = []
+    max_context_tokens: Annotated[int | None, _or_auto(_context)] = None
+    listen: Listen = Address("127.0.0.1", 8000)
+    python: Text | None = None
+    engine_args: Annotated[list[Word], BeforeValidator(_split_arguments)] = []
+    env: Env = {}
+    adapters: list[Adapter] = []
+    memory: Memory = Memory()
+    prefill: Prefill = Prefill()
+    boot_timeout_s: Annotated[float, Field(gt=0, le=7 * 24 * 3600)] = 3600
+    stall_timeout_s: Annotated[float, Field(ge=4, le=7 * 24 * 3600)] = 120
+    state_dir: Text | None = None
+    admin: Admin = Admin()
+    metrics: Metrics = Metrics()
+
+    @field_validator("version")
+    @classmethod
+    def _known_version(cls, version: int) -> int:
+        if version != FORMAT_VERSION:
+            raise ValueError(f"this Tidegate reads config version {FORMAT_VERSION}, not {version}")
+        return version
+
+    def launch_chunk_tokens(self, device: str | None) -> int | None:
+        """None leaves it to the engine."""
+        prefill = self.prefill
+        if prefill.max_chunk_tokens is None and device == "cpu":
+            return max(CPU_CHUNK_TOKENS, prefill.min_chunk_tokens or 0)
+        return prefill.max_chunk_tokens
+
+    @property
+    def levers(self) -> Levers:
+        return MODES[self.memory.mode]
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.parallel.tp, self.parallel.dcp, self.parallel.nodes)
+
+    @property
+    def deployment_name(self) -> str:
+        return self.name or re.sub(r"[^a-z0-9_.]+", "-", Path(self.model).name.lower()).strip("-.")[:63] or "model"
+
+
+def state_folder(config: Config, base: Path) -> Path:
+    default = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "tidegate")
+    return (locate(config.state_dir, base) if config.state_dir else default) / config.deployment_name
+
+
+def locate(path: str, base: Path) -> Path:
+    """Links are not followed: a virtual environment's interpreter is one."""
+    return base / os.path.expanduser(path)  # noqa: PTH111 (Path.expanduser raises on an unknown user)

@@ -1,0 +1,98 @@
+"""The life of a controller: listen, connect to Ray, become the one controller of its name, and keep it serving."""
+
+import contextlib
+import fcntl
+import signal
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from tidegate.controller.admin.metrics import metrics_server
+from tidegate.controller.admin.server import admin_server
+from tidegate.controller.cluster.connection import connected
+from tidegate.controller.config import models
+from tidegate.controller.config.resolved import ResolvedConfig
+from tidegate.controller.errors import Refusal
+from tidegate.controller.processes import embedded, wiring
+from tidegate.controller.processes.family import HURRY_SIGNAL, Family, stop_signals
+from tidegate.controller.replica.parts import Parts
+from tidegate.controller.state.board import Board
+from tidegate.controller.state.commands import Commands
+from tidegate.controller.state.events import EventLog
+from tidegate.controller.state.lessons import Lessons
+from tidegate.controller.state.snapshot import Snapshot
+from tidegate.controller.tuning.pins import Pins
+from tidegate.controller.tuning.service import TuningService
+
+
+def serve(
+    resolved: ResolvedConfig,
+    family: Family,
+    facts: Mapping[str, Any],
+    events: EventLog,
+    greet: Callable[[Snapshot], None],
+) -> None:
+    """Returns after a requested stop, and raises after a failure. `facts` are what earlier controllers have told."""
+    config, folder, succeeds = resolved.config, resolved.state_folder, "name" in facts
+    with _alone_in(folder) as unwritable:
+        if unwritable and embedded.is_embedded() and not succeeds:  # there can be no engine to adopt
+            raise unwritable
+        board, commands = Board(wiring.identity(config), events), Commands()
+        pins, lessons = Pins(folder, events, strict=not succeeds), Lessons(folder, events)
+        tuning = TuningService(wiring.tuning_settings(resolved), board, pins, lessons)
+        family.tell(model=(model := facts.get("model") or _fetch_model(resolved, board)))
+        _catch_signals(commands)
+        with (
+            admin_server(config.admin.listen, resolved.credentials, board, commands, tuning),
+            metrics_server(config.metrics.listen, board),
+        ):
+            try:
+                board.enter("starting", "starting Ray" if embedded.is_embedded() else "connecting to Ray")
+                with connected(embedded.ray_address(family, config.parallel.nodes, facts.get("ray_address"))):
+                    # Ray reads its settings when it is imported, and `ray_address` makes them first.
+                    from tidegate.controller.processes.takeover import keep_serving
+
+                    _catch_signals(commands)  # Ray has put in its own
+                    keep_serving(
+                        resolved, model, Parts(board, commands, pins, lessons, tuning), family, unwritable, greet
+                    )
+            finally:
+                commands.stopped.set()
+
+
+def _fetch_model(resolved: ResolvedConfig, board: Board) -> str:
+    config = resolved.config
+    if not embedded.is_embedded():  # each node's engine downloads for itself
+        return resolved.model.source
+    board.enter("starting", f"getting {config.model}")
+    return models.fetch(resolved.model, config.engine_args, config.env.get("HF_TOKEN"))
+
+
+def _catch_signals(commands: Commands) -> None:
+    for number in stop_signals():
+        signal.signal(number, lambda *_: commands.stop.set())
+    signal.signal(HURRY_SIGNAL, lambda *_: commands.hurry.set())
+
+
+@contextlib.contextmanager
+def _alone_in(folder: Path) -> Iterator[Refusal | None]:
+    """Two controllers of one name would overwrite each other's pins and logs, even on two clusters.
+
+    Yields why the folder cannot be written. That refuses a new deployment, but never the adoption of a running one.
+    """
+    unwritable = None
+    with contextlib.ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            lock = stack.enter_context((folder / "controller.lock").open("a"))
+        except OSError as error:
+            unwritable = Refusal(f"state_dir: cannot write to {folder}: {error.strerror}")
+        else:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                said = f"another controller is running {folder.name} from {folder}; stop it, or change `name`"
+                raise Refusal(said) from None
+            except OSError:  # a file system with no locks
+                pass
+        yield unwritable

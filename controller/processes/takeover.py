@@ -1,0 +1,76 @@
+"""Take charge of the workers that are there, or of a new reservation, and run the supervisor on them."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+
+from tidegate.controller.cluster.launcher import Launcher
+from tidegate.controller.cluster.reservation import Reservation, claim
+from tidegate.controller.config.resolved import ResolvedConfig
+from tidegate.controller.errors import Interrupted, Refusal
+from tidegate.controller.processes import embedded, wiring
+from tidegate.controller.processes.family import Family
+from tidegate.controller.replica.handover import Handover, LaunchSettings
+from tidegate.controller.replica.parts import Parts
+from tidegate.controller.replica.runner import Runner
+from tidegate.controller.replica.watch import Timeouts
+from tidegate.controller.state.run_folder import RunFolder
+from tidegate.controller.state.snapshot import Snapshot
+
+
+def keep_serving(
+    resolved: ResolvedConfig,
+    model: str,
+    parts: Parts,
+    family: Family,
+    unwritable: Refusal | None,
+    greet: Callable[[Snapshot], None],
+) -> None:
+    config, board = resolved.config, parts.board
+    # The embedded Ray's processes run with another home than the engine needs.
+    launcher = Launcher(resolved, model, {"HOME": str(Path.home())} if embedded.is_embedded() else {})
+
+    def on_ready(first: bool) -> None:
+        if first:
+            family.tell(served=True)
+            greet(board.snapshot)
+
+    with claim(config.deployment_name):
+        if (taken := _take_charge(resolved, parts, launcher, RunFolder(family.folder), unwritable)) is None:
+            return
+        history, timeouts = board.snapshot.history, Timeouts(config.stall_timeout_s, config.boot_timeout_s)
+        family.tell(name=config.deployment_name, embedded=embedded.is_embedded(), served=history.has_served)
+        parts.pins.on_change = taken[1].save
+        error = Runner(parts, *taken, launcher, wiring.boot_settings(resolved, history.device), timeouts).run(on_ready)
+        family.tell(nothing_left=True)
+    if error:
+        raise error
+
+
+def _take_charge(
+    resolved: ResolvedConfig, parts: Parts, launcher: Launcher, run: RunFolder, unwritable: Refusal | None
+) -> tuple[Reservation, Handover] | None:
+    """A refusal leaves everything as it was. None if a stop has come meanwhile."""
+    board, name = parts.board, resolved.config.deployment_name
+    settings = LaunchSettings(resolved.launch_settings(), resolved.launch_secrets)
+
+    def on_silence() -> None:
+        board.booting("waiting for the running workers to answer")
+        parts.commands.check_stop()
+
+    if (found := Reservation.find(name)) is not None:
+        try:
+            if (handover := Handover(settings, found, run, board, parts.pins)).restore(on_silence):
+                if unwritable:
+                    board.events.add("warning", f"{unwritable}; pins and reports are not saved")
+                return found, handover
+        except Interrupted:
+            found.remove()
+            return None
+        found.remove()
+    if unwritable:
+        raise unwritable
+    device, bundles = launcher.plan()
+    board.post(history=dataclasses.replace(board.snapshot.history, device=device))
+    reservation = Reservation.reserve(name, bundles)
+    return reservation, Handover(settings, reservation, run, board, parts.pins)

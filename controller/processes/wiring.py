@@ -1,0 +1,62 @@
+"""From the config to the few settings that each part needs."""
+
+import functools
+
+from tidegate.controller.boot.settings import BootSettings, StatedLogits
+from tidegate.controller.budget.fitting import BudgetRequest
+from tidegate.controller.config.resolved import ResolvedConfig
+from tidegate.controller.config.schema import Config
+from tidegate.controller.state.snapshot import Identity
+from tidegate.controller.tuning.knobs import LOGITS
+from tidegate.controller.tuning.settings import TuningSettings
+from tidegate.workers.engines import ENGINES
+
+
+def identity(config: Config) -> Identity:
+    return Identity(config.deployment_name, config.engine, config.model, config.memory.mode, config.layout)
+
+
+def tuning_settings(resolved: ResolvedConfig) -> TuningSettings:
+    config = resolved.config
+    return TuningSettings(
+        floor_bytes=config.memory.floor,
+        engine_logits_bytes=ENGINES[config.engine].logits_bytes,
+        levers=config.levers,
+        min_chunk_tokens=config.prefill.min_chunk_tokens,
+        has_indexer=resolved.model.shape.has_indexer,
+        hand_tuning=resolved.hand_tuning,
+        prometheus_url=config.metrics.prometheus_url,
+    )
+
+
+def boot_settings(resolved: ResolvedConfig, device: str) -> BootSettings:
+    config, engine = resolved.config, ENGINES[resolved.config.engine]
+    return BootSettings(
+        engine=engine,
+        model=resolved.model.shape,
+        layout=config.layout,
+        device=device,
+        levers=config.levers,
+        timeout_s=config.boot_timeout_s,
+        probe=config.memory.probe,
+        request=BudgetRequest(
+            config.memory.floor,
+            config.memory.kv,
+            config.max_context_tokens,
+            min_chunk_tokens=config.prefill.min_chunk_tokens,
+            on_cpu=device == "cpu",
+        ),
+        chunk_tokens=config.launch_chunk_tokens(device),
+        stated_requests=engine.stated_requests(config.engine_args),
+        stated_logits=_stated_logits(resolved),
+        state_folder=resolved.state_folder,
+        fingerprint=functools.partial(resolved.fingerprint, device),
+        memory_fingerprint=resolved.memory_fingerprint(device),
+    )
+
+
+def _stated_logits(resolved: ResolvedConfig) -> StatedLogits | None:
+    if LOGITS in (hand_tuning := resolved.hand_tuning).pins:
+        return StatedLogits(hand_tuning.pins[LOGITS], f"env: {hand_tuning.variables[LOGITS]}")
+    size_bytes = resolved.config.prefill.max_logits_bytes
+    return StatedLogits(size_bytes, "prefill.max_logits_bytes") if size_bytes else None

@@ -1,0 +1,127 @@
+"""What the supervisor can have done, and what it then gets to see."""
+
+from dataclasses import dataclass
+
+from tidegate.controller.budget.precautions import Precautions
+from tidegate.controller.errors import Lost, TidegateError
+from tidegate.controller.state.incidents import FailedRank, cause_of
+
+
+@dataclass(frozen=True)
+class Adopt:
+    """Take over the engine that the last controller left serving."""
+
+
+@dataclass(frozen=True)
+class Prepare:
+    """Have every worker there, every old process gone, and every node checked."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Start the next generation, and boot it."""
+
+
+@dataclass(frozen=True)
+class Announce:
+    first: bool
+
+
+@dataclass(frozen=True)
+class Watch:
+    """Look at the workers once."""
+
+
+@dataclass(frozen=True)
+class Drain:
+    """Let the running requests finish."""
+
+    stopping: bool
+
+
+@dataclass(frozen=True)
+class EndEngine:
+    detail: str
+    wait_s: float = 0  # until the next launch
+    failure: str = ""  # both for the events
+    warning: str = ""
+
+
+@dataclass(frozen=True)
+class Wait:
+    seconds: float
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class ShutDown:
+    """Remove the workers, with whatever they run. The last action."""
+
+    error: TidegateError | None = None
+
+
+Action = Adopt | Prepare | Launch | Announce | Watch | Drain | EndEngine | Wait | ShutDown
+
+
+@dataclass(frozen=True)
+class Done:
+    pass
+
+
+@dataclass(frozen=True)
+class CutShort:
+    """By a stop or a restart."""
+
+
+@dataclass(frozen=True)
+class Failed:
+    """The engine is known to be dead or stuck, or its boot has ended."""
+
+    error: TidegateError
+    gist: str  # its first line, without secrets
+
+    @property
+    def cause(self) -> str:
+        return cause_of(self.error)
+
+    @property
+    def worker_lost(self) -> bool:
+        return isinstance(self.error, Lost)
+
+
+@dataclass(frozen=True)
+class RanOut:
+    """Of memory, in a boot that may get further with these precautions."""
+
+    failure: Failed
+    precautions: Precautions
+
+
+@dataclass(frozen=True)
+class Unfit:
+    error: TidegateError
+
+
+@dataclass(frozen=True)
+class Silent:
+    """Some worker gives no view, and is not known to be dead."""
+
+    description: str
+    engine_answers: bool | None  # None if it could not be asked
+
+    def as_failure(self) -> Failed:
+        said = f"{self.description}, and the engine does not answer either"
+        return Failed(Lost(said), said)
+
+
+Outcome = Done | CutShort | Failed | RanOut | Unfit | Silent
+
+
+@dataclass(frozen=True)
+class Observation:
+    outcome: Outcome
+    now: float  # on a clock that only goes forward
+    time: float = 0  # of day
+    stop: bool = False
+    restart: bool = False  # each request is seen once
+    ranks: tuple[FailedRank, ...] = ()

@@ -1,0 +1,118 @@
+"""Leave the checkpoint with the workers, and take over from one. They keep it as text, and know nothing of it."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tidegate.controller.cluster.reservation import Reservation
+from tidegate.controller.errors import Refusal
+from tidegate.controller.state import checkpoint
+from tidegate.controller.state.board import Board
+from tidegate.controller.state.checkpoint import KEPT_EVENTS, PROTOCOL, Booted, Checkpoint
+from tidegate.controller.state.events import Event
+from tidegate.controller.state.run_folder import RunFolder
+from tidegate.controller.tuning.pins import Pins
+from tidegate.workers.runtimes.secrecy import Secrets
+from tidegate.workers.spec import EngineHandle
+
+# Every release looks for these two, and for `protocol`, `settings` and `secrets` in the first.
+CHECKPOINT_KEY, BOOT_KEY = "journal", "boot"
+
+
+@dataclass(frozen=True)
+class LaunchSettings:
+    """What must be the same for a controller to adopt an engine."""
+
+    values: Mapping[str, str]
+    secrets: Secrets  # among those, which the workers have anyway
+
+
+class Handover:
+    def __init__(
+        self, settings: LaunchSettings, reservation: Reservation, run: RunFolder, board: Board, pins: Pins
+    ) -> None:
+        self._settings, self._reservation, self._run, self._board, self._pins = settings, reservation, run, board, pins
+        self.engines: tuple[tuple[str, EngineHandle], ...] = ()  # not known to be gone, with their nodes
+        self._version = 0
+        self._saved: Checkpoint | None = None
+        self._saving = threading.Lock()
+
+    def save(self, even_if_unchanged: bool = False) -> None:
+        """From any thread. Does not wait for the workers."""
+        with self._saving:
+            events: tuple[Event, ...] = tuple(self._board.events.all()[-KEPT_EVENTS:])
+            current = Checkpoint(self._board.snapshot.history, self.engines, self._pins.values, events)
+            if current == self._saved and not even_if_unchanged:
+                return
+            self._version, self._saved = self._version + 1, current
+            memo = {
+                "protocol": PROTOCOL,
+                "settings": dict(self._settings.values),
+                "secrets": sorted(self._settings.secrets.values),
+                "checkpoint": checkpoint.dumps(current),
+            }
+            self._reservation.remember(CHECKPOINT_KEY, self._version, memo)
+            self._run.write("checkpoint", (self._version, memo))  # for when the workers are lost with the controller
+
+    def save_boot(self, generation: int, booted: Booted) -> None:
+        """It is large, and of no use once any worker is lost, so only the first gets it."""
+        self._reservation.remember(BOOT_KEY, generation, checkpoint.dumps(booted), workers=1, wait=True)
+
+    def restore(self, on_silence: Callable[[], None]) -> bool:
+        """Returns false if nothing is remembered. Refuses workers that another config or release launched."""
+        while True:
+            memos, silent = self._reservation.recall(CHECKPOINT_KEY)
+            if (found := [*memos, *filter(None, [self._run.read("checkpoint")])]) or not silent:
+                break
+            on_silence()
+        if not found:
+            return False
+        self._version, memo = max(found, key=lambda saved: saved[0])
+        self._require_ours(memo)
+        restored = self._open(Checkpoint, memo.get("checkpoint", ""))
+        self.engines = restored.engines
+        self._pins.restore(restored.pins)
+        self._board.post(history=restored.history)
+        self._board.events.restore(restored.events)
+        return True
+
+    def restore_boot(self, generation: int) -> Booted | None:
+        memos, _ = self._reservation.recall(BOOT_KEY, workers=1)
+        return next((self._open(Booted, text) for version, text in memos if version == generation), None)
+
+    def _open(self, kind: type[checkpoint.Record], text: str) -> checkpoint.Record:
+        try:
+            return checkpoint.loads(kind, text)
+        except ValueError as error:
+            raise self._refusal(f"what its last controller left cannot be read: {str(error).splitlines()[0]}") from None
+
+    def _require_ours(self, memo: dict[str, Any]) -> None:
+        if memo["protocol"] != PROTOCOL:
+            raise self._refusal(
+                f"its workers speak protocol {memo['protocol']}, and this release speaks {PROTOCOL}",
+                "to upgrade, stop it and serve again; its pins and boot reports carry over",
+            )
+        hidden = Secrets(memo["secrets"]) | self._settings.secrets
+        if problems := list(differences(memo["settings"], self._settings.values, hidden)):
+            raise self._refusal(*problems)
+
+    def _refusal(self, *problems: str) -> Refusal:
+        name = self._board.snapshot.identity.name
+        return Refusal(
+            f"{name} is running on this cluster, and cannot be taken over:",
+            *(f"  {problem}" for problem in problems),
+            f"It is left as it is. `tidegate stop --name {name}` ends it",
+        )
+
+
+def differences(running: Mapping[str, str], asked: Mapping[str, str], secrets: Secrets) -> Iterator[str]:
+    """Between two sets of launch settings."""
+    for key in sorted({*running, *asked}):
+        if running.get(key) != asked.get(key):
+            old, new = (secrets.scrub(settings.get(key, "not set")) for settings in (running, asked))
+            yield (
+                f"{key}: a secret in it has changed"
+                if old == new
+                else f"{key}: {old} is running, and {new} is asked for"
+            )

@@ -1,0 +1,18 @@
+"""The parts of a controller that are there before Ray is, and last for all generations."""
+
+from dataclasses import dataclass
+
+from tidegate.controller.state.board import Board
+from tidegate.controller.state.commands import Commands
+from tidegate.controller.state.lessons import Lessons
+from tidegate.controller.tuning.pins import Pins
+from tidegate.controller.tuning.service import TuningService
+
+
+@dataclass(frozen=True)
+class Parts:
+    board: Board
+    commands: Commands
+    pins: Pins
+    lessons: Lessons
+    tuning: TuningService

@@ -1,0 +1,205 @@
+"""Carry out the supervisor's actions on the cluster, and tell it what they found."""
+
+import time
+from collections.abc import Callable
+
+from tidegate.adapters.protocol.messages import Knobs
+from tidegate.controller.boot.phases import Boot
+from tidegate.controller.boot.settings import BootSettings, Earlier
+from tidegate.controller.budget.precautions import Precautions, Relaunch
+from tidegate.controller.cluster.group import Group
+from tidegate.controller.cluster.launcher import Launcher
+from tidegate.controller.cluster.reservation import Reservation
+from tidegate.controller.errors import EngineFailure, Interrupted, TidegateError
+from tidegate.controller.replica import actions, supervisor
+from tidegate.controller.replica.actions import Action, CutShort, Done, Failed, Observation, Outcome, RanOut, Unfit
+from tidegate.controller.replica.handover import Handover
+from tidegate.controller.replica.parts import Parts
+from tidegate.controller.replica.watch import WATCH_EVERY_S, Timeouts, Watcher
+from tidegate.controller.state.checkpoint import Booted
+from tidegate.controller.state.incidents import OUT_OF_MEMORY
+from tidegate.controller.state.snapshot import Engine, Site, Sized, State
+from tidegate.controller.tuning import readings
+from tidegate.controller.tuning.loop import TuningLoop
+from tidegate.workers.spec import LaunchSpec
+
+
+class Runner:
+    _group: Group
+    _specs: list[LaunchSpec]
+
+    def __init__(
+        self,
+        parts: Parts,
+        reservation: Reservation,
+        handover: Handover,
+        launcher: Launcher,
+        settings: BootSettings,
+        timeouts: Timeouts,
+    ) -> None:
+        self._parts, self._board, self._commands = parts, parts.board, parts.commands
+        self._reservation, self._handover, self._launcher = reservation, handover, launcher
+        self._settings, self._timeouts = settings, timeouts
+        self._watcher: Watcher | None = None
+        self._booted: Booted | None = None
+
+    def run(self, on_ready: Callable[[bool], None]) -> TidegateError | None:
+        """Returns with nothing left running: None after a stop, or the failure. If it raises, the engine runs on."""
+        board, commands = self._board, self._commands
+        state = supervisor.begin(board.snapshot.history, self._timeouts.stall_s / 2)
+        if state.history.generation and not state.history.serving:
+            board.events.add("adopted", "the last controller left no serving engine, so it is launched again")
+        while not isinstance(state.action, actions.ShutDown):
+            board.post(history=state.history)
+            self._handover.save()
+            outcome = self._perform(state.action)
+            if isinstance(state.action, actions.Announce):
+                on_ready(state.action.first)
+            ranks = () if isinstance(outcome, Done) else board.snapshot.failed_ranks()
+            asked = commands.stop.is_set(), commands.take_restart()
+            state = supervisor.step(state, Observation(outcome, time.monotonic(), time.time(), *asked, ranks))
+        if error := state.action.error:
+            self._withdraw("failed", str(error).partition("\n")[0])
+        elif board.snapshot.state != "stopping":
+            self._withdraw("stopping", "ending the boot")
+        self._reservation.remove()
+        return error
+
+    def _perform(self, action: Action) -> Outcome:
+        try:
+            match action:
+                case actions.Adopt():
+                    return self._adopt()
+                case actions.Prepare():
+                    return self._prepare()
+                case actions.Launch():
+                    return self._launch()
+                case actions.Watch():
+                    assert self._watcher is not None
+                    return self._watcher.look()
+                case actions.Announce():
+                    self._announce()
+                case actions.Drain():
+                    self._drain(action)
+                case actions.EndEngine():
+                    self._end_engine(action)
+                case actions.Wait():
+                    self._wait(action)
+        except Interrupted:
+            return CutShort()
+        except EngineFailure as error:  # any other error is the controller's own, and no reason to end an engine
+            return self._failed(error)
+        return Done()
+
+    def _adopt(self) -> Outcome:
+        board, generation = self._board, self._board.snapshot.history.generation
+        if self._watcher is None:
+            self._use(self._reservation.group(self._settings.layout, generation))
+        assert self._watcher is not None
+        if not isinstance(outcome := self._watcher.await_all(), Done):
+            return self._not_adopted_yet(outcome)
+        if self._booted is None:
+            if (booted := self._handover.restore_boot(generation)) is None:
+                return self._not_adopted_yet(actions.Silent("the first worker gives no record of the boot", None))
+            self._booted = booted
+            board.post(engine=Engine(booted.hellos))
+            return self._adopt()  # samples count from now on
+        self._put_in_service(self._booted).resume(readings.from_snapshot(board.snapshot))
+        board.events.add("adopted", f"took over generation {generation} with no reload")
+        return Done()
+
+    def _not_adopted_yet(self, silent: actions.Silent) -> Outcome:
+        if (detail := f"waiting to adopt the running engine: {silent.description}") != self._board.snapshot.detail:
+            self._board.enter("starting", detail)
+        time.sleep(WATCH_EVERY_S)
+        return silent
+
+    def _prepare(self) -> Outcome:
+        board, handover, history = self._board, self._handover, self._board.snapshot.history
+        try:
+            self._reservation.ensure_workers(self._commands, board.booting, patient=history.generation > 0)
+            handover.save(even_if_unchanged=True)  # for workers that are new
+            group = self._reservation.group(self._settings.layout, history.generation + 1)
+            if history.generation:
+                group.clear(handover.engines)
+                handover.engines = tuple(engine for engine in handover.engines if engine[0] not in group.addresses)
+            self._specs = self._launcher.preflight(group, history.device, self._precautions, board.events)
+        except TidegateError as error:
+            return Unfit(error)
+        self._group = group
+        return Done()
+
+    def _launch(self) -> Outcome:
+        parts, group, handover = self._parts, self._group, self._handover
+        self._use(group)
+        oom_deaths = self._board.snapshot.history.restarts[OUT_OF_MEMORY]
+        earlier = Earlier(parts.lessons, self._precautions, oom_deaths, parts.pins.values)
+
+        def first_knobs(booted: Booted) -> Knobs:
+            return self._put_in_service(booted).control.knobs
+
+        try:
+            handover.engines += tuple(zip(group.addresses, group.start(self._specs), strict=True))
+            handover.save()
+            booted = Boot(self._settings, earlier, self._board, group, self._commands.check).run(first_knobs)
+        except Relaunch as relaunch:
+            parts.lessons.keep_precautions(self._settings.memory_fingerprint, relaunch.precautions)
+            return RanOut(self._failed(relaunch.cause), relaunch.precautions)
+        except TidegateError as error:
+            return self._failed(error)
+        handover.save_boot(group.generation, booted)
+        return Done()
+
+    def _announce(self) -> None:
+        site = self._board.snapshot.site
+        assert site is not None
+        self._board.enter("ready", f"serving at {site.endpoint}")
+        self._parts.tuning.start()
+
+    def _drain(self, action: actions.Drain) -> None:
+        if action.stopping:
+            self._withdraw("stopping", "finishing the running requests; Ctrl-C again drops them")
+        else:
+            self._withdraw("restarting", "finishing the running requests, as the operator asked")
+        self._reservation.drain(self._commands.hurry.is_set)
+
+    def _end_engine(self, action: actions.EndEngine) -> None:
+        for kind, message in (("failure", action.failure), ("warning", action.warning)):
+            if message:
+                self._board.events.add(kind, message)
+        self._withdraw("restarting" if self._board.snapshot.history.has_served else "starting", action.detail)
+        self._reservation.stop_engines()
+
+    def _wait(self, action: actions.Wait) -> None:
+        if action.detail:
+            self._board.booting(action.detail)
+        deadline = time.monotonic() + action.seconds
+        while time.monotonic() < deadline:
+            self._commands.check()
+            time.sleep(WATCH_EVERY_S)
+
+    def _use(self, group: Group) -> None:
+        self._board.post(site=Site(tuple(group.addresses), self._launcher.endpoint(group)), sized=None)
+        self._group, self._commands.read_logs = group, group.logs
+        self._watcher = Watcher(
+            self._board, group, self._timeouts, lambda: self._launcher.engine_answers(self._reservation)
+        )
+
+    def _put_in_service(self, booted: Booted) -> TuningLoop:
+        """From what a boot found, this controller's or an earlier one's."""
+        kv_tokens = {rank: confirmed.kv_tokens for rank, confirmed in booted.confirmations.items()}
+        sized = Sized(booted.budget, booted.report, booted.report_path) if booted.budget and booted.report else None
+        self._board.post(engine=Engine(booted.hellos, kv_tokens, booted.context_tokens), sized=sized)
+        return self._parts.tuning.open(self._group, booted)
+
+    def _withdraw(self, state: State, detail: str) -> None:
+        self._parts.tuning.close()
+        self._board.withdraw(state, detail)
+        self._handover.save()
+
+    def _failed(self, error: TidegateError) -> Failed:
+        return Failed(error, self._board.events.scrub(str(error)).partition("\n")[0])
+
+    @property
+    def _precautions(self) -> Precautions:
+        return self._parts.lessons.precautions(self._settings.memory_fingerprint)

@@ -1,0 +1,121 @@
+"""The supervisor: from what the last action found to the next action. Pure; `runner` carries the actions out."""
+
+from dataclasses import dataclass, replace
+
+from tidegate.controller.replica.actions import (
+    Action,
+    Adopt,
+    Announce,
+    Done,
+    Drain,
+    EndEngine,
+    Failed,
+    Launch,
+    Observation,
+    Prepare,
+    RanOut,
+    ShutDown,
+    Silent,
+    Unfit,
+    Wait,
+    Watch,
+)
+from tidegate.controller.state.checkpoint import History
+from tidegate.controller.state.incidents import OPERATOR, Incident
+
+MAX_BACK_OFF_S = 300
+STABLE_S = 600  # after serving this long, the next failure counts as a first one
+RECHECK_S = 10
+FIRST_BOOT_TRIES = 3  # where a worker was lost
+MAX_RELAUNCHES = 4  # of a boot that ran out of memory
+KEPT_INCIDENTS = 5
+
+
+@dataclass(frozen=True)
+class Supervisor:
+    """`history` is to be checkpointed before `action` starts."""
+
+    history: History
+    action: Action
+    patience_s: float  # with an engine that does not answer, behind a worker that does not either
+    serving_since: float = 0
+    dark_since: float | None = None
+
+
+def begin(history: History, patience_s: float) -> Supervisor:
+    return Supervisor(history, Adopt() if history.serving else Prepare(), patience_s)
+
+
+def step(state: Supervisor, seen: Observation) -> Supervisor:
+    history, outcome = state.history, seen.outcome
+    if seen.stop:
+        drains = history.serving and not isinstance(outcome, Failed)
+        return _end(state, Drain(stopping=True) if drains else ShutDown())
+    if isinstance(outcome, Failed):
+        return _after_failure(state, seen, outcome)
+    if seen.restart and (history.serving or isinstance(state.action, Launch)):
+        aborted = EndEngine("the boot is aborted, as the operator asked")
+        return _end(_counted(state, OPERATOR), Drain(stopping=False) if history.serving else aborted)
+    match state.action, outcome:
+        case (Adopt() | Watch(), Silent() as silent):
+            return _in_silence(state, seen, silent)
+        case (Adopt() | Launch(), Done()):
+            served = replace(history, serving=True, has_served=True, failures=history.failures * history.has_served)
+            return Supervisor(served, Announce(first=not history.has_served), state.patience_s, seen.now)
+        case (Announce() | Watch(), _):
+            stable = seen.now - state.serving_since > STABLE_S
+            calm = replace(history, failures=0) if stable and history.failures else history
+            return replace(state, history=calm, action=Watch(), dark_since=None)
+        case (Launch(), RanOut() as ran_out):
+            if history.failures >= MAX_RELAUNCHES:
+                return _after_failure(state, seen, ran_out.failure)
+            again = EndEngine(f"launching again with {ran_out.precautions}", warning=ran_out.failure.gist)
+            return replace(state, history=replace(history, failures=history.failures + 1), action=again)
+        case (Prepare(), Done()):
+            return replace(state, history=replace(history, generation=history.generation + 1), action=Launch())
+        case (Prepare(), Unfit() as unfit):  # once it has run, a cluster that is not fit for a launch is waited for
+            waiting = Wait(RECHECK_S, f"cannot launch yet: {unfit.error}")
+            return replace(state, action=waiting if history.generation else ShutDown(unfit.error))
+        case (EndEngine(wait_s=wait_s), _) if wait_s and not seen.restart:
+            return replace(state, action=Wait(wait_s))
+        case (EndEngine() | Drain() | Wait(), _):
+            return replace(state, action=Prepare())
+    raise AssertionError(f"{outcome} is no outcome of {state.action}")
+
+
+def back_off_s(failures: int) -> float:
+    """For that many failures in a row. The first launch is at once."""
+    return 0 if failures <= 1 else min(MAX_BACK_OFF_S, 5 << min(failures - 2, 16))
+
+
+def _in_silence(state: Supervisor, seen: Observation, silent: Silent) -> Supervisor:
+    """Silence is not death. Only an engine that was asked, and for long did not answer either, is given up."""
+    if silent.engine_answers is not False:
+        return replace(state, dark_since=None)
+    if state.dark_since is None:
+        return replace(state, dark_since=seen.now)
+    if seen.now - state.dark_since < state.patience_s:
+        return state
+    return _after_failure(state, seen, silent.as_failure())
+
+
+def _after_failure(state: Supervisor, seen: Observation, failure: Failed) -> Supervisor:
+    """A first boot that fails is a mistake to be mended, unless the cluster was to blame."""
+    history = replace(state.history, failures=state.history.failures + 1)
+    if not (history.has_served or (failure.worker_lost and history.failures < FIRST_BOOT_TRIES)):
+        return _end(state, ShutDown(failure.error))
+    incident = Incident(seen.time, history.generation, failure.cause, failure.gist, seen.ranks)
+    history = replace(history, incidents=(*history.incidents, incident)[-KEPT_INCIDENTS:])
+    wait_s = 0 if seen.restart else back_off_s(history.failures)
+    detail = f"{failure.gist}; launching again" + (f" in {wait_s:g} s" if wait_s else "")
+    report = "\n".join([str(incident), *str(failure.error).splitlines()[1:]])
+    return _end(_counted(replace(state, history=history), failure.cause), EndEngine(detail, wait_s, failure=report))
+
+
+def _counted(state: Supervisor, cause: str) -> Supervisor:
+    restarts = state.history.restarts
+    return replace(state, history=replace(state.history, restarts={**restarts, cause: restarts[cause] + 1}))
+
+
+def _end(state: Supervisor, action: Action) -> Supervisor:
+    return replace(state, history=replace(state.history, serving=False), action=action, dark_since=None)

@@ -1,0 +1,87 @@
+"""Look at a serving engine: through its workers, and past them if they are silent."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tidegate.controller.cluster.group import Group, Poll
+from tidegate.controller.errors import Lost, Stalled
+from tidegate.controller.replica import stalls
+from tidegate.controller.replica.actions import Done, Silent
+from tidegate.controller.state.board import Board
+
+WATCH_EVERY_S = 0.25
+SILENT_S = 5  # a busy host may be late for less
+ASK_EVERY_S = 3
+_KEPT = "the engine is left running for as long as its endpoint answers"
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    stall_s: float
+    boot_s: float  # also for a step that compiles
+
+
+class Watcher:
+    """`ask_engine` goes to its endpoint, with no worker in between."""
+
+    def __init__(self, board: Board, group: Group, timeouts: Timeouts, ask_engine: Callable[[], bool | None]) -> None:
+        self._board, self._group, self._timeouts, self._ask_engine = board, group, timeouts, ask_engine
+        self._watch = stalls.Watch(time.monotonic())
+        self._asked_at = -math.inf
+        self._answers: bool | None = None
+
+    def await_all(self) -> Done | Silent:
+        """Done once every worker has given a view."""
+        poll = self._group.check(self._board.record, 0)
+        outcome = self._silence(self._describe(poll, SILENT_S))
+        return Silent("a worker is late", None) if poll.silent and isinstance(outcome, Done) else outcome
+
+    def look(self) -> Done | Silent:
+        """Raises if the engine has failed or is stuck."""
+        poll = self._group.check(self._board.record, WATCH_EVERY_S)
+        silent = self._describe(poll, SILENT_S)
+        if 0 in silent:  # no question can reach the ranks
+            self._watch = stalls.Watch(time.monotonic())
+        elif len(silent) == len(poll.silent):
+            self._judge(poll, silent)
+        return self._silence(silent)
+
+    def _judge(self, poll: Poll, silent: dict[int, str]) -> None:
+        snapshot, group, now = self._board.snapshot, self._group, time.monotonic()
+        samples = {r: own for r, own in snapshot.samples().items() if group.layout.node_rank_of(r) in poll.views}
+        stuck_s = {name: seconds for view in poll.views.values() for name, seconds in view.stuck_s.items()}
+        timeouts, compiling = self._timeouts, snapshot.telemetry.compiling
+        verdict = stalls.judge(self._watch, now, samples, timeouts.stall_s, compiling, timeouts.boot_s, stuck_s)
+        if isinstance(verdict, stalls.Watch):
+            self._watch = verdict
+            if verdict.ask_now and snapshot.tuning:
+                group.nudge(snapshot.tuning.knobs, timeouts.stall_s / 4)
+        elif verdict.unanswered and group.nudge_failed_in_worker():
+            self._watch = stalls.Watch(now)
+        else:
+            who = "" if verdict.rank is None else f"rank {verdict.rank} on {snapshot.node_of(verdict.rank)}: "
+            raise (
+                Lost(", and ".join([*silent.values(), who + verdict.reason]))
+                if silent
+                else Stalled(who + verdict.reason)
+            )
+
+    def _describe(self, poll: Poll, after_s: float) -> dict[int, str]:
+        return {
+            index: f"the worker of {self._group.describe(index)} {silence.reason.splitlines()[0]}"
+            for index, silence in poll.silent.items()
+            if time.monotonic() - silence.since >= after_s
+        }
+
+    def _silence(self, silent: dict[int, str]) -> Done | Silent:
+        board, said = self._board, self._board.events.scrub("; ".join(silent.values()))
+        if said != board.snapshot.silence:
+            board.post(silence=said)
+            board.events.add(*(("warning", f"{said}; {_KEPT}") if said else ("workers", "all workers answer again")))
+        if not silent:
+            return Done()
+        if time.monotonic() - self._asked_at > ASK_EVERY_S:
+            self._answers, self._asked_at = self._ask_engine(), time.monotonic()
+        return Silent(said, self._answers)

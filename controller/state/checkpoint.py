@@ -1,0 +1,92 @@
+"""What a controller leaves for the next one, as versioned JSON."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from pydantic import ConfigDict, TypeAdapter
+
+from tidegate.adapters.protocol.messages import Confirmation, Hello, Offer
+from tidegate.controller.budget.fitting import Budget, BudgetRequest
+from tidegate.controller.budget.reports import Report
+from tidegate.controller.state.events import Event
+from tidegate.controller.state.incidents import CAUSES, Incident
+from tidegate.workers.spec import EngineHandle
+
+# Covers all that passes between a controller and its workers: their methods, the messages, and the classes here.
+PROTOCOL = 2
+KEPT_EVENTS = 100
+
+Record = TypeVar("Record")
+_ADAPTERS: dict[type, TypeAdapter[Any]] = {}
+
+
+@dataclass(frozen=True)
+class History:
+    """The supervisor's lasting state, from `serve` to `stop`."""
+
+    device: str = ""
+    generation: int = 0
+    has_served: bool = False
+    serving: bool = False  # or else the next controller launches anew
+    failures: int = 0  # in a row
+    restarts: Mapping[str, int] = field(default_factory=lambda: dict.fromkeys(CAUSES, 0))
+    incidents: tuple[Incident, ...] = ()
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    history: History
+    engines: tuple[tuple[str, EngineHandle], ...] = ()  # those that are not known to be gone, with their nodes
+    pins: Mapping[str, int | None] = field(default_factory=dict)
+    events: tuple[Event, ...] = ()
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """What a boot's budget was fitted to, so that it can be fitted again as real steps run."""
+
+    request: BudgetRequest
+    late_bytes: Mapping[int, int]
+    steps_key: str
+
+
+@dataclass(frozen=True)
+class Booted:
+    """All that one boot found out."""
+
+    hellos: Mapping[int, Hello]
+    offers: Mapping[int, Offer]
+    confirmations: Mapping[int, Confirmation]
+    budget: Budget | None
+    logits_bytes: int | None
+    context_tokens: int
+    report: Report | None
+    report_path: str
+    fitted: Fitted | None = None
+
+
+def dumps(record: object) -> str:
+    (plain,) = _adapter(type(record)).dump_python((record,), mode="json")
+    return json.dumps({"format": _format(type(record)), "version": PROTOCOL, "content": plain})
+
+
+def loads(kind: type[Record], text: str) -> Record:
+    """Raises a `ValueError` for anything but what `dumps` of this protocol has made."""
+    plain = json.loads(text)
+    if not isinstance(plain, dict) or (plain.get("format"), plain.get("version")) != (_format(kind), PROTOCOL):
+        raise ValueError(f"it is not a {_format(kind)} of version {PROTOCOL}")
+    found: Record = _adapter(kind).validate_python((plain.get("content"),))[0]
+    return found
+
+
+def _format(kind: type) -> str:
+    return f"tidegate-{kind.__name__.lower()}"
+
+
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    """Of a tuple, since a dataclass itself takes no config here."""
+    if kind not in _ADAPTERS:
+        _ADAPTERS[kind] = TypeAdapter(tuple[kind], config=ConfigDict(ser_json_bytes="base64", val_json_bytes="base64"))
+    return _ADAPTERS[kind]

@@ -1,0 +1,49 @@
+"""What is kept of a failure."""
+
+from dataclasses import dataclass
+
+from tidegate.adapters.memory.recorder import Step
+from tidegate.adapters.protocol.messages import Sample
+from tidegate.controller.config.units import show_bytes
+from tidegate.controller.errors import EngineFailure, Lost, Stalled, TidegateError
+
+DIED, STALLED, LOST, OUT_OF_MEMORY, OPERATOR = CAUSES = ("died", "stalled", "lost", "out_of_memory", "operator")
+
+
+@dataclass(frozen=True)
+class FailedRank:
+    rank: int
+    node: str
+    sample: Sample  # its last
+    age_s: float
+    steps: tuple[Step, ...]
+
+    def __str__(self) -> str:
+        reserved, available = map(show_bytes, (self.sample.reading.reserved_bytes, self.sample.reading.usable_bytes))
+        said = f"rank {self.rank} had {reserved} reserved and {available} available"
+        if not self.steps:
+            return said
+        step = self.steps[-1]
+        size = f"{step.chunk_tokens:,} tokens on a prefix of {step.prefix_tokens:,}"
+        return f"{said}; its last chunk was {size}, with {show_bytes(step.headroom_bytes)} of headroom"
+
+
+@dataclass(frozen=True)
+class Incident:
+    time: float
+    generation: int
+    cause: str
+    message: str
+    ranks: tuple[FailedRank, ...] = ()
+
+    def __str__(self) -> str:
+        return "\n  ".join([f"generation {self.generation} failed: {self.message}", *map(str, self.ranks)])
+
+
+def cause_of(error: TidegateError) -> str:
+    if isinstance(error, Stalled):
+        return STALLED
+    # Any code may raise a plain MemoryError, so that counts here, but does not have a first boot tried again.
+    if isinstance(error, EngineFailure) and (error.out_of_memory or "MemoryError" in str(error).partition("\n")[0]):
+        return OUT_OF_MEMORY
+    return LOST if isinstance(error, Lost) else DIED

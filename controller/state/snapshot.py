@@ -1,0 +1,111 @@
+"""All that can be seen of a deployment at one moment."""
+
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tidegate.adapters.memory.recorder import Step
+from tidegate.adapters.protocol.messages import Hello, Knobs, Sample
+from tidegate.controller.budget.fitting import Budget
+from tidegate.controller.budget.reports import Report
+from tidegate.controller.state.checkpoint import History
+from tidegate.controller.state.incidents import FailedRank
+from tidegate.workers.spec import Layout, WorkerView
+
+State = Literal["starting", "ready", "restarting", "stopping", "failed"]
+
+
+@dataclass(frozen=True)
+class Identity:
+    name: str
+    engine: str
+    model: str
+    mode: str
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where the latest generation runs."""
+
+    addresses: tuple[str, ...]  # by node rank
+    endpoint: str
+
+
+@dataclass(frozen=True)
+class Sized:
+    budget: Budget
+    report: Report
+    report_path: str
+
+
+@dataclass(frozen=True)
+class Engine:
+    """What the running generation's ranks have said of themselves."""
+
+    hellos: Mapping[int, Hello] = field(default_factory=dict)
+    kv_tokens: Mapping[int, int] = field(default_factory=dict)
+    context_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Telemetry:
+    reports: Mapping[int, tuple[Sample, float]] = field(default_factory=dict)  # each rank's latest, and when it was
+    steps: Mapping[int, tuple[Step, ...]] = field(default_factory=dict)
+    compiling: frozenset[int] = frozenset()
+
+    def with_views(self, views: Iterable[WorkerView], now: float) -> "Telemetry":
+        reports, steps, compiling = dict(self.reports), dict(self.steps), self.compiling
+        for view in views:
+            steps |= view.steps
+            compiling = compiling.difference(view.steps).union(view.compiling)
+            for rank, (sample, age_s) in view.samples.items():
+                # Two threads observe the workers, and the slower must not bring back older knobs.
+                if rank not in reports or sample.knobs.version >= reports[rank][0].knobs.version:
+                    reports[rank] = (sample, now - age_s)
+        return Telemetry(reports, steps, compiling)
+
+
+@dataclass(frozen=True)
+class Tuning:
+    knobs: Knobs
+    pinned: tuple[str, ...]
+    idle_knobs: tuple[str, ...]
+    notes: tuple[str, ...]
+    max_chunk_tokens: int
+    budget: Budget | None  # as real steps have corrected it
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The supervisor's thread owns all but `tuning`, which is the tuning loop's, and `telemetry`, which both add to."""
+
+    identity: Identity
+    state: State = "starting"
+    detail: str = ""  # the phase of the boot, or why it failed
+    history: History = field(default_factory=History)
+    site: Site | None = None
+    sized: Sized | None = None
+    engine: Engine = field(default_factory=Engine)
+    silence: str = ""  # which workers do not answer
+    telemetry: Telemetry = field(default_factory=Telemetry)
+    tuning: Tuning | None = None
+
+    @property
+    def budget(self) -> Budget | None:
+        return (self.tuning and self.tuning.budget) or (self.sized.budget if self.sized else None)
+
+    def samples(self) -> dict[int, tuple[Sample, float]]:
+        """Each rank's latest sample, with its age in seconds."""
+        now = time.monotonic()
+        return {rank: (sample, now - at) for rank, (sample, at) in sorted(self.telemetry.reports.items())}
+
+    def node_of(self, rank: int) -> str:
+        return self.site.addresses[self.identity.layout.node_rank_of(rank)] if self.site else ""
+
+    def failed_ranks(self) -> tuple[FailedRank, ...]:
+        return tuple(
+            FailedRank(rank, self.node_of(rank), *latest, self.telemetry.steps.get(rank, ()))
+            for rank, latest in self.samples().items()
+        )

@@ -1,0 +1,66 @@
+"""The operator's pins, in a stored format."""
+
+import contextlib
+import json
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+from tidegate.controller import storage
+from tidegate.controller.errors import Refusal
+from tidegate.controller.state.events import EventLog
+
+FORMAT = "tidegate-pins"
+VERSION = 1
+MAX_BYTES = 1 << 16
+
+
+class Pins:
+    """None is a knob that was set to `auto`. That hides a pin from `env` until the deployment is stopped."""
+
+    def __init__(self, folder: Path | None = None, events: EventLog | None = None, strict: bool = True) -> None:
+        """Unless `strict`, a file that cannot be read counts as empty, since a checkpoint will have the pins."""
+        self._path, self._events = folder and folder / "pins.json", events
+        self._changing = threading.Lock()
+        self.values: Mapping[str, int | None] = {}  # replaced as a whole
+        self.on_change: Callable[[], None] = lambda: None
+        with contextlib.suppress(*() if strict else (Refusal,)):
+            self.values = load(self._path) if self._path else {}
+
+    def restore(self, values: Mapping[str, int | None]) -> None:
+        self.values = values
+
+    def update(self, pin: Mapping[str, int], unpin: Iterable[str]) -> tuple[str, ...]:
+        """Returns a warning if they are not saved."""
+        warnings: tuple[str, ...] = ()
+        with self._changing:
+            self.values = {**self.values, **pin, **dict.fromkeys(unpin)}
+            kept = {name: value for name, value in self.values.items() if value is not None}
+            try:
+                if self._path:
+                    storage.save_json(self._path, {"format": FORMAT, "version": VERSION, "pins": kept})
+            except OSError as error:
+                said = "so this change will not outlast a restart of `tidegate serve`"
+                warnings = (f"the pins are not saved in {self._path} ({error.strerror}), {said}",)
+        if warnings and self._events:
+            self._events.add("warning", *warnings)
+        self.on_change()
+        return warnings
+
+
+def load(path: Path) -> dict[str, int]:
+    way_out = "mend it, or move it away to start with no pins"
+    try:
+        with path.open("rb") as file:
+            plain = json.loads(file.read(MAX_BYTES))
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, RecursionError) as error:
+        raise Refusal(f"{path}: {error}; {way_out}") from error
+    if not isinstance(plain, dict) or plain.get("format") != FORMAT:
+        raise Refusal(f"{path}: not a file of pins; {way_out}")
+    if plain.get("version") != VERSION:
+        raise Refusal(f"{path}: this Tidegate reads pins of version {VERSION}, not {plain.get('version')}")
+    if not isinstance(pins := plain.get("pins"), dict) or any(type(value) is not int for value in pins.values()):
+        raise Refusal(f"{path}: `pins` must map knobs to whole numbers; {way_out}")
+    return pins

@@ -1,0 +1,17 @@
+"""What tuning takes from the config."""
+
+from dataclasses import dataclass, field
+
+from tidegate.adapters.protocol.levers import ALL_LEVERS, Levers
+from tidegate.controller.config.hand_tuning import HandTuning
+
+
+@dataclass(frozen=True)
+class TuningSettings:
+    floor_bytes: int
+    engine_logits_bytes: int  # the engine's own budget
+    levers: Levers = ALL_LEVERS
+    min_chunk_tokens: int | None = None
+    has_indexer: bool = True
+    hand_tuning: HandTuning = field(default_factory=HandTuning)
+    prometheus_url: str | None = None

@@ -1,0 +1,50 @@
+"""A program for RAY_ADDRESS. It watches a worker that raises for a while, and leaves one as protocol 1 would have."""
+
+import os
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from tidegate.controller.cluster.connection import connected
+from tidegate.controller.cluster.group import Group
+from tidegate.workers.spec import Layout, WorkerView
+
+
+class Raising:
+    errors = 1
+
+    def observe(self, generation, wait_s, knobs_version):
+        if self.errors:
+            self.errors -= 1
+            raise OSError(24, "Too many open files")
+        return WorkerView({}, {}, (), True)
+
+
+def watch_one_that_raises():
+    group = Group([worker := ray.remote(Raising).options(num_cpus=0).remote()], ["127.0.0.1"], Layout(), 1)
+    ray.get(worker.__ray_ready__.remote())
+    print(group.check(len, 0).silent[0].reason)
+    print("answers again" * bool(group.check(len, 10).views))
+
+
+def leave_an_older_one():
+    class Worker:
+        def recall(self, key):
+            return 1, {"protocol": 1, "settings": {}, "secrets": [], "journal": b"a pickle"}
+
+        def drain(self):
+            return True
+
+        def stop(self):
+            return True
+
+    placement = ray.util.placement_group([{"CPU": 1}], name="older", lifetime="detached")
+    there = PlacementGroupSchedulingStrategy(placement, 0)
+    worker = ray.remote(Worker).options(name="older/worker-0", lifetime="detached", scheduling_strategy=there).remote()
+    ray.get(worker.drain.remote())
+
+
+if __name__ == "__main__":
+    with connected(os.environ["RAY_ADDRESS"]):
+        watch_one_that_raises()
+        leave_an_older_one()

@@ -1,0 +1,95 @@
+"""A GPU that shares the host's memory, with stand-in readings."""
+
+import dataclasses
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.samples import CUSHION, GIB, KNOBS, MIB, offer, own_gpus, reading, write_files
+from tidegate.adapters.memory.governor import Governor
+from tidegate.adapters.memory.meter import CudaMeter
+from tidegate.adapters.protocol.messages import Claim
+from tidegate.controller.budget import rooms
+from tidegate.controller.budget.agreement import agree
+from tidegate.controller.budget.fitting import BudgetRequest
+from tidegate.controller.budget.rooms import Need
+from tidegate.controller.config.schema import KvPin
+from tidegate.controller.tuning.policy import RankMemory, Readings, TunerState, tune
+
+
+class IntegratedTorch:
+    """Stands in for a GPU that shares the host's memory, and whose driver will not say how much is free."""
+
+    def __init__(self, reserved_gib=0):
+        self.cuda, self.fraction, self.reserved = self, 1.0, int(reserved_gib * GIB)
+
+    def current_device(self):
+        return 0
+
+    def get_device_properties(self, device):
+        return SimpleNamespace(is_integrated=1, total_memory=121 * GIB)
+
+    def mem_get_info(self, device):
+        raise RuntimeError("NVML_ERROR_NOT_SUPPORTED")
+
+    def memory_stats_as_nested_dict(self, device):
+        return {
+            name: {"all": {"current": self.reserved, "peak": self.reserved}}
+            for name in ("reserved_bytes", "allocated_bytes")
+        }
+
+    def reset_peak_memory_stats(self, device):
+        pass
+
+    def get_per_process_memory_fraction(self, device):
+        return self.fraction
+
+    def set_per_process_memory_fraction(self, fraction, device):
+        self.fraction = fraction
+
+
+@pytest.fixture
+def spark(tmp_path):
+    def meter(available_gib, free_gib, cgroup_used_gib=None, torch=None):
+        sizes = {"MemTotal": 121, "MemFree": free_gib, "MemAvailable": available_gib}
+        files = {"proc/meminfo": "".join(f"{name}: {int(gib * MIB)} kB\n" for name, gib in sizes.items())}
+        if cgroup_used_gib is not None:
+            files |= {"proc/self/cgroup": "0::/\n", "sys/fs/cgroup/memory.stat": "anon 1\n"}
+            files |= {"sys/fs/cgroup/memory.max": 8 * GIB, "sys/fs/cgroup/memory.current": int(cgroup_used_gib * GIB)}
+        write_files(tmp_path, files)
+        return CudaMeter(torch or IntegratedTorch(), None, tmp_path)
+
+    return meter
+
+
+def test_an_integrated_gpu_goes_by_the_hosts_available_memory_and_shows_both_readings(spark):
+    memory = spark(available_gib=110, free_gib=70, cgroup_used_gib=0.4).read()
+    assert (memory.source, memory.available_bytes, memory.free_bytes) == ("host", 110 * GIB, 70 * GIB)
+    assert agree({0: offer(memory)}, BudgetRequest(2 * GIB, KvPin(bytes=97 * GIB))).kv_tokens == 97 * 16384
+
+
+def test_page_cache_in_the_way_of_the_kv_cache_gets_a_warning(spark):
+    offers = {0: offer(spark(available_gib=22, free_gib=0.8).read())}
+    (warning,) = rooms.page_cache_warnings(offers, agree(offers, BudgetRequest(2 * GIB)).kv_tokens)
+    assert "22.00 GiB available but only 819 MiB free" in warning
+    assert not list(rooms.page_cache_warnings(own_gpus(22), 16384))
+
+
+@pytest.mark.parametrize(("available_gib", "cgroup_used_gib", "source"), [(1.2, 0.4, "host"), (60, 7.9, "cgroup")])
+def test_a_full_host_is_critical_in_an_empty_cgroup_and_the_reverse(spark, available_gib, cgroup_used_gib, source):
+    knobs = dataclasses.replace(KNOBS, floor_bytes=1536 * MIB)
+    sample = Governor(spark(available_gib, 1, cgroup_used_gib), knobs, Claim(GIB)).sample()
+    memory = RankMemory(sample.headroom_bytes, sample.reading.usable_bytes, 0)
+    state, reason = tune(TunerState(), 0, Readings({0: memory}), {0: Need(CUSHION)})
+    assert (sample.reading.source, state.eighths) == (source, 0) and "under the floor" in reason
+
+
+def test_the_allocator_is_capped_under_the_floor_of_unified_memory_and_a_lower_cap_stays(spark):
+    meter = spark(available_gib=12, free_gib=12, torch=(torch := IntegratedTorch(reserved_gib=100)))
+    (claim,) = rooms.claims({0: meter.read()}, 2 * GIB)
+    meter.cap(claim.cap_bytes)
+    assert torch.fraction * 121 == pytest.approx(110)
+    torch.fraction = 0.5
+    meter.cap(claim.cap_bytes)
+    assert torch.fraction == 0.5
+    assert [c.cap_bytes for c in rooms.claims({0: reading(9), 1: reading(9, limit_gib=16)}, GIB)] == [None, 16 * GIB]

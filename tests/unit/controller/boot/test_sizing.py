@@ -1,0 +1,69 @@
+"""One boot's budget, with what earlier launches have left."""
+
+import dataclasses
+
+import pytest
+
+from tests.support.samples import GIB, MIB, board, own_gpus, probed, reading
+from tidegate.adapters.protocol.messages import Measurement, ProbeShape
+from tidegate.controller.boot.settings import Earlier
+from tidegate.controller.boot.sizing import Logits, Sizing
+from tidegate.controller.budget import plans, reports
+from tidegate.controller.budget.fitting import BudgetRequest
+from tidegate.controller.config.resolved import examine
+from tidegate.controller.errors import Refusal
+from tidegate.controller.processes.wiring import boot_settings
+
+
+class Booting:
+    def __init__(self, model_folder):
+        self.settings, self.board = boot_settings(examine(str(model_folder)), "cuda"), board()
+
+    def sizing(self, request, earlier=None):
+        return Sizing(self.settings, earlier or Earlier(), self.board, request, "1", Logits())
+
+    def warnings(self):
+        return [event.message for event in self.board.events.all() if event.kind == "warning"]
+
+
+@pytest.fixture
+def boot(model_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    return Booting(model_folder)
+
+
+@pytest.mark.parametrize(("pinned_gib", "kept_gib"), [(1, 2), (8, 8), (50, 2)])
+def test_a_launch_sizes_the_kv_cache_for_a_pinned_floor_if_it_can(boot, pinned_gib, kept_gib):
+    (sizing := boot.sizing(BudgetRequest(2 * GIB), Earlier(pins={"floor_bytes": pinned_gib * GIB}))).agree(own_gpus(20))
+    assert (budget := boot.board.snapshot.budget).ranks[0].kv_bytes == (20 - kept_gib) * GIB
+    assert sizing.floor_bytes(budget) == kept_gib * GIB and bool(boot.warnings()) == (pinned_gib == 50)
+
+
+def test_a_boot_that_dies_after_the_agreement_leaves_one_report_to_plan_from(boot):
+    sizing = boot.sizing(BudgetRequest(2 * GIB))
+    sizing.agree(own_gpus(20, provisional=True))
+    agreed = sizing.agree(own_gpus(19))
+    (path,) = boot.settings.state_folder.iterdir()
+    report = reports.load(path)
+    assert report.outcome is None and plans.plan(report, report.request).kv_tokens == agreed.kv_tokens
+
+
+@pytest.mark.parametrize(("probe_room_gib", "refused"), [(0.7, False), (100, True)])
+def test_a_context_that_fails_only_by_extrapolation_is_shortened_and_that_is_said(boot, probe_room_gib, refused):
+    steep = probed(lambda chunk, prefix: 256 * chunk * (chunk + prefix), 65536, reading(probe_room_gib))
+    sizing, offers = boot.sizing(BudgetRequest(0, None, 65536)), own_gpus(6, context_tokens=65536, probed=steep)
+    if refused:
+        with pytest.raises(Refusal, match="max_context_tokens needs"):
+            sizing.agree(offers)
+        return
+    assert sizing.agree(offers).kv_tokens == 65536 and 28_000 < sizing.agreed.context_tokens < 32768
+    assert "tokens, not 65,536: the probe could not run a longer one" in boot.warnings()[-1]
+
+
+def test_what_the_last_launch_has_learned_refuses_no_boot(boot):
+    earlier, flat = Earlier(), probed(lambda chunk, prefix: MIB * chunk, 32768)
+    huge = Measurement(ProbeShape(0, 32000, decodes=2), 50 * GIB, 50 * GIB, 0)
+    earlier.lessons.keep_steps(f"{boot.settings.fingerprint('1')}-0", [huge])
+    offers = own_gpus(6, probed=dataclasses.replace(flat, max_requests=2))
+    assert boot.sizing(BudgetRequest(0, None, 32768), earlier).agree(offers).kv_tokens >= 32768
+    assert "what they took in the last launch" in boot.warnings()[-1]

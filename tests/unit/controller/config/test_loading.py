@@ -1,0 +1,189 @@
+import json
+
+import pytest
+import yaml
+
+from tests.support.samples import SAMPLES, launch_spec
+from tidegate.controller.config.loading import load_config, parse_config
+from tidegate.controller.config.resolved import examine
+from tidegate.controller.config.schema import KvPin
+from tidegate.controller.errors import Refusal
+from tidegate.workers.engines import ENGINES
+
+PLAIN = "model: ./model\nmax_context_tokens: 128k\nmemory:\n  floor: 3GiB\n"
+
+
+@pytest.fixture
+def write(tmp_path):
+    def to_file(content):
+        path = tmp_path / "tidegate.yaml"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return str(path)
+
+    return to_file
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "\ufeff" + PLAIN,
+        PLAIN.replace("\n", "\r\n"),
+        PLAIN.encode("utf-16"),
+        f"---\n{PLAIN}...\n---\n",
+        json.dumps(yaml.safe_load(PLAIN), indent="\t"),
+        '\ufeff{"model": "./model", "max_context_tokens": 131072, "memory": {"floor": "3g",},}',
+        PLAIN + "env:\nadapters:\nprefill:\npython: null\n",
+        "model: ./model\nmax_context_tokens: 128k\nmemory:\n  <<: {floor: 1g}\n  floor: 3GiB\n",
+    ],
+)
+def test_the_way_a_file_is_saved_does_not_change_its_meaning(write, content):
+    assert load_config(write(content))[0] == load_config(write(PLAIN))[0]
+
+
+def test_the_stored_version_1_config_opens_whole():
+    config, *_ = load_config(str(SAMPLES / "config-v1.yaml"))
+    assert (config.deployment_name, config.layout.tp, config.max_context_tokens) == ("chat", 4, 131072)
+    assert (config.memory.floor, config.memory.limit, config.memory.kv) == (4 << 30, 100 * 10**9, KvPin(bytes=12 << 30))
+    assert config.placement[1].env == {"NCCL_SOCKET_IFNAME": "enp1s0"}
+    assert (config.prefill.max_logits_bytes, config.admin.tls.key_file) == (512 << 20, "key.pem")
+
+
+def test_values_reach_the_engine_as_they_were_typed(write):
+    config, *_ = load_config(
+        write("model: m\nname: no\nenv: {A: 1.10, B: 0755, C: off, D: ''}\nengine_args: [--x, 1e-5]")
+    )
+    assert (config.name, config.engine_args) == ("no", ["--x", "1e-5"])
+    assert config.env == {"A": "1.10", "B": "0755", "C": "off", "D": ""}
+
+
+@pytest.mark.parametrize(
+    "typed",
+    ["""--a 1 --b '{"k":"v w"}'""", """\n- --a 1\n- '--b {"k":"v w"}'""", """[--a, 1, --b, '{"k":"v w"}']"""],
+)
+def test_engine_args_may_be_a_line_pairs_or_words(write, typed):
+    assert load_config(write(f"model: m\nengine_args: {typed}"))[0].engine_args == ["--a", "1", "--b", '{"k":"v w"}']
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (PLAIN + "model: other\n", "duplicate key 'model', on lines 1 and 5"),
+        ('{"model": "a", "memory": {"floor": "1g", "floor": "2g"}}', "duplicate key 'floor'"),
+        (PLAIN + "  flor: 1g\n", "memory.flor: unknown key; did you mean floor?"),
+        (PLAIN + "tp: 2\n", "tp: unknown key; put tp under parallel"),
+        (PLAIN + "adapters: [{file: a.py, modul: x}]\n", "adapters[0].modul: unknown key; did you mean module?"),
+        (PLAIN + "engine: sglan\n", "engine: 'sglan' is not known; did you mean sglang?"),
+        (PLAIN + "parallel: {tp: 0}\n", "parallel.tp: it should be greater than or equal to 1"),
+        ('{"model": "a", "parallel": {"tp": true}}', "parallel.tp: it must be a whole number"),
+        (PLAIN + "  limit: 2g\n", "a floor of 3.00 GiB leaves nothing of a limit of 2.00 GiB"),
+        (
+            PLAIN + "prefill: {min_chunk_tokens: 4k, max_chunk_tokens: 2k}\n",
+            "min_chunk_tokens 4096 is above max_chunk_tokens 2048",
+        ),
+        (PLAIN + "env: {A: }\n", "env.A: it has no value"),
+        (PLAIN + "version: 2\n", "reads config version 1, not 2"),
+        (PLAIN + "---\n" + PLAIN, "line 6 starts a second document"),
+        (PLAIN + "\tlimit: 8g\n", "indent with spaces"),
+        ("name: x\n", "model: this key is required"),
+        ("", "a config is a mapping"),
+        ("model: !!python/name:os.system x", "means nothing here"),
+        ("model: &a [*a]", "refers to itself"),
+        ("a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(30)), "limit of 5,000"),
+        (b"model: caf\xe9\n", "line 1 is not UTF-8"),
+        pytest.param("#" * (2 << 20), "limit of 1 MiB", id="oversized"),
+    ],
+)
+def test_a_bad_config_is_refused_with_its_cause(write, content, message):
+    with pytest.raises(Refusal) as refusal:
+        load_config(write(content))
+    assert message in str(refusal.value)
+
+
+def test_paths_start_from_the_config_file(write, model_folder, tmp_path, monkeypatch):
+    (tmp_path / "patch.py").write_text("def install(module): pass")
+    (tmp_path / "env/bin").mkdir(parents=True)
+    (tmp_path / "env/bin/python").symlink_to("/bin/sh")
+    path = write("model: model\npython: ./env/bin/python\nstate_dir: state\nadapters: [{file: patch.py, module: json}]")
+    monkeypatch.chdir("/")
+    resolved = examine(path).require_sound()
+    assert (resolved.model.source, resolved.state_folder) == (str(model_folder), tmp_path / "state/model")
+    assert resolved.python == str(tmp_path / "env/bin/python")
+    assert resolved.adapters[0].source == b"def install(module): pass"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("engine_args: [--tp, 2]", "--tp clashes with Tidegate: set `parallel.tp`"),
+        ("engine_args: [--mem-fraction-static=0.9]", "set `memory.floor`"),
+        ("engine_args: [--chunked_prefill_size, 8]", "set `prefill.max_chunk_tokens`"),
+        ("engine_args: [--moe-dp-size=2]", "--moe-dp-size clashes with Tidegate"),
+        ("engine_args: [--attention-data-parallel-size, 2]", "tensor and decode-context parallelism only"),
+        ("engine_args: [--dwdp-size, 4]", "--dwdp-size clashes"),
+        ("engine: vllm\nengine_args: [--device-memory-utilization=0.8]", "set `memory.floor` or `memory.limit`"),
+        ("engine: vllm\nengine_args: [--max-num-scheduled-tokens=512]", "set `prefill.max_chunk_tokens`"),
+        ("engine: vllm\nengine_args: [--scheduler-cls=mine.Scheduler]", "--scheduler-cls clashes"),
+        ("engine: vllm\nengine_args: [--grpc]", "--grpc clashes"),
+        ("engine: vllm\nengine_args: [--data_parallel_size_local=2]", "--data-parallel-size-local clashes"),
+        ("engine: vllm\nengine_args: [-dpl, 2]", "-dpl clashes"),
+        ("env: {SGLANG_ENABLE_POST_CAPTURE_KV_SIZING: 1}", "clashes with Tidegate"),
+        ("placement: [{}, {}]", "it lists 2 nodes, and parallel.nodes is 1"),
+        ("listen: 9400", "listen and metrics.listen are both 127.0.0.1:9400"),
+        ("adapters: [{file: gone.py, module: json}]", "gone.py: No such file"),
+        ("adapters: [{file: model/config.json, module: json}]", "defines no install(module)"),
+        ("python: ./gone/python", "is not an executable file"),
+        ("python: gone/bin/python", "is not an executable file"),
+        ("max_context_tokens: 256k", "262,144 is more than the model's 131,072"),
+    ],
+)
+def test_what_cannot_work_is_found_before_anything_starts(write, model_folder, line, message):
+    (problem,) = examine(write(f"model: model\n{line}")).problems
+    assert message in problem
+
+
+@pytest.mark.parametrize(
+    ("prefill", "device", "tokens"),
+    [({}, "cuda", None), ({"max_chunk_tokens": "auto"}, "cpu", 2048), ({"max_chunk_tokens": "4k"}, "cuda", 4096)],
+)
+def test_an_auto_chunk_is_left_to_the_engine_on_a_gpu(prefill, device, tokens):
+    assert parse_config({"model": "m", "prefill": prefill}).launch_chunk_tokens(device) == tokens
+    for engine, flag in (("vllm", "--max-num-batched-tokens"), ("sglang", "--chunked-prefill-size")):
+        arguments = ENGINES[engine].arguments(launch_spec(device=device, max_chunk_tokens=tokens))
+        assert [word for word in arguments if word.startswith(flag)] == [f"{flag}={tokens}"] * bool(tokens)
+
+
+ALIASED = "a0: &a0 {0}\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(6))
+ENORMOUS = {
+    "aliases of long text": (ALIASED.format("x" * 50_000), "with its aliases written out, it is larger than"),
+    "aliases in engine_args": (f"env: {{A: &a {'x' * 99_000}}}\nengine_args: [*a, *a]", "limit of 131,072 characters"),
+    "keys": ("".join(f"k{n}: 1\n" for n in range(90_000)), "limit of 5,000 values"),
+    "keys in JSON": (json.dumps({f"k{n}": 1 for n in range(70_000)}), "limit of 5,000 values"),
+    "unknown keys": ("".join(f"k{n}: 1\n" for n in range(1000)), "and 971 more problems"),
+    "brackets": ("model: " + "[" * 500_000, "nested too deeply"),
+    "one long argument": (f"engine_args: --a {'x' * 200_000}", "limit of 131,072 characters"),
+    "many arguments": (f"engine_args: {'--a ' * 20_000}", "limit of 1,000 words"),
+    "a long path": (f"state_dir: {'x' * 5000}", "limit of 4,095 characters"),
+}
+
+
+@pytest.mark.parametrize("name", ENORMOUS)
+def test_an_enormous_config_is_refused_at_a_stated_limit_in_few_words(write, name):
+    with pytest.raises(Refusal) as refusal:
+        load_config(write(ENORMOUS[name][0]))
+    assert ENORMOUS[name][1] in str(refusal.value) and len(str(refusal.value)) < 20_000
+
+
+@pytest.mark.parametrize("text", ["a\ud800b", "a\udce9b", "x" * 5000, "x" * 300, "d/" * 2000, "~" + "x" * 300])
+def test_no_text_in_a_path_is_more_than_a_refusal(write, model_folder, text):
+    for keys in (
+        {"adapters": [{"file": text, "module": "m"}]},
+        {"admin": {"token_file": text}},
+        {"admin": {"tls": {"cert_file": text, "key_file": text}}},
+        {"python": f"./{text}"},
+        {"model": f"./{text}"},
+    ):
+        with pytest.raises(Refusal):
+            examine(write(json.dumps({"model": "model", **keys}))).require_sound()
+    for name in () if "\ud800" in text else (f"./{text}", f"{text}.yaml"):  # no command line can hold that one
+        with pytest.raises(Refusal):
+            examine(name)

@@ -1,0 +1,107 @@
+"""The supervisor's decisions, with faults as test data."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from tests.support.world import PATIENCE_S, World
+from tidegate.controller.budget.precautions import Precautions
+from tidegate.controller.errors import EngineFailure, Lost, Refusal, Stalled
+from tidegate.controller.replica import supervisor
+from tidegate.controller.replica.actions import CutShort, Done, Failed, Observation, RanOut, Silent, Unfit
+from tidegate.controller.state.checkpoint import History
+
+OK, DIED, LOST = Done(), Failed(EngineFailure("rank 1 ended"), "rank 1 ended"), Failed(Lost("it is lost"), "it is lost")
+RAN_OUT = RanOut(Failed(EngineFailure("no room", out_of_memory=True), "no room"), Precautions(512))
+RESTART, STOP = Observation(CutShort(), 0, restart=True), Observation(CutShort(), 0, stop=True)
+SERVING = History("cuda", 1, has_served=True, serving=True)
+
+
+def play(*script, history=None, every_s=1):
+    """Returns the names of the actions that follow, and the last state."""
+    state, names = supervisor.begin(history or History("cuda"), PATIENCE_S), []
+    for number, seen in enumerate(script):
+        seen = seen if isinstance(seen, Observation) else Observation(seen, 0)
+        state = supervisor.step(state, replace(seen, now=number * every_s))
+        names.append(type(state.action).__name__)
+    return " ".join(names), state
+
+
+@pytest.mark.parametrize(
+    ("script", "actions"),
+    [
+        ([OK, OK, OK], "Launch Announce Watch"),
+        ([Unfit(Refusal("no GPU"))], "ShutDown"),
+        ([OK, DIED], "Launch ShutDown"),
+        ([OK, LOST, OK, OK, OK], "Launch EndEngine Prepare Launch Announce"),
+        ([OK, RAN_OUT, OK, OK, OK], "Launch EndEngine Prepare Launch Announce"),
+        ([OK, RESTART, OK, OK], "Launch EndEngine Prepare Launch"),
+        ([OK, STOP], "Launch ShutDown"),
+    ],
+    ids=["it boots", "a bad node", "it dies", "a lost worker", "it runs out", "restart", "stop"],
+)
+def test_a_first_boot(script, actions):
+    assert play(*script)[0] == actions
+
+
+@pytest.mark.parametrize(
+    ("fault", "actions"),
+    [
+        ([DIED, OK, OK], "EndEngine Prepare Launch"),
+        ([DIED, OK, OK, DIED, OK, RESTART], "EndEngine Prepare Launch EndEngine Wait Prepare"),
+        ([DIED, OK, Unfit(Refusal("a port is taken")), OK], "EndEngine Prepare Wait Prepare"),
+        ([RESTART, OK], "Drain Prepare"),
+        ([STOP, STOP], "Drain ShutDown"),
+    ],
+    ids=["it dies", "restart cuts the back-off", "a bad node is waited for", "restart", "stop"],
+)
+def test_an_adopted_engine(fault, actions):
+    assert play(OK, OK, *fault, history=SERVING)[0] == f"Announce Watch {actions}"
+
+
+@pytest.mark.parametrize("engine_answers", [True, None])
+@pytest.mark.parametrize(("before", "action"), [([], "Adopt"), ([OK, OK], "Watch")])
+def test_silence_is_not_death(before, action, engine_answers):
+    names, state = play(*before, *[Silent("worker 1 is quiet", engine_answers)] * 100, history=SERVING, every_s=60)
+    assert set(names.split()[len(before) :]) == {action} and state.history == SERVING
+
+
+def test_an_engine_that_does_not_answer_behind_a_silent_worker_is_given_up_after_a_while():
+    dark, lit = Silent("worker 0 is quiet", False), Silent("worker 0 is quiet", True)
+    assert "EndEngine" not in play(OK, OK, *[dark] * PATIENCE_S, lit, *[dark] * PATIENCE_S, history=SERVING)[0]
+    _, state = play(OK, OK, *[dark] * (PATIENCE_S + 1), history=SERVING)
+    assert state.history.restarts["lost"] == 1 and "the engine does not answer either" in state.action.detail
+
+
+def test_a_first_boot_is_given_up_with_its_cause_after_a_few_tries():
+    assert play(*[OK, RAN_OUT, OK] * 4, OK, RAN_OUT)[1].action.error is RAN_OUT.failure.error
+    assert play(OK, LOST, OK, OK, LOST, OK, OK, OK, LOST)[1].action.error is LOST.error
+
+
+def test_the_back_off_grows_to_a_bound_and_starts_over_after_ten_good_minutes():
+    assert [supervisor.back_off_s(n) for n in (1, 2, 3, 7, 8, 10_000)] == [0, 5, 10, 160, 300, 300]
+    shaky = replace(SERVING, failures=5)
+    assert [play(OK, OK, OK, DIED, history=shaky, every_s=s)[1].action.wait_s for s in (1, 400)] == [80, 0]
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (EngineFailure("rank 1: its process (pid 7) ended\n  a warning that it might run out of memory"), "died"),
+        (EngineFailure("rank 1: its process (pid 7) ended", out_of_memory=True), "out_of_memory"),
+        (EngineFailure("rank 1: MemoryError"), "out_of_memory"),
+        (Lost("the worker is lost", out_of_memory=True), "out_of_memory"),
+        (Lost("the worker is lost"), "lost"),
+        (Stalled("it has made no progress"), "stalled"),
+    ],
+)
+def test_a_failure_is_counted_under_its_cause(error, cause):
+    history = play(OK, OK, Failed(error, "gist"), history=SERVING)[1].history
+    assert history.restarts[cause] == sum(history.restarts.values()) == 1 and history.incidents[-1].cause == cause
+
+
+def test_ten_thousand_sequences_of_faults_end_no_healthy_engine_never_run_two_and_come_to_rest():
+    """`World` asserts the first two at every step."""
+    ends = [World(random.Random(seed)).run() for seed in range(10_000)]
+    assert set(ends) == {"ready", "failed", "stopped"} and ends.count("ready") > 5000

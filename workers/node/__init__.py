@@ -1,0 +1,1 @@
+"""What a host has: devices, memory and network."""

@@ -1,0 +1,32 @@
+"""The GPUs that CUDA finds on this node."""
+
+import subprocess
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+# In a process of its own, so that the worker never maps the driver. 18 asks whether the device is integrated.
+_ASK_CUDA = """
+import ctypes
+cuda, count, integrated = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_int()
+if not cuda.cuInit(0):
+    cuda.cuDeviceGetCount(ctypes.byref(count))
+    cuda.cuDeviceGetAttribute(ctypes.byref(integrated), 18, 0)
+print(count.value, integrated.value)
+"""
+
+
+@dataclass(frozen=True)
+class Gpus:
+    count: int
+    integrated: bool
+
+
+def gpus(env: Mapping[str, str]) -> Gpus | None:
+    """None if the driver's library is not found, which the engine's interpreter may still manage."""
+    try:
+        said = subprocess.run([sys.executable, "-IS", "-c", _ASK_CUDA], env=env, capture_output=True, timeout=60)
+        count, integrated = map(int, said.stdout.split())
+    except (OSError, ValueError, subprocess.TimeoutExpired):
+        return None
+    return Gpus(count, bool(integrated))

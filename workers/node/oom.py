@@ -1,0 +1,52 @@
+"""The traces that running out of memory leaves on a host, kept for the few seconds in which a large rank dies."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+import psutil
+
+from tidegate.adapters.memory.host import oom_counter
+
+RECENT_S = 10
+STARVED_BYTES = 512 << 20  # or half of the floor; a watchdog such as earlyoom leaves no other trace
+
+
+class OomWatch:
+    def __init__(self, floor_bytes: int, root: Path = Path("/")) -> None:
+        self._least_bytes, self._root = max(STARVED_BYTES, floor_bytes // 2), root
+        self._pids: set[int] = set()
+        self._kills: dict[Path, int] = {}  # by the file that counts them
+        self._killed_at = self._starved_at = self._healthy_at = -math.inf
+        self._starved_bytes = 0
+
+    def look(self, pids: Iterable[int], healthy: bool) -> None:
+        """At the cgroups of those processes. Once the engine is not healthy, no trace grows old."""
+        now = time.monotonic()
+        for pid in set(pids) - self._pids:
+            self._pids.add(pid)
+            self._kills.setdefault(path := oom_counter(pid, self._root), _kills(path))
+        for path, known in list(self._kills.items()):
+            if (count := _kills(path)) > known:
+                self._kills[path], self._killed_at = count, now
+        if (available_bytes := psutil.virtual_memory().available) < self._least_bytes:
+            self._starved_bytes, self._starved_at = available_bytes, now
+        if healthy:
+            self._healthy_at = now
+
+    @property
+    def killed(self) -> bool:
+        return self._killed_at > self._healthy_at - RECENT_S
+
+    @property
+    def starved_bytes(self) -> int | None:
+        """What the host had available, if that was far under the floor."""
+        return self._starved_bytes if self._starved_at > self._healthy_at - RECENT_S else None
+
+
+def _kills(counter: Path) -> int:
+    with contextlib.suppress(OSError, KeyError):
+        return int(dict(line.split() for line in counter.read_text().splitlines())["oom_kill"])
+    return 0

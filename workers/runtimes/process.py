@@ -1,0 +1,131 @@
+"""An engine's process tree, and its output."""
+
+import collections
+import contextlib
+import inspect
+import logging.handlers
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import psutil
+
+from tidegate.workers.runtimes import reaper
+from tidegate.workers.spec import EngineHandle
+
+KEPT_LINES = 10_000
+MAX_LINE_CHARS = 16_384
+LOG_FILE_BYTES = 32 << 20
+KILL_TIMEOUT_S = 30
+OUTPUT_PIPE_BYTES = 1 << 20  # the engine blocks once this is full, as under a frozen worker
+
+# The worker holds the other end of standard input. When that closes, for whatever reason, a shell that waits inside
+# the engine's session runs the reaper on it. It is forked twice so that it is nobody's child.
+_LIFELINE = """exec 3<&0
+( (trap '' TERM INT QUIT; read -r _ <&3; "$1" -IS -c "$2" $$ "$3"; kill -s KILL 0) >/dev/null 2>&1 & )
+shift 3
+exec "$@" </dev/null 3<&-"""
+
+
+class EngineProcess:
+    def __init__(
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        folder: Path,
+        log_path: Path,
+        scrub: Callable[[str], str] = str,
+        scratch: Path | None = None,
+    ) -> None:
+        """`scratch` is a folder to remove if the worker dies."""
+        self._scrub = scrub
+        log_path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = logging.handlers.RotatingFileHandler(
+            log_path, maxBytes=LOG_FILE_BYTES, backupCount=1, encoding="utf-8"
+        )
+        self._lines: collections.deque[str] = collections.deque(maxlen=KEPT_LINES)
+        self._process = subprocess.Popen(
+            ["/bin/sh", "-c", _LIFELINE, "sh", sys.executable, inspect.getsource(reaper), str(scratch or ""), *command],
+            env=env,
+            cwd=folder if folder.is_dir() else None,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+            start_new_session=True,
+            pipesize=OUTPUT_PIPE_BYTES,
+        )
+        self.handle = EngineHandle(_host(), self._process.pid, reaper.started_ticks(self._process.pid) or 0)
+        self._reader = threading.Thread(target=self._read, name="engine-output", daemon=True)
+        self._reader.start()
+
+    def ending(self) -> str | None:
+        """How the launcher ended, or None while it runs."""
+        code = self._process.poll()
+        if code is None:
+            return None
+        return f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+
+    def output(self) -> list[str]:
+        return list(self._lines)
+
+    def terminate(self) -> None:
+        """Ask the engine to finish its requests and leave."""
+        self._process.terminate()
+
+    def kill(self) -> bool:
+        """Returns once every process is gone, or false if some outlast the wait, as in a stuck driver."""
+        gone = reaper.reap(self._process.pid, KILL_TIMEOUT_S)
+        assert self._process.stdin is not None
+        self._process.stdin.close()
+        self._process.poll()
+        self._reader.join(2)
+        with contextlib.suppress(OSError):  # a full disk
+            self._file.close()
+        return gone
+
+    def _read(self) -> None:
+        assert self._process.stdout is not None
+        with self._process.stdout as output:
+            while line := output.readline(MAX_LINE_CHARS):
+                if text := self._scrub(line.rstrip()):
+                    self._lines.append(text)
+                    self._file.handle(logging.makeLogRecord({"msg": text}))
+
+
+def clear_engine(handle: EngineHandle) -> bool:
+    """As `kill`, for an engine that another worker started. Its session's number may be someone else's by now."""
+    if handle.host != _host() or reaper.started_ticks(handle.session) not in (None, handle.started_ticks):
+        return True
+    return reaper.reap(handle.session, KILL_TIMEOUT_S)
+
+
+def _host() -> str:
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot} {Path('/proc/self/ns/pid').readlink()} {reaper.started_ticks(1)}"
+
+
+def kill_all(processes: Sequence[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    await_end(processes, KILL_TIMEOUT_S)
+
+
+def await_end(processes: Sequence[psutil.Process], timeout_s: float) -> None:
+    deadline = time.monotonic() + timeout_s
+    while any(map(_alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
+def _alive(process: psutil.Process) -> bool:
+    try:
+        # A leader shows as a zombie while its other threads still hold the memory and the device.
+        return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
+    except psutil.NoSuchProcess:
+        return False
