@@ -12,13 +12,15 @@ setup: .venv/.installed
 
 # Everything is downloaded first, because the tests run with no network.
 test: lint test-setup
-	tests/isolated $(BIN)/pytest -m 'not slow' $(ARGS)
+	tests/isolated $(BIN)/pytest -n auto --maxprocesses 4 -m 'not engine and not slow'
+	tests/isolated $(BIN)/pytest -m 'engine and not slow' $(ARGS)
 
 test-full: lint test-setup
-	tests/isolated $(BIN)/pytest $(ARGS)
+	tests/isolated $(BIN)/pytest -n auto --maxprocesses 4 -m 'not engine'
+	tests/isolated $(BIN)/pytest -m engine $(ARGS)
 
 test-fast: .venv/.dev-installed
-	$(BIN)/pytest -q -m 'not engine' $(ARGS)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m 'not engine and not slow' $(ARGS)
 
 test-setup: .venv/.dev-installed
 	$(BIN)/python -m tests.prepare

@@ -115,8 +115,9 @@ def _as_offered(budget: Budget, ledgers: Sequence[Ledger], agreed: Budget) -> Bu
     for ledger, now, before in zip(ledgers, budget.ranks, agreed.ranks, strict=True):
         short = max(0, bytes_for(agreed.kv_tokens, ledger.offer.kv) - now.kv_bytes)
         unused = max(0, now.kv_bytes - before.kv_bytes) - short
-        name = "left_to_host" if before.item("left_to_host").bytes and not short else "correction"
-        ranks.append(move_to(now, name, unused, ledger.offer.kv))
+        for_host = max(0, unused + now.item("correction").bytes) if before.item("left_to_host").bytes else 0
+        corrected = move_to(now, "correction", unused - for_host, ledger.offer.kv)
+        ranks.append(move_to(corrected, "left_to_host", for_host, ledger.offer.kv))
     return dataclasses.replace(
         budget, ranks=tuple(ranks), limited_by=agreed.limited_by, reason=agreed.reason, pinned=agreed.pinned
     )

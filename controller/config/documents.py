@@ -3,6 +3,7 @@
 So `1.10`, `0755`, `no` and `12:30` reach the code that knows what they mean, and not YAML's guesses.
 """
 
+import contextlib
 import json
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,6 +15,7 @@ from tidegate.controller.errors import Refusal
 
 MAX_FILE_BYTES = 1 << 20
 MAX_VALUES = 5000  # each alias counts for all that it stands for, and so does its text against the file's limit
+MAX_VALUE_CHARS = 128 << 10  # Linux takes no argument or variable that is longer
 MAX_DEPTH = 32
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
@@ -60,7 +62,8 @@ def _parse(text: str) -> Any:
         else:
             _require_few(_count(plain))
             return plain
-    documents = [node for node in yaml.compose_all(text, _BoundedLoader) if node.tag != _NULL]
+    _require_small(text)
+    documents = [node for node in yaml.compose_all(text, yaml.SafeLoader) if node.tag != _NULL]
     if len(documents) > 1:
         raise ValueError(f"line {documents[1].start_mark.line + 1} starts a second document; a config is only one")
     return _Reader().plain(documents[0]) if documents else None
@@ -84,20 +87,18 @@ def _count(plain: Any) -> int:
     return 1 + sum(map(_count, plain.values() if isinstance(plain, dict) else plain if isinstance(plain, list) else ()))
 
 
-class _BoundedLoader(yaml.SafeLoader):
-    """Gives up at the limit, since reading a whole megabyte of YAML takes many seconds."""
-
-    _nodes = 0
-
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
-        self._nodes += 1
-        _require_few(self._nodes // 2)  # a key is a node too
-        return super().compose_node(parent, index)
-
-    def fetch_flow_collection_start(self, token_class: Any) -> None:
-        if self.flow_level > MAX_DEPTH:  # the scanner's time grows with the square of this
-            raise RecursionError
-        super().fetch_flow_collection_start(token_class)
+def _require_small(text: str) -> None:
+    """With libyaml, in milliseconds. PyYAML's own parser words its errors better, but takes seconds for a megabyte."""
+    nodes = depth = 0
+    with contextlib.suppress(yaml.YAMLError):
+        for event in yaml.parse(text, yaml.CSafeLoader):
+            nodes += isinstance(event, yaml.NodeEvent)
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            _require_few(nodes // 2)  # a key is a node too
+            if depth > MAX_DEPTH:
+                raise RecursionError
+            if isinstance(event, yaml.ScalarEvent) and len(event.value) > MAX_VALUE_CHARS:
+                raise ValueError(f"it has a value that is longer than the limit of {MAX_VALUE_CHARS:,} characters")
 
 
 class _Reader:

@@ -28,7 +28,7 @@ from tidegate.workers.spec import Address, Layout
 FORMAT_VERSION = 1
 MAX_RANKS = 4096
 CPU_CHUNK_TOKENS = 2048  # an engine's default is made for a GPU
-MAX_ENGINE_ARGS, MAX_ENGINE_ARGS_CHARS = 1000, 128 << 10  # Linux takes no single argument that is longer
+MAX_ENGINE_ARGS, MAX_ENGINE_ARGS_CHARS = 1000, 128 << 10
 MAX_TEXT_CHARS = 4095  # the longest path
 MODES: dict[str, Levers] = {"manage": ALL_LEVERS, "observe": ()}
 

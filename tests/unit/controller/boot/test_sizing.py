@@ -1,7 +1,5 @@
 """One boot's budget, with what earlier launches have left."""
 
-import dataclasses
-
 import pytest
 
 from tests.support.samples import GIB, MIB, board, own_gpus, probed, reading
@@ -61,9 +59,8 @@ def test_a_context_that_fails_only_by_extrapolation_is_shortened_and_that_is_sai
 
 
 def test_what_the_last_launch_has_learned_refuses_no_boot(boot):
-    earlier, flat = Earlier(), probed(lambda chunk, prefix: MIB * chunk, 32768)
-    huge = Measurement(ProbeShape(0, 32000, decodes=2), 50 * GIB, 50 * GIB, 0)
+    earlier, huge = Earlier(), Measurement(ProbeShape(256, 0), 9 * GIB, 9 * GIB, 0)
     earlier.lessons.keep_steps(f"{boot.settings.fingerprint('1')}-0", [huge])
-    offers = own_gpus(6, probed=dataclasses.replace(flat, max_requests=2))
-    assert boot.sizing(BudgetRequest(0, None, 32768), earlier).agree(offers).kv_tokens >= 32768
+    offers = own_gpus(6, probed=probed(lambda chunk, prefix: MIB * chunk, 32768))
+    assert boot.sizing(BudgetRequest(0, None, 32768), earlier).agree(offers).chunk_tokens == 2048
     assert "what they took in the last launch" in boot.warnings()[-1]

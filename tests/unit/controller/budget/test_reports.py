@@ -3,6 +3,7 @@ import json
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 from tests.support.samples import SAMPLES
 from tests.support.serve import run_tidegate
@@ -10,6 +11,7 @@ from tidegate.controller.admin import views
 from tidegate.controller.admin.client import as_json
 from tidegate.controller.budget import plans, reports
 from tidegate.controller.cli import render
+from tidegate.controller.cli.main import app
 from tidegate.controller.errors import Refusal
 
 # As SGLang wrote it on an H100, with a backend whose buffers grow with the prefix, under a limit of 8 GiB.
@@ -17,9 +19,9 @@ STORED = SAMPLES / "boot-report-v1.json"
 
 
 def plan(*flags):
-    done = run_tidegate("plan", STORED, "--json", *flags)
+    done = CliRunner().invoke(app, ["plan", str(STORED), "--json", *flags])
     answer = json.loads(done.stdout)
-    assert done.returncode == (0 if answer["fits"] else 2)
+    assert done.exit_code == (0 if answer["fits"] else 2)
     return answer["budget"] or answer["problems"][0]
 
 
@@ -43,7 +45,7 @@ def test_plan_says_whether_a_context_chunk_or_floor_fits():
     assert "short; a context of" in plan("--floor", "6GiB")
     assert 2048 < plan("--floor", "6GiB", "--context", "auto")["context_tokens"] < 65536
     assert "more than the model's 131,072" in plan("--context", "1m")
-    assert "It fits" in run_tidegate("plan", STORED).stdout
+    assert "It fits" in CliRunner().invoke(app, ["plan", str(STORED)]).stdout
     assert "--chunk: 'big' is not" in run_tidegate("plan", STORED, "--chunk", "big").stderr
 
 

@@ -142,7 +142,7 @@ def test_a_fault_is_counted_and_does_not_fail_the_step():
     assert (sim.sample.counts.faults, sim.sample.counts.prefill_steps) == (2, 2)
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", [2, 4, 6, *(pytest.param(n, marks=pytest.mark.slow) for n in (0, 1, 3, 5, 7, 8, 9))])
 def test_random_prompts_prefixes_and_pressure_never_cross_the_floor_through_an_act_of_ours(seed):
     rng = random.Random(seed)
     sim = Simulation(rng.choice([32768, 131072]), min_chunk_tokens=rng.choice([None, 256, 1024]))
