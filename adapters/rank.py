@@ -177,7 +177,7 @@ class Rank:
         return agreement
 
     def confirm(self, kv_tokens: int, context_tokens: int, max_chunk_tokens: int, chunk_alignment_tokens: int) -> Go:
-        """The last round. Sampling starts only now, because a CUDA call from a thread can spoil a graph capture."""
+        """The last barrier. Sampling starts only now, because a CUDA call from a thread can spoil a graph capture."""
         go = self._ask(
             Confirmation(self.measure(), kv_tokens, context_tokens, max_chunk_tokens, chunk_alignment_tokens), Go
         )

@@ -14,12 +14,18 @@ def says_out_of_memory(text: str) -> bool:
     return _WORDS.search(text) is not None
 
 
+def obtainable_bytes(reading: Reading) -> int:
+    """With a GPU allocator's cache. On a CPU, much of the resident set beside malloc's is not to be had."""
+    on_gpu = reading.source == "cuda" or reading.free_bytes is not None
+    return reading.usable_bytes + (reading.reserved_bytes - reading.allocated_bytes) * on_gpu
+
+
 def is_out_of_memory(error: BaseException, reading: Reading | None = None) -> bool:
     """By the error, by any that led to it, or because nothing was left when it was raised."""
     chain: list[BaseException] = [error]
     while (earlier := chain[-1].__cause__ or chain[-1].__context__) and earlier not in chain:
         chain.append(earlier)
-    return (reading is not None and reading.usable_bytes < EMPTY_BYTES) or any(
+    return (reading is not None and obtainable_bytes(reading) < EMPTY_BYTES) or any(
         says_out_of_memory(f"{type(own).__name__}: {own}") or (isinstance(own, OSError) and own.errno == errno.ENOMEM)
         for own in chain
     )

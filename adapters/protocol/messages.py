@@ -1,6 +1,6 @@
 """What ranks and the controller say to each other, one JSON line a message.
 
-Boot is a series of rounds. Every rank asks a `Question` and blocks; the controller answers all of them at once:
+At each barrier of a boot, every rank asks a `Question` and blocks; the controller answers all of them at once:
 
     Hello -> Proceed,  Loading -> Caps,  Loaded -> Allowance,  Probing -> ProbeShape ... Proceed,  Offer -> Agreement,
     Probing -> ProbeShape ... Proceed (only if the offer said that it rehearses),  Confirmation -> Go

@@ -41,5 +41,6 @@ class Detokenizer:
         with contextlib.suppress(OSError), contextlib.closing(self._stack.connect()) as link:
             while True:
                 busy_s = 0 if (since := self._busy_since) is None else time.monotonic() - since
-                link.send(Heartbeat(f"the detokenizer (pid {os.getpid()})", busy_s))
+                with contextlib.suppress(TimeoutError):  # the worker is frozen, and may wake
+                    link.send(Heartbeat(f"the detokenizer (pid {os.getpid()})", busy_s))
                 time.sleep(BEAT_EVERY_S)

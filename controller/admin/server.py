@@ -139,7 +139,7 @@ class _Admin(admin_pb2_grpc.AdminServicer):
 
     def Restart(self, request: pb.RestartRequest, context: grpc.ServicerContext) -> pb.RestartResponse:
         with self._as_status(context):
-            if (now := self._board.snapshot).state in ("stopping", "failed"):
+            if (now := self._board.snapshot).state in ("stopping", "failed") or not now.history.device:
                 raise NotReady("there is nothing to restart")
             self._commands.restart.set()
             return pb.RestartResponse(generation=now.history.generation + 1)

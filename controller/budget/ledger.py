@@ -1,6 +1,7 @@
 """Itemise one rank's memory for a given chunk and context. What is left over is its offer for the KV cache."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -73,6 +74,7 @@ class Ledger:
     def __post_init__(self) -> None:
         probed = self.offer.probed
         self.costs = Costs(probed, self.offer.kv.page_tokens) if probed else None
+        self._prefills = functools.cache(self._predict_prefills)
 
     def itemise(self, workload: Workload) -> RankBudget:
         offer, share, cost = self.offer, self.share, self.offer.kv
@@ -111,7 +113,7 @@ class Ledger:
             cause,
         )
 
-    def _prefills(self, workload: Workload) -> list[tuple[Peak, str]]:
+    def _predict_prefills(self, workload: Workload) -> list[tuple[Peak, str]]:
         if (costs := self.costs) is None:
             return []
         context, chunk, last = workload.context_tokens, workload.chunk_tokens, workload.min_chunk_tokens

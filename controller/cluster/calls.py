@@ -4,9 +4,16 @@ from collections.abc import Mapping
 from typing import Any
 
 import ray
-from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
+from ray import exceptions
 
 SECOND_LOOK_S = 0.5
+_DEATHS = (
+    exceptions.ActorDiedError,
+    exceptions.ActorPlacementGroupRemoved,
+    exceptions.ActorUnschedulableError,
+    exceptions.NodeDiedError,
+    exceptions.OutOfMemoryError,
+)
 
 
 def gather(calls: Mapping[int, Any], timeout_s: float) -> dict[int, Any]:
@@ -18,12 +25,12 @@ def gather(calls: Mapping[int, Any], timeout_s: float) -> dict[int, Any]:
 
 
 def is_death(outcome: object) -> bool:
-    """A worker that raises an exception lives, and one that Ray cannot reach just now may."""
-    return isinstance(outcome, RayError) and not isinstance(outcome, RayTaskError | ActorUnavailableError)
+    """A worker that raises an exception lives. With any other error, such as one on this side, it may."""
+    return isinstance(outcome, _DEATHS) and not isinstance(outcome, exceptions.RayTaskError)
 
 
 def _outcome(call: Any) -> Any:
     try:
         return ray.get(call)
-    except RayError as error:
+    except exceptions.RayError as error:
         return error

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from tidegate.adapters.memory.exhaustion import EMPTY_BYTES
+from tidegate.adapters.memory.exhaustion import EMPTY_BYTES, obtainable_bytes
 from tidegate.adapters.protocol.messages import Failure
 from tidegate.controller.config.units import show_bytes
 from tidegate.workers.spec import WorkerView
@@ -11,7 +11,7 @@ from tidegate.workers.spec import WorkerView
 SHOWN_LINES = 30
 MAX_ERROR_CHARS = 500
 FRESH_S = 10
-_USAGE_ERROR = re.compile(r": (error: .*)")  # argparse's, which comes after all of its usage text
+_USAGE_ERROR = re.compile(r": error: (.*)")  # argparse's, which comes after all of its usage text
 _EXCEPTION = re.compile(r"(?:^|[\])] )((?:\w+\.)*\w*(?:Error|Exception): .*)")
 
 
@@ -36,7 +36,7 @@ def lack_of_memory(view: WorkerView, failure: Failure) -> str:
         return f"while its host had {show_bytes(view.starved_bytes)} available"
     for rank, (sample, age_s) in view.samples.items():
         least_bytes = max(EMPTY_BYTES, sample.knobs.floor_bytes // 8)
-        if failure.rank in (None, rank) and age_s < FRESH_S and sample.reading.usable_bytes < least_bytes:
+        if failure.rank in (None, rank) and age_s < FRESH_S and obtainable_bytes(sample.reading) < least_bytes:
             return f"just after rank {rank} had only {show_bytes(sample.reading.usable_bytes)} available"
     return ""
 

@@ -141,17 +141,15 @@ class Group:
 
     def _failure(self, views: dict[int, WorkerView]) -> EngineFailure:
         index, failure = causes.first_failure(views)
-        view, (error, detail) = (
-            views[index],
-            ("", failure.detail.rstrip()) if failure.detail else self.last_output(index),
-        )
+        view, detail, out_of_memory = views[index], failure.detail.rstrip(), causes.ran_out(views[index], failure)
         who = self.describe(index) if failure.rank is None else f"rank {failure.rank} on {self.addresses[index]}"
-        cause = ", ".join(filter(None, (failure.cause, causes.lack_of_memory(view, failure)))) + f": {error}" * bool(
-            error
-        )
+        cause = ", ".join(filter(None, (failure.cause, causes.lack_of_memory(view, failure))))
+        if not detail:  # then its output is all there is, as after an abort in C++
+            error, detail = self.last_output(index)
+            cause += f"; last error: {error}" * bool(error)
+            out_of_memory |= says_out_of_memory(detail)
         return EngineFailure(
-            f"{who}: {cause}\n{detail}\nThe whole log is in {view.log_path} on that node.",
-            out_of_memory=causes.ran_out(view, failure) or says_out_of_memory(error),
+            f"{who}: {cause}\n{detail}\nThe whole log is in {view.log_path} on that node.", out_of_memory
         )
 
     def _error(self, index: int, error: RayError) -> EngineFailure:

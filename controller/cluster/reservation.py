@@ -109,10 +109,14 @@ class Reservation:
             list(self._workers.values()), [addresses[hosts[i]] for i in range(layout.nodes)], layout, generation
         )
 
-    def remember(self, key: str, version: int, memo: object, workers: int | None = None, wait: bool = False) -> None:
-        calls = [worker.remember.remote(key, version, memo) for worker in list(self._workers.values())[:workers]]
-        if wait:
-            gather(dict(enumerate(calls)), CALL_TIMEOUT_S)
+    def remember(self, key: str, version: int, memo: object) -> None:
+        """Does not wait."""
+        for worker in list(self._workers.values()):
+            worker.remember.remote(key, version, memo)
+
+    def remember_in_first(self, key: str, version: int, memo: object) -> None:
+        if gather({0: self._workers[0].remember.remote(key, version, memo)}, CALL_TIMEOUT_S) != {0: None}:
+            raise Lost("the first worker did not take the record of the boot")
 
     def recall(self, key: str, workers: int | None = None) -> tuple[list[tuple[int, Any]], bool]:
         """What the workers have, with its version, and whether any that may still live has not answered."""

@@ -16,7 +16,7 @@ from tidegate.controller.errors import Refusal
 MAX_FILE_BYTES = 1 << 20
 MAX_VALUES = 5000  # each alias counts for all that it stands for, and so does its text against the file's limit
 MAX_VALUE_CHARS = 128 << 10  # Linux takes no argument or variable that is longer
-MAX_DEPTH = 32
+MAX_DEPTH, MAX_BRACKETS = 32, 50_000
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
 
@@ -89,6 +89,8 @@ def _count(plain: Any) -> int:
 
 def _require_small(text: str) -> None:
     """With libyaml, in milliseconds. PyYAML's own parser words its errors better, but takes seconds for a megabyte."""
+    if text.count("[") > MAX_BRACKETS:  # libyaml reads through them all before its first event
+        raise RecursionError
     nodes = depth = 0
     with contextlib.suppress(yaml.YAMLError):
         for event in yaml.parse(text, yaml.CSafeLoader):

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -47,10 +48,10 @@ class Parent:
             # A controller that could not take over leaves an engine unwatched, so another tries. An embedded Ray
             # would end with us, and take the engine along.
             unwatched = bool(status and "name" in facts and not facts.get("nothing_left"))
-            tries_again = self._stopping or in_a_row < SUCCESSOR_TRIES or (served and facts["embedded"])
+            tries_again = self._stopping or in_a_row < SUCCESSOR_TRIES or (served and self._embedded_ray_lives())
             if status is not None and not (unwatched and tries_again):
                 return self._finish(status, sweep=False)
-            if self._stopping or facts.get("nothing_left"):
+            if self._stopping or facts.get("stopping") or facts.get("nothing_left"):
                 break
             ending = f"was killed by signal {-code}" if code < 0 else f"ended with status {code}"
             if "name" not in facts or (in_a_row >= FIRST_BOOT_TRIES and not served):
@@ -63,6 +64,12 @@ class Parent:
             while time.monotonic() < deadline and not self._stopping:
                 time.sleep(0.05)
         return self._finish(0, sweep=True)
+
+    def _embedded_ray_lives(self) -> bool:
+        host, _, port = self._facts.get("ray_address", "").rpartition(":")
+        with contextlib.suppress(OSError, ValueError), socket.create_connection((host, int(port)), timeout=10):
+            return True
+        return False
 
     def _read_news(self) -> None:
         for line in (self._news.read() or b"").splitlines():

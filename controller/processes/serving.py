@@ -54,7 +54,13 @@ def serve(
 
                     _catch_signals(commands)  # Ray has put in its own
                     keep_serving(
-                        resolved, model, Parts(board, commands, pins, lessons, tuning), family, unwritable, greet
+                        resolved,
+                        model,
+                        Parts(board, commands, pins, lessons, tuning),
+                        family,
+                        succeeds,
+                        unwritable,
+                        greet,
                     )
             finally:
                 commands.stopped.set()

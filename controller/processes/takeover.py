@@ -17,12 +17,15 @@ from tidegate.controller.replica.watch import Timeouts
 from tidegate.controller.state.run_folder import RunFolder
 from tidegate.controller.state.snapshot import Snapshot
 
+RETRY_S = 1
+
 
 def keep_serving(
     resolved: ResolvedConfig,
     model: str,
     parts: Parts,
     family: Family,
+    succeeds: bool,
     unwritable: Refusal | None,
     greet: Callable[[Snapshot], None],
 ) -> None:
@@ -35,8 +38,9 @@ def keep_serving(
             family.tell(served=True)
             greet(board.snapshot)
 
+    board.on_state(lambda state: family.tell(stopping=True) if state == "stopping" else None)
     with claim(config.deployment_name):
-        if (taken := _take_charge(resolved, parts, launcher, RunFolder(family.folder), unwritable)) is None:
+        if (taken := _take_charge(resolved, parts, launcher, RunFolder(family.folder), succeeds, unwritable)) is None:
             return
         history, timeouts = board.snapshot.history, Timeouts(config.stall_timeout_s, config.boot_timeout_s)
         family.tell(name=config.deployment_name, embedded=embedded.is_embedded(), served=history.has_served)
@@ -48,7 +52,12 @@ def keep_serving(
 
 
 def _take_charge(
-    resolved: ResolvedConfig, parts: Parts, launcher: Launcher, run: RunFolder, unwritable: Refusal | None
+    resolved: ResolvedConfig,
+    parts: Parts,
+    launcher: Launcher,
+    run: RunFolder,
+    succeeds: bool,
+    unwritable: Refusal | None,
 ) -> tuple[Reservation, Handover] | None:
     """A refusal leaves everything as it was. None if a stop has come meanwhile."""
     board, name = parts.board, resolved.config.deployment_name
@@ -56,6 +65,7 @@ def _take_charge(
 
     def on_silence() -> None:
         board.booting("waiting for the running workers to answer")
+        parts.commands.stop.wait(RETRY_S)
         parts.commands.check_stop()
 
     if (found := Reservation.find(name)) is not None:
@@ -65,7 +75,8 @@ def _take_charge(
                     board.events.add("warning", f"{unwritable}; pins and reports are not saved")
                 return found, handover
         except Interrupted:
-            found.remove()
+            if succeeds:  # or they may be another config's, and not ours to end
+                found.remove()
             return None
         found.remove()
     if unwritable:

@@ -57,16 +57,16 @@ class Handover:
 
     def save_boot(self, generation: int, booted: Booted) -> None:
         """It is large, and of no use once any worker is lost, so only the first gets it."""
-        self._reservation.remember(BOOT_KEY, generation, checkpoint.dumps(booted), workers=1, wait=True)
+        self._reservation.remember_in_first(BOOT_KEY, generation, checkpoint.dumps(booted))
 
     def restore(self, on_silence: Callable[[], None]) -> bool:
         """Returns false if nothing is remembered. Refuses workers that another config or release launched."""
         while True:
             memos, silent = self._reservation.recall(CHECKPOINT_KEY)
-            if (found := [*memos, *filter(None, [self._run.read("checkpoint")])]) or not silent:
+            if memos or not silent:  # the file alone may be out of date, if its disk has failed
                 break
             on_silence()
-        if not found:
+        if not (found := [*memos, *filter(None, [self._run.read("checkpoint")])]):
             return False
         self._version, memo = max(found, key=lambda saved: saved[0])
         self._require_ours(memo)

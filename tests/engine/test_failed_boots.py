@@ -80,7 +80,7 @@ def test_a_probe_that_raises_on_one_rank_ends_the_other_in_its_collective(boot):
 def test_an_argument_that_the_engine_rejects_shows_its_error(boot):
     with boot(engine_args=["--no-such-flag"]) as served:
         error = served.failure()
-    assert error.splitlines()[0].endswith("exited with status 2: error: unrecognized arguments: --no-such-flag")
+    assert error.splitlines()[0].endswith("exited with status 2; last error: unrecognized arguments: --no-such-flag")
     assert len(error.splitlines()) < 6
 
 

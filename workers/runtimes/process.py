@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import fcntl
 import inspect
 import logging.handlers
 import signal
@@ -58,8 +59,10 @@ class EngineProcess:
             encoding="utf-8",
             errors="replace",
             start_new_session=True,
-            pipesize=OUTPUT_PIPE_BYTES,
         )
+        assert self._process.stdout is not None
+        with contextlib.suppress(OSError):  # the host may allow less
+            fcntl.fcntl(self._process.stdout, fcntl.F_SETPIPE_SZ, OUTPUT_PIPE_BYTES)
         self.handle = EngineHandle(_host(), self._process.pid, reaper.started_ticks(self._process.pid) or 0)
         self._reader = threading.Thread(target=self._read, name="engine-output", daemon=True)
         self._reader.start()

@@ -1,5 +1,6 @@
 """Why an engine has ended."""
 
+import dataclasses
 import errno
 from types import SimpleNamespace
 
@@ -86,7 +87,7 @@ def test_only_a_kill_in_the_engines_own_cgroup_counts(tmp_path, counter, killed)
 @pytest.mark.parametrize(
     ("output", "error", "shown"),
     [
-        (["usage: serve [-h]", *["  [--flag X]"] * 200, "serve: error: no such flag"], "error: no such flag", 1),
+        (["usage: serve [-h]", *["  [--flag X]"] * 200, "serve: error: no such flag"], "no such flag", 1),
         (["Traceback", "KeyError: 1", "(APIServer pid=7) ValueError: too long", "bye"], "ValueError: too long", 4),
         (["[TP0] torch.OutOfMemoryError: CUDA"], "torch.OutOfMemoryError: CUDA", 1),
         (["Loading: 40%"] * 50, "", 30),
@@ -95,3 +96,7 @@ def test_only_a_kill_in_the_engines_own_cgroup_counts(tmp_path, counter, killed)
 def test_the_engines_own_error_is_found_and_its_usage_text_is_not_shown(output, error, shown):
     found, lines = last_error(output)
     assert (found, list(lines)) == (error, output[-shown:])
+
+
+def test_a_gpu_that_is_full_of_the_ranks_own_cache_has_not_run_out():
+    assert not is_out_of_memory(AssertionError(), dataclasses.replace(reading(0), allocated_bytes=GIB))

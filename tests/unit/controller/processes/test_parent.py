@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 from types import SimpleNamespace
 
 import pytest
@@ -23,6 +24,10 @@ def supervise(tmp_path, monkeypatch, *lives):
         starts.append(life := lives[min(len(starts), len(lives) - 1)].split())
         if "takes-charge" in life:
             family.tell(name="chat", embedded="on-a-cluster" not in life)
+        if "with-ray" in life:
+            family.tell(ray_address=f"127.0.0.1:{ray.getsockname()[1]}")
+        if "is-stopped" in life:
+            family.tell(stopping=True)
         if "serves" in life:
             family.tell(served=True)
         if "ends-all" in life:
@@ -32,7 +37,11 @@ def supervise(tmp_path, monkeypatch, *lives):
         return SimpleNamespace(wait=lambda: 1)
 
     monkeypatch.setattr(Family, "start", start)
-    with os.fdopen(told, "rb", buffering=0) as lines, os.fdopen(news, "wb"):
+    with (
+        os.fdopen(told, "rb", buffering=0) as lines,
+        os.fdopen(news, "wb"),
+        socket.create_server(("127.0.0.1", 0)) as ray,
+    ):
         return parent.Parent(Family(tmp_path / "no-such-folder", 0, news), lines).supervise([]), len(starts)
 
 
@@ -45,7 +54,9 @@ def supervise(tmp_path, monkeypatch, *lives):
         (["takes-charge crashes"], (1, 3)),
         (["takes-charge serves crashes"] * 20 + ["takes-charge ends-all 0"], (0, 21)),
         (["takes-charge serves crashes", "1", "2", "takes-charge ends-all 0"], (0, 4)),
-        (["takes-charge serves crashes", *["2"] * 30, "takes-charge ends-all 0"], (0, 32)),
+        (["takes-charge serves crashes", "1"], (1, 8)),
+        (["takes-charge serves is-stopped crashes"], (0, 1)),
+        (["takes-charge with-ray serves crashes", *["2"] * 30, "takes-charge ends-all 0"], (0, 32)),
         (["takes-charge serves 1", "takes-charge ends-all 0"], (0, 2)),
         (["takes-charge on-a-cluster serves crashes", "1"], (1, 8)),
     ],

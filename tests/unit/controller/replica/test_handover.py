@@ -48,8 +48,10 @@ class Workers:
     def __init__(self, silences=0):
         self.memos, self.silences = {}, silences
 
-    def remember(self, key, version, memo, **_):
+    def remember(self, key, version, memo):
         self.memos[key] = json.loads(json.dumps([version, memo]))
+
+    remember_in_first = remember
 
     def recall(self, key, workers=None):
         self.silences -= 1
@@ -94,6 +96,16 @@ def test_what_another_release_or_config_has_left_is_refused_and_left_running(mem
     with pytest.raises(Refusal, match=said) as refusal:
         handover(workers, tmp_path).restore(print)
     assert "It is left as it is. `tidegate stop --name chat`" in str(refusal.value)
+
+
+def test_a_file_that_may_be_out_of_date_does_not_stand_in_for_silent_workers(tmp_path):
+    first = handover(workers := Workers(silences=2), tmp_path, posted := board())
+    first.save()
+    stale = (tmp_path / "checkpoint.json").read_text()
+    posted.post(history=History("cuda", 1, has_served=True, serving=True))
+    first.save()
+    (tmp_path / "checkpoint.json").write_text(stale)
+    assert handover(workers, tmp_path, successor := board()).restore(print) and successor.snapshot.history.serving
 
 
 def test_a_resolved_config_is_left_whole_and_the_workers_get_only_their_own_secrets(model_folder, monkeypatch):
