@@ -1,6 +1,7 @@
 """A deployment's place on the cluster: its placement group and its worker actors. Both are named and detached."""
 
 import contextlib
+import logging
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, cast
@@ -66,6 +67,7 @@ class Reservation:
         if (placement := _find_placement(name)) is None:
             return None
         found = cls(name, placement)
+        logging.getLogger("ray._private.function_manager").disabled = True  # it logs a class that it cannot load
         for index in range(placement.bundle_count):
             with contextlib.suppress(ValueError):
                 found._workers[index] = ray.get_actor(found._actor_name(index))
@@ -120,7 +122,8 @@ class Reservation:
 
     def recall(self, key: str, workers: int | None = None) -> tuple[list[tuple[int, Any]], bool]:
         """What the workers have, with its version, and whether any that may still live has not answered."""
-        calls = {index: worker.recall.remote(key) for index, worker in list(self._workers.items())[:workers]}
+        # By keyword: Ray takes nothing else for another release's worker, whose class it cannot load.
+        calls = {index: worker.recall.remote(key=key) for index, worker in list(self._workers.items())[:workers]}
         answers = gather(calls, ANSWER_TIMEOUT_S).values()
         certain = [answer for answer in answers if is_death(answer) or not isinstance(answer, RayError)]
         return [answer for answer in certain if isinstance(answer, tuple)], len(certain) < len(calls)

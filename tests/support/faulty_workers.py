@@ -1,6 +1,10 @@
 """A program for RAY_ADDRESS. It watches a worker that raises for a while, and leaves one as protocol 1 would have."""
 
+import importlib
 import os
+import sys
+import tempfile
+from pathlib import Path
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -28,7 +32,17 @@ def watch_one_that_raises():
 
 
 def leave_an_older_one():
+    """Its class refers to a module that only this program and that worker have."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "gone_since.py").touch()
+        sys.path.append(folder)
+        _leave(importlib.import_module("gone_since"), folder)
+
+
+def _leave(module, folder):
     class Worker:
+        known = module
+
         def recall(self, key):
             return 1, {"protocol": 1, "settings": {}, "secrets": [], "journal": b"a pickle"}
 
@@ -40,7 +54,8 @@ def leave_an_older_one():
 
     placement = ray.util.placement_group([{"CPU": 1}], name="older", lifetime="detached")
     there = PlacementGroupSchedulingStrategy(placement, 0)
-    worker = ray.remote(Worker).options(name="older/worker-0", lifetime="detached", scheduling_strategy=there).remote()
+    options = {"name": "older/worker-0", "lifetime": "detached", "runtime_env": {"env_vars": {"PYTHONPATH": folder}}}
+    worker = ray.remote(Worker).options(**options, scheduling_strategy=there).remote()
     ray.get(worker.drain.remote())
 
 
