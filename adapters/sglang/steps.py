@@ -18,13 +18,13 @@ KNOBS_KEY = "tidegate:"  # the route takes only numbers as values, so the messag
 class Steps:
     def __init__(self, rank: Rank, scheduler: Any) -> None:
         self._rank, self._scheduler = rank, scheduler
+        self._unhook: Callable[[], None] | None = None
 
     def hooks(self) -> Hooks:
         return {
             targets.SET_STATE: self._set_state,
             targets.CONTINUE_REQUEST: self._continue_request,
             targets.ADD_REQUEST: self._add_request,
-            targets.NEW_PREFILL: self._new_prefill,
             targets.FORWARD: self._count,
         }
 
@@ -47,14 +47,22 @@ class Steps:
         assert isinstance(knobs, Knobs)
         paused = getattr(getattr(scheduler, "pause_state", None), "paused", False)
         work_waits = bool(scheduler.waiting_queue or scheduler.chunked_req) and not paused
-        scheduler.chunked_prefill_size = self._rank.apply(knobs, work_waits).chunk_tokens
+        knobs = self._rank.apply(knobs, work_waits)
+        scheduler.chunked_prefill_size = knobs.chunk_tokens
+        if (
+            knobs.hold and self._unhook is None and targets.RETRACT.exists()
+        ):  # only then, since decode steps call it too
+            self._unhook = targets.NEW_PREFILL.wrap(self._new_prefill)
+        elif self._unhook is not None and not knobs.hold:
+            self._unhook()
+            self._unhook = None
         return targets.SET_STATE_OUTPUT.load()(updated=True)
 
     def _new_prefill(self, original: Callable[..., Any], scheduler: Any, *args: Any, **kwargs: Any) -> Any:
         """SGLang admits no one past a paused prompt. So that goes back into the queue if a shorter one could run.
         Its chunks so far stay in the prefix cache."""
         governor = self._rank.governor
-        if governor is not None and governor.knobs.hold and _blocks_a_shorter_prompt(scheduler, governor.knobs):
+        if governor is not None and _blocks_a_shorter_prompt(scheduler, governor.knobs):
             scheduler._retract_batches([])
         return original(scheduler, *args, **kwargs)
 

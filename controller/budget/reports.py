@@ -133,7 +133,7 @@ def _out_of_range(plain: object, place: str, key: str = "") -> Iterator[str]:
 def _is_sound(report: Report) -> bool:
     sizes: list[float] = [len(report.offers), report.model_context_tokens, report.request.max_chunk_tokens]
     for offer in report.offers:
-        sizes += [offer.kv.bytes_per_token, offer.kv.page_tokens, offer.model_context_tokens]
+        sizes += [int(offer.kv.bytes_per_token), offer.kv.page_tokens, offer.model_context_tokens]
         if offer.probed:
             sizes.append(sum(m.shape.is_plain and not m.error for m in offer.probed.measured))
             steps = (*offer.probed.measured, *offer.probed.served)
