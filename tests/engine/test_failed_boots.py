@@ -9,6 +9,7 @@ import textwrap
 import pytest
 
 from tests.support.serve import Served, eventually, launchers, prompt_of
+from tidegate.workers.runtimes.reaper import is_alive
 
 pytestmark = pytest.mark.engine
 MODEL_RUNNER = "sglang.srt.model_executor.model_runner"
@@ -91,10 +92,11 @@ def test_a_node_that_is_not_in_the_cluster_is_refused(boot):
 
 def test_restart_aborts_a_boot_and_ctrl_c_during_the_next_leaves_no_process(boot):
     with boot() as served:
-        (first,) = engine_started(served)
+        first = engine_started(served)
         assert served.cli("restart", "--no-wait").returncode == 0
         eventually(lambda: served.output.count("starting sglang and loading the adapters\n") == 2)
-        assert not first.is_running() and served.json("status")["generation"] == 2 and "serving at" not in served.output
+        assert not any(is_alive(process.pid) for process in first)
+        assert served.json("status")["generation"] == 2 and "serving at" not in served.output
         os.killpg(served.process.pid, signal.SIGINT)  # as a terminal does
         assert served.process.wait(60) == 0
         assert served.processes() == []
