@@ -19,6 +19,7 @@ from tidegate.workers.spec import Address, EngineHandle, LaunchError, LaunchSpec
 START_TIMEOUT_S = 300
 CALL_TIMEOUT_S = 45
 QUICK_S = 1  # for a call that is simply made again
+SILENT_S = 5  # a busy host may be late for less
 SETTLE_S = 0.5  # for the other ranks to report a failure too
 
 
@@ -72,9 +73,16 @@ class Group:
         if not any(view.troubles for view in poll.views.values()):
             return poll
         time.sleep(SETTLE_S)
-        views = poll.views | self._poll(0).views
-        record(list(views.values()))
-        raise self._failure(views)
+        views, deadline = poll.views, time.monotonic() + SILENT_S
+        while (poll := self._poll(0)).silent and time.monotonic() < deadline:  # it may know the first cause, or be it
+            time.sleep(SETTLE_S)
+            views |= poll.views
+        record(list((views := views | poll.views).values()))
+        failure = self._failure(views)
+        if poll.silent and not failure.out_of_memory:
+            index, silence = min(poll.silent.items())
+            raise Lost(f"the worker of {self.describe(index)} {silence.reason}, and {failure}")
+        raise failure
 
     def answer(self, message: Message) -> None:
         self._get(self._call_all("answer", self.generation, message))

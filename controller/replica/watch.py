@@ -5,14 +5,13 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tidegate.controller.cluster.group import Group, Poll
+from tidegate.controller.cluster.group import SILENT_S, Group, Poll
 from tidegate.controller.errors import Lost, Stalled
 from tidegate.controller.replica import stalls
 from tidegate.controller.replica.actions import Done, Silent
 from tidegate.controller.state.board import Board
 
 WATCH_EVERY_S = 0.25
-SILENT_S = 5  # a busy host may be late for less
 ASK_EVERY_S = 3
 _KEPT = "the engine is left running for as long as its endpoint answers"
 
