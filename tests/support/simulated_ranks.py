@@ -56,4 +56,6 @@ class SimulatedWorker(Worker):
 
     def _report(self):
         for rank, link in self._links.items() if self._knobs else ():
-            link.send(Sample(self._offers[rank].reading, 0, 0, 0, 0, self._knobs, 0, Counts()))
+            reading = self._offers[rank].reading
+            headroom_bytes = reading.available_bytes - self._knobs.floor_bytes  # with none, the tuner would hold
+            link.send(Sample(reading, 0, 0, headroom_bytes, 0, self._knobs, 0, Counts()))
