@@ -55,6 +55,7 @@ def test_workers_outlive_their_controller_until_they_are_stopped_by_name(cluster
     eventually(lambda: "no deployment named orphan" in run_tidegate("stop", "--name", "orphan").stderr)
 
 
+@pytest.mark.slow
 def test_the_next_serve_adopts_only_the_same_launch_and_a_stop_outlasts_its_kill(cluster, tiny_llama, tmp_path):
     config = {"model": tiny_llama, "listen": f"127.0.0.1:{free_port()}", "env": {"HF_TOKEN": "the-first-secret"}}
     with Served(tmp_path, config) as first:

@@ -30,6 +30,7 @@ def engine_started(served):
     return eventually(lambda: launchers(served.await_output("starting sglang").processes()))
 
 
+@pytest.mark.slow
 def test_an_adapter_that_raises_on_one_node_is_named_with_its_rank(boot):
     adapter = """
         import os
@@ -51,6 +52,7 @@ def test_a_changed_hook_target_stops_the_boot_before_the_weights_load(boot):
     assert "(sglang 1.0.1)" in error and "loading the weights" not in served.output
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies_while_it_loads_shows_the_engines_error(boot, tiny_llama, tmp_path):
     model = shutil.copytree(tiny_llama, tmp_path / "model")
     (model / "model.safetensors").write_text("a download that broke off")
@@ -59,6 +61,7 @@ def test_a_rank_that_dies_while_it_loads_shows_the_engines_error(boot, tiny_llam
     assert error.startswith("rank 0 on 127.0.0.1: ") and "header" in error.splitlines()[0]
 
 
+@pytest.mark.slow
 def test_a_probe_that_raises_on_one_rank_ends_the_other_in_its_collective(boot):
     adapter = """
         import os
@@ -102,6 +105,7 @@ def test_restart_aborts_a_boot_and_ctrl_c_during_the_next_leaves_no_process(boot
         assert served.processes() == []
 
 
+@pytest.mark.slow
 def test_a_killed_serve_takes_its_embedded_ray_and_the_engine_along(boot):
     with boot() as served:
         engine_started(served)

@@ -10,6 +10,7 @@ from tests.support.serve import IN_ENGINE, Served, eventually, prompt_of
 pytestmark = pytest.mark.engine
 
 
+@pytest.mark.slow
 def test_it_measures_and_records_but_changes_nothing(tiny_llama, tmp_path):
     shutil.copy(IN_ENGINE / "sglang_spy.py", tmp_path)
     config = {

@@ -154,6 +154,7 @@ def test_a_rank_that_is_killed_in_a_step_leaves_that_step_on_record(job):
     assert "failed at" in job.cli("status").stdout
 
 
+@pytest.mark.slow
 def test_a_rank_that_hangs_in_a_step_is_noticed_while_the_endpoint_answers(job):
     with ThreadPoolExecutor() as pool, recovering(job, "stalled") as pids:
         pool.submit(harm_the_third_chunk, job, pids[1], "hang")

@@ -99,6 +99,7 @@ def test_the_whole_advertised_context_is_served_and_a_longer_prompt_gets_a_400(s
     assert status == 400 and str(KV_TOKENS) in text
 
 
+@pytest.mark.slow
 def test_the_tuner_goes_by_prometheus_and_raises_nothing_without_it(served):
     def status():
         return served.json("status")
@@ -129,6 +130,7 @@ def test_plan_answers_from_the_saved_report(served):
     assert done.returncode == 2 and "short" in done.stdout
 
 
+@pytest.mark.slow
 def test_an_idle_engine_is_not_taken_for_a_stuck_one(served):
     time.sleep(STALL_S + 5)
     assert (served.json("status")["state"], served.json("status")["restarts"]) == ("ready", 0)
