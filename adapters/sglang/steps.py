@@ -49,9 +49,8 @@ class Steps:
         work_waits = bool(scheduler.waiting_queue or scheduler.chunked_req) and not paused
         knobs = self._rank.apply(knobs, work_waits)
         scheduler.chunked_prefill_size = knobs.chunk_tokens
-        if (
-            knobs.hold and self._unhook is None and targets.RETRACT.exists()
-        ):  # only then, since decode steps call it too
+        # Only during a hold, since decode steps call it too.
+        if knobs.hold and self._unhook is None and targets.RETRACT.exists():
             self._unhook = targets.NEW_PREFILL.wrap(self._new_prefill)
         elif self._unhook is not None and not knobs.hold:
             self._unhook()

@@ -57,7 +57,7 @@ class BootBarrier:
             phase, now = self._board.snapshot.detail, time.monotonic()
             if now - self._reported > PROGRESS_EVERY_S:
                 self._reported = now
-                silent = "".join(f"; {said}" for said in self._silent_workers(poll, PROGRESS_EVERY_S))
+                silent = "".join(f"; {said}" for said in self._silent_workers(poll))
                 self._board.events.add("progress", f"still {phase}, {now - self._started:.0f} s into the boot{silent}")
             # An open call could come back after the answer, with a question that is over.
             if not poll.silent and done(views):
@@ -67,15 +67,14 @@ class BootBarrier:
 
     def _timed_out(self, phase: str, poll: Poll, views: Views) -> EngineFailure:
         said = f"boot_timeout_s ({self._timeout_s:g}) ran out while {phase}"
-        if workers := self._silent_workers(poll, PROGRESS_EVERY_S):
+        if workers := self._silent_workers(poll):
             return Lost(f"{said}; {workers[0]}")
         ranks = self._silent_ranks(views) or [0]
         _, output = self._group.last_output(self._group.layout.node_rank_of(ranks[0]))
         return EngineFailure(f"{said}; waiting for rank {', '.join(map(str, ranks))}\n{output}")
 
-    def _silent_workers(self, poll: Poll, for_s: float) -> list[str]:
-        lasting = ((index, own) for index, own in poll.silent.items() if time.monotonic() - own.since > for_s)
-        return [f"the worker of {self._group.describe(index)} {silence.reason}" for index, silence in lasting]
+    def _silent_workers(self, poll: Poll) -> list[str]:
+        return list(self._group.describe_silent(poll, PROGRESS_EVERY_S).values())
 
     def _all_asked(self, views: Views) -> bool:
         if views[0].serving:

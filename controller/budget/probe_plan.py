@@ -1,4 +1,4 @@
-"""Choose the probe's next shape. It probings from small ones, and every rank must have room for it."""
+"""Choose the probe's next shape. It climbs from small ones, and every rank must have room for it."""
 
 import dataclasses
 import itertools

@@ -80,8 +80,7 @@ class Group:
         record(list((views := views | poll.views).values()))
         failure = self._failure(views)
         if poll.silent and not failure.out_of_memory:
-            index, silence = min(poll.silent.items())
-            raise Lost(f"the worker of {self.describe(index)} {silence.reason}, and {failure}")
+            raise Lost(f"{self.describe_silent(poll, 0)[min(poll.silent)]}, and {failure}")
         raise failure
 
     def answer(self, message: Message) -> None:
@@ -126,6 +125,14 @@ class Group:
         ranks = self.layout.ranks_of(index)
         who = f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {ranks[0]} to {ranks[-1]}"
         return f"{who} on {self.addresses[index]}"
+
+    def describe_silent(self, poll: Poll, for_s: float) -> dict[int, str]:
+        """By worker: those that have been silent for so long."""
+        return {
+            index: f"the worker of {self.describe(index)} {silence.reason}"
+            for index, silence in poll.silent.items()
+            if time.monotonic() - silence.since >= for_s
+        }
 
     def _poll(self, wait_s: float) -> Poll:
         """A worker gets no new call while its last one is open."""

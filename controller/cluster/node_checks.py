@@ -38,9 +38,8 @@ def _unlike(own: NodeFacts, first: NodeFacts, spec: LaunchSpec) -> Iterator[str]
 
 def _weights(own: NodeFacts, spec: LaunchSpec) -> Iterator[str]:
     """Only what cannot possibly fit. The ranks watch the rest as it loads."""
-    if (
-        own.weights_bytes is None or Lever.CAP not in spec.levers or spec.adapters
-    ):  # an adapter may leave some on the disk
+    # An adapter may leave some on the disk.
+    if own.weights_bytes is None or Lever.CAP not in spec.levers or spec.adapters:
         return
     rank_bytes = own.weights_bytes // spec.layout.world_size
     host_bytes = rank_bytes * len(spec.ranks) * spec.node_addresses.count(spec.node_address)

@@ -35,10 +35,8 @@ class Parent:
             signal.signal(number, self._stop)
         in_a_row, facts = 0, self._facts
         while not self._stopping:
-            started, self._controller = (
-                time.monotonic(),
-                self._family.start("controller", json.dumps(facts), *arguments),
-            )
+            started = time.monotonic()
+            self._controller = self._family.start("controller", json.dumps(facts), *arguments)
             if self._stopping:  # the signal came in between
                 self._controller.terminate()
             code = self._controller.wait()

@@ -34,13 +34,13 @@ class Watcher:
     def await_all(self) -> Done | Silent:
         """Done once every worker has given a view."""
         poll = self._group.check(self._board.record, 0)
-        outcome = self._silence(self._describe(poll, SILENT_S))
+        outcome = self._silence(self._describe(poll))
         return Silent("a worker is late", None) if poll.silent and isinstance(outcome, Done) else outcome
 
     def look(self) -> Done | Silent:
         """Raises if the engine has failed or is stuck."""
         poll = self._group.check(self._board.record, WATCH_EVERY_S)
-        silent = self._describe(poll, SILENT_S)
+        silent = self._describe(poll)
         if 0 in silent:  # no question can reach the ranks
             self._watch = stalls.Watch(time.monotonic())
         elif len(silent) == len(poll.silent):
@@ -67,12 +67,8 @@ class Watcher:
                 else Stalled(who + verdict.reason)
             )
 
-    def _describe(self, poll: Poll, after_s: float) -> dict[int, str]:
-        return {
-            index: f"the worker of {self._group.describe(index)} {silence.reason.splitlines()[0]}"
-            for index, silence in poll.silent.items()
-            if time.monotonic() - silence.since >= after_s
-        }
+    def _describe(self, poll: Poll) -> dict[int, str]:
+        return {index: said.splitlines()[0] for index, said in self._group.describe_silent(poll, SILENT_S).items()}
 
     def _silence(self, silent: dict[int, str]) -> Done | Silent:
         board, said = self._board, self._board.events.scrub("; ".join(silent.values()))
