@@ -15,7 +15,7 @@ from tidegate.adapters.memory import load_guard
 from tidegate.adapters.memory.exhaustion import is_out_of_memory
 from tidegate.adapters.memory.governor import Governor
 from tidegate.adapters.memory.meter import Meter, open_meter
-from tidegate.adapters.memory.probe import RunStep, above_rest, clear_finished_frames, measure
+from tidegate.adapters.memory.probe import RunStep, above_rest, clear_finished_frames, measure, unpin
 from tidegate.adapters.memory.recorder import Recorder
 from tidegate.adapters.memory.settling import settled
 from tidegate.adapters.memory.workspace import Forecast
@@ -133,7 +133,10 @@ class Rank:
 
     def rehearse(self, run: RunStep, reach: Reach) -> None:
         """A few steps on the engine as it will serve. What they take comes back in `Go`."""
-        self._run_shapes(run, reach, optional=True)
+        measured = self._run_shapes(run, reach, optional=True)
+        if measured and not measured[0].error:
+            with self.reporting_errors(f"the probe of {measured[0].shape}"):
+                unpin(self.meter, run, measured)
 
     def _run_shapes(self, run: RunStep, reach: Reach, optional: bool = False) -> tuple[Measurement, ...]:
         meter, measured, held = self.meter, list[Measurement](), list[int]()

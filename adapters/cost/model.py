@@ -1,7 +1,6 @@
 """One rank's cost model: what any step takes, from the probe and from the steps that have run since. Pure."""
 
 import copy
-import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
 
@@ -121,7 +120,8 @@ class Costs:
         return round(self.probe.live.at_least(chunk_tokens, prefix_tokens))
 
     def _learn(self, served: Sequence[Measurement]) -> None:
-        served = [m for m in served if not m.error]
+        self._overflows = [m for m in served if m.shape.workspace_percent]
+        served = [m for m in served if not (m.error or m.shape.workspace_percent)]
         self.image_bytes = max((m.live_bytes for m in served if m.shape.images), default=0)
         steps = [m for m in (*self._probed, *served) if not m.shape.images]
         self.knows_logprobs = any(m.shape.logprobs for m in steps)
@@ -214,9 +214,12 @@ class Costs:
             bound = min(seen, guessed)
             live = min(live, with_safety(bound)) if bound < math.inf else live
             extrapolated = extrapolated and seen == math.inf
-        if live == probed.live_bytes:
-            return dataclasses.replace(probed, extrapolated=extrapolated)
-        return Peak(live, max(live, self.probe.reserved_for(live, chunk_tokens)), extrapolated)
+        reserved = probed.reserved_bytes if live == probed.live_bytes else self.probe.reserved_for(live, chunk_tokens)
+        lost = (
+            (m.reserved_bytes - m.live_bytes) * min(MAX_EXCESS_GROWTH, live / max(1, m.live_bytes))
+            for m in self._overflows
+        )
+        return Peak(live, max(reserved, live + round(max(lost, default=0))), extrapolated)
 
     def _bounds(self, chunk_tokens: int, prefix_tokens: int) -> tuple[float, float]:
         """From real steps: by those at least as large, and by smaller ones in proportion."""

@@ -43,6 +43,8 @@ class StepLog:
 
     def _merged(self, cell: Cell, known: Measurement, step: Measurement, outvotes: bool) -> Measurement:
         old, new = known.shape, step.shape
+        if new.workspace_percent:  # it tells only what the allocator took
+            return step if step.reserved_bytes * SAME_SIZE > known.reserved_bytes else known
         prefix_tokens, live_bytes = max(old.prefix_tokens, new.prefix_tokens), known.live_bytes
         if step.live_bytes * SAME_SIZE > live_bytes or (step.live_bytes > live_bytes and new != old):
             self._lower.pop(cell, None)
@@ -81,4 +83,5 @@ def _cell(shape: ProbeShape) -> Cell:
         shape.logits_bytes,
         shape.logprobs,
         shape.images,
+        bool(shape.workspace_percent),
     )

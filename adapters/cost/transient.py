@@ -15,6 +15,8 @@ SAFETY_BYTES = 4 << 20
 STRANDED_FRACTION = 0.7
 STRANDED_GROWTH = 4  # but none is while that buffer does not set the peak
 OVERFLOW_BYTES = 24 << 20
+MUCH_OVERFLOW = 1.15  # of a workspace; near the floor, that costs a release after each step
+OVERFLOW_PRICE = 1.25  # so a workspace without it is worth this much more memory
 MAX_PLAIN_FACTOR = 1.5  # the rounding in a small step says nothing of a large one
 
 
@@ -41,9 +43,10 @@ class Transients:
         carved = [m for m in measured if m.shape.workspace_percent]
         held = [m for m in carved if was_held(m, plain[size_of(m.shape)])]
         tried = max((m.shape.plain for m in held or carved), key=size_of, default=None)
-        best = min((m for m in carved if m.shape.plain == tried), key=lambda m: m.reserved_bytes, default=None)
+        best = min((m for m in carved if m.shape.plain == tried), key=self._price, default=None)
         self.workspace_factor = best.shape.workspace_percent / 100 if best else None
         self._carved_factor = best.reserved_bytes / max(1, self._plain_bytes(best.shape)) if best else None
+        self.overflow_expected = best is not None and self._overflows_much(best)
 
         # By chunk: what a workspace that held the longest prefix had beside the tensors.
         longest = (m for m in held if m.shape.prefix_tokens == self.live.rows[m.shape.chunk_tokens].xs[-1])
@@ -100,6 +103,13 @@ class Transients:
         if len(seen := self._seen_slack) > 1 and (low := min(seen)) <= chunk_tokens <= (high := max(seen)):
             stranded = min(stranded, seen[low] + (seen[high] - seen[low]) * (chunk_tokens - low) / (high - low))
         return math.ceil(max(live_bytes * self._carved_factor, live_bytes / SAFETY_FACTOR - SAFETY_BYTES + stranded))
+
+    def _overflows_much(self, carved: Measurement) -> bool:
+        size_bytes = self._plain_bytes(carved.shape) * carved.shape.workspace_percent / 100
+        return carved.reserved_bytes > size_bytes * MUCH_OVERFLOW + OVERFLOW_BYTES
+
+    def _price(self, carved: Measurement) -> float:
+        return carved.reserved_bytes * (OVERFLOW_PRICE if self._overflows_much(carved) else 1)
 
     def _plain_bytes(self, shape: ProbeShape) -> int:
         return round(self.live.at(shape.chunk_tokens, shape.prefix_tokens))

@@ -176,6 +176,10 @@ class Governor:
             self._forecast.measured(self.knobs, shape_of(spans), live_bytes, overran, goes_on)
             if self._should_fit and grown_bytes > SMALL_BYTES and not overran:
                 self._forecast.overflowed()
+                short_bytes = self.knobs.floor_bytes - self._gauge.reading.usable_bytes
+                if 0 < short_bytes < grown_bytes <= live_bytes:
+                    room_bytes = self._workspace_bytes + grown_bytes - short_bytes
+                    self._forecast.crossed_floor(shape_of(spans), live_bytes, self._workspace_bytes, room_bytes)
         # With mixed batches a decoding request rides along as one new token; it is no long prefill.
         longest = max((span.computed_tokens + span.new_tokens for span in spans if span.new_tokens > 1), default=0)
         if (

@@ -36,11 +36,9 @@ def measure(
     meter: Meter, run: RunStep, shape: ProbeShape, earlier: Sequence[Measurement], optional: bool = False
 ) -> Measurement:
     """The peaks count from what stays afterwards, so that a buffer made on first use is not taken for transient."""
-    started = time.monotonic()
     if shape.workspace_percent:
-        meter.carve(
-            next(m.live_bytes for m in reversed(earlier) if m.shape == shape.plain) * shape.workspace_percent // 100
-        )
+        return _in_workspace(meter, run, shape, earlier)
+    started = time.monotonic()
     meter.take_peaks()
     try:
         run(shape)
@@ -57,6 +55,31 @@ def measure(
     reserved = max(0, peak_reserved - reserved_after)
     live = max(0, peak_live - live_after) if meter.knows_live_peak else reserved
     return Measurement(shape, live, max(live, reserved), time.monotonic() - started)
+
+
+def _in_workspace(meter: Meter, run: RunStep, shape: ProbeShape, earlier: Sequence[Measurement]) -> Measurement:
+    """Twice, as in a prompt: what a step leaves to the next then lies in the workspace, and divides it."""
+    plain_bytes = next(m.live_bytes for m in reversed(earlier) if m.shape == shape.plain)
+    reserved_before, _ = unpin(meter, run, earlier)
+    meter.carve(plain_bytes * shape.workspace_percent // 100)
+    run(shape)
+    meter.synchronize()
+    meter.take_peaks()
+    started = time.monotonic()
+    run(shape)
+    meter.synchronize()
+    seconds, (peak_reserved, peak_live) = time.monotonic() - started, meter.take_peaks()
+    reserved_after, live_after = unpin(meter, run, earlier)
+    live = max(0, peak_live - live_after)
+    return Measurement(shape, live, max(live, peak_reserved - min(reserved_before, reserved_after)), seconds)
+
+
+def unpin(meter: Meter, run: RunStep, earlier: Sequence[Measurement]) -> tuple[int, int]:
+    """A step's metadata pins its blocks until the next step, so run the smallest again. Returns what is held then."""
+    run(earlier[0].shape)
+    meter.synchronize()
+    meter.release()
+    return meter.held()
 
 
 def above_rest(measured: Sequence[Measurement], held_bytes: Sequence[int]) -> tuple[Measurement, ...]:

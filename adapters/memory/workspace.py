@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tidegate.adapters.cost.model import Costs
 from tidegate.adapters.cost.step_log import StepLog
-from tidegate.adapters.cost.transient import Peak
+from tidegate.adapters.cost.transient import SAFETY_FACTOR, Peak
 from tidegate.adapters.memory.admission import chunk_at, for_step
 from tidegate.adapters.protocol.messages import Knobs, Measurement, ProbeShape
 
@@ -87,9 +87,15 @@ class Forecast:
 
     def workspace_bytes(self, peak: Peak, room_bytes: int) -> int:
         """A block that is seldom too small, where there is room for the overflow. Else one that never should be."""
-        size: float = peak.reserved_bytes
-        if self._overflow_scale == 1 and room_bytes >= peak.reserved_bytes + peak.live_bytes:
-            size = min(size, peak.live_bytes * max(LEAN_FACTOR, self._costs.probe.workspace_factor or 1))
+        probe = self._costs.probe
+        factor, roomy = probe.workspace_factor or 1, room_bytes >= peak.reserved_bytes + peak.live_bytes
+        if probe.overflow_expected:  # then the budget has room for this block's overflow, and not for a larger one's
+            return max(peak.live_bytes, round(peak.live_bytes / SAFETY_FACTOR * factor))
+        size, lean = float(peak.reserved_bytes), peak.live_bytes * max(LEAN_FACTOR, factor)
+        if not roomy:
+            size = max(size, min(lean, (size + room_bytes) / 2))
+        elif self._overflow_scale == 1:
+            size = min(size, lean)
         return round(size * self._overflow_scale)
 
     def measured(self, knobs: Knobs, shape: ProbeShape, live_bytes: int, overran: bool, goes_on: bool) -> None:
@@ -110,6 +116,11 @@ class Forecast:
     def overflowed(self) -> None:
         """A step did not fit into a block that was large enough for its tensors."""
         self._overflow_scale = min(MAX_OVERFLOW_SCALE, self._overflow_scale * OVERFLOW_GROWTH)
+
+    def crossed_floor(self, shape: ProbeShape, live_bytes: int, workspace_bytes: int, room_bytes: int) -> None:
+        """A step's overflow did not fit into its room. It takes somewhat more, so the budget must shrink the chunk."""
+        carved = dataclasses.replace(shape.plain, workspace_percent=100 * workspace_bytes // live_bytes)
+        self.log.add(Measurement(carved, live_bytes, round(room_bytes * OVERFLOW_GROWTH), 0))
 
     def _with_logits(self, knobs: Knobs, shape: ProbeShape) -> ProbeShape:
         lowered = knobs.logits_budget_bytes < self._logits_bytes

@@ -16,7 +16,7 @@ from tidegate.controller.config.units import MIB
 EXTRAPOLATION_MARGIN = 1.25  # on a cost that is extrapolated
 REFINING_MARGIN = 2  # no refinement is worth a boot that runs out, and the allocator can take twice a step's peak
 CREEP_FACTORS = (2, 1.4, 1.15)
-WORKSPACE_PERCENTS = (102, 106, 112, 125, 150)
+WORKSPACE_PERCENTS = (102, 106, 112, 125, 150, 175, 200)
 FEARED_FACTOR = 1.25  # of reserved over live
 TOLERATED_DOUBT, TOLERATED_BYTES = 0.025, 3 * MIB
 FINEST_TOKENS = 256

@@ -45,10 +45,11 @@ class Simulation:
         logprobs_bytes=0,
         expandable=False,
         has_indexer=True,
+        run_step=prefill_step,
     ):
         """`probed` stands in for the probe's result. Prompt logprobs take `logprobs_bytes` for each token."""
         self.now, self.floor, self.cell_bytes, self.renewals = 0.0, floor_gib * GIB, 4, 0
-        self._logprobs_bytes = logprobs_bytes
+        self._logprobs_bytes, self.run_step = logprobs_bytes, run_step
         gpu = self.gpu = ModelGpu(int(total_gib * GIB), expandable)
         gpu.memory.malloc(4 * GIB)
 
@@ -125,7 +126,7 @@ class Simulation:
     def _run(self, chunk, prefix, logprobs):
         memory = self.gpu.memory
         scores = memory.malloc(chunk * self._logprobs_bytes) if logprobs else None
-        prefill_step(memory.malloc, memory.free, chunk, prefix, self.cell_bytes)
+        self.run_step(memory.malloc, memory.free, chunk, prefix, self.cell_bytes)
         if scores:
             memory.free(scores)
 
