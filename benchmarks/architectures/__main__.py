@@ -1,11 +1,13 @@
 """Stock, stock with expandable_segments and Tidegate on real architectures, at the same KV size.
 
-Engines boot together and are then timed one at a time. The second round's limits come from the first round's peaks.
+Engines boot together and are then timed one at a time. The later rounds' limits come from the first round's peaks.
 """
 
 import argparse
 import contextlib
 import functools
+import math
+import statistics
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -29,6 +31,7 @@ class Contest:
             SETUPS[name].config()
         self._round(dict(self._unlimited()))
         self._round(dict(self._limited()))
+        self._round(dict(self._limited_expandable()))
 
     def _unlimited(self) -> Iterator[tuple[Key, Turn]]:
         for name in self.results:
@@ -38,12 +41,21 @@ class Contest:
             yield (name, "unlimited"), (tidegate(f"{name}-unlimited", SETUPS[name], None), self._managed)
 
     def _limited(self) -> Iterator[tuple[Key, Turn]]:
+        for name, limit_bytes in self._limits():
+            at_peak = tidegate(f"{name}-limited", SETUPS[name], limit_bytes)
+            yield (name, "limited"), (at_peak, self._with_a_chunk_change)
+            halved = tidegate(f"{name}-halved", SETUPS[name], self._halved_bytes(name) + FLOOR_BYTES)
+            yield (name, "halved"), (halved, lambda engine: engine.measure(0))
+
+    def _limited_expandable(self) -> Iterator[tuple[Key, Turn]]:
+        for name, limit_bytes in self._limits():
+            at_peak = tidegate(f"{name}-limited-expandable", SETUPS[name], limit_bytes, expandable=True)
+            yield (name, "limited, expandable"), (at_peak, self._managed)
+
+    def _limits(self) -> Iterator[tuple[str, int]]:
         for name, found in self.results.items():
             if peak_mib := found["expandable"].get("peak_mib"):
-                at_peak = tidegate(f"{name}-limited", SETUPS[name], peak_mib * MIB + FLOOR_BYTES)
-                yield (name, "limited"), (at_peak, self._with_a_chunk_change)
-                halved = tidegate(f"{name}-halved", SETUPS[name], self._halved_bytes(name) + FLOOR_BYTES)
-                yield (name, "halved"), (halved, lambda engine: engine.measure(0))
+                yield name, peak_mib * MIB + FLOOR_BYTES
 
     def _halved_bytes(self, name: str) -> int:
         """What is held at rest, and half of what stock's tensors take beyond that."""
@@ -94,6 +106,17 @@ def distance(ours: Result | None, theirs: Result | None) -> str:
     return f"{same}, {len(shared)} shared, off by {most:.1e}"
 
 
+def ratio(own: Result, base: Result, kind: str) -> str:
+    """Of the medians, with the standard error of the ratio of the means."""
+    if f"{kind}_s" not in own:
+        return ""
+    value, samples = own[f"{kind}_s"] / base[f"{kind}_s"], [found[f"{kind}_runs_s"] for found in (own, base)]
+    if own is base or min(map(len, samples)) < 2:
+        return f"{own[f'{kind}_s']:.2f} s" if own is base else f"{value:.2f}"
+    errors = (statistics.stdev(runs) / statistics.mean(runs) / math.sqrt(len(runs)) for runs in samples)
+    return f"{value:.2f} ± {value * math.hypot(*errors):.2f}"
+
+
 def table(results: Mapping[str, Mapping[str, Result]]) -> Iterator[str]:
     """Times are over stock's, and a first prompt's over stock's later ones."""
     yield "| | | First prompt | Later prompts | Batch | Peak, MiB | Above rest, over live | Output beside stock's |"
@@ -104,8 +127,7 @@ def table(results: Mapping[str, Mapping[str, Result]]) -> Iterator[str]:
             if "failed" in own or "failed" in base:
                 yield f"| {name} | {contestant} | {own.get('failed', '')} |"
                 continue
-            pairs = (("first_s", "long_s"), ("long_s", "long_s"), ("batch_s", "batch_s"))
-            times = [f"{own[ours] / base[theirs]:.2f}" if ours in own else "" for ours, theirs in pairs]
+            times = (f"{own['first_s'] / base['long_s']:.2f}", ratio(own, base, "long"), ratio(own, base, "batch"))
             above = (own["peak_mib"] - own["rest_mib"]) / own["live_mib"]
             compared = distance(own.get("other_output") or own.get("output"), base["output"])
             yield f"| {' | '.join((name, contestant, *times))} | {own['peak_mib']:,} | {above:.2f} | {compared} |"
