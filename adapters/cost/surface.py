@@ -22,9 +22,11 @@ class Curve:
 
     def __init__(self, points: Mapping[int, float]) -> None:
         self.xs = sorted(points)
-        self._ys = list(itertools.accumulate((points[x] for x in self.xs), max))
-        pairs = itertools.pairwise(zip(self.xs, self._ys, strict=True))
-        self._slopes = [(y1 - y0) / (x1 - x0) for (x0, y0), (x1, y1) in pairs]
+        self._ys = [points[self.xs[0]]]
+        self._slopes: list[float] = []
+        for before, x in itertools.pairwise(self.xs):
+            self._ys.append(max(self._ys[-1], points[x]))
+            self._slopes.append((self._ys[-1] - self._ys[-2]) / (x - before))
 
     def at(self, x: int) -> float:
         if x > self.xs[-1]:
@@ -163,9 +165,9 @@ class Surface:
         """Past its end, a row grows as the smaller chunks that went further suggest."""
         chunk = self._chunks[index]
         row = self.rows[chunk]
-        end = row.xs[-1]
-        further = [smaller for smaller in self._chunks[:index] if self.rows[smaller].xs[-1] > end * 1.2]
-        if prefix_tokens <= end or not further:
+        if prefix_tokens <= (end := row.xs[-1]):
+            return row.at(prefix_tokens)
+        if not (further := [smaller for smaller in self._chunks[:index] if self.rows[smaller].xs[-1] > end * 1.2]):
             return row.at(prefix_tokens)
         growth = {smaller: self.rows[smaller].at(prefix_tokens) - self.rows[smaller].at(end) for smaller in further}
         grown = max(row.at(prefix_tokens), row.at(end) + Curve({0: 0, **growth}).at(chunk))

@@ -1,5 +1,6 @@
 """What the probe says of one prompt's chunk: the memory that its step takes on top of what stays. Pure."""
 
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -28,15 +29,16 @@ class Peak:
 
 
 class Transients:
+    """Takes one run of each shape."""
+
     def __init__(
         self, measured: Iterable[Measurement], page_tokens: int = 1, too_large: Iterable[Measurement] = ()
     ) -> None:
         self._page_tokens = page_tokens
-        measured = tuple(last_runs(m for m in measured if m.shape.is_alone).values())
+        measured = [m for m in measured if m.shape.is_alone]
         plain = {size_of(m.shape): m for m in measured if m.shape.is_plain}
-        bounds = {size_of(m.shape): m for m in too_large if m.shape.is_plain} | plain
+        bounds = self._bounds = {size_of(m.shape): m for m in too_large if m.shape.is_plain} | plain
         self.live = Surface({size: m.live_bytes for size, m in bounds.items()})
-        self.reserved = Surface({size: m.reserved_bytes for size, m in bounds.items()})
         self._ran = Surface(dict.fromkeys(plain, 0)) if len(bounds) > len(plain) else self.live
 
         # The workspace that held the largest shape. Failing that, the one with which the least was reserved in all.
@@ -67,6 +69,10 @@ class Transients:
                 self._tile = (saved + shape.logits_bytes, shape.chunk_tokens * max(1, shape.prefix_tokens))
                 if shape.chunk_tokens == max(self.live.rows) and self.live.rows[shape.chunk_tokens].levels_off:
                     self._capped_chunk = shape.chunk_tokens
+
+    @functools.cached_property
+    def reserved(self) -> Surface:
+        return Surface({size: m.reserved_bytes for size, m in self._bounds.items()})
 
     def prefill(self, chunk_tokens: int, prefix_tokens: int, logits_bytes: int = 0) -> Peak:
         """`logits_bytes` counts if the probe ran with more."""

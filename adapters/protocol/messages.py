@@ -14,7 +14,7 @@ import json
 from dataclasses import dataclass
 from typing import ClassVar
 
-from tidegate.adapters.protocol.wire import restore
+from tidegate.adapters.protocol.wire import Interned, restore
 
 
 class Message:
@@ -118,7 +118,7 @@ class Allowance(Message):
 
 
 @dataclass(frozen=True)
-class ProbeShape(Message):
+class ProbeShape(Message, Interned):
     """The shape of one step. With no chunk it only decodes, and one of its requests has the prefix."""
 
     chunk_tokens: int

@@ -115,7 +115,14 @@ class Fitting:
 
     def _best_above(self, least: Workload) -> Workload:
         """An open context goes at full speed, unless that leaves a few chunks and smaller ones would double it."""
-        half = 0 if self._request.context_tokens else self.longest_context(least) // 2
+        half, fastest = 0, replace(least, chunk_tokens=self.chunks[0], min_chunk_tokens=self.min_chunks[0])
+        if self._request.context_tokens:
+            if self.fits(fastest):
+                return fastest
+        elif (longest := self.longest_context(fastest)) >= USEFUL_CONTEXT_CHUNKS * fastest.chunk_tokens:
+            return replace(fastest, context_tokens=longest)
+        else:
+            half = self.longest_context(least) // 2
 
         def fits(chunk: int, min_chunk: int) -> bool:
             useful = max(least.context_tokens, min(half, USEFUL_CONTEXT_CHUNKS * min_chunk))
