@@ -16,6 +16,7 @@ from tidegate.controller.config.units import MIB, show_bytes
 
 FULL = 8  # the room is counted in eighths
 MARGIN_BYTES = 32 * MIB
+TOLERATED_SHORTFALL = 1 / 64  # of the room; about half of the safety margin that is in it
 # A tile of fewer rows than this leaves a large GPU's cores idle: 256 MiB is free at 128K and slow at 1M.
 LOGITS_ROWS = 1088
 LOGIT_BYTES = 4
@@ -33,7 +34,9 @@ class Need:
     small_bytes: int = 0  # the part of any room that is for the allocator's pool of small blocks
 
     def eighths_in(self, headroom_bytes: int) -> int:
-        return max(0, min(FULL, FULL * headroom_bytes // max(1, self.room_bytes)))
+        if headroom_bytes >= max(1, self.room_bytes) * (1 - TOLERATED_SHORTFALL):
+            return FULL
+        return max(0, FULL * headroom_bytes // max(1, self.room_bytes))
 
 
 def claims(readings: Mapping[int, Reading], floor_bytes: int) -> tuple[Claim, ...]:

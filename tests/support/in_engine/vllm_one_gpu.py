@@ -19,7 +19,7 @@ def install(module):
         gather = group.all_gather
 
         def spying_gather(tensor, *args, **kwargs):
-            if any(frame.f_code.co_filename.endswith("adapters/probe.py") for frame, _ in traceback.walk_stack(None)):
+            if any(frame.f_code.co_filename.endswith("vllm/probe.py") for frame, _ in traceback.walk_stack(None)):
                 with Path(os.environ["SPY_FOLDER"], f"probe-gathers-{self.rank}").open("a") as trace:
                     print(*tensor.shape, file=trace)
             return gather(tensor, *args, **kwargs)

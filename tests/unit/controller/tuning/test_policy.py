@@ -46,8 +46,14 @@ def test_one_old_scrape_does_not_pass_for_a_calm_spell():
 
 
 def test_memory_that_hovers_at_a_step_moves_the_knobs_once():
-    hovering = [(ROOMY, RankMemory(GIB + offset * MIB, 3 * GIB, 0)) for offset in [10] * 20 + [-10]] * 10
+    hovering = [(ROOMY, RankMemory(GIB + offset * MIB, 3 * GIB, 0)) for offset in [0] * 20 + [-20]] * 10
     assert [eighths for eighths, _ in itertools.groupby(rooms(hovering))] == [8, 7]
+
+
+def test_a_shortfall_within_the_safety_margin_costs_no_chunk():
+    """As when warm-up has spent the cushion, and the engine's first request keeps a few MiB more."""
+    for short_mib, eighths in ((1, 8), (15, 8), (17, 7)):
+        assert rooms([(ROOMY, RankMemory(GIB - short_mib * MIB, 3 * GIB, 0))]) == [eighths]
 
 
 def test_pressure_that_keeps_coming_back_is_not_chased():
