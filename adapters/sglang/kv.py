@@ -18,6 +18,7 @@ from tidegate.adapters.sglang.pool_shape import PAGE_TABLE_ENTRY_BYTES, PoolShap
 from tidegate.adapters.sglang.probe import MadeUpSteps, ProbePool
 
 PROBE_REQUESTS = (32, 8, 1)  # the widest batch for which the small pool takes no more than half of the room
+SPARE_PAGES = 3  # with fewer left over, SGLang may take a request and never run it
 INDEX_BYTES_PER_ROW = 64  # the free list and the eager runner's input buffers grow with the pool
 REPLAY_TOKENS = 128  # with bounded replay, a cache hit's first chunk runs so many again
 ENCODER_FRACTION = 0.05  # of the memory: what SGLang itself keeps free for a vision encoder
@@ -52,7 +53,7 @@ class KvSizing:
             (shape.row_bytes + INDEX_BYTES_PER_ROW) / shape.tokens_per_row,
             shape.fixed_bytes + workspace_bytes,
             shape.page_tokens,
-            spare_tokens=2 * shape.page_tokens if shape.page_tokens > 1 else 0,
+            spare_tokens=SPARE_PAGES * shape.page_tokens,
             bytes_per_context_token=(shape.max_requests + 1) * PAGE_TABLE_ENTRY_BYTES,
             states=shape.states,
         )

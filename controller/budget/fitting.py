@@ -86,6 +86,9 @@ class Fitting:
                 whole_pages(pin.tokens, cost) if pin.tokens else tokens_in(pin.bytes or 0, cost)
                 for cost in self._costs.values()
             )
+            if request.context_tokens and request.context_tokens <= self._pinned_tokens:  # the spare comes on top
+                needed = (whole_pages(request.context_tokens + self._spare_tokens, c) for c in self._costs.values())
+                self._pinned_tokens = max(self._pinned_tokens, *needed)
         engine_min_tokens = max(ledger.offer.engine.min_chunk_tokens for ledger in ledgers)
         self.chunks = _chunk_sizes(request, chunk_page_tokens(self._costs.values()), engine_min_tokens)
         # A stated minimum trades speed on long prompts for KV cache, where the cache can take what that frees.

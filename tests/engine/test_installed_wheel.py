@@ -12,7 +12,7 @@ pytestmark = pytest.mark.engine
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
-    config = {"model": CHAT_MODEL, "device": "cpu", "memory": {"kv": "8k tokens"}}
+    config = {"model": CHAT_MODEL, "device": "cpu", "memory": {"kv": "2k tokens"}}
     config["env"] = {"DSV41_PREFILL_EMPTY_CACHE_TOKENS": 4096, "DSV41_INDEXER_LOGITS_BUDGET_BYTES": 256 << 20}
     with Served(tmp_path_factory.mktemp("empty"), config, command=[WHEEL_ENV / "bin/tidegate"]) as served:
         yield served.ready()
@@ -30,7 +30,7 @@ def test_the_openai_client_gets_a_streamed_answer(served):
 
 
 def test_a_pinned_kv_size_is_the_one_allocated(served):
-    assert served.json("status")["ranks"][0]["kv_tokens"] == 8192
+    assert served.json("status")["ranks"][0]["kv_tokens"] == 2048
 
 
 def test_hand_tuning_variables_are_pins_and_status_says_so(served):
@@ -40,9 +40,10 @@ def test_hand_tuning_variables_are_pins_and_status_says_so(served):
     assert "empty_cache_tokens is pinned by DSV41_PREFILL_EMPTY_CACHE_TOKENS in env" in served.cli("status").stdout
 
 
-def test_a_request_as_long_as_the_kv_cache_is_advertised_and_a_longer_one_gets_a_400(served):
-    assert served.request("/v1/models")["data"][0]["max_model_len"] == 8192
-    assert served.refusal(prompt_of(8193, seed=1))[0] == 400
+def test_a_request_that_fills_the_advertised_context_is_served_and_a_longer_one_gets_a_400(served):
+    assert served.request("/v1/models")["data"][0]["max_model_len"] == 2045  # SGLang needs the rest to admit it
+    assert served.complete(prompt_of(2037, seed=1), 8)["usage"]["total_tokens"] == 2045
+    assert served.refusal(prompt_of(2046, seed=1))[0] == 400
 
 
 def test_ray_and_the_engine_listen_on_loopback_only(served):
