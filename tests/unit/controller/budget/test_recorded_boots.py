@@ -105,3 +105,11 @@ def test_a_streaming_indexer_gives_up_its_logits_before_the_chunk():
     chunks = [agree(with_probe(offers, logits_bytes=own), report.request).min_chunk_tokens for own in (0, size_bytes)]
     assert 0 < size_bytes <= 512 * MIB and chunks[0] < chunks[1]
     assert streamed_logits_bytes(dict(enumerate(report.offers)), report.request, 2 * GIB) == 0
+
+
+def test_the_overflow_is_budgeted_where_no_workspace_has_held_the_step():
+    """DeepSeek-V4's largest step has 2,117 MiB of tensors. In 1.5 times that, it overflowed least, to 3,398."""
+    report = load("deepseek-v4-limited")
+    assert Costs(report.offers[0].probed).probe.workspace_factor == 1.5
+    rank = replay(report).ranks[0]
+    assert 3398 * MIB <= rank.item("transient").bytes + rank.item("allocator_slack").bytes < 3700 * MIB
