@@ -18,7 +18,7 @@ def connected(address: str) -> Iterator[None]:
 
     try:
         ray.init(address, namespace=NAMESPACE, log_to_driver=False, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:  # such as another version
         raise TidegateError(f"cannot reach Ray at {address}: {error}") from error
     try:
         yield

@@ -1,4 +1,4 @@
-# Two nodes of eight GPUs under KubeRay. This has not been run on Kubernetes.
+# Two nodes of eight GPUs under KubeRay 1.5.1 or later. This has not been run on Kubernetes.
 #
 # Make these first:
 # - An image with Ray, the engine and Tidegate.
@@ -29,7 +29,10 @@ spec:
   runtimeEnvYAML: |
     env_vars: {RAY_JOB_STOP_WAIT_TIME_S: "60"}
   shutdownAfterJobFinishes: true
+  backoffLimit: 3   # if the job fails, as it does when the head's pod is lost, start a new cluster
   rayClusterSpec:
+    rayVersion: "2.61.0"   # that of the image
+    authOptions: {mode: token}
     headGroupSpec:
       rayStartParams: {num-gpus: "0", object-store-memory: "83886080", disable-usage-stats: "true"}
       template:

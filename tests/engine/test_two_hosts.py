@@ -9,6 +9,7 @@ import subprocess
 import threading
 import time
 import urllib.error
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -17,7 +18,7 @@ import yaml
 
 from tests.support import prometheus
 from tests.support.dashboard import panel_queries
-from tests.support.hosts import HEAD, OTHER, TwoHosts, grpcurl
+from tests.support.hosts import HEAD, OTHER, PACKED, ROOT, TwoHosts, grpcurl
 from tests.support.job import STALL_S, Job, documented
 from tests.support.serve import IN_ENGINE, eventually, launchers, prompt_of, run_tidegate, worker_of
 from tidegate.workers.node import network
@@ -72,6 +73,27 @@ def test_it_serves_across_the_hosts_from_nodes_that_have_no_tidegate(job):
     assert len({os.stat(f"/proc/{rank['pid']}/ns/net").st_ino for rank in ranks}) == 2  # noqa: PTH116
     assert "tidegate" not in job.hosts.shell("pip list") and len(set(job.tokens)) > 1
     assert "libraries" not in psutil.Process(ranks[1]["pid"]).environ()["PYTHONPATH"]
+
+
+def test_ray_takes_no_job_without_its_token(job):
+    with pytest.raises(urllib.error.HTTPError) as refused:
+        urllib.request.urlopen("http://127.0.0.1:8265/api/jobs/", timeout=30)
+    assert refused.value.code == 401
+
+
+def test_a_node_without_the_heads_token_is_told_to_copy_it(job, tmp_path):
+    command = [*job.hosts.on(OTHER), ROOT / "deploy/start-ray", OTHER, HEAD]
+    env = job.hosts.env | {"HOME": str(tmp_path)}
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 2 and f"copy ~/.ray/auth_token from {HEAD}" in done.stderr
+
+
+def test_the_packed_job_names_a_ray_that_is_too_old(job, tmp_path):
+    (older := tmp_path / "ray-2.9.3.dist-info").mkdir()
+    (older / "METADATA").write_text("Name: ray\nVersion: 2.9.3\n")
+    env = job.hosts.env | {"PYTHONPATH": str(tmp_path)}
+    done = subprocess.run(["sh", PACKED / "tidegate/serve", "x.yaml"], env=env, capture_output=True, text=True)
+    assert done.returncode == 2 and "has Ray 2.9.3. Tidegate needs Ray 2.61 or later" in done.stderr
 
 
 def test_both_ranks_take_the_logits_budget_of_the_config(job):

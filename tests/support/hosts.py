@@ -46,8 +46,11 @@ class TwoHosts:
         self.rays = {}
         self.env = {name: value for name, value in os.environ.items() if name != "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"}
         self.env |= {"PATH": f"{RAY_ENV / 'bin'}:{os.environ['PATH']}", MARK: self._mark, "SPT_NOENV": "1"}
-        self.env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
-        self.env.pop("PYTHONPATH", None)
+        (home := logs / "home").mkdir()  # both hosts have it, and so the token that the head makes
+        (home / "ray_bootstrap_config.yaml").write_text("{}")
+        self.env["HOME"] = str(home)
+        for name in ("PYTHONPATH", "RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"):
+            self.env.pop(name, None)
 
     def __enter__(self):
         with self._stack as stack:

@@ -57,5 +57,7 @@ def test_the_example_configs_load(path):
 def test_the_kuberay_job_holds_a_config_that_loads(tmp_path):
     config_map, job = yaml.safe_load_all((ROOT / "deploy/kuberay/rayjob.yaml").read_text())
     (tmp_path / "chat.yaml").write_text(config_map["data"]["chat.yaml"])
+    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert f"ray>={job['spec']['rayClusterSpec']['rayVersion'].removesuffix('.0')}" in needs
     (workers,) = job["spec"]["rayClusterSpec"]["workerGroupSpecs"]
     assert load_config(str(tmp_path / "chat.yaml"))[0].parallel.nodes == workers["replicas"]
