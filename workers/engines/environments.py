@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from pathlib import Path
 from tidegate.workers.engines.base import Engine
 from tidegate.workers.spec import LaunchError
 
+_UNRESOLVED = re.compile(r"No matching distribution found for (.+)|Cannot install (.+) because")
 _COMPLETE = ".complete"
 _HAS_MODULE = "import importlib.util, sys; sys.exit(importlib.util.find_spec(sys.argv[1]) is None)"
 
@@ -78,7 +80,18 @@ def _has_engine(python: str, engine: Engine, env: Mapping[str, str]) -> bool:
 def _run(command: list[str]) -> None:
     # Standard output is kept for the result. Packages on the caller's path must not count as installed.
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    if status := subprocess.run(command, stdout=sys.stderr, env=env).returncode:
+    unresolved = []
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=env, errors="replace") as run:
+        for line in run.stdout or ():
+            sys.stderr.write(line)
+            unresolved += ["".join(found) for found in _UNRESOLVED.findall(line)]
+    if run.returncode and unresolved:
         raise LaunchError(
-            f"`{' '.join(command[1:4])}` failed with status {status}; its error is above. Run this again to resume"
+            f"pip cannot resolve {unresolved[-1]} for this machine from your package index, so the engine is not "
+            "installed. Use an index that has it, or install the engine your own way and set `python:`"
+        )
+    if run.returncode:
+        raise LaunchError(
+            f"`{' '.join(command[1:4])}` failed with status {run.returncode}; its error is above. "
+            "Run this again to resume"
         )
