@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from tidegate.workers.engines import ENGINES, environments
-from tidegate.workers.engines.base import flags_in, loads_its_own_way
+from tidegate.workers.engines.flags import flags_in, loads_its_own_way
 from tidegate.workers.node import devices, network
 from tidegate.workers.node.memory import ray_kills_at_bytes
 from tidegate.workers.spec import Address, LaunchError, LaunchSpec

@@ -4,7 +4,6 @@ from tidegate.controller.budget.precautions import Precautions
 from tidegate.controller.cluster import node_checks, placement
 from tidegate.controller.cluster.group import Group
 from tidegate.controller.cluster.reservation import Reservation, cluster_nodes
-from tidegate.controller.config.layout import judge_layout
 from tidegate.controller.config.resolved import ResolvedConfig
 from tidegate.controller.config.schema import Placement
 from tidegate.controller.errors import Refusal
@@ -23,7 +22,7 @@ class Launcher:
         """The device, and a bundle for each worker."""
         config, nodes = self._config, cluster_nodes()
         device = config.device or placement.choose_device(nodes)
-        judge_layout(ENGINES[config.engine], self._resolved.model.shape, config.layout, device).require_legal()
+        self._resolved.require_legal_on(device)
         return device, placement.bundles(nodes, config.layout, device, [node.address for node in self._placements])
 
     def preflight(self, group: Group, device: str, precautions: Precautions, events: EventLog) -> list[LaunchSpec]:
@@ -43,7 +42,7 @@ class Launcher:
 
     def _specs(self, group: Group, device: str, precautions: Precautions) -> list[LaunchSpec]:
         resolved, config, port = self._resolved, self._config, group.free_port()
-        env = {name: value for name, value in config.env.items() if name not in resolved.hand_tuning.taken}
+        env = config.env | resolved.hand_tuning.engine_env
         return [
             LaunchSpec(
                 engine=config.engine,

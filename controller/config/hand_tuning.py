@@ -21,7 +21,7 @@ _SWITCH = {"1": 1, "true": 1, "on": 1, "yes": 1, "0": 0, "false": 0, "off": 0, "
 class HandTuning:
     pins: Mapping[str, int] = field(default_factory=dict)
     variables: Mapping[str, str] = field(default_factory=dict)  # by knob: where its pin came from
-    taken: frozenset[str] = frozenset()  # the engine does not see these
+    engine_env: dict[str, str] = field(default_factory=dict)  # in place of the operator's values
 
 
 def take_over(config: Config) -> HandTuning:
@@ -58,7 +58,7 @@ def take_over(config: Config) -> HandTuning:
     return HandTuning(
         {knob: value for knob, (value, _) in found.items()},
         {knob: name for knob, (_, name) in found.items()},
-        frozenset({RELEASE, CHUNKED, LOGITS} & set(env)),
+        {} if release is None else {RELEASE: "0"},  # a patched engine's own hook is on unless it is told otherwise
     )
 
 

@@ -1,7 +1,7 @@
 """Refuse a layout that the engine cannot run, and say which ones it can."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tidegate.controller.config.schema import MAX_RANKS
@@ -21,9 +21,18 @@ class LayoutVerdict:
             raise Refusal(*self.problems)
 
 
-def judge_layout(engine: Engine, model: ModelShape, layout: Layout, device: str | None) -> LayoutVerdict:
+def judge_layout(
+    engine: Engine, model: ModelShape, layout: Layout, device: str | None, args: Sequence[str] = (), check: bool = True
+) -> LayoutVerdict:
+    """Without `check`, the engine is trusted to run any layout that Tidegate can launch."""
+
+    def objections(own: Layout) -> Iterator[str]:
+        yield from engine.objections(model, own, device, args) if check else ()
+        if own.world_size % own.nodes:
+            yield f"{own.nodes} nodes cannot share tp {own.tp} evenly"
+
     def legal(base: Layout, key: str, values: Iterable[int]) -> list[int]:
-        return [n for n in values if not any(engine.objections(model, dataclasses.replace(base, **{key: n}), device))]
+        return [n for n in values if not any(objections(dataclasses.replace(base, **{key: n})))]
 
     plain, up_to_tp = Layout(tp=layout.tp), range(1, layout.tp + 1)
     options = {
@@ -31,11 +40,11 @@ def judge_layout(engine: Engine, model: ModelShape, layout: Layout, device: str 
         "dcp": legal(plain, "dcp", up_to_tp),
         "nodes": legal(plain, "nodes", up_to_tp),
     }
-    problems = [f"parallel: {objection}" for objection in engine.objections(model, layout, device)]
-    if problems:
+    problems = [f"parallel: {objection}" for objection in objections(layout)]
+    if problems and check:
         listed = {key: ", ".join(map(str, values)) for key, values in options.items()}
         summary = f"parallel: on {engine.name}, legal tp: {listed['tp']}"
         if layout.tp in options["tp"]:
             summary += f"; at tp {layout.tp}, legal dcp: {listed['dcp']}; legal nodes: {listed['nodes']}"
-        problems.append(summary)
+        problems.append(f"{summary}. For a fork that runs other layouts, set parallel.check: false")
     return LayoutVerdict(tuple(problems), options)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tidegate.controller.config.schema import locate
 from tidegate.controller.errors import Refusal
-from tidegate.workers.engines.base import loads_its_own_way, values_of
+from tidegate.workers.engines.flags import loads_its_own_way, values_of
 from tidegate.workers.engines.model import ModelShape
 
 MAX_CONFIG_BYTES = 64 << 20  # a quantised model may list every one of its tensors

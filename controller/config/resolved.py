@@ -18,7 +18,7 @@ from tidegate.controller.config.hand_tuning import HandTuning, take_over
 from tidegate.controller.config.layout import LayoutVerdict, judge_layout
 from tidegate.controller.config.loading import load_config, parse_config
 from tidegate.controller.config.models import Model, find_model
-from tidegate.controller.config.schema import Adapter, Config, Section, locate, state_folder
+from tidegate.controller.config.schema import Adapter, Config, Placement, Section, locate, state_folder
 from tidegate.controller.errors import Refusal
 from tidegate.workers.engines import ENGINES
 from tidegate.workers.runtimes.secrecy import Secrets
@@ -66,7 +66,7 @@ class ResolvedConfig:
             f"{adapter.name} ({hashlib.sha256(adapter.source).hexdigest()[:12]}) on {adapter.module}"
             for adapter in self.adapters
         ]
-        return dict(_flatten("", settings))
+        return {key: value for key, value in _flatten("", settings) if key != "parallel.check"}
 
     @property
     def python(self) -> str | None:
@@ -88,6 +88,9 @@ class ResolvedConfig:
     def memory_fingerprint(self, device: str) -> str:
         """Two boots with the same one run out of memory in the same place, if they find as much of it."""
         return self.fingerprint(device, repr((self.config.memory, self.config.prefill)))
+
+    def require_legal_on(self, device: str) -> None:
+        _judge(self.config, self.model, device).require_legal()
 
     def require_sound(self) -> "ResolvedConfig":
         if self.problems:
@@ -122,14 +125,26 @@ def examine(config_or_model: str) -> ResolvedConfig:
         model = find_model(config.model, folder, config.engine_args, config.env.get("HF_TOKEN"))
     except Refusal as refusal:
         raise Refusal(*problems, *refusal.problems) from None
-    verdict = judge_layout(ENGINES[config.engine], model.shape, config.layout, config.device)
+    verdict = _judge(config, model, config.device)
     problems += [*verdict.problems, *_context_problems(config, model)]
     return ResolvedConfig(document, folder, model, verdict, tuple(adapters), hand_tuning, guard, tuple(problems))
 
 
+def _judge(config: Config, model: Model, device: str | None) -> LayoutVerdict:
+    engine = ENGINES[config.engine]
+    return judge_layout(engine, model.shape, config.layout, device, config.engine_args, config.parallel.check)
+
+
 def _contradictions(config: Config) -> Iterator[str]:
     engine, sizes_kv = ENGINES[config.engine], Lever.KV in config.levers
-    yield from (f"engine_args: {clash}" for clash in engine.clashes(config.engine_args, sizes_kv))
+    if config.engine_args and not config.engine_args[0].startswith("-"):
+        yield "engine_args: it begins with a command or a value; give only flags there, and the model as `model`"
+    yield from (f"engine_args: {clash}" for clash in engine.clashes(config.engine_args, config.layout, sizes_kv))
+    if _shares_an_address(config, engine.address_variable):
+        yield (
+            f"env: {engine.address_variable} would give every node the same address; leave it out, "
+            "or give each node its own in placement[].env"
+        )
     for name in sorted({name for env in (config.env, *(node.env for node in config.placement)) for name in env}):
         if name in engine.sizing_env and sizes_kv:
             yield f"env: {name} clashes with Tidegate: {engine.sizing_env[name]}"
@@ -148,6 +163,16 @@ def _contradictions(config: Config) -> Iterator[str]:
     pinned_tokens = config.memory.kv.tokens if config.memory.kv else None
     if pinned_tokens and (config.max_context_tokens or 0) > pinned_tokens:
         yield f"memory.kv: {pinned_tokens:,} tokens cannot hold max_context_tokens of {config.max_context_tokens:,}"
+
+
+def _shares_an_address(config: Config, variable: str) -> bool:
+    """Workers on one machine may."""
+    nodes = [node for node in config.placement or [Placement()] * config.parallel.nodes if variable not in node.env]
+    if len(nodes) < 2 or (address := config.env.get(variable)) is None:
+        return False
+    on_loopback = address.startswith("127.") or address in ("::1", "localhost")
+    hosts = {node.address for node in nodes}
+    return len(hosts) > 1 or (hosts == {None} and not on_loopback)
 
 
 def _context_problems(config: Config, model: Model) -> Iterator[str]:

@@ -105,6 +105,16 @@ def _not_a_flag(value: Any) -> Any:
     return value
 
 
+def _shell_words(text: str) -> list[str]:
+    """A backslash joins two lines, as in a shell. Before a flag it also does once YAML has folded them into one."""
+
+    def joined(match: re.Match[str]) -> str:
+        return match[0] if match[0][0] == "'" else re.sub(r"(?s)\\\r?\n|(\\.)", r"\1", match[0])
+
+    pieces = r"""(?s)(?P<folded>(?<!\S)\\\s+(?=-))|'[^']*'|"(?:\\.|[^"\\])*"|\\\r\n|\\."""
+    return shlex.split(re.sub(pieces, lambda match: "" if match["folded"] else joined(match), text))
+
+
 def _split_arguments(value: Any) -> Any:
     """Takes one string, a list of words, or a list of `--flag value` lines."""
     if not isinstance(value, str | list):
@@ -112,10 +122,10 @@ def _split_arguments(value: Any) -> Any:
     items = [] if isinstance(value, str) else value
     if sum(len(item) for item in items or [value] if isinstance(item, str)) > MAX_ENGINE_ARGS_CHARS:
         raise ValueError(f"it is longer than the limit of {MAX_ENGINE_ARGS_CHARS:,} characters")
-    words: list[Any] = [*shlex.split(value)] if isinstance(value, str) else []
+    words: list[Any] = [*_shell_words(value)] if isinstance(value, str) else []
     for item in items:
         if isinstance(item, str) and (pair := re.fullmatch(r"(--?[\w.-]+)\s+(\S.*)", item, re.DOTALL)):
-            words += [pair[1], pair[2]] if pair[2][0] in "{[" else shlex.split(item)  # JSON keeps its quotes
+            words += [pair[1], pair[2]] if pair[2][0] in "{[" else _shell_words(item)  # JSON keeps its quotes
         else:
             words.append(item)
     if len(words) > MAX_ENGINE_ARGS:
@@ -151,6 +161,7 @@ class Parallel(Section):
     tp: Count = 1
     dcp: Count = 1
     nodes: Count = 1
+    check: Annotated[bool, Field(exclude=True)] = True  # it is no part of a launch
 
 
 class Placement(Section):

@@ -6,7 +6,7 @@ import shlex
 from tidegate.controller.config import DEFAULT_ADMIN_ADDRESS
 from tidegate.controller.config.schema import Config
 from tidegate.controller.state.snapshot import Snapshot
-from tidegate.workers.engines.base import values_of
+from tidegate.workers.engines.flags import values_of
 
 
 def text(config: Config, now: Snapshot, own_command: str) -> str:

@@ -1,5 +1,7 @@
 """A newcomer's path: the installed wheel serves a real chat model from an empty folder."""
 
+import json
+
 import openai
 import pytest
 
@@ -27,6 +29,23 @@ def test_the_openai_client_gets_a_streamed_answer(served):
     pieces = [chunk.choices[0].delta.content or "" for chunk in stream if chunk.choices]
     assert len(pieces) > 3 and "Paris" in "".join(pieces)
     assert f"curl http://{served.listen}/v1/chat/completions" in served.output
+
+
+def test_json_output_and_a_forced_tool_call_keep_to_their_schema(served):
+    client = openai.OpenAI(base_url=f"http://{served.listen}/v1", api_key="unused")
+    city = {"city": {"type": "string", "enum": ["Paris", "Rome"]}}
+    schema = {"type": "object", "properties": city, "required": ["city"], "additionalProperties": False}
+
+    def answer(**constraint):
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        asked = {"model": CHAT_MODEL, "messages": question, "temperature": 0, "max_tokens": 48}
+        return client.chat.completions.create(**asked, **constraint).choices[0].message
+
+    text = answer(response_format={"type": "json_schema", "json_schema": {"name": "city", "schema": schema}}).content
+    tool = {"type": "function", "function": {"name": "visit", "parameters": schema}}
+    (call,) = answer(tools=[tool], tool_choice={"type": "function", "function": {"name": "visit"}}).tool_calls
+    assert call.function.name == "visit"
+    assert {json.loads(own)["city"] for own in (text, call.function.arguments)} <= {"Paris", "Rome"}
 
 
 def test_a_pinned_kv_size_is_the_one_allocated(served):

@@ -1,6 +1,5 @@
 """The seam between Tidegate and an engine's launcher."""
 
-import itertools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tidegate.adapters.protocol.messages import Knobs
+from tidegate.workers.engines.flags import means, values_of, with_values
 from tidegate.workers.engines.model import ModelShape
 from tidegate.workers.spec import Address, LaunchSpec, Layout
 
@@ -27,6 +27,7 @@ class Engine(ABC):
     reserved_flags: Mapping[str, str]  # groups of flags, each with what to do instead
     sizing_flags: Mapping[str, str]  # the same, while Tidegate sizes the KV cache
     sizing_env: Mapping[str, str]
+    address_variable: str  # where a node is told its own address
     requests_flag: str  # for the most requests that run at once
     usual_chunk_tokens: int  # its own default on a large GPU
     logits_bytes: int  # its own budget for a tile of an indexer's logits
@@ -37,7 +38,11 @@ class Engine(ABC):
     def install_steps(self, device: str) -> Sequence[InstallStep]: ...
 
     @abstractmethod
-    def objections(self, model: ModelShape, layout: Layout, device: str | None) -> Iterator[str]:
+    def layout_flags(self, layout: Layout) -> Mapping[str, object]:
+        """Groups of reserved flags, each with the value that the engine runs with."""
+
+    @abstractmethod
+    def objections(self, model: ModelShape, layout: Layout, device: str | None, args: Sequence[str]) -> Iterator[str]:
         """Why the engine would refuse this layout, or compute wrong results with it."""
 
     @abstractmethod
@@ -64,36 +69,12 @@ class Engine(ABC):
         """The most that the operator lets run at once. 0 if that is left to the engine."""
         return max((int(value) for value in values_of(self.requests_flag, engine_args) if value.isdecimal()), default=0)
 
-    def clashes(self, engine_args: Sequence[str], sizes_kv: bool = True) -> Iterator[str]:
+    def clashes(self, engine_args: Sequence[str], layout: Layout, sizes_kv: bool = True) -> Iterator[str]:
+        """A flag that only repeats the layout is none."""
         reserved = {**self.reserved_flags, **(self.sizing_flags if sizes_kv else {})}
         advice = {flag: text for flags, text in reserved.items() for flag in flags.split()}
-        for flag in flags_in(engine_args):
-            # Both engines take any unambiguous prefix of a long flag.
-            meant = [name for name in advice if name == flag or (flag[:2] == "--" and name.startswith(flag))]
-            if meant:
-                yield f"{flag} clashes with Tidegate: {advice[min(meant, key=len)]}"
-
-
-def flags_in(engine_args: Sequence[str]) -> list[str]:
-    return [argument.partition("=")[0].replace("_", "-") for argument in engine_args if argument.startswith("-")]
-
-
-def values_of(flag: str, engine_args: Sequence[str]) -> list[str]:
-    """Each value that is given for a long flag, or for a prefix of it."""
-    words = [word for argument in engine_args for word in argument.split("=", 1)]
-    pairs = ((word.replace("_", "-"), value) for word, value in itertools.pairwise(words))
-    return [value for word, value in pairs if len(word) > len("--") and flag.startswith(word)]
-
-
-def loads_its_own_way(engine_args: Sequence[str]) -> bool:
-    """Whether the weights may be elsewhere than usual, or in another form."""
-    return not {"--download-dir", "--load-format"}.isdisjoint(flags_in(engine_args))
-
-
-def command_line(flags: Mapping[str, object], engine_args: Sequence[str]) -> list[str]:
-    """`True` is a bare flag and `None` none at all. The operator's arguments come last and replace a default."""
-    given, words = flags_in(engine_args), []
-    for flag, value in flags.items():
-        if value is not None and flag not in given:
-            words.append(flag if value is True else f"{flag}={value}")
-    return [*words, *engine_args]
+        agreed = {flag: str(value) for flags, value in self.layout_flags(layout).items() for flag in flags.split()}
+        for given, value in with_values(engine_args):
+            flag = min((name for name in advice if means(given, name)), key=len, default=None)
+            if flag and (value is None or agreed.get(flag) != value):
+                yield f"{given} clashes with Tidegate: {advice[flag]}"

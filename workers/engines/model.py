@@ -1,8 +1,9 @@
 """What a model's `config.json` says about how it can be split, and the rules that both engines share."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from tidegate.workers.spec import Layout
 
@@ -19,14 +20,34 @@ _LENGTH_KEYS = (
 )
 
 
+Layer = Literal["experts", "shared", "dense", "attention"]
+_UNQUANTISED: dict[Layer, str] = {
+    "experts": r"\bexperts\b",
+    "shared": r"shared_experts?\b",
+    "dense": r"mlp($|\.\w+_proj)",
+}
+
+
+@dataclass(frozen=True)
+class Width:
+    """A size that is cut up among the ranks."""
+
+    key: str
+    size: int
+    layer: Layer
+    block: int = 1  # of FP8 weights that share a scale
+
+
 @dataclass(frozen=True)
 class ModelShape:
     family: str  # its model_type
     heads: int
     kv_heads: int
     mla: bool
-    split_sizes: Mapping[str, int]  # other sizes that TP divides, by their keys
+    widths: tuple[Width, ...]
     has_indexer: bool
+    index_pool: int  # the tokens that share one key of the indexer
+    has_sliding_window: bool
     experts: int | None
     vocab_size: int | None
     context_tokens: int | None  # the most that either engine would derive
@@ -42,42 +63,77 @@ class ModelShape:
         one_kv_head = config.get("multi_query") and not config.get("new_decoder_architecture")
         attention = config["attn_config"] if isinstance(config.get("attn_config"), dict) else {}
         experts = _size(config, "n_routed_experts", "num_experts", "num_local_experts")
-        # A mixture of experts lists a dense size even when no layer is dense.
-        dense = (
-            "moe_intermediate_size" not in config
-            or config.get("first_k_dense_replace")
-            or config.get("mlp_only_layers")
-        )
-        split_keys = ("moe_intermediate_size", "o_groups", *(("intermediate_size", "n_inner") if dense else ()))
         return cls(
             family=family,
             heads=heads,
             kv_heads=1 if one_kv_head else _size(config, *_KV_HEAD_KEYS) or _size(attention, "kv_n_heads") or heads,
             mla=_size(config, "kv_lora_rank") is not None or family.startswith("deepseek_v4"),
-            split_sizes={key: size for key in split_keys if (size := _size(config, key))},
+            widths=tuple(_widths(config, experts)),
             has_indexer=any(key.startswith(("index_", "indexer_")) for key in config),
+            index_pool=_size(config, "index_kpool") or 1,
+            has_sliding_window=isinstance(layers := config.get("layer_types"), list) and "sliding_attention" in layers,
             experts=experts,
             vocab_size=_size(config, "vocab_size"),
             context_tokens=_context_tokens(config),
         )
 
 
-def shared_objections(model: ModelShape, layout: Layout) -> Iterator[str]:
+def shared_objections(model: ModelShape, layout: Layout, parts: Mapping[Layer, int]) -> Iterator[str]:
+    """`parts` has the kinds of layer that are cut into fewer than one for each rank."""
     tp, dcp, kv_heads = layout.tp, layout.dcp, model.kv_heads
     if model.heads % tp:
         yield f"tp {tp} does not divide the model's {model.heads} attention heads"
     if not model.mla and kv_heads % tp and tp % kv_heads:
         yield f"tp {tp} neither divides the model's {kv_heads} KV heads nor is a multiple of them"
-    for key, size in model.split_sizes.items():
-        if size % tp:
-            yield f"tp {tp} does not divide the model's {key} of {size}"
-    if layout.world_size % layout.nodes:
-        yield f"{layout.nodes} nodes cannot share tp {tp} evenly"
+    for width in model.widths:
+        if width.size % parts.get(width.layer, tp):
+            yield f"tp {tp} does not divide the model's {width.key} of {width.size}"
     if tp % dcp:
         yield f"dcp {dcp} does not divide tp {tp}"
     # Ranks can split a context only if they hold copies of the same KV head.
     if dcp > 1 and not model.mla and tp % (kv_heads * dcp):
         yield f"dcp {dcp} with {kv_heads} KV heads needs tp to be a multiple of {kv_heads * dcp}, and tp is {tp}"
+
+
+def block_objection(width: Width, share: int) -> str:
+    return (
+        f"a rank would get {share} of the model's {width.key} of {width.size}, whose FP8 blocks are {width.block} wide"
+    )
+
+
+def _widths(config: Mapping[str, Any], experts: int | None) -> Iterator[Width]:
+    expert_size = _size(config, "moe_intermediate_size")
+    shared_size = _size(config, "shared_expert_intermediate_size")
+    found: list[tuple[str, int | None, Layer]] = [
+        ("moe_intermediate_size", expert_size, "experts"),
+        (
+            "shared experts' width",
+            shared_size or (expert_size or 0) * (_size(config, "n_shared_experts") or 0),
+            "shared",
+        ),
+        ("o_groups", _size(config, "o_groups"), "attention"),
+    ]
+    # A mixture of experts lists a dense size even when no layer is dense. Without a size of their own, it is theirs.
+    if not expert_size or config.get("first_k_dense_replace") or config.get("mlp_only_layers"):
+        layer: Layer = "experts" if experts and not expert_size else "dense"
+        found += [(key, _size(config, key), layer) for key in ("intermediate_size", "n_inner")]
+    return (Width(key, size, layer, _fp8_block(config, layer)) for key, size, layer in found if size)
+
+
+def _fp8_block(config: Mapping[str, Any], layer: Layer) -> int:
+    """1 if any such layer may be in another format."""
+    scheme = config.get("quantization_config")
+    if not isinstance(scheme, dict) or scheme.get("quant_method") != "fp8" or layer not in _UNQUANTISED:
+        return 1
+    left_out = [
+        names for key in ("modules_to_not_convert", "ignored_layers") if isinstance(names := scheme.get(key), list)
+    ]
+    if any(re.search(_UNQUANTISED[layer], str(name)) for names in left_out for name in names):
+        return 1
+    if layer == "experts" and config.get("expert_dtype", "fp8") != "fp8":
+        return 1
+    sizes = scheme.get("weight_block_size")
+    return max((size for size in sizes if type(size) is int and size > 0), default=1) if isinstance(sizes, list) else 1
 
 
 def _size(config: Mapping[str, Any], *keys: str) -> int | None:

@@ -9,7 +9,8 @@ from pathlib import Path
 from tidegate.adapters.protocol.messages import Knobs, encode
 from tidegate.adapters.sglang.steps import KNOBS_KEY
 from tidegate.adapters.sglang.targets import V41_DEFAULT_BYTES
-from tidegate.workers.engines.base import ONLY_TP, Engine, InstallStep, command_line
+from tidegate.workers.engines.base import ONLY_TP, Engine, InstallStep
+from tidegate.workers.engines.flags import command_line
 from tidegate.workers.engines.model import ModelShape
 from tidegate.workers.engines.sglang import install
 from tidegate.workers.engines.sglang.layout import objections
@@ -18,18 +19,20 @@ from tidegate.workers.spec import Address, LaunchError, LaunchSpec, Layout
 
 _ADMIN_KEY = "SGLANG_ADMIN_API_KEY"
 
+_TP, _DCP = "--tp-size --tensor-parallel-size", "--dcp-size --decode-context-parallel-size"
+_PP_AND_DP = "--pp-size --pipeline-parallel-size --dp-size --data-parallel-size"
+_OTHER_DP = "--attn-dp-size --attention-data-parallel-size --moe-dp-size --moe-data-parallel-size --dwdp-size"
 _RESERVED_FLAGS = {
     "--model-path": "set `model`",
-    "--tp-size --tensor-parallel-size": "set `parallel.tp`",
-    "--dcp-size --decode-context-parallel-size": "set `parallel.dcp`",
+    _TP: "set `parallel.tp`",
+    _DCP: "set `parallel.dcp`",
     "--nnodes --node-rank --dist-init-addr --nccl-init-addr": "set `parallel.nodes`",
     "--host --port": "set `listen`",
     "--device": "set `device`",
     "--context-length": "set `max_context_tokens`",
     "--chunked-prefill-size": "set `prefill.max_chunk_tokens`",
     "--admin-api-key": f"set {_ADMIN_KEY} in `env`",
-    "--pp-size --pipeline-parallel-size --dp-size --data-parallel-size --attn-dp-size --enable-dp-attention": ONLY_TP,
-    "--attention-data-parallel-size --moe-dp-size --moe-data-parallel-size --dwdp-size": ONLY_TP,
+    f"{_PP_AND_DP} {_OTHER_DP} --enable-dp-attention": ONLY_TP,
     "--use-ray": "it starts the ranks itself",
     "--ssl-keyfile --ssl-certfile": "it talks plain HTTP to the engine; put a TLS proxy in front",
     "--config": "it cannot check a second config file; list the flags in `engine_args`",
@@ -42,7 +45,6 @@ _SIZING_FLAGS = {
 _CPU_DEFAULTS = {
     "--dtype": "float32",
     "--attention-backend": "torch_native",
-    "--grammar-backend": "none",
     "--disable-overlap-schedule": True,
     "--max-running-requests": 32,  # memory is kept free for sampling that many at once
     "--sleep-on-idle": True,  # or an idle rank spins on a whole core
@@ -54,6 +56,7 @@ class SGLang(Engine):
     ready_path = "/ready"
     rank_tag = re.compile(r"\[[^\]]* TP(\d+)\b")
     reserved_flags = _RESERVED_FLAGS
+    address_variable = "SGLANG_HOST_IP"
     requests_flag = "--max-running-requests"
     usual_chunk_tokens = 8192
     logits_bytes = V41_DEFAULT_BYTES
@@ -67,8 +70,11 @@ class SGLang(Engine):
     def install_steps(self, device: str) -> Sequence[InstallStep]:
         return install.STEPS[device]
 
-    def objections(self, model: ModelShape, layout: Layout, device: str | None) -> Iterator[str]:
-        return objections(model, layout, device)
+    def layout_flags(self, layout: Layout) -> Mapping[str, object]:
+        return {_TP: layout.tp, _DCP: layout.dcp, "--nnodes": layout.nodes, _PP_AND_DP: 1, _OTHER_DP: 1}
+
+    def objections(self, model: ModelShape, layout: Layout, device: str | None, args: Sequence[str]) -> Iterator[str]:
+        return objections(model, layout, device, args)
 
     def arguments(self, spec: LaunchSpec) -> list[str]:
         # The other nodes serve a health route of their own, which must not take the endpoint's port.
@@ -95,7 +101,7 @@ class SGLang(Engine):
     def default_env(self, spec: LaunchSpec, scratch: Path) -> dict[str, str]:
         env = {
             _ADMIN_KEY: secrets.token_urlsafe(),
-            "SGLANG_HOST_IP": spec.node_address,  # or it looks for a route to a public address
+            self.address_variable: spec.node_address,  # or it looks for a route to a public address
             "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",  # the agreement deals with unequal ranks
         }
         if spec.layout.nodes == 1:  # torch's TCP store listens on every interface

@@ -9,7 +9,8 @@ from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.link import Link
 from tidegate.adapters.protocol.messages import Knobs
 from tidegate.adapters.protocol.settings import Settings
-from tidegate.workers.engines.base import ONLY_TP, Engine, InstallStep, command_line
+from tidegate.workers.engines.base import ONLY_TP, Engine, InstallStep
+from tidegate.workers.engines.flags import command_line
 from tidegate.workers.engines.model import ModelShape
 from tidegate.workers.engines.vllm.layout import objections
 from tidegate.workers.spec import DRAIN_S, LaunchError, LaunchSpec, Layout
@@ -18,15 +19,17 @@ VLLM = "vllm==0.35.0"
 
 _SIZES_KV = "it sizes the KV cache; to pin the size, set `memory.kv`"
 _DATA_PARALLEL = "size rank start-rank size-local address rpc-port backend hybrid-lb external-lb multi-port-external-lb"
+_TP, _DCP = "--tensor-parallel-size -tp", "--decode-context-parallel-size -dcp"
+_OTHER_SIZES = "--pipeline-parallel-size -pp --prefill-context-parallel-size -pcp"
 _RESERVED_FLAGS = {
     "--model": "set `model`",
-    "--tensor-parallel-size -tp": "set `parallel.tp`",
-    "--decode-context-parallel-size -dcp": "set `parallel.dcp`",
+    _TP: "set `parallel.tp`",
+    _DCP: "set `parallel.dcp`",
     "--nnodes -n --node-rank -r --master-addr --master-port --headless": "set `parallel.nodes`",
     "--host --port --uds": "set `listen`",
     "--max-model-len": "set `max_context_tokens`",
     "--max-num-batched-tokens --max-num-scheduled-tokens --no-enable-chunked-prefill": "set `prefill.max_chunk_tokens`",
-    "--pipeline-parallel-size -pp --prefill-context-parallel-size -pcp": ONLY_TP,
+    _OTHER_SIZES: ONLY_TP,
     " ".join(f"--data-parallel-{name}" for name in _DATA_PARALLEL.split()): ONLY_TP,
     "-dp -dpn -dpr -dpl -dpa -dpp -dpb -dph -dpe -dpm": ONLY_TP,
     "--grpc": "it needs the engine's HTTP routes",
@@ -58,6 +61,7 @@ class Vllm(Engine):
     reserved_flags = _RESERVED_FLAGS
     sizing_flags = _SIZING_FLAGS
     sizing_env = _SIZING_ENV
+    address_variable = "VLLM_HOST_IP"
     requests_flag = "--max-num-seqs"
     usual_chunk_tokens = 8192
     logits_bytes = 512 << 20
@@ -70,8 +74,17 @@ class Vllm(Engine):
             )
         return (InstallStep("vLLM with PyTorch and its CUDA kernels (several GB)", (VLLM,)),)
 
-    def objections(self, model: ModelShape, layout: Layout, device: str | None) -> Iterator[str]:
-        return objections(model, layout, device)
+    def layout_flags(self, layout: Layout) -> Mapping[str, object]:
+        return {
+            _TP: layout.tp,
+            _DCP: layout.dcp,
+            "--nnodes -n": layout.nodes,
+            f"{_OTHER_SIZES} --data-parallel-size -dp": 1,
+            "--distributed-executor-backend": "mp",
+        }
+
+    def objections(self, model: ModelShape, layout: Layout, device: str | None, args: Sequence[str]) -> Iterator[str]:
+        return objections(model, layout, device, args)
 
     def arguments(self, spec: LaunchSpec) -> list[str]:
         front = (
@@ -99,7 +112,7 @@ class Vllm(Engine):
 
     def default_env(self, spec: LaunchSpec, scratch: Path) -> dict[str, str]:
         return {
-            "VLLM_HOST_IP": spec.node_address,  # or it looks for a route to a public address
+            self.address_variable: spec.node_address,  # or it looks for a route to a public address
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_ENGINE_READY_TIMEOUT_S": str(round(spec.boot_timeout_s) + 60),  # ours says more, so it comes first
             "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": str(spec.step_timeout_s),

@@ -20,14 +20,20 @@ def taken(env, **config):
         ({CHUNKED: 0, LOGITS: "1GiB"}, {"logits_budget_bytes": UNBOUNDED_BYTES}),
     ],
 )
-def test_the_variables_become_pins_and_are_kept_from_the_engine(env, pins):
-    assert taken(env).pins == pins and taken(env).taken == set(env) - {"OTHER"}
+def test_the_variables_become_pins(env, pins):
+    assert taken(env).pins == pins
+
+
+@pytest.mark.parametrize("tokens", [0, 8192])
+def test_a_patched_engines_own_release_is_switched_off_and_its_other_settings_stay(tokens):
+    assert taken({RELEASE: tokens, CHUNKED: 0, LOGITS: "1g"}).engine_env == {RELEASE: "0"}
+    assert taken({CHUNKED: 0}).engine_env == {}
 
 
 @pytest.mark.parametrize("config", [{"adapters": [{"file": "a.py", "module": "m"}]}, {"memory": {"mode": "observe"}}])
 def test_they_are_left_alone_for_the_users_own_adapters_and_in_observe_mode(config):
     result = taken({RELEASE: "whatever", CHUNKED: 1}, **config)
-    assert not result.pins and not result.taken
+    assert not result.pins and not result.engine_env
 
 
 @pytest.mark.parametrize(

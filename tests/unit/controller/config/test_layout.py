@@ -11,10 +11,13 @@ from tidegate.workers.spec import Layout
 
 MLA = {"model_type": "deepseek_v3", "num_attention_heads": 128, "num_key_value_heads": 128, "kv_lora_rank": 512}
 V4 = {"model_type": "deepseek_v4", "num_attention_heads": 64, "num_key_value_heads": 1, "o_groups": 8}
+FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+EXPERTS = {**MLA, **FP8, "n_routed_experts": 256, "moe_intermediate_size": 2048}
+EXPERT_PARALLEL = {"vllm": "--enable-expert-parallel", "sglang": "--ep-size 32"}
 
 
-def judge(engine, config, device=None, **layout):
-    return judge_layout(ENGINES[engine], ModelShape.from_config(config), Layout(**layout), device)
+def judge(engine, config, device=None, args="", **layout):
+    return judge_layout(ENGINES[engine], ModelShape.from_config(config), Layout(**layout), device, args.split())
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -46,6 +49,56 @@ def test_gqa_splits_a_context_only_over_copies_of_a_kv_head_and_mla_over_all_ran
     }
     assert judge(engine, MLA, tp=8).legal["dcp"] == [1, 2, 4, 8]
     assert judge(engine, MLA, tp=8, dcp=8, nodes=2).problems == ()
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_rank_must_get_whole_fp8_blocks_of_the_layers_that_are_cut(engine):
+    def problem(config, args=""):
+        return next(iter(judge(engine, config, args=args, tp=32).problems), "")
+
+    assert "a rank would get 64 of the model's moe_intermediate_size of 2048" in problem(EXPERTS)
+    assert judge(engine, EXPERTS).legal["tp"] == [1, 2, 4, 8, 16]
+    assert problem({**EXPERTS, "quantization_config": None}) == problem(EXPERTS, EXPERT_PARALLEL[engine]) == ""
+    shared, dense = {**EXPERTS, "n_shared_experts": 1}, {"first_k_dense_replace": 3, "intermediate_size": 18432}
+    assert "64 of the model's shared experts' width" in problem(shared, EXPERT_PARALLEL[engine])
+    assert "576 of the model's intermediate_size" in problem(EXPERTS | dense, EXPERT_PARALLEL[engine])
+    kept = FP8["quantization_config"] | {"modules_to_not_convert": ["model.layers.3.mlp.shared_experts"]}
+    assert problem(shared | {"quantization_config": kept}, EXPERT_PARALLEL[engine]) == ""
+
+
+def test_sglang_cuts_each_kind_of_layer_as_its_flags_say():
+    config = {**EXPERTS, "n_shared_experts": 1, "first_k_dense_replace": 3, "intermediate_size": 18432}
+    assert judge("sglang", config, args="--moe-a2a-backend deepep --moe-dense-tp-size=1", tp=32).problems == ()
+    assert [bool(judge("sglang", EXPERTS, args=f"--ep {n}", tp=64).problems) for n in (2, 4)] == [True, False]
+
+
+def test_only_vllm_fits_the_blocks_of_routed_experts_to_a_share_of_more_than_one():
+    config = {**EXPERTS, "moe_intermediate_size": 1536}
+    assert [bool(judge(engine, config, tp=8).problems) for engine in ("vllm", "sglang")] == [False, True]
+
+
+def test_vllm_has_no_dcp_for_a_sliding_window():
+    config = {**LLAMA, "layer_types": ["sliding_attention", "full_attention"]}
+    assert "no DCP for sliding-window" in judge("vllm", config, tp=8, dcp=2).problems[0]
+    assert judge("vllm", config, tp=8).problems == ()
+
+
+@pytest.mark.parametrize(("size", "legal"), [(None, False), (2, False), (4, True), (64, True)])
+def test_dcp_on_vllm_must_interleave_whole_keys_of_a_pooled_indexer(size, legal):
+    config, args = {"text_config": {**MLA, "index_kpool": 4}}, f"--cp-kv-cache-interleave-size {size}" if size else ""
+    problems = judge("vllm", config, args=args, tp=2, dcp=2).problems
+    assert problems == () if legal else "needs --cp-kv-cache-interleave-size=4" in problems[0]
+
+
+def test_a_fork_is_trusted_with_any_layout_that_the_nodes_can_share(model_folder, tmp_path):
+    def checked(parallel):
+        (config := tmp_path / "c.yaml").write_text(f"model: model\nparallel: {parallel}")
+        return json.loads(run_tidegate("check", config, "--json").stdout)
+
+    assert "set parallel.check: false" in checked("{tp: 3}")["problems"][-1]
+    trusted = checked("{tp: 3, nodes: 3, check: false}")
+    assert trusted["ok"] and trusted["parallel"] == {"tp": 3, "dcp": 1, "nodes": 3}
+    assert checked("{tp: 3, nodes: 2, check: false}")["problems"] == ["parallel: 2 nodes cannot share tp 3 evenly"]
 
 
 def test_only_vllm_needs_tp_to_divide_the_padded_vocabulary():

@@ -12,6 +12,8 @@ from tidegate.workers.engines import ENGINES
 
 PLAIN = "model: ./model\nmax_context_tokens: 128k\nmemory:\n  floor: 3GiB\n"
 
+TWO_NODES = "parallel: {tp: 2, nodes: 2}\n"
+
 
 @pytest.fixture
 def write(tmp_path):
@@ -126,6 +128,16 @@ def test_paths_start_from_the_config_file(write, model_folder, tmp_path, monkeyp
         ("engine: vllm\nengine_args: [--grpc]", "--grpc clashes"),
         ("engine: vllm\nengine_args: [--data_parallel_size_local=2]", "--data-parallel-size-local clashes"),
         ("engine: vllm\nengine_args: [-dpl, 2]", "-dpl clashes"),
+        ("engine_args: |\n  --trust-remote-code \\\n  --tensor-parallel-size 4", "set `parallel.tp`"),
+        ("engine_args: --trust-remote-code \\\n  --tensor-parallel-size 4", "set `parallel.tp`"),
+        ("engine: vllm\nengine_args: vllm serve model --enforce-eager", "give only flags there"),
+        ("engine_args: --pp-size 2", "tensor and decode-context parallelism only"),
+        ("engine_args: --enable-dp-attention", "tensor and decode-context parallelism only"),
+        (f"{TWO_NODES}engine: vllm\nenv: {{VLLM_HOST_IP: 192.0.2.1}}", "its own in placement[].env"),
+        (
+            f"{TWO_NODES}env: {{SGLANG_HOST_IP: 127.0.0.1}}\nplacement: [{{address: a}}, {{address: b}}]",
+            "SGLANG_HOST_IP would give every node the same address",
+        ),
         ("env: {SGLANG_ENABLE_POST_CAPTURE_KV_SIZING: 1}", "clashes with Tidegate"),
         ("placement: [{}, {}]", "it lists 2 nodes, and parallel.nodes is 1"),
         ("listen: 9400", "listen and metrics.listen are both 127.0.0.1:9400"),
@@ -139,6 +151,32 @@ def test_paths_start_from_the_config_file(write, model_folder, tmp_path, monkeyp
 def test_what_cannot_work_is_found_before_anything_starts(write, model_folder, line, message):
     (problem,) = examine(write(f"model: model\n{line}")).problems
     assert message in problem
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "engine: vllm\nengine_args: --pipeline-parallel-size 1 -dp=1 --distributed-executor-backend mp",
+        f"{TWO_NODES}engine_args: --tp 2 --nnodes=2 --pp_size 1",
+        f"{TWO_NODES}env: {{SGLANG_HOST_IP: 127.0.0.1}}",
+        f"{TWO_NODES}env: {{SGLANG_HOST_IP: 192.0.2.1}}\nplacement: [{{}}, {{env: {{SGLANG_HOST_IP: 192.0.2.2}}}}]",
+    ],
+)
+def test_what_agrees_with_the_config_is_accepted(write, model_folder, lines):
+    assert examine(write(f"model: model\n{lines}")).problems == ()
+
+
+@pytest.mark.parametrize(
+    ("typed", "words"),
+    [
+        ("--a \\\r\n--b x\\\ny", ["--a", "--b", "xy"]),
+        ("--a 'x\\\ny' \"it's\\\n one\"", ["--a", "x\\\ny", "it's one"]),
+        ("--a x\\\\\n--b \\ y", ["--a", "x\\", "--b", " y"]),
+        (["--a 1 \\\n --b"], ["--a", "1", "--b"]),
+    ],
+)
+def test_a_backslash_joins_lines_as_in_a_shell(typed, words):
+    assert parse_config({"model": "m", "engine_args": typed}).engine_args == words
 
 
 @pytest.mark.parametrize(

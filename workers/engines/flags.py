@@ -1,0 +1,48 @@
+"""Read the operator's `engine_args` as the engines' parsers do."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+
+def flags_in(engine_args: Sequence[str]) -> list[str]:
+    return [flag for flag, _ in with_values(engine_args)]
+
+
+def with_values(engine_args: Sequence[str]) -> list[tuple[str, str | None]]:
+    """Each flag, with what follows its `=` or else the next word."""
+    found = []
+    for word, following in itertools.zip_longest(engine_args, engine_args[1:]):
+        if word.startswith("-"):
+            flag, equals, value = word.partition("=")
+            found.append((flag.replace("_", "-"), value if equals else following))
+    return found
+
+
+def means(given: str, flag: str) -> bool:
+    """Both engines take any unambiguous prefix of a long flag."""
+    return given == flag or (given.startswith("--") and given != "--" and flag.startswith(given))
+
+
+def values_of(flag: str, engine_args: Sequence[str]) -> list[str]:
+    return [value for given, value in with_values(engine_args) if value is not None and means(given, flag)]
+
+
+def number_of(flags: str, engine_args: Sequence[str], default: int) -> int:
+    """The last positive one that is given for any spelling in `flags`."""
+    values = (value for given, value in with_values(engine_args) if any(means(given, own) for own in flags.split()))
+    numbers = [int(value) for value in values if value and value.isdecimal() and len(value) < 10]
+    return numbers[-1] or default if numbers else default
+
+
+def loads_its_own_way(engine_args: Sequence[str]) -> bool:
+    """Whether the weights may be elsewhere than usual, or in another form."""
+    return not {"--download-dir", "--load-format"}.isdisjoint(flags_in(engine_args))
+
+
+def command_line(flags: Mapping[str, object], engine_args: Sequence[str]) -> list[str]:
+    """`True` is a bare flag and `None` none at all. The operator's arguments come last and replace a default."""
+    given, words = flags_in(engine_args), []
+    for flag, value in flags.items():
+        if value is not None and flag not in given:
+            words.append(flag if value is True else f"{flag}={value}")
+    return [*words, *engine_args]
