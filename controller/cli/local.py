@@ -29,7 +29,8 @@ def serve(config_or_model: ConfigOrModel) -> None:
 
 
 def check(config_or_model: ConfigOrModel, as_json: render.JsonFlag = False) -> None:
-    """Validate a config, and its layout against the model's config.json. Starts nothing; exits 2 on a refusal."""
+    """Validate a config, its layout and the engine's flags. Loads no weights; exits 2 on a refusal."""
+    from tidegate.controller.config.engine_parser import Parsed, parse_engine_args
     from tidegate.controller.config.resolved import examine
     from tidegate.workers.engines import ENGINES
 
@@ -39,10 +40,14 @@ def check(config_or_model: ConfigOrModel, as_json: render.JsonFlag = False) -> N
     except Refusal as refusal:
         result = {"ok": False, "problems": refusal.problems}
     else:
-        config = resolved.config
+        config, parsed = (
+            resolved.config,
+            Parsed(resolved.problems) if resolved.problems else parse_engine_args(resolved),
+        )
         result = {
-            "ok": not resolved.problems,
-            "problems": resolved.problems,
+            "ok": not parsed.problems,
+            "problems": parsed.problems,
+            "notes": parsed.notes,
             "name": config.deployment_name,
             "engine": config.engine,
             "model": config.model,

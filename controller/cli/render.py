@@ -106,7 +106,8 @@ def doctor(plain: Plain) -> str:
 def checked(plain: Plain) -> str:
     layout = ", ".join(f"{key} {value}" for key, value in plain["parallel"].items())
     legal = "; ".join(f"{key} {', '.join(map(str, values))}" for key, values in plain["legal"].items())
-    return f"OK: {plain['model']} ({plain['attention'].upper()}) on {plain['engine']} with {layout}\nLegal: {legal}"
+    heading = f"OK: {plain['model']} ({plain['attention'].upper()}) on {plain['engine']} with {layout}"
+    return "\n".join([heading, f"Legal: {legal}", *(f"Note: {note}" for note in plain["notes"])])
 
 
 def table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

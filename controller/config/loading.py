@@ -48,12 +48,12 @@ def parse_config(data: dict[str, Any]) -> Config:
         return Config.model_validate(data)
     except ValidationError as error:
         errors = error.errors()
-        problems = dict.fromkeys(_shortened(_explain(own)) for own in errors[:MAX_PROBLEMS])
+        problems = dict.fromkeys(shortened(_explain(own)) for own in errors[:MAX_PROBLEMS])
         more = [f"and {len(errors) - MAX_PROBLEMS:,} more problems"] * (len(errors) > MAX_PROBLEMS)
         raise Refusal(*problems, *more) from None
 
 
-def _shortened(problem: str) -> str:
+def shortened(problem: str) -> str:
     half = MAX_PROBLEM_CHARS // 2
     return problem if len(problem) <= MAX_PROBLEM_CHARS else f"{problem[:half]}...{problem[-half:]}"
 
