@@ -15,6 +15,8 @@ from tidegate.controller.cli import render
 from tidegate.controller.errors import Refusal, suggest
 from tidegate.workers.spec import LaunchError
 
+_UNCHECKED = "parallel.check is false, so this layout need not be among the legal ones"
+
 ConfigOrModel = Annotated[
     str,
     typer.Argument(metavar="CONFIG_OR_MODEL", help="A YAML or JSON config, a model's folder, or its name on the hub."),
@@ -47,7 +49,7 @@ def check(config_or_model: ConfigOrModel, as_json: render.JsonFlag = False) -> N
         result = {
             "ok": not parsed.problems,
             "problems": parsed.problems,
-            "notes": parsed.notes,
+            "notes": [*parsed.notes, *([] if config.parallel.check else [_UNCHECKED])],
             "name": config.deployment_name,
             "engine": config.engine,
             "model": config.model,

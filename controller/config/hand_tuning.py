@@ -55,10 +55,11 @@ def take_over(config: Config) -> HandTuning:
     if "logits_budget_bytes" in found and config.prefill.max_logits_bytes:
         name = found["logits_budget_bytes"][1]
         raise Refusal(f"env: {name} and prefill.max_logits_bytes both set the logits budget; keep one")
+    for_engine = {RELEASE: 0, CHUNKED: chunked, LOGITS: logits}  # a patched engine releases unless it is told not to
     return HandTuning(
         {knob: value for knob, (value, _) in found.items()},
         {knob: name for knob, (_, name) in found.items()},
-        {} if release is None else {RELEASE: "0"},  # a patched engine's own hook is on unless it is told otherwise
+        {name: str(value) for name, value in for_engine.items() if name in env},
     )
 
 

@@ -4,6 +4,7 @@ import ast
 import functools
 import hashlib
 import os
+import re
 import shlex
 import shutil
 from collections.abc import Iterator
@@ -21,11 +22,13 @@ from tidegate.controller.config.models import Model, find_model
 from tidegate.controller.config.schema import Adapter, Config, Placement, Section, locate, state_folder
 from tidegate.controller.errors import Refusal
 from tidegate.workers.engines import ENGINES
+from tidegate.workers.engines.flags import Options
 from tidegate.workers.runtimes.secrecy import Secrets
 from tidegate.workers.spec import AdapterSource
 
 _LONGER_CONTEXT_SWITCHES = ("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN", "VLLM_ALLOW_LONG_MAX_MODEL_LEN")
 MAX_NAME_BYTES = 255
+_LOOPBACK = re.compile(r"127\.[\d.]+|::1|localhost")
 _MODEL_OVERRIDE_FLAGS = ("--json-model-override-args", "--hf-overrides")
 
 
@@ -131,8 +134,8 @@ def examine(config_or_model: str) -> ResolvedConfig:
 
 
 def _judge(config: Config, model: Model, device: str | None) -> LayoutVerdict:
-    engine = ENGINES[config.engine]
-    return judge_layout(engine, model.shape, config.layout, device, config.engine_args, config.parallel.check)
+    options = Options(device, config.engine_args, config.env)
+    return judge_layout(ENGINES[config.engine], model.shape, config.layout, options, config.parallel.check)
 
 
 def _contradictions(config: Config) -> Iterator[str]:
@@ -168,11 +171,11 @@ def _contradictions(config: Config) -> Iterator[str]:
 def _shares_an_address(config: Config, variable: str) -> bool:
     """Workers on one machine may."""
     nodes = [node for node in config.placement or [Placement()] * config.parallel.nodes if variable not in node.env]
-    if len(nodes) < 2 or (address := config.env.get(variable)) is None:
+    if len(nodes) < 2 or not (address := config.env.get(variable)):
         return False
-    on_loopback = address.startswith("127.") or address in ("::1", "localhost")
     hosts = {node.address for node in nodes}
-    return len(hosts) > 1 or (hosts == {None} and not on_loopback)
+    on_one_machine = len(hosts) == 1 and None not in hosts
+    return not (on_one_machine or all(_LOOPBACK.fullmatch(host) for host in (address, *hosts) if host))
 
 
 def _context_problems(config: Config, model: Model) -> Iterator[str]:

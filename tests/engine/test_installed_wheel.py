@@ -15,6 +15,7 @@ pytestmark = pytest.mark.engine
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     config = {"model": CHAT_MODEL, "device": "cpu", "memory": {"kv": "2k tokens"}}
+    config["engine_args"] = "--tool-call-parser qwen"
     config["env"] = {"DSV41_PREFILL_EMPTY_CACHE_TOKENS": 4096, "DSV41_INDEXER_LOGITS_BUDGET_BYTES": 256 << 20}
     with Served(tmp_path_factory.mktemp("empty"), config, command=[WHEEL_ENV / "bin/tidegate"]) as served:
         yield served.ready()

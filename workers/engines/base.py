@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tidegate.adapters.protocol.messages import Knobs
-from tidegate.workers.engines.flags import means, values_of, with_values
+from tidegate.workers.engines.flags import Options, means, values_of, with_values
 from tidegate.workers.engines.model import ModelShape
 from tidegate.workers.spec import Address, LaunchSpec, Layout
 
@@ -42,7 +42,7 @@ class Engine(ABC):
         """Groups of reserved flags, each with the value that the engine runs with."""
 
     @abstractmethod
-    def objections(self, model: ModelShape, layout: Layout, device: str | None, args: Sequence[str]) -> Iterator[str]:
+    def objections(self, model: ModelShape, layout: Layout, options: Options) -> Iterator[str]:
         """Why the engine would refuse this layout, or compute wrong results with it."""
 
     @abstractmethod

@@ -2,6 +2,16 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Options:
+    """What decides, beside the model, which layouts an engine can run."""
+
+    device: str | None = None
+    args: Sequence[str] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
 
 
 def flags_in(engine_args: Sequence[str]) -> list[str]:
@@ -21,6 +31,10 @@ def with_values(engine_args: Sequence[str]) -> list[tuple[str, str | None]]:
 def means(given: str, flag: str) -> bool:
     """Both engines take any unambiguous prefix of a long flag."""
     return given == flag or (given.startswith("--") and given != "--" and flag.startswith(given))
+
+
+def has_any(flags: str, engine_args: Sequence[str]) -> bool:
+    return any(means(given, flag) for given in flags_in(engine_args) for flag in flags.split())
 
 
 def values_of(flag: str, engine_args: Sequence[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """What a model's `config.json` says about how it can be split, and the rules that both engines share."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from tidegate.workers.spec import Layout
 _TEXT_SECTIONS = ("thinker_config", "llm_config", "language_config", "text_config")
 _HEAD_KEYS = ("num_attention_heads", "n_head", "n_heads", "num_heads")
 _KV_HEAD_KEYS = ("n_head_kv", "num_kv_heads", "num_key_value_heads", "multi_query_group_num", "num_attention_groups")
+_FINEST_EXPERT_BLOCK = 32  # both engines can divide the blocks of routed experts down to this
 _LENGTH_KEYS = (
     "max_position_embeddings",
     "n_positions",
@@ -95,10 +97,14 @@ def shared_objections(model: ModelShape, layout: Layout, parts: Mapping[Layer, i
         yield f"dcp {dcp} with {kv_heads} KV heads needs tp to be a multiple of {kv_heads * dcp}, and tp is {tp}"
 
 
-def block_objection(width: Width, share: int) -> str:
-    return (
-        f"a rank would get {share} of the model's {width.key} of {width.size}, whose FP8 blocks are {width.block} wide"
-    )
+def block_objections(model: ModelShape, layout: Layout, parts: Mapping[Layer, int]) -> Iterator[str]:
+    for width in model.widths:
+        share, rest = divmod(width.size, parts.get(width.layer, layout.tp))
+        if share % width.block and not rest and share < width.size:
+            yield (
+                f"a rank would get {share} of the model's {width.key} of {width.size}, "
+                f"and its FP8 blocks need a multiple of {width.block}"
+            )
 
 
 def _widths(config: Mapping[str, Any], experts: int | None) -> Iterator[Width]:
@@ -133,7 +139,8 @@ def _fp8_block(config: Mapping[str, Any], layer: Layer) -> int:
     if layer == "experts" and config.get("expert_dtype", "fp8") != "fp8":
         return 1
     sizes = scheme.get("weight_block_size")
-    return max((size for size in sizes if type(size) is int and size > 0), default=1) if isinstance(sizes, list) else 1
+    block = max((size for size in sizes if type(size) is int and size > 0), default=1) if isinstance(sizes, list) else 1
+    return math.gcd(block, _FINEST_EXPERT_BLOCK) if layer == "experts" else block
 
 
 def _size(config: Mapping[str, Any], *keys: str) -> int | None:

@@ -10,7 +10,7 @@ from tidegate.adapters.protocol.messages import Knobs, encode
 from tidegate.adapters.sglang.steps import KNOBS_KEY
 from tidegate.adapters.sglang.targets import V41_DEFAULT_BYTES
 from tidegate.workers.engines.base import ONLY_TP, Engine, InstallStep
-from tidegate.workers.engines.flags import command_line
+from tidegate.workers.engines.flags import Options, command_line
 from tidegate.workers.engines.model import ModelShape
 from tidegate.workers.engines.sglang import install
 from tidegate.workers.engines.sglang.layout import objections
@@ -73,8 +73,8 @@ class SGLang(Engine):
     def layout_flags(self, layout: Layout) -> Mapping[str, object]:
         return {_TP: layout.tp, _DCP: layout.dcp, "--nnodes": layout.nodes, _PP_AND_DP: 1, _OTHER_DP: 1}
 
-    def objections(self, model: ModelShape, layout: Layout, device: str | None, args: Sequence[str]) -> Iterator[str]:
-        return objections(model, layout, device, args)
+    def objections(self, model: ModelShape, layout: Layout, options: Options) -> Iterator[str]:
+        return objections(model, layout, options)
 
     def arguments(self, spec: LaunchSpec) -> list[str]:
         # The other nodes serve a health route of their own, which must not take the endpoint's port.

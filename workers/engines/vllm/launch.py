@@ -10,7 +10,7 @@ from tidegate.adapters.protocol.link import Link
 from tidegate.adapters.protocol.messages import Knobs
 from tidegate.adapters.protocol.settings import Settings
 from tidegate.workers.engines.base import ONLY_TP, Engine, InstallStep
-from tidegate.workers.engines.flags import command_line
+from tidegate.workers.engines.flags import Options, command_line
 from tidegate.workers.engines.model import ModelShape
 from tidegate.workers.engines.vllm.layout import objections
 from tidegate.workers.spec import DRAIN_S, LaunchError, LaunchSpec, Layout
@@ -83,8 +83,8 @@ class Vllm(Engine):
             "--distributed-executor-backend": "mp",
         }
 
-    def objections(self, model: ModelShape, layout: Layout, device: str | None, args: Sequence[str]) -> Iterator[str]:
-        return objections(model, layout, device, args)
+    def objections(self, model: ModelShape, layout: Layout, options: Options) -> Iterator[str]:
+        return objections(model, layout, options)
 
     def arguments(self, spec: LaunchSpec) -> list[str]:
         front = (

@@ -26,8 +26,8 @@ def test_the_variables_become_pins(env, pins):
 
 @pytest.mark.parametrize("tokens", [0, 8192])
 def test_a_patched_engines_own_release_is_switched_off_and_its_other_settings_stay(tokens):
-    assert taken({RELEASE: tokens, CHUNKED: 0, LOGITS: "1g"}).engine_env == {RELEASE: "0"}
-    assert taken({CHUNKED: 0}).engine_env == {}
+    assert taken({RELEASE: tokens, LOGITS: "1g"}).engine_env == {RELEASE: "0", LOGITS: "1073741824"}
+    assert taken({CHUNKED: "off"}).engine_env == {CHUNKED: "0"}
 
 
 @pytest.mark.parametrize("config", [{"adapters": [{"file": "a.py", "module": "m"}]}, {"memory": {"mode": "observe"}}])

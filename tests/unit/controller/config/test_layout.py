@@ -6,6 +6,7 @@ from tests.support.serve import run_tidegate
 from tests.unit.conftest import LLAMA
 from tidegate.controller.config.layout import judge_layout
 from tidegate.workers.engines import ENGINES
+from tidegate.workers.engines.flags import Options
 from tidegate.workers.engines.model import ModelShape
 from tidegate.workers.spec import Layout
 
@@ -13,11 +14,13 @@ MLA = {"model_type": "deepseek_v3", "num_attention_heads": 128, "num_key_value_h
 V4 = {"model_type": "deepseek_v4", "num_attention_heads": 64, "num_key_value_heads": 1, "o_groups": 8}
 FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 EXPERTS = {**MLA, **FP8, "n_routed_experts": 256, "moe_intermediate_size": 2048}
-EXPERT_PARALLEL = {"vllm": "--enable-expert-parallel", "sglang": "--ep-size 32"}
+SHARED, DENSE = {**EXPERTS, "n_shared_experts": 1}, {"first_k_dense_replace": 3, "intermediate_size": 18432}
+EXPERT_PARALLEL = {"vllm": "--enable-expert-par", "sglang": "--ep-size 32"}
 
 
-def judge(engine, config, device=None, args="", **layout):
-    return judge_layout(ENGINES[engine], ModelShape.from_config(config), Layout(**layout), device, args.split())
+def judge(engine, config, device=None, args="", env=None, **layout):
+    options = Options(device, args.split(), env or {})
+    return judge_layout(ENGINES[engine], ModelShape.from_config(config), Layout(**layout), options)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -56,25 +59,23 @@ def test_a_rank_must_get_whole_fp8_blocks_of_the_layers_that_are_cut(engine):
     def problem(config, args=""):
         return next(iter(judge(engine, config, args=args, tp=32).problems), "")
 
-    assert "a rank would get 64 of the model's moe_intermediate_size of 2048" in problem(EXPERTS)
-    assert judge(engine, EXPERTS).legal["tp"] == [1, 2, 4, 8, 16]
-    assert problem({**EXPERTS, "quantization_config": None}) == problem(EXPERTS, EXPERT_PARALLEL[engine]) == ""
-    shared, dense = {**EXPERTS, "n_shared_experts": 1}, {"first_k_dense_replace": 3, "intermediate_size": 18432}
-    assert "64 of the model's shared experts' width" in problem(shared, EXPERT_PARALLEL[engine])
-    assert "576 of the model's intermediate_size" in problem(EXPERTS | dense, EXPERT_PARALLEL[engine])
+    for args in ("", EXPERT_PARALLEL[engine]):
+        assert "a rank would get 64 of the model's shared experts' width of 2048" in problem(SHARED, args)
+        assert "576 of the model's intermediate_size" in problem(EXPERTS | DENSE, args)
+    assert judge(engine, SHARED).legal["tp"] == [1, 2, 4, 8, 16]
     kept = FP8["quantization_config"] | {"modules_to_not_convert": ["model.layers.3.mlp.shared_experts"]}
-    assert problem(shared | {"quantization_config": kept}, EXPERT_PARALLEL[engine]) == ""
+    assert [problem(SHARED | {"quantization_config": scheme}) for scheme in (None, kept)] == ["", ""]
+
+    narrow = {**EXPERTS, "moe_intermediate_size": 1536}
+    assert "48 of the model's moe_intermediate_size of 1536" in problem(narrow)
+    assert problem(narrow, EXPERT_PARALLEL[engine]) == "" and judge(engine, narrow).legal["tp"] == [1, 2, 4, 8, 16]
 
 
-def test_sglang_cuts_each_kind_of_layer_as_its_flags_say():
-    config = {**EXPERTS, "n_shared_experts": 1, "first_k_dense_replace": 3, "intermediate_size": 18432}
-    assert judge("sglang", config, args="--moe-a2a-backend deepep --moe-dense-tp-size=1", tp=32).problems == ()
-    assert [bool(judge("sglang", EXPERTS, args=f"--ep {n}", tp=64).problems) for n in (2, 4)] == [True, False]
-
-
-def test_only_vllm_fits_the_blocks_of_routed_experts_to_a_share_of_more_than_one():
-    config = {**EXPERTS, "moe_intermediate_size": 1536}
-    assert [bool(judge(engine, config, tp=8).problems) for engine in ("vllm", "sglang")] == [False, True]
+def test_sglang_cuts_each_kind_of_layer_as_its_options_say():
+    config, whole = SHARED | DENSE, "--moe-dense-tp-size=1"
+    assert judge("sglang", config, args=f"--moe-a2a-backend deepep {whole}", tp=32).problems == ()
+    assert judge("sglang", config, args=whole, env={"SGLANG_SHARED_EXPERT_TP1": "1"}, tp=32).problems == ()
+    assert [bool(judge("sglang", EXPERTS, args=f"--ep {n}", tp=128).problems) for n in (1, 2)] == [True, False]
 
 
 def test_vllm_has_no_dcp_for_a_sliding_window():
@@ -98,6 +99,7 @@ def test_a_fork_is_trusted_with_any_layout_that_the_nodes_can_share(model_folder
     assert "set parallel.check: false" in checked("{tp: 3}")["problems"][-1]
     trusted = checked("{tp: 3, nodes: 3, check: false}")
     assert trusted["ok"] and trusted["parallel"] == {"tp": 3, "dcp": 1, "nodes": 3}
+    assert trusted["legal"]["tp"] == [1, 2, 4, 8, 16, 32] and "parallel.check is false" in trusted["notes"][0]
     assert checked("{tp: 3, nodes: 2, check: false}")["problems"] == ["parallel: 2 nodes cannot share tp 3 evenly"]
 
 

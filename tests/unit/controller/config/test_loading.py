@@ -159,6 +159,8 @@ def test_what_cannot_work_is_found_before_anything_starts(write, model_folder, l
         "engine: vllm\nengine_args: --pipeline-parallel-size 1 -dp=1 --distributed-executor-backend mp",
         f"{TWO_NODES}engine_args: --tp 2 --nnodes=2 --pp_size 1",
         f"{TWO_NODES}env: {{SGLANG_HOST_IP: 127.0.0.1}}",
+        f"{TWO_NODES}env: {{SGLANG_HOST_IP: ''}}",
+        f"{TWO_NODES}env: {{SGLANG_HOST_IP: 127.0.0.1}}\nplacement: [{{address: localhost}}, {{address: 127.0.0.1}}]",
         f"{TWO_NODES}env: {{SGLANG_HOST_IP: 192.0.2.1}}\nplacement: [{{}}, {{env: {{SGLANG_HOST_IP: 192.0.2.2}}}}]",
     ],
 )
