@@ -43,7 +43,7 @@ def test_json_output_and_a_forced_tool_call_keep_to_their_schema(served):
         return client.chat.completions.create(**asked, **constraint).choices[0].message
 
     text = answer(response_format={"type": "json_schema", "json_schema": {"name": "city", "schema": schema}}).content
-    tool = {"type": "function", "function": {"name": "visit", "parameters": schema}}
+    tool = {"type": "function", "function": {"name": "visit", "parameters": schema, "strict": True}}
     (call,) = answer(tools=[tool], tool_choice={"type": "function", "function": {"name": "visit"}}).tool_calls
     assert call.function.name == "visit"
     assert {json.loads(own)["city"] for own in (text, call.function.arguments)} <= {"Paris", "Rome"}
