@@ -111,8 +111,7 @@ class Transients:
         return math.ceil(max(live_bytes * self._carved_factor, live_bytes / SAFETY_FACTOR - SAFETY_BYTES + stranded))
 
     def _overflows_much(self, carved: Measurement) -> bool:
-        size_bytes = self._plain_bytes(carved.shape) * carved.shape.workspace_percent / 100
-        return carved.reserved_bytes > size_bytes * MUCH_OVERFLOW + OVERFLOW_BYTES
+        return not _stayed_within(carved, self._plain_bytes(carved.shape) * MUCH_OVERFLOW)
 
     def _price(self, carved: Measurement) -> float:
         return carved.reserved_bytes * (OVERFLOW_PRICE if self._overflows_much(carved) else 1)
@@ -132,7 +131,11 @@ def size_of(shape: ProbeShape) -> tuple[int, int]:
 
 def was_held(carved: Measurement, plain: Measurement) -> bool:
     """Whether the step took nothing beside its workspace."""
-    return carved.reserved_bytes <= plain.live_bytes * carved.shape.workspace_percent / 100 + OVERFLOW_BYTES
+    return _stayed_within(carved, plain.live_bytes)
+
+
+def _stayed_within(carved: Measurement, plain_bytes: float) -> bool:
+    return carved.reserved_bytes <= plain_bytes * carved.shape.workspace_percent / 100 + OVERFLOW_BYTES
 
 
 def with_safety(live_bytes: float) -> int:

@@ -1,98 +1,120 @@
 """Stock, stock with expandable_segments and Tidegate on real architectures, at the same KV size.
 
-Engines boot together and are then timed one at a time. The later rounds' limits come from the first round's peaks.
+The engines of a round boot together, and stock stays up through all rounds. Later limits come from the first's peaks.
 """
 
 import argparse
 import contextlib
-import functools
-import math
 import statistics
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from benchmarks.architectures.contestants import FLOOR_BYTES, Managed, Result, StockEngine, stock, tidegate
+from benchmarks.architectures import models
+from benchmarks.architectures.contestants import FLOOR_BYTES, Result, output, stock, tidegate
+from benchmarks.architectures.race import race, ratio
 from benchmarks.architectures.setups import SETUPS
 from benchmarks.harness import MIB, publish
 
-Key = tuple[str, str]  # a setup and a contestant
-Turn = tuple[contextlib.AbstractContextManager[Any], Callable[[Any], Result]]
+Boots = dict[str, contextlib.AbstractContextManager[Any]]  # by contestant
+Engines = dict[str, Any]
 
 
 class Contest:
     def __init__(self, names: list[str], repeats: int) -> None:
         self._repeats = repeats
+        self._stock: Engines = {}  # by setup
         self.results: dict[str, dict[str, Result]] = {name: {} for name in names}
 
     def run(self) -> None:
         for name in self.results:  # writes the models before several boots want them
             SETUPS[name].config()
-        self._round(dict(self._unlimited()))
-        self._round(dict(self._limited()))
-        self._round(dict(self._limited_expandable()))
+        with contextlib.ExitStack() as self._to_the_end:
+            self._round(self._unlimited, self._measure_unlimited)
+            self._round(self._limited, self._measure_limited)
+            self._round(self._halved, self._measure_halved)
 
-    def _unlimited(self) -> Iterator[tuple[Key, Turn]]:
-        for name in self.results:
-            yield (name, "expandable"), (stock(f"{name}-expandable", SETUPS[name], True), lambda e: e.measure(1))
-        for name in self.results:
-            yield (name, "stock"), (stock(f"{name}-stock", SETUPS[name], False), functools.partial(self._stock, name))
-            yield (name, "unlimited"), (tidegate(f"{name}-unlimited", SETUPS[name], None), self._managed)
+    def _unlimited(self, name: str) -> Boots:
+        return {
+            "stock": stock(f"{name}-stock", SETUPS[name], False),
+            "expandable": stock(f"{name}-expandable", SETUPS[name], True),
+            "unlimited": tidegate(f"{name}-unlimited", SETUPS[name], None),
+        }
 
-    def _limited(self) -> Iterator[tuple[Key, Turn]]:
-        for name, limit_bytes in self._limits():
-            at_peak = tidegate(f"{name}-limited", SETUPS[name], limit_bytes)
-            yield (name, "limited"), (at_peak, self._with_a_chunk_change)
-            halved = tidegate(f"{name}-halved", SETUPS[name], self._halved_bytes(name) + FLOOR_BYTES)
-            yield (name, "halved"), (halved, lambda engine: engine.measure(0))
+    def _measure_unlimited(self, name: str, engines: Engines) -> None:
+        found, expandable = self.results[name], engines.pop("expandable")
+        found["expandable"] = race({"expandable": expandable}, 1)["expandable"] | expandable.findings()
+        found["expandable"]["output"] = output(expandable.endpoint)
+        expandable.findings()
+        self._race(name, engines, self._repeats)
+        found["stock"] |= {f"{seed}_output": output(self._stock[name].endpoint, seed) for seed in ("same", "other")}
+        self._stock[name].findings()
 
-    def _limited_expandable(self) -> Iterator[tuple[Key, Turn]]:
-        for name, limit_bytes in self._limits():
-            at_peak = tidegate(f"{name}-limited-expandable", SETUPS[name], limit_bytes, expandable=True)
-            yield (name, "limited, expandable"), (at_peak, self._managed)
+    def _limited(self, name: str) -> Boots:
+        limit_bytes = self.results[name]["expandable"]["peak_mib"] * MIB + FLOOR_BYTES
+        return {
+            "limited": tidegate(f"{name}-limited", SETUPS[name], limit_bytes),
+            "both": tidegate(f"{name}-both", SETUPS[name], limit_bytes, expandable=True),
+        }
 
-    def _limits(self) -> Iterator[tuple[str, int]]:
-        for name, found in self.results.items():
-            if peak_mib := found["expandable"].get("peak_mib"):
-                yield name, peak_mib * MIB + FLOOR_BYTES
+    def _measure_limited(self, name: str, engines: Engines) -> None:
+        self._race(name, engines, self._repeats)
+        if limited := engines.get("limited"):
+            found = self.results[name]["limited"]
+            found["output"] = limited.output_with_a_chunk_change(statistics.median(found["long_runs_s"]) * 0.7)
+            if SETUPS[name].architecture is models.deepseek_v4_1:
+                found["streamed"] = limited.streamed_output()
+
+    def _halved(self, name: str) -> Boots:
+        return {"halved": tidegate(f"{name}-halved", SETUPS[name], self._halved_bytes(name) + FLOOR_BYTES)}
+
+    def _measure_halved(self, name: str, engines: Engines) -> None:
+        self._race(name, engines, 0)
+        self.results[name]["stock"]["serves_halved"] = self._stock[name].serves_within(self._halved_bytes(name))
 
     def _halved_bytes(self, name: str) -> int:
         """What is held at rest, and half of what stock's tensors take beyond that."""
         found = self.results[name]["expandable"]
         return int(found["rest_mib"] + found["live_mib"] // 2) * MIB
 
-    def _stock(self, name: str, engine: StockEngine) -> Result:
-        result = engine.measure(self._repeats) | {"other_output": engine.other_output()}
-        if "peak_mib" in self.results[name]["expandable"]:
-            result["serves_halved"] = engine.serves_within(self._halved_bytes(name))
-        return result
+    def _race(self, name: str, engines: Engines, repeats: int) -> None:
+        times = race({"stock": self._stock[name], **engines}, repeats)
+        self.results[name].setdefault("stock", times["stock"] | self._stock[name].findings())
+        for contestant, engine in engines.items():
+            self.results[name][contestant] = times[contestant] | engine.findings() | {"stock": times["stock"]}
 
-    def _managed(self, engine: Managed) -> Result:
-        return engine.measure(self._repeats)
+    def _round(self, boots: Callable[[str], Boots], measure: Callable[[str, Engines], None]) -> None:
+        with self._booted(boots) as booted:
+            for name, engines in booted.items():
+                with self._noting_failure(name, measure.__name__.removeprefix("_measure_") + " round"):
+                    measure(name, engines)
+                publish("architectures", self.results, quiet=True)
 
-    def _with_a_chunk_change(self, engine: Managed) -> Result:
-        result = self._managed(engine)
-        return result | {"output": engine.output_with_a_chunk_change(result["long_s"] * 0.7)}
-
-    def _round(self, turns: Mapping[Key, Turn]) -> None:
-        stacks = {key: contextlib.ExitStack() for key in turns}
-        with contextlib.ExitStack() as everything, ThreadPoolExecutor(2 * len(turns) + 1) as pool:
+    @contextlib.contextmanager
+    def _booted(self, boots: Callable[[str], Boots]) -> Iterator[dict[str, Engines]]:
+        names = [name for name, found in self.results.items() if not found or "expandable" in found]
+        wanted = {(name, contestant): boot for name in names for contestant, boot in boots(name).items()}
+        stacks = {key: contextlib.ExitStack() for key in wanted if key[1] != "stock"}
+        with contextlib.ExitStack() as everything, ThreadPoolExecutor(len(wanted) + 1) as pool:
             for stack in stacks.values():
                 everything.push(stack)
-            boots = {key: pool.submit(stacks[key].enter_context, boot) for key, (boot, _) in turns.items()}
-            failures = {key: boot.exception() for key, boot in boots.items()}
-            for (name, contestant), (_, measure) in turns.items():
-                try:
-                    if failure := failures[name, contestant]:
-                        raise failure
-                    result = measure(boots[name, contestant].result())
-                except Exception as error:  # the others' figures still count
-                    traceback.print_exc(limit=-1)
-                    result = {"failed": repr(error)[-300:]}
-                self.results[name][contestant] = result
-                publish("architectures", self.results, quiet=True)
+            booting = {key: pool.submit(stacks.get(key, self._to_the_end).enter_context, wanted[key]) for key in wanted}
+            booted: dict[str, Engines] = {name: {} for name in names}
+            for (name, contestant), boot in booting.items():
+                with self._noting_failure(name, contestant):
+                    engines, key = (self._stock, name) if contestant == "stock" else (booted[name], contestant)
+                    engines[key] = boot.result()
+            yield booted
             list(pool.map(contextlib.ExitStack.close, stacks.values()))
+
+    @contextlib.contextmanager
+    def _noting_failure(self, name: str, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # the others' figures still count
+            traceback.print_exc(limit=-1)
+            self.results[name][f"{what}, failed"] = {"failed": repr(error)[-300:]}
 
 
 def distance(ours: Result | None, theirs: Result | None) -> str:
@@ -106,37 +128,35 @@ def distance(ours: Result | None, theirs: Result | None) -> str:
     return f"{same}, {len(shared)} shared, off by {most:.1e}"
 
 
-def ratio(own: Result, base: Result, kind: str) -> str:
-    """Of the medians, with the standard error of the ratio of the means."""
-    if f"{kind}_s" not in own:
-        return ""
-    value, samples = own[f"{kind}_s"] / base[f"{kind}_s"], [found[f"{kind}_runs_s"] for found in (own, base)]
-    if own is base or min(map(len, samples)) < 2:
-        return f"{own[f'{kind}_s']:.2f} s" if own is base else f"{value:.2f}"
-    errors = (statistics.stdev(runs) / statistics.mean(runs) / math.sqrt(len(runs)) for runs in samples)
-    return f"{value:.2f} ± {value * math.hypot(*errors):.2f}"
+def times(own: Result) -> list[str]:
+    """Over stock's beside it, and a first prompt's over stock's later ones. In seconds, if it was timed alone."""
+    kinds = ("long_runs_s", "batch_runs_s")
+    if (beside := own.get("stock")) is None:
+        return [f"{seconds:.2f} s" for seconds in (own["first_s"], *(statistics.median(own[kind]) for kind in kinds))]
+    first = own["first_s"] / statistics.median(beside["long_runs_s"] or [beside["first_s"]])
+    return [f"{first:.2f}", *(ratio(own[kind], beside[kind]) for kind in kinds)]
 
 
 def table(results: Mapping[str, Mapping[str, Result]]) -> Iterator[str]:
-    """Times are over stock's, and a first prompt's over stock's later ones."""
     yield "| | | First prompt | Later prompts | Batch | Peak, MiB | Above rest, over live | Output beside stock's |"
     yield "|---" * 8 + "|"
     for name, found in results.items():
-        base = found["stock"]
+        same, other = (found.get("stock", {}).get(f"{seed}_output") for seed in ("same", "other"))
         for contestant, own in found.items():
-            if "failed" in own or "failed" in base:
-                yield f"| {name} | {contestant} | {own.get('failed', '')} |"
+            if "failed" in own:
+                yield f"| {name} | {contestant} | {own['failed']} |"
                 continue
-            times = (f"{own['first_s'] / base['long_s']:.2f}", ratio(own, base, "long"), ratio(own, base, "batch"))
             above = (own["peak_mib"] - own["rest_mib"]) / own["live_mib"]
-            compared = distance(own.get("other_output") or own.get("output"), base["output"])
-            yield f"| {' | '.join((name, contestant, *times))} | {own['peak_mib']:,} | {above:.2f} | {compared} |"
+            compared = distance(own.get("other_output") or own.get("output"), same)
+            if streamed := own.get("streamed"):
+                compared += f"; with {streamed['selections']} selections streamed: {distance(streamed, other)}"
+            yield f"| {' | '.join((name, contestant, *times(own)))} | {own['peak_mib']:,} | {above:.2f} | {compared} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", action="append", choices=SETUPS, help="all four together need about 120 GiB")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=4)
     options = parser.parse_args()
     contest = Contest(options.only or list(SETUPS), options.repeats)
     contest.run()

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import socket
-import statistics
 import tempfile
 import threading
 import time
@@ -15,17 +14,16 @@ from typing import Any
 from benchmarks.architectures.setups import CONTEXT_TOKENS, Setup
 from benchmarks.harness import GIB, IN_ENGINE, MIB, new_folder
 from benchmarks.stock import Stock
-from tests.support.gpu import MAX_REQUESTS
 from tests.support.serve import Endpoint, Served, prompt_of
 from tidegate.controller.admin import admin_pb2 as pb
 
 FLOOR_BYTES = GIB
 PROMPT_TOKENS = CONTEXT_TOKENS - 64
-BATCH_PROMPT_TOKENS, BATCH_OUTPUT_TOKENS = 3000, 32
-BATCHES_PER_PROMPT = 3  # their times vary more
 CHANGED_CHUNK_TOKENS = 768
+STREAMING_LOGITS_BYTES = 32 * MIB
 EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 COUNTERS = ("transient_overruns", "governor_faults", "empty_cache", "workspace_carves")
+_READING_S = 0.6  # for a rank's next reading to arrive
 
 Result = dict[str, Any]
 
@@ -54,28 +52,6 @@ def tidegate(name: str, setup: Setup, limit_bytes: int | None, expandable: bool 
         yield Managed(served.ready())
 
 
-def _timed(endpoint: Endpoint, prompts: list[list[int]], count: int) -> float:
-    """In one request, so that the order in which they arrive is always the same."""
-    started = time.perf_counter()
-    endpoint.complete(prompts, count, temperature=0.7)
-    return round(time.perf_counter() - started, 3)
-
-
-def long_prompts(endpoint: Endpoint, repeats: int) -> Result:
-    first, *later = (_timed(endpoint, [prompt_of(PROMPT_TOKENS, seed)], 1) for seed in range(repeats + 1))
-    return {"first_s": first, **({"long_s": statistics.median(later), "long_runs_s": later} if later else {})}
-
-
-def batches(endpoint: Endpoint, repeats: int) -> Result:
-    """The first compiles the kernels for decoding, and does not count."""
-    prompts = (
-        [prompt_of(BATCH_PROMPT_TOKENS, f"{run}-{n}") for n in range(MAX_REQUESTS)]
-        for run in range(BATCHES_PER_PROMPT * repeats + 1)
-    )
-    _, *runs = (_timed(endpoint, own, BATCH_OUTPUT_TOKENS) for own in prompts)
-    return {"batch_s": statistics.median(runs), "batch_runs_s": runs}
-
-
 def output(endpoint: Endpoint, seed: str = "same") -> Result:
     """The greedy text after a long prompt, and the logprobs of its first token where the engine gives them."""
     prompt = prompt_of(PROMPT_TOKENS, seed)
@@ -96,17 +72,16 @@ def _in_mib(rest: dict[str, int], peaks: dict[str, int]) -> Result:
 
 class StockEngine:
     def __init__(self, engine: Stock, ports: Path) -> None:
-        self._engine, self._ports = engine, ports
+        self.endpoint = self._engine = engine
+        self._ports = ports
+        self._rest = self._allocator()
 
-    def measure(self, repeats: int) -> Result:
-        rest = self._allocator()
-        result = long_prompts(self._engine, repeats) | batches(self._engine, repeats)
-        return result | {"output": output(self._engine)} | _in_mib(rest, self._allocator())
+    def look(self) -> None:
+        """Its allocator keeps its own peaks."""
 
-    def other_output(self) -> Result:
-        found = output(self._engine, "other")
-        self._allocator()
-        return found
+    def findings(self) -> Result:
+        """Gives its cache back too, which leaves the card to the others."""
+        return _in_mib(self._rest, self._allocator())
 
     def serves_within(self, cap_bytes: int) -> bool:
         self._allocator(cap_bytes)
@@ -135,24 +110,26 @@ class StockEngine:
 
 class Managed:
     def __init__(self, served: Served) -> None:
-        self._served = served
+        self.endpoint = self._served = served
+        self._streams = served.folder / "streams"
+        self._streams.touch()
+        time.sleep(_READING_S)
+        self._rest = self._memory("reserved", "allocated")
+        self._peaks = dict.fromkeys(("reserved_peak", "allocated_peak"), 0)
 
-    def measure(self, repeats: int) -> Result:
-        served, streams = self._served, self._served.folder / "streams"
-        streams.touch()
-        rest = self._memory("reserved", "allocated")
-        result = long_prompts(served, repeats)
-        peaks = self._memory("reserved_peak", "allocated_peak")
-        result["streamed_selections"] = streams.stat().st_size
-        if repeats:
-            result |= batches(served, repeats)
-        peaks = {name: max(size, self._memory(name)[name]) for name, size in peaks.items()}
-        result |= {name: int(served.metric(f"tidegate_{name}_total")[0]) for name in COUNTERS}
-        with served.stub() as admin:
+    def look(self) -> None:
+        """The metrics have the peaks of the last 30 s only."""
+        self._peaks = {name: max(self._peaks[name], size) for name, size in self._memory(*self._peaks).items()}
+
+    def findings(self) -> Result:
+        time.sleep(_READING_S)
+        self.look()
+        result: Result = {name: int(self._served.metric(f"tidegate_{name}_total")[0]) for name in COUNTERS}
+        with self._served.stub() as admin:
             status, budget = admin.GetStatus(pb.GetStatusRequest()), admin.GetBudget(pb.GetBudgetRequest())
         result |= {"chunks": [budget.chunk_tokens, budget.min_chunk_tokens], "probe_s": budget.probe.seconds}
         result |= {"launches": status.generation, "restarts": status.restarts}
-        return result | _in_mib(rest, peaks)
+        return result | _in_mib(self._rest, self._peaks)
 
     def output_with_a_chunk_change(self, after_s: float) -> Result:
         with self._served.stub() as admin:
@@ -162,6 +139,14 @@ class Managed:
             timer.join()
         return found
 
+    def streamed_output(self) -> Result:
+        """Under a logits budget so small that the indexer streams."""
+        with self._served.stub() as admin:
+            small = pb.Knobs(logits_budget_bytes=STREAMING_LOGITS_BYTES)
+            admin.SetKnobs(pb.SetKnobsRequest(pin=small, unpin=["chunk_tokens"]))
+        before, started = self._streams.stat().st_size, time.perf_counter()
+        found = output(self._served, "other")
+        return found | {"selections": self._streams.stat().st_size - before, "seconds": time.perf_counter() - started}
+
     def _memory(self, *names: str) -> dict[str, int]:
-        time.sleep(0.6)  # for the rank's next reading to arrive
         return {name: int(self._served.metric(f"tidegate_memory_{name}_bytes")[0]) for name in names}

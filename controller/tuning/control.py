@@ -97,8 +97,9 @@ class KnobControl:
         self.pins, self._set_aside = self.pins | allowed, {k: v for k, v in self._set_aside.items() if k not in allowed}
         before, after = (_chunks(knobs, self._schedule.context_tokens) for knobs in (self._decided, self._wanted(0)))
         if before != after:
-            more = "less" if sum(after) > sum(before) else "more"
-            self._decide("learned", f"real steps have taken {more} memory than was planned")
+            ways = {"less" if new > old else "more" for old, new in zip(before, after, strict=True) if new != old}
+            how = f"{ways.pop()} memory than was planned" if len(ways) == 1 else "less memory here and more there"
+            self._decide("learned", f"real steps have taken {how}")
 
     def _wanted(self, version: int) -> Knobs:
         eighths = self._tuner.eighths

@@ -1,0 +1,52 @@
+"""Time several engines on the same requests, in turn, so that whatever else slows the machine slows them alike."""
+
+import math
+import secrets
+import statistics
+import time
+from collections.abc import Mapping
+
+from benchmarks.architectures.contestants import PROMPT_TOKENS, Managed, Result, StockEngine
+from tests.support.gpu import MAX_REQUESTS
+from tests.support.serve import prompt_of
+
+BATCH_PROMPT_TOKENS, BATCH_OUTPUT_TOKENS = 3000, 32
+BATCHES_PER_PROMPT = 5  # their times vary more
+
+Engines = Mapping[str, StockEngine | Managed]
+
+
+def race(engines: Engines, repeats: int) -> dict[str, Result]:
+    """Without `repeats`, only a first long prompt runs. The first batch compiles kernels, and does not count."""
+    long = [_heat(engines, number, 1, PROMPT_TOKENS, 1) for number in range(repeats + 1)]
+    batches = [
+        _heat(engines, number, MAX_REQUESTS, BATCH_PROMPT_TOKENS, BATCH_OUTPUT_TOKENS)
+        for number in range(BATCHES_PER_PROMPT * repeats + bool(repeats))
+    ]
+    return {
+        name: {
+            "first_s": long[0][name],
+            "long_runs_s": [times[name] for times in long[1:]],
+            "batch_runs_s": [times[name] for times in batches[1:]],
+        }
+        for name in engines
+    }
+
+
+def ratio(own_s: list[float], stock_s: list[float]) -> str:
+    """The median over the pairs, with the standard error of their mean."""
+    ratios = [own / stock for own, stock in zip(own_s, stock_s, strict=True)]
+    error = f" ± {statistics.stdev(ratios) / math.sqrt(len(ratios)):.3f}" if len(ratios) > 1 else ""
+    return f"{statistics.median(ratios):.3f}{error}" if ratios else ""
+
+
+def _heat(engines: Engines, number: int, requests: int, prompt_tokens: int, output_tokens: int) -> dict[str, float]:
+    """Another engine goes first each time. A batch is one request, so that its prompts arrive in one order."""
+    prompts = [prompt_of(prompt_tokens, secrets.token_hex()) for _ in range(requests)]  # no cache has them
+    names, times = list(engines), {}
+    for name in names[number % len(names) :] + names[: number % len(names)]:
+        started = time.perf_counter()
+        engines[name].endpoint.complete(prompts, output_tokens, temperature=0.7)
+        times[name] = round(time.perf_counter() - started, 4)
+        engines[name].look()
+    return times
