@@ -32,11 +32,18 @@ class Layout:
     tp: int = 1
     dcp: int = 1
     nodes: int = 1
+    pp: int = 1
+    dp: int = 1
+    dp_within_tp: bool = False  # SGLang's attention DP
 
     @property
     def world_size(self) -> int:
-        """All ranks. DCP splits the TP group, and adds none."""
-        return self.tp
+        """All ranks. DCP and attention DP split the TP group, and add none."""
+        return self.tp * self.pp * (1 if self.dp_within_tp else self.dp)
+
+    @property
+    def attention_tp(self) -> int:
+        return max(1, self.tp // self.dp) if self.dp_within_tp else self.tp
 
     @property
     def ranks_per_node(self) -> int:
@@ -56,6 +63,13 @@ class AdapterSource:
     name: str
     module: str
     source: bytes
+
+
+@dataclass(frozen=True)
+class ContainerSpec:
+    image: str
+    runtime: str | None = None  # docker or podman; None takes the one that the node has
+    args: tuple[str, ...] = ()  # for its `run`
 
 
 @dataclass(frozen=True)
@@ -85,6 +99,7 @@ class LaunchSpec:
     max_requests: int | None = None  # in place of the engine's default
     stall_timeout_s: float = 120
     floor_bytes: int = 0
+    container: ContainerSpec | None = None
 
     @property
     def step_timeout_s(self) -> int:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tidegate.controller.cli import local, planning, remote
+from tidegate.controller.cli import checking, engines, planning, remote, serving
 from tidegate.controller.errors import TidegateError
 from tidegate.workers.spec import LaunchError
 
@@ -17,10 +17,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (
-    local.serve,
-    local.check,
-    local.install_engine,
-    local.doctor,
+    serving.serve,
+    checking.check,
+    engines.install_engine,
+    engines.doctor,
     planning.plan,
     remote.status,
     remote.budget,

@@ -70,6 +70,7 @@ class Launcher:
                 max_requests=precautions.max_requests,
                 stall_timeout_s=config.stall_timeout_s,
                 floor_bytes=config.memory.floor,
+                container=config.container_spec,
             )
             for node_rank, node in enumerate(self._placements)
         ]

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from tidegate.controller.config.schema import MAX_RANKS
 from tidegate.controller.errors import Refusal
@@ -30,16 +31,19 @@ def judge_layout(
     def objections(own: Layout, checked: bool = True) -> Iterator[str]:
         yield from engine.objections(model, own, options) if checked else ()
         if own.world_size % own.nodes:
-            yield f"{own.nodes} nodes cannot share tp {own.tp} evenly"
+            shared = f"tp {own.tp}" if own.world_size == own.tp else f"{own.world_size} ranks"
+            yield f"{own.nodes} nodes cannot share {shared} evenly"
+        if own.world_size > MAX_RANKS:
+            yield f"{own.world_size:,} ranks are more than the limit of {MAX_RANKS:,}"
 
-    def legal(base: Layout, key: str, values: Iterable[int]) -> list[int]:
+    def legal(base: Layout, key: str, values: Iterable[Any]) -> list[int]:
         return [n for n in values if not any(objections(dataclasses.replace(base, **{key: n})))]
 
-    plain, up_to_tp = Layout(tp=layout.tp), range(1, layout.tp + 1)
+    plain, up_to_tp = dataclasses.replace(layout, dcp=1, nodes=1), range(1, layout.tp + 1)
     found = {
         "tp": legal(plain, "tp", range(1, min(model.heads, MAX_RANKS) + 1)),
         "dcp": legal(plain, "dcp", up_to_tp),
-        "nodes": legal(plain, "nodes", up_to_tp),
+        "nodes": legal(plain, "nodes", range(1, min(layout.world_size, MAX_RANKS) + 1)),
     }
     problems = [f"parallel: {objection}" for objection in objections(layout, check)]
     if problems and check:

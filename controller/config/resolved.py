@@ -74,7 +74,7 @@ class ResolvedConfig:
     @property
     def python(self) -> str | None:
         python = self.config.python
-        return str(locate(python, self.folder)) if python and "/" in python else python
+        return str(locate(python, self.folder)) if python and "/" in python and not self.config.container else python
 
     @property
     def state_folder(self) -> Path:
@@ -82,10 +82,13 @@ class ResolvedConfig:
 
     def fingerprint(self, device: str, engine_version: str) -> str:
         """Two boots with the same one take the same memory in graph capture and warm-up."""
-        keys = {"engine", "model", "parallel", "placement", "engine_args", "env"}
         config = self.config
+        keys = {"engine", "model", "parallel", "placement", "engine_args", "env", "container"}
+        # Keys that a config does not use are left out, so that reports and lessons from before those keys still match.
+        unused = {"parallel": {"check", *(key for key in ("pp", "dp") if getattr(config.parallel, key) == 1)}}
+        keys -= set() if config.container else {"container"}
         sizes = (config.max_context_tokens, config.prefill.max_chunk_tokens, config.memory.probe, config.memory.mode)
-        launch = (config.model_dump(include=keys), sizes, self.adapters, device, engine_version)
+        launch = (config.model_dump(include=keys, exclude=unused), sizes, self.adapters, device, engine_version)
         return hashlib.sha256(repr(launch).encode()).hexdigest()[:16]
 
     def memory_fingerprint(self, device: str) -> str:
@@ -121,7 +124,7 @@ def examine(config_or_model: str) -> ResolvedConfig:
         hand_tuning = HandTuning()
         problems += refusal.problems
     # On a cluster the interpreter need only exist on the nodes, and each worker looks for itself.
-    python = config.python or ""
+    python = "" if config.container else config.python or ""
     if "/" in python and not python.startswith(("/", "~")) and not shutil.which(locate(python, folder)):
         problems.append(f"python: {locate(python, folder)} is not an executable file")
     try:
@@ -141,8 +144,13 @@ def _judge(config: Config, model: Model, device: str | None) -> LayoutVerdict:
 def _contradictions(config: Config) -> Iterator[str]:
     engine, sizes_kv = ENGINES[config.engine], Lever.KV in config.levers
     if config.engine_args and not config.engine_args[0].startswith("-"):
-        yield "engine_args: it begins with a command or a value; give only flags there, and the model as `model`"
+        yield (
+            "engine_args: it begins with a command or a value; give only flags there, and the model as `model`. "
+            "`tidegate import` turns a whole command into a config"
+        )
     yield from (f"engine_args: {clash}" for clash in engine.clashes(config.engine_args, config.layout, sizes_kv))
+    if config.parallel.dp not in (1, config.layout.dp):
+        yield f"parallel.dp is {config.parallel.dp}, and engine_args ask for {config.layout.dp} attention groups"
     if _shares_an_address(config, engine.address_variable):
         yield (
             f"env: {engine.address_variable} would give every node the same address; leave it out, "

@@ -23,7 +23,7 @@ from tidegate.adapters.protocol.levers import ALL_LEVERS, Levers
 from tidegate.controller.config import DEFAULT_ADMIN_ADDRESS, units
 from tidegate.controller.errors import suggest
 from tidegate.workers.engines import ENGINES
-from tidegate.workers.spec import Address, Layout
+from tidegate.workers.spec import Address, ContainerSpec, Layout
 
 FORMAT_VERSION = 1
 MAX_RANKS = 4096
@@ -142,6 +142,7 @@ def _line(value: str) -> str:
 Word = Annotated[str, BeforeValidator(_word)]
 Text = Annotated[Word, AfterValidator(_line), _matching(r"[^\n]+", "one line of text")]
 Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1, le=MAX_RANKS)]
+Arguments = Annotated[list[Word], BeforeValidator(_split_arguments)]
 Listen = Annotated[Address, PlainValidator(units.parse_address)]
 Env = dict[Annotated[str, _matching(r"[A-Za-z_][\w.]*", "a variable's name")], Word]
 
@@ -160,8 +161,16 @@ class Section(BaseModel):
 class Parallel(Section):
     tp: Count = 1
     dcp: Count = 1
+    pp: Count = 1
+    dp: Count = 1
     nodes: Count = 1
-    check: Annotated[bool, Field(exclude=True)] = True  # it is no part of a launch
+    check: bool = True
+
+
+class Container(Section):
+    image: Annotated[Text, _matching(r"[A-Za-z0-9][^\s]*", "an image's name")]
+    runtime: Annotated[str | None, _or_auto(_one_of("auto", "docker", "podman"))] = None
+    args: Arguments = []
 
 
 class Placement(Section):
@@ -243,7 +252,8 @@ class Config(Section):
     max_context_tokens: Annotated[int | None, _or_auto(_context)] = None
     listen: Listen = Address("127.0.0.1", 8000)
     python: Text | None = None
-    engine_args: Annotated[list[Word], BeforeValidator(_split_arguments)] = []
+    container: Container | None = None
+    engine_args: Arguments = []
     env: Env = {}
     adapters: list[Adapter] = []
     memory: Memory = Memory()
@@ -274,7 +284,12 @@ class Config(Section):
 
     @property
     def layout(self) -> Layout:
-        return Layout(self.parallel.tp, self.parallel.dcp, self.parallel.nodes)
+        return ENGINES[self.engine].layout(Layout(**self.parallel.model_dump(exclude={"check"})), self.engine_args)
+
+    @property
+    def container_spec(self) -> ContainerSpec | None:
+        own = self.container
+        return ContainerSpec(own.image, own.runtime, tuple(own.args)) if own else None
 
     @property
     def deployment_name(self) -> str:

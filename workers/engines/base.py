@@ -11,8 +11,6 @@ from tidegate.workers.engines.flags import Options, means, values_of, with_value
 from tidegate.workers.engines.model import ModelShape
 from tidegate.workers.spec import Address, LaunchSpec, Layout
 
-ONLY_TP = "it runs tensor and decode-context parallelism only"
-
 
 @dataclass(frozen=True)
 class InstallStep:
@@ -36,6 +34,10 @@ class Engine(ABC):
 
     @abstractmethod
     def install_steps(self, device: str) -> Sequence[InstallStep]: ...
+
+    def layout(self, stated: Layout, engine_args: Sequence[str]) -> Layout:
+        """What the engine makes of `parallel`, beside those flags."""
+        return stated
 
     @abstractmethod
     def layout_flags(self, layout: Layout) -> Mapping[str, object]:

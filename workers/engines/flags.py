@@ -50,7 +50,11 @@ def number_of(flags: str, engine_args: Sequence[str], default: int) -> int:
 
 def loads_its_own_way(engine_args: Sequence[str]) -> bool:
     """Whether the weights may be elsewhere than usual, or in another form."""
-    return not {"--download-dir", "--load-format"}.isdisjoint(flags_in(engine_args))
+    return has_any("--download-dir --load-format", engine_args)
+
+
+def above_one(size: int) -> int | None:
+    return size if size > 1 else None
 
 
 def command_line(flags: Mapping[str, object], engine_args: Sequence[str]) -> list[str]:

@@ -82,16 +82,19 @@ class ModelShape:
 
 def shared_objections(model: ModelShape, layout: Layout, parts: Mapping[Layer, int]) -> Iterator[str]:
     """`parts` has the kinds of layer that are cut into fewer than one for each rank."""
-    tp, dcp, kv_heads = layout.tp, layout.dcp, model.kv_heads
+    tp, dcp, kv_heads = layout.attention_tp, layout.dcp, model.kv_heads
+    named = f"tp {layout.tp}" + (f" in {layout.dp} attention groups" if layout.dp_within_tp else "")
+    if layout.dp_within_tp and layout.tp % layout.dp:
+        yield f"attention dp {layout.dp} does not divide tp {layout.tp}"
     if model.heads % tp:
-        yield f"tp {tp} does not divide the model's {model.heads} attention heads"
+        yield f"{named} does not divide the model's {model.heads} attention heads"
     if not model.mla and kv_heads % tp and tp % kv_heads:
-        yield f"tp {tp} neither divides the model's {kv_heads} KV heads nor is a multiple of them"
+        yield f"{named} neither divides the model's {kv_heads} KV heads nor is a multiple of them"
     for width in model.widths:
-        if width.size % parts.get(width.layer, tp):
-            yield f"tp {tp} does not divide the model's {width.key} of {width.size}"
+        if width.size % parts.get(width.layer, tp if width.layer == "attention" else layout.tp):
+            yield f"{named} does not divide the model's {width.key} of {width.size}"
     if tp % dcp:
-        yield f"dcp {dcp} does not divide tp {tp}"
+        yield f"dcp {dcp} does not divide {named}"
     # Ranks can split a context only if they hold copies of the same KV head.
     if dcp > 1 and not model.mla and tp % (kv_heads * dcp):
         yield f"dcp {dcp} with {kv_heads} KV heads needs tp to be a multiple of {kv_heads * dcp}, and tp is {tp}"

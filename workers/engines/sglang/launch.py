@@ -1,5 +1,6 @@
 """SGLang's command line, its environment, and its route for live settings."""
 
+import dataclasses
 import os
 import re
 import secrets
@@ -9,8 +10,8 @@ from pathlib import Path
 from tidegate.adapters.protocol.messages import Knobs, encode
 from tidegate.adapters.sglang.steps import KNOBS_KEY
 from tidegate.adapters.sglang.targets import V41_DEFAULT_BYTES
-from tidegate.workers.engines.base import ONLY_TP, Engine, InstallStep
-from tidegate.workers.engines.flags import Options, command_line
+from tidegate.workers.engines.base import Engine, InstallStep
+from tidegate.workers.engines.flags import Options, above_one, command_line, has_any, number_of
 from tidegate.workers.engines.model import ModelShape
 from tidegate.workers.engines.sglang import install
 from tidegate.workers.engines.sglang.layout import objections
@@ -20,19 +21,20 @@ from tidegate.workers.spec import Address, LaunchError, LaunchSpec, Layout
 _ADMIN_KEY = "SGLANG_ADMIN_API_KEY"
 
 _TP, _DCP = "--tp-size --tensor-parallel-size", "--dcp-size --decode-context-parallel-size"
-_PP_AND_DP = "--pp-size --pipeline-parallel-size --dp-size --data-parallel-size"
-_OTHER_DP = "--attn-dp-size --attention-data-parallel-size --moe-dp-size --moe-data-parallel-size --dwdp-size"
+_PP, _DP = "--pp-size --pipeline-parallel-size", "--dp-size --data-parallel-size"
+_ATTENTION_DP = "--attn-dp-size --attention-data-parallel-size --dwdp-size"
 _RESERVED_FLAGS = {
     "--model-path": "set `model`",
     _TP: "set `parallel.tp`",
     _DCP: "set `parallel.dcp`",
+    _PP: "set `parallel.pp`",
+    _DP: "set `parallel.dp`",
     "--nnodes --node-rank --dist-init-addr --nccl-init-addr": "set `parallel.nodes`",
     "--host --port": "set `listen`",
     "--device": "set `device`",
     "--context-length": "set `max_context_tokens`",
     "--chunked-prefill-size": "set `prefill.max_chunk_tokens`",
     "--admin-api-key": f"set {_ADMIN_KEY} in `env`",
-    f"{_PP_AND_DP} {_OTHER_DP} --enable-dp-attention": ONLY_TP,
     "--use-ray": "it starts the ranks itself",
     "--ssl-keyfile --ssl-certfile": "it talks plain HTTP to the engine; put a TLS proxy in front",
     "--config": "it cannot check a second config file; list the flags in `engine_args`",
@@ -70,8 +72,13 @@ class SGLang(Engine):
     def install_steps(self, device: str) -> Sequence[InstallStep]:
         return install.STEPS[device]
 
+    def layout(self, stated: Layout, engine_args: Sequence[str]) -> Layout:
+        if (groups := _attention_groups(engine_args)) > 1:
+            return dataclasses.replace(stated, dp=groups, dp_within_tp=True)
+        return dataclasses.replace(stated, dp_within_tp=stated.dp > 1 and has_any("--enable-dp-attention", engine_args))
+
     def layout_flags(self, layout: Layout) -> Mapping[str, object]:
-        return {_TP: layout.tp, _DCP: layout.dcp, "--nnodes": layout.nodes, _PP_AND_DP: 1, _OTHER_DP: 1}
+        return {_TP: layout.tp, _DCP: layout.dcp, _PP: layout.pp, _DP: layout.dp, "--nnodes": layout.nodes}
 
     def objections(self, model: ModelShape, layout: Layout, options: Options) -> Iterator[str]:
         return objections(model, layout, options)
@@ -86,7 +93,10 @@ class SGLang(Engine):
             "--host": listen.host,
             "--port": listen.port,
             "--tp-size": spec.layout.tp,
-            "--dcp-size": spec.layout.dcp,
+            # Older builds lack some of these flags.
+            "--dcp-size": above_one(spec.layout.dcp),
+            "--pp-size": above_one(spec.layout.pp),
+            "--dp-size": above_one(spec.layout.dp // _attention_groups(spec.engine_args)),
             "--nnodes": spec.layout.nodes,
             "--node-rank": spec.node_rank,
             "--dist-init-addr": Address(spec.node_addresses[0], spec.rendezvous_port),
@@ -120,3 +130,7 @@ class SGLang(Engine):
             raise LaunchError(f"the engine did not take the knobs: {error}") from error
         if not all(taken):  # a refusal comes as HTTP 200
             raise LaunchError("the engine refused the knobs; `tidegate logs` says why")
+
+
+def _attention_groups(engine_args: Sequence[str]) -> int:
+    return number_of(_ATTENTION_DP, engine_args, 1)

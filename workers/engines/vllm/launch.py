@@ -9,8 +9,8 @@ from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.link import Link
 from tidegate.adapters.protocol.messages import Knobs
 from tidegate.adapters.protocol.settings import Settings
-from tidegate.workers.engines.base import ONLY_TP, Engine, InstallStep
-from tidegate.workers.engines.flags import Options, command_line
+from tidegate.workers.engines.base import Engine, InstallStep
+from tidegate.workers.engines.flags import Options, above_one, command_line
 from tidegate.workers.engines.model import ModelShape
 from tidegate.workers.engines.vllm.layout import objections
 from tidegate.workers.spec import DRAIN_S, LaunchError, LaunchSpec, Layout
@@ -18,9 +18,11 @@ from tidegate.workers.spec import DRAIN_S, LaunchError, LaunchSpec, Layout
 VLLM = "vllm==0.35.0"
 
 _SIZES_KV = "it sizes the KV cache; to pin the size, set `memory.kv`"
-_DATA_PARALLEL = "size rank start-rank size-local address rpc-port backend hybrid-lb external-lb multi-port-external-lb"
+_DP_PLACEMENT = "rank start-rank size-local address rpc-port backend hybrid-lb external-lb multi-port-external-lb"
 _TP, _DCP = "--tensor-parallel-size -tp", "--decode-context-parallel-size -dcp"
-_OTHER_SIZES = "--pipeline-parallel-size -pp --prefill-context-parallel-size -pcp"
+_PP, _DP = "--pipeline-parallel-size -pp", "--data-parallel-size -dp"
+_PCP = "--prefill-context-parallel-size -pcp"
+_PLACES_REPLICAS = "it places the replicas behind one endpoint itself; set `parallel.dp` and `parallel.nodes`"
 _RESERVED_FLAGS = {
     "--model": "set `model`",
     _TP: "set `parallel.tp`",
@@ -29,9 +31,11 @@ _RESERVED_FLAGS = {
     "--host --port --uds": "set `listen`",
     "--max-model-len": "set `max_context_tokens`",
     "--max-num-batched-tokens --max-num-scheduled-tokens --no-enable-chunked-prefill": "set `prefill.max_chunk_tokens`",
-    _OTHER_SIZES: ONLY_TP,
-    " ".join(f"--data-parallel-{name}" for name in _DATA_PARALLEL.split()): ONLY_TP,
-    "-dp -dpn -dpr -dpl -dpa -dpp -dpb -dph -dpe -dpm": ONLY_TP,
+    _PP: "set `parallel.pp`",
+    _DP: "set `parallel.dp`",
+    _PCP: "it cannot place the ranks of prefill-context parallelism",
+    " ".join(f"--data-parallel-{name}" for name in _DP_PLACEMENT.split()): _PLACES_REPLICAS,
+    "-dpn -dpr -dpl -dpa -dpp -dpb -dph -dpe -dpm": _PLACES_REPLICAS,
     "--grpc": "it needs the engine's HTTP routes",
     "--distributed-executor-backend": "it starts the ranks itself",
     "--ssl-keyfile --ssl-certfile": "it talks plain HTTP to the engine; put a TLS proxy in front",
@@ -79,7 +83,9 @@ class Vllm(Engine):
             _TP: layout.tp,
             _DCP: layout.dcp,
             "--nnodes -n": layout.nodes,
-            f"{_OTHER_SIZES} --data-parallel-size -dp": 1,
+            _PP: layout.pp,
+            _DP: layout.dp,
+            _PCP: 1,
             "--distributed-executor-backend": "mp",
         }
 
@@ -96,6 +102,8 @@ class Vllm(Engine):
             "--distributed-executor-backend": "mp",  # or a lone rank would live in the scheduler's process
             "--tensor-parallel-size": spec.layout.tp,
             "--decode-context-parallel-size": spec.layout.dcp,
+            "--pipeline-parallel-size": above_one(spec.layout.pp),
+            "--data-parallel-size": above_one(spec.layout.dp),
             "--nnodes": spec.layout.nodes,
             "--node-rank": spec.node_rank,
             "--master-addr": spec.node_addresses[0],

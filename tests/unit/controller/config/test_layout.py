@@ -98,7 +98,7 @@ def test_a_fork_is_trusted_with_any_layout_that_the_nodes_can_share(model_folder
 
     assert "set parallel.check: false" in checked("{tp: 3}")["problems"][-1]
     trusted = checked("{tp: 3, nodes: 3, check: false}")
-    assert trusted["ok"] and trusted["parallel"] == {"tp": 3, "dcp": 1, "nodes": 3}
+    assert trusted["ok"] and trusted["parallel"] == {"tp": 3, "dcp": 1, "pp": 1, "dp": 1, "nodes": 3}
     assert trusted["legal"]["tp"] == [1, 2, 4, 8, 16, 32] and "parallel.check is false" in trusted["notes"][0]
     assert checked("{tp: 3, nodes: 2, check: false}")["problems"] == ["parallel: 2 nodes cannot share tp 3 evenly"]
 

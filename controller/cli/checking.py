@@ -1,0 +1,55 @@
+"""`tidegate check`."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from tidegate.controller.cli import render
+from tidegate.controller.errors import Refusal
+
+_UNCHECKED = "parallel.check is false, so this layout need not be among the legal ones"
+
+ConfigOrModel = Annotated[
+    str,
+    typer.Argument(metavar="CONFIG_OR_MODEL", help="A YAML or JSON config, a model's folder, or its name on the hub."),
+]
+
+
+def check(config_or_model: ConfigOrModel, as_json: render.JsonFlag = False) -> None:
+    """Validate a config, its layout and the engine's flags. Loads no weights; exits 2 on a refusal."""
+    from tidegate.controller.config.engine_parser import Parsed, parse_engine_args
+    from tidegate.controller.config.resolved import examine
+    from tidegate.workers.engines import ENGINES
+
+    result: dict[str, Any]
+    try:
+        resolved = examine(config_or_model)
+    except Refusal as refusal:
+        result = {"ok": False, "problems": refusal.problems}
+    else:
+        config, parsed = (
+            resolved.config,
+            Parsed(resolved.problems) if resolved.problems else parse_engine_args(resolved),
+        )
+        result = {
+            "ok": not parsed.problems,
+            "problems": parsed.problems,
+            "notes": [*parsed.notes, *([] if config.parallel.check else [_UNCHECKED])],
+            "name": config.deployment_name,
+            "engine": config.engine,
+            "model": config.model,
+            "attention": "mla" if resolved.model.shape.mla else "gqa",
+            "parallel": config.parallel.model_dump(exclude={"check"}),
+            "legal": resolved.verdict.legal,
+            "max_context_tokens": config.max_context_tokens,
+            "max_chunk_tokens": config.launch_chunk_tokens(config.device) or ENGINES[config.engine].usual_chunk_tokens,
+            "floor_bytes": config.memory.floor,
+            "limit_bytes": config.memory.limit,
+        }
+    if as_json:
+        print(json.dumps(result, indent=2))
+        raise typer.Exit(0 if result["ok"] else Refusal.exit_status)
+    if not result["ok"]:
+        raise Refusal(*result["problems"])
+    print(render.checked(result))
