@@ -6,13 +6,16 @@ from typing import Annotated, Any
 import typer
 
 from tidegate.controller.cli import render
+from tidegate.controller.cli.importing import show_notes
 from tidegate.controller.errors import Refusal
 
 _UNCHECKED = "parallel.check is false, so this layout need not be among the legal ones"
 
 ConfigOrModel = Annotated[
     str,
-    typer.Argument(metavar="CONFIG_OR_MODEL", help="A YAML or JSON config, a model's folder, or its name on the hub."),
+    typer.Argument(
+        metavar="CONFIG_OR_MODEL", help="A config, a launch script or recipe, a model's folder, or its name on the hub."
+    ),
 ]
 
 
@@ -23,10 +26,11 @@ def check(config_or_model: ConfigOrModel, as_json: render.JsonFlag = False) -> N
     from tidegate.workers.engines import ENGINES
 
     result: dict[str, Any]
+    notes: list[str] = []
     try:
-        resolved = examine(config_or_model)
+        resolved = examine(config_or_model, notes.append)
     except Refusal as refusal:
-        result = {"ok": False, "problems": refusal.problems}
+        result = {"ok": False, "problems": refusal.problems, "notes": notes}
     else:
         config, parsed = (
             resolved.config,
@@ -35,7 +39,7 @@ def check(config_or_model: ConfigOrModel, as_json: render.JsonFlag = False) -> N
         result = {
             "ok": not parsed.problems,
             "problems": parsed.problems,
-            "notes": [*parsed.notes, *([] if config.parallel.check else [_UNCHECKED])],
+            "notes": [*notes, *parsed.notes, *([] if config.parallel.check else [_UNCHECKED])],
             "name": config.deployment_name,
             "engine": config.engine,
             "model": config.model,
@@ -51,5 +55,6 @@ def check(config_or_model: ConfigOrModel, as_json: render.JsonFlag = False) -> N
         print(json.dumps(result, indent=2))
         raise typer.Exit(0 if result["ok"] else Refusal.exit_status)
     if not result["ok"]:
+        show_notes(notes)
         raise Refusal(*result["problems"])
     print(render.checked(result))

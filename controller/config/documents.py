@@ -17,21 +17,29 @@ MAX_FILE_BYTES = 1 << 20
 MAX_VALUES = 5000  # each alias counts for all that it stands for, and so does its text against the file's limit
 MAX_VALUE_CHARS = 128 << 10  # Linux takes no argument or variable that is longer
 MAX_DEPTH, MAX_BRACKETS = 32, 50_000
+STANDARD_INPUT = Path("standard input")
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
 
-def read_document(path: Path) -> Any:
+def read_text(path: Path) -> str:
     try:
-        with path.open("rb") as file:
+        with open(0 if path is STANDARD_INPUT else path, "rb", closefd=path is not STANDARD_INPUT) as file:
             raw = file.read(MAX_FILE_BYTES + 1)
         if len(raw) > MAX_FILE_BYTES:
-            raise ValueError("it is larger than the limit of 1 MiB")
-        return _parse(raw.decode(json.detect_encoding(raw)))
+            raise Refusal(f"{path}: it is larger than the limit of 1 MiB")
+        return raw.decode(json.detect_encoding(raw))
     except OSError as error:
         raise Refusal(f"{path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         number = error.object.count(b"\n", 0, error.start) + 1
         raise Refusal(f"{path}: line {number} is not UTF-8 text; save the file as UTF-8") from error
+    except ValueError as error:
+        raise Refusal(f"{path}: {error}") from error
+
+
+def parse_document(text: str, path: Path | str) -> Any:
+    try:
+        return _parse(text)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""

@@ -1,20 +1,23 @@
 """From the command line's `CONFIG_OR_MODEL` to a `Config`, with errors that name the key."""
 
+import contextlib
 import os
 import re
 import typing
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from tidegate.controller.config.documents import read_document
+from tidegate.controller.config.documents import parse_document, read_text
+from tidegate.controller.config.recipes.formats import Imported, import_recipe, is_recipe
 from tidegate.controller.config.schema import Config
 from tidegate.controller.errors import Refusal, suggest
 
 MAX_PROBLEMS, MAX_PROBLEM_CHARS = 30, 400
-_CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
+_FILE_SUFFIXES = (".yaml", ".yml", ".json", ".sh")
 _PLAIN_WORDS = {
     "missing": "this key is required",
     "model_type": "it must be a mapping of keys to values",
@@ -28,19 +31,41 @@ _PLAIN_WORDS = {
 }
 
 
-def load_config(config_or_model: str) -> tuple[Config, Path, dict[str, Any]]:
-    """Also returns the folder that the config's relative paths start from, and the config as it was typed."""
+def load_config(
+    config_or_model: str, note: Callable[[str], None] = lambda _: None
+) -> tuple[Config, Path, dict[str, Any]]:
+    """Also returns the folder that the config's relative paths start from, and the config as it was typed.
+
+    A recipe is imported first, and `note` is told of each change and doubt.
+    """
     path = Path(config_or_model)
     # Path's own tests raise on a name that is too long.
-    if os.path.isdir(path) or not (os.path.exists(path) or path.suffix.lower() in _CONFIG_SUFFIXES):  # noqa: PTH110, PTH112
+    if os.path.isdir(path) or not (os.path.exists(path) or path.suffix.lower() in _FILE_SUFFIXES):  # noqa: PTH110, PTH112
         return parse_config(data := {"model": config_or_model}), Path.cwd(), data
-    data = read_document(path)
-    if not isinstance(data, dict):
+    if is_recipe(text := read_text(path), path):
+        data, notes = load_recipe(text, path, for_print=False)
+        for own in notes:
+            note(own)
+    elif not isinstance(data := parse_document(text, path), dict):
         raise Refusal(f"{path}: a config is a mapping with at least `model: NAME_OR_FOLDER`")
-    try:
+    with _naming(path):
         return parse_config(data), path.absolute().parent, data
+
+
+def load_recipe(text: str, path: Path, for_print: bool) -> Imported:
+    """A config that is `for_print` takes no secret from this process's environment."""
+    with _naming(path):
+        data, notes = import_recipe(text, path, os.environ, for_print)
+        parse_config(data)
+    return Imported(data, [shortened(own) for own in notes])
+
+
+@contextlib.contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
     except Refusal as refusal:
-        raise Refusal(*(f"{path}: {problem}" for problem in refusal.problems)) from None
+        raise Refusal(*(f"{path}: {problem.removeprefix(f'{path}: ')}" for problem in refusal.problems)) from None
 
 
 def parse_config(data: dict[str, Any]) -> Config:

@@ -1,0 +1,36 @@
+"""`tidegate import`."""
+
+import json
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tidegate.controller.cli import render
+
+Recipe = Annotated[
+    str, typer.Argument(metavar="FILE", help="A launch script, a compose file or a recipe. - is standard input.")
+]
+
+
+def import_recipe(file: Recipe, as_json: render.JsonFlag = False) -> None:
+    """Print the config for a launch command, script, compose file or recipe. Runs nothing and needs no model."""
+    import yaml
+
+    from tidegate.controller.config.documents import STANDARD_INPUT, read_text
+    from tidegate.controller.config.loading import load_recipe
+
+    path = STANDARD_INPUT if file == "-" else Path(file)
+    imported = load_recipe(read_text(path), path, for_print=True)
+    if as_json:
+        print(json.dumps(imported._asdict(), indent=2))
+        return
+    print(yaml.safe_dump(imported.config, sort_keys=False, width=sys.maxsize), end="", flush=True)
+    show_notes(imported.notes)
+
+
+def show_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        print(f"Note: {note}", file=sys.stderr)

@@ -1,0 +1,1 @@
+"""Launch commands, scripts, compose files and recipes, read as configs. Nothing in them is run."""

@@ -1,0 +1,217 @@
+"""Find the engine's launch in a command, through the programs that only start another."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Sequence
+from pathlib import PurePath
+
+from tidegate.controller.config.recipes import docker
+from tidegate.controller.config.recipes.findings import Container, Findings, Launch
+from tidegate.controller.config.recipes.shell.scope import Scope
+from tidegate.controller.config.recipes.shell.script import follow
+from tidegate.controller.config.recipes.text import Place, Word, gap_in, known, names, unknown
+from tidegate.controller.errors import Refusal
+from tidegate.workers.runtimes.secrecy import Secrets
+
+MENTIONS_A_LAUNCH = re.compile(
+    r"(vllm|sglang)\W+serve|sglang\.launch_server|vllm\.entrypoints|(docker|podman)\W+(container\s+)?run\b"
+)
+_MODULES = {
+    "sglang.launch_server": ("sglang", ()),
+    "sglang.cli.main": ("sglang", ("serve",)),
+    "vllm.entrypoints.openai.api_server": ("vllm", ()),
+    "vllm.entrypoints.cli.main": ("vllm", ("serve",)),
+}
+_PYTHON = re.compile(r"python[\d.]*")
+_SHELLS = ("bash", "sh", "dash", "zsh")
+_PLAIN_WRAPPERS = names("$ exec nohup env sudo time stdbuf setsid timeout command tini dumb-init nvidia_entrypoint.sh")
+_ENVIRONMENTS = names("uv uvx conda mamba micromamba poetry pixi pdm pipenv")
+_LOST_WRAPPERS = names("numactl taskset nice ionice chrt srun nsys systemd-run tmux screen")
+_QUIET = names("echo printf sleep tee cat wait trap clear date tail grep head mkdir")
+_SSH_VALUE_FLAGS = re.compile(r"-\w*[BbcDEeFIiJLlmOopQRSWw]")
+_VLLM_FLAGS = re.compile(r"-tp|--(tensor.parallel.size|gpu.memory.utilization|max.model.len|max.num.seqs)(=.*)?")
+_SHARED_FOLDERS = ("/usr/bin", "/usr/local/bin", ".local/bin")  # a script there has no interpreter beside it
+
+
+def in_container(container: Container, env: dict[str, str], findings: Findings, place: Place) -> Scope:
+    from_image = {name: {"0": unknown(place, f"the image's ${name}")} for name in ("PATH", "LD_LIBRARY_PATH", "HOME")}
+    variables = from_image | {name: {"0": text} for name, text in env.items()}
+    folder = dict(container.options).get("-w") or dict(container.options).get("--workdir") or "."
+    exported = {*env}
+    return Scope(findings, folder, variables, exported, container=container, is_here=False)
+
+
+class Commands:
+    def __init__(self, findings: Findings) -> None:
+        self._findings = findings
+        self._containers: dict[str, Scope] = {}  # by name, for `docker exec`
+
+    def script(self, text: Word, scope: Scope) -> None:
+        follow(text, scope, self.run)
+
+    def run(self, words: Sequence[Word], scope: Scope, given: Word | None = None) -> None:
+        self._findings.secrets |= Secrets.among(scope.env, words)
+        name, place = PurePath(words[0]).name, words[0].place
+        if self._launches(words, scope):
+            return
+        if words[0].startswith("-"):
+            raise Refusal(f"{place}: it begins with a flag; does the line before it lack a backslash?")
+        if name in ("docker", "podman"):
+            self._docker(words, scope, given)
+        elif name in _SHELLS:
+            self._shell(words, scope, given)
+        elif name == "ssh":
+            self._ssh(words, scope, given)
+        elif name in (*_PLAIN_WRAPPERS, *_ENVIRONMENTS, *_LOST_WRAPPERS):
+            self._wrapped(name, words, scope, given)
+        elif name == "ray" and "start" in words:
+            self._findings.ray_nodes += 1
+        elif not ("/" in words[0] and self._script_file(words, scope)) and name not in _QUIET:
+            self._findings.set_up.setdefault(place, name)
+            if "serve" in words[1:2] or "-m" in words[1:2]:
+                known(words[0], "the program")
+
+    def start_container(self, run: docker.Run, given: Word | None = None) -> None:
+        scope = self._containers[run.name] = in_container(run.container, run.env, self._findings, run.place)
+        words = list(run.command)
+        if run.entrypoint is None and words and not _is_followed(words):
+            words[:0] = [Word(text, run.place) for text in _entrypoint_of(run.container.image, words)]
+        if words := [*(run.entrypoint or ()), *words]:
+            launches = len(self._findings.launches)
+            self.run(words, scope.copy(), given)
+            if len(self._findings.launches) > launches:
+                self._findings.notes += run.notes
+        else:
+            self._findings.set_up.setdefault(run.place, run.container.image)
+
+    def _launches(self, words: Sequence[Word], scope: Scope) -> bool:
+        if (found := _launcher(words)) is None:
+            return False
+        engine, length = found
+        program = PurePath(known(words[0], "the engine's program"))
+        python = scope.python
+        if "/" in words[0]:
+            path = program if scope.container else PurePath(scope.path(str(program)))
+            if _PYTHON.fullmatch(program.name):
+                python = str(path)
+            elif not any(map(path.parent.match, _SHARED_FOLDERS)):
+                python = str(path.with_name("python"))
+        elif _PYTHON.fullmatch(program.name) and not python:
+            python = None if program.name in ("python3", "" if scope.container else "python") else program.name
+        self._findings.launches.append(
+            Launch(words[0].place, engine, tuple(words[length:]), scope.env, scope.folder, python, scope.container)
+        )
+        return True
+
+    def _wrapped(self, name: str, words: Sequence[Word], scope: Scope, given: Word | None) -> None:
+        place, launches = words[0].place, len(self._findings.launches)
+        for index, word in enumerate(words[1:], 1):
+            if _is_followed(words[index:]) or word.endswith(".sh"):
+                self.run(words[index:], scope, given)
+                break
+            if name in ("tmux", "screen") and MENTIONS_A_LAUNCH.search(word):
+                self.script(word, scope.child([]))
+                break
+            if setting := re.fullmatch(r"(?s)([A-Za-z_]\w*)=(.*)", word):
+                scope.assign(setting[1], {"0": setting[2]}, export=True)
+            elif name == "env" and words[index - 1] in ("-u", "--unset"):
+                scope.exported.discard(word)
+        else:
+            self._findings.set_up.setdefault(place, name)
+        if len(self._findings.launches) == launches or name in _PLAIN_WRAPPERS:
+            return
+        last = self._findings.launches[-1]
+        if name == "uv" and scope.is_here and os.path.exists(own := scope.path(".venv/bin/python")):  # noqa: PTH110
+            self._findings.launches[-1] = dataclasses.replace(last, python=last.python or own)
+        elif name in _ENVIRONMENTS:
+            self._findings.note(f"{place}: {name} is left out; set `python` to the interpreter of its environment")
+        else:
+            self._findings.note(f"{place}: {name} is left out, with its options; Tidegate starts the engine itself")
+
+    def _shell(self, words: Sequence[Word], scope: Scope, given: Word | None) -> None:
+        rest, has_script = list(words[1:]), False
+        while rest and rest[0].startswith(("-", "+")):
+            option = rest.pop(0)
+            has_script |= bool(re.fullmatch(r"-[a-z]*c[a-z]*", option))
+            del rest[: bool(re.fullmatch(r"[-+][a-z]*o", option))]
+        if has_script and rest:
+            self.script(rest[0], scope.child(list(rest[2:])))
+        elif given is not None and (not rest or "-s" in words):
+            self.script(given, scope.child(list(rest)))
+        elif rest and not self._script_file(rest, scope):
+            self._findings.set_up.setdefault(words[0].place, PurePath(rest[0]).name)
+
+    def _script_file(self, words: Sequence[Word], scope: Scope) -> bool:
+        path = docker.on_host(scope.path(words[0]), scope.container)
+        is_script = path is not None and (path.endswith((".sh", ".bash")) or path in self._findings.written)
+        script = self._findings.read(path) if path and is_script else None
+        if script is None or not MENTIONS_A_LAUNCH.search(script):
+            return False
+        inner = scope.child(list(words[1:]))
+        inner.variables |= {name: {"0": scope.path(words[0])} for name in ("0", "BASH_SOURCE")}
+        self.script(script, inner)
+        return True
+
+    def _ssh(self, words: Sequence[Word], scope: Scope, given: Word | None) -> None:
+        rest = list(words[1:])
+        while rest and rest[0].startswith("-"):
+            del rest[: 2 if _SSH_VALUE_FLAGS.fullmatch(rest[0]) else 1]
+        command = [word for word in rest[1:] if word != "--"]
+        home = self._findings.environment.get("HOME", ".")
+        there = Scope(self._findings, home, {"HOME": {"0": home}}, is_here=False)
+        if given is not None and (not command or command[0] in _SHELLS):
+            self.script(given, there)
+        elif command:
+            self.script(Word(" ".join(command), command[0].place), there)
+
+    def _docker(self, words: Sequence[Word], scope: Scope, given: Word | None) -> None:
+        verb = next((index for index, word in enumerate(words) if word in ("run", "create", "exec")), None)
+        if verb is None or not (verb == 1 or words[1] == "container" or words[1].startswith("-")):
+            self._findings.set_up.setdefault(words[0].place, " ".join([PurePath(words[0]).name, *words[1:2]]))
+            return
+        run = docker.read_run(words[0], words[verb + 1 :], scope)
+        if words[verb] != "exec":
+            self.start_container(run, given)
+        elif started := self._containers.get(run.container.image):
+            inner = started.copy()
+            for name, text in run.env.items():
+                inner.assign(name, {"0": text}, export=True)
+            if run.command:
+                self.run(run.command, inner, given)
+        elif MENTIONS_A_LAUNCH.search(" ".join([*run.command, given or ""])):
+            raise Refusal(f"{run.place}: this file does not start the container, so its image is not known")
+
+
+def _launcher(words: Sequence[str]) -> tuple[str, int] | None:
+    """The engine, and how many words name its launcher."""
+    name = PurePath(words[0]).name
+    if name in ("vllm", "sglang") and "serve" in words[1:2]:
+        return name, 2
+    if (_PYTHON.fullmatch(name) or gap_in(name, "")) and "-m" in words[:-1]:
+        after = list(words).index("-m") + 2
+        engine, verb = _MODULES.get(words[after - 1], ("", ()))
+        if engine and tuple(words[after : after + len(verb)]) == verb:
+            return engine, after + len(verb)
+    return None
+
+
+def _is_followed(words: Sequence[Word]) -> bool:
+    programs = ("docker", "podman", "ssh", *_SHELLS, *_PLAIN_WRAPPERS, *_ENVIRONMENTS, *_LOST_WRAPPERS)
+    return PurePath(words[0]).name in programs or _launcher(words) is not None
+
+
+def _entrypoint_of(image: str, words: Sequence[Word]) -> tuple[str, ...]:
+    """For a command that leaves the program to the image."""
+    engines = re.findall("vllm|sglang", image.lower())
+    takes_a_model = "vllm-openai" in image and "/" in words[0] and not words[0].endswith((".sh", ".py"))
+    is_for_vllm = any(map(_VLLM_FLAGS.fullmatch, words)) and not _PYTHON.fullmatch(PurePath(words[0]).name)
+    if words[0].startswith("-") and ("sglang" in engines or any(word.startswith("--model-path") for word in words)):
+        return ("sglang", "serve")
+    if words[0] == "serve" and engines:
+        return (engines[-1],)
+    if words[0].startswith("-") and (engines or is_for_vllm):
+        return ("vllm", "serve")
+    if takes_a_model or ("vllm" in engines and is_for_vllm and not words[0].endswith((".sh", ".py"))):
+        return ("vllm", "serve")
+    return (image,) if words[0].startswith("-") else ()

@@ -1,0 +1,142 @@
+"""A compose file's services, each as the `docker run` that it stands for."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tidegate.controller.config.recipes import docker
+from tidegate.controller.config.recipes.commands import Commands
+from tidegate.controller.config.recipes.document import Document, as_list, as_mapping, is_true
+from tidegate.controller.config.recipes.findings import Container, Findings
+from tidegate.controller.config.recipes.shell.scope import Scope
+from tidegate.controller.config.recipes.text import Place, Word, names, unset, without_unset
+from tidegate.controller.errors import Refusal
+
+_SAME_NAME = (
+    "user ipc pid userns_mode shm_size restart runtime hostname platform cap_add cap_drop security_opt group_add dns "
+    "tmpfs cpus cpu_shares pids_limit oom_score_adj cgroup_parent"
+)
+_FLAGS = {key: "--" + key.removesuffix("_mode").replace("_", "-") for key in _SAME_NAME.split()} | {
+    "container_name": "--name",
+    "network_mode": "--network",
+    "working_dir": "-w",
+    "mem_limit": "--memory",
+    "mem_reservation": "--memory-reservation",
+    "memswap_limit": "--memory-swap",
+    "cpuset": "--cpuset-cpus",
+    "device_cgroup_rules": "--device-cgroup-rule",
+}
+_PAIRS = {"environment": "-e", "sysctls": "--sysctl", "labels": "--label", "extra_hosts": "--add-host"}
+_SWITCHES = ("privileged", "init", "read_only", "oom_kill_disable")
+_READ_ELSEWHERE = names("image command entrypoint env_file volumes ports devices ulimits deploy gpus")
+_VARIABLE = re.compile(
+    r"\$(?:\$|([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(?:(:?[-+?])((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*))?\})"
+)
+_ENV_LINE = re.compile(r"""(?m)^\s*(?:export\s+)?([\w.]+) *= *(?:'([^']*)'|"((?:\\.|[^"\\])*)"|(.*?)(?:\s+#.*)?$)""")
+
+
+def read_compose(document: Document, findings: Findings) -> None:
+    scope, commands = Scope(findings, str(findings.folder)), Commands(findings)
+    for name, text in _env_file(findings.read(scope.path(".env")), scope).items():
+        if name not in findings.environment:
+            scope.assign(name, {"0": text})
+    services = {name: as_mapping(own) for name, own in as_mapping(document.data["services"]).items()}
+    has_default = False
+    for name in sorted(services, key=lambda name: "profiles" in services[name]):
+        service, launches = services[name], len(findings.launches)
+        if "profiles" in service and has_default:
+            findings.note(f"{document.place('services', name)}: service {name} is left out, as it has a profile")
+            continue
+        if "extends" in service:
+            raise Refusal(
+                f"{document.place('services', name, 'extends')}: `extends` is not followed; "
+                "import what `docker compose config` prints"
+            )
+        filled = {key: _filled(own, scope, document.place("services", name, key)) for key, own in service.items()}
+        commands.start_container(_run(name, filled, document, scope))
+        has_default |= len(findings.launches) > launches and "profiles" not in service
+        if len(findings.launches) == launches:
+            findings.note(f"{document.place('services', name)}: service {name} is left out, as it starts no engine")
+
+
+def _run(name: str, service: Mapping[str, Any], document: Document, scope: Scope) -> docker.Run:
+    place = document.place("services", name)
+    run = docker.Run(place, Container(str(service.get("image") or f"{scope.findings.folder.name.lower()}-{name}")))
+    if "image" not in service:
+        run.notes.append(f"{place}: the image is taken to be {run.container.image}; build it before you serve")
+    if others := [key for key in service if key not in (*_FLAGS, *_PAIRS, *_SWITCHES, *_READ_ELSEWHERE)]:
+        run.notes.append(f"{place}: dropped {', '.join(others)}")
+    for entry in as_list(service.get("env_file")):
+        path = str(as_mapping(entry).get("path", entry))
+        if (text := scope.findings.read(scope.path(path))) is None:
+            run.notes.append(f"{place}: {path} is not on this machine; add its variables to `env`")
+        run.env |= _env_file(text, scope)
+    passing = scope.copy()
+    passing.exported = set(scope.variables)
+    docker.sort_options(run, list(_options(service, scope)), passing)
+    run.command = document.words(service.get("command"), "services", name, "command")
+    if service.get("entrypoint") is not None:
+        run.entrypoint = document.words(service["entrypoint"], "services", name, "entrypoint")
+    return run
+
+
+def _options(service: Mapping[str, Any], scope: Scope) -> Iterator[docker.Option]:
+    for key, value in service.items():
+        if key in _FLAGS:
+            yield from ((_FLAGS[key], str(own)) for own in as_list(value))
+        elif key in _PAIRS and isinstance(value, dict):
+            joint = ":" if key == "extra_hosts" else "="
+            yield from ((_PAIRS[key], name if own is None else f"{name}{joint}{own}") for name, own in value.items())
+        elif key in _PAIRS:
+            yield from ((_PAIRS[key], str(own)) for own in as_list(value))
+        elif key in _SWITCHES and is_true(value):
+            yield f"--{key.replace('_', '-')}", None
+    for own in as_list(service.get("volumes")):
+        if as_mapping(own).get("type") == "tmpfs":
+            yield "--tmpfs", str(own.get("target"))
+            continue
+        mount = _joined(own, "source", "target") + ":ro" * is_true(as_mapping(own).get("read_only"))
+        yield "-v", (scope.text("HOME") or "~") + mount[1:] if mount.startswith("~") else mount
+    yield from (("-p", _joined(own, "host_ip", "published", "target")) for own in as_list(service.get("ports")))
+    yield from (("--device", _joined(own, "source", "target")) for own in as_list(service.get("devices")))
+    for name, limit in as_mapping(service.get("ulimits")).items():
+        yield "--ulimit", f"{name}={_joined(limit, 'soft', 'hard')}"
+    resources = as_mapping(as_mapping(service.get("deploy")).get("resources"))
+    for key, flag in (("memory", "--memory"), ("cpus", "--cpus"), ("pids", "--pids-limit")):
+        yield from ((flag, str(own)) for own in as_list(as_mapping(resources.get("limits")).get(key)))
+    for request in (*as_list(as_mapping(resources.get("reservations")).get("devices")), *as_list(service.get("gpus"))):
+        ids = [str(own).rpartition("=")[2] for own in as_list(as_mapping(request).get("device_ids"))]
+        yield "--gpus", f"device={','.join(ids) or 'all'}"
+
+
+def _joined(entry: Any, *keys: str) -> str:
+    """The short form of an entry that has a long one."""
+    return ":".join(str(entry[key]) for key in keys if entry.get(key)) if isinstance(entry, dict) else str(entry)
+
+
+def _filled(value: Any, scope: Scope, place: Place) -> Any:
+    def fill(match: re.Match[str]) -> str:
+        name, operator = match[1] or match[2], match[3] or ""
+        if not name:
+            return "$"
+        text = scope.text(name)
+        scope.findings.spend(place, 1 + len(text or "") // 100)
+        is_set = bool(without_unset(text or "")) if ":" in operator else text is not None
+        if operator[-1:] == "+-"[not is_set]:
+            return _VARIABLE.sub(fill, match[4])
+        return "" if "+" in operator else unset(place, name) if text is None else text
+
+    if isinstance(value, dict):
+        return {key: _filled(own, scope, place) for key, own in value.items()}
+    if isinstance(value, list):
+        return [_filled(own, scope, place) for own in value]
+    return _VARIABLE.sub(fill, value) if isinstance(value, str) else value
+
+
+def _env_file(text: Word | None, scope: Scope) -> dict[str, str]:
+    env, inner = {}, scope.copy()
+    for name, literal, quoted, bare in _ENV_LINE.findall(text or ""):
+        assert text is not None
+        env[name] = literal or _filled(re.sub(r'\\(["\\])', r"\1", quoted) or bare.strip(), inner, text.place)
+        inner.assign(name, {"0": env[name]})
+    return env

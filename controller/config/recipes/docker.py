@@ -1,0 +1,158 @@
+"""The options of `docker run` and `podman run`, sorted by who sees to them."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import PurePath
+
+from tidegate.controller.config.recipes.findings import Container
+from tidegate.controller.config.recipes.shell.scope import Scope
+from tidegate.controller.config.recipes.text import Place, Word, names, unset, without_unset
+from tidegate.controller.errors import Refusal
+
+Option = tuple[str, str | None]
+
+_SWITCHES = names(
+    "-d -i -t -P -q --detach --interactive --tty --rm --rmi --privileged --init --read-only --publish-all --quiet "
+    "--no-healthcheck --oom-kill-disable --sig-proxy --disable-content-trust --use-api-socket --replace --env-host "
+    "--http-proxy --no-hosts --no-hostname --read-only-tmpfs --rootfs --tls-verify --passwd --unsetenv-all"
+)
+_TIDEGATES_OWN = names(
+    "-d -i -t -a --detach --interactive --tty --attach --detach-keys --sig-proxy --rm --replace --name --restart "
+    "--cidfile --network --net --ipc --shm-size -P --publish-all --expose "
+    "--ip --ip6 --link --network-alias --mac-address"  # these four cannot go with the host's network
+)
+_MOUNTS = ("-v", "--volume")
+
+
+@dataclass
+class Run:
+    place: Place
+    container: Container
+    name: str = ""
+    entrypoint: list[Word] | None = None
+    command: list[Word] = field(default_factory=list)
+    env: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # worth telling only if the engine runs in it
+
+
+def read_run(program: Word, words: Sequence[Word], scope: Scope) -> Run:
+    rest = list(words)
+    options = list(_take_options(rest, scope))
+    if not rest:
+        raise Refusal(f"{program.place}: the command names no image")
+    runtime = "podman" if PurePath(program).name == "podman" else None
+    run = sort_options(Run(program.place, Container(rest[0], runtime)), options, scope)
+    run.command = rest[1:]
+    return run
+
+
+def sort_options(run: Run, options: Sequence[Option], scope: Scope) -> Run:
+    kept: list[Option] = []
+    from_files: dict[str, str] = {}
+    dropped, ports, gpus = [], [], []
+    for flag, given in options:
+        value = given or ""
+        if flag in ("-e", "--env"):
+            run.env |= _setting(value, scope, run.place)
+        elif flag == "--env-file":
+            from_files |= _env_file(value, scope, run)
+        elif flag in ("-p", "--publish"):
+            ports.append(value)
+        elif flag == "--entrypoint":
+            words = re.findall(r'"([^"]*)"', value) if value.startswith("[") else value.split()
+            run.entrypoint = [Word(text, run.place) for text in words]
+        elif flag == "--gpus" or (flag == "--device" and value.startswith("nvidia.com/gpu=")):
+            gpus += _chosen_gpus(value)
+            dropped.append(flag)
+        elif flag in _TIDEGATES_OWN or (flag, value) == ("--runtime", "nvidia"):
+            dropped.append(flag)
+        else:
+            kept.append((flag, _anchored(flag, value, scope) if given else given))
+    run.env, run.name = from_files | run.env, dict(options).get("--name") or ""
+    gpus += _chosen_gpus(f"device={run.env.pop('NVIDIA_VISIBLE_DEVICES', 'all')}") if not gpus else []
+    run.env.pop("NVIDIA_VISIBLE_DEVICES", None)
+    if dropped:
+        run.notes.append(
+            f"{run.place}: dropped {', '.join(dict.fromkeys(dropped))}; Tidegate starts, names and removes the "
+            "container, and gives it the GPUs and the host's network and shared memory"
+        )
+    on_host_network = any(flag in ("--network", "--net") and value == "host" for flag, value in options)
+    run.container = replace(
+        run.container,
+        options=tuple(kept),
+        ports=tuple(ports),
+        on_host_network=on_host_network,
+        gpus=",".join(gpus) or None,
+    )
+    return run
+
+
+def on_host(path: str, container: Container | None) -> str | None:
+    """Where the host has a file that the command names."""
+    if container is None:
+        return path
+    mounts = [value.split(":")[:2] for flag, value in container.options if flag in _MOUNTS and value and ":" in value]
+    for source, target in sorted(mounts, key=lambda mount: -len(mount[1])):
+        if PurePath(path).is_relative_to(target):
+            return str(source / PurePath(path).relative_to(target))
+    return None
+
+
+def _take_options(words: list[Word], scope: Scope) -> Iterator[Option]:
+    """Leaves the image and its command in `words`."""
+    while words and (words[0].startswith("-") or (words[1:2] and words[1].startswith("-") and _is_spare(words))):
+        word = words.pop(0)
+        if not word.startswith("-"):
+            scope.findings.note(f"{word.place}: a variable that is not set is taken to add no options")
+            continue
+        if word == "--":
+            return
+        flag, equals, value = word.partition("=")
+        if not word.startswith("--"):  # such as -itd, or -p8000:8000
+            letters = word[1:]
+            while len(letters) > 1 and f"-{letters[0]}" in _SWITCHES and letters[1] != "=":
+                yield f"-{letters[0]}", None
+                letters = letters[1:]
+            flag, equals, value = f"-{letters[:1]}", letters[1:], letters[1:].removeprefix("=")
+        if equals and flag in _SWITCHES:
+            yield flag if flag in _TIDEGATES_OWN else str(word), None
+        else:
+            yield flag, value if equals else None if flag in _SWITCHES or not words else words.pop(0)
+
+
+def _is_spare(words: list[Word]) -> bool:
+    """An unset variable before further options of the runtime, and so not the image."""
+    return not without_unset(words[0]) and not re.match(r"--(model|host|port|tensor|served)", words[1])
+
+
+def _setting(text: str, scope: Scope, place: Place) -> dict[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        passed = scope.text(name) if name in scope.exported or name not in scope.variables else None
+        value = unset(place, name) if passed is None else passed
+    return {name: value} if without_unset(name) else {}
+
+
+def _env_file(name: str, scope: Scope, run: Run) -> dict[str, str]:
+    if (text := scope.findings.read(scope.path(name))) is None:
+        run.notes.append(f"{run.place}: {name} is not on this machine; add its variables to `env`")
+    env: dict[str, str] = {}
+    for line in map(str.lstrip, (text or "").splitlines()):
+        env |= _setting(line, scope, run.place) if line and not line.startswith("#") else {}
+    return env
+
+
+def _chosen_gpus(request: str) -> list[str]:
+    """A count, or all, is no choice."""
+    chosen = re.search(r"(?:device|gpu)=([^=\"']+?)(?:,\w+=|[\"']|$)", request)
+    return [chosen[1]] if chosen and chosen[1] not in ("all", "void", "none") else []
+
+
+def _anchored(flag: str, value: str, scope: Scope) -> str:
+    """A mount's source starts from the recipe's folder, wherever the config is kept."""
+    if flag in _MOUNTS:
+        return re.sub(r"^\.[^:]*(?=:)", lambda source: scope.path(source[0]), value)
+    if flag == "--mount":
+        return re.sub(r"\b(source|src)=(\.[^,]*)", lambda source: f"{source[1]}={scope.path(source[2])}", value)
+    return value

@@ -1,0 +1,177 @@
+"""Sort a launch's flags into those that Tidegate has keys for, those that it drops, and the engine's own."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from decimal import Decimal
+from pathlib import PurePath
+
+from tidegate.controller.config.documents import parse_document
+from tidegate.controller.config.recipes import docker
+from tidegate.controller.config.recipes.document import Document, as_mapping
+from tidegate.controller.config.recipes.findings import Findings, Launch
+from tidegate.controller.config.recipes.options_file import flags_of
+from tidegate.controller.config.recipes.text import Word, gap_in, known, shown, without_unset
+from tidegate.controller.errors import Refusal
+from tidegate.workers.engines import ENGINES
+from tidegate.workers.engines.flags import means
+
+# By what they say, in both engines' spellings. The names with a space are no keys of a config.
+_MEANINGS = {
+    "model": "--model --model-path",
+    "parallel.tp": "--tensor-parallel-size -tp --tp-size",
+    "parallel.dcp": "--decode-context-parallel-size -dcp --dcp-size",
+    "parallel.pp": "--pipeline-parallel-size -pp --pp-size",
+    "parallel.dp": "--data-parallel-size -dp --dp-size",
+    "parallel.nodes": "--nnodes -n",
+    "device": "--device",
+    "max_context_tokens": "--max-model-len --context-length",
+    "prefill.max_chunk_tokens": "--max-num-batched-tokens --chunked-prefill-size",
+    "listen host": "--host",
+    "listen port": "--port",
+    "memory.kv bytes": "--kv-cache-memory-bytes",
+    "memory.kv tokens": "--max-total-tokens",
+    "memory.kv blocks": "--num-gpu-blocks-override",
+    "env admin key": "--admin-api-key",
+    " rank": "--node-rank -r --data-parallel-start-rank -dpr --data-parallel-rank -dpn",
+    " head": "--master-addr --dist-init-addr --nccl-init-addr --data-parallel-address -dpa",
+    " replicas here": "--data-parallel-size-local -dpl",
+    " backend": "--distributed-executor-backend --use-ray",
+    " tls": "--ssl-keyfile --ssl-certfile",
+}
+_MEANING_OF = {flag: meaning for meaning, flags in _MEANINGS.items() for flag in flags.split()}
+_SWITCH = re.compile(r"--(enable|disable|no|trust|enforce|skip|use|async|language)-.*|--headless|--grpc|.*-lb|-dp[hem]")
+_FOR_FLAGS = re.compile(r"\$\w*(ARG|FLAG|OPT|EXTRA|PARAM)")
+_DECIMAL = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_BINARY = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
+_UNITS = {
+    "vllm": _DECIMAL | _BINARY,
+    "sglang": {"k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12} | {f"{key}i": size for key, size in _BINARY.items()},
+}
+
+
+@dataclass(frozen=True)
+class Setting:
+    flag: Word  # as it is spelled
+    value: str
+
+    @property
+    def text(self) -> str:
+        return known(self.value, self.flag)
+
+    def number(self, engine: str) -> int | None:
+        """As that engine reads it. None leaves it to the engine."""
+        if (text := self.text.strip()).lower() in ("auto", "-1"):
+            return None
+        typed = re.fullmatch(r"(\d{1,18}(?:_\d{3})*)|(\d{1,18}(?:\.\d+)?)(\w+)", text, re.ASCII)
+        if typed is None or not (typed[1] or typed[3] in _UNITS[engine]):
+            raise Refusal(f"{self.flag.place}: {self.flag}: {text!r} is not a number that {engine} takes")
+        return int(typed[1]) if typed[1] else int(Decimal(typed[2]) * _UNITS[engine][typed[3]])
+
+
+@dataclass
+class Flags:
+    settings: dict[str, Setting] = field(default_factory=dict)  # by meaning
+    kept: list[list[str]] = field(default_factory=list)  # each flag with its values
+
+    @property
+    def engine_args(self) -> list[str]:
+        return [word for group in self.kept for word in group]
+
+
+def sort_flags(launch: Launch, findings: Findings) -> Flags:
+    engine, flags = ENGINES[launch.engine], Flags()
+    owned = {**engine.reserved_flags, **engine.sizing_flags, "--device": ""}
+    advice = {flag: text for names, text in owned.items() for flag in names.split()}
+    loose: list[Word] = []
+    kept: list[list[Word]] = []
+    for group in _groups(_with_options_file(launch, findings), findings):
+        spelled, equals, attached = group[0].partition("=")
+        flag = min((name for name in advice if means(spelled.replace("_", "-"), name)), key=len, default=None)
+        if not _is_flag(group[0]):
+            loose += group
+        elif flag is None:
+            kept.append(group)
+        else:
+            values = [Word(attached, group[0].place)] * bool(equals) + group[1:]
+            if not values and not _SWITCH.fullmatch(flag):
+                raise Refusal(f"{group[0].place}: {spelled} has no value")
+            setting = Setting(Word(spelled, group[0].place), "" if _SWITCH.fullmatch(flag) else values.pop(0))
+            _take(flags, _MEANING_OF.get(flag, ""), setting, advice[flag], findings)
+            loose += values
+    if not loose and "model" not in flags.settings:
+        loose = _model_among(kept)
+    if loose[1:] or (loose and "model" in flags.settings and _is_flag(launch.words[0])):
+        raise Refusal(f"{loose[-1].place}: {gap_in(loose[-1], 'a word') or 'a word belongs to no flag'}")
+    if loose:
+        flags.settings["model"] = Setting(Word("the model", loose[0].place), loose[0])
+    if "model" not in flags.settings:
+        raise Refusal(f"{launch.place}: no model is named; give it as {'--model' + '-path' * (engine.name != 'vllm')}")
+    flags.kept = [[known(word, shown(group[0]).partition("=")[0]) for word in group] for group in kept]
+    return flags
+
+
+def _take(flags: Flags, meaning: str, setting: Setting, advice: str, findings: Findings) -> None:
+    flag, key = setting.flag, meaning.partition(" ")[0]
+    if (earlier := flags.settings.get(meaning)) and key and earlier.value != setting.value:
+        findings.note(f"{flag.place}: {flag} is given twice, and the last one counts")
+    if meaning:
+        flags.settings[meaning] = setting
+    if key:
+        findings.converted[str(flag)] = key
+    elif meaning in (" rank", " head", " replicas here") or "parallel.nodes" in advice:
+        findings.note(f"{flag} is dropped: Tidegate starts each node's ranks itself")
+    else:
+        findings.note(f"{flag} is dropped: {_reason(advice)}")
+
+
+def _reason(advice: str) -> str:
+    if "memory.floor" in advice:
+        return f"Tidegate sizes the KV cache from the memory that it measures; to keep more free, {advice}"
+    return re.sub("^it ", "Tidegate ", advice) if advice.startswith("it ") else f"Tidegate sees to that; {advice}"
+
+
+def _is_flag(word: str) -> bool:
+    return re.match(r"--?[A-Za-z][^ =]*(=|$)", word) is not None
+
+
+def _groups(words: Sequence[Word], findings: Findings) -> list[list[Word]]:
+    groups: list[list[Word]] = []
+    for word in words:
+        last = groups[-1] if groups else [""]
+        wants_a_value = not groups or (len(last) == 1 and _is_flag(last[0]) and "=" not in last[0])
+        wants_a_value &= not _SWITCH.fullmatch(last[0].replace("_", "-"))
+        reason = gap_in(word, "a flag") or ""
+        if not without_unset(word) and (not wants_a_value or _FOR_FLAGS.search(reason)):
+            if reason:
+                findings.note(f"{reason}; it is taken to be empty")
+        elif _is_flag(word) or not groups:
+            groups.append([word])
+        else:
+            groups[-1].append(word)
+    return groups
+
+
+def _model_among(kept: list[list[Word]]) -> list[Word]:
+    """A model that stands after a flag which takes no further value."""
+    spare = [group for group in kept if len(group) > (1 if "=" in group[0] or _SWITCH.fullmatch(group[0]) else 2)]
+    spare = [group for group in spare if "/" in group[-1]] or spare
+    return [spare[0].pop()] if len(spare) == 1 else []
+
+
+def _with_options_file(launch: Launch, findings: Findings) -> list[Word]:
+    """The command line wins over the file."""
+    words = list(launch.words)
+    index = next((index for index, word in enumerate(words) if word.partition("=")[0] == "--config"), None)
+    if index is not None:
+        flag = words.pop(index)
+        name = known(flag.partition("=")[2] or (words.pop(index) if words[index:] else ""), "--config")
+        path = docker.on_host(os.path.normpath(PurePath(launch.folder, name)), launch.container)
+        if (text := findings.read(path) if path else None) is None:
+            raise Refusal(f"{flag.place}: --config: {name} is not on this machine, and the launch depends on it")
+        document = Document(text, as_mapping(parse_document(str(text), name)))
+        start = int(bool(words) and not _is_flag(words[0]))
+        words[start:start] = flags_of(document, launch.engine, findings)
+        findings.note(f"{flag.place}: the options in {name} are copied into the config")
+    return words

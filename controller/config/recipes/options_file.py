@@ -1,0 +1,36 @@
+"""An engine's `--config` file, as the flags that it stands for."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from tidegate.controller.config.recipes.document import Document
+from tidegate.controller.config.recipes.findings import Findings
+from tidegate.controller.config.recipes.text import Word
+
+# vLLM turns `false` into --no-FLAG where there is one. For these, that is not its default.
+_ON_BY_DEFAULT = re.compile(r"enable.(prefix.caching|chunked.prefill|log.deltas)|async.scheduling|use.tqdm.on.load")
+
+
+def flags_of(document: Document, engine: str, findings: Findings) -> list[Word]:
+    words = []
+    for key, value in document.typed.items():
+        place = document.place(key)
+        own = list(as_flag(f"--{key}", value, engine))
+        if not own:
+            findings.note(f"{place}: {key} is off or empty, so it gives no flag")
+        words += [Word(text, place) for text in own]
+    return words
+
+
+def as_flag(flag: str, value: Any, engine: str) -> Iterator[str]:
+    if value is False:
+        yield from [f"--no-{flag[2:]}"] if engine == "vllm" and _ON_BY_DEFAULT.fullmatch(flag[2:]) else []
+    elif value is not None and value != []:
+        yield flag
+        yield from map(as_text, [] if value is True else value if isinstance(value, list) else [value])
+
+
+def as_text(value: Any) -> str:
+    return json.dumps(value, default=str, skipkeys=True) if isinstance(value, dict | list) else str(value)

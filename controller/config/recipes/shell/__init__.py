@@ -1,0 +1,1 @@
+"""Work out which commands a Bash script would run, and with which words."""

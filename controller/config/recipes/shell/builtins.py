@@ -1,0 +1,115 @@
+"""The commands that change a shell's own state."""
+
+import re
+from collections.abc import Sequence
+from pathlib import PurePath
+
+from tidegate.controller.config.recipes.shell.conditions import single_brackets
+from tidegate.controller.config.recipes.shell.scope import Scope
+from tidegate.controller.config.recipes.shell.syntax import Node
+from tidegate.controller.config.recipes.shell.words import Expander
+from tidegate.controller.config.recipes.text import Word, gap_in, known, names, unknown, without_unset
+
+NAMES = names("[ test true : false cd pushd set shift unset read mapfile readarray getopts exit return break continue")
+
+
+class Jump(Exception):
+    def __init__(self, kind: str, status: bool = True) -> None:
+        self.kind, self.status = kind, status
+
+
+class Return(Jump):
+    pass
+
+
+def assign(node: Node, expand: Expander, export: bool = False) -> None:
+    scope, name = expand.scope, node["Name"]["Value"]
+    value = dict(scope.value(name)) if node.get("Append") or "Index" in node else {}
+    if "Array" in node:
+        for element in node["Array"].get("Elems", []):
+            if "Index" in element:
+                value[expand.text(element["Index"])] = expand.text(element.get("Value"))
+                continue
+            for word in expand.words([element["Value"]]):
+                value[str(len(value))] = word
+        scope.findings.spend(expand.place(node), len(value) // 10)
+    else:
+        index = expand.text(node["Index"]) if "Index" in node else "0"
+        value[index] = (value.get(index, "") if node.get("Append") else "") + expand.text(node.get("Value"))
+    scope.assign(name, value, export)
+
+
+def declare(node: Node, expand: Expander) -> None:
+    scope, export = expand.scope, node["Variant"]["Value"] == "export"
+    for own in node.get("Args", []):
+        if "Name" not in own:
+            for word in expand.words([own["Value"]]):
+                name, equals, text = word.partition("=")
+                if word.startswith("-"):
+                    export = "x" in word or (export and "n" not in word)
+                elif without_unset(name):
+                    scope.assign(known(name, "what is exported"), {"0": text} if equals else scope.value(name), export)
+        elif not own.get("Naked"):
+            assign(own, expand, export)
+        elif export:
+            scope.assign(name := own["Name"]["Value"], scope.value(name), export)
+
+
+def included(words: Sequence[Word], scope: Scope) -> Word | None:
+    """The script that `source` or `eval` runs in this shell."""
+    place, findings = words[0].place, scope.findings
+    if words[0] == "eval":
+        return Word(" ".join(words[1:]), words[-1].place if len(words) == 2 else place)
+    path = PurePath(scope.path(name := "".join(words[1:2])))
+    if path.match("bin/activate") and not words[2:] and not gap_in(name, ""):
+        scope.python = str(path.with_name("python"))
+        return None
+    is_a_profile = re.search(r"(bashrc|zshrc|profile|conda\.sh|activate)$", path.name)
+    script = findings.read(str(path)) if not is_a_profile and (scope.is_here or str(path) in findings.written) else None
+    if script is None:
+        findings.note(f"{place}: {name} is not read; add to `env` what it sets for the engine")
+    return script
+
+
+def run(words: Sequence[Word], scope: Scope, given: Word | None) -> bool | None:
+    place, (name, *rest) = words[0].place, words
+    match name:
+        case "[" | "test":
+            return single_brackets(rest[:-1] if name == "[" else rest, scope, place)
+        case "false" | "getopts":
+            return False
+        case "cd" | "pushd":
+            scope.folder = scope.path(rest[-1] if rest else scope.text("HOME") or ".")
+        case "shift":
+            scope.arguments = scope.arguments[int(rest[0]) if rest and rest[0].isdecimal() else 1 :]
+        case "unset":
+            scope.variables |= {str(own): {} for own in rest}
+        case "set":
+            _set(rest, scope)
+        case "read" | "mapfile" | "readarray":
+            _read(words, scope, given)
+            return None
+        case "exit" if rest and rest != ["0"]:
+            # A script's own checks are about the machine that it runs on, which need not be this one.
+            scope.findings.stop = scope.findings.stop or place
+            scope.failures += 1
+        case "return":
+            raise Return(name, rest in ([], ["0"]))
+        case "exit" | "break" | "continue":
+            raise Jump(name)
+    return True
+
+
+def _set(words: list[Word], scope: Scope) -> None:
+    if "--" in words:
+        scope.arguments = list(words[[*map(str, words)].index("--") + 1 :])
+    elif options := re.search(r"(?:^| )([-+])(\w*a|\w*o allexport)", " ".join(words)):
+        scope.exports_all = options[1] == "-"
+
+
+def _read(words: Sequence[Word], scope: Scope, given: Word | None) -> None:
+    targets = [word for word in words[1:] if word.isidentifier()]
+    is_whole = words[0] == "read" and given is not None and len(targets) == 1 and "-d" in words
+    text = (given or "").strip() if is_whole else unknown(words[0].place, f"what `{words[0]}` reads")
+    for name in targets:
+        scope.assign(name, {"0": text})

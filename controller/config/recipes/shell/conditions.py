@@ -1,0 +1,80 @@
+"""`[ ]` and `[[ ]]`. None is an answer that only running the script would give."""
+
+import fnmatch
+import glob
+import os
+from collections.abc import Callable, Sequence
+
+from tidegate.controller.config.recipes.shell.arithmetic import OPERATORS, whole_number
+from tidegate.controller.config.recipes.shell.scope import Scope
+from tidegate.controller.config.recipes.shell.syntax import Node
+from tidegate.controller.config.recipes.shell.words import Expander
+from tidegate.controller.config.recipes.text import Place, is_unknown, without_unset
+
+_COMPARISONS = {"-eq": "==", "-ne": "!=", "-lt": "<", "-le": "<=", "-gt": ">", "-ge": ">="}
+_FILE_TESTS: dict[str, Callable[[str], bool]] = {
+    **dict.fromkeys(("-e", "-r", "-s", "-x", "-c"), os.path.exists),
+    "-f": os.path.isfile,
+    "-d": os.path.isdir,
+}
+
+
+def negated(answer: bool | None) -> bool | None:
+    return None if answer is None else not answer
+
+
+def combined(decisive: bool, *answers: bool | None) -> bool | None:
+    """`decisive` is True for an "or", and False for an "and"."""
+    return decisive if decisive in answers else None if None in answers else not decisive
+
+
+def single_brackets(typed: Sequence[str], scope: Scope, place: Place) -> bool | None:
+    words = [without_unset(word) for word in typed]
+    for joint in ("-o", "-a"):
+        if joint in words[1:-1]:
+            sides = words[: words.index(joint)], words[words.index(joint) + 1 :]
+            return combined(joint == "-o", *(single_brackets(side, scope, place) for side in sides))
+    if any(map(is_unknown, words)):
+        return None
+    match words:
+        case [] | [_]:
+            return any(words)
+        case [left, "=" | "==" | "!=" as sign, right]:
+            return (left == right) == (sign != "!=")
+        case ["!", *rest]:
+            return negated(single_brackets(rest, scope, place))
+        case [left, sign, right] if sign in _COMPARISONS:
+            a, b = whole_number(left), whole_number(right)
+            return None if a is None or b is None else bool(OPERATORS[_COMPARISONS[sign]](a, b))
+        case ["-z" | "-n" as sign, text]:
+            return bool(text) == (sign == "-n")
+        case ["-v", name]:
+            return bool(scope.value(name))
+        case [sign, name] if sign in _FILE_TESTS and scope.is_here:
+            scope.findings.note(f"{place}: the test of a file is answered as on this machine")
+            return bool(name) and (scope.path(name) in scope.findings.written or _FILE_TESTS[sign](scope.path(name)))
+    return None
+
+
+def double_brackets(node: Node, expander: Expander) -> bool | None:
+    if "Parts" in node:
+        return single_brackets([expander.text(node)], expander.scope, expander.place(node))
+    match sign := node.get("Op"):
+        case None:
+            return double_brackets(node["X"], expander)
+        case "!":
+            return negated(double_brackets(node["X"], expander))
+        case "&&" | "||":
+            return combined(sign == "||", *(double_brackets(node[side], expander) for side in "XY"))
+        case "=" | "==" | "!=":
+            answer = matches(expander.text(node["X"]), node["Y"], expander)
+            return negated(answer) if sign == "!=" else answer
+    left = expander.text(node["X"])
+    words = [left, sign, expander.text(node["Y"])] if "Y" in node else [sign, left]
+    return single_brackets(words, expander.scope, expander.place(node))
+
+
+def matches(text: str, pattern: Node, expander: Expander) -> bool | None:
+    parts = ((part["Type"].endswith("Quoted"), expander.text({"Parts": [part]})) for part in pattern["Parts"])
+    wanted = "".join(glob.escape(own) if quoted else own for quoted, own in parts)
+    return None if is_unknown(text + wanted) else fnmatch.fnmatchcase(without_unset(text), without_unset(wanted))

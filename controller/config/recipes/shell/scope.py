@@ -1,0 +1,79 @@
+"""What a shell knows at one point of a script."""
+
+import dataclasses
+import os
+from dataclasses import dataclass, field
+
+from tidegate.controller.config.recipes.findings import Container, Findings
+from tidegate.controller.config.recipes.shell.syntax import Node
+from tidegate.controller.config.recipes.text import Place, unknown
+
+Value = dict[str, str]  # by index; a plain variable has only "0". Never changed in place
+
+
+@dataclass
+class Scope:
+    findings: Findings
+    folder: str
+    variables: dict[str, Value] = field(default_factory=dict)
+    exported: set[str] = field(default_factory=set)
+    arguments: list[str] = field(default_factory=list)
+    functions: dict[str, tuple[Node, Place]] = field(default_factory=dict)
+    exports_all: bool = False
+    failures: int = 0  # how often the script would have given up
+    python: str | None = None  # of the active virtual environment
+    container: Container | None = None
+    is_here: bool = True  # and not in a container or on another host
+
+    def value(self, name: str) -> Value:
+        if name in ("@", "*"):
+            return {str(index): word for index, word in enumerate(self.arguments)}
+        if name == "#":
+            return {"0": str(len(self.arguments))}
+        if name.isdecimal() and name != "0":
+            return {"0": self.arguments[int(name) - 1]} if int(name) <= len(self.arguments) else {}
+        if name in self.variables:
+            return self.variables[name]
+        if name in ("0", "BASH_SOURCE", "PWD"):
+            return {"0": self.folder if name == "PWD" else str(self.findings.folder / "recipe")}
+        if name == "UID":
+            return {"0": str(os.getuid())}
+        text = self.findings.borrow(name) if self.is_here else None
+        return {} if text is None else {"0": text}
+
+    def text(self, name: str) -> str | None:
+        return self.value(name).get("0")
+
+    def assign(self, name: str, value: Value, export: bool = False) -> None:
+        self.variables[name] = value
+        if export or self.exports_all or (self.is_here and name in self.findings.environment):
+            self.exported.add(name)
+
+    @property
+    def env(self) -> dict[str, str]:
+        """What the recipe itself exports."""
+        return {name: value["0"] for name, value in self.variables.items() if name in self.exported and "0" in value}
+
+    def path(self, name: str) -> str:
+        return os.path.normpath(os.path.join(self.folder, name))  # noqa: PTH118
+
+    def copy(self) -> "Scope":
+        return dataclasses.replace(
+            self, variables=dict(self.variables), exported=set(self.exported), functions=dict(self.functions)
+        )
+
+    def child(self, arguments: list[str]) -> "Scope":
+        """For another shell that this one starts."""
+        variables = {name: {"0": text} for name, text in self.env.items()}
+        return dataclasses.replace(self.copy(), variables=variables, arguments=arguments, exports_all=False)
+
+    def join(self, outcomes: list["Scope"], place: Place) -> None:
+        """Go on after one of several branches. What they disagree on is unknown."""
+        gap = unknown(place, "a condition that only running the script can decide")
+        for name in dict.fromkeys(name for outcome in outcomes for name in outcome.variables):
+            first, *others = (outcome.value(name) for outcome in outcomes)
+            self.variables[name] = first if all(other == first for other in others) else {"0": gap}
+        for outcome in outcomes:
+            self.exported |= outcome.exported
+            self.functions |= outcome.functions
+            self.python = outcome.python or self.python

@@ -1,0 +1,238 @@
+"""Follow a script's statements. A status of None is one that only running a command would give."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from tidegate.controller.config.recipes.shell import builtins, conditions
+from tidegate.controller.config.recipes.shell.builtins import Jump
+from tidegate.controller.config.recipes.shell.outputs import known_output
+from tidegate.controller.config.recipes.shell.scope import Scope
+from tidegate.controller.config.recipes.shell.syntax import Node, parse
+from tidegate.controller.config.recipes.shell.words import Expander
+from tidegate.controller.config.recipes.text import Place, Word, is_unknown, shown, unknown, without_unset
+
+Runner = Callable[[Sequence[Word], Scope, Word | None], None]  # a program's words, its scope and its standard input
+
+_PROBES = ("grep", "command", "which", "type", "hash", "pgrep", "nvidia-smi", "lspci", "ping", "curl", "nc")
+
+
+def follow(script: Word, scope: Scope, runner: Runner) -> None:
+    with contextlib.suppress(Jump):
+        _Shell(scope, script.place, runner).all(parse(script, scope.findings))
+
+
+@dataclass(frozen=True)
+class _Shell:
+    scope: Scope
+    start: Place
+    runner: Runner
+    asking: bool = False  # for a status; otherwise a program is taken to succeed
+    output: list[str] | None = None  # inside `$( )`
+
+    @property
+    def expand(self) -> Expander:
+        return Expander(self.scope, self.start, self._output_of)
+
+    def all(self, statements: list[Node]) -> bool | None:
+        status: bool | None = True
+        for statement in statements:
+            status = self._statement(statement)
+        return status
+
+    def _ask(self, statements: list[Node]) -> bool | None:
+        return replace(self, asking=True).all(statements)
+
+    def _apart(self, statements: list[Node], piped: Word | None = None) -> bool | None:
+        shell, status = replace(self, scope=self.scope.copy()), None
+        with contextlib.suppress(Jump):
+            for statement in statements:
+                status = shell._statement(statement, piped)
+        return status
+
+    def _one_of(self, branches: list[list[Node]], place: Place) -> None:
+        outcomes, jump = [], None
+        for branch in branches:
+            try:
+                (shell := replace(self, scope=self.scope.copy())).all(branch)
+                outcomes.append(shell.scope)
+            except Jump as error:
+                jump = error
+        if jump and not outcomes:
+            raise jump
+        self.scope.join([own for own in outcomes if own.failures == self.scope.failures] or outcomes, place)
+
+    def _output_of(self, statements: list[Node], place: Place) -> str:
+        output: list[str] = []
+        replace(self, output=output, asking=False)._apart(statements)
+        if statements and not output:
+            return unknown(place, "a command's output, and Tidegate runs nothing")
+        return "".join(output).rstrip("\n")
+
+    def _statement(self, statement: Node, piped: Word | None = None) -> bool | None:
+        self.scope.findings.spend(place := self.expand.place(statement))
+        node = statement.get("Cmd", {"Type": "Block"})
+        if node["Type"] == "CallExpr":
+            status = self._call(node, statement.get("Redirs", []), piped)
+        else:
+            status = self._compound(node, place)
+        return conditions.negated(status) if statement.get("Negated") else status
+
+    def _compound(self, node: Node, place: Place) -> bool | None:
+        match node["Type"]:
+            case "Block":
+                return self.all(node.get("Stmts", []))
+            case "Subshell":
+                return self._apart(node.get("Stmts", []))
+            case "TimeClause" if "Stmt" in node:
+                return self._statement(node["Stmt"])
+            case "BinaryCmd":
+                return self._pair(node, place)
+            case "TestClause":
+                return conditions.double_brackets(node["X"], self.expand)
+            case "ArithmCmd" if "X" in node:
+                return None if (number := self.expand.number(node["X"])) is None else bool(number)
+            case "LetClause":
+                for expression in node["Exprs"]:
+                    self.expand.number(expression)
+            case "DeclClause":
+                builtins.declare(node, self.expand)
+            case "FuncDecl":
+                self.scope.functions[node["Name"]["Value"]] = (node["Body"], self.start)
+            case "IfClause":
+                return self._if(node, place)
+            case "CaseClause":
+                self._case(node, place)
+            case "ForClause" | "WhileClause":
+                self._loop(node, place)
+        return True
+
+    def _pair(self, node: Node, place: Place) -> bool | None:
+        if node["Op"] not in ("&&", "||"):
+            self._apart([node["X"]])
+            return self._apart([node["Y"]], self._input(node["X"].get("Redirs", [])))
+        decisive = node["Op"] == "||"
+        status = self._ask([node["X"]]) if decisive else self._statement(node["X"])
+        if status is None:
+            self._one_of([[node["Y"]], []], place)
+        return status if status in (None, decisive) else self._statement(node["Y"])
+
+    def _if(self, node: Node, place: Place) -> bool | None:
+        otherwise = (
+            [{"Cmd": {**node["Else"], "Type": "IfClause"}, "Pos": node["Else"]["Pos"]}] if "Else" in node else []
+        )
+        if (status := self._ask(node.get("Cond", []))) is None:
+            self._one_of([node.get("Then", []), otherwise], place)
+            return None
+        return self.all(node.get("Then", []) if status else otherwise)
+
+    def _case(self, node: Node, place: Place) -> None:
+        text, items = self.expand.text(node["Word"]), node.get("Items", [])
+        if is_unknown(text) or (text and not without_unset(text)):  # such as `$1`, for `start` or `stop`
+            self._one_of([item.get("Stmts", []) for item in items] or [[]], place)
+            return
+        for item in items:
+            if any(conditions.matches(text, pattern, self.expand) for pattern in item["Patterns"]):
+                self.all(item.get("Stmts", []))
+                return
+
+    def _loop(self, node: Node, place: Place) -> None:
+        loop = node.get("Loop", {})
+        items = self.expand.words(loop.get("Items", [])) if "InPos" in loop else self.scope.arguments
+        remaining, number = list(items), self.expand.number
+        status: bool | None
+        if "Init" in loop:
+            number(loop["Init"])
+        while True:
+            self.scope.findings.spend(place)
+            before = dict(self.scope.variables), self.scope.arguments
+            if "Name" in loop:
+                if status := bool(remaining):
+                    self.scope.assign(loop["Name"]["Value"], {"0": remaining.pop(0)})
+            elif loop:
+                status = None if "Cond" not in loop or (left := number(loop["Cond"])) is None else bool(left)
+            else:
+                status = conditions.negated(self._ask(node["Cond"])) if node.get("Until") else self._ask(node["Cond"])
+            if status is False:
+                return
+            try:
+                self.all(node.get("Do", [])) if status else self._one_of([node.get("Do", []), []], place)
+            except Jump as jump:
+                if jump.kind == "break":
+                    return
+                if jump.kind != "continue":
+                    raise
+            if "Post" in loop:
+                number(loop["Post"])
+            waits = not loop and (before == (self.scope.variables, self.scope.arguments) or _is_endless(node))
+            if status is None or waits:
+                return
+
+    def _input(self, redirections: list[Node]) -> Word | None:
+        for own in redirections:
+            if own["Op"] == "<<<":
+                return Word(self.expand.text(own["Word"]), self.expand.place(own))
+            if "Hdoc" in own:
+                typed = [part.get("Value", "") for part in own["Hdoc"]["Parts"]]
+                is_bare = all(part["Type"] == "Lit" and "\\" not in part["Value"] for part in own["Word"]["Parts"])
+                text = self.expand.text(own["Hdoc"], "<<") if is_bare else "".join(typed)
+                return Word(text, self.expand.place(own["Hdoc"]))
+        return None
+
+    def _call(self, node: Node, redirections: list[Node], piped: Word | None) -> bool | None:
+        words, given = self.expand.words(node.get("Args", [])), self._input(redirections) or piped
+        while words and not without_unset(words[0]):  # such as $SUDO
+            del words[0]
+        own = replace(self, scope=self.scope.copy()) if words and "Assigns" in node else self
+        for assignment in node.get("Assigns", []):
+            builtins.assign(assignment, own.expand, export=bool(words))
+        if not words:
+            return None if self.asking else True
+        name, place = words[0], words[0].place
+        if name in self.scope.functions:
+            return own._function(words)
+        if name in ("cat", "tee") and given is not None:
+            targets = [self.expand.text(own["Word"]) for own in redirections if own["Op"] == ">"] + words[1:]
+            self.scope.findings.written |= {self.scope.path(target): given for target in targets}
+        if self.output is not None and name not in ("[", "test", "true", ":", "exit"):
+            text = known_output(words, given, self.scope)
+            cause = f"the output of `{shown(name)}`, and Tidegate runs nothing"
+            self.output.append(unknown(place, cause) if text is None else text)
+        if name in ("source", ".", "eval"):
+            with contextlib.suppress(*[builtins.Return] * (name != "eval")):
+                if script := builtins.included(words, self.scope):
+                    replace(own, start=script.place).all(parse(script, self.scope.findings))
+            return True
+        if name in builtins.NAMES:
+            return builtins.run(words, self.scope, given)
+        if self.output is None or name in ("docker", "podman", "sudo"):  # as in ID=$(docker run -d ...)
+            self.runner(words, own.scope.copy(), given)
+        return None if self.asking or name in _PROBES else True
+
+    def _function(self, words: list[Word]) -> bool | None:
+        scope = self.scope
+        body, start = scope.functions[words[0]]
+        arguments, before, scope.arguments = scope.arguments, dict(scope.variables), list(words[1:])
+        try:
+            return replace(self, start=start)._statement(body)
+        except builtins.Return as jump:
+            return None if self.asking else jump.status
+        finally:
+            scope.arguments = arguments
+            for name in _locals(body):
+                scope.variables.pop(name, None)
+                scope.variables |= {name: before[name]} if name in before else {}
+
+
+def _is_endless(loop: Node) -> bool:
+    """A loop that waits for something, or starts a server again."""
+    words = loop["Cond"][-1].get("Cmd", {}).get("Args", [{}])
+    return words[0].get("Parts", [{}])[0].get("Value") in ("true", ":")
+
+
+def _locals(node: object) -> set[str]:
+    if isinstance(node, dict) and node.get("Variant", {}).get("Value") == "local":
+        return {own["Name"]["Value"] for own in node.get("Args", []) if "Name" in own}
+    inner = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+    return functools.reduce(set.union, map(_locals, inner), set())

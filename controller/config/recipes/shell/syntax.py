@@ -1,0 +1,62 @@
+"""Bash's syntax tree, from shfmt."""
+
+import functools
+import importlib.metadata
+import json
+import re
+import shutil
+import subprocess
+from typing import Any
+
+from tidegate.controller.config.recipes.findings import Findings
+from tidegate.controller.config.recipes.text import Word
+from tidegate.controller.errors import Refusal, TidegateError
+
+Node = dict[str, Any]  # as mvdan.cc/sh/v3/syntax defines them; a field that is empty is left out
+
+MAX_SCRIPT_CHARS = 256 << 10
+_PARSE_STEPS, _PARSE_TIMEOUT_S = 200, 20
+_AFTER_BACKSLASH = re.compile(r"(?m)(?<=[ \t]\\)[ \t]+(#.*)?$")
+_INTERRUPTION = re.compile(r"(?<=\\\n)(?:[ \t]*(?:#.*)?\n)+(?=[ \t]*-)")
+_COMMENTS_BACKSLASH = re.compile(r"(?m)(?<!\\\n)^([ \t]*#.*)\\$")  # shfmt would join the next line to it
+
+
+def parse(script: Word, findings: Findings) -> list[Node]:
+    if len(script) > MAX_SCRIPT_CHARS:
+        raise Refusal(f"{script.place}: the script is longer than the limit of {MAX_SCRIPT_CHARS:,} characters")
+    findings.spend(script.place, _PARSE_STEPS)
+    source = f"{_mended(script, findings)}\n".encode(errors="replace")
+    try:
+        done = subprocess.run(
+            [_shfmt(), "--to-json", "-ln=bash"], input=source, capture_output=True, timeout=_PARSE_TIMEOUT_S
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise TidegateError(f"cannot parse the script: {error}") from error
+    if done.returncode:
+        said = re.match(r"(\d+):\d+: (.*)", done.stderr.decode(errors="replace"))
+        line, problem = (int(said[1]), said[2]) if said else (1, "it is nested too deeply")
+        raise Refusal(f"{script.place + (line - 1)}: this is not a shell command: {problem}")
+    statements: list[Node] = json.loads(done.stdout).get("Stmts", [])
+    return statements
+
+
+def _mended(script: Word, findings: Findings) -> str:
+    """Undo what pasting does to a command. Every line keeps its number."""
+
+    def joined(match: re.Match[str]) -> str:
+        place = script.place + match.string.count("\n", 0, match.start())
+        findings.note(f"{place}: a shell would end the command here; the lines after it are read as part of it")
+        return "\\\n" * match[0].count("\n")
+
+    text = _AFTER_BACKSLASH.sub(joined, re.sub(r"(?m)^```\w*$", "", script))
+    return _COMMENTS_BACKSLASH.sub(r"\1", _INTERRUPTION.sub(joined, text))
+
+
+@functools.cache
+def _shfmt() -> str:
+    package = importlib.metadata.distribution("shfmt-py")
+    paths = [
+        "bin/shfmt",
+        *(str(file) for file in package.files or () if file.name == "shfmt"),
+    ]  # first as `pack` lays it out
+    return next(filter(None, (shutil.which(str(package.locate_file(path))) for path in paths)), "shfmt")

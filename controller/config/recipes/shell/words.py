@@ -1,0 +1,169 @@
+"""Bash's expansions: from a word as it is typed to the words that a command gets."""
+
+import codecs
+import fnmatch
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from tidegate.controller.config.documents import MAX_VALUE_CHARS
+from tidegate.controller.config.recipes.shell.arithmetic import calculate
+from tidegate.controller.config.recipes.shell.scope import Scope
+from tidegate.controller.config.recipes.shell.syntax import Node
+from tidegate.controller.config.recipes.text import Place, Word, is_unknown, unknown, unset, without_unset
+from tidegate.controller.errors import Refusal
+
+_ESCAPES = {"": r"\\(.)", '"': r'\\([$`"\\])', "<<": r"\\([$`\\])"}  # by the kind of quoting
+_OF_THE_RUN = ("?", "$", "!", "RANDOM", "SECONDS", "HOSTNAME")
+_MAX_MATCHED_CHARS = 300
+
+
+@dataclass(frozen=True)
+class _Piece:
+    text: str
+    splits: bool = False  # at its blanks
+    starts_word: bool = False
+
+
+@dataclass(frozen=True)
+class Expander:
+    scope: Scope
+    start: Place
+    output_of: Callable[[list[Node], Place], str]
+
+    def place(self, node: Node) -> Place:
+        return self.start + int(node.get("Pos", {}).get("Line", 1) - 1)
+
+    def text(self, word: Node | None, quoting: str = "") -> str:
+        """As in an assignment, where nothing is split."""
+        return "".join(" " * piece.starts_word + piece.text for piece in self._pieces(word or {}, quoting))
+
+    def words(self, typed: list[Node]) -> list[Word]:
+        return [Word(text, self.place(word)) for word in typed for text in self._fields(word)]
+
+    def number(self, expression: Node) -> int | None:
+        return calculate(expression, self.scope, self.text)
+
+    def _fields(self, word: Node) -> list[str]:
+        if span := re.fullmatch(r"\{(\d{1,3})\.\.(\d{1,3})\}", word["Parts"][0].get("Value", "")):
+            return [str(number) for number in range(int(span[1]), int(span[2]) + 1)]
+        fields: list[str | None] = [None]
+        for piece in self._pieces(word, ""):
+            for index, text in enumerate(re.split(r"[ \t\n]+", piece.text) if piece.splits else [piece.text]):
+                fields += [None] * bool(index or piece.starts_word)
+                if text or not piece.splits:
+                    fields[-1] = (fields[-1] or "") + text
+        self.scope.findings.spend(self.place(word), len(fields) // 10)
+        return [text for text in fields if text is not None]
+
+    def _pieces(self, word: Node, quoting: str) -> Iterator[_Piece]:
+        chars = 0
+        for index, part in enumerate(word.get("Parts", [])):
+            for piece in self._part(part, quoting, first=index == 0):
+                if (chars := chars + len(piece.text) + 1) > MAX_VALUE_CHARS:
+                    raise Refusal(f"{self.place(part)}: a word grows past the limit of {MAX_VALUE_CHARS:,} characters")
+                yield piece
+
+    def _part(self, part: Node, quoting: str, first: bool) -> Iterator[_Piece]:
+        place, typed = self.place(part), part.get("Value", "")
+        match part["Type"]:
+            case "Lit":
+                text = re.sub(_ESCAPES[quoting], r"\1", typed)
+                if first and not quoting and re.match(r"~(/|$)", typed):
+                    text = (self.scope.text("HOME") or unknown(place, "the home folder")) + text[1:]
+                yield _Piece(text)
+            case "SglQuoted" if part.get("Dollar"):
+                yield _Piece(codecs.decode(typed.encode("latin-1", "backslashreplace"), "unicode_escape", "replace"))
+            case "SglQuoted":
+                yield _Piece(f"'{typed}'" if quoting else typed)
+            case "DblQuoted":
+                yield from self._pieces(part, '"') if "Parts" in part else [_Piece("")]
+            case "ParamExp":
+                yield from self._parameter(part, quoting)
+            case "CmdSubst":
+                yield _Piece(self.output_of(part.get("Stmts", []), place), splits=not quoting)
+            case "ArithmExp":
+                number = self.number(part["X"]) if "X" in part else 0
+                yield _Piece(self._gap_of(part["X"]) if number is None else str(number))
+            case _:
+                yield _Piece(unknown(place, "an expansion that only running the script can give"))
+
+    def _gap_of(self, expression: Node) -> str:
+        """That of the first operand which has one."""
+        if "Parts" in expression:
+            text = self.text(expression)
+            return text if is_unknown(text := self.scope.text(text) or text) else self._no_number(expression)
+        gaps = [self._gap_of(expression[side]) for side in "XY" if side in expression]
+        numbers = [self.number(expression[side]) for side in "XY" if side in expression]
+        return gaps[numbers.index(None)] if None in numbers else self._no_number(expression)
+
+    def _no_number(self, expression: Node) -> str:
+        return unknown(self.place(expression), "a sum that cannot be worked out")
+
+    def _parameter(self, part: Node, quoting: str) -> Iterator[_Piece]:
+        name, place = part["Param"]["Value"], self.place(part)
+        index = self.text(part["Index"]) if "Parts" in part.get("Index", {}) else name if name in ("@", "*") else "0"
+        values = self._values(part, name, index)
+        operator, operand = part.get("Exp", {}).get("Op", ""), part.get("Exp", {}).get("Word", {})
+        is_set = bool(without_unset("".join(values)) if ":" in operator else values)
+        if any(map(is_unknown, values)) and (operator or {"Length", "Repl", "Slice"} & part.keys()):
+            values = [next(filter(is_unknown, values))]
+        elif operator in ("-", ":-", "+", ":+") and is_set == ("+" in operator):
+            for own in operand.get("Parts", []):
+                for piece in self._part(own, quoting, first=own is operand["Parts"][0]):
+                    is_bare = own["Type"] == "Lit"
+                    text = piece.text.replace("\\}", "}") if is_bare else piece.text
+                    yield _Piece(text, piece.splits or (is_bare and not quoting), piece.starts_word)
+            values = [""]
+        elif operator in ("+", ":+"):
+            values = [""]
+        elif operator in ("=", ":=") and not is_set:
+            values = [self.text(operand, quoting)]
+            self.scope.assign(name, {"0": values[0]})
+        elif part.get("Length"):
+            values = [str(len(values) if index in ("@", "*") else len(without_unset("".join(values))))]
+        elif "Slice" in part:
+            values = self._slice(part, values if index in ("@", "*") else without_unset("".join(values)))
+        elif not values and index not in ("@", "*"):
+            values = [unset(place, name)]
+        elif "Repl" in part or operator.strip(":-=?"):
+            values = [self._edited(part, without_unset(text)) for text in values]
+        for position, text in enumerate([" ".join(values)] if index == "*" else values):
+            yield _Piece(text, splits=not quoting, starts_word=position > 0)
+
+    def _values(self, part: Node, name: str, index: str) -> list[str]:
+        value = self.scope.value(name)
+        if name in _OF_THE_RUN and not value:
+            return [unknown(self.place(part), f"${name}, which only running the script can give")]
+        if index in ("@", "*"):
+            return list(value if part.get("Excl") else value.values())
+        if part.get("Excl"):
+            value = self.scope.value(value.get("0", ""))
+        if "Index" in part and index not in value and not is_unknown(value.get("0", "")):
+            number = self.number(part["Index"])
+            if number is None:
+                return [self._gap_of(part["Index"])]
+            index = str(number + len(value) * (number < 0))
+        return [value[index]] if index in value else list(filter(is_unknown, value.values()))
+
+    def _slice(self, part: Node, whole: str | list[str]) -> list[str]:
+        start, length = (self.number(part["Slice"][key]) if key in part["Slice"] else 0 for key in ("Offset", "Length"))
+        if start is None or length is None:
+            return [self._no_number(part)]
+        start -= part["Param"]["Value"] in ("@", "*") and start > 0
+        cut = whole[start:][: length if "Length" in part["Slice"] else None]
+        return [cut] if isinstance(cut, str) else cut
+
+    def _edited(self, part: Node, text: str) -> str:
+        edit = part.get("Repl") or part.get("Exp", {})
+        operator, pattern = edit.get("Op", "/"), self.text(edit.get("Orig") or edit.get("Word"))
+        if operator in (",,", "^^"):
+            return text.lower() if operator == ",," else text.upper()
+        if operator == "/" and pattern and not re.search(r"^[#%]|[*?[]", pattern) and len(text) < _MAX_MATCHED_CHARS:
+            return text.replace(pattern, self.text(edit.get("With")), -1 if edit.get("All") else 1)
+        if operator in ("#", "##", "%", "%%") and len(text) < _MAX_MATCHED_CHARS and not is_unknown(pattern):
+            cuts = range(len(text) + 1)[:: 1 if operator in ("#", "%%") else -1]
+            if "#" in operator:
+                return next((text[cut:] for cut in cuts if fnmatch.fnmatchcase(text[:cut], pattern)), text)
+            return next((text[:cut] for cut in cuts if fnmatch.fnmatchcase(text[cut:], pattern)), text)
+        return unknown(self.place(part), "an expansion that only running the script can give")
