@@ -7,7 +7,7 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -104,9 +104,9 @@ class ResolvedConfig:
         return self
 
 
-def examine(config_or_model: str) -> ResolvedConfig:
+def examine(config_or_model: str, note: Callable[[str], None] = lambda _: None) -> ResolvedConfig:
     """Raises a `Refusal` only for what keeps it from looking further. The other problems are all listed."""
-    config, folder, document = load_config(config_or_model)
+    config, folder, document = load_config(config_or_model, note)
     problems, adapters = list(_contradictions(config)), []
     for index, adapter in enumerate(config.adapters):
         try:

@@ -50,7 +50,8 @@ def _resolve(run: RunFolder, config_or_model: str) -> ResolvedConfig:
     """As the first controller did: the files may have been edited since."""
     with contextlib.suppress(ValueError):
         return checkpoint.loads(ResolvedConfig, run.read("config") or "")
-    run.write("config", checkpoint.dumps(resolved := examine(config_or_model).require_sound()))
+    resolved = examine(config_or_model, lambda note: _say(f"Note: {note}")).require_sound()
+    run.write("config", checkpoint.dumps(resolved))
     return resolved
 
 
