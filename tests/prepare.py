@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.support import hosts, prometheus, vllm_builds
+from tests.support import containers, hosts, prometheus, vllm_builds
 from tests.support.models import CHAT_MODEL
 from tidegate.controller.config import models
 from tidegate.workers.engines import ENGINES, environments
@@ -36,6 +36,7 @@ if __name__ == "__main__":
     models.fetch(models.find_model(CHAT_MODEL, ROOT, [], None), [], None)
     install_wheel()
     prometheus.install()
+    containers.install()
     hosts.install()
     vllm_builds.cpu_python()
     vllm_builds.unpack_official_wheel()

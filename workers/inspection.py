@@ -1,9 +1,8 @@
 """A node's part of the preflight: all that would make this launch fail here, found before any weights load."""
 
+import inspect
 import json
-import os
 import socket
-import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -11,15 +10,14 @@ from pathlib import Path
 
 import psutil
 
-from tidegate.workers.engines import ENGINES, environments
+from tidegate.workers.engines import ENGINES, environments, weights
 from tidegate.workers.engines.flags import flags_in, loads_its_own_way
 from tidegate.workers.node import devices, network
 from tidegate.workers.node.memory import ray_kills_at_bytes
+from tidegate.workers.runtimes.interpreter import Interpreter
 from tidegate.workers.spec import Address, LaunchError, LaunchSpec
 
 CONNECT_TIMEOUT_S = 5
-_INDEX = "model.safetensors.index.json"
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _RESIZING_FLAGS = ("--quantization", "-q", "--dtype", "--cpu-offload", "--offload", "--hf-overrides", "--json-model")
 _ASK_VERSION = "import importlib.metadata, sys; print(importlib.metadata.version(sys.argv[1]))"
 # The engine's own client knows where its cache is. It prints that if the model can be had from nowhere.
@@ -45,34 +43,38 @@ class NodeFacts:
 
 
 def inspect_node(spec: LaunchSpec, env: Mapping[str, str]) -> NodeFacts:
-    problems, python, version, files = [], None, None, None
+    problems, python, version, gpus, found = [], None, None, None, weights.Weights()
     try:
-        python = environments.find_python(ENGINES[spec.engine], spec.device, spec.python, env)
-        version = _ask(python, env, _ASK_VERSION, spec.engine)  # None for a source checkout on the path
+        python = environments.for_launch(ENGINES[spec.engine], spec, env)
+        version = _ask(python, _ASK_VERSION, spec.engine)  # None for a source checkout on the path
+        if spec.device == "cuda" and spec.container:
+            gpus = devices.read_gpus(_ask(python, devices.ASK_CUDA) or "") or devices.Gpus(0, False)
     except LaunchError as error:
         problems.append(str(error))
     try:
         if Path(spec.model).is_absolute():
-            files = _model_files(spec)
+            found = _survey(python, spec)
         elif python:
-            _require_cached(python, spec, env)
+            _require_cached(python, spec)
     except LaunchError as error:
         problems.append(f"model: {error}")
-    gpus = devices.gpus(env) if spec.device == "cuda" else None
+    if spec.device == "cuda" and not spec.container:
+        gpus = devices.gpus(env)
     if gpus is not None and not gpus.count:
-        problems.append("Ray lists a GPU here, and CUDA finds none; check the driver and CUDA_VISIBLE_DEVICES")
+        suspect = "the NVIDIA Container Toolkit" if spec.container else "CUDA_VISIBLE_DEVICES"
+        problems.append(f"Ray lists a GPU here, and CUDA finds none; check the driver and {suspect}")
     problems += _local_problems(spec)
     memory = psutil.virtual_memory()
     unified, kills_at_bytes = gpus is not None and gpus.integrated, ray_kills_at_bytes(memory.total)
     return NodeFacts(
         tuple(problems),
         version,
-        files,
+        found.sizes,
         memory.total,
         memory.available,
         unified,
         kills_at_bytes,
-        _loaded_bytes(spec, files) if files else None,
+        _loaded_bytes(spec, found),
     )
 
 
@@ -90,13 +92,10 @@ def unreachable(addresses: Sequence[Address]) -> dict[str, str]:
         return {address.host: why for address, why in zip(addresses, pool.map(fault, addresses), strict=True) if why}
 
 
-def _ask(python: Path, env: Mapping[str, str], code: str, argument: str) -> str | None:
+def _ask(python: Interpreter, code: str, *arguments: str) -> str | None:
     """The last line that the engine's interpreter prints. None if the code fails."""
-    try:
-        done = subprocess.run([python, "-P", "-c", code, argument], env=env, capture_output=True, timeout=120)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise LaunchError(f"python: cannot run {python}: {error}") from error
-    return None if done.returncode else done.stdout.decode(errors="replace").strip().rpartition("\n")[2]
+    done = python.run(["-c", code, *arguments])
+    return None if done.returncode else done.stdout.strip().rpartition("\n")[2]
 
 
 def _local_problems(spec: LaunchSpec) -> Iterator[str]:
@@ -112,39 +111,25 @@ def _local_problems(spec: LaunchSpec) -> Iterator[str]:
         yield f"state_dir: cannot write {spec.log_path}: {error.strerror}"
 
 
-def _require_cached(python: Path, spec: LaunchSpec, env: Mapping[str, str]) -> None:
-    if not loads_its_own_way(spec.engine_args) and (cache := _ask(python, env, _ASK_HUB, spec.model)):
+def _require_cached(python: Interpreter, spec: LaunchSpec) -> None:
+    if not loads_its_own_way(spec.engine_args) and (cache := _ask(python, _ASK_HUB, spec.model)):
         raise LaunchError(f"HF_HUB_OFFLINE is set, and {spec.model} is not in {cache}")
 
 
-def _model_files(spec: LaunchSpec) -> dict[str, int] | None:
-    folder, own_loading = Path(spec.model), loads_its_own_way(spec.engine_args)
-    try:
-        (folder / "config.json").open("rb").close()
-        if own_loading:  # random weights, or a file for each rank
-            return None
-        sizes = {path.name: path.stat().st_size for path in folder.iterdir() if path.suffix in _WEIGHT_SUFFIXES}
-        shards = _shards(folder)
-    except OSError as error:
-        raise LaunchError(f"{error.filename}: {error.strerror}") from error
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise LaunchError(f"{folder / _INDEX} is damaged: {error!r}") from error
-    if missing := sorted(str(name) for name in shards if not os.access(folder / str(name), os.R_OK)):
-        raise LaunchError(f"{folder} lacks {len(missing)} of its {len(shards)} shards, first {missing[0]}")
-    if not (shards or any(sizes.values())):
-        raise LaunchError(f"{folder} holds no weights")
-    return sizes
+def _survey(python: Interpreter | None, spec: LaunchSpec) -> weights.Weights:
+    """Of the model's folder as the engine will see it."""
+    own_loading, found = loads_its_own_way(spec.engine_args), weights.Weights()
+    if not spec.container:
+        found = weights.survey(Path(spec.model), own_loading)
+    elif python and (said := _ask(python, inspect.getsource(weights), python.path_of(spec.model), str(own_loading))):
+        found = weights.Weights(*json.loads(said))
+    if found.problem:
+        raise LaunchError(found.problem + (" (as the container sees it)" if spec.container else ""))
+    return found
 
 
-def _shards(folder: Path) -> set[str]:
-    index = folder / _INDEX
-    return set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else set()
-
-
-def _loaded_bytes(spec: LaunchSpec, files: Mapping[str, int]) -> int | None:
-    """A folder may hold the weights twice, in two forms. Both engines load float32 as half of that on a GPU."""
+def _loaded_bytes(spec: LaunchSpec, found: weights.Weights) -> int | None:
+    """Both engines load float32 as half of that on a GPU."""
     if any(flag.startswith(_RESIZING_FLAGS) for flag in flags_in(spec.engine_args)):
         return None
-    names = _shards(folder := Path(spec.model)) or {"model.safetensors"}
-    halved = spec.device != "cpu" and b"float32" in (folder / "config.json").read_bytes()
-    return sum(files.get(name, 0) for name in names) >> halved or None
+    return found.loaded_bytes >> (spec.device != "cpu" and found.float32) or None

@@ -2,8 +2,6 @@
 
 import dataclasses
 import os
-import shutil
-import tempfile
 import time
 from pathlib import Path
 
@@ -15,13 +13,11 @@ from tidegate.workers.node import network
 from tidegate.workers.node.oom import OomWatch
 from tidegate.workers.runtimes import staging
 from tidegate.workers.runtimes.compilers import CompileWatch
+from tidegate.workers.runtimes.container import passed_env
 from tidegate.workers.runtimes.lease import HoldLease
-from tidegate.workers.runtimes.process import EngineProcess
 from tidegate.workers.runtimes.rank_server import RankServer
 from tidegate.workers.runtimes.secrecy import Secrets
 from tidegate.workers.spec import ADMIN_TOKEN_VARIABLE, LaunchError, LaunchSpec, Trouble, WorkerView
-
-_MAX_SOCKET_FOLDER_CHARS = 60  # a Unix socket's path holds 107
 
 
 class Launch:
@@ -33,20 +29,18 @@ class Launch:
         self._compilers = CompileWatch()
         self._asked_at = 0.0
         self.lease = HoldLease(self.deliver)
-        self.env = engine_env(spec)
-        python = environments.find_python(self.engine, spec.device, spec.python, self.env)
+        python = environments.for_launch(self.engine, spec, engine_env(spec))
         if spec.node_rank == 0:
             try:  # or another server on that port would pass for ours
                 network.try_bind(spec.listen)
             except OSError as error:
                 raise LaunchError(f"listen: cannot serve on {spec.listen}: {error.strerror}") from error
 
-        short_enough = len(tempfile.gettempdir()) <= _MAX_SOCKET_FOLDER_CHARS
-        self._folder = Path(tempfile.mkdtemp(prefix="tidegate-", dir=None if short_enough else "/tmp"))
-        socket_path, site = self._folder / "link", self._folder / "site"
+        self._scratch = scratch = staging.Scratch()
+        socket_path = scratch.run / "link"
         self.rank_server = RankServer(socket_path, spec.ranks)
         try:
-            adapters = staging.stage(site, spec.adapters)
+            adapters = staging.stage(scratch.site, spec.adapters)
             self._settings = settings = Settings(
                 spec.engine,
                 spec.device,
@@ -57,16 +51,12 @@ class Launch:
                 spec.probe,
                 spec.levers,
             )
-            self.env = self.engine.default_env(spec, self._folder) | self.env | settings.as_env()
-            self.env["PYTHONPATH"] = _prepend(site, self.env.get("PYTHONPATH"))
-            self.env["PATH"] = _prepend(
-                python.parent, self.env.get("PATH")
-            )  # engines run ninja and the like from there
-            command = [str(python), *self.engine.arguments(spec)]
+            for rank in spec.ranks:  # or they would belong to a container's user, and be closed to the worker
+                Path(settings.steps_path(rank)).touch()
+            self.env = {**self.engine.default_env(spec, scratch.run), **python.env, **settings.as_env()}
+            arguments = self.engine.arguments(dataclasses.replace(spec, model=python.path_of(spec.model)))
             self._scrub = Secrets.among(self.env, spec.engine_args).scrub
-            self.process = EngineProcess(
-                command, self.env, Path(spec.folder), Path(spec.log_path), self._scrub, self._folder
-            )
+            self.process = python.start(arguments, self.env, scratch, Path(spec.log_path), self._scrub)
         except OSError as error:
             self._clear()
             raise LaunchError(f"cannot start the engine: {error}") from error
@@ -79,7 +69,7 @@ class Launch:
         if ending := self.process.ending():
             self.rank_server.report(Failure(None, f"the engine {ending}"))
         view = self.rank_server.view(self._is_serving())
-        self._oom.look([os.getpid(), *self.rank_server.pids().values()], healthy=not view.troubles)
+        self._oom.look([*self.process.pids(), *self.rank_server.pids().values()], healthy=not view.troubles)
         return dataclasses.replace(
             view,
             troubles=tuple(map(self._without_secrets, view.troubles)),
@@ -129,14 +119,18 @@ class Launch:
 
     def _clear(self) -> None:
         self.rank_server.close()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        self._scratch.remove()
 
 
 def engine_env(spec: LaunchSpec) -> dict[str, str]:
     """The worker's own environment, made fit for an engine, with the operator's `env` on top."""
-    env = dict(os.environ, PYTHONUNBUFFERED="1")
-    env.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process compiles thousands of modules again
-    env.pop(ADMIN_TOKEN_VARIABLE, None)
+    if spec.container:
+        env = passed_env(spec.container, Path(spec.folder))
+    else:
+        env = dict(os.environ)
+        env.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process compiles thousands of modules again
+        env.pop(ADMIN_TOKEN_VARIABLE, None)
+    env["PYTHONUNBUFFERED"] = "1"
     if interface := network.interface_of(spec.node_address):
         env.setdefault("GLOO_SOCKET_IFNAME", interface)
         if interface == "lo":
@@ -145,7 +139,3 @@ def engine_env(spec: LaunchSpec) -> dict[str, str]:
         ranks_here = len(spec.ranks) * spec.node_addresses.count(spec.node_address)
         env["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) // ranks_here))  # Ray has set it to 1
     return env | spec.env
-
-
-def _prepend(folder: Path, search_path: str | None) -> str:
-    return os.pathsep.join(filter(None, [str(folder), search_path]))

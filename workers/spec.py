@@ -143,3 +143,4 @@ class EngineHandle:
     host: str  # changes with a reboot or a new container
     session: int
     started_ticks: int
+    removal: tuple[str, ...] = ()  # the command that removes its container

@@ -5,6 +5,7 @@ import dataclasses
 import socket
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from tidegate.adapters.patching.hooks import Hooks
@@ -48,6 +49,7 @@ class Core:
             self._scheduling = Scheduling(core.scheduler, self._first_knobs)
             core.scheduler.schedule = self._scheduling.schedule
         listener = socket.create_server(self._socket_path, family=socket.AF_UNIX)
+        Path(self._socket_path).chmod(0o666)  # a container's user may not be the worker's; the folder is private
         threading.Thread(target=_listen, args=(listener, core), name="tidegate-knobs", daemon=True).start()
         busy_loop(core)
 

@@ -4,13 +4,14 @@ import json
 import os
 import sys
 from collections.abc import Collection
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from tidegate.controller.cli import render
 from tidegate.controller.errors import Refusal, suggest
-from tidegate.workers.spec import LaunchError
+from tidegate.workers.spec import ContainerSpec, LaunchError
 
 
 def install_engine(
@@ -31,18 +32,33 @@ def doctor(
     python: Annotated[
         str | None, typer.Option(help="The engine's interpreter; by default, the one that `serve` takes.")
     ] = None,
+    image: Annotated[str | None, typer.Option(help="Look inside this image; --python is then a path in it.")] = None,
+    runtime: Annotated[str, typer.Option(help="docker, podman, or auto: the one that has the image.")] = "auto",
+    run_arg: Annotated[
+        list[str] | None, typer.Option(help="A word of `container.args`, such as --run-arg=--volume=FORK:/opt/fork.")
+    ] = None,
     as_json: render.JsonFlag = False,
 ) -> None:
-    """Say which hooks fit the engine in an interpreter. Loads no weights; exits 2 on a misfit."""
+    """Say which hooks fit the engine in an interpreter or an image. Loads no weights; exits 2 on a misfit."""
     from tidegate.workers.engines import ENGINES, environments, examination
+    from tidegate.workers.runtimes.clients import RUNTIMES
+    from tidegate.workers.runtimes.container import passed_env
 
     if engine is not None:
         _require_known(engine, ENGINES)
+    _require_known(runtime, ["auto", *RUNTIMES])
+    if image is None and (run_arg or runtime != "auto"):
+        raise Refusal("--runtime and --run-arg need --image")
+    if image is not None and not image[:1].isalnum():
+        raise Refusal(f"--image: {image!r} is not an image's name")
+    container = ContainerSpec(image, None if runtime == "auto" else runtime, tuple(run_arg or ())) if image else None
+    device = "cpu" if container else environments.local_device()  # it only reads sources, so a container needs no GPU
     interpreters, absent = {}, []
     for name in [engine] if engine else ENGINES:
         try:
-            interpreters[name] = environments.find_python(
-                ENGINES[name], environments.local_device(), python, os.environ
+            env = passed_env(container, Path.cwd()) if container else os.environ
+            interpreters[name] = environments.find_interpreter(
+                ENGINES[name], device, python, env, Path.cwd(), container
             )
         except LaunchError as error:
             absent.append(str(error))

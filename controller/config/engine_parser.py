@@ -6,7 +6,11 @@ from dataclasses import dataclass
 from tidegate.controller.config.loading import shortened
 from tidegate.controller.config.resolved import ResolvedConfig
 from tidegate.workers.engines import ENGINES, environments, examination
+from tidegate.workers.runtimes.container import passed_env
+from tidegate.workers.runtimes.run_args import read_args
 from tidegate.workers.spec import LaunchError
+
+_OFFLINE = {"HF_HUB_OFFLINE": "1"}
 
 
 @dataclass(frozen=True)
@@ -16,17 +20,22 @@ class Parsed:
 
 
 def parse_engine_args(resolved: ResolvedConfig) -> Parsed:
-    """An engine that is absent, or cannot be imported here, is no problem: it may be only on the nodes."""
-    config, scrub = resolved.config, resolved.secrets.scrub
-    if not config.engine_args:
+    """An engine or image that is absent, or cannot run here, is no problem: it may be only on the nodes."""
+    config, scrub, folder = resolved.config, resolved.secrets.scrub, resolved.folder
+    if not (config.engine_args or config.container):
         return Parsed()
-    device, env = config.device or environments.local_device(), {**os.environ, **config.env}
+    device, container = config.device or environments.local_device(), config.container_spec
+    notes = read_args(container.args, folder).notes if container else ()
     try:
-        python = environments.find_python(ENGINES[config.engine], device, resolved.python, env)
-        error = examination.parser_error(python, config.engine, device, config.engine_args, env, resolved.folder)
+        env = {**(passed_env(container, folder) if container else os.environ), **config.env, **_OFFLINE}
+        python = environments.find_interpreter(ENGINES[config.engine], device, resolved.python, env, folder, container)
+        error = config.engine_args and examination.parser_error(python, config.engine, device, config.engine_args)
     except LaunchError as reason:
-        return Parsed(notes=(shortened(scrub(f"the engine has not checked engine_args: {reason}")),))
-    if error is None:
-        return Parsed()
+        unchecked = "the engine has not checked engine_args" if config.engine_args else "the image is not checked"
+        return Parsed(notes=(*notes, shortened(scrub(f"{unchecked}: {reason}"))))
+    if not error:
+        return Parsed(notes=notes)
     said = shortened(scrub(f"engine_args: {config.engine} refuses them: {error}"))
-    return Parsed(notes=(f"{said}; an adapter of yours may change that",)) if config.adapters else Parsed((said,))
+    if config.adapters:
+        return Parsed(notes=(*notes, f"{said}; an adapter of yours may change that"))
+    return Parsed((said,), notes)

@@ -18,11 +18,12 @@ from tidegate.controller.config.documents import read_file
 from tidegate.controller.config.hand_tuning import HandTuning, take_over
 from tidegate.controller.config.layout import LayoutVerdict, judge_layout
 from tidegate.controller.config.loading import load_config, parse_config
-from tidegate.controller.config.models import Model, find_model
+from tidegate.controller.config.models import Model, model_of
 from tidegate.controller.config.schema import Adapter, Config, Placement, Section, locate, state_folder
 from tidegate.controller.errors import Refusal
 from tidegate.workers.engines import ENGINES
 from tidegate.workers.engines.flags import Options
+from tidegate.workers.runtimes.run_args import read_args
 from tidegate.workers.runtimes.secrecy import Secrets
 from tidegate.workers.spec import AdapterSource
 
@@ -57,6 +58,8 @@ class ResolvedConfig:
     def launch_secrets(self) -> Secrets:
         """Those in the launch settings, which the workers get anyway."""
         found = Secrets.among(self.config.env, self.config.engine_args)
+        if container := self.config.container:
+            found |= Secrets.among(read_args(container.args, self.folder).variables, container.args)
         for node in self.config.placement:
             found |= Secrets.among(node.env)
         return found
@@ -108,6 +111,7 @@ def examine(config_or_model: str, note: Callable[[str], None] = lambda _: None) 
     """Raises a `Refusal` only for what keeps it from looking further. The other problems are all listed."""
     config, folder, document = load_config(config_or_model, note)
     problems, adapters = list(_contradictions(config)), []
+    problems += read_args(config.container.args, folder).problems if config.container else ()
     for index, adapter in enumerate(config.adapters):
         try:
             adapters.append(_read_adapter(adapter, folder, f"adapters[{index}].file"))
@@ -128,7 +132,7 @@ def examine(config_or_model: str, note: Callable[[str], None] = lambda _: None) 
     if "/" in python and not python.startswith(("/", "~")) and not shutil.which(locate(python, folder)):
         problems.append(f"python: {locate(python, folder)} is not an executable file")
     try:
-        model = find_model(config.model, folder, config.engine_args, config.env.get("HF_TOKEN"))
+        model = model_of(config, folder)
     except Refusal as refusal:
         raise Refusal(*problems, *refusal.problems) from None
     verdict = _judge(config, model, config.device)

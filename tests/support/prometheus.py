@@ -4,11 +4,11 @@ import contextlib
 import json
 import shutil
 import subprocess
-import tempfile
 import urllib.parse
 import urllib.request
 from pathlib import Path
 
+from tests.support import debian
 from tests.support.serve import eventually
 from tidegate.workers.node import network
 
@@ -24,30 +24,14 @@ def promtool():
     found = shutil.which("promtool") or str(UNPACKED / "usr/bin/promtool")
     for package in ("prometheus", "promtool"):  # some releases of Debian package it apart from the server
         if not Path(found).exists():
-            _unpack(package)
+            debian.unpack(UNPACKED, package)
     return found
 
 
 def install():
     if not Path(program()).exists():
-        _unpack("prometheus")
+        debian.unpack(UNPACKED, "prometheus")
     promtool()
-
-
-def _unpack(package):
-    UNPACKED.parent.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, "partial").mkdir()
-        apt = [
-            "apt-get",
-            "-qq",
-            f"-oDir::State::Lists={scratch}",
-            f"-oDir::Cache={scratch}",
-            "-oAPT::Sandbox::User=root",
-        ]
-        subprocess.run([*apt, "update"], check=True)
-        subprocess.run([*apt, "download", package], cwd=scratch, check=True)
-        subprocess.run(["dpkg", "-x", next(Path(scratch).glob("*.deb")), UNPACKED], check=True)
 
 
 def query(listen, promql):

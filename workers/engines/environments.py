@@ -11,7 +11,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from tidegate.workers.engines.base import Engine
-from tidegate.workers.spec import LaunchError
+from tidegate.workers.runtimes.container import ImagePython
+from tidegate.workers.runtimes.interpreter import HostPython, Interpreter
+from tidegate.workers.spec import ContainerSpec, LaunchError, LaunchSpec
 
 _UNRESOLVED = re.compile(r"No matching distribution found for (.+)|Cannot install (.+) because")
 _COMPLETE = ".complete"
@@ -23,6 +25,28 @@ def local_device() -> str:
         return "cpu"
     listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60)
     return "cuda" if listing.returncode == 0 and "GPU" in listing.stdout else "cpu"
+
+
+def for_launch(engine: Engine, spec: LaunchSpec, env: Mapping[str, str]) -> Interpreter:
+    return find_interpreter(engine, spec.device, spec.python, env, Path(spec.folder), spec.container, spec.model)
+
+
+def find_interpreter(
+    engine: Engine,
+    device: str,
+    configured: str | None,
+    env: Mapping[str, str],
+    folder: Path,
+    container: ContainerSpec | None,
+    model: str | None = None,
+) -> Interpreter:
+    """One that has the engine, on this machine or in the image."""
+    if container is None:
+        return HostPython(find_python(engine, device, configured, env), env, folder)
+    python = ImagePython(container, configured, device, env, folder, model)
+    if python.run(["-c", _HAS_MODULE, engine.name]).returncode:
+        raise LaunchError(f"python: {python} has no {engine.name} installed")
+    return python
 
 
 def find_python(engine: Engine, device: str, configured: str | None, env: Mapping[str, str]) -> Path:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 # In a process of its own, so that the worker never maps the driver. 18 asks whether the device is integrated.
-_ASK_CUDA = """
+ASK_CUDA = """
 import ctypes
 cuda, count, integrated = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_int()
 if not cuda.cuInit(0):
@@ -25,8 +25,16 @@ class Gpus:
 def gpus(env: Mapping[str, str]) -> Gpus | None:
     """None if the driver's library is not found, which the engine's interpreter may still manage."""
     try:
-        said = subprocess.run([sys.executable, "-IS", "-c", _ASK_CUDA], env=env, capture_output=True, timeout=60)
-        count, integrated = map(int, said.stdout.split())
-    except (OSError, ValueError, subprocess.TimeoutExpired):
+        said = subprocess.run([sys.executable, "-IS", "-c", ASK_CUDA], env=env, capture_output=True, timeout=60)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return read_gpus(said.stdout.decode(errors="replace"))
+
+
+def read_gpus(said: str) -> Gpus | None:
+    """From what `ASK_CUDA` prints."""
+    try:
+        count, integrated = map(int, said.split())
+    except ValueError:
         return None
     return Gpus(count, bool(integrated))

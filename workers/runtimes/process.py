@@ -5,6 +5,7 @@ import contextlib
 import fcntl
 import inspect
 import logging.handlers
+import os
 import signal
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from tidegate.workers.runtimes import reaper
+from tidegate.workers.runtimes import clients, reaper
 from tidegate.workers.spec import EngineHandle
 
 KEPT_LINES = 10_000
@@ -27,8 +28,8 @@ OUTPUT_PIPE_BYTES = 1 << 20  # the engine blocks once this is full, as under a f
 # The worker holds the other end of standard input. When that closes, for whatever reason, a shell that waits inside
 # the engine's session runs the reaper on it. It is forked twice so that it is nobody's child.
 _LIFELINE = """exec 3<&0
-( (trap '' TERM INT QUIT; read -r _ <&3; "$1" -IS -c "$2" $$ "$3"; kill -s KILL 0) >/dev/null 2>&1 & )
-shift 3
+( (trap '' TERM INT QUIT; read -r _ <&3; "$1" -IS -c "$2" $$ "$3" "$4"; kill -s KILL 0) >/dev/null 2>&1 & )
+shift 4
 exec "$@" </dev/null 3<&-"""
 
 
@@ -41,16 +42,18 @@ class EngineProcess:
         log_path: Path,
         scrub: Callable[[str], str] = str,
         scratch: Path | None = None,
+        removal: tuple[str, ...] = (),
     ) -> None:
-        """`scratch` is a folder to remove if the worker dies."""
+        """If the worker dies, the folder `scratch` is removed, and so is a container by the command `removal`."""
         self._scrub = scrub
         log_path.parent.mkdir(parents=True, exist_ok=True)
         self._file = logging.handlers.RotatingFileHandler(
             log_path, maxBytes=LOG_FILE_BYTES, backupCount=1, encoding="utf-8"
         )
         self._lines: collections.deque[str] = collections.deque(maxlen=KEPT_LINES)
+        reaping = [sys.executable, inspect.getsource(reaper), str(scratch or ""), "\n".join(removal)]
         self._process = subprocess.Popen(
-            ["/bin/sh", "-c", _LIFELINE, "sh", sys.executable, inspect.getsource(reaper), str(scratch or ""), *command],
+            ["/bin/sh", "-c", _LIFELINE, "sh", *reaping, *command],
             env=env,
             cwd=folder if folder.is_dir() else None,
             stdin=subprocess.PIPE,
@@ -63,16 +66,18 @@ class EngineProcess:
         assert self._process.stdout is not None
         with contextlib.suppress(OSError):  # the host may allow less
             fcntl.fcntl(self._process.stdout, fcntl.F_SETPIPE_SZ, OUTPUT_PIPE_BYTES)
-        self.handle = EngineHandle(_host(), self._process.pid, reaper.started_ticks(self._process.pid) or 0)
+        self.handle = EngineHandle(_host(), self._process.pid, reaper.started_ticks(self._process.pid) or 0, removal)
         self._reader = threading.Thread(target=self._read, name="engine-output", daemon=True)
         self._reader.start()
 
     def ending(self) -> str | None:
         """How the launcher ended, or None while it runs."""
         code = self._process.poll()
-        if code is None:
-            return None
-        return f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+        return None if code is None else describe_end(code)
+
+    def pids(self) -> list[int]:
+        """Of processes in the engine's cgroup that outlast its ranks."""
+        return [os.getpid()]
 
     def output(self) -> list[str]:
         return list(self._lines)
@@ -101,11 +106,15 @@ class EngineProcess:
                     self._file.handle(logging.makeLogRecord({"msg": text}))
 
 
+def describe_end(code: int) -> str:
+    return f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+
+
 def clear_engine(handle: EngineHandle) -> bool:
     """As `kill`, for an engine that another worker started. Its session's number may be someone else's by now."""
-    if handle.host != _host() or reaper.started_ticks(handle.session) not in (None, handle.started_ticks):
-        return True
-    return reaper.reap(handle.session, KILL_TIMEOUT_S)
+    ours = handle.host == _host() and reaper.started_ticks(handle.session) in (None, handle.started_ticks)
+    gone = not ours or reaper.reap(handle.session, KILL_TIMEOUT_S)
+    return (not handle.removal or clients.remove(handle.removal)) and gone
 
 
 def _host() -> str:

@@ -1,6 +1,7 @@
 """The worker's end of the local socket: the latest word from each of its ranks."""
 
 import contextlib
+import dataclasses
 import socket
 import struct
 import threading
@@ -104,7 +105,8 @@ class RankServer:
             for message in map(decode, lines):
                 if isinstance(message, Hello):
                     (pid, _, _) = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-                    hello = self._hellos[pid] = message
+                    pid *= reaper.started_ticks(pid) is not None  # /proc may hide another user's processes
+                    message = hello = self._hellos[pid] = dataclasses.replace(message, pid=pid or message.pid)
                 if isinstance(message, Failure):
                     self.report(message)
                 elif isinstance(message, Heartbeat):

@@ -2,16 +2,44 @@
 
 import hashlib
 import shutil
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
 import tidegate.adapters
 from tidegate.adapters.protocol.settings import UserAdapter
+from tidegate.workers.runtimes import keeper, reaper
 from tidegate.workers.spec import AdapterSource
 
 _SITECUSTOMIZE = (
     "import os\nimport tidegate.adapters.bootstrap\n\ntidegate.adapters.bootstrap.start(os.path.dirname(__file__))\n"
 )
+_MAX_TEMP_FOLDER_CHARS = 45  # a Unix socket's path holds 107, and vLLM names its own with 36
+
+
+class Scratch:
+    """A private folder. `site` is for the adapters, and `run` for the sockets and files that the engine shares."""
+
+    def __init__(self) -> None:
+        short_enough = len(tempfile.gettempdir()) <= _MAX_TEMP_FOLDER_CHARS
+        self.root = Path(tempfile.mkdtemp(prefix="tidegate-", dir=None if short_enough else "/tmp"))
+        self.site, self.run = self.root / "site", self.root / "run"
+        self.run.mkdir()
+
+    def __enter__(self) -> "Scratch":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+    def share(self) -> None:
+        """Open both to whichever user a container runs as. On the host, the folder above them keeps others out."""
+        for folder, mode in ((self.site, 0o755), (self.run, 0o777)):
+            for path in (folder, *folder.rglob("*")):
+                path.chmod(mode)
+
+    def remove(self) -> None:
+        shutil.rmtree(self.root, ignore_errors=True)
 
 
 def stage_package(folder: Path) -> None:
@@ -19,6 +47,12 @@ def stage_package(folder: Path) -> None:
     source = Path(tidegate.adapters.__file__).parent
     shutil.copytree(source, folder / "tidegate/adapters", ignore=shutil.ignore_patterns("__pycache__"))
     (folder / "tidegate/__init__.py").touch()  # hides any other Tidegate in that environment
+
+
+def stage_keeper(folder: Path) -> None:
+    (package := folder / "tidegate/workers/runtimes").mkdir(parents=True)
+    for module in (keeper, reaper):
+        shutil.copy(str(module.__file__), package)
 
 
 def stage(folder: Path, adapters: Iterable[AdapterSource]) -> tuple[UserAdapter, ...]:

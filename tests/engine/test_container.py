@@ -1,0 +1,96 @@
+"""Real SGLang in a real Podman container, from an image that has a hook and a model of its own."""
+
+import json
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.containers import Podman
+from tests.support.models import greedy_by_transformers
+from tests.support.serve import BOOT_TIMEOUT_S, Served, eventually, prompt_of, run_tidegate
+
+pytestmark = pytest.mark.engine
+
+GIB = 1 << 30
+SECRET = "hf_only_the_engine_may_see_this"
+OWN_HOOK = b"""
+import os
+print("the image's hook is", "off" if os.environ.get("DSV41_PREFILL_EMPTY_CACHE_TOKENS") == "0" else "on", flush=True)
+"""
+
+
+@pytest.fixture(scope="module")
+def podman():
+    with Podman() as own:
+        yield own
+
+
+@pytest.fixture(scope="module")
+def image(podman, tiny_llama):
+    files = {f"/baked/{path.name}": path.read_bytes() for path in Path(tiny_llama).iterdir()}
+    files["/opt/patches/sitecustomize.py"] = OWN_HOOK
+    return podman.make_image("localhost/fork:1", files, {"PYTHONPATH": "/opt/patches"})
+
+
+@pytest.fixture
+def on_path(podman, monkeypatch):
+    monkeypatch.setenv("PATH", podman.path)
+
+
+def test_an_image_serves_under_its_cgroups_limit_with_its_own_hook_off(on_path, podman, image, tiny_llama, tmp_path):
+    config = {
+        "model": "/models/tiny",
+        "container": {"image": image, "args": ["-itd", "--memory=5g", "-v", f"{tiny_llama}:/models/tiny:ro"]},
+        "env": {"DSV41_PREFILL_EMPTY_CACHE_TOKENS": 0, "HF_TOKEN": SECRET},
+        "memory": {"probe": False, "kv": "4096 tokens"},
+    }
+    with Served(tmp_path, config) as served:
+        assert len(served.ready().greedy(prompt_of(40, 1), 4)) == 4
+        log = served.cli("logs", "--lines", "10000").stdout
+        assert "the image's hook is off" in log and "hook is on" not in log
+        assert 0 < served.metric("tidegate_memory_available_bytes")[0] < 5 * GIB
+        (rank,) = served.json("status")["ranks"]
+        assert psutil.Process(rank["pid"]).name().startswith("sglang::sched")
+        (name,) = podman.containers()
+        assert SECRET not in podman("inspect", name) + str([p.info for p in psutil.process_iter(["cmdline"])])
+        assert served.cli("stop").returncode == served.process.wait(60) == 0
+        assert podman.containers() == served.processes() == []
+
+
+@pytest.mark.slow
+def test_two_containers_serve_a_model_in_their_image_and_one_that_is_killed_is_replaced(
+    on_path, podman, image, tiny_llama, sglang_python, tmp_path
+):
+    prompt = prompt_of(300, 2)
+    expected = greedy_by_transformers(sglang_python, tiny_llama, prompt, 8)
+    config = {"model": "/baked", "container": {"image": image}, "parallel": {"tp": 2, "nodes": 2}}
+    with Served(
+        tmp_path, config | {"memory": {"limit": "3GiB", "floor": "512MiB"}, "max_context_tokens": 1024}
+    ) as served:
+        assert served.ready().greedy(prompt, 8) == expected
+        first = podman.containers()
+        podman("kill", first[0])
+        eventually(
+            lambda: (now := served.json("status"))["generation"] == 2 and "ready" in now["state"].lower(),
+            BOOT_TIMEOUT_S,
+            2,
+        )
+        assert served.greedy(prompt, 8) == expected
+        assert len(first) == len(second := podman.containers()) == 2 and not set(first) & set(second)
+    assert podman.containers() == []
+
+
+def test_doctor_looks_inside_an_image(on_path, podman, image):
+    done = run_tidegate("doctor", "--image", image, "--json")
+    (found,) = json.loads(done.stdout)["engines"]
+    assert done.returncode == 0 and (found["engine"], found["python"]) == ("sglang", f"{podman.engine_bin}/python3")
+    assert podman.containers() == []
+
+
+@pytest.mark.slow
+def test_check_asks_the_parser_in_the_image(on_path, image, tmp_path):
+    config = {"model": "/baked", "container": {"image": image}, "engine_args": ["--no-such-flag"]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    done = run_tidegate("check", tmp_path / "config.json")
+    assert done.returncode == 2 and "unrecognized arguments: --no-such-flag" in done.stderr

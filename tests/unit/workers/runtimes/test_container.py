@@ -1,0 +1,231 @@
+"""Real Podman containers, with a few lines of Python in place of an engine."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support import containers
+from tests.support.containers import IMAGE, Podman
+from tests.support.samples import launch_spec
+from tests.support.serve import eventually, run_tidegate
+from tests.unit.conftest import LLAMA
+from tests.unit.workers.runtimes.test_process import gone
+from tidegate.workers.inspection import inspect_node
+from tidegate.workers.launch import Launch, engine_env
+from tidegate.workers.runtimes.container import ImagePython
+from tidegate.workers.runtimes.process import clear_engine
+from tidegate.workers.runtimes.staging import Scratch
+from tidegate.workers.spec import ContainerSpec, LaunchError
+
+pytestmark = pytest.mark.engine  # Podman comes with `make test-setup`
+
+# It ignores SIGTERM, and has a child that left its session.
+STUBBORN = """
+import signal, subprocess, time
+from multiprocessing.shared_memory import SharedMemory
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+subprocess.Popen(["sleep", "300"], start_new_session=True)
+print((segment := SharedMemory(create=True, size=4096)).name, flush=True)
+time.sleep(300)
+"""
+WORKER = f"""
+import pathlib, sys, time
+from tests.unit.workers.runtimes.test_container import start
+engine = start(pathlib.Path(sys.argv[1]), {STUBBORN!r}, *sys.argv[2:])
+print(engine.handle.session, *engine.pids(), engine.output()[-1], flush=True)
+time.sleep(300)
+"""
+
+
+@pytest.fixture(scope="module")
+def store():
+    with Podman() as own:
+        yield own
+
+
+@pytest.fixture(autouse=True)
+def podman(store, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", store.path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    yield store
+    assert store.containers() == []
+
+
+def image_python(folder, *args, image=IMAGE, env=None, model=None, python=None):
+    return ImagePython(ContainerSpec(image, "podman", args), python, "cpu", env or {}, folder, model)
+
+
+def start(folder, code, *args):
+    engine = image_python(folder, *args).start(["-c", code], {}, Scratch(), folder / "log", str)
+    eventually(engine.output)
+    assert engine.pids(), engine.output()
+    return engine
+
+
+def tree(pid):
+    return [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
+
+
+def printed(python, code):
+    done = python.run(["-c", code])
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+@pytest.mark.parametrize(
+    ("victims", "args"),
+    [
+        ("worker", ["--ipc=host", "--shm-size=1g"]),
+        ("worker client lifeline", []),
+        pytest.param("worker client", ["--pid=host", "--restart=always"], marks=pytest.mark.slow),
+        pytest.param("worker frozen", [], marks=pytest.mark.slow),
+    ],
+)
+def test_no_container_outlives_a_worker_that_is_killed(victims, args, podman, tmp_path):
+    command = [sys.executable, "-c", WORKER, tmp_path, *args]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, cwd=Path(containers.__file__).parents[2]
+    ) as worker:
+        client, keeper, segment = worker.stdout.readline().split()
+        pids = tree(int(keeper))
+        assert len(pids) >= 3 and Path("/dev/shm", segment).exists() == ("--ipc=host" in args)
+        if "frozen" in victims:
+            podman("pause", *podman.containers())
+        if "client" in victims:
+            (os.killpg if "lifeline" in victims else os.kill)(int(client), signal.SIGKILL)
+        worker.kill()
+    eventually(lambda: gone([*pids, int(client)]) and not podman.containers())
+    assert not Path("/dev/shm", segment).exists()
+
+
+@pytest.mark.parametrize(
+    ("victim", "said"),
+    [
+        ("container", "lost its container: `podman run` exited with status 137"),
+        ("client", "lost its container: `podman run` was killed by signal 9"),
+        ("engine", "was killed by signal 9"),
+    ],
+)
+def test_a_death_is_noticed_and_the_rest_is_cleared(victim, said, podman, tmp_path):
+    engine = start(tmp_path, STUBBORN)
+    pids = tree(*engine.pids())
+    assert engine.ending() is None
+    if victim == "container":
+        podman("kill", *podman.containers())
+    else:
+        os.kill(engine.handle.session if victim == "client" else pids[1], signal.SIGKILL)
+    assert eventually(engine.ending).startswith(said)
+    assert engine.kill() and gone(pids)
+
+
+def test_a_drain_reaches_the_engine_as_sigterm(tmp_path):
+    code = "import signal, sys; signal.signal(15, lambda *_: sys.exit(7)); print('up', flush=True); signal.pause()"
+    engine = start(tmp_path, code)
+    engine.terminate()
+    assert eventually(engine.ending) == "exited with status 7" and engine.kill()
+
+
+def test_another_worker_clears_the_container_of_a_lost_one(podman, tmp_path):
+    engine = start(tmp_path, STUBBORN)
+    pids = tree(*engine.pids())
+    assert clear_engine(engine.handle) and gone(pids) and podman.containers() == []
+    engine.kill()
+
+
+def test_a_kill_for_the_containers_memory_limit_is_known_as_one(podman, tmp_path):
+    hog = b"import time; time.sleep(1); held = b'x' * (1 << 30)"
+    files = {"/fork/sglang/__init__.py": b"", "/fork/sglang/launch_server.py": hog}
+    image = podman.make_image("localhost/hog:1", files, {"PYTHONPATH": "/fork"})
+    container = ContainerSpec(image, None, ("--memory=200m", "--memory-swap=200m"))
+    launch = Launch(launch_spec(container=container, python="/usr/bin/python3", log_path=str(tmp_path / "log")))
+    try:
+        (trouble,) = eventually(lambda: launch.view().troubles)
+        assert "signal 9" in trouble.failure.cause and launch.view().oom_killed
+    finally:
+        assert launch.end()
+
+
+def test_the_images_variables_stay_and_few_of_the_hosts_come_in(podman, tmp_path, monkeypatch):
+    own = {"PYTHONPATH": "/fork", "LD_LIBRARY_PATH": "/cuda", "KEPT": "image", "STATED": "image"}
+    image = podman.make_image("localhost/variables:1", env=own)
+    host = {"PYTHONPATH": "/host", "LD_LIBRARY_PATH": "/host", "KEPT": "host", "AWS_SECRET": "host", "NAMED": "host"}
+    for name, value in (host | {"NCCL_IB_HCA": "mlx5", "NCCL_HOME": "/host", "HF_TOKEN": "hf_token"}).items():
+        monkeypatch.setenv(name, value)
+    (tmp_path / "more.env").write_text("# a comment\nFILED=a=b\n")
+    args = ("-e", "NAMED", "--env=GIVEN=a b", "--env-file", "more.env")
+    env = engine_env(
+        launch_spec(container=ContainerSpec(image, None, args), env={"STATED": "$(x)\n'"}, folder=str(tmp_path))
+    )
+    inside = json.loads(
+        printed(
+            image_python(tmp_path, *args, image=image, env=env), "import json, os; print(json.dumps(dict(os.environ)))"
+        )
+    )
+    expected = {"LD_LIBRARY_PATH": "/cuda", "KEPT": "image", "STATED": "$(x)\n'", "NCCL_IB_HCA": "mlx5"}
+    expected |= {"HF_TOKEN": "hf_token", "NAMED": "host", "GIVEN": "a b", "FILED": "a=b"}
+    assert expected.items() <= inside.items() and not {"AWS_SECRET", "NCCL_HOME", "HF_HOME"} & inside.keys()
+    assert inside["PYTHONPATH"].split(":")[1:] == ["/fork"] and inside["PATH"].endswith(f"{podman.engine_bin}:/usr/bin")
+
+
+def test_any_user_reads_the_model_and_the_adapters_and_keeps_kernels_for_the_next_container(tmp_path):
+    (snapshot := tmp_path / 'hub, "odd": name/snapshots/main').mkdir(parents=True)
+    (blobs := snapshot.parents[1] / "blobs").mkdir()
+    (blobs / "1").write_text("weights")
+    (snapshot / "model.bin").symlink_to("../../blobs/1")
+    (tmp_path / "model").symlink_to(snapshot)
+    python = image_python(tmp_path, "--user=4321", model=str(tmp_path / "model"), python="/usr/bin/python3")
+    code = f"""
+import os, pathlib, tidegate.adapters as adapters
+model, kernel = pathlib.Path({python.path_of(str(tmp_path / "model"))!r}), pathlib.Path(os.environ["TRITON_CACHE_DIR"])
+print((model / "model.bin").read_text(), *(os.statvfs(own).f_flag & os.ST_RDONLY for own in (model, adapters.__file__)))
+print(kernel.exists())
+kernel.mkdir(exist_ok=True)
+"""
+    assert [printed(python, code).split() for _ in range(2)] == [
+        ["weights", "1", "1", there] for there in ("False", "True")
+    ]
+
+
+def test_a_cache_that_the_image_or_the_operator_has_stays_where_it_is(podman, tmp_path):
+    image = podman.make_image("localhost/warm:1", {"/root/.triton/cache/kernel": b"1"}, {"HF_HOME": "/cache/hf"})
+    code = "import os; print(*map(os.environ.get, ['TRITON_CACHE_DIR', 'HF_HUB_CACHE', 'VLLM_CACHE_ROOT']))"
+    mounted, bare = (
+        image_python(tmp_path, *args, image=image, model="some/model") for args in (["-v", ".:/cache"], [])
+    )
+    assert printed(mounted, code) == "None None /tidegate/kernels/vllm_cache_root"
+    assert printed(bare, code).split()[1] == "/tidegate/hub"
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        ({"container": ContainerSpec("localhost/absent:1")}, "`podman pull localhost/absent:1`"),
+        ({"container": ContainerSpec(IMAGE, "podman", ("--no-such=1",))}, "unknown flag: --no-such"),
+        ({"container": ContainerSpec(IMAGE, "podman", ("--env-file=/absent",))}, "--env-file /absent: No such file"),
+        ({"python": "/opt/absent"}, "cannot start /opt/absent in localhost/sglang-cpu:1"),
+        ({"engine": "vllm"}, "python3 in localhost/sglang-cpu:1 has no vllm installed"),
+        ({"model": "/absent"}, "/absent/config.json: No such file or directory (as the container sees it)"),
+    ],
+)
+def test_the_preflight_looks_inside_the_image(changes, said, tmp_path):
+    spec = launch_spec(**{"container": ContainerSpec(IMAGE, "podman"), "log_path": str(tmp_path / "log"), **changes})
+    try:
+        problems = inspect_node(spec, engine_env(spec)).problems
+    except LaunchError as error:
+        problems = [str(error)]
+    assert said in "\n".join(problems)
+
+
+def test_check_reads_a_model_that_is_only_in_the_image(podman, tmp_path):
+    image = podman.make_image("localhost/baked:1", {"/baked/config.json": json.dumps(LLAMA).encode()})
+    for model, said in (("/baked", "does not divide the model's 32"), ("/other", f"{image} has no /other/config.json")):
+        config = {"model": model, "container": {"image": image}, "parallel": {"tp": 3}}
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        assert said in run_tidegate("check", tmp_path / "config.json").stderr

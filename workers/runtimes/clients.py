@@ -1,0 +1,83 @@
+"""The `docker` or `podman` command of this node."""
+
+import re
+import shutil
+import subprocess
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tidegate.workers.spec import ContainerSpec, LaunchError
+
+RUNTIMES = ("docker", "podman")
+TIMEOUT_S = 30
+_CAP_SYS_RESOURCE = 24
+
+
+@dataclass(frozen=True)
+class Client:
+    program: str
+    podman: bool  # also when it goes by Docker's name
+    raises_limits: bool  # above the hard limits of this process
+    image_id: str
+
+    def removal(self, name: str) -> tuple[str, ...]:
+        return (self.program, "rm", "--force", "--volumes", *["--time=0"] * self.podman, name)
+
+
+def find_client(container: ContainerSpec) -> Client:
+    """Of the first runtime that has the image. Nothing is pulled: that takes long, and nodes may get unlike images."""
+    wanted, reasons = [container.runtime] if container.runtime else RUNTIMES, []
+    for program in filter(None, map(shutil.which, wanted)):
+        try:
+            return _client(program, container.image)
+        except LaunchError as error:
+            reasons.append(str(error))
+    raise LaunchError(f"container: {'; '.join(reasons) or 'found no ' + ' or '.join(wanted) + ' on the PATH'}")
+
+
+def remove(removal: Sequence[str]) -> bool:
+    """Returns whether the container is gone. The runtime may be removing it already."""
+    program, name, deadline = removal[0], removal[-1], time.monotonic() + TIMEOUT_S
+    while time.monotonic() < deadline:
+        try:
+            if not _ask(program, "ps", "--all", "--quiet", f"--filter=name={name}"):
+                return True
+        except LaunchError:  # no daemon; the container has ended with its lifeline
+            return True
+        try:
+            _ask(*removal)
+        except LaunchError:
+            time.sleep(0.2)
+    return False
+
+
+def _client(program: str, image: str) -> Client:
+    podman = "podman" in _ask(program, "--version").lower()
+    security = _ask(program, "info", "--format", "{{.Host.Security.Rootless}}" if podman else "{{.SecurityOptions}}")
+    try:
+        image_id = _ask(program, "image", "inspect", "--format", "{{.Id}}", image)
+    except LaunchError as error:
+        name = Path(program).name
+        raise LaunchError(f"{name} has no image {image}; get it with `{name} pull {image}` ({error})") from error
+    raises_limits = (security == "false" and _may_raise_limits()) if podman else "rootless" not in security
+    return Client(program, podman, raises_limits, image_id.removeprefix("sha256:"))
+
+
+def _may_raise_limits() -> bool:
+    (capabilities,) = re.findall(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())
+    return bool(int(capabilities, 16) >> _CAP_SYS_RESOURCE & 1)
+
+
+def _ask(*command: str) -> str:
+    shown = f"`{Path(command[0]).name} {command[1]}`"
+    try:
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=TIMEOUT_S
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise LaunchError(f"{shown} failed: {error}") from error
+    if done.returncode:
+        raise LaunchError(f"{shown} failed: {' '.join(done.stderr.split())}")
+    return done.stdout.strip()

@@ -1,0 +1,178 @@
+"""The Python inside an image, and an engine that runs in a container of it."""
+
+import contextlib
+import os
+import re
+import resource
+import secrets
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import psutil
+
+from tidegate.workers.runtimes import clients, mounts, reaper, run_line, staging
+from tidegate.workers.runtimes.interpreter import Interpreter, capture
+from tidegate.workers.runtimes.lifeline import Lifeline
+from tidegate.workers.runtimes.process import EngineProcess, describe_end
+from tidegate.workers.runtimes.run_args import RunArgs, read_args
+from tidegate.workers.runtimes.staging import Scratch
+from tidegate.workers.spec import ContainerSpec, LaunchError
+
+GRACE_S = 3  # for the keeper to end its container, before the runtime is told to
+_KEEPER = """import sys; sys.path.insert(0, sys.argv[1]); \
+from tidegate.workers.runtimes.keeper import main; main(sys.argv[2])"""
+_NODE_VARIABLE = re.compile(
+    r"(NCCL|TORCH_NCCL|GLOO|UCX|NVSHMEM|HF_HUB|HF_XET)_(?!VERSION$)\w+|TP_SOCKET_IFNAME|(VLLM|SGLANG)_HOST_IP"
+    r"|HF_TOKEN|HUGGING_FACE_HUB_TOKEN|HF_ENDPOINT|TRANSFORMERS_OFFLINE|DO_NOT_TRACK|(?i:(https?|all|no)_proxy)"
+)
+
+
+class ImagePython(Interpreter):
+    def __init__(
+        self,
+        container: ContainerSpec,
+        python: str | None,
+        device: str,
+        env: Mapping[str, str],
+        folder: Path,
+        model: str | None = None,
+    ) -> None:
+        """With `model`, its containers have that and the caches, as for a launch."""
+        self._image, self._python, self._folder = container.image, python or "python3", folder
+        self._args = read_args(container.args, folder)
+        if self._args.problems:
+            raise LaunchError("; ".join(self._args.problems))
+        self._client, self._node = clients.find_client(container), _this_node(device)
+        self.env = env
+        self._storage = mounts.storage(model, self._args, env, self._client.image_id) if model else mounts.Storage()
+
+    def __str__(self) -> str:
+        return f"{self._python} in {self._image}"
+
+    def path_of(self, model: str) -> str:
+        return str(mounts.host_model(model, self._args) or model)
+
+    def start(
+        self,
+        arguments: Sequence[str],
+        env: Mapping[str, str],
+        scratch: Scratch,
+        log_path: Path,
+        scrub: Callable[[str], str],
+    ) -> EngineProcess:
+        command, lifeline, removal = self._prepare(arguments, env, scratch, stays=True)
+        try:
+            return ContainerProcess(command, lifeline, removal, log_path, scrub, scratch)
+        except OSError:
+            lifeline.cut()
+            raise
+
+    def _run(self, arguments: Sequence[str], given: str, scratch: Scratch) -> subprocess.CompletedProcess[str]:
+        command, lifeline, removal = self._prepare(arguments, self.env, scratch, stays=False)
+        done = None
+        try:
+            done = capture(command, os.environ, self._folder, given)
+        finally:
+            lifeline.cut()
+            if done is None or done.returncode:
+                clients.remove(removal)
+        if lifeline.reached:
+            return done
+        said = " ".join(done.stderr.split())
+        if "Unknown option: -P" in said:
+            raise LaunchError(f"python: {self} must be Python 3.11 or later")
+        raise LaunchError(f"container: {Path(self._client.program).name} cannot start {self}: {said}")
+
+    def _prepare(
+        self, arguments: Sequence[str], env: Mapping[str, str], scratch: Scratch, stays: bool
+    ) -> tuple[list[str], Lifeline, tuple[str, ...]]:
+        """Returns the client's command, the lifeline, and the command that removes the container."""
+        staging.stage_keeper(scratch.site)
+        scratch.share()
+        name, path = f"tidegate-{secrets.token_hex(6)}", scratch.run / "lifeline"
+        shared = [mounts.in_place(scratch.site, read_only=True), mounts.in_place(scratch.run), *self._storage.mounts]
+        command = [
+            *(self._client.program, "run", f"--name={name}", *["--interactive"] * (not stays)),
+            *run_line.run_flags(self._client, self._node, self._args, env, shared),
+            *(f"--entrypoint={self._python}", self._image, "-PSc", _KEEPER, str(scratch.site), str(path)),
+        ]
+        order = {
+            "arguments": arguments,
+            "env": {**run_line.gpu_env(self._node, self._args, env), **env},
+            "site": str(scratch.site),
+            "caches": self._storage.caches,
+            "mounted": [str(mount.target) for mount in self._args.mounts],
+            "stays": stays,
+        }
+        return command, Lifeline(path, order), self._client.removal(name)
+
+
+class ContainerProcess(EngineProcess):
+    """Its own process is the runtime's client, which only carries the output."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        lifeline: Lifeline,
+        removal: tuple[str, ...],
+        log_path: Path,
+        scrub: Callable[[str], str],
+        scratch: Scratch,
+    ) -> None:
+        self._lifeline = lifeline
+        super().__init__(command, os.environ, Path("/"), log_path, scrub, scratch.root, removal)
+
+    def pids(self) -> list[int]:
+        return [self._lifeline.pid] if self._lifeline.pid else []
+
+    def ending(self) -> str | None:
+        if self._lifeline.code is not None:
+            return describe_end(self._lifeline.code)
+        client = super().ending()
+        return client and f"lost its container: `{Path(self.handle.removal[0]).name} run` {client}"
+
+    def terminate(self) -> None:
+        if not self._lifeline.terminate():  # it has not started yet
+            super().terminate()
+
+    def kill(self) -> bool:
+        started_ticks = reaper.started_ticks(keeper := self._lifeline.pid)
+        self._lifeline.cut()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(GRACE_S)
+        gone = all([super().kill(), clients.remove(self.handle.removal)])
+        return gone and not (reaper.is_alive(keeper) and reaper.started_ticks(keeper) == started_ticks)
+
+
+def passed_env(container: ContainerSpec, folder: Path) -> dict[str, str]:
+    """What a container gets of this node's variables, and those that the operator's args name. Never a host's path."""
+    env = {name: own for name, own in os.environ.items() if _NODE_VARIABLE.fullmatch(name) and not own.startswith("/")}
+    if "HUGGING_FACE_HUB_TOKEN" not in env:
+        with contextlib.suppress(OSError):
+            token = Path(os.environ.get("HF_TOKEN_PATH") or mounts.hub_home() / "token")
+            env.setdefault("HF_TOKEN", token.read_text().strip())
+    return env | _stated_env(read_args(container.args, folder))
+
+
+def _stated_env(args: RunArgs) -> dict[str, str]:
+    try:
+        files = [Path(path).read_text("utf-8-sig", "replace") for path in args.values("--env-file")]
+    except OSError as error:
+        raise LaunchError(f"container.args: --env-file {error.filename}: {error.strerror}") from error
+    lines = [line.lstrip() for text in files for line in text.splitlines()]
+    stated = (line.partition("=") for line in (*lines, *args.values("--env")) if not line.startswith("#"))
+    return {
+        name: value if equals else os.environ[name] for name, equals, value in stated if equals or name in os.environ
+    }
+
+
+def _this_node(device: str) -> run_line.Node:
+    given = tuple(filter(None, os.environ.get(run_line.VISIBLE, "").split(",")))
+    limits = {name.removeprefix("RLIMIT_").lower(): own for name, own in vars(resource).items() if "RLIMIT_" in name}
+    return run_line.Node(
+        gpus=(given or None) if device == "cuda" else (),
+        infiniband=Path("/dev/infiniband").is_dir(),
+        memory_bytes=psutil.virtual_memory().total,
+        hard_limits={name: resource.getrlimit(number)[1] for name, number in limits.items()},
+    )

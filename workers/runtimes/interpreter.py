@@ -1,0 +1,84 @@
+"""The Python that has an engine, and how to run it."""
+
+import os
+import subprocess
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from tidegate.workers.runtimes import staging
+from tidegate.workers.runtimes.process import EngineProcess
+from tidegate.workers.runtimes.staging import Scratch
+from tidegate.workers.spec import LaunchError
+
+TIMEOUT_S = 120
+
+
+class Interpreter(ABC):
+    env: Mapping[str, str]  # all that Tidegate sets; an image has its own beneath
+
+    def run(self, arguments: Sequence[str], given: str = "") -> subprocess.CompletedProcess[str]:
+        """Run it to its end, where it can import `tidegate.adapters`. `given` is its standard input."""
+        try:
+            with Scratch() as scratch:
+                staging.stage_package(scratch.site)
+                return self._run(["-P", *arguments], given, scratch)
+        except subprocess.TimeoutExpired as error:
+            raise LaunchError(f"python: {self} gave no answer in {TIMEOUT_S} s") from error
+        except OSError as error:
+            raise LaunchError(f"python: cannot run {self}: {error}") from error
+
+    def path_of(self, model: str) -> str:
+        """What the engine calls that model."""
+        return model
+
+    @abstractmethod
+    def start(
+        self,
+        arguments: Sequence[str],
+        env: Mapping[str, str],
+        scratch: Scratch,
+        log_path: Path,
+        scrub: Callable[[str], str],
+    ) -> EngineProcess: ...
+
+    @abstractmethod
+    def _run(self, arguments: Sequence[str], given: str, scratch: Scratch) -> subprocess.CompletedProcess[str]: ...
+
+
+class HostPython(Interpreter):
+    def __init__(self, path: Path, env: Mapping[str, str], folder: Path) -> None:
+        self._path, self.env, self._folder = path, env, folder
+
+    def __str__(self) -> str:
+        return str(self._path)
+
+    def start(
+        self,
+        arguments: Sequence[str],
+        env: Mapping[str, str],
+        scratch: Scratch,
+        log_path: Path,
+        scrub: Callable[[str], str],
+    ) -> EngineProcess:
+        command = [str(self._path), *arguments]
+        return EngineProcess(command, self._with_paths(env, scratch), self._folder, log_path, scrub, scratch.root)
+
+    def _run(self, arguments: Sequence[str], given: str, scratch: Scratch) -> subprocess.CompletedProcess[str]:
+        return capture([str(self._path), *arguments], self._with_paths(self.env, scratch), self._folder, given)
+
+    def _with_paths(self, env: Mapping[str, str], scratch: Scratch) -> dict[str, str]:
+        first = {"PYTHONPATH": scratch.site, "PATH": self._path.parent}  # engines run ninja and the like from there
+        return {
+            **env,
+            **{name: os.pathsep.join(filter(None, [str(own), env.get(name)])) for name, own in first.items()},
+        }
+
+
+def capture(
+    command: Sequence[str], env: Mapping[str, str], folder: Path, given: str
+) -> subprocess.CompletedProcess[str]:
+    cwd = folder if folder.is_dir() else None
+    return subprocess.run(
+        command, input=given, cwd=cwd, env=env, capture_output=True, errors="replace", timeout=TIMEOUT_S
+    )

@@ -1,0 +1,56 @@
+"""The worker's end of the socket by which a container's keeper lives."""
+
+import contextlib
+import json
+import socket
+import struct
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+
+from tidegate.workers.runtimes.keeper import TERMINATE
+
+
+class Lifeline:
+    def __init__(self, path: Path, order: Mapping[str, object]) -> None:
+        self.pid = 0  # the keeper's as this process sees it, once it is there
+        self.code: int | None = None  # with which the keeper's child ended
+        self._link: socket.socket | None = None
+        self._lock = threading.Lock()
+        self._cut = False
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(str(path))
+        self._listener.listen()
+        path.chmod(0o666)
+        threading.Thread(target=self._attend, args=(json.dumps(order),), name="lifeline", daemon=True).start()
+
+    @property
+    def reached(self) -> bool:
+        return self._link is not None
+
+    def terminate(self) -> bool:
+        """Returns whether there was a keeper to tell."""
+        with self._lock, contextlib.suppress(OSError):
+            if self._link is not None:
+                self._link.sendall(TERMINATE)
+                return True
+        return False
+
+    def cut(self) -> None:
+        with self._lock:
+            self._cut = True
+            for own in filter(None, (self._listener, self._link)):
+                with contextlib.suppress(OSError):
+                    own.shutdown(socket.SHUT_RDWR)
+            self._listener.close()
+
+    def _attend(self, order: str) -> None:
+        with contextlib.suppress(OSError, ValueError), self._listener.accept()[0] as link, link.makefile("rb") as lines:
+            with self._lock:
+                if self._cut:
+                    return
+                (self.pid, _, _) = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+                self._link = link
+                link.sendall(order.encode() + b"\n")
+            for line in lines:
+                self.code = int(line)

@@ -1,0 +1,119 @@
+"""The flags for `docker run` or `podman run`: what an engine needs, with the operator's own on top. Pure."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from tidegate.workers.runtimes.clients import Client
+from tidegate.workers.runtimes.run_args import Mount, Option, RunArgs, fields
+
+VISIBLE, CHOSEN = "CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"
+_CDI, _INFINIBAND = "nvidia.com/gpu=", "/dev/infiniband"
+# The runtime itself reads these. All other variables go over the lifeline, where no process list shows them.
+_FOR_THE_RUNTIME = ("PATH", CHOSEN, "NVIDIA_DRIVER_CAPABILITIES", "NVIDIA_DISABLE_REQUIRE")
+
+
+@dataclass(frozen=True)
+class Node:
+    gpus: tuple[str, ...] | None  # those that Ray gave this worker; None is all, and empty for a CPU engine
+    infiniband: bool
+    memory_bytes: int
+    hard_limits: Mapping[str, int]  # by the name in `--ulimit`; -1 is none
+
+
+def run_flags(client: Client, node: Node, args: RunArgs, env: Mapping[str, str], mounts: Sequence[Mount]) -> list[str]:
+    taken = {mount.target for mount in args.mounts}
+    options = [
+        *_defaults(node, args),
+        *_gpus(client, node, args, env),
+        *(_bind(mount) for mount in mounts if mount.target not in taken),
+        *(Option("--env", f"{name}={env[name]}") for name in _FOR_THE_RUNTIME if name in env),
+        *(option for option in args.options if option.flag not in ("--env", "--env-file", "--gpus")),
+    ]
+    if args.last("--ipc") == "host":  # Docker ignores the size then, and Podman refuses it
+        options = [option for option in options if option.flag != "--shm-size"]
+    if not client.raises_limits:
+        options = [_within(option, node.hard_limits) if option.flag == "--ulimit" else option for option in options]
+    return ["--rm", "--pull=never", "--network=host", *map(str, options)]
+
+
+def gpu_env(node: Node, args: RunArgs, env: Mapping[str, str]) -> dict[str, str]:
+    """A container that has all the GPUs is told which are this worker's. In any other, they are numbered anew."""
+    return {VISIBLE: ",".join(node.gpus)} if node.gpus and _wanted_gpus(node, args, env) == ["all"] else {}
+
+
+def _defaults(node: Node, args: RunArgs) -> Iterator[Option]:
+    def lacks(flag: str, start: str = "") -> bool:
+        return not any(value.startswith(start) for value in args.values(flag))
+
+    single = {
+        "--pids-limit": "-1",  # Podman's own limit counts threads
+        "--cgroupns": "host",  # or the ranks would not see the limits of the cgroups above theirs
+        "--log-driver": "none",  # the worker keeps the log, without secrets
+    }
+    yield from (Option(flag, value) for flag, value in single.items() if lacks(flag))
+    own_shm = args.last("--ipc") in (None, "private", "shareable") and not args.mount_over("/dev/shm")
+    if own_shm and lacks("--shm-size"):
+        yield Option("--shm-size", str(node.memory_bytes))  # only what is used counts
+    if lacks("--ulimit", "memlock="):
+        yield Option("--ulimit", "memlock=-1:-1")
+    if lacks("--cap-drop") and not _privileged(args):
+        yield Option("--cap-add", "IPC_LOCK")
+    if lacks("--security-opt", "label"):
+        yield Option("--security-opt", "label=disable")  # SELinux would bar the mounts and the link
+    if node.infiniband and lacks("--device", _INFINIBAND) and not _privileged(args):
+        yield Option("--device", _INFINIBAND)
+
+
+def _privileged(args: RunArgs) -> bool:
+    return args.last("--privileged") == "true"
+
+
+def _gpus(client: Client, node: Node, args: RunArgs, env: Mapping[str, str]) -> list[Option]:
+    if node.gpus == () or _by_cdi(args):
+        return []
+    wanted = _wanted_gpus(node, args, env)
+    if client.podman:
+        return [Option("--device", _CDI + gpu) for gpu in wanted]
+    request = ["all" if wanted == ["all"] else f"device={','.join(wanted)}"]
+    others = [own for own in fields(args.last("--gpus") or "") if re.match("capabilities=|driver=|options=", own)]
+    return [Option("--gpus", _joined([*request, *others]))]
+
+
+def _by_cdi(args: RunArgs) -> list[str]:
+    return [device.removeprefix(_CDI) for device in args.values("--device") if device.startswith(_CDI)]
+
+
+def _wanted_gpus(node: Node, args: RunArgs, env: Mapping[str, str]) -> list[str]:
+    asked = ",".join(own for value in args.values("--gpus") for own in fields(value))
+    if named := _by_cdi(args) or re.findall(
+        r"(?:device=|,)([^,=]+)(?=,|$)", "".join(re.findall("device=[^=]*", asked))
+    ):
+        return [gpu for gpu in named if re.match(r"\d|GPU-|MIG-|all$", gpu)]
+    if env.get(CHOSEN, "void") not in ("", "void", "none"):
+        return env[CHOSEN].split(",")
+    # The operator's CUDA_VISIBLE_DEVICES counts as the host does. So does a privileged container, which has them all.
+    if node.gpus is None or "all" in asked or VISIBLE in env or _privileged(args):
+        return ["all"]
+    return list(node.gpus)
+
+
+def _bind(mount: Mount) -> Option:
+    parts = ["type=bind", f"source={mount.source}", f"target={mount.target}", *["readonly"] * mount.read_only]
+    return Option("--mount", _joined(parts))
+
+
+def _joined(parts: Sequence[str]) -> str:
+    csv.writer(line := io.StringIO()).writerow(parts)
+    return line.getvalue().removesuffix("\r\n")
+
+
+def _within(option: Option, hard_limits: Mapping[str, int]) -> Option:
+    """A runtime that cannot raise a limit starts no container."""
+    found = re.fullmatch(r"(\w+)=(-1|\d+)(?::(-1|\d+))?", option.value or "")
+    if not found or (most := hard_limits.get(found[1], -1)) < 0:
+        return option
+    soft, hard = (most if int(own) < 0 else min(int(own), most) for own in (found[2], found[3] or found[2]))
+    return Option(option.flag, f"{found[1]}={soft}:{hard}")
