@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -17,8 +17,6 @@ Recipe = Annotated[
 
 def import_recipe(file: Recipe, as_json: render.JsonFlag = False) -> None:
     """Print the config for a launch command, script, compose file or recipe. Runs nothing and needs no model."""
-    import yaml
-
     from tidegate.controller.config.documents import STANDARD_INPUT, read_text
     from tidegate.controller.config.loading import load_recipe
 
@@ -27,8 +25,14 @@ def import_recipe(file: Recipe, as_json: render.JsonFlag = False) -> None:
     if as_json:
         print(json.dumps(imported._asdict(), indent=2))
         return
-    print(yaml.safe_dump(imported.config, sort_keys=False, width=sys.maxsize), end="", flush=True)
+    print(as_yaml(imported.config), end="", flush=True)
     show_notes(imported.notes)
+
+
+def as_yaml(config: dict[str, Any]) -> str:
+    import yaml
+
+    return yaml.safe_dump(config, sort_keys=False, width=sys.maxsize)
 
 
 def show_notes(notes: Iterable[str]) -> None:

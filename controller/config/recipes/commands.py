@@ -1,6 +1,7 @@
 """Find the engine's launch in a command, through the programs that only start another."""
 
 import dataclasses
+import itertools
 import os
 import re
 from collections.abc import Sequence
@@ -8,44 +9,32 @@ from pathlib import PurePath
 
 from tidegate.controller.config.recipes import docker
 from tidegate.controller.config.recipes.findings import Container, Findings, Launch
-from tidegate.controller.config.recipes.shell.scope import Scope
+from tidegate.controller.config.recipes.launchers import MENTIONS_A_LAUNCH, entrypoint_of, interpreter_of, launcher_in
+from tidegate.controller.config.recipes.shell.scope import ALWAYS_SET, Scope
 from tidegate.controller.config.recipes.shell.script import follow
-from tidegate.controller.config.recipes.text import Place, Word, gap_in, known, names, unknown
+from tidegate.controller.config.recipes.text import OVER_THERE, Place, Word, known, names, unknown
 from tidegate.controller.errors import Refusal
 from tidegate.workers.runtimes.secrecy import Secrets
 
-MENTIONS_A_LAUNCH = re.compile(
-    r"(vllm|sglang)\W+serve|sglang\.launch_server|vllm\.entrypoints|(docker|podman)\W+(container\s+)?run\b"
-)
-_MODULES = {
-    "sglang.launch_server": ("sglang", ()),
-    "sglang.cli.main": ("sglang", ("serve",)),
-    "vllm.entrypoints.openai.api_server": ("vllm", ()),
-    "vllm.entrypoints.cli.main": ("vllm", ("serve",)),
-}
-_PYTHON = re.compile(r"python[\d.]*")
 _SHELLS = ("bash", "sh", "dash", "zsh")
 _PLAIN_WRAPPERS = names("$ exec nohup env sudo time stdbuf setsid timeout command tini dumb-init nvidia_entrypoint.sh")
 _ENVIRONMENTS = names("uv uvx conda mamba micromamba poetry pixi pdm pipenv")
 _LOST_WRAPPERS = names("numactl taskset nice ionice chrt srun nsys systemd-run tmux screen")
 _QUIET = names("echo printf sleep tee cat wait trap clear date tail grep head mkdir")
 _SSH_VALUE_FLAGS = re.compile(r"-\w*[BbcDEeFIiJLlmOopQRSWw]")
-_VLLM_FLAGS = re.compile(r"-tp|--(tensor.parallel.size|gpu.memory.utilization|max.model.len|max.num.seqs)(=.*)?")
-_SHARED_FOLDERS = ("/usr/bin", "/usr/local/bin", ".local/bin")  # a script there has no interpreter beside it
 
 
 def in_container(container: Container, env: dict[str, str], findings: Findings, place: Place) -> Scope:
-    from_image = {name: {"0": unknown(place, f"the image's ${name}")} for name in ("PATH", "LD_LIBRARY_PATH", "HOME")}
-    variables = from_image | {name: {"0": text} for name, text in env.items()}
+    variables = _preset(place) | {name: {"0": text} for name, text in env.items()}
     folder = dict(container.options).get("-w") or dict(container.options).get("--workdir") or "."
-    exported = {*env}
-    return Scope(findings, folder, variables, exported, container=container, is_here=False)
+    return Scope(findings, folder, variables, {*env}, container=container, is_here=False)
 
 
 class Commands:
     def __init__(self, findings: Findings) -> None:
         self._findings = findings
         self._containers: dict[str, Scope] = {}  # by name, for `docker exec`
+        self._entered: Scope | None = None  # a container in which the recipe has opened a shell to type into
 
     def script(self, text: Word, scope: Scope) -> None:
         follow(text, scope, self.run)
@@ -67,38 +56,35 @@ class Commands:
             self._wrapped(name, words, scope, given)
         elif name == "ray" and "start" in words:
             self._findings.ray_nodes += 1
+        elif name == "launch-cluster.sh" and "exec" in words[:-1]:
+            self._spark_launcher(words, scope)
+        elif "/" in words[0] and any(launcher_in(words[index:]) for index in range(1, len(words))):
+            self._wrapped(name, words, scope, given)
         elif not ("/" in words[0] and self._script_file(words, scope)) and name not in _QUIET:
             self._findings.set_up.setdefault(place, name)
-            if "serve" in words[1:2] or "-m" in words[1:2]:
+            if MENTIONS_A_LAUNCH.search(" ".join(["vllm", *words[1:]])):
                 known(words[0], "the program")
 
     def start_container(self, run: docker.Run, given: Word | None = None) -> None:
         scope = self._containers[run.name] = in_container(run.container, run.env, self._findings, run.place)
         words = list(run.command)
         if run.entrypoint is None and words and not _is_followed(words):
-            words[:0] = [Word(text, run.place) for text in _entrypoint_of(run.container.image, words)]
-        if words := [*(run.entrypoint or ()), *words]:
-            launches = len(self._findings.launches)
+            words[:0] = [Word(text, run.place) for text in entrypoint_of(run.container.image, words)]
+        if (words := [*(run.entrypoint or ()), *words]) and not words[0].startswith("-"):
             self.run(words, scope.copy(), given)
-            if len(self._findings.launches) > launches:
-                self._findings.notes += run.notes
         else:
-            self._findings.set_up.setdefault(run.place, run.container.image)
+            self._findings.set_up.setdefault(run.place, f"the entrypoint of {run.container.image}")
 
     def _launches(self, words: Sequence[Word], scope: Scope) -> bool:
-        if (found := _launcher(words)) is None:
+        if (found := launcher_in(words)) is None:
             return False
         engine, length = found
-        program = PurePath(known(words[0], "the engine's program"))
-        python = scope.python
-        if "/" in words[0]:
-            path = program if scope.container else PurePath(scope.path(str(program)))
-            if _PYTHON.fullmatch(program.name):
-                python = str(path)
-            elif not any(map(path.parent.match, _SHARED_FOLDERS)):
-                python = str(path.with_name("python"))
-        elif _PYTHON.fullmatch(program.name) and not python:
-            python = None if program.name in ("python3", "" if scope.container else "python") else program.name
+        if self._entered and scope.is_here:
+            self._findings.note(f"{words[0].place}: this is taken to be typed into the container that is opened above")
+            env, scope = scope.env, self._entered.copy()
+            for name, text in env.items():
+                scope.assign(name, {"0": text}, export=True)
+        python = interpreter_of(words[0], scope)
         self._findings.launches.append(
             Launch(words[0].place, engine, tuple(words[length:]), scope.env, scope.folder, python, scope.container)
         )
@@ -129,6 +115,17 @@ class Commands:
         else:
             self._findings.note(f"{place}: {name} is left out, with its options; Tidegate starts the engine itself")
 
+    def _spark_launcher(self, words: Sequence[Word], scope: Scope) -> None:
+        """spark-vllm-docker's, which runs the command after `exec` on every Spark."""
+        place, end = words[0].place, [*map(str, words)].index("exec")
+        pairs = list(itertools.pairwise(map(str, words[: end + 1])))
+        options: list[docker.Option] = [("--network", "host"), ("--privileged", None)]
+        options += [pair for pair in pairs if pair[0] in ("-e", "--env")]
+        run = docker.Run(place, Container(dict(pairs).get("-t", "vllm-node")), entrypoint=[])
+        run.command, self._findings.gpus_per_node = list(words[end + 1 :]), None if "--solo" in words else 1
+        self._findings.note(f"{place}: of launch-cluster.sh, only the image and -e carry over; no mod is applied")
+        self.start_container(docker.sort_options(run, options, scope))
+
     def _shell(self, words: Sequence[Word], scope: Scope, given: Word | None) -> None:
         rest, has_script = list(words[1:]), False
         while rest and rest[0].startswith(("-", "+")):
@@ -139,7 +136,9 @@ class Commands:
             self.script(rest[0], scope.child(list(rest[2:])))
         elif given is not None and (not rest or "-s" in words):
             self.script(given, scope.child(list(rest)))
-        elif rest and not self._script_file(rest, scope):
+        elif not rest:
+            self._entered = scope if scope.container else self._entered
+        elif not self._script_file(rest, scope):
             self._findings.set_up.setdefault(words[0].place, PurePath(rest[0]).name)
 
     def _script_file(self, words: Sequence[Word], scope: Scope) -> bool:
@@ -159,7 +158,8 @@ class Commands:
             del rest[: 2 if _SSH_VALUE_FLAGS.fullmatch(rest[0]) else 1]
         command = [word for word in rest[1:] if word != "--"]
         home = self._findings.environment.get("HOME", ".")
-        there = Scope(self._findings, home, {"HOME": {"0": home}}, is_here=False)
+        variables = _preset(words[0].place) | {"HOME": {"0": home}}
+        there = Scope(self._findings, home, variables, is_here=False)
         if given is not None and (not command or command[0] in _SHELLS):
             self.script(given, there)
         elif command:
@@ -183,35 +183,10 @@ class Commands:
             raise Refusal(f"{run.place}: this file does not start the container, so its image is not known")
 
 
-def _launcher(words: Sequence[str]) -> tuple[str, int] | None:
-    """The engine, and how many words name its launcher."""
-    name = PurePath(words[0]).name
-    if name in ("vllm", "sglang") and "serve" in words[1:2]:
-        return name, 2
-    if (_PYTHON.fullmatch(name) or gap_in(name, "")) and "-m" in words[:-1]:
-        after = list(words).index("-m") + 2
-        engine, verb = _MODULES.get(words[after - 1], ("", ()))
-        if engine and tuple(words[after : after + len(verb)]) == verb:
-            return engine, after + len(verb)
-    return None
+def _preset(place: Place) -> dict[str, dict[str, str]]:
+    return {name: {"0": unknown(place, f"${name} {OVER_THERE}")} for name in ALWAYS_SET}
 
 
 def _is_followed(words: Sequence[Word]) -> bool:
     programs = ("docker", "podman", "ssh", *_SHELLS, *_PLAIN_WRAPPERS, *_ENVIRONMENTS, *_LOST_WRAPPERS)
-    return PurePath(words[0]).name in programs or _launcher(words) is not None
-
-
-def _entrypoint_of(image: str, words: Sequence[Word]) -> tuple[str, ...]:
-    """For a command that leaves the program to the image."""
-    engines = re.findall("vllm|sglang", image.lower())
-    takes_a_model = "vllm-openai" in image and "/" in words[0] and not words[0].endswith((".sh", ".py"))
-    is_for_vllm = any(map(_VLLM_FLAGS.fullmatch, words)) and not _PYTHON.fullmatch(PurePath(words[0]).name)
-    if words[0].startswith("-") and ("sglang" in engines or any(word.startswith("--model-path") for word in words)):
-        return ("sglang", "serve")
-    if words[0] == "serve" and engines:
-        return (engines[-1],)
-    if words[0].startswith("-") and (engines or is_for_vllm):
-        return ("vllm", "serve")
-    if takes_a_model or ("vllm" in engines and is_for_vllm and not words[0].endswith((".sh", ".py"))):
-        return ("vllm", "serve")
-    return (image,) if words[0].startswith("-") else ()
+    return PurePath(words[0]).name in programs or launcher_in(words) is not None

@@ -32,7 +32,9 @@ _READ_ELSEWHERE = names("image command entrypoint env_file volumes ports devices
 _VARIABLE = re.compile(
     r"\$(?:\$|([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(?:(:?[-+?])((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*))?\})"
 )
-_ENV_LINE = re.compile(r"""(?m)^\s*(?:export\s+)?([\w.]+) *= *(?:'([^']*)'|"((?:\\.|[^"\\])*)"|(.*?)(?:\s+#.*)?$)""")
+_ENV_LINE = re.compile(
+    r"""(?m)^[ \t]*(?:export +)?([\w.]+) *= *(?:'([^']*)'|"((?:\\.|[^"\\])*)"|(.*?)(?:[ \t]#.*)?$)"""
+)
 
 
 def read_compose(document: Document, findings: Findings) -> None:
@@ -60,27 +62,48 @@ def read_compose(document: Document, findings: Findings) -> None:
 
 
 def _run(name: str, service: Mapping[str, Any], document: Document, scope: Scope) -> docker.Run:
-    place = document.place("services", name)
-    run = docker.Run(place, Container(str(service.get("image") or f"{scope.findings.folder.name.lower()}-{name}")))
+    place, notes, env = document.place("services", name), [], dict[str, str]()
+    image = str(service.get("image") or f"{_project(document, scope)}-{name}")
     if "image" not in service:
-        run.notes.append(f"{place}: the image is taken to be {run.container.image}; build it before you serve")
+        notes.append(f"{place}: the image is taken to be {image}; build it before you serve")
     if others := [key for key in service if key not in (*_FLAGS, *_PAIRS, *_SWITCHES, *_READ_ELSEWHERE)]:
-        run.notes.append(f"{place}: dropped {', '.join(others)}")
+        notes.append(f"{place}: dropped {', '.join(others)}")
     for entry in as_list(service.get("env_file")):
         path = str(as_mapping(entry).get("path", entry))
         if (text := scope.findings.read(scope.path(path))) is None:
-            run.notes.append(f"{place}: {path} is not on this machine; add its variables to `env`")
-        run.env |= _env_file(text, scope)
+            notes.append(f"{place}: {path} is not on this machine; add its variables to `env`")
+        env |= _env_file(text, scope)
+    run = docker.Run(place, Container(image, notes=tuple(notes)), env=env)
     passing = scope.copy()
     passing.exported = set(scope.variables)
-    docker.sort_options(run, list(_options(service, scope)), passing)
+    docker.sort_options(run, [*_mounts(service, document, scope), *_options(service)], passing)
     run.command = document.words(service.get("command"), "services", name, "command")
     if service.get("entrypoint") is not None:
         run.entrypoint = document.words(service["entrypoint"], "services", name, "entrypoint")
     return run
 
 
-def _options(service: Mapping[str, Any], scope: Scope) -> Iterator[docker.Option]:
+def _project(document: Document, scope: Scope) -> str:
+    name = scope.text("COMPOSE_PROJECT_NAME") or str(document.data.get("name") or scope.findings.folder.name)
+    return re.sub("[^a-z0-9_-]", "", name.lower()).lstrip("_-")
+
+
+def _mounts(service: Mapping[str, Any], document: Document, scope: Scope) -> Iterator[docker.Option]:
+    volumes = as_mapping(document.data.get("volumes"))
+    for own in as_list(service.get("volumes")):
+        if as_mapping(own).get("type") == "tmpfs":
+            yield "--tmpfs", str(own.get("target"))
+            continue
+        mount = _joined(own, "source", "target") + ":ro" * is_true(as_mapping(own).get("read_only"))
+        source, colon, rest = mount.partition(":")
+        if source.startswith("~"):
+            source = (scope.text("HOME") or "~") + source[1:]
+        elif source in volumes and not is_true((volume := as_mapping(volumes[source])).get("external")):
+            source = str(volume.get("name") or f"{_project(document, scope)}_{source}")  # as Compose has named it
+        yield "-v", source + colon + rest
+
+
+def _options(service: Mapping[str, Any]) -> Iterator[docker.Option]:
     for key, value in service.items():
         if key in _FLAGS:
             yield from ((_FLAGS[key], str(own)) for own in as_list(value))
@@ -91,12 +114,6 @@ def _options(service: Mapping[str, Any], scope: Scope) -> Iterator[docker.Option
             yield from ((_PAIRS[key], str(own)) for own in as_list(value))
         elif key in _SWITCHES and is_true(value):
             yield f"--{key.replace('_', '-')}", None
-    for own in as_list(service.get("volumes")):
-        if as_mapping(own).get("type") == "tmpfs":
-            yield "--tmpfs", str(own.get("target"))
-            continue
-        mount = _joined(own, "source", "target") + ":ro" * is_true(as_mapping(own).get("read_only"))
-        yield "-v", (scope.text("HOME") or "~") + mount[1:] if mount.startswith("~") else mount
     yield from (("-p", _joined(own, "host_ip", "published", "target")) for own in as_list(service.get("ports")))
     yield from (("--device", _joined(own, "source", "target")) for own in as_list(service.get("devices")))
     for name, limit in as_mapping(service.get("ulimits")).items():
@@ -106,7 +123,7 @@ def _options(service: Mapping[str, Any], scope: Scope) -> Iterator[docker.Option
         yield from ((flag, str(own)) for own in as_list(as_mapping(resources.get("limits")).get(key)))
     for request in (*as_list(as_mapping(resources.get("reservations")).get("devices")), *as_list(service.get("gpus"))):
         ids = [str(own).rpartition("=")[2] for own in as_list(as_mapping(request).get("device_ids"))]
-        yield "--gpus", f"device={','.join(ids) or 'all'}"
+        yield "--gpus", f'"device={",".join(ids)}"' if ids and ids != ["all"] else "all"
 
 
 def _joined(entry: Any, *keys: str) -> str:
@@ -135,8 +152,9 @@ def _filled(value: Any, scope: Scope, place: Place) -> Any:
 
 def _env_file(text: Word | None, scope: Scope) -> dict[str, str]:
     env, inner = {}, scope.copy()
-    for name, literal, quoted, bare in _ENV_LINE.findall(text or ""):
-        assert text is not None
+    if text is None:
+        return {}
+    for name, literal, quoted, bare in _ENV_LINE.findall(text):
         env[name] = literal or _filled(re.sub(r'\\(["\\])', r"\1", quoted) or bare.strip(), inner, text.place)
         inner.assign(name, {"0": env[name]})
     return env

@@ -42,7 +42,7 @@ def to_config(findings: Findings, for_print: bool) -> dict[str, Any]:
         "engine": launch.engine,
         "model": _model(head, findings),
         "python": launch.python and known(launch.python, "the interpreter"),
-        "container": launch.container and _container(launch.container),
+        "container": launch.container and _container(launch.container, findings),
         "device": _device(settings.get("device"), findings),
         "parallel": parallel,
         "placement": placement,
@@ -71,7 +71,8 @@ def _model(head: NodeLaunch, findings: Findings) -> str:
     return path if has_moved and (name.startswith(".") or "/" not in name or os.path.isdir(path)) else name  # noqa: PTH112
 
 
-def _container(container: Container) -> dict[str, Any]:
+def _container(container: Container, findings: Findings) -> dict[str, Any]:
+    findings.notes += container.notes
     words = [known(word, flag) for flag, value in container.options for word in (flag, value) if word is not None]
     return _stated(image=known(container.image, "the image"), runtime=container.runtime, args=_arguments(words))
 

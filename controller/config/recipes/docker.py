@@ -20,8 +20,9 @@ _SWITCHES = names(
 _TIDEGATES_OWN = names(
     "-d -i -t -a --detach --interactive --tty --attach --detach-keys --sig-proxy --rm --replace --name --restart "
     "--cidfile --network --net --ipc --shm-size -P --publish-all --expose "
-    "--ip --ip6 --link --network-alias --mac-address"  # these four cannot go with the host's network
+    "--ip --ip6 --link --network-alias --mac-address --pod"  # these cannot go with the host's network
 )
+_ANY_GPUS = re.compile(r"""--gpus "?(count=)?(all|-?\d+)"?(,.*)?|--device nvidia\.com/gpu=all|--runtime nvidia""")
 _MOUNTS = ("-v", "--volume")
 
 
@@ -33,7 +34,6 @@ class Run:
     entrypoint: list[Word] | None = None
     command: list[Word] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)  # worth telling only if the engine runs in it
 
 
 def read_run(program: Word, words: Sequence[Word], scope: Scope) -> Run:
@@ -50,40 +50,40 @@ def read_run(program: Word, words: Sequence[Word], scope: Scope) -> Run:
 def sort_options(run: Run, options: Sequence[Option], scope: Scope) -> Run:
     kept: list[Option] = []
     from_files: dict[str, str] = {}
-    dropped, ports, gpus = [], [], []
+    dropped, ports, notes = [], [], list(run.container.notes)
     for flag, given in options:
         value = given or ""
         if flag in ("-e", "--env"):
             run.env |= _setting(value, scope, run.place)
+        elif flag == "--env-file" and (text := scope.findings.read(scope.path(value))) is not None:
+            for line in map(str.lstrip, text.splitlines()):
+                from_files |= {} if line.startswith("#") else _setting(line, scope, text.place)
         elif flag == "--env-file":
-            from_files |= _env_file(value, scope, run)
+            notes.append(f"{run.place}: {value} is not on this machine; it stays in container.args, for the nodes")
+            kept.append((flag, scope.path(value)))
         elif flag in ("-p", "--publish"):
             ports.append(value)
         elif flag == "--entrypoint":
             words = re.findall(r'"([^"]*)"', value) if value.startswith("[") else value.split()
             run.entrypoint = [Word(text, run.place) for text in words]
-        elif flag == "--gpus" or (flag == "--device" and value.startswith("nvidia.com/gpu=")):
-            gpus += _chosen_gpus(value)
-            dropped.append(flag)
-        elif flag in _TIDEGATES_OWN or (flag, value) == ("--runtime", "nvidia"):
+        elif flag in _TIDEGATES_OWN or _ANY_GPUS.fullmatch(f"{flag} {value}"):
             dropped.append(flag)
         else:
             kept.append((flag, _anchored(flag, value, scope) if given else given))
     run.env, run.name = from_files | run.env, dict(options).get("--name") or ""
-    gpus += _chosen_gpus(f"device={run.env.pop('NVIDIA_VISIBLE_DEVICES', 'all')}") if not gpus else []
-    run.env.pop("NVIDIA_VISIBLE_DEVICES", None)
+    if run.env.get("NVIDIA_VISIBLE_DEVICES") == "all":
+        del run.env["NVIDIA_VISIBLE_DEVICES"]
     if dropped:
-        run.notes.append(
+        notes.append(
             f"{run.place}: dropped {', '.join(dict.fromkeys(dropped))}; Tidegate starts, names and removes the "
-            "container, and gives it the GPUs and the host's network and shared memory"
+            "container, and gives it its GPUs, shared memory and the host's network"
         )
-    on_host_network = any(flag in ("--network", "--net") and value == "host" for flag, value in options)
     run.container = replace(
         run.container,
         options=tuple(kept),
         ports=tuple(ports),
-        on_host_network=on_host_network,
-        gpus=",".join(gpus) or None,
+        on_host_network=any(flag in ("--network", "--net") and value == "host" for flag, value in options),
+        notes=tuple(notes),
     )
     return run
 
@@ -132,21 +132,6 @@ def _setting(text: str, scope: Scope, place: Place) -> dict[str, str]:
         passed = scope.text(name) if name in scope.exported or name not in scope.variables else None
         value = unset(place, name) if passed is None else passed
     return {name: value} if without_unset(name) else {}
-
-
-def _env_file(name: str, scope: Scope, run: Run) -> dict[str, str]:
-    if (text := scope.findings.read(scope.path(name))) is None:
-        run.notes.append(f"{run.place}: {name} is not on this machine; add its variables to `env`")
-    env: dict[str, str] = {}
-    for line in map(str.lstrip, (text or "").splitlines()):
-        env |= _setting(line, scope, run.place) if line and not line.startswith("#") else {}
-    return env
-
-
-def _chosen_gpus(request: str) -> list[str]:
-    """A count, or all, is no choice."""
-    chosen = re.search(r"(?:device|gpu)=([^=\"']+?)(?:,\w+=|[\"']|$)", request)
-    return [chosen[1]] if chosen and chosen[1] not in ("all", "void", "none") else []
 
 
 def _anchored(flag: str, value: str, scope: Scope) -> str:

@@ -10,7 +10,7 @@ from tidegate.controller.config.recipes.text import Place, Word, shown
 from tidegate.controller.errors import Refusal
 from tidegate.workers.runtimes.secrecy import Secrets
 
-MAX_STEPS = 50_000
+MAX_STEPS = 20_000
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Container:
     options: tuple[tuple[str, str | None], ...] = ()  # those for `container.args`
     ports: tuple[str, ...] = ()
     on_host_network: bool = False
-    gpus: str | None = None  # a choice among the host's
+    notes: tuple[str, ...] = ()  # worth telling only if the engine runs in it
 
 
 @dataclass(frozen=True)

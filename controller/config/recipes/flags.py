@@ -40,6 +40,7 @@ _MEANINGS = {
     " backend": "--distributed-executor-backend --use-ray",
     " tls": "--ssl-keyfile --ssl-certfile",
 }
+_OF_THE_LAUNCHER = {"--model-type": "it starts SGLang's server for language models"}  # `sglang serve` has this one
 _MEANING_OF = {flag: meaning for meaning, flags in _MEANINGS.items() for flag in flags.split()}
 _SWITCH = re.compile(r"--(enable|disable|no|trust|enforce|skip|use|async|language)-.*|--headless|--grpc|.*-lb|-dp[hem]")
 _FOR_FLAGS = re.compile(r"\$\w*(ARG|FLAG|OPT|EXTRA|PARAM)")
@@ -82,7 +83,12 @@ class Flags:
 
 def sort_flags(launch: Launch, findings: Findings) -> Flags:
     engine, flags = ENGINES[launch.engine], Flags()
-    owned = {**engine.reserved_flags, **engine.sizing_flags, "--device": ""}
+    owned = {
+        **engine.reserved_flags,
+        **engine.sizing_flags,
+        "--device": "",
+        **(_OF_THE_LAUNCHER if engine.name == "sglang" else {}),
+    }
     advice = {flag: text for names, text in owned.items() for flag in names.split()}
     loose: list[Word] = []
     kept: list[list[Word]] = []
@@ -106,7 +112,7 @@ def sort_flags(launch: Launch, findings: Findings) -> Flags:
         raise Refusal(f"{loose[-1].place}: {gap_in(loose[-1], 'a word') or 'a word belongs to no flag'}")
     if loose:
         flags.settings["model"] = Setting(Word("the model", loose[0].place), loose[0])
-    if "model" not in flags.settings:
+    if "model" not in flags.settings or not flags.settings["model"].value:
         raise Refusal(f"{launch.place}: no model is named; give it as {'--model' + '-path' * (engine.name != 'vllm')}")
     flags.kept = [[known(word, shown(group[0]).partition("=")[0]) for word in group] for group in kept]
     return flags

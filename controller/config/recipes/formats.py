@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tidegate.controller.config.documents import parse_document
-from tidegate.controller.config.recipes.commands import MENTIONS_A_LAUNCH, Commands
+from tidegate.controller.config.recipes.commands import Commands
 from tidegate.controller.config.recipes.compose import read_compose
 from tidegate.controller.config.recipes.conversion import to_config
 from tidegate.controller.config.recipes.document import Document, as_mapping
 from tidegate.controller.config.recipes.findings import Findings, Launch
+from tidegate.controller.config.recipes.launchers import MENTIONS_A_LAUNCH
 from tidegate.controller.config.recipes.options_file import flags_of
 from tidegate.controller.config.recipes.shell.scope import Scope
 from tidegate.controller.config.recipes.spark import read_spark_recipe
@@ -68,7 +69,7 @@ def _read(text: Word, path: Path, findings: Findings) -> None:
     if findings.stop:
         raise Refusal(f"{findings.stop}: the script gives up here, and reaches no launch of vLLM or SGLang")
     place, program = next(reversed(findings.set_up.items()), (_first_place(text), ""))
-    said = f"`{program}` is no launch of vLLM or SGLang, nor is there another" if program else "no launch is found"
+    said = "no launch of vLLM or SGLang is found" + f", here ({program}) or elsewhere" * bool(program)
     raise Refusal(f"{place}: {said}; expected {_KINDS}")
 
 
@@ -82,13 +83,15 @@ def _first_place(text: str) -> Place:
 
 def _reader(data: Mapping[str, Any], is_asked: bool = False) -> Reader | None:
     """Unless an import `is_asked` for, a file that may be a config with a mistake in it is no recipe."""
-    if _OURS_ALONE & data.keys():
+    if "recipe_version" in data:
+        return read_spark_recipe
+    if _OURS_ALONE & data.keys() or isinstance(data.get("container"), dict):
         return None
     if isinstance(data.get("services"), dict):
         return read_compose
-    if "recipe_version" in data or ({"model", "container"} & data.keys() and {"command", "defaults"} & data.keys()):
+    if {"model", "container"} & data.keys() and {"command", "defaults"} & data.keys():
         return read_spark_recipe
-    if is_asked and "model" in data and ("runtime" in data or isinstance(data.get("container"), str)):
+    if "model" in data and len({"runtime", "container", "min_nodes"} & data.keys()) > (not is_asked):
         return read_spark_recipe
     has_option = any(_ENGINE_OPTION.fullmatch(key.replace("_", "-")) for key in data)
     may_be_options = is_asked and "model" in data and data.keys() - Config.model_fields.keys()

@@ -10,6 +10,7 @@ from typing import Self
 
 from tidegate.controller.errors import Refusal
 
+OVER_THERE = "as the image or the other host has it"
 _UNKNOWN, _UNSET, _END = "\ufdd0", "\ufdd1", "\ufdd2"  # Unicode keeps these out of all text
 _GAP = re.compile(f"[{_UNKNOWN}{_UNSET}]((?:[0-9a-f]{{2}})*){_END}")
 _UNSET_GAP = re.compile(f"{_UNSET}[0-9a-f]*{_END}")
@@ -42,7 +43,10 @@ def unknown(place: Place, cause: str) -> str:
 
 def unset(place: Place, name: str) -> str:
     """To a shell it is empty, but the recipe's author may have meant it to be set."""
-    cause = f"the script's argument ${name}" if name.isdecimal() else f"${name}, which is not set"
+    return absent(place, f"the script's argument ${name}" if name.isdecimal() else f"${name}, which is not set")
+
+
+def absent(place: Place, cause: str) -> str:
     return _UNSET + unknown(place, cause)[1:]
 
 

@@ -1,17 +1,15 @@
 """From the variables that a launch has to those that belong in a config."""
 
 import re
-from collections.abc import Mapping
 
 from tidegate.controller.config.recipes.findings import Findings, Launch
-from tidegate.controller.config.recipes.text import gap_in, is_unknown, known, without_unset
+from tidegate.controller.config.recipes.text import OVER_THERE, gap_in, is_unknown, known, without_unset
 from tidegate.workers.runtimes.secrecy import Secrets
 
 _FOUND_ON_EACH_NODE = re.compile(
     r"\w+_HOST_IP|\w+_SOCKET_IFNAME|NCCL_IB_HCA|NCCL_IB_GID_INDEX|UCX_NET_DEVICES|(MASTER|HEAD|NODE|HOST)_\w+|"
     r"OMP_NUM_THREADS"
 )
-_VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 def settle(launch: Launch, findings: Findings, for_print: bool) -> dict[str, str]:
@@ -23,22 +21,10 @@ def settle(launch: Launch, findings: Findings, for_print: bool) -> dict[str, str
             findings.note(f"{name} is left out, as it holds a secret of this shell; `serve` on the recipe passes it on")
         elif reason is None:
             env[name] = str(text)
-        elif is_unknown(text) and not (_FOUND_ON_EACH_NODE.fullmatch(name) or "the image's" in reason):
+        elif is_unknown(text) and not (_FOUND_ON_EACH_NODE.fullmatch(name) or OVER_THERE in reason):
             known(text, name)
         elif is_a_list and not is_unknown(text) and f"${name}," in reason and without_unset(text).strip(":"):
             env[name] = without_unset(text).strip(":")
         else:
             findings.note(f"{reason}; it is left out of `env`")
-    return env | _chosen_gpus(launch, env, findings)
-
-
-def _chosen_gpus(launch: Launch, env: Mapping[str, str], findings: Findings) -> dict[str, str]:
-    """In a container that has only some GPUs, the engine's own choice counts among those."""
-    if launch.container is None or launch.container.gpus is None:
-        return {}
-    chosen = known(launch.container.gpus, "the choice of GPUs").split(",")
-    by_index = {str(index): gpu for index, gpu in enumerate(chosen)}
-    inner = env.get(_VISIBLE, "").split(",")
-    gpus = ",".join([by_index[index] for index in inner] if set(inner) <= by_index.keys() else chosen)
-    findings.note(f"the container's choice of GPUs became {_VISIBLE}={gpus} in `env`")
-    return {_VISIBLE: gpus}
+    return env

@@ -34,7 +34,7 @@ def assign(node: Node, expand: Expander, export: bool = False) -> None:
                 value[str(len(value))] = word
         scope.findings.spend(expand.place(node), len(value) // 10)
     else:
-        index = expand.text(node["Index"]) if "Index" in node else "0"
+        index = expand.index(node, name)
         value[index] = (value.get(index, "") if node.get("Append") else "") + expand.text(node.get("Value"))
     scope.assign(name, value, export)
 

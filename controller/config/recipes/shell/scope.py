@@ -8,6 +8,7 @@ from tidegate.controller.config.recipes.findings import Container, Findings
 from tidegate.controller.config.recipes.shell.syntax import Node
 from tidegate.controller.config.recipes.text import Place, unknown
 
+ALWAYS_SET = ("PATH", "LD_LIBRARY_PATH", "HOME")
 Value = dict[str, str]  # by index; a plain variable has only "0". Never changed in place
 
 
@@ -64,7 +65,7 @@ class Scope:
 
     def child(self, arguments: list[str]) -> "Scope":
         """For another shell that this one starts."""
-        variables = {name: {"0": text} for name, text in self.env.items()}
+        variables = {name: own for name, own in self.variables.items() if name in self.exported or name in ALWAYS_SET}
         return dataclasses.replace(self.copy(), variables=variables, arguments=arguments, exports_all=False)
 
     def join(self, outcomes: list["Scope"], place: Place) -> None:

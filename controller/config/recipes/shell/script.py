@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,6 +13,7 @@ from tidegate.controller.config.recipes.shell.scope import Scope
 from tidegate.controller.config.recipes.shell.syntax import Node, parse
 from tidegate.controller.config.recipes.shell.words import Expander
 from tidegate.controller.config.recipes.text import Place, Word, is_unknown, shown, unknown, without_unset
+from tidegate.controller.errors import Refusal
 
 Runner = Callable[[Sequence[Word], Scope, Word | None], None]  # a program's words, its scope and its standard input
 
@@ -74,6 +76,7 @@ class _Shell:
         self.scope.findings.spend(place := self.expand.place(statement))
         node = statement.get("Cmd", {"Type": "Block"})
         if node["Type"] == "CallExpr":
+            self._refuse_placeholders(statement.get("Redirs", []))
             status = self._call(node, statement.get("Redirs", []), piped)
         else:
             status = self._compound(node, place)
@@ -169,6 +172,13 @@ class _Shell:
             if status is None or waits:
                 return
 
+    def _refuse_placeholders(self, redirections: list[Node]) -> None:
+        """A shell reads `<model>` as two redirections, which would swallow the next word."""
+        for first, second in itertools.pairwise(redirections):
+            is_adjacent = first["Word"]["End"]["Offset"] == second["OpPos"]["Offset"]
+            if (first["Op"], second["Op"]) == ("<", ">") and is_adjacent:
+                raise Refusal(f"{self.expand.place(first)}: write a value in place of the <placeholder>")
+
     def _input(self, redirections: list[Node]) -> Word | None:
         for own in redirections:
             if own["Op"] == "<<<":
@@ -208,6 +218,8 @@ class _Shell:
             return builtins.run(words, self.scope, given)
         if self.output is None or name in ("docker", "podman", "sudo"):  # as in ID=$(docker run -d ...)
             self.runner(words, own.scope.copy(), given)
+        if name == "exec" and words[1:]:
+            raise Jump("exit")
         return None if self.asking or name in _PROBES else True
 
     def _function(self, words: list[Word]) -> bool | None:

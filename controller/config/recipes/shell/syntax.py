@@ -15,7 +15,7 @@ from tidegate.controller.errors import Refusal, TidegateError
 Node = dict[str, Any]  # as mvdan.cc/sh/v3/syntax defines them; a field that is empty is left out
 
 MAX_SCRIPT_CHARS = 256 << 10
-_PARSE_STEPS, _PARSE_TIMEOUT_S = 200, 20
+_PARSE_STEPS, _PARSE_TIMEOUT_S = 100, 20
 _AFTER_BACKSLASH = re.compile(r"(?m)(?<=[ \t]\\)[ \t]+(#.*)?$")
 _INTERRUPTION = re.compile(r"(?<=\\\n)(?:[ \t]*(?:#.*)?\n)+(?=[ \t]*-)")
 _COMMENTS_BACKSLASH = re.compile(r"(?m)(?<!\\\n)^([ \t]*#.*)\\$")  # shfmt would join the next line to it

@@ -44,6 +44,17 @@ class Expander:
     def number(self, expression: Node) -> int | None:
         return calculate(expression, self.scope, self.text)
 
+    def index(self, node: Node, name: str) -> str:
+        """Into that variable: a table's key, or a sum."""
+        if "Index" not in node:
+            return "0"
+        value, key = self.scope.value(name), self.text(node["Index"])
+        is_a_table = not all(map(str.isdecimal, value))
+        if key and (is_a_table or not self.scope.value(key) or key in ("@", "*")) and not key.startswith("-"):
+            return key
+        number = self.number(node["Index"])
+        return self._gap_of(node["Index"]) if number is None else str(number + len(value) * (number < 0))
+
     def _fields(self, word: Node) -> list[str]:
         if span := re.fullmatch(r"\{(\d{1,3})\.\.(\d{1,3})\}", word["Parts"][0].get("Value", "")):
             return [str(number) for number in range(int(span[1]), int(span[2]) + 1)]
@@ -102,7 +113,7 @@ class Expander:
 
     def _parameter(self, part: Node, quoting: str) -> Iterator[_Piece]:
         name, place = part["Param"]["Value"], self.place(part)
-        index = self.text(part["Index"]) if "Parts" in part.get("Index", {}) else name if name in ("@", "*") else "0"
+        index = name if name in ("@", "*") else self.index(part, name)
         values = self._values(part, name, index)
         operator, operand = part.get("Exp", {}).get("Op", ""), part.get("Exp", {}).get("Word", {})
         is_set = bool(without_unset("".join(values)) if ":" in operator else values)
@@ -139,12 +150,7 @@ class Expander:
             return list(value if part.get("Excl") else value.values())
         if part.get("Excl"):
             value = self.scope.value(value.get("0", ""))
-        if "Index" in part and index not in value and not is_unknown(value.get("0", "")):
-            number = self.number(part["Index"])
-            if number is None:
-                return [self._gap_of(part["Index"])]
-            index = str(number + len(value) * (number < 0))
-        return [value[index]] if index in value else list(filter(is_unknown, value.values()))
+        return [value[index]] if index in value else list(filter(is_unknown, [index, *value.values()]))[:1]
 
     def _slice(self, part: Node, whole: str | list[str]) -> list[str]:
         start, length = (self.number(part["Slice"][key]) if key in part["Slice"] else 0 for key in ("Offset", "Length"))

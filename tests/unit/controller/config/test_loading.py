@@ -128,7 +128,7 @@ def test_paths_start_from_the_config_file(write, model_folder, tmp_path, monkeyp
         ("engine: vllm\nengine_args: [-dpl, 2]", "-dpl clashes"),
         ("engine_args: |\n  --trust-remote-code \\\n  --tensor-parallel-size 4", "set `parallel.tp`"),
         ("engine_args: --trust-remote-code \\\n  --tensor-parallel-size 4", "set `parallel.tp`"),
-        ("engine: vllm\nengine_args: vllm serve model --enforce-eager", "give only flags there"),
+        ("engine: vllm\nengine_args: vllm serve model --enforce-eager", "`tidegate import` turns a whole command"),
         ("engine_args: --pp-size 2", "set `parallel.pp`"),
         ("engine_args: --data-parallel-size 2", "set `parallel.dp`"),
         (f"{TWO_NODES}engine: vllm\nenv: {{VLLM_HOST_IP: 192.0.2.1}}", "its own in placement[].env"),
