@@ -12,7 +12,7 @@ from tidegate.controller.config.recipes.findings import Container, Findings, Lau
 from tidegate.controller.config.recipes.launchers import MENTIONS_A_LAUNCH, entrypoint_of, interpreter_of, launcher_in
 from tidegate.controller.config.recipes.shell.scope import ALWAYS_SET, Scope
 from tidegate.controller.config.recipes.shell.script import follow
-from tidegate.controller.config.recipes.text import OVER_THERE, Place, Word, known, names, unknown
+from tidegate.controller.config.recipes.text import OVER_THERE, Place, Word, is_unknown, known, names, unknown
 from tidegate.controller.errors import Refusal
 from tidegate.workers.runtimes.secrecy import Secrets
 
@@ -27,13 +27,13 @@ _SSH_VALUE_FLAGS = re.compile(r"-\w*[BbcDEeFIiJLlmOopQRSWw]")
 def in_container(container: Container, env: dict[str, str], findings: Findings, place: Place) -> Scope:
     variables = _preset(place) | {name: {"0": text} for name, text in env.items()}
     folder = dict(container.options).get("-w") or dict(container.options).get("--workdir") or "."
-    return Scope(findings, folder, variables, {*env}, container=container, is_here=False)
+    return Scope(findings, folder, variables, {*env}, container=container)
 
 
 class Commands:
     def __init__(self, findings: Findings) -> None:
         self._findings = findings
-        self._containers: dict[str, Scope] = {}  # by name, for `docker exec`
+        self._containers: dict[tuple[str | None, str], Scope] = {}  # by host and name, for `docker exec`
         self._entered: Scope | None = None  # a container in which the recipe has opened a shell to type into
 
     def script(self, text: Word, scope: Scope) -> None:
@@ -65,8 +65,8 @@ class Commands:
             if MENTIONS_A_LAUNCH.search(" ".join(["vllm", *words[1:]])):
                 known(words[0], "the program")
 
-    def start_container(self, run: docker.Run, given: Word | None = None) -> None:
-        scope = self._containers[run.name] = in_container(run.container, run.env, self._findings, run.place)
+    def start_container(self, run: docker.Run, given: Word | None = None, host: str | None = None) -> None:
+        scope = self._containers[host, run.name] = in_container(run.container, run.env, self._findings, run.place)
         words = list(run.command)
         if run.entrypoint is None and words and not _is_followed(words):
             words[:0] = [Word(text, run.place) for text in entrypoint_of(run.container.image, words)]
@@ -159,7 +159,7 @@ class Commands:
         command = [word for word in rest[1:] if word != "--"]
         home = self._findings.environment.get("HOME", ".")
         variables = _preset(words[0].place) | {"HOME": {"0": home}}
-        there = Scope(self._findings, home, variables, is_here=False)
+        there = Scope(self._findings, home, variables, host="".join(rest[:1]))
         if given is not None and (not command or command[0] in _SHELLS):
             self.script(given, there)
         elif command:
@@ -171,9 +171,11 @@ class Commands:
             self._findings.set_up.setdefault(words[0].place, " ".join([PurePath(words[0]).name, *words[1:2]]))
             return
         run = docker.read_run(words[0], words[verb + 1 :], scope)
+        there = {name: own for (host, name), own in self._containers.items() if host == scope.host}
+        by_its_id = next(iter(there.values())) if len(there) == 1 and is_unknown(run.container.image) else None
         if words[verb] != "exec":
-            self.start_container(run, given)
-        elif started := self._containers.get(run.container.image):
+            self.start_container(run, given, scope.host)
+        elif started := there.get(run.container.image, by_its_id):
             inner = started.copy()
             for name, text in run.env.items():
                 inner.assign(name, {"0": text}, export=True)

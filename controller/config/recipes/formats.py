@@ -22,6 +22,7 @@ from tidegate.workers.runtimes.secrecy import Secrets
 
 Reader = Callable[[Document, Findings], None]
 
+_FENCE = re.compile(r"(?m)^```\w*$")
 _FIRST_LINE = re.compile(r"(?m)^[ \t]*[^#\s].*")
 _YAML = re.compile(r"""\s*(---|%YAML|\{\s*(["']|\w+:|$)|["']?[\w.-]+["']?[ \t]*:(\s|$))""")
 _OURS_ALONE = Config.model_fields.keys() - {"model", "device", "name", "container", "env", "version"}
@@ -46,7 +47,7 @@ def is_recipe(text: str, path: Path) -> bool:
 
 def import_recipe(text: str, path: Path, environment: Mapping[str, str], for_print: bool) -> Imported:
     findings = Findings(path.absolute().parent, environment)
-    whole = Word(re.sub(r"\r+\n?", "\n", text), Place())
+    whole = Word(_FENCE.sub("", re.sub(r"\r+\n?", "\n", text)), Place())
     try:
         _read(whole, path, findings)
         config = to_config(findings, for_print)

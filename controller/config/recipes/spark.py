@@ -43,7 +43,7 @@ _MAX_ROUNDS = 10
 def read_spark_recipe(document: Document, findings: Findings) -> None:
     data, place = document.data, document.place("command" if document.data.get("command") else "defaults")
     is_first_version = str(data.get("recipe_version", "")) == "1" or ("recipe_version" not in data and _is_old(data))
-    runtime = str(data.get("runtime") or "vllm")
+    runtime = str(data.get("runtime") or "vllm").lower()
     if not (engine := next((name for name in _FLAGS if name in runtime), None)):
         raise Refusal(f"{document.place('runtime')}: Tidegate runs vLLM and SGLang, and not {runtime}")
     values = {key: str(data[key]) for key in ("model", "model_revision") if data.get(key)}

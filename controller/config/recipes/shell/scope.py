@@ -24,7 +24,11 @@ class Scope:
     failures: int = 0  # how often the script would have given up
     python: str | None = None  # of the active virtual environment
     container: Container | None = None
-    is_here: bool = True  # and not in a container or on another host
+    host: str | None = None  # another one than this
+
+    @property
+    def is_here(self) -> bool:
+        return self.container is None and self.host is None
 
     def value(self, name: str) -> Value:
         if name in ("@", "*"):

@@ -1,22 +1,21 @@
 """Follow a script's statements. A status of None is one that only running a command would give."""
 
 import contextlib
-import functools
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from tidegate.controller.config.recipes.shell import builtins, conditions
 from tidegate.controller.config.recipes.shell.builtins import Jump
 from tidegate.controller.config.recipes.shell.outputs import known_output
+from tidegate.controller.config.recipes.shell.redirections import input_of, refuse_placeholders
 from tidegate.controller.config.recipes.shell.scope import Scope
 from tidegate.controller.config.recipes.shell.syntax import Node, parse
 from tidegate.controller.config.recipes.shell.words import Expander
 from tidegate.controller.config.recipes.text import Place, Word, is_unknown, shown, unknown, without_unset
-from tidegate.controller.errors import Refusal
 
 Runner = Callable[[Sequence[Word], Scope, Word | None], None]  # a program's words, its scope and its standard input
 
+_MAX_PASSES = 128  # a longer loop waits for something, and what it still changes is unknown
 _PROBES = ("grep", "command", "which", "type", "hash", "pgrep", "nvidia-smi", "lspci", "ping", "curl", "nc")
 
 
@@ -76,7 +75,7 @@ class _Shell:
         self.scope.findings.spend(place := self.expand.place(statement))
         node = statement.get("Cmd", {"Type": "Block"})
         if node["Type"] == "CallExpr":
-            self._refuse_placeholders(statement.get("Redirs", []))
+            refuse_placeholders(statement.get("Redirs", []), self.expand)
             status = self._call(node, statement.get("Redirs", []), piped)
         else:
             status = self._compound(node, place)
@@ -114,7 +113,7 @@ class _Shell:
     def _pair(self, node: Node, place: Place) -> bool | None:
         if node["Op"] not in ("&&", "||"):
             self._apart([node["X"]])
-            return self._apart([node["Y"]], self._input(node["X"].get("Redirs", [])))
+            return self._apart([node["Y"]], input_of(node["X"].get("Redirs", []), self.expand))
         decisive = node["Op"] == "||"
         status = self._ask([node["X"]]) if decisive else self._statement(node["X"])
         if status is None:
@@ -147,9 +146,9 @@ class _Shell:
         status: bool | None
         if "Init" in loop:
             number(loop["Init"])
-        while True:
+        for _ in range(_MAX_PASSES):
             self.scope.findings.spend(place)
-            before = dict(self.scope.variables), self.scope.arguments
+            before = self.scope.copy()
             if "Name" in loop:
                 if status := bool(remaining):
                     self.scope.assign(loop["Name"]["Value"], {"0": remaining.pop(0)})
@@ -168,30 +167,13 @@ class _Shell:
                     raise
             if "Post" in loop:
                 number(loop["Post"])
-            waits = not loop and (before == (self.scope.variables, self.scope.arguments) or _is_endless(node))
-            if status is None or waits:
+            is_as_before = (before.variables, before.arguments) == (self.scope.variables, self.scope.arguments)
+            if status is None or (not loop and (is_as_before or _is_endless(node))):
                 return
-
-    def _refuse_placeholders(self, redirections: list[Node]) -> None:
-        """A shell reads `<model>` as two redirections, which would swallow the next word."""
-        for first, second in itertools.pairwise(redirections):
-            is_adjacent = first["Word"]["End"]["Offset"] == second["OpPos"]["Offset"]
-            if (first["Op"], second["Op"]) == ("<", ">") and is_adjacent:
-                raise Refusal(f"{self.expand.place(first)}: write a value in place of the <placeholder>")
-
-    def _input(self, redirections: list[Node]) -> Word | None:
-        for own in redirections:
-            if own["Op"] == "<<<":
-                return Word(self.expand.text(own["Word"]), self.expand.place(own))
-            if "Hdoc" in own:
-                typed = [part.get("Value", "") for part in own["Hdoc"]["Parts"]]
-                is_bare = all(part["Type"] == "Lit" and "\\" not in part["Value"] for part in own["Word"]["Parts"])
-                text = self.expand.text(own["Hdoc"], "<<") if is_bare else "".join(typed)
-                return Word(text, self.expand.place(own["Hdoc"]))
-        return None
+        self.scope.join([before, self.scope.copy()], place)
 
     def _call(self, node: Node, redirections: list[Node], piped: Word | None) -> bool | None:
-        words, given = self.expand.words(node.get("Args", [])), self._input(redirections) or piped
+        words, given = self.expand.words(node.get("Args", [])), input_of(redirections, self.expand) or piped
         while words and not without_unset(words[0]):  # such as $SUDO
             del words[0]
         own = replace(self, scope=self.scope.copy()) if words and "Assigns" in node else self
@@ -247,4 +229,4 @@ def _locals(node: object) -> set[str]:
     if isinstance(node, dict) and node.get("Variant", {}).get("Value") == "local":
         return {own["Name"]["Value"] for own in node.get("Args", []) if "Name" in own}
     inner = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
-    return functools.reduce(set.union, map(_locals, inner), set())
+    return {name for own in inner for name in _locals(own)}

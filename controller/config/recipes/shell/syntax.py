@@ -48,7 +48,7 @@ def _mended(script: Word, findings: Findings) -> str:
         findings.note(f"{place}: a shell would end the command here; the lines after it are read as part of it")
         return "\\\n" * match[0].count("\n")
 
-    text = _AFTER_BACKSLASH.sub(joined, re.sub(r"(?m)^```\w*$", "", script))
+    text = _AFTER_BACKSLASH.sub(joined, script)
     return _COMMENTS_BACKSLASH.sub(r"\1", _INTERRUPTION.sub(joined, text))
 
 

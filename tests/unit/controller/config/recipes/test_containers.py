@@ -65,6 +65,14 @@ def test_the_endpoint_is_where_clients_found_it_and_no_more_open(imported, optio
     assert (config["listen"], config["container"]["runtime"]) == (listen, "podman")
 
 
+def test_a_command_runs_in_the_container_of_its_own_host(imported):
+    config = imported("""\
+        for n in 0 1; do ssh gpu$n "ID=\\$(docker run -d --name llm -e RANK=$n -e IF=en$n lab/llm sleep 1d)"; done
+        for n in 0 1; do ssh gpu$n docker exec llm vllm serve m -tp 2 --nnodes 2 --node-rank $n; done""")
+    assert config["placement"] == [{"env": {"RANK": n, "IF": f"en{n}"}} for n in "01"]
+    assert imported("ID=$(docker run -d lab/llm sleep 1d); docker exec $ID vllm serve m")["model"] == "m"
+
+
 def test_a_compose_file_gives_its_one_engine(imported):
     imported.beside(".env", 'TAG="2" # the build\nPORT=81\n')
     imported.beside("llm.env", "FILED='a b'\nA=lost\n")

@@ -67,6 +67,7 @@ def test_the_engine_gets_the_words_that_bash_would_give_it(imported, name):
         'tmux new -d -s llm "A=1 {}"',
         "```bash\n$ A=1 {}\n```",
         "export A=1; while true; do {}; sleep 5; N=$((N + 1)); done",
+        "A=1 {} & while (( T < 9000 )); do curl -sf localhost && break; T=$((T + 1)); done",
         "export A=1; $SUDO {}; until curl -sf localhost; do sleep 1; done",
         'export A=1; case "$1" in start) {};; stop) pkill -f "vllm serve";; *) exit 1;; esac',
     ],
@@ -145,7 +146,8 @@ def test_nothing_is_run_and_what_does_not_reach_the_launch_is_only_a_note(import
         ("\nDear all, the server is up", "line 2: no launch"),
         ("", "line 1: no launch"),
         ("f() { f; }; f", "line 1: it is nested too deeply"),
-        ("while [ 1 ]; do N=$((N + 1)); done", "line 1: the script is too long to follow"),
+        ("for a in {1..99}; do for b in {1..99}; do : {1..999}; done; done", "line 1: the script is too long"),
+        ("while [ 1 ]; do N=$((N + 1)); done\nvllm serve m -tp $N", "line 1: -tp depends on a condition"),
         ("A=x; for i in {1..99}; do A=$A$A; done", "line 1: a word grows past the limit"),
     ],
 )
