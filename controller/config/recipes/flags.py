@@ -109,7 +109,7 @@ def sort_flags(launch: Launch, findings: Findings) -> Flags:
     if not loose and "model" not in flags.settings:
         loose = _model_among(kept)
     if loose[1:] or (loose and "model" in flags.settings and _is_flag(launch.words[0])):
-        raise Refusal(f"{loose[-1].place}: {gap_in(loose[-1], 'a word') or 'a word belongs to no flag'}")
+        raise Refusal(gap_in(loose[-1], "a word") or f"{loose[-1].place}: a word belongs to no flag")
     if loose:
         flags.settings["model"] = Setting(Word("the model", loose[0].place), loose[0])
     if "model" not in flags.settings or not flags.settings["model"].value:

@@ -8,9 +8,9 @@ from tidegate.controller.config.recipes.shell.conditions import single_brackets
 from tidegate.controller.config.recipes.shell.scope import Scope
 from tidegate.controller.config.recipes.shell.syntax import Node
 from tidegate.controller.config.recipes.shell.words import Expander
-from tidegate.controller.config.recipes.text import Word, gap_in, known, names, unknown, without_unset
+from tidegate.controller.config.recipes.text import Word, gap_in, is_unknown, known, names, unknown, without_unset
 
-NAMES = names("[ test true : false cd pushd set shift unset read mapfile readarray getopts exit return break continue")
+NAMES = names("[ test true : false cd pushd set shift unset getopts exit return break continue")
 
 
 class Jump(Exception):
@@ -71,7 +71,7 @@ def included(words: Sequence[Word], scope: Scope) -> Word | None:
     return script
 
 
-def run(words: Sequence[Word], scope: Scope, given: Word | None) -> bool | None:
+def run(words: Sequence[Word], scope: Scope) -> bool | None:
     place, (name, *rest) = words[0].place, words
     match name:
         case "[" | "test":
@@ -86,9 +86,6 @@ def run(words: Sequence[Word], scope: Scope, given: Word | None) -> bool | None:
             scope.variables |= {str(own): {} for own in rest}
         case "set":
             _set(rest, scope)
-        case "read" | "mapfile" | "readarray":
-            _read(words, scope, given)
-            return None
         case "exit" if rest and rest != ["0"]:
             # A script's own checks are about the machine that it runs on, which need not be this one.
             scope.findings.stop = scope.findings.stop or place
@@ -107,9 +104,16 @@ def _set(words: list[Word], scope: Scope) -> None:
         scope.exports_all = options[1] == "-"
 
 
-def _read(words: Sequence[Word], scope: Scope, given: Word | None) -> None:
+def read(words: Sequence[Word], scope: Scope, given: Word | None, separators: str | None) -> None:
+    """Only a text that goes whole into one variable, or into one array, is followed."""
     targets = [word for word in words[1:] if word.isidentifier()]
-    is_whole = words[0] == "read" and given is not None and len(targets) == 1 and "-d" in words
-    text = (given or "").strip() if is_whole else unknown(words[0].place, f"what `{words[0]}` reads")
+    value = {"0": unknown(words[0].place, f"what `{words[0]}` reads")}
+    if words[0] == "read" and given is not None and len(targets) == 1 and not is_unknown(given):
+        if "-d" in words:
+            value = {"0": given.strip()}
+        elif re.fullmatch("-r?a", words[-2]) and len(separators or "") < 2:
+            line = without_unset(given).partition("\n")[0]
+            fields = line.split((separators or "").strip() or None) if line else []
+            value = {str(index): text for index, text in enumerate(fields)}
     for name in targets:
-        scope.assign(name, {"0": text})
+        scope.assign(name, value)

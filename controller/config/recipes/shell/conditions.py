@@ -3,13 +3,14 @@
 import fnmatch
 import glob
 import os
+import re
 from collections.abc import Callable, Sequence
 
 from tidegate.controller.config.recipes.shell.arithmetic import OPERATORS, whole_number
 from tidegate.controller.config.recipes.shell.scope import Scope
 from tidegate.controller.config.recipes.shell.syntax import Node
 from tidegate.controller.config.recipes.shell.words import Expander
-from tidegate.controller.config.recipes.text import Place, is_unknown, without_unset
+from tidegate.controller.config.recipes.text import Place, is_unknown, unknown, without_unset
 
 _COMPARISONS = {"-eq": "==", "-ne": "!=", "-lt": "<", "-le": "<=", "-gt": ">", "-ge": ">="}
 _FILE_TESTS: dict[str, Callable[[str], bool]] = {
@@ -69,12 +70,29 @@ def double_brackets(node: Node, expander: Expander) -> bool | None:
         case "=" | "==" | "!=":
             answer = matches(expander.text(node["X"]), node["Y"], expander)
             return negated(answer) if sign == "!=" else answer
+        case "=~":
+            return _search(expander.text(node["X"]), node["Y"], expander)
     left = expander.text(node["X"])
     words = [left, sign, expander.text(node["Y"])] if "Y" in node else [sign, left]
     return single_brackets(words, expander.scope, expander.place(node))
 
 
 def matches(text: str, pattern: Node, expander: Expander) -> bool | None:
-    parts = ((part["Type"].endswith("Quoted"), expander.text({"Parts": [part]})) for part in pattern["Parts"])
-    wanted = "".join(glob.escape(own) if quoted else own for quoted, own in parts)
-    return None if is_unknown(text + wanted) else fnmatch.fnmatchcase(without_unset(text), without_unset(wanted))
+    wanted = _pattern(pattern, expander, glob.escape)
+    return None if is_unknown(text + wanted) else fnmatch.fnmatchcase(without_unset(text), wanted)
+
+
+def _search(text: str, pattern: Node, expander: Expander) -> bool | None:
+    wanted = _pattern(pattern, expander, re.escape)
+    is_plain = "[[" not in wanted and not any("\\" in part.get("Value", "") for part in pattern["Parts"])
+    expander.scope.assign("BASH_REMATCH", {"0": unknown(expander.place(pattern), "what a pattern has matched")})
+    try:
+        return bool(re.search(wanted, without_unset(text))) if is_plain and not is_unknown(text + wanted) else None
+    except re.error:
+        return None
+
+
+def _pattern(word: Node, expander: Expander, escape: Callable[[str], str]) -> str:
+    """What stands in quotes matches only itself."""
+    parts = ((part["Type"].endswith("Quoted"), expander.text({"Parts": [part]})) for part in word["Parts"])
+    return without_unset("".join(escape(own) if quoted else own for quoted, own in parts))

@@ -197,7 +197,10 @@ class _Shell:
                     replace(own, start=script.place).all(parse(script, self.scope.findings))
             return True
         if name in builtins.NAMES:
-            return builtins.run(words, self.scope, given)
+            return builtins.run(words, self.scope)
+        if name in ("read", "mapfile", "readarray"):
+            builtins.read(words, self.scope, given, own.scope.text("IFS"))
+            return None
         if self.output is None or name in ("docker", "podman", "sudo"):  # as in ID=$(docker run -d ...)
             self.runner(words, own.scope.copy(), given)
         if name == "exec" and words[1:]:

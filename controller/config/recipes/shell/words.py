@@ -39,7 +39,10 @@ class Expander:
         return "".join(" " * piece.starts_word + piece.text for piece in self._pieces(word or {}, quoting))
 
     def words(self, typed: list[Node]) -> list[Word]:
-        return [Word(text, self.place(word)) for word in typed for text in self._fields(word)]
+        words = [Word(text, self.place(word)) for word in typed for text in self._fields(word)]
+        if words:
+            self.scope.findings.spend(words[0].place, len(words) // 10)
+        return words
 
     def number(self, expression: Node) -> int | None:
         return calculate(expression, self.scope, self.text)
@@ -64,7 +67,6 @@ class Expander:
                 fields += [None] * bool(index or piece.starts_word)
                 if text or not piece.splits:
                     fields[-1] = (fields[-1] or "") + text
-        self.scope.findings.spend(self.place(word), len(fields) // 10)
         return [text for text in fields if text is not None]
 
     def _pieces(self, word: Node, quoting: str) -> Iterator[_Piece]:

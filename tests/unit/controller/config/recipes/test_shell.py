@@ -20,6 +20,8 @@ SCRIPTS = {
     "sums": "N=2; let N+=1; ((N++)); vllm serve m --x $((N * 1024)) $(( ($N + 1) / 2 )) $((N > 3 ? 1 << 4 : 0))",
     "if": """A=1; if [ -z "$NO" ] && [[ $A == 1* || -n $NO ]]; then X=a; elif true; then X=b; else X=c; fi
         [ "$A" -gt 1 ] && X=d; test $A != 1 || Y=e; if ! (( A )); then Y=f; fi; vllm serve m --x $X $Y""",
+    "patterns": 'A=on; [[ $A =~ ^(1|on)$ ]] && X=a; [[ $A =~ "o." ]] || Y=b; vllm serve m --x $X $Y',
+    "a list": 'G=0,1,2; IFS=, read -ra A <<< "$G"; read -a B <<< "a  b"; vllm serve m --x ${#A[@]} ${A[1]} ${B[1]}',
     "case": 'P=${1:-long}; case "$P" in short|s) N=1;; lo*) N=2;; *) exit 1;; esac; vllm serve m --x $N',
     "loops": """for i in {1..3} $(seq 5 6); do [ $i = 2 ] && continue; A+=($i); done
         for ((i = 0; i < 2; i++)); do A+=(n$i); done; vllm serve m --x "${A[@]}" """,
