@@ -3,12 +3,13 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from tidegate.controller.config.recipes.findings import Container
 from tidegate.controller.config.recipes.shell.scope import Scope
 from tidegate.controller.config.recipes.text import Place, Word, names, unset, without_unset
 from tidegate.controller.errors import Refusal
+from tidegate.workers.runtimes.run_args import read_args
 
 Option = tuple[str, str | None]
 
@@ -23,7 +24,6 @@ _TIDEGATES_OWN = names(
     "--ip --ip6 --link --network-alias --mac-address --pod"  # these cannot go with the host's network
 )
 _ANY_GPUS = re.compile(r"""--gpus "?(count=)?(all|-?\d+)"?(,.*)?|--device nvidia\.com/gpu=all|--runtime nvidia""")
-_MOUNTS = ("-v", "--volume")
 
 
 @dataclass
@@ -92,11 +92,8 @@ def on_host(path: str, container: Container | None) -> str | None:
     """Where the host has a file that the command names."""
     if container is None:
         return path
-    mounts = [value.split(":")[:2] for flag, value in container.options if flag in _MOUNTS and value and ":" in value]
-    for source, target in sorted(mounts, key=lambda mount: -len(mount[1])):
-        if PurePath(path).is_relative_to(target):
-            return str(source / PurePath(path).relative_to(target))
-    return None
+    found = read_args(container.words, Path()).on_host(path)
+    return str(found) if found else None
 
 
 def _take_options(words: list[Word], scope: Scope) -> Iterator[Option]:
@@ -136,7 +133,7 @@ def _setting(text: str, scope: Scope, place: Place) -> dict[str, str]:
 
 def _anchored(flag: str, value: str, scope: Scope) -> str:
     """A mount's source starts from the recipe's folder, wherever the config is kept."""
-    if flag in _MOUNTS:
+    if flag in ("-v", "--volume"):
         return re.sub(r"^\.[^:]*(?=:)", lambda source: scope.path(source[0]), value)
     if flag == "--mount":
         return re.sub(r"\b(source|src)=(\.[^,]*)", lambda source: f"{source[1]}={scope.path(source[2])}", value)

@@ -22,6 +22,10 @@ class Container:
     on_host_network: bool = False
     notes: tuple[str, ...] = ()  # worth telling only if the engine runs in it
 
+    @property
+    def words(self) -> list[str]:
+        return [word for option in self.options for word in option if word is not None]
+
 
 @dataclass(frozen=True)
 class Launch:
