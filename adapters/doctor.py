@@ -1,43 +1,44 @@
 """Run in an engine's interpreter as `python -m tidegate.adapters.doctor ENGINE`; prints JSON."""
 
 import importlib
-import importlib.util
 import json
 import sys
 from typing import Any
 
-from tidegate.adapters.patching.hooks import AdapterError
 from tidegate.adapters.patching.sources import Sources
 from tidegate.adapters.patching.stack import engine_version
+from tidegate.adapters.patching.survey import ESSENTIAL, lacks_of, misfits, survey
+from tidegate.adapters.protocol.levers import Lever, grant
 
 
 def examine(engine: str) -> dict[str, Any]:
+    """The mode and the levers are those on a GPU, in a layout that can be managed."""
     sources = Sources.of(engine)
     table = importlib.import_module(f"tidegate.adapters.{engine}.targets")
-    hooks = []
-    for need in table.NEEDS:
-        for target in need.targets if need.applies(None, sources.exists) else ():
-            try:
-                sources.check(target)
-                problem = None
-            except (AdapterError, SyntaxError) as error:
-                problem = str(error)
-            hooks.append(
-                {
-                    "adapter": need.adapter,
-                    "target": str(target),
-                    "device": need.device,
-                    "optional": need.optional,
-                    "problem": problem,
-                }
-            )
+    needs = (need for need in table.NEEDS if need.applies(None, sources.exists))
+    findings = survey(needs, lambda _, target: sources.check(target))
+    problems = misfits(finding for finding in findings if finding.need.device != "cpu")
+    usable, lacks = ESSENTIAL not in problems, lacks_of(problems, table.USES)
+    mode, levers = grant("auto", lacks)
     return {
         "engine": engine,
         "version": engine_version(engine),
         "python": sys.executable,
-        "fits": not any(hook["problem"] and not hook["optional"] for hook in hooks),
+        "fits": usable,
+        "mode": mode if usable else None,
+        "levers": list(levers) if usable else [],
+        "lacks": lacks if usable else dict.fromkeys(Lever, problems[ESSENTIAL]),
         "native": [name for name, target in table.NATIVE.items() if sources.exists(target)],
-        "hooks": hooks,
+        "hooks": [
+            {
+                "adapter": finding.need.adapter,
+                "target": str(finding.target),
+                "device": finding.need.device,
+                "optional": finding.need.optional,
+                "problem": finding.problem,
+            }
+            for finding in findings
+        ],
     }
 
 

@@ -21,6 +21,7 @@ from tidegate.adapters.memory.settling import settled
 from tidegate.adapters.memory.workspace import Forecast
 from tidegate.adapters.patching.hooks import Hooks, Need
 from tidegate.adapters.patching.stack import Stack
+from tidegate.adapters.patching.survey import Uses, lacks_of
 from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.messages import (
     Agreement,
@@ -32,6 +33,7 @@ from tidegate.adapters.protocol.messages import (
     Go,
     Hello,
     Knobs,
+    Lack,
     Loaded,
     Loading,
     Measurement,
@@ -44,17 +46,22 @@ from tidegate.adapters.protocol.messages import (
     Question,
     Reach,
     Reading,
+    Terms,
 )
 
 SAMPLE_INTERVAL_S = 0.25
 FAILED_ALONE_S = 60
+LOADING = "loading the weights"
+_MISFITS = (AttributeError, TypeError, ImportError, NotImplementedError)
 
 Answer = TypeVar("Answer", bound=Message)
 
 
 class Rank:
     """An engine's hooks call `hello`, `loading`, `loaded`, `probe`, `offer`, `rehearse` and `confirm`, in that order,
-    on every rank."""
+    on every rank. Under terms with no budget they call only `hello`, `loading` and `confirm`."""
+
+    terms: Terms
 
     def __init__(self, stack: Stack, number: int, set_logits_budget: Callable[[int], None]) -> None:
         self.number = number
@@ -67,6 +74,8 @@ class Rank:
         self._step_tokens = 0
         self._costs: Costs | None = None
         self._news = threading.Event()
+        self._caps: Caps | None = None
+        self._takes_own_pulse = False
 
     @functools.cached_property
     def meter(self) -> Meter:
@@ -82,21 +91,37 @@ class Rank:
             with contextlib.suppress(Exception):  # the device may be past answering
                 reading = self.meter.read() if "meter" in vars(self) else None
             failure = self._stack.failure(self.number, error, during)
+            ran_out, misfit = is_out_of_memory(error, reading), isinstance(error, _MISFITS) and during != LOADING
             with contextlib.suppress(OSError):
-                self._link.send(dataclasses.replace(failure, out_of_memory=is_out_of_memory(error, reading)))
+                self._link.send(dataclasses.replace(failure, out_of_memory=ran_out, misfit=misfit))
             raise
 
-    def hello(self, needs: Iterable[Need], hooks: Hooks) -> None:
-        adapters = self._stack.complete(needs, hooks)
-        self._ask(Hello(self.number, os.getpid(), self._stack.engine_version, adapters), Proceed)
+    def hello(self, needs: Iterable[Need], uses: Uses, hooks: Hooks) -> None:
+        """Applies the hooks that fit this build, and that the terms have a use for."""
+        adapters, problems = self._stack.complete(needs)
+        lacks = tuple(Lack(*lack) for lack in lacks_of(problems, uses).items())
+        self.terms = self._ask(Hello(self.number, os.getpid(), self._stack.engine_version, adapters, lacks), Terms)
+        self._stack.apply(hooks, self.terms.idle_adapters)
+        self._takes_own_pulse = "knobs" in problems or "release" in problems  # or it would pass for stuck
+        self._logits_bytes = self.terms.logits_bytes
+        self._use_logits_budget(self._logits_bytes)
+
+    def uses(self, lever: Lever) -> bool:
+        return lever in self.terms.levers
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
-        """Around the load of all weights."""
-        caps = self._ask(Loading(self.meter.read()), Caps)
-        self._cap(caps.cap_bytes)
-        with self.reporting_errors("loading the weights"), load_guard.watching(self.meter, caps.floor_bytes, self._end):
+        """Around the load of each model. In a pipeline, only some ranks load a draft model, so none waits then."""
+        if self._caps is None or self.terms.budgets:
+            self._caps = self._ask(Loading(self.meter.read()), Caps)
+        self._cap(self._caps.cap_bytes)
+        with self.reporting_errors(LOADING), load_guard.watching(self.meter, self._caps.floor_bytes, self._end):
             yield
+
+    def room_bytes(self) -> int:
+        """What an engine that sizes its own cache may take for free memory."""
+        reading, floor_bytes = self.meter.read(), self.terms.floor_bytes
+        return int(min(reading.usable_bytes - floor_bytes, (reading.available_bytes - floor_bytes) * self.terms.share))
 
     def loaded(self, chunk_tokens: int) -> Allowance:
         self._step_tokens = chunk_tokens
@@ -181,15 +206,14 @@ class Rank:
 
     def confirm(self, kv_tokens: int, context_tokens: int, max_chunk_tokens: int, chunk_alignment_tokens: int) -> Go:
         """The last barrier. Sampling starts only now, because a CUDA call from a thread can spoil a graph capture."""
-        go = self._ask(
-            Confirmation(self.measure(), kv_tokens, context_tokens, max_chunk_tokens, chunk_alignment_tokens), Go
-        )
+        sizes = (kv_tokens, context_tokens, max_chunk_tokens, chunk_alignment_tokens)
+        go = self._ask(Confirmation(self.measure(), *sizes, self.meter.expandable), Go)
         claim = go.claims[self.number]
         if claim.cap_bytes is not None:
             self.meter.cap(claim.cap_bytes)
         forecast = Forecast(self._costs, go.served, self._logits_bytes) if self._costs else None
         record = Recorder(self.settings.steps_path(self.number)).record
-        passive = Lever.RELEASE not in self.settings.levers
+        passive = not self.uses(Lever.RELEASE)
         self.governor = Governor(self.meter, go.knobs, claim, forecast, passive, record=record)
         threading.Thread(target=self._report, args=(self.governor,), name="tidegate-sampler", daemon=True).start()
         return go
@@ -233,6 +257,7 @@ class Rank:
             if due := time.monotonic() >= due_at:  # or else it has new knobs to confirm, and someone is waiting
                 due_at = time.monotonic() + SAMPLE_INTERVAL_S
             try:
+                governor.idle_answers += self._takes_own_pulse and not governor.in_prefill
                 sample = governor.sample() if due else governor.latest()
                 if sample.learned != learned:
                     self._link.send(log := governor.learned())

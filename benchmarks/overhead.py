@@ -3,6 +3,7 @@
 The first is far below a step's own noise, so the real hooks are timed around a step that does nothing.
 """
 
+import functools
 import statistics
 import time
 import timeit
@@ -38,11 +39,9 @@ def hooked(around: Callable[..., Any]) -> Callable[..., Any]:
 
 def decode_step_us() -> dict[str, float]:
     rank: Any = SimpleNamespace(governor=SimpleNamespace(steps=0))
-    forward, runner = (
-        hooked(sglang_steps.Steps(rank, None).hooks()[sglang.FORWARD]),
-        SimpleNamespace(is_draft_worker=False),
-    )
-    batch = SimpleNamespace(forward_mode=SimpleNamespace(is_extend_without_speculative=lambda: False))
+    own = sglang_steps.Steps(rank, None)
+    run_batch, step_worker = hooked(own.hooks()[sglang.RUN_BATCH]), functools.partial(own._step, nothing)
+    batch = SimpleNamespace(forward_mode=SimpleNamespace(name="DECODE"))
     execute, sample = (hooked(vllm_steps.Steps(rank).hooks()[target]) for target in (vllm.EXECUTE, vllm.SAMPLE))
     step = SimpleNamespace(
         finished_req_ids=(),
@@ -58,7 +57,10 @@ def decode_step_us() -> dict[str, float]:
         ),
         KNOBS,
     ).schedule
-    steps = {"sglang": lambda: forward(runner, batch), "vllm": lambda: (schedule(), execute(None, step), sample())}
+    steps = {
+        "sglang": lambda: (run_batch(None, batch), step_worker(batch)),
+        "vllm": lambda: (schedule(), execute(None, step), sample()),
+    }
     return {name: round(min(timeit.repeat(run, number=10_000)) * 100, 2) for name, run in steps.items()}
 
 

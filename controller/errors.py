@@ -21,9 +21,9 @@ class Refusal(TidegateError):
 class EngineFailure(TidegateError):
     """A rank, an engine or a worker is lost or broken."""
 
-    def __init__(self, message: str, out_of_memory: bool = False) -> None:
+    def __init__(self, message: str, out_of_memory: bool = False, misfit: bool = False) -> None:
         super().__init__(message)
-        self.out_of_memory = out_of_memory
+        self.out_of_memory, self.misfit = out_of_memory, misfit
 
 
 class Lost(EngineFailure):

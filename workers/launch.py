@@ -48,8 +48,8 @@ class Launch:
                 adapters,
                 spec.limit_bytes,
                 spec.boot_timeout_s,
-                spec.probe,
                 spec.levers,
+                spec.layout.grid,
             )
             for rank in spec.ranks:  # or they would belong to a container's user, and be closed to the worker
                 Path(settings.steps_path(rank)).touch()
@@ -94,7 +94,7 @@ class Launch:
     def _is_serving(self) -> bool:
         if self.spec.node_rank == 0 and not self._serving and time.monotonic() > self._asked_at + 1:
             self._asked_at = time.monotonic()  # the engine logs every request
-            self._serving = network.answers(self._ready_url)
+            self._serving = self.engine.is_ready(self.spec.listen)
         return self._serving
 
     def drain(self) -> bool:

@@ -1,5 +1,6 @@
 """What the controller asks of a worker, and what it gets to see."""
 
+import math
 from dataclasses import dataclass, field
 
 from tidegate.adapters.memory.recorder import Step
@@ -39,7 +40,17 @@ class Layout:
     @property
     def world_size(self) -> int:
         """All ranks. DCP and attention DP split the TP group, and add none."""
-        return self.tp * self.pp * (1 if self.dp_within_tp else self.dp)
+        return math.prod(self.grid)
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        """The replicas, the stages of each, and the ranks of a stage. Ranks are numbered in that order."""
+        return 1 if self.dp_within_tp else self.dp, self.pp, self.tp
+
+    @property
+    def leading_nodes(self) -> list[int]:
+        """By replica: the node of its first rank, where its scheduler takes the knobs."""
+        return [self.node_rank_of(rank) for rank in range(0, self.world_size, self.pp * self.tp)]
 
     @property
     def attention_tp(self) -> int:
@@ -88,8 +99,7 @@ class LaunchSpec:
     env: dict[str, str]
     adapters: tuple[AdapterSource, ...]
     limit_bytes: int | None
-    probe: bool
-    levers: Levers
+    levers: Levers  # if the build has every hook
     max_chunk_tokens: int | None  # None leaves it to the engine
     context_tokens: int | None
     boot_timeout_s: float

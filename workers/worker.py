@@ -94,7 +94,8 @@ class Worker:
         """With `rank`, leaves out the lines that the engine has marked as another rank's."""
         if (launch := self._launch) is None:
             return []
-        kept = [line for line in launch.process.output() if rank is None or launch.engine.rank_of(line) in (None, rank)]
+        rank_of, layout = launch.engine.rank_of, launch.spec.layout
+        kept = [line for line in launch.process.output() if rank is None or rank_of(line, layout) in (None, rank)]
         return kept[-lines:]
 
     def drain(self) -> bool:

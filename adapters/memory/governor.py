@@ -53,6 +53,10 @@ class Governor:
         self._idle_since: float | None = None
         self._pressed_at = -float(PRESSURE_RELEASE_EVERY_S)
 
+    @property
+    def in_prefill(self) -> bool:
+        return self._spans is not None
+
     def apply(self, knobs: Knobs) -> None:
         """Called between two steps, and between the same two on every rank. A late or repeated delivery is ignored."""
         with self._lock:

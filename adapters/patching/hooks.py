@@ -23,6 +23,7 @@ class Target:
     name: str  # dotted, inside the module
     parameters: tuple[str, ...] = ()  # the leading ones, which Tidegate passes or reads by position
     digest: str | None = None  # of its code, where Tidegate relies on how it works; only `Sources` compares it
+    mentions: tuple[str, ...] = ()  # attributes that its code uses, and Tidegate too; only `Sources` looks for them
 
     def __str__(self) -> str:
         return f"{self.module}.{self.name}"
@@ -35,6 +36,11 @@ class Target:
 
     def load(self) -> Any:
         return self._resolve()[1]
+
+    def call(self, **arguments: Any) -> Any:
+        """With those of the arguments that this build's takes."""
+        taken = inspect.signature(function := self.load()).parameters
+        return function(**{name: value for name, value in arguments.items() if name in taken})
 
     def exists(self) -> bool:
         try:
@@ -83,8 +89,8 @@ class Need:
     device: str | None = None
     only_with: Target | None = None
     only_without: Target | None = None
-    in_rank: bool = True  # or in the launcher or the scheduler's process, which check it as they import it
-    optional: bool = False  # each target counts only if its source is there, and is wrapped only if it is imported
+    in_rank: bool = True  # or in the launcher or the scheduler's process, where a rank can only read its source
+    optional: bool = False  # each target counts only if its source fits, and is wrapped only if it is imported
 
     def applies(self, device: str | None, exists: Callable[[Target], bool]) -> bool:
         return (

@@ -35,6 +35,10 @@ class Sources:
         if isinstance(node := found[1], ast.FunctionDef | ast.AsyncFunctionDef):
             names = [argument.arg for argument in (*node.args.posonlyargs, *node.args.args)]
             target.check_parameters(names + ["*"] * (node.args.vararg is not None))
+        if target.mentions:
+            used = {part.attr for part in ast.walk(node) if isinstance(part, ast.Attribute)}
+            if absent := [name for name in target.mentions if name not in used]:
+                raise AdapterError(f"{target} has changed: it has no {absent[0]}")
         if target.digest and (digest := code_digest(node)) != target.digest:
             raise AdapterError(f"{target} has changed: its code has the digest {digest}, not {target.digest}")
 

@@ -9,13 +9,14 @@ import importlib.util
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from types import ModuleType
 
 from tidegate.adapters.patching.hooks import AdapterError, Hooks, Need, Target
 from tidegate.adapters.patching.imports import ImportWatcher
 from tidegate.adapters.patching.sources import Sources
+from tidegate.adapters.patching.survey import ESSENTIAL, Finding, misfits, survey
 from tidegate.adapters.protocol.link import Link
 from tidegate.adapters.protocol.messages import AppliedAdapter, Failure
 from tidegate.adapters.protocol.settings import Settings, UserAdapter
@@ -29,8 +30,13 @@ class Stack:
         self._watcher = ImportWatcher()
         self._launcher_pid = int(os.environ.setdefault(LAUNCHER_VARIABLE, str(os.getpid())))
         self._applied: list[AppliedAdapter] = []
+        self._fitting: list[Finding] = []
         self._errors: list[AdapterError] = []
         self._files: dict[str, ModuleType] = {}
+
+    @property
+    def in_launcher(self) -> bool:
+        return os.getpid() == self._launcher_pid
 
     def watch(self, entries: Hooks, optional: Hooks | None = None) -> None:
         """Arm the user's adapters, and the hooks through which a process finds out that it is a rank."""
@@ -39,10 +45,13 @@ class Stack:
         for target, around in entries.items():
             self._on_import(target.module, functools.partial(_wrap, target, around))
         for target, around in (optional or {}).items():
-            self._on_import(target.module, functools.partial(_wrap_if_there, target, around))
+            self._on_import(target.module, functools.partial(_wrap_if_it_fits, target, around))
 
-    def complete(self, needs: Iterable[Need], hooks: Hooks) -> tuple[AppliedAdapter, ...]:
-        """Apply everything that is not applied yet, so that a misfit shows before the weights load."""
+    def complete(self, needs: Iterable[Need]) -> tuple[tuple[AppliedAdapter, ...], dict[str, str]]:
+        """Apply the user's adapters that are not applied yet, so that a misfit shows before the weights load.
+
+        Returns them with the built-in ones that fit, and the problem of each that does not.
+        """
         for adapter in self.settings.adapters:
             try:
                 importlib.import_module(adapter.module)
@@ -52,18 +61,31 @@ class Stack:
                 raise AdapterError(f"adapter {adapter.name}: {adapter.module} is a folder, not a module with code")
         if self._errors:
             raise self._errors[0]
-        for need in needs:
-            if need.optional:
-                found = [target for target in need.targets if Sources.of(self.settings.engine).exists(target)]
-                self._applied += [AppliedAdapter(need.adapter, str(target), _own_digest()) for target in found]
-                continue
-            wanted = need.in_rank and (self.settings.probe or need.adapter != "probe")
-            for target in need.targets if wanted and need.applies(self.settings.device, Target.exists) else ():
-                target.check()
-                if target in hooks:
-                    target.wrap(hooks[target])
-                self._applied.append(AppliedAdapter(need.adapter, str(target), _own_digest()))
-        return tuple(self._applied)
+        findings = survey((need for need in needs if self._applies(need)), self._check)
+        if ESSENTIAL in (problems := misfits(findings)):
+            raise AdapterError(problems[ESSENTIAL])
+        self._fitting = [found for found in findings if not found.problem and found.need.adapter not in problems]
+        built_in = (AppliedAdapter(found.need.adapter, str(found.target), _own_digest()) for found in self._fitting)
+        return (*self._applied, *built_in), problems
+
+    def apply(self, hooks: Hooks, left_out: Collection[str] = ()) -> None:
+        """Those of the hooks whose adapters `complete` has found to fit."""
+        wanted = {f.target for f in self._fitting if _is_loaded(f.need) and f.need.adapter not in left_out}
+        for target in wanted & hooks.keys():
+            target.wrap(hooks[target])
+
+    def _applies(self, need: Need) -> bool:
+        return need.applies(self.settings.device, Target.exists if _is_loaded(need) else self._sources.exists)
+
+    def _check(self, need: Need, target: Target) -> None:
+        if _is_loaded(need):
+            target.check()
+        else:
+            self._sources.check(target)
+
+    @functools.cached_property
+    def _sources(self) -> Sources:
+        return Sources.of(self.settings.engine)
 
     @functools.cached_property
     def engine_version(self) -> str:
@@ -87,7 +109,7 @@ class Stack:
             except AdapterError as error:
                 self._errors.append(error)
                 print(f"tidegate: {error}", file=sys.stderr, flush=True)
-                if os.getpid() == self._launcher_pid:
+                if self.in_launcher:
                     with contextlib.closing(self.connect()) as link:
                         link.send(self.failure(None, error))
 
@@ -113,12 +135,17 @@ def engine_version(engine: str) -> str:
         return "(version unknown)"
 
 
+def _is_loaded(need: Need) -> bool:
+    """Whether a rank imports its targets."""
+    return need.in_rank and not need.optional
+
+
 def _wrap(target: Target, around: Callable[..., object], module: ModuleType) -> None:
     target.wrap(around)
 
 
-def _wrap_if_there(target: Target, around: Callable[..., object], module: ModuleType) -> None:
-    if target.exists():
+def _wrap_if_it_fits(target: Target, around: Callable[..., object], module: ModuleType) -> None:
+    with contextlib.suppress(AdapterError):  # the ranks find that out for themselves, and report it
         target.wrap(around)
 
 

@@ -2,10 +2,11 @@
 
 At each barrier of a boot, every rank asks a `Question` and blocks; the controller answers all of them at once:
 
-    Hello -> Proceed,  Loading -> Caps,  Loaded -> Allowance,  Probing -> ProbeShape ... Proceed,  Offer -> Agreement,
+    Hello -> Terms,  Loading -> Caps,  Loaded -> Allowance,  Probing -> ProbeShape ... Proceed,  Offer -> Agreement,
     Probing -> ProbeShape ... Proceed (only if the offer said that it rehearses),  Confirmation -> Go
 
-After that a rank only sends `Sample`s and what it has `Learned`. A `Barrier` or a `Failure` may come at any time.
+Under terms with no budget, only Hello, Loading and Confirmation are left. After that a rank only sends `Sample`s and
+what it has `Learned`. A `Barrier` or a `Failure` may come at any time.
 `Offer` and its parts are also stored in boot reports, so a change to them needs a new report version.
 """
 
@@ -14,6 +15,7 @@ import json
 from dataclasses import dataclass
 from typing import ClassVar
 
+from tidegate.adapters.protocol.levers import MANAGING, Lever, Levers
 from tidegate.adapters.protocol.wire import Interned, restore
 
 
@@ -68,13 +70,41 @@ class AppliedAdapter:
 
 
 @dataclass(frozen=True)
+class Lack:
+    lever: Lever
+    reason: str
+
+
+@dataclass(frozen=True)
 class Hello(Question):
     """The adapter stack is loaded; no weights are yet."""
 
     rank: int
     pid: int
     engine_version: str
-    adapters: tuple[AppliedAdapter, ...]
+    adapters: tuple[AppliedAdapter, ...]  # those that fit
+    lacks: tuple[Lack, ...] = ()
+
+
+@dataclass(frozen=True)
+class Terms(Message):
+    """What Tidegate does in this launch."""
+
+    mode: str = "manage"
+    levers: Levers = MANAGING
+    budgets: bool = True  # whether the ranks make offers
+    off: tuple[Lack, ...] = ()  # what the operator's mode has, and this launch has not
+    # The rest is for a launch without a budget.
+    floor_bytes: int = 0
+    share: float = 1  # of what its pool has above the floor: the part from which a rank's engine sizes its cache
+    kv_tokens: int | None = None
+    kv_bytes: int | None = None
+    logits_bytes: int | None = None
+
+    @property
+    def idle_adapters(self) -> set[str]:
+        used = {"kv": self.budgets, "probe": Lever.PROBE in self.levers, "ceiling": Lever.CEILING in self.levers}
+        return {name for name, in_use in used.items() if not in_use}
 
 
 @dataclass(frozen=True)
@@ -276,6 +306,7 @@ class Confirmation(Question):
     context_tokens: int
     max_chunk_tokens: int
     chunk_alignment_tokens: int
+    expandable: bool = False
 
 
 @dataclass(frozen=True)
@@ -330,6 +361,7 @@ class Go(Message):
     context_tokens: int
     claims: tuple[Claim, ...]  # by rank
     served: tuple[Measurement, ...] = ()  # what the ranks' logs of steps start from
+    levers: Levers = MANAGING  # for a scheduler that has a process of its own
 
 
 @dataclass(frozen=True)
@@ -382,3 +414,4 @@ class Failure(Message):
     cause: str
     detail: str = ""
     out_of_memory: bool = False
+    misfit: bool = False  # the engine's insides are not what a hook took them for

@@ -6,10 +6,15 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tidegate.adapters.protocol.levers import ALL_LEVERS, Levers
+from tidegate.adapters.protocol.levers import MANAGING, Levers
 from tidegate.adapters.protocol.wire import restore
 
 VARIABLE = "TIDEGATE_RANK_SETTINGS"
+
+
+def rank_number(grid: tuple[int, ...], replica: int, stage: int, tp_rank: int) -> int:
+    replicas, stages, tp = grid
+    return (replica % replicas * stages + stage) * tp + tp_rank  # attention DP's groups are no replicas
 
 
 @dataclass(frozen=True)
@@ -27,13 +32,12 @@ class Settings:
     adapters: tuple[UserAdapter, ...]
     limit_bytes: int | None
     answer_timeout_s: float
-    probe: bool = True
-    levers: Levers = ALL_LEVERS
+    levers: Levers = MANAGING  # if the build has every hook; the controller's `Terms` have the last word
+    grid: tuple[int, ...] = (1, 1, 1)  # the replicas, the stages of each, and the ranks of a stage
 
-    @property
-    def knob_socket_path(self) -> str:
+    def knob_socket_path(self, replica: int) -> str:
         """For an engine that has no route of its own for live settings."""
-        return self.socket_path + ".knobs"
+        return f"{self.socket_path}.knobs-{replica}"
 
     def steps_path(self, rank: int) -> str:
         return f"{self.socket_path}.steps-{rank}"

@@ -1,6 +1,7 @@
 """Frozen dataclasses to and from JSON, with the standard library alone."""
 
 import dataclasses
+import enum
 import functools
 import types
 import typing
@@ -34,6 +35,8 @@ def _restore(kind: Any, plain: Any) -> Any:
         return _restore(arguments[0], plain)  # only `X | None` is used
     if origin is tuple:
         return tuple(_restore(arguments[0], item) for item in plain)
+    if isinstance(kind, enum.EnumType):
+        return kind(plain)
     if isinstance(kind, type) and issubclass(kind, Interned):
         return _interned(typing.cast(Hashable, kind), **plain)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):

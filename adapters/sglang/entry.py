@@ -7,8 +7,9 @@ from typing import Any
 from tidegate.adapters.patching.hooks import Hooks
 from tidegate.adapters.patching.stack import Stack
 from tidegate.adapters.protocol.levers import Lever
+from tidegate.adapters.protocol.settings import rank_number
 from tidegate.adapters.rank import Rank
-from tidegate.adapters.sglang import targets, without_kernels
+from tidegate.adapters.sglang import builds, ceiling, targets, without_kernels
 from tidegate.adapters.sglang.detokenizer import Detokenizer
 from tidegate.adapters.sglang.indexer.adapter import StreamingIndexer
 from tidegate.adapters.sglang.kv import KvSizing
@@ -23,8 +24,7 @@ def arm(stack: Stack) -> None:
     indexer = StreamingIndexer(logits)
     entries: Hooks = {targets.SCHEDULER_INIT: functools.partial(_boot, stack, logits, indexer)}
     optional = {**logits.hooks(), **indexer.hooks(), **Detokenizer(stack).hooks()}
-    sizes_kv = Lever.KV in stack.settings.levers
-    stack.watch({**entries, targets.LAUNCH: _advertise_context} if sizes_kv else entries, optional)
+    stack.watch(entries, optional | ({targets.LAUNCH: _advertise_context} if Lever.KV in stack.settings.levers else {}))
 
 
 def _boot(
@@ -36,7 +36,7 @@ def _boot(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    rank = Rank(stack, targets.PARALLEL.load()().tp_rank, logits.set)
+    rank = Rank(stack, rank_number(stack.settings.grid, *builds.place(init, scheduler, *args, **kwargs)), logits.set)
 
     def serve(event_loop: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         with rank.reporting_errors():
@@ -50,26 +50,26 @@ def _boot(
     with rank.reporting_errors():
         rank.hello(
             indexer.admit(targets.NEEDS, stack.settings.device == "cuda" and Lever.LOGITS in stack.settings.levers),
+            targets.USES,
             {targets.EVENT_LOOP: serve, targets.LOAD_MODEL: load, **KvSizing(rank, logits).hooks(), **steps.hooks()},
         )
+        if rank.uses(Lever.CEILING):
+            ceiling.install(rank, args[0] if args else kwargs["server_args"])
         init(scheduler, *args, **kwargs)
-        if scheduler.chunked_prefill_size is None:
-            raise RuntimeError("SGLang has switched chunked prefill off for this model, and Tidegate needs it")
-        state_grid = targets.STATE_GRID.load()(scheduler.tree_cache) if targets.STATE_GRID.exists() else 1
-        alignment = max(scheduler.page_size, scheduler.truncation_align_size or 1, state_grid)
+        chunk_tokens, alignment = scheduler.chunked_prefill_size, builds.chunk_alignment_tokens(scheduler)
+        whole_tokens = max(scheduler.max_req_len, alignment)  # where chunked prefill is off
         go = rank.confirm(
-            scheduler.max_total_num_tokens, scheduler.max_req_len, scheduler.chunked_prefill_size, alignment
+            scheduler.max_total_num_tokens, scheduler.max_req_len, chunk_tokens or whole_tokens, alignment
         )
-        steps.govern()
-        scheduler.chunked_prefill_size = go.knobs.chunk_tokens
-        # The HTTP server takes both limits from the scheduler once this returns.
-        scheduler.max_req_input_len -= scheduler.max_req_len - go.context_tokens
-        scheduler.max_req_len = go.context_tokens
+        steps.govern(go.knobs)
+        if rank.uses(Lever.KV):  # the HTTP server takes both limits from the scheduler once this returns
+            scheduler.max_req_input_len -= scheduler.max_req_len - go.context_tokens
+            scheduler.max_req_len = go.context_tokens
 
 
 def _advertise_context(launch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """In the launcher: /v1/models reports the model's length, whatever the schedulers accept."""
     started = launch(*args, **kwargs)
-    if hasattr(tokenizer_manager := started[0], "model_config"):  # there is none on the other nodes
+    if getattr(tokenizer_manager := started[0], "max_req_len", None):  # there is none on the other nodes
         tokenizer_manager.model_config.context_len = tokenizer_manager.max_req_len
     return started

@@ -10,6 +10,7 @@ from typing import Any
 
 from tidegate.adapters.memory.weights import weights_bytes
 from tidegate.adapters.patching.hooks import Hooks
+from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.messages import EngineFigures, KvCost, Offer, Probed, Reach
 from tidegate.adapters.rank import Rank
 from tidegate.adapters.sglang import graphs, targets
@@ -48,7 +49,7 @@ class KvSizing:
         runner.init_kv_cache_configurator()
         cache_bytes = rank.loaded(_chunk_tokens()).cache_bytes
         shape = self._shape(scheduler, cache_bytes)
-        probed, workspace_bytes = self._probe(scheduler, shape, cache_bytes) if rank.settings.probe else (None, 0)
+        probed, workspace_bytes = self._probe(scheduler, shape, cache_bytes) if rank.uses(Lever.PROBE) else (None, 0)
         cost = KvCost(
             (shape.row_bytes + INDEX_BYTES_PER_ROW) / shape.tokens_per_row,
             shape.fixed_bytes + workspace_bytes,
@@ -130,7 +131,7 @@ class KvSizing:
     def _engine_figures(self, scheduler: Any, shape: PoolShape, memory_bytes: int) -> EngineFigures:
         replays = getattr(scheduler.server_args, "enable_encoder_swa_bounded_replay", False)
         least_tokens = REPLAY_TOKENS + scheduler.page_size if replays else 1
-        if not self._rank.settings.probe:
+        if not self._rank.uses(Lever.PROBE):
             margin = 1 - targets.SCHEDULE.load()().mem_fraction_static
             return EngineFigures(margin_fraction=margin, min_chunk_tokens=least_tokens, max_requests=shape.max_requests)
         on_gpu, model = self._rank.settings.device == "cuda", scheduler.tp_worker.model_runner.model_config
@@ -144,7 +145,9 @@ class KvSizing:
 
 
 def _chunk_tokens() -> int:
-    return int(targets.SCHEDULE.load()().chunked_prefill_size)
+    if (chunk_tokens := targets.SCHEDULE.load()().chunked_prefill_size or 0) <= 0:
+        raise NotImplementedError("SGLang has switched chunked prefill off for this model, and a budget needs it")
+    return int(chunk_tokens)
 
 
 def _draft_runners(scheduler: Any) -> list[Any]:

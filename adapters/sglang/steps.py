@@ -10,7 +10,7 @@ from tidegate.adapters.patching.hooks import Hooks
 from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.messages import Knobs, decode
 from tidegate.adapters.rank import Rank
-from tidegate.adapters.sglang import targets
+from tidegate.adapters.sglang import builds, targets
 
 KNOBS_KEY = "tidegate:"  # the route takes only numbers as values, so the message travels in a key
 
@@ -19,17 +19,23 @@ class Steps:
     def __init__(self, rank: Rank, scheduler: Any) -> None:
         self._rank, self._scheduler = rank, scheduler
         self._unhook: Callable[[], None] | None = None
+        self._governs_batches = False
 
     def hooks(self) -> Hooks:
         return {
             targets.SET_STATE: self._set_state,
             targets.CONTINUE_REQUEST: self._continue_request,
             targets.ADD_REQUEST: self._add_request,
-            targets.FORWARD: self._count,
+            targets.RUN_BATCH: self._run_batch,
         }
 
-    def govern(self) -> None:
-        """A step is the whole call to the worker: a draft model and the sampler take memory too."""
+    def govern(self, knobs: Knobs) -> None:
+        """A step is the whole call to the worker: a draft model and the sampler take memory too. Only a workspace
+        must be made inside that call, on its stream; all else can happen around the batch, which every build has."""
+        self._use_chunk(knobs)
+        self._governs_batches = not self._rank.uses(Lever.PROBE)
+        if self._governs_batches:
+            return
         scheduler = self._scheduler
         worker, name = (
             (scheduler.model_worker, "forward_batch_generation")
@@ -45,17 +51,19 @@ class Steps:
             return original(scheduler, recv_req)
         knobs = decode(key.removeprefix(KNOBS_KEY).encode())
         assert isinstance(knobs, Knobs)
-        paused = getattr(getattr(scheduler, "pause_state", None), "paused", False)
-        work_waits = bool(scheduler.waiting_queue or scheduler.chunked_req) and not paused
-        knobs = self._rank.apply(knobs, work_waits)
-        scheduler.chunked_prefill_size = knobs.chunk_tokens
+        work_waits = bool(scheduler.waiting_queue or scheduler.chunked_req) and not builds.is_paused(scheduler)
+        self._use_chunk(knobs := self._rank.apply(knobs, work_waits))
         # Only during a hold, since decode steps call it too.
         if knobs.hold and self._unhook is None and targets.RETRACT.exists():
             self._unhook = targets.NEW_PREFILL.wrap(self._new_prefill)
         elif self._unhook is not None and not knobs.hold:
             self._unhook()
             self._unhook = None
-        return targets.SET_STATE_OUTPUT.load()(updated=True)
+        return targets.SET_STATE_OUTPUT.call(updated=True, server_args={})
+
+    def _use_chunk(self, knobs: Knobs) -> None:
+        if self._rank.uses(Lever.CHUNKS) and self._scheduler.chunked_prefill_size:
+            self._scheduler.chunked_prefill_size = knobs.chunk_tokens
 
     def _new_prefill(self, original: Callable[..., Any], scheduler: Any, *args: Any, **kwargs: Any) -> Any:
         """SGLang admits no one past a paused prompt. So that goes back into the queue if a shorter one could run.
@@ -83,7 +91,7 @@ class Steps:
 
     def _make_room(self, adder: Any, req: Any, prefix_tokens: int, new_prompt_tokens: int) -> bool:
         batch = adder.can_run_list
-        if self._rank.governor is None or Lever.CHUNKS not in self._rank.settings.levers:
+        if self._rank.governor is None or not self._rank.uses(Lever.HOLDS) or adder.rem_chunk_tokens is None:
             return True
         alone = not (batch or self._scheduler.is_mixed_chunk)  # whoever joins must keep to the limits for company
         knobs = for_step(self._rank.governor.knobs, any(map(_wants_prompt_logprobs, (req, *batch))), alone)
@@ -95,14 +103,16 @@ class Steps:
             adder.rem_chunk_tokens = min(adder.rem_chunk_tokens, left)
         return left > 0
 
-    def _count(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if (governor := self._rank.governor) is not None:  # the probe and the warm-up run steps too
+    def _run_batch(self, original: Callable[..., Any], scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        if (governor := self._rank.governor) is not None:  # a warm-up may run batches too
             governor.steps += 1
-        return original(*args, **kwargs)
+        if self._governs_batches:
+            return self._step(functools.partial(original, scheduler), batch, *args, **kwargs)
+        return original(scheduler, batch, *args, **kwargs)
 
     def _step(self, original: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
         governor = self._rank.governor
-        if governor is None or batch is None or not batch.forward_mode.is_extend_without_speculative():
+        if governor is None or batch is None or not builds.is_prefill(batch.forward_mode):
             return original(batch, *args, **kwargs)
         governor.before_prefill(lambda: _spans(batch))
         output = original(batch, *args, **kwargs)
@@ -119,7 +129,7 @@ def _blocks_a_shorter_prompt(scheduler: Any, knobs: Knobs) -> bool:
         return False
     if chunk_at(for_step(knobs, _wants_prompt_logprobs(paused), not scheduler.is_mixed_chunk), paused.prefix_len):
         return False
-    lengths = ((req, len(req.origin_input_ids) + len(req.output_ids)) for req in queue)
+    lengths = ((req, builds.prompt_tokens(req)) for req in queue)
     return any(n > 1 and not is_held(for_step(knobs, _wants_prompt_logprobs(req)), n) for req, n in lengths)
 
 
@@ -127,7 +137,7 @@ def _spans(batch: Any) -> list[Span]:
     """In a mixed batch, the decoding requests come last."""
     prefills = len(batch.reqs) - len(getattr(batch, "decoding_reqs", None) or ())
     return [
-        Span(done, new, len(req.full_untruncated_fill_ids), _wants_prompt_logprobs(req), bool(req.multimodal_inputs))
+        Span(done, new, builds.prompt_tokens(req), _wants_prompt_logprobs(req), bool(req.multimodal_inputs))
         if index < prefills
         else DECODING
         for index, (req, done, new) in enumerate(zip(batch.reqs, batch.prefix_lens, batch.extend_lens, strict=True))

@@ -1,6 +1,8 @@
 """Every symbol of SGLang that Tidegate wraps or calls."""
 
 from tidegate.adapters.patching.hooks import Need, Target
+from tidegate.adapters.patching.survey import Uses
+from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.sglang.indexer import pinned
 
 _SCHEDULER = "sglang.srt.managers.scheduler"
@@ -55,10 +57,10 @@ NO_TREE = Target("sglang.srt.managers.scheduler_components.post_capture_transien
 SET_STATE = Target(_SCHEDULER, "Scheduler.set_internal_state", ("self", "recv_req"))
 SET_STATE_OUTPUT = Target("sglang.srt.managers.io_struct", "SetInternalStateReqOutput")
 
+OWN_FREE_MEMORY = Target(_SCHEDULER, "get_available_gpu_memory", ("device", "gpu_id", "distributed"))
+
+RUN_BATCH = Target(_SCHEDULER, "Scheduler.run_batch", ("self", "batch"))
 FORWARD = Target("sglang.srt.model_executor.model_runner", "ModelRunner.forward", ("self", "forward_batch"))
-IS_PREFILL = Target(
-    "sglang.srt.model_executor.forward_batch_info", "ForwardMode.is_extend_without_speculative", ("self",)
-)
 
 _ADMISSION = "sglang.srt.managers.scheduler_components.prefill_admission"
 CONTINUE_REQUEST = Target(_ADMISSION, "PrefillAdder.add_chunked_req", ("self", "req"))
@@ -80,9 +82,12 @@ DSA_LOGITS = Target(f"{_ATTENTION}.dsa.dsa_indexer", "Indexer._get_mqa_logits_bu
 SHARED_LOGITS = Target(f"{_ATTENTION}.mqa_logits_utils", "mqa_logits_budget_bytes")
 
 NEEDS = (
-    Need("boot", (SCHEDULER_INIT, EVENT_LOOP, PARALLEL, LOAD_MODEL)),
-    Need("boot", (LAUNCH,), in_rank=False),
+    Need("boot", (SCHEDULER_INIT,)),
+    Need("boot", (EVENT_LOOP,), only_with=EVENT_LOOP),
+    Need("boot", (LOAD_MODEL,), only_with=LOAD_MODEL),
     Need("boot", (DETOKENIZER_DISPATCH,), in_rank=False, optional=True),
+    Need("ceiling", (OWN_FREE_MEMORY,)),
+    Need("kv", (LAUNCH,), in_rank=False),
     Need("kv", (INIT_POOLS, INIT_CONFIGURATOR, AVAILABLE_BYTES, TOKEN_CONSTRAINTS, MAX_REQUESTS)),
     Need("kv", (CONFIG_FROM_BUDGET, LOGICAL_CAPACITY, FREE_MEMORY, SCHEDULE)),
     Need("kv", (EXECUTION, CONTEXT, SET_FOR_A_WHILE, SLOTS_PER_REQUEST, DRAFT_TOKENS)),
@@ -93,6 +98,7 @@ NEEDS = (
     Need(
         "probe",
         (
+            FORWARD,
             Target(_BATCH, "ScheduleBatch.prepare_for_extend", ("self",)),
             Target(_WORKER, "TpModelWorker.alloc_memory_pool", ("self",)),
             Target(_WORKER, "TpModelWorker.init_attention_backends", ("self",)),
@@ -103,8 +109,18 @@ NEEDS = (
     Need("chunks", (CONTINUE_REQUEST, ADD_REQUEST, NOT_NOW, NEXT_REQUEST, UNDO_MATCH)),
     Need("chunks", (STATE_GRID,), only_with=STATE_GRID),
     Need("chunks", (NEW_PREFILL, RETRACT), only_with=RETRACT),
-    Need("release", (FORWARD, IS_PREFILL)),
+    Need("release", (RUN_BATCH,)),
     Need("logits", (V41_LOGITS, V41_TILE_ROWS, DSA_LOGITS, SHARED_LOGITS), optional=True),
     pinned.NEED,
 )
+USES: Uses = {
+    Lever.KV: ("kv",),
+    Lever.PROBE: ("kv", "probe"),
+    Lever.CEILING: ("ceiling",),
+    Lever.RELEASE: ("release",),
+    Lever.KNOBS: ("knobs",),
+    Lever.CHUNKS: ("knobs",),
+    Lever.HOLDS: ("knobs", "chunks"),
+    Lever.LOGITS: ("logits",),
+}
 NATIVE: dict[str, Target] = {}

@@ -27,7 +27,7 @@ class BlockPlan:
                 self.block_bytes: int = targets.BUILDER_BLOCK_BYTES.load()(self._builder, config, self.groups)
             else:
                 self.groups = targets.SPEC_GROUPS.load()(config, worker.get_kv_cache_spec())
-                self.block_bytes = targets.SPEC_BLOCK_BYTES.load()(config, self.groups)
+                self.block_bytes = targets.SPEC_BLOCK_BYTES.call(vllm_config=config, kv_cache_groups=self.groups)
             sample = self.cache_config(_SAMPLE_BLOCKS)
         self.page_tokens: int = targets.BLOCK_SIZES.load()(sample, config)[0]
         graphs = config.compilation_config.cudagraph_mode

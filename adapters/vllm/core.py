@@ -13,43 +13,39 @@ from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.messages import Go, Knobs, Proceed, decode, encode
 from tidegate.adapters.protocol.settings import Settings
 from tidegate.adapters.protocol.wire import restore
-from tidegate.adapters.vllm import targets
+from tidegate.adapters.vllm import builds, targets
 from tidegate.adapters.vllm.scheduling import Scheduling
 
 _KNOBS = object()  # our kind of entry in the scheduler's input queue
 
 
 class Core:
-    _first_knobs: Knobs
-    _scheduling: Scheduling
+    _go: Go
 
     def __init__(self, settings: Settings) -> None:
-        self._socket_path = settings.knob_socket_path
-        self._sizes_steps = Lever.CHUNKS in settings.levers
+        self._settings = settings
+        self._scheduling: Scheduling | None = None
 
-    def hooks(self) -> Hooks:
-        return {
-            targets.INIT_CACHES: self._init_caches,
-            targets.BUSY_LOOP: self._run,
-            targets.HANDLE_REQUEST: self._handle,
-        }
+    def knob_hooks(self) -> Hooks:
+        return {targets.BUSY_LOOP: self._run, targets.DP_BUSY_LOOP: self._run, targets.HANDLE_REQUEST: self._handle}
 
-    def _init_caches(self, init_caches: Callable[..., Any], core: Any, vllm_config: Any) -> Any:
+    def init_caches(self, init_caches: Callable[..., Any], core: Any, vllm_config: Any) -> Any:
         """The last moment to lower the context: the scheduler and the API server read it once, right after."""
-        kv_cache_config = init_caches(core, vllm_config)
-        go = restore(Go, core.collective_rpc("tidegate_confirm")[0])
-        self._first_knobs = go.knobs
-        if go.context_tokens < vllm_config.model_config.max_model_len:
+        caches = init_caches(core, vllm_config)
+        its_tokens = builds.cache_tokens(vllm_config, caches)
+        go = self._go = restore(Go, core.collective_rpc("tidegate_confirm", args=(its_tokens,))[0])
+        if Lever.KV in go.levers and go.context_tokens < vllm_config.model_config.max_model_len:
             vllm_config.model_config.max_model_len = go.context_tokens
             core.collective_rpc("update_max_model_len", args=(go.context_tokens,))
-        return kv_cache_config
+        return caches
 
     def _run(self, busy_loop: Callable[..., None], core: Any) -> None:
-        if self._sizes_steps:
-            self._scheduling = Scheduling(core.scheduler, self._first_knobs)
+        if Lever.CHUNKS in self._go.levers:
+            self._scheduling = Scheduling(core.scheduler, self._go.knobs)
             core.scheduler.schedule = self._scheduling.schedule
-        listener = socket.create_server(self._socket_path, family=socket.AF_UNIX)
-        Path(self._socket_path).chmod(0o666)  # a container's user may not be the worker's; the folder is private
+        path = self._settings.knob_socket_path(builds.replica(core.vllm_config))
+        listener = socket.create_server(path, family=socket.AF_UNIX)
+        Path(path).chmod(0o666)  # a container's user may not be the worker's; the folder is private
         threading.Thread(target=_listen, args=(listener, core), name="tidegate-knobs", daemon=True).start()
         busy_loop(core)
 
@@ -57,7 +53,7 @@ class Core:
         if request_type is not _KNOBS:
             handle(core, request_type, request)
             return
-        if self._sizes_steps and request.version > self._scheduling.knobs.version:
+        if self._scheduling and request.version > self._scheduling.knobs.version:
             self._scheduling.knobs = request
         # The call queues up with the steps, so every rank takes it between the same two.
         paused = hasattr(core, "is_scheduler_paused") and core.is_scheduler_paused()  # as in sleep

@@ -9,34 +9,41 @@ from tidegate.adapters.patching.hooks import Hooks
 from tidegate.adapters.patching.stack import Stack
 from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.messages import Knobs
+from tidegate.adapters.protocol.settings import rank_number
 from tidegate.adapters.protocol.wire import restore
 from tidegate.adapters.rank import Rank
-from tidegate.adapters.vllm import chunking, logits, targets
+from tidegate.adapters.vllm import builds, chunking, logits, targets
 from tidegate.adapters.vllm.core import Core
 from tidegate.adapters.vllm.kv import KvSizing
 from tidegate.adapters.vllm.steps import Steps
 
 
 def arm(stack: Stack) -> None:
-    entries: Hooks = {targets.INIT_DEVICE: functools.partial(_boot, stack), **Core(stack.settings).hooks()}
-    stack.watch(entries, chunking.hooks() if Lever.CHUNKS in stack.settings.levers else {})
+    if stack.in_launcher:
+        builds.drop_unknown_flags()
+    core = Core(stack.settings)
+    entries: Hooks = {targets.INIT_DEVICE: functools.partial(_boot, stack), targets.INIT_CACHES: core.init_caches}
+    stack.watch(entries, {**core.knob_hooks(), **(chunking.hooks() if Lever.CHUNKS in stack.settings.levers else {})})
 
 
 def _boot(stack: Stack, init_device: Callable[..., None], wrapper: Any) -> None:
     worker = wrapper.worker
-    rank = Rank(stack, worker.rank, logits.set_budget)
+    # Its own number counts through the stages of one replica.
+    rank = Rank(
+        stack, rank_number(stack.settings.grid, builds.replica(worker.vllm_config), 0, worker.rank), logits.set_budget
+    )
     sizing = KvSizing(rank, worker)
 
     def load(load_model: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         with rank.loading():
             load_model(*args, **kwargs)
 
-    def confirm() -> dict[str, Any]:
+    def confirm(its_kv_tokens: int) -> dict[str, Any]:
         with rank.reporting_errors():
             # vLLM takes a token budget of any size, and aligns a hybrid model's chunks itself.
             ceiling = worker.vllm_config.scheduler_config.max_num_batched_tokens
             return dataclasses.asdict(
-                rank.confirm(sizing.allocated_tokens(), worker.model_config.max_model_len, ceiling, 1)
+                rank.confirm(sizing.allocated_tokens(its_kv_tokens), worker.model_config.max_model_len, ceiling, 1)
             )
 
     def apply(knobs: dict[str, Any], work_waits: bool) -> None:
@@ -44,5 +51,5 @@ def _boot(stack: Stack, init_device: Callable[..., None], wrapper: Any) -> None:
 
     worker.tidegate_confirm, worker.tidegate_apply = confirm, apply  # the scheduler's process calls these by name
     with rank.reporting_errors():
-        rank.hello(targets.NEEDS, {targets.LOAD_MODEL: load, **sizing.hooks(), **Steps(rank).hooks()})
+        rank.hello(targets.NEEDS, targets.USES, {targets.LOAD_MODEL: load, **sizing.hooks(), **Steps(rank).hooks()})
         init_device(wrapper)

@@ -14,7 +14,7 @@ from tidegate.adapters.patching.hooks import Hooks
 from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.messages import EngineFigures, Offer, Probed
 from tidegate.adapters.rank import Rank
-from tidegate.adapters.vllm import chunking, targets
+from tidegate.adapters.vllm import ceiling, chunking, targets
 from tidegate.adapters.vllm.blocks import BlockPlan
 from tidegate.adapters.vllm.probe import ProbeCache
 
@@ -32,15 +32,17 @@ class KvSizing:
     def hooks(self) -> Hooks:
         start_up: Hooks = {targets.REQUEST_MEMORY: _request_what_is_free, targets.PROFILING: _profile_among_others}
         return {
-            **(start_up if Lever.KV in self._rank.settings.levers else {}),
+            **(start_up if {Lever.KV, Lever.CEILING} & {*self._rank.settings.levers} else {}),
             targets.GPU_AVAILABLE_MEMORY: self._size,
             targets.CPU_AVAILABLE_MEMORY: self._size,
             targets.WARM_UP: self._size_after_warm_up,
         }
 
-    def allocated_tokens(self) -> int:
+    def allocated_tokens(self, its_tokens: int) -> int:
         self._count_mapped_bytes()
-        return self._plan.tokens_in(self._worker.cache_config.num_gpu_blocks)
+        return (
+            self._plan.tokens_in(self._worker.cache_config.num_gpu_blocks) if self._rank.terms.budgets else its_tokens
+        )
 
     @property
     def _extensible(self) -> bool:
@@ -49,10 +51,12 @@ class KvSizing:
     def _size(self, profile: Callable[..., int], worker: Any) -> int:
         rank = self._rank
         with rank.reporting_errors():
+            if not rank.terms.budgets:
+                return ceiling.cache_bytes(rank, profile, worker)
             allowance = rank.loaded(worker.scheduler_config.max_num_batched_tokens)
             its_kv_bytes = profile(worker)
             plan = self._plan = BlockPlan(worker)
-            probed, workspace_bytes = self._probe(allowance.cache_bytes) if rank.settings.probe else (None, 0)
+            probed, workspace_bytes = self._probe(allowance.cache_bytes) if rank.uses(Lever.PROBE) else (None, 0)
             figures = self._engine_figures(its_kv_bytes, probed)
             self._offer = Offer(
                 rank.measure(),

@@ -6,6 +6,7 @@ from typing import Any
 
 from tidegate.adapters.memory.admission import for_step, is_held, step_tokens
 from tidegate.adapters.protocol.messages import Gap, Knobs
+from tidegate.adapters.vllm import builds
 
 _QUEUES = (
     "kv_holding_waiting",
@@ -31,8 +32,8 @@ class Scheduling:
         self._prefilling = False
         # It passes over a request that is not ready, and the next must not slip in unplanned.
         self._planned: set[str] = set()
-        is_ready = scheduler._handle_blocked_waiting_request
-        scheduler._handle_blocked_waiting_request = lambda r: is_ready(r) and r.request_id in self._planned
+        self._in_step = False
+        builds.admit_only(scheduler, lambda request: request.request_id in self._planned, lambda: self._in_step)
         self._whole_tokens = 0  # of an image in this step that cannot be split
         self._advanced = False  # whether a prefill has got tokens in this step
         if getattr(scheduler, "need_mamba_block_aligned_split", False):
@@ -59,9 +60,11 @@ class Scheduling:
                 tokens = max(min(tokens, gap.low_tokens), decode_tokens + gap.LEAST_PREFILL_TOKENS)
         scheduler.max_num_scheduled_tokens, self._advanced = min(tokens, self._ceiling_tokens), False
         setattr(scheduler, self._cap, min(most_requests, len(scheduler.running) + len(self._planned)))
+        self._in_step = True
         try:
             return self._schedule(*args, **kwargs)
         finally:
+            self._in_step = False
             setattr(scheduler, self._cap, most_requests)
             scheduler.max_num_scheduled_tokens = self._ceiling_tokens
             if self._prefilling or self._planned:

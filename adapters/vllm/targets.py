@@ -1,6 +1,8 @@
 """Every symbol of vLLM that Tidegate wraps or calls."""
 
 from tidegate.adapters.patching.hooks import Need, Target
+from tidegate.adapters.patching.survey import Uses
+from tidegate.adapters.protocol.levers import Lever
 
 _CORE = "vllm.v1.engine.core"
 _GPU_WORKER = "vllm.v1.worker.gpu_worker"
@@ -12,6 +14,7 @@ INIT_DEVICE = Target("vllm.v1.worker.worker_base", "WorkerWrapperBase.init_devic
 LOAD_MODEL = Target(_GPU_WORKER, "Worker.load_model", ("self",))
 INIT_CACHES = Target(_CORE, "EngineCore._initialize_kv_caches", ("self", "vllm_config"))
 BUSY_LOOP = Target(_CORE, "EngineCoreProc.run_busy_loop", ("self",))
+DP_BUSY_LOOP = Target(_CORE, "DPEngineCoreProc.run_busy_loop", ("self",))
 HANDLE_REQUEST = Target(_CORE, "EngineCoreProc._handle_client_request", ("self", "request_type", "request"))
 COLLECTIVE_RPC = Target(_CORE, "EngineCore.collective_rpc", ("self", "method"))
 CALL_BY_NAME = Target("vllm.v1.worker.worker_base", "WorkerWrapperBase.__getattr__", ("self",))
@@ -33,7 +36,7 @@ BUILDER_GROUPS = Target(_PLANNING, "get_global_kv_cache_groups", ("vllm_config",
 BUILDER_BLOCK_BYTES = Target(_PLANNING, "_pool_bytes_per_block_from_builder", ("builder", "vllm_config"))
 LAYER_CONFIGS = Target(_GPU_WORKER, "Worker.get_kv_cache_layer_configs", ("self",))
 SPEC_GROUPS = Target(_KV_UTILS, "get_kv_cache_groups", ("vllm_config", "kv_cache_spec"))
-SPEC_BLOCK_BYTES = Target(_KV_UTILS, "_pool_bytes_per_block", ("vllm_config", "kv_cache_groups"))
+SPEC_BLOCK_BYTES = Target(_KV_UTILS, "_pool_bytes_per_block")
 SPEC_CONFIG = Target(
     _KV_UTILS, "get_kv_cache_config_from_groups", ("vllm_config", "kv_cache_groups", "available_memory")
 )
@@ -53,6 +56,11 @@ SLEEP = Target(_GPU_WORKER, "Worker.sleep", ("self",))
 WAKE = Target(_GPU_WORKER, "Worker.wake_up", ("self",))
 
 SCHEDULE = Target("vllm.v1.core.sched.scheduler", "Scheduler.schedule", ("self",))
+STEP_STATE = Target(
+    "vllm.v1.core.sched.scheduler", "Scheduler", mentions=("is_prefill_chunk", "next_decode_eligible_step")
+)
+IS_BLOCKED = Target("vllm.v1.core.sched.scheduler", "Scheduler._is_blocked_waiting_status", ("status",))
+UNBLOCK = Target("vllm.v1.core.sched.scheduler", "Scheduler._try_promote_blocked_waiting_request", ("self", "request"))
 IS_READY = Target("vllm.v1.core.sched.scheduler", "Scheduler._handle_blocked_waiting_request", ("self", "request"))
 INDEXER = Target("vllm.v1.attention.backends.mla.indexer", "DeepseekV32IndexerMetadataBuilder.build")
 SPLIT_AT_BLOCKS = Target("vllm.v1.core.sched.scheduler", "Scheduler._mamba_block_aligned_split", ("self", "request"))
@@ -64,11 +72,17 @@ BATCH_DEFAULTS = Target(
     ("self", "usage_context", "model_config"),
 )
 LARGEST_IMAGE = Target(_ARGUMENTS, "EngineArgs._get_min_mm_batched_tokens", ("model_config",))
+DRAIN_FLAG = Target(_ARGUMENTS, "EngineArgs.shutdown_timeout")
 
 NEEDS = (
-    Need("boot", (INIT_DEVICE, LOAD_MODEL, SET_CONTEXT)),
+    Need("boot", (INIT_DEVICE, CALL_BY_NAME)),
+    Need("boot", (LOAD_MODEL,), only_with=LOAD_MODEL),
     Need("boot", (INIT_CACHES, COLLECTIVE_RPC), in_rank=False),
-    Need("kv", (CURRENT_CONFIG, CONCURRENCY, BLOCK_SIZES)),
+    Need("ceiling", (GPU_AVAILABLE_MEMORY,), device="cuda"),
+    Need("ceiling", (REQUEST_MEMORY,), device="cuda", only_with=REQUEST_MEMORY),
+    Need("ceiling", (PROFILING,), device="cuda", only_with=PROFILING),
+    Need("ceiling", (CPU_AVAILABLE_MEMORY,), device="cpu"),
+    Need("kv", (SET_CONTEXT, CURRENT_CONFIG, CONCURRENCY, BLOCK_SIZES)),
     Need("kv", (GPU_AVAILABLE_MEMORY, REQUEST_MEMORY), device="cuda"),
     Need("kv", (CPU_AVAILABLE_MEMORY,), device="cpu"),
     Need("kv", (WARM_UP,), device="cuda"),
@@ -81,13 +95,26 @@ NEEDS = (
     Need("probe", (EMPTY_STEP, NEW_REQUEST, SAMPLING_PARAMS, POOLING_PARAMS)),
     Need("probe", (BLOCK_COUNTER, TEAR_DOWN), device="cuda"),
     Need("probe", (FIXED_DRAFTS,), device="cuda", only_with=FIXED_DRAFTS),
-    Need("knobs", (CALL_BY_NAME,)),
     Need("knobs", (BUSY_LOOP, HANDLE_REQUEST), in_rank=False),
-    Need("chunks", (SCHEDULE, IS_READY)),
+    Need("chunks", (SCHEDULE,)),
+    Need("chunks", (STEP_STATE,), in_rank=False),
+    Need("chunks", (IS_READY,), only_with=IS_READY),
+    Need("chunks", (IS_BLOCKED, UNBLOCK), only_without=IS_READY),
     Need("chunks", (SPLIT_AT_BLOCKS, BATCH_DEFAULTS, LARGEST_IMAGE), optional=True),
     Need("chunks", (SKIPPED_ROWS,), only_with=SKIPPED_ROWS, optional=True),
-    Need("release", (EXECUTE, SAMPLE)),
+    Need("release", (EXECUTE,)),
+    Need("release", (SAMPLE,), only_with=SAMPLE),
     Need("release", (SLEEP, WAKE), only_with=SLEEP),
     Need("logits", (INDEXER,), optional=True),
 )
+USES: Uses = {
+    Lever.KV: ("kv",),
+    Lever.PROBE: ("kv", "probe"),
+    Lever.CEILING: ("ceiling",),
+    Lever.RELEASE: ("release",),
+    Lever.KNOBS: ("knobs",),
+    Lever.CHUNKS: ("knobs", "chunks"),
+    Lever.HOLDS: ("knobs", "chunks"),
+    Lever.LOGITS: ("logits",),
+}
 NATIVE = {"extensible KV": EXTEND_KV}

@@ -120,6 +120,7 @@ class Status(google.protobuf.message.Message):
     FAILURES_FIELD_NUMBER: builtins.int
     CONTROLLER_PID_FIELD_NUMBER: builtins.int
     IDLE_KNOBS_FIELD_NUMBER: builtins.int
+    LEVERS_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: Global___State.ValueType
     detail: builtins.str
@@ -133,7 +134,7 @@ class Status(google.protobuf.message.Message):
     kv_tokens: builtins.int
     context_tokens: builtins.int
     mode: builtins.str
-    """manage or observe."""
+    """The one in force: manage, guard or observe."""
     held: builtins.bool
     """Prefills that no limit reaches are waiting for memory."""
     restarts: builtins.int
@@ -166,6 +167,10 @@ class Status(google.protobuf.message.Message):
     def idle_knobs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Those that have no effect on this model, such as the logits budget where there is no indexer."""
 
+    @property
+    def levers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What Tidegate does to this engine, once its ranks have said what their build lacks. `notes` say what is off."""
+
     def __init__(
         self,
         *,
@@ -189,9 +194,10 @@ class Status(google.protobuf.message.Message):
         failures: collections.abc.Iterable[Global___Failure] | None = ...,
         controller_pid: builtins.int = ...,
         idle_knobs: collections.abc.Iterable[builtins.str] | None = ...,
+        levers: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["knobs", b"knobs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chunk_limits", b"chunk_limits", "context_tokens", b"context_tokens", "controller_pid", b"controller_pid", "detail", b"detail", "endpoint", b"endpoint", "engine", b"engine", "failures", b"failures", "generation", b"generation", "held", b"held", "idle_knobs", b"idle_knobs", "knobs", b"knobs", "kv_tokens", b"kv_tokens", "mode", b"mode", "model", b"model", "name", b"name", "notes", b"notes", "pinned", b"pinned", "ranks", b"ranks", "restarts", b"restarts", "state", b"state"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chunk_limits", b"chunk_limits", "context_tokens", b"context_tokens", "controller_pid", b"controller_pid", "detail", b"detail", "endpoint", b"endpoint", "engine", b"engine", "failures", b"failures", "generation", b"generation", "held", b"held", "idle_knobs", b"idle_knobs", "knobs", b"knobs", "kv_tokens", b"kv_tokens", "levers", b"levers", "mode", b"mode", "model", b"model", "name", b"name", "notes", b"notes", "pinned", b"pinned", "ranks", b"ranks", "restarts", b"restarts", "state", b"state"]) -> None: ...
 
 Global___Status: typing_extensions.TypeAlias = Status
 
@@ -609,8 +615,8 @@ class Event(google.protobuf.message.Message):
     KIND_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
     kind: builtins.str
-    """A state that was entered, such as ready; or adapters, adopted, budget, failure, learned, observe, placement,
-    progress, set, stopped, tuner, warning or workers. Later releases may add kinds.
+    """A state that was entered, such as ready; or adapters, adopted, budget, failure, learned, mode, observe,
+    placement, progress, set, stopped, tuner, warning or workers. Later releases may add kinds.
     """
     message: builtins.str
     @property

@@ -102,7 +102,10 @@ class _Admin(admin_pb2_grpc.AdminServicer):
         with self._as_status(context):
             now = self._board.snapshot
             if now.budget is None or now.sized is None:
-                raise NotReady("there is no budget yet")
+                unbudgeted = now.engine.terms and not now.engine.terms.budgets
+                raise NotReady(
+                    "there is no budget: the engine sizes its own KV cache" if unbudgeted else "there is no budget yet"
+                )
             return views.budget(now.budget, now.sized.report, now.sized.report_path, now.node_of)
 
     def ListEvents(self, request: pb.ListEventsRequest, context: grpc.ServicerContext) -> pb.ListEventsResponse:

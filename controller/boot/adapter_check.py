@@ -1,7 +1,8 @@
 """Decide whether all ranks run the same code."""
 
+import dataclasses
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from tidegate.adapters.protocol.messages import AppliedAdapter, Hello
 from tidegate.controller.errors import Refusal
@@ -13,6 +14,10 @@ def stack_digest(hello: Hello) -> str:
 
 def adapter_names(hello: Hello) -> list[str]:
     return sorted({adapter.name for adapter in hello.adapters})
+
+
+def without(hello: Hello, names: Collection[str]) -> Hello:
+    return dataclasses.replace(hello, adapters=tuple(own for own in hello.adapters if own.name not in names))
 
 
 def require_alike(hellos: Mapping[int, Hello], engine: str) -> None:

@@ -16,10 +16,11 @@ from tidegate.adapters.protocol.messages import (
     Loaded,
     Loading,
     Offer,
-    Proceed,
+    Question,
     Reading,
+    Terms,
 )
-from tidegate.controller.boot import adapter_check
+from tidegate.controller.boot import adapter_check, terms
 from tidegate.controller.boot.barrier import BootBarrier
 from tidegate.controller.boot.probing import Prober
 from tidegate.controller.boot.settings import BootSettings, Earlier
@@ -45,10 +46,17 @@ from tidegate.controller.errors import EngineFailure, Lost, Refusal, TidegateErr
 from tidegate.controller.state.board import Board
 from tidegate.controller.state.checkpoint import Booted
 from tidegate.controller.state.snapshot import Engine
-from tidegate.controller.tuning.knobs import LOGITS, unknown_knob
 
 PROBE_BUDGET_S = {"cpu": 10, "cuda": 120}
 ROOMIER = 1.1  # with so much more memory than a boot that ran out, its precautions are dropped
+
+
+class Misfit(TidegateError):
+    """The build has every symbol for `manage`, and other insides. Guarded, it may serve."""
+
+    def __init__(self, cause: EngineFailure) -> None:
+        super().__init__(str(cause))
+        self.cause = cause
 
 
 class Boot:
@@ -59,7 +67,7 @@ class Boot:
     ) -> None:
         self._settings, self._earlier, self._board = settings, earlier, board
         self._precautions, self._floor_bytes = earlier.precautions, settings.request.floor_bytes
-        self._caps_ranks = Lever.CAP in settings.levers
+        self._terms = Terms(settings.mode, levers=())  # until the ranks have said what they lack
         self._barrier = BootBarrier(board, group, settings.timeout_s, check_commands)
         self._prober = Prober(self._barrier, board.events, self._floor_bytes)
         self._launched: Progress | None = None  # once the weights are in
@@ -67,20 +75,30 @@ class Boot:
         self._sizing: Sizing | None = None
 
     def run(self, first_knobs: Callable[[Booted], Knobs]) -> Booted:
-        """Raises `Relaunch` if other launch settings may get further."""
+        """Raises `Relaunch` if other launch settings may get further, and `Misfit` if fewer levers may."""
         try:
             return self._run(first_knobs)
         except (EngineFailure, WarmUpTookMore) as error:
             if self._launched is None and self._precautions.room_bytes and not isinstance(error, Lost):
                 self._earlier.lessons.keep_precautions("", Precautions())  # the engine may not take them
-            if Lever.KV not in self._settings.levers or (isinstance(error, EngineFailure) and not error.out_of_memory):
+            if Lever.KV not in self._terms.levers:
                 raise
+            if isinstance(error, EngineFailure) and not error.out_of_memory:
+                raise Misfit(error) if error.misfit and self._settings.mode == "auto" else error from None
             raise self._after_running_out(error) from None
 
     def _run(self, first_knobs: Callable[[Booted], Knobs]) -> Booted:
         hello = self._check_adapters()
+        self._barrier.enter("loading the weights")
+        booted = self._budget(hello, first_knobs) if self._terms.budgets else self._leave_to_engine(first_knobs)
+        self._barrier.enter("starting the endpoint")
+        ranks = self._settings.layout.world_size
+        self._barrier.until(lambda views: views[0].serving and len(self._board.snapshot.samples()) == ranks)
+        return booted
+
+    def _budget(self, hello: Hello, first_knobs: Callable[[Booted], Knobs]) -> Booted:
         bounds = self._await_weights(adapter_check.adapter_names(hello))
-        if self._settings.probe:
+        if Lever.PROBE in self._terms.levers:
             self._barrier.enter("probing what a prefill costs")
             self._prober.run(lambda probings: next_shape(probings, bounds))
         try:
@@ -93,30 +111,51 @@ class Boot:
         self._barrier.enter("allocating the KV cache and warming up")
         if sizing.offers[0].engine.rehearses:
             self._rehearse(sizing, bounds)
-        booted = self._confirm(sizing, first_knobs)
-        self._barrier.enter("starting the endpoint")
-        ranks = self._settings.layout.world_size
-        self._barrier.until(lambda views: views[0].serving and len(self._board.snapshot.samples()) == ranks)
+        return self._confirm(sizing, first_knobs)
+
+    def _leave_to_engine(self, first_knobs: Callable[[Booted], Knobs]) -> Booted:
+        self._cap_loads(until=Confirmation)
+        confirmations = self._barrier.gather(Confirmation)
+        readings = {rank: confirmed.reading for rank, confirmed in confirmations.items()}
+        kv_tokens = min(confirmed.kv_tokens for confirmed in confirmations.values())
+        context_tokens = min(confirmed.context_tokens for confirmed in confirmations.values())
+        said = f"the engine has made a KV cache of {kv_tokens:,} tokens, for contexts of up to {context_tokens:,}"
+        self._board.events.add("budget", said)
+        if (settled := terms.after_warm_up(self._terms, readings)) != self._terms:
+            kept = show_bytes(settled.floor_bytes)
+            self._board.events.add("warning", f"it has left less than memory.floor, so the floor in force is {kept}")
+        hellos, logits_bytes = self._board.snapshot.engine.hellos, settled.logits_bytes
+        booted = Booted(hellos, {}, confirmations, None, logits_bytes, context_tokens, None, "", terms=settled)
+        knobs = first_knobs(booted)
+        claims = self._claims(readings, min(knobs.floor_bytes, settled.floor_bytes))
+        self._barrier.answer(Go(knobs, context_tokens, claims, (), settled.levers))
         return booted
 
     def _check_adapters(self) -> Hello:
         engine = self._settings.engine.name
         self._barrier.enter(f"starting {engine} and loading the adapters")
         self._board.post(engine=Engine(hellos := self._barrier.gather(Hello)))
+        agreed = self._terms = terms.decide(self._settings, hellos, self._earlier.misfit)
+        hellos = {rank: adapter_check.without(hello, agreed.idle_adapters) for rank, hello in hellos.items()}
         adapter_check.require_alike(hellos, engine)
+        self._board.post(engine=Engine(hellos, terms=agreed))
         names, version = adapter_check.adapter_names(hellos[0]), hellos[0].engine_version
-        if (stated := self._settings.stated_logits) and "logits" not in names:
-            raise Refusal(f"{stated.setting}: {unknown_knob(LOGITS)} ({engine} {version})")
         self._board.events.add("adapters", f"every rank of {engine} {version} applied {', '.join(names)}")
-        self._barrier.answer(Proceed())
+        for note in self._board.snapshot.engine.notes:
+            self._board.events.add("mode", note)
+        for warning in terms.warnings(self._settings, agreed):
+            self._board.events.add("warning", warning)
+        self._barrier.answer(agreed)
         return hellos[0]
 
-    def _await_weights(self, adapters: list[str]) -> Bounds:
-        self._barrier.enter("loading the weights")
-        floor_bytes = self._floor_bytes
-        while loading := self._barrier.gather(Loading, unless=Loaded):  # once more for a draft model
+    def _cap_loads(self, until: type[Question]) -> None:
+        while loading := self._barrier.gather(Loading, unless=until):  # once more for a draft model
             caps = self._caps({rank: asked.reading for rank, asked in loading.items()})
-            self._barrier.answer(Caps(floor_bytes if self._caps_ranks else 0, caps))
+            self._barrier.answer(Caps(self._floor_bytes if self._caps_ranks else 0, caps))
+
+    def _await_weights(self, adapters: list[str]) -> Bounds:
+        floor_bytes = self._floor_bytes
+        self._cap_loads(until=Loaded)
         loaded = self._barrier.gather(Loaded)
         readings = {rank: asked.reading for rank, asked in loaded.items()}
         rank, share = min(shares(readings, floor_bytes).items(), key=lambda item: item[1].free_bytes)
@@ -128,7 +167,7 @@ class Boot:
             )
         free_bytes = share.free_bytes if share.free_bytes > 0 else readings[rank].available_bytes
         self._note_launch(Progress(free_bytes, loaded[0].chunk_tokens, stated_requests=self._settings.stated_requests))
-        bounded = "logits" in adapters and Lever.LOGITS in self._settings.levers
+        bounded = "logits" in adapters and Lever.LOGITS in self._terms.levers
         logits_bytes = self._logits_budget(free_bytes, adapters) if bounded else None
         self._barrier.answer(Allowance(free_bytes, logits_bytes, self._caps(readings)))
         too_large = tuple(step.shape for step in self._precautions.too_large)
@@ -147,6 +186,10 @@ class Boot:
                 self._earlier.lessons.keep_precautions("", Precautions())
                 said += "; there is more memory now, so the next boot goes without"
             self._board.events.add("budget", said)
+
+    @property
+    def _caps_ranks(self) -> bool:
+        return Lever.CAP in self._terms.levers
 
     def _caps(self, readings: Mapping[int, Reading]) -> tuple[int | None, ...]:
         return tuple(claim.cap_bytes for claim in self._claims(readings, self._floor_bytes))
@@ -202,12 +245,13 @@ class Boot:
             sizing.report,
             sizing.report_path,
             sizing.fitted,
+            self._terms,
         )
         knobs = first_knobs(booted)
         # A pinned floor that the budget has no room for would put the allocator's cap under what a step needs.
         floor_bytes = min(knobs.floor_bytes, sizing.floor_bytes(budget)) if budget else knobs.floor_bytes
         claims = self._claims({rank: c.reading for rank, c in confirmations.items()}, floor_bytes)
-        self._barrier.answer(Go(knobs, context_tokens, claims, sizing.served))
+        self._barrier.answer(Go(knobs, context_tokens, claims, sizing.served, self._terms.levers))
         return booted
 
     def _after_running_out(self, error: TidegateError) -> TidegateError:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tidegate.adapters.protocol.levers import Levers
 from tidegate.controller.budget.fitting import BudgetRequest
 from tidegate.controller.budget.precautions import Precautions
 from tidegate.controller.state.lessons import Lessons
@@ -25,9 +24,10 @@ class BootSettings:
     model: ModelShape
     layout: Layout
     device: str
-    levers: Levers
+    mode: str  # as the operator has asked
     timeout_s: float
     probe: bool
+    limited: bool  # by memory.limit
     request: BudgetRequest  # but for its largest chunk, which only the launched engine knows
     chunk_tokens: int | None  # that it is launched with; None leaves it to the engine
     stated_requests: int
@@ -43,3 +43,4 @@ class Earlier:
     precautions: Precautions = field(default_factory=Precautions)
     oom_deaths: int = 0
     pins: Mapping[str, int | None] = field(default_factory=dict)
+    misfit: str = ""  # how a managed boot of this build has failed

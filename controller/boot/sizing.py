@@ -5,7 +5,6 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from tidegate.adapters.cost.step_log import merged
-from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.messages import Agreement, Confirmation, Measurement, Offer
 from tidegate.controller.boot.settings import BootSettings, Earlier
 from tidegate.controller.budget import reports, rooms
@@ -29,7 +28,7 @@ class Logits:
 
 
 class Sizing:
-    """Without the KV lever it works everything out, and then leaves the size to the engine."""
+    """In observe mode it works everything out, and then leaves the size to the engine."""
 
     report: reports.Report
 
@@ -45,7 +44,7 @@ class Sizing:
         self._settings, self._earlier, self._board, self._engine_version = settings, earlier, board, engine_version
         self._asked = self._request = request
         self._fingerprint = settings.fingerprint(engine_version)
-        self._in_force = Lever.KV in settings.levers
+        self._in_force = settings.mode != "observe"
         self._last_late_bytes = reports.last_late_bytes(settings.state_folder, self._fingerprint)
         self._precautions = earlier.precautions
         self._probed_logits_bytes, self._lowered_logits_bytes, self._streams = logits.probed_bytes, 0, logits.streams

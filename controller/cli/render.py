@@ -10,6 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from tidegate.adapters.protocol.levers import against_managing
 from tidegate.controller.config.units import MIB, show_bytes, show_chunks
 from tidegate.controller.state.events import Event
 
@@ -40,6 +41,7 @@ def status(plain: Plain) -> str:
     lines = [f"{plain['name']} is {plain['state']}: {plain['detail']}", f"Model     {plain['model']}"]
     if ranks := plain["ranks"]:
         lines.append(f"Engine    {plain['engine']} {ranks[0]['engine_version']}, generation {plain['generation']}")
+        lines.append(f"Mode      {plain['mode']}")
         lines.append(f"Adapters  {', '.join(ranks[0]['adapters'])}")
     if plain["kv_tokens"]:
         lines.append(f"KV cache  {plain['kv_tokens']:,} tokens, for contexts of up to {plain['context_tokens']:,}")
@@ -98,9 +100,14 @@ def doctor(plain: Plain) -> str:
         lines += [f"    {h['problem']}" + (f" (needed on {h['device']})" if h["device"] else "") for h in misfits]
     if plain["native"]:
         lines.append(f"  The engine does its own {' and '.join(plain['native'])}.")
-    broken = {hook["adapter"] for hook in plain["hooks"] if hook["problem"] and not hook["optional"]}
-    verdict = "It can run with `memory.probe: false`." if broken == {"probe"} else "This build cannot run."
-    return "\n".join([*lines, verdict if broken else "Every hook that a boot needs fits."])
+    if not plain["fits"]:
+        return "\n".join([*lines, "This build cannot run: Tidegate finds no way into its ranks."])
+    lines += [f"Mode    {plain['mode']}", f"Levers  {', '.join(plain['levers'])}"]
+    if lacks := plain["lacks"]:
+        lines.append(f"Lacks   {', '.join(lacks)}")
+    if plain["mode"] == "guard" and not against_managing(lacks, probe=False):
+        lines.append("With `memory.probe: false` it is managed.")
+    return "\n".join(lines)
 
 
 def checked(plain: Plain) -> str:

@@ -88,18 +88,17 @@ class Group:
 
     def deliver(self, knobs: Knobs, timeout_s: float) -> list[WorkerView]:
         """Returns once every rank has applied them, or the time is over."""
-        self._get({0: self._workers[0].deliver.remote(self.generation, knobs, timeout_s)}, timeout_s + CALL_TIMEOUT_S)
+        self._get(self._call_leaders("deliver", knobs, timeout_s), timeout_s + CALL_TIMEOUT_S)
         calls = self._call_all("observe", self.generation, timeout_s, knobs.version)
         return self._get(calls, timeout_s + CALL_TIMEOUT_S)
 
     def nudge(self, knobs: Knobs, timeout_s: float) -> None:
         """Have the ranks show that they are alive. Does not wait."""
-        self._nudge = {0: self._workers[0].nudge.remote(self.generation, knobs, timeout_s)}
+        self._nudge = self._call_leaders("nudge", knobs, timeout_s)
 
     def nudge_failed_in_worker(self) -> bool:
         """Then the ranks never got the last one, and are not to blame."""
-        outcome = gather(self._nudge, 0).get(0)
-        return isinstance(outcome, RayError) and not _is_launch_error(outcome)
+        return any(isinstance(got, RayError) and not _is_launch_error(got) for got in gather(self._nudge, 0).values())
 
     def steps(self) -> tuple[Measurement, ...] | None:
         """None unless all workers answer at once."""
@@ -164,7 +163,9 @@ class Group:
             cause += f"; last error: {error}" * bool(error)
             out_of_memory |= says_out_of_memory(detail)
         return EngineFailure(
-            f"{who}: {cause}\n{detail}\nThe whole log is in {view.log_path} on that node.", out_of_memory
+            f"{who}: {cause}\n{detail}\nThe whole log is in {view.log_path} on that node.",
+            out_of_memory,
+            failure.misfit,
         )
 
     def _error(self, index: int, error: RayError) -> EngineFailure:
@@ -175,6 +176,10 @@ class Group:
             return EngineFailure(f"the worker of {who} failed with {_gist(error)}\n{error}")
         by_rays_monitor = isinstance(error, OutOfMemoryError) or "running low on memory" in str(error)
         return Lost(f"the worker of {who} is lost\n{error}", out_of_memory=by_rays_monitor)
+
+    def _call_leaders(self, method: str, *arguments: object) -> dict[int, Any]:
+        leaders = dict.fromkeys(self.layout.leading_nodes)
+        return {index: getattr(self._workers[index], method).remote(self.generation, *arguments) for index in leaders}
 
     def _call_all(self, method: str, *arguments: object) -> dict[int, Any]:
         return self._call_each(method, [arguments] * len(self._workers))

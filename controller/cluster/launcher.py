@@ -59,7 +59,6 @@ class Launcher:
                 env=self._engine_env | env | node.env,
                 adapters=resolved.adapters,
                 limit_bytes=config.memory.limit,
-                probe=config.memory.probe,
                 levers=config.levers,
                 max_chunk_tokens=precautions.max_chunk_tokens or config.launch_chunk_tokens(device),
                 context_tokens=config.max_context_tokens,

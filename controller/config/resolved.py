@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tidegate.adapters.protocol.levers import Lever
+from tidegate.adapters.protocol.levers import Lever, describe
 from tidegate.controller.config.credentials import Credentials, read_credentials
 from tidegate.controller.config.documents import read_file
 from tidegate.controller.config.hand_tuning import HandTuning, take_over
@@ -22,6 +22,7 @@ from tidegate.controller.config.models import Model, model_of
 from tidegate.controller.config.schema import Adapter, Config, Placement, Section, locate, state_folder
 from tidegate.controller.errors import Refusal
 from tidegate.workers.engines import ENGINES
+from tidegate.workers.engines.base import OWN_SIZING
 from tidegate.workers.engines.flags import Options
 from tidegate.workers.runtimes.run_args import read_args
 from tidegate.workers.runtimes.secrecy import Secrets
@@ -90,13 +91,14 @@ class ResolvedConfig:
         # Keys that a config does not use are left out, so that reports and lessons from before those keys still match.
         unused = {"parallel": {"check", *(key for key in ("pp", "dp") if getattr(config.parallel, key) == 1)}}
         keys -= set() if config.container else {"container"}
-        sizes = (config.max_context_tokens, config.prefill.max_chunk_tokens, config.memory.probe, config.memory.mode)
+        sizes = (config.max_context_tokens, config.prefill.max_chunk_tokens, config.memory.probe, config.mode)
         launch = (config.model_dump(include=keys, exclude=unused), sizes, self.adapters, device, engine_version)
         return hashlib.sha256(repr(launch).encode()).hexdigest()[:16]
 
     def memory_fingerprint(self, device: str) -> str:
         """Two boots with the same one run out of memory in the same place, if they find as much of it."""
-        return self.fingerprint(device, repr((self.config.memory, self.config.prefill)))
+        memory = self.config.memory.model_copy(update={"mode": self.config.mode})
+        return self.fingerprint(device, repr((memory, self.config.prefill)))
 
     def require_legal_on(self, device: str) -> None:
         _judge(self.config, self.model, device).require_legal()
@@ -153,6 +155,8 @@ def _contradictions(config: Config) -> Iterator[str]:
             "`tidegate import` turns a whole command into a config"
         )
     yield from (f"engine_args: {clash}" for clash in engine.clashes(config.engine_args, config.layout, sizes_kv))
+    if config.memory.mode == "manage" and config.barred:
+        yield f"memory.mode: manage cannot be had, and auto would guard it; {describe(config.barred)[0]}"
     if config.parallel.dp not in (1, config.layout.dp):
         yield f"parallel.dp is {config.parallel.dp}, and engine_args ask for {config.layout.dp} attention groups"
     if _shares_an_address(config, engine.address_variable):
@@ -162,7 +166,7 @@ def _contradictions(config: Config) -> Iterator[str]:
         )
     for name in sorted({name for env in (config.env, *(node.env for node in config.placement)) for name in env}):
         if name in engine.sizing_env and sizes_kv:
-            yield f"env: {name} clashes with Tidegate: {engine.sizing_env[name]}"
+            yield f"env: {name} clashes with Tidegate: {engine.sizing_env[name]}; {OWN_SIZING}"
     if too_long := [part for part in Path(config.state_dir or "").parts if len(os.fsencode(part)) > MAX_NAME_BYTES]:
         yield f"state_dir: {too_long[0][:40]}... is too long for a folder's name"
     if config.placement and len(config.placement) != config.parallel.nodes:

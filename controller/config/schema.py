@@ -19,7 +19,7 @@ from pydantic import (
     model_validator,
 )
 
-from tidegate.adapters.protocol.levers import ALL_LEVERS, Levers
+from tidegate.adapters.protocol.levers import MODES, Lacks, Levers, grant
 from tidegate.controller.config import DEFAULT_ADMIN_ADDRESS, units
 from tidegate.controller.errors import suggest
 from tidegate.workers.engines import ENGINES
@@ -30,7 +30,6 @@ MAX_RANKS = 4096
 CPU_CHUNK_TOKENS = 2048  # an engine's default is made for a GPU
 MAX_ENGINE_ARGS, MAX_ENGINE_ARGS_CHARS = 1000, 128 << 10
 MAX_TEXT_CHARS = 4095  # the longest path
-MODES: dict[str, Levers] = {"manage": ALL_LEVERS, "observe": ()}
 
 
 @dataclass(frozen=True)
@@ -184,7 +183,7 @@ class Adapter(Section):
 
 
 class Memory(Section):
-    mode: Annotated[str, PlainValidator(_one_of(*MODES))] = "manage"
+    mode: Annotated[str, PlainValidator(_one_of(*MODES))] = "auto"
     floor: Annotated[int, PlainValidator(units.parse_bytes)] = 2 * units.GIB
     limit: Annotated[int | None, _or_auto(_size)] = None
     kv: Annotated[KvPin | None, _or_auto(_kv_pin)] = None
@@ -279,8 +278,17 @@ class Config(Section):
         return prefill.max_chunk_tokens
 
     @property
+    def barred(self) -> Lacks:
+        return ENGINES[self.engine].bars(self.layout)
+
+    @property
+    def mode(self) -> str:
+        """The one in force, if the engine's build has every hook. The same goes for `levers`."""
+        return grant(self.memory.mode, self.barred)[0]
+
+    @property
     def levers(self) -> Levers:
-        return MODES[self.memory.mode]
+        return grant(self.memory.mode, self.barred, self.memory.probe)[1]
 
     @property
     def layout(self) -> Layout:

@@ -13,7 +13,7 @@ from tidegate.workers.engines import ENGINES
 
 
 def identity(config: Config) -> Identity:
-    return Identity(config.deployment_name, config.engine, config.model, config.memory.mode, config.layout)
+    return Identity(config.deployment_name, config.engine, config.model, config.mode, config.layout)
 
 
 def tuning_settings(resolved: ResolvedConfig) -> TuningSettings:
@@ -21,7 +21,6 @@ def tuning_settings(resolved: ResolvedConfig) -> TuningSettings:
     return TuningSettings(
         floor_bytes=config.memory.floor,
         engine_logits_bytes=ENGINES[config.engine].logits_bytes,
-        levers=config.levers,
         min_chunk_tokens=config.prefill.min_chunk_tokens,
         has_indexer=resolved.model.shape.has_indexer,
         hand_tuning=resolved.hand_tuning,
@@ -36,9 +35,10 @@ def boot_settings(resolved: ResolvedConfig, device: str) -> BootSettings:
         model=resolved.model.shape,
         layout=config.layout,
         device=device,
-        levers=config.levers,
+        mode=config.memory.mode,
         timeout_s=config.boot_timeout_s,
         probe=config.memory.probe,
+        limited=config.memory.limit is not None,
         request=BudgetRequest(
             config.memory.floor,
             config.memory.kv,

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from tidegate.controller.budget.precautions import Precautions
 from tidegate.controller.errors import Lost, TidegateError
 from tidegate.controller.state.incidents import FailedRank, cause_of
 
@@ -90,11 +89,11 @@ class Failed:
 
 
 @dataclass(frozen=True)
-class RanOut:
-    """Of memory, in a boot that may get further with these precautions."""
+class Avoidable:
+    """A boot has failed, and the next may get further."""
 
     failure: Failed
-    precautions: Precautions
+    change: str  # what that one will have
 
 
 @dataclass(frozen=True)
@@ -114,7 +113,7 @@ class Silent:
         return Failed(Lost(said), said)
 
 
-Outcome = Done | CutShort | Failed | RanOut | Unfit | Silent
+Outcome = Done | CutShort | Failed | Avoidable | Unfit | Silent
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from tidegate.adapters.protocol.messages import Knobs
-from tidegate.controller.boot.phases import Boot
+from tidegate.controller.boot.phases import Boot, Misfit
 from tidegate.controller.boot.settings import BootSettings, Earlier
 from tidegate.controller.budget.precautions import Precautions, Relaunch
 from tidegate.controller.cluster.group import Group
@@ -12,7 +12,7 @@ from tidegate.controller.cluster.launcher import Launcher
 from tidegate.controller.cluster.reservation import Reservation
 from tidegate.controller.errors import EngineFailure, Interrupted, TidegateError
 from tidegate.controller.replica import actions, supervisor
-from tidegate.controller.replica.actions import Action, CutShort, Done, Failed, Observation, Outcome, RanOut, Unfit
+from tidegate.controller.replica.actions import Action, Avoidable, CutShort, Done, Failed, Observation, Outcome, Unfit
 from tidegate.controller.replica.handover import Handover
 from tidegate.controller.replica.parts import Parts
 from tidegate.controller.replica.watch import WATCH_EVERY_S, Timeouts, Watcher
@@ -42,6 +42,7 @@ class Runner:
         self._settings, self._timeouts = settings, timeouts
         self._watcher: Watcher | None = None
         self._booted: Booted | None = None
+        self._misfit = ""
 
     def run(self, on_ready: Callable[[bool], None]) -> TidegateError | None:
         """Returns with nothing left running: None after a stop, or the failure. If it raises, the engine runs on."""
@@ -133,7 +134,7 @@ class Runner:
         parts, group, handover = self._parts, self._group, self._handover
         self._use(group)
         oom_deaths = self._board.snapshot.history.restarts[OUT_OF_MEMORY]
-        earlier = Earlier(parts.lessons, self._precautions, oom_deaths, parts.pins.values)
+        earlier = Earlier(parts.lessons, self._precautions, oom_deaths, parts.pins.values, self._misfit)
 
         def first_knobs(booted: Booted) -> Knobs:
             return self._put_in_service(booted).control.knobs
@@ -144,7 +145,10 @@ class Runner:
             booted = Boot(self._settings, earlier, self._board, group, self._commands.check).run(first_knobs)
         except Relaunch as relaunch:
             parts.lessons.keep_precautions(self._settings.memory_fingerprint, relaunch.precautions)
-            return RanOut(self._failed(relaunch.cause), relaunch.precautions)
+            return Avoidable(self._failed(relaunch.cause), str(relaunch.precautions))
+        except Misfit as misfit:
+            self._misfit = (failure := self._failed(misfit.cause)).gist
+            return Avoidable(failure, "guard mode; `memory.mode: guard` starts with that")
         except TidegateError as error:
             return self._failed(error)
         handover.save_boot(group.generation, booted)
@@ -189,7 +193,7 @@ class Runner:
         """From what a boot found, this controller's or an earlier one's."""
         kv_tokens = {rank: confirmed.kv_tokens for rank, confirmed in booted.confirmations.items()}
         sized = Sized(booted.budget, booted.report, booted.report_path) if booted.budget and booted.report else None
-        self._board.post(engine=Engine(booted.hellos, kv_tokens, booted.context_tokens), sized=sized)
+        self._board.post(engine=Engine(booted.hellos, kv_tokens, booted.context_tokens, booted.terms), sized=sized)
         return self._parts.tuning.open(self._group, booted)
 
     def _withdraw(self, state: State, detail: str) -> None:

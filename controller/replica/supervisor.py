@@ -6,6 +6,7 @@ from tidegate.controller.replica.actions import (
     Action,
     Adopt,
     Announce,
+    Avoidable,
     Done,
     Drain,
     EndEngine,
@@ -13,7 +14,6 @@ from tidegate.controller.replica.actions import (
     Launch,
     Observation,
     Prepare,
-    RanOut,
     ShutDown,
     Silent,
     Unfit,
@@ -27,7 +27,7 @@ MAX_BACK_OFF_S = 300
 STABLE_S = 600  # after serving this long, the next failure counts as a first one
 RECHECK_S = 10
 FIRST_BOOT_TRIES = 3  # where a worker was lost
-MAX_RELAUNCHES = 4  # of a boot that ran out of memory
+MAX_RELAUNCHES = 4  # of a boot that ran out of memory, or met a misfit
 KEPT_INCIDENTS = 5
 
 
@@ -66,10 +66,10 @@ def step(state: Supervisor, seen: Observation) -> Supervisor:
             stable = seen.now - state.serving_since > STABLE_S
             calm = replace(history, failures=0) if stable and history.failures else history
             return replace(state, history=calm, action=Watch(), dark_since=None)
-        case (Launch(), RanOut() as ran_out):
+        case (Launch(), Avoidable() as avoidable):
             if history.failures >= MAX_RELAUNCHES:
-                return _after_failure(state, seen, ran_out.failure)
-            again = EndEngine(f"launching again with {ran_out.precautions}", warning=ran_out.failure.gist)
+                return _after_failure(state, seen, avoidable.failure)
+            again = EndEngine(f"launching again with {avoidable.change}", warning=avoidable.failure.gist)
             return replace(state, history=replace(history, failures=history.failures + 1), action=again)
         case (Prepare(), Done()):
             return replace(state, history=replace(history, generation=history.generation + 1), action=Launch())

@@ -41,7 +41,7 @@ class Watcher:
         """Raises if the engine has failed or is stuck."""
         poll = self._group.check(self._board.record, WATCH_EVERY_S)
         silent = self._describe(poll)
-        if 0 in silent:  # no question can reach the ranks
+        if silent.keys() & self._group.layout.leading_nodes:  # no question can reach the ranks
             self._watch = stalls.Watch(time.monotonic())
         elif len(silent) == len(poll.silent):
             self._judge(poll, silent)

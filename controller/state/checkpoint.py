@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from pydantic import ConfigDict, TypeAdapter
 
-from tidegate.adapters.protocol.messages import Confirmation, Hello, Offer
+from tidegate.adapters.protocol.messages import Confirmation, Hello, Offer, Terms
 from tidegate.controller.budget.fitting import Budget, BudgetRequest
 from tidegate.controller.budget.reports import Report
 from tidegate.controller.state.events import Event
@@ -65,6 +65,7 @@ class Booted:
     report: Report | None
     report_path: str
     fitted: Fitted | None = None
+    terms: Terms = field(default_factory=Terms)
 
 
 def dumps(record: object) -> str:

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tidegate.adapters.memory.recorder import Step
-from tidegate.adapters.protocol.messages import Hello, Knobs, Sample
+from tidegate.adapters.protocol.levers import describe
+from tidegate.adapters.protocol.messages import Hello, Knobs, Sample, Terms
 from tidegate.controller.budget.fitting import Budget
 from tidegate.controller.budget.reports import Report
 from tidegate.controller.state.checkpoint import History
@@ -21,7 +22,7 @@ class Identity:
     name: str
     engine: str
     model: str
-    mode: str
+    mode: str  # until the ranks have said what their build lacks
     layout: Layout
 
 
@@ -47,6 +48,15 @@ class Engine:
     hellos: Mapping[int, Hello] = field(default_factory=dict)
     kv_tokens: Mapping[int, int] = field(default_factory=dict)
     context_tokens: int = 0
+    terms: Terms | None = None
+
+    @property
+    def notes(self) -> list[str]:
+        """What is off, and why."""
+        if (terms := self.terms) is None:
+            return []
+        guards = f"guard mode, with {', '.join(terms.levers)}; the engine sizes its own KV cache"
+        return [guards] * (terms.mode == "guard") + describe({lack.lever: lack.reason for lack in terms.off})
 
 
 @dataclass(frozen=True)
@@ -95,6 +105,10 @@ class Snapshot:
     @property
     def budget(self) -> Budget | None:
         return (self.tuning and self.tuning.budget) or (self.sized.budget if self.sized else None)
+
+    @property
+    def mode(self) -> str:
+        return (self.engine.terms or self.identity).mode
 
     def samples(self) -> dict[int, tuple[Sample, float]]:
         """Each rank's latest sample, with its age in seconds."""

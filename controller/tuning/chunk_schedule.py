@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tidegate.adapters.cost.model import Costs
-from tidegate.adapters.protocol.messages import ChunkLimit, Gap, Offer, ProbeShape
+from tidegate.adapters.protocol.messages import ChunkLimit, Confirmation, Gap, Offer, ProbeShape
 from tidegate.controller.budget import rooms
 from tidegate.controller.budget.fitting import CHUNK_STEP_TOKENS, Budget
 from tidegate.controller.budget.offers import cost_models
 from tidegate.controller.budget.rooms import FULL, Need
 from tidegate.controller.budget.search import largest_for_all
 from tidegate.controller.budget.shapes import SMALLEST_LOGPROBS_TOKENS
+from tidegate.controller.budget.shares import shares
 from tidegate.controller.config.units import MIB
 from tidegate.controller.tuning.knobs import Range
 
@@ -20,6 +21,7 @@ EMPTY_CACHE_TOKENS = 8192
 SMALLEST_TOKENS = 256  # below this, prefill slows down much and saves little
 SLACK_BYTES, SMALLEST_SLACK_BYTES = 512 * MIB, 32 * MIB
 SMALLEST_LOGITS_BYTES = 32 * MIB
+UNMEASURED_ROOM_BYTES = 1024 * MIB
 ANY_PREFIX_TOKENS = 1 << 27
 
 Kind = Literal["any", "alone", "logprobs"]  # of step
@@ -36,12 +38,14 @@ class ChunkSchedule:
     logits_bytes: int
     slack_bytes: int = SLACK_BYTES
     gap: Gap | None = None
+    expandable: bool = False  # where there are no costs to say so
     _known: dict[tuple[int, int | None, int, Kind], Limits] = field(default_factory=dict)
 
     @property
     def stays_flat(self) -> bool:
         """Whether each chunk can use the last one's memory: in a workspace, or in expandable segments."""
-        return bool(self.costs) and all(c.probe.workspace_factor or c.expandable for c in self.costs.values())
+        flat = all(c.probe.workspace_factor or c.expandable for c in self.costs.values())
+        return flat if self.costs else self.expandable
 
     def knobs(self, eighths: int) -> dict[str, int]:
         def scaled(full: int, smallest: int, step: int = 1) -> int:
@@ -138,3 +142,15 @@ def schedule_of(budget: Budget | None, offers: Mapping[int, Offer], chunks: Rang
     return ChunkSchedule(
         needs, costs, chunks, budget.min_chunk_tokens, budget.context_tokens, logits_bytes, slack_bytes, budget.gap
     )
+
+
+def unbudgeted(ranks: Mapping[int, Confirmation], floor_bytes: int, chunks: Range, logits_bytes: int) -> ChunkSchedule:
+    """Nobody knows what a step takes, but the engine has left room for it. Half of that room may go to the allocator's
+    cache, and the knobs give way only when little is left."""
+    split = shares({rank: confirmed.reading for rank, confirmed in ranks.items()}, floor_bytes)
+    half_bytes = max(0, min(share.free_bytes for share in split.values()) // 2)
+    room_bytes = min(half_bytes, UNMEASURED_ROOM_BYTES)
+    needs = dict.fromkeys(ranks, Need(room_bytes, min(rooms.MARGIN_BYTES, room_bytes // 16)))
+    expandable = all(confirmed.expandable for confirmed in ranks.values())
+    slack_bytes = 0 if expandable else max(SLACK_BYTES, half_bytes // MIB * MIB)
+    return ChunkSchedule(needs, {}, chunks, chunks.high, 0, logits_bytes, slack_bytes, expandable=expandable)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from tidegate.adapters.memory.admission import chunk_at, for_step
 from tidegate.adapters.protocol.levers import Lever
-from tidegate.adapters.protocol.messages import Knobs
+from tidegate.adapters.protocol.messages import Knobs, Terms
 from tidegate.controller.budget.fitting import Budget
 from tidegate.controller.budget.rooms import FULL
 from tidegate.controller.errors import NotReady
@@ -24,18 +24,24 @@ COMPARED_PREFIXES = 64
 
 
 class KnobControl:
-    def __init__(self, settings: TuningSettings, plan: Plan, floor_bytes: int, stored: Pins, events: EventLog) -> None:
+    def __init__(
+        self, settings: TuningSettings, terms: Terms, plan: Plan, floor_bytes: int, stored: Pins, events: EventLog
+    ) -> None:
         self._stored, self._events, self._floor_bytes = stored, events, floor_bytes
         self.ranges, self._schedule = ranges, _ = plan
-        self._applies = Lever.KNOBS in settings.levers
+        self._applies, self._observes = Lever.KNOBS in terms.levers, terms.mode == "observe"
+        self._holds = Lever.HOLDS in terms.levers or self._observes
         self._idle_knobs = () if settings.has_indexer else (LOGITS,)
         self._tuner = TunerState()
         self._room = FULL
-        kept, hand_tuning = stored.values if self._applies else {}, settings.hand_tuning
-        from_env = repin({}, hand_tuning.pins, (), ranges) if hand_tuning.pins else {}
+        kept, hand_tuning = {} if self._observes else stored.values, settings.hand_tuning
+        known = {name: value for name, value in hand_tuning.pins.items() if name in ranges}
+        from_env = dict(hand_tuning.pins) | (repin({}, known, (), ranges) if known else {})
         wanted = {name: value for name, value in {**from_env, **kept}.items() if value is not None}
         self.pins = {name: value for name, value in wanted.items() if name in ranges and value in ranges[name]}
-        self._pin_variables = {knob: name for knob, name in hand_tuning.variables.items() if knob not in kept}
+        self._pin_variables = {
+            knob: name for knob, name in hand_tuning.variables.items() if knob in known.keys() - kept
+        }
         self._set_aside = {name: value for name, value in wanted.items() if name not in self.pins}
         if still := [f"{name}={value}" for name, value in self.pins.items() if name in kept]:
             events.add("set", f"still pinned: {', '.join(still)}")
@@ -54,7 +60,8 @@ class KnobControl:
     def pin(self, pin: Mapping[str, int], unpin: Sequence[str]) -> tuple[str, ...]:
         """All or none. Returns warnings."""
         if not self._applies:
-            raise NotReady("memory.mode is observe, which changes nothing; knobs need `manage`")
+            why = "memory.mode is observe, which changes nothing" if self._observes else "this build has no hook for it"
+            raise NotReady(f"knobs cannot be set: {why}")
         before, self.pins = self.pins, repin(self.pins, pin, unpin, self.ranges)
         self._set_aside = {name: value for name, value in self._set_aside.items() if name not in (*pin, *unpin)}
         self._pin_variables = {k: name for k, name in self._pin_variables.items() if k in self.pins and k not in pin}
@@ -78,7 +85,7 @@ class KnobControl:
 
     def notes(self) -> list[str]:
         notes = [f"{knob} is pinned by {name} in env" for knob, name in self._pin_variables.items()]
-        if not self._applies:
+        if self._observes:
             return ["observe mode: nothing is changed, and the knobs are those that Tidegate would start with"]
         if gap := self.knobs.gap:
             notes.append(f"no step has between {gap.low_tokens:,} and {gap.high_tokens:,} tokens, which would not fit")
@@ -113,7 +120,7 @@ class KnobControl:
             version,
             **values,
             limits=limits,
-            hold=hold,
+            hold=hold and self._holds,
             logprobs_limits=scored,
             lone_limits=lone,
             gap=self._schedule.gap,

@@ -46,7 +46,7 @@ def knob_ranges(
             f"min_chunk_tokens and max_chunk_tokens ({max_chunk_tokens}); raise max_chunk_tokens to {low}"
         )
     return {
-        "chunk_tokens": Range(low, high, alignment, "the ceiling is the budget's"),
+        "chunk_tokens": Range(low, high, alignment, "the ceiling is the budget's" if low < high else "fixed at launch"),
         "empty_cache_tokens": Range(0, MAX_EMPTY_CACHE_TOKENS, note="0 is off"),
         "empty_cache_slack_bytes": Range(0, UNBOUNDED_BYTES, note="0 is off"),
         **(
@@ -100,5 +100,5 @@ def parse_assignments(assignments: Iterable[str]) -> tuple[dict[str, int], list[
 
 def unknown_knob(name: str) -> str:
     if name in PARSERS:
-        return f"{name} has no hook in this engine build; `tidegate doctor` lists what is missing"
+        return f"{name} needs a hook in the engine's build and, in guard mode, prefill.max_logits_bytes at launch"
     return f"{name} is not a knob; {suggest(name, PARSERS)}"

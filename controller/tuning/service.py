@@ -24,7 +24,9 @@ class TuningService:
     def open(self, workers: Workers, booted: Booted) -> TuningLoop:
         """The loop for that generation. It has the first knobs, and runs from `start` on."""
         learning = Learning(self._settings, booted, self._lessons)
-        control = KnobControl(self._settings, learning.plan(), learning.floor_bytes, self._pins, self._board.events)
+        control = KnobControl(
+            self._settings, booted.terms, learning.plan(), learning.floor_bytes, self._pins, self._board.events
+        )
         self._loop = TuningLoop(self._board, workers, learning, control)
         return self._loop
 

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 
-from tidegate.adapters.protocol.levers import ALL_LEVERS, Levers
 from tidegate.controller.config.hand_tuning import HandTuning
 
 
@@ -10,7 +9,6 @@ from tidegate.controller.config.hand_tuning import HandTuning
 class TuningSettings:
     floor_bytes: int
     engine_logits_bytes: int  # the engine's own budget
-    levers: Levers = ALL_LEVERS
     min_chunk_tokens: int | None = None
     has_indexer: bool = True
     hand_tuning: HandTuning = field(default_factory=HandTuning)

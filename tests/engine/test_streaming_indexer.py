@@ -48,7 +48,7 @@ def edit(path, old, new):
 def reported(indexer, wanted=True):
     """The adapters that a rank with only this one would name to the controller."""
     stack = Stack(Settings("sglang", "cuda", "", (), None, 0))
-    return {applied.name for applied in stack.complete(indexer.admit((pinned.NEED,), wanted), {})}
+    return {applied.name for applied in stack.complete(indexer.admit((pinned.NEED,), wanted))[0]}
 
 
 def doctors_problems():

@@ -7,12 +7,12 @@ from tidegate.adapters.memory import probe
 from tidegate.adapters.memory.admission import for_step, step_tokens
 from tidegate.adapters.memory.governor import Governor
 from tidegate.adapters.memory.workspace import Forecast, Span
-from tidegate.adapters.protocol.messages import Confirmation, Hello, KvCost, Offer
+from tidegate.adapters.protocol.levers import MODES
+from tidegate.adapters.protocol.messages import Confirmation, Hello, KvCost, Offer, Terms
 from tidegate.controller.budget import rooms
 from tidegate.controller.budget.agreement import agree
 from tidegate.controller.budget.fitting import BudgetRequest
 from tidegate.controller.budget.offers import with_probe
-from tidegate.controller.config.schema import MODES
 from tidegate.controller.state.checkpoint import Booted, Fitted, History
 from tidegate.controller.state.lessons import Lessons
 from tidegate.controller.state.snapshot import Engine
@@ -66,14 +66,18 @@ class Simulation:
         gpu.memory.malloc(self.budget.kv_tokens * TOKEN_BYTES)
         self.resting = gpu.memory.reserved
 
-        settings = TuningSettings(self.floor, 2 * GIB, MODES[mode], min_chunk_tokens, has_indexer)
+        settings = TuningSettings(self.floor, 2 * GIB, min_chunk_tokens, has_indexer)
         hellos, self.board, self.lessons = {0: Hello(0, 1, "1", ())}, board(), Lessons()
         self.board.post(state="ready", history=History("cuda", self.generation), engine=Engine(hellos))
         confirmed = {0: Confirmation(gpu.read(), self.budget.kv_tokens, context_tokens, 2048, 16)}
         fitted = Fitted(request, {0: 0}, "simulated")
-        self.booted = Booted(hellos, offers, confirmed, self.budget, 2 * GIB, context_tokens, None, "", fitted)
+        self.booted = Booted(
+            hellos, offers, confirmed, self.budget, 2 * GIB, context_tokens, None, "", fitted, Terms(mode, MODES[mode])
+        )
         learning = self.learning = Learning(settings, self.booted, self.lessons)
-        self.control = KnobControl(settings, learning.plan(), learning.floor_bytes, pins or Pins(), self.board.events)
+        self.control = KnobControl(
+            settings, self.booted.terms, learning.plan(), learning.floor_bytes, pins or Pins(), self.board.events
+        )
         self.loop = TuningLoop(self.board, self, learning, self.control, spawn=lambda work: work())
         (claim,) = rooms.claims({0: gpu.read()}, self.floor)
         forecast, passive = Forecast(Costs(probed, 16), served), mode == "observe"

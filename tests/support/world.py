@@ -3,7 +3,7 @@
 from tidegate.controller.budget.precautions import Precautions
 from tidegate.controller.errors import EngineFailure, Lost, Refusal, Stalled
 from tidegate.controller.replica import actions, supervisor
-from tidegate.controller.replica.actions import CutShort, Done, Failed, Observation, RanOut, Silent, Unfit
+from tidegate.controller.replica.actions import Avoidable, CutShort, Done, Failed, Observation, Silent, Unfit
 from tidegate.controller.state.checkpoint import History
 
 PATIENCE_S = 10
@@ -116,7 +116,7 @@ class World:
         if self.stop or self.restart:
             return CutShort()
         if self._has("boot runs out"):
-            return RanOut(failed(EngineFailure("no room", out_of_memory=True)), Precautions(512))
+            return Avoidable(failed(EngineFailure("no room", out_of_memory=True)), str(Precautions(512)))
         if self._has("boot fails") or self._has("link is cut"):
             return failed(Lost("a worker is lost") if self._has("link is cut") else EngineFailure("it does not boot"))
         self.engine = "unannounced"

@@ -6,10 +6,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from tidegate.adapters.protocol.levers import Lacks, Lever
 from tidegate.adapters.protocol.messages import Knobs
+from tidegate.adapters.protocol.settings import rank_number
 from tidegate.workers.engines.flags import Options, means, values_of, with_values
 from tidegate.workers.engines.model import ModelShape
+from tidegate.workers.node import network
 from tidegate.workers.spec import Address, LaunchSpec, Layout
+
+OWN_SIZING = "with `memory.mode: guard` the engine takes it"
+_PLACE = re.compile(r"(?<!MOE)[ _]([DPT]P)(\d+)")
+_READY_S = 4  # an older SGLang generates a token for its answer
 
 
 @dataclass(frozen=True)
@@ -20,8 +27,9 @@ class InstallStep:
 
 class Engine(ABC):
     name: str  # also its import name
-    ready_path: str
-    rank_tag: re.Pattern[str]  # how a line of its log names a rank
+    ready_paths: tuple[str, ...]  # the later ones are for builds that lack the first
+    rank_tag: re.Pattern[str]  # the start of a line of its log that names a rank
+    kv_pin_unit: str  # the one of `tokens` and `bytes` in which it can be told the size of its own cache
     reserved_flags: Mapping[str, str]  # groups of flags, each with what to do instead
     sizing_flags: Mapping[str, str]  # the same, while Tidegate sizes the KV cache
     sizing_env: Mapping[str, str]
@@ -43,6 +51,13 @@ class Engine(ABC):
     def layout_flags(self, layout: Layout) -> Mapping[str, object]:
         """Groups of reserved flags, each with the value that the engine runs with."""
 
+    def bars(self, layout: Layout) -> Lacks:
+        """The levers that no build has in this layout."""
+        if layout.pp == layout.dp == 1:
+            return {}
+        kind = "pipeline" if layout.pp > 1 else "data parallel"
+        return dict.fromkeys((Lever.KV, Lever.PROBE, Lever.HOLDS), f"a {kind} layout is not probed or budgeted")
+
     @abstractmethod
     def objections(self, model: ModelShape, layout: Layout, options: Options) -> Iterator[str]:
         """Why the engine would refuse this layout, or compute wrong results with it."""
@@ -61,11 +76,16 @@ class Engine(ABC):
 
     def ready_url(self, listen: Address) -> str:
         """As seen from the first node."""
-        return f"http://{listen.reachable()}{self.ready_path}"
+        return f"http://{listen.reachable()}{self.ready_paths[0]}"
 
-    def rank_of(self, log_line: str) -> int | None:
-        match = self.rank_tag.match(log_line)
-        return int(match[1]) if match else None
+    def is_ready(self, listen: Address) -> bool:
+        return any(network.answers(f"http://{listen.reachable()}{path}", _READY_S) for path in self.ready_paths)
+
+    def rank_of(self, log_line: str, layout: Layout) -> int | None:
+        tag = self.rank_tag.match(log_line)
+        if not (places := dict(_PLACE.findall(tag[0])) if tag else {}):
+            return None
+        return rank_number(layout.grid, *(int(places.get(kind, 0)) for kind in ("DP", "PP", "TP")))
 
     def stated_requests(self, engine_args: Sequence[str]) -> int:
         """The most that the operator lets run at once. 0 if that is left to the engine."""
@@ -73,7 +93,8 @@ class Engine(ABC):
 
     def clashes(self, engine_args: Sequence[str], layout: Layout, sizes_kv: bool = True) -> Iterator[str]:
         """A flag that only repeats the layout is none."""
-        reserved = {**self.reserved_flags, **(self.sizing_flags if sizes_kv else {})}
+        sizing = {flags: f"{text}; {OWN_SIZING}" for flags, text in self.sizing_flags.items()}
+        reserved = {**self.reserved_flags, **(sizing if sizes_kv else {})}
         advice = {flag: text for flags, text in reserved.items() for flag in flags.split()}
         agreed = {flag: str(value) for flags, value in self.layout_flags(layout).items() for flag in flags.split()}
         for given, value in with_values(engine_args):

@@ -7,6 +7,7 @@ import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from tidegate.adapters.protocol.levers import Lacks, Lever
 from tidegate.adapters.protocol.messages import Knobs, encode
 from tidegate.adapters.sglang.steps import KNOBS_KEY
 from tidegate.adapters.sglang.targets import V41_DEFAULT_BYTES
@@ -55,8 +56,9 @@ _CPU_DEFAULTS = {
 
 class SGLang(Engine):
     name = "sglang"
-    ready_path = "/ready"
-    rank_tag = re.compile(r"\[[^\]]* TP(\d+)\b")
+    ready_paths = ("/ready", "/health")
+    rank_tag = re.compile(r"\[[^\]]*\]")
+    kv_pin_unit = "tokens"
     reserved_flags = _RESERVED_FLAGS
     address_variable = "SGLANG_HOST_IP"
     requests_flag = "--max-running-requests"
@@ -79,6 +81,11 @@ class SGLang(Engine):
 
     def layout_flags(self, layout: Layout) -> Mapping[str, object]:
         return {_TP: layout.tp, _DCP: layout.dcp, _PP: layout.pp, _DP: layout.dp, "--nnodes": layout.nodes}
+
+    def bars(self, layout: Layout) -> Lacks:
+        in_step = layout.pp == 1 and not layout.dp_within_tp
+        unsafe = {} if in_step else {Lever.CHUNKS: "the schedulers of this layout do not take knobs at one step"}
+        return {**super().bars(layout), **unsafe}
 
     def objections(self, model: ModelShape, layout: Layout, options: Options) -> Iterator[str]:
         return objections(model, layout, options)
@@ -118,7 +125,10 @@ class SGLang(Engine):
             env["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{scratch}/rendezvous"
         if spec.device == "cpu":
             cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
-            env |= {"SGLANG_USE_CPU_ENGINE": "1", "SGLANG_CPU_OMP_THREADS_BIND": "|".join([cores] * spec.layout.tp)}
+            env |= {
+                "SGLANG_USE_CPU_ENGINE": "1",
+                "SGLANG_CPU_OMP_THREADS_BIND": "|".join([cores] * spec.layout.world_size),
+            }
         return env
 
     def deliver(self, spec: LaunchSpec, env: Mapping[str, str], knobs: Knobs, timeout_s: float) -> None:

@@ -9,8 +9,9 @@ from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.link import Link
 from tidegate.adapters.protocol.messages import Knobs
 from tidegate.adapters.protocol.settings import Settings
+from tidegate.adapters.vllm.ceiling import PLACEHOLDER_BYTES
 from tidegate.workers.engines.base import Engine, InstallStep
-from tidegate.workers.engines.flags import Options, above_one, command_line
+from tidegate.workers.engines.flags import Options, above_one, command_line, has_any
 from tidegate.workers.engines.model import ModelShape
 from tidegate.workers.engines.vllm.layout import objections
 from tidegate.workers.spec import DRAIN_S, LaunchError, LaunchSpec, Layout
@@ -41,8 +42,9 @@ _RESERVED_FLAGS = {
     "--ssl-keyfile --ssl-certfile": "it talks plain HTTP to the engine; put a TLS proxy in front",
     "--config": "it cannot check a second config file; list the flags in `engine_args`",
 }
+_FRACTION = "--gpu-memory-utilization --device-memory-utilization"
 _SIZING_FLAGS = {
-    "--gpu-memory-utilization --device-memory-utilization": "set `memory.floor` or `memory.limit`",
+    _FRACTION: "set `memory.floor` or `memory.limit`",
     "--scheduler-cls": "it sizes each step of vLLM's own scheduler",
     "--kv-cache-memory-bytes --num-gpu-blocks-override": _SIZES_KV,
 }
@@ -60,8 +62,9 @@ _CPU_DEFAULTS = {
 
 class Vllm(Engine):
     name = "vllm"
-    ready_path = "/health"
-    rank_tag = re.compile(r"\S*\(Worker_TP(\d+)")
+    ready_paths = ("/health",)
+    rank_tag = re.compile(r"\S*\(Worker\w*")
+    kv_pin_unit = "bytes"
     reserved_flags = _RESERVED_FLAGS
     sizing_flags = _SIZING_FLAGS
     sizing_env = _SIZING_ENV
@@ -96,6 +99,8 @@ class Vllm(Engine):
         front = (
             {"--host": spec.listen.host, "--port": spec.listen.port} if spec.node_rank == 0 else {"--headless": True}
         )
+        sized_for_it = bool({Lever.KV, Lever.CEILING} & {*spec.levers})
+        takes_placeholder = spec.device == "cpu" and sized_for_it and not has_any(_FRACTION, spec.engine_args)
         flags = {
             "--served-model-name": spec.served_name,
             **front,
@@ -110,9 +115,8 @@ class Vllm(Engine):
             "--master-port": spec.rendezvous_port,
             "--max-num-batched-tokens": spec.max_chunk_tokens,
             self.requests_flag: spec.max_requests,
-            "--max-model-len": spec.context_tokens or (-1 if Lever.KV in spec.levers else None),
-            # Only to get past its start-up check on a CPU; the agreement replaces it.
-            "--kv-cache-memory-bytes": 1 << 20 if spec.device == "cpu" and Lever.KV in spec.levers else None,
+            "--max-model-len": spec.context_tokens or (-1 if sized_for_it else None),
+            "--kv-cache-memory-bytes": PLACEHOLDER_BYTES if takes_placeholder else None,
             "--shutdown-timeout": DRAIN_S,
             **(_CPU_DEFAULTS if spec.device == "cpu" else {}),
         }
@@ -129,8 +133,10 @@ class Vllm(Engine):
         }
 
     def deliver(self, spec: LaunchSpec, env: Mapping[str, str], knobs: Knobs, timeout_s: float) -> None:
+        replicas = (replica for replica, node in enumerate(spec.layout.leading_nodes) if node == spec.node_rank)
         try:
-            with contextlib.closing(Link(Settings.from_env(env).knob_socket_path, timeout_s)) as link:
-                link.ask(knobs)
+            for path in map(Settings.from_env(env).knob_socket_path, replicas):
+                with contextlib.closing(Link(path, timeout_s)) as link:
+                    link.ask(knobs)
         except OSError as error:
             raise LaunchError(f"the engine did not take the knobs: {error}") from error

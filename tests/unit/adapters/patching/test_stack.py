@@ -29,7 +29,8 @@ RANK = """
     target = Target("toy", "step", ("batch",))
     hooks = {target: lambda step, batch: [*step(batch), "builtin"]}
     try:
-        names = [adapter.name for adapter in stack.complete([Need("builtin", (target,))], hooks)]
+        names = [adapter.name for adapter in stack.complete([Need("boot", (target,))])[0]]
+        stack.apply(hooks)
     except Exception as error:
         sys.exit(stack.failure(3, error).cause)
     import toy
@@ -61,7 +62,7 @@ def test_an_adapter_runs_before_names_are_copied_from_its_module_and_own_sitecus
 
 
 def test_built_in_hooks_go_on_top_of_the_users_and_both_are_reported(run):
-    assert ast.literal_eval(run(RANK).stdout) == [["mine.py", "builtin"], [0, "user", "builtin"]]
+    assert ast.literal_eval(run(RANK).stdout) == [["mine.py", "boot"], [0, "user", "builtin"]]
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,11 @@ from tests.support.world import PATIENCE_S, World
 from tidegate.controller.budget.precautions import Precautions
 from tidegate.controller.errors import EngineFailure, Lost, Refusal, Stalled
 from tidegate.controller.replica import supervisor
-from tidegate.controller.replica.actions import CutShort, Done, Failed, Observation, RanOut, Silent, Unfit
+from tidegate.controller.replica.actions import Avoidable, CutShort, Done, Failed, Observation, Silent, Unfit
 from tidegate.controller.state.checkpoint import History
 
 OK, DIED, LOST = Done(), Failed(EngineFailure("rank 1 ended"), "rank 1 ended"), Failed(Lost("it is lost"), "it is lost")
-RAN_OUT = RanOut(Failed(EngineFailure("no room", out_of_memory=True), "no room"), Precautions(512))
+RAN_OUT = Avoidable(Failed(EngineFailure("no room", out_of_memory=True), "no room"), str(Precautions(512)))
 RESTART, STOP = Observation(CutShort(), 0, restart=True), Observation(CutShort(), 0, stop=True)
 SERVING = History("cuda", 1, has_served=True, serving=True)
 

@@ -1,0 +1,46 @@
+"""Where SGLang's builds differ in what Tidegate reads and sets. The symbols that they have or lack are in `targets`."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from tidegate.adapters.sglang import targets
+
+_PLACES = ("dp_rank", "pp_rank", "tp_rank")
+
+
+def place(init: Callable[..., None], *args: Any, **kwargs: Any) -> tuple[int, int, int]:
+    """The replica, the stage and the TP rank of a scheduler that is about to be made. Older ones get them passed."""
+    given = inspect.signature(init).bind(*args, **kwargs).arguments
+    if "tp_rank" not in given:
+        parallel = targets.PARALLEL.load()()
+        given = {name: getattr(parallel, name) for name in _PLACES}
+    replica, stage, tp_rank = (given.get(name) or 0 for name in _PLACES)
+    return replica, stage, tp_rank
+
+
+def set_argument(server_args: Any, **values: object) -> None:
+    """Newer builds read their settings from a context, and keep the arguments as they were given."""
+    if targets.SCHEDULE.exists():
+        targets.CONTEXT.load()().override("tidegate", **values)
+    else:
+        vars(server_args).update(values)
+
+
+def is_prefill(mode: Any) -> bool:
+    return mode.name in ("EXTEND", "MIXED", "SPLIT_PREFILL", "DLLM_EXTEND")
+
+
+def prompt_tokens(request: Any) -> int:
+    """With the output so far, which a retracted request computes again."""
+    return len(request.origin_input_ids) + len(request.output_ids)
+
+
+def is_paused(scheduler: Any) -> bool:
+    state = getattr(scheduler, "pause_state", None)
+    return bool(getattr(state, "paused", False) or getattr(scheduler, "_engine_paused", False))
+
+
+def chunk_alignment_tokens(scheduler: Any) -> int:
+    state_grid = targets.STATE_GRID.load()(scheduler.tree_cache) if targets.STATE_GRID.exists() else 1
+    return int(max(scheduler.page_size, getattr(scheduler, "truncation_align_size", None) or 1, state_grid))

@@ -1,0 +1,36 @@
+"""Leave the KV cache to SGLang, but show it only the memory above the floor and under the limit."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from tidegate.adapters.rank import Rank
+from tidegate.adapters.sglang import builds, targets
+
+GIB = 1 << 30
+
+
+def install(rank: Rank, server_args: Any) -> None:
+    """Which module sizes the cache differs from build to build, and each has imported the function for itself."""
+    own, name = targets.OWN_FREE_MEMORY.load(), targets.OWN_FREE_MEMORY.name
+    hooked = functools.partial(_free_gib, rank, own)
+    for module_name, module in list(sys.modules.items()):
+        if module_name.startswith("sglang.") and getattr(module, "__dict__", {}).get(name) is own:
+            setattr(module, name, hooked)
+    if rank.terms.kv_tokens:
+        builds.set_argument(server_args, max_total_tokens=rank.terms.kv_tokens)
+
+
+def _free_gib(
+    rank: Rank, own: Callable[..., float], device: str, gpu_id: int, distributed: bool = False, **options: Any
+) -> float:
+    import torch
+
+    free_gib = own(device, gpu_id, distributed, **options)
+    if rank.governor is not None:
+        return free_gib
+    least = torch.tensor(min(free_gib, max(0, rank.room_bytes()) / GIB), dtype=torch.float32, device="cpu")
+    if distributed:  # or the ranks would make caches of different sizes
+        torch.distributed.all_reduce(least, torch.distributed.ReduceOp.MIN, options.get("cpu_group"))
+    return float(least)

@@ -1,0 +1,44 @@
+"""Where vLLM's builds differ in what Tidegate reads and sets. The symbols that they have or lack are in `targets`."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from tidegate.adapters.patching.sources import Sources
+from tidegate.adapters.vllm import targets
+
+# Among those that Tidegate launches it with, each with a symbol that came with it.
+_NEWER_FLAGS = {"--shutdown-timeout=": targets.DRAIN_FLAG, "--max-model-len=-1": targets.SET_CONTEXT}
+
+
+def drop_unknown_flags() -> None:
+    """In the launcher, before it reads its command line."""
+    sources = Sources.of("vllm")
+    for flag, target in _NEWER_FLAGS.items():
+        if (word := next((word for word in sys.argv if word.startswith(flag)), None)) and not sources.exists(target):
+            sys.argv.remove(word)
+
+
+def replica(vllm_config: Any) -> int:
+    """The replicas of a dense model each take themselves for rank 0 of one."""
+    parallel = vllm_config.parallel_config
+    return int(getattr(parallel, "data_parallel_index", parallel.data_parallel_rank))
+
+
+def cache_tokens(vllm_config: Any, caches: Any) -> int:
+    """From what sets up the caches. Older builds return two counts of blocks before the config."""
+    config = caches[-1] if isinstance(caches, tuple) else caches
+    if config.kv_cache_groups and targets.CONCURRENCY.exists():
+        return int(targets.CONCURRENCY.load()(vllm_config, config) * vllm_config.model_config.max_model_len + 0.5)
+    return int(config.num_blocks * vllm_config.cache_config.block_size)
+
+
+def admit_only(scheduler: Any, allowed: Callable[[Any], bool], scheduling: Callable[[], bool]) -> None:
+    """Have it pass over other waiting requests, as it does over those that are not ready."""
+    if is_ready := getattr(scheduler, "_handle_blocked_waiting_request", None):
+        scheduler._handle_blocked_waiting_request = lambda request: is_ready(request) and allowed(request)
+        return
+    # Older builds ask only about a blocked request. Outside a step, the same question chooses a new request's queue.
+    blocked, unblock = scheduler._is_blocked_waiting_status, scheduler._try_promote_blocked_waiting_request
+    scheduler._is_blocked_waiting_status = lambda status: scheduling() or blocked(status)
+    scheduler._try_promote_blocked_waiting_request = lambda r: (not blocked(r.status) or unblock(r)) and allowed(r)

@@ -1,0 +1,64 @@
+"""Decide what Tidegate does in a launch, from the operator's mode, the layout and what the ranks' builds lack. Pure."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+
+from tidegate.adapters.protocol.levers import MODES, Lever, against_managing, describe, grant
+from tidegate.adapters.protocol.messages import Hello, Lack, Reading, Terms
+from tidegate.controller.boot.settings import BootSettings
+from tidegate.controller.budget.shares import shares
+from tidegate.controller.config.schema import KvPin
+from tidegate.controller.errors import Refusal
+
+HOST_SHARE = 1 / 4  # of a host's memory, for CPU ranks with no limit and no pin
+
+
+def decide(settings: BootSettings, hellos: Mapping[int, Hello], misfit: str = "") -> Terms:
+    engine, asked, stated = settings.engine, settings.mode, settings.stated_logits
+    lacks = dict.fromkeys((Lever.KV, Lever.PROBE), f"a managed boot failed with {misfit}") if misfit else {}
+    lacks |= {lack.lever: lack.reason for hello in hellos.values() for lack in hello.lacks}
+    lacks |= engine.bars(settings.layout)
+    needed: dict[Lever, str] = {lever: why for lever, why in lacks.items() if stated and lever == Lever.LOGITS}
+    if asked == "manage" and (needed := needed | dict(against_managing(lacks, settings.probe))):
+        build = f"{engine.name} {hellos[0].engine_version}"
+        raise Refusal(f"memory.mode: manage cannot be had on {build}, and auto does without:", *describe(needed))
+    mode, levers = grant(asked, lacks, settings.probe)
+    wanted = {*MODES[asked], *MODES[mode]} - {*([] if settings.probe else [Lever.PROBE])}
+    if not (stated or settings.model.has_indexer):
+        wanted.discard(Lever.LOGITS)
+    off = tuple(Lack(lever, reason) for lever, reason in lacks.items() if lever in wanted)
+    if mode == "manage" or (mode == "observe" and Lever.KV not in lacks):
+        return Terms(mode, levers, True, off)
+    pin = settings.request.kv if Lever.CEILING in levers and settings.request.kv else KvPin()
+    share = 1.0
+    if settings.device == "cpu":
+        share = (1 if settings.request.kv or settings.limited else HOST_SHARE) / settings.layout.ranks_per_node
+    return Terms(
+        mode,
+        levers,
+        False,
+        off,
+        settings.request.floor_bytes,
+        share,
+        kv_tokens=pin.tokens if engine.kv_pin_unit == "tokens" else None,
+        kv_bytes=pin.bytes if engine.kv_pin_unit == "bytes" else None,
+        logits_bytes=stated.size_bytes if stated and Lever.LOGITS in levers else None,
+    )
+
+
+def warnings(settings: BootSettings, terms: Terms) -> Iterator[str]:
+    """Settings that have no effect under these terms."""
+    if terms.mode == "guard" and settings.request.kv and not (terms.kv_tokens or terms.kv_bytes):
+        engine = settings.engine
+        yield f"memory.kv is not applied: a guarded {engine.name} takes it only in {engine.kv_pin_unit}"
+    if terms.mode != "observe" and settings.stated_logits and Lever.LOGITS not in terms.levers:
+        yield f"{settings.stated_logits.setting} is not applied: this build has no hook for the indexer's logits"
+
+
+def after_warm_up(terms: Terms, readings: Mapping[int, Reading]) -> Terms:
+    """An engine that has sized its own cache may have left less than the floor. Steps then get half of what is left,
+    or they would be held for memory that never comes."""
+    short_bytes = -min(share.free_bytes for share in shares(readings, terms.floor_bytes).values())
+    if terms.mode != "guard" or short_bytes < 0:
+        return terms
+    return dataclasses.replace(terms, floor_bytes=max(0, terms.floor_bytes - short_bytes) // 2)
