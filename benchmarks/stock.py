@@ -36,7 +36,6 @@ class Stock(Endpoint):
             env=config.env,
             adapters=(),
             limit_bytes=None,
-            probe=False,
             levers=(),
             max_chunk_tokens=config.launch_chunk_tokens(config.device),
             context_tokens=config.max_context_tokens,

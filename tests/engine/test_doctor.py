@@ -7,8 +7,9 @@ import sys
 
 import pytest
 
-from tests.support import vllm_builds
+from tests.support import older_builds, vllm_builds
 from tests.support.serve import run_tidegate
+from tidegate.controller.cli import render
 
 pytestmark = pytest.mark.engine
 
@@ -42,8 +43,34 @@ def test_a_fork_that_has_drifted_is_told_which_symbols(tmp_path):
     source = worker.read_text()
     worker.unlink()
     worker.write_text(source.replace("self, max_model_len: int", "self, length: int"))
-    (changed,) = doctor("vllm", path=tmp_path)[1]
+    found, (changed,) = doctor("vllm", path=tmp_path)
     assert "Worker.update_max_model_len has changed: it takes (self, length)" in changed
+    assert (found["mode"], found["lacks"]) == ("guard", {"kv": changed, "probe": changed})
+
+
+@pytest.mark.parametrize(
+    ("build", "mode", "lacks"),
+    [
+        ("sglang-0.5.20", "guard", {"kv", "probe", "holds"}),
+        ("sglang-0.5.23", "guard", {"probe", "holds"}),
+        ("vllm-0.26.0", "guard", {"probe"}),
+        ("vllm-0.30.0", "manage", set()),
+        ("vllm-0.31.0", "manage", set()),
+    ],
+)
+def test_each_build_in_use_gets_a_mode(build, mode, lacks):
+    found, _ = doctor("--python", sys.executable, path=older_builds.FOLDER / build)
+    assert (found["fits"], found["mode"], set(found["lacks"])) == (True, mode, lacks)
+    assert {"cap", "release", "knobs", "chunks"} <= set(found["levers"]) - lacks
+    assert f"Mode    {mode}\nLevers  {', '.join(found['levers'])}" in render.doctor(found)
+
+
+def test_a_build_with_no_way_into_its_ranks_gets_no_mode(tmp_path):
+    (tmp_path / "vllm").mkdir()
+    (tmp_path / "vllm/__init__.py").touch()
+    found, _ = doctor("vllm", "--python", sys.executable, path=tmp_path)
+    assert (found["fits"], found["mode"], found["levers"]) == (False, None, [])
+    assert "cannot run" in render.doctor(found)
 
 
 def test_an_interpreter_without_an_engine_is_refused():

@@ -45,11 +45,12 @@ def test_an_adapter_that_raises_on_one_node_is_named_with_its_rank(boot):
     )
 
 
-def test_a_changed_hook_target_stops_the_boot_before_the_weights_load(boot):
-    with boot("def install(module): module.ModelRunner.forward = lambda self, batch: None") as served:
+def test_a_changed_hook_target_stops_a_managed_boot_before_the_weights_load(boot):
+    adapter = "def install(module): module.ModelRunner.forward = lambda self, batch: None"
+    with boot(adapter, memory={"mode": "manage"}) as served:
         error = served.failure()
-    assert error.startswith(f"rank 0 on 127.0.0.1: {MODEL_RUNNER}.ModelRunner.forward has changed")
-    assert "(sglang 1.0.1)" in error and "loading the weights" not in served.output
+    assert f"no probe: {MODEL_RUNNER}.ModelRunner.forward has changed" in error
+    assert "manage cannot be had on sglang 1.0.1" in error and "loading the weights" not in served.output
 
 
 @pytest.mark.slow

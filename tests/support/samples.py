@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tidegate.adapters.protocol.levers import ALL_LEVERS
+from tidegate.adapters.protocol.levers import MANAGING
 from tidegate.adapters.protocol.messages import (
     Confirmation,
     Knobs,
@@ -59,8 +59,7 @@ def launch_spec(**changes):
         "env": {},
         "adapters": (),
         "limit_bytes": None,
-        "probe": True,
-        "levers": ALL_LEVERS,
+        "levers": MANAGING,
         "max_chunk_tokens": 2048,
         "context_tokens": None,
         "boot_timeout_s": 600,

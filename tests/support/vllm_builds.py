@@ -35,9 +35,14 @@ class _CpuBuild(Vllm):
 def cpu_python():
     python = environments.install(_CpuBuild(), "cpu", print)
     (site,) = python.parents[1].glob("lib/python*/site-packages")
-    (record := site / "vllm-0.32.0+cpu.dist-info").mkdir(exist_ok=True)  # vLLM picks its platform by this version
-    (record / "METADATA").write_text("Metadata-Version: 2.1\nName: vllm\nVersion: 0.32.0+cpu\n")
+    mark_as_cpu_build(site, "0.32.0")
     return str(python)
+
+
+def mark_as_cpu_build(site, version):
+    """vLLM picks its platform by this version."""
+    (record := site / f"vllm-{version}+cpu.dist-info").mkdir(exist_ok=True)
+    (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}+cpu\n")
 
 
 def unpack_official_wheel():

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.serve import eventually
 from tidegate.adapters.patching.stack import LAUNCHER_VARIABLE, Stack
-from tidegate.adapters.protocol.messages import ProbeShape, Proceed, Reach
+from tidegate.adapters.protocol.messages import ProbeShape, Proceed, Reach, Terms
 from tidegate.adapters.protocol.settings import Settings
 from tidegate.adapters.rank import Rank
 from tidegate.workers.runtimes.rank_server import RankServer
@@ -35,12 +35,12 @@ def test_a_probe_that_raises_is_reported_with_its_rank_and_leaves_nothing_alloca
 
     def boot():
         rank = Rank(Stack(Settings("sglang", "cpu", f"{folder}/link", (), None, 10)), 3, print)
-        rank.hello((), {})
+        rank.hello((), {}, {})
         rank.probe(set_up, held.clear, Reach(1024, 1, 1), 1)
 
     with tempfile.TemporaryDirectory(dir="/tmp") as folder, ThreadPoolExecutor() as pool:
         server, booting = RankServer(Path(folder, "link"), range(3, 4)), pool.submit(boot)
-        for answer in [Proceed()] if fault == "set-up" else [Proceed(), Proceed(), ProbeShape(256, 0)]:
+        for answer in [Terms()] if fault == "set-up" else [Terms(), Proceed(), ProbeShape(256, 0)]:
             server.await_questions(10)
             server.answer(answer)
         assert isinstance(booting.exception(10), MemoryError | ZeroDivisionError)

@@ -52,5 +52,5 @@ def test_a_bad_value_is_refused_by_name(env, config, message):
 
 
 def test_a_pin_that_has_no_hook_is_refused():
-    with pytest.raises(Refusal, match="logits_budget_bytes has no hook in this engine build"):
+    with pytest.raises(Refusal, match="logits_budget_bytes needs a hook in the engine"):
         repin({}, {"logits_budget_bytes": 1 << 30}, [], knob_ranges(2048, None, 1, 1 << 40, None))
