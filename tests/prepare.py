@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.support import containers, hosts, prometheus, vllm_builds
+from tests.support import containers, hosts, older_builds, prometheus, vllm_builds
 from tests.support.models import CHAT_MODEL
 from tidegate.controller.config import models
 from tidegate.workers.engines import ENGINES, environments
@@ -40,3 +40,4 @@ if __name__ == "__main__":
     hosts.install()
     vllm_builds.cpu_python()
     vllm_builds.unpack_official_wheel()
+    older_builds.install()

@@ -3,10 +3,10 @@
 import pytest
 import yaml
 
-from tests.support.samples import GIB, own_gpus
+from tests.support.samples import GIB
 from tidegate.adapters.patching.survey import lacks_of
 from tidegate.adapters.protocol.levers import GUARDING, MANAGING
-from tidegate.adapters.protocol.messages import Hello, Lack, Terms, decode, encode
+from tidegate.adapters.protocol.messages import Hello, Lack, Reading, Terms, decode, encode
 from tidegate.adapters.sglang import targets as sglang
 from tidegate.adapters.vllm import targets as vllm
 from tidegate.controller.boot import terms
@@ -124,5 +124,5 @@ def test_cpu_ranks_share_their_host_and_leave_most_of_it_unless_told_otherwise(s
 
 @pytest.mark.parametrize(("free_gib", "floor_bytes"), [(3, 2 * GIB), (1, GIB // 2), (0, 0)])
 def test_an_engine_that_leaves_less_than_the_floor_still_has_room_for_steps(free_gib, floor_bytes):
-    readings = {rank: offer.reading for rank, offer in own_gpus(20, free_gib).items()}
+    readings = {n: Reading("cuda", str(n), 80 * GIB, gib * GIB, GIB, GIB) for n, gib in enumerate((20, free_gib))}
     assert terms.after_warm_up(Terms("guard", floor_bytes=2 * GIB), readings).floor_bytes == floor_bytes
