@@ -17,7 +17,9 @@ from tidegate.controller.tuning.settings import TuningSettings
 
 def control(without=(), expandable=False, **settings):
     terms = Terms("guard", tuple(lever for lever in GUARDING if lever not in without), False, floor_bytes=2 * GIB)
-    confirmed = {0: Confirmation(Reading("cuda", "gpu", 80 * GIB, 10 * GIB, GIB, GIB), 100_000, 65536, 8192, 16, expandable)}
+    confirmed = {
+        0: Confirmation(Reading("cuda", "gpu", 80 * GIB, 10 * GIB, GIB, GIB), 100_000, 65536, 8192, 16, expandable)
+    }
     booted = Booted({}, {}, confirmed, None, None, 65536, None, "", terms=terms)
     return (
         TuningService(TuningSettings(2 * GIB, GIB, **settings), board(), Pins(), Lessons()).open(Idle, booted).control
