@@ -18,6 +18,7 @@ from tidegate.controller.admin.client import Target, Unreachable, admin_client, 
 from tidegate.controller.cli import live, render
 from tidegate.controller.config import DEFAULT_ADMIN_ADDRESS
 from tidegate.controller.errors import Refusal, TidegateError
+from tidegate.controller.processes import presence
 from tidegate.controller.tuning.knobs import parse_assignments
 from tidegate.workers.runtimes.process import await_end
 from tidegate.workers.spec import ADMIN_TOKEN_VARIABLE
@@ -150,6 +151,7 @@ def stop(
         with contextlib.suppress(psutil.Error):  # it may be on another machine
             if "tidegate" in " ".join((parent := psutil.Process(pid)).cmdline()):
                 await_end([parent], EXIT_TIMEOUT_S)
+        presence.await_end(admin, EXIT_TIMEOUT_S)
     except Unreachable as error:
         if name is None:
             raise

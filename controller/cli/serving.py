@@ -5,12 +5,25 @@ import shlex
 import shutil
 import sys
 from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from tidegate.controller.cli.checking import ConfigOrModel
 
 
-def serve(config_or_model: ConfigOrModel) -> None:
-    """Run the controller: on RAY_ADDRESS or in a Ray job, or else on an embedded Ray."""
+def serve(
+    config_or_model: ConfigOrModel,
+    hosts: Annotated[
+        str | None, typer.Option(metavar="A,B", help="Serve on these hosts, over SSH. The first has the endpoint.")
+    ] = None,
+) -> None:
+    """Run the controller: on --hosts, on RAY_ADDRESS or in a Ray job, or else on an embedded Ray."""
+    if hosts is not None:
+        from tidegate.controller.processes.hosts import launching
+
+        launching.serve(config_or_model, hosts, _own_command())
+
     from tidegate.controller.processes.family import program
 
     os.execv(sys.executable, [*program("parent"), config_or_model, _own_command()])

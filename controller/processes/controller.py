@@ -8,11 +8,13 @@ import signal
 import sys
 import threading
 import traceback
+from pathlib import Path
 
-from tidegate.controller.config.resolved import ResolvedConfig, examine
+from tidegate.controller.config.resolved import ResolvedConfig, examine, examine_document
 from tidegate.controller.errors import TidegateError
 from tidegate.controller.processes import greeting
 from tidegate.controller.processes.family import Family
+from tidegate.controller.processes.hosts.orders import Orders
 from tidegate.controller.processes.serving import serve
 from tidegate.controller.state import checkpoint
 from tidegate.controller.state.events import EventLog
@@ -50,8 +52,11 @@ def _resolve(run: RunFolder, config_or_model: str) -> ResolvedConfig:
     """As the first controller did: the files may have been edited since."""
     with contextlib.suppress(ValueError):
         return checkpoint.loads(ResolvedConfig, run.read("config") or "")
-    resolved = examine(config_or_model, lambda note: _say(f"Note: {note}")).require_sound()
-    run.write("config", checkpoint.dumps(resolved))
+    if orders := Orders.of_this_process():
+        resolved = examine_document(orders.document, Path(orders.folder))
+    else:
+        resolved = examine(config_or_model, lambda note: _say(f"Note: {note}"))
+    run.write("config", checkpoint.dumps(resolved.require_sound()))
     return resolved
 
 

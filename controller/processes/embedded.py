@@ -7,18 +7,13 @@ import time
 
 from tidegate.controller.errors import TidegateError
 from tidegate.controller.processes.family import Family
+from tidegate.controller.processes.hosts.orders import ORDERS_VARIABLE
+from tidegate.controller.processes.lean_ray import LEAN_ENV
 from tidegate.controller.state.run_folder import RunFolder
 
 START_TIMEOUT_S = 300
 
-_ENV = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, keeps Ray on loopback; read when Ray is imported
-    "RAY_worker_niceness": "0",  # or the engine inherits nice 15
-    "RAY_worker_oom_score_adjustment": "0",  # or the kernel kills the engine first, whoever took the memory
-    "RAY_memory_monitor_refresh_ms": "0",  # it would kill the ranks at 95% of the host's memory
-    "RAY_AUTH_MODE": "token",
-}
+_ENV = LEAN_ENV | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # keeps Ray on loopback; read when Ray is imported
 
 
 def is_embedded() -> bool:
@@ -28,6 +23,8 @@ def is_embedded() -> bool:
 def ray_address(family: Family, workers: int, known: str | None) -> str:
     """Starts the private one, unless an earlier controller has."""
     if not is_embedded():
+        if ORDERS_VARIABLE in os.environ:  # this Ray too would end with the parent
+            family.tell(ray_address=os.environ["RAY_ADDRESS"])
         return os.environ["RAY_ADDRESS"]
     run, token = RunFolder(family.folder), family.folder / "ray-token"
     os.environ.update(_ENV, RAY_AUTH_TOKEN_PATH=str(token))

@@ -3,7 +3,6 @@
 import fcntl
 import logging
 import os
-import site
 import tempfile
 from pathlib import Path
 
@@ -11,19 +10,16 @@ import psutil
 import ray
 
 from tidegate.controller.processes.family import Family
+from tidegate.controller.processes.lean_ray import OBJECT_STORE_BYTES, quiet_home
 from tidegate.controller.state.run_folder import RunFolder
 from tidegate.workers.runtimes.process import kill_all
-
-OBJECT_STORE_BYTES = 80 << 20  # Ray's minimum; only small messages pass through it
 
 
 def main(family: Family, workers: int) -> None:
     fcntl.flock(os.open(family.folder / "ray.lock", os.O_WRONLY), fcntl.LOCK_SH)  # until this process has ended
     # Ray's socket paths must stay short.
     with tempfile.TemporaryDirectory(prefix="tidegate-ray-", dir="/tmp", ignore_cleanup_errors=True) as home:
-        # Unless it finds this file in its home, Ray asks cloud metadata addresses where it runs.
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
-        os.environ.update(HOME=home, PYTHONUSERBASE=site.getuserbase())
+        os.environ.update(quiet_home(Path(home)))
         try:
             RunFolder(family.folder).write("ray", _start(workers, home))
             family.await_parents_end()

@@ -1,15 +1,17 @@
 """Take charge of the workers that are there, or of a new reservation, and run the supervisor on them."""
 
 import dataclasses
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tidegate.controller.cluster.launcher import Launcher
-from tidegate.controller.cluster.reservation import Reservation, claim
+from tidegate.controller.cluster.reservation import Reservation, claim, cluster_nodes
 from tidegate.controller.config.resolved import ResolvedConfig
-from tidegate.controller.errors import Interrupted, Refusal
+from tidegate.controller.errors import Interrupted, Lost, Refusal
 from tidegate.controller.processes import embedded, wiring
 from tidegate.controller.processes.family import Family
+from tidegate.controller.processes.hosts.orders import JOIN_TIMEOUT_S, Orders
 from tidegate.controller.replica.handover import Handover, LaunchSettings
 from tidegate.controller.replica.parts import Parts
 from tidegate.controller.replica.runner import Runner
@@ -81,7 +83,21 @@ def _take_charge(
         found.remove()
     if unwritable:
         raise unwritable
+    if (orders := Orders.of_this_process()) and not _await_hosts(orders.addresses, parts):
+        return None
     device, bundles = launcher.plan()
     board.post(history=dataclasses.replace(board.snapshot.history, device=device))
     reservation = Reservation.reserve(name, bundles)
     return reservation, Handover(settings, reservation, run, board, parts.pins)
+
+
+def _await_hosts(addresses: Sequence[str], parts: Parts) -> bool:
+    """False if a stop has come meanwhile."""
+    deadline = time.monotonic() + JOIN_TIMEOUT_S
+    while missing := ", ".join(sorted(set(addresses) - {node.address for node in cluster_nodes()})):
+        if time.monotonic() > deadline:
+            raise Lost(f"Ray on {missing} has not joined in {JOIN_TIMEOUT_S} s")
+        parts.board.booting(f"waiting for Ray on {missing}")
+        if parts.commands.stop.wait(RETRY_S / 4):
+            return False
+    return True

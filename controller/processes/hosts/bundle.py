@@ -1,0 +1,164 @@
+"""Tidegate, Ray and their requirements for a host, which needs no package index."""
+
+import contextlib
+import functools
+import hashlib
+import importlib.metadata
+import subprocess
+import sys
+import tarfile
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+import tidegate.adapters
+import tidegate.controller
+import tidegate.workers
+from tidegate.controller.errors import Refusal, TidegateError
+from tidegate.controller.processes.hosts import orders, unpacking
+from tidegate.controller.processes.hosts.ssh import Shell
+from tidegate.controller.processes.hosts.survey import Platform, Survey
+
+NEEDED_BYTES = 400 << 20
+_OLDEST_GLIBC_MINOR = 17
+
+
+Files = Mapping[str, Path]  # by path in site-packages
+
+
+def needed_bytes(survey: Survey) -> int:
+    return 0 if folder_on(survey).name in survey.cached else NEEDED_BYTES
+
+
+def install(shells: Mapping[str, Shell], surveys: Mapping[str, Survey]) -> None:
+    """No host gets anything until all that is needed is at hand."""
+    bundles, problems, called_off = {}, [], threading.Event()
+    with contextlib.ExitStack() as stack:
+        for platform in {own.platform for own in surveys.values()}:
+            try:
+                bundles[platform] = stack.enter_context(_files_for(platform))
+            except Refusal as refusal:
+                problems += [f"{host}: {refusal}" for host, own in surveys.items() if own.platform == platform]
+        if problems:
+            raise Refusal(*problems)
+        pool = stack.enter_context(ThreadPoolExecutor(16))
+        stack.callback(called_off.set)  # by Ctrl-C
+        sent = [pool.submit(_send, bundles[own.platform], shells[host], own, called_off) for host, own in surveys.items()]
+        if problems := [problem for one in sent if (problem := one.result())]:
+            raise TidegateError("\n".join(problems))
+
+
+def _send(files: Files, shell: Shell, survey: Survey, called_off: threading.Event) -> str | None:
+    """Returns what went wrong."""
+    session = shell.run_modules([survey.python], orders, unpacking)
+    try:
+        session.send(str(folder_on(survey)))
+        with contextlib.suppress(BrokenPipeError), session.input:  # it says why
+            with tarfile.open(fileobj=session.input, mode="w|", dereference=True) as archive:
+                for name, path in files.items():
+                    if called_off.is_set():
+                        return None
+                    archive.add(path, name, filter=_as_receivers)
+                archive.addfile(tarfile.TarInfo(unpacking.LAST_MEMBER))
+        done = session.answer()
+    finally:
+        said = session.close()
+    return None if done else f"{shell.host}: cannot put Tidegate into {survey.cache}: {said}"
+
+
+def folder_on(survey: Survey) -> Path:
+    """Another one for any other code, library or interpreter, so that a running deployment keeps its own."""
+    return Path(survey.cache, hashlib.sha256(repr((_digest(), survey.python, survey.platform)).encode()).hexdigest()[:12])
+
+
+@contextlib.contextmanager
+def _files_for(platform: Platform) -> Iterator[Files]:
+    """This machine's own libraries if they fit that platform, or else pip's builds of the same releases."""
+    own, libraries = Platform.own(), _libraries().values()
+    if own.abi == platform.abi and _minor(own.glibc) <= _minor(platform.glibc) and all(one.files for one in libraries):
+        paths = {str(path): Path(path.locate()) for library in libraries for path in library.files or ()}
+        yield _own_files() | {name: path for name, path in paths.items() if _is_wanted(name, path)}
+        return
+    with tempfile.TemporaryDirectory(prefix="tidegate-pip-") as scratch:
+        _download(platform, scratch)
+        yield _own_files() | _files_in(Path(scratch), "")
+
+
+def _download(platform: Platform, folder: str) -> None:
+    minors = range(_minor(platform.glibc), _OLDEST_GLIBC_MINOR - 1, -1)
+    tags = [*(f"manylinux_2_{minor}" for minor in minors), "manylinux2014", "linux"]
+    command = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-compile"]
+    command += ["--no-warn-conflicts", "--only-binary=:all:", f"--target={folder}"]
+    command += [f"--python-version={platform.python}", *(f"--platform={tag}_{platform.machine}" for tag in tags)]
+    wanted = [f"{need.name}=={_libraries()[canonicalize_name(need.name)].version}" for need in _needs("tidegate")]
+    done = subprocess.run([*command, *wanted], stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
+    if done.returncode:
+        raise Refusal(
+            f"it has Python {platform.python} on {platform.machine} with glibc {platform.glibc or 'missing'}, which "
+            "this machine's libraries do not fit, and pip cannot get others here. Install Tidegate on that host and "
+            f"run this there. pip says: {' '.join(done.stderr.strip().splitlines()[-1:])}"
+        )
+
+
+@functools.cache
+def _digest() -> str:
+    digest = hashlib.sha256(repr(sorted((name, own.version) for name, own in _libraries().items())).encode())
+    for name, path in sorted(_own_files().items()):
+        digest.update(name.encode() + path.read_bytes())
+    return digest.hexdigest()
+
+
+def _own_files() -> dict[str, Path]:
+    """From where they are imported: an editable install lists none of them."""
+    installed = importlib.metadata.files("tidegate") or ()
+    files = {str(path): Path(path.locate()) for path in installed if path.match("*.dist-info/METADATA")}
+    for package in (tidegate.adapters, tidegate.controller, tidegate.workers):
+        files |= _files_in(Path(package.__path__[0]), f"{package.__name__.replace('.', '/')}/")
+    return files
+
+
+def _files_in(folder: Path, prefix: str) -> dict[str, Path]:
+    paths = {f"{prefix}{path.relative_to(folder)}": path for path in folder.rglob("*")}
+    return {name: path for name, path in paths.items() if _is_wanted(name, path)}
+
+
+def _is_wanted(name: str, path: Path) -> bool:
+    return not name.startswith(("..", "ray/jars/", "ray/rllib/")) and path.suffix != ".pyc" and path.is_file()
+
+
+@functools.cache
+def _libraries() -> dict[str, importlib.metadata.Distribution]:
+    found, seen, wanted = {}, set(), list(_needs("tidegate"))
+    while wanted:
+        need = wanted.pop()
+        if (key := (canonicalize_name(need.name), *sorted(need.extras))) not in seen:
+            seen.add(key)
+            try:
+                found[key[0]] = importlib.metadata.distribution(need.name)
+            except importlib.metadata.PackageNotFoundError:
+                raise Refusal(f"--hosts sends this machine's libraries, and {need.name} is not installed") from None
+            wanted += _needs(need.name, *need.extras)
+    return found
+
+
+def _needs(name: str, *extras: str) -> Iterator[Requirement]:
+    for need in map(Requirement, importlib.metadata.requires(name) or ()):
+        if need.marker is None or any(need.marker.evaluate({"extra": extra}) for extra in ("", *extras)):
+            yield need
+
+
+def _minor(glibc: str) -> int:
+    return int(glibc.split(".")[1]) if glibc else 0
+
+
+def _as_receivers(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    """Root on a host would otherwise give the files to whoever has our number there."""
+    member.uid = member.gid = 0
+    member.uname = member.gname = ""
+    member.mtime = int(member.mtime)
+    return member

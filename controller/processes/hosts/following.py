@@ -1,0 +1,145 @@
+"""`serve --hosts` once the hosts are ready: start each one's keeper, show their output, and pass a stop on.
+
+The deployment does not depend on this process. It imports little, since it may run on a host.
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Sequence
+
+from tidegate.controller.processes import presence
+from tidegate.controller.processes.hosts.orders import Orders
+from tidegate.controller.processes.hosts.ssh import Session, Shell
+
+RETRY_S, RETRY_AFTER_FAILURE_S = 3, 30
+STOP_PATIENCE_S = 45  # for a host that is out of reach
+
+
+class Link:
+    """To one host's keeper, over as many sessions as it takes."""
+
+    def __init__(self, shell: Shell, orders: Orders, forwards: Sequence[str] = ()) -> None:
+        self.shell, self.orders, self._forwards = shell, orders, forwards
+        self.attached = threading.Event()
+        self._session: Session | None = None
+        self._offset = self._stops = 0
+        self._give_up_at = float("inf")
+        self._fails = False  # all from an error on goes to standard error
+
+    def stop(self) -> None:
+        self._stops += 1
+        self._give_up_at = min(self._give_up_at, time.monotonic() + STOP_PATIENCE_S)
+        if self._session is not None:
+            self._session.send(self._stops)
+
+    def follow(self, start: bool) -> int | None:
+        """Returns the keeper's status, or None if it has ended unseen. Raises if a stop cannot reach it."""
+        lost = False
+        while True:
+            command = [self.orders.pythons[self.orders.index], "-I", "-m", f"{__package__}.attending"]
+            session = self.shell.start(command, self._forwards)
+            session.send({"orders": self.orders.plain(), "start": start and not self._stops, "offset": self._offset})
+            self._session = session
+            session.send(self._stops)
+            for message in session.messages():
+                if "text" in message:
+                    self._show(message["text"])
+                    self._offset = message["offset"]
+                elif "attached" in message:
+                    if lost:
+                        _say(f"{self.shell.host}: the SSH link is back.")
+                    start = lost = False
+                    self.attached.set()
+                else:
+                    session.close()
+                    self._offset, self._fails = 0, False
+                    return status if isinstance(status := message.get("status"), int) else None
+            said = session.close()
+            if time.monotonic() > self._give_up_at or (start and not session.ssh_failed):
+                raise ConnectionError(f"{self.shell.host}: {said}")
+            if not lost:
+                _say(f"{self.shell.host}: the SSH link is down, which serving does not need; trying again. {said}")
+            lost = True
+            time.sleep(RETRY_S)
+
+    def _show(self, text: str) -> None:
+        for line in text.splitlines(keepends=True):
+            self._fails |= line.startswith("error: ")
+            _say(f"{self.shell.host}: {line}" if self.orders.index else line, self._fails, end="")
+
+
+class Following:
+    def __init__(self, shells: Sequence[Shell], orders: Orders, forwards: Sequence[str], is_new: bool) -> None:
+        self._first, self._is_new = Link(shells[0], orders, forwards), is_new
+        shared = dataclasses.replace(orders, document={}, files={}, env={}, last_output="")
+        self._others = [Link(shells[index], dataclasses.replace(shared, index=index)) for index in range(1, len(shells))]
+        self._ended, self._failed = threading.Event(), False
+
+    def run(self) -> int:
+        """Returns the exit status."""
+        for number in (signal.SIGINT, signal.SIGTERM):  # a hang-up ends only this process
+            signal.signal(number, lambda *_: threading.Thread(target=self._first.stop).start())
+        threads = [threading.Thread(target=self._keep, args=(link,), daemon=True) for link in self._others]
+        for thread in threads:
+            thread.start()
+        try:
+            status = self._first.follow(start=self._is_new)
+        except ConnectionError as error:
+            runs_on = "\nThe deployment may still run. To follow or stop it, run this command again."
+            _say(f"error: {error}{runs_on * (self._first.attached.is_set() or not self._is_new)}", error=True)
+            return 1
+        self._ended.set()
+        for link in self._others:
+            link.stop()
+        if self._first.attached.is_set():
+            for thread in threads:
+                thread.join()
+        if status is None:
+            said = f"the deployment has ended on {self._first.shell.host}, and how is not known here"
+            _say(f"error: {said}; its last output may be in {self._first.orders.last_output} there", error=True)
+        return 1 if status is None or self._failed else status
+
+    def _keep(self, link: Link) -> None:
+        """A host that has lost its keeper, as in a reboot, gets a new one."""
+        self._first.attached.wait()
+        is_first_start = self._is_new
+        while True:
+            try:
+                status = link.follow(start=True)
+            except ConnectionError as error:
+                gone = "; it ends its own processes once it finds the deployment gone" * self._ended.is_set()
+                _say(f"{'warning' if gone else 'error'}: {error}{gone}", error=True)
+                status = 1
+            if status and is_first_start and not self._ended.is_set():
+                self._failed = True
+                self._first.stop()
+                return
+            is_first_start = False
+            if self._ended.wait(RETRY_AFTER_FAILURE_S if status else RETRY_S):
+                return
+
+
+def _say(text: str, error: bool = False, end: str = "\n") -> None:
+    with contextlib.suppress(OSError, UnicodeError):
+        print(text, file=sys.stderr if error else sys.stdout, end=end, flush=True)
+
+
+def main(handle: int) -> int:
+    with os.fdopen(handle) as file:
+        plan = json.load(file)
+    shells = [Shell(**shell) for shell in plan["shells"]]
+    with presence.shown(plan["admin"]):
+        try:
+            return Following(shells, Orders.from_plain(plan["orders"]), plan["forwards"], plan["is_new"]).run()
+        finally:
+            shells[0].cancel(plan["forwards"])
+
+
+if __name__ == "__main__":
+    sys.exit(main(int(sys.argv[1])))

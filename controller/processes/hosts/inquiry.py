@@ -1,0 +1,86 @@
+"""Survey all hosts at once, from the machine where the command was typed."""
+
+import contextlib
+import getpass
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from typing import Any, Self
+
+from pydantic import TypeAdapter
+
+from tidegate.controller.processes.hosts import orders, survey
+from tidegate.controller.processes.hosts.request import Request
+from tidegate.controller.processes.hosts.ssh import Session, Shell
+from tidegate.controller.processes.hosts.survey import Platform, Survey
+from tidegate.workers.node import interfaces, network
+from tidegate.workers.spec import Address
+
+_NAMES = ("python3", *(f"python3.{minor}" for minor in range(11, 16)))
+
+
+class Inquiry:
+    def __init__(self, request: Request) -> None:
+        self._request, self._sessions = request, dict[str, Session]()
+        self.shells = {host: Shell(host) for host in request.hosts}
+        self.surveys: dict[str, Survey] = {}  # of those that have answered, in order
+        self.problems: list[str] = []
+
+    def __enter__(self) -> Self:
+        try:
+            answers = self._survey(self._request.hosts)
+            own = [host for host, answer in answers.items() if answer is None and self._needs_no_ssh(host)]
+            self.shells |= {host: Shell(host, direct=True) for host in own}
+            for host, answer in (answers | self._survey(own)).items():
+                if answer is not None:
+                    self.surveys[host] = TypeAdapter(Survey).validate_python(answer)
+                    continue
+                said = self._sessions[host].close()
+                hint = f" (`ssh {host}` must work without asking anything)" * self._sessions[host].ssh_failed
+                self.problems.append(f"{host}: {said}{hint}")
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for session in self._sessions.values():
+            session.close(timeout_s=2)
+
+    def faults(self, wanted: Sequence[Sequence[tuple[int, str]]]) -> list[list[str | None]]:
+        """For each host, and each other host and address that it is to try: why it cannot connect."""
+        ports = [own.ports[0] for own in self.surveys.values()]
+        for session, targets in zip(self._sessions.values(), wanted, strict=True):
+            session.send([(address, ports[index]) for index, address in targets])
+        answers = [session.answer() for session in self._sessions.values()]
+        return [own or ["the SSH link broke"] * len(targets) for own, targets in zip(answers, wanted, strict=True)]
+
+    def _survey(self, hosts: Sequence[str]) -> dict[str, Any]:
+        # This machine's version first, since its libraries fit that. An engine's interpreter will do too.
+        pythons = [f"python{Platform.own().python}", *_NAMES, *self._request.pythons]
+        for host in hosts:
+            self._sessions[host] = self.shells[host].run_modules(pythons, interfaces, orders, survey)
+            self._sessions[host].send(asdict(self._request.questions(self._request.hosts.index(host))))
+        return {host: self._sessions[host].answer() for host in hosts}
+
+    def _needs_no_ssh(self, host: str) -> bool:
+        """Whether SSH has failed to reach what is only this user on this machine."""
+        self._sessions[host].close()
+        if not self._sessions[host].ssh_failed:
+            return False
+        said = subprocess.run(self.shells[host].ssh("-G"), stdin=subprocess.DEVNULL, capture_output=True, text=True)
+        settings = dict(line.partition(" ")[::2] for line in said.stdout.splitlines())
+        if (settings.get("user"), settings.get("port")) != (getpass.getuser(), "22"):
+            return False
+        with contextlib.suppress(OSError, UnicodeError):
+            network.try_bind(Address(socket.gethostbyname(settings["hostname"]), 0))
+            return not settings.keys() & {"proxyjump", "proxycommand"}
+        return False
+
+
+def is_this_machine(host: Survey) -> bool:
+    return sys.platform == "linux" and host.identity == survey.identity()

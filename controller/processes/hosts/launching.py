@@ -1,0 +1,151 @@
+"""`serve --hosts` up to the start: check every host, choose the network, and put Tidegate on each."""
+
+import contextlib
+import dataclasses
+import errno
+import ipaddress
+import json
+import os
+import re
+import secrets
+import shlex
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NoReturn
+
+from tidegate.controller.cluster import fabric
+from tidegate.controller.errors import Refusal
+from tidegate.controller.processes.family import program
+from tidegate.controller.processes.hosts import bundle, checks
+from tidegate.controller.processes.hosts.inquiry import Inquiry, is_this_machine
+from tidegate.controller.processes.hosts.orders import Orders
+from tidegate.controller.processes.hosts.request import Request, read_request
+from tidegate.controller.processes.hosts.ssh import Shell
+from tidegate.controller.processes.hosts.survey import Survey
+from tidegate.workers.engines import ENGINES
+from tidegate.workers.node import network
+from tidegate.workers.spec import ADMIN_TOKEN_VARIABLE
+
+
+def serve(config_or_model: str, hosts_option: str, own_command: str) -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    request = read_request(config_or_model, hosts_option)
+    if not shutil.which("ssh"):
+        raise Refusal("--hosts needs `ssh` on the PATH")
+    print(f"Checking {', '.join(request.hosts)}.", flush=True)
+    with Inquiry(request) as inquiry:
+        first = inquiry.surveys.get(request.hosts[0])
+        forwards, taken = _forwards(request, first) if first else ([], {})
+        # Or `tidegate stop` would end whichever deployment has that port.
+        problems = [*request.problems, *filter(None, [taken.pop("admin.listen", None)])]
+        if first is None or first.running is None:
+            orders, wiring = None, _check(request, inquiry, problems)
+        elif problems:
+            raise Refusal(f"{request.config.deployment_name} is already running on {request.hosts[0]}", *problems)
+        else:
+            orders, wiring = _running_orders(request, first, inquiry.surveys), []
+            print(f"{orders.name} is already running on these hosts. Following it; Ctrl-C stops it.")
+    if orders is None:
+        for host, own in zip(request.hosts, wiring, strict=True):
+            print(f"{host}: {own.description}")
+        lacking = {host: own for host, own in inquiry.surveys.items() if bundle.needed_bytes(own)}
+        for host, survey in lacking.items():
+            print(f"{host}: putting Tidegate and Ray into {bundle.folder_on(survey)}", flush=True)
+        bundle.install(inquiry.shells, lacking)
+        orders = _new_orders(request, inquiry.surveys, wiring, own_command)
+    for said in taken.values():
+        print(f"warning: {said}", file=sys.stderr)
+    stop = f"{Path(orders.pythons[0]).with_name('tidegate')} stop --admin {request.config.admin.listen.reachable()}"
+    print(f"It serves on if this terminal closes. Then run this command again, or on {request.hosts[0]}: {stop}")
+    _follow(request, inquiry.shells, orders, forwards, is_new=bool(wiring))
+
+
+def _check(request: Request, inquiry: Inquiry, known: Sequence[str]) -> list[fabric.Wiring]:
+    """Raises with every problem of every host."""
+    surveys, config, wiring = inquiry.surveys, request.config, []
+    needed_bytes = {host: bundle.needed_bytes(own) for host, own in surveys.items()}
+    problems = [*known, *inquiry.problems, *checks.problems(request, surveys, needed_bytes)]
+    if len({own.identity for own in surveys.values()}) == len(request.hosts):
+        hosts = [
+            fabric.Host(name, own.interfaces, own.rdma, own.reached_at, own.resolved, own.settings)
+            for name, own in surveys.items()
+        ]
+        try:
+            variable = ENGINES[config.engine].address_variable
+            wiring = fabric.wire(hosts, request.placements, request.env, variable, inquiry.faults)
+        except Refusal as refusal:
+            problems += refusal.problems
+    if problems:
+        raise Refusal(*problems)
+    return wiring
+
+
+def _running_orders(request: Request, first: Survey, surveys: Mapping[str, Survey]) -> Orders:
+    with contextlib.suppress(ValueError):
+        orders = Orders.from_plain(first.running or {})
+        in_place = all(
+            host not in surveys or address in (own.address for own in surveys[host].interfaces)
+            for host, address in zip(request.hosts, orders.addresses, strict=True)
+        )
+        if orders.index == 0 and orders.digest == request.digest() and in_place:
+            return orders
+    raise Refusal(
+        f"{request.hosts[0]}: {request.config.deployment_name} is already running there, with another config or other "
+        f"hosts. Change `name`, or, to stop it, {checks.way_to_end(first)}"
+    )
+
+
+def _new_orders(
+    request: Request, surveys: Mapping[str, Survey], wiring: Sequence[fabric.Wiring], own_command: str
+) -> Orders:
+    first = surveys[request.hosts[0]]
+    document, files = request.with_files(first.run_folder)
+    document["placement"] = [{"address": own.address, "env": own.env} for own in wiring]
+    if not request.config.python and (python := checks.engine_python(request, surveys)):
+        document["python"] = python
+    return Orders(
+        name=request.config.deployment_name,
+        digest=request.digest(),
+        addresses=[own.address for own in wiring],
+        pythons=[str(bundle.folder_on(own) / "bin/python") for own in surveys.values()],
+        homes=[own.home for own in surveys.values()],
+        ray_port=first.ports[0],
+        beacon_port=first.ports[1],
+        ray_token=secrets.token_hex(),
+        document=document,
+        folder=str(request.folder),
+        files=files,
+        env={ADMIN_TOKEN_VARIABLE: os.environ.get(ADMIN_TOKEN_VARIABLE, "")},
+        own_command=own_command,
+        last_output=f"{first.state_folder}/serve.log",
+    )
+
+
+def _forwards(request: Request, first: Survey) -> tuple[list[str], dict[str, str]]:
+    """Options that bring what is on the first host's loopback to this machine's, and by key what they cannot."""
+    options, taken = [], dict[str, str]()
+    for key, listen in () if is_this_machine(first) else request.listeners.items():
+        if re.fullmatch(r"127\.[\d.]+|::1|localhost", (address := listen.reachable()).host):
+            try:
+                network.try_bind(address)
+                options.append(f"-L{address}:{address}")
+            except OSError:
+                taken[key] = f"{key}: {address} is taken on this machine, so it cannot lead to {request.hosts[0]}"
+    return options, taken
+
+
+def _follow(request: Request, shells: Mapping[str, Shell], orders: Orders, forwards: list[str], is_new: bool) -> NoReturn:
+    """In a smaller process. The orders hold secrets, so they pass through a file that has no name."""
+    plan = {"shells": [dataclasses.asdict(shell) for shell in shells.values()], "orders": orders.plain()}
+    with tempfile.TemporaryFile("w+") as file:
+        json.dump(plan | {"forwards": forwards, "is_new": is_new, "admin": str(request.config.admin.listen)}, file)
+        file.seek(0)
+        os.set_inheritable(file.fileno(), True)
+        sys.stdout.flush()
+        os.execv(sys.executable, [*program("hosts.following"), str(file.fileno())])

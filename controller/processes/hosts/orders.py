@@ -1,0 +1,80 @@
+"""What a host is told to run, and the folder where it keeps that while it runs. Only the standard library."""
+
+import fcntl
+import hashlib
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+VERSION = 1
+TAG = "tidegate-says:"  # a login script may print to the same stream
+ORDERS_VARIABLE = "TIDEGATE_ORDERS"
+JOIN_TIMEOUT_S = 300
+
+
+@dataclass(frozen=True)
+class Orders:
+    name: str
+    digest: str  # of what the operator asked for
+    addresses: list[str]  # by host, as are the next two
+    pythons: list[str]  # those that have Tidegate
+    homes: list[str]
+    ray_port: int
+    beacon_port: int  # where the first host shows the others that the deployment goes on
+    ray_token: str = field(repr=False)
+    index: int = 0
+    # Only the first host gets these.
+    document: dict[str, Any] = field(default_factory=dict, repr=False)
+    folder: str = ""  # the config's
+    files: dict[str, str] = field(default_factory=dict, repr=False)  # in base64, by path in the run folder
+    env: dict[str, str] = field(default_factory=dict, repr=False)
+    own_command: str = "tidegate"
+    last_output: str = ""  # where the output is kept after the end
+
+    def plain(self) -> dict[str, Any]:
+        return {"version": VERSION, **asdict(self)}
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> "Orders":
+        if plain.get("version") != VERSION:
+            raise ValueError(f"they are not orders of version {VERSION}")
+        return cls(**{key: value for key, value in plain.items() if key != "version"})
+
+    @classmethod
+    def read(cls, folder: Path) -> "Orders":
+        return cls.from_plain(json.loads((folder / "orders").read_bytes()))
+
+    @classmethod
+    def of_this_process(cls) -> "Orders | None":
+        return cls.read(Path(folder)) if (folder := os.environ.get(ORDERS_VARIABLE)) else None
+
+
+def run_folder(name: str) -> Path:
+    """Short, since Ray's sockets lie in it. Hosts that are containers may share their /tmp."""
+    own = f"{os.getuid()} {Path('/proc/self/ns/net').readlink()} {name}"
+    return Path("/tmp", f"tidegate-{hashlib.sha256(own.encode()).hexdigest()[:12]}")
+
+
+def open_folder(folder: Path) -> int:
+    """Its name is known beforehand, so another user could have made it."""
+    handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    if os.fstat(handle).st_uid != os.getuid():
+        os.close(handle)
+        raise PermissionError(f"{folder} belongs to another user")
+    return handle
+
+
+def is_held(handle: int) -> bool:
+    """A run folder is locked until all of its deployment is gone from the host."""
+    try:
+        fcntl.flock(handle, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    fcntl.flock(handle, fcntl.LOCK_UN)
+    return False
+
+
+def say(message: object) -> None:
+    print(TAG + json.dumps(message), flush=True)

@@ -1,0 +1,126 @@
+"""What the operator asks of the hosts: their names, the config as it must be on them, and the files that it needs."""
+
+import base64
+import copy
+import hashlib
+import importlib.util
+import os
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tidegate.controller.config.documents import read_file
+from tidegate.controller.config.loading import load_config, parse_config
+from tidegate.controller.config.resolved import examine_document
+from tidegate.controller.config.schema import Config, Placement, locate
+from tidegate.controller.errors import Refusal
+from tidegate.controller.processes.hosts.survey import Questions
+from tidegate.workers.spec import Address
+
+_DESTINATION = re.compile(r"(ssh://)?(\w[\w.+@-]*@)?[\w\[][\w.:%\[\]+-]*", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Request:
+    hosts: Sequence[str]
+    config: Config
+    document: dict[str, Any]
+    folder: Path
+    problems: Sequence[str]  # those that show without the hosts
+
+    @property
+    def placements(self) -> list[Placement]:
+        return self.config.placement or [Placement()] * len(self.hosts)
+
+    @property
+    def env(self) -> dict[str, str]:
+        """The operator's variables for all nodes."""
+        return self.config.env
+
+    @property
+    def listeners(self) -> dict[str, Address]:
+        config = self.config
+        return {"listen": config.listen, "admin.listen": config.admin.listen, "metrics.listen": config.metrics.listen}
+
+    @property
+    def pythons(self) -> list[str]:
+        """Those that may have the engine, the best first."""
+        if self.config.container:
+            return []
+        if python := self.config.python:
+            return [self._on_hosts(python) if "/" in python else python]
+        return [*([sys.executable] if importlib.util.find_spec(self.config.engine) else []), "python3"]
+
+    def questions(self, index: int) -> Questions:
+        config, container = self.config, self.config.container
+        is_folder = config.model.startswith(("/", ".", "~")) or os.path.isdir(locate(config.model, self.folder))  # noqa: PTH112
+        env = config.env | self.placements[index].env
+        return Questions(
+            name=config.deployment_name,
+            engine=config.engine,
+            pythons=self.pythons,
+            env={name: env[name] for name in env.keys() & {"PATH", "PYTHONPATH", "LD_LIBRARY_PATH"}},
+            image=container.image if container else None,
+            runtimes=[container.runtime] if container and container.runtime else ["docker", "podman"],
+            model_folder=self._on_hosts(config.model) if is_folder and not container else None,
+            state_folder=self._on_hosts(config.state_dir) if config.state_dir else None,
+            listeners={key: (own.host, own.port) for key, own in self.listeners.items() if index == 0},
+            names=[node.address for node in self.placements if node.address],
+        )
+
+    def with_files(self, run_folder: str) -> tuple[dict[str, Any], dict[str, str]]:
+        """The document, pointing to copies of this machine's files in that folder, and their contents."""
+        document, files = copy.deepcopy(self.document), dict[str, str]()
+        admin = document.get("admin") or {}
+        places = [(adapter, "file") for adapter in document.get("adapters") or ()]
+        places += [(admin, "token_file"), (admin.get("tls") or {}, "cert_file"), (admin.get("tls") or {}, "key_file")]
+        for section, key, path in [(own, key, str(own[key]).strip()) for own, key in places if own.get(key)]:
+            name = f"files/{len(files)}/{Path(path).name}"
+            files[name] = base64.b64encode(read_file(locate(path, self.folder), key)).decode()
+            section[key] = f"{run_folder}/{name}"
+        return document, files
+
+    def digest(self) -> str:
+        return hashlib.sha256(repr((self.config, self.with_files("")[1])).encode()).hexdigest()
+
+    def _on_hosts(self, path: str) -> str:
+        """Each host has its own `~`."""
+        return path if path.startswith("~") else str(self.folder / path)
+
+
+def read_request(config_or_model: str, hosts_option: str) -> Request:
+    hosts = parse_hosts(hosts_option)
+    config, folder, document = load_config(config_or_model)
+    document = spread(config, document, len(hosts))
+    try:
+        problems = examine_document(document, folder).problems
+    except Refusal as refusal:
+        problems = refusal.problems
+    # These two need be only on the hosts.
+    own = [problem for problem in problems if not problem.startswith(("model: ", "python: "))]
+    return Request(hosts, parse_config(document), document, folder, own)
+
+
+def parse_hosts(option: str) -> list[str]:
+    hosts = [host.strip() for host in option.split(",")]
+    for index, host in enumerate(hosts):
+        if not _DESTINATION.fullmatch(host):
+            raise Refusal(f"--hosts: {host!r} is not a host; give names as `ssh` takes them, such as a,user@192.0.2.2")
+        if host in hosts[:index]:
+            raise Refusal(f"--hosts: {host} is listed twice")
+    return hosts
+
+
+def spread(config: Config, document: dict[str, Any], count: int) -> dict[str, Any]:
+    """The document with a node for each host. A config that states no count takes any that divides its ranks."""
+    named = f"--hosts names {count} host{'s' * (count > 1)}"
+    if "nodes" in config.parallel.model_fields_set and config.parallel.nodes != count:
+        raise Refusal(f"{named}, and parallel.nodes is {config.parallel.nodes}")
+    if config.placement and len(config.placement) != count:
+        raise Refusal(f"{named}, and placement lists {len(config.placement)}")
+    if (ranks := config.layout.world_size) % count:
+        raise Refusal(f"{named}, and the layout's {ranks} rank{'s' * (ranks > 1)} cannot be shared evenly among them")
+    return document | {"parallel": (document.get("parallel") or {}) | {"nodes": count}}

@@ -1,0 +1,191 @@
+"""What a host has, and which other hosts it reaches. It runs before Tidegate is there, and changes nothing."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import platform
+import shutil
+import socket
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tidegate.controller.processes.hosts.orders import is_held, open_folder, run_folder, say
+from tidegate.workers.node.interfaces import GLOO, HCA, NCCL, Interface, RdmaPort, interfaces, rdma_ports
+
+CONNECT_TIMEOUT_S, COMMAND_TIMEOUT_S = 5, 60
+_HAS_MODULE = "import importlib.util, sys; sys.exit(importlib.util.find_spec(sys.argv[1]) is None)"
+
+
+@dataclass(frozen=True)
+class Questions:
+    name: str
+    engine: str
+    pythons: list[str]  # those that may have the engine
+    env: dict[str, str]  # what they need to find it
+    image: str | None
+    runtimes: list[str]  # one of them must have the image
+    model_folder: str | None
+    state_folder: str | None  # None for the default
+    listeners: dict[str, tuple[str, int]]  # by config key
+    names: list[str]  # to look up
+
+
+@dataclass(frozen=True)
+class Platform:
+    python: str  # such as 3.12
+    machine: str
+    abi: str
+    glibc: str
+
+    @classmethod
+    def own(cls) -> "Platform":
+        python = ".".join(platform.python_version_tuple()[:2])
+        return cls(python, platform.machine(), sysconfig.get_config_var("SOABI"), platform.libc_ver()[1])
+
+
+@dataclass(frozen=True)
+class Survey:
+    identity: str
+    platform: Platform
+    python: str
+    home: str
+    cache: str
+    cached: list[str]
+    free_bytes: int  # for the cache
+    run_folder: str
+    running: dict[str, Any] | None  # the orders of a deployment of that name
+    state_folder: str
+    engine_pythons: list[str]
+    has_installed_engine: bool  # from `install-engine`
+    gpus: int | None
+    interfaces: list[Interface]
+    rdma: list[RdmaPort]
+    reached_at: str | None  # by SSH
+    resolved: dict[str, str]
+    settings: dict[str, str]  # the host's own for NCCL and gloo
+    ports: list[int]  # free ones, which take connections until the survey ends
+    problems: list[str]
+
+
+def identity() -> str:
+    """The same for two processes that share their loopback."""
+    return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {Path('/proc/self/ns/net').readlink()}"
+
+
+def main() -> None:
+    if sys.platform != "linux":
+        sys.exit(f"it runs {platform.system()}, and a host must run Linux")
+    listeners = [socket.create_server(("", 0), backlog=1024) for _ in range(2)]
+    questions = Questions(**json.loads(sys.stdin.buffer.readline()))
+    say(dataclasses.asdict(_survey(questions, [listener.getsockname()[1] for listener in listeners])))
+    for line in sys.stdin.buffer:
+        with ThreadPoolExecutor(64) as pool:
+            say(list(pool.map(_fault, json.loads(line))))
+
+
+def _survey(asked: Questions, ports: list[int]) -> Survey:
+    home, folder = Path.home(), run_folder(asked.name)
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache", "tidegate")
+    states = Path(os.environ.get("XDG_STATE_HOME") or home / ".local/state", "tidegate")
+    state = Path(_expanded(asked.state_folder) if asked.state_folder else states, asked.name)
+    problems, running, resolved = [], None, {}
+    try:
+        if is_held(open_folder(folder)):
+            running = json.loads((folder / "orders").read_bytes())
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        problems.append(f"cannot use {folder}: {error}")
+    for what, path in {"its cache": cache / "hosts", "state_dir": state, "its temporary files": folder}.items():
+        if not (_nearest(path).is_dir() and os.access(_nearest(path), os.W_OK | os.X_OK)):
+            problems.append(f"{what}: cannot write to {path}")
+    for name in asked.names:
+        with contextlib.suppress(OSError, UnicodeError):
+            resolved[name] = socket.gethostbyname(name)
+    env, listing = {**os.environ, **asked.env}, _output(["nvidia-smi", "-L"])
+    return Survey(
+        identity=identity(),
+        platform=Platform.own(),
+        python=os.path.realpath(sys.executable),
+        home=str(home),
+        cache=str(cache / "hosts"),
+        cached=[path.name for path in cache.glob("hosts/*")],
+        free_bytes=shutil.disk_usage(_nearest(cache / "hosts")).free,
+        run_folder=str(folder),
+        running=running,
+        state_folder=str(state),
+        engine_pythons=[
+            python
+            for python in asked.pythons
+            if _output([_expanded(python), "-P", "-c", _HAS_MODULE, asked.engine], env) is not None
+        ],
+        has_installed_engine=any(cache.glob(f"engines/{asked.engine}-*/.complete")),
+        gpus=None if listing is None else sum(line.startswith("GPU") for line in listing.splitlines()),
+        interfaces=interfaces(),
+        rdma=rdma_ports(),
+        reached_at=next(iter(os.environ.get("SSH_CONNECTION", "").split()[2:]), None),
+        resolved=resolved,
+        settings=_settings(home),
+        ports=ports,
+        problems=[*problems, *_lacks(asked)],
+    )
+
+
+def _lacks(asked: Questions) -> Iterator[str]:
+    runtimes = list(filter(shutil.which, asked.runtimes))
+    if asked.image and not runtimes:
+        yield f"container: it has no {' or '.join(asked.runtimes)} on its PATH"
+    elif asked.image and all(_output([own, "image", "inspect", asked.image]) is None for own in runtimes):
+        if working := [own for own in runtimes if _output([own, "info"]) is not None]:
+            yield f"container: it has no image {asked.image}; run `{working[0]} pull {asked.image}` there"
+        else:
+            yield f"container: `{runtimes[0]} info` fails for this user; run that there to see why"
+    if asked.model_folder and not os.access(config := Path(_expanded(asked.model_folder), "config.json"), os.R_OK):
+        yield f"model: cannot read {config}"
+    for key, (host, port) in asked.listeners.items():
+        try:
+            socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        except OSError as error:
+            yield f"{key}: cannot serve on {host}:{port}: {(error.strerror or str(error)).partition(' (')[0]}"
+
+
+def _settings(home: Path) -> dict[str, str]:
+    lines = []
+    for path in (Path("/etc/nccl.conf"), home / ".nccl.conf"):
+        with contextlib.suppress(OSError):
+            lines += path.read_text(errors="replace").splitlines()
+    stated = dict(line.strip().partition("=")[::2] for line in lines) | dict(os.environ)
+    return {name: value for name, value in stated.items() if name in (GLOO, NCCL, HCA)}
+
+
+def _fault(target: tuple[str, int]) -> str | None:
+    try:
+        socket.create_connection((target[0], target[1]), CONNECT_TIMEOUT_S).close()
+    except OSError as error:
+        return error.strerror or str(error)
+    return None
+
+
+def _output(command: list[str], env: dict[str, str] | None = None) -> str | None:
+    """None if it fails."""
+    try:
+        return subprocess.check_output(
+            command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=env, timeout=COMMAND_TIMEOUT_S
+        ).decode(errors="replace")
+    except (OSError, subprocess.SubprocessError):
+        return None
+
+
+def _expanded(path: str) -> str:
+    return os.path.expanduser(path)  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+
+
+def _nearest(path: Path) -> Path:
+    return next(own for own in (path, *path.parents) if os.path.exists(own))  # noqa: PTH110 (Path.exists may raise)
