@@ -8,7 +8,7 @@ from typing import Any
 from tidegate.adapters.protocol.messages import Knobs, Measurement, Message
 from tidegate.workers import inspection
 from tidegate.workers.launch import Launch, engine_env
-from tidegate.workers.node import memory, network
+from tidegate.workers.node import home, memory, network
 from tidegate.workers.runtimes.process import clear_engine
 from tidegate.workers.spec import Address, EngineHandle, LaunchError, LaunchSpec, WorkerView
 
@@ -17,6 +17,7 @@ class Worker:
     """A call that names another generation than the running one is refused."""
 
     def __init__(self) -> None:
+        home.restore()
         self._launch: Launch | None = None
         self._changing = threading.Lock()
         self._listener: socket.socket | None = None
@@ -37,6 +38,7 @@ class Worker:
         return network.free_port()
 
     def inspect(self, spec: LaunchSpec) -> inspection.NodeFacts:
+        spec = home.localized(spec)
         return inspection.inspect_node(spec, engine_env(spec))
 
     def listen(self, address: Address) -> Address:
@@ -57,7 +59,7 @@ class Worker:
             self._stop_listening()
             if self._launch is not None:
                 self._launch.end()
-            self._launch = Launch(spec)
+            self._launch = Launch(home.localized(spec))
             return self._launch.process.handle
 
     def observe(self, generation: int, wait_s: float = 0, knobs_version: int | None = None) -> WorkerView:

@@ -110,8 +110,13 @@ class ResolvedConfig:
 
 
 def examine(config_or_model: str, note: Callable[[str], None] = lambda _: None) -> ResolvedConfig:
+    _, folder, document = load_config(config_or_model, note)
+    return examine_document(document, folder)
+
+
+def examine_document(document: dict[str, Any], folder: Path) -> ResolvedConfig:
     """Raises a `Refusal` only for what keeps it from looking further. The other problems are all listed."""
-    config, folder, document = load_config(config_or_model, note)
+    config = parse_config(document)
     problems, adapters = list(_contradictions(config)), []
     problems += read_args(config.container.args, folder).problems if config.container else ()
     for index, adapter in enumerate(config.adapters):
