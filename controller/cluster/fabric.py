@@ -74,7 +74,9 @@ def wire(
 
 def _in_hosts_order(hosts: Sequence[Host], placements: Sequence[Placement]) -> list[Placement]:
     """An entry's `env` is for the machine at its address, wherever that stands in `--hosts`."""
-    owned = [next((at for at, node in enumerate(placements) if host.interface_at(node.address)), None) for host in hosts]
+    owned = [
+        next((at for at, node in enumerate(placements) if host.interface_at(node.address)), None) for host in hosts
+    ]
     owned = [None if at in owned[:index] else at for index, at in enumerate(owned)]
     rest = (at for at in range(len(placements)) if at not in owned)
     return [placements[next(rest) if at is None else at] for at in owned]
@@ -117,7 +119,9 @@ def _plans(hosts: Sequence[Host], choices: Sequence[Sequence[Interface]]) -> lis
         )
 
     # A host that is not on a network, or not by choice, may have a route to it.
-    routed = [max(own, key=lambda one: one.address == host.reached_at) for host, own in zip(hosts, choices, strict=True)]
+    routed = [
+        max(own, key=lambda one: one.address == host.reached_at) for host, own in zip(hosts, choices, strict=True)
+    ]
     plans = [tuple(routed)]
     for network in dict.fromkeys(one.network for own in choices for one in own):
         on_it = [next((one for one in own if one.network == network), None) for own in choices]

@@ -36,14 +36,18 @@ def interfaces(sysfs: Path = SYSFS) -> list[Interface]:
     """One for each address."""
     found, table = [], array.array("B", bytes(_IFREQ_BYTES * _MAX_ADDRESSES))
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as asker:
-        size, _ = struct.unpack("iP", fcntl.ioctl(asker, _SIOCGIFCONF, struct.pack("iP", len(table), table.buffer_info()[0])))
+        size, _ = struct.unpack(
+            "iP", fcntl.ioctl(asker, _SIOCGIFCONF, struct.pack("iP", len(table), table.buffer_info()[0]))
+        )
         for (entry,) in struct.iter_unpack(f"{_IFREQ_BYTES}s", table[:size]):
             name = entry[:16].partition(b"\0")[0].decode(errors="replace").partition(":")[0]
             address = socket.inet_ntoa(entry[20:24])
             mask = socket.inet_ntoa(fcntl.ioctl(asker, _SIOCGIFNETMASK, entry)[20:24])
             (flags,) = struct.unpack_from("H", fcntl.ioctl(asker, _SIOCGIFFLAGS, entry), 16)
             network, speed = ipaddress.ip_interface(f"{address}/{mask}").network, _read(sysfs / "net" / name / "speed")
-            found.append(Interface(name, address, str(network), int(speed) if speed.isdigit() else 0, bool(flags & _IFF_RUNNING)))
+            found.append(
+                Interface(name, address, str(network), int(speed) if speed.isdigit() else 0, bool(flags & _IFF_RUNNING))
+            )
     return found
 
 

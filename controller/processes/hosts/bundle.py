@@ -48,7 +48,9 @@ def install(shells: Mapping[str, Shell], surveys: Mapping[str, Survey]) -> None:
             raise Refusal(*problems)
         pool = stack.enter_context(ThreadPoolExecutor(16))
         stack.callback(called_off.set)  # by Ctrl-C
-        sent = [pool.submit(_send, bundles[own.platform], shells[host], own, called_off) for host, own in surveys.items()]
+        sent = [
+            pool.submit(_send, bundles[own.platform], shells[host], own, called_off) for host, own in surveys.items()
+        ]
         if problems := [problem for one in sent if (problem := one.result())]:
             raise TidegateError("\n".join(problems))
 
@@ -58,13 +60,16 @@ def _send(files: Files, shell: Shell, survey: Survey, called_off: threading.Even
     session = shell.run_modules([survey.python], orders, unpacking)
     try:
         session.send(str(folder_on(survey)))
-        with contextlib.suppress(BrokenPipeError), session.input:  # it says why
-            with tarfile.open(fileobj=session.input, mode="w|", dereference=True) as archive:
-                for name, path in files.items():
-                    if called_off.is_set():
-                        return None
-                    archive.add(path, name, filter=_as_receivers)
-                archive.addfile(tarfile.TarInfo(unpacking.LAST_MEMBER))
+        with (
+            contextlib.suppress(BrokenPipeError),  # it says why
+            session.input,
+            tarfile.open(fileobj=session.input, mode="w|", dereference=True) as archive,
+        ):
+            for name, path in files.items():
+                if called_off.is_set():
+                    return None
+                archive.add(path, name, filter=_as_receivers)
+            archive.addfile(tarfile.TarInfo(unpacking.LAST_MEMBER))
         done = session.answer()
     finally:
         said = session.close()
@@ -73,7 +78,9 @@ def _send(files: Files, shell: Shell, survey: Survey, called_off: threading.Even
 
 def folder_on(survey: Survey) -> Path:
     """Another one for any other code, library or interpreter, so that a running deployment keeps its own."""
-    return Path(survey.cache, hashlib.sha256(repr((_digest(), survey.python, survey.platform)).encode()).hexdigest()[:12])
+    return Path(
+        survey.cache, hashlib.sha256(repr((_digest(), survey.python, survey.platform)).encode()).hexdigest()[:12]
+    )
 
 
 @contextlib.contextmanager

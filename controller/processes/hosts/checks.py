@@ -30,7 +30,11 @@ def problems(request: Request, surveys: Mapping[str, Survey], needed_bytes: Mapp
         if config.python and request.pythons and not own.engine_pythons:
             said.append(f"python: {request.pythons[0]} is missing there, or has no {config.engine}")
         elif request.pythons and not (config.python or engine_python(request, surveys) or own.has_installed_engine):
-            lack = f"no interpreter has {config.engine} on all hosts" if own.engine_pythons else f"it has no {config.engine}"
+            lack = (
+                f"no interpreter has {config.engine} on all hosts"
+                if own.engine_pythons
+                else f"it has no {config.engine}"
+            )
             said.append(f"{lack}; set `python` or `container`, or run `tidegate install-engine` there")
         yield from (f"{host}: {problem}" for problem in said)
 

@@ -78,7 +78,9 @@ class Following:
     def __init__(self, shells: Sequence[Shell], orders: Orders, forwards: Sequence[str], is_new: bool) -> None:
         self._first, self._is_new = Link(shells[0], orders, forwards), is_new
         shared = dataclasses.replace(orders, document={}, files={}, env={}, last_output="")
-        self._others = [Link(shells[index], dataclasses.replace(shared, index=index)) for index in range(1, len(shells))]
+        self._others = [
+            Link(shells[index], dataclasses.replace(shared, index=index)) for index in range(1, len(shells))
+        ]
         self._ended, self._failed = threading.Event(), False
 
     def run(self) -> int:

@@ -16,7 +16,13 @@ from tidegate.workers.node.home import FIRST_HOME_VARIABLE, OWN_HOME_VARIABLE
 from tidegate.workers.runtimes.reaper import is_alive
 
 SHOWN_LINES = 6
-_FOREIGN = ("RAY_ADDRESS", "RAY_AUTH_TOKEN", "PYTHONPATH", "PYTHONHOME", "PYTHONDONTWRITEBYTECODE")  # from a login script
+_FOREIGN = (
+    "RAY_ADDRESS",
+    "RAY_AUTH_TOKEN",
+    "PYTHONPATH",
+    "PYTHONHOME",
+    "PYTHONDONTWRITEBYTECODE",
+)  # from a login script
 
 
 class RayFailed(Exception):

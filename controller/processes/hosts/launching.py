@@ -2,20 +2,15 @@
 
 import contextlib
 import dataclasses
-import errno
-import ipaddress
 import json
 import os
 import re
 import secrets
-import shlex
 import shutil
 import signal
-import socket
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -140,7 +135,9 @@ def _forwards(request: Request, first: Survey) -> tuple[list[str], dict[str, str
     return options, taken
 
 
-def _follow(request: Request, shells: Mapping[str, Shell], orders: Orders, forwards: list[str], is_new: bool) -> NoReturn:
+def _follow(
+    request: Request, shells: Mapping[str, Shell], orders: Orders, forwards: list[str], is_new: bool
+) -> NoReturn:
     """In a smaller process. The orders hold secrets, so they pass through a file that has no name."""
     plan = {"shells": [dataclasses.asdict(shell) for shell in shells.values()], "orders": orders.plain()}
     with tempfile.TemporaryFile("w+") as file:

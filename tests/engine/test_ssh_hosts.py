@@ -1,0 +1,163 @@
+"""`tidegate serve --hosts` against real sshd, on two emulated hosts. The tests share them."""
+
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+
+from tests.support.models import greedy_by_transformers
+from tests.support.serve import IN_ENGINE, eventually, prompt_of, run_tidegate
+from tests.support.ssh_hosts import CABLED, SWITCHED, Launched, SshHosts
+from tidegate.workers.runtimes.process import kill_all
+
+pytestmark = pytest.mark.engine
+PROMPT = prompt_of(300, seed=3)
+
+# An engine that boots for ever, or fails at once, for the tests that are about all that surrounds it.
+WAITS, FAILS = "import time; print('waiting', flush=True); time.sleep(3600)", "raise SystemExit('no such kernel')"
+
+
+@pytest.fixture(scope="module")
+def hosts(tmp_path_factory, sglang_python):
+    shared = [tmp_path_factory.getbasetemp(), Path(sglang_python).parents[1]]
+    with SshHosts(tmp_path_factory.mktemp("ssh-hosts"), shared) as own:
+        yield own
+
+
+@pytest.fixture
+def write(tmp_path, tiny_llama, sglang_python):
+    def config(engine=None, **more):
+        document = {"name": "chat", "model": tiny_llama, "python": sglang_python, "parallel": {"tp": 2}}
+        if engine:
+            (tmp_path / "sglang").mkdir(exist_ok=True)
+            (tmp_path / "sglang/__init__.py").write_text("")
+            (tmp_path / "sglang/launch_server.py").write_text(engine)
+            document |= {"python": "python3", "env": {"PYTHONPATH": str(tmp_path)}}
+        (tmp_path / "chat.yaml").write_text(yaml.safe_dump(document | more))
+        return tmp_path / "chat.yaml"
+
+    return config
+
+
+def engines(hosts):
+    """Waits until each host has one."""
+    return [eventually(lambda own=own: own.processes("-m sglang.launch_server"), 240)[-1] for own in hosts.both]
+
+
+def test_every_problem_of_every_host_is_listed_and_no_host_is_changed(hosts, write):
+    (hosts.first.home / "model").mkdir()
+    (hosts.first.home / "model/config.json").write_text("{}")
+    before = [sorted(host.home.rglob("*")) for host in hosts.both]
+    file = write(model="~/model", python="/no/python", listen="203.0.113.1:8000", env={"GLOO_SOCKET_IFNAME": "eth7"})
+    done = run_tidegate("serve", file, "--hosts", hosts.names, env=hosts.env)
+    has, second = "no such interface is up there with an IPv4 address", f"bob@{SWITCHED[1]}"
+    assert done.returncode == 2
+    assert [line.partition("; ")[0] for line in done.stderr.removeprefix("error: ").splitlines()] == [
+        "spark: listen: cannot serve on 203.0.113.1:8000: Cannot assign requested address",
+        "spark: python: /no/python is missing there, or has no sglang",
+        f"{second}: model: cannot read {hosts.second.home}/model/config.json",
+        f"{second}: python: /no/python is missing there, or has no sglang",
+        f"spark: GLOO_SOCKET_IFNAME is eth7, and {has}",
+        f"{second}: GLOO_SOCKET_IFNAME is eth7, and {has}",
+    ]
+    assert [sorted(host.home.rglob("*")) for host in hosts.both] == before and hosts.leftovers() == []
+
+
+def test_a_host_that_would_ask_for_a_password_or_is_named_twice_is_refused(hosts, write):
+    keyless = f"Host keyless\n  HostName {SWITCHED[1]}\n  PubkeyAuthentication no\n"
+    hosts.ssh.config.write_text(keyless + "Match all\n" + hosts.ssh.config.read_text())
+    names = f"spark,alice@{SWITCHED[0]},keyless"
+    done = run_tidegate("serve", write(WAITS, parallel={"tp": 3, "check": False}), "--hosts", names, env=hosts.env)
+    assert done.returncode == 2 and f"alice@{SWITCHED[0]}: it is the same machine as spark" in done.stderr
+    assert "Permission denied" in done.stderr and "`ssh keyless` must work without" in done.stderr
+
+
+def test_it_is_wired_closed_and_lean_outlives_its_terminal_and_ends_on_ctrl_c(hosts, write):
+    file = write(WAITS, placement=[{}, {"env": {"NCCL_IB_HCA": "mine"}}])
+    with Launched(hosts, file) as served:
+        started = engines(hosts)
+        assert f"spark: {CABLED[0]} on fast; " in served.output and "NCCL_IB_HCA=mine (yours)" in served.output
+        names = ("SGLANG_HOST_IP", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "NCCL_IB_HCA", "HOME")
+        assert [[engine.environ()[name] for name in names] for engine in started] == [
+            [CABLED[0], "fast", "=fast", "=roce0:1", str(hosts.first.home)],
+            [CABLED[1], "fast", "=fast", "mine", str(hosts.second.home)],
+        ]
+        assert (hosts.second.home / ".local/state/tidegate/chat/engine-1.log").exists()
+
+        (server,) = hosts.first.processes("/gcs_server")
+        token = Path(f"/proc/{server.pid}/root{server.environ()['RAY_AUTH_TOKEN_PATH']}").read_text()
+        assert token not in served.output + str([own.info for own in psutil.process_iter(["cmdline"])])
+        assert Path(f"/proc/{server.pid}/root{server.environ()['HOME']}/ray_bootstrap_config.yaml").exists()
+        address = hosts.first.processes("processes.parent")[0].environ()["RAY_ADDRESS"]
+        ask = f"import ray; ray._raylet.GcsClient(address='{address}').internal_kv_keys(b'', None)"
+        env = hosts.env | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "wrong"}
+        python = next(hosts.second.home.glob(".cache/tidegate/hosts/*/bin/python"))
+        stranger = subprocess.run([*hosts.second.enter, python, "-c", ask], env=env, capture_output=True, timeout=120)
+        assert b"Authentication" in stranger.stderr
+        served.process.send_signal(signal.SIGHUP)
+        served.process.wait(60)
+
+    other = run_tidegate("serve", write(WAITS, max_context_tokens=99), "--hosts", hosts.names, env=hosts.env)
+    assert other.returncode == 2 and "chat is already running there, with another config" in other.stderr
+    with Launched(hosts, write(WAITS, placement=[{}, {"env": {"NCCL_IB_HCA": "mine"}}])) as again:
+        assert again.await_output("on cpu: rank 0").json("status")["name"] == "chat"
+        assert all(engine.is_running() for engine in started)
+        again.process.send_signal(signal.SIGINT)
+        assert again.process.wait(120) == 0 and hosts.leftovers() == []
+
+
+@pytest.mark.slow
+def test_a_failed_boot_leaves_nothing_and_keeps_its_output(hosts, write):
+    done = run_tidegate("serve", write(FAILS), "--hosts", hosts.names, env=hosts.env)
+    assert done.returncode == 1 and "no such kernel" in done.stderr and hosts.leftovers() == []
+    assert "no such kernel" in (hosts.first.home / ".local/state/tidegate/chat/serve.log").read_text()
+
+
+@pytest.mark.slow
+def test_nothing_outlives_the_first_hosts_keeper_even_with_no_link(hosts, write):
+    with Launched(hosts, write(WAITS)):
+        engines(hosts)
+    keeper = next(own for own in hosts.first.processes("hosts.keeper") if len(own.children()) > 1)
+    keeper.kill()
+    eventually(lambda: not hosts.leftovers())
+
+
+@pytest.mark.slow
+def test_it_runs_on_one_host_that_has_no_ssh_to_itself(hosts, write, tmp_path):
+    env = hosts.env | {"HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
+    done = run_tidegate("serve", write(FAILS, parallel={}), "--hosts", "127.0.0.1", env=env)
+    assert done.returncode == 1 and "no such kernel" in done.stderr and "rank 0 on 127.0.0.1" in done.stdout
+
+
+@pytest.mark.slow
+def test_sglang_serves_through_the_loss_of_links_processes_and_rays(hosts, write, tiny_llama, sglang_python, tmp_path):
+    expected = greedy_by_transformers(sglang_python, tiny_llama, PROMPT, 8)
+    for host in hosts.both:
+        (host.home / "tiny").symlink_to(tiny_llama)
+    # This file is hidden from the hosts.
+    spy = {"file": str(IN_ENGINE / "sglang_spy.py"), "module": "sglang.srt.model_executor.model_runner"}
+    small = {"memory": {"probe": False, "kv": "4096 tokens"}, "env": {"SPY_FOLDER": str(tmp_path), "SPY_SECRET": "-"}}
+    with Launched(hosts, write(model="~/tiny", adapters=[spy], **small), "~/tiny") as served:
+        assert served.await_output("Look around").greedy(PROMPT, 8) == expected
+        ranks = [rank["pid"] for rank in served.json("status")["ranks"]]
+        assert served.chunks(ranks[1]) and served.metric("tidegate_memory_available_bytes").keys() == {0, 1}
+
+        kill_all([own for host in hosts.both for own in host.processes("sshd")])
+        assert served.await_output("the SSH link is back", times=2).greedy(PROMPT, 8) == expected
+        kill_all(hosts.first.processes("processes.parent"))
+        served.await_output("adopted")
+        assert [rank["pid"] for rank in served.json("status")["ranks"]] == ranks
+
+        hosts.second.processes("/raylet/raylet")[0].terminate()
+        served.await_output(f"Ray has ended on {CABLED[1]}")
+        eventually(lambda: (now := served.json("status"))["generation"] > 1 and now["state"] == "ready", 400, 3)
+        assert served.greedy(PROMPT, 8) == expected
+
+        greetings = served.output.count("Look around")
+        kill_all(hosts.first.processes("/gcs_server"))
+        assert served.await_output("Look around", greetings + 1).greedy(PROMPT, 8) == expected
+        assert served.cli("stop").returncode == 0
+        assert hosts.leftovers() == [] and served.process.wait(60) == 0
