@@ -12,6 +12,7 @@ from tests.support.models import greedy_by_transformers
 from tests.support.serve import IN_ENGINE, eventually, prompt_of, run_tidegate
 from tests.support.ssh_hosts import CABLED, SWITCHED, Launched, SshHosts
 from tidegate.workers.runtimes.process import kill_all
+from tidegate.workers.runtimes.reaper import is_alive
 
 pytestmark = pytest.mark.engine
 PROMPT = prompt_of(300, seed=3)
@@ -126,6 +127,18 @@ def test_nothing_outlives_the_first_hosts_keeper_even_with_no_link(hosts, write)
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("index", "word"), [(0, "/gcs_server"), (1, "")], ids=["the head", "all on a host"])
+def test_what_is_killed_starts_again(hosts, write, index, word):
+    with Launched(hosts, write(WAITS)) as served:
+        before = engines(hosts)
+        kill_all(hosts.both[index].processes(word))
+        eventually(lambda: not any(is_alive(engine.pid) for engine in before), 240)
+        assert not set(engines(hosts)) & set(before)
+        assert served.cli("stop").returncode == served.process.wait(60) == 0
+    assert [one for one in hosts.leftovers() if word or not isinstance(one, Path)] == []
+
+
+@pytest.mark.slow
 def test_it_runs_on_one_host_that_has_no_ssh_to_itself(hosts, write, tmp_path):
     env = hosts.env | {"HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
     done = run_tidegate("serve", write(FAILS, parallel={}), "--hosts", "127.0.0.1", env=env)
@@ -133,7 +146,7 @@ def test_it_runs_on_one_host_that_has_no_ssh_to_itself(hosts, write, tmp_path):
 
 
 @pytest.mark.slow
-def test_sglang_serves_through_the_loss_of_links_processes_and_rays(hosts, write, tiny_llama, sglang_python, tmp_path):
+def test_sglang_serves_through_the_loss_of_links_of_serve_and_of_a_ray(hosts, write, tiny_llama, sglang_python, tmp_path):
     expected = greedy_by_transformers(sglang_python, tiny_llama, PROMPT, 8)
     for host in hosts.both:
         (host.home / "tiny").symlink_to(tiny_llama)
@@ -152,12 +165,9 @@ def test_sglang_serves_through_the_loss_of_links_processes_and_rays(hosts, write
         assert [rank["pid"] for rank in served.json("status")["ranks"]] == ranks
 
         hosts.second.processes("/raylet/raylet")[0].terminate()
-        served.await_output(f"Ray has ended on {CABLED[1]}")
+        served.await_output(f"Ray starts again on {CABLED[1]}: its raylet has ended")
         eventually(lambda: (now := served.json("status"))["generation"] > 1 and now["state"] == "ready", 400, 3)
         assert served.greedy(PROMPT, 8) == expected
 
-        greetings = served.output.count("Look around")
-        kill_all(hosts.first.processes("/gcs_server"))
-        assert served.await_output("Look around", greetings + 1).greedy(PROMPT, 8) == expected
         assert served.cli("stop").returncode == 0
         assert hosts.leftovers() == [] and served.process.wait(60) == 0

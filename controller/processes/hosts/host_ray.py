@@ -1,5 +1,6 @@
 """One run of a host's Ray: as small as it gets, closed to all who lack the token, and silent to the outside."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -43,7 +44,7 @@ def ray_env(orders: Orders, folder: Path) -> dict[str, str]:
 
 class HostRay:
     def __init__(self, orders: Orders, folder: Path) -> None:
-        self._folder, self._vital = folder / "ray", list[int]()
+        self._folder, self._vital = folder / "ray", dict[int, str]()
         self._folder.mkdir(exist_ok=True)
         if orders.index == 0:
             role = ["--head", f"--port={orders.ray_port}", "--include-dashboard=false", "--no-monitor"]
@@ -66,16 +67,18 @@ class HostRay:
                 raise RayFailed(f"it gave no answer in {JOIN_TIMEOUT_S} s")
             time.sleep(0.1)
         # `ray start` goes on without these, if a SIGTERM has ended them.
-        for child in psutil.Process(self._process.pid).children():
-            try:
-                self._vital += [child.pid] * (child.name() in ("raylet", "gcs_server"))
-            except psutil.NoSuchProcess:
-                continue
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for child in psutil.Process(self._process.pid).children():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    if (name := child.name()) in ("raylet", "gcs_server"):
+                        self._vital[child.pid] = name
 
     def check(self) -> None:
-        if self._process.poll() is not None or not all(map(is_alive, self._vital)):
-            lines = [line for line in self._output().rpartition("--block")[2].splitlines() if line.strip()]
-            raise RayFailed("\n  ".join(["Its last output:", *lines[-SHOWN_LINES:]]))
+        if ended := [name for pid, name in self._vital.items() if not is_alive(pid)]:
+            raise RayFailed(f"its {ended[0]} has ended")
+        if self._process.poll() is not None:
+            lines = [line for line in self._output().splitlines() if line.strip()]
+            raise RayFailed("\n  ".join(["it has ended, with this output:", *lines[-SHOWN_LINES:]]))
 
     def remove(self) -> None:
         """Once its processes have been ended."""

@@ -57,7 +57,7 @@ class Keeper:
                 if not (has_started or self._stops()):
                     raise
                 if not self._stops():
-                    _say(f"Ray has ended on {orders.addresses[orders.index]}, and starts again. {error}")
+                    _say(f"Ray starts again on {orders.addresses[orders.index]}: {error}")
             finally:
                 if orders.index == 0:
                     self._epoch = ""

@@ -30,7 +30,7 @@ from tidegate.workers.spec import ADMIN_TOKEN_VARIABLE
 
 def serve(config_or_model: str, hosts_option: str, own_command: str) -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    request = read_request(config_or_model, hosts_option)
+    request = read_request(config_or_model, hosts_option, lambda note: print(f"Note: {note}"))
     if not shutil.which("ssh"):
         raise Refusal("--hosts needs `ssh` on the PATH")
     print(f"Checking {', '.join(request.hosts)}.", flush=True)

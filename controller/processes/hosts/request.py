@@ -7,7 +7,7 @@ import importlib.util
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -91,9 +91,9 @@ class Request:
         return path if path.startswith("~") else str(self.folder / path)
 
 
-def read_request(config_or_model: str, hosts_option: str) -> Request:
+def read_request(config_or_model: str, hosts_option: str, note: Callable[[str], None]) -> Request:
     hosts = parse_hosts(hosts_option)
-    config, folder, document = load_config(config_or_model)
+    config, folder, document = load_config(config_or_model, note)
     document = spread(config, document, len(hosts))
     try:
         problems = examine_document(document, folder).problems
