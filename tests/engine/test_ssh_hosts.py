@@ -146,7 +146,9 @@ def test_it_runs_on_one_host_that_has_no_ssh_to_itself(hosts, write, tmp_path):
 
 
 @pytest.mark.slow
-def test_sglang_serves_through_the_loss_of_links_of_serve_and_of_a_ray(hosts, write, tiny_llama, sglang_python, tmp_path):
+def test_sglang_serves_through_the_loss_of_links_of_serve_and_of_a_ray(
+    hosts, write, tiny_llama, sglang_python, tmp_path
+):
     expected = greedy_by_transformers(sglang_python, tiny_llama, PROMPT, 8)
     for host in hosts.both:
         (host.home / "tiny").symlink_to(tiny_llama)

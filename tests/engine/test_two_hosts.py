@@ -6,11 +6,13 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import threading
 import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -18,9 +20,9 @@ import yaml
 
 from tests.support import prometheus
 from tests.support.dashboard import panel_queries
-from tests.support.hosts import HEAD, OTHER, PACKED, ROOT, TwoHosts, grpcurl
-from tests.support.job import STALL_S, Job, documented
-from tests.support.serve import IN_ENGINE, eventually, launchers, prompt_of, run_tidegate, worker_of
+from tests.support.hosts import HEAD, OTHER, TwoHosts, documented, documented_commands, grpcurl
+from tests.support.job import STALL_S, Job
+from tests.support.serve import IN_ENGINE, eventually, launchers, prompt_of, worker_of
 from tidegate.workers.node import network
 from tidegate.workers.runtimes.process import kill_all
 from tidegate.workers.runtimes.reaper import is_alive
@@ -32,14 +34,14 @@ PROMPT = prompt_of(600, seed=0)
 @pytest.fixture(scope="module")
 def job(tiny_llama, sglang_python, tmp_path_factory):
     folder = tmp_path_factory.mktemp("two-hosts")
-    with TwoHosts(folder) as hosts:
+    with TwoHosts(folder, [tmp_path_factory.getbasetemp(), Path(sglang_python).parents[1]]) as hosts:
         job = Job(hosts, folder, sglang_python, tiny_llama)
         try:
             job.ready(1)
             job.tokens = job.greedy(PROMPT, 8)
             yield job
         finally:
-            (folder / "job.log").write_text(job.output)
+            print(hosts.run("ray job logs chat").stdout)
 
 
 @contextlib.contextmanager
@@ -81,18 +83,15 @@ def test_ray_takes_no_job_without_its_token(job):
     assert refused.value.code == 401
 
 
-def test_a_node_without_the_heads_token_is_told_to_copy_it(job, tmp_path):
-    command = [*job.hosts.on(OTHER), ROOT / "deploy/start-ray", OTHER, HEAD]
-    env = job.hosts.env | {"HOME": str(tmp_path)}
-    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
+def test_a_node_without_the_heads_token_is_told_to_copy_it(job):
+    done = job.hosts.without_token
     assert done.returncode == 2 and f"copy ~/.ray/auth_token from {HEAD}" in done.stderr
 
 
 def test_the_packed_job_names_a_ray_that_is_too_old(job, tmp_path):
     (older := tmp_path / "ray-2.9.3.dist-info").mkdir()
     (older / "METADATA").write_text("Name: ray\nVersion: 2.9.3\n")
-    env = job.hosts.env | {"PYTHONPATH": str(tmp_path)}
-    done = subprocess.run(["sh", PACKED / "tidegate/serve", "x.yaml"], env=env, capture_output=True, text=True)
+    done = job.hosts.run(f"PYTHONPATH={tmp_path} sh job/tidegate/serve x.yaml")
     assert done.returncode == 2 and "has Ray 2.9.3. Tidegate needs Ray 2.61 or later" in done.stderr
 
 
@@ -134,7 +133,7 @@ def test_a_second_controller_is_refused_wherever_it_runs(job, tmp_path):
     elsewhere = {"state_dir": "state", "admin": {"listen": 20001}, "metrics": {"listen": 20002}}
     adapters = [job.config["adapters"][0] | {"file": str(IN_ENGINE / "sglang_spy.py")}]
     (tmp_path / "chat.yaml").write_text(yaml.safe_dump(job.config | elsewhere | {"adapters": adapters}))
-    done = run_tidegate("serve", "chat.yaml", cwd=tmp_path, env=job.hosts.env | {"RAY_ADDRESS": f"{HEAD}:6379"})
+    done = job.hosts.run(f"cd {tmp_path}; PATH={Path(sys.executable).parent}:$PATH; {documented('RAY_ADDRESS=')}")
     assert done.returncode == 2 and "another controller is running chat on this cluster" in done.stderr
     assert job.status()["state"] == "ready"
 
@@ -252,7 +251,8 @@ def test_a_frozen_worker_is_replaced_only_once_its_engine_does_not_answer(job):
 def test_killing_ray_on_the_other_host(job):
     with recovering(job, "lost"):
         ray = psutil.Process(job.hosts.rays[OTHER].pid)
-        kill_all([*ray.children(), ray])
+        (start,) = [own for own in (ray, *ray.children()) if "--block" in own.cmdline()]
+        kill_all([*start.children(), start])
         job.hurry()
 
 
@@ -286,3 +286,12 @@ def test_ray_job_stop_leaves_no_process_actor_or_placement_group(job):
     assert ours() == []
     assert job.hosts.ask("print({g['state'] for g in ray.util.placement_group_table().values()})") == "{'REMOVED'}"
     assert job.hosts.ask("print(ray.util.list_named_actors(all_namespaces=True))").count("chat/") == 0
+    assert "nothing is left running" in job.hosts.shell(documented("ray job logs"))
+    job.hosts.shell(documented("ray job delete"))
+    assert job.hosts.run("ray job status chat").returncode != 0
+
+
+def test_every_command_in_the_operations_guide_is_run_here():
+    starts = ("echo", f"deploy/start-ray {HEAD}", f"deploy/start-ray {OTHER}", "ssh", "mkdir job", "deploy/pack")
+    starts += ("ray job submit", "ray job logs", "ray job stop", "ray job delete", "RAY_ADDRESS=")
+    assert set(documented_commands()) == set(map(documented, starts))

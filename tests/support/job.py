@@ -1,4 +1,4 @@
-"""A deployment that was submitted with the line in the operations guide."""
+"""A deployment that was submitted with the commands in the operations guide."""
 
 import re
 import secrets
@@ -6,15 +6,10 @@ import shutil
 
 import yaml
 
-from tests.support.hosts import HEAD, OTHER, PACKED, ROOT
+from tests.support.hosts import HEAD, OTHER, documented
 from tests.support.serve import BOOT_TIMEOUT_S, IN_ENGINE, Client, eventually
 
 STALL_S = 24
-
-
-def documented(start):
-    """The command in the operations guide that starts so."""
-    return re.search(rf"^{start}(.*\\\n)*.*", (ROOT / "docs/operations.md").read_text(), re.MULTILINE)[0]
 
 
 class Job(Client):
@@ -41,10 +36,11 @@ class Job(Client):
             "state_dir": str(folder / "state"),
             "admin": {"listen": self.admin, "token_file": str(self.token_file)},
         }
-        shipped = shutil.copytree(PACKED, folder / "job")
-        shutil.copy(IN_ENGINE / "sglang_spy.py", shipped)
-        (shipped / "chat.yaml").write_text(yaml.safe_dump(self.config))
-        hosts.shell(documented("ray job submit"), folder)
+        hosts.shell(documented("mkdir job"))
+        shutil.copy(IN_ENGINE / "sglang_spy.py", folder / "job")
+        (folder / "job/chat.yaml").write_text(yaml.safe_dump(self.config))
+        hosts.shell(documented("deploy/pack"))
+        hosts.shell(documented("ray job submit"))
 
     @property
     def output(self):
