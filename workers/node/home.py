@@ -28,4 +28,7 @@ def localized(spec: LaunchSpec) -> LaunchSpec:
         return path if os.access(path, os.F_OK) else moved(path)
 
     python = spec.python if spec.container or not spec.python else found(spec.python)
-    return dataclasses.replace(spec, model=found(spec.model), python=python, log_path=moved(spec.log_path))
+    model = spec.model if spec.container and not os.access(moved(spec.model), os.F_OK) else found(spec.model)
+    return dataclasses.replace(
+        spec, model=model, python=python, folder=found(spec.folder), log_path=moved(spec.log_path)
+    )

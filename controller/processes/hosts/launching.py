@@ -15,9 +15,10 @@ from pathlib import Path
 from typing import NoReturn
 
 from tidegate.controller.cluster import fabric
+from tidegate.controller.config.loading import parse_config
 from tidegate.controller.errors import Refusal
 from tidegate.controller.processes.family import program
-from tidegate.controller.processes.hosts import bundle, checks
+from tidegate.controller.processes.hosts import bundle, checks, homes
 from tidegate.controller.processes.hosts.inquiry import Inquiry, is_this_machine
 from tidegate.controller.processes.hosts.orders import Orders
 from tidegate.controller.processes.hosts.request import Request, read_request
@@ -99,11 +100,16 @@ def _running_orders(request: Request, first: Survey, surveys: Mapping[str, Surve
 def _new_orders(
     request: Request, surveys: Mapping[str, Survey], wiring: Sequence[fabric.Wiring], own_command: str
 ) -> Orders:
-    first = surveys[request.hosts[0]]
+    first, folder = surveys[request.hosts[0]], str(request.folder)
     document, files = request.with_files(first.run_folder)
-    document["placement"] = [{"address": own.address, "env": own.env} for own in wiring]
+    document["placement"] = [{"address": own.address, "env": dict(own.env)} for own in wiring]
     if not request.config.python and (python := checks.engine_python(request, surveys)):
         document["python"] = python
+    if homes.is_foreign(home := str(Path.home()), list(surveys.values())):
+        config, folder = parse_config(document), homes.moved(folder, home, first.home)
+        document |= homes.moved_keys(config, home)
+        for node, survey in zip(document["placement"], surveys.values(), strict=True):
+            node["env"] |= {} if config.container else homes.moved_env(config.env | node["env"], home, survey.home)
     return Orders(
         name=request.config.deployment_name,
         digest=request.digest(),
@@ -114,7 +120,7 @@ def _new_orders(
         beacon_port=first.ports[1],
         ray_token=secrets.token_hex(),
         document=document,
-        folder=str(request.folder),
+        folder=folder,
         files=files,
         env={ADMIN_TOKEN_VARIABLE: os.environ.get(ADMIN_TOKEN_VARIABLE, "")},
         own_command=own_command,

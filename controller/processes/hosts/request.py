@@ -18,6 +18,7 @@ from tidegate.controller.config.resolved import examine_document
 from tidegate.controller.config.schema import Config, Placement, locate
 from tidegate.controller.errors import Refusal
 from tidegate.controller.processes.hosts.survey import Questions
+from tidegate.workers.runtimes.run_args import read_args
 from tidegate.workers.spec import Address
 
 _DESTINATION = re.compile(r"(ssh://)?(\w[\w.+@-]*@)?[\w\[][\w.:%\[\]+-]*", re.ASCII)
@@ -38,7 +39,8 @@ class Request:
     @property
     def env(self) -> dict[str, str]:
         """The operator's variables for all nodes."""
-        return self.config.env
+        container = self.config.container
+        return (read_args(container.args, self.folder).variables if container else {}) | self.config.env
 
     @property
     def listeners(self) -> dict[str, Address]:
@@ -56,16 +58,16 @@ class Request:
 
     def questions(self, index: int) -> Questions:
         config, container = self.config, self.config.container
-        is_folder = config.model.startswith(("/", ".", "~")) or os.path.isdir(locate(config.model, self.folder))  # noqa: PTH112
         env = config.env | self.placements[index].env
         return Questions(
             name=config.deployment_name,
+            home=str(Path.home()),
             engine=config.engine,
             pythons=self.pythons,
             env={name: env[name] for name in env.keys() & {"PATH", "PYTHONPATH", "LD_LIBRARY_PATH"}},
             image=container.image if container else None,
             runtimes=[container.runtime] if container and container.runtime else ["docker", "podman"],
-            model_folder=self._on_hosts(config.model) if is_folder and not container else None,
+            model_folder=self._model_folder(),
             state_folder=self._on_hosts(config.state_dir) if config.state_dir else None,
             listeners={key: (own.host, own.port) for key, own in self.listeners.items() if index == 0},
             names=[node.address for node in self.placements if node.address],
@@ -85,6 +87,15 @@ class Request:
 
     def digest(self) -> str:
         return hashlib.sha256(repr((self.config, self.with_files("")[1])).encode()).hexdigest()
+
+    def _model_folder(self) -> str | None:
+        """None for a model on the hub, and for one that may be in the image."""
+        model, container = self.config.model, self.config.container
+        if container:  # one in our home may have been typed with `~`, and is left to the preflight
+            mount = read_args(container.args, self.folder).on_host(model) if model.startswith("/") else None
+            return str(mount) if mount and not mount.is_relative_to(Path.home()) else None
+        is_folder = model.startswith(("/", ".", "~")) or os.path.isdir(self.folder / model)  # noqa: PTH112
+        return self._on_hosts(model) if is_folder else None
 
     def _on_hosts(self, path: str) -> str:
         """Each host has its own `~`."""

@@ -26,6 +26,7 @@ _HAS_MODULE = "import importlib.util, sys; sys.exit(importlib.util.find_spec(sys
 @dataclass(frozen=True)
 class Questions:
     name: str
+    home: str  # of the machine that asks
     engine: str
     pythons: list[str]  # those that may have the engine
     env: dict[str, str]  # what they need to find it
@@ -56,6 +57,7 @@ class Survey:
     platform: Platform
     python: str
     home: str
+    has_our_home: bool
     cache: str
     cached: list[str]
     free_bytes: int  # for the cache
@@ -94,7 +96,7 @@ def _survey(asked: Questions, ports: list[int]) -> Survey:
     home, folder = Path.home(), run_folder(asked.name)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache", "tidegate")
     states = Path(os.environ.get("XDG_STATE_HOME") or home / ".local/state", "tidegate")
-    state = Path(_expanded(asked.state_folder) if asked.state_folder else states, asked.name)
+    state = Path(_expanded(asked.state_folder, asked) if asked.state_folder else states, asked.name)
     problems, running, resolved = [], None, {}
     try:
         if is_held(open_folder(folder)):
@@ -109,12 +111,14 @@ def _survey(asked: Questions, ports: list[int]) -> Survey:
     for name in asked.names:
         with contextlib.suppress(OSError, UnicodeError):
             resolved[name] = socket.gethostbyname(name)
-    env, listing = {**os.environ, **asked.env}, _output(["nvidia-smi", "-L"])
+    paths = {name: ":".join(_expanded(part, asked) for part in value.split(":")) for name, value in asked.env.items()}
+    env, listing = {**os.environ, **paths}, _output(["nvidia-smi", "-L"])
     return Survey(
         identity=identity(),
         platform=Platform.own(),
         python=os.path.realpath(sys.executable),
         home=str(home),
+        has_our_home=os.access(asked.home, os.X_OK),
         cache=str(cache / "hosts"),
         cached=[path.name for path in cache.glob("hosts/*")],
         free_bytes=shutil.disk_usage(_nearest(cache / "hosts")).free,
@@ -124,7 +128,7 @@ def _survey(asked: Questions, ports: list[int]) -> Survey:
         engine_pythons=[
             python
             for python in asked.pythons
-            if _output([_expanded(python), "-P", "-c", _HAS_MODULE, asked.engine], env) is not None
+            if _output([_expanded(python, asked), "-P", "-c", _HAS_MODULE, asked.engine], env) is not None
         ],
         has_installed_engine=any(cache.glob(f"engines/{asked.engine}-*/.complete")),
         gpus=None if listing is None else sum(line.startswith("GPU") for line in listing.splitlines()),
@@ -147,7 +151,9 @@ def _lacks(asked: Questions) -> Iterator[str]:
             yield f"container: it has no image {asked.image}; run `{working[0]} pull {asked.image}` there"
         else:
             yield f"container: `{runtimes[0]} info` fails for this user; run that there to see why"
-    if asked.model_folder and not os.access(config := Path(_expanded(asked.model_folder), "config.json"), os.R_OK):
+    if asked.model_folder and not os.access(
+        config := Path(_expanded(asked.model_folder, asked), "config.json"), os.R_OK
+    ):
         yield f"model: cannot read {config}"
     for key, (host, port) in asked.listeners.items():
         try:
@@ -183,7 +189,9 @@ def _output(command: list[str], env: dict[str, str] | None = None) -> str | None
         return None
 
 
-def _expanded(path: str) -> str:
+def _expanded(path: str, asked: Questions) -> str:
+    if Path(path).is_relative_to(asked.home) and not os.access(asked.home, os.X_OK):
+        return str(Path.home() / Path(path).relative_to(asked.home))
     return os.path.expanduser(path)  # noqa: PTH111 (Path.expanduser raises on an unknown user)
 
 
