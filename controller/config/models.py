@@ -99,7 +99,7 @@ def _shape_in_image(
         raise Refusal(f"{absent}, and cannot look inside the image: {error}") from error
     if done.returncode:
         raise Refusal(f"{absent}, and {container.image} has no {path} that it can read")
-    return _shape(bytes.fromhex(done.stdout), f"{path} in {container.image}")
+    return _shape(bytes.fromhex(done.stdout.removesuffix("\n").rpartition("\n")[2]), f"{path} in {container.image}")
 
 
 def _read_shape(path: Path) -> ModelShape:

@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.containers import Podman
+from tests.support.containers import OWN_HOOK, Podman
 from tests.support.models import greedy_by_transformers
 from tests.support.serve import BOOT_TIMEOUT_S, Served, eventually, prompt_of, run_tidegate
 
@@ -14,10 +14,6 @@ pytestmark = pytest.mark.engine
 
 GIB = 1 << 30
 SECRET = "hf_only_the_engine_may_see_this"
-OWN_HOOK = b"""
-import os
-print("the image's hook is", "off" if os.environ.get("DSV41_PREFILL_EMPTY_CACHE_TOKENS") == "0" else "on", flush=True)
-"""
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +34,7 @@ def on_path(podman, monkeypatch):
     monkeypatch.setenv("PATH", podman.path)
 
 
+@pytest.mark.slow
 def test_an_image_serves_under_its_cgroups_limit_with_its_own_hook_off(on_path, podman, image, tiny_llama, tmp_path):
     config = {
         "model": "/models/tiny",

@@ -21,6 +21,11 @@ from tidegate.workers.engines import ENGINES, environments
 UNPACKED = Path(__file__).parents[2] / "build/podman"
 LIBRARIES = ("libgpgme11", "libassuan0", "libsubid4", "libdevmapper1.02.1", "libseccomp2", "libglib2.0-0")
 IMAGE = "localhost/sglang-cpu:1"
+# A `sitecustomize` such as operators' images have: on, unless its variable is 0.
+OWN_HOOK = b"""
+import os
+print("the image's hook is", "off" if os.environ.get("DSV41_PREFILL_EMPTY_CACHE_TOKENS") == "0" else "on", flush=True)
+"""
 
 _CONFIG = """
 [containers]
@@ -101,8 +106,8 @@ class Podman:
             "LD_LIBRARY_PATH": ":".join(str(path) for path in UNPACKED.glob("**/lib/*-linux-gnu")),
         }
         assignments = [f"{name}={value}" for name, value in variables.items()]
-        shared = {"/usr", "/etc/alternatives", sys.base_prefix, str(self.engine_bin.parent)}
-        volumes = json.dumps([f"{path}:{path}:ro" for path in sorted(shared)])
+        shared = [f"{path}:{path}:ro" for path in sorted({"/usr", "/etc/alternatives", sys.base_prefix})]
+        volumes = json.dumps([*shared, f"{self.engine_bin.parent}:{self.engine_bin.parent}"])  # it keeps its bytecode
         self.bin.mkdir()
         (folder / "containers.conf").write_text(
             _CONFIG.format(folder=folder, unpacked=UNPACKED, volumes=volumes, variables=json.dumps(assignments))

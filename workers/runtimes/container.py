@@ -51,7 +51,7 @@ class ImagePython(Interpreter):
         return f"{self._python} in {self._image}"
 
     def path_of(self, model: str) -> str:
-        return str(mounts.host_model(model, self._args) or model)
+        return str(mounts.host_folder(model, self._args) or model)
 
     def start(
         self,
@@ -63,7 +63,7 @@ class ImagePython(Interpreter):
     ) -> EngineProcess:
         command, lifeline, removal = self._prepare(arguments, env, scratch, stays=True)
         try:
-            return ContainerProcess(command, lifeline, removal, log_path, scrub, scratch)
+            return ContainerProcess(command, lifeline, removal, self._folder, log_path, scrub, scratch)
         except OSError:
             lifeline.cut()
             raise
@@ -116,12 +116,13 @@ class ContainerProcess(EngineProcess):
         command: Sequence[str],
         lifeline: Lifeline,
         removal: tuple[str, ...],
+        folder: Path,
         log_path: Path,
         scrub: Callable[[str], str],
         scratch: Scratch,
     ) -> None:
         self._lifeline = lifeline
-        super().__init__(command, os.environ, Path("/"), log_path, scrub, scratch.root, removal)
+        super().__init__(command, os.environ, folder, log_path, scrub, scratch.root, removal)
 
     def pids(self) -> list[int]:
         return [self._lifeline.pid] if self._lifeline.pid else []
@@ -148,10 +149,6 @@ class ContainerProcess(EngineProcess):
 def passed_env(container: ContainerSpec, folder: Path) -> dict[str, str]:
     """What a container gets of this node's variables, and those that the operator's args name. Never a host's path."""
     env = {name: own for name, own in os.environ.items() if _NODE_VARIABLE.fullmatch(name) and not own.startswith("/")}
-    if "HUGGING_FACE_HUB_TOKEN" not in env:
-        with contextlib.suppress(OSError):
-            token = Path(os.environ.get("HF_TOKEN_PATH") or mounts.hub_home() / "token")
-            env.setdefault("HF_TOKEN", token.read_text().strip())
     return env | _stated_env(read_args(container.args, folder))
 
 

@@ -26,7 +26,7 @@ def main(lifeline_path: str) -> None:
         lines = lifeline.makefile("rb")
         order = json.loads(lines.readline())
         command = [sys.executable, *order["arguments"]]
-        child = os.posix_spawn(sys.executable, command, environment(os.environ, order), setsid=True)
+        child = os.posix_spawn(sys.executable, command, _environment(os.environ, order), setsid=True)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: _terminate(child))
         obeying = threading.Thread(target=_obey, args=(lines, child), daemon=True)
@@ -41,23 +41,29 @@ def main(lifeline_path: str) -> None:
     os._exit(code if code >= 0 else 128 - code)
 
 
-def environment(image: Mapping[str, str], order: Mapping[str, Any]) -> dict[str, str]:
+def _environment(image: Mapping[str, str], order: Mapping[str, Any]) -> dict[str, str]:
     env = {**image, **order["env"]}
     home = env.get("HOME", "/")
     cache = env.get("XDG_CACHE_HOME") or f"{home}/.cache"
-    places = {"home": home, "cache": cache, "hub": env.get("HF_HOME") or f"{cache}/huggingface"}
-    for name, (usual, lasting) in order["caches"].items():
-        own = Path(env.get(name) or usual.format(**places))
-        mounted = any(own.is_relative_to(target) for target in order["mounted"])
-        if not (mounted or name in order["env"] or _has_files(own)):
-            env[name] = lasting
+    hub = env.get("HF_HOME") or f"{cache}/huggingface"
+    places = {
+        "home": home,
+        "cache": cache,
+        "hub": hub,
+        "sglang": env.get("SGLANG_CACHE_DIR") or f"{home}/.cache/sglang",
+    }
+    for name, (usual, ours, access) in order["caches"].items():
+        own = [env[name]] if env.get(name) else [place.format(**places) for place in usual.split()]
+        if name not in order["env"] and not any(_in_use(Path(path), order) for path in own) and os.access(ours, access):
+            env[name] = ours
     for name, first in (("PYTHONPATH", order["site"]), ("PATH", str(Path(sys.executable).parent))):
         env[name] = os.pathsep.join(filter(None, [first, env.get(name)]))
     return env
 
 
-def _has_files(folder: Path) -> bool:
-    return any(files for _, _, files in os.walk(folder))
+def _in_use(path: Path, order: Mapping[str, Any]) -> bool:
+    mounted = any(path.is_relative_to(target) for target in order["mounted"])
+    return mounted or (os.access(path, os.R_OK) and (path.is_file() or any(files for _, _, files in os.walk(path))))
 
 
 def _terminate(child: int) -> None:

@@ -87,11 +87,11 @@ def _by_cdi(args: RunArgs) -> list[str]:
 
 
 def _wanted_gpus(node: Node, args: RunArgs, env: Mapping[str, str]) -> list[str]:
-    asked = ",".join(own for value in args.values("--gpus") for own in fields(value))
-    if named := _by_cdi(args) or re.findall(
-        r"(?:device=|,)([^,=]+)(?=,|$)", "".join(re.findall("device=[^=]*", asked))
-    ):
-        return [gpu for gpu in named if re.match(r"\d|GPU-|MIG-|all$", gpu)]
+    asked = ",".join(fields(args.last("--gpus") or ""))
+    if chosen := _by_cdi(args):
+        return chosen
+    if named := re.search(r"device=(.+?)(,\w+=|$)", asked):
+        return named[1].split(",")
     if env.get(CHOSEN, "void") not in ("", "void", "none"):
         return env[CHOSEN].split(",")
     # The operator's CUDA_VISIBLE_DEVICES counts as the host does. So does a privileged container, which has them all.

@@ -1,5 +1,6 @@
 """Real Podman containers, with a few lines of Python in place of an engine."""
 
+import contextlib
 import json
 import os
 import signal
@@ -16,6 +17,8 @@ from tests.support.samples import launch_spec
 from tests.support.serve import eventually, run_tidegate
 from tests.unit.conftest import LLAMA
 from tests.unit.workers.runtimes.test_process import gone
+from tidegate.controller.config.hand_tuning import take_over
+from tidegate.controller.config.loading import parse_config
 from tidegate.workers.inspection import inspect_node
 from tidegate.workers.launch import Launch, engine_env
 from tidegate.workers.runtimes.container import ImagePython
@@ -139,17 +142,32 @@ def test_another_worker_clears_the_container_of_a_lost_one(podman, tmp_path):
     engine.kill()
 
 
-def test_a_kill_for_the_containers_memory_limit_is_known_as_one(podman, tmp_path):
-    hog = b"import time; time.sleep(1); held = b'x' * (1 << 30)"
-    files = {"/fork/sglang/__init__.py": b"", "/fork/sglang/launch_server.py": hog}
-    image = podman.make_image("localhost/hog:1", files, {"PYTHONPATH": "/fork"})
-    container = ContainerSpec(image, None, ("--memory=200m", "--memory-swap=200m"))
-    launch = Launch(launch_spec(container=container, python="/usr/bin/python3", log_path=str(tmp_path / "log")))
+@contextlib.contextmanager
+def launched(podman, folder, launcher, *args, hook=b"", **changes):
+    """From an image in which `launcher` stands in for SGLang's."""
+    files = {"/fork/sglang/__init__.py": b"", "/fork/sglang/launch_server.py": launcher, "/fork/sitecustomize.py": hook}
+    container = ContainerSpec(podman.make_image("localhost/fork:1", files, {"PYTHONPATH": "/fork"}), None, args)
+    launch = Launch(launch_spec(container=container, log_path=str(folder / "log"), **changes))
     try:
-        (trouble,) = eventually(lambda: launch.view().troubles)
-        assert "signal 9" in trouble.failure.cause and launch.view().oom_killed
+        yield launch
     finally:
         assert launch.end()
+
+
+def test_a_kill_for_the_containers_memory_limit_is_known_as_one(podman, tmp_path):
+    hog = b"import time; time.sleep(1); held = b'x' * (1 << 30)"
+    with launched(podman, tmp_path, hog, "--memory=200m", "--memory-swap=200m") as launch:
+        (trouble,) = eventually(lambda: launch.view().troubles)
+        assert "signal 9" in trouble.failure.cause and launch.view().oom_killed
+
+
+def test_the_images_own_hook_runs_before_the_adapters_and_sees_that_it_is_off(podman, tmp_path):
+    config = parse_config({"model": "some/model", "env": {"DSV41_PREFILL_EMPTY_CACHE_TOKENS": 0}})
+    launcher = b"import sys; print('adapters:', 'tidegate.adapters.sglang.entry' in sys.modules)"
+    env = config.env | take_over(config).engine_env
+    with launched(podman, tmp_path, launcher, hook=containers.OWN_HOOK, env=env) as launch:
+        eventually(lambda: len(launch.process.output()) > 1)
+        assert launch.process.output() == ["the image's hook is off", "adapters: True"]
 
 
 def test_the_images_variables_stay_and_few_of_the_hosts_come_in(podman, tmp_path, monkeypatch):
@@ -183,7 +201,8 @@ def test_any_user_reads_the_model_and_the_adapters_and_keeps_kernels_for_the_nex
     python = image_python(tmp_path, "--user=4321", model=str(tmp_path / "model"), python="/usr/bin/python3")
     code = f"""
 import os, pathlib, tidegate.adapters as adapters
-model, kernel = pathlib.Path({python.path_of(str(tmp_path / "model"))!r}), pathlib.Path(os.environ["TRITON_CACHE_DIR"])
+model = pathlib.Path({python.path_of(str(tmp_path / "model"))!r})
+kernel = pathlib.Path(os.environ["TRITON_CACHE_DIR"], "k")
 print((model / "model.bin").read_text(), *(os.statvfs(own).f_flag & os.ST_RDONLY for own in (model, adapters.__file__)))
 print(kernel.exists())
 kernel.mkdir(exist_ok=True)
@@ -195,12 +214,16 @@ kernel.mkdir(exist_ok=True)
 
 def test_a_cache_that_the_image_or_the_operator_has_stays_where_it_is(podman, tmp_path):
     image = podman.make_image("localhost/warm:1", {"/root/.triton/cache/kernel": b"1"}, {"HF_HOME": "/cache/hf"})
-    code = "import os; print(*map(os.environ.get, ['TRITON_CACHE_DIR', 'HF_HUB_CACHE', 'VLLM_CACHE_ROOT']))"
-    mounted, bare = (
-        image_python(tmp_path, *args, image=image, model="some/model") for args in (["-v", ".:/cache"], [])
+    (tmp_path / "hf").mkdir()
+    (tmp_path / "hf/token").write_text("hf_token")
+    code = (
+        "import os; print(*map(os.environ.get, 'TRITON_CACHE_DIR CUDA_CACHE_PATH HF_HUB_CACHE HF_TOKEN_PATH'.split()))"
     )
-    assert printed(mounted, code) == "None None /tidegate/kernels/vllm_cache_root"
-    assert printed(bare, code).split()[1] == "/tidegate/hub"
+    for args, found in (
+        (["-v", ".:/cache", "-v", ".:/root/.cache/sglang"], "None None None None"),
+        ([], "None /tidegate/kernels/cuda_cache_path /tidegate/hub /tidegate/token"),
+    ):
+        assert printed(image_python(tmp_path, *args, image=image, model="some/model"), code) == found
 
 
 @pytest.mark.parametrize(
