@@ -26,11 +26,9 @@ def replica(vllm_config: Any) -> int:
 
 
 def cache_tokens(vllm_config: Any, caches: Any) -> int:
-    """From what sets up the caches. Older builds return two counts of blocks before the config."""
-    config = caches[-1] if isinstance(caches, tuple) else caches
-    if config.kv_cache_groups and targets.CONCURRENCY.exists():
-        return int(targets.CONCURRENCY.load()(vllm_config, config) * vllm_config.model_config.max_model_len + 0.5)
-    return int(config.num_blocks * vllm_config.cache_config.block_size)
+    """`caches` is from what has set them up. The oldest builds return two counts of blocks before the config."""
+    cache, config = vllm_config.cache_config, caches[-1] if isinstance(caches, tuple) else caches
+    return int(getattr(cache, "kv_cache_size_tokens", None) or config.num_blocks * cache.block_size)
 
 
 def admit_only(scheduler: Any, allowed: Callable[[Any], bool], scheduling: Callable[[], bool]) -> None:
