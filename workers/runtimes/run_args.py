@@ -105,6 +105,10 @@ def read_args(words: Sequence[str], folder: Path) -> RunArgs:
     return RunArgs(tuple(kept), tuple(problems), tuple(dict.fromkeys(notes)))
 
 
+def is_switch(flag: str) -> bool:
+    return bool(_SWITCH.fullmatch(f"--{_SHORT[flag[1:]]}" if flag[1:] in _SHORT else flag))
+
+
 def fields(text: str) -> list[str]:
     """Of a value such as `type=bind,"source=/a,b"`."""
     return next(csv.reader([text.replace("\n", " ").replace("\r", " ")]), [])
