@@ -9,7 +9,13 @@ from pathlib import PurePath
 
 from tidegate.controller.config.recipes import docker
 from tidegate.controller.config.recipes.findings import Container, Findings, Launch
-from tidegate.controller.config.recipes.launchers import MENTIONS_A_LAUNCH, entrypoint_of, interpreter_of, launcher_in
+from tidegate.controller.config.recipes.launchers import (
+    MENTIONS_A_LAUNCH,
+    engine_behind,
+    entrypoint_of,
+    interpreter_of,
+    launcher_in,
+)
 from tidegate.controller.config.recipes.shell.scope import ALWAYS_SET, Scope
 from tidegate.controller.config.recipes.shell.script import follow
 from tidegate.controller.config.recipes.text import OVER_THERE, Place, Word, is_unknown, known, names, unknown
@@ -61,6 +67,17 @@ class Commands:
         elif "/" in words[0] and any(launcher_in(words[index:]) for index in range(1, len(words))):
             self._wrapped(name, words, scope, given)
         elif not ("/" in words[0] and self._script_file(words, scope)) and name not in _QUIET:
+            self._other(words, scope)
+
+    def _other(self, words: Sequence[Word], scope: Scope) -> None:
+        name, place = PurePath(words[0]).name, words[0].place
+        if scope.container and (engine := engine_behind(words)):
+            self._findings.note(
+                f"{place}: {name} is taken to start {engine}, and is not run; put what it sets into `env`, and the "
+                "interpreter that it uses into `python`"
+            )
+            self._launches([Word(engine, place), *words[1:]], scope)
+        else:
             self._findings.set_up.setdefault(place, name)
             if MENTIONS_A_LAUNCH.search(" ".join(["vllm", *words[1:]])):
                 known(words[0], "the program")
@@ -69,7 +86,9 @@ class Commands:
         scope = self._containers[host, run.name] = in_container(run.container, run.env, self._findings, run.place)
         words = list(run.command)
         if run.entrypoint is None and words and not _is_followed(words):
-            words[:0] = [Word(text, run.place) for text in entrypoint_of(run.container.image, words)]
+            if entrypoint := entrypoint_of(run.container, words):
+                self._findings.note(f"{run.place}: the image's entrypoint is taken to be `{' '.join(entrypoint)}`")
+            words[:0] = [Word(text, run.place) for text in entrypoint]
         if (words := [*(run.entrypoint or ()), *words]) and not words[0].startswith("-"):
             self.run(words, scope.copy(), given)
         else:
@@ -93,7 +112,11 @@ class Commands:
     def _wrapped(self, name: str, words: Sequence[Word], scope: Scope, given: Word | None) -> None:
         place, launches = words[0].place, len(self._findings.launches)
         for index, word in enumerate(words[1:], 1):
-            if _is_followed(words[index:]) or word.endswith(".sh"):
+            if (
+                _is_followed(words[index:])
+                or word.endswith(".sh")
+                or (scope.container and engine_behind(words[index:]))
+            ):
                 self.run(words[index:], scope, given)
                 break
             if name in ("tmux", "screen") and MENTIONS_A_LAUNCH.search(word):
@@ -105,10 +128,11 @@ class Commands:
                 scope.exported.discard(word)
         else:
             self._findings.set_up.setdefault(place, name)
-        if len(self._findings.launches) == launches or name in _PLAIN_WRAPPERS:
+        if (len(self._findings.launches) == launches and "activate" not in words) or name in _PLAIN_WRAPPERS:
             return
-        last = self._findings.launches[-1]
-        if name == "uv" and scope.is_here and os.path.exists(own := scope.path(".venv/bin/python")):  # noqa: PTH110
+        own = scope.path(".venv/bin/python")
+        if name == "uv" and self._findings.launches[launches:] and scope.is_here and os.path.exists(own):  # noqa: PTH110
+            last = self._findings.launches[-1]
             self._findings.launches[-1] = dataclasses.replace(last, python=last.python or own)
         elif name in _ENVIRONMENTS:
             self._findings.note(f"{place}: {name} is left out; set `python` to the interpreter of its environment")

@@ -42,6 +42,8 @@ def read_compose(document: Document, findings: Findings) -> None:
     for name, text in _env_file(findings.read(scope.path(".env")), scope).items():
         if name not in findings.environment:
             scope.assign(name, {"0": text})
+    shared = {key: _filled(document.data.get(key), scope, document.place(key)) for key in ("name", "volumes")}
+    document = Document(document.text, document.data | shared)
     services = {name: as_mapping(own) for name, own in as_mapping(document.data["services"]).items()}
     has_default = False
     for name in sorted(services, key=lambda name: "profiles" in services[name]):
@@ -84,7 +86,8 @@ def _run(name: str, service: Mapping[str, Any], document: Document, scope: Scope
 
 
 def _project(document: Document, scope: Scope) -> str:
-    name = scope.text("COMPOSE_PROJECT_NAME") or str(document.data.get("name") or scope.findings.folder.name)
+    typed = without_unset(str(document.data.get("name") or ""))
+    name = scope.text("COMPOSE_PROJECT_NAME") or typed or scope.findings.folder.name
     return re.sub("[^a-z0-9_-]", "", name.lower()).lstrip("_-")
 
 

@@ -9,15 +9,10 @@ from tidegate.controller.config.recipes.findings import Container
 from tidegate.controller.config.recipes.shell.scope import Scope
 from tidegate.controller.config.recipes.text import Place, Word, names, unset, without_unset
 from tidegate.controller.errors import Refusal
-from tidegate.workers.runtimes.run_args import read_args
+from tidegate.workers.runtimes.run_args import is_switch, read_args
 
 Option = tuple[str, str | None]
 
-_SWITCHES = names(
-    "-d -i -t -P -q --detach --interactive --tty --rm --rmi --privileged --init --read-only --publish-all --quiet "
-    "--no-healthcheck --oom-kill-disable --sig-proxy --disable-content-trust --use-api-socket --replace --env-host "
-    "--http-proxy --no-hosts --no-hostname --read-only-tmpfs --rootfs --tls-verify --passwd --unsetenv-all"
-)
 _TIDEGATES_OWN = names(
     "-d -i -t -a --detach --interactive --tty --attach --detach-keys --sig-proxy --rm --replace --name --restart "
     "--cidfile --network --net --ipc --shm-size -P --publish-all --expose "
@@ -108,14 +103,14 @@ def _take_options(words: list[Word], scope: Scope) -> Iterator[Option]:
         flag, equals, value = word.partition("=")
         if not word.startswith("--"):  # such as -itd, or -p8000:8000
             letters = word[1:]
-            while len(letters) > 1 and f"-{letters[0]}" in _SWITCHES and letters[1] != "=":
+            while len(letters) > 1 and is_switch(f"-{letters[0]}") and letters[1] != "=":
                 yield f"-{letters[0]}", None
                 letters = letters[1:]
             flag, equals, value = f"-{letters[:1]}", letters[1:], letters[1:].removeprefix("=")
-        if equals and flag in _SWITCHES:
+        if equals and is_switch(flag):
             yield flag if flag in _TIDEGATES_OWN else str(word), None
         else:
-            yield flag, value if equals else None if flag in _SWITCHES or not words else words.pop(0)
+            yield flag, value if equals else None if is_switch(flag) or not words else words.pop(0)
 
 
 def _is_spare(words: list[Word]) -> bool:

@@ -15,6 +15,7 @@ from tidegate.controller.config.recipes.options_file import flags_of
 from tidegate.controller.config.recipes.text import Word, gap_in, known, shown, without_unset
 from tidegate.controller.errors import Refusal
 from tidegate.workers.engines import ENGINES
+from tidegate.workers.engines.base import Engine
 from tidegate.workers.engines.flags import means
 
 # By what they say, in both engines' spellings. The names with a space are no keys of a config.
@@ -34,10 +35,13 @@ _MEANINGS = {
     "memory.kv tokens": "--max-total-tokens",
     "memory.kv blocks": "--num-gpu-blocks-override",
     "env admin key": "--admin-api-key",
-    " rank": "--node-rank -r --data-parallel-start-rank -dpr --data-parallel-rank -dpn",
+    " rank": "--node-rank -r",
+    " first replica": "--data-parallel-start-rank -dpr --data-parallel-rank -dpn",
+    " headless": "--headless",
     " head": "--master-addr --dist-init-addr --nccl-init-addr --data-parallel-address -dpa",
     " replicas here": "--data-parallel-size-local -dpl",
     " backend": "--distributed-executor-backend --use-ray",
+    " replicas' backend": "--data-parallel-backend -dpb",
     " tls": "--ssl-keyfile --ssl-certfile",
 }
 _OF_THE_LAUNCHER = {"--model-type": "it starts SGLang's server for language models"}  # `sglang serve` has this one
@@ -104,7 +108,7 @@ def sort_flags(launch: Launch, findings: Findings) -> Flags:
             if not values and not _SWITCH.fullmatch(flag):
                 raise Refusal(f"{group[0].place}: {spelled} has no value")
             setting = Setting(Word(spelled, group[0].place), "" if _SWITCH.fullmatch(flag) else values.pop(0))
-            _take(flags, _MEANING_OF.get(flag, ""), setting, advice[flag], findings)
+            _take(flags, _MEANING_OF.get(flag, ""), setting, _reason(engine, flag, advice[flag], setting), findings)
             loose += values
     if not loose and "model" not in flags.settings:
         loose = _model_among(kept)
@@ -118,7 +122,7 @@ def sort_flags(launch: Launch, findings: Findings) -> Flags:
     return flags
 
 
-def _take(flags: Flags, meaning: str, setting: Setting, advice: str, findings: Findings) -> None:
+def _take(flags: Flags, meaning: str, setting: Setting, reason: str, findings: Findings) -> None:
     flag, key = setting.flag, meaning.partition(" ")[0]
     if (earlier := flags.settings.get(meaning)) and key and earlier.value != setting.value:
         findings.note(f"{flag.place}: {flag} is given twice, and the last one counts")
@@ -126,16 +130,25 @@ def _take(flags: Flags, meaning: str, setting: Setting, advice: str, findings: F
         flags.settings[meaning] = setting
     if key:
         findings.converted[str(flag)] = key
-    elif meaning in (" rank", " head", " replicas here") or "parallel.nodes" in advice:
-        findings.note(f"{flag} is dropped: Tidegate starts each node's ranks itself")
     else:
-        findings.note(f"{flag} is dropped: {_reason(advice)}")
+        findings.note(f"{flag} is dropped: {reason}")
 
 
-def _reason(advice: str) -> str:
+def _reason(engine: Engine, flag: str, advice: str, setting: Setting) -> str:
+    if flag.endswith("-lb") or flag in ("-dph", "-dpe", "-dpm", "-dpn", "--data-parallel-rank"):
+        return "all replicas are behind the one endpoint at `listen`"
+    if "parallel.nodes" in advice:
+        return "Tidegate starts each node's ranks itself"
+    said = re.sub("^it ", "Tidegate ", advice) if advice.startswith("it ") else f"Tidegate sees to that; {advice}"
     if "memory.floor" in advice:
-        return f"Tidegate sizes the KV cache from the memory that it measures; to keep more free, {advice}"
-    return re.sub("^it ", "Tidegate ", advice) if advice.startswith("it ") else f"Tidegate sees to that; {advice}"
+        said = "Tidegate sizes the KV cache, or with pp, dp or an older build leaves it to the engine's default"
+    if flag in " ".join(engine.sizing_flags).split():
+        return f"{said}; {way_back(f'{setting.flag} {setting.value}'.strip())}"
+    return said
+
+
+def way_back(typed: str, key: str = "engine_args") -> str:
+    return f"to get it back, set `memory.mode: guard` and put `{typed}` in `{key}`"
 
 
 def _is_flag(word: str) -> bool:

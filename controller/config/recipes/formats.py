@@ -1,7 +1,7 @@
 """Tell which kind of recipe a file is, and import it."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,7 +28,11 @@ _YAML = re.compile(r"""\s*(---|%YAML|\{\s*(["']|\w+:|$)|["']?[\w.-]+["']?[ \t]*:
 _OURS_ALONE = Config.model_fields.keys() - {"model", "device", "name", "container", "env", "version"}
 _ENGINE_OPTION = re.compile(
     r"(tensor|pipeline|data)-parallel-size|max-model-len|gpu-memory-utilization|served-model-name|max-num-.*|"
-    r"trust-remote-code|kv-cache-dtype|enable-.*|enforce-eager|.*-(parser|config)|model-path"
+    r"trust-remote-code|kv-cache-dtype|enable-.*|enforce-eager|.*-(parser|config)|model-path|mem-fraction-static"
+)
+_SGLANG_OPTION = re.compile(
+    r"model-path|[tpde]p(-size)?|mem-fraction-static|context-length|chunked-prefill-size|max-running-requests|"
+    r"max-total-tokens|speculative-algorithm|dist-init-addr|disable-radix-cache"
 )
 _KINDS = "a `vllm serve` or SGLang command, a `docker run` of one, a compose file, or a recipe"
 
@@ -94,13 +98,17 @@ def _reader(data: Mapping[str, Any], is_asked: bool = False) -> Reader | None:
         return read_spark_recipe
     if "model" in data and len({"runtime", "container", "min_nodes"} & data.keys()) > (not is_asked):
         return read_spark_recipe
-    has_option = any(_ENGINE_OPTION.fullmatch(key.replace("_", "-")) for key in data)
+    has_option = _has(_ENGINE_OPTION, data)
     may_be_options = is_asked and "model" in data and data.keys() - Config.model_fields.keys()
     return _read_options if (has_option or may_be_options) and not {"name", "container", "env"} & data.keys() else None
 
 
+def _has(option: re.Pattern[str], keys: Iterable[str]) -> bool:
+    return any(option.fullmatch(key.replace("_", "-")) for key in keys)
+
+
 def _read_options(document: Document, findings: Findings) -> None:
-    engine = "sglang" if {"model-path", "model_path"} & document.data.keys() else "vllm"
+    engine = "sglang" if _has(_SGLANG_OPTION, document.data) else "vllm"
     words = tuple(flags_of(document, engine, findings))
     findings.note(f"the file is read as the --config of {engine}")
     findings.launches.append(Launch(_first_place(document.text), engine, words, {}, str(findings.folder)))

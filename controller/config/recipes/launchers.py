@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from pathlib import PurePath
 
+from tidegate.controller.config.recipes.docker import on_host
+from tidegate.controller.config.recipes.findings import Container
 from tidegate.controller.config.recipes.shell.scope import Scope
 from tidegate.controller.config.recipes.text import Word, gap_in, known
 
@@ -18,6 +20,7 @@ _MODULES = {
 }
 _PYTHON = re.compile(r"python[\d.]*")
 _VLLM_FLAGS = re.compile(r"-tp|--(tensor.parallel.size|gpu.memory.utilization|max.model.len|max.num.seqs)(=.*)?")
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 _SHARED_FOLDERS = ("/usr/bin", "/usr/local/bin", ".local/bin")  # a script there has no interpreter beside it
 
 
@@ -50,17 +53,27 @@ def interpreter_of(word: Word, scope: Scope) -> str | None:
     return python
 
 
-def entrypoint_of(image: str, words: Sequence[Word]) -> tuple[str, ...]:
+def engine_behind(words: Sequence[Word]) -> str | None:
+    """For an image's own program that takes an engine's command line, as in `vllm-entrypoint serve MODEL`."""
+    if "serve" not in words[1:2] or not words[2:]:
+        return None
+    named = re.search("vllm|sglang", PurePath(words[0]).name.lower())
+    return named[0] if named else "vllm" if any(map(_VLLM_FLAGS.fullmatch, words)) else None
+
+
+def entrypoint_of(container: Container, words: Sequence[Word]) -> tuple[str, ...]:
     """For a command that leaves the program to the image."""
+    image, is_a_script = container.image, words[0].endswith((".sh", ".py"))
     engines = re.findall("vllm|sglang", image.lower())
-    takes_a_model = "vllm-openai" in image and "/" in words[0] and not words[0].endswith((".sh", ".py"))
+    takes_a_model = "vllm-openai" in image and "/" in words[0]
     is_for_vllm = any(map(_VLLM_FLAGS.fullmatch, words)) and not _PYTHON.fullmatch(PurePath(words[0]).name)
     if words[0].startswith("-") and ("sglang" in engines or any(word.startswith("--model-path") for word in words)):
         return ("sglang", "serve")
-    if words[0] == "serve" and engines:
-        return (engines[-1],)
+    if words[0] == "serve" and (engines or is_for_vllm):
+        return (engines[-1] if engines else "vllm",)
     if words[0].startswith("-") and (engines or is_for_vllm):
         return ("vllm", "serve")
-    if takes_a_model or ("vllm" in engines and is_for_vllm and not words[0].endswith((".sh", ".py"))):
+    may_be_a_model = "vllm" in engines or _HUB_NAME.fullmatch(words[0]) or on_host(words[0], container)
+    if not is_a_script and "serve" not in words[1:2] and (takes_a_model or (is_for_vllm and may_be_a_model)):
         return ("vllm", "serve")
     return ()

@@ -1,17 +1,32 @@
 """The address at which a recipe's clients find the engine."""
 
+from typing import Any
+
 from tidegate.controller.config import units
 from tidegate.controller.config.recipes.findings import Findings
 from tidegate.controller.config.recipes.nodes import NodeLaunch
 from tidegate.controller.config.recipes.text import known
+from tidegate.controller.config.schema import Admin, Metrics
 from tidegate.controller.errors import Refusal
 from tidegate.workers.spec import Address
 
 _EVERYWHERE, _LOOPBACK = "0.0.0.0", "127.0.0.1"
 _DEFAULTS = {"vllm": Address(_EVERYWHERE, 8000), "sglang": Address(_LOOPBACK, 30000)}
+_ASIDE = 10
 
 
-def listen(head: NodeLaunch, findings: Findings) -> str:
+def listeners(head: NodeLaunch, findings: Findings) -> dict[str, Any]:
+    """`listen`, and any other port of Tidegate's that has to make way for it."""
+    address = _endpoint(head, findings)
+    keys: dict[str, Any] = {"listen": str(address)}
+    for key, usual in (("admin", Admin().listen), ("metrics", Metrics().listen)):
+        if usual.port == address.port:
+            keys[key] = {"listen": str(Address(usual.host, usual.port + _ASIDE))}
+            findings.note(f"the endpoint has port {usual.port}, so {key}.listen moves to {keys[key]['listen']}")
+    return keys
+
+
+def _endpoint(head: NodeLaunch, findings: Findings) -> Address:
     settings, launch, default = head.flags.settings, head.launch, _DEFAULTS[head.launch.engine]
     host = settings["listen host"].text or _EVERYWHERE if "listen host" in settings else default.host
     port = settings["listen port"].text if "listen port" in settings else str(default.port)
@@ -24,7 +39,7 @@ def listen(head: NodeLaunch, findings: Findings) -> str:
         host = _LOOPBACK
         findings.note("without its TLS, the endpoint listens only on loopback")
     try:
-        return str(units.parse_address(f"[{host.strip('[]')}]:{port}"))
+        return units.parse_address(f"[{host.strip('[]')}]:{port}")
     except ValueError as error:
         place = settings["listen port"].flag.place if "listen port" in settings else launch.place
         raise Refusal(f"{place}: {str(error).replace(f'[{host}]', host)}") from None

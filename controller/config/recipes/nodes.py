@@ -3,7 +3,7 @@
 import contextlib
 import ipaddress
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tidegate.controller.config import units
@@ -14,6 +14,7 @@ from tidegate.controller.errors import Refusal
 from tidegate.workers.engines import ENGINES
 
 _OF_THE_SERVER = ("model", "parallel.tp", "parallel.dcp", "parallel.pp", "parallel.dp", "parallel.nodes")
+_GPUS = "CUDA_VISIBLE_DEVICES"
 
 
 @dataclass(frozen=True)
@@ -23,16 +24,24 @@ class NodeLaunch:
     env: dict[str, str]
 
     @property
-    def rank(self) -> int:
-        own = self.flags.settings.get(" rank")
-        return int(own.value) if own and own.value.isdecimal() and len(own.value) < 9 else 0
+    def rank(self) -> tuple[int, ...]:
+        """What orders the nodes. All zeros for the first."""
+        numbers = [own or "" for own in self.values(" rank", " first replica")]
+        return *(int(own) if own.isdecimal() and len(own) < 9 else 0 for own in numbers), self.is_headless
+
+    @property
+    def is_headless(self) -> bool:
+        return " headless" in self.flags.settings
+
+    def number(self, meaning: str) -> int | None:
+        return own.number(self.launch.engine) if (own := self.flags.settings.get(meaning)) else None
 
     def values(self, *meanings: str) -> list[str | None]:
         return [own.value if (own := self.flags.settings.get(meaning)) else None for meaning in meanings]
 
 
 def by_rank(found: Sequence[NodeLaunch], findings: Findings) -> list[NodeLaunch]:
-    nodes: dict[int, NodeLaunch] = {}
+    nodes: dict[tuple[int, ...], NodeLaunch] = {}
     for node in found:
         first, twin = found[0], nodes.setdefault(node.rank, node)
         is_one_server = (node.launch.engine, node.values(*_OF_THE_SERVER)) == (
@@ -58,7 +67,25 @@ def by_rank(found: Sequence[NodeLaunch], findings: Findings) -> list[NodeLaunch]
                 f"{node.launch.place}: all nodes run what {head.launch.place} says; this one differs in "
                 + ", ".join(differing)
             )
-    return [head, *others]
+    return _machines(head, others, findings)
+
+
+def _machines(head: NodeLaunch, others: list[NodeLaunch], findings: Findings) -> list[NodeLaunch]:
+    """With vLLM's data parallelism, a command need not be a node with ranks of its own."""
+    settings = head.flags.settings
+    if not others or "parallel.dp" not in settings or "parallel.nodes" in settings:
+        return [head, *others]
+    if head.values(" replicas here") == ["0"]:
+        findings.note(f"{head.launch.place}: this command runs no replica; the first node that does gets the endpoint")
+        head = replace(head, env=others[0].env, flags=Flags(settings | others[0].flags.settings, head.flags.kept))
+        head.flags.settings.pop(" head", None)
+        return [head, *others[1:]]
+    if any(node.values(" head")[0] not in (None, "127.0.0.1", "localhost") for node in (head, *others)):
+        return [head, *others]
+    findings.note("the replicas meet on loopback, so their commands became one node")
+    gpus = ",".join(node.env[_GPUS] for node in (head, *others) if _GPUS in node.env)
+    settings.pop(" replicas here", None)
+    return [replace(head, env=head.env | ({_GPUS: gpus} if gpus else {}))]
 
 
 def place(nodes: Sequence[NodeLaunch], count: int, findings: Findings) -> tuple[dict[str, str], list[dict[str, Any]]]:
@@ -73,9 +100,9 @@ def place(nodes: Sequence[NodeLaunch], count: int, findings: Findings) -> tuple[
     envs = [{name: text for name, text in node.env.items() if name not in shared} for node in nodes]
     addresses = [_address(env.pop(variable, "")) for env in envs]
     if len(nodes) < count or len(set(addresses)) < len(nodes):  # they cannot be told apart, but for the first
-        addresses = [addresses[0] if head.rank == 0 else None]
+        addresses = [addresses[0] if not any(head.rank) else None]
     if len(nodes) < count:
-        if head.values(" rank") != [None]:
+        if len(nodes) > 1 or head.values(" rank") != [None]:
             findings.note(f"the recipe has commands for {len(nodes)} of {count} nodes; the others run the first one")
         envs = [*envs, *[envs[0]] * (count - len(nodes))]
     addresses[0] = addresses[0] or _address(head.values(" head")[0] or "")

@@ -118,6 +118,8 @@ def _default_command(document: Document, engine: str, values: Mapping[str, str])
         raise Refusal(f"{place}: the recipe has neither a command nor a model")
     words = [engine, "serve", "--model" if engine == "vllm" else "--model-path", str(data["model"])]
     for key, value in ({"revision": data.get("model_revision")} | as_mapping(document.typed.get("defaults"))).items():
+        if isinstance(value, str) and re.fullmatch(r"\d+( \d+)+", value):  # the launcher's shell splits it
+            value = value.split()
         words += as_flag(_FLAGS[engine].get(key, f"--{key}".replace("_", "-")), value, engine)
     return shlex.join(_substituted(word, values, place) for word in words)
 

@@ -53,7 +53,7 @@ class _Shell:
         return status
 
     def _one_of(self, branches: list[list[Node]], place: Place) -> None:
-        outcomes, jump = [], None
+        outcomes, jump, stop = [], None, self.scope.findings.stop
         for branch in branches:
             try:
                 (shell := replace(self, scope=self.scope.copy())).all(branch)
@@ -62,7 +62,9 @@ class _Shell:
                 jump = error
         if jump and not outcomes:
             raise jump
-        self.scope.join([own for own in outcomes if own.failures == self.scope.failures] or outcomes, place)
+        if sound := [own for own in outcomes if own.failures == self.scope.failures]:
+            self.scope.findings.stop = stop
+        self.scope.join(sound or outcomes, place)
 
     def _output_of(self, statements: list[Node], place: Place) -> str:
         output: list[str] = []

@@ -185,3 +185,42 @@ def test_a_recipe_of_sparkrun_fills_in_its_command_or_makes_one(imported):
 )
 def test_what_is_no_launch_or_leaves_it_open_is_refused_with_its_line(imported, recipe, said):
     assert said in imported.refusal(recipe)
+
+
+@pytest.mark.parametrize(
+    ("rest", "model"),
+    [
+        ("lab/vllm:fork /opt/bin/vllm-entry serve org/m -tp 2", "org/m"),
+        ("--entrypoint /start.sh lab/chat serve org/m -tp 2", "org/m"),
+        ("lab/chat bash -c 'exec with-vllm serve org/m -tp 2'", "org/m"),
+        ("lab/chat serve org/m -tp 2", "org/m"),
+        ("lab/chat org/m -tp 2", "org/m"),
+        ("-v /srv/m:/weights lab/chat /weights -tp 2", "/weights"),
+    ],
+)
+def test_an_images_own_launcher_is_taken_for_the_engine_with_a_note(imported, rest, model):
+    config = imported(f"docker run {rest}")
+    assert (config["engine"], config["model"], config["parallel"]) == ("vllm", model, {"tp": 2})
+    assert "is taken to" in imported.notes
+
+
+@pytest.mark.parametrize("command", ["/opt/bin/other --max-model-len 9", "ollama serve --port 1"])
+def test_another_program_in_an_image_is_no_engine(imported, command):
+    assert "no launch" in imported.refusal(f"docker run lab/chat {command}")
+
+
+def test_a_compose_files_names_take_variables(imported):
+    config = imported("""\
+        name: ${STACK:-chat}
+        services:
+          llm: {image: vllm/vllm-openai, command: org/m, volumes: ["jit:/jit", "hub:/hub"]}
+        volumes:
+          jit:
+          hub: {name: "${HUB:-weights}"}
+        """)
+    assert config["container"]["args"] == ["-v", "chat_jit:/jit", "-v", "weights:/hub"]
+
+
+def test_a_spark_recipes_list_of_numbers_is_several_words(imported):
+    config = imported('recipe_version: "2"\nmodel: org/m\nruntime: sglang\ndefaults: {cuda_graph_bs: 1 2 8}')
+    assert config["engine_args"] == ["--cuda-graph-bs", "1", "2", "8"]

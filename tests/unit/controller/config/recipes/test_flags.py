@@ -169,3 +169,21 @@ def test_a_secret_of_the_shell_is_served_with_but_never_printed(imported):
     assert "env" not in imported(script, HF_TOKEN=token) and "HF_TOKEN is left out" in imported.notes
     assert imported(script, for_print=False, HF_TOKEN=token)["env"] == {"HF_TOKEN": token, "COPY": token}
     assert token not in imported.notes + imported.refusal(f"{script} -tp $HF_TOKEN", HF_TOKEN=token)
+
+
+@pytest.mark.parametrize("key", ["admin", "metrics"])
+def test_tidegates_own_ports_make_way_for_the_recipes(imported, key):
+    port = getattr(parse_config({"model": "m"}), key).listen.port
+    config = parse_config(imported(f"vllm serve m --port {port}"))
+    assert config.listen.port == port and f"{key}.listen moves" in imported.notes
+    assert len({config.listen.port, config.admin.listen.port, config.metrics.listen.port}) == 3
+
+
+def test_sglangs_config_file_is_told_by_any_key_of_its_own(imported):
+    config = imported("model: org/m\ntp: 2\nmem_fraction_static: 0.8")
+    assert (config["engine"], config["parallel"], config.get("engine_args")) == ("sglang", {"tp": 2}, None)
+
+
+def test_a_hub_token_from_a_command_is_left_out_but_an_api_key_is_refused(imported):
+    assert "env" not in imported("HF_TOKEN=$(pass hub) vllm serve m") and "line 1: HF_TOKEN" in imported.notes
+    assert "line 1: VLLM_API_KEY" in imported.refusal("VLLM_API_KEY=$(pass chat) vllm serve m")

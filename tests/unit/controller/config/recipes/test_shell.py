@@ -155,3 +155,13 @@ def test_nothing_is_run_and_what_does_not_reach_the_launch_is_only_a_note(import
 )
 def test_what_cannot_be_known_is_refused_with_its_line(imported, script, said):
     assert said in imported.refusal(script)
+
+
+def test_a_check_that_may_pass_is_not_said_to_give_up(imported):
+    imported("command -v curl || exit 1\nvllm serve m")
+    assert "give up" not in imported.notes
+
+
+def test_a_conda_environment_is_left_to_the_python_key(imported):
+    imported("conda activate chat\nvllm serve m")
+    assert "line 1: conda is left out; set `python`" in imported.notes

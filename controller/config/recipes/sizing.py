@@ -1,0 +1,43 @@
+"""The sizes that a recipe pins: of the KV cache, and of an indexer's logits."""
+
+from tidegate.controller.config import units
+from tidegate.controller.config.recipes.findings import Findings
+from tidegate.controller.config.recipes.flags import Setting, way_back
+from tidegate.controller.config.recipes.nodes import NodeLaunch
+from tidegate.controller.config.recipes.text import Word
+from tidegate.workers.engines import ENGINES
+from tidegate.workers.engines.flags import number_of
+
+_KEYS = {
+    "VLLM_SPARSE_INDEXER_MAX_LOGITS_MB": ("prefill.max_logits_bytes", units.MIB),
+    "VLLM_CPU_KVCACHE_SPACE": ("memory.kv", units.GIB),
+}
+
+
+def take_variables(ranked: list[NodeLaunch], findings: Findings) -> dict[str, int]:
+    """In bytes, by key. They leave every node's `env`."""
+    sizes = {}
+    for node in reversed(ranked):
+        for name in ENGINES[node.launch.engine].sizing_env:
+            if (text := node.env.pop(name, None)) is None:
+                continue
+            if name not in _KEYS:
+                findings.note(f"{name} is dropped: Tidegate sizes the KV cache; {way_back(f'{name}={text}', 'env')}")
+                continue
+            key, unit_bytes = _KEYS[name]
+            sizes[key] = (Setting(Word(name, node.launch.place), text or "0").number("vllm") or 0) * unit_bytes
+            findings.converted[name] = key
+    return sizes
+
+
+def kv_of(head: NodeLaunch, findings: Findings) -> int | str | None:
+    tokens = head.number("memory.kv tokens")
+    if blocks := head.number("memory.kv blocks"):
+        tokens = blocks * number_of("--block-size", head.flags.engine_args, 0)
+        flag = head.flags.settings["memory.kv blocks"].flag
+        loss = "is lost in guard mode" if tokens else "gives no size without --block-size, so memory.kv is on auto"
+        findings.note(f"{flag} {loss}; {way_back(f'{flag} {blocks}')}")
+    if tokens and tokens < (head.number("max_context_tokens") or 0):
+        findings.note(f"a KV cache of {tokens:,} tokens cannot hold the context, so memory.kv is left on auto")
+        tokens = None
+    return f"{tokens} tokens" if tokens else head.number("memory.kv bytes")
