@@ -23,7 +23,7 @@ from tidegate.controller.config.schema import Adapter, Config, Placement, Sectio
 from tidegate.controller.errors import Refusal
 from tidegate.workers.engines import ENGINES
 from tidegate.workers.engines.base import OWN_SIZING
-from tidegate.workers.engines.flags import Options
+from tidegate.workers.engines.flags import Options, has_any
 from tidegate.workers.runtimes.run_args import read_args
 from tidegate.workers.runtimes.secrecy import Secrets
 from tidegate.workers.spec import AdapterSource
@@ -31,7 +31,7 @@ from tidegate.workers.spec import AdapterSource
 _LONGER_CONTEXT_SWITCHES = ("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN", "VLLM_ALLOW_LONG_MAX_MODEL_LEN")
 MAX_NAME_BYTES = 255
 _LOOPBACK = re.compile(r"127\.[\d.]+|::1|localhost")
-_MODEL_OVERRIDE_FLAGS = ("--json-model-override-args", "--hf-overrides")
+_MODEL_OVERRIDE_FLAGS = "--json-model-override-args --hf-overrides --rope-scaling"
 
 
 @dataclass(frozen=True)
@@ -201,9 +201,8 @@ def _shares_an_address(config: Config, variable: str) -> bool:
 
 def _context_problems(config: Config, model: Model) -> Iterator[str]:
     asked, longest = config.max_context_tokens, model.shape.context_tokens
-    overridden = any(name in config.env for name in _LONGER_CONTEXT_SWITCHES) or any(
-        argument.startswith(_MODEL_OVERRIDE_FLAGS) for argument in config.engine_args
-    )
+    flags = [word.partition(".")[0] for word in config.engine_args]  # vLLM also takes --hf-overrides.KEY
+    overridden = any(name in config.env for name in _LONGER_CONTEXT_SWITCHES) or has_any(_MODEL_OVERRIDE_FLAGS, flags)
     if asked and longest and asked > longest and not overridden:
         yield f"max_context_tokens: {asked:,} is more than the model's {longest:,}"
 

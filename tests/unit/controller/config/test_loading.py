@@ -225,3 +225,8 @@ def test_no_text_in_a_path_is_more_than_a_refusal(write, model_folder, text):
     for name in () if "\ud800" in text else (f"./{text}", f"{text}.yaml"):  # no command line can hold that one
         with pytest.raises(Refusal):
             examine(name)
+
+
+@pytest.mark.parametrize("flags", ["--hf_overrides '{}'", "--hf-overrides.rope_theta=9", "--rope-scaling '{}'"])
+def test_any_spelling_of_an_override_may_lengthen_the_context(write, model_folder, flags):
+    assert not examine(write(f"model: model\nengine: vllm\nmax_context_tokens: 256k\nengine_args: {flags}")).problems
