@@ -79,6 +79,8 @@ class Commands:
             self._launches([Word(engine, place), *words[1:]], scope)
         else:
             self._findings.set_up.setdefault(place, name)
+            if is_unknown(start := "".join(words[: 2 if re.match("python|vllm|sglang", name) else 1])):
+                self._findings.unread = start
             if MENTIONS_A_LAUNCH.search(" ".join(["vllm", *words[1:]])):
                 known(words[0], "the program")
 

@@ -49,6 +49,7 @@ class Findings:
     ray_nodes: int = 0
     gpus_per_node: int | None = None  # where the format says
     stop: Place | None = None  # where the script first gives up
+    unread: str = ""  # the start of a command that cannot be known, and so may be the launch
     written: dict[str, Word] = field(default_factory=dict)  # by path: the files that the script writes
     borrowed: dict[str, str] = field(default_factory=dict)  # what was taken from `environment`
     secrets: Secrets = field(default_factory=Secrets)

@@ -15,7 +15,7 @@ from tidegate.controller.config.recipes.launchers import MENTIONS_A_LAUNCH
 from tidegate.controller.config.recipes.options_file import flags_of
 from tidegate.controller.config.recipes.shell.scope import Scope
 from tidegate.controller.config.recipes.spark import read_spark_recipe
-from tidegate.controller.config.recipes.text import Place, Word, shown
+from tidegate.controller.config.recipes.text import Place, Word, known, shown
 from tidegate.controller.config.schema import Config
 from tidegate.controller.errors import Refusal
 from tidegate.workers.runtimes.secrecy import Secrets
@@ -71,6 +71,7 @@ def _read(text: Word, path: Path, findings: Findings) -> None:
         raise Refusal(f"{_first_place(text)}: this is a config of Tidegate's already, and needs no import")
     if findings.launches:
         return
+    known(findings.unread, "the command")
     if findings.stop:
         raise Refusal(f"{findings.stop}: the script gives up here, and reaches no launch of vLLM or SGLang")
     place, program = next(reversed(findings.set_up.items()), (_first_place(text), ""))

@@ -165,3 +165,10 @@ def test_a_check_that_may_pass_is_not_said_to_give_up(imported):
 def test_a_conda_environment_is_left_to_the_python_key(imported):
     imported("conda activate chat\nvllm serve m")
     assert "line 1: conda is left out; set `python`" in imported.notes
+
+
+@pytest.mark.parametrize("launch", ['python3 "${words[@]}"', "vllm $words", "$words --port 1"])
+def test_a_launch_that_is_a_commands_output_is_refused_for_that(imported, launch):
+    assert "line 1: the command depends on the output of `make-flags`" in imported.refusal(
+        f"words=($(make-flags))\n{launch}"
+    )
