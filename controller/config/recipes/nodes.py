@@ -77,9 +77,8 @@ def _machines(head: NodeLaunch, others: list[NodeLaunch], findings: Findings) ->
         return [head, *others]
     if head.values(" replicas here") == ["0"]:
         findings.note(f"{head.launch.place}: this command runs no replica; the first node that does gets the endpoint")
-        head = replace(head, env=others[0].env, flags=Flags(settings | others[0].flags.settings, head.flags.kept))
-        head.flags.settings.pop(" head", None)
-        return [head, *others[1:]]
+        settings = {meaning: own for meaning, own in settings.items() if meaning not in (" head", " replicas here")}
+        return [replace(head, env=others[0].env, flags=Flags(settings, head.flags.kept)), *others[1:]]
     if any(node.values(" head")[0] not in (None, "127.0.0.1", "localhost") for node in (head, *others)):
         return [head, *others]
     findings.note("the replicas meet on loopback, so their commands became one node")

@@ -18,7 +18,7 @@ MEETING = "--data-parallel-address 198.51.100.1 --data-parallel-rpc-port 7000"
         ("-dp 16 -dpl 4", ["--headless -dpr 4", "--port 81"], 4),
         ("-dp 8 -dpl 4 --data-parallel-hybrid-lb", ["--port 81", "-dpr 4"], 2),
         ("-dp 8 --nnodes 2", ["--port 81 -r 0 -dpr 0", "--headless -r 1 -dpr 0"], 2),
-        ("-dp 8", ["--port 81 -dpl 0", "--headless -dpl 8"], 1),
+        ("-dp 8", ["--port 81 -dpl 0", "--headless -dpl 8 --port 82"], 1),
         ("-dp 8", ["--port 81 -dpl 0", "--headless -dpl 4", "--headless -dpl 4 -dpr 4"], 2),
         ("-dp 2", ["--port 81 --data-parallel-rank 0", "--data-parallel-rank 1"], 2),
     ],
