@@ -22,7 +22,7 @@ class Host:
     rdma: Sequence[RdmaPort] = ()
     reached_at: str | None = None  # by SSH
     resolved: Mapping[str, str] = field(default_factory=dict)  # the addresses of the names in `placement`
-    settings: Mapping[str, str] = field(default_factory=dict)  # from its login or its nccl.conf
+    settings: Mapping[str, str] = field(default_factory=dict)  # from its login, its nccl.conf or an env file
 
     def interface_at(self, address: str | None) -> Interface | None:
         address = self.resolved.get(address or "", address)

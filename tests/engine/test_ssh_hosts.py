@@ -78,16 +78,18 @@ def test_a_host_that_would_ask_for_a_password_or_is_named_twice_is_refused(hosts
 
 def test_it_is_wired_closed_and_lean_outlives_its_terminal_and_ends_on_ctrl_c(hosts, write):
     file = write(WAITS, placement=[{}, {"env": {"NCCL_IB_HCA": "mine"}}])
+    (hosts.first.home / ".nccl.conf").write_text("# from the admin\nNCCL_SOCKET_IFNAME=fa\n")
     with Launched(hosts, file) as served:
         started = engines(hosts)
         assert f"spark: {CABLED[0]} on fast; " in served.output and "NCCL_IB_HCA=mine (yours)" in served.output
         names = ("SGLANG_HOST_IP", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "NCCL_IB_HCA", "HOME")
         assert [[engine.environ()[name] for name in names] for engine in started] == [
-            [CABLED[0], "fast", "=fast", "=roce0:1", str(hosts.first.home)],
+            [CABLED[0], "fast", "fa", "=roce0:1", str(hosts.first.home)],
             [CABLED[1], "fast", "=fast", "mine", str(hosts.second.home)],
         ]
         assert (hosts.second.home / ".local/state/tidegate/chat/engine-1.log").exists()
 
+        assert hosts.first.processes("ray.util.client") == []
         (server,) = hosts.first.processes("/gcs_server")
         token = Path(f"/proc/{server.pid}/root{server.environ()['RAY_AUTH_TOKEN_PATH']}").read_text()
         assert token not in served.output + str([own.info for own in psutil.process_iter(["cmdline"])])

@@ -17,6 +17,8 @@ from tidegate.workers.node.home import FIRST_HOME_VARIABLE, OWN_HOME_VARIABLE
 from tidegate.workers.runtimes.reaper import is_alive
 
 SHOWN_LINES = 6
+# Where it finds gRPC, `ray start` also runs a server for Ray Client, on a fixed port. No flag turns that off.
+_RAY = "import sys; sys.modules['grpc'] = None; from ray.scripts.scripts import main; main()"
 _FOREIGN = (
     "RAY_ADDRESS",
     "RAY_AUTH_TOKEN",
@@ -50,7 +52,7 @@ class HostRay:
             role = ["--head", f"--port={orders.ray_port}", "--include-dashboard=false", "--no-monitor"]
         else:
             role = [f"--address={orders.addresses[0]}:{orders.ray_port}"]
-        command = [sys.executable, "-P", "-u", "-m", "ray.scripts.scripts", "start", "--block", *role]
+        command = [sys.executable, "-P", "-u", "-c", _RAY, "start", "--block", *role]
         command += [f"--node-ip-address={orders.addresses[orders.index]}", f"--temp-dir={self._folder}"]
         command += [f"--object-store-memory={OBJECT_STORE_BYTES}", "--include-log-monitor=false"]
         command += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]  # any that is free

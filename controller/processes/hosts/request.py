@@ -66,6 +66,7 @@ class Request:
             pythons=self.pythons,
             env={name: env[name] for name in env.keys() & {"PATH", "PYTHONPATH", "LD_LIBRARY_PATH"}},
             image=container.image if container else None,
+            env_files=read_args(container.args, self.folder).values("--env-file") if container else [],
             runtimes=[container.runtime] if container and container.runtime else ["docker", "podman"],
             model_folder=self._model_folder(),
             state_folder=self._on_hosts(config.state_dir) if config.state_dir else None,

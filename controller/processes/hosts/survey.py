@@ -31,6 +31,7 @@ class Questions:
     pythons: list[str]  # those that may have the engine
     env: dict[str, str]  # what they need to find it
     image: str | None
+    env_files: list[str]  # the container's
     runtimes: list[str]  # one of them must have the image
     model_folder: str | None
     state_folder: str | None  # None for the default
@@ -136,7 +137,7 @@ def _survey(asked: Questions, ports: list[int]) -> Survey:
         rdma=rdma_ports(),
         reached_at=next(iter(os.environ.get("SSH_CONNECTION", "").split()[2:]), None),
         resolved=resolved,
-        settings=_settings(home),
+        settings=_settings(asked),
         ports=ports,
         problems=[*problems, *_lacks(asked)],
     )
@@ -162,12 +163,15 @@ def _lacks(asked: Questions) -> Iterator[str]:
             yield f"{key}: cannot serve on {host}:{port}: {(error.strerror or str(error)).partition(' (')[0]}"
 
 
-def _settings(home: Path) -> dict[str, str]:
-    lines = []
-    for path in (Path("/etc/nccl.conf"), home / ".nccl.conf"):
-        with contextlib.suppress(OSError):
-            lines += path.read_text(errors="replace").splitlines()
-    stated = dict(line.strip().partition("=")[::2] for line in lines) | dict(os.environ)
+def _settings(asked: Questions) -> dict[str, str]:
+    def read(*paths: str) -> dict[str, str]:
+        lines = []
+        for path in paths:
+            with contextlib.suppress(OSError):
+                lines += Path(_expanded(path, asked)).read_text("utf-8-sig", "replace").splitlines()
+        return dict(line.strip().partition("=")[::2] for line in lines if "=" in line)
+
+    stated = read("/etc/nccl.conf", "~/.nccl.conf") | dict(os.environ) | read(*asked.env_files)
     return {name: value for name, value in stated.items() if name in (GLOO, NCCL, HCA)}
 
 
