@@ -1,6 +1,7 @@
 """Lets `tidegate stop` wait for a `serve --hosts` on its own machine, which ends only once every host is clear."""
 
 import contextlib
+import errno
 import os
 import socket
 from collections.abc import Iterator
@@ -13,6 +14,12 @@ def shown(admin: str) -> Iterator[None]:
             sign.bind(_name(admin))
             sign.listen()
         yield
+
+
+def is_shown(admin: str) -> bool:
+    with socket.socket(socket.AF_UNIX) as link:
+        link.setblocking(False)
+        return link.connect_ex(_name(admin)) in (0, errno.EAGAIN)
 
 
 def await_end(admin: str, timeout_s: float) -> None:

@@ -1,5 +1,6 @@
 """`tidegate serve --hosts` against real sshd, on two emulated hosts. The tests share them."""
 
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -9,10 +10,12 @@ import pytest
 import yaml
 
 from tests.support.models import greedy_by_transformers
-from tests.support.serve import IN_ENGINE, eventually, prompt_of, run_tidegate
-from tests.support.ssh_hosts import CABLED, SWITCHED, Launched, SshHosts
+from tests.support.serve import IN_ENGINE, eventually, launchers, prompt_of, run_tidegate
+from tests.support.ssh_hosts import CABLED, OWN_ADDRESS, SWITCHED, Launched, SshHosts
+from tidegate.workers.node.network import try_bind
 from tidegate.workers.runtimes.process import kill_all
 from tidegate.workers.runtimes.reaper import is_alive
+from tidegate.workers.spec import Address
 
 pytestmark = pytest.mark.engine
 PROMPT = prompt_of(300, seed=3)
@@ -45,7 +48,11 @@ def write(tmp_path, tiny_llama, sglang_python):
 
 def engines(hosts):
     """Waits until each host has one."""
-    return [eventually(lambda own=own: own.processes("-m sglang.launch_server"), 240)[-1] for own in hosts.both]
+
+    def of(host):
+        return [own for own in launchers(host.processes()) if own.name().startswith("python")]
+
+    return [eventually(lambda host=host: of(host), 240)[0] for host in hosts.both]
 
 
 def test_every_problem_of_every_host_is_listed_and_no_host_is_changed(hosts, write):
@@ -137,14 +144,52 @@ def test_what_is_killed_starts_again(hosts, write, index, word):
         eventually(lambda: not any(is_alive(engine.pid) for engine in before), 240)
         assert not set(engines(hosts)) & set(before)
         assert served.cli("stop").returncode == served.process.wait(60) == 0
-    assert [one for one in hosts.leftovers() if word or not isinstance(one, Path)] == []
+    # With all on a host killed, nothing was left to remove the engine's folder.
+    left = hosts.leftovers()
+    assert len(left) == (0 if word else 1), left
+    for folder in left:
+        shutil.rmtree(folder)
 
 
 @pytest.mark.slow
-def test_it_runs_on_one_host_that_has_no_ssh_to_itself(hosts, write, tmp_path):
+def test_it_is_followed_again_and_leaves_no_port_open_in_the_operators_ssh_master(hosts, write):
+    plain = hosts.ssh.config.read_text()
+    hosts.ssh.config.write_text(f"ControlPath {hosts.ssh.bin}/%n\nControlMaster auto\nControlPersist 600\n{plain}")
+    subprocess.run(["ssh", "-fN", "spark"], env=hosts.env, stdout=subprocess.DEVNULL, check=True)
+    try:
+        with Launched(hosts, write(WAITS)):
+            engines(hosts)
+        with Launched(hosts, write(WAITS)) as again:
+            assert again.await_output("Following it").await_output("on cpu: rank 0").cli("stop").returncode == 0
+            assert again.process.wait(60) == 0
+        try_bind(Address("127.0.0.1", 50051))
+    finally:
+        subprocess.run(["ssh", "-Oexit", "spark"], env=hosts.env, check=True)
+        hosts.ssh.config.write_text(plain)
+    assert hosts.leftovers() == []
+
+
+@pytest.mark.slow
+def test_ctrl_c_while_it_sends_tidegate_leaves_no_part_of_it(hosts, write):
+    shutil.rmtree(cache := hosts.second.home / ".cache/tidegate/hosts", ignore_errors=True)
+    with Launched(hosts, write(WAITS)) as served:
+        eventually(lambda: list(cache.glob(".partial-*")), every_s=0.01)
+        served.process.send_signal(signal.SIGINT)
+        assert served.process.wait(60) == 130
+    assert hosts.leftovers() == list(cache.glob(".partial-*")) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("names", "placed"),
+    [("127.0.0.1", "rank 0 on 127.0.0.1"), (f"{OWN_ADDRESS},spark", f"0 on {OWN_ADDRESS}; rank 1 on {SWITCHED[0]}")],
+    ids=["alone", "with another"],
+)
+def test_this_machine_is_a_host_with_no_ssh_to_itself(hosts, write, tmp_path, names, placed):
     env = hosts.env | {"HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
-    done = run_tidegate("serve", write(FAILS, parallel={}), "--hosts", "127.0.0.1", env=env)
-    assert done.returncode == 1 and "no such kernel" in done.stderr and "rank 0 on 127.0.0.1" in done.stdout
+    done = run_tidegate("serve", write(FAILS, parallel={"tp": len(names.split(","))}), "--hosts", names, env=env)
+    assert done.returncode == 1 and "no such kernel" in done.stderr and placed in done.stdout
+    assert hosts.leftovers() == []
 
 
 @pytest.mark.slow

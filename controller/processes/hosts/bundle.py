@@ -99,17 +99,25 @@ def _files_for(platform: Platform) -> Iterator[Files]:
 def _download(platform: Platform, folder: str) -> None:
     minors = range(_minor(platform.glibc), _OLDEST_GLIBC_MINOR - 1, -1)
     tags = [*(f"manylinux_2_{minor}" for minor in minors), "manylinux2014", "linux"]
-    command = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-compile"]
-    command += ["--no-warn-conflicts", "--only-binary=:all:", f"--target={folder}"]
-    command += [f"--python-version={platform.python}", *(f"--platform={tag}_{platform.machine}" for tag in tags)]
+    flags = ["--quiet", "--disable-pip-version-check", "--only-binary=:all:", f"--python-version={platform.python}"]
+    flags += [f"--platform={tag}_{platform.machine}" for tag in tags]
+
+    def pip(*words: str) -> None:
+        command = [sys.executable, "-m", "pip", *words, *flags]
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
+        if done.returncode:
+            raise Refusal(
+                f"it has Python {platform.python} on {platform.machine} with glibc {platform.glibc or 'missing'}, "
+                "which this machine's libraries do not fit, and pip cannot get others here. Install Tidegate on that "
+                f"host and run this there. pip says: {' '.join(done.stderr.strip().splitlines()[-1:])}"
+            )
+
     wanted = [f"{need.name}=={_libraries()[canonicalize_name(need.name)].version}" for need in _needs("tidegate")]
-    done = subprocess.run([*command, *wanted], stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
-    if done.returncode:
-        raise Refusal(
-            f"it has Python {platform.python} on {platform.machine} with glibc {platform.glibc or 'missing'}, which "
-            "this machine's libraries do not fit, and pip cannot get others here. Install Tidegate on that host and "
-            f"run this there. pip says: {' '.join(done.stderr.strip().splitlines()[-1:])}"
-        )
+    with tempfile.TemporaryDirectory(prefix="tidegate-pip-") as wheels:
+        # In two steps, since `install` holds a release against its own Python's version.
+        pip("download", f"--dest={wheels}", *wanted)
+        found = map(str, Path(wheels).iterdir())
+        pip("install", "--no-deps", "--no-compile", "--ignore-requires-python", f"--target={folder}", *found)
 
 
 @functools.cache

@@ -17,6 +17,7 @@ from typing import NoReturn
 from tidegate.controller.cluster import fabric
 from tidegate.controller.config.loading import parse_config
 from tidegate.controller.errors import Refusal
+from tidegate.controller.processes import presence
 from tidegate.controller.processes.family import program
 from tidegate.controller.processes.hosts import bundle, checks, homes
 from tidegate.controller.processes.hosts.inquiry import Inquiry, is_this_machine
@@ -37,7 +38,7 @@ def serve(config_or_model: str, hosts_option: str, own_command: str) -> NoReturn
     print(f"Checking {', '.join(request.hosts)}.", flush=True)
     with Inquiry(request) as inquiry:
         first = inquiry.surveys.get(request.hosts[0])
-        forwards, taken = _forwards(request, first) if first else ([], {})
+        forwards, taken = _forwards(request, first, inquiry.shells[request.hosts[0]]) if first else ([], {})
         # Or `tidegate stop` would end whichever deployment has that port.
         problems = [*request.problems, *filter(None, [taken.pop("admin.listen", None)])]
         if first is None or first.running is None:
@@ -128,14 +129,17 @@ def _new_orders(
     )
 
 
-def _forwards(request: Request, first: Survey) -> tuple[list[str], dict[str, str]]:
+def _forwards(request: Request, first: Survey, shell: Shell) -> tuple[list[str], dict[str, str]]:
     """Options that bring what is on the first host's loopback to this machine's, and by key what they cannot."""
     options, taken = [], dict[str, str]()
     for key, listen in () if is_this_machine(first) else request.listeners.items():
         if re.fullmatch(r"127\.[\d.]+|::1|localhost", (address := listen.reachable()).host):
+            option = f"-L{address}:{address}"
+            if not presence.is_shown(str(request.config.admin.listen)):
+                shell.cancel([option])  # that of a `serve` that was killed
             try:
                 network.try_bind(address)
-                options.append(f"-L{address}:{address}")
+                options.append(option)
             except OSError:
                 taken[key] = f"{key}: {address} is taken on this machine, so it cannot lead to {request.hosts[0]}"
     return options, taken
