@@ -1,11 +1,13 @@
 """Real SGLang in a real Podman container, from an image that has a hook and a model of its own."""
 
 import json
+import shutil
 from pathlib import Path
 
 import psutil
 import pytest
 
+from tests.support import vllm_builds
 from tests.support.containers import OWN_HOOK, Podman
 from tests.support.models import greedy_by_transformers
 from tests.support.serve import BOOT_TIMEOUT_S, Served, eventually, prompt_of, run_tidegate
@@ -56,6 +58,7 @@ def test_an_image_serves_under_its_cgroups_limit_with_its_own_hook_off(on_path, 
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1200)  # two boots
 def test_two_containers_serve_a_model_in_their_image_and_one_that_is_killed_is_replaced(
     on_path, podman, image, tiny_llama, sglang_python, tmp_path
 ):
@@ -75,6 +78,32 @@ def test_two_containers_serve_a_model_in_their_image_and_one_that_is_killed_is_r
         )
         assert served.greedy(prompt, 8) == expected
         assert len(first) == len(second := podman.containers()) == 2 and not set(first) & set(second)
+    assert podman.containers() == []
+
+
+@pytest.mark.slow
+def test_vllm_serves_a_folder_of_the_host_as_another_user_and_takes_knobs(
+    on_path, podman, tiny_llama, sglang_python, tmp_path
+):
+    prompt, python = prompt_of(40, 3), Path(vllm_builds.cpu_python())
+    passwd = {"etc/passwd": b"engine:x:4321:4321::/tmp:/bin/sh\n"}
+    shutil.copytree(tiny_llama, model := tmp_path / "model", copy_function=shutil.copyfile)
+    model.chmod(0o755)
+    config = {
+        "engine": "vllm",
+        "model": str(model),
+        "python": str(python),
+        "container": {
+            "image": podman.make_image("localhost/vllm:1", passwd),
+            "args": ["--user=4321", "-v", f"{python.parents[1]}:{python.parents[1]}:ro"],
+        },
+        "memory": {"probe": False, "floor": "1GiB", "kv": "4096 tokens"},
+    }
+    with Served(tmp_path, config) as served:
+        assert served.ready().greedy(prompt, 4) == greedy_by_transformers(sglang_python, tiny_llama, prompt, 4)
+        served.set("chunk_tokens=512")
+        (rank,) = served.json("status")["ranks"]
+        assert rank["knobs"]["chunk_tokens"] == 512 and psutil.Process(rank["pid"]).uids().real == 4321
     assert podman.containers() == []
 
 

@@ -52,9 +52,10 @@ def _environment(image: Mapping[str, str], order: Mapping[str, Any]) -> dict[str
         "hub": hub,
         "sglang": env.get("SGLANG_CACHE_DIR") or f"{home}/.cache/sglang",
     }
-    for name, (usual, ours, access) in order["caches"].items():
+    for name, (usual, ours, access, part) in order["caches"].items():
         own = [env[name]] if env.get(name) else [place.format(**places) for place in usual.split()]
-        if name not in order["env"] and not any(_in_use(Path(path), order) for path in own) and os.access(ours, access):
+        stays = name in order["env"] or any(_in_use(Path(path, part), order) for path in own)
+        if not stays and os.access(ours, access):
             env[name] = ours
     for name, first in (("PYTHONPATH", order["site"]), ("PATH", str(Path(sys.executable).parent))):
         env[name] = os.pathsep.join(filter(None, [first, env.get(name)]))

@@ -32,6 +32,7 @@ class Cache(NamedTuple):
     usual: str
     ours: str
     access: int = os.W_OK  # that the container's user must have to it
+    part: str = ""  # only this one of a usual place counts
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,10 @@ def storage(model: str, args: RunArgs, env: Mapping[str, str], image_id: str) ->
         home = Path(os.environ.get("HF_HOME") or _cache_home() / "huggingface").expanduser().absolute()
         with contextlib.suppress(OSError):
             (hub := home / (os.environ.get("HF_HUB_CACHE") or "hub")).mkdir(parents=True, exist_ok=True)
-            cached = (hub / f"models--{model.replace('/', '--')}").exists()
+            part = "" if Path(model).is_absolute() else f"models--{model.replace('/', '--')}"
             mounts.append(Mount(hub, _HUB))
-            caches["HF_HUB_CACHE"] = Cache("{hub}/hub", str(_HUB), os.R_OK if cached else os.W_OK)
+            access = os.R_OK if part and (hub / part).exists() else os.W_OK
+            caches["HF_HUB_CACHE"] = Cache("{hub}/hub", str(_HUB), access, part)
             if (home / "token").is_file():
                 mounts.append(Mount(home / "token", _TOKEN, read_only=True))
                 caches["HF_TOKEN_PATH"] = Cache("{hub}/token", str(_TOKEN), os.R_OK)

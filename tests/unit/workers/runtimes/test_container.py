@@ -213,7 +213,8 @@ kernel.mkdir(exist_ok=True)
 
 
 def test_a_cache_that_the_image_or_the_operator_has_stays_where_it_is(podman, tmp_path):
-    image = podman.make_image("localhost/warm:1", {"/root/.triton/cache/kernel": b"1"}, {"HF_HOME": "/cache/hf"})
+    files = {"/root/.triton/cache/kernel": b"1", "/cache/hf/hub/models--another--one/refs/main": b"1"}
+    image = podman.make_image("localhost/warm:1", files, {"HF_HOME": "/cache/hf"})
     (tmp_path / "hf").mkdir()
     (tmp_path / "hf/token").write_text("hf_token")
     code = (
