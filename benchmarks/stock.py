@@ -19,7 +19,7 @@ class Stock(Endpoint):
         require_isolation()
         config = parse_config(dict(plain))
         self._engine, address = ENGINES[config.engine], Address("127.0.0.1", network.free_port())
-        self.listen, self.model = str(address), config.model
+        self._address, self.listen, self.model = address, str(address), config.model
         self._scratch = tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True)
         spec = LaunchSpec(
             engine=config.engine,
@@ -56,8 +56,7 @@ class Stock(Endpoint):
         self._scratch.cleanup()
 
     def boots(self) -> bool:
-        url = f"http://{self.listen}{self._engine.ready_path}"
-        eventually(lambda: self.process.ending() or network.answers(url), BOOT_TIMEOUT_S)
+        eventually(lambda: self.process.ending() or self._engine.is_ready(self._address), BOOT_TIMEOUT_S)
         return self.process.ending() is None
 
     def out_of_memory(self) -> str | None:

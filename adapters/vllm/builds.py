@@ -31,6 +31,12 @@ def cache_tokens(vllm_config: Any, caches: Any) -> int:
     return int(getattr(cache, "kv_cache_size_tokens", None) or config.num_blocks * cache.block_size)
 
 
+def prepare_cpu_stage(worker: Any) -> None:
+    """A stage makes the buffers for its input in the profile run, which an eager CPU build skips."""
+    if worker.device.type == "cpu" and worker.parallel_config.pipeline_parallel_size > 1:
+        worker.model_runner.profile_run()
+
+
 def admit_only(scheduler: Any, allowed: Callable[[Any], bool], scheduling: Callable[[], bool]) -> None:
     """Have it pass over other waiting requests, as it does over those that are not ready."""
     if is_ready := getattr(scheduler, "_handle_blocked_waiting_request", None):
