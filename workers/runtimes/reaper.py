@@ -13,6 +13,12 @@ from typing import NamedTuple
 
 # Shared memory that its makers remove only if they end in good order. By name, since a model may lie there too.
 _SEGMENT = re.compile(r" rw-s .* (/dev/shm/(?:psm_|sgl_shm_|sglang_loads_|nccl-|torch_)[^/\s]*)$", re.MULTILINE)
+# So are Python's semaphores. Once their process is dead only a name can tell whose they are, so an engine runs this.
+NAME_SEMAPHORES = """
+import multiprocessing.process, os
+_owner = f"{os.stat('/proc/self/ns/pid').st_ino}-{os.getsid(0)}"
+multiprocessing.process.current_process()._config["semprefix"] = f"/tidegate-{_owner}"
+"""
 
 
 class _Stat(NamedTuple):
@@ -53,9 +59,10 @@ def reap(session: int, timeout_s: float) -> bool:
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
         time.sleep(0.05)
-    for segment in segments:
+    semaphores = Path("/dev/shm").glob(f"sem.tidegate-{Path('/proc/self/ns/pid').stat().st_ino}-{session}-*")
+    for segment in (*map(Path, segments), *semaphores):
         with contextlib.suppress(OSError):
-            Path(segment).unlink()
+            segment.unlink()
     return not doomed
 
 

@@ -11,9 +11,11 @@ from tidegate.adapters.protocol.settings import UserAdapter
 from tidegate.workers.runtimes import keeper, reaper
 from tidegate.workers.spec import AdapterSource
 
-_SITECUSTOMIZE = (
-    "import os\nimport tidegate.adapters.bootstrap\n\ntidegate.adapters.bootstrap.start(os.path.dirname(__file__))\n"
-)
+_SITECUSTOMIZE = f"""import os
+import tidegate.adapters.bootstrap
+{reaper.NAME_SEMAPHORES}
+tidegate.adapters.bootstrap.start(os.path.dirname(__file__))
+"""
 _MAX_TEMP_FOLDER_CHARS = 45  # a Unix socket's path holds 107, and vLLM names its own with 36
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from tests.support.serve import eventually
+from tidegate.workers.runtimes import reaper
 from tidegate.workers.runtimes.process import EngineProcess, clear_engine
 
 # A child that ignores SIGTERM, and an orphan.
@@ -83,3 +84,21 @@ time.sleep(300)
         assert segment.exists()
         engine.kill()
         assert Path(weights.name).exists() and not segment.exists()
+
+
+def test_the_semaphores_of_an_engine_that_has_killed_itself_are_removed_and_no_others(tmp_path):
+    code = f"""{reaper.NAME_SEMAPHORES}
+import multiprocessing, sys, time
+lock = multiprocessing.get_context("spawn").Lock()
+print(lock._semlock.name.lstrip("/"), flush=True)
+os.killpg(0, 9) if sys.argv[1] == "dead" else time.sleep(300)
+"""
+    dead, living = engines = [
+        EngineProcess([sys.executable, "-c", code, name], os.environ, tmp_path, tmp_path / name)
+        for name in ("dead", "living")
+    ]
+    paths = [Path("/dev/shm", f"sem.{eventually(engine.output)[0]}") for engine in engines]
+    eventually(dead.ending)
+    assert paths[0].exists() and dead.kill()
+    assert [path.exists() for path in paths] == [False, True]
+    living.kill()
