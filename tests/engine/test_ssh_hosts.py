@@ -144,11 +144,7 @@ def test_what_is_killed_starts_again(hosts, write, index, word):
         eventually(lambda: not any(is_alive(engine.pid) for engine in before), 240)
         assert not set(engines(hosts)) & set(before)
         assert served.cli("stop").returncode == served.process.wait(60) == 0
-    # With all on a host killed, nothing was left to remove the engine's folder.
-    left = hosts.leftovers()
-    assert len(left) == (0 if word else 1), left
-    for folder in left:
-        shutil.rmtree(folder)
+    assert hosts.leftovers() == []
 
 
 @pytest.mark.slow
@@ -219,4 +215,6 @@ def test_sglang_serves_through_the_loss_of_links_of_serve_and_of_a_ray(
         assert served.greedy(PROMPT, 8) == expected
 
         assert served.cli("stop").returncode == 0
-        assert hosts.leftovers() == [] and served.process.wait(60) == 0
+        stay = ("torchinductor_", "sglang_loads_")  # a cache, and what SGLang leaves whenever it ends itself
+        assert [one for one in hosts.leftovers() if not (isinstance(one, Path) and one.name.startswith(stay))] == []
+        assert served.process.wait(60) == 0

@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 from tidegate.controller.processes.family import program
+from tidegate.controller.processes.hosts import temporary
 from tidegate.controller.processes.hosts.host_ray import HostRay, RayFailed, ray_env
 from tidegate.controller.processes.hosts.orders import ORDERS_VARIABLE, Orders
 from tidegate.workers.runtimes import reaper
@@ -70,7 +71,7 @@ class Keeper:
         orders, self._epoch = self._orders, secrets.token_hex(8)
         env = ray_env(orders, self._folder) | orders.env
         env |= {"RAY_ADDRESS": f"{orders.addresses[0]}:{orders.ray_port}", ORDERS_VARIABLE: str(self._folder)}
-        env |= {"TMPDIR": str(self._folder), "PYTHONIOENCODING": "utf-8"}
+        env |= {"PYTHONIOENCODING": "utf-8"}
         while not self._stops():
             serve, passed_on = subprocess.Popen([*program("parent"), orders.name, orders.own_command], env=env), 0
             while serve.poll() is None:
@@ -131,6 +132,7 @@ def _clear_up_afterwards(folder: Path) -> None:
         if last_output:
             with contextlib.suppress(OSError):
                 shutil.copyfile(folder / "output", last_output)
+        temporary.keep_new_caches(folder / "tmp")
         shutil.rmtree(folder, ignore_errors=True)
     finally:
         os._exit(0)
@@ -146,6 +148,7 @@ def main(folder: Path) -> None:
     for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK):  # Ray needs the first, and RDMA the second
         resource.setrlimit(limit, (resource.getrlimit(limit)[1],) * 2)
     try:
+        temporary.make(folder / "tmp")
         status = Keeper(folder).run()
     except (RayFailed, OSError) as error:
         _say(f"error: Ray did not start: {error}")
