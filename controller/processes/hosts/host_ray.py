@@ -36,7 +36,8 @@ def ray_env(orders: Orders, folder: Path) -> dict[str, str]:
     return {
         **{name: value for name, value in os.environ.items() if name not in _FOREIGN},
         **LEAN_ENV,
-        "TMPDIR": str(folder / "tmp"),
+        # A container has a /tmp of its own, and Podman may keep its state in the host's.
+        **({} if orders.in_container else {"TMPDIR": str(folder / "tmp")}),
         "RAY_AUTH_TOKEN_PATH": str(folder / "ray-token"),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": str(int(len(orders.addresses) > 1)),  # 0 keeps it on loopback
         "RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL": "minor",

@@ -71,7 +71,7 @@ class Keeper:
         orders, self._epoch = self._orders, secrets.token_hex(8)
         env = ray_env(orders, self._folder) | orders.env
         env |= {"RAY_ADDRESS": f"{orders.addresses[0]}:{orders.ray_port}", ORDERS_VARIABLE: str(self._folder)}
-        env |= {"PYTHONIOENCODING": "utf-8"}
+        env |= {"TMPDIR": str(self._folder / "tmp"), "PYTHONIOENCODING": "utf-8"}
         while not self._stops():
             serve, passed_on = subprocess.Popen([*program("parent"), orders.name, orders.own_command], env=env), 0
             while serve.poll() is None:

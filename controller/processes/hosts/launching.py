@@ -120,6 +120,7 @@ def _new_orders(
         ray_port=first.ports[0],
         beacon_port=first.ports[1],
         ray_token=secrets.token_hex(),
+        in_container=request.config.container is not None,
         document=document,
         folder=folder,
         files=files,

@@ -25,6 +25,7 @@ class Orders:
     beacon_port: int  # where the first host shows the others that the deployment goes on
     ray_token: str = field(repr=False)
     index: int = 0
+    in_container: bool = False  # the engine
     # Only the first host gets these.
     document: dict[str, Any] = field(default_factory=dict, repr=False)
     folder: str = ""  # the config's
