@@ -78,7 +78,10 @@ class BootBarrier:
 
     def _all_asked(self, views: Views) -> bool:
         if views[0].serving:
-            raise EngineFailure("the engine came up without Tidegate's adapters; does `python:` ignore PYTHONPATH?")
+            raise EngineFailure(
+                "the endpoint answers before the ranks have booted: another server has taken the port of `listen`, "
+                "or the engine came up without Tidegate's adapters, as when `python:` ignores PYTHONPATH"
+            )
         return not self._silent_ranks(views)
 
     def _silent_ranks(self, views: Views) -> list[int]:

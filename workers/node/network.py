@@ -1,6 +1,7 @@
 """Addresses, ports and plain HTTP on the worker's own node."""
 
 import json
+import collections
 import random
 import socket
 import urllib.error
@@ -13,6 +14,7 @@ from tidegate.workers.spec import Address, LaunchError
 
 # Below Linux's ephemeral range, where no outgoing connection takes the port while the engine starts.
 _QUIET_PORTS = range(20000, 32000)
+_handed_out: collections.deque[int] = collections.deque(maxlen=1000)
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -28,11 +30,13 @@ def listen_on(address: Address) -> socket.socket:
 
 
 def free_port() -> int:
-    for port in random.sample(_QUIET_PORTS, 100):
+    """Not one that it has lately returned: an engine binds its port only minutes later."""
+    for port in (port for port in random.sample(_QUIET_PORTS, 100) if port not in _handed_out):
         try:
             try_bind(Address("0.0.0.0", port))
         except OSError:
             continue
+        _handed_out.append(port)
         return port
     raise LaunchError(f"found no free port between {_QUIET_PORTS.start} and {_QUIET_PORTS.stop}")
 

@@ -18,7 +18,7 @@ def objections(model: ModelShape, layout: Layout, options: Options) -> Iterator[
     if model.family.startswith(_WHOLE_EXPERTS) and model.experts is not None and layout.tp > model.experts:
         yield f"tp {layout.tp} is more than the model's {model.experts} experts"
     if layout.dp > 1 and layout.nodes > 1 and not layout.dp_within_tp:
-        yield "SGLang runs dp on several nodes only as attention DP: --attn-dp-size, or before 1.0 --enable-dp-attention"
+        yield "SGLang runs dp on several nodes only as attention DP (--attn-dp-size, or --enable-dp-attention)"
     if layout.dcp > 1 and options.device == "cpu":
         yield "SGLang has no DCP on a CPU"
     if layout.dcp > 1 and model.family.startswith("deepseek_v4"):
