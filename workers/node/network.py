@@ -1,7 +1,7 @@
 """Addresses, ports and plain HTTP on the worker's own node."""
 
-import json
 import collections
+import json
 import random
 import socket
 import urllib.error
