@@ -118,9 +118,11 @@ class Rank:
         with self.reporting_errors(LOADING), load_guard.watching(self.meter, self._caps.floor_bytes, self._end):
             yield
 
-    def room_bytes(self) -> int:
-        """What an engine that sizes its own cache may take for free memory."""
+    def room_bytes(self, under_limit_bytes: int = 0) -> int:
+        """What an engine that sizes its own cache may take for free memory, if it is to stay so far under a limit."""
         reading, floor_bytes = self.meter.read(), self.terms.floor_bytes
+        if reading.limit_bytes is not None:
+            reading = dataclasses.replace(reading, limit_bytes=reading.limit_bytes - under_limit_bytes)
         return int(min(reading.usable_bytes - floor_bytes, (reading.available_bytes - floor_bytes) * self.terms.share))
 
     def loaded(self, chunk_tokens: int) -> Allowance:

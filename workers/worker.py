@@ -75,14 +75,15 @@ class Worker:
         self._current(generation).rank_server.answer(message)
 
     def deliver(self, generation: int, knobs: Knobs, timeout_s: float) -> None:
-        """Only for the first worker: the engine carries the knobs to all ranks."""
+        """Only for the worker that has a replica's scheduler: the engine carries the knobs to all its ranks."""
         launch = self._current(generation)
         with launch.lease.delivering(knobs):
             launch.deliver(knobs, timeout_s)
 
     def nudge(self, generation: int, knobs: Knobs, timeout_s: float) -> None:
         """Deliver knobs that the ranks already have. Behind a frozen endpoint they would only look idle."""
-        if (launch := self._current(generation)).answers(timeout_s):
+        launch = self._current(generation)
+        if launch.spec.node_rank or launch.answers(timeout_s):  # only the first node has one
             launch.deliver(knobs, timeout_s)
 
     def steps(self, generation: int) -> tuple[Measurement, ...]:

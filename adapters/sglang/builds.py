@@ -1,12 +1,23 @@
 """Where SGLang's builds differ in what Tidegate reads and sets. The symbols that they have or lack are in `targets`."""
 
 import inspect
+import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
+from tidegate.adapters.patching.sources import Sources
 from tidegate.adapters.sglang import targets
 
 _PLACES = ("dp_rank", "pp_rank", "tp_rank")
+
+
+def pass_admin_key() -> None:
+    """In the launcher, before it reads its command line. Older builds take the key only as a flag, which this way
+    shows in no process list."""
+    sources, key = Sources.of("sglang"), os.environ.get(targets.ADMIN_KEY_VARIABLE)
+    if key and sources.exists(targets.ADMIN_AUTH) and not sources.exists(targets.ADMIN_KEY_FROM_ENV):
+        sys.argv.append(f"--admin-api-key={key}")
 
 
 def place(init: Callable[..., None], *args: Any, **kwargs: Any) -> tuple[int, int, int]:

@@ -20,6 +20,8 @@ from tidegate.adapters.sglang.steps import Steps
 def arm(stack: Stack) -> None:
     if stack.settings.device == "cpu":
         without_kernels.install()
+    if stack.in_launcher:
+        builds.pass_admin_key()
     logits = LogitsBudget()
     indexer = StreamingIndexer(logits)
     entries: Hooks = {targets.SCHEDULER_INIT: functools.partial(_boot, stack, logits, indexer)}

@@ -18,6 +18,10 @@ DETOKENIZER_DISPATCH = Target(
     "sglang.srt.managers.detokenizer_manager", "DetokenizerManager.init_request_dispatcher", ("self",)
 )
 
+ADMIN_KEY_VARIABLE = "SGLANG_ADMIN_API_KEY"
+ADMIN_AUTH = Target("sglang.srt.utils.auth", "decide_request_auth")
+ADMIN_KEY_FROM_ENV = Target("sglang.srt.environ", f"Envs.{ADMIN_KEY_VARIABLE}")
+
 LOAD_MODEL = Target("sglang.srt.model_executor.model_runner", "ModelRunner.load_model", ("self",))
 INIT_WORKERS = Target(_SCHEDULER, "Scheduler.init_model_worker", ("self",))
 

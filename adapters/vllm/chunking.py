@@ -37,7 +37,7 @@ def _make_room_for_an_image(
 ) -> None:
     """vLLM does this only for a chunk that nobody has stated. Steps without an image still keep to the stated one."""
     set_defaults(arguments, usage, model, *args, **kwargs)
-    if model.is_multimodal_model and (model.is_mm_prefix_lm or arguments.disable_chunked_mm_input):
+    if model.is_multimodal_model and (getattr(model, "is_mm_prefix_lm", False) or arguments.disable_chunked_mm_input):
         arguments.max_num_batched_tokens = max(arguments.max_num_batched_tokens, _largest_image_tokens(model))
 
 

@@ -40,6 +40,7 @@ def _boot(stack: Stack, init_device: Callable[..., None], wrapper: Any) -> None:
 
     def confirm(its_kv_tokens: int) -> dict[str, Any]:
         with rank.reporting_errors():
+            builds.prepare_cpu_stage(worker)
             # vLLM takes a token budget of any size, and aligns a hybrid model's chunks itself.
             ceiling = worker.vllm_config.scheduler_config.max_num_batched_tokens
             return dataclasses.asdict(

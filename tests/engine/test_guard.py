@@ -1,6 +1,8 @@
 """Older builds, forks, and pipeline and data parallel layouts, each on a real engine."""
 
+import math
 import time
+import urllib.error
 
 import pytest
 
@@ -53,7 +55,9 @@ def stays_up_while_idle(served):
     ("build", "mode"), [("sglang-0.5.20", "guard"), pytest.param("vllm-0.30.0", "manage", marks=slow)]
 )
 def test_an_older_build_serves_with_releases_and_metrics(serve, right_tokens, build, mode):
-    with serve(older_builds.config(build) | {"memory": {"kv": "12288 tokens"}}) as served:
+    config = older_builds.config(build) | {"memory": {"kv": "12288 tokens"}}
+    config["env"] |= {"SGLANG_ADMIN_API_KEY": "operators-key"}
+    with serve(config) as served:
         status = served.ready().json("status")
         assert (status["mode"], status["kv_tokens"], status["generation"]) == (mode, 12288, 1)
         assert any(note.startswith("no kv, probe: ") for note in status["notes"]) == (mode == "guard")
@@ -66,6 +70,9 @@ def test_an_older_build_serves_with_releases_and_metrics(serve, right_tokens, bu
         assert served.greedy(PROMPT, 8) == right_tokens
         eventually(lambda: (metric("prefill_steps_total") - steps, metric("empty_cache_total") - releases) == (6, 3))
         assert metric("memory_reserved_bytes") > 0 == metric("governor_faults_total")
+        if config["engine"] == "sglang":
+            with pytest.raises(urllib.error.HTTPError, match="401"):
+                served.request("/set_internal_state", {"server_args": {}})
 
 
 @slow
@@ -73,7 +80,7 @@ def test_an_older_build_serves_with_releases_and_metrics(serve, right_tokens, bu
     "config",
     [
         {"parallel": {"pp": 2, "nodes": 2}, "memory": {"limit": "2GiB", "floor": "512MiB"}},
-        {"parallel": {"dp": 2}, "memory": {"kv": "12288 tokens"}},
+        {"parallel": {"dp": 2, "tp": 2}, "memory": {"kv": "12288 tokens"}},
         {"engine": "vllm", "parallel": {"pp": 2}},
         {"engine": "vllm", "parallel": {"dp": 2, "nodes": 2}},
     ],
@@ -82,7 +89,8 @@ def test_an_older_build_serves_with_releases_and_metrics(serve, right_tokens, bu
 def test_a_layout_that_cannot_be_managed_is_guarded(serve, right_tokens, config):
     with serve(config) as served:
         status = served.ready().json("status")
-        assert (status["mode"], [rank["rank"] for rank in status["ranks"]]) == ("guard", [0, 1])
+        ranks = math.prod(config["parallel"].get(kind, 1) for kind in ("tp", "pp", "dp"))
+        assert (status["mode"], [rank["rank"] for rank in status["ranks"]]) == ("guard", [*range(ranks)])
         served.set("empty_cache_tokens=1024", *["chunk_tokens=512"] * ("chunks" in status["levers"]))
         assert served.greedy(PROMPT, 8) == right_tokens
         assert every_rank_releases(served) and stays_up_while_idle(served)

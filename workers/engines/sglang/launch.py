@@ -1,25 +1,26 @@
 """SGLang's command line, its environment, and its route for live settings."""
 
 import dataclasses
+import functools
 import os
 import re
 import secrets
+import urllib.error
 from collections.abc import Iterator, Mapping, Sequence
+from http import HTTPStatus
 from pathlib import Path
 
 from tidegate.adapters.protocol.levers import Lacks, Lever
 from tidegate.adapters.protocol.messages import Knobs, encode
 from tidegate.adapters.sglang.steps import KNOBS_KEY
-from tidegate.adapters.sglang.targets import V41_DEFAULT_BYTES
+from tidegate.adapters.sglang.targets import ADMIN_KEY_VARIABLE, V41_DEFAULT_BYTES
 from tidegate.workers.engines.base import Engine, InstallStep
-from tidegate.workers.engines.flags import Options, above_one, command_line, has_any, number_of
+from tidegate.workers.engines.flags import Options, above_one, command_line, has_any, number_of, values_of
 from tidegate.workers.engines.model import ModelShape
 from tidegate.workers.engines.sglang import install
 from tidegate.workers.engines.sglang.layout import objections
 from tidegate.workers.node import network
 from tidegate.workers.spec import Address, LaunchError, LaunchSpec, Layout
-
-_ADMIN_KEY = "SGLANG_ADMIN_API_KEY"
 
 _TP, _DCP = "--tp-size --tensor-parallel-size", "--dcp-size --decode-context-parallel-size"
 _PP, _DP = "--pp-size --pipeline-parallel-size", "--dp-size --data-parallel-size"
@@ -35,7 +36,7 @@ _RESERVED_FLAGS = {
     "--device": "set `device`",
     "--context-length": "set `max_context_tokens`",
     "--chunked-prefill-size": "set `prefill.max_chunk_tokens`",
-    "--admin-api-key": f"set {_ADMIN_KEY} in `env`",
+    "--admin-api-key": f"set {ADMIN_KEY_VARIABLE} in `env`",
     "--use-ray": "it starts the ranks itself",
     "--ssl-keyfile --ssl-certfile": "it talks plain HTTP to the engine; put a TLS proxy in front",
     "--config": "it cannot check a second config file; list the flags in `engine_args`",
@@ -93,6 +94,7 @@ class SGLang(Engine):
     def arguments(self, spec: LaunchSpec) -> list[str]:
         # The other nodes serve a health route of their own, which must not take the endpoint's port.
         listen = spec.listen if spec.node_rank == 0 else Address("127.0.0.1", network.free_port())
+        rendezvous = Address(spec.node_addresses[0], spec.rendezvous_port)
         flags = {
             "--model-path": spec.model,
             "--served-model-name": spec.served_name,
@@ -106,7 +108,7 @@ class SGLang(Engine):
             "--dp-size": above_one(spec.layout.dp // _attention_groups(spec.engine_args)),
             "--nnodes": spec.layout.nodes,
             "--node-rank": spec.node_rank,
-            "--dist-init-addr": Address(spec.node_addresses[0], spec.rendezvous_port),
+            "--dist-init-addr": rendezvous if _is_one_world(spec.layout) else None,
             "--chunked-prefill-size": spec.max_chunk_tokens,
             "--context-length": spec.context_tokens,
             "--watchdog-timeout": spec.step_timeout_s,
@@ -117,11 +119,11 @@ class SGLang(Engine):
 
     def default_env(self, spec: LaunchSpec, scratch: Path) -> dict[str, str]:
         env = {
-            _ADMIN_KEY: secrets.token_urlsafe(),
+            ADMIN_KEY_VARIABLE: secrets.token_urlsafe(),
             self.address_variable: spec.node_address,  # or it looks for a route to a public address
             "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",  # the agreement deals with unequal ranks
         }
-        if spec.layout.nodes == 1:  # torch's TCP store listens on every interface
+        if spec.layout.nodes == 1 and _is_one_world(spec.layout):  # torch's TCP store listens on every interface
             env["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{scratch}/rendezvous"
         if spec.device == "cpu":
             cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
@@ -134,12 +136,23 @@ class SGLang(Engine):
     def deliver(self, spec: LaunchSpec, env: Mapping[str, str], knobs: Knobs, timeout_s: float) -> None:
         state = {KNOBS_KEY + encode(knobs).decode().strip(): 0}
         url = f"http://{spec.listen.reachable()}/set_internal_state"
+        post = functools.partial(network.post_json, url, {"server_args": state}, timeout_s=timeout_s)
         try:
-            taken = network.post_json(url, {"server_args": state}, env[_ADMIN_KEY], timeout_s)
+            try:
+                taken = post(env[ADMIN_KEY_VARIABLE])
+            except urllib.error.HTTPError as refusal:  # the oldest builds have one key for all routes
+                if refusal.code != HTTPStatus.UNAUTHORIZED or not (keys := values_of("--api-key", spec.engine_args)):
+                    raise
+                taken = post(keys[-1])
         except OSError as error:
             raise LaunchError(f"the engine did not take the knobs: {error}") from error
         if not all(taken):  # a refusal comes as HTTP 200
             raise LaunchError("the engine refused the knobs; `tidegate logs` says why")
+
+
+def _is_one_world(layout: Layout) -> bool:
+    """Each replica has a process group of its own, and finds a port for it only if it is given no rendezvous."""
+    return layout.grid[0] == 1
 
 
 def _attention_groups(engine_args: Sequence[str]) -> int:

@@ -1,10 +1,17 @@
 """Pipeline and data parallel layouts: their ranks, their command lines and their log tags."""
 
+import urllib.error
+from types import SimpleNamespace
+
 import pytest
 
 from tests.support.samples import launch_spec
+from tidegate.adapters.protocol.messages import Knobs
 from tidegate.controller.config.loading import parse_config
 from tidegate.workers.engines import ENGINES
+from tidegate.workers.node import network
+from tidegate.workers.spec import LaunchError
+from tidegate.workers.worker import Worker
 
 
 def config(engine, args="", **parallel):
@@ -44,3 +51,27 @@ def test_pp_and_dp_mean_what_the_engines_flags_mean(own, ranks, leading_nodes, f
 )
 def test_a_log_line_is_its_ranks(own, line, rank):
     assert ENGINES[own.engine].rank_of(line, own.layout) == rank
+
+
+def test_a_replica_on_a_node_with_no_endpoint_is_asked_for_its_pulse_too():
+    def delivered(node_rank):
+        worker, got = Worker.__new__(Worker), []
+        spec, deliver = launch_spec(node_rank=node_rank), lambda *args: got.append(args)
+        worker._current = lambda _: SimpleNamespace(spec=spec, answers=lambda _: False, deliver=deliver)
+        worker.nudge(1, "knobs", 5)
+        return got
+
+    assert (delivered(0), delivered(1)) == ([], [("knobs", 5)])
+
+
+def test_an_sglang_that_has_only_an_api_key_gets_the_knobs_with_that(monkeypatch):
+    def post_json(url, body, token, timeout_s):
+        if token != "for-all-routes":
+            raise urllib.error.HTTPError(url, 401, "Unauthorized", {}, None)
+        return [True]
+
+    monkeypatch.setattr(network, "post_json", post_json)
+    arguments = ({"SGLANG_ADMIN_API_KEY": "ours"}, Knobs(2, 512, 0, 0, 0, 0), 5)
+    ENGINES["sglang"].deliver(launch_spec(engine_args=("--api-key", "for-all-routes")), *arguments)
+    with pytest.raises(LaunchError, match="401"):
+        ENGINES["sglang"].deliver(launch_spec(), *arguments)
