@@ -12,7 +12,7 @@ from tidegate.controller.config.schema import Config, locate
 from tidegate.controller.errors import Refusal
 from tidegate.workers.engines.flags import loads_its_own_way, values_of
 from tidegate.workers.engines.model import ModelShape
-from tidegate.workers.runtimes.container import ImagePython
+from tidegate.workers.runtimes.container import ImagePython, passed_env
 from tidegate.workers.runtimes.run_args import read_args
 from tidegate.workers.spec import ContainerSpec, LaunchError
 
@@ -39,7 +39,7 @@ def model_of(config: Config, base: Path) -> Model:
     if on_host and os.path.isfile(on_host / "config.json"):  # noqa: PTH113 (as below)
         return Model(inside, _read_shape(on_host / "config.json"))
     if name.startswith("/") and (args.mount_over(name) or not os.path.isdir(name)):  # noqa: PTH112
-        return Model(inside, _shape_in_image(container, config.python, base, inside, on_host))
+        return Model(inside, _shape_in_image(container, config, base, inside, on_host))
     stated = [Path(config.env[key]) for key in ("HF_HUB_CACHE", "HF_HOME") if key in config.env]
     roots = [*(args.on_host(str(path)) or path for path in stated), *(own.source for own in args.mounts if own.source)]
     caches = [root / below for root in roots for below in ("", "hub", "huggingface/hub", ".cache/huggingface/hub")]
@@ -87,13 +87,13 @@ def fetch(model: Model, engine_args: Sequence[str], token: str | None) -> str:
 
 
 def _shape_in_image(
-    container: ContainerSpec, python: str | None, base: Path, folder: str, on_host: Path | None
+    container: ContainerSpec, config: Config, base: Path, folder: str, on_host: Path | None
 ) -> ModelShape:
     path, absent = f"{folder}/config.json", f"model: this machine has no {on_host or folder}/config.json"
     if on_host and not os.path.lexists(on_host) and os.access(on_host.parent, os.X_OK):  # Docker would create it
         raise Refusal(f"{absent}, which container.args mount as {path}")
     try:
-        image = ImagePython(container, python, "cpu", {}, base)
+        image = ImagePython(container, config.python, "cpu", passed_env(container, base) | config.env, base)
         done = image.run(["-Sc", _PRINT_FILE, path, str(MAX_CONFIG_BYTES)])
     except LaunchError as error:
         raise Refusal(f"{absent}, and cannot look inside the image: {error}") from error

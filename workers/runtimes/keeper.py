@@ -9,6 +9,7 @@ import json
 import os
 import signal
 import socket
+import subprocess
 import sys
 import threading
 from collections.abc import Mapping
@@ -26,7 +27,8 @@ def main(lifeline_path: str) -> None:
         lines = lifeline.makefile("rb")
         order = json.loads(lines.readline())
         command = [sys.executable, *order["arguments"]]
-        child = os.posix_spawn(sys.executable, command, _environment(os.environ, order), setsid=True)
+        engine = subprocess.Popen(command, env=_environment(os.environ, order), start_new_session=True)
+        child = engine.pid
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: _terminate(child))
         obeying = threading.Thread(target=_obey, args=(lines, child), daemon=True)

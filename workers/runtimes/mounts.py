@@ -44,19 +44,19 @@ class Storage:
 def storage(model: str, args: RunArgs, env: Mapping[str, str], image_id: str) -> Storage:
     """`env` is the engine's. A cache that cannot be made on the host stays in the container."""
     mounts, caches = _model_mounts(model, args), {}
-    if stated := env.get("HF_HUB_CACHE") or env.get("HF_HOME"):
-        mounts += [in_place(Path(stated))] if host_folder(stated, args) else []
-    else:
-        home = Path(os.environ.get("HF_HOME") or _cache_home() / "huggingface").expanduser().absolute()
-        with contextlib.suppress(OSError):
+    stated = dict.fromkeys(filter(None, map(env.get, ("HF_HOME", "HF_HUB_CACHE"))))
+    mounts += [in_place(Path(folder)) for folder in stated if host_folder(folder, args)]
+    home = Path(os.environ.get("HF_HOME") or _cache_home() / "huggingface").expanduser().absolute()
+    with contextlib.suppress(OSError):
+        if not stated:
             (hub := home / (os.environ.get("HF_HUB_CACHE") or "hub")).mkdir(parents=True, exist_ok=True)
             part = "" if Path(model).is_absolute() else f"models--{model.replace('/', '--')}"
             mounts.append(Mount(hub, _HUB))
             access = os.R_OK if part and (hub / part).exists() else os.W_OK
             caches["HF_HUB_CACHE"] = Cache("{hub}/hub", str(_HUB), access, part)
-            if (home / "token").is_file():
-                mounts.append(Mount(home / "token", _TOKEN, read_only=True))
-                caches["HF_TOKEN_PATH"] = Cache("{hub}/token", str(_TOKEN), os.R_OK)
+        if not env.get("HF_HOME") and (home / "token").is_file():
+            mounts.append(Mount(home / "token", _TOKEN, read_only=True))
+            caches["HF_TOKEN_PATH"] = Cache("{hub}/token", str(_TOKEN), os.R_OK)
     with contextlib.suppress(OSError):
         mounts.append(Mount(_kernel_folder(f"{image_id} {args.last('--user')}"), _KERNELS))
         caches |= {name: Cache(usual, str(_KERNELS / name.lower())) for name, usual in _KERNEL_CACHES.items()}

@@ -1,6 +1,7 @@
 """Read the operator's `container.args` as Docker's and Podman's `run` do. Pure."""
 
 import csv
+import io
 import os
 import posixpath
 import re
@@ -114,6 +115,11 @@ def fields(text: str) -> list[str]:
     return next(csv.reader([text.replace("\n", " ").replace("\r", " ")]), [])
 
 
+def joined(parts: Sequence[str]) -> str:
+    csv.writer(line := io.StringIO()).writerow(parts)
+    return line.getvalue().removesuffix("\r\n")
+
+
 def _options(words: Sequence[str]) -> Iterator[Option]:
     left = list(reversed(words))
     while left:
@@ -163,8 +169,15 @@ def _anchored(option: Option, folder: Path) -> Option:
     flag, value = option
     if value and flag == "--env-file":
         return Option(flag, absolute(value))
-    if value and (source := {"--volume": r"^[.~][^:]*", "--mount": r"(?:(?<=source=)|(?<=src=))[.~][^,]*"}.get(flag)):
-        return Option(flag, re.sub(source, lambda found: absolute(found[0]), value))
+    if value and flag == "--mount":
+        relative = r"(?:(?<=^source=)|(?<=^src=))[.~].*"
+        return Option(flag, joined([re.sub(relative, lambda found: absolute(found[0]), own) for own in fields(value)]))
+    if value and flag == "--volume" and value[0] in ".~":
+        source, target, *modes = value.split(":")
+        if ":" not in (source := absolute(source)):
+            return Option(flag, ":".join([source, target, *modes]))
+        read_only = ["readonly"] * ("ro" in ",".join(modes).split(","))  # only --mount can name such a folder
+        return Option("--mount", joined(["type=bind", f"source={source}", f"target={target}", *read_only]))
     return option
 
 

@@ -1,13 +1,11 @@
 """The flags for `docker run` or `podman run`: what an engine needs, with the operator's own on top. Pure."""
 
-import csv
-import io
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tidegate.workers.runtimes.clients import Client
-from tidegate.workers.runtimes.run_args import Mount, Option, RunArgs, fields
+from tidegate.workers.runtimes.run_args import Mount, Option, RunArgs, fields, joined
 
 VISIBLE, CHOSEN = "CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"
 _CDI, _INFINIBAND = "nvidia.com/gpu=", "/dev/infiniband"
@@ -34,6 +32,8 @@ def run_flags(client: Client, node: Node, args: RunArgs, env: Mapping[str, str],
     ]
     if args.last("--ipc") == "host":  # Docker ignores the size then, and Podman refuses it
         options = [option for option in options if option.flag != "--shm-size"]
+    if not args.last("--log-driver"):  # Docker refuses options for a log that it does not keep
+        options = [option for option in options if option.flag != "--log-opt"]
     if not client.raises_limits:
         options = [_within(option, node.hard_limits) if option.flag == "--ulimit" else option for option in options]
     return ["--rm", "--pull=never", "--network=host", *map(str, options)]
@@ -41,7 +41,9 @@ def run_flags(client: Client, node: Node, args: RunArgs, env: Mapping[str, str],
 
 def gpu_env(node: Node, args: RunArgs, env: Mapping[str, str]) -> dict[str, str]:
     """A container that has all the GPUs is told which are this worker's. In any other, they are numbered anew."""
-    return {VISIBLE: ",".join(node.gpus)} if node.gpus and _wanted_gpus(node, args, env) == ["all"] else {}
+    wanted = _wanted_gpus(node, args, env)
+    own = node.gpus if wanted == ["all"] else wanted if _privileged(args) and node.gpus != () else None
+    return {VISIBLE: ",".join(own)} if own else {}
 
 
 def _defaults(node: Node, args: RunArgs) -> Iterator[Option]:
@@ -79,7 +81,7 @@ def _gpus(client: Client, node: Node, args: RunArgs, env: Mapping[str, str]) -> 
         return [Option("--device", _CDI + gpu) for gpu in wanted]
     request = ["all" if wanted == ["all"] else f"device={','.join(wanted)}"]
     others = [own for own in fields(args.last("--gpus") or "") if re.match("capabilities=|driver=|options=", own)]
-    return [Option("--gpus", _joined([*request, *others]))]
+    return [Option("--gpus", joined([*request, *others]))]
 
 
 def _by_cdi(args: RunArgs) -> list[str]:
@@ -102,12 +104,7 @@ def _wanted_gpus(node: Node, args: RunArgs, env: Mapping[str, str]) -> list[str]
 
 def _bind(mount: Mount) -> Option:
     parts = ["type=bind", f"source={mount.source}", f"target={mount.target}", *["readonly"] * mount.read_only]
-    return Option("--mount", _joined(parts))
-
-
-def _joined(parts: Sequence[str]) -> str:
-    csv.writer(line := io.StringIO()).writerow(parts)
-    return line.getvalue().removesuffix("\r\n")
+    return Option("--mount", joined(parts))
 
 
 def _within(option: Option, hard_limits: Mapping[str, int]) -> Option:

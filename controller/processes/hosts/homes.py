@@ -29,6 +29,14 @@ def moved_env(env: Mapping[str, str], home: str, new_home: str) -> dict[str, str
     return {name: value for name, value in new.items() if value != env[name]}
 
 
+def host_env(config: Config, env: Mapping[str, str]) -> Mapping[str, str]:
+    """The variables whose paths are on the host. For a container, those are the hub's folders that Tidegate mounts."""
+    if config.container is None:
+        return env
+    args = read_args(config.container.args, Path("/"))
+    return {name: env[name] for name in ("HF_HOME", "HF_HUB_CACHE") if name in env and not args.mount_over(env[name])}
+
+
 def moved_keys(config: Config, home: str) -> dict[str, Any]:
     """The keys that name something on a host, with `~` for that home. A container's own paths stay."""
     paths = {"model": config.model, "python": config.python, "state_dir": config.state_dir}

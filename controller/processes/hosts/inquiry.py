@@ -33,7 +33,7 @@ class Inquiry:
             answers = self._survey(self._request.hosts)
             own = [host for host, answer in answers.items() if answer is None and self._needs_no_ssh(host)]
             self.shells |= {host: Shell(host, direct=True) for host in own}
-            for host, answer in (answers | self._survey(own)).items():
+            for host, answer in self._on_one_python(answers | self._survey(own)).items():
                 if answer is not None:
                     self.surveys[host] = TypeAdapter(Survey).validate_python(answer)
                     continue
@@ -57,9 +57,19 @@ class Inquiry:
         answers = [session.answer() for session in self._sessions.values()]
         return [own or ["the SSH link broke"] * len(targets) for own, targets in zip(answers, wanted, strict=True)]
 
-    def _survey(self, hosts: Sequence[str]) -> dict[str, Any]:
+    def _on_one_python(self, answers: dict[str, Any]) -> dict[str, Any]:
+        """Hosts that have each taken their best Python may have another in common."""
+        reached = [host for host, answer in answers.items() if answer is not None]
+        for version in sorted(_versions(answers)):
+            if len(_versions(answers)) > 1:
+                for host in reached:
+                    self._sessions[host].close(timeout_s=2)
+                answers = answers | self._survey(reached, version)
+        return answers
+
+    def _survey(self, hosts: Sequence[str], version: str | None = None) -> dict[str, Any]:
         # This machine's version first, since its libraries fit that. An engine's interpreter will do too.
-        pythons = [f"python{Platform.own().python}", *_NAMES, *self._request.pythons]
+        pythons = [f"python{version or Platform.own().python}", *_NAMES, *self._request.pythons]
         for host in hosts:
             self._sessions[host] = self.shells[host].run_modules(pythons, interfaces, orders, survey)
             self._sessions[host].send(asdict(self._request.questions(self._request.hosts.index(host))))
@@ -78,6 +88,10 @@ class Inquiry:
             network.try_bind(Address(socket.gethostbyname(settings["hostname"]), 0))
             return not settings.keys() & {"proxyjump", "proxycommand"}
         return False
+
+
+def _versions(answers: dict[str, Any]) -> set[str]:
+    return {answer["platform"]["python"] for answer in answers.values() if answer is not None}
 
 
 def is_this_machine(host: Survey) -> bool:

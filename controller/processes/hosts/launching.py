@@ -6,6 +6,7 @@ import json
 import os
 import re
 import secrets
+import shlex
 import shutil
 import signal
 import sys
@@ -58,7 +59,8 @@ def serve(config_or_model: str, hosts_option: str, own_command: str) -> NoReturn
         orders = _new_orders(request, inquiry.surveys, wiring, own_command)
     for said in taken.values():
         print(f"warning: {said}", file=sys.stderr)
-    stop = f"{Path(orders.pythons[0]).with_name('tidegate')} stop --admin {request.config.admin.listen.reachable()}"
+    tidegate, admin = Path(orders.pythons[0]).with_name("tidegate"), request.config.admin.listen.reachable()
+    stop = shlex.join([str(tidegate), "stop", "--admin", str(admin)])
     print(f"It serves on if this terminal closes. Then run this command again, or on {request.hosts[0]}: {stop}")
     _follow(request, inquiry.shells, orders, forwards, is_new=bool(wiring))
 
@@ -110,7 +112,7 @@ def _new_orders(
         config, folder = parse_config(document), homes.moved(folder, home, first.home)
         document |= homes.moved_keys(config, home)
         for node, survey in zip(document["placement"], surveys.values(), strict=True):
-            node["env"] |= {} if config.container else homes.moved_env(config.env | node["env"], home, survey.home)
+            node["env"] |= homes.moved_env(homes.host_env(config, config.env | node["env"]), home, survey.home)
     return Orders(
         name=request.config.deployment_name,
         digest=request.digest(),

@@ -17,6 +17,7 @@ from tidegate.controller.config.loading import load_config, parse_config
 from tidegate.controller.config.resolved import examine_document
 from tidegate.controller.config.schema import Config, Placement, locate
 from tidegate.controller.errors import Refusal
+from tidegate.controller.processes.hosts import homes
 from tidegate.controller.processes.hosts.survey import Questions
 from tidegate.workers.runtimes.run_args import read_args
 from tidegate.workers.spec import Address
@@ -92,9 +93,12 @@ class Request:
     def _model_folder(self) -> str | None:
         """None for a model on the hub, and for one that may be in the image."""
         model, container = self.config.model, self.config.container
-        if container:  # one in our home may have been typed with `~`, and is left to the preflight
+        if container:
             mount = read_args(container.args, self.folder).on_host(model) if model.startswith("/") else None
-            return str(mount) if mount and not mount.is_relative_to(Path.home()) else None
+            home, typed = str(Path.home()), " ".join(container.args)
+            if mount is None:
+                return None
+            return homes.moved(str(mount), home, "~") if "~" in typed and home not in typed else str(mount)
         is_folder = model.startswith(("/", ".", "~")) or os.path.isdir(self.folder / model)  # noqa: PTH112
         return self._on_hosts(model) if is_folder else None
 

@@ -4,11 +4,12 @@ import contextlib
 import inspect
 import json
 import os
+import re
 import shlex
 import subprocess
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -24,6 +25,7 @@ _OPTIONS = (
     "ControlMaster=no",  # uses the operator's master, and leaves none behind
     "RemoteCommand=none",
 )
+_AT_LOGIN = re.compile(r"HOME|USER|LOGNAME|SHELL|PATH|LANG|TMPDIR|DOCKER_HOST|(LC|XDG|DBUS|TIDEGATE)_\w+")
 _RUN_SOURCES = """
 import json, sys, types
 for name, source in json.loads(sys.stdin.buffer.readline()):
@@ -33,7 +35,8 @@ module.main()
 """
 # On one line and with no single quote, so that any login shell passes it on.
 _FIRST_PYTHON = (
-    'code=$1; shift; for python; do "$python" -c "import sys; sys.exit(sys.version_info < (3, 11))" 2>/dev/null '
+    'code=$1; shift; for python; do case $python in "~/"*) python=$HOME/${python#??};; esac; '
+    '"$python" -c "import sys; sys.exit(sys.version_info < (3, 11))" 2>/dev/null '
     '</dev/null && exec "$python" -I -c "$code"; done; echo "it has no Python 3.11 or later on its PATH" >&2; exit 1'
 )
 
@@ -47,7 +50,9 @@ class Shell:
         return ["ssh", "-T", *(f"-o{option}" for option in _OPTIONS), *options, "--", self.host]
 
     def start(self, command: Sequence[str], forwards: Sequence[str] = ()) -> "Session":
-        return Session([*command] if self.direct else [*self.ssh(*forwards), shlex.join(command)])
+        if self.direct:  # or this host's rank alone would get the terminal's variables
+            return Session(command, {name: value for name, value in os.environ.items() if _AT_LOGIN.fullmatch(name)})
+        return Session([*self.ssh(*forwards), shlex.join(command)], os.environ)
 
     def run_modules(self, pythons: Sequence[str], *modules: ModuleType) -> "Session":
         """With the first of those interpreters that will do. Calls `main` of the last module, and writes no file."""
@@ -66,7 +71,7 @@ class Shell:
 class Session:
     """The program takes the end of its input as the end of the session."""
 
-    def __init__(self, command: Sequence[str]) -> None:
+    def __init__(self, command: Sequence[str], env: Mapping[str, str]) -> None:
         self._errors = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         # With no terminal, not even a jump host can ask for a password, and Ctrl-C reaches only us.
         self._process = subprocess.Popen(
@@ -74,7 +79,7 @@ class Session:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._errors,
-            env=os.environ | {"SSH_ASKPASS_REQUIRE": "never"},
+            env={**env, "SSH_ASKPASS_REQUIRE": "never"},
             start_new_session=True,
         )
         assert self._process.stdin is not None and self._process.stdout is not None

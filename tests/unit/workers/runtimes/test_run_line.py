@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tidegate.workers.runtimes.clients import Client
-from tidegate.workers.runtimes.mounts import in_place
+from tidegate.workers.runtimes.mounts import in_place, storage
 from tidegate.workers.runtimes.run_args import read_args
 from tidegate.workers.runtimes.run_line import Node, gpu_env, run_flags
 
@@ -134,3 +134,30 @@ def test_dockers_own_client_takes_the_line(tmp_path):
         for more in ([], ["--mount=type=bind,source=/a,b,target=/a"])
     )
     assert "no-daemon" in good and "no-daemon" not in bad
+
+
+@pytest.mark.parametrize(("line", "env"), [("--gpus device=4,5", {}), ("", {"NVIDIA_VISIBLE_DEVICES": "4,5"})])
+def test_a_privileged_container_is_kept_on_the_gpus_that_were_named(line, env):
+    assert gpu_env(NODE, args_of(f"--privileged {line}"), env) == {"CUDA_VISIBLE_DEVICES": "4,5"}
+    assert gpu_env(NODE, args_of(line), env) == {}
+
+
+def test_log_options_go_only_with_the_operators_own_driver():
+    assert starting("--log", flags("--log-opt max-size=1m")) == ["--log-driver=none"]
+    assert len(starting("--log", flags("--log-driver local --log-opt max-size=1m"))) == 2
+
+
+@pytest.mark.parametrize("folder", ["/srv/12:30", "/srv/a,b"])
+@pytest.mark.parametrize("line", ["-v ./m:/m:ro", "--mount type=bind,source=./m,target=/m,readonly"])
+def test_a_relative_source_is_found_in_a_folder_of_any_name(folder, line):
+    args = read_args(line.split(), Path(folder))
+    assert args.on_host("/m") == Path(folder, "m") and str(args.options[0]).endswith((":ro", ",readonly"))
+
+
+def test_a_hub_cache_of_the_operators_choice_keeps_the_users_token(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (tmp_path / "token").touch()
+    (hub := tmp_path / "elsewhere").mkdir()
+    found = storage("org/model", args_of(""), {"HF_HUB_CACHE": str(hub)}, "image")
+    assert {hub, tmp_path / "token"} <= {mount.source for mount in found.mounts} and "HF_HUB_CACHE" not in found.caches

@@ -1,11 +1,15 @@
 import base64
 import json
 import shlex
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
 
 from tidegate.controller.errors import Refusal
+from tidegate.controller.processes.hosts import homes
+from tidegate.controller.processes.hosts.inquiry import Inquiry
 from tidegate.controller.processes.hosts.request import parse_hosts, read_request
 from tidegate.controller.processes.hosts.ssh import Shell
 
@@ -73,3 +77,33 @@ def test_adapters_and_the_token_travel_along_and_count_as_the_config(tmp_path):
     assert sent == [b"def install(module): ...", b"0123456789abcdef"] and paths[0].endswith("/hook.py")
     (tmp_path / "hook.py").write_text("def install(module): pass")
     assert own.digest() != digest
+
+
+@pytest.mark.parametrize("source", ["~/models", f"{Path.home()}/models"])
+def test_the_hosts_are_asked_for_a_mounted_model_in_the_home_folder(tmp_path, source):
+    asked = request(tmp_path, "a", model="/m/x", container={"image": "i", "args": ["-v", f"{source}:/m"]})
+    assert asked.questions(0).model_folder == f"{source}/x"
+
+
+def test_this_machine_gets_no_more_of_the_terminals_variables_than_the_others(monkeypatch):
+    monkeypatch.setenv("NCCL_IB_DISABLE", "1")
+    session = Shell("a", direct=True).start(["sh", "-c", 'echo "tidegate-says:[\\"$NCCL_IB_DISABLE\\", \\"$HOME\\"]"'])
+    assert session.answer() == ["", str(Path.home())]
+    session.close()
+
+
+def test_hosts_that_took_different_pythons_are_asked_for_one_that_they_share(tmp_path):
+    has = {"a": ["3.13", "3.12"], "b": ["3.12"]}
+
+    def survey(hosts, version=None):
+        return {host: {"platform": {"python": version if version in has[host] else has[host][0]}} for host in hosts}
+
+    inquiry = Inquiry(request(tmp_path, parallel={"tp": 2}))
+    inquiry._survey, inquiry._sessions = survey, dict.fromkeys(has, SimpleNamespace(close=lambda timeout_s: ""))
+    assert inquiry._on_one_python(survey(has) | {"c": None}) == survey(has, "3.12") | {"c": None}
+
+
+def test_a_containers_hub_folder_moves_with_the_home_and_its_own_paths_do_not(tmp_path):
+    env = {"HF_HOME": "/home/me/hf", "HF_HUB_CACHE": "/home/me/in/hub", "PYTHONPATH": "/home/me/fork"}
+    config = request(tmp_path, "a", container={"image": "i", "args": ["-v", "/data:/home/me/in"]}).config
+    assert homes.host_env(config, env) == {"HF_HOME": "/home/me/hf"}
