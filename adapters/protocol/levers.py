@@ -24,6 +24,11 @@ GUARDING: Levers = tuple(lever for lever in Lever if lever not in (Lever.KV, Lev
 MODES: dict[str, Levers] = {"auto": MANAGING, "manage": MANAGING, "guard": GUARDING, "observe": (Lever.PROBE,)}
 
 
+def sizes_cache(levers: Levers) -> bool:
+    """Whether Tidegate tells the engine the memory for its KV cache."""
+    return Lever.KV in levers or Lever.CEILING in levers
+
+
 def against_managing(lacks: Lacks, probe: bool = True) -> Lacks:
     """Most models have no indexer, so `manage` does without its lever."""
     needed = set(MANAGING) - {Lever.LOGITS, *([] if probe else [Lever.PROBE])}

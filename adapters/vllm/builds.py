@@ -33,7 +33,8 @@ def cache_tokens(vllm_config: Any, caches: Any) -> int:
 
 def prepare_cpu_stage(worker: Any) -> None:
     """A stage makes the buffers for its input in the profile run, which an eager CPU build skips."""
-    if worker.device.type == "cpu" and worker.parallel_config.pipeline_parallel_size > 1:
+    skipped = worker.device.type == "cpu" and worker.model_config.enforce_eager
+    if skipped and worker.parallel_config.pipeline_parallel_size > 1:
         worker.model_runner.profile_run()
 
 

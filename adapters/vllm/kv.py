@@ -11,7 +11,7 @@ from typing import Any
 
 from tidegate.adapters.memory.weights import weights_bytes
 from tidegate.adapters.patching.hooks import Hooks
-from tidegate.adapters.protocol.levers import Lever
+from tidegate.adapters.protocol.levers import Lever, sizes_cache
 from tidegate.adapters.protocol.messages import EngineFigures, Offer, Probed
 from tidegate.adapters.rank import Rank
 from tidegate.adapters.vllm import ceiling, chunking, targets
@@ -32,7 +32,7 @@ class KvSizing:
     def hooks(self) -> Hooks:
         start_up: Hooks = {targets.REQUEST_MEMORY: _request_what_is_free, targets.PROFILING: _profile_among_others}
         return {
-            **(start_up if {Lever.KV, Lever.CEILING} & {*self._rank.settings.levers} else {}),
+            **(start_up if sizes_cache(self._rank.settings.levers) else {}),
             targets.GPU_AVAILABLE_MEMORY: self._size,
             targets.CPU_AVAILABLE_MEMORY: self._size,
             targets.WARM_UP: self._size_after_warm_up,

@@ -1,6 +1,5 @@
 """Who may use the admin API: the token and the certificate, read and checked before anything starts."""
 
-import ipaddress
 import os
 import re
 import ssl
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from tidegate.controller.config.documents import read_file
 from tidegate.controller.config.schema import Admin, locate
+from tidegate.controller.config.units import is_loopback
 from tidegate.controller.errors import Refusal
 from tidegate.workers.spec import ADMIN_TOKEN_VARIABLE
 
@@ -24,7 +24,7 @@ class Credentials:
 
 def read_credentials(admin: Admin, base: Path) -> Credentials:
     token = read_token(locate(admin.token_file, base) if admin.token_file else None, "admin.token_file")
-    if token is None and not _is_loopback(admin.listen.host):
+    if token is None and not is_loopback(admin.listen.host):
         raise Refusal(
             f"admin.listen: {admin.listen} is not on loopback, so it needs a token; set admin.token_file or "
             f"{ADMIN_TOKEN_VARIABLE}"
@@ -32,7 +32,7 @@ def read_credentials(admin: Admin, base: Path) -> Credentials:
     if token is not None and len(token) < MIN_TOKEN_CHARS:
         raise Refusal(f"admin: the token must have at least {MIN_TOKEN_CHARS} characters; try `openssl rand -hex 32`")
     if admin.tls is None:
-        return Credentials(token, exposed=not _is_loopback(admin.listen.host))
+        return Credentials(token, exposed=not is_loopback(admin.listen.host))
     key, certificate = locate(admin.tls.key_file, base), locate(admin.tls.cert_file, base)
     pair = read_file(key, "admin.tls.key_file"), read_file(certificate, "admin.tls.cert_file")
     try:  # gRPC would say only that it cannot listen
@@ -51,10 +51,3 @@ def read_token(path: Path | None, setting: str) -> str | None:
         source = setting if path else ADMIN_TOKEN_VARIABLE
         raise Refusal(f"{source}: a token is one word of up to {MAX_TOKEN_CHARS} ASCII characters")
     return token
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

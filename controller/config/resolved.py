@@ -4,7 +4,6 @@ import ast
 import functools
 import hashlib
 import os
-import re
 import shlex
 import shutil
 from collections.abc import Callable, Iterator
@@ -20,6 +19,7 @@ from tidegate.controller.config.layout import LayoutVerdict, judge_layout
 from tidegate.controller.config.loading import load_config, parse_config
 from tidegate.controller.config.models import Model, model_of
 from tidegate.controller.config.schema import Adapter, Config, Placement, Section, locate, state_folder
+from tidegate.controller.config.units import is_loopback
 from tidegate.controller.errors import Refusal
 from tidegate.workers.engines import ENGINES
 from tidegate.workers.engines.base import OWN_SIZING
@@ -30,7 +30,6 @@ from tidegate.workers.spec import AdapterSource
 
 _LONGER_CONTEXT_SWITCHES = ("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN", "VLLM_ALLOW_LONG_MAX_MODEL_LEN")
 MAX_NAME_BYTES = 255
-_LOOPBACK = re.compile(r"127\.[\d.]+|::1|localhost")
 _MODEL_OVERRIDE_FLAGS = "--json-model-override-args --hf-overrides --rope-scaling"
 
 
@@ -196,7 +195,7 @@ def _shares_an_address(config: Config, variable: str) -> bool:
         return False
     hosts = {node.address for node in nodes}
     on_one_machine = len(hosts) == 1 and None not in hosts
-    return not (on_one_machine or all(_LOOPBACK.fullmatch(host) for host in (address, *hosts) if host))
+    return not (on_one_machine or all(is_loopback(host) for host in (address, *hosts) if host))
 
 
 def _context_problems(config: Config, model: Model) -> Iterator[str]:

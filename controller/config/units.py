@@ -83,3 +83,10 @@ def _quantity(typed: str, units: dict[str, int], expected: str) -> Decimal:
 
 def show_chunks(largest_tokens: int, smallest_tokens: int) -> str:
     return " down to ".join(f"{size:,}" for size in dict.fromkeys((largest_tokens, smallest_tokens)))
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

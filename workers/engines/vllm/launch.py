@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from tidegate.adapters.protocol.levers import Lever
+from tidegate.adapters.protocol.levers import sizes_cache
 from tidegate.adapters.protocol.link import Link
 from tidegate.adapters.protocol.messages import Knobs
 from tidegate.adapters.protocol.settings import Settings
@@ -99,7 +99,7 @@ class Vllm(Engine):
         front = (
             {"--host": spec.listen.host, "--port": spec.listen.port} if spec.node_rank == 0 else {"--headless": True}
         )
-        sized_for_it = bool({Lever.KV, Lever.CEILING} & {*spec.levers})
+        sized_for_it = sizes_cache(spec.levers)
         takes_placeholder = spec.device == "cpu" and sized_for_it and not has_any(_FRACTION, spec.engine_args)
         flags = {
             "--served-model-name": spec.served_name,

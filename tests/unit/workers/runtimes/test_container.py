@@ -147,7 +147,7 @@ def launched(podman, folder, launcher, *args, hook=b"", **changes):
     """From an image in which `launcher` stands in for SGLang's."""
     files = {"/fork/sglang/__init__.py": b"", "/fork/sglang/launch_server.py": launcher, "/fork/sitecustomize.py": hook}
     container = ContainerSpec(podman.make_image("localhost/fork:1", files, {"PYTHONPATH": "/fork"}), None, args)
-    launch = Launch(launch_spec(container=container, log_path=str(folder / "log"), **changes))
+    launch = Launch(launch_spec(container=container, log_path=str(folder / "log"), folder=str(folder), **changes))
     try:
         yield launch
     finally:
