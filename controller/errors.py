@@ -35,7 +35,7 @@ class Stalled(EngineFailure):
 
 
 class Interrupted(Exception):
-    """The operator has asked for a stop or a restart."""
+    """The operator has asked for a stop, a restart or another config."""
 
 
 class NotReady(TidegateError):

@@ -1,9 +1,10 @@
 """A node's part of the preflight: all that would make this launch fail here, found before any weights load."""
 
+import importlib.util
 import inspect
 import json
 import socket
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,7 +43,8 @@ class NodeFacts:
     weights_bytes: int | None = None  # of the whole model once it is loaded, where its files tell
 
 
-def inspect_node(spec: LaunchSpec, env: Mapping[str, str]) -> NodeFacts:
+def inspect_node(spec: LaunchSpec, env: Mapping[str, str], own_ports: Collection[int] = ()) -> NodeFacts:
+    """`own_ports` are those that this deployment holds, and will give up if it must."""
     problems, python, version, gpus, found = [], None, None, None, weights.Weights()
     try:
         python = environments.for_launch(ENGINES[spec.engine], spec, env)
@@ -63,7 +65,7 @@ def inspect_node(spec: LaunchSpec, env: Mapping[str, str]) -> NodeFacts:
     if gpus is not None and not gpus.count:
         suspect = "the NVIDIA Container Toolkit" if spec.container else "CUDA_VISIBLE_DEVICES"
         problems.append(f"Ray lists a GPU here, and CUDA finds none; check the driver and {suspect}")
-    problems += _local_problems(spec)
+    problems += _local_problems(spec, own_ports)
     memory = psutil.virtual_memory()
     unified, kills_at_bytes = gpus is not None and gpus.integrated, ray_kills_at_bytes(memory.total)
     return NodeFacts(
@@ -98,12 +100,15 @@ def _ask(python: Interpreter, code: str, *arguments: str) -> str | None:
     return None if done.returncode else done.stdout.strip().rpartition("\n")[2]
 
 
-def _local_problems(spec: LaunchSpec) -> Iterator[str]:
+def _local_problems(spec: LaunchSpec, own_ports: Collection[int]) -> Iterator[str]:
     if spec.node_rank == 0:
+        listen = spec.gateway or spec.listen
         try:
-            network.try_bind(spec.listen)
+            network.try_bind(Address(listen.host, 0) if listen.port in own_ports else listen)
         except OSError as error:
-            yield f"listen: cannot serve on {spec.listen}: {error.strerror}"
+            yield f"listen: cannot serve on {listen}: {error.strerror}"
+        if spec.gateway and not importlib.util.find_spec("aiohttp"):
+            yield "gateway: Ray's Python has no aiohttp; install ray[default] there, or set gateway.enabled: false"
     try:
         Path(spec.log_path).parent.mkdir(parents=True, exist_ok=True)
         Path(spec.log_path).open("a").close()

@@ -50,6 +50,7 @@ class Launch:
                 spec.boot_timeout_s,
                 spec.levers,
                 spec.layout.grid,
+                resumes=spec.gateway is not None,
             )
             for rank in spec.ranks:  # or they would belong to a container's user, and be closed to the worker
                 Path(settings.steps_path(rank)).touch()
@@ -96,6 +97,10 @@ class Launch:
             self._asked_at = time.monotonic()  # the engine logs every request
             self._serving = self.engine.is_ready(self.spec.listen)
         return self._serving
+
+    @property
+    def has_ended(self) -> bool:
+        return self._gone
 
     def drain(self) -> bool:
         if not self._draining:  # a second signal would make the engine drop its requests

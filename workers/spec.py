@@ -7,7 +7,7 @@ from tidegate.adapters.memory.recorder import Step
 from tidegate.adapters.protocol.levers import Levers
 from tidegate.adapters.protocol.messages import Failure, Question, Sample
 
-DRAIN_S = 30  # how long running requests get to finish on a stop
+DRAIN_S = 30  # how long running requests get to finish, unless the config says otherwise
 ADMIN_TOKEN_VARIABLE = "TIDEGATE_ADMIN_TOKEN"
 
 
@@ -93,7 +93,7 @@ class LaunchSpec:
     node_rank: int
     node_addresses: tuple[str, ...]  # by node rank
     rendezvous_port: int  # on the first node
-    listen: Address
+    listen: Address  # the engine's own
     python: str | None
     engine_args: tuple[str, ...]
     env: dict[str, str]
@@ -110,6 +110,8 @@ class LaunchSpec:
     stall_timeout_s: float = 120
     floor_bytes: int = 0
     container: ContainerSpec | None = None
+    gateway: Address | None = None
+    drain_s: float = DRAIN_S
 
     @property
     def step_timeout_s(self) -> int:

@@ -2,11 +2,14 @@
 
 import socket
 import threading
+import time
 from collections.abc import Sequence
 from typing import Any
 
 from tidegate.adapters.protocol.messages import Knobs, Measurement, Message
 from tidegate.workers import inspection
+from tidegate.workers.gateway.directions import Directions, GatewayView
+from tidegate.workers.gateway.link import GatewayLink
 from tidegate.workers.launch import Launch, engine_env
 from tidegate.workers.node import home, memory, network
 from tidegate.workers.runtimes.process import clear_engine
@@ -23,8 +26,9 @@ class Worker:
         self._listener: socket.socket | None = None
         self._memos: dict[str, tuple[float, Any]] = {}
         self._remembering = threading.Lock()
+        self._gateway = GatewayLink()
 
-    # Controllers of any release call these two, `drain` and `stop`, so they must not change.
+    # Controllers of any release call these two, `drain`, `stop` and `close_gateway`, so they must not change.
     def remember(self, key: str, version: float, memo: Any) -> None:
         """Keep something for the next controller. An older version that comes late is dropped."""
         with self._remembering:
@@ -38,8 +42,17 @@ class Worker:
         return network.free_port()
 
     def inspect(self, spec: LaunchSpec) -> inspection.NodeFacts:
-        spec = home.localized(spec)
-        return inspection.inspect_node(spec, engine_env(spec))
+        """Also while an engine runs."""
+        spec, launch = home.localized(spec), self._launch
+        own = (self._gateway.listen, launch.spec.listen if launch and not launch.has_ended else None)
+        return inspection.inspect_node(spec, engine_env(spec), [address.port for address in own if address])
+
+    def direct_gateway(self, directions: Directions) -> GatewayView:
+        """Only for the first worker. It starts the gateway if there is none."""
+        return self._gateway.direct(directions)
+
+    def close_gateway(self, name: str) -> None:
+        self._gateway.close(name)
 
     def listen(self, address: Address) -> Address:
         """Take connections from the other nodes until the engine starts. Port 0 is any."""
@@ -101,8 +114,11 @@ class Worker:
         kept = [line for line in launch.process.output() if rank is None or rank_of(line, layout) in (None, rank)]
         return kept[-lines:]
 
-    def drain(self) -> bool:
-        """Have the engine finish its requests and leave. Call it again until it returns true."""
+    def drain(self, for_good: bool = True) -> bool:
+        """Admit no request, and have the engine finish those it has and leave. Call it again until it returns true."""
+        if not self._gateway.drain(for_good):
+            time.sleep(0.1)
+            return False
         return self._launch is None or self._launch.drain()
 
     def stop(self) -> bool:

@@ -34,6 +34,7 @@ class Settings:
     answer_timeout_s: float
     levers: Levers = MANAGING  # if the build has every hook; the controller's `Terms` have the last word
     grid: tuple[int, ...] = (1, 1, 1)  # the replicas, the stages of each, and the ranks of a stage
+    resumes: bool = False  # whether there is a gateway to resume streams for
 
     def knob_socket_path(self, replica: int) -> str:
         """For an engine that has no route of its own for live settings."""

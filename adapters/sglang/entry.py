@@ -9,7 +9,7 @@ from tidegate.adapters.patching.stack import Stack
 from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.settings import rank_number
 from tidegate.adapters.rank import Rank
-from tidegate.adapters.sglang import builds, ceiling, targets, without_kernels
+from tidegate.adapters.sglang import builds, ceiling, resume, targets, without_kernels
 from tidegate.adapters.sglang.detokenizer import Detokenizer
 from tidegate.adapters.sglang.indexer.adapter import StreamingIndexer
 from tidegate.adapters.sglang.kv import KvSizing
@@ -26,6 +26,7 @@ def arm(stack: Stack) -> None:
     indexer = StreamingIndexer(logits)
     entries: Hooks = {targets.SCHEDULER_INIT: functools.partial(_boot, stack, logits, indexer)}
     optional = {**logits.hooks(), **indexer.hooks(), **Detokenizer(stack).hooks()}
+    optional |= resume.hooks(stack.settings.device) if stack.settings.resumes else {}
     stack.watch(entries, optional | ({targets.LAUNCH: _advertise_context} if Lever.KV in stack.settings.levers else {}))
 
 

@@ -85,6 +85,18 @@ V41_DEFAULT_BYTES = 2 << 30
 DSA_LOGITS = Target(f"{_ATTENTION}.dsa.dsa_indexer", "Indexer._get_mqa_logits_budget_bytes", ("self",))
 SHARED_LOGITS = Target(f"{_ATTENTION}.mqa_logits_utils", "mqa_logits_budget_bytes")
 
+_TOKENIZER = "sglang.srt.managers.tokenizer_manager"
+GENERATE = Target(_TOKENIZER, "TokenizerManager.generate_request", ("self", "obj"))
+TOKENIZED = Target(_TOKENIZER, "TokenizerManager._create_tokenized_object", ("self", "obj"))
+OUTPUT_FORM = Target(_TOKENIZER, "TokenizerManager", mentions=("incremental_streaming_output",))
+ENQUEUE = Target(_SCHEDULER, "Scheduler._add_request_to_queue", ("self", "req"))
+COUNT_REASONING = Target(
+    "sglang.srt.managers.scheduler_components.batch_result_processor",
+    "SchedulerBatchResultProcessor._maybe_update_reasoning_tokens",
+    ("self", "req"),
+)
+RETRACTED_STATE = Target(_SCHEDULER, "Req", mentions=("retracted_stain", "logprob", "to_finish"))
+
 NEEDS = (
     Need("boot", (SCHEDULER_INIT,)),
     Need("boot", (EVENT_LOOP,), only_with=EVENT_LOOP),
@@ -116,6 +128,7 @@ NEEDS = (
     Need("release", (RUN_BATCH,)),
     Need("logits", (V41_LOGITS, V41_TILE_ROWS, DSA_LOGITS, SHARED_LOGITS), optional=True),
     pinned.NEED,
+    Need("resume", (GENERATE, TOKENIZED, OUTPUT_FORM, ENQUEUE, COUNT_REASONING, RETRACTED_STATE), in_rank=False),
 )
 USES: Uses = {
     Lever.KV: ("kv",),

@@ -38,6 +38,18 @@ def prepare_cpu_stage(worker: Any) -> None:
         worker.model_runner.profile_run()
 
 
+def advance_grammar(manager: Any, request: Any, token: int) -> bool:
+    """By a token that has been appended. Returns whether the grammar takes it."""
+    if hasattr(manager, "accept_tokens"):
+        return bool(manager.accept_tokens(request, [token]))
+    request.num_computed_tokens = request.num_tokens - 1  # older builds look for the end of reasoning from there
+    advances = manager.should_advance(request)
+    request.num_computed_tokens = 0
+    if advances and hasattr(manager, "trim_reasoning_for_advance"):
+        advances = manager.trim_reasoning_for_advance(request, [token])
+    return not advances or bool(request.structured_output_request.grammar.accept_tokens(request.request_id, [token]))
+
+
 def admit_only(scheduler: Any, allowed: Callable[[Any], bool], scheduling: Callable[[], bool]) -> None:
     """Have it pass over other waiting requests, as it does over those that are not ready."""
     if is_ready := getattr(scheduler, "_handle_blocked_waiting_request", None):

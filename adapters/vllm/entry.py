@@ -12,7 +12,7 @@ from tidegate.adapters.protocol.messages import Knobs
 from tidegate.adapters.protocol.settings import rank_number
 from tidegate.adapters.protocol.wire import restore
 from tidegate.adapters.rank import Rank
-from tidegate.adapters.vllm import builds, chunking, logits, targets
+from tidegate.adapters.vllm import builds, chunking, logits, resume, targets
 from tidegate.adapters.vllm.core import Core
 from tidegate.adapters.vllm.kv import KvSizing
 from tidegate.adapters.vllm.steps import Steps
@@ -23,7 +23,8 @@ def arm(stack: Stack) -> None:
         builds.drop_unknown_flags()
     core = Core(stack.settings)
     entries: Hooks = {targets.INIT_DEVICE: functools.partial(_boot, stack), targets.INIT_CACHES: core.init_caches}
-    stack.watch(entries, {**core.knob_hooks(), **(chunking.hooks() if Lever.CHUNKS in stack.settings.levers else {})})
+    optional = {**core.knob_hooks(), **(chunking.hooks() if Lever.CHUNKS in stack.settings.levers else {})}
+    stack.watch(entries, {**optional, **(resume.hooks(stack.settings.device) if stack.settings.resumes else {})})
 
 
 def _boot(stack: Stack, init_device: Callable[..., None], wrapper: Any) -> None:

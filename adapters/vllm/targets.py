@@ -74,6 +74,17 @@ BATCH_DEFAULTS = Target(
 LARGEST_IMAGE = Target(_ARGUMENTS, "EngineArgs._get_min_mm_batched_tokens", ("model_config",))
 DRAIN_FLAG = Target(_ARGUMENTS, "EngineArgs.shutdown_timeout")
 
+GENERATE = Target("vllm.v1.engine.async_llm", "AsyncLLM.generate", ("self", "prompt", "sampling_params"))
+TRACK_OUTPUT = Target("vllm.v1.engine.output_processor", "OutputProcessor.add_request", ("self", "request"))
+OUTPUT_STATE = Target("vllm.v1.engine.output_processor", "RequestState", mentions=("detokenizer", "sent_tokens_offset"))
+LOGPROB = Target("vllm.logprobs", "Logprob")
+TAKE_REQUEST = Target(_CORE, "EngineCore.preprocess_add_request", ("self", "request"))
+APPEND_OUTPUT = Target("vllm.v1.request", "Request.append_output_token_ids", ("self",))
+ACCEPT_TOKENS = Target("vllm.v1.structured_output", "StructuredOutputManager.accept_tokens", ("self", "request"))
+SHOULD_ADVANCE = Target("vllm.v1.structured_output", "StructuredOutputManager.should_advance", ("self", "request"))
+FIRST_RUNNER = Target("vllm.v1.worker.gpu_model_runner", "GPUModelRunner")
+RUNNER_REQUEST = Target("vllm.v1.worker.gpu_input_batch", "CachedRequestState.__post_init__", ("self",))
+
 NEEDS = (
     Need("boot", (INIT_DEVICE, CALL_BY_NAME)),
     Need("boot", (LOAD_MODEL,), only_with=LOAD_MODEL),
@@ -106,6 +117,9 @@ NEEDS = (
     Need("release", (SAMPLE,), only_with=SAMPLE),
     Need("release", (SLEEP, WAKE), only_with=SLEEP),
     Need("logits", (INDEXER,), optional=True),
+    Need("resume", (GENERATE, TRACK_OUTPUT, OUTPUT_STATE, LOGPROB, TAKE_REQUEST, APPEND_OUTPUT), in_rank=False),
+    Need("resume", (SHOULD_ADVANCE,), only_without=ACCEPT_TOKENS, in_rank=False),
+    Need("resume", (RUNNER_REQUEST,), only_with=FIRST_RUNNER, in_rank=False),
 )
 USES: Uses = {
     Lever.KV: ("kv",),

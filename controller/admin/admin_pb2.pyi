@@ -121,6 +121,8 @@ class Status(google.protobuf.message.Message):
     CONTROLLER_PID_FIELD_NUMBER: builtins.int
     IDLE_KNOBS_FIELD_NUMBER: builtins.int
     LEVERS_FIELD_NUMBER: builtins.int
+    GATEWAY_FIELD_NUMBER: builtins.int
+    DRAIN_TIMEOUT_S_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: Global___State.ValueType
     detail: builtins.str
@@ -141,6 +143,8 @@ class Status(google.protobuf.message.Message):
     """For any cause, the operator's included."""
     controller_pid: builtins.int
     """On the controller's machine. Its parent is `tidegate serve`."""
+    drain_timeout_s: builtins.float
+    """How long running requests get to finish on a restart, an apply or a stop."""
     @property
     def knobs(self) -> Global___Knobs:
         """What the controller asks for. Each rank lists what it applied."""
@@ -171,6 +175,10 @@ class Status(google.protobuf.message.Message):
     def levers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """What Tidegate does to this engine, once its ranks have said what their build lacks. `notes` say what is off."""
 
+    @property
+    def gateway(self) -> Global___Gateway:
+        """Unset if it is off, and while the first worker does not answer."""
+
     def __init__(
         self,
         *,
@@ -195,11 +203,46 @@ class Status(google.protobuf.message.Message):
         controller_pid: builtins.int = ...,
         idle_knobs: collections.abc.Iterable[builtins.str] | None = ...,
         levers: collections.abc.Iterable[builtins.str] | None = ...,
+        gateway: Global___Gateway | None = ...,
+        drain_timeout_s: builtins.float = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["knobs", b"knobs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chunk_limits", b"chunk_limits", "context_tokens", b"context_tokens", "controller_pid", b"controller_pid", "detail", b"detail", "endpoint", b"endpoint", "engine", b"engine", "failures", b"failures", "generation", b"generation", "held", b"held", "idle_knobs", b"idle_knobs", "knobs", b"knobs", "kv_tokens", b"kv_tokens", "levers", b"levers", "mode", b"mode", "model", b"model", "name", b"name", "notes", b"notes", "pinned", b"pinned", "ranks", b"ranks", "restarts", b"restarts", "state", b"state"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["gateway", b"gateway", "knobs", b"knobs"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["chunk_limits", b"chunk_limits", "context_tokens", b"context_tokens", "controller_pid", b"controller_pid", "detail", b"detail", "drain_timeout_s", b"drain_timeout_s", "endpoint", b"endpoint", "engine", b"engine", "failures", b"failures", "gateway", b"gateway", "generation", b"generation", "held", b"held", "idle_knobs", b"idle_knobs", "knobs", b"knobs", "kv_tokens", b"kv_tokens", "levers", b"levers", "mode", b"mode", "model", b"model", "name", b"name", "notes", b"notes", "pinned", b"pinned", "ranks", b"ranks", "restarts", b"restarts", "state", b"state"]) -> None: ...
 
 Global___Status: typing_extensions.TypeAlias = Status
+
+@typing.final
+class Gateway(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PID_FIELD_NUMBER: builtins.int
+    RUNNING_REQUESTS_FIELD_NUMBER: builtins.int
+    HELD_REQUESTS_FIELD_NUMBER: builtins.int
+    KEPT_BYTES_FIELD_NUMBER: builtins.int
+    RESUMED_REQUESTS_FIELD_NUMBER: builtins.int
+    FAILED_REQUESTS_FIELD_NUMBER: builtins.int
+    pid: builtins.int
+    """On the first node. 0 while it does not answer."""
+    running_requests: builtins.int
+    held_requests: builtins.int
+    kept_bytes: builtins.int
+    """Of the requests that it keeps, running or held."""
+    resumed_requests: builtins.int
+    """These two count from the start of its process."""
+    failed_requests: builtins.int
+    def __init__(
+        self,
+        *,
+        pid: builtins.int = ...,
+        running_requests: builtins.int = ...,
+        held_requests: builtins.int = ...,
+        kept_bytes: builtins.int = ...,
+        resumed_requests: builtins.int = ...,
+        failed_requests: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["failed_requests", b"failed_requests", "held_requests", b"held_requests", "kept_bytes", b"kept_bytes", "pid", b"pid", "resumed_requests", b"resumed_requests", "running_requests", b"running_requests"]) -> None: ...
+
+Global___Gateway: typing_extensions.TypeAlias = Gateway
 
 @typing.final
 class Failure(google.protobuf.message.Message):
@@ -615,8 +658,8 @@ class Event(google.protobuf.message.Message):
     KIND_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
     kind: builtins.str
-    """A state that was entered, such as ready; or adapters, adopted, budget, failure, learned, mode, observe,
-    placement, progress, set, stopped, tuner, warning or workers. Later releases may add kinds.
+    """A state that was entered, such as ready; or adapters, adopted, apply, budget, failure, learned, mode,
+    observe, placement, progress, set, stopped, tuner, warning or workers. Later releases may add kinds.
     """
     message: builtins.str
     @property
@@ -775,6 +818,107 @@ class RestartResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["generation", b"generation"]) -> None: ...
 
 Global___RestartResponse: typing_extensions.TypeAlias = RestartResponse
+
+@typing.final
+class ApplyRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class FilesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.bytes = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    CONFIG_FIELD_NUMBER: builtins.int
+    FOLDER_FIELD_NUMBER: builtins.int
+    FILES_FIELD_NUMBER: builtins.int
+    DRY_RUN_FIELD_NUMBER: builtins.int
+    config: builtins.str
+    """The whole config, as YAML or JSON."""
+    folder: builtins.str
+    """Where its relative paths start, on the controller's machine. Empty: the running config's folder."""
+    dry_run: builtins.bool
+    """Only compare and check."""
+    @property
+    def files(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.bytes]:
+        """Adapters' sources, by their `file` in the config. Any others are read on the controller's machine."""
+
+    def __init__(
+        self,
+        *,
+        config: builtins.str = ...,
+        folder: builtins.str = ...,
+        files: collections.abc.Mapping[builtins.str, builtins.bytes] | None = ...,
+        dry_run: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["config", b"config", "dry_run", b"dry_run", "files", b"files", "folder", b"folder"]) -> None: ...
+
+Global___ApplyRequest: typing_extensions.TypeAlias = ApplyRequest
+
+@typing.final
+class ApplyResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CHANGES_FIELD_NUMBER: builtins.int
+    RESTARTS_FIELD_NUMBER: builtins.int
+    GENERATION_FIELD_NUMBER: builtins.int
+    NOTES_FIELD_NUMBER: builtins.int
+    restarts: builtins.bool
+    """Whether the changes take a new launch of the engine."""
+    generation: builtins.int
+    @property
+    def changes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Change]: ...
+    @property
+    def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What could not be checked. For people."""
+
+    def __init__(
+        self,
+        *,
+        changes: collections.abc.Iterable[Global___Change] | None = ...,
+        restarts: builtins.bool = ...,
+        generation: builtins.int = ...,
+        notes: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["changes", b"changes", "generation", b"generation", "notes", b"notes", "restarts", b"restarts"]) -> None: ...
+
+Global___ApplyResponse: typing_extensions.TypeAlias = ApplyResponse
+
+@typing.final
+class Change(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: builtins.int
+    OLD_FIELD_NUMBER: builtins.int
+    NEW_FIELD_NUMBER: builtins.int
+    LIVE_FIELD_NUMBER: builtins.int
+    key: builtins.str
+    old: builtins.str
+    """Both for people, and without secrets."""
+    new: builtins.str
+    live: builtins.bool
+    """It takes no new launch."""
+    def __init__(
+        self,
+        *,
+        key: builtins.str = ...,
+        old: builtins.str = ...,
+        new: builtins.str = ...,
+        live: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["key", b"key", "live", b"live", "new", b"new", "old", b"old"]) -> None: ...
+
+Global___Change: typing_extensions.TypeAlias = Change
 
 @typing.final
 class StopRequest(google.protobuf.message.Message):

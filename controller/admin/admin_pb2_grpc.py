@@ -27,7 +27,7 @@ if _version_not_supported:
 
 class AdminStub(object):
     """Watches and steers one deployment. With a token, every call needs the header "authorization: Bearer TOKEN".
-    A request may have up to 64 KiB. While 64 calls of one method wait, the next gets RESOURCE_EXHAUSTED.
+    A request may have up to 4 MiB. While 64 calls of one method wait, the next gets RESOURCE_EXHAUSTED.
     """
 
     def __init__(self, channel):
@@ -66,6 +66,11 @@ class AdminStub(object):
                 request_serializer=tidegate_dot_controller_dot_admin_dot_admin__pb2.RestartRequest.SerializeToString,
                 response_deserializer=tidegate_dot_controller_dot_admin_dot_admin__pb2.RestartResponse.FromString,
                 _registered_method=True)
+        self.Apply = channel.unary_unary(
+                '/tidegate.admin.v1.Admin/Apply',
+                request_serializer=tidegate_dot_controller_dot_admin_dot_admin__pb2.ApplyRequest.SerializeToString,
+                response_deserializer=tidegate_dot_controller_dot_admin_dot_admin__pb2.ApplyResponse.FromString,
+                _registered_method=True)
         self.Stop = channel.unary_unary(
                 '/tidegate.admin.v1.Admin/Stop',
                 request_serializer=tidegate_dot_controller_dot_admin_dot_admin__pb2.StopRequest.SerializeToString,
@@ -75,7 +80,7 @@ class AdminStub(object):
 
 class AdminServicer(object):
     """Watches and steers one deployment. With a token, every call needs the header "authorization: Bearer TOKEN".
-    A request may have up to 64 KiB. While 64 calls of one method wait, the next gets RESOURCE_EXHAUSTED.
+    A request may have up to 4 MiB. While 64 calls of one method wait, the next gets RESOURCE_EXHAUSTED.
     """
 
     def GetStatus(self, request, context):
@@ -122,6 +127,17 @@ class AdminServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Apply(self, request, context):
+        """Brings the deployment to another config. Returns once that is in force. It goes on if the caller hangs up.
+        INVALID_ARGUMENT gives the config's problems, and nothing has changed.
+        ABORTED gives the cause if it did not boot, once the last config serves again or has failed too.
+        FAILED_PRECONDITION before the end of the first boot, and during another Apply.
+        A config can run code, so with no token only the controller's own user and root may call this.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Stop(self, request, context):
         """Lets running requests finish. Returns once the engine and its workers are gone.
         """
@@ -162,6 +178,11 @@ def add_AdminServicer_to_server(servicer, server):
                     request_deserializer=tidegate_dot_controller_dot_admin_dot_admin__pb2.RestartRequest.FromString,
                     response_serializer=tidegate_dot_controller_dot_admin_dot_admin__pb2.RestartResponse.SerializeToString,
             ),
+            'Apply': grpc.unary_unary_rpc_method_handler(
+                    servicer.Apply,
+                    request_deserializer=tidegate_dot_controller_dot_admin_dot_admin__pb2.ApplyRequest.FromString,
+                    response_serializer=tidegate_dot_controller_dot_admin_dot_admin__pb2.ApplyResponse.SerializeToString,
+            ),
             'Stop': grpc.unary_unary_rpc_method_handler(
                     servicer.Stop,
                     request_deserializer=tidegate_dot_controller_dot_admin_dot_admin__pb2.StopRequest.FromString,
@@ -177,7 +198,7 @@ def add_AdminServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Admin(object):
     """Watches and steers one deployment. With a token, every call needs the header "authorization: Bearer TOKEN".
-    A request may have up to 64 KiB. While 64 calls of one method wait, the next gets RESOURCE_EXHAUSTED.
+    A request may have up to 4 MiB. While 64 calls of one method wait, the next gets RESOURCE_EXHAUSTED.
     """
 
     @staticmethod
@@ -332,6 +353,33 @@ class Admin(object):
             '/tidegate.admin.v1.Admin/Restart',
             tidegate_dot_controller_dot_admin_dot_admin__pb2.RestartRequest.SerializeToString,
             tidegate_dot_controller_dot_admin_dot_admin__pb2.RestartResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Apply(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tidegate.admin.v1.Admin/Apply',
+            tidegate_dot_controller_dot_admin_dot_admin__pb2.ApplyRequest.SerializeToString,
+            tidegate_dot_controller_dot_admin_dot_admin__pb2.ApplyResponse.FromString,
             options,
             channel_credentials,
             insecure,

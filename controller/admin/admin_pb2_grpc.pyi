@@ -121,6 +121,22 @@ _AdminRestartType = typing_extensions.TypeVar(
     ],
 )
 
+_AdminApplyType = typing_extensions.TypeVar(
+    '_AdminApplyType',
+    grpc.UnaryUnaryMultiCallable[
+        tidegate.controller.admin.admin_pb2.ApplyRequest,
+        tidegate.controller.admin.admin_pb2.ApplyResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        tidegate.controller.admin.admin_pb2.ApplyRequest,
+        tidegate.controller.admin.admin_pb2.ApplyResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        tidegate.controller.admin.admin_pb2.ApplyRequest,
+        tidegate.controller.admin.admin_pb2.ApplyResponse,
+    ],
+)
+
 _AdminStopType = typing_extensions.TypeVar(
     '_AdminStopType',
     grpc.UnaryUnaryMultiCallable[
@@ -137,9 +153,9 @@ _AdminStopType = typing_extensions.TypeVar(
     ],
 )
 
-class AdminStub(typing.Generic[_AdminGetStatusType, _AdminGetBudgetType, _AdminListEventsType, _AdminGetLogsType, _AdminSetKnobsType, _AdminRestartType, _AdminStopType]):
+class AdminStub(typing.Generic[_AdminGetStatusType, _AdminGetBudgetType, _AdminListEventsType, _AdminGetLogsType, _AdminSetKnobsType, _AdminRestartType, _AdminApplyType, _AdminStopType]):
     """Watches and steers one deployment. With a token, every call needs the header "authorization: Bearer TOKEN".
-    A request may have up to 64 KiB. While 64 calls of one method wait, the next gets RESOURCE_EXHAUSTED.
+    A request may have up to 4 MiB. While 64 calls of one method wait, the next gets RESOURCE_EXHAUSTED.
     """
 
     @typing.overload
@@ -167,6 +183,10 @@ class AdminStub(typing.Generic[_AdminGetStatusType, _AdminGetBudgetType, _AdminL
         grpc.UnaryUnaryMultiCallable[
             tidegate.controller.admin.admin_pb2.RestartRequest,
             tidegate.controller.admin.admin_pb2.RestartResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            tidegate.controller.admin.admin_pb2.ApplyRequest,
+            tidegate.controller.admin.admin_pb2.ApplyResponse,
         ],
         grpc.UnaryUnaryMultiCallable[
             tidegate.controller.admin.admin_pb2.StopRequest,
@@ -201,6 +221,10 @@ class AdminStub(typing.Generic[_AdminGetStatusType, _AdminGetBudgetType, _AdminL
             tidegate.controller.admin.admin_pb2.RestartResponse,
         ],
         grpc.aio.UnaryUnaryMultiCallable[
+            tidegate.controller.admin.admin_pb2.ApplyRequest,
+            tidegate.controller.admin.admin_pb2.ApplyResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
             tidegate.controller.admin.admin_pb2.StopRequest,
             tidegate.controller.admin.admin_pb2.StopResponse,
         ],
@@ -226,6 +250,14 @@ class AdminStub(typing.Generic[_AdminGetStatusType, _AdminGetBudgetType, _AdminL
     Restart: _AdminRestartType
     """Lets running requests finish, then launches the engine again. Returns at once.
     It aborts a boot, and cuts a back-off short.
+    """
+
+    Apply: _AdminApplyType
+    """Brings the deployment to another config. Returns once that is in force. It goes on if the caller hangs up.
+    INVALID_ARGUMENT gives the config's problems, and nothing has changed.
+    ABORTED gives the cause if it did not boot, once the last config serves again or has failed too.
+    FAILED_PRECONDITION before the end of the first boot, and during another Apply.
+    A config can run code, so with no token only the controller's own user and root may call this.
     """
 
     Stop: _AdminStopType
@@ -257,6 +289,10 @@ AdminAsyncStub: typing_extensions.TypeAlias = AdminStub[
         tidegate.controller.admin.admin_pb2.RestartResponse,
     ],
     grpc.aio.UnaryUnaryMultiCallable[
+        tidegate.controller.admin.admin_pb2.ApplyRequest,
+        tidegate.controller.admin.admin_pb2.ApplyResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
         tidegate.controller.admin.admin_pb2.StopRequest,
         tidegate.controller.admin.admin_pb2.StopResponse,
     ],
@@ -264,7 +300,7 @@ AdminAsyncStub: typing_extensions.TypeAlias = AdminStub[
 
 class AdminServicer(metaclass=abc.ABCMeta):
     """Watches and steers one deployment. With a token, every call needs the header "authorization: Bearer TOKEN".
-    A request may have up to 64 KiB. While 64 calls of one method wait, the next gets RESOURCE_EXHAUSTED.
+    A request may have up to 4 MiB. While 64 calls of one method wait, the next gets RESOURCE_EXHAUSTED.
     """
 
     @abc.abstractmethod
@@ -317,6 +353,19 @@ class AdminServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[tidegate.controller.admin.admin_pb2.RestartResponse, collections.abc.Awaitable[tidegate.controller.admin.admin_pb2.RestartResponse]]:
         """Lets running requests finish, then launches the engine again. Returns at once.
         It aborts a boot, and cuts a back-off short.
+        """
+
+    @abc.abstractmethod
+    def Apply(
+        self,
+        request: tidegate.controller.admin.admin_pb2.ApplyRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tidegate.controller.admin.admin_pb2.ApplyResponse, collections.abc.Awaitable[tidegate.controller.admin.admin_pb2.ApplyResponse]]:
+        """Brings the deployment to another config. Returns once that is in force. It goes on if the caller hangs up.
+        INVALID_ARGUMENT gives the config's problems, and nothing has changed.
+        ABORTED gives the cause if it did not boot, once the last config serves again or has failed too.
+        FAILED_PRECONDITION before the end of the first boot, and during another Apply.
+        A config can run code, so with no token only the controller's own user and root may call this.
         """
 
     @abc.abstractmethod

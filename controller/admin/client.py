@@ -67,7 +67,8 @@ def _explain(error: grpc.RpcError, address: str, tls: bool) -> TidegateError:
         return Unreachable(f"no controller answers at {address}; {hint}\n{said}")
     if code == grpc.StatusCode.UNAUTHENTICATED:
         return Refusal(f"{address}: {said}; pass --token-file, or set {ADMIN_TOKEN_VARIABLE}")
-    return Refusal(said) if code == grpc.StatusCode.INVALID_ARGUMENT else TidegateError(f"{address}: {said}")
+    is_refusal = code in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.PERMISSION_DENIED)
+    return Refusal(said) if is_refusal else TidegateError(f"{address}: {said}")
 
 
 def as_json(message: Message) -> dict[str, Any]:

@@ -1,12 +1,13 @@
 """The Prometheus metrics."""
 
 import contextlib
+import itertools
 import operator
 from collections.abc import Iterator, Mapping
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, start_http_server
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from tidegate.controller.errors import TidegateError
@@ -14,6 +15,7 @@ from tidegate.controller.state.board import Board
 from tidegate.controller.state.snapshot import Snapshot, State
 from tidegate.controller.tuning.knobs import PARSERS
 from tidegate.controller.tuning.readings import AGE, AVAILABLE, HEADROOM
+from tidegate.workers.gateway.directions import FIRST_TOKEN_BUCKETS_S, GatewayView
 from tidegate.workers.spec import Address
 
 _LABELS = ("deployment", "node", "rank")
@@ -46,6 +48,17 @@ _SAMPLED = {
     "tidegate_workspace_carves_total": ("counts.carves", "Times that the workspace was made or enlarged"),
     "tidegate_transient_overruns_total": ("counts.overruns", "Prefill steps that took more than predicted"),
     "tidegate_governor_faults_total": ("counts.faults", "Errors in Tidegate's own code in the rank"),
+}
+
+# Each with the attribute of the gateway's view that it shows, and its label.
+_OF_GATEWAY = {
+    "tidegate_gateway_running_requests": ("running", "Requests that the engine is working on", ""),
+    "tidegate_gateway_held_requests": ("held", "Requests that wait for the engine", ""),
+    "tidegate_gateway_kept_bytes": ("kept_bytes", "The size of the requests that are kept to be sent again", ""),
+    "tidegate_gateway_requests_total": ("requests_total", "Requests, but for health checks and scrapes", ""),
+    "tidegate_gateway_holds_total": ("held_total", "Requests that have had to wait for the engine", ""),
+    "tidegate_gateway_resumed_total": ("resumed_total", "Cut requests that a later generation has taken up", "how"),
+    "tidegate_gateway_failed_total": ("failed_total", "Requests that the gateway has ended with an error", "reason"),
 }
 
 
@@ -100,6 +113,23 @@ class _DeploymentCollector(Collector):
         yield family("tidegate_max_chunk_tokens", "The chunk at full speed", largest_tokens)
         pinned = {knob: knob in tuning.pinned for knob in PARSERS} if tuning else {}
         yield family("tidegate_knob_pinned", "1 for a knob that the tuner leaves alone", pinned, "knob")
+        yield family(
+            "tidegate_gateway_up", "1 while the gateway answers", now.gateway.pid != 0 if now.gateway else None
+        )
+        gateway = now.gateway if now.gateway and now.gateway.pid else None
+        for metric, (attribute, description, label) in _OF_GATEWAY.items():
+            yield family(metric, description, getattr(gateway, attribute, None), label)
+        yield _first_tokens(now.identity.name, gateway)
+
+
+def _first_tokens(name: str, gateway: GatewayView | None) -> Metric:
+    description = "Time from a stream's request to its first text, with any wait for the engine"
+    result = HistogramMetricFamily("tidegate_gateway_first_token_seconds", description, labels=["deployment"])
+    if gateway:
+        edges = [*(str(float(edge)) for edge in FIRST_TOKEN_BUCKETS_S), "+Inf"]
+        buckets = list(zip(edges, itertools.accumulate(gateway.first_tokens), strict=True))
+        result.add_metric([name], buckets, gateway.first_tokens_s)
+    return result
 
 
 def _kind(metric: str) -> type[CounterMetricFamily | GaugeMetricFamily]:

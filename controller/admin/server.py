@@ -13,11 +13,11 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from tidegate.controller.admin import admin_pb2 as pb
-from tidegate.controller.admin import admin_pb2_grpc, views
+from tidegate.controller.admin import admin_pb2_grpc, peers, views
 from tidegate.controller.config.credentials import Credentials
 from tidegate.controller.errors import NotReady, Refusal, TidegateError
 from tidegate.controller.state.board import Board
-from tidegate.controller.state.commands import Commands
+from tidegate.controller.state.commands import Commands, Wanted
 from tidegate.controller.tuning.service import TuningService
 from tidegate.workers.node import network
 from tidegate.workers.spec import Address
@@ -28,7 +28,7 @@ _WAITING_METHODS = ("GetLogs", "SetKnobs", "Stop")
 THREADS = MAX_WAITING * (len(_WAITING_METHODS) + 1)  # each is made only when all others are busy
 DEFAULT_LOG_LINES = 200
 CHANGE_TIMEOUT_S = 300
-MAX_REQUEST_BYTES = 64 << 10
+MAX_REQUEST_BYTES = 4 << 20
 MAX_DETAIL_BYTES = 2000  # an error's text travels in a header
 
 _CODES = {Refusal: grpc.StatusCode.INVALID_ARGUMENT, NotReady: grpc.StatusCode.FAILED_PRECONDITION}
@@ -42,7 +42,9 @@ def admin_server(
     options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_REQUEST_BYTES)]
     interceptors: list[grpc.ServerInterceptor] = [_RequireToken(credentials.token)] if credentials.token else []
     server = grpc.server(ThreadPoolExecutor(THREADS), interceptors=interceptors, options=options)
-    admin_pb2_grpc.add_AdminServicer_to_server(_Admin(board, commands, tuning), server)
+    admin_pb2_grpc.add_AdminServicer_to_server(
+        _Admin(board, commands, tuning, None if credentials.token else listen.port), server
+    )
     checker = health.HealthServicer()
     checker.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
 
@@ -91,8 +93,9 @@ def _refuse(requests: object, context: grpc.ServicerContext) -> NoReturn:
 
 
 class _Admin(admin_pb2_grpc.AdminServicer):
-    def __init__(self, board: Board, commands: Commands, tuning: TuningService) -> None:
-        self._board, self._commands, self._tuning = board, commands, tuning
+    def __init__(self, board: Board, commands: Commands, tuning: TuningService, open_port: int | None) -> None:
+        """`open_port` is the one that it listens on, if that needs no token."""
+        self._board, self._commands, self._tuning, self._open_port = board, commands, tuning, open_port
         self._places = {method: threading.Semaphore(MAX_WAITING) for method in _WAITING_METHODS}
 
     def GetStatus(self, request: pb.GetStatusRequest, context: grpc.ServicerContext) -> pb.Status:
@@ -147,11 +150,21 @@ class _Admin(admin_pb2_grpc.AdminServicer):
             self._commands.restart.set()
             return pb.RestartResponse(generation=now.history.generation + 1)
 
+    def Apply(self, request: pb.ApplyRequest, context: grpc.ServicerContext) -> pb.ApplyResponse:
+        if self._open_port and not peers.is_own_user(context.peer(), self._open_port):
+            said = "a config can run code, so with no admin token only the controller's own user may apply one"
+            context.abort(grpc.StatusCode.PERMISSION_DENIED, said)
+        with self._as_status(context):
+            if (apply := self._commands.apply) is None:
+                raise NotReady("there is nothing to apply a config to yet")
+            applied = apply(Wanted(request.config, request.folder, dict(request.files), request.dry_run))
+            return views.applied(applied, self._board.snapshot.history.generation)
+
     def Stop(self, request: pb.StopRequest, context: grpc.ServicerContext) -> pb.StopResponse:
         self._commands.stop.set()
         with self._waiting("Stop", context):
-            if not self._commands.stopped.wait(CHANGE_TIMEOUT_S):
-                context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, f"still stopping after {CHANGE_TIMEOUT_S} s")
+            if not self._commands.stopped.wait(timeout_s := CHANGE_TIMEOUT_S + self._board.snapshot.identity.drain_s):
+                context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, f"still stopping after {timeout_s:g} s")
         return pb.StopResponse(pid=os.getppid())
 
     @contextlib.contextmanager

@@ -2,20 +2,23 @@
 
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from tidegate.adapters.memory.recorder import Step
+from tidegate.adapters.protocol import notes
 from tidegate.adapters.protocol.messages import Hello, Knobs, Probed, Sample
 from tidegate.controller.admin import admin_pb2 as pb
 from tidegate.controller.boot import adapter_check
 from tidegate.controller.budget.fitting import Budget
 from tidegate.controller.budget.reports import Report
+from tidegate.controller.state.commands import Applied
 from tidegate.controller.state.events import Event
 from tidegate.controller.state.incidents import Incident
 from tidegate.controller.state.snapshot import Snapshot
 from tidegate.controller.tuning.knobs import PARSERS
+from tidegate.workers.gateway.directions import GatewayView
 
 
 def status(now: Snapshot) -> pb.Status:
@@ -33,7 +36,9 @@ def status(now: Snapshot) -> pb.Status:
         levers=now.engine.terms.levers if now.engine.terms else (),
         kv_tokens=min(now.engine.kv_tokens.values(), default=0),
         context_tokens=now.engine.context_tokens,
-        notes=filter(None, [now.silence, *now.engine.notes]),
+        notes=filter(None, [now.silence, *now.engine.notes, *_gateway_notes(now)]),
+        gateway=_gateway(now.gateway) if now.gateway else None,
+        drain_timeout_s=identity.drain_s,
         restarts=sum(history.restarts.values()),
         failures=map(_failure, history.incidents),
         controller_pid=os.getpid(),
@@ -90,6 +95,29 @@ def budget(agreed: Budget, report: Report, path: str = "", node_of: Callable[[in
 
 def event(logged: Event) -> pb.Event:
     return pb.Event(time=_time(logged.time), kind=logged.kind, message=logged.message)
+
+
+def applied(result: Applied, generation: int) -> pb.ApplyResponse:
+    changes = [pb.Change(**dataclasses.asdict(change)) for change in result.changes]
+    return pb.ApplyResponse(changes=changes, restarts=result.restarts, generation=generation, notes=result.notes)
+
+
+def _gateway(view: GatewayView) -> pb.Gateway:
+    return pb.Gateway(
+        pid=view.pid,
+        running_requests=view.running,
+        held_requests=view.held,
+        kept_bytes=view.kept_bytes,
+        resumed_requests=sum(view.resumed_total.values()),
+        failed_requests=sum(view.failed_total.values()),
+    )
+
+
+def _gateway_notes(now: Snapshot) -> Iterator[str]:
+    if now.gateway and not now.gateway.pid:
+        yield f"the gateway is down: {now.gateway.problem or 'it does not answer'}"
+    if now.gateway and (hello := now.engine.hellos.get(0)) and notes.ADAPTER not in adapter_check.adapter_names(hello):
+        yield "a stream that is cut cannot be resumed on this build; `tidegate doctor` says why"
 
 
 def _probe(probed: Probed) -> pb.Probe:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tidegate.controller.cli import checking, engines, importing, planning, remote, serving
+from tidegate.controller.cli import applying, checking, engines, importing, planning, remote, serving
 from tidegate.controller.errors import TidegateError
 from tidegate.workers.spec import LaunchError
 
@@ -30,6 +30,7 @@ for command in (
     app.command()(command)
 app.command("import")(importing.import_recipe)
 app.command("set")(remote.set_knobs)
+app.command()(applying.apply)
 app.command()(remote.restart)
 app.command()(remote.stop)
 

@@ -144,10 +144,10 @@ def stop(
     """Let running requests finish, then take the deployment down."""
     try:
         with admin_client(Target(admin, token_file, tls_ca)) as client:
-            running = client.GetStatus(pb.GetStatusRequest(), timeout=READ_TIMEOUT_S).name
-            if name not in (None, running):
+            now = client.GetStatus(pb.GetStatusRequest(), timeout=READ_TIMEOUT_S)
+            if name not in (None, running := now.name):
                 raise Unreachable(f"the controller at {admin} runs {running}, not {name}")
-            pid = client.Stop(pb.StopRequest(), timeout=CHANGE_TIMEOUT_S).pid
+            pid = client.Stop(pb.StopRequest(), timeout=CHANGE_TIMEOUT_S + now.drain_timeout_s).pid
         with contextlib.suppress(psutil.Error):  # it may be on another machine
             if "tidegate" in " ".join((parent := psutil.Process(pid)).cmdline()):
                 await_end([parent], EXIT_TIMEOUT_S)

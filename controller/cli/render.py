@@ -50,6 +50,9 @@ def status(plain: Plain) -> str:
     if len(limits := plain["chunk_limits"]) > 1:
         steps = (f"{limit['chunk_tokens']:,} up to a prefix of {limit['prefix_tokens']:,}" for limit in limits)
         lines.append(f"Chunks    {'; '.join(steps)}")
+    if (gateway := plain["gateway"]) and gateway["pid"]:
+        counts = (f"{gateway[f'{kind}_requests']:,} {kind}" for kind in ("running", "held", "resumed", "failed"))
+        lines.append(f"Requests  {', '.join(counts)}")
     lines += [f"Note      {note}" for note in plain["notes"]]
     if plain["restarts"]:
         lines.append(f"Restarts  {plain['restarts']}")
@@ -57,6 +60,14 @@ def status(plain: Plain) -> str:
         heading = "rank node pid reserved allocated available headroom chunk prefills releases"
         lines += ["", table(heading.split(), rows)]
     return "\n".join([*lines, *(_failure(plain["failures"][-1]) if plain["failures"] else [])])
+
+
+def changes(plain: Plain) -> str:
+    if not plain["changes"]:
+        return "The deployment has this config already."
+    lines = [f"{own['key']}: {own['old']} -> {own['new']}{' (live)' * own['live']}" for own in plain["changes"]]
+    lines += [f"Note: {note}" for note in plain["notes"]]
+    return "\n".join([*lines, "This takes a restart of the engine." if plain["restarts"] else "This takes no restart."])
 
 
 def budget(plain: Plain) -> str:

@@ -38,13 +38,18 @@ class Wiring:
     address: str
     env: dict[str, str]  # the node's own
     description: str
+    stated: Placement  # the operator's entry for it
 
 
 def wire(
     hosts: Sequence[Host], placements: Sequence[Placement], env: Mapping[str, str], address_variable: str, trial: Trial
 ) -> list[Wiring]:
     if len(hosts) == 1:
-        return [Wiring(LOOPBACK, placements[0].env, "it is the only host, so Ray and the ranks stay on loopback")]
+        return [
+            Wiring(
+                LOOPBACK, placements[0].env, "it is the only host, so Ray and the ranks stay on loopback", placements[0]
+            )
+        ]
     placements = _in_hosts_order(hosts, placements)
     envs = [{**host.settings, **env, **node.env} for host, node in zip(hosts, placements, strict=True)]
     if problems := [
@@ -68,7 +73,7 @@ def wire(
         if HCA not in chosen | stated:
             said.append("NCCL chooses the RDMA devices" if host.rdma else "no active RDMA device")
         kept = {name: stated[name] for name in host.settings}  # a container would not see them
-        wiring.append(Wiring(interface.address, kept | node.env | added, "; ".join(said)))
+        wiring.append(Wiring(interface.address, kept | node.env | added, "; ".join(said), node))
     return wiring
 
 

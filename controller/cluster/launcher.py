@@ -9,7 +9,7 @@ from tidegate.controller.config.schema import Placement
 from tidegate.controller.errors import Refusal
 from tidegate.controller.state.events import EventLog
 from tidegate.workers.engines import ENGINES
-from tidegate.workers.spec import LaunchSpec
+from tidegate.workers.spec import Address, LaunchSpec
 
 
 class Launcher:
@@ -28,20 +28,27 @@ class Launcher:
     def preflight(self, group: Group, device: str, precautions: Precautions, events: EventLog) -> list[LaunchSpec]:
         """Returns what the workers are to start, once every node is fit for it."""
         specs = self._specs(group, device, precautions)
-        unreachable = group.unreachable(specs[0].rendezvous_port)
-        if problems := node_checks.problems(specs, group.inspect(specs), unreachable, self._config.memory.floor):
-            raise Refusal(*problems)
+        self._require_fit(group, specs, group.unreachable(specs[0].rendezvous_port))
         events.add("placement", f"on {device}: {'; '.join(map(group.describe, range(len(specs))))}")
         return specs
+
+    def inspect(self, group: Group, device: str) -> None:
+        """The part of the preflight that can run beside another config's engine."""
+        self._require_fit(group, self._specs(group, device, Precautions()), [{}] * len(group.addresses))
 
     def endpoint(self, group: Group) -> str:
         return f"http://{self._config.listen.reachable(group.addresses[0])}"
 
-    def engine_answers(self, reservation: Reservation) -> bool | None:
-        return reservation.answers_on_first_node(ENGINES[self._config.engine].ready_url(self._config.listen))
+    def engine_answers(self, reservation: Reservation, listen: Address) -> bool | None:
+        return reservation.answers_on_first_node(ENGINES[self._config.engine].ready_url(listen))
+
+    def _require_fit(self, group: Group, specs: list[LaunchSpec], unreachable: list[dict[str, str]]) -> None:
+        if problems := node_checks.problems(specs, group.inspect(specs), unreachable, self._config.memory.floor):
+            raise Refusal(*problems)
 
     def _specs(self, group: Group, device: str, precautions: Precautions) -> list[LaunchSpec]:
         resolved, config, port = self._resolved, self._config, group.free_port()
+        listen = Address("127.0.0.1", group.free_port()) if config.gateway.enabled else config.listen
         env = config.env | resolved.hand_tuning.engine_env
         return [
             LaunchSpec(
@@ -53,7 +60,7 @@ class Launcher:
                 node_rank=node_rank,
                 node_addresses=tuple(group.addresses),
                 rendezvous_port=port,
-                listen=config.listen,
+                listen=listen,
                 python=resolved.python,
                 engine_args=tuple(config.engine_args),
                 env=self._engine_env | env | node.env,
@@ -70,6 +77,8 @@ class Launcher:
                 stall_timeout_s=config.stall_timeout_s,
                 floor_bytes=config.memory.floor,
                 container=config.container_spec,
+                gateway=config.listen if config.gateway.enabled else None,
+                drain_s=config.drain_timeout_s,
             )
             for node_rank, node in enumerate(self._placements)
         ]

@@ -12,10 +12,12 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from tidegate.controller.cluster.calls import gather, is_death
-from tidegate.controller.cluster.group import CALL_TIMEOUT_S, Group
+from tidegate.controller.cluster.group import CALL_TIMEOUT_S, QUICK_S, Group
 from tidegate.controller.cluster.placement import Node
 from tidegate.controller.errors import Lost, Refusal
 from tidegate.controller.state.commands import Commands
+from tidegate.workers.gateway.directions import Directions, GatewayView
+from tidegate.workers.gateway.link import CLOSE_TIMEOUT_S, close_gateway
 from tidegate.workers.node import network
 from tidegate.workers.spec import DRAIN_S, Layout
 from tidegate.workers.worker import Worker
@@ -25,6 +27,7 @@ FIRST_START_TIMEOUT_S = 600  # Ray may have a runtime environment to set up
 ANSWER_TIMEOUT_S = 10  # for a worker that is already there
 CLAIM_TIMEOUT_S = 8
 WORKER_THREADS = 16
+DRAIN_KEY = "drain_s"  # what the workers remember for a stop with no controller
 
 
 def cluster_nodes() -> list[Node]:
@@ -56,11 +59,13 @@ class Reservation:
         self._name, self._placement = name, placement
         self._bundles = placement.bundle_specs
         self._workers: dict[int, Any] = {}
+        self._directing: Any = None  # a call that is still open
+        self._former_first_node: str | None = None
 
     @classmethod
     def reserve(cls, name: str, bundles: list[dict[str, float]]) -> "Reservation":
         """From here on someone must `remove` it."""
-        return cls(name, ray.util.placement_group(bundles, "SPREAD", name=name, lifetime="detached"))
+        return cls(name, _new_placement(name, bundles))
 
     @classmethod
     def find(cls, name: str) -> "Reservation | None":
@@ -73,6 +78,19 @@ class Reservation:
                 found._workers[index] = ray.get_actor(found._actor_name(index))
         return found
 
+    def has_nodes_of(self, bundles: list[dict[str, float]]) -> bool:
+        """Whether such workers are likely to run where these do."""
+        return [own.keys() for own in bundles] == [own.keys() for own in self._bundles]
+
+    def resize(self, bundles: list[dict[str, float]]) -> None:
+        """With other bundles, the workers are replaced. The gateway stays."""
+        if bundles == self._bundles:
+            return
+        self._former_first_node = self._former_first_node or self._first_node()
+        self._ask_all("stop", timeout_s=CALL_TIMEOUT_S)
+        self._give_up()
+        self._placement, self._bundles = _new_placement(self._name, bundles), bundles
+
     def ensure_workers(self, commands: Commands, say: Callable[[str], None], patient: bool) -> None:
         """Have a worker that answers in every bundle. A patient call waits for lost nodes as long as it takes."""
         answers = self._ask_all("free_port", timeout_s=ANSWER_TIMEOUT_S)
@@ -82,7 +100,7 @@ class Reservation:
         while (state := self._table()["state"]) != "CREATED":
             if state == "REMOVED":  # by `tidegate stop --name`
                 commands.stop.set()
-            commands.check_stop()
+            commands.check_config()
             if patient:
                 say("waiting for a node to come back, or for another with room")
             elif time.monotonic() - started > PLACEMENT_TIMEOUT_S:
@@ -102,6 +120,9 @@ class Reservation:
                 ray.get(call)
             except RayError as error:
                 raise Lost(f"worker {index} did not start: {error}") from None
+        former, self._former_first_node = self._former_first_node, None
+        if former not in (None, self._first_node()):
+            self._run_on(former, CLOSE_TIMEOUT_S, close_gateway, self._name)
 
     def group(self, layout: Layout, generation: int) -> Group:
         hosts, addresses = self._table()["bundles_to_node_id"], {n["NodeID"]: n["NodeManagerAddress"] for n in _nodes()}
@@ -130,20 +151,26 @@ class Reservation:
 
     def answers_on_first_node(self, url: str) -> bool | None:
         """Asked from a process of its own there. None if that gives no result."""
-        if not (node := self._table()["bundles_to_node_id"].get(0)):
-            return None
-        there = NodeAffinitySchedulingStrategy(node, soft=False)
-        task = cast(Any, ray.remote(network.answers)).options(num_cpus=0, max_retries=0, scheduling_strategy=there)
-        call = task.remote(url, ANSWER_TIMEOUT_S, errors_too=True)
-        if (answer := gather({0: call}, 2 * ANSWER_TIMEOUT_S).get(0)) is None:
-            ray.cancel(call, force=True)
+        answer = self._run_on(self._first_node(), 2 * ANSWER_TIMEOUT_S, network.answers, url, ANSWER_TIMEOUT_S, True)
         return answer if isinstance(answer, bool) else None
 
-    def drain(self, hurry: Callable[[], bool]) -> None:
-        deadline = time.monotonic() + DRAIN_S
+    def direct_gateway(self, directions: Directions) -> GatewayView | None:
+        """None if the first worker does not answer. It gets no new call while its last one is open."""
+        if (self._directing and not gather({0: self._directing}, 0)) or (worker := self._workers.get(0)) is None:
+            return None
+        self._directing = worker.direct_gateway.remote(directions)
+        if (view := gather({0: self._directing}, 3 * QUICK_S).get(0)) is not None:
+            self._directing = None
+        return view if isinstance(view, GatewayView) else None
+
+    def drain(self, hurry: Callable[[], bool], timeout_s: float | None = None, for_good: bool = True) -> None:
+        """With no `timeout_s`, for as long as the last controller would have."""
+        if timeout_s is None:
+            timeout_s = max(self.recall(DRAIN_KEY, workers=1)[0], default=(0, DRAIN_S))[1]
+        deadline, pause = time.monotonic() + timeout_s, {} if for_good else {"for_good": False}
         with contextlib.suppress(RayError, KeyError):
             while time.monotonic() < deadline and not hurry():
-                if ray.get(self._workers[0].drain.remote(), timeout=ANSWER_TIMEOUT_S):
+                if ray.get(self._workers[0].drain.remote(**pause), timeout=ANSWER_TIMEOUT_S):
                     return
 
     def stop_engines(self) -> None:
@@ -153,10 +180,31 @@ class Reservation:
 
     def remove(self) -> None:
         """Does not fail: an engine whose worker is already gone has died with it."""
-        self._ask_all("stop", timeout_s=CALL_TIMEOUT_S)
-        for worker in self._workers.values():
+        stopped = self._ask_all("stop", timeout_s=CALL_TIMEOUT_S)
+        if not isinstance(stopped.get(0), bool):
+            self._run_on(self._first_node(), CLOSE_TIMEOUT_S + ANSWER_TIMEOUT_S, close_gateway, self._name)
+        elif close := getattr(self._workers[0], "close_gateway", None):  # an older release's worker has none
+            gather({0: close.remote(name=self._name)}, CALL_TIMEOUT_S)
+        self._give_up()
+
+    def _give_up(self) -> None:
+        workers, self._workers = self._workers, {}
+        for worker in workers.values():
             ray.kill(worker)
         ray.util.remove_placement_group(self._placement)
+
+    def _first_node(self) -> str | None:
+        return cast(str | None, self._table()["bundles_to_node_id"].get(0))
+
+    def _run_on(self, node: str | None, timeout_s: float, work: Callable[..., object], *arguments: object) -> object:
+        """With no worker in between."""
+        if not node:
+            return None
+        there = NodeAffinitySchedulingStrategy(node, soft=False)
+        task = cast(Any, ray.remote(work)).options(num_cpus=0, max_retries=0, scheduling_strategy=there)
+        if not (answers := gather({0: (call := task.remote(*arguments))}, timeout_s)):
+            ray.cancel(call, force=True)
+        return answers.get(0)
 
     def _start_worker(self, index: int) -> Any:
         bundle, actor = self._bundles[index], cast(Any, ray.remote(Worker))
@@ -187,6 +235,10 @@ class Reservation:
 
 def _nodes() -> list[dict[str, Any]]:
     return cast(list[dict[str, Any]], ray.nodes())  # type: ignore[no-untyped-call]
+
+
+def _new_placement(name: str, bundles: list[dict[str, float]]) -> PlacementGroup:
+    return cast(PlacementGroup, ray.util.placement_group(bundles, "SPREAD", name=name, lifetime="detached"))
 
 
 def _find_placement(name: str) -> PlacementGroup | None:

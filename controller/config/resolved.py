@@ -4,9 +4,10 @@ import ast
 import functools
 import hashlib
 import os
+import re
 import shlex
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,9 @@ from tidegate.workers.spec import AdapterSource
 
 _LONGER_CONTEXT_SWITCHES = ("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN", "VLLM_ALLOW_LONG_MAX_MODEL_LEN")
 MAX_NAME_BYTES = 255
+_NOT_OF_THE_LAUNCH = re.compile(
+    r"version|name|state_dir|\w+_timeout_s|parallel\.check|(admin|metrics)\..*|gateway\.(?!enabled).*"
+)
 _MODEL_OVERRIDE_FLAGS = "--json-model-override-args --hf-overrides --rope-scaling"
 
 
@@ -64,15 +68,17 @@ class ResolvedConfig:
             found |= Secrets.among(node.env)
         return found
 
-    def launch_settings(self) -> dict[str, str]:
-        """By key: all that cannot change without a new launch."""
-        free = {"version", "name", "adapters", "boot_timeout_s", "stall_timeout_s", "state_dir", "admin", "metrics"}
-        settings = {key: value for key, value in self.config if key not in free}
-        settings["adapters"] = [
+    def settings(self) -> dict[str, str]:
+        """By key."""
+        adapters = [
             f"{adapter.name} ({hashlib.sha256(adapter.source).hexdigest()[:12]}) on {adapter.module}"
             for adapter in self.adapters
         ]
-        return {key: value for key, value in _flatten("", settings) if key != "parallel.check"}
+        return dict(_flatten("", dict(self.config) | {"adapters": adapters}))
+
+    def launch_settings(self) -> dict[str, str]:
+        """All that cannot change without a new launch."""
+        return {key: value for key, value in self.settings().items() if not _NOT_OF_THE_LAUNCH.fullmatch(key)}
 
     @property
     def python(self) -> str | None:
@@ -113,18 +119,26 @@ def examine(config_or_model: str, note: Callable[[str], None] = lambda _: None) 
     return examine_document(document, folder)
 
 
-def examine_document(document: dict[str, Any], folder: Path) -> ResolvedConfig:
-    """Raises a `Refusal` only for what keeps it from looking further. The other problems are all listed."""
+def examine_document(
+    document: dict[str, Any],
+    folder: Path,
+    sources: Mapping[str, bytes] | None = None,
+    credentials: Credentials | None = None,
+) -> ResolvedConfig:
+    """Raises a `Refusal` only for what keeps it from looking further. The other problems are all listed.
+
+    `sources`, by an adapter's `file`, and `credentials` stand in for files.
+    """
     config = parse_config(document)
     problems, adapters = list(_contradictions(config)), []
     problems += read_args(config.container.args, folder).problems if config.container else ()
     for index, adapter in enumerate(config.adapters):
         try:
-            adapters.append(_read_adapter(adapter, folder, f"adapters[{index}].file"))
+            adapters.append(_read_adapter(adapter, folder, f"adapters[{index}].file", sources or {}))
         except Refusal as refusal:
             problems += refusal.problems
     try:
-        guard = read_credentials(config.admin, folder)
+        guard = credentials or read_credentials(config.admin, folder)
     except Refusal as refusal:
         guard = Credentials()
         problems += refusal.problems
@@ -206,8 +220,9 @@ def _context_problems(config: Config, model: Model) -> Iterator[str]:
         yield f"max_context_tokens: {asked:,} is more than the model's {longest:,}"
 
 
-def _read_adapter(adapter: Adapter, folder: Path, key: str) -> AdapterSource:
-    source = read_file(path := locate(adapter.file, folder), key)
+def _read_adapter(adapter: Adapter, folder: Path, key: str, sources: Mapping[str, bytes]) -> AdapterSource:
+    path = locate(adapter.file, folder)
+    source = sources[adapter.file] if adapter.file in sources else read_file(path, key)
     try:
         ast.parse(source)
     except SyntaxError as error:
@@ -228,5 +243,7 @@ def _flatten(key: str, value: object) -> Iterator[tuple[str, str]]:
     elif isinstance(value, list):
         for index, inner in enumerate(value):
             yield from _flatten(f"{key}[{index}]", inner)
+    elif isinstance(value, float):
+        yield key, f"{value:.12g}"
     else:
         yield key, "auto" if value is None else str(value)

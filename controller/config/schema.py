@@ -23,7 +23,8 @@ from tidegate.adapters.protocol.levers import MODES, Lacks, Levers, grant
 from tidegate.controller.config import DEFAULT_ADMIN_ADDRESS, units
 from tidegate.controller.errors import suggest
 from tidegate.workers.engines import ENGINES
-from tidegate.workers.spec import Address, ContainerSpec, Layout
+from tidegate.workers.gateway.directions import Bounds
+from tidegate.workers.spec import DRAIN_S, Address, ContainerSpec, Layout
 
 FORMAT_VERSION = 1
 MAX_RANKS = 4096
@@ -141,6 +142,7 @@ def _line(value: str) -> str:
 Word = Annotated[str, BeforeValidator(_word)]
 Text = Annotated[Word, AfterValidator(_line), _matching(r"[^\n]+", "one line of text")]
 Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1, le=MAX_RANKS)]
+Seconds = Annotated[float, Field(ge=0, le=24 * 3600)]
 Arguments = Annotated[list[Word], BeforeValidator(_split_arguments)]
 Listen = Annotated[Address, PlainValidator(units.parse_address)]
 Env = dict[Annotated[str, _matching(r"[A-Za-z_][\w.]*", "a variable's name")], Word]
@@ -211,6 +213,18 @@ class Prefill(Section):
         return self
 
 
+class Gateway(Section):
+    enabled: bool = True
+    hold_s: Seconds = Bounds.hold_s
+    max_body_bytes: Annotated[int, PlainValidator(_size)] = Bounds.max_body_bytes
+    max_held_requests: Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0, le=100_000)] = Bounds.max_held_requests
+    max_held_bytes: Annotated[int, PlainValidator(_size)] = Bounds.max_held_bytes
+
+    @property
+    def bounds(self) -> Bounds:
+        return Bounds(self.hold_s, self.max_body_bytes, self.max_held_requests, self.max_held_bytes)
+
+
 class Tls(Section):
     cert_file: Text
     key_file: Text
@@ -250,6 +264,7 @@ class Config(Section):
     placement: list[Placement] = []
     max_context_tokens: Annotated[int | None, _or_auto(_context)] = None
     listen: Listen = Address("127.0.0.1", 8000)
+    gateway: Gateway = Gateway()
     python: Text | None = None
     container: Container | None = None
     engine_args: Arguments = []
@@ -259,6 +274,7 @@ class Config(Section):
     prefill: Prefill = Prefill()
     boot_timeout_s: Annotated[float, Field(gt=0, le=7 * 24 * 3600)] = 3600
     stall_timeout_s: Annotated[float, Field(ge=4, le=7 * 24 * 3600)] = 120
+    drain_timeout_s: Seconds = DRAIN_S
     state_dir: Text | None = None
     admin: Admin = Admin()
     metrics: Metrics = Metrics()

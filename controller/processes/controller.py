@@ -12,13 +12,11 @@ from pathlib import Path
 
 from tidegate.controller.config.resolved import ResolvedConfig, examine, examine_document
 from tidegate.controller.errors import TidegateError
-from tidegate.controller.processes import greeting
+from tidegate.controller.processes import greeting, kept_config
 from tidegate.controller.processes.family import Family
 from tidegate.controller.processes.hosts.orders import Orders
 from tidegate.controller.processes.serving import serve
-from tidegate.controller.state import checkpoint
 from tidegate.controller.state.events import EventLog
-from tidegate.controller.state.run_folder import RunFolder
 from tidegate.workers.spec import LaunchError
 
 
@@ -27,7 +25,7 @@ def main(family: Family, facts: str, config_or_model: str, own_command: str) -> 
     threading.Thread(target=_end_with_parent, args=(family,), name="lifeline", daemon=True).start()
     events = EventLog(lambda event: _say(str(event)))
     try:
-        resolved = _resolve(RunFolder(family.folder), config_or_model)
+        resolved = _resolve(family, config_or_model)
         events.scrub = resolved.secrets.scrub
         serve(
             resolved,
@@ -48,15 +46,14 @@ def main(family: Family, facts: str, config_or_model: str, own_command: str) -> 
     return status
 
 
-def _resolve(run: RunFolder, config_or_model: str) -> ResolvedConfig:
-    """As the first controller did: the files may have been edited since."""
-    with contextlib.suppress(ValueError):
-        return checkpoint.loads(ResolvedConfig, run.read("config") or "")
+def _resolve(family: Family, config_or_model: str) -> ResolvedConfig:
+    if kept := kept_config.load(family):
+        return kept
     if orders := Orders.of_this_process():
         resolved = examine_document(orders.document, Path(orders.folder))
     else:
         resolved = examine(config_or_model, lambda note: _say(f"Note: {note}"))
-    run.write("config", checkpoint.dumps(resolved.require_sound()))
+    kept_config.save(family, resolved.require_sound())
     return resolved
 
 

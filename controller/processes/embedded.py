@@ -4,6 +4,7 @@ import os
 import secrets
 import subprocess
 import time
+from pathlib import Path
 
 from tidegate.controller.errors import TidegateError
 from tidegate.controller.processes.family import Family
@@ -18,6 +19,11 @@ _ENV = LEAN_ENV | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # keeps Ray on loo
 
 def is_embedded() -> bool:
     return os.environ.get("RAY_ADDRESS", "local") in ("", "local")  # a Ray job sets it too
+
+
+def engine_env() -> dict[str, str]:
+    """The embedded Ray's processes run with another home than the engine needs."""
+    return {"HOME": str(Path.home())} if is_embedded() else {}
 
 
 def ray_address(family: Family, workers: int, known: str | None) -> str:

@@ -3,19 +3,19 @@
 import dataclasses
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from tidegate.controller.cluster.launcher import Launcher
 from tidegate.controller.cluster.reservation import Reservation, claim, cluster_nodes
 from tidegate.controller.config.resolved import ResolvedConfig
 from tidegate.controller.errors import Interrupted, Lost, Refusal
-from tidegate.controller.processes import embedded, wiring
+from tidegate.controller.processes import embedded, setting_up
+from tidegate.controller.processes.applying import Applying
 from tidegate.controller.processes.family import Family
 from tidegate.controller.processes.hosts.orders import JOIN_TIMEOUT_S, Orders
-from tidegate.controller.replica.handover import Handover, LaunchSettings
+from tidegate.controller.replica.handover import Handover
 from tidegate.controller.replica.parts import Parts
 from tidegate.controller.replica.runner import Runner
-from tidegate.controller.replica.watch import Timeouts
+from tidegate.controller.replica.setups import Setups
 from tidegate.controller.state.run_folder import RunFolder
 from tidegate.controller.state.snapshot import Snapshot
 
@@ -31,9 +31,7 @@ def keep_serving(
     unwritable: Refusal | None,
     greet: Callable[[Snapshot], None],
 ) -> None:
-    config, board = resolved.config, parts.board
-    # The embedded Ray's processes run with another home than the engine needs.
-    launcher = Launcher(resolved, model, {"HOME": str(Path.home())} if embedded.is_embedded() else {})
+    config, board, launcher = resolved.config, parts.board, setting_up.launcher(resolved, model)
 
     def on_ready(first: bool) -> None:
         if first:
@@ -44,10 +42,12 @@ def keep_serving(
     with claim(config.deployment_name):
         if (taken := _take_charge(resolved, parts, launcher, RunFolder(family.folder), succeeds, unwritable)) is None:
             return
-        history, timeouts = board.snapshot.history, Timeouts(config.stall_timeout_s, config.boot_timeout_s)
+        history, (reservation, handover) = board.snapshot.history, taken
         family.tell(name=config.deployment_name, embedded=embedded.is_embedded(), served=history.has_served)
-        parts.pins.on_change = taken[1].save
-        error = Runner(parts, *taken, launcher, wiring.boot_settings(resolved, history.device), timeouts).run(on_ready)
+        parts.pins.on_change = handover.save
+        setups = Setups(setting_up.setup(resolved, model, history.device), parts, handover)
+        parts.commands.apply = Applying(resolved, model, parts, family, reservation, setups).apply
+        error = Runner(parts, reservation, handover, setups).run(on_ready)
         family.tell(nothing_left=True)
     if error:
         raise error
@@ -63,7 +63,7 @@ def _take_charge(
 ) -> tuple[Reservation, Handover] | None:
     """A refusal leaves everything as it was. None if a stop has come meanwhile."""
     board, name = parts.board, resolved.config.deployment_name
-    settings = LaunchSettings(resolved.launch_settings(), resolved.launch_secrets)
+    settings = setting_up.launch_settings(resolved)
 
     def on_silence() -> None:
         board.booting("waiting for the running workers to answer")

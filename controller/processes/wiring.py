@@ -13,7 +13,9 @@ from tidegate.workers.engines import ENGINES
 
 
 def identity(config: Config) -> Identity:
-    return Identity(config.deployment_name, config.engine, config.model, config.mode, config.layout)
+    return Identity(
+        config.deployment_name, config.engine, config.model, config.mode, config.layout, config.drain_timeout_s
+    )
 
 
 def tuning_settings(resolved: ResolvedConfig) -> TuningSettings:

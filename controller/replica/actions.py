@@ -47,6 +47,18 @@ class EndEngine:
 
 
 @dataclass(frozen=True)
+class Switch:
+    """End the engine, and put the new config on trial."""
+
+
+@dataclass(frozen=True)
+class Revert:
+    """End the engine, and go back to the last config that booted."""
+
+    cause: str
+
+
+@dataclass(frozen=True)
 class Wait:
     seconds: float
     detail: str = ""
@@ -59,7 +71,7 @@ class ShutDown:
     error: TidegateError | None = None
 
 
-Action = Adopt | Prepare | Launch | Announce | Watch | Drain | EndEngine | Wait | ShutDown
+Action = Adopt | Prepare | Launch | Announce | Watch | Drain | EndEngine | Switch | Revert | Wait | ShutDown
 
 
 @dataclass(frozen=True)
@@ -69,7 +81,7 @@ class Done:
 
 @dataclass(frozen=True)
 class CutShort:
-    """By a stop or a restart."""
+    """By a stop, a restart or a new config."""
 
 
 @dataclass(frozen=True)
@@ -124,3 +136,4 @@ class Observation:
     stop: bool = False
     restart: bool = False  # each request is seen once
     ranks: tuple[FailedRank, ...] = ()
+    change: bool = False  # seen until the switch

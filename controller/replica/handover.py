@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tidegate.controller.cluster.reservation import Reservation
+from tidegate.controller.cluster.reservation import DRAIN_KEY, Reservation
 from tidegate.controller.errors import Refusal
 from tidegate.controller.state import checkpoint
 from tidegate.controller.state.board import Board
@@ -14,7 +14,7 @@ from tidegate.controller.state.events import Event
 from tidegate.controller.state.run_folder import RunFolder
 from tidegate.controller.tuning.pins import Pins
 from tidegate.workers.runtimes.secrecy import Secrets
-from tidegate.workers.spec import EngineHandle
+from tidegate.workers.spec import Address, EngineHandle
 
 # Every release looks for these two, and for `protocol`, `settings` and `secrets` in the first.
 CHECKPOINT_KEY, BOOT_KEY = "journal", "boot"
@@ -32,7 +32,8 @@ class Handover:
     def __init__(
         self, settings: LaunchSettings, reservation: Reservation, run: RunFolder, board: Board, pins: Pins
     ) -> None:
-        self._settings, self._reservation, self._run, self._board, self._pins = settings, reservation, run, board, pins
+        self.settings, self._reservation, self._run, self._board, self._pins = settings, reservation, run, board, pins
+        self.engine_listen: Address | None = None
         self.engines: tuple[tuple[str, EngineHandle], ...] = ()  # not known to be gone, with their nodes
         self._version = 0
         self._saved: Checkpoint | None = None
@@ -42,17 +43,21 @@ class Handover:
         """From any thread. Does not wait for the workers."""
         with self._saving:
             events: tuple[Event, ...] = tuple(self._board.events.all()[-KEPT_EVENTS:])
-            current = Checkpoint(self._board.snapshot.history, self.engines, self._pins.values, events)
+            current = Checkpoint(
+                self._board.snapshot.history, self.engines, self._pins.values, events, self.engine_listen
+            )
             if current == self._saved and not even_if_unchanged:
                 return
             self._version, self._saved = self._version + 1, current
             memo = {
                 "protocol": PROTOCOL,
-                "settings": dict(self._settings.values),
-                "secrets": sorted(self._settings.secrets.values),
+                "settings": dict(self.settings.values),
+                "secrets": sorted(self.settings.secrets.values),
                 "checkpoint": checkpoint.dumps(current),
+                "on_trial": current.history.on_trial,
             }
             self._reservation.remember(CHECKPOINT_KEY, self._version, memo)
+            self._reservation.remember(DRAIN_KEY, self._version, self._board.snapshot.identity.drain_s)
             self._run.write("checkpoint", (self._version, memo))  # for when the workers are lost with the controller
 
     def save_boot(self, generation: int, booted: Booted) -> None:
@@ -71,7 +76,7 @@ class Handover:
         self._version, memo = max(found, key=lambda saved: saved[0])
         self._require_ours(memo)
         restored = self._open(Checkpoint, memo.get("checkpoint", ""))
-        self.engines = restored.engines
+        self.engines, self.engine_listen = restored.engines, restored.engine_listen
         self._pins.restore(restored.pins)
         self._board.post(history=restored.history)
         self._board.events.restore(restored.events)
@@ -93,8 +98,9 @@ class Handover:
                 f"its workers speak protocol {memo['protocol']}, and this release speaks {PROTOCOL}",
                 "to upgrade, stop it and serve again; its pins and boot reports carry over",
             )
-        hidden = Secrets(memo["secrets"]) | self._settings.secrets
-        if problems := list(differences(memo["settings"], self._settings.values, hidden)):
+        hidden = Secrets(memo["secrets"]) | self.settings.secrets
+        problems = list(differences(memo["settings"], self.settings.values, hidden))
+        if problems and not memo.get("on_trial"):  # then no engine serves, and either config may be the next one's
             raise self._refusal(*problems)
 
     def _refusal(self, *problems: str) -> Refusal:

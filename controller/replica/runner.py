@@ -1,5 +1,6 @@
 """Carry out the supervisor's actions on the cluster, and tell it what they found."""
 
+import dataclasses
 import time
 from collections.abc import Callable
 
@@ -8,14 +9,15 @@ from tidegate.controller.boot.phases import Boot, Misfit
 from tidegate.controller.boot.settings import BootSettings, Earlier
 from tidegate.controller.budget.precautions import Precautions, Relaunch
 from tidegate.controller.cluster.group import Group
-from tidegate.controller.cluster.launcher import Launcher
 from tidegate.controller.cluster.reservation import Reservation
 from tidegate.controller.errors import EngineFailure, Interrupted, TidegateError
 from tidegate.controller.replica import actions, supervisor
 from tidegate.controller.replica.actions import Action, Avoidable, CutShort, Done, Failed, Observation, Outcome, Unfit
 from tidegate.controller.replica.handover import Handover
 from tidegate.controller.replica.parts import Parts
-from tidegate.controller.replica.watch import WATCH_EVERY_S, Timeouts, Watcher
+from tidegate.controller.replica.relay import Relay
+from tidegate.controller.replica.setups import Setups
+from tidegate.controller.replica.watch import WATCH_EVERY_S, Watcher
 from tidegate.controller.state.checkpoint import Booted
 from tidegate.controller.state.incidents import OUT_OF_MEMORY
 from tidegate.controller.state.snapshot import Engine, Site, Sized, State
@@ -28,26 +30,31 @@ class Runner:
     _group: Group
     _specs: list[LaunchSpec]
 
-    def __init__(
-        self,
-        parts: Parts,
-        reservation: Reservation,
-        handover: Handover,
-        launcher: Launcher,
-        settings: BootSettings,
-        timeouts: Timeouts,
-    ) -> None:
+    def __init__(self, parts: Parts, reservation: Reservation, handover: Handover, setups: Setups) -> None:
         self._parts, self._board, self._commands = parts, parts.board, parts.commands
-        self._reservation, self._handover, self._launcher = reservation, handover, launcher
-        self._settings, self._timeouts = settings, timeouts
+        self._reservation, self._handover, self._setups = reservation, handover, setups
+        self._relay = Relay(parts, reservation, setups)
+        history = parts.board.snapshot.history
+        self._may_be_misplaced = history.generation > 0 and not history.serving  # as for another config
         self._watcher: Watcher | None = None
         self._booted: Booted | None = None
         self._misfit = ""
 
     def run(self, on_ready: Callable[[bool], None]) -> TidegateError | None:
         """Returns with nothing left running: None after a stop, or the failure. If it raises, the engine runs on."""
+        with self._relay.running():
+            error = self._supervise(on_ready)
+        if error:
+            self._withdraw("failed", str(error).partition("\n")[0])
+        elif self._board.snapshot.state != "stopping":
+            self._withdraw("stopping", "ending the boot")
+        self._setups.note_stop()
+        self._reservation.remove()
+        return error
+
+    def _supervise(self, on_ready: Callable[[bool], None]) -> TidegateError | None:
         board, commands = self._board, self._commands
-        state = supervisor.begin(board.snapshot.history, self._timeouts.stall_s / 2)
+        state = supervisor.begin(board.snapshot.history, self._patience_s)
         if state.history.generation and not state.history.serving:
             board.events.add("adopted", "the last controller left no serving engine, so it is launched again")
         while not isinstance(state.action, actions.ShutDown):
@@ -56,15 +63,13 @@ class Runner:
             outcome = self._perform(state.action)
             if isinstance(state.action, actions.Announce):
                 on_ready(state.action.first)
+            if isinstance(outcome, Failed | Unfit):
+                self._setups.note_trouble(str(outcome.error).partition("\n")[0])
             ranks = () if isinstance(outcome, Done) else board.snapshot.failed_ranks()
             asked = commands.stop.is_set(), commands.take_restart()
-            state = supervisor.step(state, Observation(outcome, time.monotonic(), time.time(), *asked, ranks))
-        if error := state.action.error:
-            self._withdraw("failed", str(error).partition("\n")[0])
-        elif board.snapshot.state != "stopping":
-            self._withdraw("stopping", "ending the boot")
-        self._reservation.remove()
-        return error
+            seen = Observation(outcome, time.monotonic(), time.time(), *asked, ranks, commands.change.is_set())
+            state = supervisor.step(dataclasses.replace(state, patience_s=self._patience_s), seen)
+        return state.action.error
 
     def _perform(self, action: Action) -> Outcome:
         try:
@@ -84,6 +89,8 @@ class Runner:
                     self._drain(action)
                 case actions.EndEngine():
                     self._end_engine(action)
+                case actions.Switch() | actions.Revert():
+                    self._change_config(action)
                 case actions.Wait():
                     self._wait(action)
         except Interrupted:
@@ -117,14 +124,19 @@ class Runner:
 
     def _prepare(self) -> Outcome:
         board, handover, history = self._board, self._handover, self._board.snapshot.history
+        launcher, patient = self._setups.current.launcher, history.generation > 0 and not history.on_trial
         try:
-            self._reservation.ensure_workers(self._commands, board.booting, patient=history.generation > 0)
+            if self._may_be_misplaced:
+                self._reservation.resize(launcher.plan()[1])
+                self._may_be_misplaced = False
+            self._reservation.ensure_workers(self._commands, board.booting, patient)
             handover.save(even_if_unchanged=True)  # for workers that are new
             group = self._reservation.group(self._settings.layout, history.generation + 1)
             if history.generation:
                 group.clear(handover.engines)
                 handover.engines = tuple(engine for engine in handover.engines if engine[0] not in group.addresses)
-            self._specs = self._launcher.preflight(group, history.device, self._precautions, board.events)
+            self._relay.now()  # the gateway may have to give `listen` up
+            self._specs = launcher.preflight(group, history.device, self._precautions, board.events)
         except TidegateError as error:
             return Unfit(error)
         self._group = group
@@ -132,6 +144,7 @@ class Runner:
 
     def _launch(self) -> Outcome:
         parts, group, handover = self._parts, self._group, self._handover
+        handover.engine_listen = self._specs[0].listen.reachable()
         self._use(group)
         oom_deaths = self._board.snapshot.history.restarts[OUT_OF_MEMORY]
         earlier = Earlier(parts.lessons, self._precautions, oom_deaths, parts.pins.values, self._misfit)
@@ -152,20 +165,23 @@ class Runner:
         except TidegateError as error:
             return self._failed(error)
         handover.save_boot(group.generation, booted)
+        self._setups.confirm()
         return Done()
 
     def _announce(self) -> None:
         site = self._board.snapshot.site
         assert site is not None
+        self._relay.now()
         self._board.enter("ready", f"serving at {site.endpoint}")
         self._parts.tuning.start()
+        self._setups.note_serving()
 
     def _drain(self, action: actions.Drain) -> None:
         if action.stopping:
             self._withdraw("stopping", "finishing the running requests; Ctrl-C again drops them")
         else:
             self._withdraw("restarting", "finishing the running requests, as the operator asked")
-        self._reservation.drain(self._commands.hurry.is_set)
+        self._reservation.drain(self._commands.hurry.is_set, self._board.snapshot.identity.drain_s, action.stopping)
 
     def _end_engine(self, action: actions.EndEngine) -> None:
         for kind, message in (("failure", action.failure), ("warning", action.warning)):
@@ -173,6 +189,17 @@ class Runner:
                 self._board.events.add(kind, message)
         self._withdraw("restarting" if self._board.snapshot.history.has_served else "starting", action.detail)
         self._reservation.stop_engines()
+
+    def _change_config(self, action: actions.Switch | actions.Revert) -> None:
+        if isinstance(action, actions.Switch):
+            self._end_engine(actions.EndEngine("launching with the new config"))
+            self._setups.switch()
+        else:
+            said = f"the new config did not boot: {action.cause}"
+            self._end_engine(actions.EndEngine("going back to the last config", failure=said))
+            self._setups.revert(action.cause)
+        self._board.post(site=None, sized=None)
+        self._may_be_misplaced, self._misfit = True, ""
 
     def _wait(self, action: actions.Wait) -> None:
         if action.detail:
@@ -183,10 +210,15 @@ class Runner:
             time.sleep(WATCH_EVERY_S)
 
     def _use(self, group: Group) -> None:
-        self._board.post(site=Site(tuple(group.addresses), self._launcher.endpoint(group)), sized=None)
+        launcher, listen = self._setups.current.launcher, self._handover.engine_listen
+        assert listen is not None
+        self._board.post(site=Site(tuple(group.addresses), launcher.endpoint(group), listen), sized=None)
         self._group, self._commands.read_logs = group, group.logs
         self._watcher = Watcher(
-            self._board, group, self._timeouts, lambda: self._launcher.engine_answers(self._reservation)
+            self._board,
+            group,
+            lambda: self._setups.current.timeouts,
+            lambda: launcher.engine_answers(self._reservation, listen),
         )
 
     def _put_in_service(self, booted: Booted) -> TuningLoop:
@@ -203,6 +235,14 @@ class Runner:
 
     def _failed(self, error: TidegateError) -> Failed:
         return Failed(error, self._board.events.scrub(str(error)).partition("\n")[0])
+
+    @property
+    def _settings(self) -> BootSettings:
+        return self._setups.current.boot
+
+    @property
+    def _patience_s(self) -> float:
+        return self._setups.current.timeouts.stall_s / 2
 
     @property
     def _precautions(self) -> Precautions:

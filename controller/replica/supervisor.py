@@ -14,8 +14,10 @@ from tidegate.controller.replica.actions import (
     Launch,
     Observation,
     Prepare,
+    Revert,
     ShutDown,
     Silent,
+    Switch,
     Unfit,
     Wait,
     Watch,
@@ -43,6 +45,8 @@ class Supervisor:
 
 
 def begin(history: History, patience_s: float) -> Supervisor:
+    if history.on_trial:
+        return _reverted(Supervisor(history, Prepare(), patience_s), "the controller has ended during its boot")
     return Supervisor(history, Adopt() if history.serving else Prepare(), patience_s)
 
 
@@ -53,6 +57,12 @@ def step(state: Supervisor, seen: Observation) -> Supervisor:
         return _end(state, Drain(stopping=True) if drains else ShutDown())
     if isinstance(outcome, Failed):
         return _after_failure(state, seen, outcome)
+    if seen.change and history.serving:
+        return _end(_counted(state, OPERATOR), Drain(stopping=False))
+    if seen.change:
+        return replace(state, history=replace(history, on_trial=True, failures=0), action=Switch())
+    if history.on_trial and (seen.restart or isinstance(outcome, Unfit)):
+        return _reverted(state, str(outcome.error) if isinstance(outcome, Unfit) else "the operator has aborted it")
     if seen.restart and (history.serving or isinstance(state.action, Launch)):
         aborted = EndEngine("the boot is aborted, as the operator asked")
         return _end(_counted(state, OPERATOR), Drain(stopping=False) if history.serving else aborted)
@@ -60,7 +70,8 @@ def step(state: Supervisor, seen: Observation) -> Supervisor:
         case (Adopt() | Watch(), Silent() as silent):
             return _in_silence(state, seen, silent)
         case (Adopt() | Launch(), Done()):
-            served = replace(history, serving=True, has_served=True, failures=history.failures * history.has_served)
+            failures = history.failures * (history.has_served and not history.on_trial)
+            served = replace(history, serving=True, has_served=True, failures=failures, on_trial=False)
             return Supervisor(served, Announce(first=not history.has_served), state.patience_s, seen.now)
         case (Announce() | Watch(), _):
             stable = seen.now - state.serving_since > STABLE_S
@@ -78,7 +89,7 @@ def step(state: Supervisor, seen: Observation) -> Supervisor:
             return replace(state, action=waiting if history.generation else ShutDown(unfit.error))
         case (EndEngine(wait_s=wait_s), _) if wait_s and not seen.restart:
             return replace(state, action=Wait(wait_s))
-        case (EndEngine() | Drain() | Wait(), _):
+        case (EndEngine() | Drain() | Switch() | Revert() | Wait(), _):
             return replace(state, action=Prepare())
     raise AssertionError(f"{outcome} is no outcome of {state.action}")
 
@@ -106,10 +117,17 @@ def _after_failure(state: Supervisor, seen: Observation, failure: Failed) -> Sup
         return _end(state, ShutDown(failure.error))
     incident = Incident(seen.time, history.generation, failure.cause, failure.gist, seen.ranks)
     history = replace(history, incidents=(*history.incidents, incident)[-KEPT_INCIDENTS:])
+    if history.on_trial:
+        return _reverted(replace(state, history=history), str(failure.error))
     wait_s = 0 if seen.restart else back_off_s(history.failures)
     detail = f"{failure.gist}; launching again" + (f" in {wait_s:g} s" if wait_s else "")
     report = "\n".join([str(incident), *str(failure.error).splitlines()[1:]])
     return _end(_counted(replace(state, history=history), failure.cause), EndEngine(detail, wait_s, failure=report))
+
+
+def _reverted(state: Supervisor, cause: str) -> Supervisor:
+    """The new config's failures are not held against the old one."""
+    return _end(replace(state, history=replace(state.history, on_trial=False, failures=0)), Revert(cause))
 
 
 def _counted(state: Supervisor, cause: str) -> Supervisor:

@@ -25,7 +25,9 @@ class Timeouts:
 class Watcher:
     """`ask_engine` goes to its endpoint, with no worker in between."""
 
-    def __init__(self, board: Board, group: Group, timeouts: Timeouts, ask_engine: Callable[[], bool | None]) -> None:
+    def __init__(
+        self, board: Board, group: Group, timeouts: Callable[[], Timeouts], ask_engine: Callable[[], bool | None]
+    ) -> None:
         self._board, self._group, self._timeouts, self._ask_engine = board, group, timeouts, ask_engine
         self._watch = stalls.Watch(time.monotonic())
         self._asked_at = -math.inf
@@ -51,7 +53,7 @@ class Watcher:
         snapshot, group, now = self._board.snapshot, self._group, time.monotonic()
         samples = {r: own for r, own in snapshot.samples().items() if group.layout.node_rank_of(r) in poll.views}
         stuck_s = {name: seconds for view in poll.views.values() for name, seconds in view.stuck_s.items()}
-        timeouts, compiling = self._timeouts, snapshot.telemetry.compiling
+        timeouts, compiling = self._timeouts(), snapshot.telemetry.compiling
         verdict = stalls.judge(self._watch, now, samples, timeouts.stall_s, compiling, timeouts.boot_s, stuck_s)
         if isinstance(verdict, stalls.Watch):
             self._watch = verdict

@@ -12,7 +12,7 @@ from tidegate.controller.budget.fitting import Budget, BudgetRequest
 from tidegate.controller.budget.reports import Report
 from tidegate.controller.state.events import Event
 from tidegate.controller.state.incidents import CAUSES, Incident
-from tidegate.workers.spec import EngineHandle
+from tidegate.workers.spec import Address, EngineHandle
 
 # Covers all that passes between a controller and its workers: their methods, the messages, and the classes here.
 PROTOCOL = 3
@@ -33,6 +33,7 @@ class History:
     failures: int = 0  # in a row
     restarts: Mapping[str, int] = field(default_factory=lambda: dict.fromkeys(CAUSES, 0))
     incidents: tuple[Incident, ...] = ()
+    on_trial: bool = False  # a new config is booting
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Checkpoint:
     engines: tuple[tuple[str, EngineHandle], ...] = ()  # those that are not known to be gone, with their nodes
     pins: Mapping[str, int | None] = field(default_factory=dict)
     events: tuple[Event, ...] = ()
+    engine_listen: Address | None = None
 
 
 @dataclass(frozen=True)

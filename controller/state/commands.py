@@ -1,11 +1,30 @@
 """What the operator asks of the supervisor, through the admin API or by a signal."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
+from tidegate.controller.config.changes import Change
 from tidegate.controller.errors import Interrupted
 
 ReadLogs = Callable[[int, int | None], dict[int, list[str]]]  # from the lines and the rank to the output by worker
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """A config to apply."""
+
+    text: str
+    folder: str
+    files: Mapping[str, bytes]
+    dry_run: bool
+
+
+@dataclass(frozen=True)
+class Applied:
+    changes: tuple[Change, ...]
+    restarts: bool
+    notes: tuple[str, ...]
 
 
 class Commands:
@@ -13,16 +32,24 @@ class Commands:
         self.stop = threading.Event()
         self.hurry = threading.Event()  # drop the running requests
         self.restart = threading.Event()
+        self.change = threading.Event()  # a new config waits for its trial
         self.stopped = threading.Event()  # the answer to `stop`
-        self.read_logs: ReadLogs | None = None  # once there are workers
+        self.read_logs: ReadLogs | None = None  # both once there are workers
+        self.apply: Callable[[Wanted], Applied] | None = None
 
     def check_stop(self) -> None:
         if self.stop.is_set():
             raise Interrupted
 
+    def check_config(self) -> None:
+        """For work that a new config makes pointless too."""
+        if self.stop.is_set() or self.change.is_set():
+            raise Interrupted
+
     def check(self) -> None:
-        """For work that a restart makes pointless too."""
-        if self.stop.is_set() or self.restart.is_set():
+        """For work that a restart does, too."""
+        self.check_config()
+        if self.restart.is_set():
             raise Interrupted
 
     def take_restart(self) -> bool:

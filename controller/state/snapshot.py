@@ -12,7 +12,8 @@ from tidegate.controller.budget.fitting import Budget
 from tidegate.controller.budget.reports import Report
 from tidegate.controller.state.checkpoint import History
 from tidegate.controller.state.incidents import FailedRank
-from tidegate.workers.spec import Layout, WorkerView
+from tidegate.workers.gateway.directions import GatewayView
+from tidegate.workers.spec import DRAIN_S, Address, Layout, WorkerView
 
 State = Literal["starting", "ready", "restarting", "stopping", "failed"]
 
@@ -24,6 +25,7 @@ class Identity:
     model: str
     mode: str  # until the ranks have said what their build lacks
     layout: Layout
+    drain_s: float = DRAIN_S
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Site:
 
     addresses: tuple[str, ...]  # by node rank
     endpoint: str
+    engine: Address | None = None  # its own address, as seen from the first node
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,8 @@ class Tuning:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The supervisor's thread owns all but `tuning`, which is the tuning loop's, and `telemetry`, which both add to."""
+    """The tuning loop owns `tuning` and the relay `gateway`. The supervisor's thread owns the rest, but for
+    `telemetry`, which the tuning loop adds to, and `identity`, which an apply changes."""
 
     identity: Identity
     state: State = "starting"
@@ -101,6 +105,7 @@ class Snapshot:
     silence: str = ""  # which workers do not answer
     telemetry: Telemetry = field(default_factory=Telemetry)
     tuning: Tuning | None = None
+    gateway: GatewayView | None = None  # if there is one, and its worker answers
 
     @property
     def budget(self) -> Budget | None:

@@ -1,5 +1,6 @@
 """The way to the knobs across generations: a tuning loop for each, and the pins in between."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 
@@ -18,21 +19,22 @@ from tidegate.controller.tuning.settings import TuningSettings
 
 class TuningService:
     def __init__(self, settings: TuningSettings, board: Board, pins: Pins, lessons: Lessons) -> None:
-        self._settings, self._board, self._pins, self._lessons = settings, board, pins, lessons
+        self.settings, self._board, self._pins, self._lessons = settings, board, pins, lessons
         self._loop: TuningLoop | None = None
 
     def open(self, workers: Workers, booted: Booted) -> TuningLoop:
         """The loop for that generation. It has the first knobs, and runs from `start` on."""
-        learning = Learning(self._settings, booted, self._lessons)
+        learning = Learning(self.settings, booted, self._lessons)
         control = KnobControl(
-            self._settings, booted.terms, learning.plan(), learning.floor_bytes, self._pins, self._board.events
+            self.settings, booted.terms, learning.plan(), learning.floor_bytes, self._pins, self._board.events
         )
         self._loop = TuningLoop(self._board, workers, learning, control)
         return self._loop
 
     def start(self) -> None:
         assert self._loop is not None
-        self._loop.start(readings.reader(self._board, self._settings.prometheus_url))
+        reader = functools.lru_cache(1)(functools.partial(readings.reader, self._board))  # an apply may change the URL
+        self._loop.start(lambda: reader(self.settings.prometheus_url)())
 
     def close(self) -> None:
         loop, self._loop = self._loop, None

@@ -16,14 +16,13 @@ from pathlib import Path
 from typing import NoReturn
 
 from tidegate.controller.cluster import fabric
-from tidegate.controller.config.loading import parse_config
 from tidegate.controller.errors import Refusal
 from tidegate.controller.processes import presence
 from tidegate.controller.processes.family import program
 from tidegate.controller.processes.hosts import bundle, checks, homes
 from tidegate.controller.processes.hosts.inquiry import Inquiry, is_this_machine
 from tidegate.controller.processes.hosts.orders import Orders
-from tidegate.controller.processes.hosts.request import Request, read_request
+from tidegate.controller.processes.hosts.request import Request, fit_to_hosts, read_request
 from tidegate.controller.processes.hosts.ssh import Shell
 from tidegate.controller.processes.hosts.survey import Survey
 from tidegate.workers.engines import ENGINES
@@ -49,6 +48,8 @@ def serve(config_or_model: str, hosts_option: str, own_command: str) -> NoReturn
         else:
             orders, wiring = _running_orders(request, first, inquiry.surveys), []
             print(f"{orders.name} is already running on these hosts. Following it; Ctrl-C stops it.")
+            if not orders.digest:
+                print("An apply has changed its config. `tidegate apply --dry-run` shows how this one differs.")
     if orders is None:
         for host, own in zip(request.hosts, wiring, strict=True):
             print(f"{host}: {own.description}")
@@ -92,7 +93,7 @@ def _running_orders(request: Request, first: Survey, surveys: Mapping[str, Surve
             host not in surveys or address in (own.address for own in surveys[host].interfaces)
             for host, address in zip(request.hosts, orders.addresses, strict=True)
         )
-        if orders.index == 0 and orders.digest == request.digest() and in_place:
+        if orders.index == 0 and orders.digest in ("", request.digest()) and in_place:
             return orders
     raise Refusal(
         f"{request.hosts[0]}: {request.config.deployment_name} is already running there, with another config or other "
@@ -103,17 +104,9 @@ def _running_orders(request: Request, first: Survey, surveys: Mapping[str, Surve
 def _new_orders(
     request: Request, surveys: Mapping[str, Survey], wiring: Sequence[fabric.Wiring], own_command: str
 ) -> Orders:
-    first, folder = surveys[request.hosts[0]], str(request.folder)
+    first, home, python = surveys[request.hosts[0]], str(Path.home()), checks.engine_python(request, surveys)
     document, files = request.with_files(first.run_folder)
-    document["placement"] = [{"address": own.address, "env": dict(own.env)} for own in wiring]
-    if not request.config.python and (python := checks.engine_python(request, surveys)):
-        document["python"] = python
-    if homes.is_foreign(home := str(Path.home()), list(surveys.values())):
-        config, folder = parse_config(document), homes.moved(folder, home, first.home)
-        document |= homes.moved_keys(config, home)
-        for node, survey in zip(document["placement"], surveys.values(), strict=True):
-            node["env"] |= homes.moved_env(homes.host_env(config, config.env | node["env"]), home, survey.home)
-    return Orders(
+    orders = Orders(
         name=request.config.deployment_name,
         digest=request.digest(),
         addresses=[own.address for own in wiring],
@@ -123,13 +116,17 @@ def _new_orders(
         beacon_port=first.ports[1],
         ray_token=secrets.token_hex(),
         in_container=request.config.container is not None,
-        document=document,
-        folder=folder,
         files=files,
         env={ADMIN_TOKEN_VARIABLE: os.environ.get(ADMIN_TOKEN_VARIABLE, "")},
+        stated_addresses=[own.stated.address for own in wiring],
+        found_env=[{name: own.env[name] for name in own.env if name not in own.stated.env} for own in wiring],
+        found_pythons={request.config.engine: python} if python and not request.config.python else {},
+        foreign_home=home if homes.is_foreign(home, list(surveys.values())) else "",
         own_command=own_command,
         last_output=f"{first.state_folder}/serve.log",
     )
+    document, folder = fit_to_hosts(document, str(request.folder), orders)
+    return dataclasses.replace(orders, document=document, folder=folder)
 
 
 def _forwards(request: Request, first: Survey, shell: Shell) -> tuple[list[str], dict[str, str]]:

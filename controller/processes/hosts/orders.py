@@ -17,7 +17,7 @@ JOIN_TIMEOUT_S = 300
 @dataclass(frozen=True)
 class Orders:
     name: str
-    digest: str  # of what the operator asked for
+    digest: str  # of what the operator asked for; empty once an apply has changed that
     addresses: list[str]  # by host, as are the next two
     pythons: list[str]  # those that have Tidegate
     homes: list[str]
@@ -31,6 +31,10 @@ class Orders:
     folder: str = ""  # the config's
     files: dict[str, str] = field(default_factory=dict, repr=False)  # in base64, by path in the run folder
     env: dict[str, str] = field(default_factory=dict, repr=False)
+    stated_addresses: list[str | None] = field(default_factory=list)  # by host: that of its entry in `placement`
+    found_env: list[dict[str, str]] = field(default_factory=list)  # by host: what was chosen for its network
+    found_pythons: dict[str, str] = field(default_factory=dict)  # by engine
+    foreign_home: str = ""  # the operator's, if the hosts do not have it
     own_command: str = "tidegate"
     last_output: str = ""  # where the output is kept after the end
 

@@ -18,6 +18,7 @@ from tidegate.controller.config.resolved import examine_document
 from tidegate.controller.config.schema import Config, Placement, locate
 from tidegate.controller.errors import Refusal
 from tidegate.controller.processes.hosts import homes
+from tidegate.controller.processes.hosts.orders import Orders
 from tidegate.controller.processes.hosts.survey import Questions
 from tidegate.workers.runtimes.run_args import read_args
 from tidegate.workers.spec import Address
@@ -128,6 +129,39 @@ def parse_hosts(option: str) -> list[str]:
         if host in hosts[:index]:
             raise Refusal(f"--hosts: {host} is listed twice")
     return hosts
+
+
+def fit_to_hosts(document: dict[str, Any], folder: str, orders: Orders) -> tuple[dict[str, Any], str]:
+    """A spread document and its folder, with what was found on the hosts. The operator's own values win."""
+    config, home = parse_config(document), orders.foreign_home
+    rest = list(config.placement or [Placement()] * len(orders.addresses))
+    named = [_take(rest, address) for address in orders.stated_addresses]
+    stated = [node or rest.pop(0) for node in named]
+    shared = (read_args(config.container.args, Path(folder)).variables if config.container else {}) | config.env
+    nodes: list[dict[str, Any]] = [
+        {"address": address, "env": {name: value for name, value in found.items() if name not in shared} | node.env}
+        for address, found, node in zip(orders.addresses, orders.found_env, stated, strict=True)
+    ]
+    document = document | {"placement": nodes}
+    if not (config.python or config.container) and config.engine in orders.found_pythons:
+        document["python"] = orders.found_pythons[config.engine]
+    if not home:
+        return document, folder
+    document |= homes.moved_keys(parse_config(document), home)
+    for node, own_home in zip(nodes, orders.homes, strict=True):
+        node["env"] |= homes.moved_env(homes.host_env(config, config.env | node["env"]), home, own_home)
+    return document, homes.moved(folder, home, orders.homes[0])
+
+
+def _take(nodes: list[Placement], address: str | None) -> Placement | None:
+    return next((nodes.pop(index) for index, node in enumerate(nodes) if address and node.address == address), None)
+
+
+def admin_by_names(config: Config) -> list[str]:
+    """What stays of the `admin` section when its files are copied to a host."""
+    admin = config.admin
+    files = [admin.token_file, *((admin.tls.cert_file, admin.tls.key_file) if admin.tls else ())]
+    return [str(admin.listen), *(Path(file or "").name for file in files)]
 
 
 def spread(config: Config, document: dict[str, Any], count: int) -> dict[str, Any]:

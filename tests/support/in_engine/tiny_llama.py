@@ -1,13 +1,15 @@
-"""Run by an engine's interpreter. `make FOLDER [wide]` saves a random Llama of two layers; `greedy FOLDER N`
+"""Run by an engine's interpreter. `make FOLDER [wide|chat]` saves a random Llama of two layers; `greedy FOLDER N`
 continues the prompt on standard input with transformers in float32."""
 
+import itertools
 import json
+import string
 import sys
 
 sys.modules["torchvision"] = None  # its CUDA wheel does not load beside a CPU torch
 
 import torch  # noqa: E402
-from tokenizers import Tokenizer, models, pre_tokenizers  # noqa: E402
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers  # noqa: E402
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast  # noqa: E402
 
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
@@ -24,14 +26,43 @@ WIDE = {
 }
 
 
+CHAT_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant: "
+    "{% if enable_thinking is defined and not enable_thinking %}<think></think>{% else %}<think>{% endif %}"
+)
+
+
+def make_chat(folder):
+    """Its tokens are bytes and pairs of letters. It writes ASCII unless a grammar makes it write more."""
+    marks, alphabet = (
+        ["<think>", "</think>", "<tool_call>", "</tool_call>"],
+        sorted(pre_tokenizers.ByteLevel.alphabet()),
+    )
+    pairs = list(itertools.product(string.ascii_lowercase, repeat=2))[:250]
+    names = ["<s>", "</s>", *alphabet, *map("".join, pairs)]
+    tokens = Tokenizer(models.BPE({name: n for n, name in enumerate(names)}, pairs))
+    tokens.pre_tokenizer, tokens.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=tokens, bos_token="<s>", eos_token="</s>")
+    tokenizer.add_tokens(marks)
+    tokenizer.chat_template = CHAT_TEMPLATE
+    tokenizer.save_pretrained(folder)
+    torch.manual_seed(7)
+    model = LlamaForCausalLM(LlamaConfig(**TINY, num_hidden_layers=2, bos_token_id=0, eos_token_id=1))
+    rare = [n for n, name in enumerate([*names, *marks]) if not (name.isascii() and name.isalnum())]
+    model.lm_head.weight.data[rare] *= 0.1
+    model.save_pretrained(folder)
+
+
 def make(folder, size="tiny"):
+    if size == "chat":
+        return make_chat(folder)
     torch.manual_seed(7)
     config = LlamaConfig(**(TINY if size == "tiny" else WIDE), num_hidden_layers=2, bos_token_id=0, eos_token_id=1)
     with torch.device("cpu" if size == "tiny" else "cuda"):
         LlamaForCausalLM(config).to(torch.float32 if size == "tiny" else torch.bfloat16).save_pretrained(folder)
     words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(config.vocab_size)}, unk_token="w2"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    return PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
 
 
 def greedy(folder, count):

@@ -1,6 +1,7 @@
 """vLLM's command line, its environment, and the way to its scheduler."""
 
 import contextlib
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ from tidegate.workers.engines.base import Engine, InstallStep
 from tidegate.workers.engines.flags import Options, above_one, command_line, has_any
 from tidegate.workers.engines.model import ModelShape
 from tidegate.workers.engines.vllm.layout import objections
-from tidegate.workers.spec import DRAIN_S, LaunchError, LaunchSpec, Layout
+from tidegate.workers.spec import LaunchError, LaunchSpec, Layout
 
 VLLM = "vllm==0.35.0"
 
@@ -117,7 +118,7 @@ class Vllm(Engine):
             self.requests_flag: spec.max_requests,
             "--max-model-len": spec.context_tokens or (-1 if sized_for_it else None),
             "--kv-cache-memory-bytes": PLACEHOLDER_BYTES if takes_placeholder else None,
-            "--shutdown-timeout": DRAIN_S,
+            "--shutdown-timeout": math.ceil(spec.drain_s),
             **(_CPU_DEFAULTS if spec.device == "cpu" else {}),
         }
         return ["-P", "-m", "vllm.entrypoints.cli.main", "serve", spec.model, *command_line(flags, spec.engine_args)]

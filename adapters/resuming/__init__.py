@@ -1,0 +1,1 @@
+"""What both engines' HTTP servers do so that the gateway can resume a stream."""

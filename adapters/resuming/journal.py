@@ -1,0 +1,50 @@
+"""The outputs of one stream: those of earlier generations, and the notes of this one."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+from tidegate.adapters.protocol import notes
+from tidegate.adapters.protocol.notes import Output
+
+OUTPUT_KEY = "tidegate_output_ids"  # among a request's sampling parameters, on its way to the scheduler
+
+
+class Journal:
+    """Of one HTTP request."""
+
+    def __init__(self, earlier: list[Output]) -> None:
+        self.earlier = earlier
+        self._unsent = [notes.BEGIN]
+        self._claimed = self._void = False
+
+    @property
+    def earlier_ids(self) -> list[int]:
+        return [token for output in self.earlier for token in output.token_ids]
+
+    def claim(self, resumable: bool) -> bool:
+        """Only a request that generates one sequence, once, has a journal."""
+        if self._claimed or not resumable:
+            self.note(notes.VOID)
+            self._void = True
+        self._claimed = True
+        return not self._void
+
+    def note(self, note: bytes) -> None:
+        if not self._void:
+            self._unsent.append(note)
+
+    @contextlib.contextmanager
+    def noting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self.note(notes.FAILED)
+            raise
+
+    def take_comments(self) -> bytes:
+        unsent, self._unsent = self._unsent, []
+        return b"".join(b"%s%s\n\n" % (notes.PREFIX, note) for note in unsent)
+
+
+CURRENT: ContextVar[Journal | None] = ContextVar("tidegate-journal", default=None)

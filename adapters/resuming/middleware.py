@@ -1,0 +1,80 @@
+"""Around the engine's ASGI app: take a journal off the request, and put notes into the stream."""
+
+import functools
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
+
+from tidegate.adapters.patching.hooks import Hooks, Need, Target
+from tidegate.adapters.patching.sources import Sources
+from tidegate.adapters.patching.survey import misfits, survey
+from tidegate.adapters.protocol import notes
+from tidegate.adapters.resuming.journal import CURRENT, Journal
+
+_MIDDLEWARE = Target("fastapi.applications", "FastAPI.build_middleware_stack", ("self",))
+
+Message = dict[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+
+
+def hooks(engine: str, device: str, needs: Iterable[Need]) -> Hooks:
+    def build(original: Callable[..., Any], app: Any) -> Any:
+        return functools.partial(_serve, original(app)) if _fits(engine, device, needs) else original(app)
+
+    return {_MIDDLEWARE: build}
+
+
+def _fits(engine: str, device: str, needs: Iterable[Need]) -> bool:
+    """The hooks are in several processes, and are of use only together."""
+    sources = Sources.of(engine)
+    own = (need for need in needs if need.adapter == notes.ADAPTER and need.applies(device, sources.exists))
+    return not misfits(survey(own, lambda _, target: sources.check(target)))
+
+
+async def _serve(app: Callable[..., Awaitable[None]], scope: Message, receive: Receive, send: Send) -> None:
+    headers = dict(scope.get("headers", ()))
+    if scope["type"] != "http" or (size := headers.get(notes.HEADER.encode())) is None:
+        await app(scope, receive, send)
+        return
+    kept = [(name, value) for name, value in scope["headers"] if name != notes.HEADER.encode()]
+    earlier = b""
+    if size_bytes := int(size):
+        earlier, receive = await _split_off(size_bytes, receive)
+        rest = b"%d" % (int(headers[b"content-length"]) - size_bytes)
+        kept = [(name, rest if name == b"content-length" else value) for name, value in kept]
+    token = CURRENT.set(journal := Journal(notes.read_journal(earlier)))
+    try:
+        await app(scope | {"headers": kept}, receive, _with_notes(journal, send))
+    finally:
+        CURRENT.reset(token)
+
+
+async def _split_off(size_bytes: int, receive: Receive) -> tuple[bytes, Receive]:
+    """The start of the body, and the way to the rest."""
+    start = b""
+    while len(start := start + (message := await receive()).get("body", b"")) < size_bytes and message.get("more_body"):
+        pass
+    left = [message | {"body": start[size_bytes:]}]
+
+    async def receive_rest() -> Message:
+        return left.pop() if left else await receive()
+
+    return start[:size_bytes], receive_rest
+
+
+def _with_notes(journal: Journal, send: Send) -> Send:
+    is_stream, between_events = False, True
+
+    async def noted(message: Message) -> None:
+        nonlocal is_stream, between_events
+        if message["type"] == "http.response.start":
+            headers = dict(message.get("headers", ()))
+            is_plain = not headers.keys() & {b"content-encoding", b"content-length"}
+            is_stream = is_plain and headers.get(b"content-type", b"").startswith(b"text/event-stream")
+        elif is_stream and (body := message.get("body")):
+            if between_events:
+                message = message | {"body": journal.take_comments() + body}
+            between_events = bytes(body[-3:]).endswith((b"\n\n", b"\n\r\n"))
+        await send(message)
+
+    return noted

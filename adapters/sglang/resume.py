@@ -1,0 +1,143 @@
+"""Resume a stream on SGLang: the scheduler takes the earlier tokens as it does those of a retracted request, and the
+HTTP server's parsers get them in the same pieces as before."""
+
+import contextlib
+from collections import deque
+from collections.abc import AsyncGenerator, Callable
+from typing import Any, NamedTuple
+
+from tidegate.adapters.patching.hooks import Hooks
+from tidegate.adapters.protocol import notes
+from tidegate.adapters.protocol.notes import PLACEHOLDER_LOGPROB, Output
+from tidegate.adapters.resuming import middleware
+from tidegate.adapters.resuming.journal import CURRENT, OUTPUT_KEY, Journal
+from tidegate.adapters.sglang import targets
+
+_PER_TOKEN = ("output_token_logprobs", "output_top_logprobs")
+# A request with one of these needs more of its earlier steps than their tokens.
+_NOT_RESUMABLE = (
+    "input_embeds",
+    "return_entropy",
+    "return_hidden_states",
+    "return_indexer_topk",
+    "return_routed_experts",
+    "return_sampling_mask",
+    "session_params",
+    "token_ids_logprob",
+)
+
+Chunk = dict[str, Any]
+
+
+class _Mark(NamedTuple):
+    chars: int = 0
+    tokens: int = 0
+
+
+def hooks(device: str) -> Hooks:
+    own: Hooks = {targets.GENERATE: _generate, targets.TOKENIZED: _tokenized, targets.ENQUEUE: _enqueue}
+    return {**middleware.hooks("sglang", device, targets.NEEDS), **own}
+
+
+def _generate(original: Callable[..., Any], manager: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
+    chunks = original(manager, obj, *args, **kwargs)
+    if (own := CURRENT.get()) is None or not own.claim(manager.tokenizer is not None and _is_resumable(obj)):
+        return chunks
+    obj.tidegate_output_ids = own.earlier_ids
+    return _noted(own, chunks, manager.incremental_streaming_output)
+
+
+def _is_resumable(obj: Any) -> bool:
+    sampling, ids = obj.sampling_params or {}, obj.input_ids
+    if not getattr(obj, "stream", False) or not isinstance(sampling, dict):
+        return False
+    is_batch = isinstance(obj.text, list) or bool(ids and isinstance(ids[0], list))
+    scores_prompt = obj.return_logprob and obj.logprob_start_len not in (None, -1)
+    is_several = (sampling.get("n") or 1) != 1 or (sampling.get("beam_width") or 1) != 1
+    return not (is_batch or is_several or scores_prompt or any(getattr(obj, name, None) for name in _NOT_RESUMABLE))
+
+
+def _tokenized(original: Callable[..., Any], manager: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
+    tokenized = original(manager, obj, *args, **kwargs)
+    sampling = tokenized.sampling_params
+    if isinstance(sampling.custom_params, dict):  # a client can set these too
+        sampling.custom_params.pop(OUTPUT_KEY, None)
+    if ids := getattr(obj, "tidegate_output_ids", None):
+        sampling.custom_params = {**(sampling.custom_params or {}), OUTPUT_KEY: ids}
+    return tokenized
+
+
+async def _noted(own: Journal, chunks: AsyncGenerator[Chunk, None], incremental: bool) -> AsyncGenerator[Chunk, None]:
+    unplayed, mark, whole = deque(own.earlier), _Mark(), None
+    async with contextlib.aclosing(chunks):
+        with own.noting_errors():
+            async for chunk in chunks:
+                if unplayed:
+                    whole = _joined(whole, chunk) if whole and incremental else chunk
+                    while unplayed and _reaches(whole, end := _after(mark, unplayed[0])):
+                        yield _part(whole, mark if incremental else _Mark(), end)
+                        mark, _ = end, unplayed.popleft()
+                    if unplayed and not chunk["meta_info"]["finish_reason"]:
+                        continue  # the detokenizer holds text back while a character is incomplete
+                    chunk = _part(whole, mark, None) if incremental else whole
+                start = _Mark() if incremental else mark
+                output = Output(len(chunk["text"]) - start.chars, chunk["output_ids"][start.tokens :])
+                if reason := chunk["meta_info"]["finish_reason"]:
+                    own.note(notes.FAILED if reason["type"] == "abort" else notes.LAST)
+                else:
+                    own.note(notes.note_of(output))
+                mark = _after(mark, output)
+                yield chunk
+
+
+def _after(mark: _Mark, output: Output) -> _Mark:
+    return _Mark(mark.chars + output.chars, mark.tokens + len(output.token_ids))
+
+
+def _reaches(whole: Chunk, mark: _Mark) -> bool:
+    return len(whole["text"]) >= mark.chars and len(whole["output_ids"]) >= mark.tokens
+
+
+def _joined(first: Chunk, second: Chunk) -> Chunk:
+    before, meta = first["meta_info"], second["meta_info"]
+    meta = meta | {key: before.get(key, []) + meta[key] for key in _PER_TOKEN if key in meta}
+    return second | {key: first[key] + second[key] for key in ("text", "output_ids")} | {"meta_info": meta}
+
+
+def _part(whole: Chunk, start: _Mark, end: _Mark | None) -> Chunk:
+    chars, tokens = slice(start.chars, end and end.chars), slice(start.tokens, end and end.tokens)
+    meta = whole["meta_info"]
+    meta = meta | {key: meta[key][tokens] for key in _PER_TOKEN if key in meta}
+    if end:
+        counts = ("completion_tokens", "reasoning_tokens", "output_token_logprobs_length")
+        meta |= {key: min(meta[key], end.tokens) for key in counts if meta.get(key)} | {"finish_reason": None}
+    return whole | {"text": whole["text"][chars], "output_ids": whole["output_ids"][tokens], "meta_info": meta}
+
+
+def _enqueue(original: Callable[..., Any], scheduler: Any, req: Any, *args: Any, **kwargs: Any) -> Any:
+    """In the scheduler, once the request's grammar is compiled."""
+    custom = req.sampling_params.custom_params
+    ids = custom.get(OUTPUT_KEY) if isinstance(custom, dict) else None
+    if ids and not (req.output_ids or req.finished() or req.to_finish):
+        try:
+            _give_output(scheduler, req, ids)
+        except ValueError as error:
+            req.set_finish_with_abort(f"its earlier output cannot be taken: {error}")
+    return original(scheduler, req, *args, **kwargs)
+
+
+def _give_output(scheduler: Any, req: Any, ids: list[int]) -> None:
+    if len(ids) >= req.sampling_params.max_new_tokens:
+        raise ValueError("it fills the context")
+    for token in ids if req.grammar is not None else ():
+        req.grammar.accept_token(token)
+    req.output_ids.extend(ids)
+    scheduler.batch_result_processor._maybe_update_reasoning_tokens(req, list(ids))
+    if req.return_logprob:
+        req.logprob_start_len, scored = -1, req.logprob
+        scored.output_token_logprobs_val.extend([PLACEHOLDER_LOGPROB] * len(ids))
+        scored.output_token_logprobs_idx.extend(ids)
+        if scored.top_logprobs_num:
+            scored.output_top_logprobs_val.extend([PLACEHOLDER_LOGPROB] for _ in ids)
+            scored.output_top_logprobs_idx.extend([token] for token in ids)
+    req.reset_for_retract()

@@ -1,0 +1,114 @@
+"""Resume a stream on vLLM: the scheduler takes the earlier tokens as it does those of a preempted request, and the
+HTTP server's parsers get them in the same pieces as before."""
+
+import contextlib
+import copy
+import dataclasses
+import time
+from collections.abc import AsyncGenerator, Callable, Iterator
+from typing import Any
+
+from tidegate.adapters.patching.hooks import Hooks
+from tidegate.adapters.protocol import notes
+from tidegate.adapters.protocol.notes import PLACEHOLDER_LOGPROB, Output
+from tidegate.adapters.resuming import middleware
+from tidegate.adapters.resuming.journal import CURRENT, OUTPUT_KEY, Journal
+from tidegate.adapters.vllm import builds, targets
+
+GRAMMAR_POLL_S = 0.002
+
+
+def hooks(device: str) -> Hooks:
+    own: Hooks = {
+        targets.GENERATE: _generate,
+        targets.TRACK_OUTPUT: _track_output,
+        targets.TAKE_REQUEST: _take_request,
+        targets.RUNNER_REQUEST: _runner_request,
+    }
+    return {**middleware.hooks("vllm", device, targets.NEEDS), **own}
+
+
+def _earlier_ids(sampling: Any) -> tuple[int, ...]:
+    ids: tuple[int, ...] = tuple((sampling and sampling.extra_args and sampling.extra_args.get(OUTPUT_KEY)) or ())
+    return ids
+
+
+def _generate(
+    original: Callable[..., Any], engine: Any, prompt: Any, sampling_params: Any, *args: Any, **kwargs: Any
+) -> Any:
+    (sampling_params.extra_args or {}).pop(OUTPUT_KEY, None)  # a client can set these too
+    if (own := CURRENT.get()) is None or not own.claim(_is_resumable(prompt, sampling_params)):
+        return original(engine, prompt, sampling_params, *args, **kwargs)
+    if ids := own.earlier_ids:
+        if sampling_params.max_tokens is not None and len(ids) >= sampling_params.max_tokens:
+            raise ValueError("its earlier output fills the context")
+        sampling_params.extra_args = {**(sampling_params.extra_args or {}), OUTPUT_KEY: ids}
+    return _noted(own, original(engine, prompt, sampling_params, *args, **kwargs))
+
+
+def _is_resumable(prompt: Any, sampling: Any) -> bool:
+    is_one_stream = sampling.n == 1 and sampling.output_kind.name == "DELTA" and not isinstance(prompt, AsyncGenerator)
+    return is_one_stream and sampling.prompt_logprobs is None
+
+
+async def _noted(own: Journal, results: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
+    unplayed = own.earlier
+    async with contextlib.aclosing(results):
+        with own.noting_errors():
+            async for result in results:
+                (output,) = result.outputs
+                if output.finish_reason in ("abort", "error"):
+                    own.note(notes.FAILED)
+                elif unplayed:
+                    for played in _played_back(result, unplayed):
+                        yield played
+                    output.text, unplayed = output.text[sum(earlier.chars for earlier in unplayed) :], []
+                own.note(notes.LAST if result.finished else notes.note_of(Output(len(output.text), output.token_ids)))
+                yield result
+
+
+def _played_back(first: Any, earlier: list[Output]) -> Iterator[Any]:
+    """The text of the first result begins with that of all earlier tokens."""
+    (output,), logprob, start = first.outputs, targets.LOGPROB.load(), 0
+    for chars, ids in earlier:
+        scores = None if output.logprobs is None else [{token: logprob(PLACEHOLDER_LOGPROB, 1, "")} for token in ids]
+        piece = {"text": output.text[start : start + chars], "token_ids": ids, "logprobs": scores}
+        played = copy.copy(first)
+        played.outputs = [dataclasses.replace(output, **piece, finish_reason=None, stop_reason=None)]
+        played.finished, start = False, start + chars
+        yield played
+
+
+def _track_output(original: Callable[..., None], processor: Any, request: Any, *args: Any, **kwargs: Any) -> None:
+    """The detokenizer must know the earlier tokens, for a character or a stop string that began in them."""
+    original(processor, request, *args, **kwargs)
+    if ids := _earlier_ids(request.sampling_params):
+        state = processor.request_states[request.request_id]
+        state.detokenizer.update(list(ids), False)
+        state.sent_tokens_offset = len(ids)
+
+
+def _take_request(original: Callable[..., Any], core: Any, *args: Any, **kwargs: Any) -> Any:
+    """In the thread of the scheduler's process that takes requests in."""
+    taken = original(core, *args, **kwargs)
+    request = taken[0]
+    if not (ids := _earlier_ids(request.sampling_params)):
+        return taken
+    request.num_preemptions = 1  # or the scheduler asserts that a hit in the prefix cache ends with the prompt
+    if not request.use_structured_output:
+        request.append_output_token_ids(list(ids))
+        return taken
+    while (grammar := request.structured_output_request.grammar) is None:
+        time.sleep(GRAMMAR_POLL_S)
+    for token in () if isinstance(grammar, Exception) else ids:
+        request.append_output_token_ids(token)
+        if not builds.advance_grammar(core.structured_output_manager, request, token):
+            raise ValueError("its grammar does not take its earlier output")
+    return taken
+
+
+def _runner_request(original: Callable[..., None], state: Any) -> None:
+    """In a rank with the first model runner, which is told only the prompt of a new request."""
+    original(state)
+    if not state.output_token_ids:
+        state.output_token_ids.extend(_earlier_ids(state.sampling_params))

@@ -1,0 +1,75 @@
+"""`tidegate apply`."""
+
+import json
+import sys
+import time
+from typing import Annotated, Any
+
+import typer
+
+from tidegate.controller.admin import admin_pb2 as pb
+from tidegate.controller.admin.client import Target, Unreachable, admin_client, as_json
+from tidegate.controller.cli import remote, render
+from tidegate.controller.cli.checking import ConfigOrModel
+from tidegate.controller.config import DEFAULT_ADMIN_ADDRESS
+from tidegate.controller.errors import Refusal, TidegateError
+
+CHECK_TIMEOUT_S = 900
+
+
+def apply(
+    config_or_model: ConfigOrModel,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the difference and check it, and stop.")] = False,
+    admin: remote.Admin = DEFAULT_ADMIN_ADDRESS,
+    token_file: remote.TokenFile = None,
+    tls_ca: remote.TlsCa = None,
+    json_output: render.JsonFlag = False,
+) -> None:
+    """Bring the running deployment to this config. If that does not boot, go back to the last one that did."""
+    target, request = Target(admin, token_file, tls_ca), _request(config_or_model)
+    with admin_client(target) as client:
+        result = as_json(client.Apply(request, timeout=CHECK_TIMEOUT_S))
+    if not json_output:
+        print(render.changes(result), flush=True)
+    if result["changes"] and not dry_run:
+        request.dry_run = False
+        result = _follow(target, request, show=not json_output)
+        if not json_output:
+            print(f"Applied. Generation {result['generation']} serves." if result["restarts"] else "Applied.")
+    if json_output:
+        print(json.dumps(result, indent=2))
+
+
+def _request(config_or_model: str) -> pb.ApplyRequest:
+    from tidegate.controller.config.documents import read_file
+    from tidegate.controller.config.loading import load_config
+    from tidegate.controller.config.schema import locate
+
+    config, folder, document = load_config(config_or_model, lambda note: print(f"Note: {note}", file=sys.stderr))
+    files = {
+        adapter.file: read_file(locate(adapter.file, folder), f"adapters[{index}].file")
+        for index, adapter in enumerate(config.adapters)
+    }
+    try:
+        return pb.ApplyRequest(config=json.dumps(document), folder=str(folder), files=files, dry_run=True)
+    except UnicodeError:
+        raise Refusal("the names of the config's folder and of its adapters must be UTF-8") from None
+
+
+def _follow(target: Target, request: pb.ApplyRequest, show: bool) -> dict[str, Any]:
+    """The controller has a deadline for each phase."""
+    shown = ""
+    try:
+        with admin_client(target) as client:
+            call = client.Apply.future(request)
+            while not call.done():
+                now = client.GetStatus(pb.GetStatusRequest(), timeout=remote.READ_TIMEOUT_S)
+                if show and now.state != pb.STATE_READY and now.detail != shown:
+                    print(shown := now.detail, flush=True)
+                time.sleep(remote.POLL_S / 4)
+            return as_json(call.result())
+    except Unreachable:
+        raise TidegateError(
+            "the controller has ended. The next one serves the last config that booted; "
+            "`tidegate apply --dry-run` shows whether that is this one"
+        ) from None

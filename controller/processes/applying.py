@@ -1,0 +1,126 @@
+"""Bring the running deployment to another config: compare, check all that can be checked, and only then change."""
+
+import dataclasses
+import functools
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tidegate.controller.cluster.reservation import Reservation
+from tidegate.controller.config import models
+from tidegate.controller.config.changes import changes
+from tidegate.controller.config.documents import parse_document
+from tidegate.controller.config.engine_parser import parse_engine_args
+from tidegate.controller.config.loading import parse_config
+from tidegate.controller.config.resolved import ResolvedConfig, examine_document
+from tidegate.controller.errors import EngineFailure, NotReady, Refusal
+from tidegate.controller.processes import embedded, kept_config, setting_up
+from tidegate.controller.processes.family import Family
+from tidegate.controller.processes.hosts import request as hosts
+from tidegate.controller.processes.hosts.orders import Orders
+from tidegate.controller.replica.parts import Parts
+from tidegate.controller.replica.setups import Setup, Setups
+from tidegate.controller.state.commands import Applied, Wanted
+
+CHECK_HOLDS_S = 60  # the command line has a dry run first, and a check can take half a minute
+
+
+class Applying:
+    def __init__(
+        self,
+        running: ResolvedConfig,
+        model: str,
+        parts: Parts,
+        family: Family,
+        reservation: Reservation,
+        setups: Setups,
+    ) -> None:
+        self._running, self._model, self._board, self._commands = running, model, parts.board, parts.commands
+        self._family, self._reservation, self._setups = family, reservation, setups
+        self._secrets = running.secrets
+        self._applying = threading.Lock()
+        self._checked: tuple[ResolvedConfig, float, tuple[str, ...]] | None = None
+
+    def apply(self, wanted: Wanted) -> Applied:
+        """From any thread."""
+        if not self._board.snapshot.history.has_served or self._commands.stop.is_set():
+            raise NotReady("a config can be applied only between the end of the first boot and a stop")
+        if not self._applying.acquire(blocking=False):
+            raise NotReady("another config is being applied; `tidegate restart` aborts its boot")
+        try:
+            return self._apply(self._examine(wanted), wanted.dry_run)
+        finally:
+            self._applying.release()
+
+    def _apply(self, new: ResolvedConfig, dry_run: bool) -> Applied:
+        found = changes(self._running, new)
+        if fixed := [str(change) for change in found if change.is_fixed]:
+            raise Refusal(*fixed, "these last as long as the deployment; to change them, stop it and serve again")
+        restarts = not all(change.live for change in found)
+        applied = Applied(tuple(found), restarts, self._check(new) if restarts else ())
+        if dry_run or not found:
+            return applied
+        self._checked = None
+        self._board.events.add("apply", "; ".join(map(str, found)))
+        if restarts:
+            self._setups.try_out(self._setup(new, self._fetch(new))).result()
+        else:
+            self._setups.change_live(self._setup(dataclasses.replace(new, folder=self._running.folder), self._model))
+        return applied
+
+    def _examine(self, wanted: Wanted) -> ResolvedConfig:
+        if not isinstance(document := parse_document(wanted.text, "the config"), dict):
+            raise Refusal("a config is a mapping with at least `model: NAME_OR_FOLDER`")
+        if not (folder := Path(wanted.folder or self._running.folder)).is_absolute():
+            raise Refusal(f"the config's folder must be an absolute path, not {folder}")
+        if orders := Orders.of_this_process():
+            document, folder = self._for_hosts(document, folder, orders)
+        new = examine_document(document, folder, wanted.files, self._running.credentials)
+        self._secrets |= new.secrets
+        self._board.events.scrub = self._secrets.scrub
+        return new.require_sound()
+
+    def _for_hosts(self, document: Mapping[str, Any], folder: Path, orders: Orders) -> tuple[dict[str, Any], Path]:
+        """The admin API's files are copies here, under their own names."""
+        spread = hosts.spread(config := parse_config(dict(document)), dict(document), len(orders.addresses))
+        if hosts.admin_by_names(config) == hosts.admin_by_names(self._running.config):
+            spread["admin"] = self._running.document.get("admin")
+        fitted, moved = hosts.fit_to_hosts(spread, str(folder), orders)
+        return fitted, Path(moved)
+
+    def _check(self, new: ResolvedConfig) -> tuple[str, ...]:
+        """Returns notes."""
+        if self._checked and self._checked[0] == new and time.monotonic() < self._checked[1]:
+            return self._checked[2]
+        history, launcher = self._board.snapshot.history, setting_up.launcher(new, new.model.source)
+        device, bundles = launcher.plan()
+        if device != history.device:
+            raise Refusal(f"device: {history.device} -> {device}; to change it, stop the deployment and serve again")
+        if (parsed := parse_engine_args(new)).problems:
+            raise Refusal(*parsed.problems)
+        notes = parsed.notes
+        try:
+            if self._reservation.has_nodes_of(bundles):
+                launcher.inspect(self._reservation.group(new.config.layout, history.generation), device)
+            else:
+                notes += ("the nodes are checked only once the new workers are placed",)
+        except EngineFailure as error:
+            notes += (f"the nodes are not checked: {str(error).splitlines()[0]}",)
+        self._checked = new, time.monotonic() + CHECK_HOLDS_S, notes
+        return notes
+
+    def _fetch(self, new: ResolvedConfig) -> str:
+        """While the old engine still serves."""
+        if not embedded.is_embedded():
+            return new.model.source
+        return models.fetch(new.model, new.config.engine_args, new.config.env.get("HF_TOKEN"))
+
+    def _setup(self, new: ResolvedConfig, model: str) -> Setup:
+        device = self._board.snapshot.history.device
+        return setting_up.setup(new, model, device, functools.partial(self._keep, new, model))
+
+    def _keep(self, new: ResolvedConfig, model: str) -> None:
+        self._running, self._model = new, model
+        kept_config.replace(self._family, new, model)

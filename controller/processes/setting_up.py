@@ -1,0 +1,33 @@
+"""From a config to the supervisor's setup. Unlike `wiring`, this imports Ray."""
+
+from collections.abc import Callable
+
+from tidegate.controller.cluster.launcher import Launcher
+from tidegate.controller.config.resolved import ResolvedConfig
+from tidegate.controller.processes import embedded, wiring
+from tidegate.controller.replica.handover import LaunchSettings
+from tidegate.controller.replica.setups import Setup
+from tidegate.controller.replica.watch import Timeouts
+
+
+def setup(resolved: ResolvedConfig, model: str, device: str, keep: Callable[[], None] = lambda: None) -> Setup:
+    config = resolved.config
+    return Setup(
+        wiring.identity(config),
+        launcher(resolved, model),
+        launch_settings(resolved),
+        wiring.boot_settings(resolved, device),
+        wiring.tuning_settings(resolved),
+        Timeouts(config.stall_timeout_s, config.boot_timeout_s),
+        config.listen if config.gateway.enabled else None,
+        config.gateway.bounds,
+        keep,
+    )
+
+
+def launcher(resolved: ResolvedConfig, model: str) -> Launcher:
+    return Launcher(resolved, model, embedded.engine_env())
+
+
+def launch_settings(resolved: ResolvedConfig) -> LaunchSettings:
+    return LaunchSettings(resolved.launch_settings(), resolved.launch_secrets)

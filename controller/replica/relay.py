@@ -1,0 +1,70 @@
+"""Keep the gateway told of the engine's state, and the board of the gateway's."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+from tidegate.controller.cluster.reservation import Reservation
+from tidegate.controller.replica.parts import Parts
+from tidegate.controller.replica.setups import Setup, Setups
+from tidegate.controller.state.snapshot import Snapshot
+from tidegate.workers.gateway.directions import Death, Directions, Gate, GatewayView, Upstream
+
+RELAY_S = 0.25
+
+
+def directions(now: Snapshot, setup: Setup, stopping: bool) -> Directions | None:
+    """None before the first preflight has passed, and until a new controller has found the engine."""
+    history, identity, site = now.history, now.identity, now.site
+    if not history.generation or (history.serving and site is None and not stopping):
+        return None
+    model, health_path = f"{identity.engine} {identity.model}", setup.boot.engine.ready_paths[0]
+    return Directions(
+        identity.name,
+        Gate.CLOSING if stopping else Gate.OPEN if history.serving else Gate.HOLDING,
+        setup.gateway,
+        setup.bounds,
+        Upstream(history.generation, site.engine, health_path, model) if site and site.engine else None,
+        tuple(Death(incident.generation, incident.message) for incident in history.incidents),
+    )
+
+
+class Relay:
+    def __init__(self, parts: Parts, reservation: Reservation, setups: Setups) -> None:
+        self._board, self._commands, self._reservation, self._setups = parts.board, parts.commands, reservation, setups
+        self._relaying = threading.Lock()
+        self._last = GatewayView()  # of one that answered
+        self._told: Directions | None = None
+        self._problem = ""
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        def repeat() -> None:
+            while not ended.wait(RELAY_S):
+                self.now()
+
+        ended = threading.Event()
+        threading.Thread(target=repeat, name="relay", daemon=True).start()
+        try:
+            yield
+        finally:
+            ended.set()
+
+    def now(self) -> None:
+        """Returns once the first worker has passed the state on, or is found to be silent."""
+        with self._relaying:
+            wanted = directions(self._board.snapshot, self._setups.current, self._commands.stop.is_set())
+            if wanted is None or (wanted.listen is None and wanted == self._told):
+                return
+            if (view := self._reservation.direct_gateway(wanted)) is not None:
+                self._told = wanted
+                self._tell_of(view)
+            self._board.post(gateway=view if wanted.listen else None)
+
+    def _tell_of(self, view: GatewayView) -> None:
+        events, last = self._board.events, self._last
+        if view.problem not in ("", self._problem):
+            events.add("warning", f"the gateway has a problem: {view.problem}")
+        if view.pid and last.pid not in (0, view.pid) and view.listen == last.listen:
+            events.add("warning", "the gateway has been started again, and the connections that it had are lost")
+        self._problem, self._last = view.problem, view if view.pid else last

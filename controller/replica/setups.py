@@ -1,0 +1,91 @@
+"""Which config is in force: the last one that booted, or a new one on trial."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from tidegate.controller.boot.settings import BootSettings
+from tidegate.controller.cluster.launcher import Launcher
+from tidegate.controller.errors import TidegateError
+from tidegate.controller.replica.handover import Handover, LaunchSettings
+from tidegate.controller.replica.parts import Parts
+from tidegate.controller.replica.watch import Timeouts
+from tidegate.controller.state.snapshot import Identity
+from tidegate.controller.tuning.settings import TuningSettings
+from tidegate.workers.gateway.directions import Bounds
+from tidegate.workers.spec import Address
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that a controller takes from one config."""
+
+    identity: Identity
+    launcher: Launcher
+    launch: LaunchSettings
+    boot: BootSettings
+    tuning: TuningSettings
+    timeouts: Timeouts
+    gateway: Address | None
+    bounds: Bounds
+    keep: Callable[[], None]  # makes it the config of the next controller
+
+
+class Setups:
+    """For one change at a time. The supervisor's thread calls all but `change_live` and `try_out`."""
+
+    def __init__(self, first: Setup, parts: Parts, handover: Handover) -> None:
+        self.current = self._good = self._wanted = first
+        self._parts, self._handover = parts, handover
+        self._outcome: Future[None] | None = None
+        self._cause = ""  # why the trial has ended
+
+    def change_live(self, setup: Setup) -> None:
+        self._use(setup)
+        self.confirm()
+
+    def try_out(self, setup: Setup) -> "Future[None]":
+        """The answer comes once it serves, or once the last one does again."""
+        outcome = Future[None]()
+        self._wanted, self._cause, self._outcome = setup, "", outcome
+        self._parts.commands.change.set()
+        return outcome
+
+    def switch(self) -> None:
+        self._parts.commands.change.clear()
+        self._use(self._wanted)
+
+    def revert(self, cause: str) -> None:
+        self._cause = cause
+        self._use(self._good)
+
+    def confirm(self) -> None:
+        """The current one has booted."""
+        if self._good is not self.current:
+            self._good = self.current
+            self.current.keep()
+            self._handover.settings = self.current.launch
+            self._handover.save(even_if_unchanged=True)
+
+    def note_serving(self) -> None:
+        if self._cause:
+            self._end("the new config did not boot, and the last one serves again")
+        elif self._outcome and self._good is self._wanted:
+            outcome, self._outcome = self._outcome, None
+            outcome.set_result(None)
+
+    def note_trouble(self, gist: str) -> None:
+        if self._cause:
+            self._end(f"the new config did not boot. The last one is tried until it does ({gist})")
+
+    def note_stop(self) -> None:
+        self._end("the deployment has stopped")
+
+    def _end(self, said: str) -> None:
+        outcome, cause, self._cause, self._outcome = self._outcome, self._cause, "", None
+        if outcome is not None:
+            outcome.set_exception(TidegateError(f"{said}. The cause:\n{cause}" if cause else said))
+
+    def _use(self, setup: Setup) -> None:
+        self.current, self._parts.tuning.settings = setup, setup.tuning
+        self._parts.board.post(identity=setup.identity)

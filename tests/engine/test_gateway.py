@@ -1,0 +1,230 @@
+"""Streams through faults, restarts and changes of config, on a tiny chat model at TP2 on each real engine."""
+
+import json
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import psutil
+import pytest
+import yaml
+
+from tests.support import older_builds, streams
+from tests.support.models import make_llama
+from tests.support.serve import Served, eventually, worker_of
+
+pytestmark = pytest.mark.engine
+FATAL_TOKEN = 511
+
+
+@pytest.fixture(scope="module")
+def chat_llama(sglang_python, tmp_path_factory):
+    return make_llama(sglang_python, tmp_path_factory.mktemp("chat-llama"), "chat")
+
+
+@pytest.fixture(scope="module", params=["sglang", "vllm"])
+def served(request, chat_llama, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    config = streams.config(request.param, chat_llama, folder, parallel={"tp": 2}, drain_timeout_s=0.5)
+    with Served(folder, config) as served:
+        prepare(served.ready(), request.param)
+        yield served
+
+
+def prepare(served, engine):
+    served.engine, served.asked = engine, list(streams.requests(engine))
+    plain = streams.undisturbed(served, served.asked[:1])[0].text
+    served.asked[8] = served.asked[0] | {"stop": [plain[-40:-20]]}
+    served.expected = streams.undisturbed(served, served.asked)
+
+
+def assert_undisturbed(served, reads):
+    for got, expected in zip(reads, served.expected, strict=True):
+        assert got == expected
+        assert got.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
+        assert len({name for name, _ in got.ids}) == 1 and len(got.ids) <= max(len(expected.ids), 1)
+
+
+def gateway(served):
+    return served.json("status")["gateway"]
+
+
+def kill_rank(served, rank=-1):
+    psutil.Process(served.json("status")["ranks"][rank]["pid"]).kill()
+
+
+def apply(served, *flags, **changes):
+    (new := served.folder / "new.yaml").write_text(yaml.safe_dump(running_config(served) | changes))
+    done = served.cli("apply", new, *flags)
+    if done.returncode == 0 and not flags:
+        new.rename(served.folder / "tidegate.yaml")
+    return done
+
+
+def running_config(served):
+    return yaml.safe_load((served.folder / "tidegate.yaml").read_text())
+
+
+def events_of(served, route, body):
+    body = json.dumps({"model": served.model, "stream": True, "temperature": 0, **body}).encode()
+    request = urllib.request.Request(f"http://{served.listen}{route}", body, {"Content-Type": "application/json"})
+    with urllib.request.urlopen(request, timeout=400) as response:
+        return [json.loads(line[5:]) for line in response if line.startswith(b"data: {")]
+
+
+def test_the_streams_are_of_every_kind(served):
+    plain, scored, thinking, call, emoji = served.expected[:5]
+    assert plain.finishes == ["length"] and plain.usage[1] == 120 and len(scored.logprobs) == 120
+    assert thinking.reasoning and any(own.reasoning and own.text for own in served.expected)
+    assert call.calls[0].startswith("note{") and len(emoji.text.encode()) == 96
+    assert served.expected[8].finishes == ["stop"] and plain.text.startswith(served.expected[8].text)
+    assert "resume" in served.json("status")["ranks"][0]["adapters"]
+
+
+def test_each_client_reads_the_undisturbed_text_though_a_rank_is_killed(served):
+    before = gateway(served)
+    with streams.reading(served, served.asked) as reads:
+        kill_rank(served)
+    assert_undisturbed(served, reads)
+    eventually(lambda: gateway(served)["resumed_requests"] == before["resumed_requests"] + 32)
+    assert (gateway(served)["pid"], gateway(served)["failed_requests"]) == (before["pid"], 0)
+    assert 'tidegate_gateway_resumed_total{deployment="' in served.scrape()
+
+
+def test_killing_the_controller_disturbs_no_stream(served):
+    before = served.json("status")
+    with streams.reading(served, served.asked) as reads:
+        psutil.Process(before["controller_pid"]).kill()
+    assert_undisturbed(served, reads)
+    eventually(lambda: '"state": "ready"' in served.cli("status", "--json").stdout and gateway(served))
+    assert served.json("status")["generation"] == before["generation"]
+    assert gateway(served)["resumed_requests"] == before["gateway"]["resumed_requests"]
+
+
+def test_apply_changes_live_what_it_can_and_refuses_before_it_touches_the_engine(served):
+    generation = served.json("status")["generation"]
+    assert "has this config already" in apply(served).stdout
+    assert "stall_timeout_s: 120 -> 90 (live)" in apply(served, "--dry-run", stall_timeout_s=90).stdout
+    done = apply(served, stall_timeout_s=90, drain_timeout_s=0.25)
+    assert "stall_timeout_s: 120 -> 90" in done.stdout and done.stdout.endswith("Applied.\n")
+    assert served.json("status")["drain_timeout_s"] == 0.25
+    for changes, said in [
+        ({"name": "other"}, "stop it and serve again"),
+        ({"parallel": {"tp": 3}}, "parallel"),
+        ({"parallel": {"tp": 2, "nodes": 2}}, "the cluster has 1"),
+        ({"model": "./nowhere"}, "there is no folder"),
+        ({"engine_args": "--no-such-flag"}, "--no-such-flag"),
+    ]:
+        done = apply(served, **changes)
+        assert done.returncode == 2 and said in done.stderr, done.stderr
+    assert (served.json("status")["state"], served.json("status")["generation"]) == ("ready", generation)
+
+
+@pytest.mark.slow
+def test_a_restart_is_a_pause_for_every_api_and_for_a_request_that_does_not_stream(served):
+    messages = {"messages": served.asked[2]["messages"], "max_tokens": 120}
+    others = {"/v1/messages": messages, "/v1/responses": {"input": "the tide", "max_output_tokens": 120}}
+
+    def deltas(events):
+        found = (event["delta"] for event in events if event["type"].endswith("delta"))
+        return "".join(own if isinstance(own, str) else own.get("thinking") or own.get("text") or "" for own in found)
+
+    expected = {route: deltas(events_of(served, route, body)) for route, body in others.items()}
+    whole = served.complete(served.asked[0]["prompt"], 120)["choices"][0]["text"]
+    generation = served.json("status")["generation"]
+    with ThreadPoolExecutor() as pool, streams.reading(served, served.asked[:28]) as reads:
+        running = {route: pool.submit(events_of, served, route, body) for route, body in others.items()}
+        unstreamed = pool.submit(served.complete, served.asked[0]["prompt"], 120)
+        eventually(lambda: gateway(served)["running_requests"] == 31)
+        assert served.cli("restart", "--no-wait").returncode == 0
+        eventually(lambda: gateway(served)["held_requests"] == 31)
+        late = pool.submit(streams.undisturbed, served, served.asked[28:])
+    assert_undisturbed(served, reads + late.result())
+    assert unstreamed.result()["choices"][0]["text"] == whole
+    assert {route: deltas(own.result()) for route, own in running.items()} == expected and all(expected.values())
+    assert len({event["response"]["id"] for event in running["/v1/responses"].result() if "response" in event}) == 1
+    assert served.json("status")["generation"] == generation + 1
+
+
+@pytest.mark.slow
+def test_an_apply_that_does_not_boot_goes_back_and_loses_no_stream(served):
+    before = served.json("status")
+    with ThreadPoolExecutor() as pool:
+        changes = {"env": running_config(served)["env"] | {"FAULT_AT_BOOT": "1"}}
+        assert "takes a restart" in apply(served, "--dry-run", **changes).stdout
+        with streams.reading(served, served.asked) as reads:
+            applying = pool.submit(apply, served, **changes)
+            eventually(lambda: gateway(served)["held_requests"] == 32)
+    done = applying.result()
+    assert done.returncode == 1 and "env.FAULT_AT_BOOT: not set -> 1" in done.stdout
+    assert "the last one serves again" in done.stderr and "no weights today" in done.stderr
+    assert_undisturbed(served, reads)
+    assert served.json("status")["generation"] == before["generation"] + 2
+    assert "has this config already" in apply(served).stdout
+
+
+@pytest.mark.slow
+def test_an_applied_layout_serves_the_same_streams_and_outlasts_the_controller(served):
+    changes = {"parallel": {"tp": 1}, "placement": [{"address": "127.0.0.1"}]}
+    if served.engine == "sglang":
+        changes["engine_args"] = running_config(served)["engine_args"] + " --incremental-streaming-output"
+    before = served.json("status")
+    with ThreadPoolExecutor() as pool:
+        assert apply(served, "--dry-run", **changes).returncode == 0
+        with streams.reading(served, served.asked) as reads:
+            applying = pool.submit(apply, served, **changes)
+            eventually(lambda: (gateway(served) or {}).get("held_requests") == 32)
+    assert applying.result().returncode == 0, applying.result().stderr
+    assert_undisturbed(served, reads)
+    after = served.json("status")
+    assert len(after["ranks"]) == 1 and after["gateway"]["pid"] == before["gateway"]["pid"]
+    psutil.Process(after["controller_pid"]).kill()
+    eventually(lambda: f"took over generation {after['generation']}" in served.output)
+    assert "has this config already" in apply(served).stdout
+
+
+@pytest.mark.slow
+def test_the_gateway_outlasts_its_worker(served):
+    with streams.reading(served, served.asked) as reads:
+        worker_of(served.json("status")["ranks"][0]["pid"]).kill()
+    assert_undisturbed(served, reads)
+
+
+@pytest.mark.slow
+def test_a_request_that_kills_the_engine_fails_with_the_reason_and_the_others_are_served(served):
+    (fatal := served.folder / "fatal").write_text(str(FATAL_TOKEN))
+    try:
+        with ThreadPoolExecutor() as pool, streams.reading(served, served.asked[:8]) as reads:
+            killer = pool.submit(streams.undisturbed, served, [{"prompt": [5, FATAL_TOKEN, 6], "max_tokens": 4}])
+            with pytest.raises(openai.APIError, match=r"died 3 times with this request.*the fatal token"):
+                killer.result()
+    finally:
+        fatal.unlink()
+    assert reads == served.expected[:8]
+
+
+def test_stop_lets_a_stream_finish_refuses_new_ones_and_leaves_no_process_and_no_prompt(served):
+    """Ends the shared deployment, so it stays last of its tests."""
+    assert apply(served, drain_timeout_s=120).returncode == 0
+    with ThreadPoolExecutor() as pool, streams.reading(served, served.asked[:1]) as reads:
+        stopping = pool.submit(served.cli, "stop")
+        eventually(lambda: "finishing the running requests; Ctrl-C" in served.output)
+        with pytest.raises(openai.APIStatusError, match="is stopping") as refused:
+            eventually(lambda: not streams.undisturbed(served, [{"prompt": "late", "max_tokens": 1}]))
+        assert refused.value.status_code == 503 and refused.value.response.headers["Retry-After"]
+    assert reads == served.expected[:1] and stopping.result().returncode == 0
+    assert served.processes() == []
+    written = [path for path in served.folder.rglob("*") if path.is_file()]
+    assert len(written) > 4 and not [path for path in written if b"says tide" in path.read_bytes()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("build", ["sglang-0.5.20", "vllm-0.26.0"])
+def test_the_oldest_builds_resume_too(build, chat_llama, tmp_path):
+    older = older_builds.config(build)
+    config = streams.config(older.pop("engine"), chat_llama, tmp_path, **older)
+    with Served(tmp_path, config | {"memory": {"floor": "1GiB", "limit": "4GiB", "probe": False}}) as served:
+        prepare(served.ready(), config["engine"])
+        with streams.reading(served, served.asked) as reads:
+            kill_rank(served)
+        assert_undisturbed(served, reads)

@@ -1,0 +1,141 @@
+"""Streams of many kinds, read with the official client from the tiny chat model."""
+
+import contextlib
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import openai
+
+from tests.support import vllm_builds
+from tests.support.serve import IN_ENGINE, eventually
+
+END_OF_THINKING = 509
+NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
+WORD = {"type": "string", "pattern": "^[a-z]{40}$"}
+SCHEMA = {"type": "object", "properties": {"a": WORD, "b": WORD}, "required": ["a", "b"], "additionalProperties": False}
+TOOLS = [{"type": "function", "function": {"name": "note", "parameters": SCHEMA}}]
+EMOJI = "[\U0001f600-\U0001f60f]{24}"  # four tokens each
+
+_OF_ENGINE = {
+    "sglang": ("sglang.srt.model_executor.model_runner", "--reasoning-parser qwen3 --tool-call-parser qwen"),
+    "vllm": (
+        "vllm.v1.worker.gpu_worker",
+        "--reasoning-parser qwen3 --tool-call-parser hermes --enable-auto-tool-choice",
+    ),
+}
+
+
+def config(engine, model, folder, **more):
+    """With the adapter for faults."""
+    shutil.copy(IN_ENGINE / "step_faults.py", folder)
+    module, flags = _OF_ENGINE[engine]
+    return {
+        "engine": engine,
+        "model": model,
+        "device": "cpu",
+        "engine_args": flags,
+        "adapters": [{"file": "step_faults.py", "module": module}],
+        "memory": {"floor": "1GiB", "kv": "16384 tokens", "probe": False},
+        "max_context_tokens": 2048,
+        **({"python": vllm_builds.cpu_python()} if engine == "vllm" else {}),
+        **more,
+        "env": {"FAULT_FOLDER": str(folder), **more.get("env", {})},
+    }
+
+
+def requests(engine, count=32):
+    """By kind, one after the other."""
+    emoji = {"regex": EMOJI} if engine == "sglang" else {"structured_outputs": {"regex": EMOJI}}
+    kinds = [
+        {"prompt": True},
+        {"extra_body": NO_THINKING, "logprobs": True, "top_logprobs": 2},
+        {"extra_body": {}},
+        {"extra_body": NO_THINKING, "tools": TOOLS, "tool_choice": "required", "max_tokens": 200},
+        {"prompt": True, "extra_body": emoji},
+        {"extra_body": {}, "logit_bias": {str(END_OF_THINKING): 5}},
+        {"prompt": True, "frequency_penalty": 1.0, "logprobs": 1},
+        {
+            "extra_body": NO_THINKING,
+            "response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": SCHEMA}},
+        },
+    ]
+    for number in range(count):
+        kind, text = kinds[number % len(kinds)], f"number {number} says {'tide ' * number}"
+        asked = {"prompt": text} if "prompt" in kind else {"messages": [{"role": "user", "content": text}]}
+        yield {"max_tokens": 120, "temperature": 0, **kind, **asked}
+
+
+@dataclass
+class Read:
+    """What a client has got."""
+
+    text: str = ""
+    reasoning: str = ""
+    calls: dict = field(default_factory=dict)
+    scored_tokens: list = field(default_factory=list)
+    finishes: list = field(default_factory=list)
+    usage: tuple = ()
+    roles: int = 0
+    logprobs: list = field(default_factory=list, compare=False)
+    ids: set = field(default_factory=set, compare=False)
+    events: int = field(default=0, compare=False)
+
+    def take(self, chunk):
+        self.ids.add((chunk.id, chunk.created))
+        self.events += 1
+        if chunk.usage:
+            self.usage = chunk.usage.prompt_tokens, chunk.usage.completion_tokens
+        for choice in chunk.choices:
+            self.finishes += filter(None, [choice.finish_reason])
+            if hasattr(choice, "text"):
+                self.text += choice.text
+                self.scored_tokens += choice.logprobs.tokens if choice.logprobs else ()
+                self.logprobs += choice.logprobs.token_logprobs if choice.logprobs else ()
+            else:
+                self._take_delta(choice.delta, (choice.logprobs and choice.logprobs.content) or ())
+
+    def _take_delta(self, delta, scored):
+        self.text += delta.content or ""
+        self.roles += bool(delta.role)
+        self.reasoning += getattr(delta, "reasoning", None) or getattr(delta, "reasoning_content", None) or ""
+        self.scored_tokens += [own.token for own in scored]
+        self.logprobs += [own.logprob for own in scored]
+        for call in delta.tool_calls or ():
+            self.calls[call.index] = (
+                self.calls.get(call.index, "") + (call.function.name or "") + (call.function.arguments or "")
+            )
+
+
+def client(served):
+    return openai.OpenAI(base_url=f"http://{served.listen}/v1", api_key="none", max_retries=0, timeout=400)
+
+
+def read(official, model, request, into=None):
+    into = into or Read()
+    route = official.completions if "prompt" in request else official.chat.completions
+    for chunk in route.create(model=model, stream=True, stream_options={"include_usage": True}, **request):
+        into.take(chunk)
+    return into
+
+
+@contextlib.contextmanager
+def reading(served, asked):
+    """Yields once every stream is under way, with the steps slowed until the block ends. The list fills at its end."""
+    reads = [Read() for _ in asked]
+    (slow := served.folder / "slow").touch()
+    with client(served) as official, ThreadPoolExecutor(len(asked)) as pool:
+        try:
+            running = [pool.submit(read, official, served.model, *own) for own in zip(asked, reads, strict=True)]
+            eventually(lambda: all(own.events >= 4 for own in reads) or any(own.done() for own in running), 120)
+            assert not [own.result() for own in running if own.done()]
+            yield reads
+        finally:
+            slow.unlink()
+        for own in running:
+            own.result()
+
+
+def undisturbed(served, asked):
+    with client(served) as official, ThreadPoolExecutor(len(asked)) as pool:
+        return list(pool.map(lambda request: read(official, served.model, request), asked))

@@ -1,0 +1,103 @@
+"""A request's body: read within the bounds, and kept in memory so that it can be sent again."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator
+from http import HTTPStatus
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from tidegate.workers.gateway.directions import Bounds
+from tidegate.workers.gateway.refusals import Refused
+from tidegate.workers.gateway.tally import Tally
+
+SILENT_S = 10
+SLOWEST_BYTES_PER_S = 4 << 10
+PIECE_BYTES = 64 << 10
+
+_STREAM_KEY = re.compile(rb'"stream"\s*:\s*true')
+_STRING_OR_BRACE = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[{}]', re.DOTALL)
+
+
+class Body:
+    def __init__(self, request: web.BaseRequest, bounds: Bounds, tally: Tally) -> None:
+        self._request, self._bounds, self._tally = request, bounds, tally
+        self._data = bytearray()
+        self._read_bytes = self._counted_bytes = 0
+        self._patience_s = float(SILENT_S)
+        self.is_kept = False  # or else there was no room, and it can be sent only once
+        self.refusal: Refused | None = None  # of the part that is not kept
+
+    async def read(self) -> None:
+        request = self._request
+        self._require_small(request.content_length or 0)
+        if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
+            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        size_bytes = len(request.raw_path) + sum(len(name) + len(value) for name, value in request.raw_headers)
+        while self._count(size_bytes) and not request.content.at_eof():
+            self._data += (piece := await self._next_piece())
+            size_bytes = len(piece)
+        self.is_kept = self._tally.kept_bytes <= self._bounds.max_held_bytes
+
+    def release(self) -> None:
+        self._count(-self._counted_bytes)
+        self._data = bytearray()
+
+    def length(self, prefix: bytes) -> int | None:
+        return len(prefix) + len(self._data) if self.is_kept else self._request.content_length
+
+    def after(self, prefix: bytes) -> bytes | AsyncIterator[bytes] | None:
+        if not self._request.body_exists:
+            return prefix or None
+        return prefix + self._data if self.is_kept and len(self._data) <= PIECE_BYTES else self._pieces(prefix)
+
+    async def asks_for_stream(self) -> bool:
+        """Parsing the JSON would take many times its size."""
+        depth, data = 0, self._data
+        for count, found in enumerate(_STRING_OR_BRACE.finditer(data) if _STREAM_KEY.search(data) else ()):
+            depth += {ord("{"): 1, ord("}"): -1}.get(data[found.start()], 0)
+            if depth == 1 and _STREAM_KEY.match(data, found.start()):
+                return True
+            if count % 1000 == 999:
+                await asyncio.sleep(0)
+        return False
+
+    async def _pieces(self, prefix: bytes) -> AsyncIterator[bytes]:
+        yield prefix
+        for start in range(0, len(self._data), PIECE_BYTES):
+            yield bytes(self._data[start : start + PIECE_BYTES])
+        if not self.is_kept:
+            self.release()
+            while not self._request.content.at_eof():
+                yield await self._next_piece()
+
+    async def _next_piece(self) -> bytes:
+        clock = asyncio.get_running_loop().time
+        started = clock()
+        try:
+            async with asyncio.timeout(self._patience_s):
+                piece = await self._request.content.readany()
+        except TimeoutError:
+            raise self._refuse("too_slow", "the request's body comes too slowly", HTTPStatus.REQUEST_TIMEOUT) from None
+        except (web.RequestPayloadError, HttpProcessingError):
+            raise self._refuse("malformed", "the request's body is not valid HTTP", HTTPStatus.BAD_REQUEST) from None
+        self._patience_s = min(SILENT_S, self._patience_s - (clock() - started) + len(piece) / SLOWEST_BYTES_PER_S)
+        self._read_bytes += len(piece)
+        self._require_small(self._read_bytes)
+        return piece
+
+    def _require_small(self, size_bytes: int) -> None:
+        if size_bytes > (limit := self._bounds.max_body_bytes):
+            said = f"the request's body is larger than gateway.max_body_bytes, which is {limit:,}"
+            raise self._refuse("too_large", said, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+
+    def _refuse(self, kind: str, message: str, status: HTTPStatus) -> Refused:
+        self.refusal = Refused(kind, message, status)
+        return self.refusal
+
+    def _count(self, size_bytes: int) -> bool:
+        """Returns whether there is room."""
+        self._counted_bytes += size_bytes
+        self._tally.kept_bytes += size_bytes
+        return self._tally.kept_bytes <= self._bounds.max_held_bytes

@@ -1,0 +1,65 @@
+"""What changes in a request and its answer on their way through a proxy."""
+
+from typing import Any
+
+import aiohttp
+from aiohttp import web
+from multidict import CIMultiDict, CIMultiDictProxy
+from yarl import URL
+
+from tidegate.workers.gateway.directions import Upstream
+
+READ_BUFFER_BYTES = 32 << 10
+MAX_HEADER_BYTES = 32 << 10
+IDLE_S = 2  # the engines close an idle connection after 5 s
+
+_OF_ONE_HOP = {
+    "connection",
+    "expect",
+    "keep-alive",
+    "proxy-connection",
+    "te",
+    "trailer",
+    "transfer-encoding",
+    "upgrade",
+}
+
+
+def new_session(keeps_connections: bool) -> aiohttp.ClientSession:
+    """It adds nothing, decodes nothing, remembers nothing and has no deadline."""
+    reuse: dict[str, Any] = {"keepalive_timeout": IDLE_S} if keeps_connections else {"force_close": True}
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, **reuse),
+        timeout=aiohttp.ClientTimeout(),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
+        auto_decompress=False,
+        read_bufsize=READ_BUFFER_BYTES,
+        max_field_size=MAX_HEADER_BYTES,
+    )
+
+
+def url_on(upstream: Upstream, request: web.BaseRequest) -> URL:
+    """Whichever host the request names."""
+    own = request.rel_url
+    return URL.build(
+        scheme="http",
+        authority=str(upstream.address),
+        path=own.raw_path,
+        query_string=own.raw_query_string,
+        encoded=True,
+    )
+
+
+def end_to_end(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
+    named = {name.strip().lower() for value in headers.getall("Connection", ()) for name in value.split(",")}
+    dropped = _OF_ONE_HOP | named
+    return CIMultiDict((name, value) for name, value in headers.items() if name.lower() not in dropped)
+
+
+def headers_for_engine(request: web.BaseRequest) -> CIMultiDict[str]:
+    headers = end_to_end(request.headers)
+    for name in {name.lower() for name in headers if name.lower().startswith("x-tidegate-")}:
+        del headers[name]
+    headers["X-Forwarded-For"] = ", ".join([*headers.getall("X-Forwarded-For", ()), request.remote or "unknown"])
+    return headers

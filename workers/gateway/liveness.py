@@ -1,0 +1,74 @@
+"""Tell an error of one request from the end of its engine."""
+
+import asyncio
+import enum
+import time
+from http import HTTPStatus
+
+import aiohttp
+
+from tidegate.workers.gateway.admission import Admission
+from tidegate.workers.gateway.directions import Gate, Upstream
+
+PROBE_TIMEOUT_S = 2
+PROBE_EVERY_S = 0.25
+DOUBT_S = 20  # an engine that is unwell for longer, and is not restarted, may be only paused
+
+
+class _Health(enum.Enum):
+    WELL = enum.auto()
+    UNWELL = enum.auto()
+    GONE = enum.auto()
+
+
+class Liveness:
+    def __init__(self, admission: Admission, session: aiohttp.ClientSession) -> None:
+        """`session` must keep no connections, since one that the engine has closed says nothing of its health."""
+        self._admission, self._session = admission, session
+        self._probe: asyncio.Task[_Health] | None = None
+        self._watch: asyncio.Task[None] | None = None
+
+    async def lives_on(self, upstream: Upstream, after_s: float = 0) -> bool:
+        """`after_s` gives a dying engine the time to show it."""
+        started = time.monotonic()
+        while self._is_current(upstream):
+            if self._probe is None or self._probe.done():
+                self._probe = asyncio.create_task(self._ask(upstream))
+            health, waited_s = await asyncio.shield(self._probe), time.monotonic() - started
+            if health is _Health.GONE:
+                self._hold_until_reachable(upstream)
+                return False
+            if waited_s >= (after_s if health is _Health.WELL else DOUBT_S):
+                return True
+            await asyncio.sleep(PROBE_EVERY_S)
+        return False
+
+    def _is_current(self, upstream: Upstream) -> bool:
+        """An engine that drains still is."""
+        directions = self._admission.directions
+        has_died = any(death.generation == upstream.generation for death in directions.deaths)
+        return directions.upstream == upstream and not has_died and directions.gate != Gate.CLOSED
+
+    def _hold_until_reachable(self, upstream: Upstream) -> None:
+        async def watch() -> None:
+            while self._admission.directions.upstream == upstream:
+                await asyncio.sleep(PROBE_EVERY_S)
+                if await self._ask(upstream) is _Health.WELL:
+                    break
+            self._admission.set_unreachable(None)
+
+        if self._admission.upstream == upstream:
+            self._admission.set_unreachable(upstream)
+            if self._watch is not None:
+                self._watch.cancel()
+            self._watch = asyncio.create_task(watch())
+
+    async def _ask(self, upstream: Upstream) -> _Health:
+        url = f"http://{upstream.address}{upstream.health_path}"
+        try:
+            async with asyncio.timeout(PROBE_TIMEOUT_S), self._session.get(url, allow_redirects=False) as answer:
+                return _Health.WELL if answer.status < HTTPStatus.INTERNAL_SERVER_ERROR else _Health.UNWELL
+        except TimeoutError:
+            return _Health.UNWELL
+        except aiohttp.ClientError:
+            return _Health.GONE

@@ -1,0 +1,79 @@
+"""Requests that are never held: those that ask how the engine is now, and WebSockets."""
+
+import asyncio
+import contextlib
+from http import HTTPStatus
+
+import aiohttp
+from aiohttp import WSCloseCode, WSMsgType, web
+
+from tidegate.workers.gateway import forwarding
+from tidegate.workers.gateway.admission import Ticket
+from tidegate.workers.gateway.exchange import Shared
+from tidegate.workers.gateway.refusals import Refused
+
+HEALTH_PATHS = ("/health", "/health_generate", "/ping", "/ready")
+DRAINING_PATHS = ("/metrics", "/metrics/", "/abort_request")  # these go to an engine that admits nothing, too
+MAX_BODY_BYTES = 1 << 20
+BODY_TIMEOUT_S = 10
+
+Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
+
+
+async def ask_now(request: web.BaseRequest, shared: Shared) -> web.StreamResponse:
+    admission = shared.admission
+    upstream = admission.upstream if request.path in HEALTH_PATHS else admission.directions.upstream
+    if upstream is None:
+        return _away()
+    try:
+        async with asyncio.timeout(BODY_TIMEOUT_S):
+            body = await request.clone(client_max_size=MAX_BODY_BYTES).read()
+    except TimeoutError:
+        return Refused("too_slow", "the request's body comes too slowly", HTTPStatus.REQUEST_TIMEOUT).as_response()
+    url, headers = forwarding.url_on(upstream, request), forwarding.headers_for_engine(request)
+    try:
+        async with shared.session.request(
+            request.method, url, headers=headers, data=body or None, allow_redirects=False
+        ) as answer:
+            kept = forwarding.end_to_end(answer.headers)
+            return web.Response(status=answer.status, reason=answer.reason, headers=kept, body=await answer.read())
+    except aiohttp.ClientError:
+        return _away()
+
+
+async def connect_socket(request: web.BaseRequest, shared: Shared) -> web.StreamResponse:
+    """It ends with its generation."""
+    admission, ticket = shared.admission, Ticket(harmless=True)
+    if (upstream := admission.enter_at_once(ticket)) is None:
+        return _away()
+    own = forwarding.headers_for_engine(request)
+    headers = [(name, value) for name, value in own.items() if not name.lower().startswith("sec-websocket-")]
+    offered = [name.strip() for value in own.getall("Sec-WebSocket-Protocol", ()) for name in value.split(",")]
+    url, limit = forwarding.url_on(upstream, request), admission.directions.bounds.max_body_bytes
+    try:
+        async with shared.session.ws_connect(url, headers=headers, protocols=offered, max_msg_size=limit) as engine:
+            client = web.WebSocketResponse(protocols=list(filter(None, [engine.protocol])), max_msg_size=limit)
+            await client.prepare(request)
+            await asyncio.gather(_copy(client, engine), _copy(engine, client))
+            return client
+    except aiohttp.WSServerHandshakeError as refusal:
+        return web.Response(status=refusal.status)
+    except aiohttp.ClientError:
+        return _away()
+    finally:
+        admission.leave(ticket)
+
+
+async def _copy(source: Socket, sink: Socket) -> None:
+    with contextlib.suppress(ConnectionError):
+        async for message in source:
+            if message.type == WSMsgType.TEXT:
+                await sink.send_str(message.data)
+            elif message.type == WSMsgType.BINARY:
+                await sink.send_bytes(message.data)
+    was_cut = source.close_code in (None, WSCloseCode.ABNORMAL_CLOSURE)
+    await sink.close(code=WSCloseCode.SERVICE_RESTART if was_cut else source.close_code or WSCloseCode.OK)
+
+
+def _away() -> web.Response:
+    return Refused("away", "the engine is not serving").as_response()
