@@ -91,8 +91,11 @@ class Reservation:
         self._give_up()
         self._placement, self._bundles = _new_placement(self._name, bundles), bundles
 
-    def ensure_workers(self, commands: Commands, say: Callable[[str], None], patient: bool) -> None:
-        """Have a worker that answers in every bundle. A patient call waits for lost nodes as long as it takes."""
+    def ensure_workers(
+        self, commands: Commands, say: Callable[[str], None], patient: bool, plan: Callable[[], list[dict[str, float]]]
+    ) -> None:
+        """Have a worker that answers in every bundle. A patient call waits for lost nodes as long as it takes, and asks
+        `plan` meanwhile: a node that is placed by its name may come back under another address."""
         answers = self._ask_all("free_port", timeout_s=ANSWER_TIMEOUT_S)
         for index in [index for index in self._workers if not isinstance(answers.get(index), int)]:
             ray.kill(self._workers.pop(index))
@@ -103,6 +106,8 @@ class Reservation:
             commands.check_config()
             if patient:
                 say("waiting for a node to come back, or for another with room")
+                with contextlib.suppress(Refusal):
+                    self.resize(plan())
             elif time.monotonic() - started > PLACEMENT_TIMEOUT_S:
                 free = {key: amount for key, amount in ray.available_resources().items() if key in ("CPU", "GPU")}
                 raise Refusal(f"the cluster is busy: this needs {self._bundles}, and {free} is free")

@@ -129,7 +129,7 @@ class Runner:
             if self._may_be_misplaced:
                 self._reservation.resize(launcher.plan()[1])
                 self._may_be_misplaced = False
-            self._reservation.ensure_workers(self._commands, board.booting, patient)
+            self._reservation.ensure_workers(self._commands, board.booting, patient, lambda: launcher.plan()[1])
             handover.save(even_if_unchanged=True)  # for workers that are new
             group = self._reservation.group(self._settings.layout, history.generation + 1)
             if history.generation:

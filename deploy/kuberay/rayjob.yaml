@@ -5,8 +5,7 @@
 # - A volume claim `models` that all pods can read, and one `tidegate-state` for pins and boot reports.
 # - kubectl create secret generic tidegate --from-literal=admin-token="$(openssl rand -hex 32)"
 #
-# The endpoint is on the pod that has the first worker, which can change at a restart. `tidegate status` shows it. A
-# Service over both pods would not do, unless what is in front of it checks /health on port 8000.
+# Clients use the Service `chat`. It selects the pod whose host name `placement` gives for the first worker.
 apiVersion: v1
 kind: ConfigMap
 metadata: {name: tidegate-chat}
@@ -15,7 +14,8 @@ data:
     name: chat
     engine: vllm
     model: /models/DeepSeek-V3.2
-    parallel: {tp: 16, dcp: 4, nodes: 2}   # no placement, since a new pod has a new address
+    parallel: {tp: 16, dcp: 4, nodes: 2}
+    placement: [{address: chat-first}, {}]   # by name, since a new pod has a new address
     listen: 0.0.0.0:8000
     state_dir: /state
     admin: {listen: 0.0.0.0:50051, token_file: /secret/admin-token}
@@ -58,16 +58,17 @@ spec:
             - {name: config, configMap: {name: tidegate-chat}}
             - {name: secret, secret: {secretName: tidegate}}
     workerGroupSpecs:
-      - groupName: ranks
-        replicas: 2
-        minReplicas: 2
-        maxReplicas: 2
+      - groupName: first
+        replicas: 1
+        minReplicas: 1
+        maxReplicas: 1
         rayStartParams: {object-store-memory: "83886080"}
         template:
           metadata:
-            labels: {tidegate: chat}
+            labels: {tidegate: chat, tidegate-gateway: chat}
           spec:
-            containers:
+            hostname: chat-first
+            containers: &containers
               - name: ray-worker
                 image: registry.example.com/tidegate-vllm:latest
                 env:
@@ -80,7 +81,25 @@ spec:
                   - {name: models, mountPath: /models, readOnly: true}
                   - {name: state, mountPath: /state}   # the engine's log
                   - {name: shared-memory, mountPath: /dev/shm}
-            volumes:
+            volumes: &volumes
               - {name: models, persistentVolumeClaim: {claimName: models}}
               - {name: state, emptyDir: {}}
               - {name: shared-memory, emptyDir: {medium: Memory}}
+      - groupName: others
+        replicas: 1
+        minReplicas: 1
+        maxReplicas: 1
+        rayStartParams: {object-store-memory: "83886080"}
+        template:
+          metadata:
+            labels: {tidegate: chat}
+          spec: {containers: *containers, volumes: *volumes}
+---
+apiVersion: v1
+kind: Service
+metadata: {name: chat}
+spec:
+  selector: {tidegate-gateway: chat}
+  publishNotReadyAddresses: true   # the gateway holds requests while the engine is away
+  ports:
+    - {name: http, port: 8000}

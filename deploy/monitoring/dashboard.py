@@ -265,6 +265,42 @@ def restarts() -> list[Panel]:
     ]
 
 
+def requests() -> list[Panel]:
+    def each_minute(counter: str, label: str) -> str:
+        return f"60 * sum by ({label}) (rate({counter}{{{DEPLOYMENT}}}[$__rate_interval]))"
+
+    buckets = f"sum by (le) (rate(tidegate_gateway_first_token_seconds_bucket{{{DEPLOYMENT}}}[$__rate_interval]))"
+    return [
+        steps(
+            "Running and held",
+            "Requests that the engine is working on, and those that wait in the gateway while it is away.",
+            "none",
+            {
+                "running": overall("tidegate_gateway_running_requests"),
+                "held": overall("tidegate_gateway_held_requests"),
+            },
+            width=8,
+        ),
+        graph(
+            "Resumed and failed",
+            "Cut requests that a later generation took up, and those that the gateway ended with an error.",
+            "opm",
+            {
+                "resumed: {{how}}": each_minute("tidegate_gateway_resumed_total", "how"),
+                "failed: {{reason}}": each_minute("tidegate_gateway_failed_total", "reason"),
+            },
+            width=8,
+        ),
+        graph(
+            "Time to first token",
+            "From a stream's request to its first text, with any wait for the engine.",
+            "s",
+            {"median": f"histogram_quantile(0.5, {buckets})", "p99": f"histogram_quantile(0.99, {buckets})"},
+            width=8,
+        ),
+    ]
+
+
 def choice(label: str, series: str) -> dashboard.QueryVariable:
     return (
         dashboard.QueryVariable(label)
@@ -303,6 +339,7 @@ def build() -> model.Dashboard:
         "Releases": releases(),
         "KV budget": budget(),
         "Restarts": restarts(),
+        "Requests": requests(),
     }
     ids = itertools.count(1)
     for title, panels in rows.items():

@@ -53,6 +53,7 @@ def recovering(job, cause):
     pids = [rank["pid"] for rank in before["ranks"]]
     engine = [process.pid for pid in pids for process in worker_of(pid).children(recursive=True)]
     yield pids
+    assert job.greedy(PROMPT, 8) == job.tokens  # it is held, or sent again
     after = job.ready(before["generation"] + 1)
     assert not [pid for pid in engine if is_alive(pid)]
     assert (after["restarts"], after["endpoint"]) == (before["restarts"] + 1, before["endpoint"])
@@ -60,13 +61,12 @@ def recovering(job, cause):
     assert [rank["knobs"]["empty_cache_tokens"] for rank in after["ranks"]] == [4096, 4096]
     if cause:
         assert (after["failures"][-1]["cause"], after["failures"][-1]["generation"]) == (cause, before["generation"])
-    assert job.greedy(PROMPT, 8) == job.tokens
+    assert after["gateway"]["pid"] == before["gateway"]["pid"] and after["gateway"]["failed_requests"] == 0
 
 
 def harm_the_third_chunk(job, pid, fault):
     (job.folder / f"{fault}-{pid}").write_text("2048")
-    with contextlib.suppress(OSError):
-        job.complete(prompt_of(5000, seed=pid))
+    assert job.complete(prompt_of(5000, seed=pid))["usage"]["completion_tokens"] == 1
 
 
 def test_it_serves_across_the_hosts_from_nodes_that_have_no_tidegate(job):

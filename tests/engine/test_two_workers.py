@@ -1,4 +1,5 @@
-"""One boot of a tiny Llama at TP2 on two worker actors, shared by all tests here. Rank 1 holds more memory."""
+"""One boot of a tiny Llama at TP2 on two worker actors, shared by all tests here. Rank 1 holds more memory, and
+clients reach the engine directly."""
 
 import itertools
 import re
@@ -50,6 +51,7 @@ def booted(tiny_llama, tmp_path_factory):
         "env": {"SPY_FOLDER": str(folder)},
         "adapters": [{"file": "sglang_spy.py", "module": "sglang.srt.model_executor.model_runner"}],
         "memory": {"floor": "1GiB"},
+        "gateway": {"enabled": False},
         "prefill": {"max_chunk_tokens": "1k"},
     }
     with Served(folder, config) as served:
@@ -73,6 +75,7 @@ def test_status_shows_two_actors_whose_ranks_applied_the_same_adapters(served):
     status = served.json("status")
     assert (status["state"], status["generation"], status["endpoint"]) == ("ready", 1, f"http://{served.listen}")
     assert [rank["rank"] for rank in status["ranks"]] == [0, 1]
+    assert status["gateway"] is None and not [own for own in served.processes() if ".gateway." in str(own.cmdline())]
     actors = set()
     for rank in status["ranks"]:
         assert {"kv", "knobs", "release", "sglang_spy.py"} <= set(rank["adapters"])

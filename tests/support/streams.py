@@ -14,7 +14,7 @@ END_OF_THINKING = 509
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 WORD = {"type": "string", "pattern": "^[a-z]{40}$"}
 SCHEMA = {"type": "object", "properties": {"a": WORD, "b": WORD}, "required": ["a", "b"], "additionalProperties": False}
-TOOLS = [{"type": "function", "function": {"name": "note", "parameters": SCHEMA}}]
+TOOLS = [{"type": "function", "function": {"name": "note", "strict": True, "parameters": SCHEMA}}]
 EMOJI = "[\U0001f600-\U0001f60f]{24}"  # four tokens each
 
 _OF_ENGINE = {

@@ -9,7 +9,7 @@ from tidegate.controller.state.checkpoint import History
 PATIENCE_S = 10
 MAX_STEPS = 1000
 # Each with its weight. One that lasts ends by itself after a while.
-FAULTS = {"dies": 4, "hangs": 3, "worker dies": 3, "restart": 3, "controller dies": 5, "stop": 0.3}
+FAULTS = {"dies": 4, "hangs": 3, "worker dies": 3, "restart": 3, "apply": 3, "controller dies": 5, "stop": 0.3}
 LASTING = {
     "worker freezes": 4,
     "link is cut": 2,
@@ -30,7 +30,7 @@ class World:
         self.rng, self.now, self.faults_left = rng, 0.0, rng.randint(1, 8)
         self.until = dict.fromkeys(LASTING, 0.0)
         self.engine = None  # or booting, unannounced, healthy, hung, dying, dead
-        self.worker_dead = self.stop = self.restart = self.operator_asked = False
+        self.worker_dead = self.stop = self.restart = self.apply = self.operator_asked = False
         self.checkpoint = History("cuda")
 
     def run(self):
@@ -49,11 +49,13 @@ class World:
             if crash:  # before the outcome is seen
                 state = self._new_controller()
                 continue
-            seen, self.restart = Observation(outcome, self.now, stop=self.stop, restart=self.restart), False
+            seen = Observation(outcome, self.now, stop=self.stop, restart=self.restart, change=self.apply)
+            self.restart = False
             before, state = state, supervisor.step(state, seen)
             assert 0 <= state.history.generation - before.history.generation <= 1
             calm = not self.faults_left and self.now > max(self.until.values())
             if calm and isinstance(state.action, actions.Watch) and self.engine == "healthy" and not self.worker_dead:
+                assert not (state.history.on_trial or self.apply)
                 return "ready"
         raise AssertionError(f"no rest: {state}")
 
@@ -67,13 +69,15 @@ class World:
             self.until[fault] = self.now + self.rng.choice([3, 30, 200])
         elif fault in ("dies", "hangs", "worker dies") and self.engine == "healthy":
             self.engine, self.worker_dead = "hung" if fault == "hangs" else "dead", fault == "worker dies"
-        elif fault in ("stop", "restart"):
+        elif fault in ("stop", "restart") or (
+            fault == "apply" and self.checkpoint.has_served and not self.checkpoint.on_trial
+        ):
             setattr(self, fault, True)
             self.operator_asked = True
         return fault == "controller dies"
 
     def _new_controller(self):
-        self.stop = self.restart = False
+        self.stop = self.restart = self.apply = False
         return supervisor.begin(self.checkpoint, PATIENCE_S)
 
     def _has(self, fault):
@@ -95,6 +99,9 @@ class World:
                 self.engine = "healthy" if self.engine == "unannounced" else self.engine
             case actions.Drain() | actions.EndEngine():
                 self._end_engine()
+            case actions.Switch() | actions.Revert():
+                self._end_engine()
+                self.apply &= isinstance(action, actions.Revert)
             case actions.Wait():
                 self.now += 0 if self.stop or self.restart else action.seconds
         return Done()
@@ -112,8 +119,8 @@ class World:
 
     def _launch(self):
         assert self.engine is None, "two engines at once"
-        self.engine, self.operator_asked = "booting", self.stop or self.restart
-        if self.stop or self.restart:
+        self.engine, self.operator_asked = "booting", self.stop or self.restart or self.apply
+        if self.operator_asked:
             return CutShort()
         if self._has("boot runs out"):
             return Avoidable(failed(EngineFailure("no room", out_of_memory=True)), str(Precautions(512)))

@@ -43,7 +43,7 @@ def test_the_committed_dashboard_is_what_the_generator_prints():
 
 @pytest.mark.parametrize("path", [DASHBOARD, MONITORING / "prometheus/alerts.yml"], ids=lambda path: path.name)
 def test_every_metric_that_is_named_exists(path):
-    named = set(re.findall(r"\btidegate_\w+", path.read_text()))
+    named = {name.removesuffix("_bucket") for name in re.findall(r"\btidegate_\w+", path.read_text())}
     assert named and named <= set(table_of("metrics.md"))
 
 

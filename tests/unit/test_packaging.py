@@ -30,7 +30,7 @@ def test_the_stubs_match_the_proto_file(tmp_path):
     subprocess.run([*protoc, "tidegate/controller/admin/admin.proto"], check=True)
     (compiled,) = descriptor_pb2.FileDescriptorSet.FromString((tmp_path / "set").read_bytes()).file
     for message in compiled.message_type:
-        for field in message.field:
+        for field in (field for own in (message, *message.nested_type) for field in own.field):
             field.ClearField("json_name")
     assert compiled == descriptor_pb2.FileDescriptorProto.FromString(admin_pb2.DESCRIPTOR.serialized_pb)
 
@@ -55,9 +55,13 @@ def test_the_example_configs_load(path):
 
 
 def test_the_kuberay_job_holds_a_config_that_loads(tmp_path):
-    config_map, job = yaml.safe_load_all((ROOT / "deploy/kuberay/rayjob.yaml").read_text())
+    config_map, job, service = yaml.safe_load_all((ROOT / "deploy/kuberay/rayjob.yaml").read_text())
     (tmp_path / "chat.yaml").write_text(config_map["data"]["chat.yaml"])
     needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     assert f"ray>={job['spec']['rayClusterSpec']['rayVersion'].removesuffix('.0')}" in needs
-    (workers,) = job["spec"]["rayClusterSpec"]["workerGroupSpecs"]
-    assert load_config(str(tmp_path / "chat.yaml"))[0].parallel.nodes == workers["replicas"]
+    config, groups = load_config(str(tmp_path / "chat.yaml"))[0], job["spec"]["rayClusterSpec"]["workerGroupSpecs"]
+    assert config.parallel.nodes == sum(group["replicas"] for group in groups)
+    pods, selector = [group["template"] for group in groups], service["spec"]["selector"].items()
+    (selected,) = (pod for pod in pods if selector <= pod["metadata"]["labels"].items())
+    assert selected["spec"]["hostname"] == config.placement[0].address
+    assert [port["port"] for port in service["spec"]["ports"]] == [config.listen.port]

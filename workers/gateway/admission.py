@@ -35,6 +35,7 @@ class Admission:
         self._waiting: dict[Ticket, asyncio.Future[Upstream]] = {}
         self._running: set[Ticket] = set()
         self._alone: Ticket | None = None
+        self._most_suspects = 0  # of this round of trials
         self._deaths: dict[int, str] = {}
         self._unreachable: Upstream | None = None  # the controller may not know yet
 
@@ -115,8 +116,11 @@ class Admission:
         suspects = self._suspects()
         if suspects and all(ticket.harmless for ticket in self.running):
             first = self._alone = suspects[0]
-            to_its_end = self._deaths_of(first) > SUSPECT_DEATHS
-            self._admit(first, upstream, math.inf if to_its_end else max(MIN_TRIAL_S, TRIALS_S / self._peers(first)))
+            self._most_suspects = max(self._most_suspects, len(suspects))
+            trial_s = max(MIN_TRIAL_S, TRIALS_S / self._most_suspects)
+            self._admit(first, upstream, math.inf if self._deaths_of(first) > SUSPECT_DEATHS else trial_s)
+        elif not suspects:
+            self._most_suspects = 0
         held_back = bool(suspects) or self._on_trial()
         for ticket in self._in_order():
             if ticket.harmless or not held_back:
@@ -140,10 +144,6 @@ class Admission:
 
     def _suspects(self) -> list[Ticket]:
         return [own for own in self._in_order() if not own.harmless and self._deaths_of(own) > own.cleared_of]
-
-    def _peers(self, ticket: Ticket) -> int:
-        """The suspects of this round, tried or not."""
-        return sum(self._deaths_of(other) >= SUSPECT_DEATHS for other in {ticket, *self._waiting})
 
     def _deaths_of(self, ticket: Ticket) -> int:
         return sum(generation in self._deaths for generation in ticket.cut_in)

@@ -94,3 +94,39 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value }} prefill steps of {{ $labels.deployment }} took more memory than predicted in an hour"
+
+      - alert: TidegateGatewayDown
+        expr: max by (deployment) (tidegate_gateway_up) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The endpoint of {{ $labels.deployment }} does not answer"
+
+      - alert: TidegateRequestsFailed
+        expr: sum by (deployment, reason) (increase(tidegate_gateway_failed_total{reason!="stopping"}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The gateway of {{ $labels.deployment }} has ended requests with {{ $labels.reason }}"
+
+      # A request waits for 30 minutes by default.
+      - alert: TidegateRequestsHeld
+        expr: max by (deployment) (tidegate_gateway_held_requests) > 0
+        for: 25m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} requests are waiting for {{ $labels.deployment }}"
+
+      - alert: TidegateStreamsResumedOften
+        expr: |
+          count_over_time((sum by (deployment) (increase(tidegate_gateway_resumed_total[10m])) > 0)[2h:10m]) >= 4
+        labels: {severity: warning}
+        annotations:
+          summary: "Requests to {{ $labels.deployment }} keep being cut and resumed"
+
+      - alert: TidegateSlowFirstToken
+        expr: |
+          histogram_quantile(0.5, sum by (deployment, le) (rate(tidegate_gateway_first_token_seconds_bucket[10m]))) > 60
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Half of the streams of {{ $labels.deployment }} wait more than a minute for their first token"

@@ -185,3 +185,44 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, deployment: v3.2}
             exp_annotations: {summary: 10 prefill steps of v3.2 took more memory than predicted in an hour}
+
+  - name: a long outage, as the gateway sees it
+    interval: 1m
+    input_series:
+      - {series: 'tidegate_gateway_up{deployment="v3.2"}', values: 1x57 0x2}
+      - {series: 'tidegate_gateway_held_requests{deployment="v3.2"}', values: 7x60}
+      - {series: 'tidegate_gateway_failed_total{deployment="v3.2", reason="timed_out"}', values: 0x29 3x30}
+      - {series: 'tidegate_gateway_failed_total{deployment="v3.2", reason="stopping"}', values: 0+1x60}
+      - {series: 'tidegate_gateway_resumed_total{deployment="v3.2", how="continued"}', values: 0+1x60}
+      - {series: 'tidegate_gateway_first_token_seconds_bucket{deployment="v3.2", le="60.0"}', values: 0+1x60}
+      - {series: 'tidegate_gateway_first_token_seconds_bucket{deployment="v3.2", le="120.0"}', values: 0+3x60}
+      - {series: 'tidegate_gateway_first_token_seconds_bucket{deployment="v3.2", le="+Inf"}', values: 0+3x60}
+    alert_rule_test:
+      - {alertname: TidegateRequestsHeld, eval_time: 24m, exp_alerts: []}
+      - {alertname: TidegateRequestsFailed, eval_time: 29m, exp_alerts: []}
+      - {alertname: TidegateStreamsResumedOften, eval_time: 25m, exp_alerts: []}
+      - alertname: TidegateRequestsHeld
+        eval_time: 26m
+        exp_alerts:
+          - exp_labels: {severity: warning, deployment: v3.2}
+            exp_annotations: {summary: 7 requests are waiting for v3.2}
+      - alertname: TidegateRequestsFailed
+        eval_time: 31m
+        exp_alerts:
+          - exp_labels: {severity: warning, deployment: v3.2, reason: timed_out}
+            exp_annotations: {summary: The gateway of v3.2 has ended requests with timed_out}
+      - alertname: TidegateStreamsResumedOften
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: warning, deployment: v3.2}
+            exp_annotations: {summary: Requests to v3.2 keep being cut and resumed}
+      - alertname: TidegateSlowFirstToken
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, deployment: v3.2}
+            exp_annotations: {summary: Half of the streams of v3.2 wait more than a minute for their first token}
+      - alertname: TidegateGatewayDown
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: critical, deployment: v3.2}
+            exp_annotations: {summary: The endpoint of v3.2 does not answer}

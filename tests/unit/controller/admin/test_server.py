@@ -1,7 +1,9 @@
 """The admin API's guards, on a real server with no engine behind it; secrets; and user text."""
 
 import contextlib
+import re
 import subprocess
+from pathlib import Path
 
 import grpc
 import pytest
@@ -103,8 +105,8 @@ def test_tls(configure):
 def test_an_oversized_request_or_adapter_is_refused_with_the_limit(configure, tmp_path):
     with serving(configure) as address, grpc.insecure_channel(address) as channel:
         with pytest.raises(grpc.RpcError) as refused:
-            admin_pb2_grpc.AdminStub(channel).SetKnobs(pb.SetKnobsRequest(unpin=["x" * 70_000]), timeout=10)
-        assert refused.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED and "65536" in refused.value.details()
+            admin_pb2_grpc.AdminStub(channel).SetKnobs(pb.SetKnobsRequest(unpin=["x" * 5_000_000]), timeout=10)
+        assert refused.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED and "4194304" in refused.value.details()
     (tmp_path / "big.py").write_text("install = 1\n" * 100_000)
     assert "limit of 1 MiB" in configure(adapters=[{"file": "big.py", "module": "m"}]).problems[0]
 
@@ -113,6 +115,22 @@ def test_a_variable_typed_as_in_a_shell_is_refused_without_its_value(configure):
     with pytest.raises(Refusal, match=r"env\.HF_TOKEN: write it as HF_TOKEN: VALUE") as refused:
         configure(env={"HF_TOKEN=hf_abcdef": None})
     assert "hf_abcdef" not in str(refused.value) and len(refused.value.problems) == 1
+
+
+def test_with_no_token_only_its_own_user_may_apply_a_config(configure, monkeypatch):
+    with serving(configure) as address, grpc.insecure_channel(address) as channel:
+
+        def code():
+            with pytest.raises(grpc.RpcError) as refused:
+                admin_pb2_grpc.AdminStub(channel).Apply(pb.ApplyRequest(config="model: m"), timeout=10)
+            return refused.value.code()
+
+        assert code() == grpc.StatusCode.FAILED_PRECONDITION
+        read = Path.read_text  # the connection as another user's
+        monkeypatch.setattr(
+            Path, "read_text", lambda path: re.sub(r"(?m)^(\s*(?:\S+\s+){7})\d+", r"\g<1>4242", read(path))
+        )
+        assert code() == grpc.StatusCode.PERMISSION_DENIED
 
 
 def test_a_pin_can_be_lifted_while_no_engine_serves(configure):

@@ -20,6 +20,7 @@ from tidegate.controller.state.checkpoint import PROTOCOL, Booted, Checkpoint, H
 from tidegate.controller.state.incidents import Incident
 from tidegate.controller.state.run_folder import RunFolder
 from tidegate.controller.tuning.pins import Pins
+from tidegate.workers.gateway.directions import Directions, GatewayView
 from tidegate.workers.inspection import NodeFacts
 from tidegate.workers.runtimes.secrecy import Secrets
 from tidegate.workers.spec import EngineHandle, LaunchSpec, WorkerView
@@ -36,10 +37,15 @@ def test_the_protocol_number_goes_up_when_what_it_covers_changes():
             list(map(visit, hints.values()))
         list(map(visit, typing.get_args(kind)))
 
-    list(map(visit, [*Message.kinds.values(), Checkpoint, Booted, LaunchSpec, WorkerView, NodeFacts]))
+    list(
+        map(
+            visit,
+            [*Message.kinds.values(), Checkpoint, Booted, LaunchSpec, WorkerView, NodeFacts, Directions, GatewayView],
+        )
+    )
     calls = {name: [*inspect.signature(call).parameters] for name, call in vars(Worker).items() if name[0] != "_"}
     digest = hashlib.sha256(repr(sorted({**shapes, **calls}.items())).encode()).hexdigest()[:12]
-    assert (PROTOCOL, digest) == (3, "de3d7e666b16"), "raise PROTOCOL, and put both here"
+    assert (PROTOCOL, digest) == (4, "cea3e7bf173a"), "raise PROTOCOL, and put both here"
 
 
 class Workers:

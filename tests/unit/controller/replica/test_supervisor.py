@@ -15,6 +15,7 @@ from tidegate.controller.state.checkpoint import History
 OK, DIED, LOST = Done(), Failed(EngineFailure("rank 1 ended"), "rank 1 ended"), Failed(Lost("it is lost"), "it is lost")
 RAN_OUT = Avoidable(Failed(EngineFailure("no room", out_of_memory=True), "no room"), str(Precautions(512)))
 RESTART, STOP = Observation(CutShort(), 0, restart=True), Observation(CutShort(), 0, stop=True)
+APPLY = Observation(Done(), 0, change=True)
 SERVING = History("cuda", 1, has_served=True, serving=True)
 
 
@@ -58,6 +59,31 @@ def test_a_first_boot(script, actions):
 )
 def test_an_adopted_engine(fault, actions):
     assert play(OK, OK, *fault, history=SERVING)[0] == f"Announce Watch {actions}"
+
+
+@pytest.mark.parametrize(
+    ("trial", "actions", "cause"),
+    [
+        ([OK, OK], "Launch Announce", None),
+        ([OK, RAN_OUT, OK, OK, OK], "Launch EndEngine Prepare Launch Announce", None),
+        ([OK, DIED], "Launch Revert", "rank 1 ended"),
+        ([Unfit(Refusal("no such image"))], "Revert", "no such image"),
+        ([OK, RESTART], "Launch Revert", "the operator has aborted it"),
+        ([*[OK, RAN_OUT, OK] * 4, OK, RAN_OUT], "Launch EndEngine Prepare " * 4 + "Launch Revert", "no room"),
+    ],
+    ids=["it boots", "at its second try", "it dies", "a bad node", "restart", "it never fits"],
+)
+def test_a_new_config_serves_or_is_given_up_at_its_first_failure(trial, actions, cause):
+    names, state = play(OK, OK, APPLY, APPLY, OK, *trial, history=replace(SERVING, failures=3))
+    assert names == f"Announce Watch Drain Switch Prepare {actions}" and getattr(state.action, "cause", None) == cause
+    assert (state.history.on_trial, state.history.failures, sum(state.history.restarts.values())) == (False, 0, 1)
+
+
+def test_a_new_config_cuts_a_back_off_short_and_a_new_controller_ends_its_trial():
+    names, state = play(OK, OK, DIED, APPLY, history=replace(SERVING, failures=5))
+    assert names == "Announce Watch EndEngine Switch"
+    successor = supervisor.begin(state.history, PATIENCE_S)
+    assert type(successor.action).__name__ == "Revert" and not successor.history.on_trial
 
 
 @pytest.mark.parametrize("engine_answers", [True, None])

@@ -1,0 +1,122 @@
+"""Streams of every kind through a fault each minute: SGLang at TP2 on two workers, on the CPU."""
+
+import itertools
+import re
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import openai
+import psutil
+import yaml
+
+from benchmarks.harness import RUNS, device_config, new_folder, publish
+from tests.support import streams
+from tests.support.models import make_llama
+from tests.support.serve import BOOT_TIMEOUT_S, Served, eventually, launchers, worker_of
+from tidegate.workers.node import network
+
+CLIENTS, EVERY_S, STALL_S = 8, 60, 16
+
+Status = dict[str, Any]
+
+
+def faults(served: Served, result: dict[str, Any]) -> dict[str, Callable[[Status], object]]:
+    def rank(now: Status, number: int) -> psutil.Process:
+        return psutil.Process(now["ranks"][number]["pid"])
+
+    def engine(now: Status) -> list[psutil.Process]:
+        return worker_of(rank(now, 0).pid).children(recursive=True)
+
+    def freeze_worker(now: Status) -> None:
+        (worker := worker_of(rank(now, 0).pid)).suspend()
+        time.sleep(STALL_S)
+        worker.resume()
+
+    def apply_what_does_not_boot(_: Status) -> None:
+        config = yaml.safe_load((served.folder / "tidegate.yaml").read_text())
+        (new := served.folder / "new.yaml").write_text(
+            yaml.safe_dump(config | {"env": config["env"] | {"FAULT_AT_BOOT": 1}})
+        )
+        assert "the last one serves again" in served.cli("apply", new).stderr
+
+    def kill_gateway(now: Status) -> None:
+        result["gateway_killed_at"] = started = time.monotonic()
+        psutil.Process(now["gateway"]["pid"]).kill()
+        eventually(lambda: network.answers(f"http://{served.listen}/v1/models", 10), every_s=0.01)
+        result["gateway_back_after_s"] = round(time.monotonic() - started, 2)
+
+    return {
+        "a rank is killed": lambda now: rank(now, 1).kill(),
+        "the controller is killed": lambda now: psutil.Process(now["controller_pid"]).kill(),
+        "a rank freezes": lambda now: rank(now, 0).suspend(),
+        "the gateway is killed": kill_gateway,
+        "the first worker is killed": lambda now: worker_of(rank(now, 0).pid).kill(),
+        "restart": lambda _: served.cli("restart", "--no-wait"),
+        "the engine's HTTP server is killed": lambda now: launchers(engine(now))[0].kill(),
+        "the first worker freezes": freeze_worker,
+        "the detokenizer freezes": lambda now: next(p for p in engine(now) if "detoken" in str(p.cmdline())).suspend(),
+        "an apply rolls back": apply_what_does_not_boot,
+    }
+
+
+def await_turn(served: Served, due: float) -> Status:
+    """The back-off is skipped, and a fault is late if the engine is not back by then."""
+    ready_since = None
+
+    def turn() -> Status | None:
+        nonlocal ready_since
+        now: Status = yaml.safe_load(served.cli("status", "--json").stdout) or {"state": "", "detail": ""}
+        if (wait := re.search(r"launching again in (\d+) s", now["detail"])) and int(wait[1]) >= 10:
+            served.cli("restart", "--no-wait")
+        ready_since = (ready_since or time.monotonic()) if now["state"] == "ready" else None
+        return now if ready_since and time.monotonic() > max(due, ready_since + 10) else None
+
+    found: Status = eventually(turn, BOOT_TIMEOUT_S, every_s=2)
+    return found
+
+
+def main() -> None:
+    folder, python = new_folder("fault-soak"), device_config("sglang", "cpu")["python"]
+    settings = {"parallel": {"tp": 2, "nodes": 2}, "stall_timeout_s": STALL_S, "drain_timeout_s": 0}
+    config = streams.config("sglang", make_llama(python, RUNS / "chat-llama", "chat"), folder, **settings)
+    asked, over = list(streams.requests("sglang", CLIENTS)), threading.Event()
+    outcomes, result = Counter[str](), dict[str, Any]()
+
+    def client(number: int) -> None:
+        with streams.client(served) as official:
+            for _ in itertools.takewhile(lambda _: not over.is_set(), itertools.count()):
+                started = time.monotonic()
+                try:
+                    is_right = streams.read(official, served.model, asked[number]) == expected[number]
+                    outcomes["right" if is_right else "wrong"] += 1
+                except Exception as error:  # a cut connection comes as the HTTP library's own
+                    was_open = started - 0.1 < result.get("gateway_killed_at", 0) and not isinstance(
+                        error, openai.APIStatusError
+                    )
+                    outcomes["open when the gateway was killed" if was_open else f"failed: {error!r}"] += 1
+
+    with Served(folder, config) as served, ThreadPoolExecutor(CLIENTS) as pool:
+        expected = streams.undisturbed(served.ready(), asked)
+        clients, started = [pool.submit(client, number) for number in range(CLIENTS)], time.monotonic()
+        try:
+            due = started
+            for name, strike in faults(served, result).items():
+                now, due = await_turn(served, due), time.monotonic() + EVERY_S
+                result.setdefault("faults_at_s", {})[name] = round(time.monotonic() - started)
+                strike(now)
+            last = await_turn(served, due)
+        finally:
+            over.set()
+        for finished in clients:
+            finished.result()
+    del result["gateway_killed_at"]
+    minutes = round((time.monotonic() - started) / 60, 1)
+    publish("fault-soak", result | {"minutes": minutes, "generations": last["generation"], "streams": outcomes})
+
+
+if __name__ == "__main__":
+    main()

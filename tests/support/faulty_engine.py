@@ -1,0 +1,164 @@
+"""A real gateway, before a stand-in for an engine that fails on cue."""
+
+import asyncio
+import contextlib
+import http.client
+import json
+import threading
+import uuid
+
+from aiohttp import web
+
+from tests.support.serve import eventually
+from tidegate.adapters.protocol import notes
+from tidegate.workers.gateway.directions import Bounds, Death, Directions, Gate, Upstream
+from tidegate.workers.gateway.link import GatewayLink
+from tidegate.workers.node.network import free_port
+from tidegate.workers.spec import Address
+
+
+class FaultyEngine:
+    """It counts: a stream's text is 0, 1, 2 and so on. Each stream stops at the token `gate` until that is raised."""
+
+    def __init__(self, gate=1 << 30, notes=True):
+        self.address, self.gate, self.notes = Address("127.0.0.1", free_port()), gate, notes
+        self.arrivals, self.running, self.sent_tokens, self.healthy = [], set(), 0, True
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        self._do(self._start())
+
+    def kill(self):
+        self._do(self._kill())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def _do(self, work):
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result(30)
+
+    async def _start(self):
+        self._server = web.Server(self._handle, handler_cancellation=True, auto_decompress=False)
+        self._listener = await self._loop.create_server(self._server, "127.0.0.1", self.address.port, backlog=2048)
+
+    async def _kill(self):
+        self._listener.close()
+        for connection in self._server.connections:
+            if connection.transport:
+                connection.transport.abort()
+        await asyncio.sleep(0.05)
+
+    async def _handle(self, request):
+        if request.path == "/health":
+            return web.Response(status=200 if self.healthy else 503)
+        if request.path == "/socket":
+            await (link := web.WebSocketResponse()).prepare(request)
+            async for message in link:
+                await link.send_str(message.data.upper())
+            return link
+        body, size = await request.content.read(), int(request.headers.get(notes.HEADER, 0))
+        if request.path != "/v1/completions":
+            seen = {
+                "method": request.method,
+                "path": request.raw_path,
+                "headers": dict(request.headers),
+                "size": len(body),
+            }
+            headers = [("Set-Cookie", "a=1"), ("Set-Cookie", "b=2"), ("Location", "/elsewhere")]
+            return web.json_response(seen, status=int(request.query.get("status", 200)), headers=headers)
+        asked = json.loads(body[size:])
+        self.arrivals.append(name := asked["prompt"][:20])
+        self.running.add(name)
+        try:
+            return await self._complete(request, asked, len(notes.read_journal(body[:size])))
+        finally:
+            self.running.discard(name)
+
+    async def _complete(self, request, asked, played):
+        response, own = web.StreamResponse(headers={"Content-Type": "text/event-stream"}), uuid.uuid4().hex
+        if asked.get("stream"):
+            await response.prepare(request)
+            await response.write(self._note(notes.BEGIN))
+        for token in range(asked["max_tokens"]):
+            while token >= self.gate and self.healthy:
+                await asyncio.sleep(0.01)
+            if not self.healthy:
+                return await self._fail(response)
+            if token >= played and (pause_s := asked.get("pause_s")):
+                await asyncio.sleep(pause_s)
+            if response.prepared:
+                event = {"id": own, "choices": [{"text": f"{token} "}], "padding": "x" * asked.get("padding", 0)}
+                note = b"" if token < played else self._note(notes.note_of(notes.Output(2, [token])))
+                await response.write(b"%sdata: %s\n\n" % (note, json.dumps(event).encode()))
+                self.sent_tokens += 1
+        if not response.prepared:
+            return web.json_response({"choices": [{"text": counted(asked["max_tokens"])}]})
+        await response.write(self._note(notes.LAST) + b"data: [DONE]\n\n")
+        return response
+
+    async def _fail(self, response):
+        if not response.prepared:
+            return web.json_response({"error": {"message": "the core is dead"}}, status=500)
+        await response.write(b'data: {"error": {"message": "the core is dead"}}\n\ndata: [DONE]\n\n')
+        return response
+
+    def _note(self, note):
+        return b"%s%s\n\n" % (notes.PREFIX, note) if self.notes else b""
+
+
+def counted(tokens):
+    return "".join(f"{token} " for token in range(tokens))
+
+
+class Rig:
+    """It does the controller's part."""
+
+    def __init__(self, **bounds):
+        self.name, self.listen, self.link = uuid.uuid4().hex, Address("127.0.0.1", free_port()), GatewayLink()
+        self.bounds, self.gate, self.upstream, self.deaths = Bounds(**bounds), Gate.HOLDING, None, ()
+        self.engine = None
+
+    def __enter__(self):
+        eventually(lambda: self.view().pid)
+        return self
+
+    def __exit__(self, *_):
+        self.link.close(self.name)
+        if self.engine:
+            self.engine.kill()
+
+    def view(self):
+        return self.link.direct(Directions(self.name, self.gate, self.listen, self.bounds, self.upstream, self.deaths))
+
+    def boot(self, model="m", **options):
+        self.engine, self.gate = FaultyEngine(**options), Gate.OPEN
+        self.upstream = Upstream(
+            self.upstream.generation + 1 if self.upstream else 1, self.engine.address, "/health", model
+        )
+        self.view()
+        return self.engine
+
+    def end(self, reason=None):
+        """With no reason, as for a restart."""
+        engine, self.engine, self.gate = self.engine, None, Gate.HOLDING
+        self.deaths += (Death(self.upstream.generation, reason),) if reason else ()
+        engine.kill()
+        self.view()
+
+    @contextlib.contextmanager
+    def asking(self, path, body=None, method=None, headers=None):
+        with contextlib.closing(http.client.HTTPConnection(str(self.listen), timeout=60)) as link:
+            link.request(method or ("GET" if body is None else "POST"), path, body, headers or {})
+            yield link.getresponse()
+
+    def ask(self, *arguments, **options):
+        with self.asking(*arguments, **options) as response:
+            return response.status, response.headers, response.read()
+
+    def complete(self, prompt="a", max_tokens=10, **more):
+        return self.ask("/v1/completions", json.dumps({"prompt": prompt, "max_tokens": max_tokens, **more}))
+
+    def stream(self, *arguments, **more):
+        """Its text, its ids and its error."""
+        status, _, body = self.complete(*arguments, stream=True, **more)
+        assert status == 200 and body.endswith(b"data: [DONE]\n\n") and notes.PREFIX not in body, body
+        events = [json.loads(line[5:]) for line in body.splitlines() if line.startswith(b"data: {")]
+        error = events.pop()["error"] if "error" in events[-1] else None
+        return "".join(event["choices"][0]["text"] for event in events), {event["id"] for event in events}, error

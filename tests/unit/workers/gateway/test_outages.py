@@ -1,0 +1,173 @@
+"""What clients get from the gateway's process while engines come and go."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.support.faulty_engine import Rig, counted
+from tests.support.serve import eventually
+from tidegate.workers.gateway.directions import Gate
+from tidegate.workers.node import network
+
+
+@pytest.fixture
+def pool():
+    with ThreadPoolExecutor(32) as pool:
+        yield pool
+
+
+def test_requests_wait_in_order_while_health_tells_the_truth(pool):
+    with Rig() as rig:
+        answers = []
+        for number in range(8):
+            answers.append(pool.submit(rig.complete, str(number)))
+            eventually(lambda: rig.view().held == len(answers))
+        assert [rig.ask(path)[0] for path in ("/health", "/ping", "/metrics")] == [503] * 3
+        engine = rig.boot()
+        assert [answer.result()[0] for answer in answers] == [200] * 8 and rig.ask("/health")[0] == 200
+        assert engine.arrivals == list("01234567") and rig.view().held_total == 8
+
+
+@pytest.mark.parametrize(
+    ("bounds", "kind"),
+    [({"hold_s": 0.2}, "timed_out"), ({"max_held_requests": 0}, "full"), ({"max_held_bytes": 1000}, "full")],
+)
+@pytest.mark.parametrize("stream", [False, True])
+def test_past_a_bound_a_request_gets_a_503_with_retry_after(bounds, kind, stream):
+    with Rig(**bounds) as rig:
+        status, headers, body = rig.complete("a" * 2000, stream=stream)
+        assert (status, headers["Retry-After"], json.loads(body)["error"]["type"]) == (503, "10", kind)
+        assert (rig.view().failed_total[kind], rig.view().kept_bytes) == (1, 0)
+        rig.boot()
+        assert rig.complete("a" * 500_000, stream=stream)[0] == 200
+
+
+def test_a_held_stream_gets_comments_and_a_request_that_only_mentions_streams_keeps_its_status(pool):
+    with Rig() as rig:
+        decoy = json.dumps({"prompt": '"stream": true', "tool": {"stream": True}})
+        other = pool.submit(rig.ask, "/other?status=401", decoy)
+        eventually(lambda: rig.view().held)
+        body = json.dumps({"prompt": "}", "tool": {}, "max_tokens": 3, "stream": True})
+        with rig.asking("/v1/completions", body) as response:
+            assert response.status == 200 and response.readline().startswith(b": waiting")
+            rig.boot()
+            assert response.read().count(b"data: ") == 4 and other.result()[0] == 401
+
+
+@pytest.mark.parametrize("tells_first", [False, True], ids=["it is killed", "it sends errors"])
+def test_cut_requests_are_finished_by_the_next_generation(pool, tells_first):
+    with Rig() as rig:
+        engine = rig.boot(gate=4)
+        stream, whole = pool.submit(rig.stream, "a"), pool.submit(rig.complete, "b")
+        eventually(lambda: engine.sent_tokens == 4 and len(engine.running) == 2 and sum(rig.view().first_tokens))
+        if tells_first:
+            engine.healthy = False
+            eventually(lambda: not engine.running)
+        rig.end("a rank has ended")
+        eventually(lambda: rig.view().held == 2)
+        rig.boot()
+        text, ids, error = stream.result()
+        assert (text, len(ids), error) == (counted(10), 1, None) and counted(10).encode() in whole.result()[2]
+        assert rig.view().resumed_total == {"sent_again": 1, "continued": 1} and sum(rig.view().first_tokens) == 1
+
+
+def test_requests_are_held_though_no_controller_has_seen_the_death(pool):
+    with Rig() as rig:
+        rig.boot().kill()
+        answer = pool.submit(rig.stream)
+        eventually(lambda: rig.view().held)
+        assert rig.ask("/health")[0] == 503
+        rig.boot()
+        assert answer.result()[0] == counted(10)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "said"),
+    [({"notes": False}, {}, "no token ids"), ({}, {"model": "other"}, "another model")],
+)
+def test_a_stream_that_cannot_go_on_rightly_ends_with_an_error_that_says_so(pool, first, second, said):
+    with Rig() as rig:
+        rig.boot(gate=4, **first)
+        answer = pool.submit(rig.stream)
+        eventually(lambda: sum(rig.view().first_tokens) and rig.engine.sent_tokens == 4)
+        rig.end()
+        rig.boot(**second)
+        text, _, error = answer.result()
+        assert text == counted(4) and error["type"] == "not_resumable" and said in error["message"]
+
+
+def test_after_two_deaths_each_is_tried_alone_and_only_the_killer_fails(pool):
+    with Rig() as rig:
+        rig.boot(gate=0)
+        answers = []
+        for name in ("killer", "bystander"):
+            answers.append(pool.submit(rig.complete, name))
+            eventually(lambda: len(rig.engine.running) == len(answers))
+        for reason in (None, "first", None, "second"):  # a restart is no death
+            eventually(lambda: len(rig.engine.running) == 2)
+            rig.end(reason)
+            eventually(lambda: rig.view().held == 2)
+            rig.boot(gate=0)
+        answers.append(pool.submit(rig.complete, "late"))
+        eventually(lambda: rig.view().held == 2 and rig.engine.arrivals == ["killer"])
+        rig.end("rank 1: illegal memory access")
+        status, headers, body = answers[0].result()
+        assert (status, headers["X-Should-Retry"]) == (500, "false") and b"illegal memory access" in body
+        engine = rig.boot()
+        assert [answer.result()[0] for answer in answers[1:]] == [200, 200] and engine.arrivals == ["bystander", "late"]
+
+
+def test_a_drain_admits_nothing_and_ends_with_the_last_request(pool):
+    with Rig() as rig:
+        engine = rig.boot(gate=4)
+        running = pool.submit(rig.stream, "running")
+        eventually(lambda: engine.running)
+        assert not rig.link.drain(for_good=False)
+        rig.gate, late = Gate.HOLDING, pool.submit(rig.complete, "late")
+        eventually(lambda: rig.view().held)
+        assert (rig.ask("/health")[0], rig.ask("/metrics")[0]) == (503, 200)
+        assert not rig.link.drain(for_good=True) and late.result()[0] == 503
+        engine.gate = 10
+        assert running.result()[0] == counted(10) and eventually(lambda: rig.link.drain(for_good=True))
+        assert engine.arrivals == ["running"]
+
+
+def test_a_killed_gateway_is_replaced_with_no_controller_and_no_connection_refused():
+    with Rig() as rig:
+        rig.boot()
+        (gateway := psutil.Process(rig.view().pid)).kill()
+        eventually(lambda: not gateway.is_running())
+        assert rig.stream()[0] == counted(10)
+        (keeper := (gateway := psutil.Process(rig.view().pid)).parent()).kill()
+        assert rig.stream()[0] == counted(10)
+        gateway.kill()
+        eventually(lambda: network.answers(f"http://{rig.listen}/health"))
+        assert psutil.Process(rig.view().pid).parent() != keeper
+
+
+@pytest.mark.slow
+def test_a_frozen_gateway_is_replaced():
+    with Rig() as rig:
+        rig.boot()
+        psutil.Process(pid := rig.view().pid).suspend()
+        assert rig.stream()[0] == counted(10) and rig.view().pid != pid
+
+
+def test_closing_the_gateway_answers_those_that_wait_and_frees_the_port(pool):
+    with Rig() as rig:
+        pid, waiting = rig.view().pid, pool.submit(rig.complete)
+        eventually(lambda: rig.view().held)
+        rig.link.close(rig.name)
+        assert waiting.result()[0] == 503 and eventually(lambda: not psutil.pid_exists(pid))
+        network.try_bind(rig.listen)
+
+
+def test_a_port_that_is_taken_is_a_problem_until_it_is_free():
+    rig = Rig()
+    with socket.create_server(("127.0.0.1", rig.listen.port)):
+        assert "Address already in use" in rig.view().problem
+    with rig:
+        assert rig.ask("/health")[0] == 503
