@@ -1,5 +1,8 @@
 """From a config to what the cluster and each worker are asked for."""
 
+import contextlib
+import dataclasses
+
 from tidegate.controller.budget.precautions import Precautions
 from tidegate.controller.cluster import node_checks, placement
 from tidegate.controller.cluster.group import Group
@@ -9,6 +12,7 @@ from tidegate.controller.config.schema import Placement
 from tidegate.controller.errors import Refusal
 from tidegate.controller.state.events import EventLog
 from tidegate.workers.engines import ENGINES
+from tidegate.workers.inspection import NodeFacts
 from tidegate.workers.spec import Address, LaunchSpec
 
 
@@ -18,23 +22,31 @@ class Launcher:
         self._config = config = resolved.config
         self._placements = config.placement or [Placement()] * config.parallel.nodes
 
-    def plan(self) -> tuple[str, list[dict[str, float]]]:
-        """The device, and a bundle for each worker."""
-        config, nodes = self._config, cluster_nodes()
-        device = config.device or placement.choose_device(nodes)
+    def choose_device(self) -> str:
+        device = self._config.device or placement.choose_device(cluster_nodes())
         self._resolved.require_legal_on(device)
-        return device, placement.bundles(nodes, config.layout, device, [node.address for node in self._placements])
+        return device
+
+    def bundles(self, device: str, first_address: str | None = None) -> list[dict[str, float]]:
+        """One for each worker. The first goes to `first_address` if it is free to, and that node has the room."""
+        layout, (first, *others) = self._config.layout, [node.address for node in self._placements]
+        with contextlib.suppress(Refusal):
+            return placement.bundles(cluster_nodes(), layout, device, [first or first_address, *others])
+        return placement.bundles(cluster_nodes(), layout, device, [first, *others])
 
     def preflight(self, group: Group, device: str, precautions: Precautions, events: EventLog) -> list[LaunchSpec]:
         """Returns what the workers are to start, once every node is fit for it."""
         specs = self._specs(group, device, precautions)
-        self._require_fit(group, specs, group.unreachable(specs[0].rendezvous_port))
+        unreachable = group.unreachable(specs[0].rendezvous_port)
+        self._require_fit(specs, group.inspect(specs), unreachable)
         events.add("placement", f"on {device}: {'; '.join(map(group.describe, range(len(specs))))}")
         return specs
 
     def inspect(self, group: Group, device: str) -> None:
-        """The part of the preflight that can run beside another config's engine."""
-        self._require_fit(group, self._specs(group, device, Precautions()), [{}] * len(group.addresses))
+        """The part of the preflight that can run beside another config's engine, whose memory will be free."""
+        specs = self._specs(group, device, Precautions())
+        facts = [dataclasses.replace(own, available_bytes=own.total_bytes) for own in group.inspect(specs)]
+        self._require_fit(specs, facts, [{}] * len(specs))
 
     def endpoint(self, group: Group) -> str:
         return f"http://{self._config.listen.reachable(group.addresses[0])}"
@@ -42,8 +54,8 @@ class Launcher:
     def engine_answers(self, reservation: Reservation, listen: Address) -> bool | None:
         return reservation.answers_on_first_node(ENGINES[self._config.engine].ready_url(listen))
 
-    def _require_fit(self, group: Group, specs: list[LaunchSpec], unreachable: list[dict[str, str]]) -> None:
-        if problems := node_checks.problems(specs, group.inspect(specs), unreachable, self._config.memory.floor):
+    def _require_fit(self, specs: list[LaunchSpec], facts: list[NodeFacts], unreachable: list[dict[str, str]]) -> None:
+        if problems := node_checks.problems(specs, facts, unreachable, self._config.memory.floor):
             raise Refusal(*problems)
 
     def _specs(self, group: Group, device: str, precautions: Precautions) -> list[LaunchSpec]:

@@ -12,7 +12,7 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from tidegate.controller.cluster.calls import gather, is_death
-from tidegate.controller.cluster.group import CALL_TIMEOUT_S, QUICK_S, Group
+from tidegate.controller.cluster.group import CALL_TIMEOUT_S, QUICK_S, SILENT_S, Group
 from tidegate.controller.cluster.placement import Node
 from tidegate.controller.errors import Lost, Refusal
 from tidegate.controller.state.commands import Commands
@@ -28,6 +28,8 @@ ANSWER_TIMEOUT_S = 10  # for a worker that is already there
 CLAIM_TIMEOUT_S = 8
 WORKER_THREADS = 16
 DRAIN_KEY = "drain_s"  # what the workers remember for a stop with no controller
+
+Plan = Callable[[str | None], list[dict[str, float]]]  # from the address that the first worker would prefer
 
 
 def cluster_nodes() -> list[Node]:
@@ -60,7 +62,8 @@ class Reservation:
         self._bundles = placement.bundle_specs
         self._workers: dict[int, Any] = {}
         self._directing: Any = None  # a call that is still open
-        self._former_first_node: str | None = None
+        self._former_first_node: str | None = None  # where the gateway is, between two sets of workers
+        self._is_inherited = False
 
     @classmethod
     def reserve(cls, name: str, bundles: list[dict[str, float]]) -> "Reservation":
@@ -72,28 +75,24 @@ class Reservation:
         if (placement := _find_placement(name)) is None:
             return None
         found = cls(name, placement)
+        found._is_inherited = True
         logging.getLogger("ray._private.function_manager").disabled = True  # it logs a class that it cannot load
         for index in range(placement.bundle_count):
             with contextlib.suppress(ValueError):
                 found._workers[index] = ray.get_actor(found._actor_name(index))
         return found
 
-    def has_nodes_of(self, bundles: list[dict[str, float]]) -> bool:
+    def has_nodes_of(self, plan: Plan) -> bool:
         """Whether such workers are likely to run where these do."""
-        return [own.keys() for own in bundles] == [own.keys() for own in self._bundles]
+        options = (plan(None), plan(self._first_address()))
+        return any([own.keys() for own in bundles] == [own.keys() for own in self._bundles] for bundles in options)
 
-    def resize(self, bundles: list[dict[str, float]]) -> None:
-        """With other bundles, the workers are replaced. The gateway stays."""
-        if bundles == self._bundles:
-            return
-        self._former_first_node = self._former_first_node or self._first_node()
-        self._ask_all("stop", timeout_s=CALL_TIMEOUT_S)
-        self._give_up()
-        self._placement, self._bundles = _new_placement(self._name, bundles), bundles
+    def fit(self, plan: Plan) -> None:
+        """If the workers must be replaced, the first stays on the gateway's node, where it can."""
+        if plan(None) != self._bundles:
+            self._resize(plan(self._first_address()))
 
-    def ensure_workers(
-        self, commands: Commands, say: Callable[[str], None], patient: bool, plan: Callable[[], list[dict[str, float]]]
-    ) -> None:
+    def ensure_workers(self, commands: Commands, say: Callable[[str], None], patient: bool, plan: Plan) -> None:
         """Have a worker that answers in every bundle. A patient call waits for lost nodes as long as it takes, and asks
         `plan` meanwhile: a node that is placed by its name may come back under another address."""
         answers = self._ask_all("free_port", timeout_s=ANSWER_TIMEOUT_S)
@@ -104,11 +103,12 @@ class Reservation:
             if state == "REMOVED":  # by `tidegate stop --name`
                 commands.stop.set()
             commands.check_config()
-            if patient:
+            if patient and time.monotonic() - started > SILENT_S:
                 say("waiting for a node to come back, or for another with room")
                 with contextlib.suppress(Refusal):
-                    self.resize(plan())
-            elif time.monotonic() - started > PLACEMENT_TIMEOUT_S:
+                    if time.monotonic() - started > PLACEMENT_TIMEOUT_S:
+                        self._resize(plan(None))
+            elif not patient and time.monotonic() - started > PLACEMENT_TIMEOUT_S:
                 free = {key: amount for key, amount in ray.available_resources().items() if key in ("CPU", "GPU")}
                 raise Refusal(f"the cluster is busy: this needs {self._bundles}, and {free} is free")
             time.sleep(0.5 if patient else 0.05)
@@ -186,11 +186,24 @@ class Reservation:
     def remove(self) -> None:
         """Does not fail: an engine whose worker is already gone has died with it."""
         stopped = self._ask_all("stop", timeout_s=CALL_TIMEOUT_S)
-        if not isinstance(stopped.get(0), bool):
-            self._run_on(self._first_node(), CLOSE_TIMEOUT_S + ANSWER_TIMEOUT_S, close_gateway, self._name)
+        if self._former_first_node or not isinstance(stopped.get(0), bool):
+            known = {self._former_first_node, self._first_node()} - {None, ""}
+            for node in known or [own["NodeID"] for own in _nodes() if own["Alive"] and self._is_inherited]:
+                self._run_on(node, CLOSE_TIMEOUT_S + ANSWER_TIMEOUT_S, close_gateway, self._name)
         elif close := getattr(self._workers[0], "close_gateway", None):  # an older release's worker has none
             gather({0: close.remote(name=self._name)}, CALL_TIMEOUT_S)
         self._give_up()
+
+    def _resize(self, bundles: list[dict[str, float]]) -> None:
+        if bundles != self._bundles:
+            self._former_first_node = self._former_first_node or self._first_node()
+            self._ask_all("stop", timeout_s=CALL_TIMEOUT_S)
+            self._give_up()
+            self._placement, self._bundles = _new_placement(self._name, bundles), bundles
+
+    def _first_address(self) -> str | None:
+        first = self._former_first_node or self._first_node()
+        return next((node["NodeManagerAddress"] for node in _nodes() if node["NodeID"] == first), None)
 
     def _give_up(self) -> None:
         workers, self._workers = self._workers, {}

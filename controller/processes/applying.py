@@ -67,7 +67,9 @@ class Applying:
         if restarts:
             self._setups.try_out(self._setup(new, self._fetch(new))).result()
         else:
-            self._setups.change_live(self._setup(dataclasses.replace(new, folder=self._running.folder), self._model))
+            sections = {key: new.document.get(key) for key in (change.key.partition(".")[0] for change in found)}
+            kept = dataclasses.replace(self._running, document=self._running.document | sections)  # with its paths
+            self._setups.change_live(self._setup(kept, self._model))
         return applied
 
     def _examine(self, wanted: Wanted) -> ResolvedConfig:
@@ -95,14 +97,15 @@ class Applying:
         if self._checked and self._checked[0] == new and time.monotonic() < self._checked[1]:
             return self._checked[2]
         history, launcher = self._board.snapshot.history, setting_up.launcher(new, new.model.source)
-        device, bundles = launcher.plan()
-        if device != history.device:
+        if (device := new.config.device or history.device) != history.device:
             raise Refusal(f"device: {history.device} -> {device}; to change it, stop the deployment and serve again")
+        new.require_legal_on(device)
+        stays = self._reservation.has_nodes_of(functools.partial(launcher.bundles, device))
         if (parsed := parse_engine_args(new)).problems:
             raise Refusal(*parsed.problems)
         notes = parsed.notes
         try:
-            if self._reservation.has_nodes_of(bundles):
+            if stays:
                 launcher.inspect(self._reservation.group(new.config.layout, history.generation), device)
             else:
                 notes += ("the nodes are checked only once the new workers are placed",)

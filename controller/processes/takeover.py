@@ -85,7 +85,7 @@ def _take_charge(
         raise unwritable
     if (orders := Orders.of_this_process()) and not _await_hosts(orders.addresses, parts):
         return None
-    device, bundles = launcher.plan()
+    bundles = launcher.bundles(device := launcher.choose_device())
     board.post(history=dataclasses.replace(board.snapshot.history, device=device))
     reservation = Reservation.reserve(name, bundles)
     return reservation, Handover(settings, reservation, run, board, parts.pins)

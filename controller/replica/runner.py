@@ -1,6 +1,7 @@
 """Carry out the supervisor's actions on the cluster, and tell it what they found."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Callable
 
@@ -66,8 +67,9 @@ class Runner:
             if isinstance(outcome, Failed | Unfit):
                 self._setups.note_trouble(str(outcome.error).partition("\n")[0])
             ranks = () if isinstance(outcome, Done) else board.snapshot.failed_ranks()
-            asked = commands.stop.is_set(), commands.take_restart()
-            seen = Observation(outcome, time.monotonic(), time.time(), *asked, ranks, commands.change.is_set())
+            change = commands.change.is_set()  # a restart is then for the trial that follows
+            asked = commands.stop.is_set(), not change and commands.take_restart()
+            seen = Observation(outcome, time.monotonic(), time.time(), *asked, ranks, change)
             state = supervisor.step(dataclasses.replace(state, patience_s=self._patience_s), seen)
         return state.action.error
 
@@ -125,11 +127,12 @@ class Runner:
     def _prepare(self) -> Outcome:
         board, handover, history = self._board, self._handover, self._board.snapshot.history
         launcher, patient = self._setups.current.launcher, history.generation > 0 and not history.on_trial
+        plan = functools.partial(launcher.bundles, history.device)
         try:
             if self._may_be_misplaced:
-                self._reservation.resize(launcher.plan()[1])
+                self._reservation.fit(plan)
                 self._may_be_misplaced = False
-            self._reservation.ensure_workers(self._commands, board.booting, patient, lambda: launcher.plan()[1])
+            self._reservation.ensure_workers(self._commands, self._say_waiting, patient, plan)
             handover.save(even_if_unchanged=True)  # for workers that are new
             group = self._reservation.group(self._settings.layout, history.generation + 1)
             if history.generation:
@@ -141,6 +144,10 @@ class Runner:
             return Unfit(error)
         self._group = group
         return Done()
+
+    def _say_waiting(self, detail: str) -> None:
+        self._board.booting(detail)
+        self._setups.note_trouble(detail)
 
     def _launch(self) -> Outcome:
         parts, group, handover = self._parts, self._group, self._handover

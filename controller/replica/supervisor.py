@@ -61,9 +61,10 @@ def step(state: Supervisor, seen: Observation) -> Supervisor:
         return _end(_counted(state, OPERATOR), Drain(stopping=False))
     if seen.change:
         return replace(state, history=replace(history, on_trial=True, failures=0), action=Switch())
-    if history.on_trial and (seen.restart or isinstance(outcome, Unfit)):
+    has_booted = isinstance(state.action, Launch) and isinstance(outcome, Done)
+    if history.on_trial and not has_booted and (seen.restart or isinstance(outcome, Unfit)):
         return _reverted(state, str(outcome.error) if isinstance(outcome, Unfit) else "the operator has aborted it")
-    if seen.restart and (history.serving or isinstance(state.action, Launch)):
+    if seen.restart and not history.on_trial and (history.serving or isinstance(state.action, Launch)):
         aborted = EndEngine("the boot is aborted, as the operator asked")
         return _end(_counted(state, OPERATOR), Drain(stopping=False) if history.serving else aborted)
     match state.action, outcome:

@@ -113,7 +113,7 @@ def test_apply_changes_live_what_it_can_and_refuses_before_it_touches_the_engine
         ({"parallel": {"tp": 3}}, "parallel"),
         ({"parallel": {"tp": 2, "nodes": 2}}, "the cluster has 1"),
         ({"model": "./nowhere"}, "there is no folder"),
-        ({"engine_args": "--no-such-flag"}, "--no-such-flag"),
+        ({"engine_args": "--no-such-flag", "adapters": []}, "--no-such-flag"),
     ]:
         done = apply(served, **changes)
         assert done.returncode == 2 and said in done.stderr, done.stderr

@@ -9,7 +9,7 @@ from tests.support import containers
 from tests.support.containers import IMAGE, Podman
 from tests.support.models import greedy_by_transformers
 from tests.support.namespaces import PLAIN_PATH
-from tests.support.serve import BOOT_TIMEOUT_S, eventually, prompt_of
+from tests.support.serve import prompt_of
 from tests.support.ssh_hosts import CABLED, Launched, SshHosts
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow, pytest.mark.timeout(1200)]
@@ -48,13 +48,10 @@ def test_a_docker_run_line_serves_on_two_hosts_recovers_and_leaves_nothing(tiny_
                 assert served.output.count("NCCL_IB_HCA=mine (yours)") == 2
                 (one,), (other,) = (podman(*pair, "ps", "--quiet") for pair in pairs)
 
+                assert "has this config already" in served.cli("apply", tmp_path / "run.sh").stdout
                 podman(*pairs[1], "kill", other)
-                eventually(
-                    lambda: (now := served.json("status"))["generation"] > 1 and now["state"] == "ready",
-                    BOOT_TIMEOUT_S,
-                    every_s=5,
-                )
                 assert served.greedy(prompt, 8) == expected
+                assert served.json("status")["generation"] > 1
                 now = [name for pair in pairs for name in podman(*pair, "ps", "--all", "--quiet")]
                 assert len(now) == 2 and not {one, other} & set(now)
 

@@ -21,7 +21,7 @@ _OF_ENGINE = {
     "sglang": ("sglang.srt.model_executor.model_runner", "--reasoning-parser qwen3 --tool-call-parser qwen"),
     "vllm": (
         "vllm.v1.worker.gpu_worker",
-        "--reasoning-parser qwen3 --tool-call-parser hermes --enable-auto-tool-choice",
+        "--reasoning-parser deepseek_r1 --tool-call-parser hermes --enable-auto-tool-choice",
     ),
 }
 

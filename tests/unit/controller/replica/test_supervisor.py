@@ -65,13 +65,14 @@ def test_an_adopted_engine(fault, actions):
     ("trial", "actions", "cause"),
     [
         ([OK, OK], "Launch Announce", None),
+        ([OK, replace(RESTART, outcome=OK)], "Launch Announce", None),
         ([OK, RAN_OUT, OK, OK, OK], "Launch EndEngine Prepare Launch Announce", None),
         ([OK, DIED], "Launch Revert", "rank 1 ended"),
         ([Unfit(Refusal("no such image"))], "Revert", "no such image"),
         ([OK, RESTART], "Launch Revert", "the operator has aborted it"),
         ([*[OK, RAN_OUT, OK] * 4, OK, RAN_OUT], "Launch EndEngine Prepare " * 4 + "Launch Revert", "no room"),
     ],
-    ids=["it boots", "at its second try", "it dies", "a bad node", "restart", "it never fits"],
+    ids=["it boots", "restart comes late", "at its second try", "it dies", "a bad node", "restart", "it never fits"],
 )
 def test_a_new_config_serves_or_is_given_up_at_its_first_failure(trial, actions, cause):
     names, state = play(OK, OK, APPLY, APPLY, OK, *trial, history=replace(SERVING, failures=3))
