@@ -1,9 +1,10 @@
 """Where SGLang's builds differ in what Tidegate reads and sets. The symbols that they have or lack are in `targets`."""
 
+import functools
 import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tidegate.adapters.patching.sources import Sources
@@ -45,6 +46,17 @@ def is_prefill(mode: Any) -> bool:
 def prompt_tokens(request: Any) -> int:
     """With the output so far, which a retracted request computes again."""
     return len(request.origin_input_ids) + len(request.output_ids)
+
+
+def forgets_penalties(sampling: Mapping[str, Any]) -> bool:
+    """At a prefill, older builds count a request's output from nothing."""
+    neutral = {"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1, "min_new_tokens": 0}
+    return any(sampling.get(name) not in (None, value) for name, value in neutral.items()) and _has_older_penalties()
+
+
+@functools.cache
+def _has_older_penalties() -> bool:
+    return Sources.of("sglang").exists(targets.OLDER_PENALTIES)
 
 
 def is_paused(scheduler: Any) -> bool:

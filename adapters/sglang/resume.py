@@ -11,7 +11,7 @@ from tidegate.adapters.protocol import notes
 from tidegate.adapters.protocol.notes import PLACEHOLDER_LOGPROB, Output
 from tidegate.adapters.resuming import middleware
 from tidegate.adapters.resuming.journal import CURRENT, OUTPUT_KEY, Journal
-from tidegate.adapters.sglang import targets
+from tidegate.adapters.sglang import builds, targets
 
 _PER_TOKEN = ("output_token_logprobs", "output_top_logprobs")
 # A request with one of these needs more of its earlier steps than their tokens.
@@ -49,7 +49,7 @@ def _generate(original: Callable[..., Any], manager: Any, obj: Any, *args: Any, 
 
 def _is_resumable(obj: Any) -> bool:
     sampling, ids = obj.sampling_params or {}, obj.input_ids
-    if not getattr(obj, "stream", False) or not isinstance(sampling, dict):
+    if not getattr(obj, "stream", False) or not isinstance(sampling, dict) or builds.forgets_penalties(sampling):
         return False
     is_batch = isinstance(obj.text, list) or bool(ids and isinstance(ids[0], list))
     scores_prompt = obj.return_logprob and obj.logprob_start_len not in (None, -1)

@@ -96,6 +96,7 @@ COUNT_REASONING = Target(
     ("self", "req"),
 )
 RETRACTED_STATE = Target(_SCHEDULER, "Req", mentions=("retracted_stain", "logprob", "to_finish"))
+OLDER_PENALTIES = Target(_BATCH, "ScheduleBatch.cumulate_penalty_output_tokens")
 
 NEEDS = (
     Need("boot", (SCHEDULER_INIT,)),

@@ -94,6 +94,8 @@ def _take_request(original: Callable[..., Any], core: Any, *args: Any, **kwargs:
     request = taken[0]
     if not (ids := _earlier_ids(request.sampling_params)):
         return taken
+    if request.num_tokens + len(ids) >= core.vllm_config.model_config.max_model_len:
+        raise ValueError("its earlier output fills the context")
     request.num_preemptions = 1  # or the scheduler asserts that a hit in the prefix cache ends with the prompt
     if not request.use_structured_output:
         request.append_output_token_ids(list(ids))

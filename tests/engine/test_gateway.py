@@ -225,6 +225,20 @@ def test_the_oldest_builds_resume_too(build, chat_llama, tmp_path):
     config = streams.config(older.pop("engine"), chat_llama, tmp_path, **older)
     with Served(tmp_path, config | {"memory": {"floor": "1GiB", "limit": "4GiB", "probe": False}}) as served:
         prepare(served.ready(), config["engine"])
-        with streams.reading(served, served.asked) as reads:
+        penalised = served.asked[6]
+        if served.engine == "sglang":  # this build would forget the penalties
+            del served.asked[6::8], served.expected[6::8]
+        with (
+            ThreadPoolExecutor() as pool,
+            streams.reading(served, served.asked) as reads,
+            streams.client(served) as own,
+        ):
+            other = (
+                pool.submit(streams.read, own, served.model, penalised, so_far := streams.Read())
+                if served.engine == "sglang"
+                else None
+            )
+            eventually(lambda: other is None or so_far.events)
             kill_rank(served)
+            assert other is None or "cannot be resumed" in str(other.exception())
         assert_undisturbed(served, reads)

@@ -12,7 +12,7 @@ from tests.support.serve import IN_ENGINE, eventually
 
 END_OF_THINKING = 509
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
-WORD = {"type": "string", "pattern": "^[a-z]{40}$"}
+WORD = {"type": "string", "enum": ["ebbe und flüt " * 3, "\U0001f30a" * 10]}
 SCHEMA = {"type": "object", "properties": {"a": WORD, "b": WORD}, "required": ["a", "b"], "additionalProperties": False}
 TOOLS = [{"type": "function", "function": {"name": "note", "strict": True, "parameters": SCHEMA}}]
 EMOJI = "[\U0001f600-\U0001f60f]{24}"  # four tokens each
@@ -48,13 +48,13 @@ def requests(engine, count=32):
     """By kind, one after the other."""
     emoji = {"regex": EMOJI} if engine == "sglang" else {"structured_outputs": {"regex": EMOJI}}
     kinds = [
-        {"prompt": True},
+        {"prompt": ""},
         {"extra_body": NO_THINKING, "logprobs": True, "top_logprobs": 2},
         {"extra_body": {}},
         {"extra_body": NO_THINKING, "tools": TOOLS, "tool_choice": "required", "max_tokens": 200},
-        {"prompt": True, "extra_body": emoji},
+        {"prompt": "</think>", "extra_body": emoji},  # vLLM applies a grammar only after reasoning
         {"extra_body": {}, "logit_bias": {str(END_OF_THINKING): 5}},
-        {"prompt": True, "frequency_penalty": 1.0, "logprobs": 1},
+        {"prompt": "", "frequency_penalty": 1.0, "logprobs": 1},
         {
             "extra_body": NO_THINKING,
             "response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": SCHEMA}},
@@ -62,7 +62,9 @@ def requests(engine, count=32):
     ]
     for number in range(count):
         kind, text = kinds[number % len(kinds)], f"number {number} says {'tide ' * number}"
-        asked = {"prompt": text} if "prompt" in kind else {"messages": [{"role": "user", "content": text}]}
+        asked = (
+            {"prompt": text + kind["prompt"]} if "prompt" in kind else {"messages": [{"role": "user", "content": text}]}
+        )
         yield {"max_tokens": 120, "temperature": 0, **kind, **asked}
 
 

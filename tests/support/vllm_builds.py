@@ -18,7 +18,7 @@ _IMPORTS = """
     jsonschema llguidance>=1.7,<1.8 loguru model-hosting-container-standards msgspec numpy openai>=2.25 oss-harmony
     partial-json-parser pillow prometheus-client prometheus-fastapi-instrumentator>=8 psutil py-cpuinfo pybase64
     pydantic python-multipart pyyaml pyzmq regex requests setproctitle starlette>=1.0.1 transformers>=5.16.1,<5.20
-    uvicorn uvloop watchfiles
+    uvicorn uvloop watchfiles lm-format-enforcer==0.11.3 outlines_core==0.2.14
 """
 
 

@@ -22,6 +22,7 @@ from tidegate.workers.gateway.tally import Tally
 WHOLE_BYTES = 256 << 10  # an answer up to this size is read before the client gets any of it
 SETTLE_S = 1
 SHOWN_CHARS = 1000
+EVENT_PATHS = ("/v1/", "/generate", "/inference/", "/invocations")  # others stream in other forms
 
 
 @dataclass(frozen=True)
@@ -70,8 +71,9 @@ class Exchange:
         while True:
             try:
                 upstream = self._admission.enter_at_once(self._ticket) or await self._wait()
-                if was_cut:
-                    self._count_resumed(upstream)
+                if self._stream.sent_events and upstream.model != self._model:
+                    raise _not_resumable("another model or engine is served now")
+                self._tally.resumed_total[CONTINUED if self._stream.sent_events else SENT_AGAIN] += was_cut
                 return await self._send(upstream)
             except _Cut:
                 was_cut = True
@@ -94,7 +96,8 @@ class Exchange:
 
     def _keep_alive(self) -> None:
         async def may_start() -> bool:  # a short hold keeps its status code, and needs no comments
-            return self._admission.directions.bounds.hold_s > SILENT_COMMENT_S and await self._body.asks_for_stream()
+            is_long = self._admission.directions.bounds.hold_s > SILENT_COMMENT_S
+            return is_long and self._request.path.startswith(EVENT_PATHS) and await self._body.asks_for_stream()
 
         self._reply.keep_alive(lambda: self._is_held, may_start)
 
@@ -105,11 +108,6 @@ class Exchange:
             raise _not_resumable("a part of its answer has been sent")
         if not self._stream.resumable:
             raise _not_resumable("this engine gives no token ids to go on from for such a request")
-
-    def _count_resumed(self, upstream: Upstream) -> None:
-        if self._stream.sent_events and upstream.model != self._model:
-            raise _not_resumable("another model or engine is served now")
-        self._tally.resumed_total[CONTINUED if self._stream.sent_events else SENT_AGAIN] += 1
 
     async def _send(self, upstream: Upstream) -> web.StreamResponse:
         request, journal = self._request, bytes(self._stream.journal)
@@ -178,7 +176,8 @@ class Exchange:
         reply, headers = self._reply, forwarding.end_to_end(answer.headers)
         is_small = answer.content_length is not None and answer.content_length <= WHOLE_BYTES
         whole = await answer.read() if is_small else b""
-        if answer.status >= HTTPStatus.INTERNAL_SERVER_ERROR or ABORTED.search(whole):
+        may_be_aborted = ABORTED.search(whole) if is_small else not self._ticket.harmless
+        if answer.status >= HTTPStatus.INTERNAL_SERVER_ERROR or may_be_aborted:
             await self._require_alive(upstream, 0)
         if reply.response is not None:  # a comment has gone out under a status of 200
             said = f"the engine has answered with {answer.status}: {whole.decode(errors='replace')[:SHOWN_CHARS]}"

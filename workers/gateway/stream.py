@@ -104,7 +104,7 @@ class Stream:
             if _PLACEHOLDER in event:
                 raise Diverged("the logprobs of its last tokens are lost")
             event = _ID.sub(lambda found: found[1] + names.get(found[2], found[2]), event)
-            event = _CREATED.sub(lambda found: found[1] + (self._created or found[2]), event)
+            event = _CREATED.sub(lambda found: found[1] + (self._created or found[2]), event, count=1)
         elif not self.sent_events and (created := _CREATED.search(event)):
             self._created = created[2]
         text = b"\0".join(_TEXT.findall(event))

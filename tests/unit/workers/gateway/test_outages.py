@@ -48,13 +48,15 @@ def test_past_a_bound_a_request_gets_a_503_with_retry_after(bounds, kind, stream
 def test_a_held_stream_gets_comments_and_a_request_that_only_mentions_streams_keeps_its_status(pool):
     with Rig() as rig:
         decoy = json.dumps({"prompt": '"stream": true', "tool": {"stream": True}})
-        other = pool.submit(rig.ask, "/other?status=401", decoy)
-        eventually(lambda: rig.view().held)
+        other = pool.submit(rig.ask, "/v1/other?status=401", decoy)
+        ndjson = pool.submit(rig.ask, "/api/generate", '{"stream": true}')
+        eventually(lambda: rig.view().held == 2)
         body = json.dumps({"prompt": "}", "tool": {}, "max_tokens": 3, "stream": True})
         with rig.asking("/v1/completions", body) as response:
             assert response.status == 200 and response.readline().startswith(b": waiting")
             rig.boot()
             assert response.read().count(b"data: ") == 4 and other.result()[0] == 401
+            assert ndjson.result()[1].get_content_type() == "application/json"
 
 
 @pytest.mark.parametrize("tells_first", [False, True], ids=["it is killed", "it sends errors"])
