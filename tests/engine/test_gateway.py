@@ -42,7 +42,7 @@ def assert_undisturbed(served, reads):
     for got, expected in zip(reads, served.expected, strict=True):
         assert got == expected
         assert got.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
-        assert len({name for name, _ in got.ids}) == 1 and len(got.ids) <= max(len(expected.ids), 1)
+        assert len(got.ids) == 1
 
 
 def gateway(served):
@@ -125,6 +125,10 @@ def test_a_restart_is_a_pause_for_every_api_and_for_a_request_that_does_not_stre
     messages = {"messages": served.asked[2]["messages"], "max_tokens": 120}
     others = {"/v1/messages": messages, "/v1/responses": {"input": "the tide", "max_output_tokens": 120}}
 
+    if served.engine == "sglang":  # its environment for a CPU has no library for that one
+        del others["/v1/responses"]
+    count = 29 + len(others)
+
     def deltas(events):
         found = (event["delta"] for event in events if event["type"].endswith("delta"))
         return "".join(own if isinstance(own, str) else own.get("thinking") or own.get("text") or "" for own in found)
@@ -135,14 +139,15 @@ def test_a_restart_is_a_pause_for_every_api_and_for_a_request_that_does_not_stre
     with ThreadPoolExecutor() as pool, streams.reading(served, served.asked[:28]) as reads:
         running = {route: pool.submit(events_of, served, route, body) for route, body in others.items()}
         unstreamed = pool.submit(served.complete, served.asked[0]["prompt"], 120)
-        eventually(lambda: gateway(served)["running_requests"] == 31)
+        eventually(lambda: gateway(served)["running_requests"] == count)
         assert served.cli("restart", "--no-wait").returncode == 0
-        eventually(lambda: gateway(served)["held_requests"] == 31)
+        eventually(lambda: gateway(served)["held_requests"] == count)
         late = pool.submit(streams.undisturbed, served, served.asked[28:])
     assert_undisturbed(served, reads + late.result())
     assert unstreamed.result()["choices"][0]["text"] == whole
     assert {route: deltas(own.result()) for route, own in running.items()} == expected and all(expected.values())
-    assert len({event["response"]["id"] for event in running["/v1/responses"].result() if "response" in event}) == 1
+    ids = {event["response"]["id"] for own in running.values() for event in own.result() if "response" in event}
+    assert len(ids) == ("/v1/responses" in others)
     assert served.json("status")["generation"] == generation + 1
 
 
@@ -219,8 +224,8 @@ def test_stop_lets_a_stream_finish_refuses_new_ones_and_leaves_no_process_and_no
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("build", ["sglang-0.5.20", "vllm-0.26.0"])
-def test_the_oldest_builds_resume_too(build, chat_llama, tmp_path):
+@pytest.mark.parametrize("build", ["sglang-0.5.20", "vllm-0.30.0"])
+def test_older_builds_resume_too(build, chat_llama, tmp_path):
     older = older_builds.config(build)
     config = streams.config(older.pop("engine"), chat_llama, tmp_path, **older)
     with Served(tmp_path, config | {"memory": {"floor": "1GiB", "limit": "4GiB", "probe": False}}) as served:

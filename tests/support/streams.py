@@ -84,7 +84,7 @@ class Read:
     events: int = field(default=0, compare=False)
 
     def take(self, chunk):
-        self.ids.add((chunk.id, chunk.created))
+        self.ids.add(chunk.id)
         self.events += 1
         if chunk.usage:
             self.usage = chunk.usage.prompt_tokens, chunk.usage.completion_tokens
