@@ -157,14 +157,14 @@ class Exchange:
             await self._require_alive(upstream, SETTLE_S)
         reply.close()
         had_text = stream.has_text
-        await self._write(stream.finish(), had_text)
+        await self._write(stream.finish(), had_text, is_last=True)
         assert reply.response is not None
         return reply.response
 
-    async def _write(self, events: bytes, had_text: bool) -> None:
+    async def _write(self, events: bytes, had_text: bool, is_last: bool = False) -> None:
         if self._stream.has_text and not had_text:
             self._tally.count_first_token(time.monotonic() - self._arrived_at)
-        await self._reply.write(events)
+        await self._reply.write(events, is_last)
 
     def _judge_trial(self, first_at: float | None) -> None:
         trial_s = self._ticket.trial_s

@@ -34,12 +34,12 @@ class Reply:
             except ConnectionError:
                 raise HungUp from None
 
-    async def write(self, data: bytes) -> None:
+    async def write(self, data: bytes, is_last: bool = False) -> None:
         """Waits while the client does not read."""
         assert self.response is not None
         self._written_at = time.monotonic()
         try:
-            await self.response.write(data)
+            await (self.response.write_eof(data) if is_last else self.response.write(data))
         except ConnectionError:
             raise HungUp from None
 
