@@ -1,5 +1,6 @@
 """On a Ray cluster that is not Tidegate's own, with no dashboard and Ray's default settings."""
 
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -95,3 +96,9 @@ def test_a_worker_that_raises_is_not_lost_and_one_of_an_older_release_is_refused
         error = served.failure()
     assert "its workers speak protocol 1" in error and "to upgrade, stop it" in error and placement_groups()
     assert run_tidegate("stop", "--name", "older").stdout == "Stopped older.\n" and placement_groups() == []
+
+
+@pytest.mark.slow
+def test_a_worker_that_is_placed_by_name_follows_it_to_a_new_address(cluster):
+    said = subprocess.check_output([sys.executable, "-m", "tests.support.moving_node"], text=True, cwd=ROOT)
+    assert re.findall(r"placed on (\S+)", said) == ["127.0.0.2", "127.0.0.3"]

@@ -12,6 +12,7 @@ import yaml
 from tests.support import older_builds, streams
 from tests.support.models import make_llama
 from tests.support.serve import Served, eventually, worker_of
+from tidegate.workers.node import network
 
 pytestmark = pytest.mark.engine
 FATAL_TOKEN = 511
@@ -186,6 +187,16 @@ def test_an_applied_layout_serves_the_same_streams_and_outlasts_the_controller(s
     psutil.Process(after["controller_pid"]).kill()
     eventually(lambda: f"took over generation {after['generation']}" in served.output)
     assert "has this config already" in apply(served).stdout
+
+
+@pytest.mark.slow
+def test_apply_turns_the_gateway_off_and_brings_it_back_at_another_address(served):
+    assert apply(served, gateway={"enabled": False}).returncode == 0
+    assert gateway(served) is None and streams.undisturbed(served, served.asked[:1]) == served.expected[:1]
+    old, served.listen = served.listen, f"127.0.0.1:{network.free_port()}"
+    assert apply(served, gateway={"enabled": True}, listen=served.listen).returncode == 0
+    assert gateway(served)["pid"] and streams.undisturbed(served, served.asked[:1]) == served.expected[:1]
+    assert not network.answers(f"http://{old}/health", errors_too=True)
 
 
 @pytest.mark.slow

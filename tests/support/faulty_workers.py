@@ -44,7 +44,7 @@ def _leave(module, folder):
         known = module
 
         def recall(self, key):
-            return 1, {"protocol": 1, "settings": {}, "secrets": [], "journal": b"a pickle"}
+            return {"journal": (1, {"protocol": 1, "settings": {}, "secrets": [], "journal": b"a pickle"})}.get(key)
 
         def drain(self):
             return True
