@@ -23,7 +23,7 @@ def chat_llama(sglang_python, tmp_path_factory):
     return make_llama(sglang_python, tmp_path_factory.mktemp("chat-llama"), "chat")
 
 
-@pytest.fixture(scope="module", params=["sglang", "vllm"])
+@pytest.fixture(scope="module", params=["sglang", pytest.param("vllm", marks=pytest.mark.slow)])
 def served(request, chat_llama, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     config = streams.config(request.param, chat_llama, folder, parallel={"tp": 2}, drain_timeout_s=0.5)

@@ -1,4 +1,4 @@
-"""A program for RAY_ADDRESS. A worker is placed by a host name, which comes back under another address, as a pod does."""
+"""A program for RAY_ADDRESS. A worker is placed by a host name, which comes back at another address."""
 
 import contextlib
 import os
