@@ -83,9 +83,10 @@ def test_a_host_that_would_ask_for_a_password_or_is_named_twice_is_refused(hosts
     assert "Permission denied" in done.stderr and "`ssh keyless` must work without" in done.stderr
 
 
-def test_it_is_wired_closed_and_lean_outlives_its_terminal_and_ends_on_ctrl_c(hosts, write):
+def test_it_is_wired_closed_and_lean_outlives_its_terminal_and_ends_on_ctrl_c(hosts, write, request):
     file = write(WAITS, placement=[{}, {"env": {"NCCL_IB_HCA": "mine"}}])
-    (hosts.first.home / ".nccl.conf").write_text("# from the admin\nNCCL_SOCKET_IFNAME=fa\n")
+    (settings := hosts.first.home / ".nccl.conf").write_text("# from the admin\nNCCL_SOCKET_IFNAME=fa\n")
+    request.addfinalizer(settings.unlink)
     with Launched(hosts, file) as served:
         started = engines(hosts)
         assert f"spark: {CABLED[0]} on fast; " in served.output and "NCCL_IB_HCA=mine (yours)" in served.output
