@@ -48,6 +48,7 @@ from tidegate.adapters.protocol.messages import (
     Reading,
     Terms,
 )
+from tidegate.adapters.resizing.rank_cache import RankCache
 
 SAMPLE_INTERVAL_S = 0.25
 FAILED_ALONE_S = 60
@@ -69,6 +70,8 @@ class Rank:
         self._stack = stack
         self._link = stack.connect()
         self.governor: Governor | None = None  # once the boot is over
+        self.cache: RankCache | None = None  # once it is allocated, if it can be resized
+        self.why_fixed = ""
         self._set_logits_budget = set_logits_budget
         self._logits_bytes: int | None = None
         self._step_tokens = 0
@@ -209,7 +212,8 @@ class Rank:
     def confirm(self, kv_tokens: int, context_tokens: int, max_chunk_tokens: int, chunk_alignment_tokens: int) -> Go:
         """The last barrier. Sampling starts only now, because a CUDA call from a thread can spoil a graph capture."""
         sizes = (kv_tokens, context_tokens, max_chunk_tokens, chunk_alignment_tokens)
-        go = self._ask(Confirmation(self.measure(), *sizes, self.meter.expandable), Go)
+        reserve = self.cache.reserve if self.cache and not self.why_fixed else None
+        go = self._ask(Confirmation(self.measure(), *sizes, self.meter.expandable, reserve, self.why_fixed), Go)
         claim = go.claims[self.number]
         if claim.cap_bytes is not None:
             self.meter.cap(claim.cap_bytes)
@@ -217,6 +221,8 @@ class Rank:
         record = Recorder(self.settings.steps_path(self.number)).record
         passive = not self.uses(Lever.RELEASE)
         self.governor = Governor(self.meter, go.knobs, claim, forecast, passive, record=record)
+        if self.cache and Lever.RESIZE in go.levers:
+            self.cache.serve(self.governor, self._news.set)
         threading.Thread(target=self._report, args=(self.governor,), name="tidegate-sampler", daemon=True).start()
         return go
 

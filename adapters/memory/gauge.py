@@ -49,6 +49,11 @@ class Gauge:
         if not in_step:
             self._quiet.append(self._allocated_bytes)
 
+    def shift(self, grown_bytes: int) -> None:
+        """The KV cache has grown by that much, which is in use and no cache of the allocator's."""
+        self._quiet.extend([size_bytes + grown_bytes for size_bytes in self._quiet] * QUIET_READINGS)
+        self.refresh(in_step=True)
+
     def calibrate(self) -> None:
         """Call this right after a release, with no step running."""
         self._quiet.extend([self._allocated_bytes] * QUIET_READINGS)

@@ -10,7 +10,7 @@ from tidegate.adapters.memory.gauge import Gauge
 from tidegate.adapters.memory.meter import Meter
 from tidegate.adapters.memory.recorder import Step
 from tidegate.adapters.memory.workspace import Forecast, Span, shape_of
-from tidegate.adapters.protocol.messages import Claim, Counts, Knobs, Learned, Sample
+from tidegate.adapters.protocol.messages import CacheState, Claim, Counts, Knobs, Learned, Sample
 
 IDLE_S = 10
 PRESSURE_RELEASE_EVERY_S = 1
@@ -42,6 +42,7 @@ class Governor:
         self._record = record
         self._tended_steps = -1
         self.knobs = knobs
+        self.cache: CacheState | None = None  # if it can be resized
         self._meter, self._claim, self._forecast, self._passive, self._clock = meter, claim, forecast, passive, clock
         self._gauge = Gauge(meter, claim.sharers, clock)
         self._lock = pools.lock  # so that no reading or release falls into a graph capture
@@ -49,7 +50,7 @@ class Governor:
         self._knobs_step = 0
         self._spans: Sequence[Span] | None = None  # of the running prefill step
         self._predicted_bytes = self._workspace_bytes = self._carved_at_bytes = self._retried_bytes = 0
-        self._should_fit = self._pinned = self._asleep = False
+        self._should_fit = self._pinned = self._asleep = self._resizing = False
         self._idle_since: float | None = None
         self._pressed_at = -float(PRESSURE_RELEASE_EVERY_S)
 
@@ -73,6 +74,8 @@ class Governor:
     def sample(self) -> Sample:
         """Also gives memory back, if the rank is idle or someone else is taking it."""
         with self._lock:
+            if self._resizing:
+                return self.latest()
             self._gauge.refresh(in_step=self._spans is not None)
             if self._spans is None and not self._asleep:
                 self._guarded(self._tend)
@@ -97,6 +100,25 @@ class Governor:
             if self._claim.cap_bytes is not None:
                 self._meter.cap(self._claim.cap_bytes)
 
+    def before_resize(self) -> None:
+        """Samples repeat the last reading until `after_resize`."""
+        with self._lock:
+            self._resizing = True
+
+    def before_growth(self, floor_bytes: int) -> int:
+        """The same. Returns what the KV cache could take above that floor."""
+        with self._lock:
+            self._resizing = True
+            self._guarded(lambda: self._release("idle_releases"))
+            return self._gauge.headroom_bytes(floor_bytes) - self._gauge.cache_bytes
+
+    def after_resize(self, cache: CacheState, size_bytes: int) -> None:
+        with self._lock:
+            grown_bytes, self._meter.mapped_bytes = size_bytes - self._meter.mapped_bytes, size_bytes
+            self._carved_at_bytes += grown_bytes * bool(self._carved_at_bytes)
+            self._gauge.shift(grown_bytes)
+            self.cache, self._resizing = cache, False
+
     def latest(self) -> Sample:
         """With the last reading, which makes it quick."""
         with self._lock:
@@ -111,6 +133,7 @@ class Governor:
                 pools.usage().total_bytes,
                 self.steps + self.idle_answers,
                 self._forecast.log.version if self._forecast else 0,
+                cache=self.cache,
             )
 
     def count_fault(self) -> None:

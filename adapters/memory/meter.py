@@ -19,7 +19,7 @@ _NO_SPLITTING = re.compile("max_split_size_mb|cudaMallocAsync")
 class Meter(ABC):
     knows_live_peak = False
     can_carve = expandable = False
-    mapped_bytes = 0  # a KV cache that the engine maps past the allocator; it counts as reserved and allocated
+    mapped_bytes = 0  # a KV cache that is mapped past the allocator; it counts as reserved and allocated
 
     @abstractmethod
     def read(self) -> Reading: ...
@@ -110,7 +110,7 @@ class CpuMeter(Meter):
 
     def _allocated_bytes(self, resident_bytes: int) -> int:
         info = self._libc.mallinfo2()
-        return min(int(info.uordblks + info.hblkhd), resident_bytes)  # pages never touched take no memory
+        return min(int(info.uordblks + info.hblkhd) + self.mapped_bytes, resident_bytes)  # untouched pages take none
 
 
 class CudaMeter(Meter):

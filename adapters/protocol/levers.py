@@ -14,14 +14,16 @@ class Lever(StrEnum):
     CHUNKS = "chunks"  # change the size of prefill steps
     HOLDS = "holds"  # size each step by its prefixes, and hold those that do not fit
     LOGITS = "logits"  # bound or stream an indexer's logits
+    RESIZE = "resize"  # change the size of the KV cache while it serves
 
 
 Levers = tuple[Lever, ...]
 Lacks = Mapping[Lever, str]  # with the reason
 
 MANAGING: Levers = tuple(lever for lever in Lever if lever != Lever.CEILING)
-GUARDING: Levers = tuple(lever for lever in Lever if lever not in (Lever.KV, Lever.PROBE))
+GUARDING: Levers = tuple(lever for lever in Lever if lever not in (Lever.KV, Lever.PROBE, Lever.RESIZE))
 MODES: dict[str, Levers] = {"auto": MANAGING, "manage": MANAGING, "guard": GUARDING, "observe": (Lever.PROBE,)}
+ON_GPU: Lacks = {Lever.RESIZE: "only a KV cache in a CPU rank can be resized"}
 
 
 def sizes_cache(levers: Levers) -> bool:
@@ -30,8 +32,8 @@ def sizes_cache(levers: Levers) -> bool:
 
 
 def against_managing(lacks: Lacks, probe: bool = True) -> Lacks:
-    """Most models have no indexer, so `manage` does without its lever."""
-    needed = set(MANAGING) - {Lever.LOGITS, *([] if probe else [Lever.PROBE])}
+    """`manage` does without an indexer's lever, which most models have no use for, and with a cache of one size."""
+    needed = set(MANAGING) - {Lever.LOGITS, Lever.RESIZE, *([] if probe else [Lever.PROBE])}
     return {lever: reason for lever, reason in lacks.items() if lever in needed}
 
 

@@ -103,8 +103,8 @@ class Terms(Message):
 
     @property
     def idle_adapters(self) -> set[str]:
-        used = {"kv": self.budgets, "probe": Lever.PROBE in self.levers, "ceiling": Lever.CEILING in self.levers}
-        return {name for name, in_use in used.items() if not in_use}
+        idle = {str(lever) for lever in (Lever.PROBE, Lever.CEILING, Lever.RESIZE) if lever not in self.levers}
+        return idle if self.budgets else {*idle, "kv"}
 
 
 @dataclass(frozen=True)
@@ -295,6 +295,15 @@ class Agreement(Message):
     chunk_tokens: int | None = None  # the largest step to warm up and to capture
     state_slots: int = 0
     logits_bytes: int = 0  # a lower budget than the allowance's
+    most_kv_tokens: int = 0  # to reserve addresses for, where the cache can be resized
+
+
+@dataclass(frozen=True)
+class Reserve:
+    """The addresses of a cache that can be resized."""
+
+    most_tokens: int
+    bytes_per_token: float
 
 
 @dataclass(frozen=True)
@@ -307,6 +316,8 @@ class Confirmation(Question):
     max_chunk_tokens: int
     chunk_alignment_tokens: int
     expandable: bool = False
+    reserve: Reserve | None = None
+    why_fixed: str = ""  # if the terms have that lever, and this kind of cache cannot be resized
 
 
 @dataclass(frozen=True)
@@ -330,6 +341,15 @@ class Gap:
 
 
 @dataclass(frozen=True)
+class Loan:
+    """The KV cache has the room of long prompts until one comes. Then the scheduler recalls the loan by itself."""
+
+    number: int
+    kv_tokens: int  # the size meanwhile
+    prompt_tokens: int  # the longest that runs beside it
+
+
+@dataclass(frozen=True)
 class Knobs(Message):
     """The live settings. Ranks take them as a whole, and only in rising order of version."""
 
@@ -344,6 +364,8 @@ class Knobs(Message):
     logprobs_limits: tuple[ChunkLimit, ...] = ()  # in place of `limits`, for a step with prompt logprobs
     lone_limits: tuple[ChunkLimit, ...] = ()  # the same for a step of one request
     gap: Gap | None = None
+    kv_tokens: int = 0  # 0 where the cache cannot be resized
+    loan: Loan | None = None
 
 
 @dataclass(frozen=True)
@@ -377,6 +399,19 @@ class Counts:
 
 
 @dataclass(frozen=True)
+class CacheState:
+    """Of a KV cache that can be resized."""
+
+    kv_tokens: int
+    wanted_tokens: int
+    busy: bool = False  # running requests need more than is wanted
+    refusal: str = ""  # why it has not grown under the sample's knobs
+    recalled: int = 0  # the number of the last loan that it has recalled
+    returned_bytes: int = 0  # of its size at boot
+    serial: int = 0  # rises with each change
+
+
+@dataclass(frozen=True)
 class Sample(Message):
     reading: Reading
     peak_reserved_bytes: int  # the peaks are those of the last half minute
@@ -390,6 +425,7 @@ class Sample(Message):
     pulse: int = 0  # rises with every step, and with every delivery of knobs at which no work was waiting
     learned: int = 0  # rises when its log of steps changes
     compiling: bool = False  # one of its threads is in a compiler
+    cache: CacheState | None = None
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,10 @@ def prompt_tokens(request: Any) -> int:
     return len(request.origin_input_ids) + len(request.output_ids)
 
 
+def wants_prompt_logprobs(request: Any) -> bool:
+    return bool(request.return_logprob and 0 <= request.logprob_start_len < len(request.origin_input_ids) - 1)
+
+
 def forgets_penalties(sampling: Mapping[str, Any]) -> bool:
     """At a prefill, older builds count a request's output from nothing."""
     neutral = {"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1, "min_new_tokens": 0}

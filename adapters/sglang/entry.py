@@ -9,7 +9,7 @@ from tidegate.adapters.patching.stack import Stack
 from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.settings import rank_number
 from tidegate.adapters.rank import Rank
-from tidegate.adapters.sglang import builds, ceiling, resume, targets, without_kernels
+from tidegate.adapters.sglang import builds, ceiling, reserving, resume, targets, without_kernels
 from tidegate.adapters.sglang.detokenizer import Detokenizer
 from tidegate.adapters.sglang.indexer.adapter import StreamingIndexer
 from tidegate.adapters.sglang.kv import KvSizing
@@ -61,10 +61,14 @@ def _boot(
         init(scheduler, *args, **kwargs)
         chunk_tokens, alignment = scheduler.chunked_prefill_size, builds.chunk_alignment_tokens(scheduler)
         whole_tokens = max(scheduler.max_req_len, alignment)  # where chunked prefill is off
+        if rank.cache:
+            rank.why_fixed = rank.why_fixed or reserving.why_fixed(scheduler)
         go = rank.confirm(
             scheduler.max_total_num_tokens, scheduler.max_req_len, chunk_tokens or whole_tokens, alignment
         )
         steps.govern(go.knobs)
+        if Lever.RESIZE in go.levers:
+            steps.resize(go.knobs)
         if rank.uses(Lever.KV):  # the HTTP server takes both limits from the scheduler once this returns
             scheduler.max_req_input_len -= scheduler.max_req_len - go.context_tokens
             scheduler.max_req_len = go.context_tokens

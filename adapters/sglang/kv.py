@@ -13,7 +13,7 @@ from tidegate.adapters.patching.hooks import Hooks
 from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.messages import EngineFigures, KvCost, Offer, Probed, Reach
 from tidegate.adapters.rank import Rank
-from tidegate.adapters.sglang import graphs, targets
+from tidegate.adapters.sglang import graphs, reserving, targets
 from tidegate.adapters.sglang.logits import LogitsBudget
 from tidegate.adapters.sglang.pool_shape import PAGE_TABLE_ENTRY_BYTES, PoolShape, settings
 from tidegate.adapters.sglang.probe import MadeUpSteps, ProbePool
@@ -68,7 +68,11 @@ class KvSizing:
             graphs.capture_up_to(agreement.chunk_tokens or _chunk_tokens())
             if agreement.state_slots:
                 targets.CONTEXT.load()().override("tidegate", max_mamba_cache_size=agreement.state_slots)
-        init_pools(scheduler)
+        if rank.uses(Lever.RESIZE) and agreement.kv_tokens:
+            with reserving.pools(rank, scheduler, models, agreement.kv_tokens, agreement.most_kv_tokens):
+                init_pools(scheduler)
+        else:
+            init_pools(scheduler)
 
     def _shape(self, scheduler: Any, cache_bytes: int) -> PoolShape:
         with self._sampled():

@@ -10,7 +10,8 @@ from tidegate.adapters.patching.hooks import Hooks
 from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.messages import Knobs, decode
 from tidegate.adapters.rank import Rank
-from tidegate.adapters.sglang import builds, targets
+from tidegate.adapters.resizing.resizer import Resizer
+from tidegate.adapters.sglang import builds, pages, targets
 
 KNOBS_KEY = "tidegate:"  # the route takes only numbers as values, so the message travels in a key
 
@@ -20,6 +21,7 @@ class Steps:
         self._rank, self._scheduler = rank, scheduler
         self._unhook: Callable[[], None] | None = None
         self._governs_batches = False
+        self._resizer: Resizer | None = None
 
     def hooks(self) -> Hooks:
         return {
@@ -44,6 +46,20 @@ class Steps:
         )
         setattr(worker, name, functools.partial(self._step, getattr(worker, name)))
 
+    def resize(self, knobs: Knobs) -> None:
+        resizer = self._resizer = pages.resizer(self._rank, self._scheduler, knobs)
+
+        def next_batch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            resizer.step()
+            return original(*args, **kwargs)
+
+        targets.NEXT_BATCH.wrap(next_batch)
+
+    @property
+    def _knobs(self) -> Knobs:
+        assert self._rank.governor is not None
+        return self._resizer.limited(self._rank.governor.knobs) if self._resizer else self._rank.governor.knobs
+
     def _set_state(self, original: Callable[..., Any], scheduler: Any, recv_req: Any) -> Any:
         # SGLang broadcasts this request with the others, so every rank sees it between the same two steps.
         key = next(iter(recv_req.server_args), "")
@@ -52,6 +68,8 @@ class Steps:
         knobs = decode(key.removeprefix(KNOBS_KEY).encode())
         assert isinstance(knobs, Knobs)
         work_waits = bool(scheduler.waiting_queue or scheduler.chunked_req) and not builds.is_paused(scheduler)
+        if self._resizer:  # first, so that a sample with these knobs says what has come of them
+            self._resizer.apply(knobs)
         self._use_chunk(knobs := self._rank.apply(knobs, work_waits))
         # Only during a hold, since decode steps call it too.
         if knobs.hold and self._unhook is None and targets.RETRACT.exists():
@@ -80,10 +98,11 @@ class Steps:
 
     def _add_request(self, original: Callable[..., Any], adder: Any, req: Any, *args: Any, **kwargs: Any) -> Any:
         """Its hit in the prefix cache is known by now, so its first chunk is sized for that too."""
+        if self._resizer and not self._resizer.admits:
+            return targets.NOT_NOW.load()
         if self._make_room(adder, req, req.prefix_len + req.host_hit_length, len(req.full_untruncated_fill_ids)):
             return original(adder, req, *args, **kwargs)
-        assert self._rank.governor is not None
-        knobs = for_step(self._rank.governor.knobs, _wants_prompt_logprobs(req))
+        knobs = for_step(self._knobs, builds.wants_prompt_logprobs(req))
         if is_held(knobs, len(req.full_untruncated_fill_ids)) and not is_held(knobs, 2):
             self._scheduler._drop_unadmitted_match(req)
             return targets.NEXT_REQUEST.load()
@@ -94,7 +113,7 @@ class Steps:
         if self._rank.governor is None or not self._rank.uses(Lever.HOLDS) or adder.rem_chunk_tokens is None:
             return True
         alone = not (batch or self._scheduler.is_mixed_chunk)  # whoever joins must keep to the limits for company
-        knobs = for_step(self._rank.governor.knobs, any(map(_wants_prompt_logprobs, (req, *batch))), alone)
+        knobs = for_step(self._knobs, any(map(builds.wants_prompt_logprobs, (req, *batch))), alone)
         batch_prefix = sum(other.prefix_len for other in batch) if batch else None
         left = step_tokens(knobs, batch_prefix, prefix_tokens, new_prompt_tokens) - sum(
             other.extend_len for other in batch
@@ -127,22 +146,18 @@ def _blocks_a_shorter_prompt(scheduler: Any, knobs: Knobs) -> bool:
         return False
     if scheduler.max_queued_requests is not None and len(queue) >= scheduler.max_queued_requests:
         return False
-    if chunk_at(for_step(knobs, _wants_prompt_logprobs(paused), not scheduler.is_mixed_chunk), paused.prefix_len):
+    if chunk_at(for_step(knobs, builds.wants_prompt_logprobs(paused), not scheduler.is_mixed_chunk), paused.prefix_len):
         return False
     lengths = ((req, builds.prompt_tokens(req)) for req in queue)
-    return any(n > 1 and not is_held(for_step(knobs, _wants_prompt_logprobs(req)), n) for req, n in lengths)
+    return any(n > 1 and not is_held(for_step(knobs, builds.wants_prompt_logprobs(req)), n) for req, n in lengths)
 
 
 def _spans(batch: Any) -> list[Span]:
     """In a mixed batch, the decoding requests come last."""
     prefills = len(batch.reqs) - len(getattr(batch, "decoding_reqs", None) or ())
     return [
-        Span(done, new, builds.prompt_tokens(req), _wants_prompt_logprobs(req), bool(req.multimodal_inputs))
+        Span(done, new, builds.prompt_tokens(req), builds.wants_prompt_logprobs(req), bool(req.multimodal_inputs))
         if index < prefills
         else DECODING
         for index, (req, done, new) in enumerate(zip(batch.reqs, batch.prefix_lens, batch.extend_lens, strict=True))
     ]
-
-
-def _wants_prompt_logprobs(req: Any) -> bool:
-    return bool(req.return_logprob and 0 <= req.logprob_start_len < len(req.origin_input_ids) - 1)

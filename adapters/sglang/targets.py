@@ -98,6 +98,29 @@ COUNT_REASONING = Target(
 RETRACTED_STATE = Target(_SCHEDULER, "Req", mentions=("retracted_stain", "logprob", "to_finish"))
 OLDER_PENALTIES = Target(_BATCH, "ScheduleBatch.cumulate_penalty_output_tokens")
 
+_POOLS, _TREE = "sglang.srt.mem_cache.memory_pool", "sglang.srt.mem_cache.unified_radix_cache"
+_TREE_CORE = "sglang.srt.mem_cache.unified_cache.unified_tree_core_interface"
+NEW_POOLS = tuple(
+    Target(_POOLS, f"{name}.__init__", ("self", "size", "page_size"))
+    for name in ("MHATokenToKVPool", "MLATokenToKVPool")
+)
+NEXT_BATCH = Target(_SCHEDULER, "Scheduler.get_next_batch_to_run", ("self",))
+EVICTION = Target("sglang.srt.mem_cache.base_prefix_cache", "EvictParams")
+TOKEN_COMPONENT = Target("sglang.srt.mem_cache.unified_cache.component_type", "BASE_COMPONENT_TYPE")
+_RESIZING = (
+    Target(_SCHEDULER, "Scheduler.request_lists", ("self",)),
+    Target(_SCHEDULER, "Scheduler", mentions=("pool_stats_observer", "tp_cpu_group", "enable_hisparse")),
+    Target(_TREE, "UnifiedRadixCache", mentions=("tree_core", "linker", "cache_controller", "last_node")),
+    Target(_POOLS, "ReqToTokenPool", mentions=("free_slots", "holds_kv", "kv_allocated_len")),
+    Target(_TREE, "UnifiedRadixCache.evict", ("self", "params")),
+    Target("sglang.srt.mem_cache.static_kv_storage", "StaticKVStorage.bind_shape", ("self", "shape")),
+    Target("sglang.srt.mem_cache.allocator.base", "BaseTokenToKVPoolAllocator.get_all_free_pages", ("self",)),
+    Target(_TREE_CORE, "UnifiedTreeCoreInterface.evict_device_start", ("self", "component_type", "request_cnt")),
+    Target(_TREE_CORE, "UnifiedTreeCoreInterface.evict_device_next_node", ("self", "component_type", "tracker")),
+    Target(_TREE_CORE, "UnifiedTreeCoreInterface.get_parent_node_id", ("self", "node_id")),
+    Target(_TREE_CORE, "UnifiedTreeCoreInterface.get_component_device_value", ("self", "node_id", "component_type")),
+)
+
 NEEDS = (
     Need("boot", (SCHEDULER_INIT,)),
     Need("boot", (EVENT_LOOP,), only_with=EVENT_LOOP),
@@ -129,6 +152,8 @@ NEEDS = (
     Need("release", (RUN_BATCH,)),
     Need("logits", (V41_LOGITS, V41_TILE_ROWS, DSA_LOGITS, SHARED_LOGITS), optional=True),
     pinned.NEED,
+    Need("resize", (*NEW_POOLS, NEXT_BATCH, EVICTION, TOKEN_COMPONENT), device="cpu"),
+    Need("resize", _RESIZING, device="cpu", in_rank=False),
     Need("resume", (GENERATE, TOKENIZED, OUTPUT_FORM, ENQUEUE, COUNT_REASONING, RETRACTED_STATE), in_rank=False),
 )
 USES: Uses = {
@@ -140,5 +165,6 @@ USES: Uses = {
     Lever.CHUNKS: ("knobs",),
     Lever.HOLDS: ("knobs", "chunks"),
     Lever.LOGITS: ("logits",),
+    Lever.RESIZE: ("kv", "knobs", "chunks", "resize"),
 }
 NATIVE: dict[str, Target] = {}

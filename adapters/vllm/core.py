@@ -13,7 +13,8 @@ from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.messages import Go, Knobs, Proceed, decode, encode
 from tidegate.adapters.protocol.settings import Settings
 from tidegate.adapters.protocol.wire import restore
-from tidegate.adapters.vllm import builds, targets
+from tidegate.adapters.resizing.resizer import Resizer
+from tidegate.adapters.vllm import block_pool, builds, targets
 from tidegate.adapters.vllm.scheduling import Scheduling
 
 _KNOBS = object()  # our kind of entry in the scheduler's input queue
@@ -25,6 +26,7 @@ class Core:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._scheduling: Scheduling | None = None
+        self._resizer: Resizer | None = None
 
     def knob_hooks(self) -> Hooks:
         return {targets.BUSY_LOOP: self._run, targets.DP_BUSY_LOOP: self._run, targets.HANDLE_REQUEST: self._handle}
@@ -40,8 +42,11 @@ class Core:
         return caches
 
     def _run(self, busy_loop: Callable[..., None], core: Any) -> None:
+        if Lever.RESIZE in self._go.levers:
+            self._resizer = block_pool.resizer(core, self._go.knobs)
+            self._resizer.step()  # an idle scheduler takes no step
         if Lever.CHUNKS in self._go.levers:
-            self._scheduling = Scheduling(core.scheduler, self._go.knobs)
+            self._scheduling = Scheduling(core.scheduler, self._go.knobs, self._resizer)
             core.scheduler.schedule = self._scheduling.schedule
         path = self._settings.knob_socket_path(builds.replica(core.vllm_config))
         listener = socket.create_server(path, family=socket.AF_UNIX)
@@ -55,6 +60,8 @@ class Core:
             return
         if self._scheduling and request.version > self._scheduling.knobs.version:
             self._scheduling.knobs = request
+        if self._resizer:  # first, so that a sample with these knobs says what has come of them
+            self._resizer.apply(request)
         # The call queues up with the steps, so every rank takes it between the same two.
         paused = hasattr(core, "is_scheduler_paused") and core.is_scheduler_paused()  # as in sleep
         work_waits = core.scheduler.has_unfinished_requests() and not paused

@@ -51,7 +51,13 @@ def _boot(stack: Stack, init_device: Callable[..., None], wrapper: Any) -> None:
     def apply(knobs: dict[str, Any], work_waits: bool) -> None:
         rank.apply(restore(Knobs, knobs), work_waits)
 
-    worker.tidegate_confirm, worker.tidegate_apply = confirm, apply  # the scheduler's process calls these by name
+    def resize(method: str, *arguments: object) -> object:
+        with rank.reporting_errors():
+            return getattr(rank.cache, method)(*arguments)
+
+    # The scheduler's process calls these by name.
+    worker.tidegate_confirm, worker.tidegate_apply = confirm, apply
+    worker.tidegate_resize, worker.tidegate_blocks_for = resize, sizing.blocks_for
     with rank.reporting_errors():
         rank.hello(targets.NEEDS, targets.USES, {targets.LOAD_MODEL: load, **sizing.hooks(), **Steps(rank).hooks()})
         init_device(wrapper)

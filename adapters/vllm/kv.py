@@ -14,7 +14,7 @@ from tidegate.adapters.patching.hooks import Hooks
 from tidegate.adapters.protocol.levers import Lever, sizes_cache
 from tidegate.adapters.protocol.messages import EngineFigures, Offer, Probed
 from tidegate.adapters.rank import Rank
-from tidegate.adapters.vllm import ceiling, chunking, targets
+from tidegate.adapters.vllm import ceiling, chunking, reserving, targets
 from tidegate.adapters.vllm.blocks import BlockPlan
 from tidegate.adapters.vllm.probe import ProbeCache
 
@@ -28,6 +28,7 @@ class KvSizing:
         self._worker = worker
         self._frontend_bytes = 0
         self._chunk_tokens: int | None = None
+        self._most_tokens = 0
 
     def hooks(self) -> Hooks:
         start_up: Hooks = {targets.REQUEST_MEMORY: _request_what_is_free, targets.PROFILING: _profile_among_others}
@@ -36,7 +37,11 @@ class KvSizing:
             targets.GPU_AVAILABLE_MEMORY: self._size,
             targets.CPU_AVAILABLE_MEMORY: self._size,
             targets.WARM_UP: self._size_after_warm_up,
+            targets.ALLOCATE: self._allocate,
         }
+
+    def blocks_for(self, kv_tokens: int) -> int:
+        return self._plan.blocks_for(kv_tokens)
 
     def allocated_tokens(self, its_tokens: int) -> int:
         self._count_mapped_bytes()
@@ -70,10 +75,14 @@ class KvSizing:
             agreement = rank.offer(self._offer)
             if agreement.kv_tokens is None:
                 return its_kv_bytes
-            self._chunk_tokens = agreement.chunk_tokens
+            self._chunk_tokens, self._most_tokens = agreement.chunk_tokens, agreement.most_kv_tokens
             if self._extensible:  # it plans its margin and its cap on the allocator from this figure
                 worker.peak_activation_memory = max(worker.peak_activation_memory, agreement.transient_bytes)
             return plan.blocks_for(agreement.kv_tokens) * plan.block_bytes
+
+    def _allocate(self, allocate: Callable[..., None], worker: Any, cache_config: Any) -> None:
+        with self._rank.reporting_errors():
+            reserving.allocate(self._rank, self._plan, self._most_tokens, allocate, worker, cache_config)
 
     def _engine_figures(self, its_kv_bytes: int, probed: Probed | None) -> EngineFigures:
         worker, model = self._worker, self._worker.model_config

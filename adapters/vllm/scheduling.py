@@ -6,6 +6,7 @@ from typing import Any
 
 from tidegate.adapters.memory.admission import for_step, is_held, step_tokens
 from tidegate.adapters.protocol.messages import Gap, Knobs
+from tidegate.adapters.resizing.resizer import Resizer
 from tidegate.adapters.vllm import builds
 
 _QUEUES = (
@@ -22,8 +23,9 @@ MAX_LOOKUPS = 8  # in the prefix cache, for one step
 class Scheduling:
     """Stands in for one scheduler's `schedule`. The chunk counts prefill alone, so it never slows decoding."""
 
-    def __init__(self, scheduler: Any, knobs: Knobs) -> None:
-        self.knobs = knobs
+    def __init__(self, scheduler: Any, knobs: Knobs, resizer: Resizer | None = None) -> None:
+        self.knobs = self._in_force = knobs
+        self._resizer = resizer
         self._scheduler = scheduler
         self._schedule: Callable[..., Any] = scheduler.schedule
         self._ceiling_tokens: int = scheduler.max_num_scheduled_tokens  # less than the launch value with speculation
@@ -41,11 +43,14 @@ class Scheduling:
             scheduler._mamba_block_aligned_split = self._split_at_blocks
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
-        scheduler = self._scheduler
+        scheduler, resizer = self._scheduler, self._resizer
+        if resizer:
+            resizer.step()
         if not (self._prefilling or any(self._queues)):
             return self._schedule(*args, **kwargs)
+        self._in_force = resizer.limited(self.knobs) if resizer else self.knobs
         most_requests = getattr(scheduler, self._cap)
-        free_slots = most_requests - len(scheduler.running)
+        free_slots = most_requests - len(scheduler.running) if resizer is None or resizer.admits else 0
         tokens, paused, planned = self._plan(min(free_slots, MAX_ADMISSIONS_WITH_GAP) if self.knobs.gap else free_slots)
         self._planned = {request.request_id for request in planned}
         for request in paused:  # it stays in `running`, where it keeps its slot and its LoRA
@@ -78,7 +83,7 @@ class Scheduling:
             if not request.is_prefill_chunk:
                 continue
             wants, done = logprobs or wants_prompt_logprobs(request.sampling_params), request.num_computed_tokens
-            if limit := step_tokens(for_step(self.knobs, wants, alone), prefix, done):
+            if limit := step_tokens(for_step(self._in_force, wants, alone), prefix, done):
                 image_tokens = self._image_tokens(request, done, done + limit) if prefix is None else image_tokens
                 tokens, prefix, logprobs = min(tokens, limit), (prefix or 0) + done, wants
             else:
@@ -88,7 +93,7 @@ class Scheduling:
         waiting = self._within_loras(r for r in itertools.chain(*self._queues) if not self._is_held(r))
         for request in itertools.islice(waiting, max(0, free_slots)):
             wants = logprobs or wants_prompt_logprobs(request.sampling_params)
-            knobs, hit = for_step(self.knobs, wants, alone), request.num_tokens - 1  # at worst
+            knobs, hit = for_step(self._in_force, wants, alone), request.num_tokens - 1  # at worst
             limit = step_tokens(knobs, prefix, hit, request.num_tokens)
             if limit < tokens and (lookups := lookups + 1) <= MAX_LOOKUPS:
                 # It may also hit what the requests before it compute in this very step.
@@ -143,7 +148,7 @@ class Scheduling:
                 yield request
 
     def _is_held(self, request: Any) -> bool:
-        return is_held(for_step(self.knobs, wants_prompt_logprobs(request.sampling_params)), request.num_tokens)
+        return is_held(for_step(self._in_force, wants_prompt_logprobs(request.sampling_params)), request.num_tokens)
 
     def _cached_tokens(self, request: Any) -> int:
         """All of them, where the scheduler cannot tell without taking them."""

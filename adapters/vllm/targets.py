@@ -85,6 +85,19 @@ SHOULD_ADVANCE = Target("vllm.v1.structured_output", "StructuredOutputManager.sh
 FIRST_RUNNER = Target("vllm.v1.worker.gpu_model_runner", "GPUModelRunner")
 RUNNER_REQUEST = Target("vllm.v1.worker.gpu_input_batch", "CachedRequestState.__post_init__", ("self",))
 
+_WORKER_UTILS, _BLOCK_POOL = "vllm.v1.worker.utils", "vllm.v1.core.block_pool"
+ALLOCATE = Target(_GPU_WORKER, "Worker.initialize_from_config", ("self", "kv_cache_config"))
+OLDER_BUFFER = Target(_WORKER_UTILS, "allocate_kv_cache", mentions=("zeros", "size"))
+BUFFER = Target(_WORKER_UTILS, "_allocate_kv_cache_buffer", mentions=("zeros",))
+_RESIZING = (
+    Target(_BLOCK_POOL, "BlockPool", mentions=("blocks", "free_block_queue", "num_gpu_blocks", "popleft_n", "ref_cnt")),
+    Target(_BLOCK_POOL, "BlockPool.move_block_hashes", ("self", "src_block", "dst_block")),
+    Target("vllm.v1.core.kv_cache_manager", "KVCacheManager", mentions=("block_pool", "coordinator")),
+    Target("vllm.v1.core.kv_cache_coordinator", "KVCacheCoordinator", mentions=("single_type_managers",)),
+    Target(_BLOCK_POOL, "BlockPool.evict_blocks", ("self", "block_ids")),
+    Target(_BLOCK_POOL, "BlockPool.free_blocks", ("self", "ordered_blocks")),
+)
+
 NEEDS = (
     Need("boot", (INIT_DEVICE, CALL_BY_NAME)),
     Need("boot", (LOAD_MODEL,), only_with=LOAD_MODEL),
@@ -117,6 +130,10 @@ NEEDS = (
     Need("release", (SAMPLE,), only_with=SAMPLE),
     Need("release", (SLEEP, WAKE), only_with=SLEEP),
     Need("logits", (INDEXER,), optional=True),
+    Need("resize", (ALLOCATE,), device="cpu"),
+    Need("resize", (OLDER_BUFFER,), device="cpu", only_without=BUFFER, in_rank=False),
+    Need("resize", (BUFFER,), device="cpu", only_with=BUFFER, in_rank=False),
+    Need("resize", _RESIZING, device="cpu", in_rank=False),
     Need("resume", (GENERATE, TRACK_OUTPUT, OUTPUT_STATE, LOGPROB, TAKE_REQUEST, APPEND_OUTPUT), in_rank=False),
     Need("resume", (SHOULD_ADVANCE,), only_without=ACCEPT_TOKENS, in_rank=False),
     Need("resume", (RUNNER_REQUEST,), only_with=FIRST_RUNNER, in_rank=False),
@@ -130,5 +147,6 @@ USES: Uses = {
     Lever.CHUNKS: ("knobs", "chunks"),
     Lever.HOLDS: ("knobs", "chunks"),
     Lever.LOGITS: ("logits",),
+    Lever.RESIZE: ("kv", "knobs", "chunks", "resize"),
 }
 NATIVE = {"extensible KV": EXTEND_KV}

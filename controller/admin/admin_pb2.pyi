@@ -52,6 +52,7 @@ class Knobs(google.protobuf.message.Message):
     FLOOR_BYTES_FIELD_NUMBER: builtins.int
     EMPTY_CACHE_SLACK_BYTES_FIELD_NUMBER: builtins.int
     LOGITS_BUDGET_BYTES_FIELD_NUMBER: builtins.int
+    KV_TOKENS_FIELD_NUMBER: builtins.int
     chunk_tokens: builtins.int
     """The most tokens in one prefill step."""
     empty_cache_tokens: builtins.int
@@ -62,6 +63,8 @@ class Knobs(google.protobuf.message.Message):
     """Release when a rank's cache, less its workspace, passes this. 0 is off."""
     logits_budget_bytes: builtins.int
     """The most that one tile of a sparse-attention indexer's logits takes."""
+    kv_tokens: builtins.int
+    """The size of the KV cache, rounded up to whole pages. Unset where it cannot be resized."""
     def __init__(
         self,
         *,
@@ -70,9 +73,10 @@ class Knobs(google.protobuf.message.Message):
         floor_bytes: builtins.int | None = ...,
         empty_cache_slack_bytes: builtins.int | None = ...,
         logits_budget_bytes: builtins.int | None = ...,
+        kv_tokens: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_chunk_tokens", b"_chunk_tokens", "_empty_cache_slack_bytes", b"_empty_cache_slack_bytes", "_empty_cache_tokens", b"_empty_cache_tokens", "_floor_bytes", b"_floor_bytes", "_logits_budget_bytes", b"_logits_budget_bytes", "chunk_tokens", b"chunk_tokens", "empty_cache_slack_bytes", b"empty_cache_slack_bytes", "empty_cache_tokens", b"empty_cache_tokens", "floor_bytes", b"floor_bytes", "logits_budget_bytes", b"logits_budget_bytes"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_chunk_tokens", b"_chunk_tokens", "_empty_cache_slack_bytes", b"_empty_cache_slack_bytes", "_empty_cache_tokens", b"_empty_cache_tokens", "_floor_bytes", b"_floor_bytes", "_logits_budget_bytes", b"_logits_budget_bytes", "chunk_tokens", b"chunk_tokens", "empty_cache_slack_bytes", b"empty_cache_slack_bytes", "empty_cache_tokens", b"empty_cache_tokens", "floor_bytes", b"floor_bytes", "logits_budget_bytes", b"logits_budget_bytes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_chunk_tokens", b"_chunk_tokens", "_empty_cache_slack_bytes", b"_empty_cache_slack_bytes", "_empty_cache_tokens", b"_empty_cache_tokens", "_floor_bytes", b"_floor_bytes", "_kv_tokens", b"_kv_tokens", "_logits_budget_bytes", b"_logits_budget_bytes", "chunk_tokens", b"chunk_tokens", "empty_cache_slack_bytes", b"empty_cache_slack_bytes", "empty_cache_tokens", b"empty_cache_tokens", "floor_bytes", b"floor_bytes", "kv_tokens", b"kv_tokens", "logits_budget_bytes", b"logits_budget_bytes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_chunk_tokens", b"_chunk_tokens", "_empty_cache_slack_bytes", b"_empty_cache_slack_bytes", "_empty_cache_tokens", b"_empty_cache_tokens", "_floor_bytes", b"_floor_bytes", "_kv_tokens", b"_kv_tokens", "_logits_budget_bytes", b"_logits_budget_bytes", "chunk_tokens", b"chunk_tokens", "empty_cache_slack_bytes", b"empty_cache_slack_bytes", "empty_cache_tokens", b"empty_cache_tokens", "floor_bytes", b"floor_bytes", "kv_tokens", b"kv_tokens", "logits_budget_bytes", b"logits_budget_bytes"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_chunk_tokens", b"_chunk_tokens"]) -> typing.Literal["chunk_tokens"] | None: ...
     @typing.overload
@@ -81,6 +85,8 @@ class Knobs(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_empty_cache_tokens", b"_empty_cache_tokens"]) -> typing.Literal["empty_cache_tokens"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_floor_bytes", b"_floor_bytes"]) -> typing.Literal["floor_bytes"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_kv_tokens", b"_kv_tokens"]) -> typing.Literal["kv_tokens"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_logits_budget_bytes", b"_logits_budget_bytes"]) -> typing.Literal["logits_budget_bytes"] | None: ...
 
@@ -123,6 +129,7 @@ class Status(google.protobuf.message.Message):
     LEVERS_FIELD_NUMBER: builtins.int
     GATEWAY_FIELD_NUMBER: builtins.int
     DRAIN_TIMEOUT_S_FIELD_NUMBER: builtins.int
+    KV_CACHE_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: Global___State.ValueType
     detail: builtins.str
@@ -134,6 +141,7 @@ class Status(google.protobuf.message.Message):
     endpoint: builtins.str
     """The OpenAI routes are under /v1 here."""
     kv_tokens: builtins.int
+    """The present size of the KV cache."""
     context_tokens: builtins.int
     mode: builtins.str
     """The one in force: manage, guard or observe."""
@@ -179,6 +187,10 @@ class Status(google.protobuf.message.Message):
     def gateway(self) -> Global___Gateway:
         """Unset if it is off, and while the first worker does not answer."""
 
+    @property
+    def kv_cache(self) -> Global___KvCache:
+        """Unset where it cannot be resized."""
+
     def __init__(
         self,
         *,
@@ -205,11 +217,46 @@ class Status(google.protobuf.message.Message):
         levers: collections.abc.Iterable[builtins.str] | None = ...,
         gateway: Global___Gateway | None = ...,
         drain_timeout_s: builtins.float = ...,
+        kv_cache: Global___KvCache | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["gateway", b"gateway", "knobs", b"knobs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chunk_limits", b"chunk_limits", "context_tokens", b"context_tokens", "controller_pid", b"controller_pid", "detail", b"detail", "drain_timeout_s", b"drain_timeout_s", "endpoint", b"endpoint", "engine", b"engine", "failures", b"failures", "gateway", b"gateway", "generation", b"generation", "held", b"held", "idle_knobs", b"idle_knobs", "knobs", b"knobs", "kv_tokens", b"kv_tokens", "levers", b"levers", "mode", b"mode", "model", b"model", "name", b"name", "notes", b"notes", "pinned", b"pinned", "ranks", b"ranks", "restarts", b"restarts", "state", b"state"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["gateway", b"gateway", "knobs", b"knobs", "kv_cache", b"kv_cache"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["chunk_limits", b"chunk_limits", "context_tokens", b"context_tokens", "controller_pid", b"controller_pid", "detail", b"detail", "drain_timeout_s", b"drain_timeout_s", "endpoint", b"endpoint", "engine", b"engine", "failures", b"failures", "gateway", b"gateway", "generation", b"generation", "held", b"held", "idle_knobs", b"idle_knobs", "knobs", b"knobs", "kv_cache", b"kv_cache", "kv_tokens", b"kv_tokens", "levers", b"levers", "mode", b"mode", "model", b"model", "name", b"name", "notes", b"notes", "pinned", b"pinned", "ranks", b"ranks", "restarts", b"restarts", "state", b"state"]) -> None: ...
 
 Global___Status: typing_extensions.TypeAlias = Status
+
+@typing.final
+class KvCache(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MIN_TOKENS_FIELD_NUMBER: builtins.int
+    MAX_TOKENS_FIELD_NUMBER: builtins.int
+    BOOT_TOKENS_FIELD_NUMBER: builtins.int
+    PINNED_FIELD_NUMBER: builtins.int
+    LENT_TOKENS_FIELD_NUMBER: builtins.int
+    RETURNED_BYTES_FIELD_NUMBER: builtins.int
+    min_tokens: builtins.int
+    """The sizes that can be pinned."""
+    max_tokens: builtins.int
+    boot_tokens: builtins.int
+    pinned: builtins.bool
+    """By SetKnobs or by memory.kv."""
+    lent_tokens: builtins.int
+    """The part of it that is the room of long prompts, and goes back when one comes."""
+    returned_bytes: builtins.int
+    """What it has given back since the boot, over all ranks."""
+    def __init__(
+        self,
+        *,
+        min_tokens: builtins.int = ...,
+        max_tokens: builtins.int = ...,
+        boot_tokens: builtins.int = ...,
+        pinned: builtins.bool = ...,
+        lent_tokens: builtins.int = ...,
+        returned_bytes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["boot_tokens", b"boot_tokens", "lent_tokens", b"lent_tokens", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "pinned", b"pinned", "returned_bytes", b"returned_bytes"]) -> None: ...
+
+Global___KvCache: typing_extensions.TypeAlias = KvCache
 
 @typing.final
 class Gateway(google.protobuf.message.Message):

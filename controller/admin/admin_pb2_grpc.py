@@ -111,6 +111,7 @@ class AdminServicer(object):
     def SetKnobs(self, request, context):
         """All or none. Returns once every rank has applied the change.
         INVALID_ARGUMENT gives the allowed range, and nothing has changed.
+        It is also the answer if a rank has no room for a larger KV cache, which is then undone on all.
         ABORTED if a rank has not applied it in 120 s or the engine fails meanwhile; the change stands.
         While no engine serves, it can only unpin, and the answer has no knobs.
         FAILED_PRECONDITION for a pin then, and in observe mode.

@@ -14,7 +14,7 @@ from tidegate.controller.errors import TidegateError
 from tidegate.controller.state.board import Board
 from tidegate.controller.state.snapshot import Snapshot, State
 from tidegate.controller.tuning.knobs import PARSERS
-from tidegate.controller.tuning.readings import AGE, AVAILABLE, HEADROOM
+from tidegate.controller.tuning.readings import AGE, AVAILABLE, HEADROOM, KV_TOKENS
 from tidegate.workers.gateway.directions import FIRST_TOKEN_BUCKETS_S, GatewayView
 from tidegate.workers.spec import Address
 
@@ -80,7 +80,9 @@ class _DeploymentCollector(Collector):
             values = {rank: operator.attrgetter(attribute)(sample) for rank, (sample, _) in samples.items()}
             yield family(metric, description, {rank: value for rank, value in values.items() if value is not None})
         yield family(AGE, "Time since the rank last reported", {rank: age_s for rank, (_, age_s) in samples.items()})
-        yield family("tidegate_kv_tokens", "The size of the rank's KV cache", dict(now.engine.kv_tokens))
+        yield family(KV_TOKENS, "The size of the rank's KV cache", dict(now.kv_tokens))
+        returned = {rank: float(own.cache.returned_bytes) for rank, (own, _) in samples.items() if own.cache}
+        yield family("tidegate_kv_returned_bytes", "What the KV cache has given back since the boot", returned)
         budget = now.budget
         items = GaugeMetricFamily("tidegate_budget_bytes", "An item of the rank's budget", labels=(*_LABELS, "item"))
         for rank in budget.ranks if budget else ():
@@ -111,6 +113,9 @@ class _DeploymentCollector(Collector):
         yield family("tidegate_context_tokens", "The longest request", now.engine.context_tokens or None)
         largest_tokens = tuning.max_chunk_tokens if tuning else None
         yield family("tidegate_max_chunk_tokens", "The chunk at full speed", largest_tokens)
+        least, most = (tuning.cache.min_tokens, tuning.cache.max_tokens) if tuning and tuning.cache else (None, None)
+        yield family("tidegate_kv_min_tokens", "The smallest KV cache that can be set", least)
+        yield family("tidegate_kv_max_tokens", "The largest KV cache that can be set", most)
         pinned = {knob: knob in tuning.pinned for knob in PARSERS} if tuning else {}
         yield family("tidegate_knob_pinned", "1 for a knob that the tuner leaves alone", pinned, "knob")
         yield family(

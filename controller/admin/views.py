@@ -16,8 +16,8 @@ from tidegate.controller.budget.reports import Report
 from tidegate.controller.state.commands import Applied
 from tidegate.controller.state.events import Event
 from tidegate.controller.state.incidents import Incident
-from tidegate.controller.state.snapshot import Snapshot
-from tidegate.controller.tuning.knobs import PARSERS
+from tidegate.controller.state.snapshot import Snapshot, Tuning
+from tidegate.controller.tuning.knobs import KV_TOKENS, PARSERS
 from tidegate.workers.gateway.directions import GatewayView
 
 
@@ -34,7 +34,7 @@ def status(now: Snapshot) -> pb.Status:
         endpoint=now.site.endpoint if now.site else "",
         mode=now.mode,
         levers=now.engine.terms.levers if now.engine.terms else (),
-        kv_tokens=min(now.engine.kv_tokens.values(), default=0),
+        kv_tokens=min(now.kv_tokens.values(), default=0),
         context_tokens=now.engine.context_tokens,
         notes=filter(None, [now.silence, *now.engine.notes, *_gateway_notes(now)]),
         gateway=_gateway(now.gateway) if now.gateway else None,
@@ -53,13 +53,14 @@ def status(now: Snapshot) -> pb.Status:
                 notes=tuning.notes,
                 pinned=tuning.pinned,
                 idle_knobs=tuning.idle_knobs,
+                kv_cache=_kv_cache(now, tuning),
             )
         )
     return found
 
 
 def knobs(values: Knobs) -> pb.Knobs:
-    return pb.Knobs(**{name: getattr(values, name) for name in PARSERS})
+    return pb.Knobs(**{name: getattr(values, name) for name in PARSERS} | {KV_TOKENS: values.kv_tokens or None})
 
 
 def budget(agreed: Budget, report: Report, path: str = "", node_of: Callable[[int], str] = lambda _: "") -> pb.Budget:
@@ -102,6 +103,14 @@ def applied(result: Applied, generation: int) -> pb.ApplyResponse:
     return pb.ApplyResponse(changes=changes, restarts=result.restarts, generation=generation, notes=result.notes)
 
 
+def _kv_cache(now: Snapshot, tuning: Tuning) -> pb.KvCache | None:
+    if tuning.cache is None:
+        return None
+    lent_tokens = max(0, min(now.kv_tokens.values(), default=0) - tuning.knobs.kv_tokens) if tuning.knobs.loan else 0
+    returned_bytes = sum(sample.cache.returned_bytes for sample, _ in now.samples().values() if sample.cache)
+    return pb.KvCache(**dataclasses.asdict(tuning.cache), lent_tokens=lent_tokens, returned_bytes=returned_bytes)
+
+
 def _gateway(view: GatewayView) -> pb.Gateway:
     return pb.Gateway(
         pid=view.pid,
@@ -141,7 +150,7 @@ def _rank(now: Snapshot, hello: Hello, latest: tuple[Sample, float] | None) -> p
         engine_version=hello.engine_version,
         adapters=adapter_check.adapter_names(hello),
         adapters_digest=adapter_check.stack_digest(hello),
-        kv_tokens=now.engine.kv_tokens.get(hello.rank, 0),
+        kv_tokens=now.kv_tokens.get(hello.rank, 0),
     )
     if latest is not None:
         sample, age_s = latest

@@ -235,6 +235,9 @@ class Boot:
     def _confirm(self, sizing: Sizing, first_knobs: Callable[[Booted], Knobs]) -> Booted:
         confirmations = self._barrier.gather(Confirmation)
         budget, context_tokens = sizing.settle(confirmations)
+        if (settled := terms.for_cache(self._terms, confirmations)) != self._terms:
+            self._terms = settled
+            self._board.events.add("mode", f"the KV cache keeps its size: {settled.off[-1].reason}")
         booted = Booted(
             self._board.snapshot.engine.hellos,
             sizing.offers,

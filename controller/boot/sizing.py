@@ -87,7 +87,8 @@ class Sizing:
         transient_bytes = max(rank.item("transient").bytes for rank in budget.ranks)
         kv_tokens = budget.kv_tokens if self._in_force else None
         chunk_tokens = capture_tokens(self.offers, self._request, budget)
-        return Agreement(kv_tokens, transient_bytes, chunk_tokens, budget.state_slots, lowered_bytes)
+        most_tokens = rooms.most_kv_tokens(budget, offers, with_transient=True)
+        return Agreement(kv_tokens, transient_bytes, chunk_tokens, budget.state_slots, lowered_bytes, most_tokens)
 
     def rehearsed(self, steps: Sequence[Measurement]) -> None:
         self.served = merged(self.served, steps)

@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Iterator, Mapping
 
-from tidegate.adapters.protocol.levers import MODES, Lever, against_managing, describe, grant
-from tidegate.adapters.protocol.messages import Hello, Lack, Reading, Terms
+from tidegate.adapters.protocol.levers import MODES, ON_GPU, Lever, against_managing, describe, grant
+from tidegate.adapters.protocol.messages import Confirmation, Hello, Lack, Reading, Terms
 from tidegate.controller.boot.settings import BootSettings
 from tidegate.controller.budget.shares import shares
 from tidegate.controller.config.schema import KvPin
@@ -15,7 +15,9 @@ HOST_SHARE = 1 / 4  # of a host's memory, for CPU ranks with no limit and no pin
 
 def decide(settings: BootSettings, hellos: Mapping[int, Hello], misfit: str = "") -> Terms:
     engine, asked, stated = settings.engine, settings.mode, settings.stated_logits
-    lacks = dict.fromkeys((Lever.KV, Lever.PROBE), f"a managed boot failed with {misfit}") if misfit else {}
+    lacks = dict(ON_GPU) if settings.device != "cpu" else {}
+    if misfit:
+        lacks |= dict.fromkeys((Lever.KV, Lever.PROBE, Lever.RESIZE), f"a managed boot failed with {misfit}")
     lacks |= {lack.lever: lack.reason for hello in hellos.values() for lack in hello.lacks}
     lacks |= engine.bars(settings.layout)
     needed: dict[Lever, str] = {lever: why for lever, why in lacks.items() if stated and lever == Lever.LOGITS}
@@ -53,6 +55,15 @@ def warnings(settings: BootSettings, terms: Terms) -> Iterator[str]:
         yield f"memory.kv is not applied: a guarded {engine.name} takes it only in {engine.kv_pin_unit}"
     if terms.mode != "observe" and settings.stated_logits and Lever.LOGITS not in terms.levers:
         yield f"{settings.stated_logits.setting} is not applied: this build has no hook for the indexer's logits"
+
+
+def for_cache(terms: Terms, confirmations: Mapping[int, Confirmation]) -> Terms:
+    """Only the cache that the engine has made shows whether it can be resized."""
+    if Lever.RESIZE not in terms.levers or all(confirmed.reserve for confirmed in confirmations.values()):
+        return terms
+    lack = Lack(Lever.RESIZE, max(confirmed.why_fixed for confirmed in confirmations.values()))
+    levers = tuple(lever for lever in terms.levers if lever != Lever.RESIZE)
+    return dataclasses.replace(terms, levers=levers, off=(*terms.off, lack))
 
 
 def after_warm_up(terms: Terms, readings: Mapping[int, Reading]) -> Terms:

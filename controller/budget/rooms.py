@@ -10,7 +10,7 @@ from tidegate.adapters.cost.model import Costs
 from tidegate.adapters.memory.governor import SMALL_BYTES
 from tidegate.adapters.protocol.messages import Claim, Offer, Reading
 from tidegate.controller.budget.fitting import CHUNK_STEP_TOKENS, Budget, BudgetRequest
-from tidegate.controller.budget.ledger import RankBudget, bytes_for
+from tidegate.controller.budget.ledger import RankBudget, bytes_for, tokens_in
 from tidegate.controller.budget.shares import shares
 from tidegate.controller.config.units import MIB, show_bytes
 
@@ -71,6 +71,13 @@ def need(budget: RankBudget, cost: Costs | None, agreed: Budget) -> Need:
             room += min(0, cushion_bytes + budget.item("left_to_host").bytes - MARGIN_BYTES)
     small = min(SMALL_BYTES, spare * 3 // 8)
     return Need(room + small, min(MARGIN_BYTES, spare // 16), small)
+
+
+def most_kv_tokens(budget: Budget, offers: Mapping[int, Offer], with_transient: bool) -> int:
+    """What a running cache can grow to: the whole offer with what is left to the host, and perhaps the steps' room."""
+    items = ("left_to_host", *(("transient", "allocator_slack") if with_transient else ()))
+    sizes = {rank.rank: rank.kv_bytes + sum(rank.item(name).bytes for name in items) for rank in budget.ranks}
+    return max(budget.kv_tokens, min(tokens_in(size_bytes, offers[rank].kv) for rank, size_bytes in sizes.items()))
 
 
 def logits_budget(

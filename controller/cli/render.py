@@ -33,7 +33,7 @@ def knobs(plain: Plain) -> str:
     return ", ".join(
         f"{name}={show_bytes(value) if name.endswith('_bytes') else value}{' (pinned)' if name in pinned else ''}"
         for name, value in plain["knobs"].items()
-        if name in pinned or name not in plain["idle_knobs"]
+        if name in pinned or name not in (*plain["idle_knobs"], "kv_tokens")
     )
 
 
@@ -45,6 +45,8 @@ def status(plain: Plain) -> str:
         lines.append(f"Adapters  {', '.join(ranks[0]['adapters'])}")
     if plain["kv_tokens"]:
         lines.append(f"KV cache  {plain['kv_tokens']:,} tokens, for contexts of up to {plain['context_tokens']:,}")
+    if cache := plain["kv_cache"]:
+        lines.append(f"Resizing  {_resizing(plain, cache)}")
     if plain["knobs"]:
         lines.append(f"Knobs     {knobs(plain)}")
     if len(limits := plain["chunk_limits"]) > 1:
@@ -137,6 +139,18 @@ def table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     text = io.StringIO()
     Console(file=text, width=10_000, markup=False, highlight=False, emoji=False, color_system=None).print(grid)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def _resizing(plain: Plain, cache: Plain) -> str:
+    wanted_tokens = plain["knobs"]["kv_tokens"]
+    parts = {
+        f"{'pinned' if cache['pinned'] else 'auto'}, from {cache['min_tokens']:,} to {cache['max_tokens']:,} tokens": 1,
+        f"{cache['boot_tokens']:,} at boot": cache["boot_tokens"] != plain["kv_tokens"],
+        f"{show_bytes(cache['returned_bytes'])} returned": cache["returned_bytes"],
+        f"{cache['lent_tokens']:,} lent until a long prompt comes": cache["lent_tokens"],
+        f"on its way to {wanted_tokens:,}": wanted_tokens + cache["lent_tokens"] != plain["kv_tokens"],
+    }
+    return "; ".join(part for part, shown in parts.items() if shown)
 
 
 def _rank_row(rank: Plain) -> list[str]:

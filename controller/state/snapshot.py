@@ -74,10 +74,24 @@ class Telemetry:
             steps |= view.steps
             compiling = compiling.difference(view.steps).union(view.compiling)
             for rank, (sample, age_s) in view.samples.items():
-                # Two threads observe the workers, and the slower must not bring back older knobs.
-                if rank not in reports or sample.knobs.version >= reports[rank][0].knobs.version:
+                # Two threads observe the workers, and the slower must not bring back older knobs, or an older size.
+                if rank not in reports or _order(sample) >= _order(reports[rank][0]):
                     reports[rank] = (sample, now - age_s)
         return Telemetry(reports, steps, compiling)
+
+
+def _order(sample: Sample) -> tuple[int, int]:
+    return sample.knobs.version, sample.cache.serial if sample.cache else 0
+
+
+@dataclass(frozen=True)
+class CacheView:
+    """Of a KV cache that can be resized."""
+
+    min_tokens: int  # both for a pin
+    max_tokens: int
+    boot_tokens: int
+    pinned: bool
 
 
 @dataclass(frozen=True)
@@ -88,6 +102,7 @@ class Tuning:
     notes: tuple[str, ...]
     max_chunk_tokens: int
     budget: Budget | None  # as real steps have corrected it
+    cache: CacheView | None = None
 
 
 @dataclass(frozen=True)
@@ -114,6 +129,12 @@ class Snapshot:
     @property
     def mode(self) -> str:
         return (self.engine.terms or self.identity).mode
+
+    @property
+    def kv_tokens(self) -> dict[int, int]:
+        """The present size of each rank's cache."""
+        reports = self.telemetry.reports.items()
+        return {**self.engine.kv_tokens, **{rank: own.cache.kv_tokens for rank, (own, _) in reports if own.cache}}
 
     def samples(self) -> dict[int, tuple[Sample, float]]:
         """Each rank's latest sample, with its age in seconds."""

@@ -1,5 +1,6 @@
 """Turn the room that the tuner allows into knobs, and into the chunk size for each prefix. Pure."""
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -46,6 +47,18 @@ class ChunkSchedule:
         """Whether each chunk can use the last one's memory: in a workspace, or in expandable segments."""
         flat = all(c.probe.workspace_factor or c.expandable for c in self.costs.values())
         return flat if self.costs else self.expandable
+
+    @functools.cached_property
+    def for_short_prompts(self) -> tuple[int, int] | None:
+        """The fewest eighths in which decoding and prompts of one chunk run at full speed, and the longest prompt that
+        does so then."""
+        batches = {rank: costs.batch(costs.max_requests).reserved_bytes for rank, costs in self.costs.items()}
+        for eighths in range(1, FULL) if self.costs else ():
+            decodes = all(batches[rank] <= need.room_bytes * eighths // FULL for rank, need in self.needs.items())
+            reach = self._longest_prefix(self.chunks.high, eighths, self.logits_bytes, "any")
+            if decodes and reach >= self.chunks.high:
+                return eighths, reach
+        return None
 
     def knobs(self, eighths: int) -> dict[str, int]:
         def scaled(full: int, smallest: int, step: int = 1) -> int:

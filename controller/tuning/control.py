@@ -1,34 +1,44 @@
 """Decide the knobs, from the operator's pins and the tuner's policy. Only the tuning loop calls this."""
 
-import dataclasses
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from tidegate.adapters.memory.admission import chunk_at, for_step
 from tidegate.adapters.protocol.levers import Lever
-from tidegate.adapters.protocol.messages import Knobs, Terms
+from tidegate.adapters.protocol.messages import Knobs, Sample, Terms
 from tidegate.controller.budget.fitting import Budget
 from tidegate.controller.budget.rooms import FULL
-from tidegate.controller.errors import NotReady
+from tidegate.controller.errors import NotReady, Refusal
 from tidegate.controller.state.events import EventLog
 from tidegate.controller.state.snapshot import Tuning
-from tidegate.controller.tuning.knobs import LOGITS, PARSERS, repin
+from tidegate.controller.tuning.cache_control import CacheControl, States
+from tidegate.controller.tuning.changes import chunk_sizes, describe_hold, describe_moves
+from tidegate.controller.tuning.knobs import KV_TOKENS, LOGITS, Range, repin
 from tidegate.controller.tuning.learning import Plan
-from tidegate.controller.tuning.pins import Pins
+from tidegate.controller.tuning.pins import Pins, Values
 from tidegate.controller.tuning.policy import Readings, TunerState, room_now, tune
 from tidegate.controller.tuning.settings import TuningSettings
 
 VERSION_STEP = 2  # the version in between is the worker's, for ending a hold whose lease has run out
 VERSIONS_IN_FLIGHT = 1000  # more than a dead controller can still have on their way
-COMPARED_PREFIXES = 64
+NO_STATES: States = {}
 
 
 class KnobControl:
     def __init__(
-        self, settings: TuningSettings, terms: Terms, plan: Plan, floor_bytes: int, stored: Pins, events: EventLog
+        self,
+        settings: TuningSettings,
+        terms: Terms,
+        plan: Plan,
+        floor_bytes: int,
+        stored: Pins,
+        events: EventLog,
+        cache: CacheControl | None = None,
     ) -> None:
         self._stored, self._events, self._floor_bytes = stored, events, floor_bytes
-        self.ranges, self._schedule = ranges, _ = plan
+        self._cache, self._schedule = cache, plan[1]
+        self.ranges = ranges = self._with_sizes(plan[0])
+        self._why_fixed = next((lack.reason for lack in terms.off if lack.lever == Lever.RESIZE), "the engine sizes it")
+        self._undo: tuple[list[str], Values, Values] | None = None  # of a pin that the ranks may still refuse
         self._applies, self._observes = Lever.KNOBS in terms.levers, terms.mode == "observe"
         self._holds = Lever.HOLDS in terms.levers or self._observes
         self._idle_knobs = () if settings.has_indexer else (LOGITS,)
@@ -49,8 +59,11 @@ class KnobControl:
             events.add("warning", note)
         self.knobs = self._decided = self._wanted(VERSION_STEP)  # the two differ only where none is applied
 
-    def resume(self, readings: Readings, running_version: int) -> None:
+    def resume(self, readings: Readings, running_version: int, states: States = NO_STATES) -> None:
         """Take over running ranks. Under pressure, the first knobs already allow for it."""
+        if self._cache and states:
+            self._cache.start_from(min(state.wanted_tokens for state in states.values()))
+            readings = self._cache.after_resize(readings, states, self._wanted(0).kv_tokens)
         if self._applies:
             self._tuner, _ = tune(self._tuner, time.monotonic(), readings, self._schedule.needs)
             self._room = self._tuner.eighths
@@ -62,26 +75,67 @@ class KnobControl:
         if not self._applies:
             why = "memory.mode is observe, which changes nothing" if self._observes else "this build has no hook for it"
             raise NotReady(f"knobs cannot be set: {why}")
+        if KV_TOKENS in pin and self._cache is None:
+            raise Refusal(f"{KV_TOKENS}: this KV cache cannot be resized: {self._why_fixed}")
         before, self.pins = self.pins, repin(self.pins, pin, unpin, self.ranges)
+        was_pinned, stored = self._pinned_tokens(before) is not None, self._stored.values
+        warnings = self._stored.update(pin, unpin)
+        if self._cache and KV_TOKENS in (*pin, *unpin):
+            self._undo = ([*pin, *unpin], before, stored) if KV_TOKENS in pin else None
+            if was_pinned or KV_TOKENS in pin:
+                self._cache.start_from(self.knobs.kv_tokens)
         self._set_aside = {name: value for name, value in self._set_aside.items() if name not in (*pin, *unpin)}
         self._pin_variables = {k: name for k, name in self._pin_variables.items() if k in self.pins and k not in pin}
         said = [f"pinned {name}={value}" for name, value in pin.items()]
-        said += [f"unpinned {name}" for name in before if name not in self.pins]
+        said += [f"unpinned {name}" for name in unpin if name in before or (name == KV_TOKENS and was_pinned)]
         if said:
             self._decide("set", f"the operator {', '.join(said)}")
-        return self._stored.update(pin, unpin)
+        return warnings
 
-    def tick(self, readings: Readings, now: float, running_version: int) -> None:
+    def refusal(self, samples: Mapping[int, Sample]) -> str:
+        """Why the ranks have not grown their caches for the present knobs, which then go back to what they were."""
+        states = {rank: sample.cache for rank, sample in samples.items() if sample.cache}
+        current = [sample.cache for sample in samples.values() if sample.knobs.version == self.knobs.version]
+        if self._cache is None or not (why := max((state.refusal for state in current if state), default="")):
+            if self.is_resized(samples):
+                self._undo = None
+            return ""
+        if self._undo:
+            (names, pins, stored), self._undo = self._undo, None
+            own = {name: value for name in names if (value := pins.get(name)) is not None}
+            self.pins = {name: value for name, value in self.pins.items() if name not in names} | own
+            self._stored.revert(names, stored)
+        elif pinned_tokens := self._pinned_tokens(self.pins):
+            self._set_aside[KV_TOKENS] = pinned_tokens
+            self.pins[KV_TOKENS] = min(state.kv_tokens for state in states.values())
+        else:
+            self._cache.refused(time.monotonic(), states)
+        self._decide("warning", said := f"the KV cache cannot grow: {why}")
+        return said
+
+    def is_resized(self, samples: Mapping[int, Sample]) -> bool:
+        """Whether every rank has the size that its knobs ask for."""
+        states = (own.cache for own in samples.values() if own.cache)
+        current = all(sample.knobs.kv_tokens == self.knobs.kv_tokens for sample in samples.values())
+        return current and all(state.kv_tokens == state.wanted_tokens for state in states)
+
+    def tick(self, readings: Readings, now: float, running_version: int, states: States = NO_STATES) -> None:
+        resized = None
+        if cache := self._cache:
+            if self._pinned_tokens(self.pins) is None:
+                resized = cache.tick(readings, now, self._schedule, states, self._decided.version + VERSION_STEP)
+            readings = cache.after_resize(readings, states, cache.kv_tokens(self._pinned_tokens(self.pins)))
         self._tuner, reason = tune(self._tuner, now, readings, self._schedule.needs)
         self._room, news = room_now(self._room, readings, self._schedule.needs)
-        if (reason := reason or news) and self._wanted(self._decided.version) != self._decided:
+        if (reason := resized or reason or news) and self._wanted(self._decided.version) != self._decided:
             self._decide("tuner", reason)
         if running_version > self.knobs.version:  # a hold's lease has run out
             self.knobs = self._decided = self._wanted((running_version // VERSION_STEP + 1) * VERSION_STEP)
 
     def view(self, budget: Budget | None) -> Tuning:
         pinned, largest_tokens = tuple(sorted(self.pins)), self.ranges["chunk_tokens"].high
-        return Tuning(self.knobs, pinned, self._idle_knobs, tuple(self.notes()), largest_tokens, budget)
+        cache = self._cache.view(self._pinned_tokens(self.pins) is not None) if self._cache else None
+        return Tuning(self.knobs, pinned, self._idle_knobs, tuple(self.notes()), largest_tokens, budget, cache)
 
     def notes(self) -> list[str]:
         notes = [f"{knob} is pinned by {name} in env" for knob, name in self._pin_variables.items()]
@@ -89,28 +143,47 @@ class KnobControl:
             return ["observe mode: nothing is changed, and the knobs are those that Tidegate would start with"]
         if gap := self.knobs.gap:
             notes.append(f"no step has between {gap.low_tokens:,} and {gap.high_tokens:,} tokens, which would not fit")
-        return [*notes, *self._set_aside_notes(), *([_describe_hold(self.knobs)] if self.knobs.hold else [])]
+        return [*notes, *self._set_aside_notes(), *([describe_hold(self.knobs)] if self.knobs.hold else [])]
 
     def _set_aside_notes(self) -> list[str]:
         return [
-            f"the pin {name}={value} is kept but not applied; this launch allows {self.ranges.get(name, 'none')}"
+            f"the pin {name}={value} is kept but not applied; "
+            + (
+                "it did not fit"
+                if value in (own := self.ranges.get(name, ()))
+                else f"this launch allows {own or 'none'}"
+            )
             for name, value in self._set_aside.items()
         ]
 
     def follow(self, plan: Plan) -> None:
         """Nearly every long prompt moves some limit a little, and each delivery costs the engine a moment."""
-        self.ranges, self._schedule = plan
-        allowed = {name: value for name, value in self._set_aside.items() if value in self.ranges.get(name, ())}
+        self.ranges, self._schedule = self._with_sizes(plan[0]), plan[1]
+        allowed = {name: value for name, value in self._set_aside.items() if value in plan[0].get(name, ())}
         self.pins, self._set_aside = self.pins | allowed, {k: v for k, v in self._set_aside.items() if k not in allowed}
-        before, after = (_chunks(knobs, self._schedule.context_tokens) for knobs in (self._decided, self._wanted(0)))
+        before, after = (
+            chunk_sizes(knobs, self._schedule.context_tokens) for knobs in (self._decided, self._wanted(0))
+        )
         if before != after:
             ways = {"less" if new > old else "more" for old, new in zip(before, after, strict=True) if new != old}
             how = f"{ways.pop()} memory than was planned" if len(ways) == 1 else "less memory here and more there"
             self._decide("learned", f"real steps have taken {how}")
 
+    def _with_sizes(self, ranges: Mapping[str, Range]) -> Mapping[str, Range]:
+        return {**ranges, KV_TOKENS: self._cache.sizes} if self._cache else ranges
+
+    def _pinned_tokens(self, pins: Values) -> int | None:
+        """`memory.kv` pins the size at boot, until the operator sets `auto`."""
+        cache, set_to_auto = self._cache, self._stored.values.get(KV_TOKENS, 0) is None
+        return pins.get(KV_TOKENS) or (
+            cache.boot_tokens if cache and cache.pinned_in_config and not set_to_auto else None
+        )
+
     def _wanted(self, version: int) -> Knobs:
         eighths = self._tuner.eighths
         values = {"floor_bytes": self._floor_bytes, **self._schedule.knobs(eighths), **self.pins}
+        if cache := self._cache:
+            values[KV_TOKENS] = cache.kv_tokens(self._pinned_tokens(self.pins))
         sizes = (self.pins.get("chunk_tokens"), values["logits_budget_bytes"])
         limits, hold = self._schedule.limits(eighths, *sizes)
         if hold:  # knobs rise slowly, but no request waits for memory that is there
@@ -124,44 +197,18 @@ class KnobControl:
             logprobs_limits=scored,
             lone_limits=lone,
             gap=self._schedule.gap,
+            loan=cache.loan(self._schedule) if cache else None,
         )
 
     def _decide(self, kind: str, reason: str) -> None:
         before = self._decided
         if self._wanted(before.version) != before:
             self._decided = self._wanted(before.version + VERSION_STEP)
-        moves = ", ".join(_moves(before, self._decided, () if kind == "set" else self._idle_knobs)) or "no change"
+        moves = (
+            ", ".join(describe_moves(before, self._decided, () if kind == "set" else self._idle_knobs)) or "no change"
+        )
         if not self._applies:
             self._events.add("observe", f"would move {moves}: {reason}")
         else:
             self.knobs = self._decided
             self._events.add(kind, f"{moves}: {reason}")
-
-
-def _chunks(knobs: Knobs, context_tokens: int) -> list[int]:
-    prefixes = range(0, context_tokens, max(1, context_tokens // COMPARED_PREFIXES))
-    kinds = (for_step(knobs, False), for_step(knobs, False, alone=True), for_step(knobs, True))
-    left_out = knobs.gap.high_tokens - knobs.gap.low_tokens if knobs.gap else 0
-    return [-left_out, *(chunk_at(own, prefix) for own in kinds for prefix in prefixes)]
-
-
-def _describe_hold(knobs: Knobs) -> str:
-    reach = knobs.limits[-1].prefix_tokens if knobs.limits else -1
-    longest = f"prompts of more than {reach + 1:,} tokens" if reach > 0 else "all prefills"
-    return f"holding {longest} until memory is back or floor_bytes is lowered"
-
-
-def _moves(before: Knobs, after: Knobs, idle_knobs: Collection[str]) -> list[str]:
-    old, new = dataclasses.asdict(before), dataclasses.asdict(after)
-    moves = [
-        f"{name} {old[name]} -> {new[name]}" for name in PARSERS if old[name] != new[name] and name not in idle_knobs
-    ]
-    if after.hold and (not before.hold or after.limits != before.limits):
-        return [*moves, _describe_hold(after)]
-    if before.hold and not after.hold:
-        return [*moves, "prefills go on"]
-    if not moves and (after.limits, after.lone_limits, after.gap) != (before.limits, before.lone_limits, before.gap):
-        return ["the chunk sizes for long prefixes"]
-    return moves or (
-        ["the chunk sizes with prompt logprobs"] if after.logprobs_limits != before.logprobs_limits else []
-    )

@@ -7,13 +7,14 @@ from tidegate.controller.config import units
 from tidegate.controller.config.hand_tuning import MAX_EMPTY_CACHE_TOKENS, UNBOUNDED_BYTES
 from tidegate.controller.errors import Refusal, suggest
 
-LOGITS = "logits_budget_bytes"
+LOGITS, KV_TOKENS = "logits_budget_bytes", "kv_tokens"
 PARSERS: dict[str, Callable[[str], int]] = {
     "chunk_tokens": units.parse_tokens,
     "empty_cache_tokens": units.parse_tokens,
     "empty_cache_slack_bytes": units.parse_bytes,
     "logits_budget_bytes": units.parse_bytes,
     "floor_bytes": units.parse_bytes,
+    "kv_tokens": units.parse_tokens,
 }
 
 

@@ -9,10 +9,12 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol
 
-from tidegate.adapters.protocol.messages import Knobs, Measurement
-from tidegate.controller.errors import EngineFailure, NotReady, TidegateError
+from tidegate.adapters.protocol.messages import Knobs, Measurement, Sample
+from tidegate.controller.errors import EngineFailure, NotReady, Refusal, TidegateError
 from tidegate.controller.state.board import Board
+from tidegate.controller.tuning.cache_control import States
 from tidegate.controller.tuning.control import KnobControl
+from tidegate.controller.tuning.knobs import KV_TOKENS
 from tidegate.controller.tuning.learning import Learning
 from tidegate.controller.tuning.policy import Readings
 from tidegate.workers.spec import WorkerView
@@ -44,6 +46,7 @@ class _Waiter:
     change: KnobChange
     version: int
     deadline: float
+    resizes: bool
 
 
 def _in_a_thread(work: Callable[[], None]) -> None:
@@ -90,7 +93,7 @@ class TuningLoop:
 
     def resume(self, readings: Readings) -> None:
         """Before `start`: take over running ranks."""
-        self.control.resume(readings, max(self._versions().values()))
+        self.control.resume(readings, max(self._versions().values()), self._caches())
         self._post()
 
     def tick(self, readings: Readings, now: float) -> None:
@@ -99,7 +102,7 @@ class TuningLoop:
             self._workers.renew_hold()
         if plan := self._learning.news(self._board.snapshot.samples(), self._workers.steps):
             self.control.follow(plan)
-        self.control.tick(readings, now, max(self._versions().values(), default=0))
+        self.control.tick(readings, now, max(self._versions().values(), default=0), self._caches())
         self._sent_version = 0
         self.work_off()
 
@@ -135,19 +138,27 @@ class TuningLoop:
             answer.set_exception(error)
             return
         change = KnobChange(knobs := self.control.knobs, tuple(sorted(self.control.pins)), warnings)
-        self._waiters.append(_Waiter(answer, change, knobs.version, time.monotonic() + APPLY_TIMEOUT_S))
+        deadline = time.monotonic() + APPLY_TIMEOUT_S
+        self._waiters.append(_Waiter(answer, change, knobs.version, deadline, KV_TOKENS in pin))
 
     def _settle(self) -> None:
+        samples = self._samples()
+        refusal = self.control.refusal(samples) if samples and not self._closed else ""
         self._post()
-        if self._closed or not (versions := self._versions()):
+        self._fail(lambda waiter: waiter.resizes and bool(refusal), refusal, Refusal)
+        if self._closed or not samples:
             return
-        for waiter in [waiter for waiter in self._waiters if waiter.version <= min(versions.values())]:
+        applied, resized = min(own.knobs.version for own in samples.values()), self.control.is_resized(samples)
+        for waiter in [own for own in self._waiters if own.version <= applied and (resized or not own.resizes)]:
             self._waiters.remove(waiter)
             waiter.answer.set_result(waiter.change)
         knobs, now = self.control.knobs, time.monotonic()
-        if not (behind := [rank for rank, version in versions.items() if version < knobs.version]):
+        if behind := [rank for rank, sample in samples.items() if sample.knobs.version < knobs.version]:
+            said = f"rank {', '.join(map(str, behind))} has not applied the knobs; {_PENDING}"
+        elif resized:
             return
-        said = f"rank {', '.join(map(str, behind))} has not applied the knobs; {_PENDING}"
+        else:  # the knobs also wake a scheduler that has gone idle
+            said = "running requests still use what the KV cache is to give up; the change stands, and waits for them"
         self._fail(lambda waiter: now > waiter.deadline, said)
         if knobs.version not in (self._sent_version, *self._in_flight) and len(self._in_flight) < MAX_DELIVERIES:
             self._in_flight.add(knobs.version)
@@ -172,14 +183,20 @@ class TuningLoop:
                 self._complained_of = version
                 self._board.events.add("warning", problem)
 
-    def _fail(self, chosen: Callable[[_Waiter], bool], reason: str) -> None:
+    def _fail(self, chosen: Callable[[_Waiter], bool], reason: str, kind: type[TidegateError] = EngineFailure) -> None:
         for waiter in [*filter(chosen, self._waiters)]:
             self._waiters.remove(waiter)
-            waiter.answer.set_exception(EngineFailure("; ".join([reason, *waiter.change.warnings])))
+            waiter.answer.set_exception(kind("; ".join([reason, *waiter.change.warnings])))
 
     def _versions(self) -> dict[int, int]:
         """Of the knobs that each rank has."""
-        return {rank: sample.knobs.version for rank, (sample, _) in self._board.snapshot.telemetry.reports.items()}
+        return {rank: sample.knobs.version for rank, sample in self._samples().items()}
+
+    def _caches(self) -> States:
+        return {rank: sample.cache for rank, sample in self._samples().items() if sample.cache}
+
+    def _samples(self) -> dict[int, Sample]:
+        return {rank: sample for rank, (sample, _) in self._board.snapshot.telemetry.reports.items()}
 
     def _post(self) -> None:
         self._board.post_tuning(self._workers.generation, self.control.view(self._learning.budget))

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 
 from tidegate.controller import storage
@@ -14,27 +14,37 @@ FORMAT = "tidegate-pins"
 VERSION = 1
 MAX_BYTES = 1 << 16
 
+Values = Mapping[str, int | None]
+
 
 class Pins:
-    """None is a knob that was set to `auto`. That hides a pin from `env` until the deployment is stopped."""
+    """None is a knob set to `auto`. That hides a pin from `env` or `memory.kv` until the deployment stops."""
 
     def __init__(self, folder: Path | None = None, events: EventLog | None = None, strict: bool = True) -> None:
         """Unless `strict`, a file that cannot be read counts as empty, since a checkpoint will have the pins."""
         self._path, self._events = folder and folder / "pins.json", events
         self._changing = threading.Lock()
-        self.values: Mapping[str, int | None] = {}  # replaced as a whole
+        self.values: Values = {}  # replaced as a whole
         self.on_change: Callable[[], None] = lambda: None
         with contextlib.suppress(*() if strict else (Refusal,)):
             self.values = load(self._path) if self._path else {}
 
-    def restore(self, values: Mapping[str, int | None]) -> None:
+    def restore(self, values: Values) -> None:
         self.values = values
 
     def update(self, pin: Mapping[str, int], unpin: Iterable[str]) -> tuple[str, ...]:
         """Returns a warning if they are not saved."""
+        return self._change(lambda values: {**values, **pin, **dict.fromkeys(unpin)})
+
+    def revert(self, names: Collection[str], earlier: Values) -> None:
+        """Give these knobs the values that they had, or none."""
+        own = {name: earlier[name] for name in names if name in earlier}
+        self._change(lambda values: {name: value for name, value in values.items() if name not in names} | own)
+
+    def _change(self, changed: Callable[[Values], Values]) -> tuple[str, ...]:
         warnings: tuple[str, ...] = ()
         with self._changing:
-            self.values = {**self.values, **pin, **dict.fromkeys(unpin)}
+            self.values = changed(self.values)
             kept = {name: value for name, value in self.values.items() if value is not None}
             try:
                 if self._path:

@@ -17,6 +17,7 @@ class RankMemory:
     headroom_bytes: int  # what a step could take above the floor, with the rank's cache given back
     available_bytes: int
     age_s: float
+    kv_tokens: int = 0  # the cache's size at that moment, if it is known
 
 
 @dataclass(frozen=True)

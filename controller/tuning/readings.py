@@ -14,7 +14,7 @@ from tidegate.controller.tuning.policy import RankMemory, Readings
 from tidegate.workers.node import network
 
 AVAILABLE, HEADROOM = "tidegate_memory_available_bytes", "tidegate_memory_headroom_bytes"
-AGE = "tidegate_sample_age_seconds"
+AGE, KV_TOKENS = "tidegate_sample_age_seconds", "tidegate_kv_tokens"
 QUERY_TIMEOUT_S = 2
 MAX_ANSWER_BYTES = 16 << 20
 PROMETHEUS_STALE_S = 75  # Prometheus scrapes once a minute unless told otherwise
@@ -34,8 +34,13 @@ def reader(board: Board, prometheus_url: str | None) -> Callable[[], Readings]:
 
 def from_snapshot(snapshot: Snapshot) -> Readings:
     """The very figures that the metrics show."""
-    samples = snapshot.samples().items()
-    return Readings({rank: RankMemory(s.headroom_bytes, s.reading.usable_bytes, age_s) for rank, (s, age_s) in samples})
+    sizes = snapshot.kv_tokens
+    return Readings(
+        {
+            rank: RankMemory(sample.headroom_bytes, sample.reading.usable_bytes, age_s, sizes.get(rank, 0))
+            for rank, (sample, age_s) in snapshot.samples().items()
+        }
+    )
 
 
 class Prometheus:
@@ -66,8 +71,8 @@ class Prometheus:
 
     def _series(self) -> Iterable[Series]:
         age = AGE + self._selector
-        queries = {name: name + self._selector for name in (HEADROOM, AVAILABLE)}
-        at = None  # one instant for all three, so that they are of one scrape
+        queries = {name: name + self._selector for name in (HEADROOM, AVAILABLE, KV_TOKENS)}
+        at = None  # one instant for all, so that they are of one scrape
         for name, query in {AGE: f"{age} + (time() - timestamp({age}))", **queries}.items():
             form = urllib.parse.urlencode({"query": query, **({"time": at} if at else {})})
             answer = network.get_json(f"{self._url}/api/v1/query?{form}", QUERY_TIMEOUT_S, MAX_ANSWER_BYTES)
@@ -81,8 +86,9 @@ def _by_rank(series: Iterable[Series]) -> dict[int, RankMemory]:
     joined: dict[frozenset[tuple[str, str]], dict[str, float]] = {}
     for name, labels, value in series:
         joined.setdefault(frozenset(item for item in labels.items() if item[0] != "__name__"), {})[name] = value
-    whole = [(int(dict(labels)["rank"]), values) for labels, values in joined.items() if len(values) == 3]
+    needed = {HEADROOM, AVAILABLE, AGE}
+    whole = [(int(dict(labels)["rank"]), values) for labels, values in joined.items() if needed <= values.keys()]
     return {
-        rank: RankMemory(int(values[HEADROOM]), int(values[AVAILABLE]), values[AGE])
+        rank: RankMemory(int(values[HEADROOM]), int(values[AVAILABLE]), values[AGE], int(values.get(KV_TOKENS, 0)))
         for rank, values in sorted(whole, key=lambda pair: -pair[1][AGE])
     }

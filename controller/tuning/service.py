@@ -9,6 +9,7 @@ from tidegate.controller.state.board import Board
 from tidegate.controller.state.checkpoint import Booted
 from tidegate.controller.state.lessons import Lessons
 from tidegate.controller.tuning import readings
+from tidegate.controller.tuning.cache_control import CacheControl
 from tidegate.controller.tuning.control import KnobControl
 from tidegate.controller.tuning.knobs import repin
 from tidegate.controller.tuning.learning import Learning
@@ -25,8 +26,9 @@ class TuningService:
     def open(self, workers: Workers, booted: Booted) -> TuningLoop:
         """The loop for that generation. It has the first knobs, and runs from `start` on."""
         learning = Learning(self.settings, booted, self._lessons)
+        cache = CacheControl(booted) if all(own.reserve for own in booted.confirmations.values()) else None
         control = KnobControl(
-            self.settings, booted.terms, learning.plan(), learning.floor_bytes, self._pins, self._board.events
+            self.settings, booted.terms, learning.plan(), learning.floor_bytes, self._pins, self._board.events, cache
         )
         self._loop = TuningLoop(self._board, workers, learning, control)
         return self._loop

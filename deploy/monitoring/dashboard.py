@@ -229,8 +229,24 @@ def budget() -> list[Panel]:
         .with_target(latest(f"sort_desc(max by (rank, item) (tidegate_budget_bytes{{{RANKS}}}) > 0)", "{{item}}"))
     )
     return [
-        figure("KV cache", "The size that the ranks agreed on, in tokens.", f"min(tidegate_kv_tokens{{{DEPLOYMENT}}})"),
+        figure("KV cache", "Its present size, in tokens.", f"min(tidegate_kv_tokens{{{DEPLOYMENT}}})"),
         figure("Context", "The most tokens that one request may have.", overall("tidegate_context_tokens")),
+        steps(
+            "KV cache size",
+            "In tokens, with the sizes that can be set. It is above the most while it has the room of long prompts.",
+            "locale",
+            {
+                "size": f"min(tidegate_kv_tokens{{{DEPLOYMENT}}})",
+                "least": overall("tidegate_kv_min_tokens"),
+                "most": overall("tidegate_kv_max_tokens"),
+            },
+        ),
+        steps(
+            "KV memory returned",
+            "What each rank's cache has given back since the boot.",
+            "bytes",
+            {"rank {{rank}}": per_rank("tidegate_kv_returned_bytes")},
+        ),
         items,
     ]
 

@@ -6,13 +6,19 @@ from tests.support.scripts import failed_cases
 pytestmark = pytest.mark.engine
 
 
-@pytest.mark.parametrize(
-    "build", ["official", *(pytest.param(name, marks=pytest.mark.slow) for name in ("cpu", "vllm-0.30.0"))]
-)
-def test_the_real_scheduler_starves_and_throttles_nothing_under_any_chunk(build, tiny_llama, monkeypatch):
-    if build == "official":  # its scheduler is pure Python, and runs on the other build's libraries
+@pytest.fixture(params=["official", *(pytest.param(name, marks=pytest.mark.slow) for name in ("cpu", "vllm-0.30.0"))])
+def failed_in(request, tiny_llama, monkeypatch):
+    if request.param == "official":  # its scheduler is pure Python, and runs on the other build's libraries
         monkeypatch.setenv("PYTHONPATH", str(vllm_builds.OFFICIAL_SOURCES))
-    elif build != "cpu":
-        monkeypatch.setenv("PYTHONPATH", str(older_builds.FOLDER / build))
-    script = "tests.support.in_engine.vllm_scheduler"
-    assert failed_cases(vllm_builds.cpu_python(), script, MODEL=tiny_llama, VLLM_TARGET_DEVICE="cpu") == {}
+    elif request.param != "cpu":
+        monkeypatch.setenv("PYTHONPATH", str(older_builds.FOLDER / request.param))
+    env = {"MODEL": tiny_llama, "VLLM_TARGET_DEVICE": "cpu"}
+    return lambda script: failed_cases(vllm_builds.cpu_python(), f"tests.support.in_engine.{script}", **env)
+
+
+def test_the_real_scheduler_starves_and_throttles_nothing_under_any_chunk(failed_in):
+    assert failed_in("vllm_scheduler") == {}
+
+
+def test_no_resize_frees_a_block_in_use_or_leaves_the_ranks_at_different_sizes(failed_in):
+    assert failed_in("vllm_resizes") == {}

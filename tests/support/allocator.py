@@ -84,25 +84,25 @@ class ExpandableAllocator(Allocator):
 
 
 class ModelGpu(Meter):
-    """One rank alone on a device, beside a process that holds `outside` bytes."""
+    """One rank alone on a device, beside a process that holds `outside` bytes. Its KV cache has `grown` by some."""
 
     knows_live_peak = True
 
     def __init__(self, total_bytes, expandable=False):
-        self.total, self.outside = total_bytes, 0
+        self.total, self.outside, self.grown = total_bytes, 0, 0
         self.expandable, self.can_carve = expandable, not expandable
-        self.memory = (ExpandableAllocator if expandable else Allocator)(lambda: self.total - self.outside)
+        self.memory = (ExpandableAllocator if expandable else Allocator)(lambda: self.total - self.outside - self.grown)
 
     def read(self):
-        return Reading("cuda", "gpu:0", self.total, self.total - self.outside - self.memory.reserved, *self.held())
+        return Reading("cuda", "gpu:0", self.total, self.total - self.outside - self.held()[0], *self.held())
 
     def held(self):
-        return self.memory.reserved, self.memory.allocated
+        return self.memory.reserved + self.grown, self.memory.allocated + self.grown
 
     def take_peaks(self):
         memory = self.memory
-        peaks = memory.peak_reserved, memory.peak_allocated
-        memory.peak_reserved, memory.peak_allocated = self.held()
+        peaks = memory.peak_reserved + self.grown, memory.peak_allocated + self.grown
+        memory.peak_reserved, memory.peak_allocated = memory.reserved, memory.allocated
         return peaks
 
     def release(self):

@@ -16,6 +16,7 @@ from tidegate.controller.budget.offers import with_probe
 from tidegate.controller.state.checkpoint import Booted, Fitted, History
 from tidegate.controller.state.lessons import Lessons
 from tidegate.controller.state.snapshot import Engine
+from tidegate.controller.tuning.cache_control import CacheControl
 from tidegate.controller.tuning.control import KnobControl
 from tidegate.controller.tuning.learning import Learning
 from tidegate.controller.tuning.loop import TuningLoop
@@ -46,6 +47,7 @@ class Simulation:
         expandable=False,
         has_indexer=True,
         run_step=prefill_step,
+        kv=None,
     ):
         """`probed` stands in for the probe's result. Prompt logprobs take `logprobs_bytes` for each token."""
         self.now, self.floor, self.cell_bytes, self.renewals = 0.0, floor_gib * GIB, 4, 0
@@ -60,7 +62,7 @@ class Simulation:
         offers = {0: Offer(gpu.read(), 4 * GIB, KvCost(TOKEN_BYTES, 0, 16), context_tokens, probed)}
         offers, request = (
             with_probe(offers, served=served),
-            BudgetRequest(self.floor, None, context_tokens, 2048, min_chunk_tokens),
+            BudgetRequest(self.floor, kv, context_tokens, 2048, min_chunk_tokens),
         )
         self.budget = agree(offers, request)
         gpu.memory.malloc(self.budget.kv_tokens * TOKEN_BYTES)
@@ -69,20 +71,37 @@ class Simulation:
         settings = TuningSettings(self.floor, 2 * GIB, min_chunk_tokens, has_indexer)
         hellos, self.board, self.lessons = {0: Hello(0, 1, "1", ())}, board(), Lessons()
         self.board.post(state="ready", history=History("cuda", self.generation), engine=Engine(hellos))
-        confirmed = {0: Confirmation(gpu.read(), self.budget.kv_tokens, context_tokens, 2048, 16)}
+        confirmed = {0: self.confirmation(offers)}
         fitted = Fitted(request, {0: 0}, "simulated")
         self.booted = Booted(
             hellos, offers, confirmed, self.budget, 2 * GIB, context_tokens, None, "", fitted, Terms(mode, MODES[mode])
         )
         learning = self.learning = Learning(settings, self.booted, self.lessons)
         self.control = KnobControl(
-            settings, self.booted.terms, learning.plan(), learning.floor_bytes, pins or Pins(), self.board.events
+            settings,
+            self.booted.terms,
+            learning.plan(),
+            learning.floor_bytes,
+            pins or Pins(),
+            self.board.events,
+            CacheControl(self.booted) if confirmed[0].reserve else None,
         )
         self.loop = TuningLoop(self.board, self, learning, self.control, spawn=lambda work: work())
         (claim,) = rooms.claims({0: gpu.read()}, self.floor)
         forecast, passive = Forecast(Costs(probed, 16), served), mode == "observe"
         self.governor = Governor(gpu, self.control.knobs, claim, forecast, passive, lambda: self.now)
+        self.serve()
         self.tick()
+
+    def confirmation(self, offers):
+        return Confirmation(self.gpu.read(), self.budget.kv_tokens, offers[0].model_context_tokens, 2048, 16)
+
+    def serve(self):
+        """The boot is over."""
+
+    @property
+    def knobs(self):
+        return self.governor.knobs
 
     def pin(self, pin, unpin):
         answer = self.loop.submit(pin, unpin)
@@ -103,14 +122,13 @@ class Simulation:
         for _ in range(round(seconds / 0.5)):
             self.now += 0.5
             self.board.record(self._views())
-            memory = RankMemory(self.sample.headroom_bytes, self.sample.reading.usable_bytes, 0)
+            kv_tokens = self.sample.cache.kv_tokens if self.sample.cache else 0
+            memory = RankMemory(self.sample.headroom_bytes, self.sample.reading.usable_bytes, 0, kv_tokens)
             self.loop.tick(Readings({0: memory}, may_rise=may_rise), self.now)
 
     def step(self, prefix_tokens, prompt_tokens, first=False, logprobs=False):
         """Returns the chunk that it ran, or 0 if it is held."""
-        allowed = step_tokens(
-            for_step(self.governor.knobs, logprobs), None, prefix_tokens, prompt_tokens if first else 0
-        )
+        allowed = step_tokens(for_step(self.knobs, logprobs), None, prefix_tokens, prompt_tokens if first else 0)
         if chunk := min(allowed, prompt_tokens - prefix_tokens):
             self.governor.before_prefill(lambda: [Span(prefix_tokens, chunk, prompt_tokens, logprobs)])
             self._run(chunk, prefix_tokens, logprobs)

@@ -37,6 +37,7 @@ ORDER = [
     "adapters.sglang",
     "adapters.vllm",
     "adapters.rank",
+    "adapters.resizing",
     "adapters.resuming",
     "adapters.compiling",
     "adapters.graphs",

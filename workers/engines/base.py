@@ -56,7 +56,8 @@ class Engine(ABC):
         if layout.pp == layout.dp == 1:
             return {}
         kind = "pipeline" if layout.pp > 1 else "data parallel"
-        return dict.fromkeys((Lever.KV, Lever.PROBE, Lever.HOLDS), f"a {kind} layout is not probed or budgeted")
+        barred = (Lever.KV, Lever.PROBE, Lever.HOLDS, Lever.RESIZE)
+        return dict.fromkeys(barred, f"a {kind} layout is not probed or budgeted")
 
     @abstractmethod
     def objections(self, model: ModelShape, layout: Layout, options: Options) -> Iterator[str]:

@@ -1,5 +1,5 @@
-"""Run by an engine's interpreter. `make FOLDER [wide|chat]` saves a random Llama of two layers; `greedy FOLDER N`
-continues the prompt on standard input with transformers in float32."""
+"""Run by an engine's interpreter. `make FOLDER [wide|chat|heads]` saves a random Llama of two layers;
+`greedy FOLDER N` continues the prompt on standard input with transformers in float32."""
 
 import itertools
 import json
@@ -18,6 +18,8 @@ TINY = {
     "max_position_embeddings": 16384,
     "initializer_range": 0.15,  # sharp attention, so that the tokens depend on the whole prompt
 }
+# A token takes 16 KiB of KV cache.
+HEADS = TINY | {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128, "initializer_range": 0.1}
 # For a GPU: as wide as an 8B model, with one KV head so that two ranks can run DCP.
 WIDE = {
     **dict(zip(SIZES, (32000, 4096, 14336, 32, 1), strict=True)),
@@ -57,9 +59,11 @@ def make(folder, size="tiny"):
     if size == "chat":
         return make_chat(folder)
     torch.manual_seed(7)
-    config = LlamaConfig(**(TINY if size == "tiny" else WIDE), num_hidden_layers=2, bos_token_id=0, eos_token_id=1)
-    with torch.device("cpu" if size == "tiny" else "cuda"):
-        LlamaForCausalLM(config).to(torch.float32 if size == "tiny" else torch.bfloat16).save_pretrained(folder)
+    config = LlamaConfig(
+        **{"tiny": TINY, "heads": HEADS, "wide": WIDE}[size], num_hidden_layers=2, bos_token_id=0, eos_token_id=1
+    )
+    with torch.device("cuda" if size == "wide" else "cpu"):
+        LlamaForCausalLM(config).to(torch.bfloat16 if size == "wide" else torch.float32).save_pretrained(folder)
     words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(config.vocab_size)}, unk_token="w2"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)

@@ -52,13 +52,16 @@ def cache_groups(block, hybrid):
 
 
 class Engine:
-    def __init__(self, kind, knobs, block=16, hybrid=False, loras=0):
+    def __init__(self, kind, knobs, block=16, hybrid=False, loras=0, blocks=20_000):
         cache, CONFIG.lora_config = CONFIG.cache_config, LoRAConfig(max_loras=loras) if loras else None
-        cache.block_size, cache.num_gpu_blocks, cache.enable_prefix_caching = block, 20_000, True
+        cache.block_size, cache.num_gpu_blocks, cache.enable_prefix_caching = block, blocks, True
         groups = cache_groups(block, hybrid)
         caches = specs.KVCacheConfig(num_blocks=cache.num_gpu_blocks, kv_cache_tensors=[], kv_cache_groups=groups)
         self.scheduler = kind(CONFIG, caches, StructuredOutputManager(CONFIG), block)
-        self.scheduling, self._hasher = Scheduling(self.scheduler, knobs), get_request_block_hasher(block, sha256)
+        self.scheduling, self._hasher = self.new_scheduling(knobs), get_request_block_hasher(block, sha256)
+
+    def new_scheduling(self, knobs):
+        return Scheduling(self.scheduler, knobs)
 
     def add(self, name, length, outputs=1, text=None, logprobs=None, **more):
         """Requests with the same `text` have the same prompt."""

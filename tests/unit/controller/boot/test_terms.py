@@ -6,7 +6,7 @@ import yaml
 from tests.support.samples import GIB
 from tidegate.adapters.patching.survey import lacks_of
 from tidegate.adapters.protocol.levers import GUARDING, MANAGING
-from tidegate.adapters.protocol.messages import Hello, Lack, Reading, Terms, decode, encode
+from tidegate.adapters.protocol.messages import Confirmation, Hello, Lack, Reading, Reserve, Terms, decode, encode
 from tidegate.adapters.sglang import targets as sglang
 from tidegate.adapters.vllm import targets as vllm
 from tidegate.controller.boot import terms
@@ -35,7 +35,7 @@ def decide(settings, *broken, misfit=""):
 
 
 def test_a_whole_build_is_managed_by_default_with_nothing_to_say(settings):
-    agreed = decide(settings())
+    agreed = decide(settings("cpu"))
     assert (agreed.mode, agreed.levers, agreed.budgets, Engine(terms=agreed).notes) == ("manage", MANAGING, True, [])
     assert decode(encode(agreed)) == agreed
 
@@ -54,14 +54,27 @@ def test_a_whole_build_is_managed_by_default_with_nothing_to_say(settings):
 def test_a_missing_hook_costs_a_guarded_engine_only_its_own_levers(settings, engine, broken, lost):
     agreed = decide(settings(engine=engine), broken)
     assert (agreed.mode, set(agreed.levers), agreed.budgets) == ("guard", set(GUARDING) - lost, False)
-    assert Engine(terms=agreed).notes[-1].endswith(f": {broken} is missing")
+    assert Engine(terms=agreed).notes[1].endswith(f": {broken} is missing")
     with pytest.raises(Refusal, match=rf"(?s)manage cannot be had on {engine} 0.1.*{broken} is missing"):
         decide(settings(engine=engine, memory={"mode": "manage"}), broken)
 
 
 def test_manage_does_without_a_probe_that_is_off_and_without_an_indexers_hook(settings):
-    agreed = decide(settings(memory={"mode": "manage", "probe": False}), "probe", "logits", "ceiling")
+    agreed = decide(settings("cpu", memory={"mode": "manage", "probe": False}), "probe", "logits", "ceiling")
     assert (agreed.mode, set(MANAGING) - set(agreed.levers), agreed.off) == ("manage", {"probe", "logits"}, ())
+
+
+def test_a_device_a_build_or_a_cache_that_cannot_be_resized_costs_only_that_lever(settings):
+    managed, reading = settings("cpu", memory={"mode": "manage"}), Reading("host", "h", 1, 1, 0, 0)
+    resizable, windowed = (Confirmation(reading, 9, 9, 9, 1, False, *own) for own in ((Reserve(99, 1),), (None, "odd")))
+    assert terms.for_cache(decide(managed), {0: resizable, 1: resizable}).levers == MANAGING
+    for agreed, why in [
+        (decide(settings(memory={"mode": "manage"})), "only a KV cache in a CPU rank can be resized"),
+        (decide(managed, "resize"), "resize is missing"),
+        (terms.for_cache(decide(managed), {0: resizable, 1: windowed}), "odd"),
+    ]:
+        assert (agreed.mode, set(MANAGING) - set(agreed.levers)) == ("manage", {"resize"})
+        assert Engine(terms=agreed).notes == [f"no resize: {why}"]
 
 
 def test_a_logits_budget_that_has_no_hook_is_refused_only_by_manage(settings):

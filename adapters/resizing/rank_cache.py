@@ -1,0 +1,63 @@
+"""A rank's side of a resize. Every rank gets the same calls between the same two steps."""
+
+from collections.abc import Callable, Sequence
+
+from tidegate.adapters.memory.governor import Governor
+from tidegate.adapters.memory.meter import Meter
+from tidegate.adapters.protocol.messages import CacheState, Reserve
+from tidegate.adapters.resizing.backing import Backing
+from tidegate.adapters.resizing.spans import spans_of
+
+MIB = 1 << 20
+
+
+class RankCache:
+    """`check` and `take` return why the rank cannot grow, or nothing. `settle` undoes a `take` that others refused."""
+
+    _governor: Governor
+    _on_news: Callable[[], None]
+
+    def __init__(self, rank: int, meter: Meter, backing: Backing, blocks: int, tokens_in: Callable[[int], int]) -> None:
+        self._rank, self._backing, self._tokens_in = rank, backing, tokens_in
+        backing.keep(spans_of(blocks))
+        self._blocks, self._stragglers = blocks, tuple[int, ...]()
+        self._boot_bytes = meter.mapped_bytes = backing.size_bytes
+        self._state = CacheState(tokens_in(blocks), tokens_in(blocks))
+
+    @property
+    def reserve(self) -> Reserve:
+        most_tokens = self._tokens_in(self._backing.most_blocks)
+        return Reserve(most_tokens, self._backing.most_blocks * self._backing.block_bytes / most_tokens)
+
+    def serve(self, governor: Governor, on_news: Callable[[], None]) -> None:
+        self._governor, self._on_news = governor, on_news
+        governor.cache = self._state
+
+    def check(self, blocks: int, floor_bytes: int) -> str:
+        more_bytes = blocks * self._backing.block_bytes - self._backing.size_bytes
+        if more_bytes <= (spare_bytes := self._governor.before_growth(floor_bytes)):
+            return ""
+        said = f"rank {self._rank} has {max(0, spare_bytes) // MIB:,} MiB above its floor"
+        return f"{said}, and would need {-(-more_bytes // MIB):,}"
+
+    def take(self, blocks: int) -> str:
+        try:
+            self._backing.keep(spans_of(blocks, (block for block in self._stragglers if block >= blocks)))
+        except (MemoryError, OSError, RuntimeError) as error:
+            return f"rank {self._rank} did not get the memory: {error}"
+        return ""
+
+    def settle(self, blocks: int, stragglers: Sequence[int], sources: Sequence[int], targets: Sequence[int]) -> None:
+        self._governor.before_resize()
+        if sources:
+            self._backing.move(sources, targets)
+        self._backing.keep(spans_of(blocks, stragglers))
+        self._blocks, self._stragglers = blocks, tuple(stragglers)
+
+    def report(self, wanted_tokens: int, busy: bool, refusal: str, recalled: int) -> None:
+        """Only now is the memory read again, since ranks that share a host would have seen half of the change."""
+        tokens = self._tokens_in(self._blocks + len(self._stragglers))
+        returned_bytes = max(0, self._boot_bytes - self._backing.size_bytes)
+        self._state = CacheState(tokens, wanted_tokens, busy, refusal, recalled, returned_bytes, self._state.serial + 1)
+        self._governor.after_resize(self._state, self._backing.size_bytes)
+        self._on_news()

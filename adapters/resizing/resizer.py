@@ -1,0 +1,98 @@
+"""Bring a scheduler's KV cache to the size in its knobs, between two steps.
+
+It goes by replicated state alone, and by what all ranks answer together, so each of SGLang's schedulers has its own.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from tidegate.adapters.protocol.messages import ChunkLimit, Knobs
+
+HEADWAY_TOKENS = 1024  # of output that a shrink leaves each running request room for; more may get it preempted
+
+
+class Confined(NamedTuple):
+    blocks: int  # that the pool now hands out
+    stragglers: Sequence[int] = ()  # blocks beyond those, which running requests still use
+    sources: Sequence[int] = ()  # blocks whose content is to be moved, and where to
+    targets: Sequence[int] = ()
+
+
+class Pool(Protocol):
+    """An engine's allocator of blocks, with its prefix cache and its requests."""
+
+    @property
+    def blocks(self) -> int:
+        """That it hands out."""
+
+    def longest_prompt(self) -> float:
+        """Of all requests that it has. Infinite if one wants its prompt's logprobs, or has images."""
+
+    def needed_blocks(self) -> int:
+        """What the running requests have, and what their prompts and their headway will take. 0 if none runs."""
+
+    def confine(self, blocks: int) -> Confined:
+        """Hand out only the first so many from now on. The coldest prefixes make room for what lies beyond."""
+
+    def extend(self, blocks: int) -> Confined: ...
+
+
+class Resizer:
+    """`on_ranks` calls a method of every rank's `RankCache`, and returns once all have answered."""
+
+    def __init__(
+        self, pool: Pool, on_ranks: Callable[..., Sequence[Any]], blocks_for: Callable[[int], int], knobs: Knobs
+    ) -> None:
+        self._pool, self._on_ranks, self._blocks_for, self._knobs = pool, on_ranks, blocks_for, knobs
+        self._now = Confined(pool.blocks)
+        self._recalled, self._refusal = 0, ""
+        self._said = (0, False, self._refusal, self._recalled)
+        self._at_rest = False
+        self.admits = True  # or the running requests need more than the cache is to have
+
+    def apply(self, knobs: Knobs) -> None:
+        if knobs.version > self._knobs.version:
+            self._knobs, self._refusal, self._at_rest = knobs, "", False
+        self.step()
+
+    def limited(self, knobs: Knobs) -> Knobs:
+        """While the cache has the room of long prompts, they wait."""
+        loan = knobs.loan
+        if loan is None or self._now.blocks + len(self._now.stragglers) <= self._blocks_for(knobs.kv_tokens):
+            return knobs
+        short, none = (ChunkLimit(knobs.chunk_tokens, reach) for reach in (loan.prompt_tokens - 1, -1))
+        return dataclasses.replace(knobs, limits=(short,), lone_limits=(), logprobs_limits=(none,), hold=True)
+
+    def step(self) -> None:
+        """Call this before each step is scheduled."""
+        if self._at_rest:
+            return
+        tokens, before = self._wanted_tokens(), self._now
+        if grows := (wanted := self._blocks_for(tokens)) > before.blocks and not self._refusal:
+            self._refusal = self._ask("check", wanted, self._knobs.floor_bytes) or self._ask("take", wanted)
+            self._now = before if self._refusal else self._pool.extend(wanted)
+        elif wanted < before.blocks or before.stragglers:
+            self._now = self._pool.confine(min(before.blocks, max(wanted, self._pool.needed_blocks())))
+        now = self._now
+        self._now, self.admits = Confined(*now[:2]), now.blocks <= wanted or not self._pool.needed_blocks()
+        said = (tokens, now.blocks > wanted, self._refusal * (wanted > now.blocks), self._recalled)
+        if (
+            changed := grows
+            or now.sources
+            or (now.blocks, len(now.stragglers)) != (before.blocks, len(before.stragglers))
+        ):
+            self._on_ranks("settle", *now)
+        if changed or said != self._said:
+            self._on_ranks("report", *said)
+        lent = self._knobs.loan is not None and self._knobs.loan.number != self._recalled
+        self._said, self._at_rest = said, not (lent or now.blocks > wanted or now.stragglers)
+
+    def _wanted_tokens(self) -> int:
+        loan = self._knobs.loan
+        if loan and loan.number != self._recalled and self._pool.longest_prompt() > loan.prompt_tokens:
+            self._recalled = loan.number
+        return loan.kv_tokens if loan and loan.number != self._recalled else self._knobs.kv_tokens
+
+    def _ask(self, method: str, *arguments: int) -> str:
+        return next(filter(None, self._on_ranks(method, *arguments)), "")

@@ -1,0 +1,117 @@
+"""SGLang's allocator as a pool that can be resized. Pages beyond the new size are moved, even those in use."""
+
+import collections
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from tidegate.adapters.protocol.messages import Knobs
+from tidegate.adapters.rank import Rank
+from tidegate.adapters.resizing.resizer import HEADWAY_TOKENS, Confined, Resizer
+from tidegate.adapters.sglang import builds, targets
+
+
+def resizer(rank: Rank, scheduler: Any, knobs: Knobs) -> Resizer:
+    import torch
+
+    def on_ranks(method: str, *arguments: object) -> list[Any]:
+        answers = [getattr(rank.cache, method)(*arguments)] * scheduler.tp_group.world_size
+        if len(answers) > 1:
+            torch.distributed.all_gather_object(answers, answers[0], group=scheduler.tp_cpu_group)
+        return answers
+
+    page_tokens = scheduler.token_to_kv_pool_allocator.page_size
+    return Resizer(Pages(scheduler), on_ranks, lambda tokens: tokens // page_tokens + 1, knobs)
+
+
+class Pages:
+    """A block is a page. Page 0 is for padding, and is never handed out."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler, self._tree = scheduler, scheduler.tree_cache
+        self._allocator = scheduler.token_to_kv_pool_allocator
+        self._page_tokens: int = self._allocator.page_size
+
+    def longest_prompt(self) -> float:
+        def length(request: Any) -> float:
+            costly = builds.wants_prompt_logprobs(request) or request.multimodal_inputs
+            return math.inf if costly else builds.prompt_tokens(request)
+
+        return max(map(length, self._requests()), default=0)
+
+    def needed_blocks(self) -> int:
+        if not (running := [request for request in self._requests() if request.kv.holds_kv]):
+            return 0
+        tokens: int = self._allocator.size - self._allocator.available_size() - self._tree.full_evictable_size()
+        for request in running:
+            output_tokens = min(request.sampling_params.max_new_tokens, len(request.output_ids) + HEADWAY_TOKENS)
+            tokens += max(0, len(request.origin_input_ids) + output_tokens - request.kv.kv_allocated_len)
+        return tokens // self._page_tokens + 2 * len(running) + 1
+
+    def confine(self, blocks: int) -> Confined:
+        import torch
+
+        allocator, before = self._allocator, self.blocks
+        if blocks == before:
+            return Confined(before)
+        if (short_tokens := (before - blocks) * self._page_tokens - allocator.available_size()) > 0:
+            self._tree.evict(targets.EVICTION.call(num_tokens=short_tokens))
+        allocator.merge_and_sort_free()
+        free, cached = allocator.free_pages, list(self._cached_slots())
+        known_tokens = self._tree.full_evictable_size() + self._tree.full_protected_size()
+        if len(free) < before - blocks or sum(map(len, cached)) < known_tokens:  # as a session's; it may end
+            return Confined(before)
+        beyond = torch.arange(blocks, before, device=free.device)
+        sources, kept = beyond[~torch.isin(beyond, free)], free[free < blocks]
+        holes, allocator.free_pages = kept[: len(sources)], kept[len(sources) :]
+        if len(sources):
+            places = torch.cat((torch.arange(blocks, device=free.device), torch.zeros_like(beyond)))
+            places[sources] = holes
+            for slots in (*cached, *self._running_slots()):
+                slots.copy_(places[slots // self._page_tokens] * self._page_tokens + slots % self._page_tokens)
+        self._set_size(blocks)
+        return Confined(blocks, (), sources.tolist(), holes.tolist())
+
+    def extend(self, blocks: int) -> Confined:
+        import torch
+
+        free = self._allocator.free_pages
+        self._allocator.free_pages = torch.cat((free, torch.arange(self.blocks, blocks, device=free.device)))
+        self._set_size(blocks)
+        return Confined(blocks)
+
+    @property
+    def blocks(self) -> int:
+        return int(self._allocator.size) // self._page_tokens + 1
+
+    def _set_size(self, blocks: int) -> None:
+        """Also for a flush, for the usage in its metrics, and for its check for leaks."""
+        tokens, storage = (blocks - 1) * self._page_tokens, self._scheduler.pool_stats_observer.storage
+        self._allocator.size, self._allocator.num_pages = tokens, blocks - 1
+        self._scheduler.max_total_num_tokens = tokens
+        shape = storage._shape
+        storage.bind_shape(type(shape)(has_window=shape.has_window, has_state=shape.has_state, token_capacity=tokens))
+
+    def _requests(self) -> Iterator[Any]:
+        return (request for own in self._scheduler.request_lists().values() for request in own)
+
+    def _running_slots(self) -> Iterator[Any]:
+        """Views of the table's rows. What a row has beyond its request's end is left from earlier ones."""
+        table, most_slots = self._scheduler.req_to_token_pool, self.blocks * self._page_tokens
+        for row in set(range(1, table.size + 1)).difference(table.free_slots):
+            yield table.req_to_token[row].clamp_(max=most_slots - 1)
+
+    def _cached_slots(self) -> Iterator[Any]:
+        """The tree's own tensors. It lists no nodes, but each lies above a leaf that it would evict, or a request's."""
+        core, component = self._tree.tree_core, targets.TOKEN_COMPONENT.load()
+        nodes = [request.last_node for request in self._requests() if request.kv.holds_kv]
+        core.evict_device_start(component, self._allocator.size)
+        while (leaf := core.evict_device_next_node(component, collections.defaultdict(int)).node_id) is not None:
+            nodes.append(leaf)
+        core.evict_device_end(component)
+        seen = {None}
+        for node in nodes:
+            while node not in seen and not core.is_root(node):
+                seen.add(node)
+                yield core.get_component_device_value(node, component)
+                node = core.get_parent_node_id(node)

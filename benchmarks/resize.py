@@ -1,0 +1,142 @@
+"""A KV cache that gives way to another process, and one that has the room of long prompts. On the CPU."""
+
+import contextlib
+import statistics
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import psutil
+
+from benchmarks.harness import GIB, MIB, RUNS, device_config, new_folder, publish
+from benchmarks.stock import Stock
+from tests.support import resizing
+from tests.support.models import make_llama
+from tests.support.serve import Endpoint, Served, eventually, prompt_of
+from tidegate.controller.admin import admin_pb2 as pb
+
+CACHE_BYTES, PRESSED_S = 4 * GIB, 20
+KV_TOKENS = CACHE_BYTES // resizing.TOKEN_BYTES
+PROMPTS = [prompt_of(200 + 40 * seed, seed) for seed in range(30)]
+LONG_TOKENS, ROUNDS = 16384, 3
+
+
+@contextlib.contextmanager
+def sampling(read: Callable[[], float]) -> Iterator[list[float]]:
+    """Ten times a second."""
+    values, over = list[float](), threading.Event()
+
+    def sample() -> None:
+        while not over.wait(0.1):
+            values.append(read())
+
+    threading.Thread(target=sample, daemon=True).start()
+    try:
+        yield values
+    finally:
+        over.set()
+
+
+def available_bytes() -> int:
+    return int(psutil.virtual_memory().available)
+
+
+def pressed(endpoint: Endpoint, floor_bytes: int, is_held: Callable[[], float]) -> dict[str, Any]:
+    """A failed request raises."""
+    with (
+        sampling(available_bytes) as available,
+        sampling(is_held) as held,
+        resizing.under_load(endpoint, PROMPTS, 8, clients=2) as answers,
+    ):
+        with resizing.outsider(CACHE_BYTES // 2):
+            before = len(answers)
+            time.sleep(PRESSED_S)
+            served, last_bytes = len(answers) - before, statistics.median(available[-20:])
+        freed_at = time.monotonic()
+    return {
+        "requests_under_pressure": served,
+        "held_s": sum(held) / 10,
+        "least_above_floor_mib": round((min(available) - floor_bytes) / MIB),
+        "then_above_floor_mib": round((last_bytes - floor_bytes) / MIB),
+        "freed_at": freed_at,
+    }
+
+
+def under_pressure() -> dict[str, Any]:
+    """The host is made to look full by a floor that leaves the steps their room and 256 MiB."""
+    model = make_llama(device_config("sglang", "cpu")["python"], RUNS / "heads-llama", "heads")
+    config = device_config("vllm", "cpu") | {"model": model, "max_context_tokens": 2048, "parallel": {"tp": 2}}
+    config |= {"prefill": {"max_chunk_tokens": 512}, "engine_args": ["--no-enable-prefix-caching"]}
+    result: dict[str, Any] = {}
+    with (
+        Served(new_folder("resize"), config | {"memory": {"kv": f"{KV_TOKENS} tokens"}}) as served,
+        served.stub() as admin,
+    ):
+
+        def status() -> Any:
+            return admin.GetStatus(pb.GetStatusRequest())
+
+        served.ready().greedy(PROMPTS[-1], 8)
+        room_bytes = sum(rank["prefill_bytes"] for rank in served.json("budget")["ranks"]) + 256 * MIB
+        for way, size in (("pinned", KV_TOKENS), ("auto", "auto")):
+            eventually(lambda: status().knobs.chunk_tokens == 512 and not status().held, 120)
+            served.set(f"kv_tokens={size}", f"floor_bytes={(floor_bytes := available_bytes() - room_bytes)}")
+            with sampling(lambda: status().kv_tokens) as sizes:
+                own = result[way] = pressed(served, floor_bytes, lambda: status().held)
+                eventually(lambda: status().kv_tokens == KV_TOKENS, 300)
+            own["back_after_s"] = round(time.monotonic() - own.pop("freed_at"), 1)
+            own["smallest_cache_mib"] = round(min(sizes) * resizing.TOKEN_BYTES / MIB)
+        result["moves"] = [move for move in served.moves() if "kv_tokens" in move]
+        served.set("floor_bytes=auto")
+        before_bytes, started = resizing.resident_bytes(served), time.monotonic()
+        admin.SetKnobs(pb.SetKnobsRequest(pin=pb.Knobs(kv_tokens=KV_TOKENS // 8)))
+        result["to_an_eighth_s"] = round(time.monotonic() - started, 2)
+        result["returned_of_given_up"] = round(
+            (before_bytes - resizing.resident_bytes(served)) / (CACHE_BYTES * 7 / 8), 3
+        )
+    with Stock(new_folder("resize-stock"), config, f"--kv-cache-memory-bytes={CACHE_BYTES // 2}") as stock:
+        assert stock.boots()
+        stock.greedy(PROMPTS[-1], 8)
+        result["stock"] = pressed(stock, available_bytes() - room_bytes, lambda: 0)
+        del result["stock"]["freed_at"]
+    return result
+
+
+def lending() -> dict[str, Any]:
+    """A prompt of the full context recalls a loan, in turn with one on a cache that is pinned at its size at boot."""
+    config = device_config("sglang", "cpu") | {"max_context_tokens": LONG_TOKENS, "prefill": {"max_chunk_tokens": 512}}
+    config |= {"memory": {"limit": "6GiB", "floor": "512MiB"}}
+    with Served(new_folder("lending"), config) as served:
+
+        def long_prompt_s(seed: object) -> float:
+            started = time.monotonic()
+            served.complete(prompt_of(LONG_TOKENS - 8, seed))
+            return time.monotonic() - started
+
+        boot_tokens, (rank,) = served.ready().json("status")["kv_cache"]["boot_tokens"], served.json("budget")["ranks"]
+        long_prompt_s("first")
+        ratios = []
+        for number in range(ROUNDS):
+            served.set(f"kv_tokens={boot_tokens}")
+            pinned_s = long_prompt_s(f"pinned {number}")
+            served.set("kv_tokens=auto")
+            lent_tokens = eventually(lambda: served.json("status")["kv_cache"]["lent_tokens"], 120, every_s=2)
+            ratios.append(long_prompt_s(f"lent {number}") / pinned_s)
+        lent_bytes = lent_tokens * rank["offered_bytes"] / rank["offered_tokens"]
+        room_bytes = sum(item["bytes"] for item in rank["items"] if item["name"] in ("transient", "allocator_slack"))
+        return {
+            "room_mib": round(room_bytes / MIB),
+            "lent_of_room": round(lent_bytes / room_bytes, 2),
+            "pinned_s": round(pinned_s, 1),
+            "long_prompt_ratios": [round(ratio, 3) for ratio in ratios],
+            "moves": served.moves(),
+        }
+
+
+def main() -> None:
+    publish("resize", {"pressure": under_pressure(), "lending": lending()})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+"""The size of one generation's KV cache: its bounds, the tuner's choice, and what the ranks have made of it."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+
+from tidegate.adapters.protocol.messages import CacheState, Loan
+from tidegate.controller.budget import rooms
+from tidegate.controller.budget.rooms import FULL
+from tidegate.controller.state.checkpoint import Booted
+from tidegate.controller.state.snapshot import CacheView
+from tidegate.controller.tuning.cache_policy import CacheBounds, CacheTuner, fall_back, size_cache
+from tidegate.controller.tuning.chunk_schedule import ChunkSchedule
+from tidegate.controller.tuning.knobs import Range
+from tidegate.controller.tuning.policy import Readings
+
+WORTH_LENDING = 100  # a loan is at least one such part of the cache
+
+States = Mapping[int, CacheState]  # by rank
+
+
+class CacheControl:
+    def __init__(self, booted: Booted) -> None:
+        budget, costs = booted.budget, {rank: offer.kv for rank, offer in booted.offers.items()}
+        reserves = {rank: own.reserve for rank, own in booted.confirmations.items() if own.reserve}
+        assert budget is not None
+        page_tokens = max(cost.page_tokens for cost in costs.values())
+        needed_tokens = booted.context_tokens + max(cost.spare_tokens for cost in costs.values())
+        least_tokens = min(budget.kv_tokens, math.ceil(needed_tokens / page_tokens) * page_tokens)
+        per_token = {rank: reserve.bytes_per_token for rank, reserve in reserves.items()}
+        self._bounds = CacheBounds(budget.kv_tokens, least_tokens, page_tokens, per_token)
+        self._most_tokens = min(reserve.most_tokens for reserve in reserves.values())
+        offered_tokens = min(self._most_tokens, rooms.most_kv_tokens(budget, booted.offers, with_transient=False))
+        note = "the least holds one request of the full context, and the most leaves the steps their room"
+        self.sizes = Range(least_tokens, offered_tokens, note=note)
+        self.pinned_in_config = budget.pinned
+        self._has_room_to_spare = any(rank.item("left_to_host").bytes for rank in budget.ranks)
+        self._tuner, self._loans = CacheTuner(budget.kv_tokens), 0
+
+    def kv_tokens(self, pinned_tokens: int | None) -> int:
+        page_tokens = self._bounds.page_tokens
+        return math.ceil(pinned_tokens / page_tokens) * page_tokens if pinned_tokens else self._tuner.kv_tokens
+
+    @property
+    def boot_tokens(self) -> int:
+        return self._bounds.boot_tokens
+
+    def start_from(self, kv_tokens: int) -> None:
+        """The tuner takes over a cache of that size."""
+        self._tuner = CacheTuner(min(kv_tokens, self.boot_tokens))
+
+    def loan(self, schedule: ChunkSchedule) -> Loan | None:
+        return self._possible_loan(schedule) if self._tuner.lent else None
+
+    def tick(self, readings: Readings, now: float, schedule: ChunkSchedule, states: States, version: int) -> str | None:
+        """Returns why the size has moved. `version` is above that of all earlier knobs."""
+        before = self._tuner
+        if before.lent and any(state.recalled == self._loans for state in states.values()):
+            self._tuner = fall_back(before, now, before.kv_tokens)
+            return "a prompt needs its room"
+        may_lend = self._possible_loan(schedule) is not None
+        self._tuner, reason = size_cache(before, now, readings, schedule.needs, self._bounds, may_lend)
+        self._loans = version if self._tuner.lent > before.lent else self._loans
+        return reason
+
+    def refused(self, now: float, states: States) -> None:
+        """The ranks have not grown to the tuner's size."""
+        self._tuner = fall_back(self._tuner, now, min(self._tuner.kv_tokens, *(s.kv_tokens for s in states.values())))
+
+    def after_resize(self, readings: Readings, states: States, kv_tokens: int) -> Readings:
+        """What they will be once the ranks have given up what they can, so that no step waits for that memory."""
+        ranks = dict(readings.ranks)
+        for rank in ranks.keys() & states.keys():
+            state = states[rank]
+            in_use_tokens = state.kv_tokens if state.busy else max(0, state.kv_tokens - state.wanted_tokens)
+            left_tokens = min(state.kv_tokens, kv_tokens + in_use_tokens)
+            headroom_bytes = self._bounds.headroom_bytes(rank, ranks[rank], left_tokens)
+            ranks[rank] = dataclasses.replace(ranks[rank], headroom_bytes=headroom_bytes)
+        return dataclasses.replace(readings, ranks=ranks)
+
+    def view(self, pinned: bool) -> CacheView:
+        return CacheView(self.sizes.low, self.sizes.high, self.boot_tokens, pinned)
+
+    def _possible_loan(self, schedule: ChunkSchedule) -> Loan | None:
+        if self._has_room_to_spare or (short := schedule.for_short_prompts) is None:
+            return None
+        (eighths, prompt_tokens), bounds = short, self._bounds
+        more = (need.room_bytes / bounds.bytes_per_token[rank] for rank, need in schedule.needs.items())
+        kv_tokens = min(self._most_tokens, bounds.boot_tokens + int(min(more) * (FULL - eighths) / FULL))
+        worth_it = kv_tokens - bounds.boot_tokens >= max(bounds.page_tokens, bounds.boot_tokens // WORTH_LENDING)
+        return Loan(self._loans, bounds.whole_pages(kv_tokens), prompt_tokens) if worth_it else None

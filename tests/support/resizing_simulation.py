@@ -1,0 +1,82 @@
+"""The simulation, with a KV cache that the real resizer changes. Its memory and its scheduler are modelled."""
+
+import dataclasses
+
+from tests.support.simulation import TOKEN_BYTES, Simulation
+from tidegate.adapters.protocol.messages import Reserve
+from tidegate.adapters.resizing.rank_cache import RankCache
+from tidegate.adapters.resizing.resizer import Confined, Resizer
+from tidegate.controller.budget import rooms
+
+PAGE_TOKENS = 16
+
+
+class ModelBacking:
+    block_bytes = PAGE_TOKENS * TOKEN_BYTES
+
+    def __init__(self, gpu, most_blocks):
+        self.gpu, self.most_blocks, self.size_bytes, self.fails = gpu, most_blocks, 0, False
+
+    def keep(self, spans):
+        size_bytes = sum(map(len, spans)) * self.block_bytes
+        if self.fails and size_bytes > self.size_bytes:
+            raise MemoryError("no pages")
+        self.gpu.grown += size_bytes - (self.size_bytes or size_bytes)
+        self.size_bytes = size_bytes
+
+
+class ModelPool:
+    def __init__(self, blocks):
+        self.blocks, self.running_tokens, self.prompt_tokens = blocks, 0, 0
+
+    def longest_prompt(self):
+        return self.prompt_tokens
+
+    def needed_blocks(self):
+        return self.running_tokens // PAGE_TOKENS
+
+    def confine(self, blocks):
+        self.blocks = blocks
+        return Confined(blocks)
+
+    extend = confine
+
+
+class ResizingSimulation(Simulation):
+    resizer, lost_deliveries = None, 0
+
+    def confirmation(self, offers):
+        most_tokens = rooms.most_kv_tokens(self.budget, offers, with_transient=True)
+        self.backing = ModelBacking(self.gpu, most_tokens // PAGE_TOKENS)
+        self.pool = ModelPool(self.budget.kv_tokens // PAGE_TOKENS)
+        self.cache = RankCache(0, self.gpu, self.backing, self.pool.blocks, lambda blocks: blocks * PAGE_TOKENS)
+        return dataclasses.replace(super().confirmation(offers), reserve=Reserve(most_tokens, TOKEN_BYTES))
+
+    def serve(self):
+        def on_ranks(method, *arguments):
+            return [getattr(self.cache, method)(*arguments)]
+
+        self.cache.serve(self.governor, lambda: None)
+        self.resizer = Resizer(self.pool, on_ranks, lambda tokens: tokens // PAGE_TOKENS, self.governor.knobs)
+        self.resizer.step()
+
+    @property
+    def kv_tokens(self):
+        return self.governor.cache.kv_tokens
+
+    @property
+    def knobs(self):
+        return self.resizer.limited(self.governor.knobs)
+
+    def deliver(self, knobs, timeout_s):
+        if self.lost_deliveries:
+            self.lost_deliveries -= 1
+            return self._views()
+        self.resizer.apply(knobs)
+        return super().deliver(knobs, timeout_s)
+
+    def step(self, prefix_tokens, prompt_tokens, *args):
+        self.pool.prompt_tokens = prompt_tokens
+        self.resizer.step()
+        self.pool.prompt_tokens = 0
+        return super().step(prefix_tokens, prompt_tokens, *args)
