@@ -12,16 +12,10 @@ import psutil
 
 from benchmarks.harness import MIB, device_config, new_folder, publish
 from tests.support import streams
-from tests.support.serve import Served, eventually, launchers
-from tidegate.workers.spec import Address
+from tests.support.serve import Served, eventually
 
 STREAMS, ROUNDS = 256, 4
 HELD, HELD_BYTES = 1000, 200_000
-
-
-def direct_address(served: Served) -> str:
-    (port,) = {word for own in launchers(served.processes()) for word in own.cmdline() if word.startswith("--port=")}
-    return str(Address("127.0.0.1", int(port.partition("=")[2])))
 
 
 async def added_ms(ways: dict[str, str], route: str, body: dict[str, Any] | None, count: int) -> dict[str, float]:
@@ -97,7 +91,7 @@ def main() -> None:
     folder, flags = new_folder("gateway"), f"--max-running-requests {STREAMS}"
     config = streams.config("sglang", device_config("sglang", "cpu")["model"], folder, engine_args=flags)
     with Served(folder, config | {"memory": config["memory"] | {"kv": "64k tokens"}}) as served:
-        ways = {"gateway": served.ready().listen, "direct": direct_address(served)}
+        ways = {"gateway": served.ready().listen, "direct": streams.engine_address(served)}
         gateway = psutil.Process(served.json("status")["gateway"]["pid"])
         one_token = {"model": served.model, "prompt": [3, 4], "max_tokens": 1, "stream": True}
         asyncio.run(tokens_per_s(ways["gateway"], served.model, 4))

@@ -1,5 +1,6 @@
 """Streams through faults, restarts and changes of config, on a tiny chat model at TP2 on each real engine."""
 
+import functools
 import json
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -90,6 +91,18 @@ def test_each_client_reads_the_undisturbed_text_though_a_rank_is_killed(served):
     eventually(lambda: gateway(served)["resumed_requests"] == before["resumed_requests"] + 32)
     assert (gateway(served)["pid"], gateway(served)["failed_requests"]) == (before["pid"], 0)
     assert 'tidegate_gateway_resumed_total{deployment="' in served.scrape()
+
+
+@pytest.mark.slow
+def test_a_stream_of_each_kind_goes_on_from_every_event(served):
+    address, wrong = streams.engine_address(served), {}
+    with ThreadPoolExecutor(16) as pool:
+        for kind, request in enumerate(served.asked[:9]):
+            wire = streams.on_the_wire(address, served.model, request)
+            cuts = [wire[: at + 1] for at, event in enumerate(wire) if event.startswith(b"data:")]
+            reads = pool.map(functools.partial(streams.resumed, address, served.model, request), cuts)
+            wrong |= {(kind, at): got for at, got in enumerate(reads) if got != served.expected[kind]}
+    assert wrong == {}
 
 
 def test_killing_the_controller_disturbs_no_stream(served):

@@ -1,14 +1,19 @@
 """Streams of many kinds, read with the official client from the tiny chat model."""
 
 import contextlib
+import json
+import re
 import shutil
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import openai
 
 from tests.support import vllm_builds
-from tests.support.serve import IN_ENGINE, eventually
+from tests.support.serve import IN_ENGINE, eventually, worker_of
+from tidegate.adapters.protocol import notes
+from tidegate.workers.gateway.stream import Stream
 
 END_OF_THINKING = 509
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
@@ -51,7 +56,14 @@ def requests(engine, count=32):
         {"prompt": ""},
         {"extra_body": NO_THINKING, "logprobs": True, "top_logprobs": 2},
         {"extra_body": {}},
-        {"extra_body": NO_THINKING, "tools": TOOLS, "tool_choice": "required", "max_tokens": 200},
+        # What SGLang's parser makes of text after a call depends on how a busy server has joined the tokens.
+        {
+            "extra_body": NO_THINKING,
+            "tools": TOOLS,
+            "tool_choice": "required",
+            "max_tokens": 200,
+            "stop": "</tool_call>",
+        },
         {"prompt": "</think>", "extra_body": emoji},  # vLLM applies a grammar only after reasoning
         {"extra_body": {}, "logit_bias": {str(END_OF_THINKING): 5}},
         {"prompt": "", "frequency_penalty": 1.0, "logprobs": 1},
@@ -141,3 +153,33 @@ def reading(served, asked):
 def undisturbed(served, asked):
     with client(served) as official, ThreadPoolExecutor(len(asked)) as pool:
         return list(pool.map(lambda request: read(official, served.model, request), asked))
+
+
+def engine_address(served):
+    """Behind the gateway."""
+    engine = worker_of(served.json("status")["ranks"][0]["pid"]).children(recursive=True)
+    words = (word for process in engine for word in process.cmdline())
+    return "127.0.0.1:" + next(word for word in words if word.startswith("--port=")).partition("=")[2]
+
+
+def on_the_wire(address, model, request, journal=b""):
+    """What the engine sends the gateway, as a list of notes and events."""
+    body = {"model": model, "stream": True, "stream_options": {"include_usage": True}, **request}
+    body |= body.pop("extra_body", {})
+    url = f"http://{address}/v1/{'' if 'prompt' in request else 'chat/'}completions"
+    headers = {"Content-Type": "application/json", notes.HEADER: len(journal)}
+    with urllib.request.urlopen(urllib.request.Request(url, journal + json.dumps(body).encode(), headers)) as answer:
+        return re.findall(rb"(?s).*?\n\n", answer.read())
+
+
+def resumed(address, model, request, wire):
+    """What a client reads if the first generation has sent only that, or all of it."""
+    stream, got = Stream(), Read()
+    events = stream.feed(b"".join(wire))
+    if b"[DONE]" not in wire[-1]:
+        stream.begin()
+        events += stream.feed(b"".join(on_the_wire(address, model, request, bytes(stream.journal))))
+    kind = openai.types.Completion if "prompt" in request else openai.types.chat.ChatCompletionChunk
+    for line in (events + stream.finish()).split(b"\n\n")[:-2]:
+        got.take(kind.construct(**json.loads(line[5:])))
+    return got
