@@ -3,7 +3,9 @@
 import bisect
 import contextlib
 import mmap
+import resource
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tidegate.adapters.resizing.spans import without
@@ -22,6 +24,15 @@ class _Mapped(NamedTuple):
     memory: mmap.mmap
     segment: Segment
     rows: Any
+
+
+def why_no_reserve() -> str:
+    """On some hosts, addresses cost as much as memory."""
+    if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+        return "`ulimit -v` leaves no addresses to reserve"
+    if (policy := Path("/proc/sys/vm/overcommit_memory")).exists() and policy.read_text().strip() == "2":
+        return "vm.overcommit_memory=2 leaves no addresses to reserve"
+    return ""
 
 
 class Backing:

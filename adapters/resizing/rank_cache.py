@@ -54,9 +54,10 @@ class RankCache:
         self._backing.keep(spans_of(blocks, stragglers))
         self._blocks, self._stragglers = blocks, tuple(stragglers)
 
-    def report(self, wanted_tokens: int, busy: bool, refusal: str, recalled: int) -> None:
+    def report(self, wanted_blocks: int, wanted_tokens: int, busy: bool, refusal: str, recalled: int) -> None:
         """Only now is the memory read again, since ranks that share a host would have seen half of the change."""
-        tokens = self._tokens_in(self._blocks + len(self._stragglers))
+        blocks = self._blocks + len(self._stragglers)
+        tokens = wanted_tokens if (blocks, self._blocks) == (wanted_blocks,) * 2 else self._tokens_in(blocks)
         returned_bytes = max(0, self._boot_bytes - self._backing.size_bytes)
         self._state = CacheState(tokens, wanted_tokens, busy, refusal, recalled, returned_bytes, self._state.serial + 1)
         self._governor.after_resize(self._state, self._backing.size_bytes)

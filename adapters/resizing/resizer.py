@@ -52,7 +52,7 @@ class Resizer:
         self.admits = True  # or the running requests need more than the cache is to have
 
     def apply(self, knobs: Knobs) -> None:
-        if knobs.version > self._knobs.version:
+        if knobs.version > self._knobs.version and knobs.kv_tokens:
             self._knobs, self._refusal, self._at_rest = knobs, "", False
         self.step()
 
@@ -84,7 +84,7 @@ class Resizer:
         ):
             self._on_ranks("settle", *now)
         if changed or said != self._said:
-            self._on_ranks("report", *said)
+            self._on_ranks("report", wanted, *said)
         lent = self._knobs.loan is not None and self._knobs.loan.number != self._recalled
         self._said, self._at_rest = said, not (lent or now.blocks > wanted or now.stragglers)
 

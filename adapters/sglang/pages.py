@@ -40,11 +40,13 @@ class Pages:
         return max(map(length, self._requests()), default=0)
 
     def needed_blocks(self) -> int:
-        if not (running := [request for request in self._requests() if request.kv.holds_kv]):
+        if not (running := self._running()):
             return 0
         tokens: int = self._allocator.size - self._allocator.available_size() - self._tree.full_evictable_size()
         for request in running:
-            output_tokens = min(request.sampling_params.max_new_tokens, len(request.output_ids) + HEADWAY_TOKENS)
+            output_tokens = request.sampling_params.max_new_tokens
+            if request.resumable_by_reprefill:  # or SGLang would abort it when the cache is full
+                output_tokens = min(output_tokens, len(request.output_ids) + HEADWAY_TOKENS)
             tokens += max(0, len(request.origin_input_ids) + output_tokens - request.kv.kv_allocated_len)
         return tokens // self._page_tokens + 2 * len(running) + 1
 
@@ -52,14 +54,14 @@ class Pages:
         import torch
 
         allocator, before = self._allocator, self.blocks
-        if blocks == before:
+        if blocks == before or any(own.beam_group is not None for own in self._running()):  # beams note slots elsewhere
             return Confined(before)
         if (short_tokens := (before - blocks) * self._page_tokens - allocator.available_size()) > 0:
             self._tree.evict(targets.EVICTION.call(num_tokens=short_tokens))
         allocator.merge_and_sort_free()
         free, cached = allocator.free_pages, list(self._cached_slots())
         known_tokens = self._tree.full_evictable_size() + self._tree.full_protected_size()
-        if len(free) < before - blocks or sum(map(len, cached)) < known_tokens:  # as a session's; it may end
+        if len(free) < before - blocks or sum(map(len, cached)) < known_tokens:  # something else has locked a prefix
             return Confined(before)
         beyond = torch.arange(blocks, before, device=free.device)
         sources, kept = beyond[~torch.isin(beyond, free)], free[free < blocks]
@@ -95,6 +97,9 @@ class Pages:
     def _requests(self) -> Iterator[Any]:
         return (request for own in self._scheduler.request_lists().values() for request in own)
 
+    def _running(self) -> list[Any]:
+        return [request for request in self._requests() if request.kv.holds_kv]
+
     def _running_slots(self) -> Iterator[Any]:
         """Views of the table's rows. What a row has beyond its request's end is left from earlier ones."""
         table, most_slots = self._scheduler.req_to_token_pool, self.blocks * self._page_tokens
@@ -104,7 +109,7 @@ class Pages:
     def _cached_slots(self) -> Iterator[Any]:
         """The tree's own tensors. It lists no nodes, but each lies above a leaf that it would evict, or a request's."""
         core, component = self._tree.tree_core, targets.TOKEN_COMPONENT.load()
-        nodes = [request.last_node for request in self._requests() if request.kv.holds_kv]
+        nodes = [request.last_node for request in self._running()]
         core.evict_device_start(component, self._allocator.size)
         while (leaf := core.evict_device_next_node(component, collections.defaultdict(int)).node_id) is not None:
             nodes.append(leaf)

@@ -6,12 +6,20 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tidegate.adapters.rank import Rank
-from tidegate.adapters.resizing.backing import Backing, Segment
+from tidegate.adapters.resizing.backing import Backing, Segment, why_no_reserve
 from tidegate.adapters.resizing.rank_cache import RankCache
 from tidegate.adapters.sglang import targets
 
 _POOLS = tuple(target.name.partition(".")[0] for target in targets.NEW_POOLS)
 _ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator")
+# With these, slots are kept in more places than the prefix cache and the requests' table.
+_FLAGS = (
+    "enable_prefill_weight_versions",
+    "enable_return_indexer_topk",
+    "enable_return_routed_experts",
+    "enable_session_radix_cache",
+    "enable_streaming_session",
+)
 
 
 @contextlib.contextmanager
@@ -67,4 +75,6 @@ def _unfit(scheduler: Any, runner: Any) -> str:
         return "this cache has a second tier"
     if scheduler.server_args.disaggregation_mode != "null":
         return "other servers transfer into this cache"
-    return ""
+    if flags := [flag for flag in _FLAGS if getattr(scheduler.server_args, flag, False)]:
+        return f"--{flags[0].replace('_', '-')} keeps its own record of the cache's slots"
+    return why_no_reserve()

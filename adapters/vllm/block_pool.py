@@ -28,6 +28,7 @@ class Blocks:
         self._scheduler, self._pool = scheduler, scheduler.kv_cache_manager.block_pool
         self.blocks: int = self._pool.num_gpu_blocks
         self._stragglers: list[Any] = []
+        self._watermark = getattr(scheduler.kv_cache_manager, "watermark_blocks", 0) / self.blocks
 
     def longest_prompt(self) -> float:
         def length(request: Any) -> float:
@@ -79,4 +80,5 @@ class Blocks:
 
     def _confined(self) -> Confined:
         self._pool.num_gpu_blocks = self.blocks + len(self._stragglers)  # for its usage, and a reset of the prefixes
+        self._scheduler.kv_cache_manager.watermark_blocks = int(self._watermark * self.blocks)
         return Confined(self.blocks, [block.block_id for block in self._stragglers])

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tidegate.adapters.rank import Rank
-from tidegate.adapters.resizing.backing import Backing, Segment
+from tidegate.adapters.resizing.backing import Backing, Segment, why_no_reserve
 from tidegate.adapters.resizing.rank_cache import RankCache
 from tidegate.adapters.vllm.blocks import BlockPlan
 
@@ -19,6 +19,8 @@ def allocate(
         rank.why_fixed = "a KV connector reads this cache"
     elif not (segments := segments_of(most)):
         rank.why_fixed = "this cache is not laid out block by block"
+    else:
+        rank.why_fixed = why_no_reserve()
     if rank.why_fixed:
         original(worker, agreed)
         return

@@ -117,6 +117,7 @@ class _DeploymentCollector(Collector):
         yield family("tidegate_kv_min_tokens", "The smallest KV cache that can be set", least)
         yield family("tidegate_kv_max_tokens", "The largest KV cache that can be set", most)
         pinned = {knob: knob in tuning.pinned for knob in PARSERS} if tuning else {}
+        pinned |= {"kv_tokens": tuning.cache.pinned} if tuning and tuning.cache else {}
         yield family("tidegate_knob_pinned", "1 for a knob that the tuner leaves alone", pinned, "knob")
         yield family(
             "tidegate_gateway_up", "1 while the gateway answers", now.gateway.pid != 0 if now.gateway else None

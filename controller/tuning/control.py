@@ -1,7 +1,8 @@
 """Decide the knobs, from the operator's pins and the tuner's policy. Only the tuning loop calls this."""
 
+import functools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.messages import Knobs, Sample, Terms
@@ -14,7 +15,7 @@ from tidegate.controller.tuning.cache_control import CacheControl, States
 from tidegate.controller.tuning.changes import chunk_sizes, describe_hold, describe_moves
 from tidegate.controller.tuning.knobs import KV_TOKENS, LOGITS, Range, repin
 from tidegate.controller.tuning.learning import Plan
-from tidegate.controller.tuning.pins import Pins, Values
+from tidegate.controller.tuning.pins import Pins, Values, reverted
 from tidegate.controller.tuning.policy import Readings, TunerState, room_now, tune
 from tidegate.controller.tuning.settings import TuningSettings
 
@@ -38,7 +39,7 @@ class KnobControl:
         self._cache, self._schedule = cache, plan[1]
         self.ranges = ranges = self._with_sizes(plan[0])
         self._why_fixed = next((lack.reason for lack in terms.off if lack.lever == Lever.RESIZE), "the engine sizes it")
-        self._undo: tuple[list[str], Values, Values] | None = None  # of a pin that the ranks may still refuse
+        self._undo: Callable[[], None] | None = None  # of a pin that the ranks may still refuse
         self._applies, self._observes = Lever.KNOBS in terms.levers, terms.mode == "observe"
         self._holds = Lever.HOLDS in terms.levers or self._observes
         self._idle_knobs = () if settings.has_indexer else (LOGITS,)
@@ -81,7 +82,8 @@ class KnobControl:
         was_pinned, stored = self._pinned_tokens(before) is not None, self._stored.values
         warnings = self._stored.update(pin, unpin)
         if self._cache and KV_TOKENS in (*pin, *unpin):
-            self._undo = ([*pin, *unpin], before, stored) if KV_TOKENS in pin else None
+            earlier = (before, stored, self._set_aside, self._pin_variables)
+            self._undo = functools.partial(self._revert, {*pin, *unpin}, *earlier) if KV_TOKENS in pin else None
             if was_pinned or KV_TOKENS in pin:
                 self._cache.start_from(self.knobs.kv_tokens)
         self._set_aside = {name: value for name, value in self._set_aside.items() if name not in (*pin, *unpin)}
@@ -100,14 +102,15 @@ class KnobControl:
             if self.is_resized(samples):
                 self._undo = None
             return ""
-        if self._undo:
-            (names, pins, stored), self._undo = self._undo, None
-            own = {name: value for name in names if (value := pins.get(name)) is not None}
-            self.pins = {name: value for name, value in self.pins.items() if name not in names} | own
-            self._stored.revert(names, stored)
-        elif pinned_tokens := self._pinned_tokens(self.pins):
-            self._set_aside[KV_TOKENS] = pinned_tokens
-            self.pins[KV_TOKENS] = min(state.kv_tokens for state in states.values())
+        undo, self._undo = self._undo, None
+        if undo:
+            undo()
+        elif pinned_tokens := self._pinned_tokens(self.pins):  # from before this launch or this controller
+            present_tokens = min(state.kv_tokens for state in states.values())
+            self._set_aside[KV_TOKENS] = self.pins.pop(KV_TOKENS, pinned_tokens)
+            self._cache.start_from(present_tokens)
+            if self._pinned_tokens(self.pins) not in (None, present_tokens):  # by memory.kv
+                self.pins[KV_TOKENS] = present_tokens
         else:
             self._cache.refused(time.monotonic(), states)
         self._decide("warning", said := f"the KV cache cannot grow: {why}")
@@ -168,6 +171,18 @@ class KnobControl:
             ways = {"less" if new > old else "more" for old, new in zip(before, after, strict=True) if new != old}
             how = f"{ways.pop()} memory than was planned" if len(ways) == 1 else "less memory here and more there"
             self._decide("learned", f"real steps have taken {how}")
+
+    def _revert(
+        self,
+        names: Collection[str],
+        pins: Mapping[str, int],
+        stored: Values,
+        set_aside: Mapping[str, int],
+        variables: Mapping[str, str],
+    ) -> None:
+        self.pins, self._set_aside = reverted(self.pins, names, pins), reverted(self._set_aside, names, set_aside)
+        self._pin_variables = reverted(self._pin_variables, names, variables)
+        self._stored.revert(names, stored)
 
     def _with_sizes(self, ranges: Mapping[str, Range]) -> Mapping[str, Range]:
         return {**ranges, KV_TOKENS: self._cache.sizes} if self._cache else ranges

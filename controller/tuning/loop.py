@@ -138,6 +138,8 @@ class TuningLoop:
             answer.set_exception(error)
             return
         change = KnobChange(knobs := self.control.knobs, tuple(sorted(self.control.pins)), warnings)
+        if KV_TOKENS in (*pin, *unpin):
+            self._fail(lambda waiter: waiter.resizes, "another size has been set before this one was reached")
         deadline = time.monotonic() + APPLY_TIMEOUT_S
         self._waiters.append(_Waiter(answer, change, knobs.version, deadline, KV_TOKENS in pin))
 

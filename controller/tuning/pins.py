@@ -5,6 +5,7 @@ import json
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 from tidegate.controller import storage
 from tidegate.controller.errors import Refusal
@@ -14,6 +15,7 @@ FORMAT = "tidegate-pins"
 VERSION = 1
 MAX_BYTES = 1 << 16
 
+Value = TypeVar("Value")
 Values = Mapping[str, int | None]
 
 
@@ -37,9 +39,7 @@ class Pins:
         return self._change(lambda values: {**values, **pin, **dict.fromkeys(unpin)})
 
     def revert(self, names: Collection[str], earlier: Values) -> None:
-        """Give these knobs the values that they had, or none."""
-        own = {name: earlier[name] for name in names if name in earlier}
-        self._change(lambda values: {name: value for name, value in values.items() if name not in names} | own)
+        self._change(lambda values: reverted(values, names, earlier))
 
     def _change(self, changed: Callable[[Values], Values]) -> tuple[str, ...]:
         warnings: tuple[str, ...] = ()
@@ -56,6 +56,12 @@ class Pins:
             self._events.add("warning", *warnings)
         self.on_change()
         return warnings
+
+
+def reverted(values: Mapping[str, Value], names: Collection[str], earlier: Mapping[str, Value]) -> dict[str, Value]:
+    """These knobs get the values that they had, or none."""
+    own = {name: earlier[name] for name in names if name in earlier}
+    return {name: value for name, value in values.items() if name not in names} | own
 
 
 def load(path: Path) -> dict[str, int]:

@@ -45,7 +45,7 @@ def test_a_fork_that_has_drifted_is_told_which_symbols(tmp_path):
     worker.write_text(source.replace("self, max_model_len: int", "self, length: int"))
     found, (changed,) = doctor("vllm", path=tmp_path)
     assert "Worker.update_max_model_len has changed: it takes (self, length)" in changed
-    assert (found["mode"], found["lacks"]) == ("guard", {"kv": changed, "probe": changed})
+    assert (found["mode"], found["lacks"]) == ("guard", {"kv": changed, "probe": changed, "resize": changed})
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_a_fork_that_has_drifted_is_told_which_symbols(tmp_path):
 )
 def test_each_build_in_use_gets_a_mode(build, mode, lacks):
     found, _ = doctor("--python", sys.executable, path=older_builds.FOLDER / build)
-    assert (found["fits"], found["mode"], set(found["lacks"])) == (True, mode, lacks)
+    assert (found["fits"], found["mode"], set(found["lacks"])) == (True, mode, {*lacks, "resize"})  # on a GPU
     assert {"cap", "release", "knobs", "chunks"} <= set(found["levers"]) - lacks
     assert f"Mode    {mode}\nLevers  {', '.join(found['levers'])}" in render.doctor(found)
 

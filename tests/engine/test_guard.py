@@ -60,7 +60,7 @@ def test_an_older_build_serves_with_releases_and_metrics(serve, right_tokens, bu
     with serve(config) as served:
         status = served.ready().json("status")
         assert (status["mode"], status["kv_tokens"], status["generation"]) == (mode, 12288, 1)
-        assert any(note.startswith("no kv, probe: ") for note in status["notes"]) == (mode == "guard")
+        assert any(note.startswith("no kv, probe, resize: ") for note in status["notes"]) == (mode == "guard")
         served.set("chunk_tokens=512", "empty_cache_tokens=2048")
 
         def metric(name):

@@ -64,11 +64,11 @@ def served(booted):
         leftover.unlink(missing_ok=True)
     yield booted
     if booted.process.poll() is None:
-        booted.set(*(f"{knob}=auto" for knob in DEFAULTS))
+        booted.set(*(f"{knob}=auto" for knob in (*DEFAULTS, "kv_tokens")))
 
 
 def applied_knobs(served):
-    return [rank["knobs"] for rank in served.json("status")["ranks"]]
+    return [{name: rank["knobs"][name] for name in DEFAULTS} for rank in served.json("status")["ranks"]]
 
 
 def test_status_shows_two_actors_whose_ranks_applied_the_same_adapters(served):
@@ -79,7 +79,8 @@ def test_status_shows_two_actors_whose_ranks_applied_the_same_adapters(served):
     actors = set()
     for rank in status["ranks"]:
         assert {"kv", "knobs", "release", "sglang_spy.py"} <= set(rank["adapters"])
-        assert (rank["node"], rank["engine_version"], rank["knobs"]) == ("127.0.0.1", "1.0.1", DEFAULTS)
+        assert (rank["node"], rank["engine_version"]) == ("127.0.0.1", "1.0.1")
+        assert rank["knobs"] == DEFAULTS | {"kv_tokens": status["kv_tokens"]}
         actors.add(worker_of(rank["pid"]).pid)
     assert len(actors) == 2
     assert int(Path(f"/proc/{rank['pid']}/oom_score_adj").read_text()) < 1000  # Ray's default, the first to be killed
@@ -152,6 +153,7 @@ def test_a_bad_value_is_refused_with_the_range_and_changes_nothing(served, value
 
 
 def test_under_real_pressure_the_tuner_tightens_holds_says_why_and_comes_back(served):
+    served.set(f"kv_tokens={served.json('status')['kv_tokens']}")  # or the cache would give way
     pids = [rank["pid"] for rank in served.json("status")["ranks"]]
     (served.folder / "slow").touch()
     with ThreadPoolExecutor() as pool:
@@ -208,6 +210,20 @@ def test_a_rank_that_gets_its_requests_late_runs_the_same_chunks(served):
         psutil.Process(pids[1]).resume()
         change.result(), answer.result()
     assert served.chunks(pids[0]) == served.chunks(pids[1]) and {1024, 512} <= set(served.chunks(pids[0]))
+
+
+def test_a_cache_of_pages_shrinks_on_both_nodes_in_mid_prefill_and_keeps_the_tokens(served, sglang_python, tiny_llama):
+    status, prompt = served.json("status"), prompt_of(5000, seed=10)
+    least_tokens, pid = status["kv_cache"]["min_tokens"], status["ranks"][0]["pid"]
+    (served.folder / "slow").touch()
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(served.greedy, prompt, 8)
+        eventually(lambda: len(served.chunks(pid)) >= 2)
+        served.set(f"kv_tokens={least_tokens}")
+        assert answer.result() == greedy_by_transformers(sglang_python, tiny_llama, prompt, 8)
+    assert [rank["kv_tokens"] for rank in served.json("status")["ranks"]] == [least_tokens] * 2
+    assert served.greedy(prompt, 8) == answer.result() and sum(served.chunks(pid)) <= 5000 + 16
+    served.set(f"kv_tokens={status['kv_tokens']}")
 
 
 def test_logs_come_from_either_worker(served):

@@ -80,7 +80,9 @@ class Run(Engine):
         own = self.random
         parts = [random.Random(own.randrange(3)).choices(range(3, 500), k=own.randrange(1, 150)) for _ in range(2)]
         sampling = SamplingParams(max_tokens=own.randrange(1, 40), ignore_eos=True)
-        self.scheduler.add_request(Request(next(self.names), sum(parts, []), sampling, None, block_hasher=self._hasher))
+        self.scheduler.add_request(
+            Request(next(self.names), parts[0] + parts[1], sampling, None, block_hasher=self._hasher)
+        )
 
     def change(self, blocks, lends=False):
         version, tokens = self.sent[-1].version + 2, (blocks - 1) * BLOCK

@@ -164,6 +164,25 @@ def test_a_stored_size_is_applied_at_boot_or_set_aside_if_the_ranks_refuse_it(tm
     assert "the pin kv_tokens=300000 is kept but not applied; it did not fit" in status(engine).notes
 
 
+def test_the_tuner_has_the_cache_while_a_stored_size_is_set_aside():
+    engine = ResizingSimulation()
+    engine.pin({"kv_tokens": 200_000}, [])
+    engine.control.pins["kv_tokens"], engine.gpu.outside = 400_000, 8 * GIB  # as a new controller finds it
+    engine.pin({"chunk_tokens": 512}, [])
+    engine.gpu.outside = 11 * GIB
+    engine.tick(2)
+    assert engine.kv_tokens < 200_000 and not engine.knobs.hold and "kv_tokens=400000" in str(status(engine).notes)
+
+
+def test_a_call_whose_size_is_replaced_before_it_is_reached_is_told_so():
+    engine = ResizingSimulation()
+    engine.pool.running_tokens = 300_000
+    answer = engine.loop.submit({"kv_tokens": 200_000}, [])
+    engine.pin({"kv_tokens": 300_000}, [])
+    with pytest.raises(EngineFailure, match="another size has been set"):
+        answer.result(0)
+
+
 def test_a_shrink_that_waits_for_running_requests_says_so_and_stands(monkeypatch):
     engine = ResizingSimulation()
     engine.pool.running_tokens = 300_000
