@@ -1,5 +1,6 @@
 """A KV cache that gives way to another process, and one that has the room of long prompts. On the CPU."""
 
+import argparse
 import contextlib
 import statistics
 import threading
@@ -63,9 +64,8 @@ def pressed(endpoint: Endpoint, floor_bytes: int, is_held: Callable[[], float]) 
     }
 
 
-def under_pressure() -> dict[str, Any]:
+def under_pressure(model: str) -> dict[str, Any]:
     """The host is made to look full by a floor that leaves the steps their room and 256 MiB."""
-    model = make_llama(device_config("sglang", "cpu")["python"], RUNS / "heads-llama", "heads")
     config = device_config("vllm", "cpu") | {"model": model, "max_context_tokens": 2048, "parallel": {"tp": 2}}
     config |= {"prefill": {"max_chunk_tokens": 512}, "engine_args": ["--no-enable-prefix-caching"]}
     result: dict[str, Any] = {}
@@ -103,10 +103,10 @@ def under_pressure() -> dict[str, Any]:
     return result
 
 
-def lending() -> dict[str, Any]:
+def lending(model: str) -> dict[str, Any]:
     """A prompt of the full context recalls a loan, in turn with one on a cache that is pinned at its size at boot."""
     config = device_config("sglang", "cpu") | {"max_context_tokens": LONG_TOKENS, "prefill": {"max_chunk_tokens": 512}}
-    config |= {"memory": {"limit": "6GiB", "floor": "512MiB"}}
+    config |= {"model": model, "memory": {"limit": "4GiB", "floor": "512MiB"}}
     with Served(new_folder("lending"), config) as served:
 
         def long_prompt_s(seed: object) -> float:
@@ -135,7 +135,11 @@ def lending() -> dict[str, Any]:
 
 
 def main() -> None:
-    publish("resize", {"pressure": under_pressure(), "lending": lending()})
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=(parts := {"pressure": under_pressure, "lending": lending}))
+    part = parser.parse_args().part
+    model = make_llama(device_config("sglang", "cpu")["python"], RUNS / "heads-llama", "heads")
+    publish(f"resize-{part}", parts[part](model))
 
 
 if __name__ == "__main__":

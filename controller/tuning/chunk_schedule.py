@@ -49,15 +49,22 @@ class ChunkSchedule:
         return flat if self.costs else self.expandable
 
     @functools.cached_property
-    def for_short_prompts(self) -> tuple[int, int] | None:
+    def for_short_prompts(self) -> tuple[float, int] | None:
         """The fewest eighths in which decoding and prompts of one chunk run at full speed, and the longest prompt that
         does so then."""
+        chunk = self.chunks.high
+        shorts = {
+            rank: costs.prefill(
+                costs.fullest(chunk, self.context_tokens), chunk, self.logits_bytes, False, False, self.gap
+            ).reserved_bytes
+            for rank, costs in self.costs.items()
+        }
         batches = {rank: costs.batch(costs.max_requests).reserved_bytes for rank, costs in self.costs.items()}
-        for eighths in range(1, FULL) if self.costs else ():
-            decodes = all(batches[rank] <= need.room_bytes * eighths // FULL for rank, need in self.needs.items())
-            reach = self._longest_prefix(self.chunks.high, eighths, self.logits_bytes, "any")
-            if decodes and reach >= self.chunks.high:
-                return eighths, reach
+        for eighths in (quarters / 4 for quarters in range(4, 4 * FULL) if self.costs):
+            room = {rank: need.room_bytes * eighths // FULL for rank, need in self.needs.items()}
+            if all(max(batches[rank], shorts[rank] + self.needs[rank].small_bytes) <= room[rank] for rank in room):
+                reach = self._longest_prefix(chunk, eighths, self.logits_bytes, "any")
+                return (eighths, reach) if reach >= chunk else None
         return None
 
     def knobs(self, eighths: int) -> dict[str, int]:
@@ -104,7 +111,7 @@ class ChunkSchedule:
         return tuple(limits) or (ChunkLimit(chunk, -1),), eighths < FULL
 
     def _longest_prefix(
-        self, chunk_tokens: int, eighths: int, logits_bytes: int, kind: Kind, generous: bool = False
+        self, chunk_tokens: int, eighths: float, logits_bytes: int, kind: Kind, generous: bool = False
     ) -> int:
         """-1 if the chunk does not fit at all."""
         alone = kind == "alone"
