@@ -56,14 +56,7 @@ def requests(engine, count=32):
         {"prompt": ""},
         {"extra_body": NO_THINKING, "logprobs": True, "top_logprobs": 2},
         {"extra_body": {}},
-        # What SGLang's parser makes of text after a call depends on how a busy server has joined the tokens.
-        {
-            "extra_body": NO_THINKING,
-            "tools": TOOLS,
-            "tool_choice": "required",
-            "max_tokens": 200,
-            "stop": "</tool_call>",
-        },
+        {"extra_body": NO_THINKING, "tools": TOOLS, "tool_choice": "required", "max_tokens": 200},
         {"prompt": "</think>", "extra_body": emoji},  # vLLM applies a grammar only after reasoning
         {"extra_body": {}, "logit_bias": {str(END_OF_THINKING): 5}},
         {"prompt": "", "frequency_penalty": 1.0, "logprobs": 1},
@@ -110,7 +103,8 @@ class Read:
                 self._take_delta(choice.delta, (choice.logprobs and choice.logprobs.content) or ())
 
     def _take_delta(self, delta, scored):
-        self.text += delta.content or ""
+        # Whether SGLang's parser passes on the text after a call depends on how a busy server has joined the tokens.
+        self.text += "" if self.calls else delta.content or ""
         self.roles += bool(delta.role)
         self.reasoning += getattr(delta, "reasoning", None) or getattr(delta, "reasoning_content", None) or ""
         self.scored_tokens += [own.token for own in scored]
