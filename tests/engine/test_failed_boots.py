@@ -82,6 +82,7 @@ def test_a_probe_that_raises_on_one_rank_ends_the_other_in_its_collective(boot):
     assert served.output.count("starting sglang and loading the adapters\n") == 1 and "serving at" not in served.output
 
 
+@pytest.mark.slow
 def test_an_argument_that_the_engine_rejects_shows_its_error(boot):
     with boot(engine_args=["--no-such-flag"]) as served:
         error = served.failure()
@@ -94,6 +95,7 @@ def test_a_node_that_is_not_in_the_cluster_is_refused(boot):
         assert "spark-9 is not in the cluster, whose nodes are 127.0.0.1" in served.failure()
 
 
+@pytest.mark.slow
 def test_restart_aborts_a_boot_and_ctrl_c_during_the_next_leaves_no_process(boot):
     with boot() as served:
         first = engine_started(served)

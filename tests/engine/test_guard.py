@@ -51,9 +51,8 @@ def stays_up_while_idle(served):
     return (status["state"], status["restarts"]) == ("ready", 0)
 
 
-@pytest.mark.parametrize(
-    ("build", "mode"), [("sglang-0.5.20", "guard"), pytest.param("vllm-0.30.0", "manage", marks=slow)]
-)
+@slow
+@pytest.mark.parametrize(("build", "mode"), [("sglang-0.5.20", "guard"), ("vllm-0.30.0", "manage")])
 def test_an_older_build_serves_with_releases_and_metrics(serve, right_tokens, build, mode):
     config = older_builds.config(build) | {"memory": {"kv": "12288 tokens"}}
     config["env"] |= {"SGLANG_ADMIN_API_KEY": "operators-key"}

@@ -14,7 +14,7 @@ from tests.support.resizing import CONTEXT_TOKENS, KV_TOKENS, TOKEN_BYTES
 from tests.support.serve import Served, eventually, prompt_of
 from tidegate.controller.admin import admin_pb2 as pb
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.slow]
 EIGHTH, NEW_TOKENS = KV_TOKENS // 8, 24
 FOR_A_FLUSH = {"VLLM_SERVER_DEV_MODE": "1", "SGLANG_ADMIN_API_KEY": "flusher"}
 # More than the cache holds. They share their start, as an agent's do.
@@ -26,7 +26,7 @@ def llama(sglang_python, tmp_path_factory):
     return make_llama(sglang_python, tmp_path_factory.mktemp("llama"), "heads")
 
 
-@pytest.fixture(scope="module", params=["sglang", pytest.param("vllm", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["sglang", "vllm"])
 def served(request, llama, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     config = resizing.config(request.param, llama, folder)
@@ -118,7 +118,6 @@ def test_growth_that_a_floor_or_one_rank_refuses_is_undone_on_all(served):
     assert_right(served, answers)
 
 
-@pytest.mark.slow
 def test_a_shrink_waits_for_running_requests_that_need_more_and_fails_none(served):
     indices = range(20, 28)
     for index in indices:
@@ -136,7 +135,6 @@ def test_a_shrink_waits_for_running_requests_that_need_more_and_fails_none(serve
     assert sizes(served) == {EIGHTH} and {len(own.result()) > 280 for own in running} == {True}
 
 
-@pytest.mark.slow
 def test_the_tuners_first_answer_to_pressure_is_a_smaller_cache_which_comes_back(served):
     served.set("kv_tokens=auto")
     room_bytes = sum(rank["prefill_bytes"] for rank in served.json("budget")["ranks"])
@@ -153,7 +151,6 @@ def test_the_tuners_first_answer_to_pressure_is_a_smaller_cache_which_comes_back
     assert f"-> {KV_TOKENS}" in last and "has had the memory free" in last
 
 
-@pytest.mark.slow
 def test_seeded_resizes_under_load_change_no_token(served):
     own = random.Random(14)
     with resizing.under_load(served, PROMPTS, NEW_TOKENS) as answers, served.stub() as admin:
@@ -166,7 +163,6 @@ def test_seeded_resizes_under_load_change_no_token(served):
     assert_right(served, answers)
 
 
-@pytest.mark.slow
 def test_a_pinned_size_outlasts_the_controller_and_a_restart(served):
     served.set(f"kv_tokens={2 * EIGHTH}")
     status = served.json("status")
