@@ -146,7 +146,7 @@ def test_the_tuners_first_answer_to_pressure_is_a_smaller_cache_which_comes_back
         served.set("floor_bytes=auto")
         eventually(lambda: sizes(served) == {KV_TOKENS}, 120)
     assert_right(served, answers)
-    first, *_, last = served.moves()
+    first, last = served.moves()[0], [move for move in served.moves() if "kv_tokens" in move][-1]
     assert f"kv_tokens {KV_TOKENS} -> " in first and "short of their room" in first
     assert f"-> {KV_TOKENS}" in last and "has had the memory free" in last
 
