@@ -1,11 +1,11 @@
 """The size of one generation's KV cache: its bounds, the tuner's choice, and what the ranks have made of it."""
 
 import dataclasses
-import math
 from collections.abc import Mapping
 
 from tidegate.adapters.protocol.messages import CacheState, Loan
 from tidegate.controller.budget import rooms
+from tidegate.controller.budget.ledger import whole_pages
 from tidegate.controller.budget.rooms import FULL
 from tidegate.controller.state.checkpoint import Booted
 from tidegate.controller.state.snapshot import CacheView
@@ -24,11 +24,11 @@ class CacheControl:
         budget, costs = booted.budget, {rank: offer.kv for rank, offer in booted.offers.items()}
         reserves = {rank: own.reserve for rank, own in booted.confirmations.items() if own.reserve}
         assert budget is not None
-        page_tokens = max(cost.page_tokens for cost in costs.values())
+        self._cost = max(costs.values(), key=lambda cost: cost.page_tokens)
         needed_tokens = booted.context_tokens + max(cost.spare_tokens for cost in costs.values())
-        least_tokens = min(budget.kv_tokens, math.ceil(needed_tokens / page_tokens) * page_tokens)
+        least_tokens = min(budget.kv_tokens, whole_pages(needed_tokens, self._cost))
         per_token = {rank: reserve.bytes_per_token for rank, reserve in reserves.items()}
-        self._bounds = CacheBounds(budget.kv_tokens, least_tokens, page_tokens, per_token)
+        self._bounds = CacheBounds(budget.kv_tokens, least_tokens, self._cost.page_tokens, per_token)
         self._most_tokens = min(reserve.most_tokens for reserve in reserves.values())
         offered_tokens = min(self._most_tokens, rooms.most_kv_tokens(budget, booted.offers, with_transient=False))
         note = "the least holds one request of the full context, and the most leaves the steps their room"
@@ -38,8 +38,7 @@ class CacheControl:
         self._tuner, self._loans = CacheTuner(budget.kv_tokens), 0
 
     def kv_tokens(self, pinned_tokens: int | None) -> int:
-        page_tokens = self._bounds.page_tokens
-        return math.ceil(pinned_tokens / page_tokens) * page_tokens if pinned_tokens else self._tuner.kv_tokens
+        return whole_pages(pinned_tokens, self._cost) if pinned_tokens else self._tuner.kv_tokens
 
     @property
     def boot_tokens(self) -> int:
@@ -88,4 +87,4 @@ class CacheControl:
         more = (need.room_bytes / bounds.bytes_per_token[rank] for rank, need in schedule.needs.items())
         kv_tokens = min(self._most_tokens, bounds.boot_tokens + int(min(more) * (FULL - eighths) / FULL))
         worth_it = kv_tokens - bounds.boot_tokens >= max(bounds.page_tokens, bounds.boot_tokens // WORTH_LENDING)
-        return Loan(self._loans, bounds.whole_pages(kv_tokens), prompt_tokens) if worth_it else None
+        return Loan(self._loans, bounds.rounded_down(kv_tokens), prompt_tokens) if worth_it else None

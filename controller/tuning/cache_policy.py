@@ -29,7 +29,7 @@ class CacheBounds:
     def gap_tokens(self) -> int:
         return min(self.boot_tokens // 16, round(GAP_BYTES / max(self.bytes_per_token.values())))
 
-    def whole_pages(self, kv_tokens: int) -> int:
+    def rounded_down(self, kv_tokens: int) -> int:
         return max(self.least_tokens, kv_tokens // self.page_tokens * self.page_tokens)
 
 
@@ -57,7 +57,7 @@ def size_cache(
 
     if pressed := [rank for rank in fresh if needs[rank].eighths_in(headroom[rank]) < FULL]:
         worst = min(pressed, key=room_for)
-        kv_tokens = min(state.kv_tokens, bounds.whole_pages(room_for(worst) - bounds.gap_tokens))
+        kv_tokens = min(state.kv_tokens, bounds.rounded_down(room_for(worst) - bounds.gap_tokens))
         said = f"rank {worst} has {show_bytes(fresh[worst].available_bytes)} available, and the steps would be "
         said += f"{show_bytes(needs[worst].room_bytes - headroom[worst])} short of their room"
         moved = state.lent or kv_tokens < state.kv_tokens
@@ -69,7 +69,7 @@ def size_cache(
     if state.lent or not readings.may_rise or len(fresh) < len(needs):
         return restless, None
     clear = min(room_for(rank, need.margin_bytes) for rank, need in needs.items())
-    possible = bounds.boot_tokens if clear >= bounds.boot_tokens else bounds.whole_pages(clear - bounds.gap_tokens)
+    possible = bounds.boot_tokens if clear >= bounds.boot_tokens else bounds.rounded_down(clear - bounds.gap_tokens)
     whole = state.kv_tokens == bounds.boot_tokens
     if possible < min(bounds.boot_tokens, state.kv_tokens + max(1, bounds.gap_tokens)) or (whole and not may_lend):
         return restless, None
