@@ -18,7 +18,8 @@ def start(stage: str) -> None:
         _run_hidden_sitecustomize(stage)
     finally:
         settings = Settings.from_env()
-        importlib.import_module(f"tidegate.adapters.{settings.engine}.entry").arm(Stack(settings))
+        entry = "entry" if settings.daemon_floor_bytes is None else "weight_daemon"
+        importlib.import_module(f"tidegate.adapters.{settings.engine}.{entry}").arm(Stack(settings))
 
 
 def _run_hidden_sitecustomize(stage: str) -> None:

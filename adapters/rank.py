@@ -117,7 +117,7 @@ class Rank:
         """Around the load of each model. In a pipeline, only some ranks load a draft model, so none waits then."""
         if self._caps is None or self.terms.budgets:
             self._caps = self._ask(Loading(self.meter.read()), Caps)
-        self._cap(self._caps.cap_bytes)
+            self._cap(self._caps.cap_bytes)
         with self.reporting_errors(LOADING), load_guard.watching(self.meter, self._caps.floor_bytes, self._end):
             yield
 

@@ -20,7 +20,13 @@ from tidegate.workers.spec import Address, LaunchError, LaunchSpec
 
 CONNECT_TIMEOUT_S = 5
 _RESIZING_FLAGS = ("--quantization", "-q", "--dtype", "--cpu-offload", "--offload", "--hf-overrides", "--json-model")
-_ASK_VERSION = "import importlib.metadata, sys; print(importlib.metadata.version(sys.argv[1]))"
+# A source checkout on the path has no version.
+_ASK_BUILD = """
+import importlib.metadata, importlib.util, json, os, sys
+folders = importlib.util.find_spec(sys.argv[1]).submodule_search_locations or ()
+versions = (found.version for found in importlib.metadata.distributions(name=sys.argv[1]))
+print(json.dumps([next(versions, None), any(os.path.exists(f"{folder}/{sys.argv[2]}") for folder in folders)]))
+"""
 # The engine's own client knows where its cache is. It prints that if the model can be had from nowhere.
 _ASK_HUB = """
 import os, sys
@@ -41,14 +47,18 @@ class NodeFacts:
     unified: bool
     ray_kills_at_bytes: int | None
     weights_bytes: int | None = None  # of the whole model once it is loaded, where its files tell
+    has_weight_daemon: bool = False  # whether the build has
+    holds_weights: bool = False  # whether one runs here, with the weights of this launch
 
 
 def inspect_node(spec: LaunchSpec, env: Mapping[str, str], own_ports: Collection[int] = ()) -> NodeFacts:
     """`own_ports` are those that this deployment holds, and will give up if it must."""
-    problems, python, version, gpus, found = [], None, None, None, weights.Weights()
+    problems, python, gpus, found, engine = [], None, None, weights.Weights(), ENGINES[spec.engine]
+    version, has_daemon = None, False
     try:
-        python = environments.for_launch(ENGINES[spec.engine], spec, env)
-        version = _ask(python, _ASK_VERSION, spec.engine)  # None for a source checkout on the path
+        python = environments.for_launch(engine, spec, env)
+        if said := _ask(python, _ASK_BUILD, spec.engine, engine.weight_daemon.marker):
+            version, has_daemon = json.loads(said)
         if spec.device == "cuda" and spec.container:
             gpus = devices.read_gpus(_ask(python, devices.ASK_CUDA) or "") or devices.Gpus(0, False)
     except LaunchError as error:
@@ -77,6 +87,7 @@ def inspect_node(spec: LaunchSpec, env: Mapping[str, str], own_ports: Collection
         unified,
         kills_at_bytes,
         _loaded_bytes(spec, found),
+        has_daemon,
     )
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from tidegate.adapters.memory.recorder import read_steps
 from tidegate.adapters.protocol.messages import Failure, Knobs
-from tidegate.adapters.protocol.settings import Settings
 from tidegate.workers.engines import ENGINES, environments
+from tidegate.workers.engines.daemons import DaemonPlace
 from tidegate.workers.node import network
 from tidegate.workers.node.oom import OomWatch
 from tidegate.workers.runtimes import staging
@@ -21,7 +21,7 @@ from tidegate.workers.spec import ADMIN_TOKEN_VARIABLE, LaunchError, LaunchSpec,
 
 
 class Launch:
-    def __init__(self, spec: LaunchSpec) -> None:
+    def __init__(self, spec: LaunchSpec, daemon: DaemonPlace | None = None) -> None:
         self.spec = spec
         self.engine = ENGINES[spec.engine]
         self._serving = self._draining = self._gone = False
@@ -36,26 +36,17 @@ class Launch:
             except OSError as error:
                 raise LaunchError(f"listen: cannot serve on {spec.listen}: {error.strerror}") from error
 
-        self._scratch = scratch = staging.Scratch()
-        socket_path = scratch.run / "link"
-        self.rank_server = RankServer(socket_path, spec.ranks)
+        self._scratch = scratch = staging.Scratch(borrowed=[daemon.folder] if daemon else [])
+        self.rank_server = RankServer(scratch.run / staging.LINK, spec.ranks)
         try:
-            adapters = staging.stage(scratch.site, spec.adapters)
-            self._settings = settings = Settings(
-                spec.engine,
-                spec.device,
-                str(socket_path),
-                adapters,
-                spec.limit_bytes,
-                spec.boot_timeout_s,
-                spec.levers,
-                spec.layout.grid,
-                resumes=spec.gateway is not None,
-            )
+            self._settings = settings = staging.stage_for(spec, scratch)
             for rank in spec.ranks:  # or they would belong to a container's user, and be closed to the worker
                 Path(settings.steps_path(rank)).touch()
             self.env = {**self.engine.default_env(spec, scratch.run), **python.env, **settings.as_env()}
             arguments = self.engine.arguments(dataclasses.replace(spec, model=python.path_of(spec.model)))
+            if daemon:
+                self.env |= self.engine.weight_daemon.env(daemon)
+                arguments += self.engine.weight_daemon.client_arguments(daemon)
             self._scrub = Secrets.among(self.env, spec.engine_args).scrub
             self.process = python.start(arguments, self.env, scratch, Path(spec.log_path), self._scrub)
         except OSError as error:

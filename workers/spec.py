@@ -112,6 +112,8 @@ class LaunchSpec:
     container: ContainerSpec | None = None
     gateway: Address | None = None
     drain_s: float = DRAIN_S
+    daemon_ports: tuple[int, ...] = ()  # on the first node, if a weight daemon is to hold the weights
+    reloads: bool = False  # whether that is a new one
 
     @property
     def step_timeout_s(self) -> int:
@@ -134,6 +136,14 @@ class Trouble:
 
 
 @dataclass(frozen=True)
+class DaemonView:
+    ready: bool
+    log_path: str
+    ending: str | None = None
+    output: tuple[str, ...] = ()  # its last lines, once it has ended
+
+
+@dataclass(frozen=True)
 class WorkerView:
     questions: dict[int, Question]  # not answered yet, by rank
     samples: dict[int, tuple[Sample, float]]  # the latest, with its age in seconds
@@ -146,6 +156,7 @@ class WorkerView:
     starved_bytes: int | None = None  # the least that its host had available lately, if that was far under the floor
     compiling: tuple[int, ...] = ()  # ranks
     stuck_s: dict[str, float] = field(default_factory=dict)  # for each other process: silent, or on one piece of work
+    daemon: DaemonView | None = None
 
 
 @dataclass(frozen=True)

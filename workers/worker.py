@@ -1,5 +1,6 @@
 """One node's share of an engine. A plain class: the controller wraps it in a Ray actor with several threads."""
 
+import dataclasses
 import socket
 import threading
 import time
@@ -8,12 +9,14 @@ from typing import Any
 
 from tidegate.adapters.protocol.messages import Knobs, Measurement, Message
 from tidegate.workers import inspection
+from tidegate.workers.engines import ENGINES, environments
 from tidegate.workers.gateway.directions import Directions, GatewayView
 from tidegate.workers.gateway.link import GatewayLink
 from tidegate.workers.launch import Launch, engine_env
 from tidegate.workers.node import home, memory, network
 from tidegate.workers.runtimes.process import clear_engine
 from tidegate.workers.spec import Address, EngineHandle, LaunchError, LaunchSpec, WorkerView
+from tidegate.workers.weight_daemon import WeightDaemon
 
 
 class Worker:
@@ -22,6 +25,7 @@ class Worker:
     def __init__(self) -> None:
         home.restore()
         self._launch: Launch | None = None
+        self._daemon: WeightDaemon | None = None
         self._changing = threading.Lock()
         self._listener: socket.socket | None = None
         self._memos: dict[str, tuple[float, Any]] = {}
@@ -45,7 +49,11 @@ class Worker:
         """Also while an engine runs."""
         spec, launch = home.localized(spec), self._launch
         own = (self._gateway.listen, launch.spec.listen if launch and not launch.has_ended else None)
-        return inspection.inspect_node(spec, engine_env(spec), [address.port for address in own if address])
+        facts = inspection.inspect_node(spec, engine_env(spec), [address.port for address in own if address])
+        if (daemon := self._daemon) is None:
+            return facts
+        # What it holds is this deployment's own, and passed these checks when it was loaded.
+        return dataclasses.replace(facts, available_bytes=facts.total_bytes, holds_weights=daemon.holds(spec))
 
     def direct_gateway(self, directions: Directions) -> GatewayView:
         """Only for the first worker. It starts the gateway if there is none."""
@@ -66,14 +74,26 @@ class Worker:
     def unreachable(self, addresses: Sequence[Address]) -> dict[str, str]:
         return inspection.unreachable(addresses)
 
-    def start(self, spec: LaunchSpec) -> EngineHandle:
-        """Start the engine, in place of any earlier one."""
+    def start(self, spec: LaunchSpec) -> list[EngineHandle]:
+        """Start the engine in place of any earlier one, and a weight daemon if it is to have a new one."""
+        spec = home.localized(spec)
         with self._changing:
             self._stop_listening()
             if self._launch is not None:
                 self._launch.end()
-            self._launch = Launch(home.localized(spec))
-            return self._launch.process.handle
+            if self._daemon and (spec.reloads or not spec.daemon_ports):
+                if not self._end_daemon():
+                    raise LaunchError("the last weight daemon is killed, and has not ended")
+                memory.await_memory()
+            if spec.daemon_ports and self._daemon is None:
+                python = environments.for_launch(ENGINES[spec.engine], spec, engine_env(spec))
+                self._daemon = WeightDaemon(spec, python)
+            self._launch = Launch(spec, self._daemon.place if self._daemon else None)
+            return [own.process.handle for own in (self._launch, self._daemon) if own]
+
+    def daemon_handle(self) -> EngineHandle | None:
+        daemon = self._daemon
+        return daemon.process.handle if daemon else None
 
     def observe(self, generation: int, wait_s: float = 0, knobs_version: int | None = None) -> WorkerView:
         """Waits until every rank here has a question, or has applied `knobs_version`, or something is wrong."""
@@ -82,7 +102,8 @@ class Worker:
             launch.rank_server.await_questions(wait_s)
         else:
             launch.rank_server.await_knobs(knobs_version, wait_s)
-        return launch.view()
+        daemon = self._daemon
+        return dataclasses.replace(launch.view(), daemon=daemon.view() if daemon else None)
 
     def answer(self, generation: int, message: Message) -> None:
         self._current(generation).rank_server.answer(message)
@@ -123,15 +144,26 @@ class Worker:
 
     def stop(self) -> bool:
         """Returns whether every process is gone."""
+        engine_gone = self.end_engine()
+        with self._changing:
+            return self._end_daemon() and engine_gone
+
+    def end_engine(self) -> bool:
+        """As `stop`, but the weight daemon stays."""
         with self._changing:
             return self._launch is None or self._launch.end()
 
     def clear(self, engines: Sequence[EngineHandle]) -> bool:
-        """As `stop`, also for what a lost worker left on this node. Then waits for their memory."""
-        if not all([self.stop(), *map(clear_engine, engines)]):
+        """As `end_engine`, also for what a lost worker left on this node. Then waits for their memory."""
+        if not all([self.end_engine(), *map(clear_engine, engines)]):
             return False
         memory.await_memory()
         return True
+
+    def _end_daemon(self) -> bool:
+        if self._daemon and self._daemon.end():
+            self._daemon = None
+        return self._daemon is None
 
     def _stop_listening(self) -> None:
         if self._listener is not None:

@@ -20,6 +20,7 @@ class Meter(ABC):
     knows_live_peak = False
     can_carve = expandable = False
     mapped_bytes = 0  # a KV cache that is mapped past the allocator; it counts as reserved and allocated
+    shared_bytes = 0  # weights that a daemon holds for this rank on its GPU; they count in the same way
 
     @abstractmethod
     def read(self) -> Reading: ...
@@ -150,7 +151,7 @@ class CudaMeter(Meter):
         return size_bytes
 
     def cap(self, size_bytes: int) -> None:
-        fraction = max(0, size_bytes - self.mapped_bytes) / self._device_bytes
+        fraction = max(0, size_bytes - self.mapped_bytes - self.shared_bytes) / self._device_bytes
         current = self._cuda.get_per_process_memory_fraction(self._device)
         if not math.isclose(current, self._our_fraction, rel_tol=1e-6):
             self._its_fraction = current
@@ -174,4 +175,5 @@ class CudaMeter(Meter):
 
     def _figures(self, stats: Any, figure: str) -> tuple[int, int]:
         reserved, allocated = (stats[name]["all"][figure] for name in ("reserved_bytes", "allocated_bytes"))
-        return reserved + self.mapped_bytes, allocated + self.mapped_bytes
+        outside_bytes = self.mapped_bytes + self.shared_bytes
+        return reserved + outside_bytes, allocated + outside_bytes

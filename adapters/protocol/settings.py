@@ -35,6 +35,7 @@ class Settings:
     levers: Levers = MANAGING  # if the build has every hook; the controller's `Terms` have the last word
     grid: tuple[int, ...] = (1, 1, 1)  # the replicas, the stages of each, and the ranks of a stage
     resumes: bool = False  # whether there is a gateway to resume streams for
+    daemon_floor_bytes: int | None = None  # only in a weight daemon, which no controller tells its floor
 
     def knob_socket_path(self, replica: int) -> str:
         """For an engine that has no route of its own for live settings."""

@@ -45,9 +45,10 @@ def _boot(
         with rank.reporting_errors():
             event_loop(*args, **kwargs)
 
-    def load(load_model: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def load(load_model: Callable[..., None], runner: Any, *args: Any, **kwargs: Any) -> None:
         with rank.loading():  # once more for a draft model
-            load_model(*args, **kwargs)
+            load_model(runner, *args, **kwargs)
+        rank.meter.shared_bytes += getattr(runner, "preloaded_weights_bytes", 0)
 
     steps = Steps(rank, scheduler)
     with rank.reporting_errors():

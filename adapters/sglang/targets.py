@@ -23,6 +23,7 @@ ADMIN_AUTH = Target("sglang.srt.utils.auth", "decide_request_auth")
 ADMIN_KEY_FROM_ENV = Target("sglang.srt.environ", f"Envs.{ADMIN_KEY_VARIABLE}")
 
 LOAD_MODEL = Target("sglang.srt.model_executor.model_runner", "ModelRunner.load_model", ("self",))
+DAEMON_LOAD = Target("sglang.srt.weight_cache.daemon", "WeightCacheDaemon.load", ("self",))
 INIT_WORKERS = Target(_SCHEDULER, "Scheduler.init_model_worker", ("self",))
 
 INIT_POOLS = Target(_SCHEDULER, "Scheduler.init_memory_pools", ("self",))

@@ -38,6 +38,8 @@ def _boot(stack: Stack, init_device: Callable[..., None], wrapper: Any) -> None:
     def load(load_model: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         with rank.loading():
             load_model(*args, **kwargs)
+        if charges := getattr(worker, "_external_weight_charges", None):
+            rank.meter.shared_bytes = charges.current_bytes
 
     def confirm(its_kv_tokens: int) -> dict[str, Any]:
         with rank.reporting_errors():

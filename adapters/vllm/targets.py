@@ -85,6 +85,10 @@ SHOULD_ADVANCE = Target("vllm.v1.structured_output", "StructuredOutputManager.sh
 FIRST_RUNNER = Target("vllm.v1.worker.gpu_model_runner", "GPUModelRunner")
 RUNNER_REQUEST = Target("vllm.v1.worker.gpu_input_batch", "CachedRequestState.__post_init__", ("self",))
 
+_DAEMON = "vllm.model_executor.model_loader.weight_cache.daemon"
+DAEMON_LOAD = Target(_DAEMON, "WeightCacheDaemon.load_model", ("self",))
+DAEMON_WARM_UP = Target(_DAEMON, "WeightCacheDaemon.warmup", ("self",))
+
 _WORKER_UTILS, _BLOCK_POOL = "vllm.v1.worker.utils", "vllm.v1.core.block_pool"
 ALLOCATE = Target(_GPU_WORKER, "Worker.initialize_from_config", ("self", "kv_cache_config"))
 OLDER_BUFFER = Target(_WORKER_UTILS, "allocate_kv_cache", mentions=("zeros", "size"))

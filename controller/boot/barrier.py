@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from tidegate.adapters.protocol.messages import Barrier, Message, Proceed, Question
+from tidegate.controller.cluster import causes
 from tidegate.controller.cluster.group import Group, Poll
 from tidegate.controller.errors import EngineFailure, Lost
 from tidegate.controller.state.board import Board
@@ -12,6 +13,7 @@ from tidegate.workers.spec import WorkerView
 
 POLL_S = 0.25
 PROGRESS_EVERY_S = 20
+DAEMON_LOADS = "loading the weights into the weight daemon"
 
 Asked = TypeVar("Asked", bound=Question)
 Views = Mapping[int, WorkerView]  # by worker
@@ -44,6 +46,18 @@ class BootBarrier:
             raise EngineFailure(f"rank {astray[0]} is out of step: it sent {sent}, not {kind.__name__}")
         return wanted
 
+    def await_weight_daemons(self) -> None:
+        """While the ranks wait for an answer. Does nothing in a launch without them."""
+
+        def ready(views: Views) -> bool:
+            if not (all_ready := all(view.daemon is None or view.daemon.ready for view in views.values())):
+                if self._board.snapshot.detail != DAEMON_LOADS:
+                    self.enter(DAEMON_LOADS)
+                time.sleep(POLL_S)  # a worker whose ranks have all asked gives its view at once
+            return all_ready
+
+        self.until(ready)
+
     def answer(self, message: Message) -> None:
         self._group.answer(message)
 
@@ -54,6 +68,7 @@ class BootBarrier:
             self._check_commands()
             poll = self._group.check(self._board.record, POLL_S)
             views |= poll.views
+            self._require_daemons(poll.views)
             phase, now = self._board.snapshot.detail, time.monotonic()
             if now - self._reported > PROGRESS_EVERY_S:
                 self._reported = now
@@ -65,10 +80,18 @@ class BootBarrier:
             if now - self._started > self._timeout_s:
                 raise self._timed_out(phase, poll, views)
 
+    def _require_daemons(self, views: Views) -> None:
+        for index, view in views.items():
+            if view.daemon and view.daemon.ending:
+                raise EngineFailure(causes.end_of_daemon(view.daemon, self._group.describe(index)))
+
     def _timed_out(self, phase: str, poll: Poll, views: Views) -> EngineFailure:
         said = f"boot_timeout_s ({self._timeout_s:g}) ran out while {phase}"
         if workers := self._silent_workers(poll):
             return Lost(f"{said}; {workers[0]}")
+        if loading := [(index, own.daemon) for index, own in views.items() if own.daemon and not own.daemon.ready]:
+            index, daemon = loading[0]
+            return EngineFailure(f"{said}; see {daemon.log_path} on the node of {self._group.describe(index)}")
         ranks = self._silent_ranks(views) or [0]
         _, output = self._group.last_output(self._group.layout.node_rank_of(ranks[0]))
         return EngineFailure(f"{said}; waiting for rank {', '.join(map(str, ranks))}\n{output}")

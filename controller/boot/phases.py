@@ -145,6 +145,7 @@ class Boot:
             self._board.events.add("mode", note)
         for warning in terms.warnings(self._settings, agreed):
             self._board.events.add("warning", warning)
+        self._barrier.await_weight_daemons()
         self._barrier.answer(agreed)
         return hellos[0]
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from tidegate.adapters.memory.exhaustion import EMPTY_BYTES, obtainable_bytes
 from tidegate.adapters.protocol.messages import Failure
 from tidegate.controller.config.units import show_bytes
-from tidegate.workers.spec import WorkerView
+from tidegate.workers.spec import DaemonView, WorkerView
 
 SHOWN_LINES = 30
 MAX_ERROR_CHARS = 500
@@ -50,3 +50,10 @@ def last_error(output: Sequence[str]) -> tuple[str, Sequence[str]]:
         if match := _USAGE_ERROR.search(tail[index]):
             return match[1][:MAX_ERROR_CHARS], tail[index:]
     return "", tail
+
+
+def end_of_daemon(daemon: DaemonView, whose: str) -> str:
+    """The first error is that of a shard. Its launcher's only says that the shard has ended."""
+    first = next((found for line in daemon.output if (found := last_error([line])[0])), "")
+    said = f"the weight daemon of {whose} {daemon.ending}" + f": {first}" * bool(first)
+    return f"{said}\nIts log is in {daemon.log_path} on that node."

@@ -50,7 +50,9 @@ class Group:
 
     def clear(self, engines: Sequence[tuple[str, EngineHandle]]) -> None:
         """Returns once the processes of earlier launches are gone, and their memory is back."""
-        own = [([handle for node, handle in engines if node == address],) for address in self.addresses]
+        kept = self._get(self._call_all("daemon_handle"))  # several workers may share a node
+        old = [(node, handle) for node, handle in engines if handle not in kept]
+        own = [([handle for node, handle in old if node == address],) for address in self.addresses]
         for index, gone in enumerate(self._get(self._call_each("clear", own), START_TIMEOUT_S)):
             if not gone:
                 raise EngineFailure(f"the old processes of {self.describe(index)} are killed, and have not ended")
@@ -63,8 +65,10 @@ class Group:
         wanted = [(Address(host, 0 if index else first_port),) for index, host in enumerate(self.addresses)]
         return self._get(self._call_all("unreachable", self._get(self._call_each("listen", wanted))))
 
-    def start(self, specs: Sequence[LaunchSpec]) -> list[EngineHandle]:
-        return self._get(self._call_each("start", [(spec,) for spec in specs]), START_TIMEOUT_S)
+    def start(self, specs: Sequence[LaunchSpec]) -> list[tuple[str, EngineHandle]]:
+        """Returns what now runs, with its node."""
+        started = self._get(self._call_each("start", [(spec,) for spec in specs]), START_TIMEOUT_S)
+        return [(node, handle) for node, handles in zip(self.addresses, started, strict=True) for handle in handles]
 
     def check(self, record: Callable[[list[WorkerView]], None], wait_s: float) -> Poll:
         """Observe all workers, and raise if one is dead or its engine has failed. For one thread only."""

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 
 from tidegate.controller.budget.precautions import Precautions
-from tidegate.controller.cluster import node_checks, placement
+from tidegate.controller.cluster import kept_weights, node_checks, placement
 from tidegate.controller.cluster.group import Group
 from tidegate.controller.cluster.reservation import Reservation, cluster_nodes
 from tidegate.controller.config.resolved import ResolvedConfig
@@ -34,13 +34,19 @@ class Launcher:
             return placement.bundles(cluster_nodes(), layout, device, [first or first_address, *others])
         return placement.bundles(cluster_nodes(), layout, device, [first, *others])
 
-    def preflight(self, group: Group, device: str, precautions: Precautions, events: EventLog) -> list[LaunchSpec]:
+    def preflight(
+        self, group: Group, device: str, precautions: Precautions, past: kept_weights.Experience, events: EventLog
+    ) -> list[LaunchSpec]:
         """Returns what the workers are to start, once every node is fit for it."""
         specs = self._specs(group, device, precautions)
         unreachable = group.unreachable(specs[0].rendezvous_port)
-        self._require_fit(specs, group.inspect(specs), unreachable)
+        self._require_fit(specs, facts := group.inspect(specs), unreachable)
         events.add("placement", f"on {device}: {'; '.join(map(group.describe, range(len(specs))))}")
-        return specs
+        keeping = kept_weights.decide(self._config.memory.keep_weights, specs, facts, past)
+        if keeping.said:
+            events.add("weights", keeping.said)
+        ports = (group.free_port(), group.free_port()) if keeping.keeps else ()
+        return [dataclasses.replace(spec, daemon_ports=ports, reloads=keeping.reloads) for spec in specs]
 
     def inspect(self, group: Group, device: str) -> None:
         """The part of the preflight that can run beside another config's engine, whose memory will be free."""

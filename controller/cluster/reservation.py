@@ -179,9 +179,9 @@ class Reservation:
                     return
 
     def stop_engines(self) -> None:
-        """Does not wait."""
+        """Does not wait. The weight daemons stay."""
         for worker in self._workers.values():
-            worker.stop.remote()
+            worker.end_engine.remote()
 
     def remove(self) -> None:
         """Does not fail: an engine whose worker is already gone has died with it."""

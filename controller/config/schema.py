@@ -190,6 +190,9 @@ class Memory(Section):
     limit: Annotated[int | None, _or_auto(_size)] = None
     kv: Annotated[KvPin | None, _or_auto(_kv_pin)] = None
     probe: bool = True
+    keep_weights: Annotated[bool | None, _or_auto(lambda value: _one_of("auto", "true", "false")(value) == "true")] = (
+        None
+    )
 
     @model_validator(mode="after")
     def _floor_is_under_the_limit(self) -> Self:

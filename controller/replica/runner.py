@@ -9,9 +9,10 @@ from tidegate.adapters.protocol.messages import Knobs
 from tidegate.controller.boot.phases import Boot, Misfit
 from tidegate.controller.boot.settings import BootSettings, Earlier
 from tidegate.controller.budget.precautions import Precautions, Relaunch
+from tidegate.controller.cluster import kept_weights
 from tidegate.controller.cluster.group import Group
 from tidegate.controller.cluster.reservation import Reservation
-from tidegate.controller.errors import EngineFailure, Interrupted, TidegateError
+from tidegate.controller.errors import EngineFailure, Interrupted, Lost, TidegateError
 from tidegate.controller.replica import actions, supervisor
 from tidegate.controller.replica.actions import Action, Avoidable, CutShort, Done, Failed, Observation, Outcome, Unfit
 from tidegate.controller.replica.handover import Handover
@@ -39,7 +40,7 @@ class Runner:
         self._may_be_misplaced = history.generation > 0 and not history.serving  # as for another config
         self._watcher: Watcher | None = None
         self._booted: Booted | None = None
-        self._misfit = ""
+        self._misfit, self._with_daemon = "", kept_weights.Experience()
 
     def run(self, on_ready: Callable[[bool], None]) -> TidegateError | None:
         """Returns with nothing left running: None after a stop, or the failure. If it raises, the engine runs on."""
@@ -139,7 +140,7 @@ class Runner:
                 group.clear(handover.engines)
                 handover.engines = tuple(engine for engine in handover.engines if engine[0] not in group.addresses)
             self._relay.now()  # the gateway may have to give `listen` up
-            self._specs = launcher.preflight(group, history.device, self._precautions, board.events)
+            self._specs = launcher.preflight(group, history.device, self._precautions, self._with_daemon, board.events)
         except TidegateError as error:
             return Unfit(error)
         self._group = group
@@ -160,20 +161,30 @@ class Runner:
             return self._put_in_service(booted).control.knobs
 
         try:
-            handover.engines += tuple(zip(group.addresses, group.start(self._specs), strict=True))
+            handover.engines += tuple(group.start(self._specs))
             handover.save()
             booted = Boot(self._settings, earlier, self._board, group, self._commands.check).run(first_knobs)
-        except Relaunch as relaunch:
-            parts.lessons.keep_precautions(self._settings.memory_fingerprint, relaunch.precautions)
-            return Avoidable(self._failed(relaunch.cause), str(relaunch.precautions))
-        except Misfit as misfit:
-            self._misfit = (failure := self._failed(misfit.cause)).gist
-            return Avoidable(failure, "guard mode; `memory.mode: guard` starts with that")
         except TidegateError as error:
-            return self._failed(error)
+            return self._after_failed_boot(error)
+        self._with_daemon = dataclasses.replace(self._with_daemon, stale=False)
         handover.save_boot(group.generation, booted)
         self._setups.confirm()
         return Done()
+
+    def _after_failed_boot(self, error: TidegateError) -> Outcome:
+        spec, failure = self._specs[0], self._failed(error.cause if isinstance(error, Relaunch | Misfit) else error)
+        if spec.reloads and not isinstance(error, Lost):  # whatever it was, the engine alone may not meet it
+            self._with_daemon = kept_weights.after_failure(self._with_daemon, spec, failure.gist)
+            return Avoidable(failure, "no weight daemon; `memory.keep_weights: false` starts with that")
+        if isinstance(error, Relaunch):
+            self._parts.lessons.keep_precautions(self._settings.memory_fingerprint, error.precautions)
+            return Avoidable(failure, str(error.precautions))
+        if isinstance(error, Misfit):
+            self._misfit = failure.gist
+            return Avoidable(failure, "guard mode; `memory.mode: guard` starts with that")
+        if not isinstance(error, Lost):
+            self._with_daemon = kept_weights.after_failure(self._with_daemon, spec, failure.gist)
+        return failure
 
     def _announce(self) -> None:
         site = self._board.snapshot.site
@@ -206,7 +217,7 @@ class Runner:
             self._end_engine(actions.EndEngine("going back to the last config", failure=said))
             self._setups.revert(action.cause)
         self._board.post(site=None, sized=None)
-        self._may_be_misplaced, self._misfit = True, ""
+        self._may_be_misplaced, self._misfit, self._with_daemon = True, "", kept_weights.Experience()
 
     def _wait(self, action: actions.Wait) -> None:
         if action.detail:

@@ -9,6 +9,7 @@ from pathlib import Path
 from tidegate.adapters.protocol.levers import Lacks, Lever
 from tidegate.adapters.protocol.messages import Knobs
 from tidegate.adapters.protocol.settings import rank_number
+from tidegate.workers.engines.daemons import DaemonKind
 from tidegate.workers.engines.flags import Options, means, values_of, with_values
 from tidegate.workers.engines.model import ModelShape
 from tidegate.workers.node import network
@@ -38,6 +39,7 @@ class Engine(ABC):
     usual_chunk_tokens: int  # its own default on a large GPU
     logits_bytes: int  # its own budget for a tile of an indexer's logits
     takes_unbounded_logits: bool
+    weight_daemon: DaemonKind
     streamed_families: tuple[str, ...] = ()  # the models whose indexer the `indexer` adapter streams
 
     @abstractmethod

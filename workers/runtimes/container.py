@@ -91,7 +91,8 @@ class ImagePython(Interpreter):
         staging.stage_keeper(scratch.site)
         scratch.share()
         name, path = f"tidegate-{secrets.token_hex(6)}", scratch.run / "lifeline"
-        shared = [mounts.in_place(scratch.site, read_only=True), mounts.in_place(scratch.run), *self._storage.mounts]
+        writable = map(mounts.in_place, (scratch.run, *scratch.borrowed))
+        shared = [mounts.in_place(scratch.site, read_only=True), *writable, *self._storage.mounts]
         command = [
             *(self._client.program, "run", f"--name={name}", *["--interactive"] * (not stays)),
             *run_line.run_flags(self._client, self._node, self._args, env, shared),

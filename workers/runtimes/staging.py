@@ -3,27 +3,30 @@
 import hashlib
 import shutil
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import tidegate.adapters
-from tidegate.adapters.protocol.settings import UserAdapter
+from tidegate.adapters.protocol.settings import Settings, UserAdapter
 from tidegate.workers.runtimes import keeper, reaper
-from tidegate.workers.spec import AdapterSource
+from tidegate.workers.spec import AdapterSource, LaunchSpec
 
 _SITECUSTOMIZE = f"""import os
 import tidegate.adapters.bootstrap
 {reaper.NAME_SEMAPHORES}
 tidegate.adapters.bootstrap.start(os.path.dirname(__file__))
 """
-_MAX_TEMP_FOLDER_CHARS = 45  # a Unix socket's path holds 107, and vLLM names its own with 36
+LINK = "link"  # the socket on which a worker hears its ranks
+_FREE_PATH_CHARS = 81  # of the 107 in a Unix socket's path, for the temporary folder and the socket's name
 
 
 class Scratch:
     """A private folder. `site` is for the adapters, and `run` for the sockets and files that the engine shares."""
 
-    def __init__(self) -> None:
-        short_enough = len(tempfile.gettempdir()) <= _MAX_TEMP_FOLDER_CHARS
+    def __init__(self, socket_name_chars: int = 36, borrowed: Sequence[Path] = ()) -> None:
+        """`borrowed` are other folders that a container is to see."""
+        self.borrowed = borrowed
+        short_enough = len(tempfile.gettempdir()) + socket_name_chars <= _FREE_PATH_CHARS
         self.root = Path(tempfile.mkdtemp(prefix="tidegate-", dir=None if short_enough else "/tmp"))
         self.site, self.run = self.root / "site", self.root / "run"
         self.run.mkdir()
@@ -68,3 +71,18 @@ def stage(folder: Path, adapters: Iterable[AdapterSource]) -> tuple[UserAdapter,
         path.write_bytes(adapter.source)
         staged.append(UserAdapter(adapter.name, str(path), adapter.module))
     return tuple(staged)
+
+
+def stage_for(spec: LaunchSpec, scratch: Scratch) -> Settings:
+    """Also returns what the stack is to be told."""
+    return Settings(
+        spec.engine,
+        spec.device,
+        str(scratch.run / LINK),
+        stage(scratch.site, spec.adapters),
+        spec.limit_bytes,
+        spec.boot_timeout_s,
+        spec.levers,
+        spec.layout.grid,
+        resumes=spec.gateway is not None,
+    )

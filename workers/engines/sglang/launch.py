@@ -19,6 +19,7 @@ from tidegate.workers.engines.flags import Options, above_one, command_line, has
 from tidegate.workers.engines.model import ModelShape
 from tidegate.workers.engines.sglang import install
 from tidegate.workers.engines.sglang.layout import objections
+from tidegate.workers.engines.sglang.weight_daemon import WeightCache
 from tidegate.workers.node import network
 from tidegate.workers.spec import Address, LaunchError, LaunchSpec, Layout
 
@@ -66,6 +67,7 @@ class SGLang(Engine):
     usual_chunk_tokens = 8192
     logits_bytes = V41_DEFAULT_BYTES
     takes_unbounded_logits = True
+    weight_daemon = WeightCache()
     streamed_families = ("deepseek_v41",)
     sizing_flags = _SIZING_FLAGS
     sizing_env: Mapping[str, str] = {

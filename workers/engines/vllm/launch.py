@@ -15,6 +15,7 @@ from tidegate.workers.engines.base import Engine, InstallStep
 from tidegate.workers.engines.flags import Options, above_one, command_line, has_any
 from tidegate.workers.engines.model import ModelShape
 from tidegate.workers.engines.vllm.layout import objections
+from tidegate.workers.engines.vllm.weight_daemon import Preload
 from tidegate.workers.spec import LaunchError, LaunchSpec, Layout
 
 VLLM = "vllm==0.35.0"
@@ -74,6 +75,7 @@ class Vllm(Engine):
     usual_chunk_tokens = 8192
     logits_bytes = 512 << 20
     takes_unbounded_logits = False  # its start-up profile allocates the whole budget
+    weight_daemon = Preload()
 
     def install_steps(self, device: str) -> Sequence[InstallStep]:
         if device == "cpu":

@@ -1,0 +1,47 @@
+"""vLLM's weight daemon, started from the engine's own command line: `preload` alone refuses the flags of a server.
+
+The arguments are those of `preload`, then `serve` and its arguments.
+"""
+
+import argparse
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from tidegate.adapters.memory.daemon_guard import within_floor
+from tidegate.adapters.patching.stack import Stack
+from tidegate.adapters.vllm import targets
+
+
+def arm(stack: Stack) -> None:
+    def load(load_model: Callable[..., None], daemon: Any) -> None:
+        with within_floor(stack.settings, daemon.device_index):
+            load_model(daemon)
+
+    # Its warm-up runs a step of the launch size, for which there may be no room. The ranks have their own.
+    stack.watch({targets.DAEMON_LOAD: load}, {targets.DAEMON_WARM_UP: lambda warm_up, daemon: None})
+
+
+def parse(words: list[str]) -> argparse.Namespace:
+    from vllm.entrypoints.cli.preload import PreloadSubcommand
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser, split = FlexibleArgumentParser(), words.index("serve")
+    commands = parser.add_subparsers()
+    for command in (PreloadSubcommand(), ServeSubcommand()):
+        command.subparser_init(commands)
+    own, served = parser.parse_args(["preload", *words[:split]]), parser.parse_args(words[split:])
+    return argparse.Namespace(**vars(own) | vars(served) | {"model": served.model_tag})
+
+
+def main() -> None:
+    from vllm.entrypoints.cli.preload import PreloadSubcommand
+    from vllm.entrypoints.common.startup import cli_env_setup
+
+    cli_env_setup()
+    PreloadSubcommand.cmd(parse(sys.argv[1:]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,68 @@
+"""Whether a launch takes its weights from the engine's weight daemon, and whether that loads them anew. Pure."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tidegate.controller.config.units import GIB
+from tidegate.workers.engines import ENGINES
+from tidegate.workers.engines.flags import values_of
+from tidegate.workers.inspection import NodeFacts
+from tidegate.workers.spec import LaunchSpec
+
+WORTH_KEEPING_BYTES = 2 * GIB  # for a rank; less loads in about the time that a daemon takes to start
+
+
+@dataclass(frozen=True)
+class Experience:
+    """With the daemon, under this config."""
+
+    failure: str = ""  # of a boot with a new one
+    stale: bool = False  # a boot with the one that runs has failed
+
+
+@dataclass(frozen=True)
+class Keeping:
+    keeps: bool
+    reloads: bool
+    said: str  # for the events; nothing where nobody would expect the weights to be kept
+
+
+def decide(wanted: bool | None, specs: Sequence[LaunchSpec], facts: Sequence[NodeFacts], past: Experience) -> Keeping:
+    """`wanted` is None for `auto`. The daemons of all nodes load together, or none does."""
+    spec = specs[0]
+    if wanted is False or (wanted is None and spec.device == "cpu"):
+        return Keeping(False, False, "")
+    if why := _cannot(spec, facts, past) or ("" if wanted else _is_not_worth_it(spec, facts)):
+        return Keeping(False, False, f"a restart will load the weights again: {why}")
+    if all(own.holds_weights for own in facts) and not past.stale:
+        return Keeping(True, False, "the weight daemon still has the weights")
+    return Keeping(True, True, "a weight daemon loads the weights, and keeps them over a restart")
+
+
+def after_failure(past: Experience, spec: LaunchSpec, gist: str) -> Experience:
+    """Of a boot. If one without the daemon fails too, the daemon was not to blame."""
+    if not spec.daemon_ports:
+        return Experience()
+    return Experience(failure=gist) if spec.reloads else Experience(past.failure, stale=True)
+
+
+def _cannot(spec: LaunchSpec, facts: Sequence[NodeFacts], past: Experience) -> str:
+    if not all(own.has_weight_daemon for own in facts):
+        return f"this build of {spec.engine} has no weight daemon that Tidegate can use"
+    if spec.layout.dp > 1:
+        return "no daemon is started for a data parallel layout"
+    failed = past.failure and f"a boot with the weight daemon failed ({past.failure})"
+    return ENGINES[spec.engine].weight_daemon.objection(spec.engine_args) or failed
+
+
+def _is_not_worth_it(spec: LaunchSpec, facts: Sequence[NodeFacts]) -> str:
+    weights_bytes = facts[0].weights_bytes
+    if "dummy" in values_of("--load-format", spec.engine_args):
+        return "they are not read from anywhere"
+    if weights_bytes is not None and weights_bytes < WORTH_KEEPING_BYTES * spec.layout.world_size:
+        return "they are small"
+    if any(own.unified for own in facts):
+        return "a daemon's processes would take memory from the KV cache; memory.keep_weights: true accepts that"
+    if spec.adapters:
+        return "an adapter may need them loaded in the rank; memory.keep_weights: true says that none does"
+    return ""
