@@ -8,7 +8,7 @@ from typing import Any
 from tidegate.adapters.patching.sources import Sources
 from tidegate.adapters.patching.stack import engine_version
 from tidegate.adapters.patching.survey import ESSENTIAL, lacks_of, misfits, survey
-from tidegate.adapters.protocol.levers import ON_GPU, Lever, grant
+from tidegate.adapters.protocol.levers import Lever, grant
 
 
 def examine(engine: str) -> dict[str, Any]:
@@ -18,7 +18,7 @@ def examine(engine: str) -> dict[str, Any]:
     needs = (need for need in table.NEEDS if need.applies(None, sources.exists))
     findings = survey(needs, lambda _, target: sources.check(target))
     problems = misfits(finding for finding in findings if finding.need.device != "cpu")
-    usable, lacks = ESSENTIAL not in problems, {**ON_GPU, **lacks_of(problems, table.USES)}
+    usable, lacks = ESSENTIAL not in problems, lacks_of(problems, table.USES)
     mode, levers = grant("auto", lacks)
     return {
         "engine": engine,

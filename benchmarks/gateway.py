@@ -1,6 +1,8 @@
-"""What the gateway costs beside the engine's own port: SGLang with the tests' tiny Llama, on the CPU."""
+"""What the gateway costs beside SGLang's own port: with the tests' tiny Llama, or on a GPU with an 8B one."""
 
+import argparse
 import asyncio
+import dataclasses
 import json
 import socket
 import statistics
@@ -10,6 +12,8 @@ from typing import Any
 import aiohttp
 import psutil
 
+from benchmarks.architectures import models
+from benchmarks.architectures.setups import DENSE
 from benchmarks.harness import MIB, device_config, new_folder, publish
 from tests.support import streams
 from tests.support.serve import Served, eventually
@@ -88,9 +92,16 @@ def under_strain(served: Served, gateway: psutil.Process) -> dict[str, int]:
 
 
 def main() -> None:
-    folder, flags = new_folder("gateway"), f"--max-running-requests {STREAMS}"
-    config = streams.config("sglang", device_config("sglang", "cpu")["model"], folder, engine_args=flags)
-    with Served(folder, config | {"memory": config["memory"] | {"kv": "64k tokens"}}) as served:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    on_gpu, folder = parser.parse_args().device == "cuda", new_folder("gateway")
+    flags = [f"--max-running-requests={STREAMS}"]
+    if on_gpu:
+        config = dataclasses.replace(DENSE["sglang"], architecture=models.llama_8b).config()
+        config |= {"engine_args": [*config["engine_args"], *flags], "max_context_tokens": 2048}
+    else:
+        config = streams.config("sglang", device_config("sglang", "cpu")["model"], folder, engine_args=flags)
+    with Served(folder, config | {"memory": {"floor": "1GiB", "kv": "64k tokens", "probe": False}}) as served:
         ways = {"gateway": served.ready().listen, "direct": streams.engine_address(served)}
         gateway = psutil.Process(served.json("status")["gateway"]["pid"])
         one_token = {"model": served.model, "prompt": [3, 4], "max_tokens": 1, "stream": True}
@@ -98,13 +109,15 @@ def main() -> None:
         result = {
             "added_ms": {
                 "models": asyncio.run(added_ms(ways, "/v1/models", None, 2000)),
-                "one_token": asyncio.run(added_ms(ways, "/v1/completions", one_token, 1000)),
+                "one_token": asyncio.run(added_ms(ways, "/v1/completions", one_token, 500)),
             },
-            "token_rate": token_rate(ways, served.model, gateway, 32),
+            "token_rate": token_rate(ways, served.model, gateway, 128 if on_gpu else 32),
         }
-        (folder / "slow").touch()
-        result["token_rate_with_sleeping_steps"] = token_rate(ways, served.model, gateway, 32)
-        (folder / "slow").unlink()
+        if not on_gpu:
+            (folder / "slow").touch()
+            result["token_rate_with_sleeping_steps"] = token_rate(ways, served.model, gateway, 32)
+            (folder / "slow").unlink()
+        publish("gateway", result, quiet=True)
         result["resident_mib"] = under_strain(served, gateway)
     publish("gateway", result)
 

@@ -21,7 +21,8 @@ def within_floor(settings: Settings, device_index: int) -> Iterator[None]:
     if settings.device == "cuda":
         torch.cuda.set_device(device_index)
     meter, floor_bytes = open_meter(settings.device, settings.limit_bytes), settings.daemon_floor_bytes or 0
-    meter.cap(meter.read().usable_bytes - floor_bytes)
+    reading = meter.read()
+    meter.cap(reading.reserved_bytes + reading.usable_bytes - floor_bytes)
     with load_guard.watching(meter, floor_bytes, _end):
         yield
 

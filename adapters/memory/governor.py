@@ -114,7 +114,8 @@ class Governor:
 
     def after_resize(self, cache: CacheState, size_bytes: int) -> None:
         with self._lock:
-            grown_bytes, self._meter.mapped_bytes = size_bytes - self._meter.mapped_bytes, size_bytes
+            grown_bytes = size_bytes - self._meter.mapped_bytes
+            self._meter.count_mapped(size_bytes)
             self._carved_at_bytes += grown_bytes * bool(self._carved_at_bytes)
             self._gauge.shift(grown_bytes)
             self.cache, self._resizing = cache, False

@@ -22,6 +22,8 @@ class Meter(ABC):
     mapped_bytes = 0  # a KV cache that is mapped past the allocator; it counts as reserved and allocated
     shared_bytes = 0  # weights that a daemon holds for this rank on its GPU; they count in the same way
 
+    _cap_bytes: int | None = None
+
     @abstractmethod
     def read(self) -> Reading: ...
 
@@ -49,6 +51,12 @@ class Meter(ABC):
 
     def cap(self, size_bytes: int) -> None:  # noqa: B027 (nothing can stop malloc at a resident size)
         """Have the allocator raise an error rather than reserve more."""
+
+    def count_mapped(self, size_bytes: int) -> None:
+        """The allocator's cap follows."""
+        self.mapped_bytes = size_bytes
+        if self._cap_bytes is not None:
+            self.cap(self._cap_bytes)
 
     def clean_up(self) -> None:
         """Drop all garbage, so that the next reading shows only what stays."""
@@ -151,6 +159,7 @@ class CudaMeter(Meter):
         return size_bytes
 
     def cap(self, size_bytes: int) -> None:
+        self._cap_bytes = size_bytes
         fraction = max(0, size_bytes - self.mapped_bytes - self.shared_bytes) / self._device_bytes
         current = self._cuda.get_per_process_memory_fraction(self._device)
         if not math.isclose(current, self._our_fraction, rel_tol=1e-6):

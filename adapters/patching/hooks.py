@@ -1,9 +1,10 @@
 """Wrap an engine's function, after checking that it still is the one the wrapper was written for."""
 
+import contextlib
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,10 +65,10 @@ class Target:
         stored = inspect.getattr_static(owner, attribute)
 
         @functools.wraps(original)
-        def hooked(*args: Any, **kwargs: Any) -> Any:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
             return around(original, *args, **kwargs)
 
-        setattr(owner, attribute, type(stored)(hooked) if isinstance(stored, classmethod | staticmethod) else hooked)
+        setattr(owner, attribute, type(stored)(wrapper) if isinstance(stored, classmethod | staticmethod) else wrapper)
         return lambda: setattr(owner, attribute, stored)
 
     def _resolve(self) -> tuple[Any, Any]:
@@ -98,6 +99,14 @@ class Need:
             and (self.only_with is None or exists(self.only_with))
             and (self.only_without is None or not exists(self.only_without))
         )
+
+
+@contextlib.contextmanager
+def hooked(hooks: Hooks) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for target, around in hooks.items():
+            undo.callback(target.wrap(around))
+        yield
 
 
 def _positional_parameters(function: Callable[..., Any]) -> list[str]:

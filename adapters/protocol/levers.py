@@ -23,7 +23,6 @@ Lacks = Mapping[Lever, str]  # with the reason
 MANAGING: Levers = tuple(lever for lever in Lever if lever != Lever.CEILING)
 GUARDING: Levers = tuple(lever for lever in Lever if lever not in (Lever.KV, Lever.PROBE, Lever.RESIZE))
 MODES: dict[str, Levers] = {"auto": MANAGING, "manage": MANAGING, "guard": GUARDING, "observe": (Lever.PROBE,)}
-ON_GPU: Lacks = {Lever.RESIZE: "only a KV cache in a CPU rank can be resized"}
 
 
 def sizes_cache(levers: Levers) -> bool:

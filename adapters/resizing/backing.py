@@ -1,14 +1,15 @@
-"""The host's memory behind a KV cache: addresses for the largest size, and pages only for the present one."""
+"""The memory behind a KV cache: addresses for the largest size, and memory only for the present one."""
 
-import bisect
 import contextlib
-import mmap
 import resource
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tidegate.adapters.resizing.spans import without
+from tidegate.adapters.resizing.cuda_driver import Driver
+from tidegate.adapters.resizing.device_memory import DeviceMemory, DeviceRegion
+from tidegate.adapters.resizing.host_memory import HostMemory, HostRegion
+from tidegate.adapters.resizing.spans import joined, without
 
 MOVED_AT_ONCE_BYTES = 8 << 20
 
@@ -20,84 +21,97 @@ class Segment(NamedTuple):
     block_bytes: int
 
 
-class _Mapped(NamedTuple):
-    memory: mmap.mmap
-    segment: Segment
-    rows: Any
-
-
-def why_no_reserve() -> str:
+def why_no_reserve(device: str) -> str:
     """On some hosts, addresses cost as much as memory."""
     if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
         return "`ulimit -v` leaves no addresses to reserve"
-    if (policy := Path("/proc/sys/vm/overcommit_memory")).exists() and policy.read_text().strip() == "2":
+    if device == "cuda":
+        try:
+            _driver()
+        except OSError as error:
+            return f"the CUDA driver cannot map memory in parts: {error}"
+    elif (policy := Path("/proc/sys/vm/overcommit_memory")).exists() and policy.read_text().strip() == "2":
         return "vm.overcommit_memory=2 leaves no addresses to reserve"
     return ""
 
 
+def _driver() -> Driver:
+    import torch
+
+    return Driver(torch.cuda.current_device())
+
+
 class Backing:
-    def __init__(self, most_blocks: int) -> None:
-        self.most_blocks = most_blocks
-        self._mapped: list[_Mapped] = []
+    def __init__(self, most_blocks: int, device: str = "cpu") -> None:
+        self.most_blocks, self._device = most_blocks, device
+        self._memory = DeviceMemory(_driver()) if device == "cuda" else HostMemory()
+        self._regions: list[tuple[DeviceRegion | HostRegion, Sequence[Segment]]] = []
+        self._rows: list[Any] = []  # by segment
         self._spans: Sequence[range] = ()
 
     @property
     def block_bytes(self) -> int:
-        return sum(own.segment.block_bytes for own in self._mapped)
+        return sum(segment.block_bytes for _, segments in self._regions for segment in segments)
 
     @property
     def size_bytes(self) -> int:
-        return sum(map(len, self._spans)) * self.block_bytes
+        return sum(region.size_bytes for region, _ in self._regions) + self._memory.overhead_bytes
+
+    def bytes_for(self, blocks: int) -> int:
+        """Each segment takes whole granules."""
+        size = self._memory.granule_bytes
+        return sum(-(-blocks * int(rows.shape[1]) // size) for rows in self._rows) * size + self._memory.overhead_bytes
+
+    def add(self, size_bytes: int, segments: Sequence[Segment], address: int | None = None) -> Any:
+        """Returns a tensor of so many bytes. `address` is that of the engine's own reservation on a GPU."""
+        self._regions.append((region := self._memory.region(size_bytes, address), segments))
+        whole = region.tensor()
+        for offset_bytes, block_bytes in segments:
+            self._rows.append(whole.narrow(0, offset_bytes, self.most_blocks * block_bytes).view(self.most_blocks, -1))
+        return whole
 
     def in_place_of_zeros(
         self, segments_of: Callable[[Any], Sequence[Segment]]
     ) -> contextlib.AbstractContextManager[Any]:
-        """Meanwhile it gives the memory for each `torch.zeros` in whose tensor `segments_of` finds any."""
+        """Meanwhile it gives the memory for each `torch.zeros` on its device in which `segments_of` finds any."""
         import torch
 
-        reserve = self._reserve
+        add, device = self.add, self._device
 
         class Interception(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-                if function is torch.zeros:
-                    wanted = function(*args, **{**(kwargs or {}), "device": "meta", "pin_memory": False})
+                kwargs = kwargs or {}
+                if function is torch.zeros and torch.device(kwargs.get("device") or "cpu").type == device:
+                    wanted = function(*args, **{**kwargs, "device": "meta", "pin_memory": False})
                     if segments := segments_of(wanted):
-                        return reserve(wanted, segments)
-                return function(*args, **(kwargs or {}))
+                        return add(wanted.nbytes, segments).view(wanted.dtype).view(wanted.shape)
+                return function(*args, **kwargs)
 
         return Interception()
 
     def keep(self, spans: Sequence[range]) -> None:
-        """Back these blocks and no others. Those that are new read as zeros."""
-        new, given_up = without(spans, self._spans), [span.start for span in without(self._spans, spans)]
+        """Back these blocks and no others. Those that are new read as zeros. If it raises, keep the old ones again."""
+        self._memory.synchronize()
+        for region, segments in self._regions:
+            region.keep(
+                joined(range(at + own.start * size, at + own.stop * size) for at, size in segments for own in spans)
+            )
+        for span in without(spans, self._spans):
+            for rows in self._rows:
+                rows[span.start : span.stop].zero_()
         self._spans = spans
-        for gap in without([range(self.most_blocks)], spans):  # whole, or pages that two blocks share would stay
-            if bisect.bisect_left(given_up, gap.start) < bisect.bisect_left(given_up, gap.stop):
-                self._release(gap)
-        for span in new:
-            for own in self._mapped:
-                own.rows[span.start : span.stop].zero_()
+        self._memory.synchronize()
 
     def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         import torch
 
-        pairs = torch.tensor([sources, targets], dtype=torch.int64)
-        for own in self._mapped:
-            for source, target in pairs.split(max(1, MOVED_AT_ONCE_BYTES // own.segment.block_bytes), dim=1):
-                own.rows.index_copy_(0, target, own.rows.index_select(0, source))
-
-    def _reserve(self, wanted: Any, segments: Sequence[Segment]) -> Any:
-        import torch
-
-        memory = mmap.mmap(-1, wanted.nbytes, flags=mmap.MAP_PRIVATE)
-        whole = torch.frombuffer(memory, dtype=torch.uint8)
-        for segment in segments:
-            rows = whole.narrow(0, segment.offset_bytes, self.most_blocks * segment.block_bytes)
-            self._mapped.append(_Mapped(memory, segment, rows.view(self.most_blocks, -1)))
-        return whole.view(wanted.dtype).view(wanted.shape)
-
-    def _release(self, span: range) -> None:
-        for memory, (offset_bytes, block_bytes), _ in self._mapped:
-            first = -(-(offset_bytes + span.start * block_bytes) // mmap.PAGESIZE)
-            if (pages := (offset_bytes + span.stop * block_bytes) // mmap.PAGESIZE - first) > 0:
-                memory.madvise(mmap.MADV_DONTNEED, first * mmap.PAGESIZE, pages * mmap.PAGESIZE)
+        self._memory.synchronize()
+        on_host = torch.tensor([sources, targets], dtype=torch.int64, device="cpu")
+        for rows in self._rows:
+            try:
+                pairs = on_host.to(rows.device)
+                for source, target in pairs.split(max(1, MOVED_AT_ONCE_BYTES // rows.shape[1]), dim=1):
+                    rows.index_copy_(0, target, rows.index_select(0, source))
+            except torch.OutOfMemoryError:  # the scheduler has moved them already
+                for source, target in zip(sources, targets, strict=True):
+                    rows[target].copy_(rows[source])

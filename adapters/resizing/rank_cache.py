@@ -21,7 +21,8 @@ class RankCache:
         self._rank, self._backing, self._tokens_in = rank, backing, tokens_in
         backing.keep(spans_of(blocks))
         self._blocks, self._stragglers = blocks, tuple[int, ...]()
-        self._boot_bytes = meter.mapped_bytes = backing.size_bytes
+        self._boot_bytes = backing.size_bytes
+        meter.count_mapped(self._boot_bytes)
         self._state = CacheState(tokens_in(blocks), tokens_in(blocks))
 
     @property
@@ -34,7 +35,7 @@ class RankCache:
         governor.cache = self._state
 
     def check(self, blocks: int, floor_bytes: int) -> str:
-        more_bytes = blocks * self._backing.block_bytes - self._backing.size_bytes
+        more_bytes = self._backing.bytes_for(blocks) - self._backing.size_bytes
         if more_bytes <= (spare_bytes := self._governor.before_growth(floor_bytes)):
             return ""
         said = f"rank {self._rank} has {max(0, spare_bytes) // MIB:,} MiB above its floor"

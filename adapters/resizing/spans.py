@@ -5,11 +5,18 @@ from collections.abc import Iterable, Sequence
 
 def spans_of(blocks: int, beyond: Iterable[int] = ()) -> list[range]:
     """The first so many blocks, and some after them."""
-    spans = [range(blocks)]
-    for block in sorted(beyond):
-        start = spans.pop().start if spans[-1].stop == block else block
-        spans.append(range(start, block + 1))
-    return spans
+    return joined([range(blocks), *(range(block, block + 1) for block in beyond)])
+
+
+def joined(spans: Iterable[range]) -> list[range]:
+    """From ranges in any order, which may touch or overlap."""
+    runs: list[range] = []
+    for span in sorted(filter(None, spans), key=lambda span: span.start):
+        if runs and span.start <= runs[-1].stop:
+            runs[-1] = range(runs[-1].start, max(runs[-1].stop, span.stop))
+        else:
+            runs.append(span)
+    return runs
 
 
 def without(spans: Sequence[range], others: Sequence[range]) -> list[range]:

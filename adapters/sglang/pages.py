@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tidegate.adapters.protocol.messages import Knobs
@@ -21,15 +21,17 @@ def resizer(rank: Rank, scheduler: Any, knobs: Knobs) -> Resizer:
         return answers
 
     page_tokens = scheduler.token_to_kv_pool_allocator.page_size
-    return Resizer(Pages(scheduler), on_ranks, lambda tokens: tokens // page_tokens + 1, knobs)
+    return Resizer(Pages(scheduler, rank.meter.synchronize), on_ranks, lambda tokens: tokens // page_tokens + 1, knobs)
 
 
 class Pages:
     """A block is a page. Page 0 is for padding, and is never handed out."""
 
-    def __init__(self, scheduler: Any) -> None:
-        self._scheduler, self._tree = scheduler, scheduler.tree_cache
-        self._allocator = scheduler.token_to_kv_pool_allocator
+    def __init__(self, scheduler: Any, synchronize: Callable[[], None]) -> None:
+        self._scheduler, self._tree, self._synchronize = scheduler, scheduler.tree_cache, synchronize
+        whole = scheduler.token_to_kv_pool_allocator
+        self._allocator = getattr(whole, "full_attn_allocator", whole)
+        self._windowed = whole if whole is not self._allocator else None
         self._page_tokens: int = self._allocator.page_size
 
     def longest_prompt(self) -> float:
@@ -56,6 +58,7 @@ class Pages:
         allocator, before = self._allocator, self.blocks
         if blocks == before or any(own.beam_group is not None for own in self._running()):  # beams note slots elsewhere
             return Confined(before)
+        self._synchronize()  # the last step may still read the tables
         if (short_tokens := (before - blocks) * self._page_tokens - allocator.available_size()) > 0:
             self._tree.evict(targets.EVICTION.call(num_tokens=short_tokens))
         allocator.merge_and_sort_free()
@@ -65,12 +68,10 @@ class Pages:
             return Confined(before)
         beyond = torch.arange(blocks, before, device=free.device)
         sources, kept = beyond[~torch.isin(beyond, free)], free[free < blocks]
-        holes, allocator.free_pages = kept[: len(sources)], kept[len(sources) :]
-        if len(sources):
-            places = torch.cat((torch.arange(blocks, device=free.device), torch.zeros_like(beyond)))
-            places[sources] = holes
-            for slots in (*cached, *self._running_slots()):
-                slots.copy_(places[slots // self._page_tokens] * self._page_tokens + slots % self._page_tokens)
+        holes = kept[: len(sources)]
+        if len(sources) and not self._renumber(sources, holes, [*cached, *self._running_slots()]):
+            return Confined(before)
+        allocator.free_pages = kept[len(sources) :]
         self._set_size(blocks)
         return Confined(blocks, (), sources.tolist(), holes.tolist())
 
@@ -86,13 +87,35 @@ class Pages:
     def blocks(self) -> int:
         return int(self._allocator.size) // self._page_tokens + 1
 
+    def _renumber(self, sources: Any, holes: Any, tables: list[Any]) -> bool:
+        """Changes nothing, and returns false, if a page is in use and in none of the tables."""
+        import torch
+
+        size, places = self._page_tokens, torch.arange(self.blocks, device=sources.device)
+        listed = torch.zeros_like(places, dtype=torch.bool)
+        for slots in tables:
+            listed[slots // size] = True
+        if not listed[sources].all():
+            return False
+        places[sources] = holes
+        for slots in tables:
+            slots.copy_(places[slots // size] * size + slots % size)
+        if self._windowed is not None:
+            window_slots = self._windowed.full_to_swa_index_mapping[:-1].view(-1, size)
+            window_slots[holes] = window_slots[sources]
+            window_slots[sources] = 0
+        return True
+
     def _set_size(self, blocks: int) -> None:
         """Also for a flush, for the usage in its metrics, and for its check for leaks."""
         tokens, storage = (blocks - 1) * self._page_tokens, self._scheduler.pool_stats_observer.storage
         self._allocator.size, self._allocator.num_pages = tokens, blocks - 1
         self._scheduler.max_total_num_tokens = tokens
+        sizes = {"token_capacity": tokens}
+        if self._windowed is not None:
+            self._windowed._size_full = self._scheduler.full_tokens_per_layer = sizes["full_tokens_per_layer"] = tokens
         shape = storage._shape
-        storage.bind_shape(type(shape)(has_window=shape.has_window, has_state=shape.has_state, token_capacity=tokens))
+        storage.bind_shape(type(shape)(has_window=shape.has_window, has_state=shape.has_state, **sizes))
 
     def _requests(self) -> Iterator[Any]:
         return (request for own in self._scheduler.request_lists().values() for request in own)

@@ -1,17 +1,19 @@
 """Have SGLang make its KV pools with rows for the largest size. Its allocator starts with the agreed one."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from tidegate.adapters.patching.hooks import Target, hooked
 from tidegate.adapters.rank import Rank
 from tidegate.adapters.resizing.backing import Backing, Segment, why_no_reserve
 from tidegate.adapters.resizing.rank_cache import RankCache
-from tidegate.adapters.sglang import targets
+from tidegate.adapters.sglang import targets, windowed
 
-_POOLS = tuple(target.name.partition(".")[0] for target in targets.NEW_POOLS)
-_ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator")
+_ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator", "SWATokenToKVPoolAllocator")
+_PAIRS = ("HybridLinearKVPool", "SWAKVPool")  # of a pool for full attention and one that keeps its size
 # With these, slots are kept in more places than the prefix cache and the requests' table.
 _FLAGS = (
     "enable_prefill_weight_versions",
@@ -25,9 +27,15 @@ _FLAGS = (
 @contextlib.contextmanager
 def pools(rank: Rank, scheduler: Any, runners: Sequence[Any], kv_tokens: int, most_tokens: int) -> Iterator[None]:
     """Around their making. `runners` are those of the target model and of any draft models."""
-    rank.why_fixed = _unfit(scheduler, runners[0])
-    page_tokens = runners[0].kv_cache_configurator.page_size
-    backing = Backing(most_tokens // page_tokens + 1)  # page 0 is for padding
+    rank.why_fixed = _unfit(scheduler) or why_no_reserve(rank.settings.device)
+    if rank.why_fixed:
+        yield
+        return
+    page_tokens, has_windows = runners[0].kv_cache_configurator.page_size, runners[0].is_hybrid_swa
+    most_tokens = min(most_tokens, windowed.MOST_GROWTH * kv_tokens) if has_windows else most_tokens
+    backing = Backing(most_tokens // page_tokens + 1, rank.settings.device)  # page 0 is for padding
+    plain = [*targets.NEW_POOLS, *filter(Target.exists, [targets.SPARSE_POOL])]
+    enlarged: list[Any] = []
 
     def segments_of(tensor: Any) -> list[Segment]:
         axes = [n for n, size in enumerate(tensor.shape) if size in (backing.most_blocks, most_tokens + page_tokens)]
@@ -36,25 +44,25 @@ def pools(rank: Rank, scheduler: Any, runners: Sequence[Any], kv_tokens: int, mo
             Segment(n * tensor.nbytes // count, tensor.nbytes // count // backing.most_blocks) for n in range(count)
         ]
 
-    def enlarge(init: Callable[..., None], pool: Any, size: int, *args: Any, **kwargs: Any) -> None:
-        if rank.why_fixed or type(pool).__name__ not in _POOLS or size != kv_tokens:
+    def enlarge(target: Target, init: Callable[..., None], pool: Any, size: int, *args: Any, **kwargs: Any) -> None:
+        exact = target.name.startswith(f"{type(pool).__name__}.")  # a subclass may have more buffers
+        if not exact or size != kv_tokens or kwargs.get("allocation_label") == "SWA":
             return init(pool, size, *args, **kwargs)
         with backing.in_place_of_zeros(segments_of):
             init(pool, most_tokens, *args, **kwargs)
         pool.mem_usage *= kv_tokens / most_tokens
         return enlarged.append(pool)
 
-    enlarged: list[Any] = []
-    with contextlib.ExitStack() as undo:
-        for target in targets.NEW_POOLS:
-            undo.callback(target.wrap(enlarge))
+    more = windowed.WindowedPools(backing, kv_tokens, page_tokens, enlarged).hooks() if has_windows else {}
+    with hooked({**{target: functools.partial(enlarge, target) for target in plain}, **more}):
         yield
-    if enlarged:
+    if backing.block_bytes:
         blocks = kv_tokens // page_tokens + 1
         rank.cache = RankCache(rank.number, rank.meter, backing, blocks, lambda blocks: (blocks - 1) * page_tokens)
     for whole in (runner.token_to_kv_pool for runner in runners):
-        pool = whole.full_kv_pool if type(whole).__name__ == "HybridLinearKVPool" else whole
-        if not any(pool is own for own in enlarged) or getattr(pool, "is_quantized_kv_cache", False):
+        pool = whole.full_kv_pool if type(whole).__name__ in _PAIRS else whole
+        known = rank.cache and any(pool is own for own in enlarged)
+        if not known or getattr(pool, "is_quantized_kv_cache", False):
             rank.why_fixed = rank.why_fixed or f"this cache is a {type(pool).__name__}"
 
 
@@ -68,13 +76,13 @@ def why_fixed(scheduler: Any) -> str:
     return ""
 
 
-def _unfit(scheduler: Any, runner: Any) -> str:
-    if runner.is_hybrid_swa:
-        return "this cache has a pool for sliding windows"
+def _unfit(scheduler: Any) -> str:
+    if scheduler.server_args.enable_memory_saver:
+        return "the memory saver maps this cache itself"
     if scheduler.enable_hierarchical_cache or scheduler.enable_hisparse:
         return "this cache has a second tier"
     if scheduler.server_args.disaggregation_mode != "null":
         return "other servers transfer into this cache"
     if flags := [flag for flag in _FLAGS if getattr(scheduler.server_args, flag, False)]:
         return f"--{flags[0].replace('_', '-')} keeps its own record of the cache's slots"
-    return why_no_reserve()
+    return ""

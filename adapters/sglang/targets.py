@@ -105,6 +105,16 @@ NEW_POOLS = tuple(
     Target(_POOLS, f"{name}.__init__", ("self", "size", "page_size"))
     for name in ("MHATokenToKVPool", "MLATokenToKVPool")
 )
+SPARSE_POOL = Target(_POOLS, "DSATokenToKVPool.__init__", ("self", "size", "page_size"))
+WINDOW_ALLOCATOR = Target("sglang.srt.mem_cache.allocator.swa", "SWATokenToKVPoolAllocator.__init__", ("self", "size"))
+_V4_POOLS = "sglang.srt.mem_cache.deepseek_v4_memory_pool"
+V4_POOL = Target(_V4_POOLS, "DeepSeekV4TokenToKVPool.__init__", ("self", "max_num_reqs", "swa_size", "c4_size"))
+V4_SIZES = ("full_size", "c4_size", "c128_size")
+V4_COMPRESSED = Target(_V4_POOLS, "DeepSeekV4TokenToKVPool._init_compressed_pools", ("self",))
+V4_PARTS = tuple(
+    Target(_V4_POOLS, f"{name}.__init__", ("self", "size", "page_size"))
+    for name in ("DeepSeekV4SingleKVPool", "DeepSeekV4IndexerPool")
+)
 NEXT_BATCH = Target(_SCHEDULER, "Scheduler.get_next_batch_to_run", ("self",))
 EVICTION = Target("sglang.srt.mem_cache.base_prefix_cache", "EvictParams")
 TOKEN_COMPONENT = Target("sglang.srt.mem_cache.unified_cache.component_type", "BASE_COMPONENT_TYPE")
@@ -115,7 +125,7 @@ _RESIZING = (
     Target(_POOLS, "ReqToTokenPool", mentions=("free_slots", "holds_kv", "kv_allocated_len")),
     Target(_TREE, "UnifiedRadixCache.evict", ("self", "params")),
     Target("sglang.srt.mem_cache.static_kv_storage", "StaticKVStorage.bind_shape", ("self", "shape")),
-    Target("sglang.srt.mem_cache.allocator.base", "BaseTokenToKVPoolAllocator.get_all_free_pages", ("self",)),
+    Target("sglang.srt.mem_cache.allocator.base", "BaseTokenToKVPoolAllocator.merge_and_sort_free", ("self",)),
     Target(_TREE_CORE, "UnifiedTreeCoreInterface.evict_device_start", ("self", "component_type", "request_cnt")),
     Target(_TREE_CORE, "UnifiedTreeCoreInterface.evict_device_next_node", ("self", "component_type", "tracker")),
     Target(_TREE_CORE, "UnifiedTreeCoreInterface.get_parent_node_id", ("self", "node_id")),
@@ -153,8 +163,10 @@ NEEDS = (
     Need("release", (RUN_BATCH,)),
     Need("logits", (V41_LOGITS, V41_TILE_ROWS, DSA_LOGITS, SHARED_LOGITS), optional=True),
     pinned.NEED,
-    Need("resize", (*NEW_POOLS, NEXT_BATCH, EVICTION, TOKEN_COMPONENT), device="cpu"),
-    Need("resize", _RESIZING, device="cpu", in_rank=False),
+    Need("resize", (*NEW_POOLS, NEXT_BATCH, EVICTION, TOKEN_COMPONENT)),
+    Need("resize", (*_RESIZING, WINDOW_ALLOCATOR), in_rank=False),
+    Need("resize", (SPARSE_POOL,), only_with=SPARSE_POOL),
+    Need("resize", (V4_POOL, V4_COMPRESSED, *V4_PARTS), only_with=V4_POOL, in_rank=False),
     Need("resume", (GENERATE, TOKENIZED, OUTPUT_FORM, ENQUEUE, COUNT_REASONING, RETRACTED_STATE), in_rank=False),
 )
 USES: Uses = {

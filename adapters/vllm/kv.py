@@ -14,7 +14,8 @@ from tidegate.adapters.patching.hooks import Hooks
 from tidegate.adapters.protocol.levers import Lever, sizes_cache
 from tidegate.adapters.protocol.messages import EngineFigures, Offer, Probed
 from tidegate.adapters.rank import Rank
-from tidegate.adapters.vllm import ceiling, chunking, reserving, targets
+from tidegate.adapters.resizing.rank_cache import RankCache
+from tidegate.adapters.vllm import ceiling, chunking, extensible, reserving, targets
 from tidegate.adapters.vllm.blocks import BlockPlan
 from tidegate.adapters.vllm.probe import ProbeCache
 
@@ -28,7 +29,7 @@ class KvSizing:
         self._worker = worker
         self._frontend_bytes = 0
         self._chunk_tokens: int | None = None
-        self._most_tokens = 0
+        self._most_tokens = self._blocks = 0  # the latter if the engine has addresses for more
 
     def hooks(self) -> Hooks:
         start_up: Hooks = {targets.REQUEST_MEMORY: _request_what_is_free, targets.PROFILING: _profile_among_others}
@@ -38,6 +39,7 @@ class KvSizing:
             targets.CPU_AVAILABLE_MEMORY: self._size,
             targets.WARM_UP: self._size_after_warm_up,
             targets.ALLOCATE: self._allocate,
+            targets.EXTEND_KV: self._extend,
         }
 
     def blocks_for(self, kv_tokens: int) -> int:
@@ -45,13 +47,15 @@ class KvSizing:
 
     def allocated_tokens(self, its_tokens: int) -> int:
         self._count_mapped_bytes()
-        return (
-            self._plan.tokens_in(self._worker.cache_config.num_gpu_blocks) if self._rank.terms.budgets else its_tokens
-        )
+        return self._plan.tokens_in(self._agreed_blocks) if self._rank.terms.budgets else its_tokens
+
+    @property
+    def _agreed_blocks(self) -> int:
+        return self._blocks or int(self._worker.cache_config.num_gpu_blocks)
 
     @property
     def _extensible(self) -> bool:
-        return bool(getattr(self._worker.cache_config, "enable_extensible_kv_cache", False))
+        return reserving.is_extensible(self._worker)
 
     def _size(self, profile: Callable[..., int], worker: Any) -> int:
         rank = self._rank
@@ -83,6 +87,17 @@ class KvSizing:
     def _allocate(self, allocate: Callable[..., None], worker: Any, cache_config: Any) -> None:
         with self._rank.reporting_errors():
             reserving.allocate(self._rank, self._plan, self._most_tokens, allocate, worker, cache_config)
+            self._blocks = 0 if self._rank.why_fixed else cache_config.num_blocks
+
+    def _extend(self, extend: Callable[..., None], worker: Any, blocks: int) -> None:
+        rank = self._rank
+        if not self._blocks:
+            extend(worker, blocks)
+            return
+        with rank.reporting_errors():
+            self._blocks = blocks
+            rank.cache = RankCache(rank.number, rank.meter, extensible.take_over(worker), blocks, self._plan.tokens_in)
+            extensible.finish(extend, worker, blocks)
 
     def _engine_figures(self, its_kv_bytes: int, probed: Probed | None) -> EngineFigures:
         worker, model = self._worker, self._worker.model_config
@@ -125,7 +140,7 @@ class KvSizing:
                 return result
             mapped_bytes, first, plan = self._count_mapped_bytes(), self._offer, self._plan
             reading = self._rank.measure()
-            limited = result.num_kv_blocks < worker.cache_config.num_gpu_blocks  # or that is just our own ceiling
+            limited = result.num_kv_blocks < self._agreed_blocks  # or that is just our own ceiling
             figures = dataclasses.replace(
                 first.engine,
                 graphs_bytes=max(0, reading.reserved_bytes - mapped_bytes - first.reading.reserved_bytes),
@@ -151,7 +166,7 @@ class KvSizing:
             config.max_num_batched_tokens = own_tokens
 
     def _count_mapped_bytes(self) -> int:
-        if self._extensible:
+        if self._extensible and self._rank.cache is None:
             self._rank.meter.mapped_bytes = self._worker.model_runner.extensible_kv_cache.physical_bytes
         return self._rank.meter.mapped_bytes
 

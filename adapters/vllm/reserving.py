@@ -14,23 +14,40 @@ from tidegate.adapters.vllm.blocks import BlockPlan
 def allocate(
     rank: Rank, plan: BlockPlan, most_tokens: int, original: Callable[..., None], worker: Any, agreed: Any
 ) -> None:
-    most = plan.cache_config(plan.blocks_for(most_tokens))
-    if worker.vllm_config.kv_transfer_config is not None:
-        rank.why_fixed = "a KV connector reads this cache"
-    elif not (segments := segments_of(most)):
-        rank.why_fixed = "this cache is not laid out block by block"
-    else:
-        rank.why_fixed = why_no_reserve()
+    """An extensible cache only reserves addresses now, and is taken over after its warm-up."""
+    most = plan.cache_config(max(agreed.num_blocks, plan.blocks_for(most_tokens)))
+    segments, extensible = segments_of(most), is_extensible(worker)
+    on_device = not any(getattr(own, "host_resident", False) for own in most.kv_cache_tensors)
+    rank.why_fixed = _unfit(worker.vllm_config, on_device and bool(segments or extensible)) or why_no_reserve(
+        rank.settings.device
+    )
     if rank.why_fixed:
         original(worker, agreed)
         return
-    backing, size_bytes = Backing(most.num_blocks), most.kv_cache_tensors[0].size
+    reserved = dataclasses.replace(agreed, num_blocks=most.num_blocks, kv_cache_tensors=most.kv_cache_tensors)
+    if extensible:
+        original(worker, reserved)
+        cache = worker.model_runner.extensible_kv_cache
+        cache.warmup_committable_blocks = min(cache.warmup_committable_blocks, agreed.num_blocks)
+        return
+    backing, size_bytes = Backing(most.num_blocks, rank.settings.device), most.kv_cache_tensors[0].size
     with backing.in_place_of_zeros(lambda tensor: segments if tensor.nbytes == size_bytes else ()):
-        original(
-            worker, dataclasses.replace(agreed, num_blocks=most.num_blocks, kv_cache_tensors=most.kv_cache_tensors)
-        )
-    worker.cache_config.num_gpu_blocks = agreed.num_blocks
+        original(worker, reserved)
+    if not backing.block_bytes:
+        raise NotImplementedError("this build does not allocate its KV cache as one tensor of zeros")
     rank.cache = RankCache(rank.number, rank.meter, backing, agreed.num_blocks, plan.tokens_in)
+
+
+def is_extensible(worker: Any) -> bool:
+    return bool(getattr(worker.cache_config, "enable_extensible_kv_cache", False))
+
+
+def _unfit(config: Any, by_block: bool) -> str:
+    if config.kv_transfer_config is not None:
+        return "a KV connector reads this cache"
+    if getattr(config.model_config, "enable_sleep_mode", False):
+        return "sleep mode maps this cache itself"
+    return "" if by_block else "this cache is not laid out block by block"
 
 
 def segments_of(config: Any) -> list[Segment]:

@@ -87,12 +87,19 @@ RUNNER_REQUEST = Target("vllm.v1.worker.gpu_input_batch", "CachedRequestState.__
 
 _DAEMON = "vllm.model_executor.model_loader.weight_cache.daemon"
 DAEMON_LOAD = Target(_DAEMON, "WeightCacheDaemon.load_model", ("self",))
+DAEMON_EXPORT = Target(_DAEMON, "WeightCacheDaemon.capture_state", ("self",))
+DAEMON_MISMATCHES = Target(_DAEMON, "WeightCacheKey.mismatched_fields", ("self", "other"))
 DAEMON_WARM_UP = Target(_DAEMON, "WeightCacheDaemon.warmup", ("self",))
 
 _WORKER_UTILS, _BLOCK_POOL = "vllm.v1.worker.utils", "vllm.v1.core.block_pool"
 ALLOCATE = Target(_GPU_WORKER, "Worker.initialize_from_config", ("self", "kv_cache_config"))
 OLDER_BUFFER = Target(_WORKER_UTILS, "allocate_kv_cache", mentions=("zeros", "size"))
 BUFFER = Target(_WORKER_UTILS, "_allocate_kv_cache_buffer", mentions=("zeros",))
+EXTENSIBLE = Target(
+    "vllm.v1.worker.extensible_kv_cache",
+    "ExtensibleKVCache",
+    mentions=("segment_offsets", "segment_strides", "capacity_blocks", "warmup_committable_blocks", "release_physical"),
+)
 _RESIZING = (
     Target(_BLOCK_POOL, "BlockPool", mentions=("blocks", "free_block_queue", "num_gpu_blocks", "popleft_n", "ref_cnt")),
     Target(_BLOCK_POOL, "BlockPool.move_block_hashes", ("self", "src_block", "dst_block")),
@@ -134,10 +141,11 @@ NEEDS = (
     Need("release", (SAMPLE,), only_with=SAMPLE),
     Need("release", (SLEEP, WAKE), only_with=SLEEP),
     Need("logits", (INDEXER,), optional=True),
-    Need("resize", (ALLOCATE,), device="cpu"),
-    Need("resize", (OLDER_BUFFER,), device="cpu", only_without=BUFFER, in_rank=False),
-    Need("resize", (BUFFER,), device="cpu", only_with=BUFFER, in_rank=False),
-    Need("resize", _RESIZING, device="cpu", in_rank=False),
+    Need("resize", (ALLOCATE,)),
+    Need("resize", (OLDER_BUFFER,), only_without=BUFFER, in_rank=False),
+    Need("resize", (BUFFER,), only_with=BUFFER, in_rank=False),
+    Need("resize", _RESIZING, in_rank=False),
+    Need("resize", (EXTENSIBLE,), device="cuda", only_with=EXTEND_KV, in_rank=False),
     Need("resume", (GENERATE, TRACK_OUTPUT, OUTPUT_STATE, LOGPROB, TAKE_REQUEST, APPEND_OUTPUT), in_rank=False),
     Need("resume", (SHOULD_ADVANCE,), only_without=ACCEPT_TOKENS, in_rank=False),
     Need("resume", (RUNNER_REQUEST,), only_with=FIRST_RUNNER, in_rank=False),

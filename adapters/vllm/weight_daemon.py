@@ -9,17 +9,24 @@ from collections.abc import Callable
 from typing import Any
 
 from tidegate.adapters.memory.daemon_guard import within_floor
+from tidegate.adapters.patching.hooks import Hooks
 from tidegate.adapters.patching.stack import Stack
 from tidegate.adapters.vllm import targets
 
 
 def arm(stack: Stack) -> None:
-    def load(load_model: Callable[..., None], daemon: Any) -> None:
+    def guarded(step: Callable[..., None], daemon: Any) -> None:
         with within_floor(stack.settings, daemon.device_index):
-            load_model(daemon)
+            step(daemon)
 
     # Its warm-up runs a step of the launch size, for which there may be no room. The ranks have their own.
-    stack.watch({targets.DAEMON_LOAD: load}, {targets.DAEMON_WARM_UP: lambda warm_up, daemon: None})
+    optional: Hooks = {targets.DAEMON_WARM_UP: lambda warm_up, daemon: None, targets.DAEMON_MISMATCHES: _mismatches}
+    stack.watch({targets.DAEMON_LOAD: guarded}, {**optional, targets.DAEMON_EXPORT: guarded})
+
+
+def _mismatches(compare: Callable[..., list[str]], *keys: Any) -> list[str]:
+    """Both have one command line, but a DeepSeek model renames the cache's type before its draft asks for weights."""
+    return [field for field in compare(*keys) if field != "kv_cache_dtype"]
 
 
 def parse(words: list[str]) -> argparse.Namespace:

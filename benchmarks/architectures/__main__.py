@@ -33,7 +33,6 @@ class Contest:
         with contextlib.ExitStack() as self._to_the_end:
             self._round(self._unlimited, self._measure_unlimited)
             self._round(self._limited, self._measure_limited)
-            self._round(self._halved, self._measure_halved)
 
     def _unlimited(self, name: str) -> Boots:
         return {
@@ -55,22 +54,18 @@ class Contest:
         limit_bytes = self.results[name]["expandable"]["peak_mib"] * MIB + FLOOR_BYTES
         return {
             "limited": tidegate(f"{name}-limited", SETUPS[name], limit_bytes),
-            "both": tidegate(f"{name}-both", SETUPS[name], limit_bytes, expandable=True),
+            "halved": tidegate(f"{name}-halved", SETUPS[name], self._halved_bytes(name) + FLOOR_BYTES),
         }
 
     def _measure_limited(self, name: str, engines: Engines) -> None:
+        halved = {"halved": engines.pop("halved")} if "halved" in engines else {}
         self._race(name, engines, self._repeats)
         if limited := engines.get("limited"):
             found = self.results[name]["limited"]
             found["output"] = limited.output_with_a_chunk_change(statistics.median(found["long_runs_s"]) * 0.7)
             if SETUPS[name].architecture is models.deepseek_v4_1:
                 found["streamed"] = limited.streamed_output()
-
-    def _halved(self, name: str) -> Boots:
-        return {"halved": tidegate(f"{name}-halved", SETUPS[name], self._halved_bytes(name) + FLOOR_BYTES)}
-
-    def _measure_halved(self, name: str, engines: Engines) -> None:
-        self._race(name, engines, 0)
+        self._race(name, halved, 0)
         self.results[name]["stock"]["serves_halved"] = self._stock[name].serves_within(self._halved_bytes(name))
 
     def _halved_bytes(self, name: str) -> int:

@@ -40,10 +40,9 @@ def stock(name: str, setup: Setup, expandable: bool) -> Iterator["StockEngine"]:
 
 
 @contextlib.contextmanager
-def tidegate(name: str, setup: Setup, limit_bytes: int | None, expandable: bool = False) -> Iterator["Managed"]:
+def tidegate(name: str, setup: Setup, limit_bytes: int | None) -> Iterator["Managed"]:
     config, folder = setup.config(), new_folder(name)
     config["memory"] = {"floor": FLOOR_BYTES, "kv": setup.kv_pin, "limit": limit_bytes}
-    config["env"] = config["env"] | (EXPANDABLE if expandable else {})
     if setup.engine == "sglang":
         module = "tidegate.adapters.sglang.indexer.selections"
         config["adapters"] = [{"file": str(IN_ENGINE / "count_streams.py"), "module": module}]

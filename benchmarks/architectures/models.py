@@ -48,6 +48,16 @@ def _deepseek_experts(active: int, scoring: str, scale: float, dense_layers: int
     }
 
 
+def llama_8b() -> Config:
+    """Whole, but for its vocabulary."""
+    return {**_named("LlamaForCausalLM", "llama", 4096, 32, MILLION // 8), **_heads(32, 8), "intermediate_size": 14336}
+
+
+def narrow_llama() -> Config:
+    """With the KV cache of the 8B one."""
+    return {**llama_8b(), **_heads(16, 8), "hidden_size": 2048, "intermediate_size": 5632}
+
+
 def glm_5_2() -> Config:
     """Latent attention with a sparse indexer, and an MTP layer."""
     return {

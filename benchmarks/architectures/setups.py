@@ -73,3 +73,7 @@ SETUPS = {
         ("--speculative-algorithm=DSPARK", "--speculative-dspark-block-size=5", "--tool-call-parser=deepseekv32"),
     ),
 }
+DENSE = {
+    "vllm": Setup("vllm", models.narrow_llama, ()),
+    "sglang": Setup("sglang", models.narrow_llama, ("--attention-backend=triton",)),
+}

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Mapping
 
-from tidegate.adapters.protocol.levers import MODES, ON_GPU, Lever, against_managing, describe, grant
+from tidegate.adapters.protocol.levers import MODES, Lever, against_managing, describe, grant
 from tidegate.adapters.protocol.messages import Confirmation, Hello, Lack, Reading, Terms
 from tidegate.controller.boot.settings import BootSettings
 from tidegate.controller.budget.shares import shares
@@ -15,7 +15,7 @@ HOST_SHARE = 1 / 4  # of a host's memory, for CPU ranks with no limit and no pin
 
 def decide(settings: BootSettings, hellos: Mapping[int, Hello], misfit: str = "") -> Terms:
     engine, asked, stated = settings.engine, settings.mode, settings.stated_logits
-    lacks = dict(ON_GPU) if settings.device != "cpu" else {}
+    lacks: dict[Lever, str] = {}
     if misfit:
         lacks |= dict.fromkeys((Lever.KV, Lever.PROBE, Lever.RESIZE), f"a managed boot failed with {misfit}")
     lacks |= {lack.lever: lack.reason for hello in hellos.values() for lack in hello.lacks}

@@ -17,6 +17,9 @@ class ModelBacking:
     def __init__(self, gpu, most_blocks):
         self.gpu, self.most_blocks, self.size_bytes, self.fails = gpu, most_blocks, 0, False
 
+    def bytes_for(self, blocks):
+        return blocks * self.block_bytes
+
     def keep(self, spans):
         size_bytes = sum(map(len, spans)) * self.block_bytes
         if self.fails and size_bytes > self.size_bytes:

@@ -25,6 +25,7 @@ ORDER = [
     "controller.errors",
     "workers.worker",
     "workers.launch",
+    "workers.weight_daemon",
     "workers.inspection",
     "workers.gateway",
     "workers.engines",

@@ -1,4 +1,4 @@
-"""Run by an engine's interpreter. `make FOLDER [wide|chat|heads]` saves a random Llama of two layers;
+"""Run by an engine's interpreter. `make FOLDER [wide|chat|heads|windows]` saves a random Llama of two layers;
 `greedy FOLDER N` continues the prompt on standard input with transformers in float32."""
 
 import itertools
@@ -10,7 +10,13 @@ sys.modules["torchvision"] = None  # its CUDA wheel does not load beside a CPU t
 
 import torch  # noqa: E402
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers  # noqa: E402
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast  # noqa: E402
+from transformers import (  # noqa: E402
+    Cohere2Config,
+    Cohere2ForCausalLM,
+    LlamaConfig,
+    LlamaForCausalLM,
+    PreTrainedTokenizerFast,
+)
 
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 TINY = {
@@ -59,11 +65,14 @@ def make(folder, size="tiny"):
     if size == "chat":
         return make_chat(folder)
     torch.manual_seed(7)
-    config = LlamaConfig(
-        **{"tiny": TINY, "heads": HEADS, "wide": WIDE}[size], num_hidden_layers=2, bos_token_id=0, eos_token_id=1
-    )
+    common = {"num_hidden_layers": 2, "bos_token_id": 0, "eos_token_id": 1}
+    if size == "windows":  # no Llama has one
+        layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 64}
+        kind, config = Cohere2ForCausalLM, Cohere2Config(**TINY, **common, **layers, logit_scale=1.0)
+    else:
+        kind, config = LlamaForCausalLM, LlamaConfig(**{"tiny": TINY, "heads": HEADS, "wide": WIDE}[size], **common)
     with torch.device("cuda" if size == "wide" else "cpu"):
-        LlamaForCausalLM(config).to(torch.bfloat16 if size == "wide" else torch.float32).save_pretrained(folder)
+        kind(config).to(torch.bfloat16 if size == "wide" else torch.float32).save_pretrained(folder)
     words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(config.vocab_size)}, unk_token="w2"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)

@@ -64,12 +64,11 @@ def test_manage_does_without_a_probe_that_is_off_and_without_an_indexers_hook(se
     assert (agreed.mode, set(MANAGING) - set(agreed.levers), agreed.off) == ("manage", {"probe", "logits"}, ())
 
 
-def test_a_device_a_build_or_a_cache_that_cannot_be_resized_costs_only_that_lever(settings):
+def test_a_build_or_a_cache_that_cannot_be_resized_costs_only_that_lever(settings):
     managed, reading = settings("cpu", memory={"mode": "manage"}), Reading("host", "h", 1, 1, 0, 0)
     resizable, windowed = (Confirmation(reading, 9, 9, 9, 1, False, *own) for own in ((Reserve(99, 1),), (None, "odd")))
     assert terms.for_cache(decide(managed), {0: resizable, 1: resizable}).levers == MANAGING
     for agreed, why in [
-        (decide(settings(memory={"mode": "manage"})), "only a KV cache in a CPU rank can be resized"),
         (decide(managed, "resize"), "resize is missing"),
         (terms.for_cache(decide(managed), {0: resizable, 1: windowed}), "odd"),
     ]:

@@ -1,0 +1,51 @@
+"""Pools for the largest size, for models with sliding windows. The window's own pool keeps its size."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tidegate.adapters.patching.hooks import Hooks, hooked
+from tidegate.adapters.resizing.backing import Backing, Segment
+from tidegate.adapters.sglang import targets
+
+MOST_GROWTH = 2  # the map from slots to the window's has an entry for each token of the largest size
+
+
+class WindowedPools:
+    def __init__(self, backing: Backing, kv_tokens: int, page_tokens: int, enlarged: list[Any]) -> None:
+        self._backing, self._kv_tokens, self._page_tokens, self._enlarged = backing, kv_tokens, page_tokens, enlarged
+        self._most_tokens = (backing.most_blocks - 1) * page_tokens
+
+    def hooks(self) -> Hooks:
+        hooks: Hooks = {targets.WINDOW_ALLOCATOR: self._allocator, targets.V4_POOL: self._v4_pool}
+        return {target: hook for target, hook in hooks.items() if target.exists()}
+
+    def _allocator(self, init: Callable[..., None], allocator: Any, size: int, *args: Any, **kwargs: Any) -> None:
+        init(allocator, self._most_tokens, *args, **kwargs)
+        full = allocator.full_attn_allocator
+        allocator._size_full, full.size, full.num_pages = size, size, size // self._page_tokens
+        full.clear()
+
+    def _v4_pool(self, init: Callable[..., None], pool: Any, **sizes: Any) -> None:
+        """Each compressed pool has a slot for every so many tokens, and its pages line up with the allocator's."""
+        if (sizes["full_size"], sizes["page_size"]) != (self._kv_tokens, self._page_tokens):
+            init(pool, **sizes)
+            return
+        sizes |= {name: sizes[name] * self._most_tokens // self._kv_tokens for name in targets.V4_SIZES}
+        with hooked({targets.V4_COMPRESSED: self._compressed_pools}):
+            init(pool, **sizes)
+        if not pool._unified_kv:
+            self._enlarged.append(pool)
+
+    def _compressed_pools(self, init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        with hooked(dict.fromkeys(targets.V4_PARTS, self._part)):
+            init(*args, **kwargs)
+
+    def _part(self, init: Callable[..., None], part: Any, size: int, page_size: int, *args: Any, **kwargs: Any) -> None:
+        def segments_of(tensor: Any) -> list[Segment]:
+            rows, rest = divmod(self._page_tokens // round(self._most_tokens / size), page_size)
+            if rest:
+                raise NotImplementedError(f"a page of {type(part).__name__} has slots of two pages of tokens")
+            return [Segment(0, rows * tensor.nbytes // len(tensor))]
+
+        with self._backing.in_place_of_zeros(lambda tensor: segments_of(tensor) if size and tensor.nbytes else ()):
+            init(part, size, page_size, *args, **kwargs)

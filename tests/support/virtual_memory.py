@@ -1,0 +1,80 @@
+"""Stands in for the CUDA driver's virtual memory, and is as strict. A granule's content is one value."""
+
+import itertools
+
+
+class Driver:
+    granule_bytes, device = 16, 0
+
+    def __init__(self, free_granules):
+        self.free_granules, self._numbers, self._next_address = free_granules, itertools.count(1), 1 << 20
+        self._blocks, self._handles, self._mappings, self._allowed = {}, set(), {}, set()
+
+    def reserve(self, size_bytes):
+        self._next_address += 1 << 20
+        return self._next_address
+
+    def create(self, size_bytes):
+        if size_bytes // self.granule_bytes > self.free_granules:
+            raise MemoryError
+        self.free_granules -= size_bytes // self.granule_bytes
+        self._handles.add(handle := next(self._numbers))
+        self._blocks[handle] = ["garbage"] * (size_bytes // self.granule_bytes)
+        return handle
+
+    def release(self, handle):
+        self._handles.remove(handle)
+        self._collect()
+
+    def map(self, address, size_bytes, handle):
+        granules = self._granules(address, size_bytes)
+        assert handle in self._handles and len(granules) == len(self._blocks[handle])
+        assert self._mappings.keys().isdisjoint(granules)
+        self._mappings |= {granule: (handle, index) for index, granule in enumerate(granules)}
+
+    def allow(self, address, size_bytes):
+        self._allowed.update(self._whole_mappings(address, size_bytes))
+
+    def unmap(self, address, size_bytes):
+        for granule in self._whole_mappings(address, size_bytes):
+            del self._mappings[granule]
+            self._allowed.discard(granule)
+        self._collect()
+
+    def zero(self, address, size_bytes):
+        for granule in self._granules(address, size_bytes):
+            self.write(granule, 0)
+
+    def copy(self, target, source, size_bytes):
+        for to, of in zip(self._granules(target, size_bytes), self._granules(source, size_bytes), strict=True):
+            self.write(to, self.read(of))
+
+    def synchronize(self):
+        """It does all at once."""
+
+    def read(self, address):
+        block, index = self._find(address)
+        return block[index]
+
+    def write(self, address, value):
+        block, index = self._find(address)
+        block[index] = value
+
+    def _find(self, address):
+        assert address in self._allowed, "an illegal address"
+        handle, index = self._mappings[address]
+        return self._blocks[handle], index
+
+    def _granules(self, address, size_bytes):
+        assert size_bytes and not address % self.granule_bytes and not size_bytes % self.granule_bytes
+        return range(address, address + size_bytes, self.granule_bytes)
+
+    def _whole_mappings(self, address, size_bytes):
+        granules = self._granules(address, size_bytes)
+        (_, first), *_, (handle, last) = (self._mappings[granule] for granule in (granules[0], *granules))
+        assert first == 0 and last == len(self._blocks[handle]) - 1
+        return granules
+
+    def _collect(self):
+        for handle in self._blocks.keys() - self._handles - {handle for handle, _ in self._mappings.values()}:
+            self.free_granules += len(self._blocks.pop(handle))

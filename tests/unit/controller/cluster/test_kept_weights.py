@@ -1,0 +1,62 @@
+import dataclasses
+
+import pytest
+
+from tests.support.samples import GIB, launch_spec
+from tidegate.controller.cluster import causes
+from tidegate.controller.cluster.kept_weights import Experience, after_failure, decide
+from tidegate.workers.inspection import NodeFacts
+from tidegate.workers.spec import AdapterSource, DaemonView, Layout
+
+FACTS = NodeFacts((), "1", None, 500 * GIB, 400 * GIB, False, None, 100 * GIB, has_weight_daemon=True)
+HOLDING = dataclasses.replace(FACTS, holds_weights=True)
+NEW = Experience()
+
+
+def keeping(wanted=None, facts=(FACTS, FACTS), past=NEW, **changes):
+    return decide(wanted, [launch_spec(**{"device": "cuda", **changes})] * 2, facts, past)
+
+
+def test_the_daemons_load_anew_unless_every_node_has_the_weights():
+    found = [keeping(facts=facts) for facts in ((FACTS, FACTS), (HOLDING, FACTS), (HOLDING, HOLDING))]
+    assert [(own.keeps, own.reloads) for own in found] == [(True, True), (True, True), (True, False)]
+
+
+@pytest.mark.parametrize(
+    ("changes", "why", "on_request"),
+    [
+        ({"facts": [FACTS, dataclasses.replace(FACTS, has_weight_daemon=False)]}, "has no weight daemon", False),
+        ({"engine": "sglang", "engine_args": ("--speculative-algo", "EAGLE")}, "does not take speculation", False),
+        ({"engine": "vllm", "engine_args": ("--enable_eplb",)}, "expert rebalancing", False),
+        ({"engine": "vllm", "engine_args": ("--load-format", "ipc_cache")}, "chooses a weight cache itself", False),
+        ({"layout": Layout(dp=2)}, "data parallel", False),
+        ({"past": Experience("no FP4")}, "failed (no FP4)", False),
+        ({"engine_args": ("--load-format=dummy",)}, "not read from anywhere", True),
+        ({"layout": Layout(tp=64)}, "small", True),
+        ({"facts": [FACTS, dataclasses.replace(FACTS, unified=True)]}, "take memory from the KV cache", True),
+        ({"adapters": (AdapterSource("a", "b", b""),)}, "an adapter", True),
+    ],
+)
+def test_why_the_weights_are_not_kept(changes, why, on_request):
+    assert not (found := keeping(**changes)).keeps and why in found.said
+    assert keeping(True, **changes).keeps == on_request
+
+
+def test_vllm_keeps_them_with_speculation_and_nothing_is_said_where_nobody_asked():
+    assert keeping(engine="vllm", engine_args=('--speculative-config={"method": "mtp"}',)).keeps
+    assert [(own.keeps, own.said) for own in (keeping(False), keeping(device="cpu"))] == [(False, "")] * 2
+
+
+def test_failed_boots_try_new_weights_then_none_and_then_clear_the_daemon():
+    past, tried = NEW, []
+    for _ in range(4):
+        tried.append(((found := keeping(facts=[HOLDING] * 2, past=past)).keeps, found.reloads))
+        spec = launch_spec(daemon_ports=(1, 2) * found.keeps, reloads=found.reloads)
+        past = after_failure(past, spec, "no room")
+    assert tried == [(True, False), (True, True), (False, False), (True, False)]
+
+
+def test_a_daemons_end_names_the_shards_error_and_not_the_launchers():
+    output = ("loading", "ValueError: awq is not verified", "RuntimeError: daemon exited prematurely")
+    said = causes.end_of_daemon(DaemonView(False, "/log", "exited with status 1", output), "rank 1 on b")
+    assert said.startswith("the weight daemon of rank 1 on b exited with status 1: ValueError: awq is not verified\n")
