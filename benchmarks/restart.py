@@ -78,9 +78,8 @@ def main() -> None:
                 )
                 for keeps in (True, False)
             ]
-        for served in (served for pair in pairs.values() for served in pair):
-            served.ready()
         for engine, pair in pairs.items():  # one of the two reads the disk
+            list(map(Served.ready, pair))
             forget(model)
             result[engine] = dict(zip(("kept", "loaded"), pool.map(through_a_crash, pair), strict=True))
             publish("restart", result, quiet=True)

@@ -17,6 +17,7 @@ PRESSURE_RELEASE_EVERY_S = 1
 WARM_UP_TOKENS = 32  # a tensor that outlives its step would pin the block, and those are born in the engine's warm-up
 GRAIN_BYTES = 4 << 20
 WORTH_CARVING = 1.04
+AMPLE = 1.5  # times the live peak; what overflows such a workspace would overflow any, as on another stream
 MOSTLY_FREE = 0.75  # of a workspace; the rest may be tensors that outlive their step
 SMALL_BYTES = 24 << 20  # the allocator's pool of small blocks grows by about this much in a step
 
@@ -50,6 +51,7 @@ class Governor:
         self._knobs_step = 0
         self._spans: Sequence[Span] | None = None  # of the running prefill step
         self._predicted_bytes = self._workspace_bytes = self._carved_at_bytes = self._retried_bytes = 0
+        self._beside_bytes = 0  # what steps take beside a workspace of any size
         self._should_fit = self._pinned = self._asleep = self._resizing = False
         self._idle_since: float | None = None
         self._pressed_at = -float(PRESSURE_RELEASE_EVERY_S)
@@ -165,7 +167,7 @@ class Governor:
         self._predicted_bytes = step.live_bytes
         # An encoder's outputs outlive their step, and would pin a new block.
         if forecast.carves and longest.prompt_tokens > WARM_UP_TOKENS and not (self._passive or shape.images):
-            room_bytes = self._spare_bytes() + self._gauge.cache_bytes
+            room_bytes = self._spare_bytes() + self._gauge.cache_bytes - self._beside_bytes
             peaks = (step, forecast.ahead(self.knobs, longest, shape))
             wanted_bytes = max(forecast.workspace_bytes(peak, room_bytes) for peak in peaks)
             enough = self._workspace_bytes >= step.live_bytes  # then a little more is not worth a wait for the device
@@ -181,7 +183,7 @@ class Governor:
                 return
             self._retried_bytes = wanted_bytes
         self._release("carves")
-        size_bytes = min(wanted_bytes, self._spare_bytes())  # cache is not headroom until it is returned
+        size_bytes = min(wanted_bytes, self._spare_bytes() - self._beside_bytes)  # cache counts once it is returned
         if size_bytes >= least_bytes > self._workspace_bytes:
             self._workspace_bytes, self._pinned = self._meter.carve(size_bytes), False
             self._meter.take_peaks()  # the block itself was never in use
@@ -202,7 +204,10 @@ class Governor:
             overran = live_bytes > self._predicted_bytes + SMALL_BYTES
             self._counts["overruns"] += overran
             self._forecast.measured(self.knobs, shape_of(spans), live_bytes, overran, goes_on)
-            if self._should_fit and grown_bytes > SMALL_BYTES and not overran:
+            overflowed = self._should_fit and grown_bytes > max(SMALL_BYTES, self._beside_bytes) and not overran
+            if overflowed and self._workspace_bytes >= AMPLE * live_bytes:
+                self._beside_bytes = grown_bytes
+            elif overflowed:
                 self._forecast.overflowed()
                 short_bytes = self.knobs.floor_bytes - self._gauge.reading.usable_bytes
                 if 0 < short_bytes < grown_bytes <= live_bytes:
@@ -210,12 +215,13 @@ class Governor:
                     self._forecast.crossed_floor(shape_of(spans), live_bytes, self._workspace_bytes, room_bytes)
         # With mixed batches a decoding request rides along as one new token; it is no long prefill.
         longest = max((span.computed_tokens + span.new_tokens for span in spans if span.new_tokens > 1), default=0)
+        unforeseen = goes_on and not self._meter.expandable and grown_bytes > self._beside_bytes
         if (
             0 < self.knobs.empty_cache_tokens <= longest
             or 0
             < self.knobs.empty_cache_slack_bytes
             < self._gauge.cache_bytes - self._workspace_bytes * (not self._pinned)
-            or self._floor_is_near(grown_bytes if goes_on and not self._meter.expandable else 0)
+            or self._floor_is_near(grown_bytes * unforeseen)
         ):
             self._release("releases")
 

@@ -89,6 +89,7 @@ _DAEMON = "vllm.model_executor.model_loader.weight_cache.daemon"
 DAEMON_LOAD = Target(_DAEMON, "WeightCacheDaemon.load_model", ("self",))
 DAEMON_EXPORT = Target(_DAEMON, "WeightCacheDaemon.capture_state", ("self",))
 DAEMON_MISMATCHES = Target(_DAEMON, "WeightCacheKey.mismatched_fields", ("self", "other"))
+CUSTOM_ALL_REDUCE = Target("vllm.distributed.parallel_state", "set_custom_all_reduce", ("enable",))
 DAEMON_WARM_UP = Target(_DAEMON, "WeightCacheDaemon.warmup", ("self",))
 
 _WORKER_UTILS, _BLOCK_POOL = "vllm.v1.worker.utils", "vllm.v1.core.block_pool"

@@ -16,6 +16,7 @@ from tidegate.adapters.vllm import targets
 
 def arm(stack: Stack) -> None:
     def guarded(step: Callable[..., None], daemon: Any) -> None:
+        targets.CUSTOM_ALL_REDUCE.load()(False)  # it runs no step, and would ignore the flag that turns this off
         with within_floor(stack.settings, daemon.device_index):
             step(daemon)
 
