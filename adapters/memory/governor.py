@@ -10,14 +10,14 @@ from tidegate.adapters.memory.gauge import Gauge
 from tidegate.adapters.memory.meter import Meter
 from tidegate.adapters.memory.recorder import Step
 from tidegate.adapters.memory.workspace import Forecast, Span, shape_of
-from tidegate.adapters.protocol.messages import CacheState, Claim, Counts, Knobs, Learned, Sample
+from tidegate.adapters.protocol.messages import CacheState, Claim, Counts, Knobs, Learned, ProbeShape, Sample
 
 IDLE_S = 10
 PRESSURE_RELEASE_EVERY_S = 1
 WARM_UP_TOKENS = 32  # a tensor that outlives its step would pin the block, and those are born in the engine's warm-up
 GRAIN_BYTES = 4 << 20
 WORTH_CARVING = 1.04
-AMPLE = 1.5  # times the live peak; what overflows such a workspace would overflow any, as on another stream
+AMPLE = 1.4  # times the live peak; what overflows such a workspace would overflow any, as on another stream
 MOSTLY_FREE = 0.75  # of a workspace; the rest may be tensors that outlive their step
 SMALL_BYTES = 24 << 20  # the allocator's pool of small blocks grows by about this much in a step
 
@@ -167,7 +167,7 @@ class Governor:
         self._predicted_bytes = step.live_bytes
         # An encoder's outputs outlive their step, and would pin a new block.
         if forecast.carves and longest.prompt_tokens > WARM_UP_TOKENS and not (self._passive or shape.images):
-            room_bytes = self._spare_bytes() + self._gauge.cache_bytes - self._beside_bytes
+            room_bytes = self._spare_bytes() + self._gauge.cache_bytes
             peaks = (step, forecast.ahead(self.knobs, longest, shape))
             wanted_bytes = max(forecast.workspace_bytes(peak, room_bytes) for peak in peaks)
             enough = self._workspace_bytes >= step.live_bytes  # then a little more is not worth a wait for the device
@@ -183,7 +183,7 @@ class Governor:
                 return
             self._retried_bytes = wanted_bytes
         self._release("carves")
-        size_bytes = min(wanted_bytes, self._spare_bytes() - self._beside_bytes)  # cache counts once it is returned
+        size_bytes = min(wanted_bytes, self._spare_bytes())  # cache is not headroom until it is returned
         if size_bytes >= least_bytes > self._workspace_bytes:
             self._workspace_bytes, self._pinned = self._meter.carve(size_bytes), False
             self._meter.take_peaks()  # the block itself was never in use
@@ -193,7 +193,7 @@ class Governor:
     def _spare_bytes(self) -> int:
         reading = self._gauge.reading
         own = self._claim.ceiling_bytes - reading.reserved_bytes
-        return min(reading.usable_bytes - self.knobs.floor_bytes, own) - SMALL_BYTES
+        return min(reading.usable_bytes - self.knobs.floor_bytes, own) - SMALL_BYTES - self._beside_bytes
 
     def _end(self) -> None:
         spans, self._spans = self._spans or (), None
@@ -204,26 +204,30 @@ class Governor:
             overran = live_bytes > self._predicted_bytes + SMALL_BYTES
             self._counts["overruns"] += overran
             self._forecast.measured(self.knobs, shape_of(spans), live_bytes, overran, goes_on)
-            overflowed = self._should_fit and grown_bytes > max(SMALL_BYTES, self._beside_bytes) and not overran
-            if overflowed and self._workspace_bytes >= AMPLE * live_bytes:
-                self._beside_bytes = grown_bytes
-            elif overflowed:
-                self._forecast.overflowed()
-                short_bytes = self.knobs.floor_bytes - self._gauge.reading.usable_bytes
-                if 0 < short_bytes < grown_bytes <= live_bytes:
-                    room_bytes = self._workspace_bytes + grown_bytes - short_bytes
-                    self._forecast.crossed_floor(shape_of(spans), live_bytes, self._workspace_bytes, room_bytes)
+            if self._should_fit and grown_bytes > SMALL_BYTES + self._beside_bytes and not overran:
+                self._after_overflow(self._forecast, shape_of(spans), live_bytes, grown_bytes)
         # With mixed batches a decoding request rides along as one new token; it is no long prefill.
         longest = max((span.computed_tokens + span.new_tokens for span in spans if span.new_tokens > 1), default=0)
-        unforeseen = goes_on and not self._meter.expandable and grown_bytes > self._beside_bytes
+        grows_on = goes_on and not self._meter.expandable
         if (
             0 < self.knobs.empty_cache_tokens <= longest
             or 0
             < self.knobs.empty_cache_slack_bytes
             < self._gauge.cache_bytes - self._workspace_bytes * (not self._pinned)
-            or self._floor_is_near(grown_bytes * unforeseen)
+            or self._floor_is_near((grown_bytes - self._beside_bytes) * grows_on)
         ):
             self._release("releases")
+
+    def _after_overflow(self, forecast: Forecast, shape: ProbeShape, live_bytes: int, grown_bytes: int) -> None:
+        short_bytes = self.knobs.floor_bytes - self._gauge.reading.usable_bytes
+        crossed = 0 < short_bytes < grown_bytes <= live_bytes
+        if crossed and self._workspace_bytes - short_bytes >= AMPLE * live_bytes:
+            self._beside_bytes = grown_bytes
+            return
+        forecast.overflowed()
+        if crossed:
+            room_bytes = self._workspace_bytes + grown_bytes - short_bytes
+            forecast.crossed_floor(shape, live_bytes, self._workspace_bytes, room_bytes)
 
     def _floor_is_near(self, ahead_bytes: int) -> bool:
         """If this chunk could use no cached block, the prompt's next one will not either."""

@@ -347,6 +347,7 @@ class Loan:
     number: int
     kv_tokens: int  # the size meanwhile
     prompt_tokens: int  # the longest that runs beside it
+    chunk_tokens: int  # for those; if more waits than a full chunk would take, that recalls it too
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from tidegate.adapters.protocol.messages import ChunkLimit, Knobs
+from tidegate.adapters.protocol.messages import ChunkLimit, Knobs, Loan
 
 HEADWAY_TOKENS = 1024  # of output that a shrink leaves each running request room for; more may get it preempted
 
@@ -28,6 +28,9 @@ class Pool(Protocol):
 
     def longest_prompt(self) -> float:
         """Of all requests that it has. Infinite if one wants its prompt's logprobs, or has images."""
+
+    def backlog_tokens(self) -> int:
+        """Of all prompts: what is not known to be computed."""
 
     def needed_blocks(self) -> int:
         """What the running requests have, and what their prompts and their headway will take. 0 if none runs."""
@@ -61,7 +64,7 @@ class Resizer:
         loan = knobs.loan
         if loan is None or self._now.blocks + len(self._now.stragglers) <= self._blocks_for(knobs.kv_tokens):
             return knobs
-        short, none = (ChunkLimit(knobs.chunk_tokens, reach) for reach in (loan.prompt_tokens - 1, -1))
+        short, none = (ChunkLimit(loan.chunk_tokens, reach) for reach in (loan.prompt_tokens - 1, -1))
         return dataclasses.replace(knobs, limits=(short,), lone_limits=(), logprobs_limits=(none,), hold=True)
 
     def step(self) -> None:
@@ -90,9 +93,15 @@ class Resizer:
 
     def _wanted_tokens(self) -> int:
         loan = self._knobs.loan
-        if loan and loan.number != self._recalled and self._pool.longest_prompt() > loan.prompt_tokens:
+        if loan and loan.number != self._recalled and self._needs_its_room(loan):
             self._recalled = loan.number
         return loan.kv_tokens if loan and loan.number != self._recalled else self._knobs.kv_tokens
+
+    def _needs_its_room(self, loan: Loan) -> bool:
+        slower = loan.chunk_tokens < (full_tokens := self._knobs.chunk_tokens)
+        return self._pool.longest_prompt() > loan.prompt_tokens or (
+            slower and self._pool.backlog_tokens() > full_tokens
+        )
 
     def _ask(self, method: str, *arguments: int) -> str:
         return next(filter(None, self._on_ranks(method, *arguments)), "")

@@ -41,6 +41,9 @@ class Pages:
 
         return max(map(length, self._requests()), default=0)
 
+    def backlog_tokens(self) -> int:
+        return sum(max(0, len(own.origin_input_ids) - own.kv.kv_allocated_len) for own in self._requests())
+
     def needed_blocks(self) -> int:
         if not (running := self._running()):
             return 0

@@ -12,6 +12,7 @@ SHOWN_LINES = 30
 MAX_ERROR_CHARS = 500
 FRESH_S = 10
 _USAGE_ERROR = re.compile(r": error: (.*)")  # argparse's, which comes after all of its usage text
+_SHARD_ENDED = re.compile(r"Error: Weight cache daemon.* exited")
 _EXCEPTION = re.compile(r"(?:^|[\])] )((?:\w+\.)*\w*(?:Error|Exception): .*)")
 
 
@@ -41,9 +42,9 @@ def lack_of_memory(view: WorkerView, failure: Failure) -> str:
     return ""
 
 
-def last_error(output: Sequence[str]) -> tuple[str, Sequence[str]]:
+def last_error(output: Sequence[str], lines: int = SHOWN_LINES) -> tuple[str, Sequence[str]]:
     """The error with which an engine's output ends, if any, and the lines that are worth showing with it."""
-    tail = output[-SHOWN_LINES:]
+    tail = output[-lines:]
     for index in reversed(range(len(tail))):
         if match := _EXCEPTION.search(tail[index]):
             return match[1][:MAX_ERROR_CHARS], tail
@@ -53,7 +54,7 @@ def last_error(output: Sequence[str]) -> tuple[str, Sequence[str]]:
 
 
 def end_of_daemon(daemon: DaemonView, whose: str) -> str:
-    """The first error is that of a shard. Its launcher's only says that the shard has ended."""
-    first = next((found for line in daemon.output if (found := last_error([line])[0])), "")
-    said = f"the weight daemon of {whose} {daemon.ending}" + f": {first}" * bool(first)
+    """Its launcher's own error only says that a shard has ended."""
+    error, _ = last_error([line for line in daemon.output if not _SHARD_ENDED.search(line)], len(daemon.output))
+    said = f"the weight daemon of {whose} {daemon.ending}" + f": {error}" * bool(error)
     return f"{said}\nIts log is in {daemon.log_path} on that node."

@@ -56,7 +56,7 @@ class CacheControl:
         before = self._tuner
         if before.lent and any(state.recalled == self._loans for state in states.values()):
             self._tuner = fall_back(before, now, before.kv_tokens)
-            return "a prompt needs its room"
+            return "prompts need their room"
         may_lend = self._possible_loan(schedule) is not None
         self._tuner, reason = size_cache(before, now, readings, schedule.needs, self._bounds, may_lend)
         self._loans = version if self._tuner.lent > before.lent else self._loans
@@ -83,8 +83,9 @@ class CacheControl:
     def _possible_loan(self, schedule: ChunkSchedule) -> Loan | None:
         if self._has_room_to_spare or (short := schedule.for_short_prompts) is None:
             return None
-        (eighths, prompt_tokens), bounds = short, self._bounds
+        (eighths, limit), bounds = short, self._bounds
         more = (need.room_bytes / bounds.bytes_per_token[rank] for rank, need in schedule.needs.items())
         kv_tokens = min(self._most_tokens, bounds.boot_tokens + int(min(more) * (FULL - eighths) / FULL))
         worth_it = kv_tokens - bounds.boot_tokens >= max(bounds.page_tokens, bounds.boot_tokens // WORTH_LENDING)
-        return Loan(self._loans, bounds.rounded_down(kv_tokens), prompt_tokens) if worth_it else None
+        loan = Loan(self._loans, bounds.rounded_down(kv_tokens), limit.prefix_tokens, limit.chunk_tokens)
+        return loan if worth_it else None

@@ -20,6 +20,7 @@ from tidegate.controller.tuning.knobs import Range
 
 EMPTY_CACHE_TOKENS = 8192
 SMALLEST_TOKENS = 256  # below this, prefill slows down much and saves little
+SHORT_PROMPT_TOKENS, SHORT_CHUNKS_TOKENS = 4096, (512, 1024, 2048, 4096)  # while the KV cache has the steps' room
 SLACK_BYTES, SMALLEST_SLACK_BYTES = 512 * MIB, 32 * MIB
 SMALLEST_LOGITS_BYTES = 32 * MIB
 UNMEASURED_ROOM_BYTES = 1024 * MIB
@@ -49,22 +50,16 @@ class ChunkSchedule:
         return flat if self.costs else self.expandable
 
     @functools.cached_property
-    def for_short_prompts(self) -> tuple[float, int] | None:
-        """The fewest eighths in which decoding and prompts of one chunk run at full speed, and the longest prompt that
-        does so then."""
-        chunk = self.chunks.high
-        shorts = {
-            rank: costs.prefill(
-                costs.fullest(chunk, self.context_tokens), chunk, self.logits_bytes, False, False, self.gap
-            ).reserved_bytes
-            for rank, costs in self.costs.items()
-        }
+    def for_short_prompts(self) -> tuple[float, ChunkLimit] | None:
+        """The fewest eighths in which decoding and short prompts run, with the chunk and the reach for those."""
+        chunks = sorted({self.chunks.high, *(self._sizes(size)[-1] for size in SHORT_CHUNKS_TOKENS)}, reverse=True)
         batches = {rank: costs.batch(costs.max_requests).reserved_bytes for rank, costs in self.costs.items()}
         for eighths in (quarters / 4 for quarters in range(4, 4 * FULL) if self.costs):
-            room = {rank: need.room_bytes * eighths // FULL for rank, need in self.needs.items()}
-            if all(max(batches[rank], shorts[rank] + self.needs[rank].small_bytes) <= room[rank] for rank in room):
+            decodes = all(batches[rank] <= self.needs[rank].room_bytes * eighths // FULL for rank in batches)
+            for chunk in chunks * decodes:
                 reach = self._longest_prefix(chunk, eighths, self.logits_bytes, "any")
-                return (eighths, reach) if reach >= chunk else None
+                if reach >= min(self.chunks.high, SHORT_PROMPT_TOKENS):
+                    return eighths, ChunkLimit(chunk, reach)
         return None
 
     def knobs(self, eighths: int) -> dict[str, int]:

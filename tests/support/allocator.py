@@ -1,4 +1,4 @@
-"""A model of PyTorch's CUDA caching allocator on one stream, for machines with no GPU. A GPU test checks it."""
+"""A model of PyTorch's CUDA caching allocator, for machines with no GPU. A GPU test checks it."""
 
 import random
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ MIB = 1 << 20
 class Block:
     segment: list
     size: int
-    small: bool
+    pool: tuple  # whether it is for small blocks, and its stream
     free: bool = True
 
 
@@ -27,13 +27,13 @@ class Allocator:
         self._segments = []
         self.reserved = self.allocated = self.peak_reserved = self.peak_allocated = 0
 
-    def malloc(self, size):
+    def malloc(self, size, stream=0):
         size = round_up(size, 512)
-        small = size <= MIB
-        fitting = [b for segment in self._segments for b in segment if b.free and b.small == small and b.size >= size]
-        block = min(fitting, key=lambda b: b.size, default=None) or self._new_segment(size, small)
+        pool = (small := size <= MIB, stream)
+        fitting = [b for segment in self._segments for b in segment if b.free and b.pool == pool and b.size >= size]
+        block = min(fitting, key=lambda b: b.size, default=None) or self._new_segment(size, pool)
         if block.size - size > (0 if small else MIB):
-            block.segment.insert(block.segment.index(block) + 1, Block(block.segment, block.size - size, small))
+            block.segment.insert(block.segment.index(block) + 1, Block(block.segment, block.size - size, pool))
             block.size = size
         block.free = False
         self.allocated += block.size
@@ -51,14 +51,14 @@ class Allocator:
         self._segments = [segment for segment in self._segments if not all(block.free for block in segment)]
         self.reserved = sum(block.size for segment in self._segments for block in segment)
 
-    def _new_segment(self, size, small):
-        size = 2 * MIB if small else 20 * MIB if size < 10 * MIB else round_up(size, 2 * MIB)
+    def _new_segment(self, size, pool):
+        size = 2 * MIB if pool[0] else 20 * MIB if size < 10 * MIB else round_up(size, 2 * MIB)
         if self.reserved + size > self._room():
             self.empty_cache()
             if self.reserved + size > self._room():
                 raise MemoryError
         self._segments.append(segment := [])
-        segment.append(Block(segment, size, small))
+        segment.append(Block(segment, size, pool))
         self.reserved += size
         self.peak_reserved = max(self.peak_reserved, self.reserved)
         return segment[0]

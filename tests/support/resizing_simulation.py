@@ -30,10 +30,13 @@ class ModelBacking:
 
 class ModelPool:
     def __init__(self, blocks):
-        self.blocks, self.running_tokens, self.prompt_tokens = blocks, 0, 0
+        self.blocks, self.running_tokens, self.prompt_tokens, self.queued_tokens = blocks, 0, 0, 0
 
     def longest_prompt(self):
         return self.prompt_tokens
+
+    def backlog_tokens(self):
+        return self.prompt_tokens + self.queued_tokens
 
     def needed_blocks(self):
         return self.running_tokens // PAGE_TOKENS

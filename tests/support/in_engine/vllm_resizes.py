@@ -86,7 +86,7 @@ class Run(Engine):
 
     def change(self, blocks, lends=False):
         version, tokens = self.sent[-1].version + 2, (blocks - 1) * BLOCK
-        loan = Loan(version, min(tokens + 50 * BLOCK, (MOST - 1) * BLOCK), 200) if lends else None
+        loan = Loan(version, min(tokens + 50 * BLOCK, (MOST - 1) * BLOCK), 200, 64) if lends else None
         self.sent.append(dataclasses.replace(FIRST, version=version, kv_tokens=tokens, loan=loan))
 
     def deliver(self, knobs):

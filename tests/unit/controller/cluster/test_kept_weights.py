@@ -57,6 +57,10 @@ def test_failed_boots_try_new_weights_then_none_and_then_clear_the_daemon():
 
 
 def test_a_daemons_end_names_the_shards_error_and_not_the_launchers():
-    output = ("loading", "ValueError: awq is not verified", "RuntimeError: daemon exited prematurely")
+    output = (
+        "ModuleNotFoundError: No module named 'optional'",
+        "ValueError: awq is not verified",
+        "RuntimeError: Weight cache daemon exited prematurely with code 1",
+    )
     said = causes.end_of_daemon(DaemonView(False, "/log", "exited with status 1", output), "rank 1 on b")
     assert said.startswith("the weight daemon of rank 1 on b exited with status 1: ValueError: awq is not verified\n")

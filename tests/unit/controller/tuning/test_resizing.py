@@ -87,16 +87,28 @@ def test_the_cache_has_the_room_of_long_prompts_until_one_comes_which_runs_in_th
     boot_tokens, chunks, (rank,) = engine.kv_tokens, engine.prefill(CONTEXT), engine.budget.ranks
     engine.tick(32)
     room_bytes = rank.item("transient").bytes + rank.item("allocator_slack").bytes
-    assert status(engine).kv_cache.lent_tokens == engine.kv_tokens - boot_tokens > 0.7 * room_bytes / TOKEN_BYTES
+    assert status(engine).kv_cache.lent_tokens == engine.kv_tokens - boot_tokens > 0.8 * room_bytes / TOKEN_BYTES
     engine.gpu.take_peaks()
-    assert engine.prefill(engine.knobs.loan.prompt_tokens)[0] == chunks[0] and engine.kv_tokens > boot_tokens
+    assert engine.prefill(2048) == [chunks[0]] and engine.kv_tokens > boot_tokens
     assert engine.gpu.total - engine.gpu.take_peaks()[0] >= engine.floor
     assert engine.prefill(CONTEXT) == chunks and engine.kv_tokens == boot_tokens  # with no tick in between
     engine.tick(50)
     assert engine.kv_tokens == boot_tokens and engine.prefill(CONTEXT) == chunks
     engine.tick(15)
     lent, recalled, lent_again = resizes(engine)
-    assert "for 30 s" in lent and "a prompt needs its room" in recalled and "for 60 s" in lent_again
+    assert "for 30 s" in lent and "prompts need their room" in recalled and "for 60 s" in lent_again
+
+
+def test_short_prompts_run_in_smaller_chunks_for_a_larger_loan_until_more_than_a_full_chunk_waits():
+    engine = ResizingSimulation(32768, total_gib=12)
+    boot_tokens, (rank,) = engine.kv_tokens, engine.budget.ranks
+    engine.tick(32)
+    room_bytes = rank.item("transient").bytes + rank.item("allocator_slack").bytes
+    assert (engine.kv_tokens - boot_tokens) * TOKEN_BYTES > 0.7 * room_bytes
+    engine.gpu.take_peaks()
+    assert engine.prefill(2048) == [512] * 4 and engine.gpu.total - engine.gpu.take_peaks()[0] >= engine.floor
+    engine.pool.queued_tokens = 2000
+    assert engine.kv_tokens > boot_tokens and engine.prefill(2000) == [2000] and engine.kv_tokens == boot_tokens
 
 
 def test_a_long_prompt_waits_while_running_requests_have_its_room():

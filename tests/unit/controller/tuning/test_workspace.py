@@ -41,8 +41,8 @@ def least_available(sim, prompt_tokens):
     memory = sim.gpu.memory
     new_segment, seen = memory._new_segment, [sim.gpu.read().available_bytes]
 
-    def watched(size, small):
-        block = new_segment(size, small)
+    def watched(*wanted):
+        block = new_segment(*wanted)
         seen.append(sim.gpu.read().available_bytes)
         return block
 
@@ -82,3 +82,25 @@ def test_an_overflow_that_crosses_the_floor_is_learned_and_smaller_chunks_then_f
     following = Simulation(32768, total_gib=8, run_step=strands(0.01), served=sim.steps())
     following.run_step = strands(0.5)
     assert least_available(following, 32768) >= following.floor
+
+
+@pytest.mark.parametrize("share", [8, 12])
+def test_what_a_second_stream_takes_gets_room_beside_the_workspace_and_the_chunk_stays(share):
+    """DeepSeek-V4 on vLLM overflowed workspaces of any size, and its chunk fell from 8,192 to 256."""
+
+    def beside(front, stream):
+        def step(malloc, free, chunk, prefix, cell_bytes):
+            aside = malloc(chunk * ROW // share, stream)
+            strands(front)(malloc, free, chunk, prefix, cell_bytes)
+            free(aside)
+
+        return step
+
+    sim = Simulation(32768, run_step=beside(0.7, stream=0))
+    sim.run_step = beside(0.5, stream=1)
+    for _ in range(8):
+        sim.prefill(8192)
+        sim.tick()
+    releases = sim.sample.counts.releases
+    assert least_available(sim, 32768) >= sim.floor and sim.sample.counts.releases == releases
+    assert sim.control.knobs.chunk_tokens == 2048, sim.events()
