@@ -114,6 +114,7 @@ class LaunchSpec:
     drain_s: float = DRAIN_S
     daemon_ports: tuple[int, ...] = ()  # on the first node, if a weight daemon is to hold the weights
     reloads: bool = False  # whether that is a new one
+    engine_version: str | None = None  # as the preflight has found it
 
     @property
     def step_timeout_s(self) -> int:

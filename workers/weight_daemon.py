@@ -53,7 +53,7 @@ class WeightDaemon:
 
 def _origin(spec: LaunchSpec) -> object:
     """All that the loaded tensors may depend on. Some of a model's buffers go by the sizes of a launch."""
-    build = (spec.engine, spec.python, spec.container, spec.env, spec.adapters, spec.device)
+    build = (spec.engine, spec.engine_version, spec.python, spec.container, spec.env, spec.adapters, spec.device)
     sizes = (spec.context_tokens, spec.max_chunk_tokens, spec.max_requests)
     return build, spec.model, _stamps(spec.model), spec.layout, spec.engine_args, sizes
 

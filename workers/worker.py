@@ -52,8 +52,9 @@ class Worker:
         facts = inspection.inspect_node(spec, engine_env(spec), [address.port for address in own if address])
         if (daemon := self._daemon) is None:
             return facts
+        holds = daemon.holds(dataclasses.replace(spec, engine_version=facts.engine_version))
         # What it holds is this deployment's own, and passed these checks when it was loaded.
-        return dataclasses.replace(facts, available_bytes=facts.total_bytes, holds_weights=daemon.holds(spec))
+        return dataclasses.replace(facts, available_bytes=facts.total_bytes, holds_weights=holds)
 
     def direct_gateway(self, directions: Directions) -> GatewayView:
         """Only for the first worker. It starts the gateway if there is none."""

@@ -6,6 +6,7 @@ The arguments are those of `preload`, then `serve` and its arguments.
 import argparse
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from tidegate.adapters.memory.daemon_guard import within_floor
@@ -48,7 +49,10 @@ def main() -> None:
     from vllm.entrypoints.common.startup import cli_env_setup
 
     cli_env_setup()
-    PreloadSubcommand.cmd(parse(sys.argv[1:]))
+    options = parse(sys.argv[1:])
+    (sockets := Path(options.weight_cache_socket_dir)).mkdir()
+    sockets.chmod(0o777)  # so that the worker can clear it after a container's user; the folder above is private
+    PreloadSubcommand.cmd(options)
 
 
 if __name__ == "__main__":

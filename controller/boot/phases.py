@@ -79,7 +79,8 @@ class Boot:
         try:
             return self._run(first_knobs)
         except (EngineFailure, WarmUpTookMore) as error:
-            if self._launched is None and self._precautions.room_bytes and not isinstance(error, Lost):
+            others_may_be_to_blame = isinstance(error, Lost) or self._earlier.has_daemon
+            if self._launched is None and self._precautions.room_bytes and not others_may_be_to_blame:
                 self._earlier.lessons.keep_precautions("", Precautions())  # the engine may not take them
             if Lever.KV not in self._terms.levers:
                 raise

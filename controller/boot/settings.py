@@ -44,3 +44,4 @@ class Earlier:
     oom_deaths: int = 0
     pins: Mapping[str, int | None] = field(default_factory=dict)
     misfit: str = ""  # how a managed boot of this build has failed
+    has_daemon: bool = False  # whether this launch takes its weights from one

@@ -12,7 +12,7 @@ SHOWN_LINES = 30
 MAX_ERROR_CHARS = 500
 FRESH_S = 10
 _USAGE_ERROR = re.compile(r": error: (.*)")  # argparse's, which comes after all of its usage text
-_SHARD_ENDED = re.compile(r"Error: Weight cache daemon.* exited")
+_SHARD_ENDED = re.compile(r"Weight cache daemon.* exited.*")
 _EXCEPTION = re.compile(r"(?:^|[\])] )((?:\w+\.)*\w*(?:Error|Exception): .*)")
 
 
@@ -54,7 +54,9 @@ def last_error(output: Sequence[str], lines: int = SHOWN_LINES) -> tuple[str, Se
 
 
 def end_of_daemon(daemon: DaemonView, whose: str) -> str:
-    """Its launcher's own error only says that a shard has ended."""
+    """Its launcher's own error only says that a shard has ended, which is all there is if a signal did that."""
+    ended = next((found for line in daemon.output if (found := _SHARD_ENDED.search(line))), None)
     error, _ = last_error([line for line in daemon.output if not _SHARD_ENDED.search(line)], len(daemon.output))
+    error = ended[0] if ended and (not error or re.search(r"[ \[]-\d", ended[0])) else error
     said = f"the weight daemon of {whose} {daemon.ending}" + f": {error}" * bool(error)
     return f"{said}\nIts log is in {daemon.log_path} on that node."

@@ -48,14 +48,16 @@ class Group:
     def free_port(self) -> int:
         return int(self._get({0: self._workers[0].free_port.remote()})[0])
 
-    def clear(self, engines: Sequence[tuple[str, EngineHandle]]) -> None:
-        """Returns once the processes of earlier launches are gone, and their memory is back."""
+    def clear(self, engines: Sequence[tuple[str, EngineHandle]]) -> tuple[tuple[str, EngineHandle], ...]:
+        """Ends the processes of earlier launches, and waits for their memory. Returns those that may still run: the
+        workers' weight daemons, and what is on other nodes."""
         kept = self._get(self._call_all("daemon_handle"))  # several workers may share a node
         old = [(node, handle) for node, handle in engines if handle not in kept]
         own = [([handle for node, handle in old if node == address],) for address in self.addresses]
         for index, gone in enumerate(self._get(self._call_each("clear", own), START_TIMEOUT_S)):
             if not gone:
                 raise EngineFailure(f"the old processes of {self.describe(index)} are killed, and have not ended")
+        return tuple((node, handle) for node, handle in engines if handle in kept or node not in self.addresses)
 
     def inspect(self, specs: Sequence[LaunchSpec]) -> list[NodeFacts]:
         return self._get(self._call_each("inspect", [(spec,) for spec in specs]), START_TIMEOUT_S)

@@ -46,7 +46,10 @@ class Launcher:
         if keeping.said:
             events.add("weights", keeping.said)
         ports = (group.free_port(), group.free_port()) if keeping.keeps else ()
-        return [dataclasses.replace(spec, daemon_ports=ports, reloads=keeping.reloads) for spec in specs]
+        return [
+            dataclasses.replace(spec, daemon_ports=ports, reloads=keeping.reloads, engine_version=own.engine_version)
+            for spec, own in zip(specs, facts, strict=True)
+        ]
 
     def inspect(self, group: Group, device: str) -> None:
         """The part of the preflight that can run beside another config's engine, whose memory will be free."""

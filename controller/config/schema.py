@@ -15,6 +15,7 @@ from pydantic import (
     ConfigDict,
     Field,
     PlainValidator,
+    TypeAdapter,
     field_validator,
     model_validator,
 )
@@ -61,6 +62,13 @@ def _one_of(*options: str) -> Callable[[Any], str]:
         return word
 
     return checked
+
+
+def _switch(value: Any) -> bool:
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValueError:
+        raise ValueError(f"{value!r} is not auto, true or false") from None
 
 
 def _matching(pattern: str, expected: str) -> AfterValidator:
@@ -190,9 +198,7 @@ class Memory(Section):
     limit: Annotated[int | None, _or_auto(_size)] = None
     kv: Annotated[KvPin | None, _or_auto(_kv_pin)] = None
     probe: bool = True
-    keep_weights: Annotated[bool | None, _or_auto(lambda value: _one_of("auto", "true", "false")(value) == "true")] = (
-        None
-    )
+    keep_weights: Annotated[bool | None, _or_auto(_switch), Field(repr=False)] = None  # lessons go by the repr
 
     @model_validator(mode="after")
     def _floor_is_under_the_limit(self) -> Self:

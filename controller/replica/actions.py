@@ -106,6 +106,7 @@ class Avoidable:
 
     failure: Failed
     change: str  # what that one will have
+    counts: bool = True  # as one of the tries that a boot gets
 
 
 @dataclass(frozen=True)

@@ -137,8 +137,7 @@ class Runner:
             handover.save(even_if_unchanged=True)  # for workers that are new
             group = self._reservation.group(self._settings.layout, history.generation + 1)
             if history.generation:
-                group.clear(handover.engines)
-                handover.engines = tuple(engine for engine in handover.engines if engine[0] not in group.addresses)
+                handover.engines = group.clear(handover.engines)
             self._relay.now()  # the gateway may have to give `listen` up
             self._specs = launcher.preflight(group, history.device, self._precautions, self._with_daemon, board.events)
         except TidegateError as error:
@@ -155,13 +154,14 @@ class Runner:
         handover.engine_listen = self._specs[0].listen.reachable()
         self._use(group)
         oom_deaths = self._board.snapshot.history.restarts[OUT_OF_MEMORY]
-        earlier = Earlier(parts.lessons, self._precautions, oom_deaths, parts.pins.values, self._misfit)
+        has_daemon = bool(self._specs[0].daemon_ports)
+        earlier = Earlier(parts.lessons, self._precautions, oom_deaths, parts.pins.values, self._misfit, has_daemon)
 
         def first_knobs(booted: Booted) -> Knobs:
             return self._put_in_service(booted).control.knobs
 
         try:
-            handover.engines += tuple(group.start(self._specs))
+            handover.engines = tuple(dict.fromkeys((*handover.engines, *group.start(self._specs))))
             handover.save()
             booted = Boot(self._settings, earlier, self._board, group, self._commands.check).run(first_knobs)
         except TidegateError as error:
@@ -173,17 +173,18 @@ class Runner:
 
     def _after_failed_boot(self, error: TidegateError) -> Outcome:
         spec, failure = self._specs[0], self._failed(error.cause if isinstance(error, Relaunch | Misfit) else error)
-        if spec.reloads and not isinstance(error, Lost):  # whatever it was, the engine alone may not meet it
-            self._with_daemon = kept_weights.after_failure(self._with_daemon, spec, failure.gist)
-            return Avoidable(failure, "no weight daemon; `memory.keep_weights: false` starts with that")
         if isinstance(error, Relaunch):
             self._parts.lessons.keep_precautions(self._settings.memory_fingerprint, error.precautions)
             return Avoidable(failure, str(error.precautions))
+        if isinstance(error, Lost) and not error.out_of_memory:
+            return failure
+        self._with_daemon = kept_weights.after_failure(self._with_daemon, spec, failure.gist)
+        if spec.daemon_ports:  # whatever it was, the engine alone may not meet it
+            alone = "no weight daemon; `memory.keep_weights: false` starts with that"
+            return Avoidable(failure, alone if spec.reloads else "the weights loaded anew", counts=False)
         if isinstance(error, Misfit):
             self._misfit = failure.gist
             return Avoidable(failure, "guard mode; `memory.mode: guard` starts with that")
-        if not isinstance(error, Lost):
-            self._with_daemon = kept_weights.after_failure(self._with_daemon, spec, failure.gist)
         return failure
 
     def _announce(self) -> None:

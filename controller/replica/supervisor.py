@@ -79,10 +79,10 @@ def step(state: Supervisor, seen: Observation) -> Supervisor:
             calm = replace(history, failures=0) if stable and history.failures else history
             return replace(state, history=calm, action=Watch(), dark_since=None)
         case (Launch(), Avoidable() as avoidable):
-            if history.failures >= MAX_RELAUNCHES:
+            if avoidable.counts and history.failures >= MAX_RELAUNCHES:
                 return _after_failure(state, seen, avoidable.failure)
             again = EndEngine(f"launching again with {avoidable.change}", warning=avoidable.failure.gist)
-            return replace(state, history=replace(history, failures=history.failures + 1), action=again)
+            return replace(state, history=replace(history, failures=history.failures + avoidable.counts), action=again)
         case (Prepare(), Done()):
             return replace(state, history=replace(history, generation=history.generation + 1), action=Launch())
         case (Prepare(), Unfit() as unfit):  # once it has run, a cluster that is not fit for a launch is waited for

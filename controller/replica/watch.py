@@ -32,6 +32,7 @@ class Watcher:
         self._watch = stalls.Watch(time.monotonic())
         self._asked_at = -math.inf
         self._answers: bool | None = None
+        self._lost_daemons: set[int] = set()  # by worker
 
     def await_all(self) -> Done | Silent:
         """Done once every worker has given a view."""
@@ -43,6 +44,7 @@ class Watcher:
         """Raises if the engine has failed or is stuck."""
         poll = self._group.check(self._board.record, WATCH_EVERY_S)
         silent = self._describe(poll)
+        self._note_daemons(poll)
         if silent.keys() & self._group.layout.leading_nodes:  # no question can reach the ranks
             self._watch = stalls.Watch(time.monotonic())
         elif len(silent) == len(poll.silent):
@@ -68,6 +70,13 @@ class Watcher:
                 if silent
                 else Stalled(who + verdict.reason)
             )
+
+    def _note_daemons(self, poll: Poll) -> None:
+        for index, view in poll.views.items():
+            if view.daemon and view.daemon.ending and index not in self._lost_daemons:
+                self._lost_daemons.add(index)
+                said = f"the weight daemon of {self._group.describe(index)} {view.daemon.ending}"
+                self._board.events.add("warning", f"{said}; serving goes on, and a restart will load the weights again")
 
     def _describe(self, poll: Poll) -> dict[int, str]:
         return {index: said.splitlines()[0] for index, said in self._group.describe_silent(poll, SILENT_S).items()}

@@ -5,6 +5,7 @@ import pytest
 from tests.support.samples import GIB, launch_spec
 from tidegate.controller.cluster import causes
 from tidegate.controller.cluster.kept_weights import Experience, after_failure, decide
+from tidegate.controller.config.loading import parse_config
 from tidegate.workers.inspection import NodeFacts
 from tidegate.workers.spec import AdapterSource, DaemonView, Layout
 
@@ -64,3 +65,16 @@ def test_a_daemons_end_names_the_shards_error_and_not_the_launchers():
     )
     said = causes.end_of_daemon(DaemonView(False, "/log", "exited with status 1", output), "rank 1 on b")
     assert said.startswith("the weight daemon of rank 1 on b exited with status 1: ValueError: awq is not verified\n")
+
+
+def test_a_shard_that_was_killed_is_not_blamed_on_an_earlier_error():
+    killed = "ERROR [preload.py:508] Weight cache daemon rank(s) exited during startup (exitcodes=[-9]); shutting down."
+    ended = DaemonView(False, "/log", "exited with status 137", ("ImportError: optional", killed))
+    assert "137: Weight cache daemon rank(s) exited during startup (exitcodes=[-9])" in causes.end_of_daemon(ended, "a")
+
+
+@pytest.mark.parametrize(("typed", "meant"), [("no", False), ("On", True), (1, True), ("Auto", None), (None, None)])
+def test_the_key_takes_what_people_type_and_leaves_the_key_of_stored_lessons_alone(typed, meant):
+    memory = parse_config({"model": "some/model", "memory": {"keep_weights": typed}}).memory
+    assert memory.keep_weights is meant
+    assert repr(memory) == "Memory(mode='auto', floor=2147483648, limit=None, kv=None, probe=True)"

@@ -132,3 +132,10 @@ def test_ten_thousand_sequences_of_faults_end_no_healthy_engine_never_run_two_an
     """`World` asserts the first two at every step."""
     ends = [World(random.Random(seed)).run() for seed in range(10_000)]
     assert set(ends) == {"ready", "failed", "stopped"} and ends.count("ready") > 5000
+
+
+def test_a_try_with_a_weight_daemon_leaves_a_boot_all_its_others():
+    refused = Avoidable(DIED, "no weight daemon", counts=False)
+    tries = [step for failure in (refused, *[RAN_OUT] * 4, refused) for step in (OK, failure, OK)]
+    assert play(*tries, OK, OK)[0].endswith("Launch Announce")
+    assert play(*tries, OK, RAN_OUT)[0].endswith("Launch ShutDown")
