@@ -19,6 +19,13 @@ class Confined(NamedTuple):
     targets: Sequence[int] = ()
 
 
+class _Report(NamedTuple):
+    wanted_tokens: int
+    busy: bool
+    refusal: str
+    recalled: int
+
+
 class Pool(Protocol):
     """An engine's allocator of blocks, with its prefix cache and its requests."""
 
@@ -50,7 +57,7 @@ class Resizer:
         self._pool, self._on_ranks, self._blocks_for, self._knobs = pool, on_ranks, blocks_for, knobs
         self._now = Confined(pool.blocks)
         self._recalled, self._refusal = 0, ""
-        self._said = (0, False, self._refusal, self._recalled)
+        self._reported = _Report(0, False, "", 0)
         self._at_rest = False
         self.admits = True  # or the running requests need more than the cache is to have
 
@@ -72,24 +79,29 @@ class Resizer:
         if self._at_rest:
             return
         tokens, before = self._wanted_tokens(), self._now
-        if grows := (wanted := self._blocks_for(tokens)) > before.blocks and not self._refusal:
-            self._refusal = self._ask("check", wanted, self._knobs.floor_bytes) or self._ask("take", wanted)
-            self._now = before if self._refusal else self._pool.extend(wanted)
-        elif wanted < before.blocks or before.stragglers:
-            self._now = self._pool.confine(min(before.blocks, max(wanted, self._pool.needed_blocks())))
-        now = self._now
-        self._now, self.admits = Confined(*now[:2]), now.blocks <= wanted or not self._pool.needed_blocks()
-        said = (tokens, now.blocks > wanted, self._refusal * (wanted > now.blocks), self._recalled)
-        if (
-            changed := grows
-            or now.sources
-            or (now.blocks, len(now.stragglers)) != (before.blocks, len(before.stragglers))
-        ):
+        wanted = self._blocks_for(tokens)
+        tries_to_grow = wanted > before.blocks and not self._refusal
+        now = self._grown(wanted) if tries_to_grow else self._shrunk(wanted)
+        self._now, busy = Confined(now.blocks, now.stragglers), now.blocks > wanted
+        self.admits = not (busy and self._pool.needed_blocks())
+        report = _Report(tokens, busy, self._refusal if now.blocks < wanted else "", self._recalled)
+        same_size = (now.blocks, len(now.stragglers)) == (before.blocks, len(before.stragglers))
+        if changed := tries_to_grow or now.sources or not same_size:
             self._on_ranks("settle", *now)
-        if changed or said != self._said:
-            self._on_ranks("report", wanted, *said)
+        if changed or report != self._reported:
+            self._on_ranks("report", wanted, *report)
         lent = self._knobs.loan is not None and self._knobs.loan.number != self._recalled
-        self._said, self._at_rest = said, not (lent or now.blocks > wanted or now.stragglers)
+        self._reported, self._at_rest = report, not (lent or busy or now.stragglers)
+
+    def _grown(self, wanted: int) -> Confined:
+        self._refusal = self._ask("check", wanted, self._knobs.floor_bytes) or self._ask("take", wanted)
+        return self._now if self._refusal else self._pool.extend(wanted)
+
+    def _shrunk(self, wanted: int) -> Confined:
+        """As far as the running requests allow."""
+        if wanted >= self._now.blocks and not self._now.stragglers:
+            return self._now
+        return self._pool.confine(min(self._now.blocks, max(wanted, self._pool.needed_blocks())))
 
     def _wanted_tokens(self) -> int:
         loan = self._knobs.loan

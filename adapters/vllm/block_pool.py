@@ -7,6 +7,7 @@ from typing import Any
 
 from tidegate.adapters.protocol.messages import Knobs
 from tidegate.adapters.resizing.resizer import HEADWAY_TOKENS, Confined, Resizer
+from tidegate.adapters.vllm import builds
 from tidegate.adapters.vllm.scheduling import wants_prompt_logprobs
 
 
@@ -43,12 +44,15 @@ class Blocks:
     def needed_blocks(self) -> int:
         if not (running := self._scheduler.running):
             return 0
-        sizes = [own.block_size for own in self._scheduler.kv_cache_manager.coordinator.single_type_managers]
+        groups = self._scheduler.kv_cache_manager.coordinator.single_type_managers
         blocks: int = self._pool.num_gpu_blocks - self._pool.get_num_free_blocks()
         for request in running:
             output_tokens = min(request.max_tokens, request.num_output_tokens + HEADWAY_TOKENS)
-            tokens = max(0, request.num_prompt_tokens + output_tokens - request.num_computed_tokens)
-            blocks += sum(math.ceil(tokens / size) for size in sizes)
+            prompt_tokens = request.num_prompt_tokens - request.num_computed_tokens
+            step_tokens = min(max(1, prompt_tokens), self._scheduler.max_num_scheduled_tokens)
+            for group in groups:  # a window gives its old blocks up as it goes
+                tokens = min(max(0, prompt_tokens + output_tokens), builds.window_tokens(group) + step_tokens)
+                blocks += math.ceil(tokens / group.block_size)
         return blocks
 
     def confine(self, blocks: int) -> Confined:

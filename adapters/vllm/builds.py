@@ -38,6 +38,11 @@ def prepare_cpu_stage(worker: Any) -> None:
         worker.model_runner.profile_run()
 
 
+def window_tokens(manager: Any) -> float:
+    """What a cache group keeps of a request."""
+    return float(getattr(manager, "num_retained_tokens", getattr(manager, "sliding_window", "inf")))
+
+
 def advance_grammar(manager: Any, request: Any, token: int) -> bool:
     """By a token that has been appended. Returns whether the grammar takes it."""
     if hasattr(manager, "accept_tokens"):

@@ -126,8 +126,17 @@ class Run(Engine):
         assert pool.get_usage() == 0 and self.scheduler.reset_prefix_cache()
 
 
+def a_window_needs_few_more_blocks():
+    more = []
+    for window in (0, 64):
+        (engine := Engine(Scheduler, KNOBS, window=window)).decoding(1)
+        more.append(Blocks(engine.scheduler).needed_blocks())
+    return [] if 4 <= more[1] - more[0] <= 6 else [f"with no window and with one, a request needs {more} blocks"]
+
+
 def main():
     init_none_hash(sha256)
+    print(json.dumps({"case": "a window", "problems": a_window_needs_few_more_blocks()}), flush=True)
     torch.set_num_threads(1)
     for kind, hybrid in itertools.product((Scheduler, AsyncScheduler), (False, True)):
         problems, seen = [], set()

@@ -36,26 +36,31 @@ CONFIG = EngineArgs(
 ).create_engine_config()
 
 
-def cache_groups(block, hybrid):
+def cache_groups(block, hybrid, window):
     attention = {"block_size": block, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
     states = {"block_size": block, "shapes": ((1,),), "dtypes": (torch.float32,)}
     CONFIG.cache_config.mamba_block_size = block if hybrid else None
     if hasattr(specs, "KVCacheGroupSpec"):  # the CPU build
         CONFIG.cache_config.mamba_cache_mode = "align" if hybrid else "none"
         found = [specs.FullAttentionSpec(**attention), specs.MambaSpec(**states, mamba_cache_mode="align")]
-        return [specs.KVCacheGroupSpec([str(n)], spec) for n, spec in enumerate(found[: 1 + hybrid])]
+        found = found[: 1 + hybrid] + ([specs.SlidingWindowSpec(**attention, sliding_window=window)] if window else [])
+        return [specs.KVCacheGroupSpec([str(n)], spec) for n, spec in enumerate(found)]
     layers = [
         managers.FullAttentionManager.layer_config(specs.AttentionSpec(**attention)),
         managers.MambaManager.layer_config(specs.MambaSpec(**states), enable_prefix_caching=True),
-    ]
-    return [specs.KVCacheGroup.from_layers({str(n): layer}) for n, layer in enumerate(layers[: 1 + hybrid])]
+    ][: 1 + hybrid]
+    if window:
+        layers.append(
+            managers.SlidingWindowManager.layer_config(specs.AttentionSpec(**attention), sliding_window=window)
+        )
+    return [specs.KVCacheGroup.from_layers({str(n): layer}) for n, layer in enumerate(layers)]
 
 
 class Engine:
-    def __init__(self, kind, knobs, block=16, hybrid=False, loras=0, blocks=20_000):
+    def __init__(self, kind, knobs, block=16, hybrid=False, loras=0, blocks=20_000, window=0):
         cache, CONFIG.lora_config = CONFIG.cache_config, LoRAConfig(max_loras=loras) if loras else None
         cache.block_size, cache.num_gpu_blocks, cache.enable_prefix_caching = block, blocks, True
-        groups = cache_groups(block, hybrid)
+        groups = cache_groups(block, hybrid, window)
         caches = specs.KVCacheConfig(num_blocks=cache.num_gpu_blocks, kv_cache_tensors=[], kv_cache_groups=groups)
         self.scheduler = kind(CONFIG, caches, StructuredOutputManager(CONFIG), block)
         self.scheduling, self._hasher = self.new_scheduling(knobs), get_request_block_hasher(block, sha256)
