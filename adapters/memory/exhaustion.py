@@ -8,10 +8,17 @@ from tidegate.adapters.protocol.messages import Reading
 EMPTY_BYTES = 64 << 20
 # PyTorch has a class only for its own GPU allocator. Libraries and its CPU allocator raise a RuntimeError.
 _WORDS = re.compile(r"OutOfMemory|out of memory|can(no|')t allocate memory|ALLOC_FAILED|bad_alloc", re.I)
+_DENIED = re.compile(r"Tried to allocate (\d+(?:\.\d+)?) ([KMG])iB")
 
 
 def says_out_of_memory(text: str) -> bool:
     return _WORDS.search(text) is not None
+
+
+def denied_bytes(text: str) -> int:
+    """The largest allocation that PyTorch says it could not make on a GPU. 0 if it names none."""
+    sizes = (float(number) * 1024 ** " KMG".index(unit) for number, unit in _DENIED.findall(text))
+    return round(max(sizes, default=0))
 
 
 def obtainable_bytes(reading: Reading) -> int:

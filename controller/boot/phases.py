@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 
 from tidegate.adapters.cost.transient import last_runs
+from tidegate.adapters.memory.exhaustion import denied_bytes
 from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.messages import (
     Allowance,
@@ -269,6 +270,7 @@ class Boot:
             requests=None if self._settings.stated_requests else requests,
             step=self._prober.running,
             spare_kv_bytes=sizing.spare_kv_bytes if sizing else None,
+            denied_bytes=denied_bytes(str(error)),
         )
         late_bytes = max(0, *sizing.late_bytes.values()) if sizing and isinstance(error, WarmUpTookMore) else 0
         precautions = after_running_out(self._precautions, progress, late_bytes)

@@ -47,6 +47,7 @@ class Progress:
     stated_requests: int = 0  # vLLM takes no chunk that is smaller
     step: Measurement | None = None  # that the probe is running, with the room for it
     spare_kv_bytes: int | None = None  # once the cache is agreed: how much smaller it could be
+    denied_bytes: int = 0  # of the allocation that failed, if the error says so
 
 
 def after_running_out(before: Precautions, at: Progress, late_bytes: int = 0) -> Precautions | None:
@@ -54,7 +55,8 @@ def after_running_out(before: Precautions, at: Progress, late_bytes: int = 0) ->
     after = replace(before, room_bytes=at.room_bytes)
     if at.spare_kv_bytes is not None:
         needed_bytes = max(0, late_bytes - before.warm_up_bytes) or LEAST_RESERVE_BYTES
-        guess_bytes = 0 if late_bytes else min(at.spare_kv_bytes, max(2 * before.warm_up_bytes, at.room_bytes // 10))
+        guesses = (2 * before.warm_up_bytes, at.room_bytes // 10, at.denied_bytes + LEAST_RESERVE_BYTES)
+        guess_bytes = 0 if late_bytes else min(at.spare_kv_bytes, max(guesses))
         if needed_bytes <= at.spare_kv_bytes:
             return replace(after, warm_up_bytes=before.warm_up_bytes + max(needed_bytes, guess_bytes))
         return _smaller(after, at)

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.samples import GIB, MIB, launch_spec, own_gpus
+from tidegate.adapters.memory.exhaustion import denied_bytes
 from tidegate.adapters.protocol.messages import Measurement, ProbeShape
 from tidegate.controller.budget.after_oom import smaller_requests
 from tidegate.controller.budget.fitting import BudgetRequest
@@ -44,6 +45,21 @@ def test_the_reserve_for_graphs_grows_until_the_cache_has_no_more_to_give():
     first = after_running_out(Precautions(), at(spare_kv_bytes=8 * GIB))
     assert after_running_out(first, at(spare_kv_bytes=7 * GIB)).warm_up_bytes == 3 * GIB
     assert after_running_out(first, at(chunk_tokens=256, spare_kv_bytes=0)) is None
+
+
+@pytest.mark.parametrize(
+    ("error", "spare_gib", "kept_mib"),
+    [
+        ("CUDA out of memory. Tried to allocate 5.75 GiB. GPU 0 has a total capacity of 139.81 GiB", 8, 6400),
+        ("Tried to allocate 20.00 MiB.\nDuring handling of that:\nTried to allocate 1536.00 MiB.", 8, 2048),
+        ("Tried to allocate 5.75 GiB", 4, 4096),
+        ("Tried to allocate 512.00 KiB", 8, 1024),
+        ("CUDA error: out of memory", 8, 1024),
+    ],
+)
+def test_the_reserve_for_graphs_covers_the_allocation_that_failed(error, spare_gib, kept_mib):
+    progress = at(spare_kv_bytes=spare_gib * GIB, denied_bytes=denied_bytes(error))
+    assert after_running_out(Precautions(), progress).warm_up_bytes == kept_mib * MIB
 
 
 def test_too_few_state_blocks_lower_the_default_of_requests_and_refuse_a_stated_one():
