@@ -23,7 +23,7 @@ class RankCache:
         self._blocks, self._stragglers = blocks, tuple[int, ...]()
         self._boot_bytes = backing.size_bytes
         meter.count_mapped(self._boot_bytes)
-        self._state = CacheState(tokens_in(blocks), tokens_in(blocks))
+        self._reports = 0
 
     @property
     def reserve(self) -> Reserve:
@@ -32,7 +32,7 @@ class RankCache:
 
     def serve(self, governor: Governor, on_news: Callable[[], None]) -> None:
         self._governor, self._on_news = governor, on_news
-        governor.cache = self._state
+        governor.cache = CacheState(tokens := self._tokens_in(self._blocks), tokens)
 
     def check(self, blocks: int, floor_bytes: int) -> str:
         more_bytes = self._backing.bytes_for(blocks) - self._backing.size_bytes
@@ -60,6 +60,7 @@ class RankCache:
         blocks = self._blocks + len(self._stragglers)
         tokens = wanted_tokens if (blocks, self._blocks) == (wanted_blocks,) * 2 else self._tokens_in(blocks)
         returned_bytes = max(0, self._boot_bytes - self._backing.size_bytes)
-        self._state = CacheState(tokens, wanted_tokens, busy, refusal, recalled, returned_bytes, self._state.serial + 1)
-        self._governor.after_resize(self._state, self._backing.size_bytes)
+        self._reports += 1
+        state = CacheState(tokens, wanted_tokens, busy, refusal, recalled, returned_bytes, self._reports)
+        self._governor.after_resize(state, self._backing.size_bytes)
         self._on_news()

@@ -1,8 +1,8 @@
 """Decide the knobs, from the operator's pins and the tuner's policy. Only the tuning loop calls this."""
 
-import functools
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.messages import Knobs, Sample, Terms
@@ -13,15 +13,24 @@ from tidegate.controller.state.events import EventLog
 from tidegate.controller.state.snapshot import Tuning
 from tidegate.controller.tuning.cache_control import CacheControl, States
 from tidegate.controller.tuning.changes import chunk_sizes, describe_hold, describe_moves
-from tidegate.controller.tuning.knobs import KV_TOKENS, LOGITS, Range, repin
+from tidegate.controller.tuning.knobs import KV_TOKENS, LOGITS, Range
 from tidegate.controller.tuning.learning import Plan
-from tidegate.controller.tuning.pins import Pins, Values, reverted
+from tidegate.controller.tuning.pinned import Pinned
+from tidegate.controller.tuning.pins import Pins, Values
 from tidegate.controller.tuning.policy import Readings, TunerState, room_now, tune
 from tidegate.controller.tuning.settings import TuningSettings
 
 VERSION_STEP = 2  # the version in between is the worker's, for ending a hold whose lease has run out
 VERSIONS_IN_FLIGHT = 1000  # more than a dead controller can still have on their way
 NO_STATES: States = {}
+
+
+class _Undo(NamedTuple):
+    """Of a call with a size that the ranks may still refuse."""
+
+    names: Collection[str]
+    pinned: Pinned
+    stored: Values
 
 
 class KnobControl:
@@ -39,26 +48,23 @@ class KnobControl:
         self._cache, self._schedule = cache, plan[1]
         self.ranges = ranges = self._with_sizes(plan[0])
         self._why_fixed = next((lack.reason for lack in terms.off if lack.lever == Lever.RESIZE), "the engine sizes it")
-        self._undo: Callable[[], None] | None = None  # of a pin that the ranks may still refuse
+        self._undo: _Undo | None = None
         self._applies, self._observes = Lever.KNOBS in terms.levers, terms.mode == "observe"
         self._holds = Lever.HOLDS in terms.levers or self._observes
         self._idle_knobs = () if settings.has_indexer else (LOGITS,)
         self._tuner = TunerState()
         self._room = FULL
-        kept, hand_tuning = {} if self._observes else stored.values, settings.hand_tuning
-        known = {name: value for name, value in hand_tuning.pins.items() if name in ranges}
-        from_env = dict(hand_tuning.pins) | (repin({}, known, (), ranges) if known else {})
-        wanted = {name: value for name, value in {**from_env, **kept}.items() if value is not None}
-        self.pins = {name: value for name, value in wanted.items() if name in ranges and value in ranges[name]}
-        self._pin_variables = {
-            knob: name for knob, name in hand_tuning.variables.items() if knob in known.keys() - kept
-        }
-        self._set_aside = {name: value for name, value in wanted.items() if name not in self.pins}
+        kept = {} if self._observes else stored.values
+        self._pinned = Pinned.at_launch(kept, settings.hand_tuning, ranges)
         if still := [f"{name}={value}" for name, value in self.pins.items() if name in kept]:
             events.add("set", f"still pinned: {', '.join(still)}")
-        for note in self._set_aside_notes():
+        for note in self._pinned.set_aside_notes(ranges):
             events.add("warning", note)
         self.knobs = self._decided = self._wanted(VERSION_STEP)  # the two differ only where none is applied
+
+    @property
+    def pins(self) -> Mapping[str, int]:
+        return self._pinned.in_force
 
     def resume(self, readings: Readings, running_version: int, states: States = NO_STATES) -> None:
         """Take over running ranks. Under pressure, the first knobs already allow for it."""
@@ -78,18 +84,15 @@ class KnobControl:
             raise NotReady(f"knobs cannot be set: {why}")
         if KV_TOKENS in pin and self._cache is None:
             raise Refusal(f"{KV_TOKENS}: this KV cache cannot be resized: {self._why_fixed}")
-        before, self.pins = self.pins, repin(self.pins, pin, unpin, self.ranges)
-        was_pinned, stored = self._pinned_tokens(before) is not None, self._stored.values
+        before, stored, was_pinned = self._pinned, self._stored.values, self._pinned_tokens is not None
+        self._pinned = before.changed(pin, unpin, self.ranges)
         warnings = self._stored.update(pin, unpin)
         if self._cache and KV_TOKENS in (*pin, *unpin):
-            earlier = (before, stored, self._set_aside, self._pin_variables)
-            self._undo = functools.partial(self._revert, {*pin, *unpin}, *earlier) if KV_TOKENS in pin else None
+            self._undo = _Undo({*pin, *unpin}, before, stored) if KV_TOKENS in pin else None
             if was_pinned or KV_TOKENS in pin:
                 self._cache.start_from(self.knobs.kv_tokens)
-        self._set_aside = {name: value for name, value in self._set_aside.items() if name not in (*pin, *unpin)}
-        self._pin_variables = {k: name for k, name in self._pin_variables.items() if k in self.pins and k not in pin}
         said = [f"pinned {name}={value}" for name, value in pin.items()]
-        said += [f"unpinned {name}" for name in unpin if name in before or (name == KV_TOKENS and was_pinned)]
+        said += [f"unpinned {name}" for name in unpin if name in before.in_force or (name == KV_TOKENS and was_pinned)]
         if said:
             self._decide("set", f"the operator {', '.join(said)}")
         return warnings
@@ -104,13 +107,13 @@ class KnobControl:
             return ""
         undo, self._undo = self._undo, None
         if undo:
-            undo()
-        elif pinned_tokens := self._pinned_tokens(self.pins):  # from before this launch or this controller
+            self._pinned = self._pinned.reverted(undo.names, undo.pinned)
+            self._stored.revert(undo.names, undo.stored)
+        elif pinned_tokens := self._pinned_tokens:  # from before this launch or this controller
             present_tokens = min(state.kv_tokens for state in states.values())
-            self._set_aside[KV_TOKENS] = self.pins.pop(KV_TOKENS, pinned_tokens)
+            instead = None if self._configured_tokens in (None, present_tokens) else present_tokens
+            self._pinned = self._pinned.putting_aside(KV_TOKENS, pinned_tokens, instead)
             self._cache.start_from(present_tokens)
-            if self._pinned_tokens(self.pins) not in (None, present_tokens):  # by memory.kv
-                self.pins[KV_TOKENS] = present_tokens
         else:
             self._cache.refused(time.monotonic(), states)
         self._decide("warning", said := f"the KV cache cannot grow: {why}")
@@ -125,9 +128,9 @@ class KnobControl:
     def tick(self, readings: Readings, now: float, running_version: int, states: States = NO_STATES) -> None:
         resized = None
         if cache := self._cache:
-            if self._pinned_tokens(self.pins) is None:
+            if self._pinned_tokens is None:
                 resized = cache.tick(readings, now, self._schedule, states, self._decided.version + VERSION_STEP)
-            readings = cache.after_resize(readings, states, cache.kv_tokens(self._pinned_tokens(self.pins)))
+            readings = cache.after_resize(readings, states, cache.kv_tokens(self._pinned_tokens))
         self._tuner, reason = tune(self._tuner, now, readings, self._schedule.needs)
         self._room, news = room_now(self._room, readings, self._schedule.needs)
         if (reason := resized or reason or news) and self._wanted(self._decided.version) != self._decided:
@@ -137,33 +140,22 @@ class KnobControl:
 
     def view(self, budget: Budget | None) -> Tuning:
         pinned, largest_tokens = tuple(sorted(self.pins)), self.ranges["chunk_tokens"].high
-        cache = self._cache.view(self._pinned_tokens(self.pins) is not None) if self._cache else None
+        cache = self._cache.view(self._pinned_tokens is not None) if self._cache else None
         return Tuning(self.knobs, pinned, self._idle_knobs, tuple(self.notes()), largest_tokens, budget, cache)
 
     def notes(self) -> list[str]:
-        notes = [f"{knob} is pinned by {name} in env" for knob, name in self._pin_variables.items()]
+        notes = [f"{knob} is pinned by {name} in env" for knob, name in self._pinned.variables.items()]
         if self._observes:
             return ["observe mode: nothing is changed, and the knobs are those that Tidegate would start with"]
         if gap := self.knobs.gap:
             notes.append(f"no step has between {gap.low_tokens:,} and {gap.high_tokens:,} tokens, which would not fit")
-        return [*notes, *self._set_aside_notes(), *([describe_hold(self.knobs)] if self.knobs.hold else [])]
-
-    def _set_aside_notes(self) -> list[str]:
-        return [
-            f"the pin {name}={value} is kept but not applied; "
-            + (
-                "it did not fit"
-                if value in (own := self.ranges.get(name, ()))
-                else f"this launch allows {own or 'none'}"
-            )
-            for name, value in self._set_aside.items()
-        ]
+        notes += self._pinned.set_aside_notes(self.ranges)
+        return [*notes, *([describe_hold(self.knobs)] if self.knobs.hold else [])]
 
     def follow(self, plan: Plan) -> None:
         """Nearly every long prompt moves some limit a little, and each delivery costs the engine a moment."""
         self.ranges, self._schedule = self._with_sizes(plan[0]), plan[1]
-        allowed = {name: value for name, value in self._set_aside.items() if value in plan[0].get(name, ())}
-        self.pins, self._set_aside = self.pins | allowed, {k: v for k, v in self._set_aside.items() if k not in allowed}
+        self._pinned = self._pinned.within(plan[0])
         before, after = (
             chunk_sizes(knobs, self._schedule.context_tokens) for knobs in (self._decided, self._wanted(0))
         )
@@ -172,33 +164,24 @@ class KnobControl:
             how = f"{ways.pop()} memory than was planned" if len(ways) == 1 else "less memory here and more there"
             self._decide("learned", f"real steps have taken {how}")
 
-    def _revert(
-        self,
-        names: Collection[str],
-        pins: Mapping[str, int],
-        stored: Values,
-        set_aside: Mapping[str, int],
-        variables: Mapping[str, str],
-    ) -> None:
-        self.pins, self._set_aside = reverted(self.pins, names, pins), reverted(self._set_aside, names, set_aside)
-        self._pin_variables = reverted(self._pin_variables, names, variables)
-        self._stored.revert(names, stored)
-
     def _with_sizes(self, ranges: Mapping[str, Range]) -> Mapping[str, Range]:
         return {**ranges, KV_TOKENS: self._cache.sizes} if self._cache else ranges
 
-    def _pinned_tokens(self, pins: Values) -> int | None:
+    @property
+    def _pinned_tokens(self) -> int | None:
+        return self.pins.get(KV_TOKENS) or self._configured_tokens
+
+    @property
+    def _configured_tokens(self) -> int | None:
         """`memory.kv` pins the size at boot, until the operator sets `auto`."""
         cache, set_to_auto = self._cache, self._stored.values.get(KV_TOKENS, 0) is None
-        return pins.get(KV_TOKENS) or (
-            cache.boot_tokens if cache and cache.pinned_in_config and not set_to_auto else None
-        )
+        return cache.boot_tokens if cache and cache.pinned_in_config and not set_to_auto else None
 
     def _wanted(self, version: int) -> Knobs:
         eighths = self._tuner.eighths
         values = {"floor_bytes": self._floor_bytes, **self._schedule.knobs(eighths), **self.pins}
         if cache := self._cache:
-            values[KV_TOKENS] = cache.kv_tokens(self._pinned_tokens(self.pins))
+            values[KV_TOKENS] = cache.kv_tokens(self._pinned_tokens)
         sizes = (self.pins.get("chunk_tokens"), values["logits_budget_bytes"])
         limits, hold = self._schedule.limits(eighths, *sizes)
         if hold:  # knobs rise slowly, but no request waits for memory that is there
