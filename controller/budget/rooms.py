@@ -32,6 +32,7 @@ class Need:
     room_bytes: int
     margin_bytes: int = 0
     small_bytes: int = 0  # the part of any room that is for the allocator's pool of small blocks
+    freed_bytes: int = 0  # beside the room: what the boot kept, and measurements have since shown no need for
 
     def eighths_in(self, headroom_bytes: int) -> int:
         if headroom_bytes >= max(1, self.room_bytes) * (1 - TOLERATED_SHORTFALL):
@@ -70,7 +71,7 @@ def need(budget: RankBudget, cost: Costs | None, agreed: Budget) -> Need:
             # No smaller chunk can help, and the tuner would hold prompts for memory that was never there.
             room += min(0, cushion_bytes + budget.item("left_to_host").bytes - MARGIN_BYTES)
     small = min(SMALL_BYTES, spare * 3 // 8)
-    return Need(room + small, min(MARGIN_BYTES, spare // 16), small)
+    return Need(room + small, min(MARGIN_BYTES, spare // 16), small, max(0, budget.item("correction").bytes))
 
 
 def most_kv_tokens(budget: Budget, offers: Mapping[int, Offer], with_transient: bool) -> int:

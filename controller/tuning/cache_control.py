@@ -14,8 +14,6 @@ from tidegate.controller.tuning.chunk_schedule import ChunkSchedule
 from tidegate.controller.tuning.knobs import Range
 from tidegate.controller.tuning.policy import Readings
 
-WORTH_LENDING = 100  # a loan is at least one such part of the cache
-
 States = Mapping[int, CacheState]  # by rank
 
 
@@ -49,7 +47,7 @@ class CacheControl:
         self._tuner = CacheTuner(min(kv_tokens, self.boot_tokens))
 
     def loan(self, schedule: ChunkSchedule) -> Loan | None:
-        return self._possible_loan(schedule) if self._tuner.lent else None
+        return self._possible_loan(schedule, self._tuner.spare_tokens) if self._tuner.lent else None
 
     def tick(self, readings: Readings, now: float, schedule: ChunkSchedule, states: States, version: int) -> str | None:
         """Returns why the size has moved. `version` is above that of all earlier knobs."""
@@ -80,12 +78,13 @@ class CacheControl:
     def view(self, pinned: bool) -> CacheView:
         return CacheView(self.sizes.low, self.sizes.high, self.boot_tokens, pinned)
 
-    def _possible_loan(self, schedule: ChunkSchedule) -> Loan | None:
+    def _possible_loan(self, schedule: ChunkSchedule, spare_tokens: int = 0) -> Loan | None:
         if self._has_room_to_spare or (short := schedule.for_short_prompts) is None:
             return None
         (eighths, limit), bounds = short, self._bounds
         more = (need.room_bytes / bounds.bytes_per_token[rank] for rank, need in schedule.needs.items())
         kv_tokens = min(self._most_tokens, bounds.boot_tokens + int(min(more) * (FULL - eighths) / FULL))
-        worth_it = kv_tokens - bounds.boot_tokens >= max(bounds.page_tokens, bounds.boot_tokens // WORTH_LENDING)
-        loan = Loan(self._loans, bounds.rounded_down(kv_tokens), limit.prefix_tokens, limit.chunk_tokens)
-        return loan if worth_it else None
+        if kv_tokens - bounds.boot_tokens < bounds.least_loan_tokens:
+            return None
+        kv_tokens = min(self._most_tokens, kv_tokens + min(spare_tokens, bounds.freed_tokens(schedule.needs)))
+        return Loan(self._loans, bounds.rounded_down(kv_tokens), limit.prefix_tokens, limit.chunk_tokens)

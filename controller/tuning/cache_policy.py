@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 
 from tidegate.controller.budget.rooms import FULL, Need
 from tidegate.controller.config.units import MIB, show_bytes
+from tidegate.controller.tuning.patience import Patience
 from tidegate.controller.tuning.policy import RankMemory, Readings
 
-CALM_S, MAX_CALM_S = 10, 320
-RELAPSE_S = 60  # pressure that is back this soon after a rise doubles the wait for the next one
-LEND_AFTER_S, MAX_LEND_AFTER_S = 30, 3840
+GROWING = Patience(least_s=10, most_s=320, relapse_s=60)
+LENDING = Patience(least_s=30, most_s=3840, relapse_s=3840)
+WORTH_LENDING = 100  # a loan is at least one such part of the cache
 GAP_BYTES = 256 * MIB  # a smaller cache stays so far clear of the steps' room, or a sixteenth of its size
 
 
@@ -29,6 +30,13 @@ class CacheBounds:
     def gap_tokens(self) -> int:
         return min(self.boot_tokens // 16, round(GAP_BYTES / max(self.bytes_per_token.values())))
 
+    @property
+    def least_loan_tokens(self) -> int:
+        return max(self.page_tokens, self.boot_tokens // WORTH_LENDING)
+
+    def freed_tokens(self, needs: Mapping[int, Need]) -> int:
+        return min(int(need.freed_bytes / self.bytes_per_token[rank]) for rank, need in needs.items())
+
     def rounded_down(self, kv_tokens: int) -> int:
         return max(self.least_tokens, kv_tokens // self.page_tokens * self.page_tokens)
 
@@ -37,11 +45,12 @@ class CacheBounds:
 class CacheTuner:
     kv_tokens: int  # without a loan
     lent: bool = False
-    calm_since: float | None = None
-    calm_tokens: int = 0  # the least that there has been room for since then
-    calm_s: float = CALM_S
-    rose_at: float = -math.inf
-    lend_after_s: float = LEND_AFTER_S
+    spare_tokens: int = 0  # in a loan beside the steps' room: what the budget has turned out not to need
+    growing: Patience = GROWING
+    lending: Patience = LENDING
+
+    def restless(self) -> "CacheTuner":
+        return replace(self, growing=self.growing.restless(), lending=self.lending.restless())
 
 
 def size_cache(
@@ -49,45 +58,67 @@ def size_cache(
 ) -> tuple[CacheTuner, str | None]:
     """Returns the next state, with a reason if the size moved."""
     fresh = {rank: memory for rank, memory in readings.fresh.items() if rank in needs}
-    headroom = {rank: bounds.headroom_bytes(rank, memory, state.kv_tokens) for rank, memory in fresh.items()}
+
+    def headroom(rank: int, kv_tokens: int) -> int:
+        return bounds.headroom_bytes(rank, fresh[rank], kv_tokens)
 
     def room_for(rank: int, margin_bytes: int = 0) -> int:
-        spare_bytes = headroom[rank] - needs[rank].room_bytes - margin_bytes
+        spare_bytes = headroom(rank, state.kv_tokens) - needs[rank].room_bytes - margin_bytes
         return state.kv_tokens + math.floor(spare_bytes / bounds.bytes_per_token[rank])
 
-    if pressed := [rank for rank in fresh if needs[rank].eighths_in(headroom[rank]) < FULL]:
+    def short_at(kv_tokens: int) -> list[int]:
+        return [rank for rank in fresh if needs[rank].eighths_in(headroom(rank, kv_tokens)) < FULL]
+
+    def why_short(rank: int, kv_tokens: int) -> str:
+        said = f"rank {rank} has {show_bytes(fresh[rank].available_bytes)} available, and the steps would be "
+        return f"{said}{show_bytes(needs[rank].room_bytes - headroom(rank, kv_tokens))} short of their room"
+
+    if pressed := short_at(state.kv_tokens):
         worst = min(pressed, key=room_for)
         kv_tokens = min(state.kv_tokens, bounds.rounded_down(room_for(worst) - bounds.gap_tokens))
-        said = f"rank {worst} has {show_bytes(fresh[worst].available_bytes)} available, and the steps would be "
-        said += f"{show_bytes(needs[worst].room_bytes - headroom[worst])} short of their room"
         moved = state.lent or kv_tokens < state.kv_tokens
-        return fall_back(state, now, kv_tokens), said if moved else None
-
-    restless = replace(state, calm_since=None)
+        return fall_back(state, now, kv_tokens), why_short(worst, state.kv_tokens) if moved else None
+    if pressed := short_at(with_spare := state.kv_tokens + state.spare_tokens):
+        fallen = replace(state, spare_tokens=0, lending=state.lending.fallen(now))
+        return fallen, why_short(min(pressed, key=room_for), with_spare)
     if state.lent and not may_lend:
-        return replace(restless, lent=False), "short prompts have turned out to need the room"
-    if state.lent or not readings.may_rise or len(fresh) < len(needs):
-        return restless, None
-    clear = min(room_for(rank, need.margin_bytes) for rank, need in needs.items())
-    possible = bounds.boot_tokens if clear >= bounds.boot_tokens else bounds.rounded_down(clear - bounds.gap_tokens)
-    whole = state.kv_tokens == bounds.boot_tokens
-    if possible < min(bounds.boot_tokens, state.kv_tokens + max(1, bounds.gap_tokens)) or (whole and not may_lend):
-        return restless, None
-    if state.calm_since is None:
-        return replace(state, calm_since=now, calm_tokens=possible), None
-    possible, wait_s = min(state.calm_tokens, possible), state.lend_after_s if whole else state.calm_s
-    if now - max(memory.age_s for memory in fresh.values()) - state.calm_since < wait_s:
-        return replace(state, calm_tokens=possible), None
-    risen = replace(restless, kv_tokens=possible, lent=whole, rose_at=now)
-    return risen, f"every rank has had the memory free for {wait_s:g} s"
+        return replace(state.restless(), lent=False, spare_tokens=0), "short prompts have turned out to need the room"
+    if not readings.may_rise or len(fresh) < len(needs):
+        return state.restless(), None
+    clear_tokens = min(room_for(rank, need.margin_bytes) for rank, need in needs.items())
+    if state.kv_tokens < bounds.boot_tokens:
+        return _grow(state, now, now - readings.age_s, clear_tokens, bounds)
+    spare_tokens = min(bounds.freed_tokens(needs), clear_tokens - bounds.boot_tokens)
+    if not may_lend or spare_tokens < (state.spare_tokens + bounds.least_loan_tokens if state.lent else 0):
+        return state.restless(), None
+    return _lend(state, now, now - readings.age_s, spare_tokens)
 
 
 def fall_back(state: CacheTuner, now: float, kv_tokens: int) -> CacheTuner:
-    """To that size, and with no loan. The sooner after a rise, the longer the wait for the next."""
-    since_s, fallen = now - state.rose_at, replace(state, kv_tokens=kv_tokens, lent=False, calm_since=None)
+    """To that size, and with no loan."""
+    fallen = replace(state.restless(), kv_tokens=kv_tokens, lent=False, spare_tokens=0)
     if state.lent:
-        wait_s = LEND_AFTER_S if since_s > MAX_LEND_AFTER_S else min(MAX_LEND_AFTER_S, 2 * state.lend_after_s)
-        return replace(fallen, lend_after_s=wait_s, rose_at=now - RELAPSE_S)
-    if since_s < RELAPSE_S:
-        return replace(fallen, calm_s=min(MAX_CALM_S, 2 * state.calm_s), rose_at=now - RELAPSE_S)
-    return replace(fallen, calm_s=CALM_S if since_s > 2 * MAX_CALM_S else state.calm_s)
+        return replace(fallen, lending=state.lending.fallen(now))
+    return replace(fallen, growing=state.growing.fallen(now))
+
+
+def _grow(
+    state: CacheTuner, now: float, read_at: float, clear_tokens: int, bounds: CacheBounds
+) -> tuple[CacheTuner, str | None]:
+    whole = clear_tokens >= bounds.boot_tokens
+    possible = bounds.boot_tokens if whole else bounds.rounded_down(clear_tokens - bounds.gap_tokens)
+    if not whole and possible < state.kv_tokens + max(1, bounds.gap_tokens):
+        return state.restless(), None
+    if not (patience := state.growing.calm(now, possible)).is_over(read_at):
+        return replace(state, growing=patience), None
+    return replace(state, kv_tokens=patience.possible, growing=patience.risen(now)), _why_risen(patience)
+
+
+def _lend(state: CacheTuner, now: float, read_at: float, spare_tokens: int) -> tuple[CacheTuner, str | None]:
+    if not (patience := state.lending.calm(now, spare_tokens)).is_over(read_at):
+        return replace(state, lending=patience), None
+    return replace(state, lent=True, spare_tokens=patience.possible, lending=patience.risen(now)), _why_risen(patience)
+
+
+def _why_risen(patience: Patience) -> str:
+    return f"every rank has had the memory free for {patience.wait_s:g} s"

@@ -81,8 +81,8 @@ class ResizingSimulation(Simulation):
         self.resizer.apply(knobs)
         return super().deliver(knobs, timeout_s)
 
-    def step(self, prefix_tokens, prompt_tokens, *args):
+    def step(self, prefix_tokens, prompt_tokens, *args, **options):
         self.pool.prompt_tokens = prompt_tokens
         self.resizer.step()
         self.pool.prompt_tokens = 0
-        return super().step(prefix_tokens, prompt_tokens, *args)
+        return super().step(prefix_tokens, prompt_tokens, *args, **options)

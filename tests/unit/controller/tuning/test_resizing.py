@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from tests.support.resizing_simulation import PAGE_TOKENS, ResizingSimulation
 from tests.support.samples import GIB, MIB
 from tests.support.simulation import TOKEN_BYTES, Simulation
+from tests.unit.controller.tuning.test_learning import serve, short_probe
 from tidegate.controller.admin import views
 from tidegate.controller.config.schema import KvPin
 from tidegate.controller.errors import EngineFailure, Refusal
@@ -109,6 +110,37 @@ def test_short_prompts_run_in_smaller_chunks_for_a_larger_loan_until_more_than_a
     assert engine.prefill(2048) == [512] * 4 and engine.gpu.total - engine.gpu.take_peaks()[0] >= engine.floor
     engine.pool.queued_tokens = 2000
     assert engine.kv_tokens > boot_tokens and engine.prefill(2000) == [2000] and engine.kv_tokens == boot_tokens
+
+
+def after_learning():
+    """Real steps have taken far less than the probe's estimate. Returns the room that the boot kept, too."""
+    engine = ResizingSimulation(probed=short_probe())
+    (rank,) = engine.budget.ranks
+    serve(engine, CONTEXT)
+    serve(engine, CONTEXT)
+    engine.tick(64)
+    return engine, rank.item("transient").bytes + rank.item("allocator_slack").bytes
+
+
+def test_the_room_that_real_steps_have_shown_no_need_for_is_lent_too():
+    engine, room_bytes = after_learning()
+    assert engine.board.snapshot.budget.ranks[0].item("correction").bytes > room_bytes / 2
+    assert status(engine).kv_cache.lent_tokens * TOKEN_BYTES > 0.9 * room_bytes
+    engine.gpu.take_peaks()
+    assert engine.prefill(2048) == [2048] and status(engine).kv_cache.lent_tokens
+    assert set(engine.prefill(CONTEXT)) == {2048} and engine.kv_tokens == engine.budget.kv_tokens
+    assert engine.gpu.total - engine.gpu.take_peaks()[0] >= engine.floor
+
+
+def test_another_process_takes_that_part_of_a_loan_first_and_the_cache_gets_it_back():
+    engine, _ = after_learning()
+    lent_tokens, engine.gpu.outside = status(engine).kv_cache.lent_tokens, GIB
+    engine.tick()
+    assert 0 < status(engine).kv_cache.lent_tokens < lent_tokens - GIB // TOKEN_BYTES
+    assert "short of their room" in resizes(engine)[-1] and engine.prefill(2048) == [2048]
+    engine.gpu.outside = 0
+    engine.tick(62)
+    assert status(engine).kv_cache.lent_tokens == pytest.approx(lent_tokens, rel=0.01)
 
 
 def test_a_long_prompt_waits_while_running_requests_have_its_room():
