@@ -35,7 +35,9 @@ class RankCache:
         governor.cache = CacheState(tokens := self._tokens_in(self._blocks), tokens)
 
     def check(self, blocks: int, floor_bytes: int) -> str:
-        more_bytes = self._backing.bytes_for(blocks) - self._backing.size_bytes
+        some_stay_beyond = any(block >= blocks for block in self._stragglers)
+        backed_bytes = self._backing.bytes_for(self._blocks) if some_stay_beyond else self._backing.size_bytes
+        more_bytes = self._backing.bytes_for(blocks) - backed_bytes
         if more_bytes <= (spare_bytes := self._governor.before_growth(floor_bytes)):
             return ""
         said = f"rank {self._rank} has {max(0, spare_bytes) // MIB:,} MiB above its floor"
@@ -57,10 +59,12 @@ class RankCache:
 
     def report(self, wanted_blocks: int, wanted_tokens: int, busy: bool, refusal: str, recalled: int) -> None:
         """Only now is the memory read again, since ranks that share a host would have seen half of the change."""
-        blocks = self._blocks + len(self._stragglers)
+        blocks, backing = self._blocks + len(self._stragglers), self._backing
+        if self._stragglers:  # on a GPU each keeps far more than its own bytes, which is not another process's doing
+            blocks += max(0, backing.size_bytes - backing.bytes_for(blocks)) // backing.block_bytes
         tokens = wanted_tokens if (blocks, self._blocks) == (wanted_blocks,) * 2 else self._tokens_in(blocks)
-        returned_bytes = max(0, self._boot_bytes - self._backing.size_bytes)
+        returned_bytes = max(0, self._boot_bytes - backing.size_bytes)
         self._reports += 1
         state = CacheState(tokens, wanted_tokens, busy, refusal, recalled, returned_bytes, self._reports)
-        self._governor.after_resize(state, self._backing.size_bytes)
+        self._governor.after_resize(state, backing.size_bytes)
         self._on_news()

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection
 
 from tidegate.adapters.memory.admission import chunk_at, for_step
-from tidegate.adapters.protocol.messages import Knobs
+from tidegate.adapters.protocol.messages import Knobs, Loan
 from tidegate.controller.tuning.knobs import PARSERS
 
 COMPARED_PREFIXES = 64
@@ -15,6 +15,14 @@ def chunk_sizes(knobs: Knobs, context_tokens: int) -> list[int]:
     kinds = (for_step(knobs, False), for_step(knobs, False, alone=True), for_step(knobs, True))
     left_out = knobs.gap.high_tokens - knobs.gap.low_tokens if knobs.gap else 0
     return [-left_out, *(chunk_at(own, prefix) for own in kinds for prefix in prefixes)]
+
+
+def promises_more(sent: Loan | None, possible: Loan | None) -> bool:
+    """Whether a loan leaves its short prompts less room than they are now known to take."""
+    if sent is None or possible is None:
+        return False
+    shorter = possible.prompt_tokens < sent.prompt_tokens or possible.chunk_tokens < sent.chunk_tokens
+    return shorter or possible.kv_tokens < sent.kv_tokens
 
 
 def describe_hold(knobs: Knobs) -> str:

@@ -12,7 +12,7 @@ from tidegate.controller.errors import NotReady, Refusal
 from tidegate.controller.state.events import EventLog
 from tidegate.controller.state.snapshot import Tuning
 from tidegate.controller.tuning.cache_control import CacheControl, States
-from tidegate.controller.tuning.changes import chunk_sizes, describe_hold, describe_moves
+from tidegate.controller.tuning.changes import chunk_sizes, describe_hold, describe_moves, promises_more
 from tidegate.controller.tuning.knobs import KV_TOKENS, LOGITS, Range
 from tidegate.controller.tuning.learning import Plan
 from tidegate.controller.tuning.pinned import Pinned
@@ -163,6 +163,8 @@ class KnobControl:
             ways = {"less" if new > old else "more" for old, new in zip(before, after, strict=True) if new != old}
             how = f"{ways.pop()} memory than was planned" if len(ways) == 1 else "less memory here and more there"
             self._decide("learned", f"real steps have taken {how}")
+        elif promises_more(self._decided.loan, self._wanted(0).loan):
+            self._decide("learned", "short prompts have taken more memory than the loan left them")
 
     def _with_sizes(self, ranges: Mapping[str, Range]) -> Mapping[str, Range]:
         return {**ranges, KV_TOKENS: self._cache.sizes} if self._cache else ranges

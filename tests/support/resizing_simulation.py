@@ -9,6 +9,7 @@ from tidegate.adapters.resizing.resizer import Confined, Resizer
 from tidegate.controller.budget import rooms
 
 PAGE_TOKENS = 16
+STRAGGLER_BYTES = 256 << 20  # a granule in each layer
 
 
 class ModelBacking:
@@ -21,7 +22,7 @@ class ModelBacking:
         return blocks * self.block_bytes
 
     def keep(self, spans):
-        size_bytes = sum(map(len, spans)) * self.block_bytes
+        size_bytes = len(spans[0]) * self.block_bytes + len(spans[1:]) * STRAGGLER_BYTES
         if self.fails and size_bytes > self.size_bytes:
             raise MemoryError("no pages")
         self.gpu.grown += size_bytes - (self.size_bytes or size_bytes)
@@ -31,6 +32,7 @@ class ModelBacking:
 class ModelPool:
     def __init__(self, blocks):
         self.blocks, self.running_tokens, self.prompt_tokens, self.queued_tokens = blocks, 0, 0, 0
+        self.unmovable = []
 
     def longest_prompt(self):
         return self.prompt_tokens
@@ -43,7 +45,7 @@ class ModelPool:
 
     def confine(self, blocks):
         self.blocks = blocks
-        return Confined(blocks)
+        return Confined(blocks, [block for block in self.unmovable if block >= blocks])
 
     extend = confine
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from tests.support.resizing_simulation import PAGE_TOKENS, ResizingSimulation
+from tests.support.resizing_simulation import PAGE_TOKENS, STRAGGLER_BYTES, ResizingSimulation
 from tests.support.samples import GIB, MIB
 from tests.support.simulation import TOKEN_BYTES, Simulation
 from tests.unit.controller.tuning.test_learning import serve, short_probe
@@ -141,6 +141,48 @@ def test_another_process_takes_that_part_of_a_loan_first_and_the_cache_gets_it_b
     engine.gpu.outside = 0
     engine.tick(62)
     assert status(engine).kv_cache.lent_tokens == pytest.approx(lent_tokens, rel=0.01)
+
+
+def test_a_loan_follows_short_prompts_that_take_more_than_predicted():
+    engine = ResizingSimulation()
+    engine.prefill(CONTEXT)
+    engine.tick(32)
+    before, run_step = engine.knobs.loan, engine.run_step
+
+    def costlier(malloc, free, *shape):
+        scratch = malloc(40 * MIB)
+        run_step(malloc, free, *shape)
+        free(scratch)
+
+    engine.run_step = costlier
+    engine.prefill(6144)
+    engine.tick()
+    assert engine.knobs.loan.number == before.number and engine.knobs.loan.chunk_tokens < before.chunk_tokens
+    assert "more memory than the loan left them" in resizes(engine)[-1]
+
+
+def test_the_memory_that_running_requests_keep_after_a_recall_is_not_taken_for_pressure():
+    engine = ResizingSimulation()
+    boot_tokens = engine.kv_tokens
+    engine.tick(32)
+    engine.pool.unmovable = [engine.pool.blocks - 10, engine.pool.blocks - 500]
+    engine.step(0, CONTEXT, True)
+    engine.tick(5)
+    assert engine.knobs.kv_tokens == boot_tokens
+    assert (status(engine).kv_tokens - boot_tokens) * TOKEN_BYTES == 2 * STRAGGLER_BYTES
+    engine.pool.unmovable = []
+    engine.tick(1)
+    assert engine.kv_tokens == boot_tokens
+
+
+def test_growth_does_not_count_on_the_memory_of_requests_that_stay_beyond_the_new_size():
+    engine = ResizingSimulation()
+    engine.pool.unmovable = [engine.pool.blocks - 100 * n for n in range(1, 9)]
+    engine.loop.submit({"kv_tokens": 200_000}, [])
+    engine.tick()
+    engine.gpu.outside = engine.gpu.read().available_bytes - engine.floor - GIB
+    with pytest.raises(Refusal, match="above its floor, and would need 2,500"):
+        engine.pin({"kv_tokens": 280_000}, [])
 
 
 def test_a_long_prompt_waits_while_running_requests_have_its_room():
