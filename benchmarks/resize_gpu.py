@@ -45,12 +45,12 @@ CASES = {
 class Trial:
     def __init__(self, case: Case, served: Served, admin: Any, stock: Stock) -> None:
         self._case, self._served, self._admin, self._stock = case, served.ready(), admin, stock
-        self._sizes = self._status().kv_cache
+        self._sizes, (self._at_boot,) = self._status().kv_cache, served.json("budget")["ranks"]
+        self._set(self._sizes.boot_tokens)  # or a loan would fall into another case's figures
 
     def idle_cache(self) -> Result:
         """To an eighth and back, while one stream decodes."""
         boot_tokens, found = self._sizes.boot_tokens, {}
-        self._set(boot_tokens)
         self._served.complete(prompt_of(16, "warm"), 8)
         for way, tokens in (("shrink", max(self._sizes.min_tokens, boot_tokens // 8)), ("grow", boot_tokens)):
             with _token_gaps(self._served) as gaps_s:
@@ -75,13 +75,14 @@ class Trial:
         for number, prompt in enumerate(prompts):
             served.complete([prompt_of(FILL_TOKENS, f"{number} {n}") for n in range(large // 10 // FILL_TOKENS)] or [3])
             served.complete(prompt)
-        expected, again = ([self._output(prompt) for prompt in prompts] for _ in range(2))
+        _, expected, again = ([self._output(prompt) for prompt in prompts] for _ in range(3))  # the first may miss
         with self._resizing(small, large):
             disturbed = [self._output(prompt) for prompt in prompts * 2]
         with resizing.under_load(served, prompts, OUTPUT_TOKENS, clients=8) as answers, self._resizing(small, large):
             time.sleep(3)
+        others = [self._output(prompt_of(len(own) // 2, "other") + own[len(own) // 2 :]) for own in prompts]
         return {
-            "distinct": len({own["text"] for own in expected}),
+            "with_another_first_half": _distance(others, expected),  # or a wrong cache would not show either
             "undisturbed": _distance(again, expected),
             "resized": _distance(disturbed, expected * 2),
             "served_to_eight_clients": len(answers),
@@ -108,7 +109,7 @@ class Trial:
         if self._case.context_tokens < CONTEXT_TOKENS:  # no prompt is long
             return {}
         eventually(lambda: self._status().kv_cache.lent_tokens, 45)
-        lent_tokens, (rank,) = self._status().kv_cache.lent_tokens, self._served.json("budget")["ranks"]
+        lent_tokens, rank = self._status().kv_cache.lent_tokens, self._at_boot
         room_bytes = sum(item["bytes"] for item in rank["items"] if item["name"] in ("transient", "allocator_slack"))
         return {
             "room_mib": room_bytes // MIB,
@@ -185,7 +186,7 @@ def _token_gaps(served: Served) -> Iterator[list[float]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", action="append", choices=CASES, help="all four together need about 120 GiB")
+    parser.add_argument("--only", action="append", choices=CASES, help="all four together need about 125 GiB")
     parser.add_argument("--cache-gib", type=int, default=13)
     options = parser.parse_args()
     results: dict[str, Result] = {name: {} for name in options.only or CASES}
@@ -196,7 +197,9 @@ def main() -> None:
             config = case.setup.config() | {"max_context_tokens": case.context_tokens}
             memory = {"limit": (case.other_gib + options.cache_gib) * GIB, "floor": GIB}
             served = running.enter_context(Served(new_folder(f"resize-{name}"), config | {"memory": memory}))
-            stock = Stock(new_folder(f"resize-{name}-stock"), config, *case.setup.stock_kv_args)
+            stock = Stock(
+                new_folder(f"resize-{name}-stock"), config, *case.setup.stock_kv_args(2 * case.context_tokens)
+            )
             parts = (case, served, running.enter_context(served.stub()), running.enter_context(stock))
             starts[name] = pool.submit(Trial, *parts).result
             pool.submit(stock.boots)

@@ -37,9 +37,17 @@ def forget(model: Path) -> None:
         os.posix_fadvise(weights.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def resident_bytes(process: psutil.Process) -> int:
+    try:
+        return int(process.memory_full_info().pss)
+    except psutil.NoSuchProcess:  # a compiler has ended
+        return 0
+
+
 def through_a_crash(served: Served) -> dict[str, Any]:
     client = openai.OpenAI(base_url=f"http://{served.listen}/v1", api_key="none", timeout=400, max_retries=0)
     asked = {"model": served.model, "prompt": PROMPT, "max_tokens": OUTPUT_TOKENS, "temperature": 0}
+    served.complete(PROMPT)  # so that both of the next two hit the prefix cache
     expected, rank = served.complete(PROMPT, OUTPUT_TOKENS)["choices"][0]["text"], served.json("status")["ranks"][0]
     pieces, times = [], []
     for event in client.completions.create(**asked, stream=True, extra_body={"ignore_eos": True}):
@@ -55,7 +63,7 @@ def through_a_crash(served: Served) -> dict[str, Any]:
         "first_words": " ".join(words[:6]),
         "generation": served.json("status")["generation"],
         "budget_mib": {own["name"]: own["bytes"] // MIB for own in budget["items"]},
-        "host_mib": sum(process.memory_full_info().pss for process in served.processes()) // MIB,
+        "host_mib": sum(map(resident_bytes, served.processes())) // MIB,
         "said": [event["message"] for event in served.json("events")["events"] if event["kind"] == "weights"],
     }
 
@@ -78,8 +86,9 @@ def main() -> None:
                 )
                 for keeps in (True, False)
             ]
+        for served in itertools.chain(*pairs.values()):
+            served.ready()
         for engine, pair in pairs.items():  # one of the two reads the disk
-            list(map(Served.ready, pair))
             forget(model)
             result[engine] = dict(zip(("kept", "loaded"), pool.map(through_a_crash, pair), strict=True))
             publish("restart", result, quiet=True)

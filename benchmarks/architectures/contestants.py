@@ -19,6 +19,7 @@ from tidegate.controller.admin import admin_pb2 as pb
 
 FLOOR_BYTES = GIB
 PROMPT_TOKENS = CONTEXT_TOKENS - 64
+ENDING_TOKENS = 1024
 CHANGED_CHUNK_TOKENS = 768
 STREAMING_LOGITS_BYTES = 32 * MIB
 EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
@@ -32,9 +33,8 @@ Result = dict[str, Any]
 def stock(name: str, setup: Setup, expandable: bool) -> Iterator["StockEngine"]:
     config = setup.config()
     with tempfile.TemporaryDirectory(dir="/tmp") as ports:
-        env = {"PYTHONPATH": str(IN_ENGINE / "allocator_port"), "ALLOCATOR_PORTS": ports}
-        env |= EXPANDABLE if expandable else {}
-        with Stock(new_folder(name), config | {"env": config["env"] | env}, *setup.stock_kv_args) as engine:
+        env = {"ALLOCATOR_PORTS": ports} | (EXPANDABLE if expandable else {})
+        with Stock(new_folder(name), config | {"env": config["env"] | env}, *setup.stock_kv_args()) as engine:
             assert engine.boots(), "\n".join(engine.process.output()[-10:])
             yield StockEngine(engine, Path(ports))
 
@@ -52,8 +52,11 @@ def tidegate(name: str, setup: Setup, limit_bytes: int | None) -> Iterator["Mana
 
 
 def output(endpoint: Endpoint, seed: str = "same") -> Result:
-    """The greedy text after a long prompt, and the logprobs of its first token where the engine gives them."""
-    prompt = prompt_of(PROMPT_TOKENS, seed)
+    """The greedy text after a long prompt, and the logprobs of its first token where the engine gives them.
+
+    All seeds end alike, so they differ in output only if the KV cache has a say in it.
+    """
+    prompt = prompt_of(PROMPT_TOKENS - ENDING_TOKENS, seed) + prompt_of(ENDING_TOKENS, "ending")
     try:
         (choice,) = endpoint.complete(prompt, 8, logprobs=20)["choices"]
     except (OSError, HTTPException):

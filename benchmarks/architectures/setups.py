@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from benchmarks.architectures import models
-from benchmarks.harness import GIB, RUNS
+from benchmarks.harness import GIB, IN_ENGINE, RUNS
 from tests.support.gpu import MAX_REQUESTS, engine_python
 
 CONTEXT_TOKENS = 131072
@@ -47,18 +47,17 @@ class Setup:
             "model": models.build(self.architecture, RUNS / "models"),
             "max_context_tokens": CONTEXT_TOKENS,
             "engine_args": ["--load-format=dummy", *_ARGS[self.engine], *self.args],
-            "env": _ENV[self.engine],
+            "env": {**_ENV[self.engine], "PYTHONPATH": str(IN_ENGINE / "site")},
         }
 
     @property
     def kv_pin(self) -> int | str:
         return KV_BYTES if self.engine == "vllm" else f"{KV_TOKENS} tokens"
 
-    @property
-    def stock_kv_args(self) -> list[str]:
+    def stock_kv_args(self, kv_tokens: int = KV_TOKENS) -> list[str]:
         if self.engine == "vllm":
             return [f"--kv-cache-memory-bytes={KV_BYTES}", "--gpu-memory-utilization=0.05"]
-        return [f"--max-total-tokens={KV_TOKENS}", "--mem-fraction-static=0.9"]
+        return [f"--max-total-tokens={kv_tokens}", "--mem-fraction-static=0.9"]
 
 
 SETUPS = {
