@@ -51,16 +51,16 @@ def test_a_fork_that_has_drifted_is_told_which_symbols(tmp_path):
 @pytest.mark.parametrize(
     ("build", "mode", "lacks"),
     [
-        ("sglang-0.5.20", "guard", {"kv", "probe", "holds"}),
-        ("sglang-0.5.23", "guard", {"probe", "holds"}),
-        ("vllm-0.26.0", "guard", {"probe"}),
+        ("sglang-0.5.20", "guard", {"kv", "probe", "holds", "resize"}),
+        ("sglang-0.5.23", "guard", {"probe", "holds", "resize"}),
+        ("vllm-0.26.0", "guard", {"probe", "resize"}),
         ("vllm-0.30.0", "manage", set()),
         ("vllm-0.31.0", "manage", set()),
     ],
 )
 def test_each_build_in_use_gets_a_mode(build, mode, lacks):
     found, _ = doctor("--python", sys.executable, path=older_builds.FOLDER / build)
-    assert (found["fits"], found["mode"], set(found["lacks"])) == (True, mode, {*lacks, "resize"})  # on a GPU
+    assert (found["fits"], found["mode"], set(found["lacks"])) == (True, mode, lacks)
     assert {"cap", "release", "knobs", "chunks"} <= set(found["levers"]) - lacks
     assert f"Mode    {mode}\nLevers  {', '.join(found['levers'])}" in render.doctor(found)
 
