@@ -1,6 +1,5 @@
 """Streams through faults, restarts and changes of config, on a tiny chat model at TP2 on each real engine."""
 
-import functools
 import json
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -95,15 +94,7 @@ def test_each_client_reads_the_undisturbed_text_though_a_rank_is_killed(served):
 
 @pytest.mark.slow
 def test_a_stream_of_each_kind_goes_on_from_its_first_and_last_events_and_from_some_between(served):
-    address, wrong = streams.engine_address(served), {}
-    with ThreadPoolExecutor(16) as pool:
-        for kind, request in enumerate(served.asked[:9]):
-            wire = streams.on_the_wire(address, served.model, request)
-            cuts = [wire[: at + 1] for at, event in enumerate(wire) if event.startswith(b"data:")]
-            cuts = cuts[:3] + cuts[3:-3:11] + cuts[-3:]
-            reads = pool.map(functools.partial(streams.resumed, address, served.model, request), cuts)
-            wrong |= {(kind, at): got for at, got in enumerate(reads) if got != served.expected[kind]}
-    assert wrong == {}
+    assert streams.wrongly_resumed(served, served.asked[:9], served.expected) == {}
 
 
 def test_killing_the_controller_disturbs_no_stream(served):

@@ -1,6 +1,7 @@
 """Streams of many kinds, read with the official client from the tiny chat model."""
 
 import contextlib
+import functools
 import json
 import re
 import shutil
@@ -177,3 +178,16 @@ def resumed(address, model, request, wire):
     for line in (events + stream.finish()).split(b"\n\n")[:-2]:
         got.take(kind.construct(**json.loads(line[5:])))
     return got
+
+
+def wrongly_resumed(served, asked, expected):
+    """Each stream is cut at its first and last events, and at some between."""
+    address, wrong = engine_address(served), {}
+    with ThreadPoolExecutor(16) as pool:
+        for kind, request in enumerate(asked):
+            wire = on_the_wire(address, served.model, request)
+            cuts = [wire[: at + 1] for at, event in enumerate(wire) if event.startswith(b"data:")]
+            cuts = cuts[:3] + cuts[3:-3:11] + cuts[-3:]
+            reads = pool.map(functools.partial(resumed, address, served.model, request), cuts)
+            wrong |= {(kind, at): got for at, got in enumerate(reads) if got != expected[kind]}
+    return wrong

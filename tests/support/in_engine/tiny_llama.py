@@ -1,4 +1,4 @@
-"""Run by an engine's interpreter. `make FOLDER [wide|chat|heads|windows]` saves a random Llama of two layers;
+"""Run by an engine's interpreter. `make FOLDER [wide|chat|heads|windows|hybrid]` saves a random model of two layers;
 `greedy FOLDER N` continues the prompt on standard input with transformers in float32."""
 
 import itertools
@@ -16,6 +16,8 @@ from transformers import (  # noqa: E402
     LlamaConfig,
     LlamaForCausalLM,
     PreTrainedTokenizerFast,
+    Qwen3NextConfig,
+    Qwen3NextForCausalLM,
 )
 
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
@@ -26,6 +28,12 @@ TINY = {
 }
 # A token takes 16 KiB of KV cache.
 HEADS = TINY | {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128, "initializer_range": 0.1}
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads", "num_experts_per_tok"), 2),
+    **dict.fromkeys(("head_dim", "moe_intermediate_size", "shared_expert_intermediate_size"), 64),
+    "num_experts": 2,
+}
 # For a GPU: as wide as an 8B model, with one KV head so that two ranks can run DCP.
 WIDE = {
     **dict(zip(SIZES, (32000, 4096, 14336, 32, 1), strict=True)),
@@ -69,10 +77,12 @@ def make(folder, size="tiny"):
     if size == "windows":  # no Llama has one
         layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 64}
         kind, config = Cohere2ForCausalLM, Cohere2Config(**TINY, **common, **layers, logit_scale=1.0)
+    elif size == "hybrid":
+        kind, config = Qwen3NextForCausalLM, Qwen3NextConfig(**TINY, **common, **HYBRID)
     else:
         kind, config = LlamaForCausalLM, LlamaConfig(**{"tiny": TINY, "heads": HEADS, "wide": WIDE}[size], **common)
     with torch.device("cuda" if size == "wide" else "cpu"):
-        kind(config).to(torch.bfloat16 if size == "wide" else torch.float32).save_pretrained(folder)
+        kind(config).to(torch.bfloat16 if size in ("wide", "hybrid") else torch.float32).save_pretrained(folder)
     words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(config.vocab_size)}, unk_token="w2"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
