@@ -11,6 +11,7 @@ from tidegate.adapters.rank import Rank
 from tidegate.adapters.resizing.backing import Backing, Segment, why_no_reserve
 from tidegate.adapters.resizing.rank_cache import RankCache
 from tidegate.adapters.sglang import targets, windowed
+from tidegate.adapters.sglang.pool_shape import GIB
 
 _ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator", "SWATokenToKVPoolAllocator")
 _PAIRS = ("HybridLinearKVPool", "SWAKVPool")  # of a pool for full attention and one that keeps its size
@@ -38,7 +39,9 @@ def pools(rank: Rank, scheduler: Any, runners: Sequence[Any], kv_tokens: int, mo
     enlarged: list[Any] = []
 
     def segments_of(tensor: Any) -> list[Segment]:
-        axes = [n for n, size in enumerate(tensor.shape) if size in (backing.most_blocks, most_tokens + page_tokens)]
+        # Three dimensions are by token or by request, and there may be as many requests as pages.
+        lengths = [most_tokens + page_tokens, *([] if tensor.ndim == 3 else [backing.most_blocks])]
+        axes = [n for n, size in enumerate(tensor.shape) if size in lengths]
         count = math.prod(tensor.shape[: axes[0]]) if axes and tensor.nbytes else 0
         return [
             Segment(n * tensor.nbytes // count, tensor.nbytes // count // backing.most_blocks) for n in range(count)
@@ -48,8 +51,11 @@ def pools(rank: Rank, scheduler: Any, runners: Sequence[Any], kv_tokens: int, mo
         exact = target.name.startswith(f"{type(pool).__name__}.")  # a subclass may have more buffers
         if not exact or size != kv_tokens or kwargs.get("allocation_label") == "SWA":
             return init(pool, size, *args, **kwargs)
+        others_bytes = backing.block_bytes
         with backing.in_place_of_zeros(segments_of):
             init(pool, most_tokens, *args, **kwargs)
+        if (backing.block_bytes - others_bytes) * backing.most_blocks < pool.mem_usage * GIB:
+            raise NotImplementedError(f"this build does not allocate all of a {type(pool).__name__} as zeros by token")
         pool.mem_usage *= kv_tokens / most_tokens
         return enlarged.append(pool)
 
@@ -79,6 +85,8 @@ def why_fixed(scheduler: Any) -> str:
 def _unfit(scheduler: Any) -> str:
     if scheduler.server_args.enable_memory_saver:
         return "the memory saver maps this cache itself"
+    if scheduler.server_args.dcp_size > 1:
+        return "DCP spreads this cache's pages over the ranks"
     if scheduler.enable_hierarchical_cache or scheduler.enable_hisparse:
         return "this cache has a second tier"
     if scheduler.server_args.disaggregation_mode != "null":
