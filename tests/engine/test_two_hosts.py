@@ -164,6 +164,7 @@ def test_killing_the_controller_under_load_fails_no_request_and_reloads_nothing(
     job.set("chunk_tokens=auto")
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_killed_in_a_step_leaves_that_step_on_record(job):
     with recovering(job, "died") as pids:
         harm_the_third_chunk(job, pids[1], "kill")
