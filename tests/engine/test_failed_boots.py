@@ -45,6 +45,7 @@ def test_an_adapter_that_raises_on_one_node_is_named_with_its_rank(boot):
     )
 
 
+@pytest.mark.slow
 def test_a_changed_hook_target_stops_a_managed_boot_before_the_weights_load(boot):
     adapter = "def install(module): module.ModelRunner.forward = lambda self, batch: None"
     with boot(adapter, memory={"mode": "manage"}) as served:

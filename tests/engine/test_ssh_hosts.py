@@ -83,6 +83,7 @@ def test_a_host_that_would_ask_for_a_password_or_is_named_twice_is_refused(hosts
     assert "Permission denied" in done.stderr and "`ssh keyless` must work without" in done.stderr
 
 
+@pytest.mark.slow
 def test_it_is_wired_closed_and_lean_outlives_its_terminal_and_ends_on_ctrl_c(hosts, write, request):
     file = write(WAITS, placement=[{}, {"env": {"NCCL_IB_HCA": "mine"}}])
     (settings := hosts.first.home / ".nccl.conf").write_text("# from the admin\nNCCL_SOCKET_IFNAME=fa\n")

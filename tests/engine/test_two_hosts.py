@@ -185,6 +185,7 @@ def test_a_rank_that_hangs_in_a_step_is_noticed_while_the_endpoint_answers(job):
     assert job.status()["failures"][-1]["ranks"][1]["steps"][-1]["prefix_tokens"] == 2048
 
 
+@pytest.mark.slow
 def test_after_running_out_of_memory_the_next_launch_is_more_careful(job):
     with recovering(job, "out_of_memory") as pids:
         harm_the_third_chunk(job, pids[1], "exhaust")
@@ -194,6 +195,7 @@ def test_after_running_out_of_memory_the_next_launch_is_more_careful(job):
     assert "more careful after running out of memory" in job.cli("events").stdout
 
 
+@pytest.mark.slow
 def test_no_secret_is_in_any_output(job):
     key = psutil.Process(job.status()["ranks"][0]["pid"]).environ()["SGLANG_ADMIN_API_KEY"]
     shown = [job.cli(*command).stdout for command in (["status", "--json"], ["events"], ["logs", "-n", 10_000])]
