@@ -50,10 +50,6 @@ def gateway(served):
     return served.json("status")["gateway"]
 
 
-def kill_rank(served, rank=-1):
-    psutil.Process(served.json("status")["ranks"][rank]["pid"]).kill()
-
-
 def apply(served, *flags, **changes):
     (new := served.folder / "new.yaml").write_text(yaml.safe_dump(running_config(served) | changes))
     done = served.cli("apply", new, *flags)
@@ -85,7 +81,7 @@ def test_the_streams_are_of_every_kind(served):
 def test_each_client_reads_the_undisturbed_text_though_a_rank_is_killed(served):
     before = gateway(served)
     with streams.reading(served, served.asked) as reads:
-        kill_rank(served)
+        served.kill_rank()
     assert_undisturbed(served, reads)
     eventually(lambda: gateway(served)["resumed_requests"] == before["resumed_requests"] + 32)
     assert (gateway(served)["pid"], gateway(served)["failed_requests"]) == (before["pid"], 0)
@@ -260,6 +256,6 @@ def test_older_builds_resume_too(build, chat_llama, tmp_path):
                 else None
             )
             eventually(lambda: other is None or so_far.events)
-            kill_rank(served)
+            served.kill_rank()
             assert other is None or "cannot be resumed" in str(other.exception())
         assert_undisturbed(served, reads)

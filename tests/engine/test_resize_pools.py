@@ -1,24 +1,17 @@
 """SGLang's real pools for MLA and sparse attention, made for a resize. No model runs on them."""
 
-import json
-import os
-import subprocess
-
 import pytest
 
 from tests.support.models import make_llama
-from tests.support.serve import IN_ENGINE
-from tidegate.workers.runtimes.staging import stage_package
+from tests.support.sglang_scripts import printed_by
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")
 def found(sglang_python, tmp_path_factory):
-    stage_package(folder := tmp_path_factory.mktemp("pools"))
-    env = {**os.environ, "PYTHONPATH": str(folder), "SGLANG_USE_CPU_ENGINE": "1"}
-    command = [sglang_python, IN_ENGINE / "sglang_pools.py", make_llama(sglang_python, folder / "model")]
-    return json.loads(subprocess.check_output(command, env=env, text=True).splitlines()[-1])
+    folder = tmp_path_factory.mktemp("pools")
+    return printed_by(sglang_python, "sglang_pools.py", folder, make_llama(sglang_python, folder / "model"))
 
 
 def test_each_takes_the_memory_of_a_stock_pool_and_moves_whole_pages_and_nothing_else(found):

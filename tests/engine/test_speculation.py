@@ -4,7 +4,6 @@ import json
 import re
 import urllib.request
 
-import psutil
 import pytest
 
 from tests.support import streams
@@ -38,7 +37,7 @@ def test_a_stream_of_each_kind_goes_on_from_wherever_it_is_cut(served):
 def test_streams_go_on_with_the_same_text_after_a_rank_is_killed(served):
     """Only the first kinds, since a short stream would end before a tool call has sent much."""
     with streams.reading(served, served.asked[:3]) as reads:
-        psutil.Process(served.json("status")["ranks"][0]["pid"]).kill()
+        served.kill_rank()
     assert reads == served.expected[:3] and accepted_drafts(served) > 100
     eventually(lambda: served.json("status")["gateway"]["resumed_requests"] == len(reads))
 

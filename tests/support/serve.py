@@ -132,6 +132,9 @@ class Client(Endpoint):
         done = self.cli("set", *assignments)
         assert done.returncode == 0, done.stderr
 
+    def kill_rank(self):
+        psutil.Process(self.json("status")["ranks"][-1]["pid"]).kill()
+
     @contextlib.contextmanager
     def stub(self):
         with grpc.insecure_channel(self.admin) as channel:
