@@ -1,6 +1,5 @@
 """Resizing and resuming with a hybrid on real vLLM, whose blocks hold recurrent states too."""
 
-import psutil
 import pytest
 
 from tests.support import streams
@@ -39,18 +38,19 @@ def test_a_cached_prefix_keeps_its_states_when_it_is_moved(served):
 
 
 def test_a_stream_goes_on_after_a_rank_is_killed(served):
-    """In bfloat16, a state that is computed again differs a little, so that a near tie may go the other way."""
+    """In bfloat16 this engine's prefill and decode steps disagree, by up to 0.3 in a logprob. So the rest of a stream
+    is compared with the engine's answer to a prompt that ends at the cut."""
     sampling = {"max_tokens": 80, "temperature": 0, "logprobs": 1, "extra_body": {"ignore_eos": True}}
-    asked = [{"prompt": prompt, **sampling} for prompt in PROMPTS[:4]]
-    expected = streams.undisturbed(served, asked)
-    with streams.reading(served, asked) as reads:
-        psutil.Process(served.json("status")["ranks"][0]["pid"]).kill()
+    with streams.reading(served, [{"prompt": prompt, **sampling} for prompt in PROMPTS[:4]]) as reads:
+        served.kill_rank()
+        eventually(lambda: served.json("status")["gateway"]["held_requests"] == 4)
         cuts = [len(read.logprobs) for read in reads]
     eventually(lambda: served.json("status")["gateway"]["resumed_requests"] == 4)
-    compared = 0
-    for got, own, cut in zip(reads, expected, cuts, strict=True):
-        assert (got.usage, len(got.logprobs)) == ((1200, 80), 80)
-        tie = next((at for at in range(80) if got.scored_tokens[at] != own.scored_tokens[at]), 79)
-        assert got.logprobs[: tie + 1] == pytest.approx(own.logprobs[: tie + 1], abs=0.1)
-        compared += tie - cut
-    assert compared > 40
+    until_cut = [
+        {**sampling, "prompt": prompt + [int(word.strip(" w")) for word in read.scored_tokens[:cut]]}
+        for prompt, read, cut in zip(PROMPTS[:4], reads, cuts, strict=True)
+    ]
+    for got, own, cut in zip(reads, streams.undisturbed(served, until_cut), cuts, strict=True):
+        assert got.usage == (1200, 80) and cut < 40
+        assert got.scored_tokens[cut:] == own.scored_tokens[: 80 - cut]
+        assert got.logprobs[cut:] == pytest.approx(own.logprobs[: 80 - cut], abs=1e-3)
