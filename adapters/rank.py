@@ -52,7 +52,6 @@ from tidegate.adapters.resizing.rank_cache import RankCache
 
 SAMPLE_INTERVAL_S = 0.25
 FAILED_ALONE_S = 60
-LOADING = "loading the weights"
 _MISFITS = (AttributeError, TypeError, ImportError, NotImplementedError)
 
 Answer = TypeVar("Answer", bound=Message)
@@ -85,8 +84,9 @@ class Rank:
         return open_meter(self.settings.device, self.settings.limit_bytes)
 
     @contextlib.contextmanager
-    def reporting_errors(self, during: str = "") -> Iterator[None]:
-        """Tell the controller the real error before the engine's own handling buries it."""
+    def reporting_errors(self, during: str = "", lever: Lever | None = Lever.KV) -> Iterator[None]:
+        """Tell the controller the real error before the engine's own handling buries it. An error that points to a fork
+        is held against `lever`."""
         try:
             yield
         except Exception as error:
@@ -94,7 +94,7 @@ class Rank:
             with contextlib.suppress(Exception):  # the device may be past answering
                 reading = self.meter.read() if "meter" in vars(self) else None
             failure = self._stack.failure(self.number, error, during)
-            ran_out, misfit = is_out_of_memory(error, reading), isinstance(error, _MISFITS) and during != LOADING
+            ran_out, misfit = is_out_of_memory(error, reading), lever if isinstance(error, _MISFITS) else None
             with contextlib.suppress(OSError):
                 self._link.send(dataclasses.replace(failure, out_of_memory=ran_out, misfit=misfit))
             raise
@@ -118,7 +118,8 @@ class Rank:
         if self._caps is None or self.terms.budgets:
             self._caps = self._ask(Loading(self.meter.read()), Caps)
             self._cap(self._caps.cap_bytes)
-        with self.reporting_errors(LOADING), load_guard.watching(self.meter, self._caps.floor_bytes, self._end):
+        watching = load_guard.watching(self.meter, self._caps.floor_bytes, self._end)
+        with self.reporting_errors("loading the weights", lever=None), watching:
             yield
 
     def room_bytes(self, under_limit_bytes: int = 0) -> int:

@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+from tidegate.adapters.protocol.levers import Lever
+
 
 class TidegateError(Exception):
     exit_status = 1
@@ -21,7 +23,7 @@ class Refusal(TidegateError):
 class EngineFailure(TidegateError):
     """A rank, an engine or a worker is lost or broken."""
 
-    def __init__(self, message: str, out_of_memory: bool = False, misfit: bool = False) -> None:
+    def __init__(self, message: str, out_of_memory: bool = False, misfit: Lever | None = None) -> None:
         super().__init__(message)
         self.out_of_memory, self.misfit = out_of_memory, misfit
 

@@ -451,4 +451,4 @@ class Failure(Message):
     cause: str
     detail: str = ""
     out_of_memory: bool = False
-    misfit: bool = False  # the engine's insides are not what a hook took them for
+    misfit: Lever | None = None  # if the engine's insides are not what that lever's hooks took them for

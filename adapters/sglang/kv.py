@@ -69,7 +69,8 @@ class KvSizing:
             if agreement.state_slots:
                 targets.CONTEXT.load()().override("tidegate", max_mamba_cache_size=agreement.state_slots)
         if rank.uses(Lever.RESIZE) and agreement.kv_tokens:
-            with reserving.pools(rank, scheduler, models, agreement.kv_tokens, agreement.most_kv_tokens):
+            reserved = reserving.pools(rank, scheduler, models, agreement.kv_tokens, agreement.most_kv_tokens)
+            with rank.reporting_errors(lever=Lever.RESIZE), reserved:
                 init_pools(scheduler)
         else:
             init_pools(scheduler)

@@ -85,7 +85,7 @@ class KvSizing:
             return plan.blocks_for(agreement.kv_tokens) * plan.block_bytes
 
     def _allocate(self, allocate: Callable[..., None], worker: Any, cache_config: Any) -> None:
-        with self._rank.reporting_errors():
+        with self._rank.reporting_errors(lever=Lever.RESIZE):
             reserving.allocate(self._rank, self._plan, self._most_tokens, allocate, worker, cache_config)
             self._blocks = 0 if self._rank.why_fixed else cache_config.num_blocks
 
@@ -94,7 +94,7 @@ class KvSizing:
         if not self._blocks:
             extend(worker, blocks)
             return
-        with rank.reporting_errors():
+        with rank.reporting_errors(lever=Lever.RESIZE):
             self._blocks = blocks
             rank.cache = RankCache(rank.number, rank.meter, extensible.take_over(worker), blocks, self._plan.tokens_in)
             extensible.finish(extend, worker, blocks)

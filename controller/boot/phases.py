@@ -53,11 +53,11 @@ ROOMIER = 1.1  # with so much more memory than a boot that ran out, its precauti
 
 
 class Misfit(TidegateError):
-    """The build has every symbol for `manage`, and other insides. Guarded, it may serve."""
+    """The build has every symbol for a lever, and other insides. Without that lever, it may serve."""
 
-    def __init__(self, cause: EngineFailure) -> None:
+    def __init__(self, cause: EngineFailure, lever: Lever) -> None:
         super().__init__(str(cause))
-        self.cause = cause
+        self.cause, self.lever = cause, lever
 
 
 class Boot:
@@ -86,7 +86,9 @@ class Boot:
             if Lever.KV not in self._terms.levers:
                 raise
             if isinstance(error, EngineFailure) and not error.out_of_memory:
-                raise Misfit(error) if error.misfit and self._settings.mode == "auto" else error from None
+                if error.misfit and (self._settings.mode == "auto" or error.misfit == Lever.RESIZE):
+                    raise Misfit(error, error.misfit) from None
+                raise
             raise self._after_running_out(error) from None
 
     def _run(self, first_knobs: Callable[[Booted], Knobs]) -> Booted:
@@ -137,7 +139,7 @@ class Boot:
         engine = self._settings.engine.name
         self._barrier.enter(f"starting {engine} and loading the adapters")
         self._board.post(engine=Engine(hellos := self._barrier.gather(Hello)))
-        agreed = self._terms = terms.decide(self._settings, hellos, self._earlier.misfit)
+        agreed = self._terms = terms.decide(self._settings, hellos, self._earlier.misfits)
         hellos = {rank: adapter_check.without(hello, agreed.idle_adapters) for rank, hello in hellos.items()}
         adapter_check.require_alike(hellos, engine)
         self._board.post(engine=Engine(hellos, terms=agreed))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tidegate.adapters.protocol.levers import Lacks
 from tidegate.controller.budget.fitting import BudgetRequest
 from tidegate.controller.budget.precautions import Precautions
 from tidegate.controller.state.lessons import Lessons
@@ -43,5 +44,5 @@ class Earlier:
     precautions: Precautions = field(default_factory=Precautions)
     oom_deaths: int = 0
     pins: Mapping[str, int | None] = field(default_factory=dict)
-    misfit: str = ""  # how a managed boot of this build has failed
+    misfits: Lacks = field(default_factory=dict)  # how managed boots of this build have failed
     has_daemon: bool = False  # whether this launch takes its weights from one

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Mapping
 
-from tidegate.adapters.protocol.levers import MODES, Lever, against_managing, describe, grant
+from tidegate.adapters.protocol.levers import MODES, Lacks, Lever, against_managing, describe, grant
 from tidegate.adapters.protocol.messages import Confirmation, Hello, Lack, Reading, Terms
 from tidegate.controller.boot.settings import BootSettings
 from tidegate.controller.budget.shares import shares
@@ -13,10 +13,12 @@ from tidegate.controller.errors import Refusal
 HOST_SHARE = 1 / 4  # of a host's memory, for CPU ranks with no limit and no pin
 
 
-def decide(settings: BootSettings, hellos: Mapping[int, Hello], misfit: str = "") -> Terms:
+def decide(settings: BootSettings, hellos: Mapping[int, Hello], misfits: Lacks) -> Terms:
     engine, asked, stated = settings.engine, settings.mode, settings.stated_logits
     lacks: dict[Lever, str] = {}
-    if misfit:
+    if misfit := misfits.get(Lever.RESIZE):
+        lacks[Lever.RESIZE] = f"making a cache that can be resized failed with {misfit}"
+    if misfit := misfits.get(Lever.KV):
         lacks |= dict.fromkeys((Lever.KV, Lever.PROBE, Lever.RESIZE), f"a managed boot failed with {misfit}")
     lacks |= {lack.lever: lack.reason for hello in hellos.values() for lack in hello.lacks}
     lacks |= engine.bars(settings.layout)

@@ -5,6 +5,7 @@ import functools
 import time
 from collections.abc import Callable
 
+from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.messages import Knobs
 from tidegate.controller.boot.phases import Boot, Misfit
 from tidegate.controller.boot.settings import BootSettings, Earlier
@@ -40,7 +41,7 @@ class Runner:
         self._may_be_misplaced = history.generation > 0 and not history.serving  # as for another config
         self._watcher: Watcher | None = None
         self._booted: Booted | None = None
-        self._misfit, self._with_daemon = "", kept_weights.Experience()
+        self._misfits, self._with_daemon = dict[Lever, str](), kept_weights.Experience()
 
     def run(self, on_ready: Callable[[bool], None]) -> TidegateError | None:
         """Returns with nothing left running: None after a stop, or the failure. If it raises, the engine runs on."""
@@ -155,7 +156,7 @@ class Runner:
         self._use(group)
         oom_deaths = self._board.snapshot.history.restarts[OUT_OF_MEMORY]
         has_daemon = bool(self._specs[0].daemon_ports)
-        earlier = Earlier(parts.lessons, self._precautions, oom_deaths, parts.pins.values, self._misfit, has_daemon)
+        earlier = Earlier(parts.lessons, self._precautions, oom_deaths, parts.pins.values, self._misfits, has_daemon)
 
         def first_knobs(booted: Booted) -> Knobs:
             return self._put_in_service(booted).control.knobs
@@ -178,12 +179,15 @@ class Runner:
             return Avoidable(failure, str(error.precautions))
         if isinstance(error, Lost) and not error.out_of_memory:
             return failure
+        if isinstance(error, Misfit) and error.lever == Lever.RESIZE:
+            self._misfits[error.lever] = failure.gist
+            return Avoidable(failure, "a KV cache of one size")
         self._with_daemon = kept_weights.after_failure(self._with_daemon, spec, failure.gist)
         if spec.daemon_ports:  # whatever it was, the engine alone may not meet it
             alone = "no weight daemon; `memory.keep_weights: false` starts with that"
             return Avoidable(failure, alone if spec.reloads else "the weights loaded anew", counts=False)
         if isinstance(error, Misfit):
-            self._misfit = failure.gist
+            self._misfits[error.lever] = failure.gist
             return Avoidable(failure, "guard mode; `memory.mode: guard` starts with that")
         return failure
 
@@ -218,7 +222,7 @@ class Runner:
             self._end_engine(actions.EndEngine("going back to the last config", failure=said))
             self._setups.revert(action.cause)
         self._board.post(site=None, sized=None)
-        self._may_be_misplaced, self._misfit, self._with_daemon = True, "", kept_weights.Experience()
+        self._may_be_misplaced, self._misfits, self._with_daemon = True, {}, kept_weights.Experience()
 
     def _wait(self, action: actions.Wait) -> None:
         if action.detail:

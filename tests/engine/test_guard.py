@@ -116,3 +116,27 @@ def test_a_fork_whose_insides_break_the_probe_is_launched_again_and_guarded(serv
         assert (status["mode"], status["generation"], status["restarts"]) == ("guard", 2, 0)
         assert "a managed boot failed" in status["notes"][-1] and "TypeError" in status["notes"][-1]
         assert served.greedy(PROMPT, 8) == right_tokens
+
+
+_ALLOCATES_CACHE = {"sglang": "sglang.srt.mem_cache.memory_pool", "vllm": "vllm.v1.worker.utils"}
+_OWN_ZEROS = """
+import types, torch
+def install(module):
+    module.torch = types.SimpleNamespace(**vars(torch) | {"zeros": lambda *a, **k: torch.empty(*a, **k).zero_()})
+"""
+
+
+@slow
+@pytest.mark.parametrize(("engine", "mode"), [("sglang", "auto"), ("vllm", "manage")])
+def test_a_fork_that_allocates_its_cache_another_way_is_managed_with_one_size(
+    serve, right_tokens, tmp_path, engine, mode
+):
+    (tmp_path / "zeros.py").write_text(_OWN_ZEROS)
+    memory = {"mode": mode, "kv": "12288 tokens", "limit": "4GiB", "probe": False}
+    adapters = [{"file": "zeros.py", "module": _ALLOCATES_CACHE[engine]}]
+    with serve({"engine": engine, "memory": memory, "adapters": adapters}) as served:
+        status = served.ready().json("status")
+        assert (status["mode"], status["generation"], status["restarts"]) == ("manage", 2, 0)
+        assert "holds" in status["levers"] and status["notes"][-1].startswith("no resize: ")
+        assert "does not allocate" in served.cli("set", "kv_tokens=16384").stderr
+        assert served.greedy(PROMPT, 8) == right_tokens

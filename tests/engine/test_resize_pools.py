@@ -23,5 +23,5 @@ def test_under_dcp_a_draft_models_pool_keeps_the_agreed_size(found):
     assert found[1]["more_tokens"] == 0 and "DCP" in found[1]["why_fixed"]
 
 
-def test_a_fork_with_a_buffer_that_a_resize_would_miss_is_not_managed(found):
+def test_a_fork_with_a_buffer_that_a_resize_would_miss_is_noticed(found):
     assert "does not allocate all of a DSATokenToKVPool" in found[2]

@@ -5,7 +5,7 @@ import yaml
 
 from tests.support.samples import GIB
 from tidegate.adapters.patching.survey import lacks_of
-from tidegate.adapters.protocol.levers import GUARDING, MANAGING
+from tidegate.adapters.protocol.levers import GUARDING, MANAGING, Lever
 from tidegate.adapters.protocol.messages import Confirmation, Hello, Lack, Reading, Reserve, Terms, decode, encode
 from tidegate.adapters.sglang import targets as sglang
 from tidegate.adapters.vllm import targets as vllm
@@ -27,11 +27,11 @@ def settings(model_folder, tmp_path):
     return made
 
 
-def decide(settings, *broken, misfit=""):
+def decide(settings, *broken, misfits=()):
     """Only the second rank's build lacks those adapters."""
     lacks = lacks_of({name: f"{name} is missing" for name in broken}, USES[settings.engine.name])
     hellos = {0: Hello(0, 1, "0.1", ()), 1: Hello(1, 2, "0.1", (), tuple(Lack(*lack) for lack in lacks.items()))}
-    return terms.decide(settings, hellos, misfit)
+    return terms.decide(settings, hellos, dict(misfits))
 
 
 def test_a_whole_build_is_managed_by_default_with_nothing_to_say(settings):
@@ -92,8 +92,15 @@ def test_observe_works_on_any_build(settings, broken, budgets, levers):
 
 
 def test_a_build_whose_managed_boot_has_failed_is_guarded(settings):
-    agreed = decide(settings(), misfit="AttributeError: pool")
+    agreed = decide(settings(), misfits={Lever.RESIZE: "TypeError: rows", Lever.KV: "AttributeError: pool"})
     assert agreed.levers == GUARDING and "AttributeError: pool" in Engine(terms=agreed).notes[-1]
+
+
+@pytest.mark.parametrize("mode", ["auto", "manage"])
+def test_a_build_that_failed_to_make_a_resizable_cache_loses_only_that_lever(settings, mode):
+    agreed = decide(settings(memory={"mode": mode}), misfits={Lever.RESIZE: "TypeError: rows"})
+    assert (agreed.mode, set(MANAGING) - set(agreed.levers)) == ("manage", {Lever.RESIZE})
+    assert "TypeError: rows" in Engine(terms=agreed).notes[-1]
 
 
 @pytest.mark.parametrize(
