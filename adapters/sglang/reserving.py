@@ -48,8 +48,7 @@ def pools(rank: Rank, scheduler: Any, runners: Sequence[Any], kv_tokens: int, mo
         ]
 
     def enlarge(target: Target, init: Callable[..., None], pool: Any, size: int, *args: Any, **kwargs: Any) -> None:
-        exact = target.name.startswith(f"{type(pool).__name__}.")  # a subclass may have more buffers
-        if not exact or size != kv_tokens or kwargs.get("allocation_label") == "SWA":
+        if not targets.is_own_class(target, pool) or size != kv_tokens or kwargs.get("allocation_label") == "SWA":
             return init(pool, size, *args, **kwargs)
         others_bytes = backing.block_bytes
         with backing.in_place_of_zeros(segments_of):
@@ -70,6 +69,8 @@ def pools(rank: Rank, scheduler: Any, runners: Sequence[Any], kv_tokens: int, mo
         known = rank.cache and any(pool is own for own in enlarged)
         if not known or getattr(pool, "is_quantized_kv_cache", False):
             rank.why_fixed = rank.why_fixed or f"this cache is a {type(pool).__name__}"
+        if getattr(whole, "swa_uses_full_indices", False):
+            rank.why_fixed = rank.why_fixed or "the draft model's sliding window has a row for each slot of this cache"
 
 
 def why_fixed(scheduler: Any) -> str:
@@ -79,6 +80,8 @@ def why_fixed(scheduler: Any) -> str:
         return f"this cache has a {type(allocator).__name__}"
     if type(tree).__name__ != "UnifiedRadixCache" or tree.linker or tree.cache_controller:
         return "this prefix cache has an outside store"
+    if (side := getattr(scheduler.req_to_token_pool, "_aux_cache", None)) is not None:
+        return f"a {type(side).__name__} keeps some of this cache's slots"
     return ""
 
 

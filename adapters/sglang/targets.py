@@ -63,6 +63,7 @@ SET_STATE = Target(_SCHEDULER, "Scheduler.set_internal_state", ("self", "recv_re
 SET_STATE_OUTPUT = Target("sglang.srt.managers.io_struct", "SetInternalStateReqOutput")
 
 OWN_FREE_MEMORY = Target(_SCHEDULER, "get_available_gpu_memory", ("device", "gpu_id", "distributed"))
+ADD_PRELOADED = Target(LOAD_MODEL.module, "ModelRunner.account_preloaded_weights", ("self",))
 
 RUN_BATCH = Target(_SCHEDULER, "Scheduler.run_batch", ("self", "batch"))
 FORWARD = Target("sglang.srt.model_executor.model_runner", "ModelRunner.forward", ("self", "forward_batch"))
@@ -138,6 +139,7 @@ NEEDS = (
     Need("boot", (LOAD_MODEL,), only_with=LOAD_MODEL),
     Need("boot", (DETOKENIZER_DISPATCH,), in_rank=False, optional=True),
     Need("ceiling", (OWN_FREE_MEMORY,)),
+    Need("ceiling", (ADD_PRELOADED,), only_with=ADD_PRELOADED),
     Need("kv", (LAUNCH,), in_rank=False),
     Need("kv", (INIT_POOLS, INIT_CONFIGURATOR, AVAILABLE_BYTES, TOKEN_CONSTRAINTS, MAX_REQUESTS)),
     Need("kv", (CONFIG_FROM_BUDGET, LOGICAL_CAPACITY, FREE_MEMORY, SCHEDULE)),
@@ -181,3 +183,8 @@ USES: Uses = {
     Lever.RESIZE: ("kv", "knobs", "chunks", "resize"),
 }
 NATIVE: dict[str, Target] = {}
+
+
+def is_own_class(method: Target, pool: object) -> bool:
+    """A subclass may have more buffers, which a resize would miss."""
+    return method.name.startswith(f"{type(pool).__name__}.")

@@ -27,7 +27,8 @@ class WindowedPools:
 
     def _v4_pool(self, init: Callable[..., None], pool: Any, **sizes: Any) -> None:
         """Each compressed pool has a slot for every so many tokens, and its pages line up with the allocator's."""
-        if (sizes["full_size"], sizes["page_size"]) != (self._kv_tokens, self._page_tokens):
+        known = targets.is_own_class(targets.V4_POOL, pool)
+        if not known or (sizes["full_size"], sizes["page_size"]) != (self._kv_tokens, self._page_tokens):
             init(pool, **sizes)
             return
         sizes |= {name: sizes[name] * self._most_tokens // self._kv_tokens for name in targets.V4_SIZES}

@@ -47,6 +47,8 @@ def _unfit(config: Any, by_block: bool) -> str:
         return "a KV connector reads this cache"
     if getattr(config.model_config, "enable_sleep_mode", False):
         return "sleep mode maps this cache itself"
+    if getattr(config.cache_config, "use_replayssm", False):
+        return "ReplaySSM keeps a cursor for each block outside this cache"
     return "" if by_block else "this cache is not laid out block by block"
 
 

@@ -14,7 +14,12 @@ from tidegate.adapters.sglang import reserving, without_kernels
 without_kernels.install()
 import torch  # noqa: E402
 from sglang.srt import runtime_context  # noqa: E402
+from sglang.srt.layers.attention.minicpm.cache import attach_compressed_cache  # noqa: E402
 from sglang.srt.mem_cache import memory_pool  # noqa: E402
+from sglang.srt.mem_cache.allocator.token import TokenToKVPoolAllocator  # noqa: E402
+from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool  # noqa: E402
+from sglang.srt.mem_cache.ernie55_memory_pool import Ernie5_5TokenToKVPool  # noqa: E402
+from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool  # noqa: E402
 from sglang.srt.server_args import ServerArgs  # noqa: E402
 
 KV_PAGES, MOST_PAGES, SOURCES, TARGETS = 8, 40, [8, 5], [1, 3]
@@ -33,6 +38,25 @@ POOLS = {
     "pooled keys": ("DSA", 256, POOLED | {"max_running_requests": 20}),
     "pooled keys, as many requests as pages": ("DSA", 256, POOLED | {"max_running_requests": MOST_PAGES}),
 }
+COMPRESSED = COMMON | {
+    **dict.fromkeys(("page_size", "swa_page_size", "c128_state_pool_size"), 256),
+    **dict.fromkeys(("c4_state_dtype", "c128_state_dtype"), torch.float32),
+    "full_size": KV_PAGES * 256,
+    "c4_size": KV_PAGES * 64,
+    "c128_size": KV_PAGES * 2,
+    "swa_size": 1024,
+    "qk_nope_head_dim": 448,
+    "qk_rope_head_dim": 64,
+    "indexer_head_dim": 128,
+    "dtype": torch.float8_e4m3fn,
+    "layer_num": 4,
+    "start_layer": 0,
+    "end_layer": 4,
+    "compression_ratios": [0, 0, 4, 128],
+    "max_num_reqs": 2,
+    "c4_state_pool_size": 64,
+}
+WITH_MLA = {"mla_layer_ids": [1], "mla_kv_lora_rank": 512, "mla_qk_rope_head_dim": 64, "index_head_dim": 128}
 
 
 def make(kind, size, page_tokens, options):
@@ -44,13 +68,15 @@ def buffers(pool, names=("k_buffer", "v_buffer", "kv_buffer", "index_k_with_scal
 
 
 @contextlib.contextmanager
-def reserved(page_tokens, dcp_size=1):
+def reserved(page_tokens, dcp_size=1, has_windows=False, draft=None):
     settings = SimpleNamespace(enable_memory_saver=False, disaggregation_mode="null", dcp_size=dcp_size)
     scheduler = SimpleNamespace(server_args=settings, enable_hierarchical_cache=False, enable_hisparse=False)
     meter = SimpleNamespace(count_mapped=lambda size_bytes: None)
     rank = SimpleNamespace(number=0, settings=SimpleNamespace(device="cpu"), meter=meter, cache=None)
-    runner = SimpleNamespace(kv_cache_configurator=SimpleNamespace(page_size=page_tokens), is_hybrid_swa=False)
-    with reserving.pools(rank, scheduler, [runner], KV_PAGES * page_tokens, MOST_PAGES * page_tokens):
+    runner = SimpleNamespace(kv_cache_configurator=SimpleNamespace(page_size=page_tokens), is_hybrid_swa=has_windows)
+    with reserving.pools(
+        rank, scheduler, [runner, *filter(None, [draft])], KV_PAGES * page_tokens, MOST_PAGES * page_tokens
+    ):
         yield rank, runner
 
 
@@ -92,5 +118,42 @@ def refusal_of_a_fork():
         return str(error)
 
 
-runtime_context.publish(ServerArgs(model_path=sys.argv[1], device="cpu"), role="scheduler")
-print(json.dumps([{name: examine(*own) for name, own in POOLS.items()}, draft_under_dcp(), refusal_of_a_fork()]))
+def compressed(kind, **more):
+    with reserved(256, has_windows=True) as (rank, runner):
+        runner.token_to_kv_pool = kind(**COMPRESSED, **more)
+    return {"why_fixed": rank.why_fixed, "pages": runner.token_to_kv_pool.full_size // 256}
+
+
+def why_fixed_with_a_windowed_draft(uses_full_indices):
+    """The flag is set by SGLang's configurator, where a draft model's window goes by the target's slots."""
+    sizes = {"size": KV_PAGES * 16, "size_swa": KV_PAGES * 16, "page_size": 16, "head_num": 1, "head_dim": 8}
+    layers, draft = {"swa_attention_layer_ids": [0], "full_attention_layer_ids": [1]}, SimpleNamespace()
+    with reserved(16, has_windows=True, draft=draft) as (rank, runner):
+        for own in (runner, draft):
+            own.token_to_kv_pool = SWAKVPool(**sizes, **layers, dtype=torch.float32, device="cpu")
+        draft.token_to_kv_pool.swa_uses_full_indices = uses_full_indices
+    return rank.why_fixed
+
+
+def why_fixed_with_a_side_cache():
+    """As MiniCPM-SALA's attention attaches one."""
+    requests = memory_pool.ReqToTokenPool(2, 64, "cpu", False)
+    allocator = TokenToKVPoolAllocator(256, torch.bfloat16, "cpu", None, False)
+    tree = type("UnifiedRadixCache", (), {"linker": None, "cache_controller": None})
+    scheduler = SimpleNamespace(token_to_kv_pool_allocator=allocator, tree_cache=tree(), req_to_token_pool=requests)
+    before = reserving.why_fixed(scheduler)
+    attach_compressed_cache(requests, allocator, kernel_size=32, kernel_stride=16, enable_memory_saver=False)
+    return before, reserving.why_fixed(scheduler)
+
+
+settings = ServerArgs(model_path=sys.argv[1], device="cpu", attention_backend="torch_native")
+runtime_context.publish(settings, role="scheduler", ranks=runtime_context.SpawnRanks(world_rank=0, gpu_id=0))
+found = {
+    "pools": {name: examine(*own) for name, own in POOLS.items()},
+    "draft_under_dcp": draft_under_dcp(),
+    "fork": refusal_of_a_fork(),
+    "compressed": [compressed(DeepSeekV4TokenToKVPool), compressed(Ernie5_5TokenToKVPool, **WITH_MLA)],
+    "windowed_draft": [why_fixed_with_a_windowed_draft(own) for own in (False, True)],
+    "side_cache": why_fixed_with_a_side_cache(),
+}
+print(json.dumps(found))

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tidegate.adapters.vllm.reserving import segments_of
+from tidegate.adapters.vllm.reserving import _unfit, segments_of
 
 
 def tensor(layers, layer_stride, block_stride, offset=0, size=600, **more):
@@ -25,3 +25,9 @@ def tensor(layers, layer_stride, block_stride, offset=0, size=600, **more):
 )
 def test_every_byte_of_a_cache_belongs_to_one_block_or_it_is_not_resized(tensors, segments):
     assert segments_of(SimpleNamespace(kv_cache_tensors=tensors, num_blocks=10)) == segments
+
+
+@pytest.mark.parametrize(("cache", "why"), [({}, ""), ({"use_replayssm": True}, "ReplaySSM")])
+def test_a_cache_with_state_outside_its_blocks_is_not_resized(cache, why):
+    config = SimpleNamespace(kv_transfer_config=None, model_config=None, cache_config=SimpleNamespace(**cache))
+    assert _unfit(config, by_block=True).partition(" ")[0] == why
