@@ -18,8 +18,16 @@ def install(rank: Rank, server_args: Any) -> None:
     for module_name, module in list(sys.modules.items()):
         if module_name.startswith("sglang.") and getattr(module, "__dict__", {}).get(name) is own:
             setattr(module, name, hooked)
+    if (limit_bytes := rank.settings.limit_bytes) and targets.ADD_PRELOADED.exists():
+        targets.ADD_PRELOADED.wrap(functools.partial(_add_preloaded, limit_bytes - rank.terms.floor_bytes))
     if rank.terms.kv_tokens:
         builds.set_argument(server_args, max_total_tokens=rank.terms.kv_tokens)
+
+
+def _add_preloaded(most_bytes: int, add: Callable[..., None], runner: Any, *args: Any, **kwargs: Any) -> None:
+    """SGLang adds a daemon's weights to what was free before the load. The room under a limit has them already."""
+    add(runner, *args, **kwargs)
+    runner.pre_model_load_memory = min(runner.pre_model_load_memory, most_bytes / GIB)
 
 
 def _free_gib(

@@ -9,6 +9,7 @@ import pytest
 from tests.support import older_builds, vllm_builds
 from tests.support.models import greedy_by_transformers
 from tests.support.serve import Served, eventually, prompt_of
+from tests.support.sglang_scripts import printed_by
 
 pytestmark = pytest.mark.engine
 slow = pytest.mark.slow
@@ -140,3 +141,9 @@ def test_a_fork_that_allocates_its_cache_another_way_is_managed_with_one_size(
         assert "holds" in status["levers"] and status["notes"][-1].startswith("no resize: ")
         assert "does not allocate" in served.cli("set", "kv_tokens=16384").stderr
         assert served.greedy(PROMPT, 8) == right_tokens
+
+
+@slow
+def test_under_a_limit_a_guarded_sglang_counts_a_daemons_weights_once(sglang_python, tmp_path):
+    where_the_limit_binds, where_the_card_does = printed_by(sglang_python, "ceiling_with_daemon.py", tmp_path)
+    assert (where_the_limit_binds, where_the_card_does) == (40, 36)

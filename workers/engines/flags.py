@@ -34,7 +34,8 @@ def means(given: str, flag: str) -> bool:
 
 
 def has_any(flags: str, engine_args: Sequence[str]) -> bool:
-    return any(means(given, flag) for given in flags_in(engine_args) for flag in flags.split())
+    """vLLM also takes one key of a flag's JSON, as `--flag.key`."""
+    return any(means(given.partition(".")[0], flag) for given in flags_in(engine_args) for flag in flags.split())
 
 
 def values_of(flag: str, engine_args: Sequence[str]) -> list[str]:

@@ -14,6 +14,7 @@ class WeightCache(DaemonKind):
         "--enable-eplb": "expert rebalancing",
         "--elastic-ep-backend": "elastic expert parallelism",
         "--enable-memory-saver": "sleep mode",
+        "--cpu-offload-gb --offload-group-size": "offloading to the host",
     }
 
     def arguments(self, launcher: Sequence[str], spec: LaunchSpec, place: DaemonPlace) -> list[str]:

@@ -11,7 +11,12 @@ from tidegate.workers.spec import LaunchSpec
 
 class Preload(DaemonKind):
     marker = "model_executor/model_loader/weight_cache/ipc_backends/vmm_ipc.py"
-    unfit_flags: Mapping[str, str] = {"--enable-eplb": "expert rebalancing", "--enable-sleep-mode": "sleep mode"}
+    unfit_flags: Mapping[str, str] = {
+        "--enable-eplb": "expert rebalancing",
+        "--enable-sleep-mode": "sleep mode",
+        "--cpu-offload-gb --offload-group-size": "offloading to the host",
+        "--weight-transfer-config": "updates of the weights",
+    }
 
     def arguments(self, launcher: Sequence[str], spec: LaunchSpec, place: DaemonPlace) -> list[str]:
         flags = {
