@@ -8,6 +8,7 @@ from tidegate.adapters.protocol import notes
 from tidegate.adapters.protocol.notes import Output
 
 OUTPUT_KEY = "tidegate_output_ids"  # among a request's sampling parameters, on its way to the scheduler
+PLAYED_AT_ONCE = 64  # outputs; then the server's other requests get a turn
 
 
 class Journal:

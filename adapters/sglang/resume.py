@@ -1,6 +1,7 @@
 """Resume a stream on SGLang: the scheduler takes the earlier tokens as it does those of a retracted request, and the
 HTTP server's parsers get them in the same pieces as before."""
 
+import asyncio
 import contextlib
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
@@ -10,7 +11,7 @@ from tidegate.adapters.patching.hooks import Hooks
 from tidegate.adapters.protocol import notes
 from tidegate.adapters.protocol.notes import PLACEHOLDER_LOGPROB, Output
 from tidegate.adapters.resuming import middleware
-from tidegate.adapters.resuming.journal import CURRENT, OUTPUT_KEY, Journal
+from tidegate.adapters.resuming.journal import CURRENT, OUTPUT_KEY, PLAYED_AT_ONCE, Journal
 from tidegate.adapters.sglang import builds, targets
 
 _PER_TOKEN = ("output_token_logprobs", "output_top_logprobs")
@@ -68,26 +69,34 @@ def _tokenized(original: Callable[..., Any], manager: Any, obj: Any, *args: Any,
 
 
 async def _noted(own: Journal, chunks: AsyncGenerator[Chunk, None], incremental: bool) -> AsyncGenerator[Chunk, None]:
-    unplayed, mark, whole = deque(own.earlier), _Mark(), None
+    unplayed, mark, whole, played = deque(own.earlier), _Mark(), None, None
     async with contextlib.aclosing(chunks):
         with own.noting_errors():
             async for chunk in chunks:
                 if unplayed:
                     whole = _joined(whole, chunk) if whole and incremental else chunk
                     while unplayed and _reaches(whole, end := _after(mark, unplayed[0])):
-                        yield _part(whole, mark if incremental else _Mark(), end)
+                        piece = _part(whole, mark, end)
+                        yield (played := _joined(played, piece) if played and not incremental else piece)
                         mark, _ = end, unplayed.popleft()
+                        if not len(unplayed) % PLAYED_AT_ONCE:
+                            await asyncio.sleep(0)
                     if unplayed and not chunk["meta_info"]["finish_reason"]:
                         continue  # the detokenizer holds text back while a character is incomplete
                     chunk = _part(whole, mark, None) if incremental else whole
-                start = _Mark() if incremental else mark
-                output = Output(len(chunk["text"]) - start.chars, chunk["output_ids"][start.tokens :])
+                output = Output(len(chunk["text"]), chunk["output_ids"]) if incremental else _since(mark, chunk)
                 if reason := chunk["meta_info"]["finish_reason"]:
                     own.note(notes.FAILED if reason["type"] == "abort" else notes.LAST)
                 else:
                     own.note(notes.note_of(output))
                 mark = _after(mark, output)
                 yield chunk
+
+
+def _since(mark: _Mark, whole: Chunk) -> Output:
+    """Its list of ids is the engine's own, and may have grown since the chunk was made."""
+    ids = whole["output_ids"][mark.tokens : whole["meta_info"]["completion_tokens"]]
+    return Output(len(whole["text"]) - mark.chars, ids)
 
 
 def _after(mark: _Mark, output: Output) -> _Mark:
@@ -99,9 +108,17 @@ def _reaches(whole: Chunk, mark: _Mark) -> bool:
 
 
 def _joined(first: Chunk, second: Chunk) -> Chunk:
+    """The lists of the first grow in place: to copy them for each output would take seconds in a long stream."""
     before, meta = first["meta_info"], second["meta_info"]
-    meta = meta | {key: before.get(key, []) + meta[key] for key in _PER_TOKEN if key in meta}
-    return second | {key: first[key] + second[key] for key in ("text", "output_ids")} | {"meta_info": meta}
+    scores = {key: before.get(key, []) for key in _PER_TOKEN if key in meta}
+    for key, own in scores.items():
+        own += meta[key]
+    first["output_ids"] += second["output_ids"]
+    return second | {
+        "text": first["text"] + second["text"],
+        "output_ids": first["output_ids"],
+        "meta_info": meta | scores,
+    }
 
 
 def _part(whole: Chunk, start: _Mark, end: _Mark | None) -> Chunk:

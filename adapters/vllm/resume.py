@@ -1,6 +1,7 @@
 """Resume a stream on vLLM: the scheduler takes the earlier tokens as it does those of a preempted request, and the
 HTTP server's parsers get them in the same pieces as before."""
 
+import asyncio
 import contextlib
 import copy
 import dataclasses
@@ -12,7 +13,7 @@ from tidegate.adapters.patching.hooks import Hooks
 from tidegate.adapters.protocol import notes
 from tidegate.adapters.protocol.notes import PLACEHOLDER_LOGPROB, Output
 from tidegate.adapters.resuming import middleware
-from tidegate.adapters.resuming.journal import CURRENT, OUTPUT_KEY, Journal
+from tidegate.adapters.resuming.journal import CURRENT, OUTPUT_KEY, PLAYED_AT_ONCE, Journal
 from tidegate.adapters.vllm import builds, targets
 
 GRAMMAR_POLL_S = 0.002
@@ -60,8 +61,10 @@ async def _noted(own: Journal, results: AsyncGenerator[Any, None]) -> AsyncGener
                 if output.finish_reason in ("abort", "error"):
                     own.note(notes.FAILED)
                 elif unplayed:
-                    for played in _played_back(result, unplayed):
+                    for count, played in enumerate(_played_back(result, unplayed), 1):
                         yield played
+                        if not count % PLAYED_AT_ONCE:
+                            await asyncio.sleep(0)
                     output.text, unplayed = output.text[sum(earlier.chars for earlier in unplayed) :], []
                 own.note(notes.LAST if result.finished else notes.note_of(Output(len(output.text), output.token_ids)))
                 yield result
