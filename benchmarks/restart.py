@@ -71,13 +71,15 @@ def through_a_crash(served: Served) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=32)
-    model = write_model(parser.parse_args().layers)
+    parser.add_argument("--only", action="append", choices=DENSE, help="each engine needs about 37 GiB")
+    options = parser.parse_args()
+    model = write_model(options.layers)
     weights_bytes = (model / "model.safetensors").stat().st_size
     result: dict[str, Any] = {"weights_mib": weights_bytes // MIB}
     with contextlib.ExitStack() as running, ThreadPoolExecutor() as pool:
         pairs = {}
-        for engine, setup in DENSE.items():
-            config = setup.config() | {"model": str(model), "max_context_tokens": 4096}
+        for engine in options.only or DENSE:
+            config = DENSE[engine].config() | {"model": str(model), "max_context_tokens": 4096}
             config["engine_args"].remove("--load-format=dummy")
             memory = {"limit": weights_bytes + 5 * GIB, "floor": GIB}
             pairs[engine] = [

@@ -151,7 +151,7 @@ def table(results: Mapping[str, Mapping[str, Result]]) -> Iterator[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", action="append", choices=SETUPS, help="all four together need about 120 GiB")
-    parser.add_argument("--repeats", type=int, default=4)
+    parser.add_argument("--repeats", type=int, default=3, help="long prompts, and more if their times are noisy")
     options = parser.parse_args()
     contest = Contest(options.only or list(SETUPS), options.repeats)
     contest.run()

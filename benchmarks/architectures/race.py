@@ -11,18 +11,16 @@ from tests.support.gpu import MAX_REQUESTS
 from tests.support.serve import prompt_of
 
 BATCH_PROMPT_TOKENS, BATCH_OUTPUT_TOKENS = 3000, 32
-BATCHES_PER_PROMPT = 5  # their times vary more
+NOISE = 0.01  # the standard error of a ratio at which the repeats end
 
 Engines = Mapping[str, StockEngine | Managed]
 
 
 def race(engines: Engines, repeats: int) -> dict[str, Result]:
     """Without `repeats`, only a first long prompt runs. The first batch compiles kernels, and does not count."""
-    long = [_heat(engines, number, 1, PROMPT_TOKENS, 1) for number in range(repeats + 1)]
-    batches = [
-        _heat(engines, number, MAX_REQUESTS, BATCH_PROMPT_TOKENS, BATCH_OUTPUT_TOKENS)
-        for number in range(BATCHES_PER_PROMPT * repeats + bool(repeats))
-    ]
+    long = _heats(engines, repeats, 2 * repeats, 1, PROMPT_TOKENS, 1)
+    batch = (MAX_REQUESTS, BATCH_PROMPT_TOKENS, BATCH_OUTPUT_TOKENS)  # its times vary more
+    batches = _heats(engines, max(5, 3 * repeats), 8 * repeats, *batch) if repeats else []
     return {
         name: {
             "first_s": long[0][name],
@@ -36,8 +34,23 @@ def race(engines: Engines, repeats: int) -> dict[str, Result]:
 def ratio(own_s: list[float], stock_s: list[float]) -> str:
     """The median over the pairs, with the standard error of their mean."""
     ratios = [own / stock for own, stock in zip(own_s, stock_s, strict=True)]
-    error = f" ± {statistics.stdev(ratios) / math.sqrt(len(ratios)):.3f}" if len(ratios) > 1 else ""
+    error = f" ± {_standard_error(ratios):.3f}" if len(ratios) > 1 else ""
     return f"{statistics.median(ratios):.3f}{error}" if ratios else ""
+
+
+def _standard_error(ratios: list[float]) -> float:
+    return statistics.stdev(ratios) / math.sqrt(len(ratios)) if len(ratios) > 1 else math.inf
+
+
+def _heats(engines: Engines, least: int, most: int, *shape: int) -> list[dict[str, float]]:
+    """A first one and `least` more, and up to `most` while a ratio to the first engine's times is noisy."""
+    heats = [_heat(engines, number, *shape) for number in range(least + 1)]
+    first, *others = engines
+    while len(heats) <= most and any(
+        _standard_error([times[name] / times[first] for times in heats[1:]]) > NOISE for name in others
+    ):
+        heats.append(_heat(engines, len(heats), *shape))
+    return heats
 
 
 def _heat(engines: Engines, number: int, requests: int, prompt_tokens: int, output_tokens: int) -> dict[str, float]:
