@@ -22,6 +22,7 @@ from tests.support import resizing
 from tests.support.gpu import MAX_REQUESTS, ask_gpu
 from tests.support.serve import Endpoint, Served, eventually, prompt_of
 from tidegate.controller.admin import admin_pb2 as pb
+from tidegate.controller.tuning.cache_policy import LENDING
 
 Result = dict[str, Any]
 FILL_TOKENS, OUTPUT_TOKENS, DECODE_ROUNDS = 4000, 48, 12
@@ -103,12 +104,13 @@ class Trial:
         self._set(self._sizes.boot_tokens)
         self._pinned_s = statistics.median([self._long_prompt_s(seed) for seed in range(4)][1:])
         self._admin.SetKnobs(pb.SetKnobsRequest(unpin=["kv_tokens"]))
+        self._lent_by = time.monotonic() + LENDING.least_s + 15
         return round(self._pinned_s, 3)
 
     def lending(self) -> Result:
         if self._case.context_tokens < CONTEXT_TOKENS:  # no prompt is long
             return {}
-        eventually(lambda: self._status().kv_cache.lent_tokens, 45)
+        eventually(lambda: self._status().kv_cache.lent_tokens, self._lent_by - time.monotonic())
         lent_tokens, rank = self._status().kv_cache.lent_tokens, self._at_boot
         room_bytes = sum(item["bytes"] for item in rank["items"] if item["name"] in ("transient", "allocator_slack"))
         return {
