@@ -114,6 +114,15 @@ class Governor:
             self._guarded(lambda: self._release("idle_releases"))
             return self._gauge.headroom_bytes(floor_bytes) - self._gauge.cache_bytes
 
+    def out_of_reach_bytes(self, short_bytes: int) -> int:
+        """What a loan that is so much short must do without, if the cause is blocks that a tensor keeps from being
+        released. Of those, steps can count only on a workspace. Call this after `before_growth`."""
+        with self._lock:
+            if not 0 < short_bytes <= self._gauge.stuck_bytes:
+                return 0
+            scattered_bytes = self._gauge.stuck_bytes - self._workspace_bytes
+            return max(scattered_bytes, short_bytes + 2 * SMALL_BYTES + self._beside_bytes)
+
     def after_resize(self, cache: CacheState, size_bytes: int) -> None:
         with self._lock:
             grown_bytes = size_bytes - self._meter.mapped_bytes

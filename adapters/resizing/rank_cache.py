@@ -1,5 +1,6 @@
 """A rank's side of a resize. Every rank gets the same calls between the same two steps."""
 
+import bisect
 from collections.abc import Callable, Sequence
 
 from tidegate.adapters.memory.governor import Governor
@@ -34,10 +35,16 @@ class RankCache:
         self._governor, self._on_news = governor, on_news
         governor.cache = CacheState(tokens := self._tokens_in(self._blocks), tokens)
 
+    def within_reach(self, blocks: int, floor_bytes: int) -> int:
+        """How far a loan of the steps' room can go now. Any other shortage is for `check` to refuse."""
+        more_bytes = self._more_bytes(blocks)
+        short_bytes = more_bytes - self._governor.before_growth(floor_bytes)
+        if not (less_bytes := self._governor.out_of_reach_bytes(short_bytes)):
+            return blocks
+        return bisect.bisect(range(blocks), more_bytes - less_bytes, lo=self._blocks, key=self._more_bytes) - 1
+
     def check(self, blocks: int, floor_bytes: int) -> str:
-        some_stay_beyond = any(block >= blocks for block in self._stragglers)
-        backed_bytes = self._backing.bytes_for(self._blocks) if some_stay_beyond else self._backing.size_bytes
-        more_bytes = self._backing.bytes_for(blocks) - backed_bytes
+        more_bytes = self._more_bytes(blocks)
         if more_bytes <= (spare_bytes := self._governor.before_growth(floor_bytes)):
             return ""
         said = f"rank {self._rank} has {max(0, spare_bytes) // MIB:,} MiB above its floor"
@@ -68,3 +75,8 @@ class RankCache:
         state = CacheState(tokens, wanted_tokens, busy, refusal, recalled, returned_bytes, self._reports)
         self._governor.after_resize(state, backing.size_bytes)
         self._on_news()
+
+    def _more_bytes(self, blocks: int) -> int:
+        some_stay_beyond = any(block >= blocks for block in self._stragglers)
+        backed_bytes = self._backing.bytes_for(self._blocks) if some_stay_beyond else self._backing.size_bytes
+        return self._backing.bytes_for(blocks) - backed_bytes

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 from tidegate.adapters.protocol.messages import ChunkLimit, Knobs, Loan
 
 HEADWAY_TOKENS = 1024  # of output that a shrink leaves each running request room for; more may get it preempted
+RETRY_STEPS = 4096  # a loan that is cut short asks for the rest after 1, 2, 4 and so on steps, and then after so many
 
 
 class Confined(NamedTuple):
@@ -59,11 +60,13 @@ class Resizer:
         self._recalled, self._refusal = 0, ""
         self._reported = _Report(0, False, "", 0)
         self._at_rest = False
+        self._steps_cut_short: int | None = None  # with requests, since the ranks could not give the whole loan
         self.admits = True  # or the running requests need more than the cache is to have
 
     def apply(self, knobs: Knobs) -> None:
         if knobs.version > self._knobs.version and knobs.kv_tokens:
             self._knobs, self._refusal, self._at_rest = knobs, "", False
+            self._steps_cut_short = None
         self.step()
 
     def limited(self, knobs: Knobs) -> Knobs:
@@ -80,7 +83,7 @@ class Resizer:
             return
         tokens, before = self._wanted_tokens(), self._now
         wanted = self._blocks_for(tokens)
-        tries_to_grow = wanted > before.blocks and not self._refusal
+        tries_to_grow = wanted > before.blocks and not self._refusal and self._is_time_to_ask()
         now = self._grown(wanted) if tries_to_grow else self._shrunk(wanted)
         self._now, busy = Confined(now.blocks, now.stragglers), now.blocks > wanted
         self.admits = not (busy and self._pool.needed_blocks())
@@ -90,10 +93,28 @@ class Resizer:
             self._on_ranks("settle", *now)
         if changed or report != self._reported:
             self._on_ranks("report", wanted, *report)
-        lent = self._knobs.loan is not None and self._knobs.loan.number != self._recalled
-        self._reported, self._at_rest = report, not (lent or busy or now.stragglers)
+        self._reported, self._at_rest = report, not (self._loan or busy or now.stragglers)
+
+    @property
+    def _loan(self) -> Loan | None:
+        loan = self._knobs.loan
+        return loan if loan and loan.number != self._recalled else None
+
+    def _is_time_to_ask(self) -> bool:
+        """What one step leaves in the allocator's blocks goes only with a later one."""
+        if self._steps_cut_short is None or not self._loan:
+            return True
+        if not self._pool.longest_prompt():
+            return False
+        steps = self._steps_cut_short = self._steps_cut_short + 1
+        return steps.bit_count() == 1 or steps % RETRY_STEPS == 0
 
     def _grown(self, wanted: int) -> Confined:
+        if self._loan:
+            reach = min(self._on_ranks("within_reach", wanted, self._knobs.floor_bytes))
+            self._steps_cut_short = (self._steps_cut_short or 0) if reach < wanted else None
+            if (wanted := max(reach, self._blocks_for(self._knobs.kv_tokens))) <= self._now.blocks:
+                return self._now
         self._refusal = self._ask("check", wanted, self._knobs.floor_bytes) or self._ask("take", wanted)
         return self._now if self._refusal else self._pool.extend(wanted)
 
@@ -104,10 +125,9 @@ class Resizer:
         return self._pool.confine(min(self._now.blocks, max(wanted, self._pool.needed_blocks())))
 
     def _wanted_tokens(self) -> int:
-        loan = self._knobs.loan
-        if loan and loan.number != self._recalled and self._needs_its_room(loan):
+        if (loan := self._loan) and self._needs_its_room(loan):
             self._recalled = loan.number
-        return loan.kv_tokens if loan and loan.number != self._recalled else self._knobs.kv_tokens
+        return loan.kv_tokens if (loan := self._loan) else self._knobs.kv_tokens
 
     def _needs_its_room(self, loan: Loan) -> bool:
         slower = loan.chunk_tokens < (full_tokens := self._knobs.chunk_tokens)

@@ -31,16 +31,14 @@ def describe_hold(knobs: Knobs) -> str:
     return f"holding {longest} until memory is back or floor_bytes is lowered"
 
 
-def describe_moves(before: Knobs, after: Knobs, idle_knobs: Collection[str]) -> list[str]:
+def describe_moves(before: Knobs, after: Knobs, idle_knobs: Collection[str], context_tokens: int) -> list[str]:
     old, new = dataclasses.asdict(before), dataclasses.asdict(after)
     moves = [
         f"{name} {old[name]} -> {new[name]}" for name in PARSERS if old[name] != new[name] and name not in idle_knobs
     ]
-    if after.loan and after.loan != before.loan:
-        short = f"prompts have at most {after.loan.prompt_tokens:,}"
-        moves.append(
-            f"lending the steps' room to the KV cache, which has {after.loan.kv_tokens:,} tokens while {short}"
-        )
+    if (loan := after.loan) and loan != before.loan:
+        short = f" while prompts have at most {loan.prompt_tokens:,}" * (loan.prompt_tokens < context_tokens)
+        moves.append(f"lending the steps' room to the KV cache, which may have {loan.kv_tokens:,} tokens{short}")
     if before.loan and not after.loan:
         moves.append("taking the steps' room back from the KV cache")
     if after.hold and (not before.hold or after.limits != before.limits):

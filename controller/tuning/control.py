@@ -204,9 +204,8 @@ class KnobControl:
         before = self._decided
         if self._wanted(before.version) != before:
             self._decided = self._wanted(before.version + VERSION_STEP)
-        moves = (
-            ", ".join(describe_moves(before, self._decided, () if kind == "set" else self._idle_knobs)) or "no change"
-        )
+        unsaid = () if kind == "set" else self._idle_knobs
+        moves = ", ".join(describe_moves(before, self._decided, unsaid, self._schedule.context_tokens)) or "no change"
         if not self._applies:
             self._events.add("observe", f"would move {moves}: {reason}")
         else:

@@ -55,7 +55,7 @@ class Run(Engine):
 
     def on_ranks(self, method, *arguments):
         answers = [getattr(rank.cache, method)(*arguments) for rank in self.ranks]
-        self.calls["refusals"] += any(answers)
+        self.calls["refusals"] += method in ("check", "take") and any(answers)
         if method == "settle":
             self.calls["stragglers"] += bool(arguments[1])
             self.calls["moves"] += bool(arguments[2])

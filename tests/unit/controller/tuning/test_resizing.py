@@ -197,6 +197,60 @@ def test_a_long_prompt_waits_while_running_requests_have_its_room():
     assert sum(engine.prefill(CONTEXT)) == CONTEXT
 
 
+def with_a_pinned_workspace(prompt_tokens):
+    """Returns the tensor that has outlived the prompt's last step, too."""
+    engine = ResizingSimulation()
+    engine.prefill(prompt_tokens)
+    leftover = engine.gpu.memory.malloc(16 * MIB)
+    engine.tick(32)
+    return engine, leftover
+
+
+@pytest.mark.parametrize("prompt_tokens", [CONTEXT // 4, CONTEXT // 2, CONTEXT])
+def test_a_loan_takes_what_a_pinned_workspace_leaves_and_the_rest_once_that_is_free(prompt_tokens):
+    engine, leftover = with_a_pinned_workspace(prompt_tokens)
+    boot_tokens, whole_tokens = engine.budget.kv_tokens, engine.knobs.loan.kv_tokens
+    assert boot_tokens <= engine.kv_tokens < whole_tokens
+    assert 0 <= engine.gpu.read().available_bytes - engine.floor < 64 * MIB
+    engine.gpu.take_peaks()
+    assert [engine.prefill(2048) for _ in range(9)] == [[2048]] * 9 and engine.kv_tokens < whole_tokens
+    engine.tick(5)
+    engine.gpu.memory.free(leftover)
+    assert [engine.prefill(2048) for _ in range(9)] == [[2048]] * 9 and engine.kv_tokens == whole_tokens
+    engine.tick(5)
+    assert len(resizes(engine)) == 1 and status(engine).kv_cache.lent_tokens == whole_tokens - boot_tokens
+    assert set(engine.prefill(CONTEXT)) == {2048} and engine.kv_tokens == boot_tokens
+    assert engine.gpu.total - engine.gpu.take_peaks()[0] >= engine.floor
+
+
+def test_a_loan_that_is_cut_short_asks_again_ever_more_rarely_and_never_while_idle():
+    engine, _ = with_a_pinned_workspace(CONTEXT // 2)
+    for prompt_tokens, tries in ((0, 0), (100, 14)):
+        engine.pool.prompt_tokens, before = prompt_tokens, engine.governor.cache.serial
+        for _ in range(10_000):
+            engine.resizer.step()
+        assert engine.governor.cache.serial - before == tries
+
+
+def test_a_long_prompt_recalls_a_loan_that_is_cut_short():
+    engine, _ = with_a_pinned_workspace(CONTEXT // 2)
+    assert engine.kv_tokens > engine.budget.kv_tokens
+    assert sum(engine.prefill(CONTEXT)) == CONTEXT and engine.kv_tokens == engine.budget.kv_tokens
+
+
+def test_a_loan_that_another_process_has_taken_the_memory_of_is_refused():
+    engine, _ = with_a_pinned_workspace(CONTEXT // 4)
+    engine.gpu.outside = GIB
+    engine.step(0, 100, True)
+    assert "above its floor" in engine.governor.cache.refusal
+
+
+def test_a_loan_names_no_longest_prompt_beyond_the_context():
+    engine = ResizingSimulation(run_step=lambda malloc, free, chunk, *_: free(malloc(chunk * MIB // 2)))
+    engine.tick(32)
+    assert f"may have {engine.kv_tokens:,} tokens: every rank" in resizes(engine)[0]
+
+
 def test_pressure_ends_a_loan():
     engine = ResizingSimulation()
     boot_tokens = engine.kv_tokens
