@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import itertools
 import json
+import operator
 import statistics
 import threading
 import time
@@ -14,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.architectures.race import ratio
+from benchmarks.architectures.race import ratio, standard_error
 from benchmarks.architectures.setups import CONTEXT_TOKENS, DENSE, SETUPS, Setup
 from benchmarks.harness import GIB, MIB, new_folder, publish
 from benchmarks.stock import Stock
@@ -25,7 +26,8 @@ from tidegate.controller.admin import admin_pb2 as pb
 from tidegate.controller.tuning.cache_policy import LENDING
 
 Result = dict[str, Any]
-FILL_TOKENS, OUTPUT_TOKENS, DECODE_ROUNDS = 4000, 48, 12
+FILL_TOKENS, OUTPUT_TOKENS, SHRINKS = 4000, 48, 3
+DECODE_ROUNDS, DECODE_TOKENS, DECODE_NOISE = range(12, 61), 256, 0.004  # the rounds end at that standard error
 
 
 @dataclass(frozen=True)
@@ -49,23 +51,8 @@ class Trial:
         self._sizes, (self._at_boot,) = self._status().kv_cache, served.json("budget")["ranks"]
         self._set(self._sizes.boot_tokens)  # or a loan would fall into another case's figures
 
-    def idle_cache(self) -> Result:
-        """To an eighth and back, while one stream decodes."""
-        boot_tokens, found = self._sizes.boot_tokens, {}
-        self._served.complete(prompt_of(16, "warm"), 8)
-        for way, tokens in (("shrink", max(self._sizes.min_tokens, boot_tokens // 8)), ("grow", boot_tokens)):
-            with _token_gaps(self._served) as gaps_s:
-                used_mib, returned_bytes = int(ask_gpu("memory.used")), self._status().kv_cache.returned_bytes
-                calm = len(gaps_s)
-                self._set(tokens)
-                time.sleep(0.2)
-            found[way] = {
-                "longest_gap_ms": round(max(gaps_s[calm:]) * 1000),
-                "usual_gap_ms": round(statistics.median(gaps_s[:calm]) * 1000, 1),
-                "given_up_mib": (self._status().kv_cache.returned_bytes - returned_bytes) // MIB,
-                "driver_got_mib": used_mib - int(ask_gpu("memory.used")),
-            }
-        return found
+    def idle_cache(self) -> list[Result]:
+        return [self._down_and_up() for _ in range(SHRINKS)]
 
     def outputs(self) -> Result:
         """Of cached prompts that lie all over a full cache. One client's steps are the same whatever the timing."""
@@ -93,32 +80,59 @@ class Trial:
     def decoding(self) -> str:
         """A full batch's time over stock's, on a cache that has shrunk and grown."""
         assert self._stock.boots()
+        self._set(self._sizes.boot_tokens)
         times: dict[Endpoint, list[float]] = {self._served: [], self._stock: []}
-        for number in range(DECODE_ROUNDS + 1):
+        for number in range(DECODE_ROUNDS.stop):  # the first does not count
             prompts = [prompt_of(16, f"{number} {n}") for n in range(MAX_REQUESTS)]
             for engine in list(times)[:: (-1) ** number]:
-                times[engine].append(_seconds(engine, prompts, 128))
-        return ratio(times[self._served][1:], times[self._stock][1:])
+                times[engine].append(_seconds(engine, prompts, DECODE_TOKENS))
+            own_s, stock_s = (seconds[1:] for seconds in times.values())
+            if number in DECODE_ROUNDS and standard_error([*map(operator.truediv, own_s, stock_s)]) < DECODE_NOISE:
+                break
+        return ratio(own_s, stock_s)
 
     def before_a_loan(self) -> float:
-        self._set(self._sizes.boot_tokens)
         self._pinned_s = statistics.median([self._long_prompt_s(seed) for seed in range(4)][1:])
         self._admin.SetKnobs(pb.SetKnobsRequest(unpin=["kv_tokens"]))
-        self._lent_by = time.monotonic() + LENDING.least_s + 15
+        self._lent_by = time.monotonic() + LENDING.least_s + 5
         return round(self._pinned_s, 3)
 
     def lending(self) -> Result:
+        """After long prompts, whose workspace may be pinned, and then a few short ones."""
         if self._case.context_tokens < CONTEXT_TOKENS:  # no prompt is long
             return {}
-        eventually(lambda: self._status().kv_cache.lent_tokens, self._lent_by - time.monotonic())
+        time.sleep(max(0, self._lent_by - time.monotonic()))
+        at_first = self._status()
+        for seed in range(16):
+            self._served.complete(prompt_of(200, f"short {seed}"), 32)
         lent_tokens, rank = self._status().kv_cache.lent_tokens, self._at_boot
         room_bytes = sum(item["bytes"] for item in rank["items"] if item["name"] in ("transient", "allocator_slack"))
         return {
             "room_mib": room_bytes // MIB,
+            "workspace_mib_at_first": at_first.ranks[0].memory.workspace_bytes // MIB,
+            "lent_tokens": [at_first.kv_cache.lent_tokens, lent_tokens],
             "lent_of_room": round(lent_tokens * rank["offered_bytes"] / rank["offered_tokens"] / room_bytes, 2),
             "long_prompt": round(self._long_prompt_s("lent") / self._pinned_s, 3),
             "moves": self._served.moves()[-3:],
         }
+
+    def _down_and_up(self) -> Result:
+        """To an eighth and back, while one stream decodes."""
+        boot_tokens, found = self._sizes.boot_tokens, {}
+        self._served.complete(prompt_of(16, "warm"), 8)
+        for way, tokens in (("shrink", max(self._sizes.min_tokens, boot_tokens // 8)), ("grow", boot_tokens)):
+            with _token_gaps(self._served) as gaps_s:
+                used_mib, returned_bytes = int(ask_gpu("memory.used")), self._status().kv_cache.returned_bytes
+                calm = len(gaps_s)
+                self._set(tokens)
+                time.sleep(0.2)
+            found[way] = {
+                "longest_gap_ms": round(max(gaps_s[calm:]) * 1000),
+                "usual_gap_ms": round(statistics.median(gaps_s[:calm]) * 1000, 1),
+                "given_up_mib": (self._status().kv_cache.returned_bytes - returned_bytes) // MIB,
+                "driver_got_mib": used_mib - int(ask_gpu("memory.used")),
+            }
+        return found
 
     def _long_prompt_s(self, seed: object) -> float:
         return _seconds(self._served, prompt_of(self._case.context_tokens - 64, f"long {seed}"), 1)
@@ -206,7 +220,7 @@ def main() -> None:
             starts[name] = pool.submit(Trial, *parts).result
             pool.submit(stock.boots)
         pool.shutdown()
-        for part in (Trial.idle_cache, Trial.outputs, Trial.before_a_loan, Trial.decoding, Trial.lending):
+        for part in (Trial.idle_cache, Trial.outputs, Trial.decoding, Trial.before_a_loan, Trial.lending):
             for name, found in results.items():
                 try:
                     found[part.__name__] = part(starts[name]())

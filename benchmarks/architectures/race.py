@@ -34,11 +34,11 @@ def race(engines: Engines, repeats: int) -> dict[str, Result]:
 def ratio(own_s: list[float], stock_s: list[float]) -> str:
     """The median over the pairs, with the standard error of their mean."""
     ratios = [own / stock for own, stock in zip(own_s, stock_s, strict=True)]
-    error = f" ± {_standard_error(ratios):.3f}" if len(ratios) > 1 else ""
+    error = f" ± {standard_error(ratios):.3f}" if len(ratios) > 1 else ""
     return f"{statistics.median(ratios):.3f}{error}" if ratios else ""
 
 
-def _standard_error(ratios: list[float]) -> float:
+def standard_error(ratios: list[float]) -> float:
     return statistics.stdev(ratios) / math.sqrt(len(ratios)) if len(ratios) > 1 else math.inf
 
 
@@ -47,7 +47,7 @@ def _heats(engines: Engines, least: int, most: int, *shape: int) -> list[dict[st
     heats = [_heat(engines, number, *shape) for number in range(least + 1)]
     first, *others = engines
     while len(heats) <= most and any(
-        _standard_error([times[name] / times[first] for times in heats[1:]]) > NOISE for name in others
+        standard_error([times[name] / times[first] for times in heats[1:]]) > NOISE for name in others
     ):
         heats.append(_heat(engines, len(heats), *shape))
     return heats
