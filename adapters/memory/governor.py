@@ -1,6 +1,7 @@
 """What a rank does for its own memory: around each prefill step, and from its sampler's thread in between."""
 
 import collections
+import dataclasses
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -145,7 +146,7 @@ class Governor:
                 pools.usage().total_bytes,
                 self.steps + self.idle_answers,
                 self._forecast.log.version if self._forecast else 0,
-                cache=self.cache,
+                cache=self.cache and dataclasses.replace(self.cache, pinned_bytes=self._workspace_bytes * self._pinned),
             )
 
     def count_fault(self) -> None:

@@ -410,6 +410,7 @@ class CacheState:
     recalled: int = 0  # the number of the last loan that it has recalled
     returned_bytes: int = 0  # of its size at boot
     serial: int = 0  # rises with each change
+    pinned_bytes: int = 0  # workspace that a release does not return, which is headroom only above the floor
 
 
 @dataclass(frozen=True)

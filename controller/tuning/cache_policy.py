@@ -24,7 +24,9 @@ class CacheBounds:
 
     def headroom_bytes(self, rank: int, memory: RankMemory, kv_tokens: int) -> int:
         """What a reading would have been at that size."""
-        return memory.headroom_bytes + round(((memory.kv_tokens or kv_tokens) - kv_tokens) * self.bytes_per_token[rank])
+        given_up_bytes = round(((memory.kv_tokens or kv_tokens) - kv_tokens) * self.bytes_per_token[rank])
+        headroom_bytes = memory.headroom_bytes + given_up_bytes
+        return headroom_bytes + memory.uncounted_bytes * (headroom_bytes >= 0)
 
     @property
     def gap_tokens(self) -> int:
@@ -63,7 +65,9 @@ def size_cache(
         return bounds.headroom_bytes(rank, fresh[rank], kv_tokens)
 
     def room_for(rank: int, margin_bytes: int = 0) -> int:
-        spare_bytes = headroom(rank, state.kv_tokens) - needs[rank].room_bytes - margin_bytes
+        headroom_bytes, room_bytes = headroom(rank, state.kv_tokens), needs[rank].room_bytes
+        covered_bytes = min(room_bytes, fresh[rank].uncounted_bytes) * (headroom_bytes < 0)
+        spare_bytes = headroom_bytes + covered_bytes - room_bytes - margin_bytes
         return state.kv_tokens + math.floor(spare_bytes / bounds.bytes_per_token[rank])
 
     def short_at(kv_tokens: int) -> list[int]:
@@ -81,6 +85,8 @@ def size_cache(
     if pressed := short_at(with_spare := state.kv_tokens + state.spare_tokens):
         fallen = replace(state, spare_tokens=0, lending=state.lending.fallen(now))
         return fallen, why_short(min(pressed, key=room_for), with_spare)
+    if state.lent and (pressed := [rank for rank, memory in fresh.items() if memory.uncounted_bytes]):
+        return fall_back(state, now, state.kv_tokens), f"rank {pressed[0]} is under its floor"
     if state.lent and not may_lend:
         return replace(state.restless(), lent=False, spare_tokens=0), "short prompts have turned out to need the room"
     if not readings.may_rise or len(fresh) < len(needs):

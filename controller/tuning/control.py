@@ -1,5 +1,6 @@
 """Decide the knobs, from the operator's pins and the tuner's policy. Only the tuning loop calls this."""
 
+import math
 import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -120,10 +121,13 @@ class KnobControl:
         return said
 
     def is_resized(self, samples: Mapping[int, Sample]) -> bool:
-        """Whether every rank has the size that its knobs ask for."""
+        """Whether every rank has the size that its knobs ask for. A loan may be cut short."""
         states = (own.cache for own in samples.values() if own.cache)
         current = all(sample.knobs.kv_tokens == self.knobs.kv_tokens for sample in samples.values())
-        return current and all(state.kv_tokens == state.wanted_tokens for state in states)
+        least_tokens = self.knobs.kv_tokens if self.knobs.loan else math.inf
+        return current and all(
+            min(least_tokens, own.wanted_tokens) <= own.kv_tokens <= own.wanted_tokens for own in states
+        )
 
     def tick(self, readings: Readings, now: float, running_version: int, states: States = NO_STATES) -> None:
         resized = None

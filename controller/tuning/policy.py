@@ -17,6 +17,7 @@ class RankMemory:
     available_bytes: int
     age_s: float
     kv_tokens: int = 0  # the cache's size at that moment, if it is known
+    uncounted_bytes: int = 0  # a pinned workspace, which adds to the headroom once that is no longer negative
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from tidegate.controller.admin import views
 from tidegate.controller.config.schema import KvPin
 from tidegate.controller.errors import EngineFailure, Refusal
 from tidegate.controller.tuning import loop
+from tidegate.controller.tuning.cache_policy import GAP_BYTES
 from tidegate.controller.tuning.pins import Pins
 from tidegate.controller.tuning.policy import RankMemory, Readings
 
@@ -230,6 +231,24 @@ def test_a_loan_that_is_cut_short_asks_again_ever_more_rarely_and_never_while_id
         for _ in range(10_000):
             engine.resizer.step()
         assert engine.governor.cache.serial - before == tries
+
+
+def test_a_loan_that_is_cut_short_is_not_sent_again():
+    engine, _ = with_a_pinned_workspace(CONTEXT // 2)
+    engine.lost_deliveries = 1
+    engine.tick(10)
+    assert engine.lost_deliveries == 1
+
+
+@pytest.mark.parametrize("outside_mib", [56, 64, 300, 2000])
+def test_pressure_on_a_loan_that_is_cut_short_costs_the_cache_no_more_than_the_loan_and_that_much(outside_mib):
+    engine, _ = with_a_pinned_workspace(CONTEXT // 2)
+    engine.gpu.outside = outside_mib * MIB
+    engine.tick(3)
+    assert engine.knobs.loan is None and engine.gpu.read().available_bytes >= engine.floor
+    assert 0 <= (engine.budget.kv_tokens - engine.kv_tokens) * TOKEN_BYTES <= outside_mib * MIB + GAP_BYTES
+    assert not any("chunk_tokens" in event or "holding" in event for event in engine.events())
+    assert set(engine.prefill(CONTEXT // 2)) == {2048}
 
 
 def test_a_long_prompt_recalls_a_loan_that_is_cut_short():
