@@ -111,8 +111,9 @@ class Governor:
     def before_growth(self, floor_bytes: int) -> int:
         """The same. Returns what the KV cache could take above that floor."""
         with self._lock:
+            if not self._resizing:
+                self._guarded(lambda: self._release("idle_releases"))
             self._resizing = True
-            self._guarded(lambda: self._release("idle_releases"))
             return self._gauge.headroom_bytes(floor_bytes) - self._gauge.cache_bytes
 
     def out_of_reach_bytes(self, short_bytes: int) -> int:

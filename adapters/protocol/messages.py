@@ -349,6 +349,8 @@ class Loan:
     prompt_tokens: int  # the longest that runs beside it
     chunk_tokens: int  # for those; if more waits than a full chunk would take, that recalls it too
 
+    MOST_CHUNKS: ClassVar[int] = 4  # and so does a prompt that needs more of them, since each costs a step
+
 
 @dataclass(frozen=True)
 class Knobs(Message):

@@ -37,8 +37,8 @@ class Pool(Protocol):
     def longest_prompt(self) -> float:
         """Of all requests that it has. Infinite if one wants its prompt's logprobs, or has images."""
 
-    def backlog_tokens(self) -> int:
-        """Of all prompts: what is not known to be computed."""
+    def backlog_tokens(self) -> Sequence[int]:
+        """Of each prompt: what is not known to be computed."""
 
     def needed_blocks(self) -> int:
         """What the running requests have, and what their prompts and their headway will take. 0 if none runs."""
@@ -130,10 +130,12 @@ class Resizer:
         return loan.kv_tokens if (loan := self._loan) else self._knobs.kv_tokens
 
     def _needs_its_room(self, loan: Loan) -> bool:
-        slower = loan.chunk_tokens < (full_tokens := self._knobs.chunk_tokens)
-        return self._pool.longest_prompt() > loan.prompt_tokens or (
-            slower and self._pool.backlog_tokens() > full_tokens
-        )
+        if self._pool.longest_prompt() > loan.prompt_tokens:
+            return True
+        if loan.chunk_tokens >= (full_tokens := self._knobs.chunk_tokens):
+            return False
+        backlog = self._pool.backlog_tokens()
+        return sum(backlog) > full_tokens or max(backlog, default=0) > loan.MOST_CHUNKS * loan.chunk_tokens
 
     def _ask(self, method: str, *arguments: int) -> str:
         return next(filter(None, self._on_ranks(method, *arguments)), "")

@@ -41,8 +41,8 @@ class Pages:
 
         return max(map(length, self._requests()), default=0)
 
-    def backlog_tokens(self) -> int:
-        return sum(max(0, len(own.origin_input_ids) - own.kv.kv_allocated_len) for own in self._requests())
+    def backlog_tokens(self) -> list[int]:
+        return [max(0, len(own.origin_input_ids) - own.kv.kv_allocated_len) for own in self._requests()]
 
     def needed_blocks(self) -> int:
         if not (running := self._running()):
@@ -69,8 +69,8 @@ class Pages:
         known_tokens = self._tree.full_evictable_size() + self._tree.full_protected_size()
         if len(free) < before - blocks or sum(map(len, cached)) < known_tokens:  # something else has locked a prefix
             return Confined(before)
-        beyond = torch.arange(blocks, before, device=free.device)
-        sources, kept = beyond[~torch.isin(beyond, free)], free[free < blocks]
+        in_use = torch.ones(before, dtype=torch.bool, device=free.device).index_fill_(0, free, False)
+        sources, kept = in_use[blocks:].nonzero().flatten() + blocks, free[free < blocks]
         holes = kept[: len(sources)]
         if len(sources) and not self._renumber(sources, holes, [*cached, *self._running_slots()]):
             return Confined(before)

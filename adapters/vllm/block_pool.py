@@ -38,8 +38,8 @@ class Blocks:
 
         return max(map(length, self._scheduler.requests.values()), default=0)
 
-    def backlog_tokens(self) -> int:
-        return sum(max(0, own.num_prompt_tokens - own.num_computed_tokens) for own in self._scheduler.requests.values())
+    def backlog_tokens(self) -> list[int]:
+        return [max(0, own.num_prompt_tokens - own.num_computed_tokens) for own in self._scheduler.requests.values()]
 
     def needed_blocks(self) -> int:
         if not (running := self._scheduler.running):

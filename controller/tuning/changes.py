@@ -37,7 +37,10 @@ def describe_moves(before: Knobs, after: Knobs, idle_knobs: Collection[str], con
         f"{name} {old[name]} -> {new[name]}" for name in PARSERS if old[name] != new[name] and name not in idle_knobs
     ]
     if (loan := after.loan) and loan != before.loan:
-        short = f" while prompts have at most {loan.prompt_tokens:,}" * (loan.prompt_tokens < context_tokens)
+        longest = loan.prompt_tokens
+        if loan.chunk_tokens < after.chunk_tokens:
+            longest = min(longest, after.chunk_tokens, loan.MOST_CHUNKS * loan.chunk_tokens)
+        short = f" while prompts have at most {longest:,}" * (longest < context_tokens)
         moves.append(f"lending the steps' room to the KV cache, which may have {loan.kv_tokens:,} tokens{short}")
     if before.loan and not after.loan:
         moves.append("taking the steps' room back from the KV cache")

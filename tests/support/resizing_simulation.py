@@ -38,7 +38,7 @@ class ModelPool:
         return self.prompt_tokens
 
     def backlog_tokens(self):
-        return self.prompt_tokens + self.queued_tokens
+        return [self.prompt_tokens, self.queued_tokens]
 
     def needed_blocks(self):
         return self.running_tokens // PAGE_TOKENS

@@ -1,6 +1,7 @@
 """The size of the KV cache under pressure, with short prompts, and as the operator sets it. The GPU is modelled."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 from hypothesis import Phase, given, settings
@@ -111,6 +112,18 @@ def test_short_prompts_run_in_smaller_chunks_for_a_larger_loan_until_more_than_a
     assert engine.prefill(2048) == [512] * 4 and engine.gpu.total - engine.gpu.take_peaks()[0] >= engine.floor
     engine.pool.queued_tokens = 2000
     assert engine.kv_tokens > boot_tokens and engine.prefill(2000) == [2000] and engine.kv_tokens == boot_tokens
+
+
+def test_a_prompt_that_a_loan_would_cut_into_more_than_four_chunks_recalls_it():
+    engine = ResizingSimulation(32768, total_gib=12)
+    boot_tokens = engine.kv_tokens
+    engine.tick(32)
+    knobs = engine.governor.knobs
+    engine.deliver(replace(knobs, version=knobs.version + 1, loan=replace(knobs.loan, chunk_tokens=256)), 1)
+    engine.pool.queued_tokens = 1024
+    assert engine.prefill(1024) == [256] * 4 and engine.kv_tokens > boot_tokens
+    engine.pool.queued_tokens = 0
+    assert engine.prefill(1025) == [1025] and engine.kv_tokens == boot_tokens
 
 
 def after_learning():
@@ -264,10 +277,11 @@ def test_a_loan_that_another_process_has_taken_the_memory_of_is_refused():
     assert "above its floor" in engine.governor.cache.refusal
 
 
-def test_a_loan_names_no_longest_prompt_beyond_the_context():
-    engine = ResizingSimulation(run_step=lambda malloc, free, chunk, *_: free(malloc(chunk * MIB // 2)))
+@pytest.mark.parametrize(("context_tokens", "said"), [(CONTEXT, " while prompts have at most 2,048"), (2048, "")])
+def test_a_loan_names_the_longest_prompt_that_leaves_it_in_place_unless_that_is_any(context_tokens, said):
+    engine = ResizingSimulation(context_tokens, run_step=lambda malloc, free, chunk, *_: free(malloc(chunk * MIB // 2)))
     engine.tick(32)
-    assert f"may have {engine.kv_tokens:,} tokens: every rank" in resizes(engine)[0]
+    assert f"may have {engine.kv_tokens:,} tokens{said}: every rank" in resizes(engine)[0]
 
 
 def test_pressure_ends_a_loan():
