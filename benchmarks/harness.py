@@ -6,11 +6,12 @@ import os
 import signal
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPException
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from tests.support import vllm_builds
 from tests.support.gpu import MAX_REQUESTS, ask_gpu, gpu_config
@@ -22,6 +23,8 @@ MIB, GIB = 1 << 20, 1 << 30
 IN_ENGINE = Path(__file__).parent / "in_engine"
 ROOT = Path(__file__).parent.parent
 RUNS = ROOT / "build/benchmarks"
+
+Value = TypeVar("Value")
 
 # A benchmark that is told to stop must take its engines and its ballast along, or they spoil the next one.
 signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -52,6 +55,22 @@ def smaller_gpu(python: str, free_bytes: int) -> Iterator[None]:
     with subprocess.Popen([python, "-c", _HOLD, str(free_bytes)], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as hog:
         assert hog.stdout is not None and hog.stdout.readline(), "the ballast did not fit"
         yield
+
+
+@contextlib.contextmanager
+def sampling(read: Callable[[], Value]) -> Iterator[list[Value]]:
+    """Ten times a second."""
+    values, over = list[Value](), threading.Event()
+
+    def sample() -> None:
+        while not over.wait(0.1):
+            values.append(read())
+
+    threading.Thread(target=sample, daemon=True).start()
+    try:
+        yield values
+    finally:
+        over.set()
 
 
 def survives_the_worst(endpoint: Endpoint, context_tokens: int) -> bool:

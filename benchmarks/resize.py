@@ -1,16 +1,14 @@
 """A KV cache that gives way to another process, and one that has the room of long prompts. On the CPU."""
 
 import argparse
-import contextlib
 import statistics
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import psutil
 
-from benchmarks.harness import GIB, MIB, RUNS, device_config, new_folder, publish
+from benchmarks.harness import GIB, MIB, RUNS, device_config, new_folder, publish, sampling
 from benchmarks.stock import Stock
 from tests.support import resizing
 from tests.support.models import make_llama
@@ -21,22 +19,6 @@ CACHE_BYTES, PRESSED_S = 4 * GIB, 20
 KV_TOKENS = CACHE_BYTES // resizing.TOKEN_BYTES
 PROMPTS = [prompt_of(200 + 40 * seed, seed) for seed in range(30)]
 LONG_TOKENS, ROUNDS = 16384, 3
-
-
-@contextlib.contextmanager
-def sampling(read: Callable[[], float]) -> Iterator[list[float]]:
-    """Ten times a second."""
-    values, over = list[float](), threading.Event()
-
-    def sample() -> None:
-        while not over.wait(0.1):
-            values.append(read())
-
-    threading.Thread(target=sample, daemon=True).start()
-    try:
-        yield values
-    finally:
-        over.set()
 
 
 def available_bytes() -> int:

@@ -1,0 +1,81 @@
+"""Boot each model under Tidegate and in stock, side by side on one GPU, and give them their turns."""
+
+import argparse
+import contextlib
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+from benchmarks.architectures.setups import CONTEXT_TOKENS, DENSE, SETUPS, Setup
+from benchmarks.harness import GIB, new_folder, publish
+from benchmarks.resize_gpu.decoding import decode, decoding_ratio
+from benchmarks.resize_gpu.lending import after_a_loan, before_a_loan, loans
+from benchmarks.resize_gpu.outputs import outputs
+from benchmarks.resize_gpu.pauses import empty_cache, full_cache
+from benchmarks.resize_gpu.pressure import stock_under_pressure, under_pressure
+from benchmarks.resize_gpu.trial import FLOOR_BYTES, Result, Trial
+from benchmarks.stock import Stock
+from tests.support.serve import Served
+
+ROUND = (before_a_loan, decode, after_a_loan)  # decoding fills the wait for the loan
+PARTS = (empty_cache, outputs, full_cache, *ROUND * 3, decoding_ratio, loans, under_pressure, stock_under_pressure)
+
+
+@dataclass(frozen=True)
+class Case:
+    setup: Setup
+    context_tokens: int
+    other_gib: int  # about what it needs beside the cache
+
+
+CASES = {
+    "deepseek-v4.1-dspark": Case(SETUPS["deepseek-v4.1-dspark"], CONTEXT_TOKENS, 15),
+    "glm-5.2-mtp": Case(SETUPS["glm-5.2-mtp"], CONTEXT_TOKENS, 11),
+    "llama-sglang": Case(DENSE["sglang"], 8192, 6),
+    "llama-vllm": Case(DENSE["vllm"], 8192, 6),
+}
+
+
+@contextlib.contextmanager
+def booted(names: Sequence[str], cache_gib: int) -> Iterator[dict[str, Future[Trial]]]:
+    with contextlib.ExitStack() as running:
+        with ThreadPoolExecutor(len(names)) as pool:
+            trials = {}
+            for name in names:
+                case = CASES[name]
+                config = case.setup.config() | {"max_context_tokens": case.context_tokens}
+                memory = {"limit": (case.other_gib + cache_gib) * GIB, "floor": FLOOR_BYTES}
+                served = running.enter_context(Served(new_folder(f"resize-{name}"), config | {"memory": memory}))
+                kv_args = case.setup.stock_kv_args(2 * case.context_tokens)
+                stock = running.enter_context(Stock(new_folder(f"resize-{name}-stock"), config, *kv_args))
+                trials[name] = pool.submit(Trial, served, running.enter_context(served.stub()), stock, config["python"])
+        yield trials
+
+
+def run(trials: dict[str, Future[Trial]], parts: Sequence[Callable[[Trial], object]]) -> None:
+    results: dict[str, Result] = {name: {} for name in trials}
+    for part in parts:
+        for name, trial in trials.items():
+            try:
+                found = part(trial.result())
+            except Exception as error:  # the others' figures still count
+                traceback.print_exc(limit=-2)
+                found = {"failed": repr(error)[-300:]}
+            if found is not None:
+                results[name][part.__name__] = found
+                publish("resize-gpu", results, quiet=True)
+    publish("resize-gpu", results)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", action="append", choices=CASES, help="all four together need about 125 GiB")
+    parser.add_argument("--cache-gib", type=int, default=13)
+    options = parser.parse_args()
+    with booted(options.only or [*CASES], options.cache_gib) as trials:
+        run(trials, PARTS)
+
+
+if __name__ == "__main__":
+    main()

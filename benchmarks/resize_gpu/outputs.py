@@ -1,0 +1,65 @@
+"""Whether cached prompts get the same answers while the cache changes its size."""
+
+import contextlib
+import itertools
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from benchmarks.resize_gpu.trial import Result, Trial
+from tests.support import resizing
+from tests.support.serve import prompt_of
+
+OUTPUT_TOKENS = 48
+
+
+def outputs(trial: Trial) -> Result:
+    """The prompts lie all over a full cache. One client's steps are the same whatever the timing."""
+
+    def output(prompt: list[int]) -> Result:
+        (choice,) = served.complete(prompt, OUTPUT_TOKENS, logprobs=1)["choices"]
+        return {"text": choice["text"], "logprobs": choice["logprobs"]["token_logprobs"]}
+
+    small, served = trial.least_tokens, trial.served
+    trial.resize(large := min(8 * small, trial.boot_tokens))
+    prompts = [prompt_of(min(3000, small // 16), seed) for seed in range(8)]
+    for number, prompt in enumerate(prompts):
+        trial.fill(large // 10, number)
+        served.complete(prompt)
+    _, expected, again = ([*map(output, prompts)] for _ in range(3))  # the first may miss
+    with _resizing(trial, small, large):
+        disturbed = [*map(output, prompts * 2)]
+    with resizing.under_load(served, prompts, OUTPUT_TOKENS, clients=8) as answers, _resizing(trial, small, large):
+        time.sleep(3)
+    others = [output(prompt_of(len(own) // 2, "other") + own[len(own) // 2 :]) for own in prompts]
+    return {
+        "with_another_first_half": _distance(others, expected),  # or a wrong cache would not show either
+        "undisturbed": _distance(again, expected),
+        "resized": _distance(disturbed, expected * 2),
+        "served_to_eight_clients": len(answers),
+        "restarts": trial.status().restarts,
+    }
+
+
+@contextlib.contextmanager
+def _resizing(trial: Trial, *sizes: int) -> Iterator[None]:
+    over = threading.Event()
+
+    def change() -> None:
+        for tokens in itertools.takewhile(lambda _: not over.wait(0.3), itertools.cycle(sizes)):
+            trial.resize(tokens)
+
+    with ThreadPoolExecutor(1) as pool:
+        changing = pool.submit(change)
+        try:
+            yield
+        finally:
+            over.set()
+        changing.result()
+
+
+def _distance(ours: list[Result], theirs: list[Result]) -> Result:
+    same = [(own, other) for own, other in zip(ours, theirs, strict=True) if own["text"] == other["text"]]
+    apart = (abs(a - b) for own, other in same for a, b in zip(own["logprobs"], other["logprobs"], strict=True))
+    return {"same_text": f"{len(same)} of {len(ours)}", "logprobs_off_by": max(apart, default=None)}

@@ -1,0 +1,74 @@
+"""How long decoding stops while the cache goes to an eighth and back, and what the driver gets."""
+
+import contextlib
+import itertools
+import json
+import statistics
+import threading
+import time
+import urllib.request
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from benchmarks.harness import MIB
+from benchmarks.resize_gpu.trial import Result, Trial
+from tests.support.gpu import ask_gpu
+from tests.support.serve import Served, eventually, prompt_of
+
+SHRINKS = 3
+MOST_FILLED_TOKENS = 2_000_000  # more would take minutes
+
+
+def empty_cache(trial: Trial) -> list[Result]:
+    return [_down_and_up(trial) for _ in range(SHRINKS)]
+
+
+def full_cache(trial: Trial) -> Result | None:
+    """Full of cached prefixes: seven eighths of them are dropped, and the warmest are moved."""
+    if trial.boot_tokens > MOST_FILLED_TOKENS:
+        return None
+    trial.resize(trial.boot_tokens)
+    trial.fill(trial.boot_tokens, "full")
+    return _down_and_up(trial)
+
+
+def _down_and_up(trial: Trial) -> Result:
+    found = {}
+    trial.served.complete(prompt_of(16, "warm"), 8)
+    for way, tokens in (("shrink", max(trial.least_tokens, trial.boot_tokens // 8)), ("grow", trial.boot_tokens)):
+        with _token_gaps(trial.served) as gaps_s:
+            used_mib, returned_bytes = int(ask_gpu("memory.used")), trial.status().kv_cache.returned_bytes
+            calm = len(gaps_s)
+            trial.resize(tokens)
+            time.sleep(0.2)
+        found[way] = {
+            "longest_gap_ms": round(max(gaps_s[calm:]) * 1000),
+            "usual_gap_ms": round(statistics.median(gaps_s[:calm]) * 1000, 1),
+            "given_up_mib": (trial.status().kv_cache.returned_bytes - returned_bytes) // MIB,
+            "driver_got_mib": used_mib - int(ask_gpu("memory.used")),
+        }
+    return found
+
+
+@contextlib.contextmanager
+def _token_gaps(served: Served) -> Iterator[list[float]]:
+    """The times between the events of a stream, from its tenth on."""
+    gaps_s, over = list[float](), threading.Event()
+    body = {"model": served.model, "prompt": [3, 4], "max_tokens": 8000, "ignore_eos": True, "stream": True}
+    request = urllib.request.Request(f"http://{served.listen}/v1/completions", json.dumps(body).encode())
+    request.add_header("Content-Type", "application/json")
+
+    def read() -> None:
+        with urllib.request.urlopen(request, timeout=60) as answer:
+            times = (time.perf_counter() for line in answer if line.startswith(b"data:"))
+            for before, now in itertools.takewhile(lambda _: not over.is_set(), itertools.pairwise(times)):
+                gaps_s.append(now - before)
+
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(read)
+        try:
+            eventually(lambda: len(gaps_s) > 10 or reading.done())
+            yield gaps_s
+        finally:
+            over.set()
+        reading.result()

@@ -1,0 +1,50 @@
+"""One model, under Tidegate and in stock."""
+
+import time
+from typing import Any
+
+from benchmarks.harness import GIB
+from benchmarks.stock import Stock
+from tests.support.serve import Endpoint, Served, prompt_of
+from tidegate.controller.admin import admin_pb2 as pb
+
+Result = dict[str, Any]
+FLOOR_BYTES, FILL_TOKENS = GIB, 4000
+
+
+class Trial:
+    """The size stays pinned unless a part leaves it to the tuner, or a loan would fall into other figures."""
+
+    def __init__(self, served: Served, admin: Any, stock: Stock, python: str) -> None:
+        self.served, self._admin, self.stock, self.python = served.ready(), admin, stock, python
+        status, (self.budget_at_boot,) = self.status(), served.json("budget")["ranks"]
+        self.context_tokens: int = status.context_tokens
+        self.chunk_tokens: int = status.knobs.chunk_tokens
+        self.token_bytes: float = self.budget_at_boot["offered_bytes"] / self.budget_at_boot["offered_tokens"]
+        self.least_tokens: int = status.kv_cache.min_tokens
+        self.boot_tokens: int = status.kv_cache.boot_tokens
+        self.decoding_s: list[tuple[float, float]] = []  # Tidegate's and stock's
+        self.loans: list[Result] = []
+        self.tuned_since = 0.0
+        self.resize(self.boot_tokens)
+        stock.boots()
+
+    def status(self) -> Any:
+        return self._admin.GetStatus(pb.GetStatusRequest())
+
+    def resize(self, tokens: int) -> None:
+        self._admin.SetKnobs(pb.SetKnobsRequest(pin=pb.Knobs(kv_tokens=tokens)))
+
+    def leave_to_tuner(self) -> None:
+        self._admin.SetKnobs(pb.SetKnobsRequest(unpin=["kv_tokens"]))
+        self.tuned_since = time.monotonic()
+
+    def fill(self, tokens: int, seed: object) -> None:
+        """With prefixes that nobody asks for again."""
+        self.served.complete([prompt_of(FILL_TOKENS, f"{seed} {n}") for n in range(max(1, tokens // FILL_TOKENS))])
+
+
+def seconds(engine: Endpoint, prompts: Any, output_tokens: int) -> float:
+    started = time.perf_counter()
+    engine.complete(prompts, output_tokens)
+    return round(time.perf_counter() - started, 4)
