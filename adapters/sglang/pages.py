@@ -1,6 +1,7 @@
 """SGLang's allocator as a pool that can be resized. Pages beyond the new size are moved, even those in use."""
 
 import collections
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,6 +10,8 @@ from tidegate.adapters.protocol.messages import Knobs
 from tidegate.adapters.rank import Rank
 from tidegate.adapters.resizing.resizer import HEADWAY_TOKENS, Confined, Resizer
 from tidegate.adapters.sglang import builds, targets
+
+BATCH_SLOTS = 1 << 18  # each takes about 40 bytes while it is renumbered
 
 
 def resizer(rank: Rank, scheduler: Any, knobs: Knobs) -> Resizer:
@@ -67,7 +70,7 @@ class Pages:
         allocator.merge_and_sort_free()
         free, cached = allocator.free_pages, list(self._cached_slots())
         known_tokens = self._tree.full_evictable_size() + self._tree.full_protected_size()
-        if len(free) < before - blocks or sum(map(len, cached)) < known_tokens:  # something else has locked a prefix
+        if len(free) < before - blocks or sum(own.numel() for own in cached) < known_tokens:  # something else has locked a prefix
             return Confined(before)
         in_use = torch.ones(before, dtype=torch.bool, device=free.device).index_fill_(0, free, False)
         sources, kept = in_use[blocks:].nonzero().flatten() + blocks, free[free < blocks]
@@ -96,13 +99,15 @@ class Pages:
 
         size, places = self._page_tokens, torch.arange(self.blocks, device=sources.device)
         listed = torch.zeros_like(places, dtype=torch.bool)
-        for slots in tables:
-            listed[slots // size] = True
+        for batch in (batches := _in_batches(tables)):
+            listed[torch.cat(batch) // size] = True
         if not listed[sources].all():
             return False
         places[sources] = holes
-        for slots in tables:
-            slots.copy_(places[slots // size] * size + slots % size)
+        for batch in batches:
+            slots = torch.cat(batch)
+            moved = (places[slots // size] * size + slots % size).to(slots.dtype)
+            torch.split_with_sizes_copy(moved, [own.numel() for own in batch], out=batch)
         if self._windowed is not None:
             window_slots = self._windowed.full_to_swa_index_mapping[:-1].view(-1, size)
             window_slots[holes] = window_slots[sources]
@@ -146,3 +151,11 @@ class Pages:
                 seen.add(node)
                 yield core.get_component_device_value(node, component)
                 node = core.get_parent_node_id(node)
+
+
+def _in_batches(tables: list[Any]) -> list[list[Any]]:
+    """A prefix cache has thousands of small ones, and a few calls for each would stop decoding for long."""
+    batches = collections.defaultdict(list)
+    for table, end in zip(tables, itertools.accumulate(own.numel() for own in tables), strict=True):
+        batches[table.dtype, end // BATCH_SLOTS].append(table)
+    return [*batches.values()]
