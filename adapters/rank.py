@@ -13,7 +13,7 @@ from tidegate.adapters import compiling
 from tidegate.adapters.cost.model import Costs
 from tidegate.adapters.memory import load_guard
 from tidegate.adapters.memory.exhaustion import is_out_of_memory
-from tidegate.adapters.memory.governor import Governor
+from tidegate.adapters.memory.governor import Governor, SetAside
 from tidegate.adapters.memory.meter import Meter, open_meter
 from tidegate.adapters.memory.probe import RunStep, above_rest, clear_finished_frames, measure, unpin
 from tidegate.adapters.memory.recorder import Recorder
@@ -71,6 +71,7 @@ class Rank:
         self.governor: Governor | None = None  # once the boot is over
         self.cache: RankCache | None = None  # once it is allocated, if it can be resized
         self.why_fixed = ""
+        self.scratch_set_aside: SetAside = contextlib.nullcontext
         self._set_logits_budget = set_logits_budget
         self._logits_bytes: int | None = None
         self._step_tokens = 0
@@ -221,7 +222,9 @@ class Rank:
         forecast = Forecast(self._costs, go.served, self._logits_bytes) if self._costs else None
         record = Recorder(self.settings.steps_path(self.number)).record
         passive = not self.uses(Lever.RELEASE)
-        self.governor = Governor(self.meter, go.knobs, claim, forecast, passive, record=record)
+        self.governor = Governor(
+            self.meter, go.knobs, claim, forecast, passive, record=record, scratch_set_aside=self.scratch_set_aside
+        )
         if self.cache and Lever.RESIZE in go.levers:
             self.cache.serve(self.governor, self._news.set)
         threading.Thread(target=self._report, args=(self.governor,), name="tidegate-sampler", daemon=True).start()

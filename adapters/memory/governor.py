@@ -1,6 +1,7 @@
 """What a rank does for its own memory: around each prefill step, and from its sampler's thread in between."""
 
 import collections
+import contextlib
 import dataclasses
 import logging
 import time
@@ -22,6 +23,9 @@ AMPLE = 1.4  # times the live peak; what overflows such a workspace would overfl
 MOSTLY_FREE = 0.75  # of a workspace; the rest may be tensors that outlive their step
 SMALL_BYTES = 24 << 20  # the allocator's pool of small blocks grows by about this much in a step
 
+# Meanwhile the engine does without the lasting tensors that steps may have made in the workspace.
+SetAside = Callable[[], contextlib.AbstractContextManager[object]]
+
 logger = logging.getLogger("tidegate")
 
 
@@ -37,11 +41,12 @@ class Governor:
         passive: bool = False,
         clock: Callable[[], float] = time.monotonic,
         record: Callable[[Step], None] = lambda step: None,
+        scratch_set_aside: SetAside = contextlib.nullcontext,
     ) -> None:
         self.steps = 0  # counted by every step, and all that a decode step does here
         self.idle_answers = 0
         self.compiled = False  # in the running step, whose peak then has a kernel's tuning in it
-        self._record = record
+        self._record, self._scratch_set_aside = record, scratch_set_aside
         self._tended_steps = -1
         self.knobs = knobs
         self.cache: CacheState | None = None  # if it can be resized
@@ -265,7 +270,8 @@ class Governor:
         if self._passive:
             self._counts["withheld_releases"] += 1
             return False
-        self._meter.release()
+        with self._scratch_set_aside() if self._workspace_bytes else contextlib.nullcontext():
+            self._meter.release()
         self._counts[counter] += 1
         self._gauge.released()
         self._pinned = self._gauge.stuck_bytes >= MOSTLY_FREE * self._workspace_bytes > SMALL_BYTES

@@ -349,7 +349,7 @@ class Loan:
     prompt_tokens: int  # the longest that runs beside it
     chunk_tokens: int  # for those; if more waits than a full chunk would take, that recalls it too
 
-    MOST_CHUNKS: ClassVar[int] = 4  # and so does a prompt that needs more of them, since each costs a step
+    MOST_CHUNKS: ClassVar[int] = 2  # and so does a prompt that needs more of them, since each costs a step
 
 
 @dataclass(frozen=True)

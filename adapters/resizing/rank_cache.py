@@ -10,6 +10,7 @@ from tidegate.adapters.resizing.backing import Backing
 from tidegate.adapters.resizing.spans import spans_of
 
 MIB = 1 << 20
+WARM_UP_BLOCKS = (1, 32)  # a GPU loads a kernel on its first use, which would double the first pause
 
 
 class RankCache:
@@ -21,6 +22,8 @@ class RankCache:
     def __init__(self, rank: int, meter: Meter, backing: Backing, blocks: int, tokens_in: Callable[[int], int]) -> None:
         self._rank, self._backing, self._tokens_in = rank, backing, tokens_in
         backing.keep(spans_of(blocks))
+        for count in WARM_UP_BLOCKS:
+            backing.move([0] * count, [0] * count)
         self._blocks, self._stragglers = blocks, tuple[int, ...]()
         self._boot_bytes = backing.size_bytes
         meter.count_mapped(self._boot_bytes)

@@ -77,9 +77,9 @@ class Resizer:
         short, none = (ChunkLimit(loan.chunk_tokens, reach) for reach in (loan.prompt_tokens - 1, -1))
         return dataclasses.replace(knobs, limits=(short,), lone_limits=(), logprobs_limits=(none,), hold=True)
 
-    def step(self) -> None:
-        """Call this before each step is scheduled."""
-        if self._at_rest:
+    def step(self, prompts_wait: bool = True) -> None:
+        """Call this before each step is scheduled. Only a prompt can need a loan's room, so decoding pays nothing."""
+        if self._at_rest and not (prompts_wait and self._loan):
             return
         tokens, before = self._wanted_tokens(), self._now
         wanted = self._blocks_for(tokens)
@@ -93,7 +93,8 @@ class Resizer:
             self._on_ranks("settle", *now)
         if changed or report != self._reported:
             self._on_ranks("report", wanted, *report)
-        self._reported, self._at_rest = report, not (self._loan or busy or now.stragglers)
+        cut_short = self._loan and self._steps_cut_short is not None
+        self._reported, self._at_rest = report, not (cut_short or busy or now.stragglers)
 
     @property
     def _loan(self) -> Loan | None:

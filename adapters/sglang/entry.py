@@ -14,6 +14,7 @@ from tidegate.adapters.sglang.detokenizer import Detokenizer
 from tidegate.adapters.sglang.indexer.adapter import StreamingIndexer
 from tidegate.adapters.sglang.kv import KvSizing
 from tidegate.adapters.sglang.logits import LogitsBudget
+from tidegate.adapters.sglang.scratch import Scratch
 from tidegate.adapters.sglang.steps import Steps
 
 
@@ -23,9 +24,9 @@ def arm(stack: Stack) -> None:
     if stack.in_launcher:
         builds.pass_admin_key()
     logits = LogitsBudget()
-    indexer = StreamingIndexer(logits)
-    entries: Hooks = {targets.SCHEDULER_INIT: functools.partial(_boot, stack, logits, indexer)}
-    optional = {**logits.hooks(), **indexer.hooks(), **Detokenizer(stack).hooks()}
+    indexer, scratch = StreamingIndexer(logits), Scratch()
+    entries: Hooks = {targets.SCHEDULER_INIT: functools.partial(_boot, stack, logits, indexer, scratch)}
+    optional = {**logits.hooks(), **indexer.hooks(), **scratch.hooks(), **Detokenizer(stack).hooks()}
     optional |= resume.hooks(stack.settings.device) if stack.settings.resumes else {}
     stack.watch(entries, optional | ({targets.LAUNCH: _advertise_context} if Lever.KV in stack.settings.levers else {}))
 
@@ -34,6 +35,7 @@ def _boot(
     stack: Stack,
     logits: LogitsBudget,
     indexer: StreamingIndexer,
+    scratch: Scratch,
     init: Callable[..., None],
     scheduler: Any,
     *args: Any,
@@ -64,6 +66,7 @@ def _boot(
         whole_tokens = max(scheduler.max_req_len, alignment)  # where chunked prefill is off
         if rank.cache:
             rank.why_fixed = rank.why_fixed or reserving.why_fixed(scheduler)
+        rank.scratch_set_aside = scratch.set_aside
         go = rank.confirm(
             scheduler.max_total_num_tokens, scheduler.max_req_len, chunk_tokens or whole_tokens, alignment
         )

@@ -24,7 +24,8 @@ def resizer(rank: Rank, scheduler: Any, knobs: Knobs) -> Resizer:
         return answers
 
     page_tokens = scheduler.token_to_kv_pool_allocator.page_size
-    return Resizer(Pages(scheduler, rank.meter.synchronize), on_ranks, lambda tokens: tokens // page_tokens + 1, knobs)
+    (pages := Pages(scheduler, rank.meter.synchronize)).warm_up()
+    return Resizer(pages, on_ranks, lambda tokens: tokens // page_tokens + 1, knobs)
 
 
 class Pages:
@@ -36,6 +37,13 @@ class Pages:
         self._allocator = getattr(whole, "full_attn_allocator", whole)
         self._windowed = whole if whole is not self._allocator else None
         self._page_tokens: int = self._allocator.page_size
+
+    def warm_up(self) -> None:
+        """A GPU loads a kernel on its first use, which would double the first pause. This renumbers page 0 as 0."""
+        import torch
+
+        padding = self._allocator.free_pages.new_zeros(1)
+        self._renumber(padding, padding, [padding.repeat(2), padding.to(torch.int32)])
 
     def longest_prompt(self) -> float:
         def length(request: Any) -> float:
@@ -70,7 +78,9 @@ class Pages:
         allocator.merge_and_sort_free()
         free, cached = allocator.free_pages, list(self._cached_slots())
         known_tokens = self._tree.full_evictable_size() + self._tree.full_protected_size()
-        if len(free) < before - blocks or sum(own.numel() for own in cached) < known_tokens:  # something else has locked a prefix
+        if (
+            len(free) < before - blocks or sum(own.numel() for own in cached) < known_tokens
+        ):  # something else has locked a prefix
             return Confined(before)
         in_use = torch.ones(before, dtype=torch.bool, device=free.device).index_fill_(0, free, False)
         sources, kept = in_use[blocks:].nonzero().flatten() + blocks, free[free < blocks]
@@ -110,8 +120,9 @@ class Pages:
             torch.split_with_sizes_copy(moved, [own.numel() for own in batch], out=batch)
         if self._windowed is not None:
             window_slots = self._windowed.full_to_swa_index_mapping[:-1].view(-1, size)
-            window_slots[holes] = window_slots[sources]
+            moved = window_slots[sources]
             window_slots[sources] = 0
+            window_slots[holes] = moved
         return True
 
     def _set_size(self, blocks: int) -> None:

@@ -49,9 +49,9 @@ class Steps:
     def resize(self, knobs: Knobs) -> None:
         resizer = self._resizer = pages.resizer(self._rank, self._scheduler, knobs)
 
-        def next_batch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            resizer.step()
-            return original(*args, **kwargs)
+        def next_batch(original: Callable[..., Any], scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+            resizer.step(bool(scheduler.waiting_queue or scheduler.chunked_req))
+            return original(scheduler, *args, **kwargs)
 
         targets.NEXT_BATCH.wrap(next_batch)
 

@@ -86,6 +86,12 @@ V41_TILE_ROWS = Target(
 V41_DEFAULT_BYTES = 2 << 30
 DSA_LOGITS = Target(f"{_ATTENTION}.dsa.dsa_indexer", "Indexer._get_mqa_logits_budget_bytes", ("self",))
 SHARED_LOGITS = Target(f"{_ATTENTION}.mqa_logits_utils", "mqa_logits_budget_bytes")
+V4_SCRATCH = Target(
+    f"{_ATTENTION}.dsv4.sparse_prefill_utils",
+    "SparsePrefillKVBuffer._reserve",
+    ("self", "num_tokens", "dtype"),
+    mentions=("_buffer",),
+)
 
 _TOKENIZER = "sglang.srt.managers.tokenizer_manager"
 GENERATE = Target(_TOKENIZER, "TokenizerManager.generate_request", ("self", "obj"))
@@ -163,6 +169,7 @@ NEEDS = (
     Need("chunks", (STATE_GRID,), only_with=STATE_GRID),
     Need("chunks", (NEW_PREFILL, RETRACT), only_with=RETRACT),
     Need("release", (RUN_BATCH,)),
+    Need("release", (V4_SCRATCH,), optional=True),
     Need("logits", (V41_LOGITS, V41_TILE_ROWS, DSA_LOGITS, SHARED_LOGITS), optional=True),
     pinned.NEED,
     Need("resize", (*NEW_POOLS, NEXT_BATCH, EVICTION, TOKEN_COMPONENT)),

@@ -61,9 +61,7 @@ class Blocks:
             return self._confined()
         leaving = pool.blocks[blocks : self.blocks] + self._stragglers
         self.blocks, self._stragglers = blocks, [block for block in leaving if block.ref_cnt]
-        free = pool.free_block_queue.popleft_n(pool.get_num_free_blocks())  # the coldest first
-        for block in free:
-            block.ref_cnt = 1
+        free = self._take_free()
         # A straggler's prefix gets a copy, or new requests would keep it in use for ever.
         cached = [block for block in (*free, *reversed(self._stragglers)) if block.block_hash is not None]
         room = [block for block in free if block.block_id < blocks]
@@ -81,9 +79,18 @@ class Blocks:
         for number in range(len(pool.blocks), blocks):
             pool.blocks.append(type(first)(number, ref_cnt=1, **{"pool": first.pool} if hasattr(first, "pool") else {}))
         straggling = {block.block_id for block in self._stragglers}
-        pool.free_blocks([block for block in pool.blocks[self.blocks : blocks] if block.block_id not in straggling])
+        new = [block for block in pool.blocks[self.blocks : blocks] if block.block_id not in straggling]
+        # The last of the empty ones to be used, since a running request would keep a shrink from having them back.
+        pool.free_blocks(sorted([*self._take_free(), *new], key=lambda block: block.block_hash is not None))
         self.blocks, self._stragglers = blocks, [block for block in self._stragglers if block.block_id >= blocks]
         return self._confined()
+
+    def _take_free(self) -> list[Any]:
+        """The coldest first."""
+        free: list[Any] = self._pool.free_block_queue.popleft_n(self._pool.get_num_free_blocks())
+        for block in free:
+            block.ref_cnt = 1
+        return free
 
     def _confined(self) -> Confined:
         self._pool.num_gpu_blocks = self.blocks + len(self._stragglers)  # for its usage, and a reset of the prefixes

@@ -44,9 +44,10 @@ class Scheduling:
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         scheduler, resizer = self._scheduler, self._resizer
+        prompts_wait = self._prefilling or any(self._queues)
         if resizer:
-            resizer.step()
-        if not (self._prefilling or any(self._queues)):
+            resizer.step(prompts_wait)
+        if not prompts_wait:
             return self._schedule(*args, **kwargs)
         self._in_force = resizer.limited(self.knobs) if resizer else self.knobs
         most_requests = getattr(scheduler, self._cap)

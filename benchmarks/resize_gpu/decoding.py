@@ -1,21 +1,47 @@
 """A full batch's decoding time over stock's, on a cache that has shrunk and grown."""
 
-from benchmarks.architectures.race import ratio
-from benchmarks.resize_gpu.trial import Trial, seconds
-from tests.support.gpu import MAX_REQUESTS
-from tests.support.serve import prompt_of
+import os
+import statistics
 
-PAIRS, OUTPUT_TOKENS = 10, 256
+import psutil
+
+from benchmarks.architectures.race import ratio
+from benchmarks.resize_gpu.trial import Heat, Result, Trial, seconds
+from tests.support.gpu import MAX_REQUESTS
+from tests.support.serve import Endpoint, prompt_of
+
+PAIRS, START_TOKENS, DECODED_TOKENS = 16, 2, 128
+_LOOPS = ("sglang::sched", "VLLM::Worker", "VLLM::EngineCor")  # how the names of their processes start
 
 
 def decode(trial: Trial) -> None:
-    for _ in range(PAIRS + (not trial.decoding_s)):  # the first does not count
-        number = len(trial.decoding_s)
-        prompts = [prompt_of(16, f"{number} {n}") for n in range(MAX_REQUESTS)]
-        turns = (trial.served, trial.stock)[:: (-1) ** number]
-        times = {engine: seconds(engine, prompts, OUTPUT_TOKENS) for engine in turns}
-        trial.decoding_s.append((times[trial.served], times[trial.stock]))
+    """Small models are as fast as the cores that run their steps, so both engines of a pair get the same ones."""
+    cores, stock = sorted(os.sched_getaffinity(0)), psutil.Process(trial.stock.process.handle.pid)
+    processes = (*trial.served.processes(), *stock.children(recursive=True))
+    loops = [(own, kind) for own in processes for kind, name in enumerate(_LOOPS) if own.name().startswith(name)]
+    for _ in range(PAIRS + (not trial.heats)):  # the first does not count
+        number = len(trial.heats)
+        for own, kind in loops:
+            own.cpu_affinity([cores[(number + 3 * kind) % len(cores)]])
+        heats = {engine: _heat(engine, number) for engine in (trial.served, trial.stock)[:: (-1) ** number]}
+        trial.heats.append((heats[trial.served], heats[trial.stock]))
+    for own, _ in loops:
+        own.cpu_affinity(cores)
 
 
-def decoding_ratio(trial: Trial) -> str:
-    return ratio(*map(list, zip(*trial.decoding_s[1:], strict=True)))
+def decoding(trial: Trial) -> Result:
+    own, stock = zip(*trial.heats[1:], strict=True)
+    return {
+        "steps": ratio(*([heat.whole_s - heat.start_s for heat in heats] for heats in (own, stock))),
+        "whole_requests": ratio(*([heat.whole_s for heat in heats] for heats in (own, stock))),
+        "start_ms": [round(1000 * statistics.median(heat.start_s for heat in heats), 1) for heats in (own, stock)],
+        "pairs": len(own),
+    }
+
+
+def _heat(engine: Endpoint, number: int) -> Heat:
+    def batch_s(output_tokens: int) -> float:
+        prompts = [prompt_of(16, f"{number} {output_tokens} {n}") for n in range(MAX_REQUESTS)]
+        return seconds(engine, prompts, output_tokens)
+
+    return Heat(batch_s(START_TOKENS), batch_s(START_TOKENS + DECODED_TOKENS))

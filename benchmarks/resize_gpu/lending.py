@@ -22,8 +22,9 @@ def before_a_loan(trial: Trial) -> None:
 
 def after_a_loan(trial: Trial) -> None:
     time.sleep(max(0, trial.tuned_since + LENDING.least_s + 3 - time.monotonic()))
-    short_s, lent_tokens = _short_prompt_s(trial), trial.status().kv_cache.lent_tokens
-    trial.loans[-1] |= {"lent_tokens": lent_tokens, "short_s": short_s, "long_s": _long_prompt_s(trial, 1)}
+    trial.served.complete([prompt_of(200, secrets.token_hex()) for _ in range(2)], 64)
+    trial.loans[-1] |= {"short_s": _short_prompt_s(trial), "lent_tokens": trial.status().kv_cache.lent_tokens}
+    trial.loans[-1] |= {"long_s": _long_prompt_s(trial, 1)}
     trial.resize(trial.boot_tokens)
 
 

@@ -16,6 +16,7 @@ from tests.support.gpu import ask_gpu
 from tests.support.serve import Served, eventually, prompt_of
 
 SHRINKS = 3
+STREAM_TOKENS = 1000  # on vLLM, a shrink may wait for its end
 MOST_FILLED_TOKENS = 2_000_000  # more would take minutes
 
 
@@ -54,7 +55,7 @@ def _down_and_up(trial: Trial) -> Result:
 def _token_gaps(served: Served) -> Iterator[list[float]]:
     """The times between the events of a stream, from its tenth on."""
     gaps_s, over = list[float](), threading.Event()
-    body = {"model": served.model, "prompt": [3, 4], "max_tokens": 8000, "ignore_eos": True, "stream": True}
+    body = {"model": served.model, "prompt": [3, 4], "max_tokens": STREAM_TOKENS, "ignore_eos": True, "stream": True}
     request = urllib.request.Request(f"http://{served.listen}/v1/completions", json.dumps(body).encode())
     request.add_header("Content-Type", "application/json")
 

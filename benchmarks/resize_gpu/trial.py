@@ -1,7 +1,7 @@
 """One model, under Tidegate and in stock."""
 
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks.harness import GIB
 from benchmarks.stock import Stock
@@ -10,6 +10,11 @@ from tidegate.controller.admin import admin_pb2 as pb
 
 Result = dict[str, Any]
 FLOOR_BYTES, FILL_TOKENS = GIB, 4000
+
+
+class Heat(NamedTuple):
+    start_s: float  # of a batch that ends as soon as it decodes
+    whole_s: float
 
 
 class Trial:
@@ -23,7 +28,7 @@ class Trial:
         self.token_bytes: float = self.budget_at_boot["offered_bytes"] / self.budget_at_boot["offered_tokens"]
         self.least_tokens: int = status.kv_cache.min_tokens
         self.boot_tokens: int = status.kv_cache.boot_tokens
-        self.decoding_s: list[tuple[float, float]] = []  # Tidegate's and stock's
+        self.heats: list[tuple[Heat, Heat]] = []  # Tidegate's and stock's
         self.loans: list[Result] = []
         self.tuned_since = 0.0
         self.resize(self.boot_tokens)

@@ -1,6 +1,7 @@
 """Turn the room that the tuner allows into knobs, and into the chunk size for each prefix. Pure."""
 
 import functools
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ from tidegate.controller.tuning.knobs import Range
 EMPTY_CACHE_TOKENS = 8192
 SMALLEST_TOKENS = 256  # below this, prefill slows down much and saves little
 SHORT_PROMPT_TOKENS, SHORT_CHUNKS_TOKENS = 4096, (512, 1024, 2048, 4096)  # while the KV cache has the steps' room
+SHORT_EIGHTHS, FEW_EIGHTHS = [quarters / 4 for quarters in range(4, 4 * FULL)], 1.5  # that leaves over 80% to lend
 SLACK_BYTES, SMALLEST_SLACK_BYTES = 512 * MIB, 32 * MIB
 SMALLEST_LOGITS_BYTES = 32 * MIB
 UNMEASURED_ROOM_BYTES = 1024 * MIB
@@ -51,16 +53,13 @@ class ChunkSchedule:
 
     @functools.cached_property
     def for_short_prompts(self) -> tuple[float, ChunkLimit] | None:
-        """The fewest eighths in which decoding and short prompts run, with the chunk and the reach for those."""
-        chunks = sorted({self.chunks.high, *(self._sizes(size)[-1] for size in SHORT_CHUNKS_TOKENS)}, reverse=True)
-        batches = {rank: costs.batch(costs.max_requests).reserved_bytes for rank, costs in self.costs.items()}
-        for eighths in (quarters / 4 for quarters in range(4, 4 * FULL) if self.costs):
-            decodes = all(batches[rank] <= self.needs[rank].room_bytes * eighths // FULL for rank in batches)
-            for chunk in chunks * decodes:
-                reach = self._longest_prefix(chunk, eighths, self.logits_bytes, "any")
-                if reach >= min(self.chunks.high, SHORT_PROMPT_TOKENS):
-                    return eighths, ChunkLimit(chunk, reach)
-        return None
+        """The eighths in which decoding and short prompts run, with the chunk and the reach for those. The fewest,
+        unless a little more allows a larger chunk."""
+        possible = filter(None, map(self._short_prompts_in, SHORT_EIGHTHS if self.costs else ()))
+        if (fewest := next(possible, None)) is None:
+            return None
+        nearly = itertools.takewhile(lambda short: short[0] <= FEW_EIGHTHS, possible)
+        return max([fewest, *nearly], key=lambda short: short[1].chunk_tokens)
 
     def knobs(self, eighths: int) -> dict[str, int]:
         def scaled(full: int, smallest: int, step: int = 1) -> int:
@@ -84,6 +83,16 @@ class ChunkSchedule:
         if (key := (eighths, *sizes, kind)) not in self._known:
             self._known[key] = self._work_out(*key)
         return self._known[key]
+
+    def _short_prompts_in(self, eighths: float) -> tuple[float, ChunkLimit] | None:
+        batches = {rank: costs.batch(costs.max_requests).reserved_bytes for rank, costs in self.costs.items()}
+        if any(batches[rank] > self.needs[rank].room_bytes * eighths // FULL for rank in batches):
+            return None
+        for chunk in sorted({self.chunks.high, *(self._sizes(size)[-1] for size in SHORT_CHUNKS_TOKENS)}, reverse=True):
+            reach = self._longest_prefix(chunk, eighths, self.logits_bytes, "any")
+            if reach >= min(self.chunks.high, SHORT_PROMPT_TOKENS):
+                return eighths, ChunkLimit(chunk, reach)
+        return None
 
     def _work_out(self, eighths: int, pinned: int | None, logits_bytes: int, kind: Kind) -> Limits:
         if not self.costs:

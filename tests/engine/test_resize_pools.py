@@ -37,3 +37,12 @@ def test_a_subclass_of_the_compressed_pool_keeps_the_agreed_size(found):
 def test_a_cache_whose_slots_are_also_used_elsewhere_is_not_resized(found, case, why):
     without, with_it = found[case]
     assert without == "" and why in with_it
+
+
+def test_deepseeks_scratch_is_out_of_the_way_during_a_release_and_comes_back_empty_at_its_size(found):
+    assert found["scratch"] == {"gone": True, "rows": 300, "head_filled": False, "unused": None}
+
+
+def test_every_table_follows_the_moved_pages_unless_one_of_them_is_in_no_table(found):
+    tables = [[8, 7], [], [13, 16, 17, 18, 19, 6], [14], [4, 5, 8], [9, 12, 15]]
+    assert found["renumbered"] == [True, True, tables]

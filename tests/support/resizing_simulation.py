@@ -21,6 +21,9 @@ class ModelBacking:
     def bytes_for(self, blocks):
         return blocks * self.block_bytes
 
+    def move(self, sources, targets):
+        pass
+
     def keep(self, spans):
         size_bytes = len(spans[0]) * self.block_bytes + len(spans[1:]) * STRAGGLER_BYTES
         if self.fails and size_bytes > self.size_bytes:
@@ -31,14 +34,14 @@ class ModelBacking:
 
 class ModelPool:
     def __init__(self, blocks):
-        self.blocks, self.running_tokens, self.prompt_tokens, self.queued_tokens = blocks, 0, 0, 0
+        self.blocks, self.running_tokens, self.prompt_tokens, self.queued_tokens = blocks, 0, 0, []
         self.unmovable = []
 
     def longest_prompt(self):
         return self.prompt_tokens
 
     def backlog_tokens(self):
-        return [self.prompt_tokens, self.queued_tokens]
+        return [self.prompt_tokens, *self.queued_tokens]
 
     def needed_blocks(self):
         return self.running_tokens // PAGE_TOKENS

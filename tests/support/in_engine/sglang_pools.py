@@ -6,14 +6,18 @@ The models that have these pools need a GPU, so the scheduler around them is a s
 import contextlib
 import json
 import sys
+import weakref
 from types import SimpleNamespace
 from unittest import mock
 
-from tidegate.adapters.sglang import reserving, without_kernels
+from tidegate.adapters.patching.hooks import hooked
+from tidegate.adapters.sglang import pages, reserving, without_kernels
+from tidegate.adapters.sglang.scratch import Scratch
 
 without_kernels.install()
 import torch  # noqa: E402
 from sglang.srt import runtime_context  # noqa: E402
+from sglang.srt.layers.attention.dsv4.sparse_prefill_utils import SparsePrefillKVBuffer  # noqa: E402
 from sglang.srt.layers.attention.minicpm.cache import attach_compressed_cache  # noqa: E402
 from sglang.srt.mem_cache import memory_pool  # noqa: E402
 from sglang.srt.mem_cache.allocator.token import TokenToKVPoolAllocator  # noqa: E402
@@ -90,8 +94,8 @@ def examine(kind, page_tokens, options):
     before = [own.random_().clone() for own in by_request]
     for own, theirs in zip(ours, stock, strict=True):
         own[: len(theirs)] = theirs.random_()
-        pages = theirs.view(KV_PAGES + 1, -1)
-        pages[TARGETS] = pages[SOURCES]
+        by_page = theirs.view(KV_PAGES + 1, -1)
+        by_page[TARGETS] = by_page[SOURCES]
     backed_bytes = backing.size_bytes
     backing.move(SOURCES, TARGETS)
     return {
@@ -146,6 +150,33 @@ def why_fixed_with_a_side_cache():
     return before, reserving.why_fixed(scheduler)
 
 
+def scratch_around_a_release():
+    """Whether the old one is gone meanwhile, and what there is afterwards."""
+    with hooked((scratch := Scratch()).hooks()):
+        used, unused = (SparsePrefillKVBuffer(torch.device("cpu")) for _ in range(2))
+        used.get_with_head(300, head := ("some keys",))
+        old = weakref.ref(used._buffer)
+        with scratch.set_aside():
+            gone = old() is None
+        return {
+            "gone": gone,
+            "rows": len(used._buffer),
+            "head_filled": used.get_with_head(20, head)[1],
+            "unused": unused._buffer,
+        }
+
+
+def renumbered_in_batches():
+    """Tables of both types and of any length, with pages 8 and 5 of four slots moved to 1 and 3."""
+    allocator = SimpleNamespace(page_size=4, size=4 * KV_PAGES)
+    pool = pages.Pages(SimpleNamespace(tree_cache=None, token_to_kv_pool_allocator=allocator), lambda: None)
+    rows = torch.tensor([[32, 33, 8], [9, 20, 23]], dtype=torch.int32)
+    tables = [*(torch.tensor(own, dtype=torch.int64) for own in ([8, 35], [], [21, 16, 17, 18, 19, 34], [22])), *rows]
+    with mock.patch.object(pages, "BATCH_SLOTS", 4):
+        refused = not pool._renumber(torch.tensor([8, 7]), torch.tensor(TARGETS), tables)
+        return refused, pool._renumber(*map(torch.tensor, (SOURCES, TARGETS)), tables), [own.tolist() for own in tables]
+
+
 settings = ServerArgs(model_path=sys.argv[1], device="cpu", attention_backend="torch_native")
 runtime_context.publish(settings, role="scheduler", ranks=runtime_context.SpawnRanks(world_rank=0, gpu_id=0))
 found = {
@@ -155,5 +186,7 @@ found = {
     "compressed": [compressed(DeepSeekV4TokenToKVPool), compressed(Ernie5_5TokenToKVPool, **WITH_MLA)],
     "windowed_draft": [why_fixed_with_a_windowed_draft(own) for own in (False, True)],
     "side_cache": why_fixed_with_a_side_cache(),
+    "scratch": scratch_around_a_release(),
+    "renumbered": renumbered_in_batches(),
 }
 print(json.dumps(found))

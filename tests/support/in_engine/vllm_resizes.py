@@ -134,9 +134,20 @@ def a_window_needs_few_more_blocks():
     return [] if 4 <= more[1] - more[0] <= 6 else [f"with no window and with one, a request needs {more} blocks"]
 
 
+def new_blocks_go_after_empty_ones_and_before_cached_ones():
+    engine = Engine(Scheduler, KNOBS, blocks=20)
+    engine.add("cached", 4 * BLOCK)
+    engine.chunks_of("cached")
+    Blocks(engine.scheduler).extend(30)
+    free = engine.scheduler.kv_cache_manager.block_pool.free_block_queue.get_all_free_blocks()
+    kinds = ["new" if own.block_id >= 20 else "cached" if own.block_hash else "empty" for own in free]
+    return [] if kinds == ["empty"] * 15 + ["new"] * 10 + ["cached"] * 4 else [f"they are handed out as {kinds}"]
+
+
 def main():
     init_none_hash(sha256)
-    print(json.dumps({"case": "a window", "problems": a_window_needs_few_more_blocks()}), flush=True)
+    for case in (a_window_needs_few_more_blocks, new_blocks_go_after_empty_ones_and_before_cached_ones):
+        print(json.dumps({"case": case.__name__, "problems": case()}), flush=True)
     torch.set_num_threads(1)
     for kind, hybrid in itertools.product((Scheduler, AsyncScheduler), (False, True)):
         problems, seen = [], set()

@@ -1,12 +1,13 @@
 """The size of the KV cache under pressure, with short prompts, and as the operator sets it. The GPU is modelled."""
 
+import contextlib
 import itertools
-from dataclasses import replace
 
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+from tests.support.allocator import prefill_step
 from tests.support.resizing_simulation import PAGE_TOKENS, STRAGGLER_BYTES, ResizingSimulation
 from tests.support.samples import GIB, MIB
 from tests.support.simulation import TOKEN_BYTES, Simulation
@@ -109,21 +110,40 @@ def test_short_prompts_run_in_smaller_chunks_for_a_larger_loan_until_more_than_a
     room_bytes = rank.item("transient").bytes + rank.item("allocator_slack").bytes
     assert (engine.kv_tokens - boot_tokens) * TOKEN_BYTES > 0.7 * room_bytes
     engine.gpu.take_peaks()
-    assert engine.prefill(2048) == [512] * 4 and engine.gpu.total - engine.gpu.take_peaks()[0] >= engine.floor
-    engine.pool.queued_tokens = 2000
-    assert engine.kv_tokens > boot_tokens and engine.prefill(2000) == [2000] and engine.kv_tokens == boot_tokens
+    assert engine.prefill(1024) == [512] * 2 and engine.gpu.total - engine.gpu.take_peaks()[0] >= engine.floor
+    engine.pool.queued_tokens = [1000]
+    assert engine.prefill(1000) == [512, 488] and engine.kv_tokens > boot_tokens
+    engine.pool.queued_tokens = [1000, 100]
+    assert engine.prefill(1000) == [1000] and engine.kv_tokens == boot_tokens
 
 
-def test_a_prompt_that_a_loan_would_cut_into_more_than_four_chunks_recalls_it():
+def test_a_prompt_that_a_loan_would_cut_into_more_than_two_chunks_recalls_it():
     engine = ResizingSimulation(32768, total_gib=12)
     boot_tokens = engine.kv_tokens
     engine.tick(32)
-    knobs = engine.governor.knobs
-    engine.deliver(replace(knobs, version=knobs.version + 1, loan=replace(knobs.loan, chunk_tokens=256)), 1)
-    engine.pool.queued_tokens = 1024
-    assert engine.prefill(1024) == [256] * 4 and engine.kv_tokens > boot_tokens
-    engine.pool.queued_tokens = 0
-    assert engine.prefill(1025) == [1025] and engine.kv_tokens == boot_tokens
+    assert engine.kv_tokens > boot_tokens and engine.prefill(1025) == [1025] and engine.kv_tokens == boot_tokens
+
+
+def test_a_loan_is_a_little_smaller_where_that_gives_short_prompts_a_larger_chunk():
+    def step(malloc, free, chunk, prefix, _):
+        free(malloc(chunk * (MIB // 4 + 16 * prefix)))
+
+    engine = ResizingSimulation(run_step=step)
+    (rank,) = engine.budget.ranks
+    engine.tick(32)
+    room_bytes = rank.item("transient").bytes + rank.item("allocator_slack").bytes
+    assert 0.8 < status(engine).kv_cache.lent_tokens * TOKEN_BYTES / room_bytes < 0.85
+    assert engine.prefill(2048) == [2048] and status(engine).kv_cache.lent_tokens
+
+
+def test_an_output_that_grows_long_leaves_a_loan_in_place_until_a_prompt_waits():
+    engine = ResizingSimulation()
+    engine.tick(32)
+    engine.pool.prompt_tokens = CONTEXT
+    engine.resizer.step(prompts_wait=False)
+    assert engine.kv_tokens == engine.knobs.loan.kv_tokens
+    engine.resizer.step(prompts_wait=True)
+    assert engine.kv_tokens == engine.budget.kv_tokens
 
 
 def after_learning():
@@ -237,6 +257,33 @@ def test_a_loan_takes_what_a_pinned_workspace_leaves_and_the_rest_once_that_is_f
     assert engine.gpu.total - engine.gpu.take_peaks()[0] >= engine.floor
 
 
+class KeepsItsScratch:
+    """As DeepSeek-V4's attention does. It is replaced in mid-step by a larger one."""
+
+    size_bytes, block = 0, None
+
+    def __call__(self, malloc, free, chunk, prefix, cell_bytes):
+        if self.size_bytes and not self.block:
+            self.block = malloc(self.size_bytes)
+        prefill_step(malloc, free, chunk, prefix, cell_bytes)
+
+    @contextlib.contextmanager
+    def set_aside(self, memory):
+        if self.block:
+            memory.free(self.block)
+        yield
+        self.block = self.block and memory.malloc(self.size_bytes)
+
+
+def test_scratch_that_a_step_has_left_in_the_workspace_does_not_cut_a_loan_short():
+    engine = ResizingSimulation(run_step=(scratch := KeepsItsScratch()))
+    engine.governor._scratch_set_aside = lambda: scratch.set_aside(engine.gpu.memory)
+    scratch.size_bytes = 12 * MIB
+    engine.prefill(CONTEXT)
+    engine.tick(32)
+    assert engine.kv_tokens == engine.knobs.loan.kv_tokens and scratch.block and not engine.sample.workspace_bytes
+
+
 def test_a_loan_that_is_cut_short_asks_again_ever_more_rarely_and_never_while_idle():
     engine, _ = with_a_pinned_workspace(CONTEXT // 2)
     for prompt_tokens, tries in ((0, 0), (100, 14)):
@@ -277,7 +324,7 @@ def test_a_loan_that_another_process_has_taken_the_memory_of_is_refused():
     assert "above its floor" in engine.governor.cache.refusal
 
 
-@pytest.mark.parametrize(("context_tokens", "said"), [(CONTEXT, " while prompts have at most 2,048"), (2048, "")])
+@pytest.mark.parametrize(("context_tokens", "said"), [(CONTEXT, " while prompts have at most 1,024"), (1024, "")])
 def test_a_loan_names_the_longest_prompt_that_leaves_it_in_place_unless_that_is_any(context_tokens, said):
     engine = ResizingSimulation(context_tokens, run_step=lambda malloc, free, chunk, *_: free(malloc(chunk * MIB // 2)))
     engine.tick(32)

@@ -1,0 +1,43 @@
+"""DeepSeek-V4's attention keeps its scratch for good, and replaces it when a step needs more. The new one then lies in
+the workspace, which no release could return any more."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tidegate.adapters.memory import pools
+from tidegate.adapters.patching.hooks import Hooks
+from tidegate.adapters.sglang import targets
+
+
+class Scratch:
+    def __init__(self) -> None:
+        self._streams: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # to enter each owner's
+
+    def hooks(self) -> Hooks:
+        return {targets.V4_SCRATCH: self._reserve}
+
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Between two prefill steps. It comes back at the same size, since the budget counts it as resting."""
+        import torch
+
+        owners = [own for own in self._streams if getattr(own, "_buffer", None) is not None]
+        sizes = [(len(own._buffer), own._buffer.dtype) for own in owners]
+        for own in owners:
+            own._buffer = None
+        yield
+        for own, size in zip(owners, sizes, strict=True):
+            with self._streams[own](), contextlib.suppress(torch.OutOfMemoryError):  # then the next step makes one
+                own.get(*size)
+
+    def _reserve(self, reserve: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any) -> Any:
+        import torch
+
+        with pools.lock:
+            rows = reserve(owner, *args, **kwargs)
+            device = torch.get_device_module(rows.device)
+            self._streams[owner] = functools.partial(device.stream, device.current_stream())
+            return rows
