@@ -38,6 +38,15 @@ class Scratch:
 
         with pools.lock:
             rows = reserve(owner, *args, **kwargs)
-            device = torch.get_device_module(rows.device)
-            self._streams[owner] = functools.partial(device.stream, device.current_stream())
+            stream = torch.get_device_module(rows.device).current_stream()
+            self._streams[owner] = functools.partial(_on_stream, rows.device, stream)
             return rows
+
+
+@contextlib.contextmanager
+def _on_stream(device: Any, stream: Any) -> Iterator[None]:
+    """The sampler's thread has chosen no device, and going back to its stream would open a context on the first GPU."""
+    import torch
+
+    with torch.accelerator.device_index(device.index), torch.get_device_module(device).stream(stream):
+        yield

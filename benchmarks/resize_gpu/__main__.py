@@ -70,7 +70,9 @@ def run(trials: dict[str, Future[Trial]], parts: Sequence[Callable[[Trial], obje
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", action="append", choices=CASES, help="all four together need about 125 GiB")
+    parser.add_argument(
+        "--only", action="append", choices=CASES, help="all four need about 125 GiB, and those of one engine 70"
+    )
     parser.add_argument("--cache-gib", type=int, default=13)
     options = parser.parse_args()
     with booted(options.only or [*CASES], options.cache_gib) as trials:

@@ -42,7 +42,7 @@ def loans(trial: Trial) -> Result:
 
 
 def _short_prompt_s(trial: Trial) -> float:
-    return statistics.median(_prompt_s(trial, SHORT_TOKENS) for _ in range(REPEATS))
+    return statistics.median(_prompt_s(trial, min(SHORT_TOKENS, trial.context_tokens // 8)) for _ in range(REPEATS))
 
 
 def _long_prompt_s(trial: Trial, repeats: int) -> float:

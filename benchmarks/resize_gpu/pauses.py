@@ -16,7 +16,7 @@ from tests.support.gpu import ask_gpu
 from tests.support.serve import Served, eventually, prompt_of
 
 SHRINKS = 3
-STREAM_TOKENS = 1000  # on vLLM, a shrink may wait for its end
+STREAM_TOKENS = {"sglang": 8000, "vllm": 2000}  # on vLLM, a shrink may wait for its end
 MOST_FILLED_TOKENS = 2_000_000  # more would take minutes
 
 
@@ -37,7 +37,7 @@ def _down_and_up(trial: Trial) -> Result:
     found = {}
     trial.served.complete(prompt_of(16, "warm"), 8)
     for way, tokens in (("shrink", max(trial.least_tokens, trial.boot_tokens // 8)), ("grow", trial.boot_tokens)):
-        with _token_gaps(trial.served) as gaps_s:
+        with _token_gaps(trial.served, STREAM_TOKENS[trial.status().engine]) as gaps_s:
             used_mib, returned_bytes = int(ask_gpu("memory.used")), trial.status().kv_cache.returned_bytes
             calm = len(gaps_s)
             trial.resize(tokens)
@@ -52,10 +52,10 @@ def _down_and_up(trial: Trial) -> Result:
 
 
 @contextlib.contextmanager
-def _token_gaps(served: Served) -> Iterator[list[float]]:
+def _token_gaps(served: Served, most_tokens: int) -> Iterator[list[float]]:
     """The times between the events of a stream, from its tenth on."""
     gaps_s, over = list[float](), threading.Event()
-    body = {"model": served.model, "prompt": [3, 4], "max_tokens": STREAM_TOKENS, "ignore_eos": True, "stream": True}
+    body = {"model": served.model, "prompt": [3, 4], "max_tokens": most_tokens, "ignore_eos": True, "stream": True}
     request = urllib.request.Request(f"http://{served.listen}/v1/completions", json.dumps(body).encode())
     request.add_header("Content-Type", "application/json")
 

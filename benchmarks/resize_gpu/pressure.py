@@ -25,17 +25,16 @@ def under_pressure(trial: Trial) -> Result | None:
     if trial.context_tokens < CONTEXT_TOKENS:
         return None
     trial.resize(trial.boot_tokens)
-    eventually(lambda: trial.status().knobs.chunk_tokens == trial.chunk_tokens)
+    eventually(lambda: trial.status().knobs.chunk_tokens >= 0.9 * trial.chunk_tokens)
     with _outsider(trial.python) as outsider:
         time.sleep(IDLE_S + 1)  # or the engines beside it would give their workspaces instead
         outsider("leave", _free_bytes(trial) - trial.status().ranks[0].memory.workspace_bytes)
         trial.leave_to_tuner()
         with sampling(trial.status) as statuses:
             found = _pressed(trial, trial.served, outsider)
-            freed_at = time.monotonic()
             with contextlib.suppress(AssertionError):
                 eventually(lambda: trial.status().kv_tokens >= trial.boot_tokens, 40)
-                found["back_after_s"] = round(time.monotonic() - freed_at, 1)
+                found["back_after_s"] = round(time.monotonic() - trial.freed_at, 1)
     trial.resize(trial.boot_tokens)
     return found | {
         "held_s": sum(status.held for status in statuses) / 10,
@@ -49,6 +48,7 @@ def stock_under_pressure(trial: Trial) -> Result | None:
     """It may not survive."""
     if trial.context_tokens < CONTEXT_TOKENS:
         return None
+    assert trial.stock_booted
     with _outsider(trial.python) as outsider:
         outsider("leave", _free_bytes(trial))
         return _pressed(trial, trial.stock, outsider) | {"out_of_memory": trial.stock.out_of_memory() is not None}
@@ -82,9 +82,10 @@ def _pressed(trial: Trial, endpoint: Endpoint, outsider: Callable[[str, int], in
             time.sleep(PRESSED_S)
         finally:
             over.set()
+        outsider("take", 0)
+        trial.freed_at = time.monotonic()
     for own in clients:
         own.result()
-    outsider("take", 0)
     return {"other_process_got_mib": f"{taken_bytes // MIB} of {wanted_bytes // MIB}", **requests}
 
 

@@ -30,9 +30,9 @@ class Trial:
         self.boot_tokens: int = status.kv_cache.boot_tokens
         self.heats: list[tuple[Heat, Heat]] = []  # Tidegate's and stock's
         self.loans: list[Result] = []
-        self.tuned_since = 0.0
+        self.tuned_since = self.freed_at = 0.0
         self.resize(self.boot_tokens)
-        stock.boots()
+        self.stock_booted = stock.boots()
 
     def status(self) -> Any:
         return self._admin.GetStatus(pb.GetStatusRequest())
