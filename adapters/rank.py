@@ -219,7 +219,7 @@ class Rank:
         claim = go.claims[self.number]
         if claim.cap_bytes is not None:
             self.meter.cap(claim.cap_bytes)
-        forecast = Forecast(self._costs, go.served, self._logits_bytes) if self._costs else None
+        forecast = Forecast(self._costs, go.served, self._logits_bytes, go.context_tokens) if self._costs else None
         record = Recorder(self.settings.steps_path(self.number)).record
         passive = not self.uses(Lever.RELEASE)
         self.governor = Governor(

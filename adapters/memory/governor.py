@@ -189,18 +189,20 @@ class Governor:
             enough = self._workspace_bytes >= step.live_bytes  # then a little more is not worth a wait for the device
             worth_bytes = self._workspace_bytes * (WORTH_CARVING if enough else 1) + GRAIN_BYTES + 1
             if min(wanted_bytes, room_bytes) >= max(step.live_bytes, worth_bytes):
-                self._carve(step.live_bytes, wanted_bytes, not longest.computed_tokens)
+                least_bytes = forecast.least_bytes(self.knobs, longest, shape, room_bytes) - self._beside_bytes
+                wanted_bytes = forecast.for_good_bytes(self.knobs, wanted_bytes, room_bytes)
+                self._carve(step.live_bytes, least_bytes, wanted_bytes, not longest.computed_tokens)
             self._should_fit = self._workspace_bytes >= step.live_bytes
 
-    def _carve(self, least_bytes: int, wanted_bytes: int, first_chunk: bool) -> None:
+    def _carve(self, step_bytes: int, least_bytes: int, wanted_bytes: int, first_chunk: bool) -> None:
         # A second block would come on top of a pinned one. What pins that may have gone with the last prompt.
-        if self._pinned and self._workspace_bytes >= least_bytes:
+        if self._pinned and self._workspace_bytes >= step_bytes:
             if not first_chunk or wanted_bytes <= self._retried_bytes * WORTH_CARVING:
                 return
             self._retried_bytes = wanted_bytes
         self._release("carves")
         size_bytes = min(wanted_bytes, self._spare_bytes())  # cache is not headroom until it is returned
-        if size_bytes >= least_bytes > self._workspace_bytes:
+        if size_bytes >= step_bytes > self._workspace_bytes and size_bytes + self._workspace_bytes >= least_bytes:
             self._workspace_bytes, self._pinned = self._meter.carve(size_bytes), False
             self._meter.take_peaks()  # the block itself was never in use
             self._gauge.begin_step()

@@ -18,6 +18,7 @@ LEAN_FACTOR = 1.15
 COMPANY_GROWTH = 1.15  # it changes with each step
 OVERFLOW_GROWTH = 1.08
 MAX_OVERFLOW_SCALE = 1.5
+LEAST_FRACTION = 31 / 32  # the tuner lets the room be a little short
 
 
 class Span(NamedTuple):
@@ -48,7 +49,10 @@ def shape_of(spans: Sequence[Span]) -> ProbeShape:
 class Forecast:
     """A rank's own cost model, which follows its log of steps. `logits_bytes` is what the probe ran with."""
 
-    def __init__(self, costs: Costs, served: Sequence[Measurement] = (), logits_bytes: int | None = None) -> None:
+    def __init__(
+        self, costs: Costs, served: Sequence[Measurement] = (), logits_bytes: int | None = None, context_tokens: int = 0
+    ) -> None:
+        self._context_tokens = context_tokens
         self.log = StepLog(served)
         self._costs, self._costs_version = costs.having_served(self.log.steps), self.log.version
         self._logits_bytes = logits_bytes or 0
@@ -67,22 +71,8 @@ class Forecast:
 
     def ahead(self, knobs: Knobs, span: Span, now: ProbeShape) -> Peak:
         """The same for the costliest step of a prompt: the last with each chunk size, or the remainder."""
-        in_company = now.requests + now.decodes > 1
-        knobs = for_step(knobs, span.logprobs, not in_company)
-        length, last_chunk = span.prompt_tokens, chunk_at(knobs, span.prompt_tokens) or knobs.chunk_tokens
-        remainder = 0 if in_company else (length - span.computed_tokens) % last_chunk  # others would fill that step
-        if self._ahead[0] != (
-            key := (knobs.version, self._costs_version, length, remainder, span.logprobs, in_company)
-        ):
-            ends = {min(length, limit.prefix_tokens) for limit in knobs.limits} | {length}
-            sizes = [(min(length, chunk), min(end, length - chunk)) for end in ends if (chunk := chunk_at(knobs, end))]
-            shapes = (
-                ProbeShape(knobs.gap.cut(chunk) if knobs.gap else chunk, max(0, prefix), logprobs=span.logprobs)
-                for chunk, prefix in [*sizes, (remainder, length - remainder)]
-            )
-            self._ahead = (key, max((self.step(knobs, shape) for shape in shapes), key=lambda p: p.reserved_bytes))
-        peak, company_bytes = self._ahead[1], self._costs.company(now.requests, now.decodes, now.chunk_tokens)
-        more_bytes = round(company_bytes * COMPANY_GROWTH)
+        peak = self._prompt_peak(knobs, span, now)
+        more_bytes = round(self._costs.company(now.requests, now.decodes, now.chunk_tokens) * COMPANY_GROWTH)
         return Peak(peak.live_bytes + more_bytes, peak.reserved_bytes + more_bytes)
 
     def workspace_bytes(self, peak: Peak, room_bytes: int) -> int:
@@ -97,6 +87,19 @@ class Forecast:
         elif self._overflow_scale == 1:
             size = min(size, lean)
         return round(size * self._overflow_scale)
+
+    def least_bytes(self, knobs: Knobs, span: Span, now: ProbeShape, room_bytes: int) -> int:
+        """A block that is too small for the prompt's last steps is worse than none. Its own steps may pin it, and the
+        allocator cannot join it with the memory beside it."""
+        peak = self._prompt_peak(knobs, span, now)
+        return round(min(peak.reserved_bytes, self.workspace_bytes(peak, room_bytes)) * LEAST_FRACTION)
+
+    def for_good_bytes(self, knobs: Knobs, wanted_bytes: int, room_bytes: int) -> int:
+        """For the same reason, a block is made for the longest prompt at once if a second would not fit beside it."""
+        if 2 * wanted_bytes <= room_bytes * LEAST_FRACTION or not self._context_tokens:
+            return wanted_bytes
+        longest = self._prompt_peak(knobs, Span(0, 0, self._context_tokens), ProbeShape(1, 0))
+        return max(wanted_bytes, self.workspace_bytes(longest, room_bytes))
 
     def measured(self, knobs: Knobs, shape: ProbeShape, live_bytes: int, overran: bool, goes_on: bool) -> None:
         """Kept is what can move a prediction: a step above it, and a full chunk of one prompt."""
@@ -121,6 +124,23 @@ class Forecast:
         """A step's overflow did not fit into its room. It takes somewhat more, so the budget must shrink the chunk."""
         carved = dataclasses.replace(shape.plain, workspace_percent=100 * workspace_bytes // live_bytes)
         self.log.add(Measurement(carved, live_bytes, round(room_bytes * OVERFLOW_GROWTH), 0))
+
+    def _prompt_peak(self, knobs: Knobs, span: Span, now: ProbeShape) -> Peak:
+        in_company = now.requests + now.decodes > 1
+        knobs = for_step(knobs, span.logprobs, not in_company)
+        length, last_chunk = span.prompt_tokens, chunk_at(knobs, span.prompt_tokens) or knobs.chunk_tokens
+        remainder = 0 if in_company else (length - span.computed_tokens) % last_chunk  # others would fill that step
+        if self._ahead[0] != (
+            key := (knobs.version, self._costs_version, length, remainder, span.logprobs, in_company)
+        ):
+            ends = {min(length, limit.prefix_tokens) for limit in knobs.limits} | {length}
+            sizes = [(min(length, chunk), min(end, length - chunk)) for end in ends if (chunk := chunk_at(knobs, end))]
+            shapes = (
+                ProbeShape(knobs.gap.cut(chunk) if knobs.gap else chunk, max(0, prefix), logprobs=span.logprobs)
+                for chunk, prefix in [*sizes, (remainder, length - remainder)]
+            )
+            self._ahead = (key, max((self.step(knobs, shape) for shape in shapes), key=lambda p: p.reserved_bytes))
+        return self._ahead[1]
 
     def _with_logits(self, knobs: Knobs, shape: ProbeShape) -> ProbeShape:
         lowered = knobs.logits_budget_bytes < self._logits_bytes

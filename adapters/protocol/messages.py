@@ -349,7 +349,10 @@ class Loan:
     prompt_tokens: int  # the longest that runs beside it
     chunk_tokens: int  # for those; if more waits than a full chunk would take, that recalls it too
 
-    MOST_CHUNKS: ClassVar[int] = 2  # and so does a prompt that needs more of them, since each costs a step
+    @property
+    def uncached_tokens(self) -> int:
+        """A prompt with more to compute recalls it too, since each of its smaller chunks costs a step."""
+        return 2 * self.chunk_tokens
 
 
 @dataclass(frozen=True)

@@ -136,7 +136,7 @@ class Resizer:
         if loan.chunk_tokens >= (full_tokens := self._knobs.chunk_tokens):
             return False
         backlog = self._pool.backlog_tokens()
-        return sum(backlog) > full_tokens or max(backlog, default=0) > loan.MOST_CHUNKS * loan.chunk_tokens
+        return sum(backlog) > full_tokens or max(backlog, default=0) > loan.uncached_tokens
 
     def _ask(self, method: str, *arguments: int) -> str:
         return next(filter(None, self._on_ranks(method, *arguments)), "")

@@ -16,7 +16,7 @@ _LOOPS = ("sglang::sched", "VLLM::Worker", "VLLM::EngineCor")  # how the names o
 
 def decode(trial: Trial) -> None:
     """Small models are as fast as the cores that run their steps, so both engines of a pair get the same ones."""
-    cores, stock = sorted(os.sched_getaffinity(0)), psutil.Process(trial.stock.process.handle.pid)
+    cores, stock = sorted(os.sched_getaffinity(0)), psutil.Process(trial.stock.process.handle.session)
     processes = (*trial.served.processes(), *stock.children(recursive=True))
     loops = [(own, kind) for own in processes for kind, name in enumerate(_LOOPS) if own.name().startswith(name)]
     for _ in range(PAIRS + (not trial.heats)):  # the first does not count

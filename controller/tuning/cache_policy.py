@@ -1,7 +1,8 @@
 """Decide the size of the KV cache, by the worst rank. It gives way before the steps do, and comes back slowly. Pure."""
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tidegate.controller.budget.rooms import FULL, Need
@@ -13,6 +14,7 @@ GROWING = Patience(least_s=10, most_s=320, relapse_s=60)
 LENDING = Patience(least_s=30, most_s=3840, relapse_s=3840)
 WORTH_LENDING = 100  # a loan is at least one such part of the cache
 GAP_BYTES = 256 * MIB  # a smaller cache stays so far clear of the steps' room, or a sixteenth of its size
+LEAD_TICKS, MOST_LEAD_BYTES = 2, 2048 * MIB  # a reading is up to a tick old, and the next move is a tick away
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,13 @@ class CacheBounds:
     def gap_tokens(self) -> int:
         return min(self.boot_tokens // 16, round(GAP_BYTES / max(self.bytes_per_token.values())))
 
+    def lead_tokens(self, fitting_tokens: Sequence[int]) -> int:
+        """What a process that keeps taking memory will have taken before the next move. One large step is no trend."""
+        *_, loss, _ = sorted([0, 0, *(before - after for before, after in itertools.pairwise(fitting_tokens))])
+        return min(
+            LEAD_TICKS * loss, self.boot_tokens // 4, round(MOST_LEAD_BYTES / max(self.bytes_per_token.values()))
+        )
+
     @property
     def least_loan_tokens(self) -> int:
         return max(self.page_tokens, self.boot_tokens // WORTH_LENDING)
@@ -48,6 +57,7 @@ class CacheTuner:
     kv_tokens: int  # without a loan
     lent: bool = False
     spare_tokens: int = 0  # in a loan beside the steps' room: what the budget has turned out not to need
+    fitting_tokens: tuple[int, ...] = ()  # at the last ticks: the size that would have left the steps their room
     growing: Patience = GROWING
     lending: Patience = LENDING
 
@@ -77,11 +87,14 @@ def size_cache(
         said = f"rank {rank} has {show_bytes(fresh[rank].available_bytes)} available, and the steps would be "
         return f"{said}{show_bytes(needs[rank].room_bytes - headroom(rank, kv_tokens))} short of their room"
 
-    if pressed := short_at(state.kv_tokens):
+    state = replace(state, fitting_tokens=(*state.fitting_tokens[-3:], min(map(room_for, fresh))) if fresh else ())
+    lead_tokens = bounds.lead_tokens(state.fitting_tokens)
+    giving_way = state.kv_tokens < bounds.boot_tokens  # or noise could start it
+    if pressed := short_at(soon_tokens := state.kv_tokens + lead_tokens * giving_way):
         worst = min(pressed, key=room_for)
-        kv_tokens = min(state.kv_tokens, bounds.rounded_down(room_for(worst) - bounds.gap_tokens))
+        kv_tokens = min(state.kv_tokens, bounds.rounded_down(room_for(worst) - lead_tokens - bounds.gap_tokens))
         moved = state.lent or kv_tokens < state.kv_tokens
-        return fall_back(state, now, kv_tokens), why_short(worst, state.kv_tokens) if moved else None
+        return fall_back(state, now, kv_tokens), why_short(worst, soon_tokens) if moved else None
     if pressed := short_at(with_spare := state.kv_tokens + state.spare_tokens):
         fallen = replace(state, spare_tokens=0, lending=state.lending.fallen(now))
         return fallen, why_short(min(pressed, key=room_for), with_spare)

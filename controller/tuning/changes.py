@@ -39,7 +39,7 @@ def describe_moves(before: Knobs, after: Knobs, idle_knobs: Collection[str], con
     if (loan := after.loan) and loan != before.loan:
         longest = loan.prompt_tokens
         if loan.chunk_tokens < after.chunk_tokens:
-            longest = min(longest, after.chunk_tokens, loan.MOST_CHUNKS * loan.chunk_tokens)
+            longest = min(longest, after.chunk_tokens, loan.uncached_tokens)
         short = f" while prompts have at most {longest:,}" * (longest < context_tokens)
         moves.append(f"lending the steps' room to the KV cache, which may have {loan.kv_tokens:,} tokens{short}")
     if before.loan and not after.loan:

@@ -88,7 +88,7 @@ class Simulation:
         )
         self.loop = TuningLoop(self.board, self, learning, self.control, spawn=lambda work: work())
         (claim,) = rooms.claims({0: gpu.read()}, self.floor)
-        forecast, passive = Forecast(Costs(probed, 16), served), mode == "observe"
+        forecast, passive = Forecast(Costs(probed, 16), served, None, context_tokens), mode == "observe"
         self.governor = Governor(gpu, self.control.knobs, claim, forecast, passive, lambda: self.now)
         self.serve()
         self.tick()

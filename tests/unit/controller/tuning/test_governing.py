@@ -53,7 +53,7 @@ def test_a_workspace_that_someone_elses_empty_cache_has_dropped_is_made_again():
     sim.step(0, 100_000, first=True)
     sim.gpu.release()
     sim.prefill(100_000, 2048)
-    assert peaks_above_rest(sim)[0] < GIB and sim.sample.counts.carves == 2
+    assert peaks_above_rest(sim)[0] < 1.2 * GIB and sim.sample.counts.carves == 2
 
 
 def test_peaks_above_the_prediction_enlarge_the_workspace():

@@ -42,9 +42,8 @@ def test_half_of_the_cache_goes_to_another_process_with_no_hold_and_no_smaller_c
         engine.prefill(CONTEXT) == chunks and engine.gpu.total - engine.gpu.outside - engine.floor > engine.resting / 2
     )
     returned_bytes = status(engine).kv_cache.returned_bytes
-    assert (
-        returned_bytes == (boot_tokens - engine.kv_tokens) * TOKEN_BYTES == pytest.approx(engine.gpu.outside, rel=0.1)
-    )
+    assert returned_bytes == (boot_tokens - engine.kv_tokens) * TOKEN_BYTES
+    assert engine.gpu.outside < returned_bytes <= engine.gpu.outside + GIB + GAP_BYTES
     engine.gpu.outside = 0
     engine.tick(9)
     assert engine.kv_tokens < boot_tokens

@@ -103,4 +103,4 @@ def test_what_a_second_stream_takes_gets_room_beside_the_workspace_and_the_chunk
         sim.tick()
     releases = sim.sample.counts.releases
     assert least_available(sim, 32768) >= sim.floor and sim.sample.counts.releases == releases
-    assert sim.control.knobs.chunk_tokens == 2048, sim.events()
+    assert sim.control.knobs.chunk_tokens == 2048 and sim.sample.workspace_bytes, sim.events()
