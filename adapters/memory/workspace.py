@@ -90,8 +90,11 @@ class Forecast:
 
     def least_bytes(self, knobs: Knobs, span: Span, now: ProbeShape, room_bytes: int) -> int:
         """A block that is too small for the prompt's last steps is worse than none. Its own steps may pin it, and the
-        allocator cannot join it with the memory beside it."""
-        peak = self._prompt_peak(knobs, span, now)
+        allocator cannot join it with the memory beside it. A remainder does not count: its estimate may be above the
+        room that the tuner keeps."""
+        if span.computed_tokens + span.new_tokens >= span.prompt_tokens:
+            return 0
+        peak = self._prompt_peak(knobs, span._replace(computed_tokens=span.prompt_tokens), now)
         return round(min(peak.reserved_bytes, self.workspace_bytes(peak, room_bytes)) * LEAST_FRACTION)
 
     def for_good_bytes(self, knobs: Knobs, wanted_bytes: int, room_bytes: int) -> int:
