@@ -416,6 +416,7 @@ class CacheState:
     returned_bytes: int = 0  # of its size at boot
     serial: int = 0  # rises with each change
     pinned_bytes: int = 0  # workspace that a release does not return, which is headroom only above the floor
+    rounding_bytes: int = 0  # what whole granules add to its size, less what they added at boot
 
 
 @dataclass(frozen=True)

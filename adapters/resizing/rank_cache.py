@@ -25,7 +25,7 @@ class RankCache:
         for count in WARM_UP_BLOCKS:
             backing.move([0] * count, [0] * count)
         self._blocks, self._stragglers = blocks, tuple[int, ...]()
-        self._boot_bytes = backing.size_bytes
+        self._boot_bytes, self._boot_blocks = backing.size_bytes, blocks
         meter.count_mapped(self._boot_bytes)
         self._reports = 0
 
@@ -37,6 +37,11 @@ class RankCache:
     def serve(self, governor: Governor, on_news: Callable[[], None]) -> None:
         self._governor, self._on_news = governor, on_news
         governor.cache = CacheState(tokens := self._tokens_in(self._blocks), tokens)
+
+    def within_bytes(self, own_blocks: int, blocks: int) -> int:
+        """How far a loan can go in the memory that it was planned with. Each layer takes whole granules."""
+        most_bytes = self._backing.bytes_for(own_blocks) + (blocks - own_blocks) * self._backing.block_bytes
+        return bisect.bisect(range(blocks + 1), most_bytes, key=self._backing.bytes_for) - 1
 
     def within_reach(self, blocks: int, floor_bytes: int) -> int:
         """How far a loan of the steps' room can go now. Any other shortage is for `check` to refuse."""
@@ -74,8 +79,11 @@ class RankCache:
             blocks += max(0, backing.size_bytes - backing.bytes_for(blocks)) // backing.block_bytes
         tokens = wanted_tokens if (blocks, self._blocks) == (wanted_blocks,) * 2 else self._tokens_in(blocks)
         returned_bytes = max(0, self._boot_bytes - backing.size_bytes)
+        rounding_bytes = backing.size_bytes - self._boot_bytes - (blocks - self._boot_blocks) * backing.block_bytes
         self._reports += 1
-        state = CacheState(tokens, wanted_tokens, busy, refusal, recalled, returned_bytes, self._reports)
+        state = CacheState(
+            tokens, wanted_tokens, busy, refusal, recalled, returned_bytes, self._reports, rounding_bytes=rounding_bytes
+        )
         self._governor.after_resize(state, backing.size_bytes)
         self._on_news()
 

@@ -4,6 +4,7 @@ It goes by replicated state alone, and by what all ranks answer together, so eac
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -56,6 +57,7 @@ class Resizer:
         self, pool: Pool, on_ranks: Callable[..., Sequence[Any]], blocks_for: Callable[[int], int], knobs: Knobs
     ) -> None:
         self._pool, self._on_ranks, self._blocks_for, self._knobs = pool, on_ranks, blocks_for, knobs
+        self._within_bytes = functools.lru_cache(1)(lambda *sizes: int(min(on_ranks("within_bytes", *sizes))))
         self._now = Confined(pool.blocks)
         self._recalled, self._refusal = 0, ""
         self._reported = _Report(0, False, "", 0)
@@ -82,7 +84,9 @@ class Resizer:
         if self._at_rest and not (prompts_wait and self._loan):
             return
         tokens, before = self._wanted_tokens(), self._now
-        wanted = self._blocks_for(tokens)
+        wanted = asked = self._blocks_for(tokens)
+        if self._loan:
+            wanted = self._within_bytes(self._blocks_for(self._knobs.kv_tokens), asked)
         tries_to_grow = wanted > before.blocks and not self._refusal and self._is_time_to_ask()
         now = self._grown(wanted) if tries_to_grow else self._shrunk(wanted)
         self._now, busy = Confined(now.blocks, now.stragglers), now.blocks > wanted
@@ -92,7 +96,7 @@ class Resizer:
         if changed := tries_to_grow or now.sources or not same_size:
             self._on_ranks("settle", *now)
         if changed or report != self._reported:
-            self._on_ranks("report", wanted, *report)
+            self._on_ranks("report", asked, *report)
         cut_short = self._loan and self._steps_cut_short is not None
         self._reported, self._at_rest = report, not (cut_short or busy or now.stragglers)
 

@@ -56,7 +56,7 @@ class CacheControl:
             self._tuner = fall_back(before, now, before.kv_tokens)
             return "prompts need their room"
         may_lend = self._possible_loan(schedule) is not None
-        readings = _with_pinned_workspaces(readings, states)
+        readings = _with_details(readings, states)
         self._tuner, reason = size_cache(before, now, readings, schedule.needs, self._bounds, may_lend)
         self._loans = version if self._tuner.lent > before.lent else self._loans
         return reason
@@ -67,7 +67,7 @@ class CacheControl:
 
     def after_resize(self, readings: Readings, states: States, kv_tokens: int) -> Readings:
         """What they will be once the ranks have given up what they can, so that no step waits for that memory."""
-        ranks = dict(_with_pinned_workspaces(readings, states).ranks)
+        ranks = dict(_with_details(readings, states).ranks)
         for rank in ranks.keys() & states.keys():
             state = states[rank]
             in_use_tokens = state.kv_tokens if state.busy else max(0, state.kv_tokens - state.wanted_tokens)
@@ -91,10 +91,14 @@ class CacheControl:
         return Loan(self._loans, bounds.rounded_down(kv_tokens), limit.prefix_tokens, limit.chunk_tokens)
 
 
-def _with_pinned_workspaces(readings: Readings, states: States) -> Readings:
-    under_floor = {
-        rank: dataclasses.replace(memory, uncounted_bytes=states[rank].pinned_bytes)
-        for rank, memory in readings.ranks.items()
-        if memory.headroom_bytes < 0 and rank in states
-    }
-    return dataclasses.replace(readings, ranks={**readings.ranks, **under_floor})
+def _with_details(readings: Readings, states: States) -> Readings:
+    """Those that the metrics do not have."""
+    ranks = dict(readings.ranks)
+    for rank in ranks.keys() & states.keys():
+        memory, state = ranks[rank], states[rank]
+        ranks[rank] = dataclasses.replace(
+            memory,
+            uncounted_bytes=state.pinned_bytes * (memory.headroom_bytes < 0),
+            rounding_bytes=state.rounding_bytes * (memory.kv_tokens == state.kv_tokens),
+        )
+    return dataclasses.replace(readings, ranks=ranks)

@@ -27,7 +27,8 @@ class CacheBounds:
     def headroom_bytes(self, rank: int, memory: RankMemory, kv_tokens: int) -> int:
         """What a reading would have been at that size."""
         given_up_bytes = round(((memory.kv_tokens or kv_tokens) - kv_tokens) * self.bytes_per_token[rank])
-        headroom_bytes = memory.headroom_bytes + given_up_bytes
+        rounding_bytes = memory.rounding_bytes * (self.boot_tokens <= kv_tokens != memory.kv_tokens)
+        headroom_bytes = memory.headroom_bytes + given_up_bytes + rounding_bytes
         return headroom_bytes + memory.uncounted_bytes * (headroom_bytes >= 0)
 
     @property
@@ -74,18 +75,20 @@ def size_cache(
     def headroom(rank: int, kv_tokens: int) -> int:
         return bounds.headroom_bytes(rank, fresh[rank], kv_tokens)
 
+    def spare_bytes(rank: int, kv_tokens: int) -> int:
+        headroom_bytes, room_bytes = headroom(rank, kv_tokens), needs[rank].room_bytes
+        return headroom_bytes + min(room_bytes, fresh[rank].uncounted_bytes) * (headroom_bytes < 0) - room_bytes
+
     def room_for(rank: int, margin_bytes: int = 0) -> int:
-        headroom_bytes, room_bytes = headroom(rank, state.kv_tokens), needs[rank].room_bytes
-        covered_bytes = min(room_bytes, fresh[rank].uncounted_bytes) * (headroom_bytes < 0)
-        spare_bytes = headroom_bytes + covered_bytes - room_bytes - margin_bytes
-        return state.kv_tokens + math.floor(spare_bytes / bounds.bytes_per_token[rank])
+        more_bytes = spare_bytes(rank, state.kv_tokens) - margin_bytes
+        return state.kv_tokens + math.floor(more_bytes / bounds.bytes_per_token[rank])
 
     def short_at(kv_tokens: int) -> list[int]:
         return [rank for rank in fresh if needs[rank].eighths_in(headroom(rank, kv_tokens)) < FULL]
 
     def why_short(rank: int, kv_tokens: int) -> str:
         said = f"rank {rank} has {show_bytes(fresh[rank].available_bytes)} available, and the steps would be "
-        return f"{said}{show_bytes(needs[rank].room_bytes - headroom(rank, kv_tokens))} short of their room"
+        return f"{said}{show_bytes(-spare_bytes(rank, kv_tokens))} short of their room"
 
     state = replace(state, fitting_tokens=(*state.fitting_tokens[-3:], min(map(room_for, fresh))) if fresh else ())
     lead_tokens = bounds.lead_tokens(state.fitting_tokens)
@@ -106,6 +109,8 @@ def size_cache(
         return state.restless(), None
     clear_tokens = min(room_for(rank, need.margin_bytes) for rank, need in needs.items())
     if state.kv_tokens < bounds.boot_tokens:
+        whole = all(spare_bytes(rank, bounds.boot_tokens) >= need.margin_bytes for rank, need in needs.items())
+        clear_tokens = bounds.boot_tokens if whole else min(clear_tokens, bounds.boot_tokens - 1)
         return _grow(state, now, now - readings.age_s, clear_tokens, bounds)
     spare_tokens = min(bounds.freed_tokens(needs), clear_tokens - bounds.boot_tokens)
     if not may_lend or spare_tokens < (state.spare_tokens + bounds.least_loan_tokens if state.lent else 0):

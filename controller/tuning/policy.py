@@ -18,6 +18,7 @@ class RankMemory:
     age_s: float
     kv_tokens: int = 0  # the cache's size at that moment, if it is known
     uncounted_bytes: int = 0  # a pinned workspace, which adds to the headroom once that is no longer negative
+    rounding_bytes: int = 0  # what the cache has beyond its tokens' share, and would not have at its size at boot
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from tests.support.allocator import round_up
 from tests.support.simulation import TOKEN_BYTES, Simulation
 from tidegate.adapters.protocol.messages import Reserve
 from tidegate.adapters.resizing.rank_cache import RankCache
@@ -15,17 +16,18 @@ STRAGGLER_BYTES = 256 << 20  # a granule in each layer
 class ModelBacking:
     block_bytes = PAGE_TOKENS * TOKEN_BYTES
 
-    def __init__(self, gpu, most_blocks):
+    def __init__(self, gpu, most_blocks, step_bytes):
         self.gpu, self.most_blocks, self.size_bytes, self.fails = gpu, most_blocks, 0, False
+        self._step_bytes = step_bytes
 
     def bytes_for(self, blocks):
-        return blocks * self.block_bytes
+        return round_up(blocks * self.block_bytes, self._step_bytes)
 
     def move(self, sources, targets):
         pass
 
     def keep(self, spans):
-        size_bytes = len(spans[0]) * self.block_bytes + len(spans[1:]) * STRAGGLER_BYTES
+        size_bytes = self.bytes_for(len(spans[0])) + len(spans[1:]) * STRAGGLER_BYTES
         if self.fails and size_bytes > self.size_bytes:
             raise MemoryError("no pages")
         self.gpu.grown += size_bytes - (self.size_bytes or size_bytes)
@@ -56,9 +58,14 @@ class ModelPool:
 class ResizingSimulation(Simulation):
     resizer, lost_deliveries = None, 0
 
+    def __init__(self, *args, step_bytes=1, **options):
+        """The cache's memory comes in steps of `step_bytes`: a granule in each layer."""
+        self._step_bytes = step_bytes
+        super().__init__(*args, **options)
+
     def confirmation(self, offers):
         most_tokens = rooms.most_kv_tokens(self.budget, offers, with_transient=True)
-        self.backing = ModelBacking(self.gpu, most_tokens // PAGE_TOKENS)
+        self.backing = ModelBacking(self.gpu, most_tokens // PAGE_TOKENS, self._step_bytes)
         self.pool = ModelPool(self.budget.kv_tokens // PAGE_TOKENS)
         self.cache = RankCache(0, self.gpu, self.backing, self.pool.blocks, lambda blocks: blocks * PAGE_TOKENS)
         return dataclasses.replace(super().confirmation(offers), reserve=Reserve(most_tokens, TOKEN_BYTES))
