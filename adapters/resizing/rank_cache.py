@@ -40,8 +40,9 @@ class RankCache:
 
     def within_bytes(self, own_blocks: int, blocks: int) -> int:
         """How far a loan can go in the memory that it was planned with. Each layer takes whole granules."""
-        most_bytes = self._backing.bytes_for(own_blocks) + (blocks - own_blocks) * self._backing.block_bytes
-        return bisect.bisect(range(blocks + 1), most_bytes, key=self._backing.bytes_for) - 1
+        bytes_for, lent_bytes = self._backing.bytes_for, (blocks - own_blocks) * self._backing.block_bytes
+        reach = bisect.bisect(range(blocks + 1), bytes_for(own_blocks) + lent_bytes, key=bytes_for) - 1
+        return reach if bytes_for(reach) > bytes_for(own_blocks) else own_blocks
 
     def within_reach(self, blocks: int, floor_bytes: int) -> int:
         """How far a loan of the steps' room can go now. Any other shortage is for `check` to refuse."""

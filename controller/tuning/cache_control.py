@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Mapping
 
+from boltons.cacheutils import LRI
+
 from tidegate.adapters.protocol.messages import CacheState, Loan
 from tidegate.controller.budget import rooms
 from tidegate.controller.budget.ledger import whole_pages
@@ -15,6 +17,7 @@ from tidegate.controller.tuning.knobs import Range
 from tidegate.controller.tuning.policy import Readings
 
 States = Mapping[int, CacheState]  # by rank
+REMEMBERED_SIZES = 256  # more than the ticks for which a reading counts as fresh
 
 
 class CacheControl:
@@ -34,6 +37,7 @@ class CacheControl:
         self.pinned_in_config = budget.pinned
         self._has_room_to_spare = any(rank.item("left_to_host").bytes for rank in budget.ranks)
         self._tuner, self._loans = CacheTuner(budget.kv_tokens), 0
+        self._roundings: dict[int, LRI[int, int]] = {rank: LRI(REMEMBERED_SIZES) for rank in costs}
 
     def kv_tokens(self, pinned_tokens: int | None) -> int:
         return whole_pages(pinned_tokens, self._cost) if pinned_tokens else self._tuner.kv_tokens
@@ -56,7 +60,7 @@ class CacheControl:
             self._tuner = fall_back(before, now, before.kv_tokens)
             return "prompts need their room"
         may_lend = self._possible_loan(schedule) is not None
-        readings = _with_details(readings, states)
+        readings = self._with_details(readings, states)
         self._tuner, reason = size_cache(before, now, readings, schedule.needs, self._bounds, may_lend)
         self._loans = version if self._tuner.lent > before.lent else self._loans
         return reason
@@ -67,7 +71,7 @@ class CacheControl:
 
     def after_resize(self, readings: Readings, states: States, kv_tokens: int) -> Readings:
         """What they will be once the ranks have given up what they can, so that no step waits for that memory."""
-        ranks = dict(_with_details(readings, states).ranks)
+        ranks = dict(self._with_details(readings, states).ranks)
         for rank in ranks.keys() & states.keys():
             state = states[rank]
             in_use_tokens = state.kv_tokens if state.busy else max(0, state.kv_tokens - state.wanted_tokens)
@@ -90,15 +94,15 @@ class CacheControl:
         kv_tokens = min(self._most_tokens, kv_tokens + min(spare_tokens, bounds.freed_tokens(schedule.needs)))
         return Loan(self._loans, bounds.rounded_down(kv_tokens), limit.prefix_tokens, limit.chunk_tokens)
 
-
-def _with_details(readings: Readings, states: States) -> Readings:
-    """Those that the metrics do not have."""
-    ranks = dict(readings.ranks)
-    for rank in ranks.keys() & states.keys():
-        memory, state = ranks[rank], states[rank]
-        ranks[rank] = dataclasses.replace(
-            memory,
-            uncounted_bytes=state.pinned_bytes * (memory.headroom_bytes < 0),
-            rounding_bytes=state.rounding_bytes * (memory.kv_tokens == state.kv_tokens),
-        )
-    return dataclasses.replace(readings, ranks=ranks)
+    def _with_details(self, readings: Readings, states: States) -> Readings:
+        """Those that the metrics do not have. A reading may be of an earlier size."""
+        ranks = dict(readings.ranks)
+        for rank in ranks.keys() & states.keys():
+            memory, state, roundings = ranks[rank], states[rank], self._roundings[rank]
+            roundings[state.kv_tokens] = state.rounding_bytes
+            ranks[rank] = dataclasses.replace(
+                memory,
+                uncounted_bytes=state.pinned_bytes * (memory.headroom_bytes < 0),
+                rounding_bytes=roundings.get(memory.kv_tokens, 0),
+            )
+        return dataclasses.replace(readings, ranks=ranks)

@@ -35,9 +35,11 @@ class CacheBounds:
     def gap_tokens(self) -> int:
         return min(self.boot_tokens // 16, round(GAP_BYTES / max(self.bytes_per_token.values())))
 
-    def lead_tokens(self, fitting_tokens: Sequence[int]) -> int:
-        """What a process that keeps taking memory will have taken before the next move. One large step is no trend."""
-        *_, loss, _ = sorted([0, 0, *(before - after for before, after in itertools.pairwise(fitting_tokens))])
+    def lead_tokens(self, trend_tokens: Sequence[int]) -> int:
+        """What a process that keeps taking memory will have taken before the next move. Neither one large step
+        nor memory that comes and goes is a trend."""
+        losses = sorted([0, 0, *(before - after for before, after in itertools.pairwise(trend_tokens))])
+        loss = max(0, losses[-2] + losses[0])
         return min(
             LEAD_TICKS * loss, self.boot_tokens // 4, round(MOST_LEAD_BYTES / max(self.bytes_per_token.values()))
         )
@@ -58,7 +60,7 @@ class CacheTuner:
     kv_tokens: int  # without a loan
     lent: bool = False
     spare_tokens: int = 0  # in a loan beside the steps' room: what the budget has turned out not to need
-    fitting_tokens: tuple[int, ...] = ()  # at the last ticks: the size that would have left the steps their room
+    trend_tokens: tuple[int, ...] = ()  # at the last ticks: what there was room for beyond the size at boot
     growing: Patience = GROWING
     lending: Patience = LENDING
 
@@ -90,8 +92,9 @@ def size_cache(
         said = f"rank {rank} has {show_bytes(fresh[rank].available_bytes)} available, and the steps would be "
         return f"{said}{show_bytes(-spare_bytes(rank, kv_tokens))} short of their room"
 
-    state = replace(state, fitting_tokens=(*state.fitting_tokens[-3:], min(map(room_for, fresh))) if fresh else ())
-    lead_tokens = bounds.lead_tokens(state.fitting_tokens)
+    spares = [int(spare_bytes(rank, bounds.boot_tokens) / bounds.bytes_per_token[rank]) for rank in fresh]
+    state = replace(state, trend_tokens=(*state.trend_tokens[-3:], min(spares)) if spares else ())
+    lead_tokens = bounds.lead_tokens(state.trend_tokens)
     giving_way = state.kv_tokens < bounds.boot_tokens  # or noise could start it
     if pressed := short_at(soon_tokens := state.kv_tokens + lead_tokens * giving_way):
         worst = min(pressed, key=room_for)

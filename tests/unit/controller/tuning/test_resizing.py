@@ -76,6 +76,17 @@ def test_pressure_that_comes_and_goes_moves_the_cache_ever_more_rarely():
     assert len(rises) == 2 and len(set(sizes[120:])) == 1
 
 
+def test_memory_that_flickers_is_no_trend_for_the_cache_to_get_ahead_of():
+    engine, sizes = ResizingSimulation(), []
+    engine.gpu.outside = 4 * GIB
+    engine.tick(3)
+    for tick in range(100):
+        engine.gpu.outside = GIB + tick % 2 * 150 * MIB
+        engine.tick()
+        sizes.append(engine.kv_tokens)
+    assert sizes == sorted(sizes) and sizes[0] < sizes[-1]
+
+
 def test_a_reading_from_before_a_shrink_does_not_shrink_it_again():
     engine = ResizingSimulation()
     engine.gpu.outside = 3 * GIB
