@@ -29,13 +29,6 @@ Value = TypeVar("Value")
 # A benchmark that is told to stop must take its engines and its ballast along, or they spoil the next one.
 signal.signal(signal.SIGTERM, signal.default_int_handler)
 
-_HOLD = """
-import sys, torch
-held = torch.empty(max(0, torch.cuda.mem_get_info()[0] - int(sys.argv[1])), dtype=torch.uint8, device="cuda")
-print(flush=True)
-sys.stdin.read()
-"""
-
 
 def new_folder(name: str) -> Path:
     """For one boot's config, logs and report, which stay there."""
@@ -50,10 +43,26 @@ def allocator_cap(size_bytes: int) -> dict[str, str]:
 
 
 @contextlib.contextmanager
+def gpu_outsider(python: str) -> Iterator[Callable[[str, int], int]]:
+    """Yields what gives `outsider.py` a line, and returns its answer."""
+    command = [python, str(IN_ENGINE / "outsider.py")]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+
+        def tell(verb: str, size_bytes: int) -> int:
+            assert process.stdout is not None
+            print(verb, size_bytes, file=process.stdin, flush=True)
+            answer = process.stdout.readline()
+            assert answer, "the ballast did not fit"
+            return int(answer)
+
+        yield tell
+
+
+@contextlib.contextmanager
 def smaller_gpu(python: str, free_bytes: int) -> Iterator[None]:
     """Another process holds all of the card but that much."""
-    with subprocess.Popen([python, "-c", _HOLD, str(free_bytes)], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as hog:
-        assert hog.stdout is not None and hog.stdout.readline(), "the ballast did not fit"
+    with gpu_outsider(python) as outsider:
+        outsider("leave", free_bytes)
         yield
 
 

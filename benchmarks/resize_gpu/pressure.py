@@ -3,16 +3,15 @@
 import contextlib
 import itertools
 import secrets
-import subprocess
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPException
 
 from benchmarks.architectures.setups import CONTEXT_TOKENS
-from benchmarks.harness import IN_ENGINE, MIB, sampling
+from benchmarks.harness import MIB, gpu_outsider, sampling
 from benchmarks.resize_gpu.trial import FLOOR_BYTES, Result, Trial
 from tests.support.serve import Endpoint, eventually, prompt_of
 from tidegate.adapters.memory.governor import IDLE_S
@@ -26,7 +25,7 @@ def under_pressure(trial: Trial) -> Result | None:
         return None
     trial.resize(trial.boot_tokens)
     eventually(lambda: trial.status().knobs.chunk_tokens >= 0.9 * trial.chunk_tokens)
-    with _outsider(trial.python) as outsider:
+    with gpu_outsider(trial.python) as outsider:
         time.sleep(IDLE_S + 1)  # or the engines beside it would give their workspaces instead
         outsider("leave", _free_bytes(trial) - trial.status().ranks[0].memory.workspace_bytes)
         trial.leave_to_tuner()
@@ -49,7 +48,7 @@ def stock_under_pressure(trial: Trial) -> Result | None:
     if trial.context_tokens < CONTEXT_TOKENS:
         return None
     assert trial.stock_booted
-    with _outsider(trial.python) as outsider:
+    with gpu_outsider(trial.python) as outsider:
         outsider("leave", _free_bytes(trial))
         return _pressed(trial, trial.stock, outsider) | {"out_of_memory": trial.stock.out_of_memory() is not None}
 
@@ -87,16 +86,3 @@ def _pressed(trial: Trial, endpoint: Endpoint, outsider: Callable[[str, int], in
     for own in clients:
         own.result()
     return {"other_process_got_mib": f"{taken_bytes // MIB} of {wanted_bytes // MIB}", **requests}
-
-
-@contextlib.contextmanager
-def _outsider(python: str) -> Iterator[Callable[[str, int], int]]:
-    command = [python, str(IN_ENGINE / "outsider.py")]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-
-        def tell(verb: str, size_bytes: int) -> int:
-            assert process.stdout is not None
-            print(verb, size_bytes, file=process.stdin, flush=True)
-            return int(process.stdout.readline())
-
-        yield tell
