@@ -42,7 +42,8 @@ class Costs:
         alone = _larger(*(self._chunk(size, shape.prefix_tokens, shape.logits_bytes, shape.logprobs) for size in sizes))
         sharing = max(shape.requests, 2) if shape.chunk_tokens % GRID_TOKENS else shape.requests
         batch = self._batch((shape.decodes, shape.requests + shape.decodes))
-        return _larger(_plus(alone, self.company(sharing, shape.decodes, shape.chunk_tokens)), batch)
+        short = self._short_prompts(shape.requests, shape.chunk_tokens, shape.decodes, shape.logits_bytes)
+        return _larger(_plus(alone, self.company(sharing, shape.decodes, shape.chunk_tokens)), batch, short)
 
     def prefill(
         self,
@@ -55,14 +56,13 @@ class Costs:
     ) -> Peak:
         """For any chunk up to that size, since a prompt's last one can have any. In any company, unless `alone`."""
         decodes = 0 if alone else self.max_requests - 1
-        most, least = self._tokens(chunk_tokens, decodes), self._tokens(Gap.LEAST_PREFILL_TOKENS, decodes)
-        edges = (stretch.xs[0] - 1 for stretch in self.probe.live.column(prefix_tokens).stretches[1:])
-        known = (chunk_tokens, most, *edges, *(shape.chunk_tokens for shape, _, _ in self._overruns))
-        sizes = {max(gap.cut(size), min(size, least)) if gap else size for size in known if size <= most}
-        peaks = (self._chunk(size, prefix_tokens, logits_bytes, logprobs) for size in sizes)
+        peak = _larger(
+            self._up_to(chunk_tokens, decodes, prefix_tokens, logits_bytes, logprobs, gap),
+            self._short_prompts(1 if alone else self.max_requests, chunk_tokens, decodes, logits_bytes, gap),
+        )
         half = self.max_requests // 2
         mixes = [(2, 0)] if alone else [(self.max_requests, 0), (1, decodes), (self.max_requests - half, half)]
-        return _plus(_larger(*peaks), max(self.company(*mix, chunk_tokens) for mix in mixes))
+        return _plus(peak, max(self.company(*mix, chunk_tokens) for mix in mixes))
 
     def worst_prefill(self, chunk_tokens: int, context_tokens: int, gap: Gap | None = None) -> Peak:
         """The last chunk of the longest prompt. There always is a prefix: DCP gathers only for one."""
@@ -79,8 +79,7 @@ class Costs:
 
     def cheaper_from(self, context_tokens: int) -> int:
         """The chunk from which on a step takes less than some smaller ones. 0 if there is none."""
-        stretches = self.probe.live.column(context_tokens).stretches
-        return stretches[-1].xs[0] if len(stretches) > 1 else 0
+        return max(self.probe.live.column(context_tokens).edges, default=-1) + 1
 
     def fullest(self, chunk_tokens: int, context_tokens: int) -> int:
         """How much of a chunk the requests of one batch can fill."""
@@ -182,6 +181,26 @@ class Costs:
             if counts and live > self._raised(predicted, shape.chunk_tokens):
                 self._overruns.append((shape, predicted, with_safety(live) - predicted))
 
+    def _up_to(
+        self, chunk_tokens: int, decodes: int, prefix_tokens: int, logits_bytes: int, logprobs: bool, gap: Gap | None
+    ) -> Peak:
+        most, least = self._tokens(chunk_tokens, decodes), self._tokens(Gap.LEAST_PREFILL_TOKENS, decodes)
+        overran = (shape.chunk_tokens for shape, _, _ in self._overruns)
+        known = (chunk_tokens, most, *self.probe.live.column(prefix_tokens).edges, *overran)
+        sizes = {max(gap.cut(size), min(size, least)) if gap else size for size in known if size <= most}
+        return _larger(*(self._chunk(size, prefix_tokens, logits_bytes, logprobs) for size in sizes))
+
+    def _short_prompts(
+        self, requests: int, chunk_tokens: int, decodes: int, logits_bytes: int, gap: Gap | None = None
+    ) -> Peak:
+        """Attention splits the short prompts and the decoding of a step as one, even beside longer prompts. They take
+        what one chunk of their size does on a prefix where that is split."""
+        split = self.probe.split
+        if split is None or (requests == 1 and not (decodes and chunk_tokens <= split.prompt_tokens)):
+            return Peak(0, 0)
+        tokens = min(chunk_tokens, requests * split.prompt_tokens, split.step_tokens)
+        return self._up_to(tokens, decodes, split.prefix_tokens, logits_bytes, False, gap)
+
     def _tokens(self, chunk_tokens: int, decodes: int) -> int:
         """Of the whole step. The engine's own ceiling holds for them all."""
         return max(chunk_tokens, min(chunk_tokens + decodes * self._decode_tokens, self._ceiling_tokens))
@@ -224,8 +243,8 @@ class Costs:
     def _bounds(self, chunk_tokens: int, prefix_tokens: int) -> tuple[float, float]:
         """From real steps: by those at least as large, and by smaller ones in proportion."""
         seen = concluded = math.inf
-        drops = (stretch.xs[0] for stretch in self.probe.live.column(prefix_tokens).stretches[1:])
-        cheaper_from = min((drop for drop in drops if drop > chunk_tokens), default=math.inf)
+        edges = self.probe.live.column(prefix_tokens).edges
+        cheaper_from = min((edge + 1 for edge in edges if edge >= chunk_tokens), default=math.inf)
         for chunk, row in sorted(self._rows.items()):
             wider = max(1, chunk_tokens / chunk)
             longer = max(1, (chunk_tokens + prefix_tokens) / (chunk + row.xs[-1]))

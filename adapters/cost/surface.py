@@ -89,6 +89,7 @@ class Column:
                 stretches.append({})
             stretches[-1][chunk] = cost
         self.stretches = [Curve(stretch) for stretch in stretches]
+        self.edges = [stretch.xs[0] - 1 for stretch in self.stretches[1:]]  # the largest that may be before each drop
 
     def at(self, chunk_tokens: int) -> float:
         index = max(0, bisect.bisect_right(self.stretches, chunk_tokens, key=lambda curve: curve.xs[0]) - 1)

@@ -28,6 +28,15 @@ class Peak:
     extrapolated: bool = False
 
 
+@dataclass(frozen=True)
+class Split:
+    """Attention splits a small step over the GPU, with scratch for each part."""
+
+    prompt_tokens: int  # the longest prompt that is split without a prefix
+    step_tokens: int  # the largest chunk that is split with one
+    prefix_tokens: int  # the shortest on which all chunks up to that are
+
+
 class Transients:
     """Takes one run of each shape."""
 
@@ -73,6 +82,15 @@ class Transients:
     @functools.cached_property
     def reserved(self) -> Surface:
         return Surface({size: m.reserved_bytes for size, m in self._bounds.items()})
+
+    @functools.cached_property
+    def split(self) -> Split | None:
+        if not (edges := self.live.column(0).edges):
+            return None
+        prefixes = sorted({prefix for _, prefix in self._bounds})
+        first_edges = {prefix: own[0] for prefix in prefixes if (own := self.live.column(prefix).edges)}
+        prefix_tokens = max(first_edges, key=first_edges.__getitem__)
+        return Split(edges[0], first_edges[prefix_tokens], prefix_tokens)
 
     def prefill(self, chunk_tokens: int, prefix_tokens: int, logits_bytes: int = 0) -> Peak:
         """`logits_bytes` counts if the probe ran with more."""

@@ -18,6 +18,7 @@ LEAN_FACTOR = 1.15
 COMPANY_GROWTH = 1.15  # it changes with each step
 OVERFLOW_GROWTH = 1.08
 MAX_OVERFLOW_SCALE = 1.5
+KEPT_PEAKS = 32
 LEAST_FRACTION = 31 / 32  # the tuner lets the room be a little short
 
 
@@ -57,7 +58,7 @@ class Forecast:
         self._costs, self._costs_version = costs.having_served(self.log.steps), self.log.version
         self._logits_bytes = logits_bytes or 0
         self._overflow_scale = 1.0
-        self._ahead: tuple[tuple[int, ...], Peak] = ((), Peak(0, 0))  # all chunks of a prompt have the same answer
+        self._prompt_peaks: dict[tuple[int, ...], Peak] = {}  # all chunks of a prompt have the same answer
 
     @property
     def carves(self) -> bool:
@@ -133,17 +134,18 @@ class Forecast:
         knobs = for_step(knobs, span.logprobs, not in_company)
         length, last_chunk = span.prompt_tokens, chunk_at(knobs, span.prompt_tokens) or knobs.chunk_tokens
         remainder = 0 if in_company else (length - span.computed_tokens) % last_chunk  # others would fill that step
-        if self._ahead[0] != (
-            key := (knobs.version, self._costs_version, length, remainder, span.logprobs, in_company)
-        ):
+        key = (knobs.version, self._costs_version, length, remainder, span.logprobs, in_company)
+        if key not in self._prompt_peaks:
+            if len(self._prompt_peaks) >= KEPT_PEAKS:
+                self._prompt_peaks.clear()
             ends = {min(length, limit.prefix_tokens) for limit in knobs.limits} | {length}
             sizes = [(min(length, chunk), min(end, length - chunk)) for end in ends if (chunk := chunk_at(knobs, end))]
             shapes = (
                 ProbeShape(knobs.gap.cut(chunk) if knobs.gap else chunk, max(0, prefix), logprobs=span.logprobs)
                 for chunk, prefix in [*sizes, (remainder, length - remainder)]
             )
-            self._ahead = (key, max((self.step(knobs, shape) for shape in shapes), key=lambda p: p.reserved_bytes))
-        return self._ahead[1]
+            self._prompt_peaks[key] = max((self.step(knobs, shape) for shape in shapes), key=lambda p: p.reserved_bytes)
+        return self._prompt_peaks[key]
 
     def _with_logits(self, knobs: Knobs, shape: ProbeShape) -> ProbeShape:
         lowered = knobs.logits_budget_bytes < self._logits_bytes

@@ -78,9 +78,8 @@ class Pages:
         allocator.merge_and_sort_free()
         free, cached = allocator.free_pages, list(self._cached_slots())
         known_tokens = self._tree.full_evictable_size() + self._tree.full_protected_size()
-        if (
-            len(free) < before - blocks or sum(own.numel() for own in cached) < known_tokens
-        ):  # something else has locked a prefix
+        locked_elsewhere = sum(own.numel() for own in cached) < known_tokens
+        if locked_elsewhere or len(free) < before - blocks:
             return Confined(before)
         in_use = torch.ones(before, dtype=torch.bool, device=free.device).index_fill_(0, free, False)
         sources, kept = in_use[blocks:].nonzero().flatten() + blocks, free[free < blocks]

@@ -53,7 +53,6 @@ class Scheduling:
         most_requests = getattr(scheduler, self._cap)
         free_slots = most_requests - len(scheduler.running) if resizer is None or resizer.admits else 0
         tokens, paused, planned = self._plan(min(free_slots, MAX_ADMISSIONS_WITH_GAP) if self.knobs.gap else free_slots)
-        self._planned = {request.request_id for request in planned}
         for request in paused:  # it stays in `running`, where it keeps its slot and its LoRA
             request.next_decode_eligible_step = scheduler.current_step + 2
         if tokens < self._ceiling_tokens or self.knobs.gap or self._whole_tokens:
@@ -64,6 +63,9 @@ class Scheduling:
             tokens += decode_tokens
             if (gap := self.knobs.gap) and self._may_end_in(gap, tokens, decode_tokens, paused, planned):
                 tokens = max(min(tokens, gap.low_tokens), decode_tokens + gap.LEAST_PREFILL_TOKENS)
+            elif gap:
+                planned = list(self._short_ones_below(gap, tokens, decode_tokens, paused, planned))
+        self._planned = {request.request_id for request in planned}
         scheduler.max_num_scheduled_tokens, self._advanced = min(tokens, self._ceiling_tokens), False
         setattr(scheduler, self._cap, min(most_requests, len(scheduler.running) + len(self._planned)))
         self._in_step = True
@@ -112,8 +114,7 @@ class Scheduling:
         """Whether the step can come to a size in the gap, whichever of the planned requests are admitted."""
         if tokens < gap.high_tokens:
             return True
-        running = (r for r in self._scheduler.running if r.is_prefill_chunk and r not in paused)
-        certain = decode_tokens + sum(r.num_tokens - r.num_computed_tokens for r in running)
+        certain = decode_tokens + self._running_tokens(paused)
         if certain >= gap.high_tokens or certain + sum(r.num_tokens for r in planned) <= gap.low_tokens:
             return False
         if gap.cut(certain) != certain:
@@ -126,6 +127,23 @@ class Scheduling:
             if new_tokens - sum(small) + certain < gap.high_tokens:
                 small.append(request.num_tokens if hit == request.num_tokens else new_tokens)
         return certain + sum(small) > gap.low_tokens
+
+    def _short_ones_below(
+        self, gap: Gap, tokens: int, decode_tokens: int, paused: list[Any], planned: list[Any]
+    ) -> Iterator[Any]:
+        """Attention may split a step's short prompts apart from its long ones, so their sum must not reach the gap."""
+        short_tokens, certain = decode_tokens, decode_tokens + self._running_tokens(paused)
+        for number, request in enumerate(planned if certain < tokens else ()):
+            new_tokens = request.num_tokens - self._cached_tokens(request) or request.num_tokens
+            short_tokens += new_tokens * (new_tokens < gap.high_tokens)
+            if number and new_tokens < gap.high_tokens and short_tokens > gap.low_tokens:
+                return
+            yield request
+
+    def _running_tokens(self, paused: list[Any]) -> int:
+        """What is left of the prompts that go on in this step."""
+        running = (r for r in self._scheduler.running if r.is_prefill_chunk and r not in paused)
+        return sum(r.num_tokens - r.num_computed_tokens for r in running)
 
     def _surely_admitted(self, request: Any, tokens: int) -> bool:
         """It waits for nothing but its turn, and the cache has twice the room that it and the running ones need."""

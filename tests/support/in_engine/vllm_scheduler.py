@@ -205,6 +205,17 @@ def no_step_has_a_size_in_the_gap_and_most_stay_large(kind):
     assert chunks[1:-2] == [2048] * 4 and gap.cut(chunks[-2]) == chunks[-2], chunks
 
 
+def short_prompts_beside_a_long_one_do_not_add_up_to_the_gap(kind):
+    engine, steps = Engine(kind, dataclasses.replace(KNOBS, gap=Gap(512, 1024))), []
+    engine.add("long", 1600)
+    for number in range(10):
+        engine.add(f"short{number}", 90)
+    while engine.scheduler.requests:
+        steps.append(engine.step())
+    assert max(sum(step.values()) - step.get("long", 0) for step in steps) <= 512, steps
+    assert any("long" in step and len(step) > 2 for step in steps), steps
+
+
 def a_prompt_goes_on_when_decoding_alone_reaches_the_gap(kind):
     engine = Engine(kind, dataclasses.replace(KNOBS, gap=Gap(128, 1024)))
     engine.decoding(200)
@@ -232,6 +243,7 @@ def main():
         a_short_prompt_passes_one_that_is_held,
         prompt_logprobs_have_chunks_of_their_own,
         no_step_has_a_size_in_the_gap_and_most_stay_large,
+        short_prompts_beside_a_long_one_do_not_add_up_to_the_gap,
         a_prompt_that_runs_alone_has_larger_chunks,
         a_prompt_goes_on_when_decoding_alone_reaches_the_gap,
     ):

@@ -16,7 +16,7 @@ from tidegate.adapters.protocol.messages import Measurement, ProbeShape
 from tidegate.controller.budget import plans, reports
 from tidegate.controller.budget.agreement import agree, capture_tokens, streamed_logits_bytes
 from tidegate.controller.budget.offers import with_probe
-from tidegate.controller.budget.refit import refit
+from tidegate.controller.budget.refit import refit, relearn
 
 RECORDED = Path(__file__).parent / "recorded"
 MODELS = sorted(path.stem for path in RECORDED.glob("*.csv"))
@@ -65,6 +65,20 @@ def test_glm_keeps_its_context_and_a_large_chunk_by_leaving_out_the_sizes_that_a
     assert budget.context_tokens == CONTEXT and budget.chunk_tokens > 6000 and budget.min_chunk_tokens > 3000
     assert (budget.gap.low_tokens, budget.gap.high_tokens) == (512, 1024)
     assert replay(load("glm-5.2-mtp"), 13_200).min_chunk_tokens == 8192
+
+
+@pytest.mark.parametrize(("requests", "tokens"), [(30, 480), (8, 800), (4, 1000)])
+def test_a_batch_of_short_prompts_costs_glm_what_a_split_step_does_and_takes_nothing_from_the_chunk(requests, tokens):
+    """On an H100, 30 prompts of 16 tokens took 1,819 MiB, and one prompt of 512 tokens took 153."""
+    report, live_bytes = load("glm-5.2-mtp"), 1819 * MIB * tokens // 480
+    costs, shape = Costs(report.offers[0].probed, report.offers[0].kv.page_tokens), ProbeShape(tokens, 0, requests)
+    assert live_bytes <= costs.step(shape).live_bytes <= 1.1 * live_bytes
+    assert live_bytes <= costs.step(ProbeShape(tokens + 1500, 0, requests + 1)).live_bytes
+    assert live_bytes <= costs.prefill(tokens, 0).live_bytes
+    assert costs.step(ProbeShape(tokens, 0, decodes=8)).live_bytes < live_bytes / 4
+    offers = with_probe(limited(report, None), served=(Measurement(shape, live_bytes, live_bytes, 0),))
+    budget = relearn(offers, report.request, replay(report), report.late_bytes)
+    assert (budget.min_chunk_tokens, budget.gap) == (8192, None)
 
 
 def test_a_crowd_that_the_probe_had_no_room_for_does_not_take_the_chunk_away():
