@@ -34,7 +34,7 @@ class Costs:
         costs._learn(steps)
         return costs
 
-    def step(self, shape: ProbeShape) -> Peak:
+    def step(self, shape: ProbeShape, gap: Gap | None = None) -> Peak:
         """For exactly that shape. An encoder's part is not in it."""
         if not shape.chunk_tokens:
             return self.batch(shape.decodes)
@@ -42,7 +42,7 @@ class Costs:
         alone = _larger(*(self._chunk(size, shape.prefix_tokens, shape.logits_bytes, shape.logprobs) for size in sizes))
         sharing = max(shape.requests, 2) if shape.chunk_tokens % GRID_TOKENS else shape.requests
         batch = self._batch((shape.decodes, shape.requests + shape.decodes))
-        short = self._short_prompts(shape.requests, shape.chunk_tokens, shape.decodes, shape.logits_bytes)
+        short = self._short_prompts(shape.requests, shape.chunk_tokens, shape.decodes, shape.logits_bytes, gap)
         return _larger(_plus(alone, self.company(sharing, shape.decodes, shape.chunk_tokens)), batch, short)
 
     def prefill(
@@ -191,10 +191,9 @@ class Costs:
         return _larger(*(self._chunk(size, prefix_tokens, logits_bytes, logprobs) for size in sizes))
 
     def _short_prompts(
-        self, requests: int, chunk_tokens: int, decodes: int, logits_bytes: int, gap: Gap | None = None
+        self, requests: int, chunk_tokens: int, decodes: int, logits_bytes: int, gap: Gap | None
     ) -> Peak:
-        """Attention splits the short prompts and the decoding of a step as one, even beside longer prompts. They take
-        what one chunk of their size does on a prefix where that is split."""
+        """As many of them as the step can have. Beside longer ones, the scheduler admits no more than fit in that."""
         split = self.probe.split
         if split is None or (requests == 1 and not (decodes and chunk_tokens <= split.prompt_tokens)):
             return Peak(0, 0)

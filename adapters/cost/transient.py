@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tidegate.adapters.cost.surface import NOISE_BYTES, Surface
-from tidegate.adapters.protocol.messages import Measurement, ProbeShape
+from tidegate.adapters.protocol.messages import Measurement, ProbeShape, Split
 
 # The allocator hands out a cached block whole when little of it would be left, and kernels take scratch at some sizes.
 SAFETY_FACTOR = 1.03
@@ -26,15 +26,6 @@ class Peak:
     live_bytes: int
     reserved_bytes: int  # with what the allocator loses between the tensors
     extrapolated: bool = False
-
-
-@dataclass(frozen=True)
-class Split:
-    """Attention splits a small step over the GPU, with scratch for each part."""
-
-    prompt_tokens: int  # the longest prompt that is split without a prefix
-    step_tokens: int  # the largest chunk that is split with one
-    prefix_tokens: int  # the shortest on which all chunks up to that are
 
 
 class Transients:
@@ -85,12 +76,14 @@ class Transients:
 
     @functools.cached_property
     def split(self) -> Split | None:
-        if not (edges := self.live.column(0).edges):
+        """Where larger chunks are split on a prefix than without one, the engine goes by each request's own size."""
+        live, prefixes = self.live, sorted({prefix for _, prefix in self._bounds})
+        edges = {prefix: own[0] for prefix in prefixes if (own := live.column(prefix).edges)}
+        if 0 not in edges or not (prefix_tokens := max(edges, key=edges.__getitem__)):
             return None
-        prefixes = sorted({prefix for _, prefix in self._bounds})
-        first_edges = {prefix: own[0] for prefix in prefixes if (own := self.live.column(prefix).edges)}
-        prefix_tokens = max(first_edges, key=first_edges.__getitem__)
-        return Split(edges[0], first_edges[prefix_tokens], prefix_tokens)
+        step_tokens, largest = edges[prefix_tokens], max(live.rows)
+        weight = live.at(step_tokens, prefix_tokens) * largest / (max(1, live.at(largest, 0)) * step_tokens)
+        return Split(edges[0], step_tokens, prefix_tokens, max(1, int(weight)))
 
     def prefill(self, chunk_tokens: int, prefix_tokens: int, logits_bytes: int = 0) -> Peak:
         """`logits_bytes` counts if the probe ran with more."""

@@ -1,6 +1,7 @@
 """How large a prefill step may be. Pure, and a function of replicated state only: ranks that disagree would hang."""
 
 import dataclasses
+from collections.abc import Iterable
 
 from tidegate.adapters.protocol.messages import Knobs
 
@@ -39,3 +40,26 @@ def step_tokens(knobs: Knobs, batch_prefix_tokens: int | None, prefix_tokens: in
         return chunk_at(knobs, prefix_tokens)
     total = batch_prefix_tokens + prefix_tokens
     return 0 if knobs.limits and total > knobs.limits[-1].prefix_tokens else chunk_at(knobs, total)
+
+
+def mixed_step(knobs: Knobs, tokens: int, decode_tokens: int, prompts: Iterable[int]) -> tuple[int | None, int]:
+    """How many of the prompts may share a step, or None for all, and its most tokens. The scratch for short prompts
+    comes on top of the long ones' memory, and the sum must stay within what a step of one kind may take.
+
+    `prompts` has what each has yet to compute, in the order in which they would get it.
+    """
+    if (split := knobs.split) is None:
+        return None, tokens
+    split_tokens = min(tokens, knobs.gap.cut(split.step_tokens) if knobs.gap else split.step_tokens)
+    room_tokens = max(tokens, split.weight * split_tokens) - split.weight * decode_tokens
+    used_tokens, any_long = decode_tokens, False
+    for number, wanted_tokens in enumerate(prompts):
+        is_long = (new_tokens := min(wanted_tokens, tokens - used_tokens)) > split.prompt_tokens
+        cost_tokens, any_long = new_tokens * (1 if is_long else split.weight), any_long or is_long
+        if number and any_long and cost_tokens > room_tokens:
+            fits_in_part = is_long and room_tokens > split.prompt_tokens
+            return (number + 1, used_tokens + room_tokens) if fits_in_part else (number, tokens)
+        room_tokens, used_tokens = room_tokens - cost_tokens, used_tokens + new_tokens
+        if used_tokens >= tokens:
+            break
+    return None, tokens

@@ -65,7 +65,7 @@ class Forecast:
         return self._costs.probe.workspace_factor is not None
 
     def step(self, knobs: Knobs, shape: ProbeShape) -> Peak:
-        peak = self._costs.step(self._with_logits(knobs, shape))
+        peak = self._costs.step(self._with_logits(knobs, shape), knobs.gap)
         if shape.images and self._costs.image_bytes > peak.live_bytes:
             return Peak(self._costs.image_bytes, self._costs.image_bytes)
         return peak

@@ -341,6 +341,16 @@ class Gap:
 
 
 @dataclass(frozen=True)
+class Split:
+    """Attention splits the short prompts and the decoding of a step over the GPU as one, even beside longer prompts."""
+
+    prompt_tokens: int  # the longest that counts as short
+    step_tokens: int  # the most that are split
+    prefix_tokens: int  # on such a prefix, one chunk takes what they do
+    weight: int  # how many other tokens take the memory of one of them
+
+
+@dataclass(frozen=True)
 class Loan:
     """The KV cache has the room of long prompts until one comes. Then the scheduler recalls the loan by itself."""
 
@@ -372,6 +382,7 @@ class Knobs(Message):
     gap: Gap | None = None
     kv_tokens: int = 0  # 0 where the cache cannot be resized
     loan: Loan | None = None
+    split: Split | None = None
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tidegate.adapters.memory.admission import for_step, is_held, step_tokens
+from tidegate.adapters.memory.admission import for_step, is_held, mixed_step, step_tokens
 from tidegate.adapters.protocol.messages import Gap, Knobs
 from tidegate.adapters.resizing.resizer import Resizer
 from tidegate.adapters.vllm import builds
@@ -55,16 +55,20 @@ class Scheduling:
         tokens, paused, planned = self._plan(min(free_slots, MAX_ADMISSIONS_WITH_GAP) if self.knobs.gap else free_slots)
         for request in paused:  # it stays in `running`, where it keeps its slot and its LoRA
             request.next_decode_eligible_step = scheduler.current_step + 2
-        if tokens < self._ceiling_tokens or self.knobs.gap or self._whole_tokens:
+        if tokens < self._ceiling_tokens or self.knobs.gap or self.knobs.split or self._whole_tokens:
             decode_tokens = sum(map(self._decode_tokens, scheduler.running))
             # Decoding goes first, or a prefill would take its part. An image that needs nearly all of a step does.
             crowded_out = self._whole_tokens > max(0, self._ceiling_tokens - decode_tokens)
             scheduler.running.sort(key=lambda request: request.is_prefill_chunk != crowded_out)
-            tokens += decode_tokens
-            if (gap := self.knobs.gap) and self._may_end_in(gap, tokens, decode_tokens, paused, planned):
+            tokens = min(tokens + decode_tokens, self._ceiling_tokens)
+            prefills = (r for r in scheduler.running if r.is_prefill_chunk and r not in paused)
+            going_on = [r.num_tokens - r.num_computed_tokens for r in prefills]
+            # A hit that is not known counts as none.
+            new = (r.num_tokens - self._cached_tokens(r) or r.num_tokens for r in planned)
+            count, tokens = mixed_step(self.knobs, tokens, decode_tokens, itertools.chain(going_on, new))
+            planned = planned if count is None else planned[: max(0, count - len(going_on))]
+            if (gap := self.knobs.gap) and self._may_end_in(gap, tokens, decode_tokens, sum(going_on), planned):
                 tokens = max(min(tokens, gap.low_tokens), decode_tokens + gap.LEAST_PREFILL_TOKENS)
-            elif gap:
-                planned = list(self._short_ones_below(gap, tokens, decode_tokens, paused, planned))
         self._planned = {request.request_id for request in planned}
         scheduler.max_num_scheduled_tokens, self._advanced = min(tokens, self._ceiling_tokens), False
         setattr(scheduler, self._cap, min(most_requests, len(scheduler.running) + len(self._planned)))
@@ -110,11 +114,11 @@ class Scheduling:
         self._whole_tokens = image_tokens
         return max(tokens, image_tokens), paused, planned
 
-    def _may_end_in(self, gap: Gap, tokens: int, decode_tokens: int, paused: list[Any], planned: list[Any]) -> bool:
+    def _may_end_in(self, gap: Gap, tokens: int, decode_tokens: int, going_on_tokens: int, planned: list[Any]) -> bool:
         """Whether the step can come to a size in the gap, whichever of the planned requests are admitted."""
         if tokens < gap.high_tokens:
             return True
-        certain = decode_tokens + self._running_tokens(paused)
+        certain = decode_tokens + going_on_tokens
         if certain >= gap.high_tokens or certain + sum(r.num_tokens for r in planned) <= gap.low_tokens:
             return False
         if gap.cut(certain) != certain:
@@ -127,23 +131,6 @@ class Scheduling:
             if new_tokens - sum(small) + certain < gap.high_tokens:
                 small.append(request.num_tokens if hit == request.num_tokens else new_tokens)
         return certain + sum(small) > gap.low_tokens
-
-    def _short_ones_below(
-        self, gap: Gap, tokens: int, decode_tokens: int, paused: list[Any], planned: list[Any]
-    ) -> Iterator[Any]:
-        """Attention may split a step's short prompts apart from its long ones, so their sum must not reach the gap."""
-        short_tokens, certain = decode_tokens, decode_tokens + self._running_tokens(paused)
-        for number, request in enumerate(planned if certain < tokens else ()):
-            new_tokens = request.num_tokens - self._cached_tokens(request) or request.num_tokens
-            short_tokens += new_tokens * (new_tokens < gap.high_tokens)
-            if number and new_tokens < gap.high_tokens and short_tokens > gap.low_tokens:
-                return
-            yield request
-
-    def _running_tokens(self, paused: list[Any]) -> int:
-        """What is left of the prompts that go on in this step."""
-        running = (r for r in self._scheduler.running if r.is_prefill_chunk and r not in paused)
-        return sum(r.num_tokens - r.num_computed_tokens for r in running)
 
     def _surely_admitted(self, request: Any, tokens: int) -> bool:
         """It waits for nothing but its turn, and the cache has twice the room that it and the running ones need."""

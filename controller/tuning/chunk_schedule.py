@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tidegate.adapters.cost.model import Costs
-from tidegate.adapters.protocol.messages import ChunkLimit, Confirmation, Gap, Offer, ProbeShape
+from tidegate.adapters.protocol.messages import ChunkLimit, Confirmation, Gap, Offer, ProbeShape, Split
 from tidegate.controller.budget import rooms
 from tidegate.controller.budget.fitting import CHUNK_STEP_TOKENS, Budget
 from tidegate.controller.budget.offers import cost_models
@@ -50,6 +50,11 @@ class ChunkSchedule:
         """Whether each chunk can use the last one's memory: in a workspace, or in expandable segments."""
         flat = all(c.probe.workspace_factor or c.expandable for c in self.costs.values())
         return flat if self.costs else self.expandable
+
+    @property
+    def split(self) -> Split | None:
+        splits = (costs.probe.split for costs in self.costs.values())
+        return max(filter(None, splits), key=lambda split: split.weight, default=None)
 
     @functools.cached_property
     def for_short_prompts(self) -> tuple[float, ChunkLimit] | None:

@@ -202,6 +202,7 @@ class KnobControl:
             lone_limits=lone,
             gap=self._schedule.gap,
             loan=cache.loan(self._schedule) if cache else None,
+            split=self._schedule.split,
         )
 
     def _decide(self, kind: str, reason: str) -> None:

@@ -24,7 +24,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
-from tidegate.adapters.protocol.messages import ChunkLimit, Gap, Knobs
+from tidegate.adapters.protocol.messages import ChunkLimit, Gap, Knobs, Split
 from tidegate.adapters.vllm.scheduling import Scheduling
 
 LAUNCH_TOKENS = 16384
@@ -205,15 +205,23 @@ def no_step_has_a_size_in_the_gap_and_most_stay_large(kind):
     assert chunks[1:-2] == [2048] * 4 and gap.cut(chunks[-2]) == chunks[-2], chunks
 
 
-def short_prompts_beside_a_long_one_do_not_add_up_to_the_gap(kind):
-    engine, steps = Engine(kind, dataclasses.replace(KNOBS, gap=Gap(512, 1024))), []
-    engine.add("long", 1600)
-    for number in range(10):
-        engine.add(f"short{number}", 90)
-    while engine.scheduler.requests:
-        steps.append(engine.step())
-    assert max(sum(step.values()) - step.get("long", 0) for step in steps) <= 512, steps
-    assert any("long" in step and len(step) > 2 for step in steps), steps
+def a_step_of_short_and_long_prompts_takes_no_more_than_one_of_either_kind(kind):
+    rng, split = random.Random(0), Split(256, 1023, 2048, 13)
+    for gap, most_tokens in ((None, 13 * 1023), (Gap(512, 1024), 8192)):
+        engine, mixed = Engine(kind, dataclasses.replace(KNOBS, chunk_tokens=8192, gap=gap, split=split)), []
+        for burst in range(12):
+            for number in range(rng.randint(5, 20)):
+                engine.add(f"r{burst}-{number}", rng.choice([rng.randint(20, 250), rng.randint(300, 2000)]), 3)
+            while engine.scheduler.requests:
+                sizes = engine.step().values()
+                assert gap is None or gap.cut(sum(sizes)) == sum(sizes)
+                if len(sizes) > 2 and max(sizes) > 256:
+                    mixed.append(sum(size if size > 256 else 13 * size for size in sizes))
+        assert 0.9 * most_tokens < max(mixed) <= 1.02 * most_tokens, sorted(mixed)
+    engine = Engine(kind, dataclasses.replace(KNOBS, chunk_tokens=8192, split=split))
+    for number in range(40):
+        engine.add(f"short{number}", 200)
+    assert len(engine.step()) == 40
 
 
 def a_prompt_goes_on_when_decoding_alone_reaches_the_gap(kind):
@@ -243,7 +251,7 @@ def main():
         a_short_prompt_passes_one_that_is_held,
         prompt_logprobs_have_chunks_of_their_own,
         no_step_has_a_size_in_the_gap_and_most_stay_large,
-        short_prompts_beside_a_long_one_do_not_add_up_to_the_gap,
+        a_step_of_short_and_long_prompts_takes_no_more_than_one_of_either_kind,
         a_prompt_that_runs_alone_has_larger_chunks,
         a_prompt_goes_on_when_decoding_alone_reaches_the_gap,
     ):

@@ -81,6 +81,13 @@ def test_a_batch_of_short_prompts_costs_glm_what_a_split_step_does_and_takes_not
     assert (budget.min_chunk_tokens, budget.gap) == (8192, None)
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_only_glm_has_to_keep_its_short_prompts_from_crowding_long_ones(name):
+    offer = load(name).offers[0]
+    split = Costs(offer.probed, offer.kv.page_tokens).probe.split
+    assert (split and (split.step_tokens, split.weight)) == ((1023, 13) if name.startswith("glm-5.2") else None)
+
+
 def test_a_crowd_that_the_probe_had_no_room_for_does_not_take_the_chunk_away():
     assert replay(load("qwen3-next-sglang-limited")).min_chunk_tokens > 4096
 
