@@ -159,7 +159,7 @@ class Status(google.protobuf.message.Message):
 
     @property
     def pinned(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The names of the knobs that the tuner leaves alone."""
+        """The names of the knobs that the tuner leaves alone. A size that `memory.kv` pins shows only in `kv_cache`."""
 
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Rank]: ...
@@ -243,7 +243,7 @@ class KvCache(google.protobuf.message.Message):
     lent_tokens: builtins.int
     """The part of it that is the room of long prompts, and goes back when one comes."""
     returned_bytes: builtins.int
-    """What it has given back since the boot, over all ranks."""
+    """How far it is below its size at boot, over all ranks."""
     def __init__(
         self,
         *,
@@ -706,7 +706,7 @@ class Event(google.protobuf.message.Message):
     MESSAGE_FIELD_NUMBER: builtins.int
     kind: builtins.str
     """A state that was entered, such as ready; or adapters, adopted, apply, budget, failure, learned, mode,
-    observe, placement, progress, set, stopped, tuner, warning or workers. Later releases may add kinds.
+    observe, placement, progress, set, stopped, tuner, warning, weights or workers. Later releases may add kinds.
     """
     message: builtins.str
     @property

@@ -82,7 +82,7 @@ class _DeploymentCollector(Collector):
         yield family(AGE, "Time since the rank last reported", {rank: age_s for rank, (_, age_s) in samples.items()})
         yield family(KV_TOKENS, "The size of the rank's KV cache", dict(now.kv_tokens))
         returned = {rank: float(own.cache.returned_bytes) for rank, (own, _) in samples.items() if own.cache}
-        yield family("tidegate_kv_returned_bytes", "What the KV cache has given back since the boot", returned)
+        yield family("tidegate_kv_returned_bytes", "How far the KV cache is below its size at boot", returned)
         budget = now.budget
         items = GaugeMetricFamily("tidegate_budget_bytes", "An item of the rank's budget", labels=(*_LABELS, "item"))
         for rank in budget.ranks if budget else ():

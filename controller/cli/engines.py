@@ -39,7 +39,7 @@ def doctor(
     ] = None,
     as_json: render.JsonFlag = False,
 ) -> None:
-    """Say which hooks fit the engine in an interpreter or an image. Loads no weights; exits 2 on a misfit."""
+    """Say which hooks fit the engine in an interpreter or an image. Loads no weights; exits 2 if no mode works."""
     from tidegate.workers.engines import ENGINES, environments, examination
     from tidegate.workers.runtimes.clients import RUNTIMES
     from tidegate.workers.runtimes.container import passed_env

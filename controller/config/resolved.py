@@ -96,7 +96,7 @@ class ResolvedConfig:
         # Keys that a config does not use are left out, so that reports and lessons from before those keys still match.
         unused = {"parallel": {"check", *(key for key in ("pp", "dp") if getattr(config.parallel, key) == 1)}}
         keys -= set() if config.container else {"container"}
-        sizes = (config.max_context_tokens, config.prefill.max_chunk_tokens, config.memory.probe, config.mode)
+        sizes = (config.max_context_tokens, config.launch_chunk_tokens(device), config.memory.probe, config.mode)
         launch = (config.model_dump(include=keys, exclude=unused), sizes, self.adapters, device, engine_version)
         return hashlib.sha256(repr(launch).encode()).hexdigest()[:16]
 

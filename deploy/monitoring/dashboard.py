@@ -243,7 +243,7 @@ def budget() -> list[Panel]:
         ),
         steps(
             "KV memory returned",
-            "What each rank's cache has given back since the boot.",
+            "How far each rank's cache is below its size at boot.",
             "bytes",
             {"rank {{rank}}": per_rank("tidegate_kv_returned_bytes")},
         ),

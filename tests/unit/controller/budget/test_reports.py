@@ -75,8 +75,9 @@ def test_late_bytes_carry_over_from_the_newest_boot_with_the_same_settings(tmp_p
     assert (reports.last_late_bytes(tmp_path, "same"), reports.last_late_bytes(tmp_path, "new")) == ({0: 20}, {})
 
 
-def test_a_stored_report_of_version_2_opens_whole(tmp_path):
-    stored = STORED.with_name("boot-report-v2.json")
+@pytest.mark.parametrize("name", ["boot-report-v2.json", "boot-report-v2-release-0.2.json"])
+def test_a_stored_report_of_version_2_opens_whole(tmp_path, name):
+    stored = SAMPLES / name
     saved = json.loads(reports.save(reports.load(stored), tmp_path).read_text())
     assert holds(saved, json.loads(stored.read_text()) | {"version": reports.VERSION})
 

@@ -50,6 +50,28 @@ def test_the_stored_version_1_config_opens_whole():
     assert (config.prefill.max_logits_bytes, config.admin.tls.key_file) == (512 << 20, "key.pem")
 
 
+def test_the_stored_config_with_the_keys_of_release_0_2_opens_whole():
+    config, *_ = load_config(str(SAMPLES / "config-v1-release-0.2.yaml"))
+    assert config.parallel.model_dump() == {"tp": 2, "dcp": 1, "pp": 2, "dp": 2, "nodes": 2, "check": False}
+    assert config.container.model_dump() == {"image": "example/vllm:1", "runtime": "podman", "args": ["--shm-size=8g"]}
+    assert [*config.gateway.model_dump().values()] == [True, 90, 8 << 20, 64, 128 << 20]
+    assert (config.memory.mode, config.memory.keep_weights) == ("guard", False)
+    assert (config.prefill.max_chunk_tokens, config.drain_timeout_s) == (None, 45)
+
+
+def test_the_fingerprints_that_stored_reports_and_lessons_go_by_do_not_change(write, model_folder):
+    """The first two are those of release 0.1, whose default chunk was 2,048 on a GPU too."""
+    model_folder.rename(model_folder.with_name("m"))
+    default = examine(write("model: ./m\nengine: vllm\n"))
+    assert default.fingerprint("cpu", "1") == "627389d01c3f9e7f"
+    stated = examine(write("model: ./m\nengine: vllm\nprefill: {max_chunk_tokens: 2048}"))
+    assert stated.fingerprint("cuda", "1") == "78097e03bb458593"
+    assert (default.fingerprint("cuda", "1"), default.memory_fingerprint("cuda")) == (
+        "43c060d1a40e48d8",
+        "96997ebb497a0275",
+    )
+
+
 def test_values_reach_the_engine_as_they_were_typed(write):
     config, *_ = load_config(
         write("model: m\nname: no\nenv: {A: 1.10, B: 0755, C: off, D: ''}\nengine_args: [--x, 1e-5]")

@@ -13,6 +13,7 @@ STORED = SAMPLES / "pins-v1.json"
 
 def test_pins_of_version_1_open_whole():
     assert load(STORED) == {"chunk_tokens": 1024, "empty_cache_tokens": 0, "floor_bytes": 3 << 30}
+    assert load(SAMPLES / "pins-v1-release-0.2.json") == {"kv_tokens": 131072, "logits_budget_bytes": 256 << 20}
 
 
 def test_pins_reach_the_next_launch_until_they_are_set_to_auto(tmp_path):
