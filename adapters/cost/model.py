@@ -1,6 +1,7 @@
 """One rank's cost model: what any step takes, from the probe and from the steps that have run since. Pure."""
 
 import copy
+import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
 
@@ -150,13 +151,20 @@ class Costs:
 
         # What real steps took on top of all that is put down to their company, or to their logprobs.
         def unexplained(wanted: Callable[[ProbeShape], bool]) -> list[tuple[ProbeShape, int]]:
-            excesses = ((m.shape, m.live_bytes - self.step(m.shape).live_bytes) for m in served if wanted(m.shape))
+            excesses = ((m.shape, m.live_bytes - self._explained_bytes(m.shape)) for m in served if wanted(m.shape))
             return [(shape, with_safety(excess)) for shape, excess in excesses if excess > 0 and not shape.images]
 
         crowded = unexplained(lambda shape: bool(shape.chunk_tokens) and not shape.is_alone and not shape.logprobs)
         self._more_company = _curve(1, ((shape.requests + shape.decodes, size) for shape, size in crowded))
         with_logprobs = unexplained(lambda shape: shape.logprobs)
         self._more_logprobs = _curve(0, ((shape.chunk_tokens, size) for shape, size in with_logprobs))
+
+    def _explained_bytes(self, shape: ProbeShape) -> int:
+        """A small chunk that was split against all expectation has not taken that memory for its company."""
+        split, predicted = self.probe.split, self.step(shape).live_bytes
+        if split is None or shape.chunk_tokens > split.step_tokens:
+            return predicted
+        return max(predicted, self.step(dataclasses.replace(shape, prefix_tokens=split.prefix_tokens)).live_bytes)
 
     def _learn_chunks(self, served: Sequence[Measurement]) -> None:
         rows: dict[int, list[Measurement]] = {}
@@ -195,9 +203,11 @@ class Costs:
     ) -> Peak:
         """As many of them as the step can have. Beside longer ones, the scheduler admits no more than fit in that."""
         split = self.probe.split
-        if split is None or (requests == 1 and not (decodes and chunk_tokens <= split.prompt_tokens)):
+        if split is None or (requests == 1 and not decodes):
             return Peak(0, 0)
-        tokens = min(chunk_tokens, requests * split.prompt_tokens, split.step_tokens)
+        tokens = min(chunk_tokens, split.step_tokens)
+        if requests == 1 and chunk_tokens > split.prompt_tokens:  # only the decoding is split
+            return _plus(self._chunk(tokens, 0, logits_bytes, False), self.batch(decodes).live_bytes)
         return self._up_to(tokens, decodes, split.prefix_tokens, logits_bytes, False, gap)
 
     def _tokens(self, chunk_tokens: int, decodes: int) -> int:
@@ -225,7 +235,7 @@ class Costs:
         live, extrapolated = self._raised(probed.live_bytes, chunk_tokens), probed.extrapolated
         if logprobs:  # such a step may leave the engine's graphs, so the others' lower peaks say nothing of it
             live += round(self._logprobs.at(chunk_tokens) + _flat(self._more_logprobs, chunk_tokens))
-        elif self._rows:
+        elif self._rows and chunk_tokens > self.probe.either_way_tokens:
             seen, concluded = self._bounds(chunk_tokens, prefix_tokens)
             # A smaller step may have run in a graph, with its activations in the graph's pool.
             guessed = max(concluded, self.at_least(chunk_tokens, prefix_tokens)) if extrapolated else math.inf
@@ -240,7 +250,7 @@ class Costs:
         return Peak(live, max(reserved, live + round(max(lost, default=0))), extrapolated)
 
     def _bounds(self, chunk_tokens: int, prefix_tokens: int) -> tuple[float, float]:
-        """From real steps: by those at least as large, and by smaller ones in proportion."""
+        """From real steps: by those at least as large, and by smaller ones in proportion, or as the probe rose."""
         seen = concluded = math.inf
         edges = self.probe.live.column(prefix_tokens).edges
         cheaper_from = min((edge + 1 for edge in edges if edge >= chunk_tokens), default=math.inf)
@@ -249,7 +259,9 @@ class Costs:
             longer = max(1, (chunk_tokens + prefix_tokens) / (chunk + row.xs[-1]))
             if chunk >= cheaper_from or max(wider, longer) > MAX_STRIDE:
                 continue
-            cost = row.at(min(prefix_tokens, row.xs[-1])) * wider * longer
+            nearest = min(prefix_tokens, row.xs[-1])
+            jump = self.at_least(chunk_tokens, prefix_tokens) - self.probe.live.at(chunk, nearest)
+            cost = max(row.at(nearest) * wider * longer, row.at(nearest) + jump)
             if wider > SAME_CHUNK or prefix_tokens > row.xs[-1] + 2 * chunk:
                 concluded = cost if wider > 1 or chunk == chunk_tokens else min(concluded, cost)  # the nearest
             elif chunk_cell(chunk) == chunk_cell(chunk_tokens):

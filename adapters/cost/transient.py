@@ -75,18 +75,26 @@ class Transients:
         return Surface({size: m.reserved_bytes for size, m in self._bounds.items()})
 
     @functools.cached_property
+    def either_way_tokens(self) -> int:
+        """Up to this chunk, the prefix decides whether attention splits a step. So one says nothing of the next."""
+        edges = set(self._edges.values())
+        return max(max(own, default=0) for own in edges) if len(edges) > 1 else 0
+
+    @functools.cached_property
     def split(self) -> Split | None:
         """Where larger chunks are split on a prefix than without one, the engine goes by each request's own size."""
-        live, prefixes = self.live, sorted({prefix for _, prefix in self._bounds})
-        edges = {prefix: own[0] for prefix in prefixes if (own := live.column(prefix).edges)}
+        live, edges = self.live, {prefix: own[0] for prefix, own in self._edges.items() if own}
         if 0 not in edges or not (prefix_tokens := max(edges, key=edges.__getitem__)):
             return None
         step_tokens, largest = edges[prefix_tokens], max(live.rows)
         weight = live.at(step_tokens, prefix_tokens) * largest / (max(1, live.at(largest, 0)) * step_tokens)
-        return Split(edges[0], step_tokens, prefix_tokens, max(1, int(weight)))
+        return Split(live.column(0).stretches[0].xs[-1], step_tokens, prefix_tokens, max(1, int(weight)))
 
     def prefill(self, chunk_tokens: int, prefix_tokens: int, logits_bytes: int = 0) -> Peak:
         """`logits_bytes` counts if the probe ran with more."""
+        split = self.split
+        if split and chunk_tokens <= split.step_tokens and chunk_tokens + prefix_tokens > self._unsplit_length:
+            prefix_tokens = max(prefix_tokens, split.prefix_tokens)
 
         def capped(surface: Surface) -> float:
             """Smaller chunks' tiles stop at the budget too, so their growth says nothing beyond it."""
@@ -120,6 +128,23 @@ class Transients:
         if len(seen := self._seen_slack) > 1 and (low := min(seen)) <= chunk_tokens <= (high := max(seen)):
             stranded = min(stranded, seen[low] + (seen[high] - seen[low]) * (chunk_tokens - low) / (high - low))
         return math.ceil(max(live_bytes * self._carved_factor, live_bytes / SAFETY_FACTOR - SAFETY_BYTES + stranded))
+
+    @functools.cached_property
+    def _edges(self) -> dict[int, tuple[int, ...]]:
+        """By prefix."""
+        return {prefix: tuple(self.live.column(prefix).edges) for prefix in sorted({own for _, own in self._bounds})}
+
+    @functools.cached_property
+    def _unsplit_length(self) -> int:
+        """The most, chunk and prefix, at which a step was seen not to be split that would be on a longer prefix."""
+        split = self.split
+        assert split is not None
+        lengths = (
+            chunk + prefix
+            for (chunk, prefix), m in self._bounds.items()
+            if chunk <= split.step_tokens and 2 * m.live_bytes < self.live.at(chunk, split.prefix_tokens)
+        )
+        return max(lengths, default=split.step_tokens)
 
     def _overflows_much(self, carved: Measurement) -> bool:
         return not _stayed_within(carved, self._plain_bytes(carved.shape) * MUCH_OVERFLOW)
