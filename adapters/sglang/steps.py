@@ -22,6 +22,7 @@ class Steps:
         self._unhook: Callable[[], None] | None = None
         self._governs_batches = False
         self._resizer: Resizer | None = None
+        self._withheld_tokens = 0  # of SGLang's own chunk, from the batch that is being filled
 
     def hooks(self) -> Hooks:
         return {
@@ -101,7 +102,9 @@ class Steps:
         if self._resizer and not self._resizer.admits:
             return targets.NOT_NOW.load()
         if self._make_room(adder, req, req.prefix_len + req.host_hit_length, len(req.full_untruncated_fill_ids)):
-            return original(adder, req, *args, **kwargs)
+            verdict = original(adder, req, *args, **kwargs)
+            self._refund_rounding(adder, req)
+            return verdict
         knobs = for_step(self._knobs, builds.wants_prompt_logprobs(req))
         if is_held(knobs, len(req.full_untruncated_fill_ids)) and not is_held(knobs, 2):
             self._scheduler._drop_unadmitted_match(req)
@@ -119,8 +122,18 @@ class Steps:
             other.extend_len for other in batch
         )
         if left > 0:
-            adder.rem_chunk_tokens = min(adder.rem_chunk_tokens, left)
+            cut_tokens = max(0, adder.rem_chunk_tokens - left)
+            self._withheld_tokens = cut_tokens + (self._withheld_tokens if batch else 0)
+            adder.rem_chunk_tokens -= cut_tokens
         return left > 0
+
+    def _refund_rounding(self, adder: Any, req: Any) -> None:
+        """SGLang charges whole pages to its chunk, but a step's memory goes by its tokens. A smaller chunk would
+        otherwise take only a few short prompts at a time."""
+        if self._withheld_tokens and req in adder.can_run_list[-1:]:
+            tokens = min(self._withheld_tokens, -req.extend_len % adder.page_size)
+            self._withheld_tokens -= tokens
+            adder.rem_chunk_tokens += tokens
 
     def _run_batch(self, original: Callable[..., Any], scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
         if (governor := self._rank.governor) is not None:  # a warm-up may run batches too

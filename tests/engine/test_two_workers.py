@@ -1,6 +1,7 @@
 """One boot of a tiny Llama at TP2 on two worker actors, shared by all tests here. Rank 1 holds more memory, and
 clients reach the engine directly."""
 
+import contextlib
 import itertools
 import re
 import shutil
@@ -175,25 +176,40 @@ def test_under_real_pressure_the_tuner_tightens_holds_says_why_and_comes_back(se
     assert re.match(r"chunk_tokens \d+ -> 1024, empty_cache_tokens \d+ -> 8192.*clear of the floor", served.moves()[-1])
 
 
+@contextlib.contextmanager
+def in_the_controllers_place(served):
+    """It is suspended meanwhile. Yields what sends knobs, and the first rank's pid."""
+    status, spec = served.json("status"), launch_spec(listen=parse_address(served.listen))
+    controller, rank = psutil.Process(status["controller_pid"]), psutil.Process(status["ranks"][0]["pid"])
+    controller.suspend()
+    try:
+        yield lambda knobs: ENGINES["sglang"].deliver(spec, rank.environ(), knobs, 60), rank.pid
+    finally:
+        controller.resume()
+
+
 def test_short_prompts_pass_a_long_one_that_a_hold_has_paused(served, sglang_python, tiny_llama):
-    """The controller is suspended, and the test sends the hold in its place."""
-    status, prompt = served.json("status"), prompt_of(6000, seed=8)
-    controller, pid = psutil.Process(status["controller_pid"]), status["ranks"][0]["pid"]
-    held = Knobs(10_001, **DEFAULTS, limits=(ChunkLimit(1024, 3000),), hold=True)
+    prompt = prompt_of(6000, seed=8)
     (served.folder / "slow").touch()
     with ThreadPoolExecutor() as pool:
-        controller.suspend()
-        try:
+        with in_the_controllers_place(served) as (send, pid):
             long = pool.submit(served.greedy, prompt, 8)
             eventually(lambda: served.chunks(pid))
-            spec = launch_spec(listen=parse_address(served.listen))
-            ENGINES["sglang"].deliver(spec, psutil.Process(pid).environ(), held, 60)
+            send(Knobs(10_001, **DEFAULTS, limits=(ChunkLimit(1024, 3000),), hold=True))
             assert [len(served.greedy(prompt_of(length, seed=9), 2)) for length in (2000, 100)] == [2, 2]
             assert not long.done()
-        finally:
-            controller.resume()
         assert long.result() == greedy_by_transformers(sglang_python, tiny_llama, prompt, 8)
     assert sum(served.chunks(pid)) <= 6000 + 2000 + 100  # nothing has run twice
+
+
+def test_a_lowered_chunk_counts_the_tokens_of_short_prompts_and_not_their_pages(served):
+    """By pages of 16, they would go four at a time, and take 14 steps with the long one."""
+    (served.folder / "slow").touch()
+    with in_the_controllers_place(served) as (send, pid):
+        send(Knobs(20_001, **DEFAULTS, limits=(ChunkLimit(64, 3000),)))
+        served.complete([prompt_of(3, seed) for seed in range(40)] + [prompt_of(200, seed=11)])
+    chunks = served.chunks(pid)
+    assert sum(chunks) == 320 and max(chunks) <= 64 and len(chunks) <= 9, chunks
 
 
 def test_a_rank_that_gets_its_requests_late_runs_the_same_chunks(served):
