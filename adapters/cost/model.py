@@ -194,7 +194,8 @@ class Costs:
     ) -> Peak:
         most, least = self._tokens(chunk_tokens, decodes), self._tokens(Gap.LEAST_PREFILL_TOKENS, decodes)
         overran = (shape.chunk_tokens for shape, _, _ in self._overruns)
-        known = (chunk_tokens, most, *self.probe.live.column(prefix_tokens).edges, *overran)
+        split_tokens = self.probe.split.step_tokens if self.probe.split else chunk_tokens
+        known = (chunk_tokens, most, split_tokens, *self.probe.live.column(prefix_tokens).edges, *overran)
         sizes = {max(gap.cut(size), min(size, least)) if gap else size for size in known if size <= most}
         return _larger(*(self._chunk(size, prefix_tokens, logits_bytes, logprobs) for size in sizes))
 

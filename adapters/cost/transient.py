@@ -88,7 +88,10 @@ class Transients:
             return None
         step_tokens, largest = edges[prefix_tokens], max(live.rows)
         weight = live.at(step_tokens, prefix_tokens) * largest / (max(1, live.at(largest, 0)) * step_tokens)
-        return Split(live.column(0).stretches[0].xs[-1], step_tokens, prefix_tokens, max(1, int(weight)))
+        # The bound lies between two of the probe's chunks, and engines set theirs at a power of two.
+        power = 1 << edges[0].bit_length() - 1
+        prompt_tokens = power if power >= live.column(0).stretches[0].xs[-1] else edges[0]
+        return Split(prompt_tokens, step_tokens, prefix_tokens, max(1, int(weight)))
 
     def prefill(self, chunk_tokens: int, prefix_tokens: int, logits_bytes: int = 0) -> Peak:
         """`logits_bytes` counts if the probe ran with more."""
@@ -131,8 +134,16 @@ class Transients:
 
     @functools.cached_property
     def _edges(self) -> dict[int, tuple[int, ...]]:
-        """By prefix."""
-        return {prefix: tuple(self.live.column(prefix).edges) for prefix in sorted({own for _, own in self._bounds})}
+        """By prefix. Where even the largest chunk is split, there is no drop to be seen, and that chunk is the edge."""
+        live, largest, found = self.live, max(self.live.rows), {}
+        first = live.column(0)
+        small = first.stretches[0].xs[-1]
+        least_split_bytes = largest * first.at(small) / small / 2
+        for prefix in sorted({own for _, own in self._bounds}):
+            column = live.column(prefix)
+            all_split = first.at(largest) < least_split_bytes <= column.at(largest)
+            found[prefix] = tuple(column.edges or [largest] * all_split)
+        return found
 
     @functools.cached_property
     def _unsplit_length(self) -> int:

@@ -1,5 +1,6 @@
 """What real steps teach a budget, on the recorded boots. The one from an H100 had a limit of 12 GiB."""
 
+import dataclasses
 import random
 
 import pytest
@@ -51,6 +52,33 @@ def test_a_cheap_small_chunk_and_a_costly_batch_of_its_size_leave_glm_its_chunk(
 def test_a_step_that_is_split_against_all_expectation_is_not_put_down_to_its_company():
     report, step = load(GLM), Measurement(ProbeShape(893, 100, decodes=1), 3397 * MIB, 3397 * MIB, 0)
     assert learned(report, None, [step]).workload == replay(report).workload
+
+
+def probed_with(keeps):
+    """GLM's costs, had the probe run only some of its chunks."""
+    probed = load(GLM).offers[0].probed
+    kept = (m for m in probed.measured if m.shape.is_plain and m.shape.is_alone and keeps(m.shape.chunk_tokens))
+    return Costs(dataclasses.replace(probed, measured=tuple(kept)), 64)
+
+
+@pytest.mark.parametrize("largest", [512, 768])
+def test_short_prompts_are_known_to_be_split_where_no_chunk_is_large_enough_to_escape_that(largest):
+    costs = probed_with(lambda chunk: chunk <= largest)
+    cheap = [Measurement(ProbeShape(512, prefix), 257 * MIB, 257 * MIB, 0) for prefix in (512, 1024)]
+    assert costs.step(ProbeShape(largest, 0, 4)).live_bytes >= 3.79 * largest * MIB
+    assert costs.having_served(cheap).step(ProbeShape(512, 1540)).live_bytes >= 1941 * MIB
+
+
+@pytest.mark.parametrize("left_out", [(), (256,), (320, 384), (192, 256, 320)])
+def test_the_longest_short_prompt_does_not_depend_on_which_chunks_were_probed(left_out):
+    assert probed_with(lambda chunk: chunk not in left_out).probe.split.prompt_tokens == 256
+
+
+def test_a_chunks_prediction_covers_every_smaller_one_on_any_prefix():
+    costs = probed_with(bool)
+    for prefix in range(0, 2400, 100):
+        smaller = (costs.step(ProbeShape(chunk, prefix)).live_bytes for chunk in range(64, 1025, 64))
+        assert costs.prefill(1024, prefix, alone=True).live_bytes >= max(smaller), prefix
 
 
 def glm_bytes(spans, beside):
