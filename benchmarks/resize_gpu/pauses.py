@@ -24,13 +24,16 @@ def empty_cache(trial: Trial) -> list[Result]:
     return [_down_and_up(trial) for _ in range(SHRINKS)]
 
 
-def full_cache(trial: Trial) -> Result | None:
+def full_cache(trial: Trial) -> list[Result] | None:
     """Full of cached prefixes: seven eighths of them are dropped, and the warmest are moved."""
     if trial.boot_tokens > MOST_FILLED_TOKENS:
         return None
     trial.resize(trial.boot_tokens)
-    trial.fill(trial.boot_tokens, "full")
-    return _down_and_up(trial)
+    found = []
+    for number in range(SHRINKS):
+        trial.fill(trial.boot_tokens, f"full {number}")
+        found.append(_down_and_up(trial))
+    return found
 
 
 def _down_and_up(trial: Trial) -> Result:
