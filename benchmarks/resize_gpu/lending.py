@@ -9,7 +9,7 @@ from benchmarks.resize_gpu.trial import Result, Trial, seconds
 from tests.support.serve import prompt_of
 from tidegate.controller.tuning.cache_policy import LENDING
 
-SHORT_TOKENS, REPEATS = 2000, 3
+SHORT_TOKENS, REPEATS = 1000, 3  # a longer one would recall the loan of GLM-5.2
 
 
 def before_a_loan(trial: Trial) -> None:
@@ -29,8 +29,7 @@ def after_a_loan(trial: Trial) -> None:
 
 
 def loans(trial: Trial) -> Result:
-    items = trial.budget_at_boot["items"]
-    room_bytes = sum(item["bytes"] for item in items if item["name"] in ("transient", "allocator_slack"))
+    room_bytes = trial.boot_room_bytes
     return {
         "room_mib": room_bytes // MIB,
         "lent_of_room": [round(own["lent_tokens"] * trial.token_bytes / room_bytes, 2) for own in trial.loans],
@@ -42,7 +41,7 @@ def loans(trial: Trial) -> Result:
 
 
 def _short_prompt_s(trial: Trial) -> float:
-    return statistics.median(_prompt_s(trial, min(SHORT_TOKENS, trial.context_tokens // 8)) for _ in range(REPEATS))
+    return statistics.median(_prompt_s(trial, SHORT_TOKENS) for _ in range(REPEATS))
 
 
 def _long_prompt_s(trial: Trial, repeats: int) -> float:

@@ -55,7 +55,7 @@ def stock_under_pressure(trial: Trial) -> Result | None:
 
 def _free_bytes(trial: Trial) -> int:
     """Each engine starts with the floor, the steps' room and a little more."""
-    return FLOOR_BYTES + int(trial.budget_at_boot["prefill_bytes"]) + SPARE_BYTES
+    return FLOOR_BYTES + trial.room_bytes() + SPARE_BYTES
 
 
 def _pressed(trial: Trial, endpoint: Endpoint, outsider: Callable[[str, int], int]) -> Result:

@@ -22,12 +22,12 @@ class Trial:
 
     def __init__(self, served: Served, admin: Any, stock: Stock, python: str) -> None:
         self.served, self._admin, self.stock, self.python = served.ready(), admin, stock, python
-        status, (self.budget_at_boot,) = self.status(), served.json("budget")["ranks"]
+        status = self.status()
         self.context_tokens: int = status.context_tokens
         self.chunk_tokens: int = status.knobs.chunk_tokens
-        self.token_bytes: float = self.budget_at_boot["offered_bytes"] / self.budget_at_boot["offered_tokens"]
         self.least_tokens: int = status.kv_cache.min_tokens
         self.boot_tokens: int = status.kv_cache.boot_tokens
+        self.boot_room_bytes, self.token_bytes = self.room_bytes(), self._measure_token_bytes()
         self.heats: list[tuple[Heat, Heat]] = []  # Tidegate's and stock's
         self.loans: list[Result] = []
         self.tuned_since = self.freed_at = 0.0
@@ -36,6 +36,11 @@ class Trial:
 
     def status(self) -> Any:
         return self._admin.GetStatus(pb.GetStatusRequest())
+
+    def room_bytes(self) -> int:
+        """What the budget now keeps for the steps."""
+        (budget,) = self.served.json("budget")["ranks"]
+        return sum(item["bytes"] for item in budget["items"] if item["name"] in ("transient", "allocator_slack"))
 
     def resize(self, tokens: int) -> None:
         self._admin.SetKnobs(pb.SetKnobsRequest(pin=pb.Knobs(kv_tokens=tokens)))
@@ -47,6 +52,11 @@ class Trial:
     def fill(self, tokens: int, seed: object) -> None:
         """With prefixes that nobody asks for again."""
         self.served.complete([prompt_of(FILL_TOKENS, f"{seed} {n}") for n in range(max(1, tokens // FILL_TOKENS))])
+
+    def _measure_token_bytes(self) -> float:
+        """The budget has the engine's own figure, which can be a fifth too high."""
+        self.resize(self.least_tokens)
+        return float(self.status().kv_cache.returned_bytes / (self.boot_tokens - self.least_tokens))
 
 
 def seconds(engine: Endpoint, prompts: Any, output_tokens: int) -> float:
