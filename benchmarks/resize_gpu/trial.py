@@ -54,7 +54,7 @@ class Trial:
         self.served.complete([prompt_of(FILL_TOKENS, f"{seed} {n}") for n in range(max(1, tokens // FILL_TOKENS))])
 
     def _measure_token_bytes(self) -> float:
-        """The budget has the engine's own figure, which can be a fifth too high."""
+        """The budget goes by the engine's estimate, which can be too high."""
         self.resize(self.least_tokens)
         return float(self.status().kv_cache.returned_bytes / (self.boot_tokens - self.least_tokens))
 
