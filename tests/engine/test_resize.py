@@ -128,7 +128,9 @@ def test_a_shrink_waits_for_running_requests_that_need_more_and_fails_none(serve
         eventually(lambda: served.json("status")["gateway"]["running_requests"] == 8)
         shrinking = pool.submit(served.set, f"kv_tokens={EIGHTH}")
         eventually(lambda: f"on its way to {EIGHTH:,}" in served.cli("status").stdout)
-        assert len(PROMPTS[20]) * 4 < max(sizes(served)) < KV_TOKENS and not shrinking.done()
+        assert len(PROMPTS[20]) * 4 < max(sizes(served)) <= KV_TOKENS and not shrinking.done()
+        if served.engine == "sglang":  # on vLLM, the running requests may have the very blocks that are to go first
+            eventually(lambda: max(sizes(served)) < KV_TOKENS, 10)
         slow.unlink()
     shrinking.result()
     assert_right(served, [(index, own.result()[:NEW_TOKENS]) for index, own in zip(indices, running, strict=True)])

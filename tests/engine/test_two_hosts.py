@@ -65,8 +65,11 @@ def recovering(job, cause):
 
 
 def harm_the_third_chunk(job, pid, fault):
+    """No other prompt has its first token, since any hit in the prefix cache would shift its chunks."""
     (job.folder / f"{fault}-{pid}").write_text("2048")
-    assert job.complete(prompt_of(5000, seed=pid))["usage"]["completion_tokens"] == 1
+    prompt = [("kill", "hang", "exhaust").index(fault), *prompt_of(4999, seed=fault)]
+    assert job.complete(prompt)["usage"]["completion_tokens"] == 1
+    assert (job.folder / f"struck-{pid}").exists()
 
 
 def test_it_serves_across_the_hosts_from_nodes_that_have_no_tidegate(job):
