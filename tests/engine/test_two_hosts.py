@@ -65,9 +65,10 @@ def recovering(job, cause):
 
 
 def harm_the_third_chunk(job, pid, fault):
-    """No other prompt has its first token, since any hit in the prefix cache would shift its chunks."""
+    """Any hit in the prefix cache would shift its chunks. So it starts with a token below those of other prompts,
+    and not with that of the last generation's, which was sent again to this one."""
     (job.folder / f"{fault}-{pid}").write_text("2048")
-    prompt = [("kill", "hang", "exhaust").index(fault), *prompt_of(4999, seed=fault)]
+    prompt = [job.status()["generation"] % 2, *prompt_of(4999, seed=fault)]
     assert job.complete(prompt)["usage"]["completion_tokens"] == 1
     assert (job.folder / f"struck-{pid}").exists()
 
