@@ -81,6 +81,7 @@ class ContainerSpec:
     image: str
     runtime: str | None = None  # docker or podman; None takes the one that the node has
     args: tuple[str, ...] = ()  # for its `run`
+    setup: tuple[str, ...] = ()  # shell commands that run before the engine in each new container
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,8 @@ class LaunchSpec:
     max_requests: int | None = None  # in place of the engine's default
     stall_timeout_s: float = 120
     floor_bytes: int = 0
+    fraction: float | None = None  # `memory.fraction`
+    needs_key: bool = False  # the gateway has keys of its own, so the engine must not be open
     container: ContainerSpec | None = None
     gateway: Address | None = None
     drain_s: float = DRAIN_S

@@ -10,8 +10,9 @@ import typer
 from tidegate.controller.admin import admin_pb2 as pb
 from tidegate.controller.admin.client import Target, Unreachable, admin_client, as_json
 from tidegate.controller.cli import remote, render
-from tidegate.controller.cli.checking import ConfigOrModel
+from tidegate.controller.cli.sources import Arguments, ConfigOrModel, Service, source_of
 from tidegate.controller.config import DEFAULT_ADMIN_ADDRESS
+from tidegate.controller.config.source import Source
 from tidegate.controller.errors import Refusal, TidegateError
 
 CHECK_TIMEOUT_S = 900
@@ -19,6 +20,8 @@ CHECK_TIMEOUT_S = 900
 
 def apply(
     config_or_model: ConfigOrModel,
+    arguments: Arguments = None,
+    service: Service = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the difference and check it, and stop.")] = False,
     admin: remote.Admin = DEFAULT_ADMIN_ADDRESS,
     token_file: remote.TokenFile = None,
@@ -26,7 +29,7 @@ def apply(
     json_output: render.JsonFlag = False,
 ) -> None:
     """Bring the running deployment to this config. If that does not boot, go back to the last one that did."""
-    target, request = Target(admin, token_file, tls_ca), _request(config_or_model)
+    target, request = Target(admin, token_file, tls_ca), _request(source_of(config_or_model, service, arguments))
     with admin_client(target) as client:
         result = as_json(client.Apply(request, timeout=CHECK_TIMEOUT_S))
     if not json_output:
@@ -40,12 +43,12 @@ def apply(
         print(json.dumps(result, indent=2))
 
 
-def _request(config_or_model: str) -> pb.ApplyRequest:
+def _request(source: Source) -> pb.ApplyRequest:
     from tidegate.controller.config.documents import read_file
     from tidegate.controller.config.loading import load_config
     from tidegate.controller.config.schema import locate
 
-    config, folder, document = load_config(config_or_model, lambda note: print(f"Note: {note}", file=sys.stderr))
+    config, folder, document = load_config(source, lambda note: print(f"Note: {note}", file=sys.stderr))
     files = {
         adapter.file: read_file(locate(adapter.file, folder), f"adapters[{index}].file")
         for index, adapter in enumerate(config.adapters)

@@ -1,25 +1,24 @@
 """`tidegate check`."""
 
 import json
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
 from tidegate.controller.cli import render
 from tidegate.controller.cli.importing import show_notes
+from tidegate.controller.cli.sources import Arguments, ConfigOrModel, Service, source_of
 from tidegate.controller.errors import Refusal
 
 _UNCHECKED = "parallel.check is false, so this layout need not be among the legal ones"
 
-ConfigOrModel = Annotated[
-    str,
-    typer.Argument(
-        metavar="CONFIG_OR_MODEL", help="A config, a launch script or recipe, a model's folder, or its name on the hub."
-    ),
-]
 
-
-def check(config_or_model: ConfigOrModel, as_json: render.JsonFlag = False) -> None:
+def check(
+    config_or_model: ConfigOrModel,
+    arguments: Arguments = None,
+    service: Service = None,
+    as_json: render.JsonFlag = False,
+) -> None:
     """Validate a config, its layout and the engine's flags. Loads no weights; exits 2 on a refusal."""
     from tidegate.controller.config.engine_parser import Parsed, parse_engine_args
     from tidegate.controller.config.resolved import examine
@@ -28,7 +27,7 @@ def check(config_or_model: ConfigOrModel, as_json: render.JsonFlag = False) -> N
     result: dict[str, Any]
     notes: list[str] = []
     try:
-        resolved = examine(config_or_model, notes.append)
+        resolved = examine(source_of(config_or_model, service, arguments), notes.append)
     except Refusal as refusal:
         result = {"ok": False, "problems": refusal.problems, "notes": notes}
     else:

@@ -9,19 +9,22 @@ from typing import Annotated, Any
 import typer
 
 from tidegate.controller.cli import render
+from tidegate.controller.cli.sources import Arguments, Service, source_of
 
 Recipe = Annotated[
     str, typer.Argument(metavar="FILE", help="A launch script, a compose file or a recipe. - is standard input.")
 ]
 
 
-def import_recipe(file: Recipe, as_json: render.JsonFlag = False) -> None:
+def import_recipe(
+    file: Recipe, arguments: Arguments = None, service: Service = None, as_json: render.JsonFlag = False
+) -> None:
     """Print the config for a launch command, script, compose file or recipe. Runs nothing and needs no model."""
     from tidegate.controller.config.documents import STANDARD_INPUT, read_text
     from tidegate.controller.config.loading import load_recipe
 
     path = STANDARD_INPUT if file == "-" else Path(file)
-    imported = load_recipe(read_text(path), path, for_print=True)
+    imported = load_recipe(read_text(path), path, source_of(file, service, arguments))
     if as_json:
         print(json.dumps(imported._asdict(), indent=2))
         return

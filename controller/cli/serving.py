@@ -9,24 +9,28 @@ from typing import Annotated
 
 import typer
 
-from tidegate.controller.cli.checking import ConfigOrModel
+from tidegate.controller.cli.sources import Arguments, ConfigOrModel, Service, source_of
 
 
 def serve(
     config_or_model: ConfigOrModel,
+    arguments: Arguments = None,
+    service: Service = None,
     hosts: Annotated[
         str | None, typer.Option(metavar="A,B", help="Serve on these hosts, over SSH. The first has the endpoint.")
     ] = None,
 ) -> None:
     """Run the controller: on --hosts, on RAY_ADDRESS or in a Ray job, or else on an embedded Ray."""
+    source = source_of(config_or_model, service, arguments)
     if hosts is not None:
         from tidegate.controller.processes.hosts import launching
 
-        launching.serve(config_or_model, hosts, _own_command())
+        launching.serve(source, hosts, _own_command())
 
     from tidegate.controller.processes.family import program
 
-    os.execv(sys.executable, [*program("parent"), config_or_model, _own_command()])
+    # A script's arguments may hold a secret, and every user can read a command line.
+    os.execve(sys.executable, [*program("parent"), _own_command()], os.environ | source.as_env())
 
 
 def _own_command() -> str:

@@ -97,6 +97,8 @@ class Launcher:
                 max_requests=precautions.max_requests,
                 stall_timeout_s=config.stall_timeout_s,
                 floor_bytes=config.memory.floor,
+                fraction=config.memory.fraction,
+                needs_key=config.gateway.api_keys_file is not None,
                 container=config.container_spec,
                 gateway=config.listen if config.gateway.enabled else None,
                 drain_s=config.drain_timeout_s,

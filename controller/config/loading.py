@@ -3,17 +3,20 @@
 import contextlib
 import os
 import re
+import shlex
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
+from tidegate.controller.config import references
 from tidegate.controller.config.documents import parse_document, read_text
 from tidegate.controller.config.recipes.formats import Imported, import_recipe, is_recipe
-from tidegate.controller.config.schema import Config
+from tidegate.controller.config.schema import Arguments, Config, Variables
+from tidegate.controller.config.source import Source
 from tidegate.controller.errors import Refusal, suggest
 
 MAX_PROBLEMS, MAX_PROBLEM_CHARS = 30, 400
@@ -31,33 +34,71 @@ _PLAIN_WORDS = {
 }
 
 
-def load_config(
-    config_or_model: str, note: Callable[[str], None] = lambda _: None
-) -> tuple[Config, Path, dict[str, Any]]:
-    """Also returns the folder that the config's relative paths start from, and the config as it was typed.
+def load_config(source: Source, note: Callable[[str], None] = lambda _: None) -> tuple[Config, Path, dict[str, Any]]:
+    """Also returns the folder that the config's relative paths start from, and its document with no references left.
 
     A recipe is imported first, and `note` is told of each change and doubt.
     """
-    path = Path(config_or_model)
+    path = Path(source.config_or_model)
     # Path's own tests raise on a name that is too long.
     if os.path.isdir(path) or not (os.path.exists(path) or path.suffix.lower() in _FILE_SUFFIXES):  # noqa: PTH110, PTH112
-        return parse_config(data := {"model": config_or_model}), Path.cwd(), data
+        _require_no_choices(source, "a model")
+        return parse_config(data := {"model": source.config_or_model}), Path.cwd(), data
     if is_recipe(text := read_text(path), path):
-        data, notes = load_recipe(text, path, for_print=False)
-        for own in notes:
-            note(own)
-    elif not isinstance(data := parse_document(text, path), dict):
-        raise Refusal(f"{path}: a config is a mapping with at least `model: NAME_OR_FOLDER`")
+        data, notes = load_recipe(text, path, source)
+        for sentence in notes:
+            note(sentence)
+    else:
+        _require_no_choices(source, "a config")
+        if not isinstance(data := parse_document(text, path), dict):
+            raise Refusal(f"{path}: a config is a mapping with at least `model: NAME_OR_FOLDER`")
     with _naming(path):
-        return parse_config(data), path.absolute().parent, data
+        document = bind(data, os.environ)
+        return parse_config(document), path.absolute().parent, document
 
 
-def load_recipe(text: str, path: Path, for_print: bool) -> Imported:
-    """A config that is `for_print` takes no secret from this process's environment."""
+def _require_no_choices(source: Source, kind: str) -> None:
+    if source.service is not None or source.arguments:
+        choice = "arguments are for a launch script" if source.arguments else "--service is for a compose file"
+        raise Refusal(f"{choice}, and {source.config_or_model} is {kind}")
+
+
+def load_recipe(text: str, path: Path, source: Source) -> Imported:
+    """A secret of this process's environment stands in the config as a reference."""
     with _naming(path):
-        data, notes = import_recipe(text, path, os.environ, for_print)
+        data, notes = import_recipe(text, path, os.environ, source.service, source.arguments)
         parse_config(data)
-    return Imported(data, [shortened(own) for own in notes])
+    return Imported(data, [shortened(sentence) for sentence in notes])
+
+
+def bind(document: dict[str, Any], environment: Mapping[str, str]) -> dict[str, Any]:
+    """Return the document with its references replaced. It then means the same in any other environment.
+
+    `engine_args` is split into words first, so that a variable's value stays one word whatever it holds.
+    """
+    config, problems = parse_config(document), []
+
+    def bound(key: str, text: str) -> str:
+        try:
+            return references.escape(references.expand(text, environment))
+        except ValueError as error:
+            problems.append(shortened(f"{key}: {error}"))
+            return text
+
+    def with_bound_env(section: dict[str, Any], prefix: str) -> dict[str, Any]:
+        env = TypeAdapter(Variables).validate_python(section.get("env") or {})
+        return section | {"env": {name: bound(f"{prefix}env.{name}", env[name]) for name in env}} if env else section
+
+    document = with_bound_env(document, "")
+    if config.placement:
+        nodes = enumerate(document["placement"])
+        document = document | {"placement": [with_bound_env(node, f"placement[{index}].") for index, node in nodes]}
+    if any("${" in word for word in config.engine_args):
+        words = TypeAdapter(Arguments).validate_python(document["engine_args"])
+        document = document | {"engine_args": shlex.join(bound("engine_args", word) for word in words)}
+    if problems:
+        raise Refusal(*dict.fromkeys(problems))
+    return document
 
 
 @contextlib.contextmanager

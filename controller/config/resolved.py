@@ -20,6 +20,7 @@ from tidegate.controller.config.layout import LayoutVerdict, judge_layout
 from tidegate.controller.config.loading import load_config, parse_config
 from tidegate.controller.config.models import Model, model_of
 from tidegate.controller.config.schema import Adapter, Config, Placement, Section, locate, state_folder
+from tidegate.controller.config.source import Source
 from tidegate.controller.config.units import is_loopback
 from tidegate.controller.errors import Refusal
 from tidegate.workers.engines import ENGINES
@@ -32,7 +33,7 @@ from tidegate.workers.spec import AdapterSource
 _LONGER_CONTEXT_SWITCHES = ("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN", "VLLM_ALLOW_LONG_MAX_MODEL_LEN")
 MAX_NAME_BYTES = 255
 _NOT_OF_THE_LAUNCH = re.compile(
-    r"version|name|state_dir|\w+_timeout_s|parallel\.check|(admin|metrics)\..*|gateway\.(?!enabled).*"
+    r"version|name|state_dir|\w+_timeout_s|parallel\.check|(admin|metrics)\..*|gateway\.(?!enabled|api_keys_file).*"
 )
 _MODEL_OVERRIDE_FLAGS = "--json-model-override-args --hf-overrides --rope-scaling"
 
@@ -95,7 +96,10 @@ class ResolvedConfig:
         keys = {"engine", "model", "parallel", "placement", "engine_args", "env", "container"}
         # Keys that a config does not use are left out, so that reports and lessons from before those keys still match.
         unused = {"parallel": {"check", *(key for key in ("pp", "dp") if getattr(config.parallel, key) == 1)}}
-        keys -= set() if config.container else {"container"}
+        if config.container is None:
+            keys.remove("container")
+        elif not config.container.setup:
+            unused["container"] = {"setup"}
         sizes = (config.max_context_tokens, config.launch_chunk_tokens(device), config.memory.probe, config.mode)
         launch = (config.model_dump(include=keys, exclude=unused), sizes, self.adapters, device, engine_version)
         return hashlib.sha256(repr(launch).encode()).hexdigest()[:16]
@@ -114,8 +118,8 @@ class ResolvedConfig:
         return self
 
 
-def examine(config_or_model: str, note: Callable[[str], None] = lambda _: None) -> ResolvedConfig:
-    _, folder, document = load_config(config_or_model, note)
+def examine(source: Source, note: Callable[[str], None] = lambda _: None) -> ResolvedConfig:
+    _, folder, document = load_config(source, note)
     return examine_document(document, folder)
 
 

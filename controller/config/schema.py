@@ -1,5 +1,6 @@
 """The config's keys, and what each may hold."""
 
+import contextlib
 import os
 import re
 import shlex
@@ -21,7 +22,7 @@ from pydantic import (
 )
 
 from tidegate.adapters.protocol.levers import MODES, Lacks, Levers, grant
-from tidegate.controller.config import DEFAULT_ADMIN_ADDRESS, units
+from tidegate.controller.config import DEFAULT_ADMIN_ADDRESS, references, units
 from tidegate.controller.errors import suggest
 from tidegate.workers.engines import ENGINES
 from tidegate.workers.gateway.directions import Bounds
@@ -99,6 +100,13 @@ def _kv_pin(value: Any) -> KvPin:
     return KvPin(tokens=_tokens(value)) if units.says_tokens(value) else KvPin(bytes=_size(value))
 
 
+def _fraction(value: Any) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < (fraction := float(str(value))) <= 1:
+            return fraction
+    raise ValueError(f"{value!r} is not a number above 0 and up to 1, such as 0.85")
+
+
 def _word(value: Any) -> Any:
     if isinstance(value, str) and "\0" in value:
         raise ValueError("it holds a NUL character")
@@ -153,7 +161,11 @@ Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1, le=MAX_RANKS)]
 Seconds = Annotated[float, Field(ge=0, le=24 * 3600)]
 Arguments = Annotated[list[Word], BeforeValidator(_split_arguments)]
 Listen = Annotated[Address, PlainValidator(units.parse_address)]
-Env = dict[Annotated[str, _matching(r"[A-Za-z_][\w.]*", "a variable's name")], Word]
+Variables = dict[Annotated[str, _matching(r"[A-Za-z_][\w.]*", "a variable's name")], Word]
+# By the time that a config is parsed, `loading.bind` has replaced its references, and only their escapes are left.
+Env = Annotated[Variables, AfterValidator(lambda env: {name: references.unescape(env[name]) for name in env})]
+EngineArguments = Annotated[Arguments, AfterValidator(lambda words: [references.unescape(word) for word in words])]
+Commands = Annotated[list[Word], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
 class Section(BaseModel):
@@ -180,6 +192,7 @@ class Container(Section):
     image: Annotated[Text, _matching(r"[A-Za-z0-9][^\s]*", "an image's name")]
     runtime: Annotated[str | None, _or_auto(_one_of("auto", "docker", "podman"))] = None
     args: Arguments = []
+    setup: Commands = []
 
 
 class Placement(Section):
@@ -197,6 +210,7 @@ class Memory(Section):
     floor: Annotated[int, PlainValidator(units.parse_bytes)] = 2 * units.GIB
     limit: Annotated[int | None, _or_auto(_size)] = None
     kv: Annotated[KvPin | None, _or_auto(_kv_pin)] = None
+    fraction: Annotated[float | None, _or_auto(_fraction), Field(repr=False)] = None
     probe: bool = True
     keep_weights: Annotated[bool | None, _or_auto(_switch), Field(repr=False)] = None  # lessons go by the repr
 
@@ -222,8 +236,15 @@ class Prefill(Section):
         return self
 
 
+class Tls(Section):
+    cert_file: Text
+    key_file: Text
+
+
 class Gateway(Section):
     enabled: bool = True
+    api_keys_file: Text | None = None
+    tls: Tls | None = None
     hold_s: Seconds = Bounds.hold_s
     max_body_bytes: Annotated[int, PlainValidator(_size)] = Bounds.max_body_bytes
     max_held_requests: Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0, le=100_000)] = Bounds.max_held_requests
@@ -232,11 +253,6 @@ class Gateway(Section):
     @property
     def bounds(self) -> Bounds:
         return Bounds(self.hold_s, self.max_body_bytes, self.max_held_requests, self.max_held_bytes)
-
-
-class Tls(Section):
-    cert_file: Text
-    key_file: Text
 
 
 class Admin(Section):
@@ -276,7 +292,7 @@ class Config(Section):
     gateway: Gateway = Gateway()
     python: Text | None = None
     container: Container | None = None
-    engine_args: Arguments = []
+    engine_args: EngineArguments = []
     env: Env = {}
     adapters: list[Adapter] = []
     memory: Memory = Memory()
@@ -321,8 +337,9 @@ class Config(Section):
 
     @property
     def container_spec(self) -> ContainerSpec | None:
-        own = self.container
-        return ContainerSpec(own.image, own.runtime, tuple(own.args)) if own else None
+        if (container := self.container) is None:
+            return None
+        return ContainerSpec(container.image, container.runtime, tuple(container.args), tuple(container.setup))
 
     @property
     def deployment_name(self) -> str:

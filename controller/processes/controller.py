@@ -11,6 +11,7 @@ import traceback
 from pathlib import Path
 
 from tidegate.controller.config.resolved import ResolvedConfig, examine, examine_document
+from tidegate.controller.config.source import Source
 from tidegate.controller.errors import TidegateError
 from tidegate.controller.processes import greeting, kept_config
 from tidegate.controller.processes.family import Family
@@ -20,12 +21,12 @@ from tidegate.controller.state.events import EventLog
 from tidegate.workers.spec import LaunchError
 
 
-def main(family: Family, facts: str, config_or_model: str, own_command: str) -> int:
+def main(family: Family, facts: str, own_command: str) -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until there is something to take down
     threading.Thread(target=_end_with_parent, args=(family,), name="lifeline", daemon=True).start()
     events = EventLog(lambda event: _say(str(event)))
     try:
-        resolved = _resolve(family, config_or_model)
+        resolved = _resolve(family)
         events.scrub = resolved.secrets.scrub
         serve(
             resolved,
@@ -46,13 +47,13 @@ def main(family: Family, facts: str, config_or_model: str, own_command: str) -> 
     return status
 
 
-def _resolve(family: Family, config_or_model: str) -> ResolvedConfig:
+def _resolve(family: Family) -> ResolvedConfig:
     if kept := kept_config.load(family):
         return kept
     if orders := Orders.of_this_process():
         resolved = examine_document(orders.document, Path(orders.folder))
     else:
-        resolved = examine(config_or_model, lambda note: _say(f"Note: {note}"))
+        resolved = examine(Source.take_from_env(), lambda note: _say(f"Note: {note}"))
     kept_config.save(family, resolved.require_sound())
     return resolved
 

@@ -15,7 +15,7 @@ from tidegate.controller.state.incidents import CAUSES, Incident
 from tidegate.workers.spec import Address, EngineHandle
 
 # Covers all that passes between a controller and its workers: their methods, the messages, and the classes here.
-PROTOCOL = 9
+PROTOCOL = 10
 KEPT_EVENTS = 100
 
 Record = TypeVar("Record")

@@ -13,6 +13,7 @@ from tests.support.serve import run_tidegate
 from tidegate.controller.admin import admin_pb2
 from tidegate.controller.admin.metrics import make_registry
 from tidegate.controller.config.loading import load_config
+from tidegate.controller.config.source import Source
 from tidegate.controller.tuning.knobs import PARSERS
 from tidegate.workers.node.network import free_port
 
@@ -51,7 +52,7 @@ def test_the_docs_list_every_metric_and_knob():
 
 @pytest.mark.parametrize("path", sorted((ROOT / "deploy").glob("*.yaml")), ids=lambda path: path.name)
 def test_the_example_configs_load(path):
-    assert load_config(str(path))[0].name == "chat"
+    assert load_config(Source(str(path)))[0].name == "chat"
 
 
 def test_the_kuberay_job_holds_a_config_that_loads(tmp_path):
@@ -59,7 +60,10 @@ def test_the_kuberay_job_holds_a_config_that_loads(tmp_path):
     (tmp_path / "chat.yaml").write_text(config_map["data"]["chat.yaml"])
     needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     assert f"ray>={job['spec']['rayClusterSpec']['rayVersion'].removesuffix('.0')}" in needs
-    config, groups = load_config(str(tmp_path / "chat.yaml"))[0], job["spec"]["rayClusterSpec"]["workerGroupSpecs"]
+    config, groups = (
+        load_config(Source(str(tmp_path / "chat.yaml")))[0],
+        job["spec"]["rayClusterSpec"]["workerGroupSpecs"],
+    )
     assert config.parallel.nodes == sum(group["replicas"] for group in groups)
     pods, selector = [group["template"] for group in groups], service["spec"]["selector"].items()
     (selected,) = (pod for pod in pods if selector <= pod["metadata"]["labels"].items())

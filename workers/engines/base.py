@@ -74,6 +74,10 @@ class Engine(ABC):
         """Variables that the node's and the operator's own override."""
 
     @abstractmethod
+    def api_keys(self, engine_args: Sequence[str], env: Mapping[str, str]) -> tuple[str, ...]:
+        """The keys that an engine started with these accepts from clients. With none, it is open."""
+
+    @abstractmethod
     def deliver(self, spec: LaunchSpec, env: Mapping[str, str], knobs: Knobs, timeout_s: float) -> None:
         """Hand the knobs to the running engine in such a way that all ranks take them at the same step."""
 

@@ -42,6 +42,17 @@ def values_of(flag: str, engine_args: Sequence[str]) -> list[str]:
     return [value for given, value in with_values(engine_args) if value is not None and means(given, flag)]
 
 
+def listed_after(flag: str, engine_args: Sequence[str]) -> list[str]:
+    """The values of a flag that takes several. As in the engines' parsers, its last mention counts."""
+    values: list[str] = []
+    for index, word in enumerate(engine_args):
+        given, equals, value = word.partition("=")
+        if means(given.replace("_", "-"), flag):
+            following = itertools.takewhile(lambda later: not later.startswith("-"), engine_args[index + 1 :])
+            values = [value] if equals else list(following)
+    return values
+
+
 def number_of(flags: str, engine_args: Sequence[str], default: int) -> int:
     """The last positive one that is given for any spelling in `flags`."""
     values = (value for given, value in with_values(engine_args) if any(means(given, own) for own in flags.split()))

@@ -1,7 +1,7 @@
 """Tell which kind of recipe a file is, and import it."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -49,12 +49,14 @@ def is_recipe(text: str, path: Path) -> bool:
     return path.suffix == ".sh" or text.startswith("#!") or bool(MENTIONS_A_LAUNCH.search(re.sub("(?m)^#.*", "", text)))
 
 
-def import_recipe(text: str, path: Path, environment: Mapping[str, str], for_print: bool) -> Imported:
+def import_recipe(
+    text: str, path: Path, environment: Mapping[str, str], service: str | None = None, arguments: Sequence[str] = ()
+) -> Imported:
     findings = Findings(path.absolute().parent, environment)
     whole = Word(_FENCE.sub("", re.sub(r"\r+\n?", "\n", text)), Place())
     try:
         _read(whole, path, findings)
-        config = to_config(findings, for_print)
+        config = to_config(findings, True)
     except RecursionError:
         raise Refusal(f"{_first_place(whole)}: it is nested too deeply, or calls itself") from None
     except Refusal as refusal:

@@ -50,5 +50,5 @@ def moved_keys(config: Config, home: str) -> dict[str, Any]:
             source.sub(r"\1~", word) if before in _HOST_PATH_FLAGS or word.startswith(_HOST_PATH_FLAGS) else word
             for before, word in zip(["", *container.args], container.args, strict=False)
         ]
-        keys["container"] = container.model_dump() | {"args": args}
+        keys["container"] = container.model_dump(exclude_unset=True) | {"args": args}
     return keys | {key: moved(path, home, "~") for key, path in paths.items() if path}

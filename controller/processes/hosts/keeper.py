@@ -73,7 +73,7 @@ class Keeper:
         env |= {"RAY_ADDRESS": f"{orders.addresses[0]}:{orders.ray_port}", ORDERS_VARIABLE: str(self._folder)}
         env |= {"TMPDIR": str(self._folder / "tmp"), "PYTHONIOENCODING": "utf-8"}
         while not self._stops():
-            serve, passed_on = subprocess.Popen([*program("parent"), orders.name, orders.own_command], env=env), 0
+            serve, passed_on = subprocess.Popen([*program("parent"), orders.own_command], env=env), 0
             while serve.poll() is None:
                 ray.check()
                 if self._stops() > passed_on:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from tidegate.controller.cluster import fabric
+from tidegate.controller.config.source import Source
 from tidegate.controller.errors import Refusal
 from tidegate.controller.processes import presence
 from tidegate.controller.processes.family import program
@@ -30,9 +31,9 @@ from tidegate.workers.node import network
 from tidegate.workers.spec import ADMIN_TOKEN_VARIABLE
 
 
-def serve(config_or_model: str, hosts_option: str, own_command: str) -> NoReturn:
+def serve(source: Source, hosts_option: str, own_command: str) -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    request = read_request(config_or_model, hosts_option, lambda note: print(f"Note: {note}"))
+    request = read_request(source, hosts_option, lambda note: print(f"Note: {note}"))
     if not shutil.which("ssh"):
         raise Refusal("--hosts needs `ssh` on the PATH")
     print(f"Checking {', '.join(request.hosts)}.", flush=True)

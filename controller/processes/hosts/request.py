@@ -16,6 +16,7 @@ from tidegate.controller.config.documents import read_file
 from tidegate.controller.config.loading import load_config, parse_config
 from tidegate.controller.config.resolved import examine_document
 from tidegate.controller.config.schema import Config, Placement, locate
+from tidegate.controller.config.source import Source
 from tidegate.controller.errors import Refusal
 from tidegate.controller.processes.hosts import homes
 from tidegate.controller.processes.hosts.orders import Orders
@@ -108,9 +109,9 @@ class Request:
         return path if path.startswith("~") else str(self.folder / path)
 
 
-def read_request(config_or_model: str, hosts_option: str, note: Callable[[str], None]) -> Request:
+def read_request(source: Source, hosts_option: str, note: Callable[[str], None]) -> Request:
     hosts = parse_hosts(hosts_option)
-    config, folder, document = load_config(config_or_model, note)
+    config, folder, document = load_config(source, note)
     document = spread(config, document, len(hosts))
     try:
         problems = examine_document(document, folder).problems

@@ -135,6 +135,9 @@ class SGLang(Engine):
             }
         return env
 
+    def api_keys(self, engine_args: Sequence[str], env: Mapping[str, str]) -> tuple[str, ...]:
+        return tuple(values_of("--api-key", engine_args)[-1:])
+
     def deliver(self, spec: LaunchSpec, env: Mapping[str, str], knobs: Knobs, timeout_s: float) -> None:
         state = {KNOBS_KEY + encode(knobs).decode().strip(): 0}
         url = f"http://{spec.listen.reachable()}/set_internal_state"

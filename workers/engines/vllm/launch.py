@@ -12,7 +12,7 @@ from tidegate.adapters.protocol.messages import Knobs
 from tidegate.adapters.protocol.settings import Settings
 from tidegate.adapters.vllm.ceiling import PLACEHOLDER_BYTES
 from tidegate.workers.engines.base import Engine, InstallStep
-from tidegate.workers.engines.flags import Options, above_one, command_line, has_any
+from tidegate.workers.engines.flags import Options, above_one, command_line, has_any, listed_after
 from tidegate.workers.engines.model import ModelShape
 from tidegate.workers.engines.vllm.layout import objections
 from tidegate.workers.engines.vllm.weight_daemon import Preload
@@ -134,6 +134,10 @@ class Vllm(Engine):
             "VLLM_RPC_BASE_PATH": str(scratch),
             **({"VLLM_CPU_OMP_THREADS_BIND": "nobind"} if spec.device == "cpu" else {}),
         }
+
+    def api_keys(self, engine_args: Sequence[str], env: Mapping[str, str]) -> tuple[str, ...]:
+        from_env = [env["VLLM_API_KEY"]] if env.get("VLLM_API_KEY") else []
+        return tuple(listed_after("--api-key", engine_args) or from_env)
 
     def deliver(self, spec: LaunchSpec, env: Mapping[str, str], knobs: Knobs, timeout_s: float) -> None:
         replicas = (replica for replica, node in enumerate(spec.layout.leading_nodes) if node == spec.node_rank)

@@ -20,6 +20,7 @@ from tidegate.controller.admin import admin_pb2_grpc
 from tidegate.controller.admin.metrics import make_registry
 from tidegate.controller.admin.server import admin_server
 from tidegate.controller.config.resolved import examine
+from tidegate.controller.config.source import Source
 from tidegate.controller.errors import Refusal
 from tidegate.controller.state.commands import Commands
 from tidegate.controller.state.lessons import Lessons
@@ -42,7 +43,7 @@ def configure(model_folder, tmp_path, monkeypatch):
 
     def examined(admin=None, **more):
         (tmp_path / "chat.yaml").write_text(yaml.safe_dump({"model": "./model", "admin": admin, **more}))
-        return examine("chat.yaml")
+        return examine(Source("chat.yaml"))
 
     return examined
 

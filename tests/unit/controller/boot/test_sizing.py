@@ -9,13 +9,14 @@ from tidegate.controller.boot.sizing import Logits, Sizing
 from tidegate.controller.budget import plans, reports
 from tidegate.controller.budget.fitting import BudgetRequest
 from tidegate.controller.config.resolved import examine
+from tidegate.controller.config.source import Source
 from tidegate.controller.errors import Refusal
 from tidegate.controller.processes.wiring import boot_settings
 
 
 class Booting:
     def __init__(self, model_folder):
-        self.settings, self.board = boot_settings(examine(str(model_folder)), "cuda"), board()
+        self.settings, self.board = boot_settings(examine(Source(str(model_folder))), "cuda"), board()
 
     def sizing(self, request, earlier=None):
         return Sizing(self.settings, earlier or Earlier(), self.board, request, "1", Logits())

@@ -11,6 +11,7 @@ from tidegate.adapters.sglang import targets as sglang
 from tidegate.adapters.vllm import targets as vllm
 from tidegate.controller.boot import terms
 from tidegate.controller.config.resolved import examine
+from tidegate.controller.config.source import Source
 from tidegate.controller.errors import Refusal
 from tidegate.controller.processes.wiring import boot_settings
 from tidegate.controller.state.snapshot import Engine
@@ -22,7 +23,7 @@ USES = {"sglang": sglang.USES, "vllm": vllm.USES}
 def settings(model_folder, tmp_path):
     def made(device="cuda", **config):
         (path := tmp_path / "c.yaml").write_text(yaml.safe_dump({"model": str(model_folder), **config}))
-        return boot_settings(examine(str(path)).require_sound(), device)
+        return boot_settings(examine(Source(str(path))).require_sound(), device)
 
     return made
 

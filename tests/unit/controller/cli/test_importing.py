@@ -13,6 +13,7 @@ from tests.support.serve import run_tidegate
 from tidegate.controller.cli.importing import as_yaml
 from tidegate.controller.config.documents import parse_document
 from tidegate.controller.config.loading import load_config, load_recipe, parse_config
+from tidegate.controller.config.source import Source
 from tidegate.controller.errors import Refusal
 
 SCRIPT = "#!/bin/bash\n# Two GPUs\nexport A=no\nvllm serve ./model \\\n  -tp 2 \\\n  --gpu-memory-utilization 0.9\n"
@@ -42,7 +43,7 @@ def test_a_recipe_that_cannot_be_read_exits_2_and_names_the_line(tmp_path, comma
 def test_a_recipe_that_windows_has_saved_means_the_same(tmp_path, text, encoding):
     (plain := tmp_path / "plain").write_text(text)
     (saved := tmp_path / "saved").write_text(text, encoding, newline="\r\n")
-    assert load_config(str(saved)) == load_config(str(plain))
+    assert load_config(Source(str(saved))) == load_config(Source(str(plain)))
 
 
 @pytest.mark.parametrize(
@@ -57,7 +58,7 @@ def test_a_recipe_that_windows_has_saved_means_the_same(tmp_path, text, encoding
 def test_a_config_with_a_mistake_is_not_taken_for_a_recipe(tmp_path, text, said):
     (config := tmp_path / "chat.yaml").write_text(text)
     with pytest.raises(Refusal, match=said):
-        load_config(str(config))
+        load_config(Source(str(config)))
 
 
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)
@@ -67,7 +68,7 @@ def test_a_config_with_a_mistake_is_not_taken_for_a_recipe(tmp_path, text, said)
 @example("0o17")
 def test_any_value_reads_back_from_the_printed_config(value):
     script = f"A={shlex.quote(value)} vllm serve m --x {shlex.quote('--y=' + value)} --z {shlex.quote(value)}"
-    document, _ = load_recipe(script, Path("recipe"), for_print=True)
+    document, _ = load_recipe(script, Path("recipe"), Source("recipe"))
     config = parse_config(parse_document(as_yaml(document), "printed"))
     assert (config.env, config.engine_args) == ({"A": value}, ["--x", f"--y={value}", "--z", value])
 

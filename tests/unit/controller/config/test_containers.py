@@ -8,6 +8,7 @@ from tests.unit.conftest import LLAMA
 from tidegate.controller.config import models
 from tidegate.controller.config.engine_parser import parse_engine_args
 from tidegate.controller.config.resolved import examine
+from tidegate.controller.config.source import Source
 from tidegate.controller.errors import Refusal
 
 
@@ -18,7 +19,7 @@ def examined(tmp_path, monkeypatch):
     def examined(model, *args, **more):
         config = {"model": model, "container": {"image": "engine:1", "args": args}, **more}
         (tmp_path / "config.json").write_text(json.dumps(config))
-        return examine(str(tmp_path / "config.json"))
+        return examine(Source(str(tmp_path / "config.json")))
 
     return examined
 

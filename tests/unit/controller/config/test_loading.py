@@ -7,6 +7,7 @@ from tests.support.samples import SAMPLES, launch_spec
 from tidegate.controller.config.loading import load_config, parse_config
 from tidegate.controller.config.resolved import examine
 from tidegate.controller.config.schema import KvPin
+from tidegate.controller.config.source import Source
 from tidegate.controller.errors import Refusal
 from tidegate.workers.engines import ENGINES
 
@@ -39,11 +40,11 @@ def write(tmp_path):
     ],
 )
 def test_the_way_a_file_is_saved_does_not_change_its_meaning(write, content):
-    assert load_config(write(content))[0] == load_config(write(PLAIN))[0]
+    assert load_config(Source(write(content)))[0] == load_config(Source(write(PLAIN)))[0]
 
 
 def test_the_stored_version_1_config_opens_whole():
-    config, *_ = load_config(str(SAMPLES / "config-v1.yaml"))
+    config, *_ = load_config(Source(str(SAMPLES / "config-v1.yaml")))
     assert (config.deployment_name, config.layout.tp, config.max_context_tokens) == ("chat", 4, 131072)
     assert (config.memory.floor, config.memory.limit, config.memory.kv) == (4 << 30, 100 * 10**9, KvPin(bytes=12 << 30))
     assert config.placement[1].env == {"NCCL_SOCKET_IFNAME": "enp1s0"}
@@ -51,10 +52,14 @@ def test_the_stored_version_1_config_opens_whole():
 
 
 def test_the_stored_config_with_the_keys_of_release_0_2_opens_whole():
-    config, *_ = load_config(str(SAMPLES / "config-v1-release-0.2.yaml"))
+    config, *_ = load_config(Source(str(SAMPLES / "config-v1-release-0.2.yaml")))
     assert config.parallel.model_dump() == {"tp": 2, "dcp": 1, "pp": 2, "dp": 2, "nodes": 2, "check": False}
-    assert config.container.model_dump() == {"image": "example/vllm:1", "runtime": "podman", "args": ["--shm-size=8g"]}
-    assert [*config.gateway.model_dump().values()] == [True, 90, 8 << 20, 64, 128 << 20]
+    assert config.container.model_dump(exclude_unset=True) == {
+        "image": "example/vllm:1",
+        "runtime": "podman",
+        "args": ["--shm-size=8g"],
+    }
+    assert [*config.gateway.model_dump(exclude_unset=True).values()] == [True, 90, 8 << 20, 64, 128 << 20]
     assert (config.memory.mode, config.memory.keep_weights) == ("guard", False)
     assert (config.prefill.max_chunk_tokens, config.drain_timeout_s) == (None, 45)
 
@@ -62,9 +67,9 @@ def test_the_stored_config_with_the_keys_of_release_0_2_opens_whole():
 def test_the_fingerprints_that_stored_reports_and_lessons_go_by_do_not_change(write, model_folder):
     """The first two are those of release 0.1, whose default chunk was 2,048 on a GPU too."""
     model_folder.rename(model_folder.with_name("m"))
-    default = examine(write("model: ./m\nengine: vllm\n"))
+    default = examine(Source(write("model: ./m\nengine: vllm\n")))
     assert default.fingerprint("cpu", "1") == "627389d01c3f9e7f"
-    stated = examine(write("model: ./m\nengine: vllm\nprefill: {max_chunk_tokens: 2048}"))
+    stated = examine(Source(write("model: ./m\nengine: vllm\nprefill: {max_chunk_tokens: 2048}")))
     assert stated.fingerprint("cuda", "1") == "78097e03bb458593"
     assert (default.fingerprint("cuda", "1"), default.memory_fingerprint("cuda")) == (
         "43c060d1a40e48d8",
@@ -74,7 +79,7 @@ def test_the_fingerprints_that_stored_reports_and_lessons_go_by_do_not_change(wr
 
 def test_values_reach_the_engine_as_they_were_typed(write):
     config, *_ = load_config(
-        write("model: m\nname: no\nenv: {A: 1.10, B: 0755, C: off, D: ''}\nengine_args: [--x, 1e-5]")
+        Source(write("model: m\nname: no\nenv: {A: 1.10, B: 0755, C: off, D: ''}\nengine_args: [--x, 1e-5]"))
     )
     assert (config.name, config.engine_args) == ("no", ["--x", "1e-5"])
     assert config.env == {"A": "1.10", "B": "0755", "C": "off", "D": ""}
@@ -85,7 +90,12 @@ def test_values_reach_the_engine_as_they_were_typed(write):
     ["""--a 1 --b '{"k":"v w"}'""", """\n- --a 1\n- '--b {"k":"v w"}'""", """[--a, 1, --b, '{"k":"v w"}']"""],
 )
 def test_engine_args_may_be_a_line_pairs_or_words(write, typed):
-    assert load_config(write(f"model: m\nengine_args: {typed}"))[0].engine_args == ["--a", "1", "--b", '{"k":"v w"}']
+    assert load_config(Source(write(f"model: m\nengine_args: {typed}")))[0].engine_args == [
+        "--a",
+        "1",
+        "--b",
+        '{"k":"v w"}',
+    ]
 
 
 @pytest.mark.parametrize(
@@ -119,7 +129,7 @@ def test_engine_args_may_be_a_line_pairs_or_words(write, typed):
 )
 def test_a_bad_config_is_refused_with_its_cause(write, content, message):
     with pytest.raises(Refusal) as refusal:
-        load_config(write(content))
+        load_config(Source(write(content)))
     assert message in str(refusal.value)
 
 
@@ -129,7 +139,7 @@ def test_paths_start_from_the_config_file(write, model_folder, tmp_path, monkeyp
     (tmp_path / "env/bin/python").symlink_to("/bin/sh")
     path = write("model: model\npython: ./env/bin/python\nstate_dir: state\nadapters: [{file: patch.py, module: json}]")
     monkeypatch.chdir("/")
-    resolved = examine(path).require_sound()
+    resolved = examine(Source(path)).require_sound()
     assert (resolved.model.source, resolved.state_folder) == (str(model_folder), tmp_path / "state/model")
     assert resolved.python == str(tmp_path / "env/bin/python")
     assert resolved.adapters[0].source == b"def install(module): pass"
@@ -169,7 +179,7 @@ def test_paths_start_from_the_config_file(write, model_folder, tmp_path, monkeyp
     ],
 )
 def test_what_cannot_work_is_found_before_anything_starts(write, model_folder, line, message):
-    (problem,) = examine(write(f"model: model\n{line}")).problems
+    (problem,) = examine(Source(write(f"model: model\n{line}"))).problems
     assert message in problem
 
 
@@ -185,7 +195,7 @@ def test_what_cannot_work_is_found_before_anything_starts(write, model_folder, l
     ],
 )
 def test_what_agrees_with_the_config_is_accepted(write, model_folder, lines):
-    assert examine(write(f"model: model\n{lines}")).problems == ()
+    assert examine(Source(write(f"model: model\n{lines}"))).problems == ()
 
 
 @pytest.mark.parametrize(
@@ -229,7 +239,7 @@ ENORMOUS = {
 @pytest.mark.parametrize("name", ENORMOUS)
 def test_an_enormous_config_is_refused_at_a_stated_limit_in_few_words(write, name):
     with pytest.raises(Refusal) as refusal:
-        load_config(write(ENORMOUS[name][0]))
+        load_config(Source(write(ENORMOUS[name][0])))
     assert ENORMOUS[name][1] in str(refusal.value) and len(str(refusal.value)) < 20_000
 
 
@@ -243,12 +253,14 @@ def test_no_text_in_a_path_is_more_than_a_refusal(write, model_folder, text):
         {"model": f"./{text}"},
     ):
         with pytest.raises(Refusal):
-            examine(write(json.dumps({"model": "model", **keys}))).require_sound()
+            examine(Source(write(json.dumps({"model": "model", **keys})))).require_sound()
     for name in () if "\ud800" in text else (f"./{text}", f"{text}.yaml"):  # no command line can hold that one
         with pytest.raises(Refusal):
-            examine(name)
+            examine(Source(name))
 
 
 @pytest.mark.parametrize("flags", ["--hf_overrides '{}'", "--hf-overrides.rope_theta=9", "--rope-scaling '{}'"])
 def test_any_spelling_of_an_override_may_lengthen_the_context(write, model_folder, flags):
-    assert not examine(write(f"model: model\nengine: vllm\nmax_context_tokens: 256k\nengine_args: {flags}")).problems
+    assert not examine(
+        Source(write(f"model: model\nengine: vllm\nmax_context_tokens: 256k\nengine_args: {flags}"))
+    ).problems

@@ -13,6 +13,7 @@ from tests.support.simulation import Simulation
 from tidegate.adapters.protocol.messages import Message
 from tidegate.controller.budget import reports
 from tidegate.controller.config.resolved import ResolvedConfig, examine
+from tidegate.controller.config.source import Source
 from tidegate.controller.errors import Refusal
 from tidegate.controller.replica.handover import Handover, LaunchSettings
 from tidegate.controller.state import checkpoint
@@ -120,7 +121,7 @@ def test_a_resolved_config_is_left_whole_and_the_workers_get_only_their_own_secr
     (model_folder / "a.py").write_bytes(b"# coding: latin-1\ninstall = '\xe9'\n")
     config = "model: .\nmemory: {kv: 1000 tokens}\nenv: {HF_TOKEN: hf_abcdef}\nadapters: [{file: a.py, module: m}]"
     (model_folder / "chat.yaml").write_text(config)
-    resolved = examine(str(model_folder / "chat.yaml")).require_sound()
+    resolved = examine(Source(str(model_folder / "chat.yaml"))).require_sound()
     restored = checkpoint.loads(ResolvedConfig, checkpoint.dumps(resolved))
     assert restored == resolved and restored.fingerprint("cpu", "1") == resolved.fingerprint("cpu", "1")
     assert resolved.launch_secrets.values == {"hf_abcdef"}

@@ -15,7 +15,7 @@ class Importer:
 
     def __call__(self, text, for_print=True, **environment):
         environment = {"HOME": "/home/op", **environment}
-        document, notes = import_recipe(textwrap.dedent(text), self.folder / "recipe", environment, for_print)
+        document, notes = import_recipe(textwrap.dedent(text), self.folder / "recipe", environment)
         self.notes = "\n".join(notes)
         parse_config(document)
         return document

@@ -167,7 +167,6 @@ def test_a_bad_flag_is_refused_with_its_line(imported, script, said):
 def test_a_secret_of_the_shell_is_served_with_but_never_printed(imported):
     script, token = "docker run -e HF_TOKEN -e COPY=$HF_TOKEN lab/vllm --model m", "hf_0123456789"
     assert "env" not in imported(script, HF_TOKEN=token) and "HF_TOKEN is left out" in imported.notes
-    assert imported(script, for_print=False, HF_TOKEN=token)["env"] == {"HF_TOKEN": token, "COPY": token}
     assert token not in imported.notes + imported.refusal(f"{script} -tp $HF_TOKEN", HF_TOKEN=token)
 
 

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
+from tidegate.controller.config.source import Source
 from tidegate.controller.errors import Refusal
 from tidegate.controller.processes.hosts import homes
 from tidegate.controller.processes.hosts.inquiry import Inquiry
@@ -16,7 +17,7 @@ from tidegate.controller.processes.hosts.ssh import Shell
 
 def request(folder, hosts="a,b", **config):
     (folder / "chat.yaml").write_text(yaml.safe_dump({"model": "/only/on/the/hosts", **config}))
-    return read_request(str(folder / "chat.yaml"), hosts, print)
+    return read_request(Source(str(folder / "chat.yaml")), hosts, print)
 
 
 def test_hosts_are_what_ssh_takes():
@@ -43,7 +44,7 @@ def test_a_commands_words_reach_the_host_as_they_are(tmp_path, monkeypatch):
 
 def test_a_recipe_that_names_no_node_count_is_spread_over_the_hosts(tmp_path):
     (tmp_path / "run.sh").write_text("vllm serve /only/on/the/hosts -tp 2 -pp 2")
-    own = read_request(str(tmp_path / "run.sh"), "a,b", print)
+    own = read_request(Source(str(tmp_path / "run.sh")), "a,b", print)
     assert (own.config.parallel.nodes, own.config.layout.ranks_per_node, own.problems) == (2, 2, [])
 
 
