@@ -16,6 +16,7 @@ from tidegate.workers.engines.flags import flags_in, loads_its_own_way
 from tidegate.workers.node import devices, network
 from tidegate.workers.node.memory import ray_kills_at_bytes
 from tidegate.workers.runtimes.interpreter import Interpreter
+from tidegate.workers.runtimes.process import open_log
 from tidegate.workers.spec import Address, LaunchError, LaunchSpec
 
 CONNECT_TIMEOUT_S = 5
@@ -59,10 +60,13 @@ def inspect_node(spec: LaunchSpec, env: Mapping[str, str], own_ports: Collection
         python = environments.for_launch(engine, spec, env)
         if said := _ask(python, _ASK_BUILD, spec.engine, engine.weight_daemon.marker):
             version, has_daemon = json.loads(said)
+        elif spec.container:
+            raise LaunchError(f"python: {python} has no {spec.engine} installed")
         if spec.device == "cuda" and spec.container:
             gpus = devices.read_gpus(_ask(python, devices.ASK_CUDA) or "") or devices.Gpus(0, False)
     except LaunchError as error:
         problems.append(str(error))
+        python = None
     try:
         if Path(spec.model).is_absolute():
             found = _survey(python, spec)
@@ -121,8 +125,7 @@ def _local_problems(spec: LaunchSpec, own_ports: Collection[int]) -> Iterator[st
         if spec.gateway and not importlib.util.find_spec("aiohttp"):
             yield "gateway: Ray's Python has no aiohttp; install ray[default] there, or set gateway.enabled: false"
     try:
-        Path(spec.log_path).parent.mkdir(parents=True, exist_ok=True)
-        Path(spec.log_path).open("a").close()
+        open_log(Path(spec.log_path)).close()
     except OSError as error:
         yield f"state_dir: cannot write {spec.log_path}: {error.strerror}"
 

@@ -47,7 +47,7 @@ class Launch:
             if daemon:
                 self.env |= self.engine.weight_daemon.env(daemon)
                 arguments += self.engine.weight_daemon.client_arguments(daemon)
-            self._scrub = Secrets.among(self.env, spec.engine_args).scrub
+            self._scrub = (Secrets.among(self.env, spec.engine_args) | Secrets.in_commands(spec.setup)).scrub
             self.process = python.start(arguments, self.env, scratch, Path(spec.log_path), self._scrub)
         except OSError as error:
             self._clear()

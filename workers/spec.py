@@ -125,6 +125,10 @@ class LaunchSpec:
         return round(self.boot_timeout_s + self.stall_timeout_s) + 60
 
     @property
+    def setup(self) -> tuple[str, ...]:
+        return self.container.setup if self.container else ()
+
+    @property
     def ranks(self) -> range:
         return self.layout.ranks_of(self.node_rank)
 

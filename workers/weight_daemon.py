@@ -28,7 +28,8 @@ class WeightDaemon:
             settings = dataclasses.replace(staging.stage_for(spec, scratch), daemon_floor_bytes=spec.floor_bytes)
             env = {**engine.default_env(spec, scratch.run), **python.env, **self._kind.env(self.place)}
             launcher = engine.arguments(dataclasses.replace(spec, model=python.path_of(spec.model)))
-            arguments, scrub = self._kind.arguments(launcher, spec, self.place), Secrets.among(env, launcher).scrub
+            arguments = self._kind.arguments(launcher, spec, self.place)
+            scrub = (Secrets.among(env, launcher) | Secrets.in_commands(spec.setup)).scrub
             self.process = python.start(arguments, env | settings.as_env(), scratch, self._log_path, scrub)
         except OSError as error:
             scratch.remove()

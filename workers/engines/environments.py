@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from tidegate.workers.engines.base import Engine
@@ -28,7 +29,11 @@ def local_device() -> str:
 
 
 def for_launch(engine: Engine, spec: LaunchSpec, env: Mapping[str, str]) -> Interpreter:
-    return find_interpreter(engine, spec.device, spec.python, env, Path(spec.folder), spec.container, spec.model)
+    """No container is started for this. The preflight sees whether the image has the engine."""
+    folder = Path(spec.folder)
+    if spec.container:
+        return ImagePython(spec.container, spec.python, spec.device, env, folder, spec.model, spec.boot_timeout_s)
+    return find_interpreter(engine, spec.device, spec.python, env, folder, None)
 
 
 def find_interpreter(
@@ -38,13 +43,14 @@ def find_interpreter(
     env: Mapping[str, str],
     folder: Path,
     container: ContainerSpec | None,
-    model: str | None = None,
 ) -> Interpreter:
     """One that has the engine, on this machine or in the image."""
     if container is None:
         return HostPython(find_python(engine, device, configured, env), env, folder)
-    python = ImagePython(container, configured, device, env, folder, model)
-    if python.run(["-c", _HAS_MODULE, engine.name]).returncode:
+    python = ImagePython(container, configured, device, env, folder)
+    # A setup may take minutes, so it runs for this question only if the image itself lacks the engine.
+    bare = [ImagePython(replace(container, setup=()), configured, device, env, folder)] if container.setup else []
+    if all(candidate.run(["-c", _HAS_MODULE, engine.name]).returncode for candidate in (*bare, python)):
         raise LaunchError(f"python: {python} has no {engine.name} installed")
     return python
 
@@ -59,8 +65,10 @@ def find_python(engine: Engine, device: str, configured: str | None, env: Mappin
         return Path(found)
     if _has_engine(sys.executable, engine, env):
         return Path(sys.executable)
-    if ((folder := _managed_folder(engine, device, env)) / _COMPLETE).exists():
-        return folder / "bin/python"
+    # A config may move the engine's caches, and `install-engine` has not seen that.
+    for variables in (env, {**env, "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", "")}):
+        if ((folder := _managed_folder(engine, device, variables)) / _COMPLETE).exists():
+            return folder / "bin/python"
     raise LaunchError(
         f"{engine.name} is not installed for {device}: run `tidegate install-engine {engine.name} --device {device}`, "
         "or set `python:` to an interpreter that has it"

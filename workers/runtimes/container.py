@@ -6,20 +6,23 @@ import re
 import resource
 import secrets
 import subprocess
+import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import psutil
 
 from tidegate.workers.runtimes import clients, mounts, reaper, run_line, staging
-from tidegate.workers.runtimes.interpreter import Interpreter, capture
-from tidegate.workers.runtimes.lifeline import Lifeline
-from tidegate.workers.runtimes.process import EngineProcess, describe_end
+from tidegate.workers.runtimes.interpreter import Interpreter
+from tidegate.workers.runtimes.lifeline import Ending, Lifeline
+from tidegate.workers.runtimes.process import EngineProcess, describe_end, guarded
 from tidegate.workers.runtimes.run_args import RunArgs, read_args
+from tidegate.workers.runtimes.secrecy import Secrets
 from tidegate.workers.runtimes.staging import Scratch
 from tidegate.workers.spec import ContainerSpec, LaunchError
 
 GRACE_S = 3  # for the keeper to end its container, before the runtime is told to
+SETUP_TIMEOUT_S = 1800  # where there is no launch to take `boot_timeout_s` from
 _KEEPER = """import sys; sys.path.insert(0, sys.argv[1]); \
 from tidegate.workers.runtimes.keeper import main; main(sys.argv[2])"""
 _NODE_VARIABLE = re.compile(
@@ -37,6 +40,7 @@ class ImagePython(Interpreter):
         env: Mapping[str, str],
         folder: Path,
         model: str | None = None,
+        setup_timeout_s: float = SETUP_TIMEOUT_S,
     ) -> None:
         """With `model`, its containers have that and the caches, as for a launch."""
         self._image, self._python, self._folder = container.image, python or "python3", folder
@@ -44,7 +48,9 @@ class ImagePython(Interpreter):
         if self._args.problems:
             raise LaunchError("; ".join(self._args.problems))
         self._client, self._node = clients.find_client(container), _this_node(device)
-        self.env = env
+        self.env, self._setup = env, container.setup
+        if container.setup:
+            self.timeout_s += setup_timeout_s
         self._storage = mounts.storage(model, self._args, env, self._client.image_id) if model else mounts.Storage()
 
     def __str__(self) -> str:
@@ -69,23 +75,26 @@ class ImagePython(Interpreter):
             raise
 
     def _run(self, arguments: Sequence[str], given: str, scratch: Scratch) -> subprocess.CompletedProcess[str]:
-        command, lifeline, removal = self._prepare(arguments, self.env, scratch, stays=False)
+        command, lifeline, removal = self._prepare(arguments, self.env, scratch, stays=False, given=given)
         done = None
         try:
-            done = capture(command, os.environ, self._folder, given)
+            done = _capture(guarded(command, scratch.root, removal), self.timeout_s)
         finally:
             lifeline.cut()
             if done is None or done.returncode:
-                clients.remove(removal)
+                _remove_after_grace(lifeline, removal)
+        if lifeline.ending and lifeline.ending.setup_command:
+            secrets_here = Secrets.among(self.env) | Secrets.in_commands(self._setup)
+            raise LaunchError(secrets_here.scrub(_describe_setup_failure(lifeline.ending)))
         if lifeline.reached:
             return done
-        said = " ".join(done.stderr.split())
-        if "Unknown option: -P" in said:
+        complaint = " ".join(done.stderr.split())
+        if "Unknown option: -P" in complaint:
             raise LaunchError(f"python: {self} must be Python 3.11 or later")
-        raise LaunchError(f"container: {Path(self._client.program).name} cannot start {self}: {said}")
+        raise LaunchError(f"container: {Path(self._client.program).name} cannot start {self}: {complaint}")
 
     def _prepare(
-        self, arguments: Sequence[str], env: Mapping[str, str], scratch: Scratch, stays: bool
+        self, arguments: Sequence[str], env: Mapping[str, str], scratch: Scratch, stays: bool, given: str = ""
     ) -> tuple[list[str], Lifeline, tuple[str, ...]]:
         """Returns the client's command, the lifeline, and the command that removes the container."""
         staging.stage_keeper(scratch.site)
@@ -94,12 +103,14 @@ class ImagePython(Interpreter):
         writable = map(mounts.in_place, (scratch.run, *scratch.borrowed))
         shared = [mounts.in_place(scratch.site, read_only=True), *writable, *self._storage.mounts]
         command = [
-            *(self._client.program, "run", f"--name={name}", *["--interactive"] * (not stays)),
+            *(self._client.program, "run", f"--name={name}"),
             *run_line.run_flags(self._client, self._node, self._args, env, shared),
             *(f"--entrypoint={self._python}", self._image, "-PSc", _KEEPER, str(scratch.site), str(path)),
         ]
         order = {
+            "setup": self._setup,
             "arguments": arguments,
+            "given": given,
             "env": {**run_line.gpu_env(self._node, self._args, env), **env},
             "site": str(scratch.site),
             "caches": self._storage.caches,
@@ -129,8 +140,10 @@ class ContainerProcess(EngineProcess):
         return [self._lifeline.pid] if self._lifeline.pid else []
 
     def ending(self) -> str | None:
-        if self._lifeline.code is not None:
-            return describe_end(self._lifeline.code)
+        if (ending := self._lifeline.ending) and ending.setup_command:
+            return f"did not start: {self._scrub(_describe_setup_failure(ending))}"
+        if ending:
+            return describe_end(ending.code)
         client = super().ending()
         return client and f"lost its container: `{Path(self.handle.removal[0]).name} run` {client}"
 
@@ -145,6 +158,40 @@ class ContainerProcess(EngineProcess):
             self._process.wait(GRACE_S)
         gone = all([super().kill(), clients.remove(self.handle.removal)])
         return gone and not (reaper.is_alive(keeper) and reaper.started_ticks(keeper) == started_ticks)
+
+
+def _capture(command: Sequence[str], timeout_s: float) -> subprocess.CompletedProcess[str]:
+    """Run a `guarded` command to its end."""
+    reading, writing = os.pipe()
+    with (
+        os.fdopen(reading, "rb") as stdin,
+        os.fdopen(writing, "wb"),
+        subprocess.Popen(
+            command,
+            stdin=stdin,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            errors="replace",
+            start_new_session=True,
+        ) as client,
+    ):
+        try:
+            stdout, stderr = client.communicate(timeout=timeout_s)
+        finally:
+            reaper.reap(client.pid, GRACE_S)
+    return subprocess.CompletedProcess(command, client.returncode, stdout, stderr)
+
+
+def _remove_after_grace(lifeline: Lifeline, removal: Sequence[str]) -> None:
+    deadline = time.monotonic() + GRACE_S
+    while reaper.is_alive(lifeline.pid) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    clients.remove(removal)
+
+
+def _describe_setup_failure(ending: Ending) -> str:
+    summary = f"container.setup: `{ending.setup_command}` {describe_end(ending.code)}"
+    return "\n  ".join([summary, *filter(None, ending.last_lines)])
 
 
 def passed_env(container: ContainerSpec, folder: Path) -> dict[str, str]:

@@ -16,6 +16,7 @@ TIMEOUT_S = 120
 
 class Interpreter(ABC):
     env: Mapping[str, str]  # all that Tidegate sets; an image has its own beneath
+    timeout_s: float = TIMEOUT_S  # for `run`
 
     def run(self, arguments: Sequence[str], given: str = "") -> subprocess.CompletedProcess[str]:
         """Run it to its end, where it can import `tidegate.adapters`. `given` is its standard input."""
@@ -24,7 +25,7 @@ class Interpreter(ABC):
                 staging.stage_package(scratch.site)
                 return self._run(["-P", *arguments], given, scratch)
         except subprocess.TimeoutExpired as error:
-            raise LaunchError(f"python: {self} gave no answer in {TIMEOUT_S} s") from error
+            raise LaunchError(f"python: {self} gave no answer in {self.timeout_s:.0f} s") from error
         except OSError as error:
             raise LaunchError(f"python: cannot run {self}: {error}") from error
 
@@ -65,7 +66,15 @@ class HostPython(Interpreter):
         return EngineProcess(command, self._with_paths(env, scratch), self._folder, log_path, scrub, scratch.root)
 
     def _run(self, arguments: Sequence[str], given: str, scratch: Scratch) -> subprocess.CompletedProcess[str]:
-        return capture([str(self._path), *arguments], self._with_paths(self.env, scratch), self._folder, given)
+        return subprocess.run(
+            [str(self._path), *arguments],
+            input=given,
+            cwd=self._folder if self._folder.is_dir() else None,
+            env=self._with_paths(self.env, scratch),
+            capture_output=True,
+            errors="replace",
+            timeout=self.timeout_s,
+        )
 
     def _with_paths(self, env: Mapping[str, str], scratch: Scratch) -> dict[str, str]:
         first = {"PYTHONPATH": scratch.site, "PATH": self._path.parent}  # engines run ninja and the like from there
@@ -73,12 +82,3 @@ class HostPython(Interpreter):
             **env,
             **{name: os.pathsep.join(filter(None, [str(own), env.get(name)])) for name, own in first.items()},
         }
-
-
-def capture(
-    command: Sequence[str], env: Mapping[str, str], folder: Path, given: str
-) -> subprocess.CompletedProcess[str]:
-    cwd = folder if folder.is_dir() else None
-    return subprocess.run(
-        command, input=given, cwd=cwd, env=env, capture_output=True, errors="replace", timeout=TIMEOUT_S
-    )

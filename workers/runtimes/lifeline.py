@@ -5,16 +5,25 @@ import json
 import socket
 import struct
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from tidegate.workers.runtimes.keeper import TERMINATE
+
+
+class Ending(NamedTuple):
+    """How the keeper's last child ended: the engine, or a command of the setup that failed."""
+
+    code: int
+    setup_command: str | None = None
+    last_lines: Sequence[str] = ()
 
 
 class Lifeline:
     def __init__(self, path: Path, order: Mapping[str, object]) -> None:
         self.pid = 0  # the keeper's as this process sees it, once it is there
-        self.code: int | None = None  # with which the keeper's child ended
+        self.ending: Ending | None = None
         self._link: socket.socket | None = None
         self._lock = threading.Lock()
         self._cut = False
@@ -22,7 +31,8 @@ class Lifeline:
         self._listener.bind(str(path))
         self._listener.listen()
         path.chmod(0o666)
-        threading.Thread(target=self._attend, args=(json.dumps(order),), name="lifeline", daemon=True).start()
+        self._thread = threading.Thread(target=self._attend, args=(json.dumps(order),), name="lifeline", daemon=True)
+        self._thread.start()
 
     @property
     def reached(self) -> bool:
@@ -43,6 +53,7 @@ class Lifeline:
                 with contextlib.suppress(OSError):
                     own.shutdown(socket.SHUT_RDWR)
             self._listener.close()
+        self._thread.join(1)  # it reads what the keeper has sent so far
 
     def _attend(self, order: str) -> None:
         with contextlib.suppress(OSError, ValueError), self._listener.accept()[0] as link, link.makefile("rb") as lines:
@@ -53,4 +64,4 @@ class Lifeline:
                 self._link = link
                 link.sendall(order.encode() + b"\n")
             for line in lines:
-                self.code = int(line)
+                self.ending = Ending(**json.loads(line))

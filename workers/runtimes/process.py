@@ -4,6 +4,7 @@ import collections
 import contextlib
 import fcntl
 import inspect
+import io
 import logging.handlers
 import os
 import signal
@@ -33,6 +34,26 @@ shift 4
 exec "$@" </dev/null 3<&-"""
 
 
+def guarded(command: Sequence[str], scratch: Path | None, removal: Sequence[str]) -> list[str]:
+    """Wrap a command that gets a new session, so that nothing is left of it once its standard input closes."""
+    reaping = [sys.executable, inspect.getsource(reaper), str(scratch or ""), "\n".join(removal)]
+    return ["/bin/sh", "-c", _LIFELINE, "sh", *reaping, *command]
+
+
+def open_log(path: Path) -> io.TextIOWrapper:
+    """Open a log that no other user can read, since an engine may print its clients' prompts."""
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    with contextlib.suppress(OSError):  # some file systems have no modes
+        os.fchmod(descriptor, 0o600)
+    return os.fdopen(descriptor, "a", encoding="utf-8")
+
+
+class _PrivateLog(logging.handlers.RotatingFileHandler):
+    def _open(self) -> io.TextIOWrapper:
+        return open_log(Path(self.baseFilename))
+
+
 class EngineProcess:
     def __init__(
         self,
@@ -46,14 +67,10 @@ class EngineProcess:
     ) -> None:
         """If the worker dies, the folder `scratch` is removed, and so is a container by the command `removal`."""
         self._scrub = scrub
-        log_path.parent.mkdir(parents=True, exist_ok=True)
-        self._file = logging.handlers.RotatingFileHandler(
-            log_path, maxBytes=LOG_FILE_BYTES, backupCount=1, encoding="utf-8"
-        )
+        self._file = _PrivateLog(log_path, maxBytes=LOG_FILE_BYTES, backupCount=1)
         self._lines: collections.deque[str] = collections.deque(maxlen=KEPT_LINES)
-        reaping = [sys.executable, inspect.getsource(reaper), str(scratch or ""), "\n".join(removal)]
         self._process = subprocess.Popen(
-            ["/bin/sh", "-c", _LIFELINE, "sh", *reaping, *command],
+            guarded(command, scratch, removal),
             env=env,
             cwd=folder if folder.is_dir() else None,
             stdin=subprocess.PIPE,

@@ -9,6 +9,8 @@ _SECRET_NAME = re.compile(r"((^|[-_.]|api)keys?|token|passw(or)?d|[-_]pass|crede
 _NOT_SECRET = re.compile(r"true|false|none|auto|\d{1,6}", re.I)
 _URL_PASSWORD = re.compile(r"://(?:[^/:@\s]*:)?([^/@\s]+)@")
 
+_NAMED_VALUE = re.compile(r"""(?<![\w-])([\w-]+=|--[\w-]+[ \t]+)(?=("[^"]*"|'[^']*'|[^\s;&|"']+))""")
+
 
 class Secrets:
     def __init__(self, values: Iterable[str] = ()) -> None:
@@ -29,6 +31,14 @@ class Secrets:
             if secret:
                 found.append(argument)
         return cls(found)
+
+    @classmethod
+    def in_commands(cls, commands: Sequence[str]) -> "Secrets":
+        """Find those that shell commands spell out, as `NAME=VALUE`, after a flag or in a URL."""
+        text = "\n".join(commands)
+        named = [(name.rstrip("= \t"), value.strip("\"'")) for name, value in _NAMED_VALUE.findall(text)]
+        values = [value for name, value in named if _SECRET_NAME.search(name)] + _URL_PASSWORD.findall(text)
+        return cls(value for value in values if not value.startswith("$"))
 
     def __or__(self, other: "Secrets") -> "Secrets":
         return Secrets(self.values | other.values)
