@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from types import ModuleType
+from typing import NoReturn
 
 from tidegate.adapters.patching.hooks import AdapterError, Hooks, Need, Target
 from tidegate.adapters.patching.imports import ImportWatcher
@@ -42,7 +43,11 @@ class Stack:
         """Arm the user's adapters, and the hooks through which a process finds out that it is a rank."""
         for adapter in self.settings.adapters:
             self._on_import(adapter.module, functools.partial(self._install, adapter))
-        for target, around in entries.items():
+        self.add(entries, optional)
+
+    def add(self, required: Hooks, optional: Hooks | None = None) -> None:
+        """Wrap each target once its module is imported. A later hook on a target goes around an earlier one."""
+        for target, around in required.items():
             self._on_import(target.module, functools.partial(_wrap, target, around))
         for target, around in (optional or {}).items():
             self._on_import(target.module, functools.partial(_wrap_if_it_fits, target, around))
@@ -101,6 +106,19 @@ class Stack:
     def connect(self) -> Link:
         return Link(self.settings.socket_path, self.settings.answer_timeout_s)
 
+    def refuse(self, cause: str) -> NoReturn:
+        """End the process before the engine starts. Python would only print an error from `sitecustomize`."""
+        try:
+            self._report(AdapterError(cause))
+        finally:
+            os._exit(2)
+
+    def _report(self, error: AdapterError) -> None:
+        print(f"tidegate: {error}", file=sys.stderr, flush=True)
+        if self.in_launcher:
+            with contextlib.closing(self.connect()) as link:
+                link.send(self.failure(None, error))
+
     def _on_import(self, name: str, action: Callable[[ModuleType], None]) -> None:
         def guarded(module: ModuleType) -> None:
             # Raising here would not do: engines swallow import errors, and a rank does not know its number yet.
@@ -108,10 +126,7 @@ class Stack:
                 action(module)
             except AdapterError as error:
                 self._errors.append(error)
-                print(f"tidegate: {error}", file=sys.stderr, flush=True)
-                if self.in_launcher:
-                    with contextlib.closing(self.connect()) as link:
-                        link.send(self.failure(None, error))
+                self._report(error)
 
         self._watcher.after_import(name, guarded)
 

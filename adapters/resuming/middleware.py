@@ -1,27 +1,23 @@
 """Around the engine's ASGI app: take a journal off the request, and put notes into the stream."""
 
 import functools
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from tidegate.adapters.patching.hooks import Hooks, Need, Target
+from tidegate.adapters.patching import asgi
+from tidegate.adapters.patching.asgi import App, Message, Receive, Send
+from tidegate.adapters.patching.hooks import Hooks, Need
 from tidegate.adapters.patching.sources import Sources
 from tidegate.adapters.patching.survey import misfits, survey
 from tidegate.adapters.protocol import notes
 from tidegate.adapters.resuming.journal import CURRENT, Journal
-
-_MIDDLEWARE = Target("fastapi.applications", "FastAPI.build_middleware_stack", ("self",))
-
-Message = dict[str, Any]
-Receive = Callable[[], Awaitable[Message]]
-Send = Callable[[Message], Awaitable[None]]
 
 
 def hooks(engine: str, device: str, needs: Iterable[Need]) -> Hooks:
     def build(original: Callable[..., Any], app: Any) -> Any:
         return functools.partial(_serve, original(app)) if _fits(engine, device, needs) else original(app)
 
-    return {_MIDDLEWARE: build}
+    return {asgi.BUILD_APP: build}
 
 
 def _fits(engine: str, device: str, needs: Iterable[Need]) -> bool:
@@ -31,7 +27,7 @@ def _fits(engine: str, device: str, needs: Iterable[Need]) -> bool:
     return not misfits(survey(own, lambda _, target: sources.check(target)))
 
 
-async def _serve(app: Callable[..., Awaitable[None]], scope: Message, receive: Receive, send: Send) -> None:
+async def _serve(app: App, scope: Message, receive: Receive, send: Send) -> None:
     headers = dict(scope.get("headers", ()))
     if scope["type"] != "http" or (size := headers.get(notes.HEADER.encode())) is None:
         await app(scope, receive, send)

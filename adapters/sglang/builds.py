@@ -21,6 +21,15 @@ def pass_admin_key() -> None:
         sys.argv.append(f"--admin-api-key={key}")
 
 
+def front_end_problem(env: Mapping[str, str]) -> str | None:
+    if env.get("SGLANG_RUST_SERVER", "").lower() in ("1", "true", "yes", "y"):
+        return (
+            "SGLANG_RUST_SERVER clashes with Tidegate: it sends its knobs, checks keys and resumes streams in "
+            "SGLang's Python server; unset the variable"
+        )
+    return None
+
+
 def place(init: Callable[..., None], *args: Any, **kwargs: Any) -> tuple[int, int, int]:
     """The replica, the stage and the TP rank of a scheduler that is about to be made. Older ones get them passed."""
     given = inspect.signature(init).bind(*args, **kwargs).arguments

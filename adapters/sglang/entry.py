@@ -1,15 +1,17 @@
 """How a process of SGLang becomes a rank."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
+from tidegate.adapters.access import guard, keys
 from tidegate.adapters.patching.hooks import Hooks
 from tidegate.adapters.patching.stack import Stack
 from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.settings import rank_number
 from tidegate.adapters.rank import Rank
-from tidegate.adapters.sglang import builds, ceiling, reserving, resume, targets, without_kernels
+from tidegate.adapters.sglang import builds, ceiling, knob_route, reserving, resume, targets, without_kernels
 from tidegate.adapters.sglang.detokenizer import Detokenizer
 from tidegate.adapters.sglang.indexer.adapter import StreamingIndexer
 from tidegate.adapters.sglang.kv import KvSizing
@@ -21,7 +23,11 @@ from tidegate.adapters.sglang.steps import Steps
 def arm(stack: Stack) -> None:
     if stack.settings.device == "cpu":
         without_kernels.install()
+    api_keys = keys.of_this_engine(None)
     if stack.in_launcher:
+        if problem := builds.front_end_problem(os.environ):
+            stack.refuse(problem)
+        keys.pass_to_launcher(api_keys)
         builds.pass_admin_key()
     logits = LogitsBudget()
     indexer, scratch = StreamingIndexer(logits), Scratch()
@@ -29,6 +35,10 @@ def arm(stack: Stack) -> None:
     optional = {**logits.hooks(), **indexer.hooks(), **scratch.hooks(), **Detokenizer(stack).hooks()}
     optional |= resume.hooks(stack.settings.device) if stack.settings.resumes else {}
     stack.watch(entries, optional | ({targets.LAUNCH: _advertise_context} if Lever.KV in stack.settings.levers else {}))
+    admin_key = os.environ.get(targets.ADMIN_KEY_VARIABLE)
+    if api_keys and admin_key:  # SGLang's own check says which routes it opens
+        api_keys += (admin_key,)
+    stack.add(guard.hooks(api_keys), knob_route.hooks())
 
 
 def _boot(

@@ -60,6 +60,9 @@ PREPARE_LAUNCH = Target(
 NO_TREE = Target("sglang.srt.managers.scheduler_components.post_capture_transient", "_ProbeTreeCache")
 
 SET_STATE = Target(_SCHEDULER, "Scheduler.set_internal_state", ("self", "recv_req"))
+SET_STATE_ROUTE = Target("sglang.srt.entrypoints.http_server", "set_internal_state", ("obj", "request"))
+SEND_STATE = Target("sglang.srt.managers.tokenizer_manager", "TokenizerManager.set_internal_state", ("self", "obj"))
+SET_STATE_INPUT = Target("sglang.srt.managers.io_struct", "SetInternalStateReq")
 SET_STATE_OUTPUT = Target("sglang.srt.managers.io_struct", "SetInternalStateReqOutput")
 
 OWN_FREE_MEMORY = Target(_SCHEDULER, "get_available_gpu_memory", ("device", "gpu_id", "distributed"))
@@ -165,6 +168,7 @@ NEEDS = (
         ),
     ),
     Need("knobs", (SET_STATE, SET_STATE_OUTPUT)),
+    Need("knobs", (SET_STATE_ROUTE, SEND_STATE, SET_STATE_INPUT), in_rank=False),
     Need("chunks", (CONTINUE_REQUEST, ADD_REQUEST, NOT_NOW, NEXT_REQUEST, UNDO_MATCH)),
     Need("chunks", (STATE_GRID,), only_with=STATE_GRID),
     Need("chunks", (NEW_PREFILL, RETRACT), only_with=RETRACT),

@@ -1,7 +1,7 @@
 """Where vLLM's builds differ in what Tidegate reads and sets. The symbols that they have or lack are in `targets`."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tidegate.adapters.patching.sources import Sources
@@ -17,6 +17,19 @@ def drop_unknown_flags() -> None:
     for flag, target in _NEWER_FLAGS.items():
         if (word := next((word for word in sys.argv if word.startswith(flag)), None)) and not sources.exists(target):
             sys.argv.remove(word)
+
+
+def has_rust_front_end(env: Mapping[str, str]) -> bool:
+    return env.get("VLLM_USE_RUST_FRONTEND", "").strip() not in ("", "0")
+
+
+def front_end_problem(env: Mapping[str, str], has_key: bool) -> str | None:
+    if has_key and has_rust_front_end(env):
+        return (
+            "VLLM_USE_RUST_FRONTEND clashes with an API key: only in vLLM's Python server can Tidegate close every "
+            "route to a client without the key; unset the variable"
+        )
+    return None
 
 
 def replica(vllm_config: Any) -> int:

@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
+from tidegate.adapters.access import guard, keys
 from tidegate.adapters.patching.hooks import Hooks
 from tidegate.adapters.patching.stack import Stack
 from tidegate.adapters.protocol.levers import Lever
@@ -19,12 +21,20 @@ from tidegate.adapters.vllm.steps import Steps
 
 
 def arm(stack: Stack) -> None:
+    api_keys = keys.of_this_engine(targets.API_KEY_VARIABLE)
     if stack.in_launcher:
+        if problem := builds.front_end_problem(os.environ, has_key=bool(api_keys)):
+            stack.refuse(problem)
+        keys.pass_to_launcher(api_keys)
         builds.drop_unknown_flags()
     core = Core(stack.settings)
     entries: Hooks = {targets.INIT_DEVICE: functools.partial(_boot, stack), targets.INIT_CACHES: core.init_caches}
     optional = {**core.knob_hooks(), **(chunking.hooks() if Lever.CHUNKS in stack.settings.levers else {})}
-    stack.watch(entries, {**optional, **(resume.hooks(stack.settings.device) if stack.settings.resumes else {})})
+    # Only the Python server keeps a client from passing the scheduler an earlier output of its own making.
+    if stack.settings.resumes and not builds.has_rust_front_end(os.environ):
+        optional |= resume.hooks(stack.settings.device)
+    stack.watch(entries, optional)
+    stack.add(guard.hooks(api_keys))
 
 
 def _boot(stack: Stack, init_device: Callable[..., None], wrapper: Any) -> None:

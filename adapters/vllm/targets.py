@@ -74,6 +74,8 @@ BATCH_DEFAULTS = Target(
 LARGEST_IMAGE = Target(_ARGUMENTS, "EngineArgs._get_min_mm_batched_tokens", ("model_config",))
 DRAIN_FLAG = Target(_ARGUMENTS, "EngineArgs.shutdown_timeout")
 
+API_KEY_VARIABLE = "VLLM_API_KEY"
+
 GENERATE = Target("vllm.v1.engine.async_llm", "AsyncLLM.generate", ("self", "prompt", "sampling_params"))
 TRACK_OUTPUT = Target("vllm.v1.engine.output_processor", "OutputProcessor.add_request", ("self", "request"))
 OUTPUT_STATE = Target("vllm.v1.engine.output_processor", "RequestState", mentions=("detokenizer", "sent_tokens_offset"))

@@ -201,7 +201,7 @@ def test_after_running_out_of_memory_the_next_launch_is_more_careful(job):
 
 @pytest.mark.slow
 def test_no_secret_is_in_any_output(job):
-    key = psutil.Process(job.status()["ranks"][0]["pid"]).environ()["SGLANG_ADMIN_API_KEY"]
+    key = psutil.Process(job.status()["ranks"][0]["pid"]).environ()["TIDEGATE_KNOBS_KEY"]
     shown = [job.cli(*command).stdout for command in (["status", "--json"], ["events"], ["logs", "-n", 10_000])]
     stored = [path.read_text() for path in (job.folder / "state/chat").iterdir()]
     served = [job.scrape(), json.dumps(job.request("/server_info"))]

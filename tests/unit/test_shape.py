@@ -40,6 +40,7 @@ ORDER = [
     "adapters.rank",
     "adapters.resizing",
     "adapters.resuming",
+    "adapters.access",
     "adapters.compiling",
     "adapters.graphs",
     "adapters.memory",

@@ -1,21 +1,26 @@
 """The seam between Tidegate and an engine's launcher."""
 
+import json
 import re
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from tidegate.adapters.access import keys
 from tidegate.adapters.protocol.levers import Lacks, Lever
 from tidegate.adapters.protocol.messages import Knobs
 from tidegate.adapters.protocol.settings import rank_number
 from tidegate.workers.engines.daemons import DaemonKind
-from tidegate.workers.engines.flags import Options, means, values_of, with_values
+from tidegate.workers.engines.flags import Options, listed_after, means, values_of, with_values
 from tidegate.workers.engines.model import ModelShape
 from tidegate.workers.node import network
 from tidegate.workers.spec import Address, LaunchSpec, Layout
 
 OWN_SIZING = "with `memory.mode: guard` the engine takes it"
+OWN_TLS = "it talks plain HTTP to the engine; set `gateway.tls`"
+OWN_FRACTION = "set `memory.fraction`"
 _PLACE = re.compile(r"(?<!MOE)[ _]([DPT]P)(\d+)")
 _READY_S = 4  # an older SGLang generates a token for its answer
 
@@ -35,6 +40,7 @@ class Engine(ABC):
     sizing_flags: Mapping[str, str]  # the same, while Tidegate sizes the KV cache
     sizing_env: Mapping[str, str]
     address_variable: str  # where a node is told its own address
+    api_key_variable: str | None = None  # where it looks for a key if it has no flag for one
     requests_flag: str  # for the most requests that run at once
     usual_chunk_tokens: int  # its own default on a large GPU
     logits_bytes: int  # its own budget for a tile of an indexer's logits
@@ -73,9 +79,26 @@ class Engine(ABC):
     def default_env(self, spec: LaunchSpec, scratch: Path) -> dict[str, str]:
         """Variables that the node's and the operator's own override."""
 
-    @abstractmethod
     def api_keys(self, engine_args: Sequence[str], env: Mapping[str, str]) -> tuple[str, ...]:
         """The keys that an engine started with these accepts from clients. With none, it is open."""
+        return keys.accepted(listed_after(keys.FLAG, engine_args), env, self.api_key_variable)
+
+    def admin_keys(self, env: Mapping[str, str]) -> tuple[str, ...]:
+        """The operator's further keys, which open only the engine's admin routes."""
+        return ()
+
+    def access_env(self, spec: LaunchSpec) -> dict[str, str]:
+        """The variables from which the engine's processes learn their keys, and the port that these are for."""
+        env = {keys.PORT_VARIABLE: str(spec.listen.port)}
+        if stated_keys := listed_after(keys.FLAG, spec.engine_args):
+            env[keys.STATED_VARIABLE] = json.dumps(stated_keys)
+        if spec.needs_key:
+            env[keys.GENERATED_VARIABLE] = secrets.token_hex()
+        return env
+
+    @abstractmethod
+    def front_end_problem(self, env: Mapping[str, str], has_key: bool) -> str | None:
+        """Why Tidegate cannot work with the HTTP server that these variables choose."""
 
     @abstractmethod
     def deliver(self, spec: LaunchSpec, env: Mapping[str, str], knobs: Knobs, timeout_s: float) -> None:

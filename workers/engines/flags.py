@@ -53,6 +53,21 @@ def listed_after(flag: str, engine_args: Sequence[str]) -> list[str]:
     return values
 
 
+def without(flag: str, engine_args: Sequence[str]) -> list[str]:
+    """Returns the arguments with every mention of the flag, and its values, left out."""
+    kept, in_values = [], False
+    for word in engine_args:
+        if word.startswith("-"):
+            given, equals, _ = word.partition("=")
+            is_flag = means(given.replace("_", "-"), flag)
+            in_values = is_flag and not equals
+            if not is_flag:
+                kept.append(word)
+        elif not in_values:
+            kept.append(word)
+    return kept
+
+
 def number_of(flags: str, engine_args: Sequence[str], default: int) -> int:
     """The last positive one that is given for any spelling in `flags`."""
     values = (value for given, value in with_values(engine_args) if any(means(given, own) for own in flags.split()))

@@ -24,7 +24,7 @@ def suffer(folder, prefix_tokens, torch):
 
 
 def install(module):
-    print("The spy knows", os.environ.get("SPY_SECRET"), os.environ["SGLANG_ADMIN_API_KEY"])
+    print("The spy knows", os.environ.get("SPY_SECRET"), os.environ["TIDEGATE_KNOBS_KEY"])
     folder = Path(os.environ["SPY_FOLDER"])
     forward, load_model = module.ModelRunner.forward, module.ModelRunner.load_model
 

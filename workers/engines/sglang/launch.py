@@ -1,21 +1,20 @@
 """SGLang's command line, its environment, and its route for live settings."""
 
 import dataclasses
-import functools
 import os
 import re
 import secrets
-import urllib.error
 from collections.abc import Iterator, Mapping, Sequence
-from http import HTTPStatus
 from pathlib import Path
 
+from tidegate.adapters.access import keys
 from tidegate.adapters.protocol.levers import Lacks, Lever
 from tidegate.adapters.protocol.messages import Knobs, encode
+from tidegate.adapters.sglang import builds, knob_route
 from tidegate.adapters.sglang.steps import KNOBS_KEY
 from tidegate.adapters.sglang.targets import ADMIN_KEY_VARIABLE, V41_DEFAULT_BYTES
-from tidegate.workers.engines.base import Engine, InstallStep
-from tidegate.workers.engines.flags import Options, above_one, command_line, has_any, number_of, values_of
+from tidegate.workers.engines.base import OWN_FRACTION, OWN_TLS, Engine, InstallStep
+from tidegate.workers.engines.flags import Options, above_one, command_line, has_any, number_of, without
 from tidegate.workers.engines.model import ModelShape
 from tidegate.workers.engines.sglang import install
 from tidegate.workers.engines.sglang.layout import objections
@@ -39,11 +38,11 @@ _RESERVED_FLAGS = {
     "--chunked-prefill-size": "set `prefill.max_chunk_tokens`",
     "--admin-api-key": f"set {ADMIN_KEY_VARIABLE} in `env`",
     "--use-ray": "it starts the ranks itself",
-    "--ssl-keyfile --ssl-certfile": "it talks plain HTTP to the engine; put a TLS proxy in front",
+    "--ssl-keyfile --ssl-certfile": OWN_TLS,
     "--config": "it cannot check a second config file; list the flags in `engine_args`",
 }
 _SIZING_FLAGS = {
-    "--mem-fraction-static": "set `memory.floor` or `memory.limit`",
+    "--mem-fraction-static": OWN_FRACTION,
     "--max-total-tokens --enable-unified-memory": "it sizes the KV cache; to pin the size, set `memory.kv`",
 }
 
@@ -117,15 +116,18 @@ class SGLang(Engine):
             **(_CPU_DEFAULTS if spec.device == "cpu" else {}),
             **({self.requests_flag: spec.max_requests} if spec.max_requests else {}),
         }
-        return ["-P", "-m", "sglang.launch_server", *command_line(flags, spec.engine_args)]
+        return ["-P", "-m", "sglang.launch_server", *command_line(flags, without(keys.FLAG, spec.engine_args))]
 
     def default_env(self, spec: LaunchSpec, scratch: Path) -> dict[str, str]:
         env = {
-            ADMIN_KEY_VARIABLE: secrets.token_urlsafe(),
+            **self.access_env(spec),
+            knob_route.KEY_VARIABLE: secrets.token_hex(),
             self.address_variable: spec.node_address,  # or it looks for a route to a public address
             "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",  # the agreement deals with unequal ranks
         }
-        if spec.layout.nodes == 1 and _is_one_world(spec.layout):  # torch's TCP store listens on every interface
+        if self.api_keys(spec.engine_args, env):  # /health needs no key, so it must not compute
+            env["SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION"] = "0"
+        if spec.layout.nodes == 1 and _is_one_world(spec.layout):  # other users can reach a port, but not this file
             env["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{scratch}/rendezvous"
         if spec.device == "cpu":
             cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
@@ -135,20 +137,17 @@ class SGLang(Engine):
             }
         return env
 
-    def api_keys(self, engine_args: Sequence[str], env: Mapping[str, str]) -> tuple[str, ...]:
-        return tuple(values_of("--api-key", engine_args)[-1:])
+    def admin_keys(self, env: Mapping[str, str]) -> tuple[str, ...]:
+        return (env[ADMIN_KEY_VARIABLE],) if env.get(ADMIN_KEY_VARIABLE) else ()
+
+    def front_end_problem(self, env: Mapping[str, str], has_key: bool) -> str | None:
+        return builds.front_end_problem(env)
 
     def deliver(self, spec: LaunchSpec, env: Mapping[str, str], knobs: Knobs, timeout_s: float) -> None:
         state = {KNOBS_KEY + encode(knobs).decode().strip(): 0}
-        url = f"http://{spec.listen.reachable()}/set_internal_state"
-        post = functools.partial(network.post_json, url, {"server_args": state}, timeout_s=timeout_s)
+        url = f"http://{spec.listen.reachable()}{knob_route.PATH}"
         try:
-            try:
-                taken = post(env[ADMIN_KEY_VARIABLE])
-            except urllib.error.HTTPError as refusal:  # the oldest builds have one key for all routes
-                if refusal.code != HTTPStatus.UNAUTHORIZED or not (keys := values_of("--api-key", spec.engine_args)):
-                    raise
-                taken = post(keys[-1])
+            taken = network.post_json(url, state, env[knob_route.KEY_VARIABLE], timeout_s)
         except OSError as error:
             raise LaunchError(f"the engine did not take the knobs: {error}") from error
         if not all(taken):  # a refusal comes as HTTP 200

@@ -6,13 +6,16 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from tidegate.adapters.access import keys
 from tidegate.adapters.protocol.levers import sizes_cache
 from tidegate.adapters.protocol.link import Link
 from tidegate.adapters.protocol.messages import Knobs
 from tidegate.adapters.protocol.settings import Settings
+from tidegate.adapters.vllm import builds
 from tidegate.adapters.vllm.ceiling import PLACEHOLDER_BYTES
-from tidegate.workers.engines.base import Engine, InstallStep
-from tidegate.workers.engines.flags import Options, above_one, command_line, has_any, listed_after
+from tidegate.adapters.vllm.targets import API_KEY_VARIABLE
+from tidegate.workers.engines.base import OWN_FRACTION, OWN_TLS, Engine, InstallStep
+from tidegate.workers.engines.flags import Options, above_one, command_line, has_any, without
 from tidegate.workers.engines.model import ModelShape
 from tidegate.workers.engines.vllm.layout import objections
 from tidegate.workers.engines.vllm.weight_daemon import Preload
@@ -41,12 +44,12 @@ _RESERVED_FLAGS = {
     "-dpn -dpr -dpl -dpa -dpp -dpb -dph -dpe -dpm": _PLACES_REPLICAS,
     "--grpc": "it needs the engine's HTTP routes",
     "--distributed-executor-backend": "it starts the ranks itself",
-    "--ssl-keyfile --ssl-certfile": "it talks plain HTTP to the engine; put a TLS proxy in front",
+    "--ssl-keyfile --ssl-certfile": OWN_TLS,
     "--config": "it cannot check a second config file; list the flags in `engine_args`",
 }
 _FRACTION = "--gpu-memory-utilization --device-memory-utilization"
 _SIZING_FLAGS = {
-    _FRACTION: "set `memory.floor` or `memory.limit`",
+    _FRACTION: OWN_FRACTION,
     "--scheduler-cls": "it sizes each step of vLLM's own scheduler",
     "--kv-cache-memory-bytes --num-gpu-blocks-override": _SIZES_KV,
 }
@@ -71,6 +74,7 @@ class Vllm(Engine):
     sizing_flags = _SIZING_FLAGS
     sizing_env = _SIZING_ENV
     address_variable = "VLLM_HOST_IP"
+    api_key_variable = API_KEY_VARIABLE
     requests_flag = "--max-num-seqs"
     usual_chunk_tokens = 8192
     logits_bytes = 512 << 20
@@ -123,10 +127,12 @@ class Vllm(Engine):
             "--shutdown-timeout": math.ceil(spec.drain_s),
             **(_CPU_DEFAULTS if spec.device == "cpu" else {}),
         }
-        return ["-P", "-m", "vllm.entrypoints.cli.main", "serve", spec.model, *command_line(flags, spec.engine_args)]
+        words = command_line(flags, without(keys.FLAG, spec.engine_args))
+        return ["-P", "-m", "vllm.entrypoints.cli.main", "serve", spec.model, *words]
 
     def default_env(self, spec: LaunchSpec, scratch: Path) -> dict[str, str]:
         return {
+            **self.access_env(spec),
             self.address_variable: spec.node_address,  # or it looks for a route to a public address
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_ENGINE_READY_TIMEOUT_S": str(round(spec.boot_timeout_s) + 60),  # ours says more, so it comes first
@@ -135,9 +141,8 @@ class Vllm(Engine):
             **({"VLLM_CPU_OMP_THREADS_BIND": "nobind"} if spec.device == "cpu" else {}),
         }
 
-    def api_keys(self, engine_args: Sequence[str], env: Mapping[str, str]) -> tuple[str, ...]:
-        from_env = [env["VLLM_API_KEY"]] if env.get("VLLM_API_KEY") else []
-        return tuple(listed_after("--api-key", engine_args) or from_env)
+    def front_end_problem(self, env: Mapping[str, str], has_key: bool) -> str | None:
+        return builds.front_end_problem(env, has_key)
 
     def deliver(self, spec: LaunchSpec, env: Mapping[str, str], knobs: Knobs, timeout_s: float) -> None:
         replicas = (replica for replica, node in enumerate(spec.layout.leading_nodes) if node == spec.node_rank)

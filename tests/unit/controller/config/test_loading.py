@@ -152,7 +152,7 @@ def test_paths_start_from_the_config_file(write, model_folder, tmp_path, monkeyp
         ("engine_args: [--mem-fraction-static=0.9]", "set `memory.floor`"),
         ("engine_args: [--chunked_prefill_size, 8]", "set `prefill.max_chunk_tokens`"),
         ("parallel: {tp: 4, dp: 2}\nengine_args: [--dwdp-size, 4]", "ask for 4 attention groups"),
-        ("engine: vllm\nengine_args: [--device-memory-utilization=0.8]", "set `memory.floor` or `memory.limit`"),
+        ("engine: vllm\nengine_args: [--device-memory-utilization=0.8]", "set `memory.fraction`"),
         ("engine: vllm\nengine_args: [--max-num-scheduled-tokens=512]", "set `prefill.max_chunk_tokens`"),
         ("engine: vllm\nengine_args: [--scheduler-cls=mine.Scheduler]", "--scheduler-cls clashes"),
         ("engine: vllm\nengine_args: [--grpc]", "--grpc clashes"),

@@ -1,16 +1,12 @@
 """Pipeline and data parallel layouts: their ranks, their command lines and their log tags."""
 
-import urllib.error
 from types import SimpleNamespace
 
 import pytest
 
 from tests.support.samples import launch_spec
-from tidegate.adapters.protocol.messages import Knobs
 from tidegate.controller.config.loading import parse_config
 from tidegate.workers.engines import ENGINES
-from tidegate.workers.node import network
-from tidegate.workers.spec import LaunchError
 from tidegate.workers.worker import Worker
 
 
@@ -62,16 +58,3 @@ def test_a_replica_on_a_node_with_no_endpoint_is_asked_for_its_pulse_too():
         return got
 
     assert (delivered(0), delivered(1)) == ([], [("knobs", 5)])
-
-
-def test_an_sglang_that_has_only_an_api_key_gets_the_knobs_with_that(monkeypatch):
-    def post_json(url, body, token, timeout_s):
-        if token != "for-all-routes":
-            raise urllib.error.HTTPError(url, 401, "Unauthorized", {}, None)
-        return [True]
-
-    monkeypatch.setattr(network, "post_json", post_json)
-    arguments = ({"SGLANG_ADMIN_API_KEY": "ours"}, Knobs(2, 512, 0, 0, 0, 0), 5)
-    ENGINES["sglang"].deliver(launch_spec(engine_args=("--api-key", "for-all-routes")), *arguments)
-    with pytest.raises(LaunchError, match="401"):
-        ENGINES["sglang"].deliver(launch_spec(), *arguments)
