@@ -149,7 +149,7 @@ def test_paths_start_from_the_config_file(write, model_folder, tmp_path, monkeyp
     ("line", "message"),
     [
         ("engine_args: [--tp, 2]", "--tp clashes with Tidegate: set `parallel.tp`"),
-        ("engine_args: [--mem-fraction-static=0.9]", "set `memory.floor`"),
+        ("engine_args: [--mem-fraction-static=0.9]", "set `memory.fraction`"),
         ("engine_args: [--chunked_prefill_size, 8]", "set `prefill.max_chunk_tokens`"),
         ("parallel: {tp: 4, dp: 2}\nengine_args: [--dwdp-size, 4]", "ask for 4 attention groups"),
         ("engine: vllm\nengine_args: [--device-memory-utilization=0.8]", "set `memory.fraction`"),
