@@ -9,6 +9,7 @@ import importlib.machinery
 import importlib.util
 import sys
 
+from tidegate.adapters.access import rendezvous
 from tidegate.adapters.patching.stack import Stack
 from tidegate.adapters.protocol.settings import Settings
 
@@ -19,7 +20,9 @@ def start(stage: str) -> None:
     finally:
         settings = Settings.from_env()
         entry = "entry" if settings.daemon_floor_bytes is None else "weight_daemon"
-        importlib.import_module(f"tidegate.adapters.{settings.engine}.{entry}").arm(Stack(settings))
+        stack = Stack(settings)
+        stack.add({}, optional=rendezvous.hooks())
+        importlib.import_module(f"tidegate.adapters.{settings.engine}.{entry}").arm(stack)
 
 
 def _run_hidden_sitecustomize(stage: str) -> None:
