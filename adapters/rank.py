@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from tidegate.adapters import compiling
 from tidegate.adapters.cost.model import Costs
-from tidegate.adapters.memory import load_guard
+from tidegate.adapters.memory import boot_guard
 from tidegate.adapters.memory.exhaustion import is_out_of_memory
 from tidegate.adapters.memory.governor import Governor, SetAside
 from tidegate.adapters.memory.meter import Meter, open_meter
@@ -78,6 +78,7 @@ class Rank:
         self._costs: Costs | None = None
         self._news = threading.Event()
         self._caps: Caps | None = None
+        self._boot_guard = contextlib.ExitStack()  # from the end of a load until the rank has its governor
         self._takes_own_pulse = False
 
     @functools.cached_property
@@ -119,9 +120,11 @@ class Rank:
         if self._caps is None or self.terms.budgets:
             self._caps = self._ask(Loading(self.meter.read()), Caps)
             self._cap(self._caps.cap_bytes)
-        watching = load_guard.watching(self.meter, self._caps.floor_bytes, self._end)
-        with self.reporting_errors("loading the weights", lever=None), watching:
+        self._boot_guard.close()
+        guard = boot_guard.during_load(self.meter, self._caps.floor_bytes, self._end)
+        with self.reporting_errors("loading the weights", lever=None), guard:
             yield
+        self._boot_guard.enter_context(boot_guard.after_load(self.meter, self._caps.floor_bytes, self._end))
 
     def room_bytes(self, under_limit_bytes: int = 0) -> int:
         """What an engine that sizes its own cache may take for free memory, if it is to stay so far under a limit."""
@@ -216,6 +219,7 @@ class Rank:
         sizes = (kv_tokens, context_tokens, max_chunk_tokens, chunk_alignment_tokens)
         reserve = self.cache.reserve if self.cache and not self.why_fixed else None
         go = self._ask(Confirmation(self.measure(), *sizes, self.meter.expandable, reserve, self.why_fixed), Go)
+        self._boot_guard.close()
         claim = go.claims[self.number]
         if claim.cap_bytes is not None:
             self.meter.cap(claim.cap_bytes)
@@ -248,7 +252,7 @@ class Rank:
             self.meter.cap(cap_bytes)
 
     def _end(self, cause: str) -> None:
-        """From any thread, and at once: the loader cannot be interrupted, and goes on taking memory."""
+        """From any thread, and at once: a loader or a compiler cannot be interrupted, and goes on taking memory."""
         with contextlib.suppress(OSError):
             self._link.send(Failure(self.number, cause, "The rank has ended itself, so that the host stays up.", True))
         os._exit(1)

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 
-from tidegate.adapters.memory import load_guard
+from tidegate.adapters.memory import boot_guard
 from tidegate.adapters.memory.meter import open_meter
 from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.settings import Settings
@@ -23,7 +23,7 @@ def within_floor(settings: Settings, device_index: int) -> Iterator[None]:
     meter, floor_bytes = open_meter(settings.device, settings.limit_bytes), settings.daemon_floor_bytes or 0
     reading = meter.read()
     meter.cap(reading.reserved_bytes + reading.usable_bytes - floor_bytes)
-    with load_guard.watching(meter, floor_bytes, _end):
+    with boot_guard.during_load(meter, floor_bytes, _end):
         yield
 
 

@@ -4,10 +4,27 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
-# Per cgroup version: the mount, the limit, the usage, and the key in memory.stat of the cache that can be reclaimed.
-_CGROUP_V2 = ("sys/fs/cgroup", "memory.max", "memory.current", "inactive_file")
-_CGROUP_V1 = ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+
+class _CgroupNames(NamedTuple):
+    mount: str
+    limit_file: str
+    usage_file: str
+    cache_keys: tuple[str, ...]  # in memory.stat: the page cache
+    dirty_keys: tuple[str, ...]  # the part of that which cannot be dropped at once
+
+
+_CGROUP_V2 = _CgroupNames(
+    "sys/fs/cgroup", "memory.max", "memory.current", ("inactive_file", "active_file"), ("file_dirty", "file_writeback")
+)
+_CGROUP_V1 = _CgroupNames(
+    "sys/fs/cgroup/memory",
+    "memory.limit_in_bytes",
+    "memory.usage_in_bytes",
+    ("total_inactive_file", "total_active_file"),
+    ("total_dirty", "total_writeback"),
+)
 
 
 @dataclass(frozen=True)
@@ -28,10 +45,18 @@ def host_pool(root: Path = Path("/")) -> Pool:
     return least if least is host else replace(least, host_available_bytes=host.available_bytes)
 
 
+def driver_pool(root: Path = Path("/")) -> Pool:
+    """Read the host's memory as a GPU's driver can have it. Free CMA pages count as available, but not for a driver."""
+    meminfo = kib_table(root / "proc/meminfo")
+    available_bytes, free_bytes = (
+        max(0, meminfo[name] - meminfo.get("CmaFree", 0)) for name in ("MemAvailable", "MemFree")
+    )
+    return Pool("host", meminfo["MemTotal"], available_bytes, free_bytes)
+
+
 def unified_pool(root: Path = Path("/")) -> Pool:
     """For an integrated GPU. No cgroup is charged for CUDA memory, so one counts only when it is nearly full."""
-    meminfo = kib_table(root / "proc/meminfo")
-    host = Pool("host", meminfo["MemTotal"], meminfo["MemAvailable"], meminfo["MemFree"])
+    host = driver_pool(root)
     full = [pool for pool in _cgroup_pools(root) if pool.available_bytes < pool.total_bytes // 10]
     least = min([host, *full], key=lambda pool: pool.available_bytes)
     return Pool(least.source, host.total_bytes, least.available_bytes, host.free_bytes)
@@ -50,16 +75,17 @@ def kib_table(path: Path) -> dict[str, int]:
 
 
 def _cgroup_pools(root: Path) -> Iterator[Pool]:
-    for folder, (_, limit_file, usage_file, cache_key) in _cgroups(root, "self"):
+    for folder, names in _cgroups(root, "self"):
         try:
-            limit, usage = int((folder / limit_file).read_text()), int((folder / usage_file).read_text())
+            limit, usage = int((folder / names.limit_file).read_text()), int((folder / names.usage_file).read_text())
             stat = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
         except (OSError, ValueError):  # not visible from here, or "max"
             continue
-        yield Pool("cgroup", limit, max(0, limit - usage + int(stat.get(cache_key, 0))), cgroup=folder.stat().st_ino)
+        cache, dirty = (sum(int(stat.get(key, 0)) for key in keys) for keys in (names.cache_keys, names.dirty_keys))
+        yield Pool("cgroup", limit, max(0, limit - usage + max(0, cache - dirty)), cgroup=folder.stat().st_ino)
 
 
-def _cgroups(root: Path, pid: int | str) -> Iterator[tuple[Path, tuple[str, str, str, str]]]:
+def _cgroups(root: Path, pid: int | str) -> Iterator[tuple[Path, _CgroupNames]]:
     """The folders of a process's memory cgroup and of its ancestors, each with the names of its version."""
     memberships: list[str] = []
     with contextlib.suppress(OSError):
@@ -68,4 +94,4 @@ def _cgroups(root: Path, pid: int | str) -> Iterator[tuple[Path, tuple[str, str,
         _, controllers, path = line.split(":", 2)
         if not controllers or "memory" in controllers.split(","):
             names, own = _CGROUP_V1 if controllers else _CGROUP_V2, Path(path.lstrip("/"))
-            yield from ((root / names[0] / group, names) for group in (own, *own.parents))
+            yield from ((root / names.mount / group, names) for group in (own, *own.parents))

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
-from tidegate.adapters.memory.host import host_pool, kib_table, unified_pool
+from tidegate.adapters.memory.host import Pool, host_pool, kib_table, unified_pool
 from tidegate.adapters.protocol.messages import Reading
 
 _NO_SPLITTING = re.compile("max_split_size_mb|cudaMallocAsync")
@@ -26,6 +26,10 @@ class Meter(ABC):
 
     @abstractmethod
     def read(self) -> Reading: ...
+
+    def host_memory(self) -> Pool | None:
+        """Read the host's memory if the rank draws on it. This never calls CUDA, so it cannot spoil a graph capture."""
+        return None
 
     @abstractmethod
     def held(self) -> tuple[int, int]:
@@ -94,10 +98,13 @@ class CpuMeter(Meter):
         self._status = Path("/proc/self/status")
 
     def read(self) -> Reading:
-        pool = host_pool(self._root)
+        pool = self.host_memory()
         name = self._host if pool.cgroup is None else f"{self._host}/cgroup:{pool.cgroup}"
         sizes = (pool.total_bytes, pool.available_bytes, *self.held(), self._limit_bytes)
         return Reading(pool.source, name, *sizes, host_available_bytes=pool.host_available_bytes)
+
+    def host_memory(self) -> Pool:
+        return host_pool(self._root)
 
     def held(self) -> tuple[int, int]:
         resident = kib_table(self._status)["VmRSS"]
@@ -141,12 +148,14 @@ class CudaMeter(Meter):
         self.can_carve = not (self.expandable or _NO_SPLITTING.search(options))
 
     def read(self) -> Reading:
-        if self._integrated:  # the driver counts the page cache as used, and NVML may refuse to say
-            pool = unified_pool(self._root)
+        if pool := self.host_memory():  # the driver counts the page cache as used, and NVML may refuse to say
             figures = (pool.total_bytes, pool.available_bytes, *self.held(), self._limit_bytes, pool.free_bytes)
             return Reading(pool.source, self._pool, *figures)
         available, total = self._cuda.mem_get_info(self._device)
         return Reading("cuda", self._pool, total, available, *self.held(), self._limit_bytes)
+
+    def host_memory(self) -> Pool | None:
+        return unified_pool(self._root) if self._integrated else None
 
     def held(self) -> tuple[int, int]:
         return self._figures(self._cuda.memory_stats_as_nested_dict(self._device), "current")

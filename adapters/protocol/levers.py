@@ -8,7 +8,7 @@ class Lever(StrEnum):
     KV = "kv"  # size the KV cache and the context
     PROBE = "probe"  # measure steps at boot, keep a workspace for them, and learn from real ones
     CEILING = "ceiling"  # let the engine size its cache, from the memory above the floor
-    CAP = "cap"  # keep the floor while the weights load, and cap the allocator
+    CAP = "cap"  # keep the floor while the engine boots, and cap the allocator
     RELEASE = "release"  # give cache back
     KNOBS = "knobs"  # change knobs while it serves
     CHUNKS = "chunks"  # change the size of prefill steps

@@ -94,12 +94,13 @@ class Terms(Message):
     levers: Levers = MANAGING
     budgets: bool = True  # whether the ranks make offers
     off: tuple[Lack, ...] = ()  # what the operator's mode has, and this launch has not
-    # The rest is for a launch without a budget.
     floor_bytes: int = 0
+    # The rest is for a launch without a budget.
     share: float = 1  # of what its pool has above the floor: the part from which a rank's engine sizes its cache
     kv_tokens: int | None = None
     kv_bytes: int | None = None
     logits_bytes: int | None = None
+    fraction: float | None = None
 
     @property
     def idle_adapters(self) -> set[str]:
@@ -259,6 +260,17 @@ class KvCost:
 
 
 @dataclass(frozen=True)
+class FractionRule:
+    """How the engine would size its cache from its own flag for a fraction of the memory."""
+
+    whole_bytes: int  # what it takes the fraction of
+    charged_bytes: int  # what it pays from that before the cache, such as the weights
+
+    def cache_bytes(self, fraction: float) -> int:
+        return int(fraction * self.whole_bytes) - self.charged_bytes
+
+
+@dataclass(frozen=True)
 class EngineFigures:
     """What the engine has worked out for itself."""
 
@@ -286,6 +298,7 @@ class Offer(Question):
     engine: EngineFigures = EngineFigures()
     provisional: bool = False  # the engine will warm up under this ceiling, and the rank will offer again
     warmed_up: bool = False
+    fraction_rule: FractionRule | None = None  # None in a report from before version 3
 
 
 @dataclass(frozen=True)
@@ -428,6 +441,7 @@ class CacheState:
     serial: int = 0  # rises with each change
     pinned_bytes: int = 0  # workspace that a release does not return, which is headroom only above the floor
     rounding_bytes: int = 0  # what whole granules add to its size, less what they added at boot
+    unreturned_bytes: int = 0  # what it has given up, with no rise in the available memory
 
 
 @dataclass(frozen=True)

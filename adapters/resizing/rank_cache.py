@@ -10,6 +10,7 @@ from tidegate.adapters.resizing.backing import Backing
 from tidegate.adapters.resizing.spans import spans_of
 
 MIB = 1 << 20
+NEXT_TO_NOTHING = 0.1  # of a shrink
 WARM_UP_BLOCKS = (1, 32)  # a GPU loads a kernel on its first use, which would double the first pause
 
 
@@ -27,7 +28,7 @@ class RankCache:
         self._blocks, self._stragglers = blocks, tuple[int, ...]()
         self._boot_bytes, self._boot_blocks = backing.size_bytes, blocks
         meter.count_mapped(self._boot_bytes)
-        self._reports = 0
+        self._meter, self._reports, self._unreturned_bytes = meter, 0, 0
 
     @property
     def reserve(self) -> Reserve:
@@ -61,7 +62,7 @@ class RankCache:
 
     def take(self, blocks: int) -> str:
         try:
-            self._backing.keep(spans_of(blocks, (block for block in self._stragglers if block >= blocks)))
+            self._keep(spans_of(blocks, (block for block in self._stragglers if block >= blocks)))
         except (MemoryError, OSError, RuntimeError) as error:
             return f"rank {self._rank} did not get the memory: {error}"
         return ""
@@ -70,7 +71,7 @@ class RankCache:
         self._governor.before_resize()
         if sources:
             self._backing.move(sources, targets)
-        self._backing.keep(spans_of(blocks, stragglers))
+        self._keep(spans_of(blocks, stragglers))
         self._blocks, self._stragglers = blocks, tuple(stragglers)
 
     def report(self, wanted_blocks: int, wanted_tokens: int, busy: bool, refusal: str, recalled: int) -> None:
@@ -83,10 +84,28 @@ class RankCache:
         rounding_bytes = backing.size_bytes - self._boot_bytes - (blocks - self._boot_blocks) * backing.block_bytes
         self._reports += 1
         state = CacheState(
-            tokens, wanted_tokens, busy, refusal, recalled, returned_bytes, self._reports, rounding_bytes=rounding_bytes
+            tokens,
+            wanted_tokens,
+            busy,
+            refusal,
+            recalled,
+            returned_bytes,
+            self._reports,
+            rounding_bytes=rounding_bytes,
+            unreturned_bytes=self._unreturned_bytes,
         )
         self._governor.after_resize(state, backing.size_bytes)
         self._on_news()
+
+    def _keep(self, spans: Sequence[range]) -> None:
+        """Back those blocks, and note whether a shrink came back to the pool: a driver may keep it for itself."""
+        size_bytes, available_bytes = self._backing.size_bytes, self._meter.read().available_bytes
+        self._backing.keep(spans)
+        given_up_bytes = size_bytes - self._backing.size_bytes
+        if given_up_bytes <= 0:  # a growth takes the driver's own memory first
+            self._unreturned_bytes = max(0, self._unreturned_bytes + given_up_bytes)
+        elif self._meter.read().available_bytes - available_bytes < given_up_bytes * NEXT_TO_NOTHING:
+            self._unreturned_bytes += given_up_bytes
 
     def _more_bytes(self, blocks: int) -> int:
         some_stay_beyond = any(block >= blocks for block in self._stragglers)

@@ -11,11 +11,11 @@ from typing import Any
 from tidegate.adapters.memory.weights import weights_bytes
 from tidegate.adapters.patching.hooks import Hooks
 from tidegate.adapters.protocol.levers import Lever
-from tidegate.adapters.protocol.messages import EngineFigures, KvCost, Offer, Probed, Reach
+from tidegate.adapters.protocol.messages import EngineFigures, FractionRule, KvCost, Offer, Probed, Reach
 from tidegate.adapters.rank import Rank
 from tidegate.adapters.sglang import graphs, reserving, targets
 from tidegate.adapters.sglang.logits import LogitsBudget
-from tidegate.adapters.sglang.pool_shape import PAGE_TABLE_ENTRY_BYTES, PoolShape, settings
+from tidegate.adapters.sglang.pool_shape import GIB, PAGE_TABLE_ENTRY_BYTES, PoolShape, settings
 from tidegate.adapters.sglang.probe import MadeUpSteps, ProbePool
 
 PROBE_REQUESTS = (32, 8, 1)  # the widest batch for which the small pool takes no more than half of the room
@@ -49,6 +49,7 @@ class KvSizing:
         runner.init_kv_cache_configurator()
         cache_bytes = rank.loaded(_chunk_tokens()).cache_bytes
         shape = self._shape(scheduler, cache_bytes)
+        rule = _fraction_rule(runner, shape)
         probed, workspace_bytes = self._probe(scheduler, shape, cache_bytes) if rank.uses(Lever.PROBE) else (None, 0)
         cost = KvCost(
             (shape.row_bytes + INDEX_BYTES_PER_ROW) / shape.tokens_per_row,
@@ -62,7 +63,7 @@ class KvSizing:
         reading, models = rank.measure(), [runner, *_draft_runners(scheduler)]
         figures = self._engine_figures(scheduler, shape, reading.limit_bytes or reading.total_bytes)
         weights = weights_bytes(*(own.model for own in models))
-        agreement = rank.offer(Offer(reading, weights, cost, shape.context_tokens, probed, figures))
+        agreement = rank.offer(Offer(reading, weights, cost, shape.context_tokens, probed, figures, fraction_rule=rule))
         if agreement.kv_tokens is not None:
             self._pool = shape.pool(agreement.kv_tokens)
             graphs.capture_up_to(agreement.chunk_tokens or _chunk_tokens())
@@ -147,6 +148,13 @@ class KvSizing:
             max_requests=shape.max_requests,
             rehearses=self._rehearses,
         )
+
+
+def _fraction_rule(runner: Any, shape: PoolShape) -> FractionRule:
+    """SGLang takes its fraction of what was free before the load, and charges it with all that has gone since."""
+    whole_bytes = round(runner.pre_model_load_memory * GIB)
+    free_bytes = round(targets.FREE_MEMORY.load()(runner.device, runner.gpu_id) * GIB)
+    return FractionRule(whole_bytes, whole_bytes - free_bytes + shape.side_pools_bytes)
 
 
 def _chunk_tokens() -> int:

@@ -48,10 +48,15 @@ class PoolShape:
         self.most_tokens = most_rows * self.tokens_per_row
 
     @property
+    def side_pools_bytes(self) -> int:
+        """The pools that have one size whatever that of the KV cache, without the states that the agreement sizes."""
+        return max(0, self._side_bytes) + self._pool_fixed_bytes
+
+    @property
     def fixed_bytes(self) -> int:
         """Without the states that the agreement sizes."""
         page_table_bytes = (self.max_requests + 1) * self.context_tokens * PAGE_TABLE_ENTRY_BYTES
-        return max(0, self._side_bytes) + self._pool_fixed_bytes + page_table_bytes
+        return self.side_pools_bytes + page_table_bytes
 
     def bytes_for(self, tokens: int) -> int:
         return self.fixed_bytes + round(tokens / self.tokens_per_row * self.row_bytes)

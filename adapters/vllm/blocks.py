@@ -4,7 +4,7 @@ import math
 from fractions import Fraction
 from typing import Any
 
-from tidegate.adapters.protocol.messages import KvCost
+from tidegate.adapters.protocol.messages import FractionRule, KvCost
 from tidegate.adapters.vllm import targets
 
 _SAMPLE_BLOCKS = 1 << 16
@@ -56,6 +56,10 @@ class BlockPlan:
             block_bytes=self.block_bytes if self._block_per_request else 0,
             fixed_blocks=float(self._fixed_blocks),
         )
+
+    def without_fixed_blocks(self, rule: FractionRule) -> FractionRule:
+        """Charge the blocks that hold no tokens too, since a budget counts only the others as the KV cache."""
+        return FractionRule(rule.whole_bytes, rule.charged_bytes + self.cost(0).fixed_bytes)
 
     def blocks_for(self, tokens: int) -> int:
         return math.ceil(self._fixed_blocks + tokens * self._blocks_per_token)

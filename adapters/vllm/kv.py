@@ -64,6 +64,7 @@ class KvSizing:
                 return ceiling.cache_bytes(rank, profile, worker)
             allowance = rank.loaded(worker.scheduler_config.max_num_batched_tokens)
             its_kv_bytes = profile(worker)
+            rule = ceiling.fraction_rule(rank, worker, its_kv_bytes)
             plan = self._plan = BlockPlan(worker)
             probed, workspace_bytes = self._probe(allowance.cache_bytes) if rank.uses(Lever.PROBE) else (None, 0)
             figures = self._engine_figures(its_kv_bytes, probed)
@@ -75,13 +76,16 @@ class KvSizing:
                 probed,
                 figures,
                 provisional=self._extensible,
+                fraction_rule=plan.without_fixed_blocks(rule) if rule else None,
             )
             agreement = rank.offer(self._offer)
             if agreement.kv_tokens is None:
                 return its_kv_bytes
             self._chunk_tokens, self._most_tokens = agreement.chunk_tokens, agreement.most_kv_tokens
             if self._extensible:  # it plans its margin and its cap on the allocator from this figure
-                worker.peak_activation_memory = max(worker.peak_activation_memory, agreement.transient_bytes)
+                more_bytes = max(0, agreement.transient_bytes - worker.peak_activation_memory)
+                worker.peak_activation_memory += more_bytes
+                worker.requested_memory += more_bytes  # a fraction pays only for the peak that vLLM itself has seen
             return plan.blocks_for(agreement.kv_tokens) * plan.block_bytes
 
     def _allocate(self, allocate: Callable[..., None], worker: Any, cache_config: Any) -> None:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 
 from tidegate.adapters.cost.transient import last_runs
+from tidegate.adapters.memory.boot_guard import breach_after_load
 from tidegate.adapters.memory.exhaustion import denied_bytes
 from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.messages import (
@@ -22,7 +23,7 @@ from tidegate.adapters.protocol.messages import (
     Terms,
 )
 from tidegate.controller.boot import adapter_check, terms
-from tidegate.controller.boot.barrier import BootBarrier
+from tidegate.controller.boot.barrier import BootBarrier, Views
 from tidegate.controller.boot.probing import Prober
 from tidegate.controller.boot.settings import BootSettings, Earlier
 from tidegate.controller.boot.sizing import Logits, Sizing
@@ -96,9 +97,19 @@ class Boot:
         self._barrier.enter("loading the weights")
         booted = self._budget(hello, first_knobs) if self._terms.budgets else self._leave_to_engine(first_knobs)
         self._barrier.enter("starting the endpoint")
-        ranks = self._settings.layout.world_size
-        self._barrier.until(lambda views: views[0].serving and len(self._board.snapshot.samples()) == ranks)
+        self._barrier.until(self._serves)
         return booted
+
+    def _serves(self, views: Views) -> bool:
+        """Guard the floor through the engine's own first requests too, which may still compile kernels."""
+        samples = self._board.snapshot.samples()
+        if views[0].serving and len(samples) == self._settings.layout.world_size:
+            return True
+        for rank, (sample, _) in samples.items():
+            cause = breach_after_load(sample.reading, min(self._floor_bytes, sample.knobs.floor_bytes))
+            if cause and self._caps_ranks:
+                raise EngineFailure(f"rank {rank}: {cause}", out_of_memory=True)
+        return False
 
     def _budget(self, hello: Hello, first_knobs: Callable[[Booted], Knobs]) -> Booted:
         bounds = self._await_weights(adapter_check.adapter_names(hello))
@@ -123,6 +134,7 @@ class Boot:
         readings = {rank: confirmed.reading for rank, confirmed in confirmations.items()}
         kv_tokens = min(confirmed.kv_tokens for confirmed in confirmations.values())
         context_tokens = min(confirmed.context_tokens for confirmed in confirmations.values())
+        terms.require_context(self._settings, self._terms, kv_tokens, context_tokens)
         said = f"the engine has made a KV cache of {kv_tokens:,} tokens, for contexts of up to {context_tokens:,}"
         self._board.events.add("budget", said)
         if (settled := terms.after_warm_up(self._terms, readings)) != self._terms:

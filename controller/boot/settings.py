@@ -1,7 +1,7 @@
 """What a boot takes from the config, and from earlier launches."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tidegate.adapters.protocol.levers import Lacks
@@ -36,6 +36,10 @@ class BootSettings:
     state_folder: Path
     fingerprint: Callable[[str], str]  # for that version of the engine
     memory_fingerprint: str
+
+    def with_floor(self, floor_bytes: int) -> "BootSettings":
+        """Put in the floor that the preflight has settled, since `auto` depends on the nodes."""
+        return replace(self, request=replace(self.request, floor_bytes=floor_bytes))
 
 
 @dataclass(frozen=True)

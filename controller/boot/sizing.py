@@ -9,7 +9,7 @@ from tidegate.adapters.protocol.messages import Agreement, Confirmation, Measure
 from tidegate.controller.boot.settings import BootSettings, Earlier
 from tidegate.controller.budget import reports, rooms
 from tidegate.controller.budget.after_oom import smaller_requests
-from tidegate.controller.budget.agreement import agree, capture_tokens, streamed_logits_bytes, with_shorter_context
+from tidegate.controller.budget.agreement import agree, capture_tokens, streamed_logits_bytes
 from tidegate.controller.budget.fitting import Budget, BudgetRequest
 from tidegate.controller.budget.ledger import bytes_for
 from tidegate.controller.budget.offers import with_probe
@@ -170,18 +170,8 @@ class Sizing:
             budget = self._decide(ceiling_tokens)
             warning = "this does not fit if steps again take what they took in the last launch"
             return dataclasses.replace(budget, warnings=(*budget.warnings, warning))
-        try:
-            budget = agree(self.offers, self._request, None, ceiling_tokens)
-            warning = f"this does not fit if warm-up again takes {show_bytes(late_bytes)} more than planned"
-        except Refusal:
-            if (shorter := with_shorter_context(self.offers, self._request, ceiling_tokens)) is None:
-                raise
-            budget, self._request = agree(self.offers, shorter, None, ceiling_tokens), shorter
-            budget = dataclasses.replace(budget, reason="as much as max_context_tokens needs")
-            warning = (
-                f"the context is {budget.context_tokens:,} tokens, not {self._asked.context_tokens:,}: the probe could "
-                "not run a longer one, and its estimate does not fit; the next boot goes by what real steps have taken"
-            )
+        budget = agree(self.offers, self._request, None, ceiling_tokens)
+        warning = f"this does not fit if warm-up again takes {show_bytes(late_bytes)} more than planned"
         return dataclasses.replace(budget, warnings=(*budget.warnings, warning))
 
     def _refit(self, agreed: Budget, confirmations: Mapping[int, Confirmation], engine_tokens: int) -> Budget:
@@ -219,6 +209,7 @@ class Sizing:
             fingerprint=self._fingerprint,
             request=self._request,
             offers=tuple(self.offers.values()),
+            stated_requests=self._settings.stated_requests,
         )
 
     def _record(self, budget: Budget, late: Mapping[int, int]) -> None:

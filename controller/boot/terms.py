@@ -32,7 +32,7 @@ def decide(settings: BootSettings, hellos: Mapping[int, Hello], misfits: Lacks) 
         wanted.discard(Lever.LOGITS)
     off = tuple(Lack(lever, reason) for lever, reason in lacks.items() if lever in wanted)
     if mode == "manage" or (mode == "observe" and Lever.KV not in lacks):
-        return Terms(mode, levers, True, off)
+        return Terms(mode, levers, True, off, settings.request.floor_bytes)
     pin = settings.request.kv if Lever.CEILING in levers and settings.request.kv else KvPin()
     share = 1.0
     if settings.device == "cpu":
@@ -47,6 +47,7 @@ def decide(settings: BootSettings, hellos: Mapping[int, Hello], misfits: Lacks) 
         kv_tokens=pin.tokens if engine.kv_pin_unit == "tokens" else None,
         kv_bytes=pin.bytes if engine.kv_pin_unit == "bytes" else None,
         logits_bytes=stated.size_bytes if stated and Lever.LOGITS in levers else None,
+        fraction=settings.request.fraction,
     )
 
 
@@ -75,3 +76,13 @@ def after_warm_up(terms: Terms, readings: Mapping[int, Reading]) -> Terms:
     if terms.mode != "guard" or short_bytes < 0:
         return terms
     return dataclasses.replace(terms, floor_bytes=max(0, terms.floor_bytes - short_bytes) // 2)
+
+
+def require_context(settings: BootSettings, terms: Terms, kv_tokens: int, context_tokens: int) -> None:
+    """Refuse a guarded engine that has cut the stated context down to the cache that it has made, as SGLang does."""
+    stated_tokens = settings.request.context_tokens or 0
+    if terms.mode == "guard" and max(kv_tokens, context_tokens) < stated_tokens:
+        raise Refusal(
+            f"max_context_tokens: the engine has made a KV cache of only {kv_tokens:,} tokens, which cannot hold "
+            f"{stated_tokens:,}; lower the context, or leave the cache more memory"
+        )

@@ -1,11 +1,11 @@
-"""Choose the one KV size, context and chunk that every rank can hold. An estimate alone never refuses."""
+"""Choose the one KV size, context and chunk that every rank can hold."""
 
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 
 from tidegate.adapters.protocol.messages import Offer, StateCost
-from tidegate.controller.budget.fitting import MIN_CONTEXT_TOKENS, Budget, BudgetRequest, Fitting, open_ledgers
+from tidegate.controller.budget.fitting import Budget, BudgetRequest, Fitting, open_ledgers
 from tidegate.controller.budget.ledger import ENGINE_ESTIMATE, LAST_BOOT, Late, Ledger, bytes_for
 from tidegate.controller.budget.offers import with_probe
 from tidegate.controller.budget.rooms import SMALLEST_LOGITS_BYTES
@@ -35,28 +35,6 @@ def agree(
         _adjust(ledgers, slots + _more_slots(states, budget, ledgers, bool(request.kv)), belief)
         budget = fitting.budget(budget.workload)
     return dataclasses.replace(budget, warnings=tuple(_warnings(budget, states)))
-
-
-def with_shorter_context(
-    offers: Mapping[int, Offer], request: BudgetRequest, ceiling_tokens: int | None
-) -> BudgetRequest | None:
-    """What fits instead, if the stated context fails only for a cost that was extrapolated."""
-    if (asked := request.context_tokens) is None:
-        return None
-    kv_tokens = asked + max(offer.kv.spare_tokens for offer in offers.values())  # the engine was launched for it
-    request = dataclasses.replace(request, kv=request.kv or KvPin(tokens=min(kv_tokens, ceiling_tokens or kv_tokens)))
-    ledgers = open_ledgers(offers, request, {})
-    _adjust(ledgers, next(_state_slots(offers[min(offers)].kv.states)), 0)
-    fitting = Fitting(ledgers, request)
-    longest = fitting.longest_context(least := fitting.least)
-    for ledger, rank in zip(ledgers, fitting.ranks(least), strict=True):
-        if ledger.costs is None:
-            return None
-        worst = ledger.costs.worst_prefill(least.min_chunk_tokens, asked)
-        unproven_bytes = worst.reserved_bytes - ledger.costs.at_least(least.min_chunk_tokens, asked)
-        if rank.kv_bytes + unproven_bytes * worst.extrapolated < bytes_for(kv_tokens, ledger.offer.kv):
-            return None
-    return dataclasses.replace(request, context_tokens=longest) if MIN_CONTEXT_TOKENS <= longest < asked else None
 
 
 def streamed_logits_bytes(offers: Mapping[int, Offer], request: BudgetRequest, probed_bytes: int) -> int:

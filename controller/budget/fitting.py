@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from tidegate.adapters.protocol.messages import Gap, Offer
 from tidegate.controller.budget.ledger import (
+    EXTRAPOLATED,
     Late,
     Ledger,
     RankBudget,
@@ -37,6 +38,7 @@ class BudgetRequest:
     max_chunk_tokens: int = 2048
     min_chunk_tokens: int | None = None
     on_cpu: bool = False
+    fraction: float | None = None
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ def open_ledgers(offers: Mapping[int, Offer], request: BudgetRequest, late: Mapp
     split = shares({rank: offer.reading for rank, offer in offers.items()}, request.floor_bytes)
     modest = request.on_cpu and request.kv is None
     return [
-        Ledger(rank, offer, split[rank], late.get(rank), modest and offer.reading.limit_bytes is None)
+        Ledger(rank, offer, split[rank], late.get(rank), modest and offer.reading.limit_bytes is None, request.fraction)
         for rank, offer in sorted(offers.items())
     ]
 
@@ -162,6 +164,8 @@ class Fitting:
         ranks = self.ranks(workload)
         least = tightest(ranks)
         reason = f"rank {least.rank} offers the least: {show_bytes(least.kv_bytes)}, or {least.kv_tokens:,} tokens"
+        if least.is_limited_by_fraction:
+            reason = f"limited by memory.fraction of {self._request.fraction:g}; {reason}"
         if self._pinned_tokens is not None:
             reason = f"pinned by memory.kv; {reason}"
         kv_tokens = self._pinned_tokens or min(least.kv_tokens, self._ceiling_tokens)
@@ -195,11 +199,17 @@ class Fitting:
         else:
             way_out = f"a context of {longest:,} tokens fits" if longest >= MIN_CONTEXT_TOKENS else "no context fits"
         items = ", ".join(f"{item.name} {show_bytes(item.bytes)}" for item in least.items if item.bytes)
+        if least.is_limited_by_fraction:
+            cause = f"memory.fraction of {self._request.fraction:g} is what limits the cache; raise it or leave it out"
+        elif least.item("transient").origin == EXTRAPOLATED:
+            cause = f"its transient, which is extrapolated beyond what the probe could run: {least.transient_cause}"
+        else:
+            cause = f"its transient: {least.transient_cause}"
         return Refusal(
             f"{what} needs {show_bytes(needed_bytes)} of KV cache for {tokens:,} tokens, and rank {least.rank} is "
             f"{show_bytes(needed_bytes - least.kv_bytes)} short; {way_out}",
             f"rank {least.rank} has {show_bytes(least.total_bytes)}: {items}",
-            f"its transient: {least.transient_cause}",
+            cause,
         )
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tidegate.adapters.cost.model import Costs
 from tidegate.adapters.cost.transient import Peak
-from tidegate.adapters.protocol.messages import Gap, KvCost, Offer
+from tidegate.adapters.protocol.messages import FractionRule, Gap, KvCost, Offer
 from tidegate.controller.budget.shares import Share
 from tidegate.controller.config.units import MIB
 
@@ -47,9 +47,14 @@ class RankBudget:
     kv_tokens: int
     prefill_bytes: int  # predicted for the costliest prefill step
     transient_cause: str
+    fraction_bytes: int | None = None  # the most KV cache that `memory.fraction` allows
 
     def item(self, name: str) -> Item:
         return next(item for item in self.items if item.name == name)
+
+    @property
+    def is_limited_by_fraction(self) -> bool:
+        return self.item("beyond_fraction").bytes > 0 and not self.item("left_to_host").bytes
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,7 @@ class Ledger:
     share: Share
     late: Late | None = None
     leave_to_host: bool = False
+    fraction: float | None = None
     cushion: float = 1  # the part of it that is kept
     state_slots: int = 0
     belief: float = 1  # the part of each estimate that is kept free
@@ -85,6 +91,7 @@ class Ledger:
         graphs = self._graphs()
         weights = min(offer.weights_bytes, offer.reading.reserved_bytes)
         held_graphs = offer.engine.graphs_bytes if offer.warmed_up else 0
+        state_bytes = cost.states.bytes_for(self.state_slots) if cost.states else 0
         items = [
             Item("weights", weights, MEASURED),
             Item("buffers", offer.reading.reserved_bytes - weights - held_graphs + cost.fixed_bytes, MEASURED),
@@ -92,16 +99,25 @@ class Ledger:
             graphs,
             transient,
             slack,
-            Item("state_cache", cost.states.bytes_for(self.state_slots) if cost.states else 0, SET),
+            Item("state_cache", state_bytes, SET),
             Item("cushion", cushion, SET),
             Item("floor", share.floor_bytes, SET),
         ]
         left = share.total_bytes - sum(item.bytes for item in (*items, correction))
-        margin = self._engine_margin(left)
-        needed = bytes_for(workload.context_tokens + cost.spare_tokens, cost)
-        for_host = max(0, left - margin - max(int(left * HOST_KV_FRACTION), needed)) if self.leave_to_host else 0
-        items += [Item("engine_margin", margin, ENGINE), Item("left_to_host", for_host, SET), correction]
-        kv_bytes = left - margin - for_host
+        fraction_bytes = self._fraction_bytes(state_bytes)
+        beyond_fraction = 0 if fraction_bytes is None else max(0, left - fraction_bytes)
+        margin = max(0, self._engine_margin(left) - beyond_fraction)  # the same free memory serves as both
+        kv_bytes, for_host = left - beyond_fraction - margin, 0
+        if self.leave_to_host:
+            needed = bytes_for(workload.context_tokens + cost.spare_tokens, cost)
+            for_host = max(0, kv_bytes - max(int(left * HOST_KV_FRACTION), needed))
+        kv_bytes -= for_host
+        items += [
+            Item("beyond_fraction", beyond_fraction, SET),
+            Item("engine_margin", margin, ENGINE),
+            Item("left_to_host", for_host, SET),
+            correction,
+        ]
         return RankBudget(
             self.rank,
             offer.reading.source,
@@ -111,7 +127,15 @@ class Ledger:
             tokens_in(kv_bytes, cost),
             max((peak.live_bytes for peak, _ in prefills), default=0),
             cause,
+            fraction_bytes,
         )
+
+    def _fraction_bytes(self, state_bytes: int) -> int | None:
+        if self.fraction is None:
+            return None
+        reading = self.offer.reading
+        rule = self.offer.fraction_rule or FractionRule(reading.total_bytes, reading.reserved_bytes)
+        return rule.cache_bytes(self.fraction) - state_bytes
 
     def _predict_prefills(self, workload: Workload) -> list[tuple[Peak, str]]:
         if (costs := self.costs) is None:

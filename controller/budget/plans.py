@@ -3,8 +3,9 @@
 import dataclasses
 
 from tidegate.adapters.protocol.messages import Offer
-from tidegate.controller.budget.agreement import agree
+from tidegate.controller.budget.agreement import agree, state_blocks
 from tidegate.controller.budget.fitting import Budget, BudgetRequest
+from tidegate.controller.budget.precautions import too_few_blocks
 from tidegate.controller.budget.reports import Report
 from tidegate.controller.errors import Refusal
 
@@ -16,7 +17,18 @@ def plan(report: Report, request: BudgetRequest) -> Budget:
         raise Refusal(f"a context of {context_tokens:,} is more than the model's {report.model_context_tokens:,}")
     growth = max(1, request.max_chunk_tokens / report.request.max_chunk_tokens)
     offers = {rank: _relaunched(offer, context_tokens, growth) for rank, offer in enumerate(report.offers)}
-    return agree(offers, request, report.late_bytes)
+    if report.request.fraction not in (None, request.fraction):
+        offers = {rank: _without_margin(offer) for rank, offer in offers.items()}
+    budget = agree(offers, request, report.late_bytes)
+    blocks = state_blocks(offers, budget.kv_tokens)
+    if blocks is not None and blocks < report.stated_requests:
+        raise Refusal(f"engine_args: {too_few_blocks(blocks, report.stated_requests)}")
+    return budget
+
+
+def _without_margin(offer: Offer) -> Offer:
+    """Drop the engine's own margin, which went by the fraction that it was launched with."""
+    return dataclasses.replace(offer, engine=dataclasses.replace(offer.engine, margin_fraction=0, most_kv_tokens=None))
 
 
 def _relaunched(offer: Offer, context_tokens: int, chunk_growth: float) -> Offer:

@@ -73,13 +73,17 @@ def require_state_blocks(before: Precautions, at: Progress, blocks: int | None, 
     """vLLM would find this out only as it captures its graphs. `flag` is the one for the most requests at once."""
     if blocks is None or blocks >= (at.requests or 0):
         return
-    said = f"each running request needs a block for its state, and the budget leaves {blocks:,} for {at.requests:,}"
+    said = too_few_blocks(blocks, at.requests or 0)
     if stated:
         raise Refusal(f"engine_args: {said}; lower {flag}")
     fewer = max(1, blocks * 15 // 16)  # the next boot may find less memory
     raise Relaunch(
         Refusal(f"{said}, the default of {flag}"), replace(before, max_requests=fewer, room_bytes=at.room_bytes)
     )
+
+
+def too_few_blocks(blocks: int, requests: int) -> str:
+    return f"each running request needs a block for its state, and the budget leaves {blocks:,} for {requests:,}"
 
 
 def _smaller(before: Precautions, at: Progress) -> Precautions | None:

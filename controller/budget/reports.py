@@ -17,7 +17,7 @@ from tidegate.controller.budget.offers import cost_models
 from tidegate.controller.errors import Refusal
 
 FORMAT = "tidegate-boot-report"
-VERSION = 2  # it only adds fields to version 1, and their defaults say what a boot of that version did
+VERSION = 3  # each only adds fields to the last, and their defaults say what a boot of that version did
 MAX_BYTES = 256 << 20
 KEPT_REPORTS = 50
 MAX_NUMBER, MAX_TOKENS = 1 << 56, 1 << 31
@@ -46,6 +46,13 @@ class Report:
     offers: tuple[Offer, ...]  # by rank
     outcome: Outcome | None = None  # None if the boot ended before the KV cache was allocated
     refusal: str | None = None
+    stated_requests: int = 0  # the most that the operator lets run at once
+
+    @property
+    def unified_bytes(self) -> int:
+        """The largest memory that a rank's GPU shares with its host, which an `auto` floor goes by."""
+        readings = (offer.reading for offer in self.offers)
+        return max((reading.total_bytes for reading in readings if reading.free_bytes is not None), default=0)
 
     @property
     def late_bytes(self) -> dict[int, int]:

@@ -58,7 +58,8 @@ def claims(readings: Mapping[int, Reading], floor_bytes: int) -> tuple[Claim, ..
 def need(budget: RankBudget, cost: Costs | None, agreed: Budget) -> Need:
     """It leaves most of the cushion alone, since an engine's first requests still make some lasting allocations."""
     cushion_bytes = budget.item("cushion").bytes + budget.item("correction").bytes
-    spare = max(0, cushion_bytes + budget.item("left_to_host").bytes)
+    unclaimed_bytes = budget.item("left_to_host").bytes + budget.item("beyond_fraction").bytes
+    spare = max(0, cushion_bytes + unclaimed_bytes)
     if cost is None:
         room = sum(budget.item(name).bytes for name in ("transient", "allocator_slack", "engine_margin"))
     else:
@@ -69,7 +70,7 @@ def need(budget: RankBudget, cost: Costs | None, agreed: Budget) -> Need:
         )
         if agreed.min_chunk_tokens <= CHUNK_STEP_TOKENS or cushion_bytes < 0:
             # No smaller chunk can help, and the tuner would hold prompts for memory that was never there.
-            room += min(0, cushion_bytes + budget.item("left_to_host").bytes - MARGIN_BYTES)
+            room += min(0, cushion_bytes + unclaimed_bytes - MARGIN_BYTES)
     small = min(SMALL_BYTES, spare * 3 // 8)
     return Need(room + small, min(MARGIN_BYTES, spare // 16), small, max(0, budget.item("correction").bytes))
 
@@ -78,7 +79,17 @@ def most_kv_tokens(budget: Budget, offers: Mapping[int, Offer], with_transient: 
     """What a running cache can grow to: the whole offer with what is left to the host, and perhaps the steps' room."""
     items = ("left_to_host", *(("transient", "allocator_slack") if with_transient else ()))
     sizes = {rank.rank: rank.kv_bytes + sum(rank.item(name).bytes for name in items) for rank in budget.ranks}
-    return max(budget.kv_tokens, min(tokens_in(size_bytes, offers[rank].kv) for rank, size_bytes in sizes.items()))
+    most_tokens = min(tokens_in(size_bytes, offers[rank].kv) for rank, size_bytes in sizes.items())
+    return max(budget.kv_tokens, within_fraction(most_tokens, budget, offers))
+
+
+def within_fraction(kv_tokens: int, budget: Budget, offers: Mapping[int, Offer]) -> int:
+    """Lower that size of the cache to what `memory.fraction` allows on every rank."""
+    for rank in budget.ranks:
+        if rank.fraction_bytes is not None:
+            allowed_bytes = rank.fraction_bytes - rank.item("engine_margin").bytes
+            kv_tokens = min(kv_tokens, max(budget.kv_tokens, tokens_in(allowed_bytes, offers[rank.rank].kv)))
+    return kv_tokens
 
 
 def logits_budget(
@@ -102,7 +113,7 @@ def page_cache_warnings(offers: Mapping[int, Offer], kv_tokens: int) -> Iterator
             yield (
                 f"rank {rank} has {show_bytes(reading.available_bytes)} available but only "
                 f"{show_bytes(reading.free_bytes)} free for {show_bytes(kv_bytes)} of KV cache; the rest is page "
-                "cache. If the allocation fails, run `sync; echo 1 > /proc/sys/vm/drop_caches` there as root"
+                "cache. If the allocation fails, run `sync; echo 3 > /proc/sys/vm/drop_caches` there as root"
             )
 
 

@@ -1,6 +1,7 @@
 """`tidegate check`."""
 
 import json
+import os
 from typing import Any
 
 import typer
@@ -47,7 +48,7 @@ def check(
             "legal": resolved.verdict.legal,
             "max_context_tokens": config.max_context_tokens,
             "max_chunk_tokens": config.launch_chunk_tokens(config.device) or ENGINES[config.engine].usual_chunk_tokens,
-            "floor_bytes": config.memory.floor,
+            "floor_bytes": config.memory.floor_bytes(0 if config.device == "cpu" else _unified_bytes()),
             "limit_bytes": config.memory.limit,
         }
     if as_json:
@@ -57,3 +58,13 @@ def check(
         show_notes(notes)
         raise Refusal(*result["problems"])
     print(render.checked(result))
+
+
+def _unified_bytes() -> int:
+    """Return this machine's memory if its GPU shares it. A launch asks its own nodes instead."""
+    import psutil
+
+    from tidegate.workers.node import devices
+
+    gpus = devices.gpus(os.environ)
+    return psutil.virtual_memory().total if gpus and gpus.integrated else 0

@@ -40,7 +40,9 @@ class Launcher:
         """Returns what the workers are to start, once every node is fit for it."""
         specs = self._specs(group, device, precautions)
         unreachable = group.unreachable(specs[0].rendezvous_port)
-        self._require_fit(specs, facts := group.inspect(specs), unreachable)
+        facts = group.inspect(specs)
+        specs = self._with_floor(specs, facts)
+        self._require_fit(specs, facts, unreachable)
         events.add("placement", f"on {device}: {'; '.join(map(group.describe, range(len(specs))))}")
         keeping = kept_weights.decide(self._config.memory.keep_weights, specs, facts, past)
         if keeping.said:
@@ -55,7 +57,7 @@ class Launcher:
         """The part of the preflight that can run beside another config's engine, whose memory will be free."""
         specs = self._specs(group, device, Precautions())
         facts = [dataclasses.replace(own, available_bytes=own.total_bytes) for own in group.inspect(specs)]
-        self._require_fit(specs, facts, [{}] * len(specs))
+        self._require_fit(self._with_floor(specs, facts), facts, [{}] * len(specs))
 
     def endpoint(self, group: Group) -> str:
         return f"http://{self._config.listen.reachable(group.addresses[0])}"
@@ -63,8 +65,16 @@ class Launcher:
     def engine_answers(self, reservation: Reservation, listen: Address) -> bool | None:
         return reservation.answers_on_first_node(ENGINES[self._config.engine].ready_url(listen))
 
+    def _with_floor(self, specs: list[LaunchSpec], facts: list[NodeFacts]) -> list[LaunchSpec]:
+        """Give all nodes one floor, which for `auto` is the largest that any of them calls for."""
+        memory = self._config.memory
+        floor_bytes = memory.floor_bytes(max((node.total_bytes for node in facts if node.unified), default=0))
+        if problem := memory.floor_problem(floor_bytes):
+            raise Refusal(f"memory: on this unified memory, {problem}")
+        return [dataclasses.replace(spec, floor_bytes=floor_bytes) for spec in specs]
+
     def _require_fit(self, specs: list[LaunchSpec], facts: list[NodeFacts], unreachable: list[dict[str, str]]) -> None:
-        if problems := node_checks.problems(specs, facts, unreachable, self._config.memory.floor):
+        if problems := node_checks.problems(specs, facts, unreachable, specs[0].floor_bytes):
             raise Refusal(*problems)
 
     def _specs(self, group: Group, device: str, precautions: Precautions) -> list[LaunchSpec]:
@@ -96,7 +106,7 @@ class Launcher:
                 generation=group.generation,
                 max_requests=precautions.max_requests,
                 stall_timeout_s=config.stall_timeout_s,
-                floor_bytes=config.memory.floor,
+                floor_bytes=config.memory.floor_bytes(),
                 fraction=config.memory.fraction,
                 needs_key=config.gateway.api_keys_file is not None,
                 container=config.container_spec,

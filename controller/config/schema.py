@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -33,6 +33,7 @@ MAX_RANKS = 4096
 CPU_CHUNK_TOKENS = 2048  # an engine's default is made for a GPU
 MAX_ENGINE_ARGS, MAX_ENGINE_ARGS_CHARS = 1000, 128 << 10
 MAX_TEXT_CHARS = 4095  # the longest path
+AUTO_FLOOR_BYTES, UNIFIED_FLOOR_PERCENT = 2 * units.GIB, 5
 
 
 @dataclass(frozen=True)
@@ -207,19 +208,37 @@ class Adapter(Section):
 
 class Memory(Section):
     mode: Annotated[str, PlainValidator(_one_of(*MODES))] = "auto"
-    floor: Annotated[int, PlainValidator(units.parse_bytes)] = 2 * units.GIB
+    floor: Annotated[int | None, _or_auto(units.parse_bytes)] = None
     limit: Annotated[int | None, _or_auto(_size)] = None
     kv: Annotated[KvPin | None, _or_auto(_kv_pin)] = None
-    fraction: Annotated[float | None, _or_auto(_fraction), Field(repr=False)] = None
+    fraction: Annotated[float | None, _or_auto(_fraction)] = None
     probe: bool = True
-    keep_weights: Annotated[bool | None, _or_auto(_switch), Field(repr=False)] = None  # lessons go by the repr
+    keep_weights: Annotated[bool | None, _or_auto(_switch)] = None
+
+    def __repr_args__(self) -> Iterator[tuple[str, object]]:
+        """Stored lessons go by the repr, so it must stay the same for a config that uses no newer key."""
+        yield from {"mode": self.mode, "floor": self.floor_bytes(), "limit": self.limit, "kv": self.kv}.items()
+        yield "probe", self.probe
+        if self.fraction is not None:
+            yield "fraction", self.fraction
 
     @model_validator(mode="after")
     def _floor_is_under_the_limit(self) -> Self:
-        if self.limit is not None and self.floor >= self.limit:
-            floor, limit = units.show_bytes(self.floor), units.show_bytes(self.limit)
-            raise ValueError(f"a floor of {floor} leaves nothing of a limit of {limit}; lower memory.floor")
+        if problem := self.floor_problem(self.floor_bytes()):
+            raise ValueError(problem)
         return self
+
+    def floor_bytes(self, unified_bytes: int = 0) -> int:
+        """Return the floor on a host whose GPU shares that much memory with it, which is 0 on any other host."""
+        if self.floor is not None:
+            return self.floor
+        return max(AUTO_FLOOR_BYTES, unified_bytes * UNIFIED_FLOOR_PERCENT // 100)
+
+    def floor_problem(self, floor_bytes: int) -> str | None:
+        if self.limit is None or floor_bytes < self.limit:
+            return None
+        floor, limit = units.show_bytes(floor_bytes), units.show_bytes(self.limit)
+        return f"a floor of {floor} leaves nothing of a limit of {limit}; lower memory.floor"
 
 
 class Prefill(Section):

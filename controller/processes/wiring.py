@@ -21,7 +21,6 @@ def identity(config: Config) -> Identity:
 def tuning_settings(resolved: ResolvedConfig) -> TuningSettings:
     config = resolved.config
     return TuningSettings(
-        floor_bytes=config.memory.floor,
         engine_logits_bytes=ENGINES[config.engine].logits_bytes,
         min_chunk_tokens=config.prefill.min_chunk_tokens,
         has_indexer=resolved.model.shape.has_indexer,
@@ -42,11 +41,12 @@ def boot_settings(resolved: ResolvedConfig, device: str) -> BootSettings:
         probe=config.memory.probe,
         limited=config.memory.limit is not None,
         request=BudgetRequest(
-            config.memory.floor,
+            config.memory.floor_bytes(),
             config.memory.kv,
             config.max_context_tokens,
             min_chunk_tokens=config.prefill.min_chunk_tokens,
             on_cpu=device == "cpu",
+            fraction=config.memory.fraction,
         ),
         chunk_tokens=config.launch_chunk_tokens(device),
         stated_requests=engine.stated_requests(config.engine_args),

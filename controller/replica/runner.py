@@ -164,7 +164,8 @@ class Runner:
         try:
             handover.engines = tuple(dict.fromkeys((*handover.engines, *group.start(self._specs))))
             handover.save()
-            booted = Boot(self._settings, earlier, self._board, group, self._commands.check).run(first_knobs)
+            settings = self._settings.with_floor(self._specs[0].floor_bytes)
+            booted = Boot(settings, earlier, self._board, group, self._commands.check).run(first_knobs)
         except TidegateError as error:
             return self._after_failed_boot(error)
         self._with_daemon = dataclasses.replace(self._with_daemon, stale=False)

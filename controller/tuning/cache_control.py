@@ -30,9 +30,12 @@ class CacheControl:
         least_tokens = min(budget.kv_tokens, whole_pages(needed_tokens, self._cost))
         per_token = {rank: reserve.bytes_per_token for rank, reserve in reserves.items()}
         self._bounds = CacheBounds(budget.kv_tokens, least_tokens, self._cost.page_tokens, per_token)
-        self._most_tokens = min(reserve.most_tokens for reserve in reserves.values())
+        reserved_tokens = min(reserve.most_tokens for reserve in reserves.values())
+        self._most_tokens = rooms.within_fraction(reserved_tokens, budget, booted.offers)
         offered_tokens = min(self._most_tokens, rooms.most_kv_tokens(budget, booted.offers, with_transient=False))
         note = "the least holds one request of the full context, and the most leaves the steps their room"
+        if any(rank.is_limited_by_fraction for rank in budget.ranks):
+            note = "the least holds one request of the full context, and the most is what memory.fraction allows"
         self.sizes = Range(least_tokens, offered_tokens, note=note)
         self.pinned_in_config = budget.pinned
         self._has_room_to_spare = any(rank.item("left_to_host").bytes for rank in budget.ranks)
@@ -60,7 +63,7 @@ class CacheControl:
             self._tuner = fall_back(before, now, before.kv_tokens)
             return "prompts need their room"
         may_lend = self._possible_loan(schedule) is not None
-        readings = self._with_details(readings, states)
+        readings = _as_if_returned(self._with_details(readings, states), states)
         self._tuner, reason = size_cache(before, now, readings, schedule.needs, self._bounds, may_lend)
         self._loans = version if self._tuner.lent > before.lent else self._loans
         return reason
@@ -106,3 +109,12 @@ class CacheControl:
                 rounding_bytes=roundings.get(memory.kv_tokens, 0),
             )
         return dataclasses.replace(readings, ranks=ranks)
+
+
+def _as_if_returned(readings: Readings, states: States) -> Readings:
+    """Count what a shrink did not return as headroom, or the cache would shrink again and again for one shortage."""
+    ranks = dict(readings.ranks)
+    for rank in ranks.keys() & states.keys():
+        headroom_bytes = ranks[rank].headroom_bytes + states[rank].unreturned_bytes
+        ranks[rank] = dataclasses.replace(ranks[rank], headroom_bytes=headroom_bytes)
+    return dataclasses.replace(readings, ranks=ranks)

@@ -25,7 +25,7 @@ class Learning:
 
     @property
     def floor_bytes(self) -> int:
-        asked = self._booted.terms.floor_bytes if self._booted.terms.mode == "guard" else self._settings.floor_bytes
+        asked = self._booted.terms.floor_bytes
         return rooms.floor_left(self.budget, self._offers, asked) if self._in_force and self.budget else asked
 
     def plan(self) -> Plan:

@@ -7,7 +7,6 @@ from tidegate.controller.config.hand_tuning import HandTuning
 
 @dataclass(frozen=True)
 class TuningSettings:
-    floor_bytes: int
     engine_logits_bytes: int  # the engine's own budget
     min_chunk_tokens: int | None = None
     has_indexer: bool = True

@@ -68,13 +68,22 @@ class Simulation:
         gpu.memory.malloc(self.budget.kv_tokens * TOKEN_BYTES)
         self.resting = gpu.memory.reserved
 
-        settings = TuningSettings(self.floor, 2 * GIB, min_chunk_tokens, has_indexer)
+        settings = TuningSettings(2 * GIB, min_chunk_tokens, has_indexer)
         hellos, self.board, self.lessons = {0: Hello(0, 1, "1", ())}, board(), Lessons()
         self.board.post(state="ready", history=History("cuda", self.generation), engine=Engine(hellos))
         confirmed = {0: self.confirmation(offers)}
         fitted = Fitted(request, {0: 0}, "simulated")
         self.booted = Booted(
-            hellos, offers, confirmed, self.budget, 2 * GIB, context_tokens, None, "", fitted, Terms(mode, MODES[mode])
+            hellos,
+            offers,
+            confirmed,
+            self.budget,
+            2 * GIB,
+            context_tokens,
+            None,
+            "",
+            fitted,
+            Terms(mode, MODES[mode], floor_bytes=self.floor),
         )
         learning = self.learning = Learning(settings, self.booted, self.lessons)
         self.control = KnobControl(

@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping
 
 import psutil
 
+from tidegate.adapters.memory.host import driver_pool
+
 SETTLE_INTERVAL_S = 1
 SETTLE_TIMEOUT_S = 60
 SETTLED_BYTES = 64 << 20
@@ -32,7 +34,7 @@ def free_bytes() -> int:
         mib = subprocess.run(query, capture_output=True, text=True, timeout=30).stdout.split()
     except (OSError, subprocess.TimeoutExpired):
         mib = []
-    return psutil.virtual_memory().available + sum(int(size) << 20 for size in mib if size.isdigit())
+    return driver_pool().available_bytes + sum(int(size) << 20 for size in mib if size.isdigit())
 
 
 def await_memory(read: Callable[[], int] = free_bytes, sleep: Callable[[float], None] = time.sleep) -> None:

@@ -6,9 +6,7 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-import psutil
-
-from tidegate.adapters.memory.host import oom_counter
+from tidegate.adapters.memory.host import driver_pool, oom_counter
 
 RECENT_S = 10
 STARVED_BYTES = 512 << 20  # or half of the floor; a watchdog such as earlyoom leaves no other trace
@@ -31,7 +29,7 @@ class OomWatch:
         for path, known in list(self._kills.items()):
             if (count := _kills(path)) > known:
                 self._kills[path], self._killed_at = count, now
-        if (available_bytes := psutil.virtual_memory().available) < self._least_bytes:
+        if (available_bytes := driver_pool().available_bytes) < self._least_bytes:
             self._starved_bytes, self._starved_at = available_bytes, now
         if healthy:
             self._healthy_at = now

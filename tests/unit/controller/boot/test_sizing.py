@@ -9,6 +9,7 @@ from tidegate.controller.boot.sizing import Logits, Sizing
 from tidegate.controller.budget import plans, reports
 from tidegate.controller.budget.fitting import BudgetRequest
 from tidegate.controller.config.resolved import examine
+from tidegate.controller.config.schema import KvPin
 from tidegate.controller.config.source import Source
 from tidegate.controller.errors import Refusal
 from tidegate.controller.processes.wiring import boot_settings
@@ -47,16 +48,25 @@ def test_a_boot_that_dies_after_the_agreement_leaves_one_report_to_plan_from(boo
     assert report.outcome is None and plans.plan(report, report.request).kv_tokens == agreed.kv_tokens
 
 
-@pytest.mark.parametrize(("probe_room_gib", "refused"), [(0.7, False), (100, True)])
-def test_a_context_that_fails_only_by_extrapolation_is_shortened_and_that_is_said(boot, probe_room_gib, refused):
+@pytest.mark.parametrize(("probe_room_gib", "is_extrapolated"), [(0.7, True), (100, False)])
+def test_a_stated_context_that_does_not_fit_is_refused_whether_or_not_the_probe_got_that_far(
+    boot, probe_room_gib, is_extrapolated
+):
     steep = probed(lambda chunk, prefix: 256 * chunk * (chunk + prefix), 65536, reading(probe_room_gib))
     sizing, offers = boot.sizing(BudgetRequest(0, None, 65536)), own_gpus(6, context_tokens=65536, probed=steep)
-    if refused:
-        with pytest.raises(Refusal, match="max_context_tokens needs"):
-            sizing.agree(offers)
-        return
-    assert sizing.agree(offers).kv_tokens == 65536 and 28_000 < sizing.agreed.context_tokens < 32768
-    assert "tokens, not 65,536: the probe could not run a longer one" in boot.warnings()[-1]
+    with pytest.raises(Refusal, match="max_context_tokens needs") as refusal:
+        sizing.agree(offers)
+    assert ("is extrapolated" in str(refusal.value)) == is_extrapolated
+
+
+@pytest.mark.parametrize("oom_deaths", [0, 2])
+def test_a_pin_that_is_too_small_for_a_stated_context_is_refused_as_the_cause_in_a_boot_and_a_plan(boot, oom_deaths):
+    steep = probed(lambda chunk, prefix: 256 * chunk * (chunk + prefix), 65536, reading(0.7))
+    request, cause = BudgetRequest(0, KvPin(bytes=3 * GIB), 65536), "memory.kv holds only 49,152 tokens"
+    with pytest.raises(Refusal, match=cause):
+        boot.sizing(request, Earlier(oom_deaths=oom_deaths)).agree(own_gpus(6, context_tokens=65536, probed=steep))
+    with pytest.raises(Refusal, match=cause):
+        plans.plan(reports.load(boot.settings.state_folder), request)
 
 
 def test_what_the_last_launch_has_learned_refuses_no_boot(boot):

@@ -54,7 +54,7 @@ def test_plan_says_whether_a_context_chunk_or_floor_fits():
     [
         (lambda text: text[:500], "not a boot report"),
         (lambda text: "[]", "not a boot report"),
-        (lambda text: text.replace('"version": 1', '"version": 3'), "reads reports up to version 2, not 3"),
+        (lambda text: text.replace('"version": 1', '"version": 4'), "reads reports up to version 3, not 4"),
         (lambda text: text.replace('"weights_bytes"', '"w"'), "damaged at offers.0.weights_bytes"),
         (lambda text: text.replace('"page_tokens": 1', '"page_tokens": 0'), "not positive"),
     ],

@@ -4,7 +4,6 @@ import dataclasses
 import errno
 from types import SimpleNamespace
 
-import psutil
 import pytest
 
 from tests.support.samples import GIB, KNOBS, launch_spec, reading, write_files
@@ -28,7 +27,7 @@ def test_a_rank_that_is_ended_on_a_host_with_no_memory_left_has_run_out(availabl
     python.chmod(0o755)
     monkeypatch.setattr(environments, "find_python", lambda *_: python)
     readings = [available_mib << 20]
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=readings[-1]))
+    monkeypatch.setattr("tidegate.workers.node.oom.driver_pool", lambda: SimpleNamespace(available_bytes=readings[-1]))
     launch = Launch(launch_spec(log_path=str(tmp_path / "log"), floor_bytes=2 * GIB))
     try:
         assert not launch.view().troubles

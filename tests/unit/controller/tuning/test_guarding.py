@@ -21,9 +21,7 @@ def control(without=(), expandable=False, **settings):
         0: Confirmation(Reading("cuda", "gpu", 80 * GIB, 10 * GIB, GIB, GIB), 100_000, 65536, 8192, 16, expandable)
     }
     booted = Booted({}, {}, confirmed, None, None, 65536, None, "", terms=terms)
-    return (
-        TuningService(TuningSettings(2 * GIB, GIB, **settings), board(), Pins(), Lessons()).open(Idle, booted).control
-    )
+    return TuningService(TuningSettings(GIB, **settings), board(), Pins(), Lessons()).open(Idle, booted).control
 
 
 class Idle:

@@ -42,7 +42,7 @@ class SlowEngine(Simulation):
 @contextlib.contextmanager
 def tuned(folder=None):
     engine, address = SlowEngine(), Address("127.0.0.1", free_port())
-    settings = TuningSettings(engine.floor, 2 * GIB, has_indexer=False)
+    settings = TuningSettings(2 * GIB, has_indexer=False)
     service = TuningService(settings, engine.board, Pins(folder, engine.board.events), engine.lessons)
     service.open(engine, engine.booted)
     service.start()
