@@ -1,12 +1,13 @@
 """A GPU's memory behind a tensor: fixed addresses, and memory of their own for only some of them.
 
 All others share a small filler, so that no address faults: kernels may load whole tiles by stale block numbers.
-Ranges here count the driver's granules.
+Ranges here count the driver's granules. Any call of the driver may fail: a change is then undone, or else tried again.
 """
 
 import bisect
 import contextlib
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,6 +16,17 @@ from tidegate.adapters.resizing.spans import joined, without
 
 SLAB_GRANULES = 32  # the driver takes back only whole slabs, and each costs a call
 FILLER_GRANULES = 8
+RETRY_PAUSES_S = (0, 0.1, 1)
+_DRIVER_ERRORS = (MemoryError, OSError)
+
+
+def _insist(call: Callable[..., None], *arguments: object) -> None:
+    """Make a call that there is no way around, and give the driver time to find memory for it."""
+    for pause_s in RETRY_PAUSES_S:
+        with contextlib.suppress(*_DRIVER_ERRORS):
+            return call(*arguments)
+        time.sleep(pause_s)
+    return call(*arguments)
 
 
 class DeviceMemory:
@@ -34,19 +46,21 @@ class DeviceMemory:
         return DeviceRegion(self, size_bytes, address)
 
     def synchronize(self) -> None:
-        self.driver.synchronize()
+        _insist(self.driver.synchronize)
 
     def prepare(self, handle: int, size_bytes: int, source: int | None = None) -> None:
         """Give a new slab the content at that address, or zeros."""
         driver = self.driver
         driver.map(self.staging, size_bytes, handle)
-        driver.allow(self.staging, size_bytes)
-        if source is None:
-            driver.zero(self.staging, size_bytes)
-        else:
-            driver.copy(self.staging, source, size_bytes)
-        driver.synchronize()
-        driver.unmap(self.staging, size_bytes)
+        try:
+            driver.allow(self.staging, size_bytes)
+            if source is None:
+                driver.zero(self.staging, size_bytes)
+            else:
+                driver.copy(self.staging, source, size_bytes)
+        finally:
+            self.synchronize()
+            _insist(driver.unmap, self.staging, size_bytes)
 
 
 class DeviceRegion:
@@ -58,8 +72,10 @@ class DeviceRegion:
         whole = range(-(-size_bytes // self._granule_bytes))
         self.address = address or self._driver.reserve(len(whole) * self._granule_bytes)
         self._slabs: list[range] = []  # sorted
-        self._fillers: dict[int, int] = {}  # lengths, by their starts
-        self._fill([whole])
+        self._fillers: dict[int, range] = {}  # by their starts
+        self._displaced: dict[range, int] = {}  # the handles of slabs that hold content, and are yet to be mapped
+        self._whole = whole
+        self._mend()
 
     def tensor(self) -> Any:
         import torch
@@ -71,73 +87,92 @@ class DeviceRegion:
 
     @property
     def size_bytes(self) -> int:
-        return sum(map(len, self._slabs)) * self._granule_bytes
+        return sum(map(len, (*self._slabs, *self._displaced))) * self._granule_bytes
 
     def keep(self, byte_spans: Sequence[range]) -> None:
-        """Raises if it cannot grow. Without memory for a smaller slab, it keeps the larger one."""
+        """Back those bytes. A slab that the driver fails to give up or to make smaller stays as it is.
+
+        If it cannot grow, or leave every address mapped, it raises. No content is lost then, but the region must not
+        be used until a later call has succeeded.
+        """
         size = self._granule_bytes
         wanted = joined(range(span.start // size, -(-span.stop // size)) for span in byte_spans)
         stops = [span.stop for span in wanted]
+        self._map_displaced()
         needs = {slab: _hull(slab, wanted, stops) for slab in self._slabs}
-        self._drop([slab for slab, needed in needs.items() if not needed])
-        for slab, needed in needs.items():
-            if needed and needed != slab:
-                with contextlib.suppress(MemoryError):
-                    self._trim(slab, needed)
-        for span in without(wanted, joined(self._slabs)):
-            self._back(span)
+        try:
+            for run in joined(slab for slab, needed in needs.items() if not needed):
+                with contextlib.suppress(*_DRIVER_ERRORS):
+                    self._drop(run)
+            for slab, needed in needs.items():
+                if needed and needed != slab:
+                    with contextlib.suppress(*_DRIVER_ERRORS):
+                        self._displace(slab, needed)
+                    self._map_displaced()
+            for span in without(wanted, joined(self._slabs)):
+                self._back(span)
+        finally:
+            self._mend()
 
-    def _drop(self, slabs: Sequence[range]) -> None:
-        self._slabs = sorted(set(self._slabs).difference(slabs), key=lambda slab: slab.start)
-        for run in (runs := joined(slabs)):
-            self._driver.unmap(*self._place(run))
-        self._fill(runs)
+    def _drop(self, run: range) -> None:
+        self._driver.unmap(*self._place(run))
+        self._slabs = [slab for slab in self._slabs if slab.start not in run]
 
-    def _trim(self, slab: range, needed: range) -> None:
+    def _displace(self, slab: range, needed: range) -> None:
+        """Copy the needed part into a smaller slab, and give up the larger one."""
         address, size_bytes = self._place(needed)
-        handle = self._driver.create(size_bytes)
-        self._memory.prepare(handle, size_bytes, address)
-        self._driver.unmap(*self._place(slab))
-        self._slabs.remove(slab)
-        self._map({needed: handle})
-        self._fill(without([slab], [needed]))
+        with contextlib.ExitStack() as undo:
+            handle = self._driver.create(size_bytes)
+            undo.callback(_insist, self._driver.release, handle)
+            self._memory.prepare(handle, size_bytes, address)
+            self._drop(slab)
+            undo.pop_all()
+        self._displaced[needed] = handle
+
+    def _map_displaced(self) -> None:
+        for slab in list(self._displaced):
+            _insist(self._map, {slab: self._displaced[slab]})
+            bisect.insort(self._slabs, slab, key=lambda other: other.start)
+            _insist(self._driver.release, self._displaced.pop(slab))
 
     def _back(self, span: range) -> None:
         handles: dict[range, int] = {}
-        try:
+        with contextlib.ExitStack() as releases:  # from then on, a slab lives as long as its mapping
             for start in span[::SLAB_GRANULES]:
                 slab = range(start, min(span.stop, start + SLAB_GRANULES))
                 handles[slab] = self._driver.create(len(slab) * self._granule_bytes)
-        except MemoryError:
-            for handle in handles.values():
-                self._driver.release(handle)
-            raise
+                releases.callback(_insist, self._driver.release, handles[slab])
+            self._unfill(span)
+            self._map(handles)
+            self._slabs = sorted([*self._slabs, *handles], key=lambda slab: slab.start)
+            _insist(self._driver.zero, *self._place(span))
+
+    def _unfill(self, span: range) -> None:
+        """Unmap every filler that reaches into the span."""
         near = range(span.start - FILLER_GRANULES + 1, span.stop)
-        starts = [start for start in near if start in self._fillers and start + self._fillers[start] > span.start]
-        covered = range(starts[0], starts[-1] + self._fillers[starts[-1]])
-        for start in starts:
-            del self._fillers[start]
-        self._driver.unmap(*self._place(covered))
-        self._map(handles)
-        self._driver.zero(*self._place(span))
-        self._fill(without([covered], [span]))
+        fillers = [self._fillers[start] for start in near if start in self._fillers]
+        for run in joined(filler for filler in fillers if filler.stop > span.start):
+            self._driver.unmap(*self._place(run))
+            self._fillers = {start: filler for start, filler in self._fillers.items() if start not in run}
 
-    def _map(self, handles: dict[range, int]) -> None:
-        for slab, handle in handles.items():
-            self._driver.map(*self._place(slab), handle)
-            self._driver.release(handle)
-            bisect.insort(self._slabs, slab, key=lambda own: own.start)
-        for run in joined(handles):
-            self._driver.allow(*self._place(run))
+    def _mend(self) -> None:
+        """Map a filler at every address that has nothing."""
+        for hole in without([self._whole], joined([*self._slabs, *self._displaced, *self._fillers.values()])):
+            rest = hole.stop - len(hole) % FILLER_GRANULES
+            fillers = [range(start, start + FILLER_GRANULES) for start in range(hole.start, rest, FILLER_GRANULES)]
+            fillers += [range(start, start + 1) for start in range(rest, hole.stop)]
+            _insist(self._map, {filler: self._memory.fillers[len(filler)] for filler in fillers})
+            self._fillers |= {filler.start: filler for filler in fillers}
 
-    def _fill(self, runs: Iterable[range]) -> None:
-        for run in runs:
-            start = run.start
-            while start < run.stop:
-                length = self._fillers[start] = FILLER_GRANULES if run.stop - start >= FILLER_GRANULES else 1
-                self._driver.map(*self._place(range(start, start + length)), self._memory.fillers[length])
-                start += length
-            self._driver.allow(*self._place(run))
+    def _map(self, handles: Mapping[range, int]) -> None:
+        """Map all of them, or raise and leave none mapped."""
+        with contextlib.ExitStack() as undo:
+            for span, handle in handles.items():
+                self._driver.map(*self._place(span), handle)
+                undo.callback(_insist, self._driver.unmap, *self._place(span))
+            for run in joined(handles):
+                self._driver.allow(*self._place(run))
+            undo.pop_all()
 
     def _place(self, span: range) -> tuple[int, int]:
         return self.address + span.start * self._granule_bytes, len(span) * self._granule_bytes

@@ -1,6 +1,17 @@
 """Stands in for the CUDA driver's virtual memory, and is as strict. A granule's content is one value."""
 
+import functools
 import itertools
+
+
+def _may_fail(method):
+    @functools.wraps(method)
+    def call(driver, *arguments):
+        if error := driver.fault(method.__name__):
+            raise error
+        return method(driver, *arguments)
+
+    return call
 
 
 class Driver:
@@ -9,11 +20,14 @@ class Driver:
     def __init__(self, free_granules):
         self.free_granules, self._numbers, self._next_address = free_granules, itertools.count(1), 1 << 20
         self._blocks, self._handles, self._mappings, self._allowed = {}, set(), {}, set()
+        self.fault = lambda name: None  # gives the error with which a call of that name fails, having done nothing
 
+    @_may_fail
     def reserve(self, size_bytes):
         self._next_address += 1 << 20
         return self._next_address
 
+    @_may_fail
     def create(self, size_bytes):
         if size_bytes // self.granule_bytes > self.free_granules:
             raise MemoryError
@@ -22,33 +36,40 @@ class Driver:
         self._blocks[handle] = ["garbage"] * (size_bytes // self.granule_bytes)
         return handle
 
+    @_may_fail
     def release(self, handle):
         self._handles.remove(handle)
         self._collect()
 
+    @_may_fail
     def map(self, address, size_bytes, handle):
         granules = self._granules(address, size_bytes)
         assert handle in self._handles and len(granules) == len(self._blocks[handle])
         assert self._mappings.keys().isdisjoint(granules)
         self._mappings |= {granule: (handle, index) for index, granule in enumerate(granules)}
 
+    @_may_fail
     def allow(self, address, size_bytes):
         self._allowed.update(self._whole_mappings(address, size_bytes))
 
+    @_may_fail
     def unmap(self, address, size_bytes):
         for granule in self._whole_mappings(address, size_bytes):
             del self._mappings[granule]
             self._allowed.discard(granule)
         self._collect()
 
+    @_may_fail
     def zero(self, address, size_bytes):
         for granule in self._granules(address, size_bytes):
             self.write(granule, 0)
 
+    @_may_fail
     def copy(self, target, source, size_bytes):
         for to, of in zip(self._granules(target, size_bytes), self._granules(source, size_bytes), strict=True):
             self.write(to, self.read(of))
 
+    @_may_fail
     def synchronize(self):
         """It does all at once."""
 

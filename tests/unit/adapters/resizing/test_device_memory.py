@@ -1,11 +1,13 @@
 """A GPU's memory behind a cache, on a stand-in for the driver."""
 
 import contextlib
+import itertools
 import random
 
 import pytest
 
 from tests.support.virtual_memory import Driver
+from tidegate.adapters.resizing import device_memory
 from tidegate.adapters.resizing.device_memory import DeviceMemory
 from tidegate.adapters.resizing.spans import joined
 
@@ -48,3 +50,87 @@ def test_a_shrink_gives_back_all_but_the_last_granule_that_it_touches():
     assert (driver.free_granules - before, region.size_bytes) == (245, 35 * GRANULE)
     region.keep([range(100 * GRANULE)])
     assert {driver.read(region.address + at * GRANULE) for at in range(GRANULES)} == {0}
+
+
+def filled_region(granules):
+    """Each granule that it keeps holds its own number."""
+    driver, memory, region = new_region()
+    region.keep([range(granules * GRANULE)])
+    for at in range(granules):
+        driver.write(region.address + at * GRANULE, at)
+    return driver, memory, region
+
+
+def assert_sound(driver, memory, region, granules):
+    content = [driver.read(region.address + at * GRANULE) for at in range(GRANULES)]
+    assert content[:granules] == list(range(granules)) and "garbage" not in content
+    assert (FREE - driver.free_granules) * GRANULE == region.size_bytes + memory.overhead_bytes
+
+
+def calls_of_a_resize(before, after):
+    (driver, _, region), calls = filled_region(before), []
+    driver.fault = calls.append
+    region.keep([range(after * GRANULE)])
+    return calls
+
+
+def fail_once(driver, number, error):
+    numbers = itertools.count()
+    driver.fault = lambda name: error if next(numbers) == number else None
+
+
+def run_out_from(driver, number):
+    numbers = itertools.count()
+    driver.fault = lambda name: (
+        MemoryError() if next(numbers) >= number and name in ("create", "map", "allow") else None
+    )
+
+
+@pytest.fixture
+def no_pauses(monkeypatch):
+    monkeypatch.setattr(device_memory, "RETRY_PAUSES_S", (0, 0, 0))
+
+
+@pytest.mark.parametrize("error", [MemoryError, OSError])
+def test_a_growth_in_which_any_one_call_fails_is_made_or_undone_and_the_next_one_succeeds(error, no_pauses):
+    refusals = 0
+    for number in range(len(calls_of_a_resize(43, 150))):
+        driver, memory, region = filled_region(43)
+        fail_once(driver, number, error)
+        try:
+            region.keep([range(150 * GRANULE)])
+        except error:
+            refusals += 1
+            assert region.size_bytes == 43 * GRANULE
+        assert_sound(driver, memory, region, 43)
+        region.keep([range(150 * GRANULE)])
+        assert_sound(driver, memory, region, 43)
+        assert region.size_bytes == 150 * GRANULE
+    assert refusals
+
+
+@pytest.mark.parametrize("error", [MemoryError, OSError])
+def test_a_shrink_in_which_any_one_call_fails_keeps_the_content_and_raises_nothing(error, no_pauses):
+    calls = calls_of_a_resize(150, 43)
+    assert set(calls) == {"create", "release", "map", "allow", "unmap", "copy", "synchronize"}
+    for number in range(len(calls)):
+        driver, memory, region = filled_region(150)
+        fail_once(driver, number, error)
+        region.keep([range(43 * GRANULE)])
+        assert_sound(driver, memory, region, 43)
+        region.keep([range(43 * GRANULE)])
+        assert region.size_bytes == 43 * GRANULE
+
+
+@pytest.mark.parametrize(("before", "after"), [(43, 150), (150, 43)])
+def test_a_driver_that_stays_out_of_memory_loses_no_content_and_a_later_call_mends_the_rest(before, after, no_pauses):
+    for number in range(len(calls_of_a_resize(before, after))):
+        driver, memory, region = filled_region(before)
+        run_out_from(driver, number)
+        with contextlib.suppress(MemoryError):
+            region.keep([range(after * GRANULE)])
+            assert_sound(driver, memory, region, 43)
+        driver.fault = lambda name: None
+        region.keep([range(43 * GRANULE)])
+        assert_sound(driver, memory, region, 43)
+        assert region.size_bytes == 43 * GRANULE
