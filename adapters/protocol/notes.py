@@ -1,11 +1,13 @@
 """How the gateway learns a stream's token ids from the engine, and hands them back to resume it.
 
 The engine puts notes into the stream as comments, which the gateway takes out. Most notes are of one output: the
-characters and the token ids that it added. Those notes, one to a line, are the stream's journal.
+characters and the token ids that it added, and as JSON what the next generation could not know. Those notes, one to a
+line, are the stream's journal.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 ADAPTER = "resume"  # the built-in one that does this
 
@@ -18,18 +20,31 @@ LAST = b"last"  # all that follows is of the last output, from which no request 
 FAILED = b"failed"  # all that follows is of an error
 VOID = b"void"  # this request cannot be resumed
 
-# For the tokens that are played back, whose real logprobs the client already has.
+# The scheduler's logprob for an earlier token. The journal's replaces it, so no client may ever see it.
 PLACEHOLDER_LOGPROB = -7654.328125
 
 
 class Output(NamedTuple):
     chars: int
     token_ids: Sequence[int]
+    logprobs: Any = None  # of those tokens, in the engine's form
+    cache_use: Mapping[str, Any] | None = None  # only in the first output: what the prompt took from the prefix cache
 
 
 def note_of(output: Output) -> bytes:
-    return " ".join(map(str, (output.chars, *output.token_ids))).encode()
+    numbers = " ".join(map(str, (output.chars, *output.token_ids)))
+    if output.logprobs is None and output.cache_use is None:
+        return numbers.encode()
+    return f"{numbers} {json.dumps([output.logprobs, output.cache_use], separators=(',', ':'))}".encode()
 
 
 def read_journal(journal: bytes) -> list[Output]:
-    return [Output(chars, ids) for chars, *ids in (map(int, line.split()) for line in journal.splitlines())]
+    """Raises `ValueError` if that is no journal."""
+    return [_read_note(line) for line in journal.splitlines()]
+
+
+def _read_note(note: bytes) -> Output:
+    numbers, bracket, rest = note.partition(b"[")
+    chars, *token_ids = map(int, numbers.split())
+    logprobs, cache_use = json.loads(bracket + rest) if bracket else (None, None)
+    return Output(chars, token_ids, logprobs, cache_use)

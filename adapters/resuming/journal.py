@@ -1,8 +1,9 @@
 """The outputs of one stream: those of earlier generations, and the notes of this one."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from typing import Any
 
 from tidegate.adapters.protocol import notes
 from tidegate.adapters.protocol.notes import Output
@@ -22,6 +23,11 @@ class Journal:
     @property
     def earlier_ids(self) -> list[int]:
         return [token for output in self.earlier for token in output.token_ids]
+
+    @property
+    def cache_use(self) -> Mapping[str, Any]:
+        """What the prompt took from the prefix cache in the generation that began the stream."""
+        return (self.earlier[0].cache_use if self.earlier else None) or {}
 
     def claim(self, resumable: bool) -> bool:
         """Only a request that generates one sequence, once, has a journal."""
@@ -46,6 +52,12 @@ class Journal:
     def take_comments(self) -> bytes:
         unsent, self._unsent = self._unsent, []
         return b"".join(b"%s%s\n\n" % (notes.PREFIX, note) for note in unsent)
+
+
+def check_vocabulary(token_ids: Sequence[int], vocab_size: int) -> None:
+    """An id outside the vocabulary would end the rank that looks it up."""
+    if not all(0 <= token < vocab_size for token in token_ids):
+        raise ValueError("its earlier output has a token that is not in the model's vocabulary")
 
 
 CURRENT: ContextVar[Journal | None] = ContextVar("tidegate-journal", default=None)

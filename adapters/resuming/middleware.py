@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
+from http import HTTPStatus
 from typing import Any
 
 from tidegate.adapters.patching import asgi
@@ -34,11 +35,16 @@ async def _serve(app: App, scope: Message, receive: Receive, send: Send) -> None
         return
     kept = [(name, value) for name, value in scope["headers"] if name != notes.HEADER.encode()]
     earlier = b""
-    if size_bytes := int(size):
-        earlier, receive = await _split_off(size_bytes, receive)
-        rest = b"%d" % (int(headers[b"content-length"]) - size_bytes)
-        kept = [(name, rest if name == b"content-length" else value) for name, value in kept]
-    token = CURRENT.set(journal := Journal(notes.read_journal(earlier)))
+    try:
+        if size_bytes := int(size):
+            earlier, receive = await _split_off(size_bytes, receive)
+            rest = b"%d" % (int(headers.get(b"content-length", b"")) - size_bytes)
+            kept = [(name, rest if name == b"content-length" else value) for name, value in kept]
+        journal = Journal(notes.read_journal(earlier))
+    except ValueError as error:
+        await asgi.answer(send, HTTPStatus.BAD_REQUEST, {"error": f"the journal cannot be read: {error}"})
+        return
+    token = CURRENT.set(journal)
     try:
         await app(scope | {"headers": kept}, receive, _with_notes(journal, send))
     finally:
@@ -47,15 +53,18 @@ async def _serve(app: App, scope: Message, receive: Receive, send: Send) -> None
 
 async def _split_off(size_bytes: int, receive: Receive) -> tuple[bytes, Receive]:
     """The start of the body, and the way to the rest."""
-    start = b""
-    while len(start := start + (message := await receive()).get("body", b"")) < size_bytes and message.get("more_body"):
-        pass
-    left = [message | {"body": start[size_bytes:]}]
+    start = bytearray()
+    while True:
+        message = await receive()
+        start += message.get("body", b"")
+        if len(start) >= size_bytes or not message.get("more_body"):
+            break
+    left = [message | {"body": bytes(start[size_bytes:])}]
 
     async def receive_rest() -> Message:
         return left.pop() if left else await receive()
 
-    return start[:size_bytes], receive_rest
+    return bytes(start[:size_bytes]), receive_rest
 
 
 def _with_notes(journal: Journal, send: Send) -> Send:

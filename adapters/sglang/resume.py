@@ -11,10 +11,12 @@ from tidegate.adapters.patching.hooks import Hooks
 from tidegate.adapters.protocol import notes
 from tidegate.adapters.protocol.notes import PLACEHOLDER_LOGPROB, Output
 from tidegate.adapters.resuming import middleware
-from tidegate.adapters.resuming.journal import CURRENT, OUTPUT_KEY, PLAYED_AT_ONCE, Journal
+from tidegate.adapters.resuming.journal import CURRENT, OUTPUT_KEY, PLAYED_AT_ONCE, Journal, check_vocabulary
 from tidegate.adapters.sglang import builds, targets
 
 _PER_TOKEN = ("output_token_logprobs", "output_top_logprobs")
+_CACHE_USE = ("cached_tokens", "cached_tokens_details")
+_ONLY_IN_FIRST_CHUNK = "response_sent_to_client_ts"
 # A request with one of these needs more of its earlier steps than their tokens.
 _NOT_RESUMABLE = (
     "input_embeds",
@@ -36,16 +38,16 @@ class _Mark(NamedTuple):
 
 
 def hooks(device: str) -> Hooks:
-    own: Hooks = {targets.GENERATE: _generate, targets.TOKENIZED: _tokenized, targets.ENQUEUE: _enqueue}
-    return {**middleware.hooks("sglang", device, targets.NEEDS), **own}
+    engine_hooks: Hooks = {targets.GENERATE: _generate, targets.TOKENIZED: _tokenized, targets.ENQUEUE: _enqueue}
+    return {**middleware.hooks("sglang", device, targets.NEEDS), **engine_hooks}
 
 
 def _generate(original: Callable[..., Any], manager: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
     chunks = original(manager, obj, *args, **kwargs)
-    if (own := CURRENT.get()) is None or not own.claim(manager.tokenizer is not None and _is_resumable(obj)):
+    if (journal := CURRENT.get()) is None or not journal.claim(manager.tokenizer is not None and _is_resumable(obj)):
         return chunks
-    obj.tidegate_output_ids = own.earlier_ids
-    return _noted(own, chunks, manager.incremental_streaming_output)
+    obj.tidegate_output_ids = journal.earlier_ids
+    return _noted(journal, chunks, manager.incremental_streaming_output)
 
 
 def _is_resumable(obj: Any) -> bool:
@@ -64,39 +66,76 @@ def _tokenized(original: Callable[..., Any], manager: Any, obj: Any, *args: Any,
     if isinstance(sampling.custom_params, dict):  # a client can set these too
         sampling.custom_params.pop(OUTPUT_KEY, None)
     if ids := getattr(obj, "tidegate_output_ids", None):
+        check_vocabulary(ids, manager.model_config.vocab_size)
         sampling.custom_params = {**(sampling.custom_params or {}), OUTPUT_KEY: ids}
     return tokenized
 
 
-async def _noted(own: Journal, chunks: AsyncGenerator[Chunk, None], incremental: bool) -> AsyncGenerator[Chunk, None]:
-    unplayed, mark, whole, played = deque(own.earlier), _Mark(), None, None
+async def _noted(
+    journal: Journal, chunks: AsyncGenerator[Chunk, None], incremental: bool
+) -> AsyncGenerator[Chunk, None]:
+    """Yields the earlier outputs again, and then the new ones, each with a note in the journal."""
+    unplayed, mark, whole, played = deque(journal.earlier), _Mark(), None, None
+    earlier_tokens, earlier_logprobs = len(journal.earlier_ids), _earlier_logprobs(journal.earlier)
+    queued_tokens, is_first = earlier_tokens, not journal.earlier
     async with contextlib.aclosing(chunks):
-        with own.noting_errors():
+        with journal.noting_errors():
             async for chunk in chunks:
+                meta = chunk["meta_info"]
+                meta.update(journal.cache_use)
                 if unplayed:
+                    meta.pop(_ONLY_IN_FIRST_CHUNK, None)
                     whole = _joined(whole, chunk) if whole and incremental else chunk
+                    _restore_logprobs(whole, earlier_logprobs)
                     while unplayed and _reaches(whole, end := _after(mark, unplayed[0])):
                         piece = _part(whole, mark, end)
+                        if end.tokens > earlier_tokens:
+                            journal.note(notes.note_of(_since(_Mark(), piece, is_first=False)))
                         yield (played := _joined(played, piece) if played and not incremental else piece)
                         mark, _ = end, unplayed.popleft()
                         if not len(unplayed) % PLAYED_AT_ONCE:
                             await asyncio.sleep(0)
-                    if unplayed and not chunk["meta_info"]["finish_reason"]:
-                        continue  # the detokenizer holds text back while a character is incomplete
+                    if unplayed and not meta["finish_reason"]:
+                        # The detokenizer holds text back while a character is incomplete. This output waits its turn.
+                        unplayed.append(Output(0, whole["output_ids"][queued_tokens : meta["completion_tokens"]]))
+                        queued_tokens = meta["completion_tokens"]
+                        continue
                     chunk = _part(whole, mark, None) if incremental else whole
-                output = Output(len(chunk["text"]), chunk["output_ids"]) if incremental else _since(mark, chunk)
-                if reason := chunk["meta_info"]["finish_reason"]:
-                    own.note(notes.FAILED if reason["type"] == "abort" else notes.LAST)
+                elif not incremental:
+                    _restore_logprobs(chunk, earlier_logprobs)
+                output = _since(_Mark() if incremental else mark, chunk, is_first)
+                if reason := meta["finish_reason"]:
+                    journal.note(notes.FAILED if reason["type"] == "abort" else notes.LAST)
                 else:
-                    own.note(notes.note_of(output))
-                mark = _after(mark, output)
+                    journal.note(notes.note_of(output))
+                mark, is_first = _after(mark, output), False
                 yield chunk
 
 
-def _since(mark: _Mark, whole: Chunk) -> Output:
-    """Its list of ids is the engine's own, and may have grown since the chunk was made."""
-    ids = whole["output_ids"][mark.tokens : whole["meta_info"]["completion_tokens"]]
-    return Output(len(whole["text"]) - mark.chars, ids)
+def _since(mark: _Mark, chunk: Chunk, is_first: bool) -> Output:
+    """Its lists are the engine's own, and may have grown since the chunk was made."""
+    meta = chunk["meta_info"]
+    tokens = slice(mark.tokens, meta["completion_tokens"])
+    logprobs = {key: meta[key][tokens] for key in _PER_TOKEN if meta.get(key)}
+    cache_use = {key: meta[key] for key in _CACHE_USE if key in meta} if is_first else {}
+    return Output(len(chunk["text"]) - mark.chars, chunk["output_ids"][tokens], logprobs or None, cache_use or None)
+
+
+def _earlier_logprobs(earlier: list[Output]) -> dict[str, list[Any]]:
+    joined: dict[str, list[Any]] = {}
+    for output in earlier:
+        for key, scores in (output.logprobs or {}).items():
+            joined.setdefault(key, []).extend(scores)
+    return joined
+
+
+def _restore_logprobs(whole: Chunk, earlier_logprobs: dict[str, list[Any]]) -> None:
+    """Puts the real logprobs of the earlier tokens in the place of the scheduler's placeholders."""
+    for key, earlier in earlier_logprobs.items():
+        scores = whole["meta_info"].get(key, [])
+        count = min(len(scores), len(earlier))
+        if count and scores[count - 1] is not earlier[count - 1]:
+            scores[:count] = earlier[:count]
 
 
 def _after(mark: _Mark, output: Output) -> _Mark:
@@ -111,8 +150,8 @@ def _joined(first: Chunk, second: Chunk) -> Chunk:
     """The lists of the first grow in place: to copy them for each output would take seconds in a long stream."""
     before, meta = first["meta_info"], second["meta_info"]
     scores = {key: before.get(key, []) for key in _PER_TOKEN if key in meta}
-    for key, own in scores.items():
-        own += meta[key]
+    for key, joined in scores.items():
+        joined += meta[key]
     first["output_ids"] += second["output_ids"]
     return second | {
         "text": first["text"] + second["text"],
@@ -158,3 +197,4 @@ def _give_output(scheduler: Any, req: Any, ids: list[int]) -> None:
             scored.output_top_logprobs_val.extend([PLACEHOLDER_LOGPROB] for _ in ids)
             scored.output_top_logprobs_idx.extend([token] for token in ids)
     req.reset_for_retract()
+    req.retraction_count = 0  # clients see this count

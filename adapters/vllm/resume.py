@@ -13,20 +13,22 @@ from tidegate.adapters.patching.hooks import Hooks
 from tidegate.adapters.protocol import notes
 from tidegate.adapters.protocol.notes import PLACEHOLDER_LOGPROB, Output
 from tidegate.adapters.resuming import middleware
-from tidegate.adapters.resuming.journal import CURRENT, OUTPUT_KEY, PLAYED_AT_ONCE, Journal
+from tidegate.adapters.resuming.journal import CURRENT, OUTPUT_KEY, PLAYED_AT_ONCE, Journal, check_vocabulary
 from tidegate.adapters.vllm import builds, targets
 
 GRAMMAR_POLL_S = 0.002
+_CACHE_USE = ("num_cached_tokens", "num_cache_creation_tokens")  # older builds lack the second
+_CHARACTER_TOKENS = 4  # the most tokens that one character takes
 
 
 def hooks(device: str) -> Hooks:
-    own: Hooks = {
+    engine_hooks: Hooks = {
         targets.GENERATE: _generate,
         targets.TRACK_OUTPUT: _track_output,
         targets.TAKE_REQUEST: _take_request,
         targets.RUNNER_REQUEST: _runner_request,
     }
-    return {**middleware.hooks("vllm", device, targets.NEEDS), **own}
+    return {**middleware.hooks("vllm", device, targets.NEEDS), **engine_hooks}
 
 
 def _earlier_ids(sampling: Any) -> tuple[int, ...]:
@@ -38,13 +40,14 @@ def _generate(
     original: Callable[..., Any], engine: Any, prompt: Any, sampling_params: Any, *args: Any, **kwargs: Any
 ) -> Any:
     (sampling_params.extra_args or {}).pop(OUTPUT_KEY, None)  # a client can set these too
-    if (own := CURRENT.get()) is None or not own.claim(_is_resumable(prompt, sampling_params)):
+    if (journal := CURRENT.get()) is None or not journal.claim(_is_resumable(prompt, sampling_params)):
         return original(engine, prompt, sampling_params, *args, **kwargs)
-    if ids := own.earlier_ids:
+    if ids := journal.earlier_ids:
+        check_vocabulary(ids, engine.model_config.get_vocab_size())
         if sampling_params.max_tokens is not None and len(ids) >= sampling_params.max_tokens:
             raise ValueError("its earlier output fills the context")
         sampling_params.extra_args = {**(sampling_params.extra_args or {}), OUTPUT_KEY: ids}
-    return _noted(own, original(engine, prompt, sampling_params, *args, **kwargs))
+    return _noted(journal, original(engine, prompt, sampling_params, *args, **kwargs))
 
 
 def _is_resumable(prompt: Any, sampling: Any) -> bool:
@@ -52,29 +55,47 @@ def _is_resumable(prompt: Any, sampling: Any) -> bool:
     return is_one_stream and sampling.prompt_logprobs is None
 
 
-async def _noted(own: Journal, results: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
-    unplayed = own.earlier
+async def _noted(journal: Journal, results: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
+    unplayed, is_first = journal.earlier, not journal.earlier
     async with contextlib.aclosing(results):
-        with own.noting_errors():
+        with journal.noting_errors():
             async for result in results:
                 (output,) = result.outputs
+                for name in journal.cache_use.keys() & _CACHE_USE:
+                    setattr(result, name, journal.cache_use[name])
                 if output.finish_reason in ("abort", "error"):
-                    own.note(notes.FAILED)
+                    journal.note(notes.FAILED)
                 elif unplayed:
                     for count, played in enumerate(_played_back(result, unplayed), 1):
                         yield played
                         if not count % PLAYED_AT_ONCE:
                             await asyncio.sleep(0)
                     output.text, unplayed = output.text[sum(earlier.chars for earlier in unplayed) :], []
-                own.note(notes.LAST if result.finished else notes.note_of(Output(len(output.text), output.token_ids)))
+                journal.note(notes.LAST if result.finished else notes.note_of(_output_of(result, is_first)))
+                is_first = False
                 yield result
+
+
+def _output_of(result: Any, is_first: bool) -> Output:
+    (output,) = result.outputs
+    logprobs = cache_use = None
+    if output.logprobs is not None:
+        logprobs = [
+            [(token, score.logprob, score.rank, score.decoded_token) for token, score in position.items()]
+            for position in output.logprobs
+        ]
+    if is_first:
+        cache_use = {name: getattr(result, name) for name in _CACHE_USE if hasattr(result, name)}
+    return Output(len(output.text), output.token_ids, logprobs, cache_use)
 
 
 def _played_back(first: Any, earlier: list[Output]) -> Iterator[Any]:
     """The text of the first result begins with that of all earlier tokens."""
     (output,), logprob, start = first.outputs, targets.LOGPROB.load(), 0
-    for chars, ids in earlier:
-        scores = None if output.logprobs is None else [{token: logprob(PLACEHOLDER_LOGPROB, 1, "")} for token in ids]
+    for chars, ids, logprobs, _ in earlier:
+        scores = None
+        if logprobs is not None:
+            scores = [{token: logprob(*score) for token, *score in position} for position in logprobs]
         piece = {"text": output.text[start : start + chars], "token_ids": ids, "logprobs": scores}
         played = copy.copy(first)
         played.outputs = [dataclasses.replace(output, **piece, finish_reason=None, stop_reason=None)]
@@ -89,6 +110,9 @@ def _track_output(original: Callable[..., None], processor: Any, request: Any, *
         state = processor.request_states[request.request_id]
         state.detokenizer.update(list(ids), False)
         state.sent_tokens_offset = len(ids)
+        if (scores := state.logprobs_processor.logprobs) is not None:  # they spell a token by those before it
+            for token in ids[-_CHARACTER_TOKENS:]:
+                scores.append({token: targets.LOGPROB.load()(PLACEHOLDER_LOGPROB, 1, "")})
 
 
 def _take_request(original: Callable[..., Any], core: Any, *args: Any, **kwargs: Any) -> Any:

@@ -78,7 +78,11 @@ API_KEY_VARIABLE = "VLLM_API_KEY"
 
 GENERATE = Target("vllm.v1.engine.async_llm", "AsyncLLM.generate", ("self", "prompt", "sampling_params"))
 TRACK_OUTPUT = Target("vllm.v1.engine.output_processor", "OutputProcessor.add_request", ("self", "request"))
-OUTPUT_STATE = Target("vllm.v1.engine.output_processor", "RequestState", mentions=("detokenizer", "sent_tokens_offset"))
+OUTPUT_STATE = Target(
+    "vllm.v1.engine.output_processor",
+    "RequestState",
+    mentions=("detokenizer", "sent_tokens_offset", "logprobs_processor"),
+)
 LOGPROB = Target("vllm.logprobs", "Logprob")
 TAKE_REQUEST = Target(_CORE, "EngineCore.preprocess_add_request", ("self", "request"))
 APPEND_OUTPUT = Target("vllm.v1.request", "Request.append_output_token_ids", ("self",))

@@ -1,5 +1,5 @@
 """One boot of a tiny Llama at TP2 on two worker actors, shared by all tests here. Rank 1 holds more memory, and
-clients reach the engine directly."""
+clients reach the engine directly, with its key."""
 
 import contextlib
 import itertools
@@ -17,10 +17,13 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
+from tests.support.keyed import KEY, ServedWithKey, open_routes
 from tests.support.models import greedy_by_transformers
 from tests.support.samples import launch_spec
-from tests.support.serve import IN_ENGINE, TIDEGATE, Served, eventually, prompt_of, run_tidegate, worker_of
+from tests.support.serve import IN_ENGINE, TIDEGATE, eventually, prompt_of, run_tidegate, worker_of
+from tests.support.sglang_api import ask
 from tidegate.adapters.protocol.messages import ChunkLimit, Knobs
+from tidegate.adapters.sglang import knob_route
 from tidegate.controller.admin import admin_pb2 as pb
 from tidegate.controller.config.units import parse_address
 from tidegate.workers.engines import ENGINES
@@ -48,14 +51,14 @@ def booted(tiny_llama, tmp_path_factory):
         "device": "cpu",
         "parallel": {"tp": 2, "nodes": 2},
         "placement": [{}, {"address": "127.0.0.1", "env": {"SPY_BALLAST_MIB": BALLAST_MIB}}],
-        "engine_args": ["--page-size", 16],
+        "engine_args": ["--page-size", 16, "--api-key", KEY],
         "env": {"SPY_FOLDER": str(folder)},
         "adapters": [{"file": "sglang_spy.py", "module": "sglang.srt.model_executor.model_runner"}],
         "memory": {"floor": "1GiB"},
         "gateway": {"enabled": False},
         "prefill": {"max_chunk_tokens": "1k"},
     }
-    with Served(folder, config) as served:
+    with ServedWithKey(folder, config) as served:
         yield served.ready()
 
 
@@ -86,6 +89,24 @@ def test_status_shows_two_actors_whose_ranks_applied_the_same_adapters(served):
     assert len(actors) == 2
     assert int(Path(f"/proc/{rank['pid']}/oom_score_adj").read_text()) < 1000  # Ray's default, the first to be killed
     assert "tiny is ready" in served.cli("status").stdout
+
+
+def test_only_the_probes_answer_without_the_key_and_no_process_shows_it(served):
+    assert open_routes(served.listen) <= {"/health", "/ready", "/liveness", "/ping"}
+    assert [ask(served.listen, route)[0] for route in ("/health", "/ready", "/health_generate")] == [200, 200, 401]
+    assert ask(served.listen, "/health_generate", key=KEY)[0] == 200
+    assert not [process for process in served.processes() if KEY in str(process.cmdline())]
+
+
+def test_the_engines_admin_routes_are_as_on_the_stock_engine_and_no_client_sends_knobs(served):
+    assert ask(served.listen, "/abort_request", {"rid": "none"}, KEY)[0] == 200
+    eventually(lambda: ask(served.listen, "/flush_cache", key=KEY)[0] == 200)  # it waits for no running request
+    assert ask(served.listen, "/set_internal_state", {"server_args": {}}, KEY)[0] == 403
+    assert ask(served.listen, knob_route.PATH, {}, KEY)[0] == 404
+
+
+def test_the_rendezvous_of_two_nodes_listens_only_on_their_address(served):
+    assert {host for _, host in served.listeners()} == {"127.0.0.1"}
 
 
 def test_budget_names_the_rank_that_holds_more_and_both_take_its_size(served):

@@ -6,14 +6,17 @@ Its KV cache is pinned under the model's length, so Tidegate has to lower the co
 import json
 import shutil
 import time
+import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
-from tests.support import prometheus, vllm_builds
+from tests.support import prometheus, streams, vllm_builds, whole_events
+from tests.support.keyed import KEY, ServedWithKey, open_routes
 from tests.support.models import greedy_by_transformers
-from tests.support.serve import IN_ENGINE, Served, eventually, prompt_of, run_tidegate
+from tests.support.serve import IN_ENGINE, eventually, prompt_of, run_tidegate
+from tests.support.sglang_api import ask
 from tidegate.controller.admin import admin_pb2 as pb
 from tidegate.controller.tuning.policy import CALM_S
 from tidegate.workers.node.network import free_port
@@ -34,6 +37,7 @@ def served(tiny_llama, tmp_path_factory):
         "model": tiny_llama,
         "device": "cpu",
         "parallel": {"tp": 2, "nodes": 2},
+        "engine_args": ["--api-key", "sk-of-another-team", KEY, "--enable-prompt-tokens-details"],
         "env": {"SPY_FOLDER": str(folder)},
         "adapters": [{"file": "vllm_spy.py", "module": "vllm.v1.worker.gpu_worker"}],
         "memory": {"floor": "1GiB", "kv": f"{KV_TOKENS} tokens"},
@@ -41,7 +45,7 @@ def served(tiny_llama, tmp_path_factory):
         "stall_timeout_s": STALL_S,
         "metrics": {"prometheus_url": f"http://{PROMETHEUS}"},
     }
-    with Served(folder, config) as served:
+    with ServedWithKey(folder, config) as served:
         yield served.ready()
 
 
@@ -57,6 +61,33 @@ def test_both_ranks_ran_the_same_probe_up_to_a_full_chunk(served):
     probe = served.json("budget")["probe"]
     assert first == second and min(len(first), probe["steps"]) >= 5
     assert max(first[: probe["steps"]]) == probe["chunk_tokens"] == 1024
+
+
+def test_only_the_probes_answer_without_the_key_on_the_engines_port_and_no_process_shows_it(served):
+    address = streams.engine_address(served)
+    assert open_routes(address) == {"/health", "/ping", "/metrics"}
+    body = {"model": served.model, "prompt": [5, 6], "max_tokens": 1}
+    assert [ask(address, "/invocations", body, key)[0] for key in (None, "sk-wrong", KEY)] == [401, 401, 200]
+    assert not [process for process in served.processes() if KEY in str(process.cmdline())]
+
+
+def test_the_rendezvous_of_two_nodes_listens_only_on_their_address(served):
+    assert {host for _, host in served.listeners()} == {"127.0.0.1"}
+
+
+def test_a_resumed_stream_has_every_field_as_an_undisturbed_one(served):
+    assert whole_events.wrong_fields(served, whole_events.completions(prompt_of(300, seed=7)), KEY) == {}
+
+
+@pytest.mark.parametrize("journal", [b"1 99999999\n", b"1 -1\n", b"no journal\n"])
+def test_an_earlier_output_that_the_model_cannot_have_given_leaves_the_engine_serving(served, journal):
+    port = whole_events.EnginePort(served, KEY)
+    try:
+        answer = b"".join(port.wire("/v1/completions", {"prompt": [5, 6]}, journal))
+    except urllib.error.HTTPError as refusal:
+        answer = refusal.read()
+    assert b"vocabulary" in answer or b"cannot be read" in answer
+    assert len(served.greedy([5, 6], 2)) == 2 and served.json("status")["restarts"] == 0
 
 
 def test_a_chunk_change_in_mid_prefill_reaches_both_ranks_at_one_step_and_keeps_the_tokens(

@@ -24,10 +24,14 @@ TOOLS = [{"type": "function", "function": {"name": "note", "strict": True, "para
 EMOJI = "[\U0001f600-\U0001f60f]{24}"  # four tokens each
 
 _OF_ENGINE = {
-    "sglang": ("sglang.srt.model_executor.model_runner", "--reasoning-parser qwen3 --tool-call-parser qwen"),
+    "sglang": (
+        "sglang.srt.model_executor.model_runner",
+        "--reasoning-parser qwen3 --tool-call-parser qwen --enable-cache-report",
+    ),
     "vllm": (
         "vllm.v1.worker.gpu_worker",
-        "--reasoning-parser deepseek_r1 --tool-call-parser hermes --enable-auto-tool-choice",
+        "--reasoning-parser deepseek_r1 --tool-call-parser hermes --enable-auto-tool-choice "
+        "--enable-prompt-tokens-details",
     ),
 }
 

@@ -111,10 +111,8 @@ class Stream:
         self._digest, self.has_text = zlib.crc32(text + b"\n", self._digest), self.has_text or bool(text)
         for _, name in _ID.findall(event):
             self._ids[name] = None
-        # A chat's first event only names the role, and the logprobs of the first output are still to come.
-        if self.sent_events or text or b'"role"' not in event:
-            self.journal += self._notes
-            self._notes.clear()
+        self.journal += self._notes
+        self._notes.clear()
         self.sent_events += 1
         return event
 

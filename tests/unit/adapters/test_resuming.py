@@ -50,7 +50,35 @@ def read(outputs, look=lambda output: None):
 def test_sglangs_notes_have_only_the_ids_that_each_chunk_counts():
     ids, journal = [5, 6, 7, 8, 2], Journal([])
     read(sglang._noted(journal, given(chunk(ids, 3), chunk(ids, 4)), incremental=False))
-    assert journal.take_comments().replace(notes.PREFIX, b"").split(b"\n\n") == [b"begin", b"3 5 6 7", b"1 8", b""]
+    assert [(output.chars, output.token_ids) for output in noted(journal)] == [(3, [5, 6, 7]), (1, [8])]
+
+
+def noted(journal):
+    _, *outputs = journal.take_comments().replace(notes.PREFIX, b"").split(b"\n\n")[:-1]
+    return notes.read_journal(b"\n".join(outputs))
+
+
+@pytest.mark.parametrize("incremental", [False, True])
+def test_sglang_plays_back_the_first_generations_logprobs_and_cached_tokens(incremental):
+    def scored(logprobs, cached_tokens):
+        ids = list(range(len(logprobs)))
+        scores = [[logprob, token, 'a "[\n'] for logprob, token in zip(logprobs, ids, strict=True)]
+        whole = chunk(ids, len(ids))
+        whole["meta_info"] |= {"output_token_logprobs": scores, "cached_tokens": cached_tokens}
+        return given(whole)
+
+    first = Journal([])
+    read(sglang._noted(first, scored([-1.5, float("-inf")], 48), incremental))
+    later = scored([notes.PLACEHOLDER_LOGPROB] * 2 + [-3.0], 0)
+    seen, _ = read(
+        sglang._noted(Journal(noted(first)), later, incremental),
+        lambda output: (
+            [score[0] for score in output["meta_info"]["output_token_logprobs"]],
+            output["meta_info"]["cached_tokens"],
+        ),
+    )
+    earlier = [-1.5, float("-inf")]
+    assert seen == [(earlier, 48), ([-3.0] if incremental else [*earlier, -3.0], 48)]
 
 
 @pytest.mark.parametrize(
@@ -63,6 +91,17 @@ def test_sglang_plays_back_in_the_earlier_pieces_and_leaves_the_engines_list_alo
         lambda own: (own["text"], list(own["output_ids"]), list(own["meta_info"]["output_token_logprobs"])),
     )
     assert seen == [(text_of(piece), piece, piece) for piece in pieces] and ids == [0, 1, 2, 3]
+
+
+def test_sglang_keeps_the_outputs_apart_while_the_text_waits_for_the_end_of_a_character():
+    ids, journal = [0, 1, 2, 3], Journal([Output(1, [0]), Output(0, [1])])
+    chunks = given(chunk(ids, 3) | {"text": ""}, chunk(ids, 4) | {"text": "a€"})
+    seen, _ = read(
+        sglang._noted(journal, chunks, incremental=False),
+        lambda output: (output["text"], output["meta_info"]["completion_tokens"]),
+    )
+    assert seen == [("a", 1), ("a", 2), ("a", 3), ("a€", 4)]
+    assert [(output.chars, output.token_ids) for output in noted(journal)] == [(0, [2]), (1, [3])]
 
 
 @dataclass

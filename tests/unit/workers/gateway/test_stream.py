@@ -84,11 +84,3 @@ def test_a_request_that_generates_again_flows_on_and_cannot_be_resumed():
     assert stream.feed(note(notes.BEGIN) + note(notes.LAST) + event(1, 0, "a")) == b""
     assert stream.feed(note(notes.VOID) + event(1, 1, "b")) == event(1, 0, "a") + event(1, 1, "b")
     assert not stream.resumable
-
-
-def test_a_chat_that_is_cut_right_after_its_role_generates_its_first_token_again():
-    role = b'data: {"choices": [{"delta": {"role": "assistant", "content": ""}}]}\n\n'
-    start, stream = note(notes.BEGIN) + note(b"2 479") + role, Stream()
-    assert stream.feed(start) == role and not stream.journal
-    stream.begin()
-    assert stream.feed(start + event(2, 0, "in")) == event(2, 0, "in") and stream.journal == b"2 479\n"
