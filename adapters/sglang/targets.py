@@ -89,6 +89,12 @@ V41_TILE_ROWS = Target(
 V41_DEFAULT_BYTES = 2 << 30
 DSA_LOGITS = Target(f"{_ATTENTION}.dsa.dsa_indexer", "Indexer._get_mqa_logits_budget_bytes", ("self",))
 SHARED_LOGITS = Target(f"{_ATTENTION}.mqa_logits_utils", "mqa_logits_budget_bytes")
+V4_INDEXER = Target(
+    f"{_ATTENTION}.dsv4.indexer",
+    "C4IndexerBackendMixin.forward_c4_indexer",
+    ("self", "x", "q_lora", "c4_indexer", "forward_batch"),
+    mentions=("deep_gemm_metadata", "rows_per_chunk", "topk_metadata_chunks", "max_compressed_seq_len"),
+)
 V4_SCRATCH = Target(
     f"{_ATTENTION}.dsv4.sparse_prefill_utils",
     "SparsePrefillKVBuffer._reserve",
@@ -174,7 +180,7 @@ NEEDS = (
     Need("chunks", (NEW_PREFILL, RETRACT), only_with=RETRACT),
     Need("release", (RUN_BATCH,)),
     Need("release", (V4_SCRATCH,), optional=True),
-    Need("logits", (V41_LOGITS, V41_TILE_ROWS, DSA_LOGITS, SHARED_LOGITS), optional=True),
+    Need("logits", (V41_LOGITS, V41_TILE_ROWS, DSA_LOGITS, SHARED_LOGITS, V4_INDEXER), optional=True),
     pinned.NEED,
     Need("resize", (*NEW_POOLS, NEXT_BATCH, EVICTION, TOKEN_COMPONENT)),
     Need("resize", (*_RESIZING, WINDOW_ALLOCATOR), in_rank=False),

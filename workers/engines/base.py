@@ -42,6 +42,7 @@ class Engine(ABC):
     address_variable: str  # where a node is told its own address
     api_key_variable: str | None = None  # where it looks for a key if it has no flag for one
     requests_flag: str  # for the most requests that run at once
+    fraction_flag: str  # the spellings of the one that `memory.fraction` stands for
     usual_chunk_tokens: int  # its own default on a large GPU
     logits_bytes: int  # its own budget for a tile of an indexer's logits
     takes_unbounded_logits: bool

@@ -25,6 +25,7 @@ from tidegate.workers.spec import Address, LaunchError, LaunchSpec, Layout
 _TP, _DCP = "--tp-size --tensor-parallel-size", "--dcp-size --decode-context-parallel-size"
 _PP, _DP = "--pp-size --pipeline-parallel-size", "--dp-size --data-parallel-size"
 _ATTENTION_DP = "--attn-dp-size --attention-data-parallel-size --dwdp-size"
+_FRACTION = "--mem-fraction-static"
 _RESERVED_FLAGS = {
     "--model-path": "set `model`",
     _TP: "set `parallel.tp`",
@@ -42,7 +43,7 @@ _RESERVED_FLAGS = {
     "--config": "it cannot check a second config file; list the flags in `engine_args`",
 }
 _SIZING_FLAGS = {
-    "--mem-fraction-static": OWN_FRACTION,
+    _FRACTION: OWN_FRACTION,
     "--max-total-tokens --enable-unified-memory": "it sizes the KV cache; to pin the size, set `memory.kv`",
 }
 
@@ -63,6 +64,7 @@ class SGLang(Engine):
     reserved_flags = _RESERVED_FLAGS
     address_variable = "SGLANG_HOST_IP"
     requests_flag = "--max-running-requests"
+    fraction_flag = _FRACTION
     usual_chunk_tokens = 8192
     logits_bytes = V41_DEFAULT_BYTES
     takes_unbounded_logits = True
@@ -112,6 +114,7 @@ class SGLang(Engine):
             "--dist-init-addr": rendezvous if _is_one_world(spec.layout) else None,
             "--chunked-prefill-size": spec.max_chunk_tokens,
             "--context-length": spec.context_tokens,
+            _FRACTION: spec.fraction,
             "--watchdog-timeout": spec.step_timeout_s,
             **(_CPU_DEFAULTS if spec.device == "cpu" else {}),
             **({self.requests_flag: spec.max_requests} if spec.max_requests else {}),

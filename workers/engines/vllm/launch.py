@@ -76,6 +76,7 @@ class Vllm(Engine):
     address_variable = "VLLM_HOST_IP"
     api_key_variable = API_KEY_VARIABLE
     requests_flag = "--max-num-seqs"
+    fraction_flag = _FRACTION
     usual_chunk_tokens = 8192
     logits_bytes = 512 << 20
     takes_unbounded_logits = False  # its start-up profile allocates the whole budget
@@ -124,6 +125,7 @@ class Vllm(Engine):
             self.requests_flag: spec.max_requests,
             "--max-model-len": spec.context_tokens or (-1 if sized_for_it else None),
             "--kv-cache-memory-bytes": PLACEHOLDER_BYTES if takes_placeholder else None,
+            "--gpu-memory-utilization": spec.fraction,
             "--shutdown-timeout": math.ceil(spec.drain_s),
             **(_CPU_DEFAULTS if spec.device == "cpu" else {}),
         }
