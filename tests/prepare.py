@@ -9,6 +9,7 @@ from pathlib import Path
 from tests.support import containers, hosts, older_builds, prometheus, vllm_builds
 from tests.support.models import CHAT_MODEL
 from tidegate.controller.config import models
+from tidegate.controller.config.loading import parse_config
 from tidegate.workers.engines import ENGINES, environments
 
 ROOT = Path(__file__).parent.parent
@@ -33,7 +34,7 @@ def install_wheel():
 
 if __name__ == "__main__":
     environments.install(ENGINES["sglang"], "cpu", print)
-    models.fetch(models.find_model(CHAT_MODEL, ROOT, [], None), [], None)
+    models.fetch(models.model_of(parse_config({"model": CHAT_MODEL}), ROOT), [])
     install_wheel()
     prometheus.install()
     containers.install()

@@ -1,41 +1,32 @@
 """A node's part of the preflight: all that would make this launch fail here, found before any weights load."""
 
+import hashlib
 import importlib.util
-import inspect
-import json
+import os
 import socket
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-import psutil
-
-from tidegate.workers.engines import ENGINES, environments, weights
+from tidegate.adapters.memory.host import kib_table
+from tidegate.adapters.protocol.levers import Lever
+from tidegate.workers.engines import ENGINES, compile_jobs, environments, looking
 from tidegate.workers.engines.flags import flags_in, loads_its_own_way
-from tidegate.workers.node import devices, network
+from tidegate.workers.engines.inside import weights
+from tidegate.workers.engines.inside.look import Answer
+from tidegate.workers.node import devices, interfaces, nccl, network
 from tidegate.workers.node.memory import ray_kills_at_bytes
-from tidegate.workers.runtimes.interpreter import Interpreter
 from tidegate.workers.runtimes.process import open_log
-from tidegate.workers.spec import Address, LaunchError, LaunchSpec
+from tidegate.workers.spec import Address, Image, LaunchError, LaunchSpec, Origin
 
 CONNECT_TIMEOUT_S = 5
 _RESIZING_FLAGS = ("--quantization", "-q", "--dtype", "--cpu-offload", "--offload", "--hf-overrides", "--json-model")
-# A source checkout on the path has no version.
-_ASK_BUILD = """
-import importlib.metadata, importlib.util, json, os, sys
-folders = importlib.util.find_spec(sys.argv[1]).submodule_search_locations or ()
-versions = (found.version for found in importlib.metadata.distributions(name=sys.argv[1]))
-print(json.dumps([next(versions, None), any(os.path.exists(f"{folder}/{sys.argv[2]}") for folder in folders)]))
-"""
-# The engine's own client knows where its cache is. It prints that if the model can be had from nowhere.
-_ASK_HUB = """
-import os, sys
-from huggingface_hub import constants, scan_cache_dir
-if constants.HF_HUB_OFFLINE:
-    cached = scan_cache_dir().repos if os.path.isdir(constants.HF_HUB_CACHE) else ()
-    print("" if sys.argv[1] in {repo.repo_id for repo in cached} else constants.HF_HUB_CACHE)
-"""
+_POOLS_REMEDY = (
+    "its NVIDIA driver keeps the memory that the GPU frees, so a smaller cache or an ended engine would give none "
+    "back. Put `options nvidia NVreg_EnableSystemMemoryPools=0` into /etc/modprobe.d/nvidia-pools.conf, run "
+    "`sudo update-initramfs -u`, and reboot. With `memory.mode: observe`, the engine runs there as it would alone"
+)
 
 
 @dataclass(frozen=True)
@@ -50,48 +41,66 @@ class NodeFacts:
     weights_bytes: int | None = None  # of the whole model once it is loaded, where its files tell
     has_weight_daemon: bool = False  # whether the build has
     holds_weights: bool = False  # whether one runs here, with the weights of this launch
+    reason_to_reload: str = ""  # if one runs here without them
+    notes: tuple[str, ...] = ()
+    image: Image | None = None
+    origin: Origin | None = None
+    compilers: compile_jobs.Room | None = None
+    cma_bytes: int = 0  # of the host's memory, which an integrated GPU cannot use
+
+    def fill_in(self, spec: LaunchSpec) -> LaunchSpec:
+        """Return the spec with what a launch needs of these facts."""
+        compiler_env = self.compilers.bounds(spec.floor_bytes) if self.compilers else {}
+        return replace(spec, engine_version=self.engine_version, origin=self.origin, compiler_env=compiler_env)
 
 
-def inspect_node(spec: LaunchSpec, env: Mapping[str, str], own_ports: Collection[int] = ()) -> NodeFacts:
-    """`own_ports` are those that this deployment holds, and will give up if it must."""
-    problems, python, gpus, found, engine = [], None, None, weights.Weights(), ENGINES[spec.engine]
-    version, has_daemon = None, False
+def inspect_node(
+    spec: LaunchSpec, env: Mapping[str, str], own_ports: Collection[int] = (), root: Path = Path("/")
+) -> NodeFacts:
+    """`own_ports` are those that this deployment holds, and will give up if it must. `root` has /proc and /sys."""
+    problems, answer, image = [], Answer(), None
     try:
-        python = environments.for_launch(engine, spec, env)
-        if said := _ask(python, _ASK_BUILD, spec.engine, engine.weight_daemon.marker):
-            version, has_daemon = json.loads(said)
-        elif spec.container:
-            raise LaunchError(f"python: {python} has no {spec.engine} installed")
-        if spec.device == "cuda" and spec.container:
-            gpus = devices.read_gpus(_ask(python, devices.ASK_CUDA) or "") or devices.Gpus(0, False)
+        python = environments.for_launch(ENGINES[spec.engine], spec, env)
+        image, answer = python.image, looking.ask(python, spec)
+        if spec.container and not answer.has_engine:
+            problems.append(f"python: {python} has no {spec.engine} installed")
+        if spec.container and spec.device == "cuda" and answer.gpus is None:
+            answer.gpus = [0, False]
     except LaunchError as error:
         problems.append(str(error))
-        python = None
-    try:
-        if Path(spec.model).is_absolute():
-            found = _survey(python, spec)
-        elif python:
-            _require_cached(python, spec)
-    except LaunchError as error:
-        problems.append(f"model: {error}")
-    if spec.device == "cuda" and not spec.container:
-        gpus = devices.gpus(env)
+        if not spec.container and Path(spec.model).is_absolute():
+            answer.survey = list(weights.survey(Path(spec.model), loads_its_own_way(spec.engine_args)))
+    survey = weights.Weights(*answer.survey)
+    if survey.problem:
+        problems.append(f"model: {survey.problem}" + (" (as the container sees it)" if spec.container else ""))
+    gpus = devices.Gpus(answer.gpus[0], bool(answer.gpus[1])) if answer.gpus else None
     if gpus is not None and not gpus.count:
         suspect = "the NVIDIA Container Toolkit" if spec.container else "CUDA_VISIBLE_DEVICES"
         problems.append(f"Ray lists a GPU here, and CUDA finds none; check the driver and {suspect}")
-    problems += _local_problems(spec, own_ports)
-    memory = psutil.virtual_memory()
-    unified, kills_at_bytes = gpus is not None and gpus.integrated, ray_kills_at_bytes(memory.total)
+    unified = gpus is not None and gpus.integrated
+    if unified and Lever.CAP in spec.levers and devices.pools_freed_memory(root):
+        problems.append(_POOLS_REMEDY)
+    fabric = nccl.Verdict()
+    if spec.device == "cuda" and len(set(spec.node_addresses)) > 1:
+        fabric = nccl.judge(answer.settings or env, interfaces.rdma_ports(root / "sys/class"))
+    meminfo = kib_table(root / "proc/meminfo")
+    cma_bytes = meminfo.get("CmaFree", 0) if unified else 0
+    room_bytes = _room_to_compile(spec, answer, meminfo["MemAvailable"] - cma_bytes, unified)
     return NodeFacts(
-        tuple(problems),
-        version,
-        found.sizes,
-        memory.total,
-        memory.available,
-        unified,
-        kills_at_bytes,
-        _loaded_bytes(spec, found),
-        has_daemon,
+        problems=(*problems, *fabric.problems, *_local_problems(spec, own_ports)),
+        engine_version=answer.version,
+        model_files=survey.sizes,
+        total_bytes=meminfo["MemTotal"],
+        available_bytes=meminfo["MemAvailable"],
+        unified=unified,
+        ray_kills_at_bytes=ray_kills_at_bytes(meminfo["MemTotal"]),
+        weights_bytes=_loaded_bytes(spec, survey),
+        has_weight_daemon=answer.has_daemon,
+        notes=fabric.notes,
+        image=image,
+        origin=_origin(answer, image, env) if answer.has_engine else None,
+        compilers=compile_jobs.Room(room_bytes, len(os.sched_getaffinity(0)), answer.settings),
+        cma_bytes=cma_bytes,
     )
 
 
@@ -109,12 +118,6 @@ def unreachable(addresses: Sequence[Address]) -> dict[str, str]:
         return {address.host: why for address, why in zip(addresses, pool.map(fault, addresses), strict=True) if why}
 
 
-def _ask(python: Interpreter, code: str, *arguments: str) -> str | None:
-    """The last line that the engine's interpreter prints. None if the code fails."""
-    done = python.run(["-c", code, *arguments])
-    return None if done.returncode else done.stdout.strip().rpartition("\n")[2]
-
-
 def _local_problems(spec: LaunchSpec, own_ports: Collection[int]) -> Iterator[str]:
     if spec.node_rank == 0:
         listen = spec.gateway or spec.listen
@@ -130,25 +133,25 @@ def _local_problems(spec: LaunchSpec, own_ports: Collection[int]) -> Iterator[st
         yield f"state_dir: cannot write {spec.log_path}: {error.strerror}"
 
 
-def _require_cached(python: Interpreter, spec: LaunchSpec) -> None:
-    if not loads_its_own_way(spec.engine_args) and (cache := _ask(python, _ASK_HUB, spec.model)):
-        raise LaunchError(f"HF_HUB_OFFLINE is set, and {spec.model} is not in {cache}")
+def _origin(answer: Answer, image: Image | None, env: Mapping[str, str]) -> Origin:
+    """`env` also has the node's variables, and those of an `--env-file`."""
+    variables = hashlib.sha256(repr(sorted(env.items())).encode()).hexdigest()
+    parts = {"the image": image.id if image else "", "a variable of the engine": variables, **answer.origin}
+    return Origin(parts, tuple(answer.doubts), answer.hub_written_ns)
 
 
-def _survey(python: Interpreter | None, spec: LaunchSpec) -> weights.Weights:
-    """Of the model's folder as the engine will see it."""
-    own_loading, found = loads_its_own_way(spec.engine_args), weights.Weights()
-    if not spec.container:
-        found = weights.survey(Path(spec.model), own_loading)
-    elif python and (said := _ask(python, inspect.getsource(weights), python.path_of(spec.model), str(own_loading))):
-        found = weights.Weights(*json.loads(said))
-    if found.problem:
-        raise LaunchError(found.problem + (" (as the container sees it)" if spec.container else ""))
-    return found
+def _room_to_compile(spec: LaunchSpec, answer: Answer, available_bytes: int, unified: bool) -> int:
+    """Kernels are compiled after the weights have loaded. Weights of unknown size may take all of a unified memory."""
+    if unified or spec.device == "cpu":
+        if not answer.files_bytes:
+            return 0
+        ranks_here = len(spec.ranks) * spec.node_addresses.count(spec.node_address)
+        available_bytes -= answer.files_bytes * ranks_here // (spec.layout.tp * spec.layout.pp)
+    return min(available_bytes, answer.cgroup_available_bytes or available_bytes)
 
 
-def _loaded_bytes(spec: LaunchSpec, found: weights.Weights) -> int | None:
+def _loaded_bytes(spec: LaunchSpec, survey: weights.Weights) -> int | None:
     """Both engines load float32 as half of that on a GPU."""
     if any(flag.startswith(_RESIZING_FLAGS) for flag in flags_in(spec.engine_args)):
         return None
-    return found.loaded_bytes >> (spec.device != "cpu" and found.float32) or None
+    return survey.loaded_bytes >> (spec.device != "cpu" and survey.float32) or None

@@ -42,13 +42,19 @@ class Launch:
             self._settings = settings = staging.stage_for(spec, scratch)
             for rank in spec.ranks:  # or they would belong to a container's user, and be closed to the worker
                 Path(settings.steps_path(rank)).touch()
-            self.env = {**self.engine.default_env(spec, scratch.run), **python.env, **settings.as_env()}
+            self.env = {
+                **self.engine.default_env(spec, scratch.run),
+                **spec.compiler_env,
+                **python.env,
+                **settings.as_env(),
+            }
             arguments = self.engine.arguments(dataclasses.replace(spec, model=python.path_of(spec.model)))
             if daemon:
                 self.env |= self.engine.weight_daemon.env(daemon)
                 arguments += self.engine.weight_daemon.client_arguments(daemon)
             self._scrub = (Secrets.among(self.env, spec.engine_args) | Secrets.in_commands(spec.setup)).scrub
-            self.process = python.start(arguments, self.env, scratch, Path(spec.log_path), self._scrub)
+            arguments, concealed = staging.conceal(arguments, self._scrub)
+            self.process = python.start(arguments, self.env | concealed, scratch, Path(spec.log_path), self._scrub)
         except OSError as error:
             self._clear()
             raise LaunchError(f"cannot start the engine: {error}") from error

@@ -85,6 +85,22 @@ class ContainerSpec:
 
 
 @dataclass(frozen=True)
+class Image:
+    id: str  # comparable only on one node, since it depends on the storage driver
+    architecture: str
+    layers: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a node would load its weights from, beside the launch's own settings."""
+
+    parts: dict[str, str] = field(default_factory=dict)  # a digest of each, by its name in an event
+    doubts: tuple[str, ...] = ()  # why a part cannot be known
+    hub_written_ns: int = 0  # when the hub's cache last got weights or a config of these models
+
+
+@dataclass(frozen=True)
 class LaunchSpec:
     engine: str
     model: str
@@ -117,7 +133,11 @@ class LaunchSpec:
     drain_s: float = DRAIN_S
     daemon_ports: tuple[int, ...] = ()  # on the first node, if a weight daemon is to hold the weights
     reloads: bool = False  # whether that is a new one
-    engine_version: str | None = None  # as the preflight has found it
+    may_keep_weights: bool = False  # then the preflight finds their origin
+    # The preflight fills these in.
+    engine_version: str | None = None
+    origin: Origin | None = None
+    compiler_env: dict[str, str] = field(default_factory=dict)  # the node's and the operator's variables win
 
     @property
     def step_timeout_s(self) -> int:

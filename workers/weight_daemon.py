@@ -1,7 +1,7 @@
 """One node's weight daemon. It outlasts the engine's launches, and ends with the worker."""
 
 import dataclasses
-import os
+import time
 from pathlib import Path
 
 from tidegate.workers.engines import ENGINES
@@ -19,31 +19,53 @@ SOCKET_NAME_CHARS = 64
 class WeightDaemon:
     def __init__(self, spec: LaunchSpec, python: Interpreter) -> None:
         engine = ENGINES[spec.engine]
-        self._spec, self._kind, self._origin = spec, engine.weight_daemon, _origin(spec)
-        self._ready = False
+        self._spec, self._kind = spec, engine.weight_daemon
+        self._ready_at_ns: int | None = None
         self._scratch = scratch = staging.Scratch(SOCKET_NAME_CHARS)
         self.place = DaemonPlace(scratch.run, spec.daemon_ports, network.free_port())
         self._log_path = Path(spec.log_path).with_name(f"weights-{spec.node_rank}.log")
         try:
             settings = dataclasses.replace(staging.stage_for(spec, scratch), daemon_floor_bytes=spec.floor_bytes)
-            env = {**engine.default_env(spec, scratch.run), **python.env, **self._kind.env(self.place)}
+            env = {
+                **engine.default_env(spec, scratch.run),
+                **spec.compiler_env,
+                **python.env,
+                **self._kind.env(self.place),
+            }
             launcher = engine.arguments(dataclasses.replace(spec, model=python.path_of(spec.model)))
             arguments = self._kind.arguments(launcher, spec, self.place)
             scrub = (Secrets.among(env, launcher) | Secrets.in_commands(spec.setup)).scrub
-            self.process = python.start(arguments, env | settings.as_env(), scratch, self._log_path, scrub)
+            arguments, concealed = staging.conceal(arguments, scrub)
+            self.process = python.start(arguments, env | concealed | settings.as_env(), scratch, self._log_path, scrub)
         except OSError as error:
             scratch.remove()
             raise LaunchError(f"cannot start the weight daemon: {error}") from error
 
     def holds(self, spec: LaunchSpec) -> bool:
         """Whether it has the weights that such a launch would load."""
-        return self.view().ready and _origin(spec) == self._origin
+        return not self.reason_to_reload(spec)
+
+    def reason_to_reload(self, spec: LaunchSpec) -> str:
+        """Say why it is not known to have the weights that such a launch would load. Return nothing if it has them."""
+        if not self.view().ready or self._ready_at_ns is None:
+            return "the daemon has ended, or had not finished loading"
+        if (loaded_from := self._spec.origin) is None or (origin := spec.origin) is None:
+            return "the preflight has not found where they come from"
+        if doubts := origin.doubts or loaded_from.doubts:
+            return doubts[0]
+        before, now = _settings(self._spec) | loaded_from.parts, _settings(spec) | origin.parts
+        if changed := [name for name in now | before if before.get(name) != now.get(name)]:
+            return f"{changed[0]} has changed"
+        if origin.hub_written_ns > self._ready_at_ns:
+            return "a file in the hub's cache has changed"
+        return ""
 
     def view(self) -> DaemonView:
         if ending := self.process.ending():
             return DaemonView(False, str(self._log_path), ending, tuple(self.process.output()[-SHOWN_LINES:]))
-        self._ready = self._ready or self._kind.is_ready(self._spec, self.place)
-        return DaemonView(self._ready, str(self._log_path))
+        if self._ready_at_ns is None and self._kind.is_ready(self._spec, self.place):
+            self._ready_at_ns = time.time_ns()
+        return DaemonView(self._ready_at_ns is not None, str(self._log_path))
 
     def end(self) -> bool:
         """Returns whether every process is gone."""
@@ -52,17 +74,15 @@ class WeightDaemon:
         return gone
 
 
-def _origin(spec: LaunchSpec) -> object:
-    """All that the loaded tensors may depend on. Some of a model's buffers go by the sizes of a launch."""
-    build = (spec.engine, spec.engine_version, spec.python, spec.container, spec.env, spec.adapters, spec.device)
-    sizes = (spec.context_tokens, spec.max_chunk_tokens, spec.max_requests)
-    return build, spec.model, _stamps(spec.model), spec.layout, spec.engine_args, sizes
-
-
-def _stamps(model: str) -> list[tuple[str, int, int]]:
-    """Of the files in the model's folder, if it is one on this host."""
-    try:
-        stats = {entry.name: entry.stat() for entry in list(os.scandir(model)) if entry.is_file()}
-    except OSError:
-        return []
-    return sorted((name, own.st_size, own.st_mtime_ns) for name, own in stats.items())
+def _settings(spec: LaunchSpec) -> dict[str, object]:
+    """Return those that the loaded tensors may depend on. Some of a model's buffers go by the sizes of a launch."""
+    return {
+        "the model": spec.model,
+        "the engine": (spec.engine, spec.engine_version, spec.python, spec.device),
+        "the container or its setup": spec.container,
+        "the layout": spec.layout,
+        "engine_args": spec.engine_args,
+        "env": spec.env,
+        "an adapter": spec.adapters,
+        "the context, the chunk or the most requests": (spec.context_tokens, spec.max_chunk_tokens, spec.max_requests),
+    }

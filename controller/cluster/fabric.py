@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from tidegate.controller.config.schema import Placement
 from tidegate.controller.errors import Refusal
-from tidegate.workers.node.interfaces import GLOO, HCA, NCCL, Interface, RdmaPort
+from tidegate.workers.node.interfaces import GID_INDEX, GLOO, HCA, NCCL, Interface, RdmaPort
 
 LOOPBACK = "127.0.0.1"
 MAX_PLANS = 8
@@ -60,10 +60,10 @@ def wire(
         raise Refusal(*problems)
     choices = [_choices(*own, address_variable) for own in zip(hosts, placements, envs, strict=True)]
     plan, wiring = _first_that_connects(hosts, _plans(hosts, choices), trial), []
-    for host, node, stated, interface in zip(hosts, placements, envs, plan, strict=True):
+    for host, node, stated, interface, ports in zip(hosts, placements, envs, plan, _ports(hosts, envs), strict=True):
         chosen = {GLOO: interface.name, NCCL: f"={interface.name}"}  # without `=`, NCCL takes it as a prefix
-        if ports := _cabled_ports(host, hosts):
-            chosen[HCA] = "=" + ",".join(f"{own.device}:{own.port}" for own in ports)
+        if ports:
+            chosen[HCA] = "=" + ",".join(map(str, ports))
         added = {name: value for name, value in chosen.items() if name not in stated}
         said = [f"{interface.address} on {interface.name}"]
         if node.address and not host.interface_at(node.address):
@@ -157,6 +157,25 @@ def _first_that_connects(
     if found := next((plan for plan in plans if not problems(plan)), None):
         return found
     raise Refusal(*problems(plans[0]))
+
+
+def _ports(hosts: Sequence[Host], envs: Sequence[Mapping[str, str]]) -> list[list[RdmaPort]]:
+    """Choose each host's RDMA ports. A cable that shows as two devices has its full speed only if both are named.
+
+    A twin with no IPv4 address has only a link-local GID, which reaches only a twin of the same kind.
+    """
+    cabled = [_cabled_ports(host, hosts) for host in hosts]
+    twins = [_twins(host, ports, env.get(GID_INDEX, "")) for host, ports, env in zip(hosts, cabled, envs, strict=True)]
+    if len({len(ports) for ports in twins}) > 1:
+        return cabled
+    return [[*ports, *more] for ports, more in zip(cabled, twins, strict=True)]
+
+
+def _twins(host: Host, cabled: Sequence[RdmaPort], gid_index: str) -> list[RdmaPort]:
+    sockets, addressed = {port.socket for port in cabled if port.socket}, {link.name for link in host.usable}
+    twins = [port for port in host.rdma if port.socket in sockets and port not in cabled]
+    twins = [port for port in twins if port.gids and addressed.isdisjoint(port.interfaces)]
+    return [port for port in twins if gid_index in port.gids or not gid_index.isdecimal()]
 
 
 def _cabled_ports(host: Host, hosts: Sequence[Host]) -> list[RdmaPort]:

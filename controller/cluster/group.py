@@ -59,8 +59,17 @@ class Group:
                 raise EngineFailure(f"the old processes of {self.describe(index)} are killed, and have not ended")
         return tuple((node, handle) for node, handle in engines if handle in kept or node not in self.addresses)
 
-    def inspect(self, specs: Sequence[LaunchSpec]) -> list[NodeFacts]:
-        return self._get(self._call_each("inspect", [(spec,) for spec in specs]), START_TIMEOUT_S)
+    def inspect(self, specs: Sequence[LaunchSpec], check_stop: Callable[[], None] = lambda: None) -> list[NodeFacts]:
+        """A container's setup may take as long as a boot, so `check_stop` is called meanwhile."""
+        calls = self._call_each("inspect", [(spec,) for spec in specs])
+        timeout_s = START_TIMEOUT_S + (specs[0].boot_timeout_s if specs[0].setup else 0)
+        deadline = time.monotonic() + timeout_s
+        while time.monotonic() < deadline:
+            outcomes = gather(calls, QUICK_S)
+            if len(outcomes) == len(calls) or any(isinstance(outcome, RayError) for outcome in outcomes.values()):
+                break
+            check_stop()
+        return self._results(calls, outcomes, timeout_s)
 
     def unreachable(self, first_port: int) -> list[dict[str, str]]:
         """By worker: the nodes that it cannot connect to, and why."""
@@ -194,7 +203,9 @@ class Group:
         return {index: getattr(self._workers[index], method).remote(*own) for index, own in enumerate(arguments)}
 
     def _get(self, calls: dict[int, Any], timeout_s: float = CALL_TIMEOUT_S) -> list[Any]:
-        outcomes = gather(calls, timeout_s)
+        return self._results(calls, gather(calls, timeout_s), timeout_s)
+
+    def _results(self, calls: dict[int, Any], outcomes: dict[int, Any], timeout_s: float) -> list[Any]:
         for index, outcome in outcomes.items():
             if isinstance(outcome, RayError):
                 raise self._error(index, outcome)

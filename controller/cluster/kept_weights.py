@@ -27,15 +27,25 @@ class Keeping:
     said: str  # for the events; nothing where nobody would expect the weights to be kept
 
 
+def is_wanted(wanted: bool | None, device: str) -> bool:
+    return device != "cpu" if wanted is None else wanted
+
+
 def decide(wanted: bool | None, specs: Sequence[LaunchSpec], facts: Sequence[NodeFacts], past: Experience) -> Keeping:
     """`wanted` is None for `auto`. The daemons of all nodes load together, or none does."""
     spec = specs[0]
-    if wanted is False or (wanted is None and spec.device == "cpu"):
+    if not is_wanted(wanted, spec.device):
         return Keeping(False, False, "")
     if why := _cannot(spec, facts, past) or ("" if wanted else _is_not_worth_it(spec, facts)):
         return Keeping(False, False, f"a restart will load the weights again: {why}")
     if all(own.holds_weights for own in facts) and not past.stale:
         return Keeping(True, False, "the weight daemon still has the weights")
+    nodes = zip(specs, facts, strict=True)
+    reasons = [f"on {launch.node_address}, {node.reason_to_reload}" for launch, node in nodes if node.reason_to_reload]
+    if past.stale:
+        reasons.append("a boot with the kept ones has failed")
+    if reasons:
+        return Keeping(True, True, f"a weight daemon loads the weights anew: {reasons[0]}")
     return Keeping(True, True, "a weight daemon loads the weights, and keeps them over a restart")
 
 

@@ -1,11 +1,12 @@
 """Judge what the nodes have found out about themselves. Pure."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
 
 from tidegate.adapters.protocol.levers import Lever
 from tidegate.controller.config.units import show_bytes
 from tidegate.workers.inspection import NodeFacts
-from tidegate.workers.spec import LaunchSpec
+from tidegate.workers.spec import Image, LaunchSpec
 
 SURELY_LOADED = 0.9  # of the files; an engine may skip a draft model or an encoder in them
 
@@ -31,9 +32,21 @@ def _unlike(own: NodeFacts, first: NodeFacts, spec: LaunchSpec) -> Iterator[str]
     other = spec.node_addresses[0]
     if own.engine_version and first.engine_version and own.engine_version != first.engine_version:
         yield f"it has {spec.engine} {own.engine_version}, and {other} has {first.engine_version}"
+    if own.image and first.image and spec.container and _differ(own.image, first.image):
+        layers = zip_longest(own.image.layers, first.image.layers, fillvalue="absent")
+        number, here, there = next((at, *pair) for at, pair in enumerate(layers, 1) if pair[0] != pair[1])
+        yield (
+            f"container: {spec.container.image} is another image than on {other}: its layer {number} is {here[:19]} "
+            f"here and {there[:19]} there. Pull it on both, or copy it with `save` and `load`"
+        )
     ours, theirs = own.model_files or {}, first.model_files or {}
     if odd := sorted(name for name in ours.keys() & theirs.keys() if ours[name] != theirs[name]):
         yield f"model: {odd[0]} has {ours[odd[0]]:,} bytes here and {theirs[odd[0]]:,} on {other}"
+
+
+def _differ(image: Image, other: Image) -> bool:
+    """One tag rightly has other layers for another architecture."""
+    return image.architecture == other.architecture and image.layers != other.layers
 
 
 def _weights(own: NodeFacts, spec: LaunchSpec) -> Iterator[str]:
@@ -47,6 +60,12 @@ def _weights(own: NodeFacts, spec: LaunchSpec) -> Iterator[str]:
     if (own.unified or spec.device == "cpu") and host_bytes * SURELY_LOADED > own.total_bytes:
         said = f"its ranks' weights take {show_bytes(host_bytes)}, and it has {show_bytes(own.total_bytes)} of memory"
         yield f"{said}; {way_out}"
+    elif own.cma_bytes and host_bytes * SURELY_LOADED + spec.floor_bytes > own.total_bytes - own.cma_bytes:
+        yield (
+            f"its ranks' weights take {show_bytes(host_bytes)} beside a floor of {show_bytes(spec.floor_bytes)}, and "
+            f"its kernel holds {show_bytes(own.cma_bytes)} of its {show_bytes(own.total_bytes)} as CMA, which the GPU "
+            f"cannot use; boot it with kho=off and no cma= on the kernel's command line, or {way_out}"
+        )
     elif spec.limit_bytes is not None and rank_bytes * SURELY_LOADED > spec.limit_bytes:
         said = f"a rank's weights take {show_bytes(rank_bytes)}, and memory.limit is {show_bytes(spec.limit_bytes)}"
         yield f"{said}; {way_out}"

@@ -233,6 +233,7 @@ class Reservation:
                 num_cpus=bundle.get("CPU", 0),
                 num_gpus=bundle.get("GPU", 0),
                 max_concurrency=WORKER_THREADS,
+                enable_task_events=False,  # or the head's Ray grows for hours, after the cache has been sized
                 scheduling_strategy=PlacementGroupSchedulingStrategy(self._placement, index),
             ).remote()
         except ValueError as error:  # the last one has not given the name up yet

@@ -1,9 +1,11 @@
 """The GPUs that CUDA finds on this node."""
 
+import re
 import subprocess
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 # In a process of its own, so that the worker never maps the driver. 18 asks whether the device is integrated.
 ASK_CUDA = """
@@ -29,6 +31,15 @@ def gpus(env: Mapping[str, str]) -> Gpus | None:
     except (OSError, subprocess.TimeoutExpired):
         return None
     return read_gpus(said.stdout.decode(errors="replace"))
+
+
+def pools_freed_memory(root: Path = Path("/")) -> bool:
+    """From 590.44 on, the driver by default keeps the host pages that CUDA frees, and no count shows them as free."""
+    try:
+        parameters = (root / "proc/driver/nvidia/params").read_text()
+    except OSError:
+        return False
+    return bool(re.search(r"^EnableSystemMemoryPools: *(0x)?0*[1-9a-f]", parameters, re.MULTILINE))
 
 
 def read_gpus(said: str) -> Gpus | None:

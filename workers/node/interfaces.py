@@ -5,10 +5,11 @@ import fcntl
 import ipaddress
 import socket
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 GLOO, NCCL, HCA = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "NCCL_IB_HCA"
+GID_INDEX = "NCCL_IB_GID_INDEX"
 SYSFS = Path("/sys/class")
 _SIOCGIFCONF, _SIOCGIFFLAGS, _SIOCGIFNETMASK = 0x8912, 0x8913, 0x891B
 _IFF_RUNNING = 0x40
@@ -30,6 +31,11 @@ class RdmaPort:
     port: int
     is_ethernet: bool  # RoCE; or else InfiniBand, which needs no IP address
     interfaces: list[str]
+    gids: dict[str, str] = field(default_factory=dict)  # the kind and the address of each, by its index
+    socket: str = ""  # the same for the devices that share one cable; empty if that is not known
+
+    def __str__(self) -> str:
+        return f"{self.device}:{self.port}"
 
 
 def interfaces(sysfs: Path = SYSFS) -> list[Interface]:
@@ -60,8 +66,28 @@ def rdma_ports(sysfs: Path = SYSFS) -> list[RdmaPort]:
             # The addresses' table also names a bond or a VLAN, which the device's own list does not.
             names = {_read(path) for path in port.glob("gid_attrs/ndevs/*")} - {""}
             names = names or {path.name for path in device.glob("device/net/*")}
-            found.append(RdmaPort(device.name, int(port.name), _read(port / "link_layer") == "Ethernet", sorted(names)))
+            is_ethernet = _read(port / "link_layer") == "Ethernet"
+            found.append(
+                RdmaPort(device.name, int(port.name), is_ethernet, sorted(names), _gids(port), _socket(device))
+            )
     return found
+
+
+def _gids(port: Path) -> dict[str, str]:
+    gids = {}
+    for entry in sorted(port.glob("gids/*"), key=lambda path: int(path.name)):
+        if (gid := _read(entry)).removeprefix("fe80").strip("0:"):  # an unused one is zero, but for this prefix
+            address = ipaddress.IPv6Address(gid)
+            gids[entry.name] = (
+                f"{_read(port / 'gid_attrs/types' / entry.name)} {address.ipv4_mapped or address}".strip()
+            )
+    return gids
+
+
+def _socket(device: Path) -> str:
+    """A card on two PCIe links, as in a DGX Spark, shows each of its sockets as two devices."""
+    card, names = _read(device / "sys_image_guid"), [_read(path) for path in device.glob("device/net/*/phys_port_name")]
+    return f"{card} {names[0]}" if card.strip("0:") and len(names) == 1 and names[0] else ""
 
 
 def _read(path: Path) -> str:

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tidegate.workers.spec import ContainerSpec, LaunchError
+from tidegate.workers.spec import ContainerSpec, Image, LaunchError
 
 RUNTIMES = ("docker", "podman")
 TIMEOUT_S = 30
 _CAP_SYS_RESOURCE = 24
+_IMAGE_FORMAT = "{{.Id}} {{.Architecture}}{{range .RootFS.Layers}} {{.}}{{end}}"
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Client:
     program: str
     podman: bool  # also when it goes by Docker's name
     raises_limits: bool  # above the hard limits of this process
-    image_id: str
+    image: Image
 
     def removal(self, name: str) -> tuple[str, ...]:
         return (self.program, "rm", "--force", "--volumes", *["--time=0"] * self.podman, name)
@@ -57,12 +58,12 @@ def _client(program: str, image: str) -> Client:
     podman = "podman" in _ask(program, "--version").lower()
     security = _ask(program, "info", "--format", "{{.Host.Security.Rootless}}" if podman else "{{.SecurityOptions}}")
     try:
-        image_id = _ask(program, "image", "inspect", "--format", "{{.Id}}", image)
+        image_id, architecture, *layers = _ask(program, "image", "inspect", "--format", _IMAGE_FORMAT, image).split(" ")
     except LaunchError as error:
         name = Path(program).name
         raise LaunchError(f"{name} has no image {image}; get it with `{name} pull {image}` ({error})") from error
     raises_limits = (security == "false" and _may_raise_limits()) if podman else "rootless" not in security
-    return Client(program, podman, raises_limits, image_id.removeprefix("sha256:"))
+    return Client(program, podman, raises_limits, Image(image_id.removeprefix("sha256:"), architecture, tuple(layers)))
 
 
 def _may_raise_limits() -> bool:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from tidegate.workers.runtimes import clients, mounts, reaper, run_line, staging
+from tidegate.workers.runtimes import clients, keeper, mounts, reaper, run_line, staging
 from tidegate.workers.runtimes.interpreter import Interpreter
 from tidegate.workers.runtimes.lifeline import Ending, Lifeline
 from tidegate.workers.runtimes.process import EngineProcess, describe_end, guarded
@@ -28,6 +28,7 @@ from tidegate.workers.runtimes.keeper import main; main(sys.argv[2])"""
 _NODE_VARIABLE = re.compile(
     r"(NCCL|TORCH_NCCL|GLOO|UCX|NVSHMEM|HF_HUB|HF_XET)_(?!VERSION$)\w+|TP_SOCKET_IFNAME|(VLLM|SGLANG)_HOST_IP"
     r"|HF_TOKEN|HUGGING_FACE_HUB_TOKEN|HF_ENDPOINT|TRANSFORMERS_OFFLINE|DO_NOT_TRACK|(?i:(https?|all|no)_proxy)"
+    r"|MAX_JOBS|(FLASHINFER_)?NVCC_THREADS|TORCHINDUCTOR_COMPILE_THREADS|CMAKE_BUILD_PARALLEL_LEVEL"
 )
 
 
@@ -48,10 +49,10 @@ class ImagePython(Interpreter):
         if self._args.problems:
             raise LaunchError("; ".join(self._args.problems))
         self._client, self._node = clients.find_client(container), _this_node(device)
-        self.env, self._setup = env, container.setup
+        self.env, self.image, self._setup = env, self._client.image, container.setup
         if container.setup:
             self.timeout_s += setup_timeout_s
-        self._storage = mounts.storage(model, self._args, env, self._client.image_id) if model else mounts.Storage()
+        self._storage = mounts.storage(model, self._args, env, self._client.image.id) if model else mounts.Storage()
 
     def __str__(self) -> str:
         return f"{self._python} in {self._image}"
@@ -97,7 +98,7 @@ class ImagePython(Interpreter):
         self, arguments: Sequence[str], env: Mapping[str, str], scratch: Scratch, stays: bool, given: str = ""
     ) -> tuple[list[str], Lifeline, tuple[str, ...]]:
         """Returns the client's command, the lifeline, and the command that removes the container."""
-        staging.stage_keeper(scratch.site)
+        staging.stage_modules(scratch.site, (keeper, reaper))
         scratch.share()
         name, path = f"tidegate-{secrets.token_hex(6)}", scratch.run / "lifeline"
         writable = map(mounts.in_place, (scratch.run, *scratch.borrowed))
@@ -152,12 +153,12 @@ class ContainerProcess(EngineProcess):
             super().terminate()
 
     def kill(self) -> bool:
-        started_ticks = reaper.started_ticks(keeper := self._lifeline.pid)
+        started_ticks = reaper.started_ticks(pid := self._lifeline.pid)
         self._lifeline.cut()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(GRACE_S)
         gone = all([super().kill(), clients.remove(self.handle.removal)])
-        return gone and not (reaper.is_alive(keeper) and reaper.started_ticks(keeper) == started_ticks)
+        return gone and not (reaper.is_alive(pid) and reaper.started_ticks(pid) == started_ticks)
 
 
 def _capture(command: Sequence[str], timeout_s: float) -> subprocess.CompletedProcess[str]:

@@ -5,24 +5,29 @@ import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from types import ModuleType
 
 from tidegate.workers.runtimes import staging
 from tidegate.workers.runtimes.process import EngineProcess
 from tidegate.workers.runtimes.staging import Scratch
-from tidegate.workers.spec import LaunchError
+from tidegate.workers.spec import Image, LaunchError
 
 TIMEOUT_S = 120
 
 
 class Interpreter(ABC):
     env: Mapping[str, str]  # all that Tidegate sets; an image has its own beneath
+    image: Image | None = None
     timeout_s: float = TIMEOUT_S  # for `run`
 
-    def run(self, arguments: Sequence[str], given: str = "") -> subprocess.CompletedProcess[str]:
-        """Run it to its end, where it can import `tidegate.adapters`. `given` is its standard input."""
+    def run(
+        self, arguments: Sequence[str], given: str = "", modules: Sequence[ModuleType] = ()
+    ) -> subprocess.CompletedProcess[str]:
+        """Run it to its end, where it can import `tidegate.adapters` and `modules`. `given` is its standard input."""
         try:
             with Scratch() as scratch:
                 staging.stage_package(scratch.site)
+                staging.stage_modules(scratch.site, modules)
                 return self._run(["-P", *arguments], given, scratch)
         except subprocess.TimeoutExpired as error:
             raise LaunchError(f"python: {self} gave no answer in {self.timeout_s:.0f} s") from error

@@ -44,12 +44,11 @@ class Storage:
 def storage(model: str, args: RunArgs, env: Mapping[str, str], image_id: str) -> Storage:
     """`env` is the engine's. A cache that cannot be made on the host stays in the container."""
     mounts, caches = _model_mounts(model, args), {}
-    stated = dict.fromkeys(filter(None, map(env.get, ("HF_HOME", "HF_HUB_CACHE"))))
+    stated, home = stated_hub_folders(env), _users_hub_home()
     mounts += [in_place(Path(folder)) for folder in stated if host_folder(folder, args)]
-    home = Path(os.environ.get("HF_HOME") or _cache_home() / "huggingface").expanduser().absolute()
     with contextlib.suppress(OSError):
         if not stated:
-            (hub := home / (os.environ.get("HF_HUB_CACHE") or "hub")).mkdir(parents=True, exist_ok=True)
+            (hub := users_hub_cache()).mkdir(parents=True, exist_ok=True)
             part = "" if Path(model).is_absolute() else f"models--{model.replace('/', '--')}"
             mounts.append(Mount(hub, _HUB))
             access = os.R_OK if part and (hub / part).exists() else os.W_OK
@@ -63,6 +62,19 @@ def storage(model: str, args: RunArgs, env: Mapping[str, str], image_id: str) ->
     return Storage(tuple(mounts), caches)
 
 
+def stated_hub_folders(env: Mapping[str, str]) -> list[str]:
+    """Return those that the engine's variables name. `XDG_CACHE_HOME` names one if the host has such a folder in it."""
+    folders = [env.get(name) for name in ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE")]
+    if (cache := env.get("XDG_CACHE_HOME")) and not env.get("HF_HOME") and os.access(f"{cache}/huggingface", os.F_OK):
+        folders.append(f"{cache}/huggingface")
+    return list(dict.fromkeys(filter(None, folders)))
+
+
+def users_hub_cache() -> Path:
+    stated = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE")
+    return _users_hub_home() / Path(stated or "hub").expanduser()
+
+
 def in_place(folder: Path, read_only: bool = False) -> Mount:
     return Mount(folder, PurePosixPath(folder), read_only)
 
@@ -71,6 +83,10 @@ def host_folder(path: str, args: RunArgs) -> Path | None:
     """The real one, unless that path is a name on the hub, in the operator's mounts, or only in the image."""
     ours = Path(path).is_absolute() and not args.mount_over(path) and os.path.isdir(path)  # noqa: PTH112
     return Path(path).resolve() if ours else None
+
+
+def _users_hub_home() -> Path:
+    return Path(os.environ.get("HF_HOME") or _cache_home() / "huggingface").expanduser().absolute()
 
 
 def _cache_home() -> Path:
@@ -91,6 +107,7 @@ def _model_mounts(model: str, args: RunArgs) -> list[Mount]:
 def _kernel_folder(key: str) -> Path:
     """Any user in the container may write to it. No other user of the host gets to it."""
     (private := _cache_home() / "tidegate/kernels").mkdir(0o700, parents=True, exist_ok=True)
+    private.chmod(0o700)  # it may have been there, and another user could plant a kernel below
     folder = private / hashlib.sha256(key.encode()).hexdigest()[:12]
     for own in (folder, *(folder / name.lower() for name in _KERNEL_CACHES)):
         own.mkdir(exist_ok=True)

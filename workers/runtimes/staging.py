@@ -1,17 +1,24 @@
 """Lay out the adapter stack where an interpreter that has no Tidegate installed will find it."""
 
 import hashlib
+import json
+import secrets
 import shutil
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from types import ModuleType
 
 import tidegate.adapters
 from tidegate.adapters.protocol.settings import Settings, UserAdapter
-from tidegate.workers.runtimes import keeper, reaper
+from tidegate.workers.runtimes import reaper
 from tidegate.workers.spec import AdapterSource, LaunchSpec
 
-_SITECUSTOMIZE = f"""import os
+_CONCEALED = "TIDEGATE_CONCEALED_ARGUMENTS"
+_SITECUSTOMIZE = f"""import os, sys
+if {_CONCEALED!r} in os.environ:
+    import json
+    sys.argv[:] = map(json.loads(os.environ[{_CONCEALED!r}]).get, sys.argv, sys.argv)
 import tidegate.adapters.bootstrap
 {reaper.NAME_SEMAPHORES}
 tidegate.adapters.bootstrap.start(os.path.dirname(__file__))
@@ -54,9 +61,10 @@ def stage_package(folder: Path) -> None:
     (folder / "tidegate/__init__.py").touch()  # hides any other Tidegate in that environment
 
 
-def stage_keeper(folder: Path) -> None:
-    (package := folder / "tidegate/workers/runtimes").mkdir(parents=True)
-    for module in (keeper, reaper):
+def stage_modules(folder: Path, modules: Iterable[ModuleType]) -> None:
+    """Add modules of the worker, without their packages' own code."""
+    for module in modules:
+        (package := folder.joinpath(*module.__name__.split(".")[:-1])).mkdir(parents=True, exist_ok=True)
         shutil.copy(str(module.__file__), package)
 
 
@@ -71,6 +79,19 @@ def stage(folder: Path, adapters: Iterable[AdapterSource]) -> tuple[UserAdapter,
         path.write_bytes(adapter.source)
         staged.append(UserAdapter(adapter.name, str(path), adapter.module))
     return tuple(staged)
+
+
+def conceal(arguments: Sequence[str], scrub: Callable[[str], str]) -> tuple[list[str], dict[str, str]]:
+    """Take the words with a secret out of a `python -m` command line, which every user of the host can read.
+
+    Also returns the variable from which the staged `sitecustomize` puts them back.
+    """
+    words, concealed = list(arguments), {}
+    for index in range(words.index("-m") + 2, len(words)):
+        if scrub(words[index]) != words[index]:
+            concealed[stand_in := f"secret-{secrets.token_hex(8)}"] = words[index]
+            words[index] = stand_in
+    return words, {_CONCEALED: json.dumps(concealed)} if concealed else {}
 
 
 def stage_for(spec: LaunchSpec, scratch: Scratch) -> Settings:

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from tidegate.controller.processes.hosts.orders import is_held, open_folder, run_folder, say
-from tidegate.workers.node.interfaces import GLOO, HCA, NCCL, Interface, RdmaPort, interfaces, rdma_ports
+from tidegate.workers.node.interfaces import GID_INDEX, GLOO, HCA, NCCL, Interface, RdmaPort, interfaces, rdma_ports
 
 CONNECT_TIMEOUT_S, COMMAND_TIMEOUT_S = 5, 60
 _HAS_MODULE = "import importlib.util, sys; sys.exit(importlib.util.find_spec(sys.argv[1]) is None)"
@@ -172,7 +172,7 @@ def _settings(asked: Questions) -> dict[str, str]:
         return dict(line.strip().partition("=")[::2] for line in lines if "=" in line)
 
     stated = read("/etc/nccl.conf", "~/.nccl.conf") | dict(os.environ) | read(*asked.env_files)
-    return {name: value for name, value in stated.items() if name in (GLOO, NCCL, HCA)}
+    return {name: value for name, value in stated.items() if name in (GLOO, NCCL, HCA, GID_INDEX)}
 
 
 def _fault(target: tuple[str, int]) -> str | None:

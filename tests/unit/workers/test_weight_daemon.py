@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import psutil
 import pytest
 
 from tests.support.containers import Podman
@@ -48,11 +49,15 @@ def podman(monkeypatch, tmp_path):
 
 def test_it_outlasts_the_engines_container_and_ends_with_the_worker(podman, tmp_path):
     files = {f"/fork/sglang/{name}": text.encode() for name, text in BUILD.items()}
-    container = ContainerSpec(podman.make_image("localhost/keeps:1", files, {"PYTHONPATH": "/fork"}))
-    places = {"container": container, "log_path": str(tmp_path / "log"), "folder": str(tmp_path)}
-    first = launch_spec(**places, daemon_ports=(1, 2), reloads=True, engine_args=("--api-key", "sk-not-for-logs"))
+    files |= {"/baked/config.json": b"{}", "/baked/model.safetensors": b"weights"}
+    image = podman.make_image("localhost/keeps:1", files, {"PYTHONPATH": "/fork"})
+    (mod := tmp_path / "mod.py").write_text("SCALE = 1")
+    container = ContainerSpec(image, None, ("-v", f"{mod}:/mod.py"), ("cp /mod.py /fork/sglang/mod.py",))
+    places = {"container": container, "log_path": str(tmp_path / "log"), "folder": str(tmp_path), "model": "/baked"}
+    places |= {"may_keep_weights": True, "python": "/usr/bin/python3"}
+    first = launch_spec(**places, daemon_ports=(1, 2), reloads=True, engine_args=("--hf-token", "sk-not-for-logs"))
     worker = Worker()
-    first = dataclasses.replace(first, engine_version=worker.inspect(first).engine_version)
+    first = worker.inspect(first).fill_in(first)
 
     def weights_of(spec):
         worker.start(spec)
@@ -68,7 +73,13 @@ def test_it_outlasts_the_engines_container_and_ends_with_the_worker(podman, tmp_
         assert [(own.has_weight_daemon, own.holds_weights) for own in facts] == [(True, True), (True, False)]
         assert weights_of(dataclasses.replace(first, generation=2, reloads=False)) == loaded
         assert weights_of(dataclasses.replace(first, generation=3)) != loaded
+        assert not any("sk-not-for-logs" in str(process.info) for process in psutil.process_iter(["cmdline"]))
+        mod.write_text("SCALE = 2")
+        assert worker.inspect(first).reason_to_reload == "the engine's build has changed"
+        mod.write_text("SCALE = 1")
+        podman.make_image(image, files | {"/unrelated": b""}, {"PYTHONPATH": "/fork"})
+        assert worker.inspect(first).reason_to_reload == "the image has changed"
     finally:
         assert worker.stop()
     said = (tmp_path / "weights-0.log").read_text()
-    assert podman.containers() == [] and "--weight-cache-transport=vmm_fd" in said and "sk-not-for-logs" not in said
+    assert podman.containers() == [] and "--weight-cache-transport=vmm_fd" in said and "--hf-token [secret]" in said

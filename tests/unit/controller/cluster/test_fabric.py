@@ -2,10 +2,11 @@ import ipaddress
 
 import pytest
 
+from tests.support.sysfs import add_rdma_port
 from tidegate.controller.cluster.fabric import GLOO, HCA, NCCL, Host, wire
 from tidegate.controller.config.schema import Placement
 from tidegate.controller.errors import Refusal
-from tidegate.workers.node.interfaces import Interface, RdmaPort
+from tidegate.workers.node.interfaces import Interface, RdmaPort, rdma_ports
 
 
 def on(name, address, speed_mbps=0, is_up=True):
@@ -119,3 +120,18 @@ def test_values_that_fit_no_interface_are_all_named():
 
 def test_one_host_stays_on_loopback():
     assert addresses([spark(1)]) == ["127.0.0.1"]
+
+
+def test_both_devices_of_a_cable_are_named_though_only_one_has_an_address(tmp_path):
+    def host(number, twin_state="4: ACTIVE"):
+        sysfs, card = tmp_path / f"{number}{twin_state}", f"0000:0000:0000:000{number}"
+        add_rdma_port(sysfs, "rocep1s0f1", "enp1s0f1np1", gids=["fe80::1", f"::ffff:10.0.0.{number}"], card=card)
+        add_rdma_port(sysfs, "roceP2p1s0f1", "enP2p1s0f1np1", twin_state, gids=["fe80::2"], card=card)
+        add_rdma_port(sysfs, "rocep1s0f0", "enp1s0f0np0", gids=["fe80::3"], card=card)  # another cable
+        add_rdma_port(sysfs, "other", "ens5np1", gids=["fe80::4"], card="ffff")
+        return Host(str(number), [on("enp1s0f1np1", f"10.0.0.{number}/24")], rdma_ports(sysfs))
+
+    hosts = [host(1), host(2)]
+    assert [node.env[HCA] for node in wired(hosts)] == ["=rocep1s0f1:1,roceP2p1s0f1:1"] * 2
+    assert wired(hosts, {"NCCL_IB_GID_INDEX": "1"})[0].env[HCA] == "=rocep1s0f1:1"  # which the twin lacks
+    assert wired([hosts[0], host(3, "1: DOWN")])[0].env[HCA] == "=rocep1s0f1:1"

@@ -82,3 +82,8 @@ def test_the_key_takes_what_people_type_and_leaves_the_key_of_stored_lessons_alo
     memory = parse_config({"model": "some/model", "memory": {"keep_weights": typed}}).memory
     assert memory.keep_weights is meant
     assert repr(memory) == "Memory(mode='auto', floor=2147483648, limit=None, kv=None, probe=True)"
+
+
+def test_the_event_says_why_the_weights_load_anew():
+    changed = dataclasses.replace(FACTS, reason_to_reload="the image has changed")
+    assert keeping(facts=[HOLDING, changed]).said.endswith("anew: on 127.0.0.1, the image has changed")

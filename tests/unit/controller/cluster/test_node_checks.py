@@ -5,7 +5,7 @@ import dataclasses
 from tests.support.samples import GIB, launch_spec
 from tidegate.controller.cluster.node_checks import problems
 from tidegate.workers.inspection import NodeFacts
-from tidegate.workers.spec import Layout
+from tidegate.workers.spec import ContainerSpec, Image, Layout
 
 HOSTS = ("192.0.2.1", "192.0.2.2")
 SPARK = NodeFacts((), "1.0.1", {"model.safetensors": 900}, 121 * GIB, 112 * GIB, True, None)
@@ -39,3 +39,22 @@ def test_weights_that_a_unified_node_cannot_hold_are_refused_before_they_load():
     assert problem.startswith("node 192.0.2.2: its ranks' weights take 150.00 GiB, and it has 121.00 GiB of memory")
     assert "memory.limit is 80.00 GiB" in judged(limit_gib=80, weights_bytes=200 * GIB, unified=False)[0]
     assert judged(weights_bytes=200 * GIB) == judged(weights_bytes=300 * GIB, unified=False) == []
+
+
+def test_images_under_one_tag_are_compared_by_their_layers_and_not_by_their_ids():
+    def with_second(image):
+        specs = [launch_spec(node_rank=n, node_addresses=HOSTS, container=ContainerSpec("fork:1")) for n in (0, 1)]
+        facts = [dataclasses.replace(SPARK, image=one) for one in (Image("1", "arm64", ("a", "b")), image)]
+        return problems(specs, facts, [{}, {}], GIB)
+
+    assert with_second(Image("2", "arm64", ("a", "b"))) == with_second(Image("2", "amd64", ("c",))) == []
+    for layers, difference in ((("a", "c"), "2 is c here and b"), (("a", "b", "c"), "3 is c here and absent")):
+        (problem,) = with_second(Image("1", "arm64", layers))
+        assert problem.startswith("node 192.0.2.2: container: fork:1 is another image than on 192.0.2.1")
+        assert difference in problem
+
+
+def test_weights_that_fit_only_without_cma_are_refused_with_the_remedy():
+    assert judged(weights_bytes=250 * GIB) == judged(weights_bytes=200 * GIB, cma_bytes=10 * GIB) == []
+    (problem,) = judged(weights_bytes=250 * GIB, cma_bytes=10 * GIB)
+    assert "10.00 GiB of its 121.00 GiB as CMA" in problem and "kho=off" in problem

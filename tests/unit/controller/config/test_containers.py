@@ -45,7 +45,7 @@ def test_a_hub_model_is_found_in_a_mounted_cache_and_left_for_the_engine_to_down
         (repository / path).parent.mkdir(parents=True)
         (repository / path).write_text(text)
     found = examined("some/model", "-v", "./hf:/root/.cache/huggingface").model
-    assert found.shape.heads == 32 and models.fetch(found, [], None) == "some/model"
+    assert found.shape.heads == 32 and models.fetch(found, []) == "some/model"
 
 
 @pytest.mark.parametrize(

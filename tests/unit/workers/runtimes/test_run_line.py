@@ -14,8 +14,10 @@ from tidegate.workers.runtimes.clients import Client
 from tidegate.workers.runtimes.mounts import in_place, storage
 from tidegate.workers.runtimes.run_args import read_args
 from tidegate.workers.runtimes.run_line import Node, gpu_env, run_flags
+from tidegate.workers.spec import Image
 
-DOCKER, PODMAN = Client("docker", False, True, "id"), Client("podman", True, False, "id")
+IMAGE = Image("id", "amd64", ())
+DOCKER, PODMAN = Client("docker", False, True, IMAGE), Client("podman", True, False, IMAGE)
 NODE = Node(gpus=("2", "3"), infiniband=True, memory_bytes=1 << 37, hard_limits={"memlock": 8192, "stack": -1})
 
 

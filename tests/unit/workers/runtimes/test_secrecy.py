@@ -20,3 +20,8 @@ def test_secrets_are_known_by_their_names():
         "ghp_abc",
     }
     assert "cdef" not in secrets.scrub(f"{env} {flags}") and "/words" in secrets.scrub(str(flags))
+
+
+def test_the_secrets_that_shell_commands_spell_out():
+    commands = ["HF_TOKEN='one two' hf get --token three && pip install https://u:four@h/x", "x --token $TOKEN A=five"]
+    assert Secrets.in_commands(commands).values == {"one two", "three", "four"}

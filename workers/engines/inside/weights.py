@@ -1,13 +1,12 @@
-"""Look over a model's folder. This also runs as a script in an image, with the standard library alone."""
+"""Look over a model's folder."""
 
 import json
 import os
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
-_INDEX = "model.safetensors.index.json"
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+INDEX = "model.safetensors.index.json"
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 
 
 class Weights(NamedTuple):
@@ -22,19 +21,15 @@ def survey(folder: Path, own_loading: bool) -> Weights:
         float32 = b"float32" in (folder / "config.json").read_bytes()
         if own_loading:  # random weights, or a file for each rank
             return Weights()
-        sizes = {path.name: path.stat().st_size for path in folder.iterdir() if path.suffix in _WEIGHT_SUFFIXES}
-        index = folder / _INDEX
+        sizes = {path.name: path.stat().st_size for path in folder.iterdir() if path.suffix in WEIGHT_SUFFIXES}
+        index = folder / INDEX
         shards = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else set()
     except OSError as error:
         return Weights(f"{error.filename}: {error.strerror}")
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        return Weights(f"{folder / _INDEX} is damaged: {error!r}")
+        return Weights(f"{folder / INDEX} is damaged: {error!r}")
     if missing := sorted(str(name) for name in shards if not os.access(folder / str(name), os.R_OK)):
         return Weights(f"{folder} lacks {len(missing)} of its {len(shards)} shards, first {missing[0]}")
     if not (shards or any(sizes.values())):
         return Weights(f"{folder} holds no weights")
     return Weights(None, sizes, sum(sizes.get(name, 0) for name in shards or {"model.safetensors"}), float32)
-
-
-if __name__ == "__main__":
-    print(json.dumps(survey(Path(sys.argv[1]), sys.argv[2] == "True")))
