@@ -1,6 +1,7 @@
 """The budget for a tile of logits, in each of SGLang's DeepSeek indexers."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,6 +9,8 @@ from tidegate.adapters.patching.hooks import Hooks
 from tidegate.adapters.sglang import targets
 
 LOGIT_BYTES = 4
+# For each logit, V4's plain-torch path holds a key as gathered, in fp8 and in bf16, and a few scores for each head.
+TORCH_KEY_BYTES, TORCH_HEAD_BYTES = 524, 10
 
 
 class LogitsBudget:
@@ -51,6 +54,7 @@ class LogitsBudget:
             targets.V41_TILE_ROWS: self._tile_rows,
             targets.DSA_LOGITS: lambda own, *args, **kwargs: self._bytes or own(*args, **kwargs),
             targets.SHARED_LOGITS: self._outside_graphs,
+            targets.V4_INDEXER: self._v4,
         }
 
     def _v41(self, own: Callable[..., int], default: int) -> int:
@@ -67,3 +71,43 @@ class LogitsBudget:
     def _outside_graphs(self, own: Callable[..., int], **kwargs: Any) -> int:
         """A captured graph is replayed with the tiles that it was captured with."""
         return self._bytes if self._bytes and kwargs.get("allow_sync") else own(**kwargs)
+
+    def _v4(
+        self,
+        forward: Callable[..., None],
+        backend: Any,
+        x: Any,
+        q_lora: Any,
+        c4_indexer: Any,
+        forward_batch: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        """Without DeepGEMM, as on sm_12x, SGLang plans no tiles for V4. Its loop over them takes any kernel, though."""
+        with contextlib.ExitStack() as undo:
+            if self._bytes and not forward_batch.forward_mode.is_idle():
+                metadata = backend.forward_metadata.indexer_metadata
+                rows = min(len(x), len(q_lora), len(backend.forward_metadata.core_metadata.positions))
+                if (tile_rows := self._v4_tile_rows(metadata, rows, c4_indexer.n_heads)) < rows:
+                    undo.callback(vars(metadata).update, deep_gemm_metadata=None, rows_per_chunk=None)
+                    metadata.deep_gemm_metadata = [None] * math.ceil(rows / tile_rows)
+                    metadata.rows_per_chunk = tile_rows
+            forward(backend, x, q_lora, c4_indexer, forward_batch, *args, **kwargs)
+
+    def _v4_tile_rows(self, metadata: Any, rows: int, heads: int) -> int:
+        from sglang.srt.environ import envs
+
+        is_padded = rows != len(metadata.compressed_seq_lens)  # SGLang's loop does not take that
+        if metadata.deep_gemm_metadata is not None or is_padded:
+            return rows
+        logit_bytes = LOGIT_BYTES
+        if envs.SGLANG_FP8_PAGED_MQA_LOGITS_TORCH.get() and not envs.SGLANG_OPT_USE_TILELANG_INDEXER.get():
+            logit_bytes = TORCH_KEY_BYTES + heads * TORCH_HEAD_BYTES
+        # It gives no budget in a graph, or for so few rows of plain logits that none is needed.
+        budget_bytes = metadata._mqa_logits_budget(num_rows=rows * logit_bytes // LOGIT_BYTES)
+        if budget_bytes is None:
+            return rows
+        most_rows = max(1, int(budget_bytes // (logit_bytes * metadata.max_compressed_seq_len)))
+        if self._filling:
+            return most_rows
+        return math.ceil(rows / math.ceil(rows / most_rows))  # TileLang would compile a kernel for a small last tile
