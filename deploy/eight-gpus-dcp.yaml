@@ -7,4 +7,3 @@ model: /models/DeepSeek-V3.2
 parallel: {tp: 8, dcp: 4}
 max_context_tokens: 160k
 prefill: {max_chunk_tokens: 4096}
-memory: {floor: 2GiB}

@@ -14,5 +14,5 @@ listen: 192.0.2.1:8000
 env:
   NCCL_SOCKET_IFNAME: enp1s0f0np0
 max_context_tokens: auto
-memory: {floor: 4GiB}              # the GPU's memory is the host's, so this is what keeps the host alive
+memory: {floor: auto}              # 5% of the memory, which the GPU shares with the host; this keeps the host alive
 prefill: {max_chunk_tokens: 2048, min_chunk_tokens: 512}

@@ -3,4 +3,3 @@
 name: chat
 engine: vllm
 model: Qwen/Qwen3-8B
-memory: {floor: 1GiB}

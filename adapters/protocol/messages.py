@@ -95,12 +95,12 @@ class Terms(Message):
     budgets: bool = True  # whether the ranks make offers
     off: tuple[Lack, ...] = ()  # what the operator's mode has, and this launch has not
     floor_bytes: int = 0
+    fraction: float | None = None
     # The rest is for a launch without a budget.
     share: float = 1  # of what its pool has above the floor: the part from which a rank's engine sizes its cache
     kv_tokens: int | None = None
     kv_bytes: int | None = None
     logits_bytes: int | None = None
-    fraction: float | None = None
 
     @property
     def idle_adapters(self) -> set[str]:

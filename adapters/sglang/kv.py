@@ -22,6 +22,7 @@ PROBE_REQUESTS = (32, 8, 1)  # the widest batch for which the small pool takes n
 SPARE_PAGES = 3  # with fewer left over, SGLang may take a request and never run it
 INDEX_BYTES_PER_ROW = 64  # the free list and the eager runner's input buffers grow with the pool
 REPLAY_TOKENS = 128  # with bounded replay, a cache hit's first chunk runs so many again
+USUAL_MARGIN = 0.2  # of the memory: about what SGLang's default fraction leaves to the steps
 ENCODER_FRACTION = 0.05  # of the memory: what SGLang itself keeps free for a vision encoder
 
 
@@ -139,6 +140,8 @@ class KvSizing:
         least_tokens = REPLAY_TOKENS + scheduler.page_size if replays else 1
         if not self._rank.uses(Lever.PROBE):
             margin = 1 - targets.SCHEDULE.load()().mem_fraction_static
+            if self._rank.terms.fraction:  # what a small one leaves is for others, not for the steps
+                margin = min(margin, USUAL_MARGIN)
             return EngineFigures(margin_fraction=margin, min_chunk_tokens=least_tokens, max_requests=shape.max_requests)
         on_gpu, model = self._rank.settings.device == "cuda", scheduler.tp_worker.model_runner.model_config
         return EngineFigures(

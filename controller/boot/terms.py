@@ -32,7 +32,7 @@ def decide(settings: BootSettings, hellos: Mapping[int, Hello], misfits: Lacks) 
         wanted.discard(Lever.LOGITS)
     off = tuple(Lack(lever, reason) for lever, reason in lacks.items() if lever in wanted)
     if mode == "manage" or (mode == "observe" and Lever.KV not in lacks):
-        return Terms(mode, levers, True, off, settings.request.floor_bytes)
+        return Terms(mode, levers, True, off, settings.request.floor_bytes, settings.request.fraction)
     pin = settings.request.kv if Lever.CEILING in levers and settings.request.kv else KvPin()
     share = 1.0
     if settings.device == "cpu":
@@ -43,11 +43,11 @@ def decide(settings: BootSettings, hellos: Mapping[int, Hello], misfits: Lacks) 
         False,
         off,
         settings.request.floor_bytes,
+        settings.request.fraction,
         share,
         kv_tokens=pin.tokens if engine.kv_pin_unit == "tokens" else None,
         kv_bytes=pin.bytes if engine.kv_pin_unit == "bytes" else None,
         logits_bytes=stated.size_bytes if stated and Lever.LOGITS in levers else None,
-        fraction=settings.request.fraction,
     )
 
 

@@ -27,8 +27,8 @@ def plan(report: Report, request: BudgetRequest) -> Budget:
 
 
 def _without_margin(offer: Offer) -> Offer:
-    """Drop the engine's own margin, which went by the fraction that it was launched with."""
-    return dataclasses.replace(offer, engine=dataclasses.replace(offer.engine, margin_fraction=0, most_kv_tokens=None))
+    """Drop the engine's own measurement of the cache, which went by the fraction that it was launched with."""
+    return dataclasses.replace(offer, engine=dataclasses.replace(offer.engine, most_kv_tokens=None))
 
 
 def _relaunched(offer: Offer, context_tokens: int, chunk_growth: float) -> Offer:

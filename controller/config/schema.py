@@ -17,6 +17,7 @@ from pydantic import (
     Field,
     PlainValidator,
     TypeAdapter,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -25,6 +26,7 @@ from tidegate.adapters.protocol.levers import MODES, Lacks, Levers, grant
 from tidegate.controller.config import DEFAULT_ADMIN_ADDRESS, references, units
 from tidegate.controller.errors import suggest
 from tidegate.workers.engines import ENGINES
+from tidegate.workers.engines.flags import has_any
 from tidegate.workers.gateway.directions import Bounds
 from tidegate.workers.spec import DRAIN_S, Address, ContainerSpec, Layout
 
@@ -329,6 +331,16 @@ class Config(Section):
         if version != FORMAT_VERSION:
             raise ValueError(f"this Tidegate reads config version {FORMAT_VERSION}, not {version}")
         return version
+
+    @field_validator("memory")
+    @classmethod
+    def _has_one_fraction(cls, memory: Memory, earlier: ValidationInfo) -> Memory:
+        engine = ENGINES.get(earlier.data.get("engine", ""))
+        if memory.fraction and engine and has_any(engine.fraction_flag, earlier.data.get("engine_args", ())):
+            raise ValueError(
+                f"fraction is the engine's {engine.fraction_flag.split()[0]}; take that out of engine_args"
+            )
+        return memory
 
     def launch_chunk_tokens(self, device: str | None) -> int | None:
         """None leaves it to the engine."""

@@ -155,3 +155,25 @@ def test_weights_of_unknown_size_end_their_rank_at_its_limit_while_they_load(boo
         error = served.failure()
     assert error.startswith("rank 0 on 127.0.0.1: out of memory while loading the weights: with 2,")
     assert "launching again" not in served.output
+
+
+@pytest.mark.slow
+def test_a_host_that_runs_low_in_a_compiler_ends_the_rank_and_the_next_launch_serves(boot, tmp_path):
+    """The host's reading is made up, so that no other test loses its memory."""
+    adapter = f"""
+        import dataclasses, pathlib, time
+        from tidegate.adapters.memory import meter
+        def install(module):
+            forward, read, mark = module.ModelRunner.forward, meter.host_pool, pathlib.Path("{tmp_path}/compiled")
+            def compiling(self, forward_batch, **options):
+                if len(forward_batch.input_ids) == 1024 and not mark.exists():
+                    mark.touch()
+                    meter.host_pool = lambda root: dataclasses.replace(read(root), available_bytes=100 << 20)
+                    time.sleep(600)
+                return forward(self, forward_batch, **options)
+            module.ModelRunner.forward = compiling
+    """
+    with boot(adapter, max_context_tokens=2048, memory={"kv": "4096 tokens", "floor": "512MiB"}) as served:
+        assert served.ready().json("status")["generation"] == 2
+    assert "out of memory while compiling, probing or warming up" in served.output
+    assert "has 100 MiB available, and memory.floor is 512 MiB" in served.output

@@ -19,6 +19,8 @@ class ModelBacking:
     def __init__(self, gpu, most_blocks, step_bytes):
         self.gpu, self.most_blocks, self.size_bytes, self.fails = gpu, most_blocks, 0, False
         self._step_bytes = step_bytes
+        self.is_pooled = False  # then the driver keeps what a shrink gives up, for the next growth
+        self._pool_bytes = 0
 
     def bytes_for(self, blocks):
         return round_up(blocks * self.block_bytes, self._step_bytes)
@@ -30,7 +32,12 @@ class ModelBacking:
         size_bytes = self.bytes_for(len(spans[0])) + len(spans[1:]) * STRAGGLER_BYTES
         if self.fails and size_bytes > self.size_bytes:
             raise MemoryError("no pages")
-        self.gpu.grown += size_bytes - (self.size_bytes or size_bytes)
+        grown_bytes = size_bytes - (self.size_bytes or size_bytes)
+        self.gpu.grown += grown_bytes
+        if self.is_pooled:
+            pool_bytes = max(0, self._pool_bytes - grown_bytes)
+            self.gpu.outside += pool_bytes - self._pool_bytes
+            self._pool_bytes = pool_bytes
         self.size_bytes = size_bytes
 
 

@@ -48,6 +48,7 @@ class Simulation:
         has_indexer=True,
         run_step=prefill_step,
         kv=None,
+        fraction=None,
     ):
         """`probed` stands in for the probe's result. Prompt logprobs take `logprobs_bytes` for each token."""
         self.now, self.floor, self.cell_bytes, self.renewals = 0.0, floor_gib * GIB, 4, 0
@@ -62,7 +63,7 @@ class Simulation:
         offers = {0: Offer(gpu.read(), 4 * GIB, KvCost(TOKEN_BYTES, 0, 16), context_tokens, probed)}
         offers, request = (
             with_probe(offers, served=served),
-            BudgetRequest(self.floor, kv, context_tokens, 2048, min_chunk_tokens),
+            BudgetRequest(self.floor, kv, context_tokens, 2048, min_chunk_tokens, fraction=fraction),
         )
         self.budget = agree(offers, request)
         gpu.memory.malloc(self.budget.kv_tokens * TOKEN_BYTES)

@@ -98,3 +98,27 @@ def test_cpu_ranks_split_a_limit_only_if_they_are_in_one_cgroup(tmp_path, groups
         write_files(tmp_path, files)
         readings[rank] = dataclasses.replace(CpuMeter(None, tmp_path).read(), reserved_bytes=0)
     assert [share.free_bytes for share in shares(readings, 0).values()] == [each_gib * GIB] * 2
+
+
+@pytest.mark.parametrize(
+    ("membership", "folder", "names"),
+    [
+        ("0::/", "", "memory.max memory.current inactive_file active_file file_dirty"),
+        (
+            "4:memory:/",
+            "memory/",
+            "memory.limit_in_bytes memory.usage_in_bytes total_inactive_file total_active_file total_dirty",
+        ),
+    ],
+)
+def test_all_of_a_cgroups_clean_page_cache_counts_as_available(tmp_path, membership, folder, names):
+    limit, usage, inactive, active, dirty = names.split()
+    files = {
+        "proc/meminfo": f"MemTotal: {121 << 20} kB\nMemAvailable: {57 << 20} kB\n",
+        "proc/self/cgroup": membership,
+        f"sys/fs/cgroup/{folder}{limit}": 32 * GIB,
+        f"sys/fs/cgroup/{folder}{usage}": 32 * GIB,
+        f"sys/fs/cgroup/{folder}memory.stat": f"{inactive} {GIB}\n{active} {27 * GIB}\n{dirty} {2 * GIB}\n",
+    }
+    write_files(tmp_path, files)
+    assert host_pool(tmp_path) == Pool("cgroup", 32 * GIB, 26 * GIB)

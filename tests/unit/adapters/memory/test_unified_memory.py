@@ -1,11 +1,13 @@
 """A GPU that shares the host's memory, with stand-in readings."""
 
 import dataclasses
+import queue
 from types import SimpleNamespace
 
 import pytest
 
 from tests.support.samples import CUSHION, GIB, KNOBS, MIB, offer, own_gpus, reading, write_files
+from tidegate.adapters.memory import boot_guard
 from tidegate.adapters.memory.governor import Governor
 from tidegate.adapters.memory.meter import CudaMeter
 from tidegate.adapters.protocol.messages import Claim
@@ -50,8 +52,8 @@ class IntegratedTorch:
 
 @pytest.fixture
 def spark(tmp_path):
-    def meter(available_gib, free_gib, cgroup_used_gib=None, torch=None):
-        sizes = {"MemTotal": 121, "MemFree": free_gib, "MemAvailable": available_gib}
+    def meter(available_gib, free_gib, cgroup_used_gib=None, torch=None, cma_gib=0):
+        sizes = {"MemTotal": 121, "MemFree": free_gib, "MemAvailable": available_gib, "CmaFree": cma_gib}
         files = {"proc/meminfo": "".join(f"{name}: {int(gib * MIB)} kB\n" for name, gib in sizes.items())}
         if cgroup_used_gib is not None:
             files |= {"proc/self/cgroup": "0::/\n", "sys/fs/cgroup/memory.stat": "anon 1\n"}
@@ -103,3 +105,26 @@ def test_a_daemons_weights_and_a_mapped_cache_count_as_the_ranks_and_the_cap_fol
     for cache_gib in (30, 5):
         meter.count_mapped(cache_gib * GIB)
         assert (meter.held(), torch.fraction) == (((62 + cache_gib) * GIB,) * 2, (40 - cache_gib) / 121)
+
+
+@pytest.mark.parametrize(("available_gib", "usable_gib", "free_gib"), [(50, 41, 11), (8, 0, 0)])
+def test_free_cma_pages_are_not_available_to_the_gpu(spark, available_gib, usable_gib, free_gib):
+    memory = spark(available_gib, min(20, available_gib), cma_gib=9).read()
+    assert (memory.available_bytes, memory.free_bytes) == (usable_gib * GIB, free_gib * GIB)
+
+
+def test_a_load_may_not_cross_the_floor_and_the_rest_of_a_boot_may_borrow_half_of_it(spark):
+    def breaches(available_gib):
+        meter = spark(available_gib, 1)
+        in_load = boot_guard.breach_in_load(meter.read(), 6 * GIB)
+        return bool(in_load), bool(boot_guard.breach_after_load(meter.host_memory(), 6 * GIB))
+
+    assert [breaches(gib) for gib in (6, 5.9, 3, 2.9)] == [(False, False), (True, False), (True, False), (True, True)]
+    assert boot_guard.breach_after_load(reading(0), 6 * GIB) is None
+
+
+def test_the_guard_after_the_load_ends_a_rank_with_no_call_of_cuda(spark):
+    meter, causes = spark(1, 1, torch=(torch := IntegratedTorch())), queue.SimpleQueue()
+    torch.memory_stats_as_nested_dict = None
+    with boot_guard.after_load(meter, 6 * GIB, causes.put):
+        assert "the host has 1,024 MiB available, and memory.floor is 6,144 MiB" in causes.get(timeout=30)

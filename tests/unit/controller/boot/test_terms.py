@@ -146,3 +146,18 @@ def test_cpu_ranks_share_their_host_and_leave_most_of_it_unless_told_otherwise(s
 def test_an_engine_that_leaves_less_than_the_floor_still_has_room_for_steps(free_gib, floor_bytes):
     readings = {n: Reading("cuda", str(n), 80 * GIB, gib * GIB, GIB, GIB) for n, gib in enumerate((20, free_gib))}
     assert terms.after_warm_up(Terms("guard", floor_bytes=2 * GIB), readings).floor_bytes == floor_bytes
+
+
+def test_a_guarded_engine_that_has_cut_a_stated_context_down_to_its_cache_is_refused(settings):
+    guarded = settings(max_context_tokens=1024, memory={"mode": "guard"})
+    terms.require_context(guarded, decide(guarded), 1024, 1023)
+    with pytest.raises(Refusal, match="a KV cache of only 512 tokens, which cannot hold 1,024"):
+        terms.require_context(guarded, decide(guarded), 512, 511)
+
+
+@pytest.mark.parametrize(
+    ("engine", "flag"), [("sglang", "--mem-fraction-static=0.5"), ("vllm", "--gpu_memory_utilization=0.5")]
+)
+def test_a_fraction_that_is_stated_in_two_ways_is_refused(settings, engine, flag):
+    with pytest.raises(Refusal, match=r"memory: fraction is the engine's --[a-z-]+; take that out of engine_args"):
+        settings(engine=engine, engine_args=[flag], memory={"mode": "guard", "fraction": 0.4})

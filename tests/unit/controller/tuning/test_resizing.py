@@ -210,3 +210,26 @@ def test_whatever_has_happened_the_cache_ends_at_its_size_at_boot(actions):
     engine.tick(90)
     assert engine.knobs.kv_tokens == boot_tokens and sum(engine.prefill(CONTEXT)) == CONTEXT
     assert engine.kv_tokens == boot_tokens
+
+
+def test_a_shrink_that_returns_nothing_is_not_repeated_and_the_cache_comes_back():
+    engine = ResizingSimulation()
+    boot_tokens, engine.backing.is_pooled = engine.kv_tokens, True
+    engine.gpu.outside += GIB
+    engine.tick(20)
+    assert 0 < (boot_tokens - engine.kv_tokens) * TOKEN_BYTES <= GIB + GAP_BYTES
+    engine.gpu.outside -= GIB
+    engine.tick(15)
+    assert engine.kv_tokens == boot_tokens and not engine.knobs.hold
+
+
+def test_under_a_fraction_the_cache_takes_no_loan_and_no_larger_pin_and_leaves_the_rest_to_others():
+    engine = ResizingSimulation(fraction=0.5)
+    boot_tokens = engine.kv_tokens
+    assert 0 <= engine.gpu.total // 2 - engine.resting < PAGE_TOKENS * TOKEN_BYTES
+    engine.tick(70)
+    engine.gpu.outside = engine.budget.ranks[0].item("beyond_fraction").bytes
+    engine.tick(5)
+    assert engine.kv_tokens == boot_tokens and not resizes(engine) and not engine.knobs.hold
+    with pytest.raises(Refusal, match=r"memory\.fraction"):
+        engine.pin({"kv_tokens": boot_tokens + PAGE_TOKENS}, ())
