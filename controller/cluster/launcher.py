@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Callable
 
 from tidegate.controller.budget.precautions import Precautions
 from tidegate.controller.cluster import kept_weights, node_checks, placement
@@ -35,22 +36,31 @@ class Launcher:
         return placement.bundles(cluster_nodes(), layout, device, [first, *others])
 
     def preflight(
-        self, group: Group, device: str, precautions: Precautions, past: kept_weights.Experience, events: EventLog
+        self,
+        group: Group,
+        device: str,
+        precautions: Precautions,
+        past: kept_weights.Experience,
+        events: EventLog,
+        check_stop: Callable[[], None],
     ) -> list[LaunchSpec]:
         """Returns what the workers are to start, once every node is fit for it."""
         specs = self._specs(group, device, precautions)
         unreachable = group.unreachable(specs[0].rendezvous_port)
-        facts = group.inspect(specs)
+        facts = group.inspect(specs, check_stop)
         specs = self._with_floor(specs, facts)
         self._require_fit(specs, facts, unreachable)
         events.add("placement", f"on {device}: {'; '.join(map(group.describe, range(len(specs))))}")
+        for spec, node in zip(specs, facts, strict=True):
+            for note in node.notes:
+                events.add("placement", f"node {spec.node_address}: {note}")
         keeping = kept_weights.decide(self._config.memory.keep_weights, specs, facts, past)
         if keeping.said:
             events.add("weights", keeping.said)
         ports = (group.free_port(), group.free_port()) if keeping.keeps else ()
         return [
-            dataclasses.replace(spec, daemon_ports=ports, reloads=keeping.reloads, engine_version=own.engine_version)
-            for spec, own in zip(specs, facts, strict=True)
+            dataclasses.replace(node.fill_in(spec), daemon_ports=ports, reloads=keeping.reloads)
+            for spec, node in zip(specs, facts, strict=True)
         ]
 
     def inspect(self, group: Group, device: str) -> None:
@@ -112,6 +122,7 @@ class Launcher:
                 container=config.container_spec,
                 gateway=config.listen if config.gateway.enabled else None,
                 drain_s=config.drain_timeout_s,
+                may_keep_weights=kept_weights.is_wanted(config.memory.keep_weights, device),
             )
             for node_rank, node in enumerate(self._placements)
         ]

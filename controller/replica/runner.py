@@ -140,7 +140,9 @@ class Runner:
             if history.generation:
                 handover.engines = group.clear(handover.engines)
             self._relay.now()  # the gateway may have to give `listen` up
-            self._specs = launcher.preflight(group, history.device, self._precautions, self._with_daemon, board.events)
+            self._specs = launcher.preflight(
+                group, history.device, self._precautions, self._with_daemon, board.events, self._commands.check_stop
+            )
         except TidegateError as error:
             return Unfit(error)
         self._group = group
