@@ -59,12 +59,13 @@ def test_an_image_serves_under_its_cgroups_limit_with_its_own_hook_off(on_path, 
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)  # two boots
-def test_two_containers_serve_a_model_in_their_image_and_one_that_is_killed_is_replaced(
+def test_two_containers_serve_a_model_that_their_setup_adds_and_one_that_is_killed_is_replaced(
     on_path, podman, image, tiny_llama, sglang_python, tmp_path
 ):
     prompt = prompt_of(300, 2)
     expected = greedy_by_transformers(sglang_python, tiny_llama, prompt, 8)
-    config = {"model": "/baked", "container": {"image": image}, "parallel": {"tp": 2, "nodes": 2}}
+    setup = ["cp -r /baked /made", "echo 'print(\"the mod is on\", flush=True)' >> /opt/patches/sitecustomize.py"]
+    config = {"model": "/made", "container": {"image": image, "setup": setup}, "parallel": {"tp": 2, "nodes": 2}}
     with Served(
         tmp_path, config | {"memory": {"limit": "3GiB", "floor": "512MiB"}, "max_context_tokens": 1024}
     ) as served:
@@ -77,6 +78,7 @@ def test_two_containers_serve_a_model_in_their_image_and_one_that_is_killed_is_r
             2,
         )
         assert served.greedy(prompt, 8) == expected
+        assert "the mod is on" in served.cli("logs", "--lines", "10000").stdout
         assert len(first) == len(second := podman.containers()) == 2 and not set(first) & set(second)
     assert podman.containers() == []
 
@@ -105,6 +107,17 @@ def test_vllm_serves_a_folder_of_the_host_as_another_user_and_takes_knobs(
         (rank,) = served.json("status")["ranks"]
         assert rank["knobs"]["chunk_tokens"] == 512 and psutil.Process(rank["pid"]).uids().real == 4321
     assert podman.containers() == []
+
+
+@pytest.mark.slow
+def test_a_stop_during_the_preflights_setup_leaves_nothing_behind(on_path, podman, image, tiny_llama, tmp_path):
+    container = {"image": image, "args": ["-v", f"{tmp_path}:/out"], "setup": "touch /out/started; sleep 600"}
+    with Served(tmp_path, {"model": str(tiny_llama), "container": container}) as served:
+        eventually((tmp_path / "started").exists, BOOT_TIMEOUT_S)
+        (name,) = podman.containers()
+        scratch = Path(json.loads(podman("inspect", name))[0]["Args"][-1]).parents[1]
+        assert served.cli("stop").returncode == served.process.wait(60) == 0
+        eventually(lambda: not (podman.containers() or served.processes() or scratch.exists()))
 
 
 def test_doctor_looks_inside_an_image(on_path, podman, image):

@@ -52,6 +52,7 @@ def test_the_weights_load_once_for_a_crash_and_a_restart_and_anew_if_they_must(s
         os.utime(model / "model.safetensors")
         assert served.cli("restart").returncode == 0
         daemons = loaders()
+        assert said(served)[-1].endswith(f"a file of {model} has changed")
         assert len(daemons) == 4 and not any(map(psutil.pid_exists, daemons[:2]))
 
         psutil.Process(daemons[-1]).kill()  # with this transport, its rank follows

@@ -58,11 +58,13 @@ def _client(program: str, image: str) -> Client:
     podman = "podman" in _ask(program, "--version").lower()
     security = _ask(program, "info", "--format", "{{.Host.Security.Rootless}}" if podman else "{{.SecurityOptions}}")
     try:
-        image_id, architecture, *layers = _ask(program, "image", "inspect", "--format", _IMAGE_FORMAT, image).split(" ")
+        description = _ask(program, "image", "inspect", "--format", _IMAGE_FORMAT, image)
     except LaunchError as error:
         name = Path(program).name
         raise LaunchError(f"{name} has no image {image}; get it with `{name} pull {image}` ({error})") from error
     raises_limits = (security == "false" and _may_raise_limits()) if podman else "rootless" not in security
+    image_id, _, rest = description.partition(" ")
+    architecture, *layers = rest.split(" ")
     return Client(program, podman, raises_limits, Image(image_id.removeprefix("sha256:"), architecture, tuple(layers)))
 
 

@@ -253,3 +253,18 @@ def test_check_reads_a_model_that_is_only_in_the_image(podman, tmp_path):
         config = {"model": model, "container": {"image": image}, "parallel": {"tp": 3}}
         (tmp_path / "config.json").write_text(json.dumps(config))
         assert said in run_tidegate("check", tmp_path / "config.json").stderr
+
+
+def test_an_images_layers_go_by_its_files(podman, tmp_path):
+    names = [
+        podman.make_image(f"localhost/layers:{tag}", {"/file": text}) for tag, text in enumerate([b"a", b"a", b"b"])
+    ]
+    first, rebuilt, other = (image_python(tmp_path, image=name).image for name in names)
+    assert first.id != rebuilt.id and first.layers == rebuilt.layers != other.layers
+
+
+def test_the_bound_on_compilers_reaches_the_engine_and_the_operators_value_wins(podman, tmp_path):
+    launcher = b"import os; print(os.environ['MAX_JOBS'], os.environ['TORCHINDUCTOR_COMPILE_THREADS'])"
+    bounds = {"MAX_JOBS": "2", "TORCHINDUCTOR_COMPILE_THREADS": "19"}
+    with launched(podman, tmp_path, launcher, "-e", "MAX_JOBS=7", compiler_env=bounds) as launch:
+        assert eventually(launch.process.output) == ["7 19"]
