@@ -1,14 +1,16 @@
 """Find the engine's launch in a command, through the programs that only start another."""
 
+import contextlib
 import dataclasses
 import itertools
 import os
 import re
+import shlex
 from collections.abc import Sequence
 from pathlib import PurePath
 
-from tidegate.controller.config.recipes import docker
-from tidegate.controller.config.recipes.findings import Container, Findings, Launch
+from tidegate.controller.config.recipes import docker, keys, setup
+from tidegate.controller.config.recipes.findings import Container, Findings, Launch, Program
 from tidegate.controller.config.recipes.launchers import (
     MENTIONS_A_LAUNCH,
     engine_behind,
@@ -18,22 +20,31 @@ from tidegate.controller.config.recipes.launchers import (
 )
 from tidegate.controller.config.recipes.shell.scope import ALWAYS_SET, Scope
 from tidegate.controller.config.recipes.shell.script import follow
-from tidegate.controller.config.recipes.text import OVER_THERE, Place, Word, is_unknown, known, names, unknown
+from tidegate.controller.config.recipes.text import (
+    OVER_THERE,
+    Place,
+    Word,
+    is_unknown,
+    known,
+    names,
+    refuse_gaps,
+    unknown,
+)
 from tidegate.controller.errors import Refusal
 from tidegate.workers.runtimes.secrecy import Secrets
 
 _SHELLS = ("bash", "sh", "dash", "zsh")
-_PLAIN_WRAPPERS = names("$ exec nohup env sudo time stdbuf setsid timeout command tini dumb-init nvidia_entrypoint.sh")
+_PLAIN_WRAPPERS = names("exec nohup env sudo time stdbuf setsid timeout command tini dumb-init nvidia_entrypoint.sh")
 _ENVIRONMENTS = names("uv uvx conda mamba micromamba poetry pixi pdm pipenv")
 _LOST_WRAPPERS = names("numactl taskset nice ionice chrt srun nsys systemd-run tmux screen")
-_QUIET = names("echo printf sleep tee cat wait trap clear date tail grep head mkdir")
+_QUIET = names("echo printf sleep cat wait trap clear date tail grep head ls pwd printenv which type free df hostname")
+_OF_THE_OLD_RUN = names("kill pkill killall pgrep nvidia-smi ulimit umask disown ray")  # a setup has no use for them
 _SSH_VALUE_FLAGS = re.compile(r"-\w*[BbcDEeFIiJLlmOopQRSWw]")
 
 
 def in_container(container: Container, env: dict[str, str], findings: Findings, place: Place) -> Scope:
     variables = _preset(place) | {name: {"0": text} for name, text in env.items()}
-    folder = dict(container.options).get("-w") or dict(container.options).get("--workdir") or "."
-    return Scope(findings, folder, variables, {*env}, container=container)
+    return Scope(findings, container.folder, variables, {*env}, container=container)
 
 
 class Commands:
@@ -50,6 +61,9 @@ class Commands:
         name, place = PurePath(words[0]).name, words[0].place
         if self._launches(words, scope):
             return
+        self._findings.sleeps += name == "sleep"
+        if name == "wait" or (name, *words[1:2]) in (("sleep", "infinity"), ("sleep", "inf"), ("tail", "-f")):
+            self._findings.lasting_commands += 1
         if words[0].startswith("-"):
             raise Refusal(f"{place}: it begins with a flag; does the line before it lack a backslash?")
         if name in ("docker", "podman"):
@@ -62,15 +76,27 @@ class Commands:
             self._wrapped(name, words, scope, given)
         elif name == "ray" and "start" in words:
             self._findings.ray_nodes += 1
+            self._findings.lasting_commands += 1
         elif name == "launch-cluster.sh" and "exec" in words[:-1]:
             self._spark_launcher(words, scope)
         elif "/" in words[0] and any(launcher_in(words[index:]) for index in range(1, len(words))):
             self._wrapped(name, words, scope, given)
         elif not ("/" in words[0] and self._script_file(words, scope)) and name not in _QUIET:
-            self._other(words, scope)
+            self._other(words, scope, given)
 
-    def _other(self, words: Sequence[Word], scope: Scope) -> None:
+    def _pass_over(self, name: str, words: Sequence[Word], scope: Scope, given: Word | None) -> None:
+        program = Program(words[0].place, name)
+        if name in _OF_THE_OLD_RUN or "activate" in words:
+            self._findings.not_run.append(program)
+        elif name != "tee" or not self._findings.launches:  # after a launch, it only keeps the log
+            scope.pass_over(program, shlex.join(words) + ("" if given is None else f" <<< {shlex.quote(given)}"))
+        if scope.container:
+            self._findings.in_image = program
+
+    def _other(self, words: Sequence[Word], scope: Scope, given: Word | None) -> None:
         name, place = PurePath(words[0]).name, words[0].place
+        if any(word == "export" and re.match(r"[A-Z_]+=", setting) for word, setting in itertools.pairwise(words)):
+            raise Refusal(f"{place}: something stands before `export`; if it is a terminal's prompt, take it out")
         if scope.container and (engine := engine_behind(words)):
             self._findings.note(
                 f"{place}: {name} is taken to start {engine}, and is not run; put what it sets into `env`, and the "
@@ -78,7 +104,7 @@ class Commands:
             )
             self._launches([Word(engine, place), *words[1:]], scope)
         else:
-            self._findings.set_up.setdefault(place, name)
+            self._pass_over(name, words, scope, given)
             if is_unknown(start := "".join(words[: 2 if re.match("python|vllm|sglang", name) else 1])):
                 self._findings.unread = start
             if MENTIONS_A_LAUNCH.search(" ".join(["vllm", *words[1:]])):
@@ -91,10 +117,16 @@ class Commands:
             if entrypoint := entrypoint_of(run.container, words):
                 self._findings.note(f"{run.place}: the image's entrypoint is taken to be `{' '.join(entrypoint)}`")
             words[:0] = [Word(text, run.place) for text in entrypoint]
+        findings = self._findings
+        first_step, lasting_commands = len(findings.steps), findings.lasting_commands
         if (words := [*(run.entrypoint or ()), *words]) and not words[0].startswith("-"):
             self.run(words, scope.copy(), given)
         else:
-            self._findings.set_up.setdefault(run.place, f"the entrypoint of {run.container.image}")
+            findings.in_image = Program(run.place, f"the entrypoint of {run.container.image}")
+            findings.not_run.append(findings.in_image)
+        if findings.lasting_commands == lasting_commands:  # its last step keeps the container alive, and never ends
+            del findings.steps[first_step:]
+        findings.lasting_commands += 1
 
     def _launches(self, words: Sequence[Word], scope: Scope) -> bool:
         if (found := launcher_in(words)) is None:
@@ -106,9 +138,17 @@ class Commands:
             for name, text in env.items():
                 scope.assign(name, {"0": text}, export=True)
         python = interpreter_of(words[0], scope)
-        self._findings.launches.append(
-            Launch(words[0].place, engine, tuple(words[length:]), scope.env, scope.folder, python, scope.container)
+        findings, env = self._findings, scope.env
+        may_inherit_key = keys.VLLM_KEY in findings.asked_keys or keys.VLLM_KEY in findings.environment
+        if engine == "vllm" and scope.is_here and may_inherit_key and (key := scope.text(keys.VLLM_KEY)):
+            env[keys.VLLM_KEY] = key
+        if engine == "vllm" and keys.VLLM_KEY in scope.variables.keys() - env.keys() and scope.text(keys.VLLM_KEY):
+            findings.note(f"{words[0].place}: {keys.VLLM_KEY} is not exported, so the engine never gets it")
+        steps = tuple(step for step in findings.steps if step.container is scope.container)
+        findings.launches.append(
+            Launch(words[0].place, engine, tuple(words[length:]), env, scope.folder, python, scope.container, steps)
         )
+        findings.lasting_commands += 1
         return True
 
     def _wrapped(self, name: str, words: Sequence[Word], scope: Scope, given: Word | None) -> None:
@@ -116,6 +156,7 @@ class Commands:
         for index, word in enumerate(words[1:], 1):
             if (
                 _is_followed(words[index:])
+                or (word in _QUIET and index <= 2)
                 or word.endswith(".sh")
                 or (scope.container and engine_behind(words[index:]))
             ):
@@ -128,8 +169,11 @@ class Commands:
                 scope.assign(setting[1], {"0": setting[2]}, export=True)
             elif name == "env" and words[index - 1] in ("-u", "--unset"):
                 scope.exported.discard(word)
+            elif name in ("env", "sudo") and is_unknown(word) and MENTIONS_A_LAUNCH.search(" ".join(words[index:])):
+                refuse_gaps(word, f"what {name} sets")
         else:
-            self._findings.set_up.setdefault(place, name)
+            if words[1:] and "-v" not in words[1:2]:  # `env` and `command -v` only print
+                self._pass_over(name, words, scope, given)
         if (len(self._findings.launches) == launches and "activate" not in words) or name in _PLAIN_WRAPPERS:
             return
         own = scope.path(".venv/bin/python")
@@ -149,8 +193,13 @@ class Commands:
         options += [pair for pair in pairs if pair[0] in ("-e", "--env")]
         run = docker.Run(place, Container(dict(pairs).get("-t", "vllm-node")), entrypoint=[])
         run.command, self._findings.gpus_per_node = list(words[end + 1 :]), None if "--solo" in words else 1
-        self._findings.note(f"{place}: of launch-cluster.sh, only the image and -e carry over; no mod is applied")
-        self.start_container(docker.sort_options(run, options, scope))
+        run = docker.sort_options(run, options, scope)
+        for mod in (value for flag, value in pairs if flag == "--apply-mod"):
+            setup.add_mod(mod, run.container, place, self._findings)
+        flags = [str(word) for word in words[1:end] if word.startswith("-")]
+        if unused := [flag for flag in flags if flag not in ("-e", "--env", "-t", "--solo", "--apply-mod")]:
+            self._findings.note(f"{place}: these options of launch-cluster.sh are not used: {', '.join(unused)}")
+        self.start_container(run)
 
     def _shell(self, words: Sequence[Word], scope: Scope, given: Word | None) -> None:
         rest, has_script = list(words[1:]), False
@@ -165,11 +214,12 @@ class Commands:
         elif not rest:
             self._entered = scope if scope.container else self._entered
         elif not self._script_file(rest, scope):
-            self._findings.set_up.setdefault(words[0].place, PurePath(rest[0]).name)
+            self._pass_over(PurePath(rest[0]).name, words, scope, given)
 
     def _script_file(self, words: Sequence[Word], scope: Scope) -> bool:
         path = docker.on_host(scope.path(words[0]), scope.container)
-        is_script = path is not None and (path.endswith((".sh", ".bash")) or path in self._findings.written)
+        path = scope.path(words[0]) if scope.path(words[0]) in self._findings.written else path
+        is_script = path is not None and (path in self._findings.written or _is_a_shell_script(path))
         script = self._findings.read(path) if path and is_script else None
         if script is None or not MENTIONS_A_LAUNCH.search(script):
             return False
@@ -193,16 +243,22 @@ class Commands:
 
     def _docker(self, words: Sequence[Word], scope: Scope, given: Word | None) -> None:
         verb = next((index for index, word in enumerate(words) if word in ("run", "create", "exec")), None)
+        there = {name: started for (host, name), started in self._containers.items() if host == scope.host}
+        name, _, target = words[-1].partition(":")
+        if "cp" in words[1:2] and name in there and (container := there[name].container) and scope.is_here:
+            source = scope.path(words[-2]) + ("/." if words[-2].endswith("/.") else "")
+            setup.add_copy(source, target, container, words[0].place, self._findings)
+            return
         if verb is None or not (verb == 1 or words[1] == "container" or words[1].startswith("-")):
-            self._findings.set_up.setdefault(words[0].place, " ".join([PurePath(words[0]).name, *words[1:2]]))
+            self._findings.not_run.append(Program(words[0].place, " ".join([PurePath(words[0]).name, *words[1:2]])))
             return
         run = docker.read_run(words[0], words[verb + 1 :], scope)
-        there = {name: own for (host, name), own in self._containers.items() if host == scope.host}
         by_its_id = next(iter(there.values())) if len(there) == 1 and is_unknown(run.container.image) else None
         if words[verb] != "exec":
             self.start_container(run, given, scope.host)
         elif started := there.get(run.container.image, by_its_id):
             inner = started.copy()
+            inner.folder = inner.path(run.container.folder)
             for name, text in run.env.items():
                 inner.assign(name, {"0": text}, export=True)
             if run.command:
@@ -213,6 +269,14 @@ class Commands:
 
 def _preset(place: Place) -> dict[str, dict[str, str]]:
     return {name: {"0": unknown(place, f"${name} {OVER_THERE}")} for name in ALWAYS_SET}
+
+
+def _is_a_shell_script(path: str) -> bool:
+    if path.endswith((".sh", ".bash")) or not os.path.isfile(path):  # noqa: PTH113
+        return path.endswith((".sh", ".bash"))
+    with contextlib.suppress(OSError), open(path, "rb") as file:  # noqa: PTH123
+        return bool(re.match(rb"#!.*\b(ba)?sh\b", file.readline(100)))
+    return False
 
 
 def _is_followed(words: Sequence[Word]) -> bool:

@@ -8,9 +8,10 @@ from tidegate.controller.config.recipes import docker
 from tidegate.controller.config.recipes.commands import Commands
 from tidegate.controller.config.recipes.document import Document, as_list, as_mapping, is_true
 from tidegate.controller.config.recipes.findings import Container, Findings
+from tidegate.controller.config.recipes.keys import VLLM_KEY
 from tidegate.controller.config.recipes.shell.scope import Scope
-from tidegate.controller.config.recipes.text import Place, Word, names, unset, without_unset
-from tidegate.controller.errors import Refusal
+from tidegate.controller.config.recipes.text import Place, Word, names, unknown, unset, without_unset
+from tidegate.controller.errors import Refusal, suggest
 
 _SAME_NAME = (
     "user ipc pid userns_mode shm_size restart runtime hostname platform cap_add cap_drop security_opt group_add dns "
@@ -45,7 +46,12 @@ def read_compose(document: Document, findings: Findings) -> None:
     shared = {key: _filled(document.data.get(key), scope, document.place(key)) for key in ("name", "volumes")}
     document = Document(document.text, document.data | shared)
     services = {name: as_mapping(own) for name, own in as_mapping(document.data["services"]).items()}
-    has_default = False
+    if findings.service is not None:
+        if findings.service not in services:
+            raise Refusal(f"--service: there is no service {findings.service}; {suggest(findings.service, services)}")
+        services = {findings.service: services[findings.service]}
+    _note_other_files(document, findings)
+    has_default, engine_services = False, []
     for name in sorted(services, key=lambda name: "profiles" in services[name]):
         service, launches = services[name], len(findings.launches)
         if "profiles" in service and has_default:
@@ -61,6 +67,18 @@ def read_compose(document: Document, findings: Findings) -> None:
         has_default |= len(findings.launches) > launches and "profiles" not in service
         if len(findings.launches) == launches:
             findings.note(f"{document.place('services', name)}: service {name} is left out, as it starts no engine")
+        else:
+            engine_services.append(name)
+    if len(engine_services) > 1:
+        findings.choices = engine_services
+
+
+def _note_other_files(document: Document, findings: Findings) -> None:
+    override = findings.path.with_name(f"{findings.path.stem}.override{findings.path.suffix}")
+    if "include" in document.data:
+        findings.note(f"{document.place('include')}: `include` is not followed")
+    if findings.read(str(override)) is not None:
+        raise Refusal(f"{override.name} changes this file's services; import what `docker compose config` prints")
 
 
 def _run(name: str, service: Mapping[str, Any], document: Document, scope: Scope) -> docker.Run:
@@ -69,12 +87,19 @@ def _run(name: str, service: Mapping[str, Any], document: Document, scope: Scope
     if "image" not in service:
         notes.append(f"{place}: the image is taken to be {image}; build it before you serve")
     if others := [key for key in service if key not in (*_FLAGS, *_PAIRS, *_SWITCHES, *_READ_ELSEWHERE)]:
-        notes.append(f"{place}: dropped {', '.join(others)}")
+        notes.append(f"{place}: these keys of the service are not used: {', '.join(others)}")
+    if others := [f"deploy.{key}" for key in as_mapping(service.get("deploy")) if key != "resources"]:
+        notes.append(f"{place}: these keys of the service are not used: {', '.join(others)}")
+    missing = []
     for entry in as_list(service.get("env_file")):
         path = str(as_mapping(entry).get("path", entry))
         if (text := scope.findings.read(scope.path(path))) is None:
-            notes.append(f"{place}: {path} is not on this machine; add its variables to `env`")
+            if is_true(as_mapping(entry).get("required", True)):
+                missing.append(path)
+            notes.append(f"{place}: {path} is not on this machine; add to `env` what it sets, such as a key")
         env |= _env_file(text, scope)
+    if missing:  # a gap is refused only if this service turns out to be the engine
+        env[VLLM_KEY] = unknown(place, f"{missing[0]}, which is not on this machine")
     run = docker.Run(place, Container(image, notes=tuple(notes)), env=env)
     passing = scope.copy()
     passing.exported = set(scope.variables)
@@ -139,6 +164,8 @@ def _filled(value: Any, scope: Scope, place: Place) -> Any:
         name, operator = match[1] or match[2], match[3] or ""
         if not name:
             return "$"
+        if "-" in operator and (secret := scope.secret_or_default(name, lambda: _VARIABLE.sub(fill, match[4]))):
+            return secret
         text = scope.text(name)
         scope.findings.spend(place, 1 + len(text or "") // 100)
         is_set = bool(without_unset(text or "")) if ":" in operator else text is not None

@@ -1,55 +1,120 @@
 """From the launches that a recipe holds to a config."""
 
+import dataclasses
 import os
 import shlex
 from typing import Any
 
 from pydantic import TypeAdapter
 
-from tidegate.controller.config.recipes import nodes, sizing, variables
-from tidegate.controller.config.recipes.findings import Container, Findings
+from tidegate.controller.config.recipes import keys, nodes, setup, sizing, variables
+from tidegate.controller.config.recipes.findings import Container, Findings, Launch
 from tidegate.controller.config.recipes.flags import Setting, sort_flags
 from tidegate.controller.config.recipes.listening import listeners
 from tidegate.controller.config.recipes.nodes import NodeLaunch
 from tidegate.controller.config.recipes.parallel import parallel_of
-from tidegate.controller.config.recipes.text import known
+from tidegate.controller.config.recipes.text import Reference, Word, known, references_in, refuse_gaps
+from tidegate.controller.config.recipes.tls import tls_of
 from tidegate.controller.config.schema import Arguments
 from tidegate.controller.errors import Refusal
+from tidegate.workers.engines import ENGINES
+from tidegate.workers.runtimes.secrecy import Secrets
 
 
-def to_config(findings: Findings, for_print: bool) -> dict[str, Any]:
-    found = [
-        NodeLaunch(launch, sort_flags(launch, findings), variables.settle(launch, findings, for_print))
-        for launch in findings.launches
-    ]
-    ranked = nodes.by_rank(found, findings)
+def to_config(findings: Findings) -> dict[str, Any]:
+    launches = [_in_its_folder(_without_borrowed_secrets(launch, findings)) for launch in findings.launches]
+    ranked = nodes.by_rank(
+        [NodeLaunch(launch, sort_flags(launch, findings), variables.settle(launch, findings)) for launch in launches],
+        findings,
+    )
     head, launch, settings = ranked[0], ranked[0].launch, ranked[0].flags.settings
     parallel, from_env = parallel_of(ranked, findings), sizing.take_variables(ranked, findings)
     env, placement = nodes.place(ranked, parallel.get("nodes", 1), findings)
     if key := settings.get("env admin key"):
-        env["SGLANG_ADMIN_API_KEY"] = key.text
+        env[keys.ADMIN_KEY] = key.value
+    _note_secrets(
+        head, [*env.values(), *(text for node in placement for text in node.get("env", {}).values())], findings
+    )
+    _note_folder(launch, findings)
     if (chunk_tokens := head.number("prefill.max_chunk_tokens")) is None and "prefill.max_chunk_tokens" in settings:
         findings.note("Tidegate always prefills in chunks, so the chunk is left on auto")
+    kv = sizing.kv_of(head, findings) or from_env.get("memory.kv")
     config = {
         "engine": launch.engine,
         "model": _model(head, findings),
         "python": launch.python and known(launch.python, "the interpreter"),
-        "container": launch.container and _container(launch.container, findings),
+        "container": launch.container and _container(launch.container, launch, findings),
         "device": _device(settings.get("device"), findings),
         "parallel": parallel,
-        "placement": placement,
+        "placement": [node | _stated(env=_spelled(node.get("env", {}))) for node in placement],
         "max_context_tokens": head.number("max_context_tokens"),
         **listeners(head, findings),
-        "memory": _stated(kv=sizing.kv_of(head, findings) or from_env.get("memory.kv")),
+        "gateway": _stated(tls=tls_of(head, findings)),
+        "memory": _stated(kv=kv, fraction=sizing.fraction_of(head, bool(kv), findings)),
         "prefill": _stated(max_chunk_tokens=chunk_tokens, max_logits_bytes=from_env.get("prefill.max_logits_bytes")),
-        "engine_args": _arguments(head.flags.engine_args),
-        "env": env,
+        "engine_args": _arguments([keys.spelled(word, "engine_args") for word in head.flags.engine_args]),
+        "env": _spelled(env),
     }
     return _stated(**config)
 
 
 def _stated(**keys: Any) -> dict[str, Any]:
     return {key: value for key, value in keys.items() if value}
+
+
+def _spelled(env: dict[str, str]) -> dict[str, str]:
+    return {name: keys.spelled(text, name) for name, text in env.items()}
+
+
+def _without_borrowed_secrets(launch: Launch, findings: Findings) -> Launch:
+    """Refer to each variable of the shell that has become a secret on a way that its name did not show."""
+    marks = {}
+    for secret in Secrets.among(launch.env, launch.words).values:
+        for name, value in findings.borrowed.items():
+            if value == secret and keys.is_secret("secret", secret):
+                marks[secret] = Reference(name, is_set=True).mark
+            elif secret in value.replace("=", " ").split() and keys.is_secret("secret", secret):
+                raise Refusal(
+                    f"{launch.place}: ${name} holds a secret among other words, and a config can refer only to a whole "
+                    "variable; give the secret a variable of its own"
+                )
+
+    def referred(text: str) -> str:
+        flag, equals, value = text.partition("=")
+        return marks.get(text) or flag + equals + marks.get(value, value)
+
+    words = tuple(Word(referred(word), word.place) for word in launch.words)
+    return dataclasses.replace(launch, words=words, env={name: referred(text) for name, text in launch.env.items()})
+
+
+def _in_its_folder(launch: Launch) -> Launch:
+    """Make a `cd` the container's working folder, unless a setup has to start in the image's own."""
+    container, has_setup = launch.container, any(step.programs for step in launch.steps)
+    if container is None or has_setup or launch.folder == container.folder or not launch.folder.startswith("/"):
+        return launch
+    options = [option for option in container.options if option[0] not in ("-w", "--workdir")]
+    return dataclasses.replace(
+        launch, container=dataclasses.replace(container, options=(*options, ("-w", launch.folder)))
+    )
+
+
+def _note_secrets(head: NodeLaunch, values: list[str], findings: Findings) -> None:
+    is_open = not ENGINES[head.launch.engine].api_keys(head.flags.engine_args, head.env)
+    if is_open and head.launch.engine == "vllm":  # only vLLM takes its key from a variable
+        refuse_gaps(findings.unread_variables, f"whether {keys.VLLM_KEY} is set")
+    if is_open and findings.names_a_key:
+        refuse_gaps(findings.missing_file, "whether the engine has a key")
+    references = [reference for text in (*values, *head.flags.engine_args) for reference in references_in(text)]
+    if names := ", ".join(dict.fromkeys(reference.name for reference in references)):
+        findings.note(f"the config refers to its secrets by name, so export these where you run `serve`: {names}")
+
+
+def _note_folder(launch: Launch, findings: Findings) -> None:
+    if launch.folder != (launch.container.folder if launch.container else str(findings.folder)):
+        findings.note(
+            f"{launch.place}: the engine will not start in {launch.folder}; files that its flags name are given by "
+            "their whole paths, so see to any other relative path"
+        )
 
 
 def _model(head: NodeLaunch, findings: Findings) -> str:
@@ -59,10 +124,21 @@ def _model(head: NodeLaunch, findings: Findings) -> str:
     return path if has_moved and (name.startswith(".") or "/" not in name or os.path.isdir(path)) else name  # noqa: PTH112
 
 
-def _container(container: Container, findings: Findings) -> dict[str, Any]:
+def _container(container: Container, launch: Launch, findings: Findings) -> dict[str, Any]:
     findings.notes += container.notes
+    findings.remarks += container.remarks
     words = [known(word, flag) for flag, value in container.options for word in (flag, value) if word is not None]
-    return _stated(image=known(container.image, "the image"), runtime=container.runtime, args=_arguments(words))
+    commands, mounts = setup.commands_of(launch), setup.mounts_of(launch)
+    taken = {program for other in findings.launches for step in other.steps for program in step.programs}
+    findings.not_run = [program for program in findings.not_run if program not in taken]
+    if commands:
+        findings.note(
+            "what ran before the engine is now container.setup; it runs in each new container, and must succeed"
+        )
+    if sources := dict.fromkeys(step.mount[0] for step in launch.steps if step.mount):
+        findings.note(f"container.setup needs these at the same path on every node: {', '.join(sources)}")
+    image = known(container.image, "the image")
+    return _stated(image=image, runtime=container.runtime, args=_arguments([*words, *mounts]), setup=commands)
 
 
 def _arguments(words: list[str]) -> list[str] | str:

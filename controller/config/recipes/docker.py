@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 
 from tidegate.controller.config.recipes.findings import Container
+from tidegate.controller.config.recipes.pasting import refuse_typesetting
 from tidegate.controller.config.recipes.shell.scope import Scope
-from tidegate.controller.config.recipes.text import Place, Word, names, unset, without_unset
+from tidegate.controller.config.recipes.text import Place, Word, is_unknown, names, refuse_gaps, unset, without_unset
 from tidegate.controller.errors import Refusal
 from tidegate.workers.runtimes.run_args import is_switch, read_args
 
@@ -36,6 +37,7 @@ def read_run(program: Word, words: Sequence[Word], scope: Scope) -> Run:
     options = list(_take_options(rest, scope))
     if not rest:
         raise Refusal(f"{program.place}: the command names no image")
+    refuse_typesetting(words[: len(words) - len(rest) + 1], program.place)
     runtime = "podman" if PurePath(program).name == "podman" else None
     run = sort_options(Run(program.place, Container(rest[0], runtime)), options, scope)
     run.command = rest[1:]
@@ -68,10 +70,11 @@ def sort_options(run: Run, options: Sequence[Option], scope: Scope) -> Run:
     run.env, run.name = from_files | run.env, dict(options).get("--name") or ""
     if run.env.get("NVIDIA_VISIBLE_DEVICES") == "all":
         del run.env["NVIDIA_VISIBLE_DEVICES"]
+    remarks = list(run.container.remarks)
     if dropped:
-        notes.append(
-            f"{run.place}: dropped {', '.join(dict.fromkeys(dropped))}; Tidegate starts, names and removes the "
-            "container, and gives it its GPUs, shared memory and the host's network"
+        remarks.append(
+            f"{run.place}: Tidegate starts, names and removes the container, and gives it its GPUs, shared memory and "
+            f"the host's network, so it has dropped {', '.join(dict.fromkeys(dropped))}"
         )
     run.container = replace(
         run.container,
@@ -79,6 +82,7 @@ def sort_options(run: Run, options: Sequence[Option], scope: Scope) -> Run:
         ports=tuple(ports),
         on_host_network=any(flag in ("--network", "--net") and value == "host" for flag, value in options),
         notes=tuple(notes),
+        remarks=tuple(remarks),
     )
     return run
 
@@ -120,6 +124,8 @@ def _is_spare(words: list[Word]) -> bool:
 
 def _setting(text: str, scope: Scope, place: Place) -> dict[str, str]:
     name, equals, value = text.partition("=")
+    if is_unknown(name):
+        refuse_gaps(name, "a variable's name")
     if not equals:
         passed = scope.text(name) if name in scope.exported or name not in scope.variables else None
         value = unset(place, name) if passed is None else passed

@@ -12,7 +12,9 @@ from tidegate.controller.config.recipes import docker
 from tidegate.controller.config.recipes.document import Document, as_mapping
 from tidegate.controller.config.recipes.findings import Findings, Launch
 from tidegate.controller.config.recipes.options_file import flags_of
-from tidegate.controller.config.recipes.text import Word, gap_in, known, shown, without_unset
+from tidegate.controller.config.recipes.pasting import refuse_typesetting
+from tidegate.controller.config.recipes.text import Word, gap_in, known, refuse_gaps, shown, without_unset
+from tidegate.controller.config.recipes.variables import with_references
 from tidegate.controller.errors import Refusal
 from tidegate.workers.engines import ENGINES
 from tidegate.workers.engines.base import Engine
@@ -38,16 +40,28 @@ _MEANINGS = {
     " rank": "--node-rank -r",
     " first replica": "--data-parallel-start-rank -dpr --data-parallel-rank -dpn",
     " headless": "--headless",
+    " head port": "--master-port",
+    " socket": "--uds",
     " head": "--master-addr --dist-init-addr --nccl-init-addr --data-parallel-address -dpa",
     " replicas here": "--data-parallel-size-local -dpl",
     " backend": "--distributed-executor-backend --use-ray",
     " replicas' backend": "--data-parallel-backend -dpb",
-    " tls": "--ssl-keyfile --ssl-certfile",
+    "memory.fraction": "--gpu-memory-utilization --device-memory-utilization --mem-fraction-static",
+    "gateway.tls certificate": "--ssl-certfile",
+    "gateway.tls key": "--ssl-keyfile",
+    " client certificates": "--ssl-cert-reqs",
+    " key password": "--ssl-keyfile-password",
+    " ciphers": "--ssl-ciphers",
+}
+_OF_TLS = {
+    "--ssl-keyfile-password --ssl-ciphers --enable-ssl-refresh": "it ends TLS at its gateway",
+    "--ssl-cert-reqs --ssl-ca-certs": "it asks clients for no certificate, and neither did the recipe",
 }
 _OF_THE_LAUNCHER = {"--model-type": "it starts SGLang's server for language models"}  # `sglang serve` has this one
 _MEANING_OF = {flag: meaning for meaning, flags in _MEANINGS.items() for flag in flags.split()}
 _SWITCH = re.compile(r"--(enable|disable|no|trust|enforce|skip|use|async|language)-.*|--headless|--grpc|.*-lb|-dp[hem]")
 _FOR_FLAGS = re.compile(r"\$\w*(ARG|FLAG|OPT|EXTRA|PARAM)")
+_FILE_NAME = re.compile(r"\.\.?/.*|\w[\w./-]*\.(jinja2?|j2|py|json|ya?ml)")
 _DECIMAL = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _BINARY = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 _UNITS = {
@@ -87,7 +101,10 @@ class Flags:
 
 def sort_flags(launch: Launch, findings: Findings) -> Flags:
     engine, flags = ENGINES[launch.engine], Flags()
+    refuse_typesetting(launch.words, launch.place)
     owned = {
+        **dict.fromkeys((_MEANINGS["memory.fraction"], "--ssl-certfile --ssl-keyfile"), ""),
+        **_OF_TLS,
         **engine.reserved_flags,
         **engine.sizing_flags,
         "--device": "",
@@ -97,6 +114,8 @@ def sort_flags(launch: Launch, findings: Findings) -> Flags:
     loose: list[Word] = []
     kept: list[list[Word]] = []
     for group in _groups(_with_options_file(launch, findings), findings):
+        name = group[0].partition("=")[0] if _is_flag(group[0]) else ""
+        group = [Word(with_references(word, name), word.place) for word in group]
         spelled, equals, attached = group[0].partition("=")
         flag = min((name for name in advice if means(spelled.replace("_", "-"), name)), key=len, default=None)
         if not _is_flag(group[0]):
@@ -118,8 +137,22 @@ def sort_flags(launch: Launch, findings: Findings) -> Flags:
         flags.settings["model"] = Setting(Word("the model", loose[0].place), loose[0])
     if "model" not in flags.settings or not flags.settings["model"].value:
         raise Refusal(f"{launch.place}: no model is named; give it as {'--model' + '-path' * (engine.name != 'vllm')}")
-    flags.kept = [[known(word, shown(group[0]).partition("=")[0]) for word in group] for group in kept]
+    for group in kept:
+        for word in group:
+            refuse_gaps(word, shown(group[0]).partition("=")[0])
+    flags.kept = [[_anchored(word, group[0], launch, findings) for word in group] for group in kept]
     return flags
+
+
+def _anchored(word: str, flag: str, launch: Launch, findings: Findings) -> str:
+    """Make a file's path absolute where the recipe starts the engine in another folder than Tidegate will."""
+    usual_folder = launch.container.folder if launch.container else str(findings.folder)
+    prefix, name = (f"{word.partition('=')[0]}=", word.partition("=")[2]) if _is_flag(word) else ("", word)
+    if launch.folder == usual_folder or not name or name.startswith("/") or "name" in flag.partition("=")[0]:
+        return str(word)
+    path = os.path.normpath(PurePath(launch.folder, name))
+    is_there = bool(re.search("[./]", name)) and os.path.exists(docker.on_host(path, launch.container) or "")  # noqa: PTH110
+    return prefix + known(path, flag) if is_there or _FILE_NAME.fullmatch(name) else str(word)
 
 
 def _take(flags: Flags, meaning: str, setting: Setting, reason: str, findings: Findings) -> None:
@@ -130,6 +163,8 @@ def _take(flags: Flags, meaning: str, setting: Setting, reason: str, findings: F
         flags.settings[meaning] = setting
     if key:
         findings.converted[str(flag)] = key
+    elif meaning:
+        findings.remark(f"{flag} is dropped: {reason}")
     else:
         findings.note(f"{flag} is dropped: {reason}")
 
@@ -140,8 +175,6 @@ def _reason(engine: Engine, flag: str, advice: str, setting: Setting) -> str:
     if "parallel.nodes" in advice:
         return "Tidegate starts each node's ranks itself"
     said = re.sub("^it ", "Tidegate ", advice) if advice.startswith("it ") else f"Tidegate sees to that; {advice}"
-    if "memory.floor" in advice:
-        said = "Tidegate sizes the KV cache, or with pp, dp or an older build leaves it to the engine's default"
     if flag in " ".join(engine.sizing_flags).split():
         return f"{said}; {way_back(f'{setting.flag} {setting.value}'.strip())}"
     return said
@@ -186,11 +219,19 @@ def _with_options_file(launch: Launch, findings: Findings) -> list[Word]:
     if index is not None:
         flag = words.pop(index)
         name = known(flag.partition("=")[2] or (words.pop(index) if words[index:] else ""), "--config")
-        path = docker.on_host(os.path.normpath(PurePath(launch.folder, name)), launch.container)
+        inside = os.path.normpath(PurePath(launch.folder, name))
+        root = launch.container and launch.container.root
+        path = (
+            root + inside
+            if root
+            else inside
+            if inside in findings.written
+            else docker.on_host(inside, launch.container)
+        )
         if (text := findings.read(path) if path else None) is None:
             raise Refusal(f"{flag.place}: --config: {name} is not on this machine, and the launch depends on it")
         document = Document(text, as_mapping(parse_document(str(text), name)))
         start = int(bool(words) and not _is_flag(words[0]))
         words[start:start] = flags_of(document, launch.engine, findings)
-        findings.note(f"{flag.place}: the options in {name} are copied into the config")
+        findings.remark(f"{flag.place}: the options in {name} are copied into the config")
     return words

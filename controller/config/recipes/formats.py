@@ -1,6 +1,8 @@
 """Tell which kind of recipe a file is, and import it."""
 
+import contextlib
 import re
+import signal
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,16 +15,20 @@ from tidegate.controller.config.recipes.document import Document, as_mapping
 from tidegate.controller.config.recipes.findings import Findings, Launch
 from tidegate.controller.config.recipes.launchers import MENTIONS_A_LAUNCH
 from tidegate.controller.config.recipes.options_file import flags_of
+from tidegate.controller.config.recipes.pasting import as_typed
 from tidegate.controller.config.recipes.shell.scope import Scope
 from tidegate.controller.config.recipes.spark import read_spark_recipe
-from tidegate.controller.config.recipes.text import Place, Word, known, shown
+from tidegate.controller.config.recipes.systemd import IS_A_UNIT, read_unit
+from tidegate.controller.config.recipes.text import TRY_RUNNING, Place, Word, refuse_gaps, shown
 from tidegate.controller.config.schema import Config
 from tidegate.controller.errors import Refusal
 from tidegate.workers.runtimes.secrecy import Secrets
 
 Reader = Callable[[Document, Findings], None]
 
-_FENCE = re.compile(r"(?m)^```\w*$")
+MAX_CPU_S = 1
+_MANIFEST = re.compile(r"""(?m)^(  )?"?apiVersion"?:""")
+_TAKES_ARGUMENTS = re.compile(r"\$\{?[1-9@*#]|\bgetopts\b|\bfor \w+ *(;|\n|do)|(?m:^\s*(source|\.) )")
 _FIRST_LINE = re.compile(r"(?m)^[ \t]*[^#\s].*")
 _YAML = re.compile(r"""\s*(---|%YAML|\{\s*(["']|\w+:|$)|["']?[\w.-]+["']?[ \t]*:(\s|$))""")
 _OURS_ALONE = Config.model_fields.keys() - {"model", "device", "name", "container", "env", "version"}
@@ -34,7 +40,7 @@ _SGLANG_OPTION = re.compile(
     r"model-path|[tpde]p(-size)?|mem-fraction-static|context-length|chunked-prefill-size|max-running-requests|"
     r"max-total-tokens|speculative-algorithm|dist-init-addr|disable-radix-cache"
 )
-_KINDS = "a `vllm serve` or SGLang command, a `docker run` of one, a compose file, or a recipe"
+_KINDS = "a `vllm serve` or SGLang command, a `docker run` of one, a compose file, a systemd unit, or a recipe"
 
 
 class Imported(NamedTuple):
@@ -43,7 +49,10 @@ class Imported(NamedTuple):
 
 
 def is_recipe(text: str, path: Path) -> bool:
-    """Otherwise it is a config, or is refused as one."""
+    """Tell whether the file is for `import_recipe`. Otherwise it is a config, or is refused as one."""
+    text, _ = as_typed(text)
+    if IS_A_UNIT.match(text) or (_is_yaml(text) and _MANIFEST.search(text)):
+        return True
     if _is_yaml(text):
         return _reader(as_mapping(parse_document(text, path))) is not None
     return path.suffix == ".sh" or text.startswith("#!") or bool(MENTIONS_A_LAUNCH.search(re.sub("(?m)^#.*", "", text)))
@@ -52,33 +61,81 @@ def is_recipe(text: str, path: Path) -> bool:
 def import_recipe(
     text: str, path: Path, environment: Mapping[str, str], service: str | None = None, arguments: Sequence[str] = ()
 ) -> Imported:
-    findings = Findings(path.absolute().parent, environment)
-    whole = Word(_FENCE.sub("", re.sub(r"\r+\n?", "\n", text)), Place())
+    """Return the recipe's config. Only the main thread may call this, since a signal bounds its time."""
+    findings = Findings(path.absolute(), environment, service)
+
+    def read() -> None:
+        typed, findings.notes = as_typed(text)
+        findings.look_for_secrets(typed)
+        _read(Word(typed, Place()), path, arguments, findings)
+
+    return convert(read, findings)
+
+
+def convert(read: Callable[[], None], findings: Findings) -> Imported:
+    """Make a config of what `read` adds to the findings. No note or refusal shows a secret."""
     try:
-        _read(whole, path, findings)
-        config = to_config(findings, True)
+        with _bounded_time(findings):
+            read()
+            config = to_config(findings)
     except RecursionError:
-        raise Refusal(f"{_first_place(whole)}: it is nested too deeply, or calls itself") from None
+        raise Refusal(f"{findings.place}: it is nested too deeply, or calls itself") from None
     except Refusal as refusal:
         raise Refusal(*map(_scrubber(findings), refusal.problems)) from None
     return Imported(config, list(dict.fromkeys(map(_scrubber(findings), _notes(findings)))))
 
 
-def _read(text: Word, path: Path, findings: Findings) -> None:
-    if not _is_yaml(text):
-        Commands(findings).script(text, Scope(findings, str(findings.folder)))
-    elif reader := _reader(data := as_mapping(parse_document(str(text), path)), is_asked=True):
+@contextlib.contextmanager
+def _bounded_time(findings: Findings) -> Iterator[None]:
+    """End any pattern or expansion that blows up. The timer counts CPU time, so a busy machine refuses no more."""
+
+    earlier_handler = signal.signal(signal.SIGPROF, lambda *_: findings.give_up())
+    signal.setitimer(signal.ITIMER_PROF, MAX_CPU_S)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, earlier_handler)
+
+
+def _read(text: Word, path: Path, arguments: Sequence[str], findings: Findings) -> None:
+    is_a_unit, is_yaml, start = IS_A_UNIT.match(text), _is_yaml(text), _first_place(text)
+    if is_yaml and _MANIFEST.search(text):
+        raise Refusal(f"{start}: Kubernetes manifests are not read; put the container's command into a file of its own")
+    data = as_mapping(parse_document(str(text), path)) if is_yaml else {}
+    reader = _reader(data, is_asked=True)
+    if findings.service is not None and reader is not read_compose:
+        raise Refusal("--service is for a compose file, and this is none")
+    if arguments and (is_a_unit or is_yaml or not _TAKES_ARGUMENTS.search(text)):
+        raise Refusal("arguments are given after `--`, but this file takes none")
+    if is_a_unit:
+        read_unit(text, findings)
+    elif not is_yaml:
+        Commands(findings).script(text, Scope(findings, str(findings.folder), arguments=list(arguments)))
+    elif reader:
         reader(Document(text, data), findings)
     elif "model" in data and data.keys() <= Config.model_fields.keys():
-        raise Refusal(f"{_first_place(text)}: this is a config of Tidegate's already, and needs no import")
-    if findings.launches:
-        return
-    known(findings.unread, "the command")
+        raise Refusal(f"{start}: this is a config of Tidegate's already, and needs no import")
+    if not findings.launches:
+        _refuse_for_no_launch(start, findings)
+
+
+def _refuse_for_no_launch(start: Place, findings: Findings) -> None:
+    refuse_gaps(findings.unread, "the command")
     if findings.stop:
         raise Refusal(f"{findings.stop}: the script gives up here, and reaches no launch of vLLM or SGLang")
-    place, program = next(reversed(findings.set_up.items()), (_first_place(text), ""))
-    said = "no launch of vLLM or SGLang is found" + f", here ({program}) or elsewhere" * bool(program)
-    raise Refusal(f"{place}: {said}; expected {_KINDS}")
+    place, program = findings.in_image or next(reversed(findings.not_run), (start, ""))
+    problem = "no launch of vLLM or SGLang is found" + (f", here ({program}) or elsewhere" if program else "")
+    if findings.in_image:
+        raise Refusal(f"{place}: {problem}; that program is in the image, where it cannot be read, so {TRY_RUNNING}")
+    raise Refusal(f"{place}: {problem}; expected {_KINDS}" + (f". Or {TRY_RUNNING}" if program else ""))
+
+
+def _refuse_llama_swap(document: Document, findings: Findings) -> None:
+    raise Refusal(
+        f"{document.place('models')}: this is a config of llama-swap, and a config of Tidegate's is for one model; "
+        "put that model's `cmd` into a file of its own"
+    )
 
 
 def _is_yaml(text: str) -> bool:
@@ -93,6 +150,8 @@ def _reader(data: Mapping[str, Any], is_asked: bool = False) -> Reader | None:
     """Unless an import `is_asked` for, a file that may be a config with a mistake in it is no recipe."""
     if "recipe_version" in data:
         return read_spark_recipe
+    if any("cmd" in as_mapping(model) for model in as_mapping(data.get("models")).values()):
+        return _refuse_llama_swap
     if _OURS_ALONE & data.keys() or isinstance(data.get("container"), dict):
         return None
     if isinstance(data.get("services"), dict):
@@ -113,25 +172,28 @@ def _has(option: re.Pattern[str], keys: Iterable[str]) -> bool:
 def _read_options(document: Document, findings: Findings) -> None:
     engine = "sglang" if _has(_SGLANG_OPTION, document.data) else "vllm"
     words = tuple(flags_of(document, engine, findings))
-    findings.note(f"the file is read as the --config of {engine}")
+    findings.remark(f"the file is read as the --config of {engine}")
     findings.launches.append(Launch(_first_place(document.text), engine, words, {}, str(findings.folder)))
 
 
 def _notes(findings: Findings) -> Iterator[str]:
-    if findings.converted:
-        yield "now keys: " + ", ".join(f"{flag} is {key}" for flag, key in findings.converted.items())
-    yield from findings.notes
-    if findings.set_up:
-        programs = ", ".join(f"{name} ({place})" for place, name in findings.set_up.items())
-        yield f"not run, so do beforehand what the engine needs of them: {programs}"
+    """Yield what may change the behaviour first, and then what is only said in another way."""
     if findings.stop:
         yield f"{findings.stop}: the script would give up here; it is read on as if it had not"
+    yield from findings.notes
+    if findings.not_run:
+        programs = ", ".join(f"{name} ({place})" for place, name in dict.fromkeys(findings.not_run))
+        yield f"Tidegate does not run these, so see to what the engine needs of them: {programs}"
     if borrowed := sorted(findings.borrowed.keys() - {"HOME"}):
-        yield f"taken from this shell's environment: {', '.join(borrowed)}"
+        yield f"these variables are taken from this shell's environment: {', '.join(borrowed)}"
+    yield from findings.remarks
+    if findings.converted:
+        yield "in the config, " + ", ".join(f"{flag} is {key}" for flag, key in findings.converted.items())
 
 
 def _scrubber(findings: Findings) -> Callable[[str], str]:
     secrets = findings.secrets | Secrets.among(findings.borrowed)
+    secrets |= Secrets(findings.borrowed[name] for name in findings.key_variables & findings.borrowed.keys())
     for launch in findings.launches:
         secrets |= Secrets.among(launch.env, launch.words)
     return lambda text: secrets.scrub(shown(text))

@@ -32,12 +32,12 @@ def _endpoint(head: NodeLaunch, findings: Findings) -> Address:
     port = settings["listen port"].text if "listen port" in settings else str(default.port)
     for name, value in (("host", host), ("port", port)):
         if f"listen {name}" not in settings:
-            findings.note(f"no --{name} is given, so {launch.engine}'s own default holds: {value}")
+            findings.remark(f"no --{name} is given, so {launch.engine}'s own default holds: {value}")
     if launch.container and not launch.container.on_host_network:
         host, port = _published(launch.container.ports, port, findings)
-    if " tls" in settings:
+    if " socket" in settings:
         host = _LOOPBACK
-        findings.note("without its TLS, the endpoint listens only on loopback")
+        findings.note("the recipe serves on a Unix socket, which Tidegate cannot, so the endpoint listens on loopback")
     try:
         return units.parse_address(f"[{host.strip('[]')}]:{port}")
     except ValueError as error:
@@ -53,7 +53,7 @@ def _published(mappings: tuple[str, ...], port: str, findings: Findings) -> tupl
         start = published.partition("-")[0] or first
         are_numbers = all(own.isdecimal() and len(own) < 6 for own in (first, last or first, start, port))
         if are_numbers and int(first) <= int(port) <= int(last or first):
-            findings.note(f"the published port ({mapping}) became `listen`: the container uses the host's network")
+            findings.remark(f"the published port ({mapping}) became `listen`: the container uses the host's network")
             return host or _EVERYWHERE, str(int(start) + int(port) - int(first))
     findings.note(f"the container does not publish port {port}, so the endpoint listens only on loopback")
     return _LOOPBACK, port

@@ -50,9 +50,10 @@ def by_rank(found: Sequence[NodeLaunch], findings: Findings) -> list[NodeLaunch]
         )
         if not is_one_server or (twin.launch.words, twin.env) != (node.launch.words, node.env):
             other = twin if is_one_server else first
+            services = " or ".join(f"--service {name}" for name in findings.choices)
             raise Refusal(
                 f"{node.launch.place}: this starts another server than {other.launch.place}, and a config is for "
-                "one; keep the one that you want"
+                f"one; {f'choose with {services}' if services else 'keep the one that you want'}"
             )
     head, *others = (nodes[rank] for rank in sorted(nodes))
     for node in others:
@@ -61,7 +62,7 @@ def by_rank(found: Sequence[NodeLaunch], findings: Findings) -> list[NodeLaunch]
             if not meaning.startswith((" ", "listen")) and [own.value] != head.values(meaning):
                 differing.append(own.flag)
         if _setup(node.launch) != _setup(head.launch):
-            differing.append("the container or the interpreter")
+            differing.append("the container, its setup or the interpreter")
         if differing:
             findings.note(
                 f"{node.launch.place}: all nodes run what {head.launch.place} says; this one differs in "
@@ -110,12 +111,13 @@ def place(nodes: Sequence[NodeLaunch], count: int, findings: Findings) -> tuple[
         for address, env in zip([*addresses, *[None] * count], envs, strict=False)
     ]
     if any(placement):
-        findings.note("the nodes' addresses, and the variables that differ between them, became `placement`")
+        findings.remark("the nodes' addresses, and the variables that differ between them, became `placement`")
     return shared, placement if any(placement) else []
 
 
 def _setup(launch: Launch) -> object:
-    return launch.python, launch.container and (launch.container.image, launch.container.options)
+    programs = [program.name for step in launch.steps for program in step.programs]
+    return launch.python, launch.container and (launch.container.image, launch.container.options, programs)
 
 
 def _address(text: str) -> str | None:

@@ -19,7 +19,7 @@ def flags_of(document: Document, engine: str, findings: Findings) -> list[Word]:
         place = document.place(key)
         own = list(as_flag(f"--{key}", value, engine))
         if not own:
-            findings.note(f"{place}: {key} is off or empty, so it gives no flag")
+            findings.remark(f"{place}: {key} is off or empty, so it gives no flag")
         words += [Word(text, place) for text in own]
     return words
 

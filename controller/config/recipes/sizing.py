@@ -1,10 +1,13 @@
 """The sizes that a recipe pins: of the KV cache, and of an indexer's logits."""
 
+import contextlib
+
 from tidegate.controller.config import units
 from tidegate.controller.config.recipes.findings import Findings
 from tidegate.controller.config.recipes.flags import Setting, way_back
 from tidegate.controller.config.recipes.nodes import NodeLaunch
 from tidegate.controller.config.recipes.text import Word
+from tidegate.controller.errors import Refusal
 from tidegate.workers.engines import ENGINES
 from tidegate.workers.engines.flags import number_of
 
@@ -28,6 +31,19 @@ def take_variables(ranked: list[NodeLaunch], findings: Findings) -> dict[str, in
             sizes[key] = (Setting(Word(name, node.launch.place), text or "0").number("vllm") or 0) * unit_bytes
             findings.converted[name] = key
     return sizes
+
+
+def fraction_of(head: NodeLaunch, is_kv_pinned: bool, findings: Findings) -> float | None:
+    if (setting := head.flags.settings.get("memory.fraction")) is None:
+        return None
+    if is_kv_pinned and head.launch.engine == "vllm":
+        findings.remark(f"{setting.flag} is dropped: beside a stated size, it does not size vLLM's cache either")
+        del findings.converted[setting.flag]
+        return None
+    with contextlib.suppress(ValueError):
+        if 0 < (fraction := float(setting.text)) <= 1:
+            return fraction
+    raise Refusal(f"{setting.flag.place}: {setting.flag}: {setting.text!r} is not a number above 0 and up to 1")
 
 
 def kv_of(head: NodeLaunch, findings: Findings) -> int | str | None:

@@ -1,19 +1,22 @@
 """The recipes of spark-vllm-docker (version 1) and sparkrun (version 2), whose launchers fill in a command."""
 
+import dataclasses
 import math
+import os
 import re
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
-from tidegate.controller.config.documents import MAX_VALUE_CHARS
-from tidegate.controller.config.recipes import docker
+from tidegate.controller.config.recipes import docker, setup
 from tidegate.controller.config.recipes.commands import Commands, in_container
 from tidegate.controller.config.recipes.document import Document, as_list, as_mapping, is_true
-from tidegate.controller.config.recipes.findings import Container, Findings
+from tidegate.controller.config.recipes.findings import Container, Findings, Program, Step
 from tidegate.controller.config.recipes.options_file import as_flag, as_text
 from tidegate.controller.config.recipes.shell.scope import Scope
-from tidegate.controller.config.recipes.text import OVER_THERE, Place, Word, absent, unknown, unset
+from tidegate.controller.config.recipes.templates import formatted, placeholders_filled, substituted
+from tidegate.controller.config.recipes.text import OVER_THERE, Place, Word, absent, names, unknown, unset
 from tidegate.controller.errors import Refusal
+from tidegate.workers.engines.flags import has_any
 
 _LAYOUT = {f"{kind}_parallel": f"--{kind}-parallel-size" for kind in ("tensor", "pipeline", "data")}
 _FLAGS = {
@@ -28,16 +31,18 @@ _FLAGS = {
         "expert_parallel": "--ep-size",
     },
 }
-_NOT_APPLIED = {
-    "mods": "put their changes into the image, and mount any file of theirs that a flag names",
+_READ = names(
+    "recipe_version model model_revision runtime container command defaults env mods pre_exec volumes executor_config "
+    "mode solo_only max_nodes"
+)
+_DESCRIBING = names("name description metadata benchmark runtime_version min_sparkrun_version cluster_only min_nodes")
+_WAYS_OUT = {
     "build_args": "build the image with them first",
     "builder": "build the image with it first",
-    "pre_exec": "put its changes into the image",
     "post_exec": "run it yourself once the model is served",
     "post_commands": "run them yourself once the model is served",
 }
 _EXECUTOR_FLAGS = {"volumes": "-v", "devices": "--device", "cap_add": "--cap-add", "ulimit": "--ulimit"}
-_MAX_ROUNDS = 10
 
 
 def read_spark_recipe(document: Document, findings: Findings) -> None:
@@ -48,22 +53,70 @@ def read_spark_recipe(document: Document, findings: Findings) -> None:
         raise Refusal(f"{document.place('runtime')}: Tidegate runs vLLM and SGLang, and not {runtime}")
     values = {key: str(data[key]) for key in ("model", "model_revision") if data.get(key)}
     values |= {str(key): as_text(own) for key, own in as_mapping(document.typed.get("defaults")).items()}
+    if "include" in data:
+        raise Refusal(f"{document.place('include')}: `include` is not followed; copy the other recipe's keys into this")
     if not (command := str(data.get("command") or "")):
         command = _default_command(document, engine, values)
     else:
-        command = (_formatted if is_first_version else _substituted)(command, values, place)
-        defaults = as_mapping(data.get("defaults"))
-        if unused := [key for key in defaults if not any(f"{own}{key}}}" in document.text for own in "{.")]:
-            findings.note(f"{document.place('defaults')}: the command does not use {', '.join(unused)}")
-    for key, way_out in _NOT_APPLIED.items():
-        if own := as_list(data.get(key)):
-            named = f" ({', '.join(map(str, own))})" if key in ("mods", "build_args") else ""
-            findings.note(f"{document.place(key)}: not applied: {key}{named}; {way_out}")
+        command = (formatted if is_first_version else substituted)(command, values, place)
+    _note_unused_keys(document, findings)
     is_solo = is_true(data.get("solo_only")) or data.get("mode") == "solo" or data.get("max_nodes") == "1"
     findings.gpus_per_node = None if is_solo else 1
     scope = _scope(document, values, is_first_version, findings)
     command = re.sub(r"\\[ \t]+\n", "\\\\\n", command).rstrip().removesuffix("\\")
+    _prepare(document, values, scope)
     Commands(findings).script(Word(command, place), scope)
+    if data.get("command"):
+        _use_other_defaults(document, values, is_first_version, findings)
+
+
+def _note_unused_keys(document: Document, findings: Findings) -> None:
+    unused = [key for key, value in document.data.items() if value and key not in _READ]
+    for key in unused:
+        if key not in _DESCRIBING:
+            way_out = _WAYS_OUT.get(key, "put what it does into the config yourself")
+            findings.note(f"{document.place(key)}: the key {key} is not used; {way_out}")
+    if describing := [key for key in unused if key in _DESCRIBING]:
+        findings.remark(f"these keys only describe the recipe, and are not used: {', '.join(describing)}")
+
+
+def _use_other_defaults(
+    document: Document, values: Mapping[str, str], is_first_version: bool, findings: Findings
+) -> None:
+    """Append the served name to a command that lacks it, as sparkrun does, and name the values that stay unused."""
+    unused = [key for key in values if key != "model" and not re.search(rf"[{{.]{re.escape(key)}}}", document.text)]
+    if "served_model_name" in unused and not is_first_version:
+        for index, launch in enumerate(findings.launches):
+            if not has_any("--served-model-name", launch.words):
+                added = (
+                    Word(text, launch.place) for text in ("--served-model-name", *values["served_model_name"].split())
+                )
+                findings.launches[index] = dataclasses.replace(launch, words=(*launch.words, *added))
+        unused.remove("served_model_name")
+    if unused:
+        findings.note(f"{document.place('defaults')}: the command does not use {', '.join(unused)}")
+
+
+def _prepare(document: Document, values: Mapping[str, str], scope: Scope) -> None:
+    """Record the hooks and then the mods, in sparkrun's order."""
+    findings, container = scope.findings, scope.container
+    if container is None:
+        if key := next((key for key in ("mods", "pre_exec") if document.data.get(key)), None):
+            raise Refusal(f"{document.place(key)}: {key} must run in a container, and the recipe names none")
+        return
+    for index, hook in enumerate(as_list(document.data.get("pre_exec"))):
+        place = document.place("pre_exec", index)
+        if isinstance(hook, str):
+            command = placeholders_filled(hook, values, place).strip()
+            findings.steps.append(Step(container, container.folder, command, (Program(place, "pre_exec"),)))
+        elif isinstance(hook, dict) and isinstance(hook.get("copy"), str) and hook.keys() <= {"copy", "dest"}:
+            source = findings.folder / os.path.expanduser(placeholders_filled(hook["copy"], values, place))  # noqa: PTH111
+            target = placeholders_filled(str(hook.get("dest") or f"/workspace/mods/{source.name}"), values, place)
+            setup.add_copy(f"{source}/." if os.path.isdir(source) else str(source), target, container, place, findings)  # noqa: PTH112
+        else:
+            raise Refusal(f"{place}: an entry of pre_exec is a command, or has `copy` and `dest`")
+    for index, mod in enumerate(as_list(document.data.get("mods"))):
+        setup.add_mod(str(mod), container, document.place("mods", index), findings)
 
 
 def _is_old(data: Mapping[str, object]) -> bool:
@@ -79,7 +132,7 @@ def _scope(document: Document, values: Mapping[str, str], is_first_version: bool
         named["launch.num_nodes"] = str(math.prod(map(int, sizes)))
     for name, value in as_mapping(data.get("env")).items():
         line = document.place("env", name)
-        text = _substituted(str(value or ""), named, line)
+        text = substituted(str(value or ""), named, line)
         text = re.sub(r"\{launch\.\w+\}", absent(line, "a path or a value of sparkrun's own"), text)
         env[name] = _expanded(text, here, env, line)
     if not data.get("container"):
@@ -93,9 +146,15 @@ def _scope(document: Document, values: Mapping[str, str], is_first_version: bool
     if is_true(settings.get("privileged", is_first_version)):
         options.append(("--privileged", None))
     options += [] if is_first_version else [("--ulimit", "stack=67108864")]
-    options += [(flag, str(own)) for key, flag in _EXECUTOR_FLAGS.items() for own in as_list(settings.get(key))]
+    given = [*((flag, settings.get(key)) for key, flag in _EXECUTOR_FLAGS.items()), ("-v", data.get("volumes"))]
+    for flag, entries in given:
+        texts = [f"{key}:{value}" for key, value in entries.items()] if isinstance(entries, dict) else as_list(entries)
+        texts = [_expanded(re.sub("^~", "$HOME", str(text)), here, {}, place) for text in texts]
+        options += [(flag, f"{text}:{text}" if flag == "-v" and ":" not in text else text) for text in texts]
     if others := settings.keys() - {"privileged", "entrypoint", *_EXECUTOR_FLAGS}:
-        findings.note(f"{document.place('executor_config')}: dropped {', '.join(sorted(others))}")
+        findings.note(
+            f"{document.place('executor_config')}: these of its keys are not used: {', '.join(sorted(others))}"
+        )
     container = Container(str(data["container"]), options=tuple(options), on_host_network=True)
     return in_container(container, env, findings, place)
 
@@ -105,7 +164,8 @@ def _expanded(text: str, here: Scope, earlier: Mapping[str, str], place: Place) 
         if (name := match[1] or match[2]) in ("PATH", "LD_LIBRARY_PATH") and name not in earlier:
             return unknown(place, f"${name} {OVER_THERE}")
         here.findings.spend(place, 1 + len(earlier.get(name, "")) // 100)
-        return earlier.get(name) or here.text(name) or (unset(place, name) if match[3] is None else match[3])
+        secret = here.secret_or_default(name, lambda: match[3] or "")
+        return earlier.get(name) or secret or here.text(name) or (unset(place, name) if match[3] is None else match[3])
 
     if re.search(r"\$\(|`", text):
         return unknown(place, "a command's output, and Tidegate runs nothing")
@@ -114,6 +174,13 @@ def _expanded(text: str, here: Scope, earlier: Mapping[str, str], place: Place) 
 
 def _default_command(document: Document, engine: str, values: Mapping[str, str]) -> str:
     data, place = document.data, document.place("model")
+    if named := [
+        key for key in data if re.search(r"(^|[_-])(commands?|cmd)([_-]|$)", key) and key not in _WAYS_OUT and data[key]
+    ]:
+        raise Refusal(
+            f"{document.place(named[0])}: the recipe has {' and '.join(named)}, but no `command`; rename the one that "
+            "you want to `command`"
+        )
     if not data.get("model"):
         raise Refusal(f"{place}: the recipe has neither a command nor a model")
     words = [engine, "serve", "--model" if engine == "vllm" else "--model-path", str(data["model"])]
@@ -121,32 +188,4 @@ def _default_command(document: Document, engine: str, values: Mapping[str, str])
         if isinstance(value, str) and re.fullmatch(r"\d+( \d+)+", value):  # the launcher's shell splits it
             value = value.split()
         words += as_flag(_FLAGS[engine].get(key, f"--{key}".replace("_", "-")), value, engine)
-    return shlex.join(_substituted(word, values, place) for word in words)
-
-
-def _formatted(command: str, values: Mapping[str, str], place: Place) -> str:
-    """As Python's `str.format` does."""
-
-    def value(match: re.Match[str]) -> str:
-        if match[1] is not None and match[1] not in values:
-            line = place + command.count("\n", 0, match.start())
-            named = match[0] if match[1].isidentifier() else "what stands in braces"
-            raise Refusal(f"{line}: {named} is not in `defaults`; a brace of the command's own must be doubled")
-        return match[0][0] if match[1] is None else values[match[1]]
-
-    return _bounded(r"\{\{|\}\}|\{([^{}]*)\}", value, command, place)
-
-
-def _substituted(command: str, values: Mapping[str, str], place: Place) -> str:
-    """As sparkrun does: values may hold placeholders, and other braces stay."""
-    for _ in range(_MAX_ROUNDS):
-        command = _bounded(r"\{([\w.-]+)\}", lambda match: values.get(match[1], match[0]), command, place)
-    if left := re.search(r"(?<!\S)\{[a-z_]+\}(?!\S)", command):
-        raise Refusal(f"{place + command.count(chr(10), 0, left.start())}: {left[0]} is not in `defaults`")
-    return command
-
-
-def _bounded(pattern: str, value: Callable[[re.Match[str]], str], text: str, place: Place) -> str:
-    if sum(len(value(match)) for match in re.finditer(pattern, text)) > MAX_VALUE_CHARS:
-        raise Refusal(f"{place}: filled in, it is longer than the limit of {MAX_VALUE_CHARS:,} characters")
-    return re.sub(pattern, value, text)
+    return shlex.join(substituted(word, values, place) for word in words)

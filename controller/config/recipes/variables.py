@@ -2,30 +2,47 @@
 
 import re
 
+from tidegate.controller.config.recipes import keys
 from tidegate.controller.config.recipes.findings import Findings, Launch
-from tidegate.controller.config.recipes.text import OVER_THERE, gap_in, is_unknown, known, without_unset
-from tidegate.workers.runtimes.secrecy import Secrets
+from tidegate.controller.config.recipes.pasting import refuse_typesetting
+from tidegate.controller.config.recipes.text import (
+    OVER_THERE,
+    gap_in,
+    is_unknown,
+    refer_to_unset,
+    refuse_gaps,
+    without_unset,
+)
 
-# What each node finds for itself, or needs only for a download.
+# What each node finds for itself, or needs only for a download. An empty one would hide the node's.
 _DISPENSABLE = re.compile(
     r"\w+_HOST_IP|\w+_SOCKET_IFNAME|NCCL_IB_HCA|NCCL_IB_GID_INDEX|UCX_NET_DEVICES|(MASTER|HEAD|NODE|HOST)_\w+|"
     r"OMP_NUM_THREADS|HF_TOKEN|HUGGING_FACE_HUB_TOKEN"
 )
 
 
-def settle(launch: Launch, findings: Findings, for_print: bool) -> dict[str, str]:
-    withheld = Secrets.among(findings.borrowed).values if for_print else frozenset()
+def settle(launch: Launch, findings: Findings) -> dict[str, str]:
     env = {}
+    refuse_typesetting(launch.env.values(), launch.place)
     for name, text in launch.env.items():
+        is_dispensable, is_a_key = bool(_DISPENSABLE.fullmatch(name)), name in keys.KEY_VARIABLES
+        if not is_dispensable:
+            text = with_references(text, name)
         reason, is_a_list = gap_in(text, name), name.endswith("PATH")
-        if any(secret in text for secret in withheld):
-            findings.note(f"{name} is left out, as it holds a secret of this shell; `serve` on the recipe passes it on")
+        if not text and (is_dispensable or is_a_key):
+            outcome = "no key is asked for, as in the recipe" if is_a_key else "the node's own counts"
+            findings.note(f"{name} is empty, so it is left out of `env` and {outcome}")
         elif reason is None:
             env[name] = str(text)
-        elif is_unknown(text) and not (_DISPENSABLE.fullmatch(name) or OVER_THERE in reason):
-            known(text, name)
+        elif is_a_key or (is_unknown(text) and not (is_dispensable or OVER_THERE in reason)):
+            refuse_gaps(text, name)
         elif is_a_list and not is_unknown(text) and f"${name}," in reason and without_unset(text).strip(":"):
             env[name] = without_unset(text).strip(":")
         else:
             findings.note(f"{reason}; it is left out of `env`")
     return env
+
+
+def with_references(text: str, name: str) -> str:
+    """Refer to the unset variables in the value of a variable or a flag, if they are meant to hold a secret."""
+    return refer_to_unset(text, lambda variable: keys.has_secret_name(name) or keys.has_secret_name(variable))

@@ -4,13 +4,27 @@ import re
 from collections.abc import Sequence
 from pathlib import PurePath
 
+from tidegate.controller.config.recipes import docker
 from tidegate.controller.config.recipes.shell.conditions import single_brackets
 from tidegate.controller.config.recipes.shell.scope import Scope
 from tidegate.controller.config.recipes.shell.syntax import Node
 from tidegate.controller.config.recipes.shell.words import Expander
-from tidegate.controller.config.recipes.text import Word, gap_in, is_unknown, known, names, unknown, without_unset
+from tidegate.controller.config.recipes.text import (
+    TRY_RUNNING,
+    Word,
+    gap_in,
+    is_unknown,
+    known,
+    names,
+    shown,
+    unknown,
+    without_unset,
+)
+from tidegate.controller.errors import Refusal
 
 NAMES = names("[ test true : false cd pushd set shift unset getopts exit return break continue")
+_PROFILE = re.compile(r"(bashrc|zshrc|profile|conda\.sh|activate)$")
+_SETS_NO_KEY = re.compile(r"output of `\S*(conda|mamba|pyenv|pixi|brew|ssh-agent)`")
 
 
 class Jump(Exception):
@@ -55,19 +69,30 @@ def declare(node: Node, expand: Expander) -> None:
             scope.assign(name := own["Name"]["Value"], scope.value(name), export)
 
 
-def included(words: Sequence[Word], scope: Scope) -> Word | None:
+def included(words: Sequence[Word], scope: Scope, may_fail: bool) -> Word | None:
     """The script that `source` or `eval` runs in this shell."""
     place, findings = words[0].place, scope.findings
+    read_text = " ".join(words[1:] if words[0] == "eval" else words[1:2])
+    if (
+        is_unknown(read_text)
+        and not _SETS_NO_KEY.search(gap_in(read_text, "") or "")
+        and not _PROFILE.search(read_text)
+    ):
+        findings.unread_variables = read_text
     if words[0] == "eval":
-        return Word(" ".join(words[1:]), words[-1].place if len(words) == 2 else place)
-    path = PurePath(scope.path(name := "".join(words[1:2])))
-    if path.match("bin/activate") and not words[2:] and not gap_in(name, ""):
+        return Word(read_text, words[-1].place if len(words) == 2 else place)
+    path = PurePath(scope.path(read_text))
+    if path.match("bin/activate") and not words[2:] and not gap_in(read_text, ""):
         scope.python = str(path.with_name("python"))
         return None
-    is_a_profile = re.search(r"(bashrc|zshrc|profile|conda\.sh|activate)$", path.name)
-    script = findings.read(str(path)) if not is_a_profile and (scope.is_here or str(path) in findings.written) else None
+    on_host = str(path) if scope.is_here or str(path) in findings.written else None
+    if scope.container and on_host is None:
+        on_host = docker.on_host(str(path), scope.container)
+    script = findings.read(on_host) if on_host and not _PROFILE.search(path.name) else None
+    if script is None and scope.container is None and not may_fail and not _PROFILE.search(path.name):
+        findings.unread_variables = unknown(place, f"{shown(read_text)}, which is not on this machine")
     if script is None:
-        findings.note(f"{place}: {name} is not read; add to `env` what it sets for the engine")
+        findings.note(f"{place}: {read_text} is not read; add to `env` what it sets for the engine, such as a key")
     return script
 
 
@@ -76,6 +101,8 @@ def run(words: Sequence[Word], scope: Scope) -> bool | None:
     match name:
         case "[" | "test":
             return single_brackets(rest[:-1] if name == "[" else rest, scope, place)
+        case "getopts" if scope.arguments:
+            raise Refusal(f"{place}: `getopts` is not followed; write the values into the script, or {TRY_RUNNING}")
         case "false" | "getopts":
             return False
         case "cd" | "pushd":
@@ -111,7 +138,7 @@ def read(words: Sequence[Word], scope: Scope, given: Word | None, separators: st
     if words[0] == "read" and given is not None and len(targets) == 1 and not is_unknown(given):
         if "-d" in words:
             value = {"0": given.strip()}
-        elif re.fullmatch("-r?a", words[-2]) and len(separators or "") < 2:
+        elif re.fullmatch("-r?a|-ar", words[-2]) and len(separators or "") < 2:
             line = without_unset(given).partition("\n")[0]
             fields = line.split((separators or "").strip() or None) if line else []
             value = {str(index): text for index, text in enumerate(fields)}

@@ -10,7 +10,7 @@ from tidegate.controller.config.recipes.shell.arithmetic import OPERATORS, whole
 from tidegate.controller.config.recipes.shell.scope import Scope
 from tidegate.controller.config.recipes.shell.syntax import Node
 from tidegate.controller.config.recipes.shell.words import Expander
-from tidegate.controller.config.recipes.text import Place, is_unknown, unknown, without_unset
+from tidegate.controller.config.recipes.text import Place, is_unknown, shown, unknown, without_unset
 
 _COMPARISONS = {"-eq": "==", "-ne": "!=", "-lt": "<", "-le": "<=", "-gt": ">", "-ge": ">="}
 _FILE_TESTS: dict[str, Callable[[str], bool]] = {
@@ -30,7 +30,7 @@ def combined(decisive: bool, *answers: bool | None) -> bool | None:
 
 
 def single_brackets(typed: Sequence[str], scope: Scope, place: Place) -> bool | None:
-    words = [without_unset(word) for word in typed]
+    words = [without_unset(scope.findings.to_compare(word)) for word in typed]
     for joint in ("-o", "-a"):
         if joint in words[1:-1]:
             sides = words[: words.index(joint)], words[words.index(joint) + 1 :]
@@ -52,8 +52,11 @@ def single_brackets(typed: Sequence[str], scope: Scope, place: Place) -> bool | 
         case ["-v", name]:
             return bool(scope.value(name))
         case [sign, name] if sign in _FILE_TESTS and scope.is_here:
-            scope.findings.note(f"{place}: the test of a file is answered as on this machine")
-            return bool(name) and (scope.path(name) in scope.findings.written or _FILE_TESTS[sign](scope.path(name)))
+            scope.findings.note(f"{place}: the test of {name or 'a file'} is answered as on this machine")
+            answer = bool(name) and (scope.path(name) in scope.findings.written or _FILE_TESTS[sign](scope.path(name)))
+            if name and not answer and sign in ("-e", "-f", "-r", "-s"):
+                scope.findings.missing_file = unknown(place, f"{shown(name)}, which is not on this machine")
+            return answer
     return None
 
 
@@ -78,17 +81,17 @@ def double_brackets(node: Node, expander: Expander) -> bool | None:
 
 
 def matches(text: str, pattern: Node, expander: Expander) -> bool | None:
-    wanted = _pattern(pattern, expander, glob.escape)
+    wanted, text = _pattern(pattern, expander, glob.escape), expander.scope.findings.to_compare(text)
     return None if is_unknown(text + wanted) else fnmatch.fnmatchcase(without_unset(text), wanted)
 
 
 def _search(text: str, pattern: Node, expander: Expander) -> bool | None:
-    wanted = _pattern(pattern, expander, re.escape)
+    wanted, text = _pattern(pattern, expander, re.escape), expander.scope.findings.to_compare(text)
     is_plain = "[[" not in wanted and not any("\\" in part.get("Value", "") for part in pattern["Parts"])
     expander.scope.assign("BASH_REMATCH", {"0": unknown(expander.place(pattern), "what a pattern has matched")})
     try:
         return bool(re.search(wanted, without_unset(text))) if is_plain and not is_unknown(text + wanted) else None
-    except re.error:
+    except (re.error, OverflowError):
         return None
 
 

@@ -2,11 +2,13 @@
 
 import dataclasses
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tidegate.controller.config.recipes.findings import Container, Findings
+from tidegate.controller.config.recipes import keys
+from tidegate.controller.config.recipes.findings import Container, Findings, Program, Step
 from tidegate.controller.config.recipes.shell.syntax import Node
-from tidegate.controller.config.recipes.text import Place, unknown
+from tidegate.controller.config.recipes.text import Place, Reference, gap_in, references_in, unknown
 
 ALWAYS_SET = ("PATH", "LD_LIBRARY_PATH", "HOME")
 Value = dict[str, str]  # by index; a plain variable has only "0". Never changed in place
@@ -40,14 +42,38 @@ class Scope:
         if name in self.variables:
             return self.variables[name]
         if name in ("0", "BASH_SOURCE", "PWD"):
-            return {"0": self.folder if name == "PWD" else str(self.findings.folder / "recipe")}
+            return {"0": self.folder if name == "PWD" else str(self.findings.path)}
         if name == "UID":
             return {"0": str(os.getuid())}
-        text = self.findings.borrow(name) if self.is_here else None
+        is_a_hosts_key = self.container is None and name in self.findings.key_variables
+        text = self.findings.borrow(name) if self.is_here or is_a_hosts_key else None
         return {} if text is None else {"0": text}
 
     def text(self, name: str) -> str | None:
         return self.value(name).get("0")
+
+    def secret_or_default(self, name: str, default_of: Callable[[], str]) -> str | None:
+        """Return `${name:-default}` as a reference, or None if the variable is no secret of the shell."""
+        text = self.text(name)
+        if text is None and self.is_here and name not in self.variables and keys.has_secret_name(name):
+            reference = Reference(name)
+        elif text and (references := references_in(text)) and references[0].mark == text:
+            reference = references[0]
+        else:
+            return None
+        default = default_of()
+        if references_in(default):
+            return text if reference.is_set else default
+        can_be_spelled = default and not gap_in(default, "") and "}" not in default and "${" not in default
+        if reference.default is None and can_be_spelled and (text or keys.is_secret(name, default)):
+            return dataclasses.replace(reference, default=default).mark
+        return text
+
+    def pass_over(self, program: Program, command: str) -> None:
+        """Record a command that is not followed. In a container it may become part of the setup."""
+        self.findings.not_run.append(program)
+        if self.container:
+            self.findings.steps.append(Step(self.container, self.folder, command, (program,)))
 
     def assign(self, name: str, value: Value, export: bool = False) -> None:
         self.variables[name] = value

@@ -4,24 +4,28 @@ import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from tidegate.controller.config.recipes.findings import Shell
 from tidegate.controller.config.recipes.shell import builtins, conditions
 from tidegate.controller.config.recipes.shell.builtins import Jump
 from tidegate.controller.config.recipes.shell.outputs import known_output
+from tidegate.controller.config.recipes.shell.recording import PROBES, recorded
 from tidegate.controller.config.recipes.shell.redirections import input_of, refuse_placeholders
 from tidegate.controller.config.recipes.shell.scope import Scope
-from tidegate.controller.config.recipes.shell.syntax import Node, parse
+from tidegate.controller.config.recipes.shell.syntax import Node, nodes_in, parse
 from tidegate.controller.config.recipes.shell.words import Expander
 from tidegate.controller.config.recipes.text import Place, Word, is_unknown, shown, unknown, without_unset
 
 Runner = Callable[[Sequence[Word], Scope, Word | None], None]  # a program's words, its scope and its standard input
 
 _MAX_PASSES = 128  # a longer loop waits for something, and what it still changes is unknown
-_PROBES = ("grep", "command", "which", "type", "hash", "pgrep", "nvidia-smi", "lspci", "ping", "curl", "nc")
+_FEW_ITEMS = 8  # a loop over no more than these is followed to its end, even if it sleeps
 
 
 def follow(script: Word, scope: Scope, runner: Runner) -> None:
+    statements = parse(script, scope.findings)
+    identity = Shell(scope.text("0") or "bash", tuple(scope.arguments), scope.findings.spent)
     with contextlib.suppress(Jump):
-        _Shell(scope, script.place, runner).all(parse(script, scope.findings))
+        _Shell(scope, script.place, runner, identity).all(statements)
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,7 @@ class _Shell:
     scope: Scope
     start: Place
     runner: Runner
+    identity: Shell
     asking: bool = False  # for a status; otherwise a program is taken to succeed
     output: list[str] | None = None  # inside `$( )`
 
@@ -54,12 +59,17 @@ class _Shell:
 
     def _one_of(self, branches: list[list[Node]], place: Place) -> None:
         outcomes, jump, stop = [], None, self.scope.findings.stop
+        steps, steps_of_branches = self.scope.findings.steps, []
         for branch in branches:
+            first_step = len(steps)
             try:
                 (shell := replace(self, scope=self.scope.copy())).all(branch)
                 outcomes.append(shell.scope)
+                steps_of_branches += steps[first_step:]
             except Jump as error:
                 jump = error
+            del steps[first_step:]  # a launch in another branch does not come after them
+        steps += steps_of_branches
         if jump and not outcomes:
             raise jump
         if sound := [own for own in outcomes if own.failures == self.scope.failures]:
@@ -76,11 +86,12 @@ class _Shell:
     def _statement(self, statement: Node, piped: Word | None = None) -> bool | None:
         self.scope.findings.spend(place := self.expand.place(statement))
         node = statement.get("Cmd", {"Type": "Block"})
-        if node["Type"] == "CallExpr":
-            refuse_placeholders(statement.get("Redirs", []), self.expand)
-            status = self._call(node, statement.get("Redirs", []), piped)
-        else:
-            status = self._compound(node, place)
+        with recorded(statement, self.expand, self.identity):
+            if node["Type"] == "CallExpr":
+                refuse_placeholders(statement.get("Redirs", []), self.expand)
+                status = self._call(node, statement.get("Redirs", []), piped)
+            else:
+                status = self._compound(node, place)
         return conditions.negated(status) if statement.get("Negated") else status
 
     def _compound(self, node: Node, place: Place) -> bool | None:
@@ -145,12 +156,13 @@ class _Shell:
         loop = node.get("Loop", {})
         items = self.expand.words(loop.get("Items", [])) if "InPos" in loop else self.scope.arguments
         remaining, number = list(items), self.expand.number
+        findings, idle_passes, may_be_a_wait = self.scope.findings, 0, "Name" not in loop or len(items) > _FEW_ITEMS
         status: bool | None
         if "Init" in loop:
             number(loop["Init"])
         for _ in range(_MAX_PASSES):
-            self.scope.findings.spend(place)
-            before = self.scope.copy()
+            findings.spend(place)
+            before, sleeps, lasting_commands = self.scope.copy(), findings.sleeps, findings.lasting_commands
             if "Name" in loop:
                 if status := bool(remaining):
                     self.scope.assign(loop["Name"]["Value"], {"0": remaining.pop(0)})
@@ -172,10 +184,15 @@ class _Shell:
             is_as_before = (before.variables, before.arguments) == (self.scope.variables, self.scope.arguments)
             if status is None or (not loop and (is_as_before or _is_endless(node))):
                 return
+            has_only_waited = findings.sleeps > sleeps and findings.lasting_commands == lasting_commands
+            idle_passes = idle_passes + 1 if has_only_waited and before.arguments == self.scope.arguments else 0
+            if may_be_a_wait and idle_passes == 2:
+                break
         self.scope.join([before, self.scope.copy()], place)
 
     def _call(self, node: Node, redirections: list[Node], piped: Word | None) -> bool | None:
-        words, given = self.expand.words(node.get("Args", [])), input_of(redirections, self.expand) or piped
+        words, given = self.expand.words(node.get("Args", [])), input_of(redirections, self.expand)
+        given = piped if given is None else given
         while words and not without_unset(words[0]):  # such as $SUDO
             del words[0]
         own = replace(self, scope=self.scope.copy()) if words and "Assigns" in node else self
@@ -195,7 +212,7 @@ class _Shell:
             self.output.append(unknown(place, cause) if text is None else text)
         if name in ("source", ".", "eval"):
             with contextlib.suppress(*[builtins.Return] * (name != "eval")):
-                if script := builtins.included(words, self.scope):
+                if script := builtins.included(words, self.scope, may_fail=self.asking):
                     replace(own, start=script.place).all(parse(script, self.scope.findings))
             return True
         if name in builtins.NAMES:
@@ -207,7 +224,7 @@ class _Shell:
             self.runner(words, own.scope.copy(), given)
         if name == "exec" and words[1:]:
             raise Jump("exit")
-        return None if self.asking or name in _PROBES else True
+        return None if self.asking or name in PROBES else True
 
     def _function(self, words: list[Word]) -> bool | None:
         scope = self.scope
@@ -230,8 +247,8 @@ def _is_endless(loop: Node) -> bool:
     return words[0].get("Parts", [{}])[0].get("Value") in ("true", ":")
 
 
-def _locals(node: object) -> set[str]:
-    if isinstance(node, dict) and node.get("Variant", {}).get("Value") == "local":
-        return {own["Name"]["Value"] for own in node.get("Args", []) if "Name" in own}
-    inner = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
-    return {name for own in inner for name in _locals(own)}
+def _locals(body: Node) -> set[str]:
+    declarations = (node for node in nodes_in(body) if node.get("Variant", {}).get("Value") == "local")
+    return {
+        argument["Name"]["Value"] for node in declarations for argument in node.get("Args", []) if "Name" in argument
+    }

@@ -6,6 +6,7 @@ import json
 import re
 import shutil
 import subprocess
+from collections.abc import Iterator
 from typing import Any
 
 from tidegate.controller.config.recipes.findings import Findings
@@ -15,7 +16,7 @@ from tidegate.controller.errors import Refusal, TidegateError
 Node = dict[str, Any]  # as mvdan.cc/sh/v3/syntax defines them; a field that is empty is left out
 
 MAX_SCRIPT_CHARS = 256 << 10
-_PARSE_STEPS, _PARSE_TIMEOUT_S = 100, 20
+_PARSE_STEPS, _PARSE_TIMEOUT_S = 100, 10
 _AFTER_BACKSLASH = re.compile(r"(?m)(?<=[ \t]\\)[ \t]+(#.*)?$")
 _INTERRUPTION = re.compile(r"(?<=\\\n)(?:[ \t]*(?:#.*)?\n)+(?=[ \t]*-)")
 _COMMENTS_BACKSLASH = re.compile(r"(?m)(?<!\\\n)^([ \t]*#.*)\\$")  # shfmt would join the next line to it
@@ -25,19 +26,38 @@ def parse(script: Word, findings: Findings) -> list[Node]:
     if len(script) > MAX_SCRIPT_CHARS:
         raise Refusal(f"{script.place}: the script is longer than the limit of {MAX_SCRIPT_CHARS:,} characters")
     findings.spend(script.place, _PARSE_STEPS)
-    source = f"{_mended(script, findings)}\n".encode(errors="replace")
-    try:
-        done = subprocess.run(
-            [_shfmt(), "--to-json", "-ln=bash"], input=source, capture_output=True, timeout=_PARSE_TIMEOUT_S
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise TidegateError(f"cannot parse the script: {error}") from error
+    done = _run_shfmt("--to-json", f"{_mended(script, findings)}\n")
     if done.returncode:
         said = re.match(r"(\d+):\d+: (.*)", done.stderr.decode(errors="replace"))
         line, problem = (int(said[1]), said[2]) if said else (1, "it is nested too deeply")
         raise Refusal(f"{script.place + (line - 1)}: this is not a shell command: {problem}")
     statements: list[Node] = json.loads(done.stdout).get("Stmts", [])
     return statements
+
+
+def printed(statement: Node) -> str:
+    """Return the statement as text that a shell runs."""
+    done = _run_shfmt("--from-json", json.dumps({"Type": "File", "Stmts": [{**statement, "Comments": []}]}))
+    if done.returncode:
+        raise TidegateError(f"cannot print a statement of the script: {done.stderr.decode(errors='replace')}")
+    return done.stdout.decode().strip()
+
+
+def nodes_in(tree: object) -> Iterator[Node]:
+    if isinstance(tree, dict):
+        yield tree
+    for branch in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list) else ():
+        yield from nodes_in(branch)
+
+
+def _run_shfmt(direction: str, text: str) -> subprocess.CompletedProcess[bytes]:
+    command = [_shfmt(), direction, "-ln=bash"]
+    try:
+        return subprocess.run(
+            command, input=text.encode(errors="replace"), capture_output=True, timeout=_PARSE_TIMEOUT_S
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise TidegateError(f"cannot parse the script: {error}") from error
 
 
 def _mended(script: Word, findings: Findings) -> str:

@@ -10,7 +10,15 @@ from tidegate.controller.config.documents import MAX_VALUE_CHARS
 from tidegate.controller.config.recipes.shell.arithmetic import calculate
 from tidegate.controller.config.recipes.shell.scope import Scope
 from tidegate.controller.config.recipes.shell.syntax import Node
-from tidegate.controller.config.recipes.text import Place, Word, is_unknown, unknown, unset, without_unset
+from tidegate.controller.config.recipes.text import (
+    Place,
+    Word,
+    is_unknown,
+    replace_references,
+    unknown,
+    unset,
+    without_unset,
+)
 from tidegate.controller.errors import Refusal
 
 _ESCAPES = {"": r"\\(.)", '"': r'\\([$`"\\])', "<<": r"\\([$`\\])"}  # by the kind of quoting
@@ -119,7 +127,16 @@ class Expander:
         values = self._values(part, name, index)
         operator, operand = part.get("Exp", {}).get("Op", ""), part.get("Exp", {}).get("Word", {})
         is_set = bool(without_unset("".join(values)) if ":" in operator else values)
-        if any(map(is_unknown, values)) and (operator or {"Length", "Repl", "Slice"} & part.keys()):
+        is_edited = bool(operator.strip(":-=?+") or {"Length", "Repl", "Slice"} & part.keys())
+        if is_edited:
+            gap = unknown(place, "a part of a secret")
+            values = [replace_references(text, lambda secret: secret.public_value or gap) for text in values]
+        takes_default = operator in ("-", ":-", "=", ":=") and index == "0" and not part.get("Excl")
+        if takes_default and (secret := self.scope.secret_or_default(name, lambda: self.text(operand, quoting))):
+            values = [secret]
+            if "=" in operator:
+                self.scope.assign(name, {"0": secret})
+        elif any(map(is_unknown, values)) and (operator or is_edited):
             values = [next(filter(is_unknown, values))]
         elif operator in ("-", ":-", "+", ":+") and is_set == ("+" in operator):
             for own in operand.get("Parts", []):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tests.support.serve import run_tidegate
 from tidegate.controller.cli.importing import as_yaml
 from tidegate.controller.config.documents import parse_document
-from tidegate.controller.config.loading import load_config, load_recipe, parse_config
+from tidegate.controller.config.loading import bind, load_config, load_recipe, parse_config
 from tidegate.controller.config.source import Source
 from tidegate.controller.errors import Refusal
 
@@ -65,11 +65,12 @@ def test_a_config_with_a_mistake_is_not_taken_for_a_recipe(tmp_path, text, said)
 @given(st.text(st.sampled_from("a1.-=:#~ \n\t'\"\\{[,$é\x85\u2028"), max_size=8))
 @example("-x y")
 @example("null")
+@example("$${a}${")
 @example("0o17")
 def test_any_value_reads_back_from_the_printed_config(value):
     script = f"A={shlex.quote(value)} vllm serve m --x {shlex.quote('--y=' + value)} --z {shlex.quote(value)}"
     document, _ = load_recipe(script, Path("recipe"), Source("recipe"))
-    config = parse_config(parse_document(as_yaml(document), "printed"))
+    config = parse_config(bind(parse_document(as_yaml(document), "printed"), {}))
     assert (config.env, config.engine_args) == ({"A": value}, ["--x", f"--y={value}", "--z", value])
 
 

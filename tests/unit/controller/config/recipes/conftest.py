@@ -13,9 +13,9 @@ class Importer:
     def __init__(self, folder):
         self.folder, self.notes = folder, ""
 
-    def __call__(self, text, for_print=True, **environment):
+    def __call__(self, text, service=None, arguments=(), name="recipe", **environment):
         environment = {"HOME": "/home/op", **environment}
-        document, notes = import_recipe(textwrap.dedent(text), self.folder / "recipe", environment)
+        document, notes = import_recipe(textwrap.dedent(text), self.folder / name, environment, service, arguments)
         self.notes = "\n".join(notes)
         parse_config(document)
         return document
@@ -26,6 +26,7 @@ class Importer:
         return str(refusal.value)
 
     def beside(self, name, text):
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
         (self.folder / name).write_text(textwrap.dedent(text))
 
 

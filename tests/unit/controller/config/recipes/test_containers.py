@@ -46,7 +46,7 @@ def test_docker_runs_options_go_to_those_who_see_to_them(imported):
 def test_the_engine_is_found_in_the_command_or_the_image(imported, rest):
     config = imported(f"export HOST_ONLY; docker run --gpus all --net=host -e M=org/m {rest}")
     assert (config["engine"], config["model"], config["env"]) == ("vllm", "org/m", {"M": "org/m"})
-    assert list(config["container"]) == ["image"] and config["listen"] == "0.0.0.0:8000"
+    assert "args" not in config["container"] and config["listen"] == "0.0.0.0:8000"
     assert "dropped --gpus, --net" in imported.notes
 
 
@@ -113,7 +113,7 @@ def test_a_compose_file_gives_its_one_engine(imported):
     assert config["env"] == {"FILED": "a b", "A": "1.10", "TP": "2", "PASSED": "3"}
     assert (config["listen"], config["parallel"]) == ("0.0.0.0:82", {"tp": 2})
     assert config["engine_args"] == ["--x", '{"a": 1}']
-    for said in ("line 3: service metrics is left out", "line 4: service spare is left out", "dropped healthcheck"):
+    for said in ("line 3: service metrics is left out", "line 4: service spare is left out", "not used: healthcheck"):
         assert said in imported.notes
 
 
@@ -121,7 +121,7 @@ FIRST_VERSION = """\
     recipe_version: "1"
     name: pair
     container: vllm-node
-    mods: [mods/parser]
+    build_args: [--tf5]
     defaults: {tp: 2, draft: 3, idle: 1}
     env: {A: 1, B: "$A-2"}
     command: |
@@ -135,7 +135,7 @@ def test_a_recipe_of_spark_vllm_docker_has_a_node_for_each_rank(imported):
     assert (config["parallel"], config["engine_args"]) == ({"tp": 2, "nodes": 2}, ["--j", '{"n":3}'])
     assert config["container"] == {"image": "vllm-node", "args": ["--privileged"]}
     assert config["env"] == {"A": "1", "B": "1-2"}
-    for said in ("line 4: not applied: mods (mods/parser)", "does not use idle", "NCCL_IB_HCA"):
+    for said in ("line 4: the key build_args is not used", "does not use idle", "NCCL_IB_HCA"):
         assert said in imported.notes
     by_hand = imported("""./launch-cluster.sh -e A=1 -e B=1-2 exec vllm serve org/m -tp 2 --j '{"n":3}'""")
     assert by_hand == config
@@ -157,7 +157,7 @@ def test_a_recipe_of_sparkrun_fills_in_its_command_or_makes_one(imported):
         """
     command = """command: |
           sglang serve --model-path {model} --port {port} --tp {tensor_parallel} --context-length {max_model_len} \\\x20
-            --trust-remote-code --extra-config '{extra_config}'
+            --mem-fraction-static {gpu_memory_utilization} --trust-remote-code --extra-config '{extra_config}'
         """
     config = imported(recipe)
     assert config == imported(recipe + command)
@@ -181,6 +181,12 @@ def test_a_recipe_of_sparkrun_fills_in_its_command_or_makes_one(imported):
         ("\ndocker run -e MODEL=m lab/llm", "line 2: no launch of vLLM or SGLang is found, here (the entrypoint of"),
         ("# ours\nmodel: m\nengine: vllm", "line 2: this is a config of Tidegate's already"),
         ("kind: Pod\nspec: {}", "line 1: no launch"),
+        ("apiVersion: v1\nkind: Pod\n---\napiVersion: v1\nkind: Service", "line 1: Kubernetes manifests are not read"),
+        ("ttl: 9\nmodels:\n  a: {cmd: 'vllm serve m --port ${PORT}'}", "line 2: this is a config of llama-swap"),
+        ("services:\n  a: {image: lab/llm, command: /opt/go.sh}", "is in the image, where it cannot be read"),
+        ("docker run -e MODEL=m lab/llm", "`tidegate import --running`"),
+        ("recipe_version: '2'\nmodel: m\ncommand_a: x\ncommand_b: y", "line 3: the recipe has command_a and command_b"),
+        ("services:\n  a: {image: vllm, command: --model m, env_file: gone.env}", "gone.env, which is not on this"),
     ],
 )
 def test_what_is_no_launch_or_leaves_it_open_is_refused_with_its_line(imported, recipe, said):
@@ -224,3 +230,53 @@ def test_a_compose_files_names_take_variables(imported):
 def test_a_spark_recipes_list_of_numbers_is_several_words(imported):
     config = imported('recipe_version: "2"\nmodel: org/m\nruntime: sglang\ndefaults: {cuda_graph_bs: 1 2 8}')
     assert config["engine_args"] == ["--cuda-graph-bs", "1", "2", "8"]
+
+
+def test_a_compose_file_gives_the_service_that_is_asked_for(imported):
+    compose = """\
+        services:
+          day: {image: lab/vllm, profiles: [day], command: --model a}
+          night: {image: lab/vllm, profiles: [night], command: --model b}
+        """
+    assert imported(compose, service="night")["model"] == "b"
+    assert "--service day or --service night" in imported.refusal(compose)
+    assert "did you mean night?" in imported.refusal(compose, service="nigth")
+    assert "--service is for a compose file" in imported.refusal("vllm serve m", service="night")
+
+
+SECOND_VERSION = "recipe_version: '2'\nmodel: org/m\ncontainer: lab/vllm\n"
+
+
+@pytest.mark.parametrize(
+    ("typed", "value"),
+    [
+        ('{{"a":{{"n":{n}}}}}', '{"a":{"n":4}}'),
+        ('{"a":{"n":{n}}}', '{"a":{"n":4}}'),
+        ("{doubled}", '{"n":4}'),
+        ('{{"a":{nested}}}', '{"a":{"b":{"c":1}}}'),
+    ],
+)
+def test_sparkruns_doubled_braces_stand_for_one_and_nested_json_stays(imported, typed, value):
+    defaults = """defaults: {n: 4, doubled: '{{"n":{n}}}', nested: '{"b":{"c":1}}'}"""
+    config = imported(f"{SECOND_VERSION}{defaults}\ncommand: |\n  vllm serve m --j '{typed}'")
+    assert config["engine_args"] == ["--j", value]
+
+
+@pytest.mark.parametrize(("flags", "name"), [("", "coder"), ("--served-model-name stated", "stated")])
+def test_sparkruns_served_name_is_appended_to_a_command_that_has_none(imported, flags, name):
+    config = imported(f"{SECOND_VERSION}defaults: {{served_model_name: coder}}\ncommand: vllm serve m {flags}")
+    assert config["engine_args"] == ["--served-model-name", name]
+
+
+def test_each_key_of_a_recipe_is_used_or_named(imported):
+    config = imported(
+        f"{SECOND_VERSION}volumes: ['~/w:/w:ro']\ntweaks: [a.py]\nmodel_revision: v2\ncommand: vllm serve /w"
+    )
+    assert config["container"]["args"][-2:] == ["-v", "/home/op/w:/w:ro"]
+    assert "line 5: the key tweaks is not used" in imported.notes and "does not use model_revision" in imported.notes
+
+
+def test_an_empty_variable_does_not_hide_the_nodes(imported):
+    config = imported('docker run -e HF_TOKEN="${HF_TOKEN:-}" -e NCCL_IB_HCA=${HCA:-} -e A= lab/vllm --model m')
+    assert config["env"] == {"A": ""}
+    assert "HF_TOKEN is empty" in imported.notes and "NCCL_IB_HCA is empty" in imported.notes

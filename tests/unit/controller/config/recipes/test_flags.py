@@ -41,7 +41,12 @@ def test_vllms_flags_become_keys_and_the_rest_stay_word_for_word(imported):
         ],
         "env": {"A": ""},
     }
-    for said in ("--gpu-memory-util is dropped", "STARTUP_PLAN is dropped", "given twice", "number of nodes to Ray"):
+    for said in (
+        "--gpu-memory-util is dropped",
+        "STARTUP_PLAN is dropped",
+        "given twice",
+        "number of nodes to Ray",
+    ):
         assert said in imported.notes
 
 
@@ -76,8 +81,60 @@ def test_every_flag_that_tidegate_owns_is_taken_out_with_a_note(imported, engine
     assert [flag for flag in flags if f"{flag} is" not in imported.notes] == []
 
 
-def test_an_endpoint_that_loses_its_tls_is_not_left_open(imported):
-    assert imported("vllm serve m --host 0.0.0.0 --ssl-keyfile k --ssl-certfile c")["listen"] == "127.0.0.1:8000"
+@pytest.mark.parametrize(
+    "command",
+    [
+        "vllm serve m -pp 2 --gpu_memory_utilization=.35",
+        "sglang serve m --mem-fraction-static 0.35",
+        "model: m\ngpu-memory-utilization: 0.35",
+    ],
+)
+def test_a_memory_fraction_is_kept(imported, command):
+    config = imported(command)
+    assert config["memory"] == {"fraction": 0.35} and "engine_args" not in config
+
+
+def test_certificate_flags_become_the_gateways_with_the_hosts_paths(imported):
+    flags = "--host 0.0.0.0 --ssl-keyfile /tls/k.pem --ssl-certfile /tls/c.pem --ssl-cert-reqs 0"
+    config = imported(f"docker run --net host -v /etc/llm:/tls:ro lab/vllm --model m {flags}")
+    assert config["gateway"] == {"tls": {"cert_file": "/etc/llm/c.pem", "key_file": "/etc/llm/k.pem"}}
+    assert config["listen"] == "0.0.0.0:8000" and "engine_args" not in config
+    both = imported("cd /srv; sglang serve m --ssl-certfile both.pem")
+    assert both["gateway"]["tls"] == {"cert_file": "/srv/both.pem", "key_file": "/srv/both.pem"}
+    from_shell = imported("vllm serve m --ssl-certfile c --ssl-keyfile ${TLS_KEY:-/k}", TLS_KEY="/etc/k.pem")
+    assert from_shell["gateway"]["tls"]["key_file"] == "/etc/k.pem"
+
+
+@pytest.mark.parametrize(
+    ("command", "reason"),
+    [
+        ("vllm serve m --ssl-certfile c --ssl-ca-certs ca --ssl-cert-reqs 2", "does not ask clients for certificates"),
+        ("sglang serve m --ssl-certfile c --ssl-keyfile-password open-sesame", "no encrypted key"),
+        ("vllm serve m --ssl-keyfile k", "needs --ssl-certfile"),
+        ("docker run lab/vllm --model m --ssl-certfile /c.pem", "/c.pem is only in the container"),
+    ],
+)
+def test_tls_that_cannot_be_honoured_is_refused(imported, command, reason):
+    refusal = imported.refusal(command)
+    assert reason in refusal and "open-sesame" not in refusal
+
+
+def test_a_file_that_a_flag_names_is_found_from_the_recipes_working_folder(imported):
+    config = imported("cd /srv; vllm serve org/m --chat-template t.jinja --tokenizer org/t --served-model-name a.py")
+    assert config["engine_args"] == [
+        "--chat-template",
+        "/srv/t.jinja",
+        "--tokenizer",
+        "org/t",
+        "--served-model-name",
+        "a.py",
+    ]
+
+
+def test_notes_that_change_the_behaviour_come_first(imported):
+    imported("docker run -d --rm --net host -e A=$ABSENT lab/llm vllm serve --model m -tp 2")
+    notes = imported.notes.splitlines()
+    assert "$ABSENT" in notes[0] and notes[-1] == "in the config, --model is model, -tp is parallel.tp"
 
 
 @pytest.mark.parametrize(
@@ -153,6 +210,7 @@ def test_an_engines_config_file_is_read_alone_or_under_the_command_line(imported
     [
         ("vllm serve m \\\n --max-model-len 8Ki", "line 2: --max-model-len: '8Ki' is not a number that vllm takes"),
         ("vllm serve m \\\n -tp 0", "line 2: -tp must be from 1"),
+        ("vllm serve m \\\n --gpu-memory-utilization 85", "line 2: --gpu-memory-utilization: '85' is not a number"),
         ("vllm serve m \\\n --port", "line 2: --port has no value"),
         ("vllm serve m \\\n --port http", "line 2: '0.0.0.0:http' is not HOST:PORT"),
         ("vllm serve m --port 1 \\\n stray", "line 2: a word belongs to no flag"),
@@ -162,12 +220,6 @@ def test_an_engines_config_file_is_read_alone_or_under_the_command_line(imported
 )
 def test_a_bad_flag_is_refused_with_its_line(imported, script, said):
     assert said in imported.refusal(script)
-
-
-def test_a_secret_of_the_shell_is_served_with_but_never_printed(imported):
-    script, token = "docker run -e HF_TOKEN -e COPY=$HF_TOKEN lab/vllm --model m", "hf_0123456789"
-    assert "env" not in imported(script, HF_TOKEN=token) and "HF_TOKEN is left out" in imported.notes
-    assert token not in imported.notes + imported.refusal(f"{script} -tp $HF_TOKEN", HF_TOKEN=token)
 
 
 @pytest.mark.parametrize("key", ["admin", "metrics"])
@@ -186,3 +238,7 @@ def test_sglangs_config_file_is_told_by_any_key_of_its_own(imported):
 def test_a_hub_token_from_a_command_is_left_out_but_an_api_key_is_refused(imported):
     assert "env" not in imported("HF_TOKEN=$(pass hub) vllm serve m") and "line 1: HF_TOKEN" in imported.notes
     assert "line 1: VLLM_API_KEY" in imported.refusal("VLLM_API_KEY=$(pass chat) vllm serve m")
+
+
+def test_an_endpoint_on_a_unix_socket_is_not_opened_to_the_network(imported):
+    assert imported("vllm serve m --uds /run/llm.sock")["listen"] == "127.0.0.1:8000"

@@ -52,10 +52,8 @@ def test_a_doubt_about_the_number_of_nodes_is_a_note(imported, flags):
 @pytest.mark.parametrize(
     ("command", "flag"),
     [
-        ("vllm serve m -pp 2", "--gpu-memory-utilization 0.83"),
         ("vllm serve m", "--scheduler-cls lab.Scheduler"),
         ("vllm serve m -dp 2 --block-size 16", "--num-gpu-blocks-override 900"),
-        ("sglang serve m --tp 4 --dp 4 --enable-dp-attention", "--mem-fraction-static 0.7"),
     ],
 )
 def test_the_note_on_a_sizing_flag_says_how_to_get_it_back(imported, command, flag):

@@ -1,6 +1,7 @@
 """Scripts are read as Bash runs them."""
 
 import subprocess
+import time
 
 import pytest
 
@@ -22,6 +23,8 @@ SCRIPTS = {
         [ "$A" -gt 1 ] && X=d; test $A != 1 || Y=e; if ! (( A )); then Y=f; fi; vllm serve m --x $X $Y""",
     "patterns": 'A=on; [[ $A =~ ^(1|on)$ ]] && X=a; [[ $A =~ "o." ]] || Y=b; vllm serve m --x $X $Y',
     "a list": 'G=0,1,2; IFS=, read -ra A <<< "$G"; read -a B <<< "a  b"; vllm serve m --x ${#A[@]} ${A[1]} ${B[1]}',
+    "an empty list": 'read -ra MORE <<< "${ABSENT:-}"; vllm serve m --x "${MORE[@]}" --y',
+    "a loop that sleeps": 'for n in 1 2 3 4; do A+=($n); sleep 0; done; vllm serve m --x "${A[@]}"',
     "case": 'P=${1:-long}; case "$P" in short|s) N=1;; lo*) N=2;; *) exit 1;; esac; vllm serve m --x $N',
     "loops": """for i in {1..3} $(seq 5 6); do [ $i = 2 ] && continue; A+=($i); done
         for ((i = 0; i < 2; i++)); do A+=(n$i); done; vllm serve m --x "${A[@]}" """,
@@ -102,7 +105,9 @@ def test_a_continuation_that_pasting_broke_loses_no_flag(imported, between):
 
 def test_files_beside_the_script_and_the_shells_variables_count(imported):
     imported.beside("site.env", "TP=4\r\nexport NCCL_DEBUG=WARN\r\n")
-    script = "[ -f site.env ] && . ./site.env\n. absent.env\nvllm serve m -tp $TP --port ${PORT:-81} $EXTRA_ARGS"
+    script = (
+        "[ -f site.env ] && . ./site.env\n. absent.env || true\nvllm serve m -tp $TP --port ${PORT:-81} $EXTRA_ARGS"
+    )
     config = imported(script, PORT="82", OTHER="1")
     assert (config["parallel"], config["listen"], config["env"]) == ({"tp": 4}, "0.0.0.0:82", {"NCCL_DEBUG": "WARN"})
     for said in ("environment: PORT", "line 2: absent.env is not read", "$EXTRA_ARGS, which is not set"):
@@ -139,7 +144,7 @@ def test_nothing_is_run_and_what_does_not_reach_the_launch_is_only_a_note(import
         ("read -p 'which? ' M\nvllm serve $M", "line 1: the model depends on what `read` reads"),
         ("\nvllm serve $MODEL --port 1", "line 2: the model depends on $MODEL, which is not set"),
         ('M="$1"\nvllm serve "$M"', "line 1: the model depends on the script's argument $1"),
-        ("vllm serve m --api-key $KEY --x", "line 1: --api-key depends on $KEY"),
+        ("vllm serve m --seed $SEED --x", "line 1: --seed depends on $SEED"),
         ("vllm serve --model <model> --port 1", "line 1: write a value in place of the <placeholder>"),
         ("vllm serve m --a\n  --b", "line 2: it begins with a flag"),
         ("\nvllm serve m --x 'a", "line 2: this is not a shell command"),
@@ -172,3 +177,55 @@ def test_a_launch_that_is_a_commands_output_is_refused_for_that(imported, launch
     assert "line 1: the command depends on the output of `make-flags`" in imported.refusal(
         f"words=($(make-flags))\n{launch}"
     )
+
+
+def test_a_script_takes_its_arguments(imported):
+    script = 'M=$1; shift; vllm serve "$M" --port "${1:-80}" "${@:2}"'
+    config = imported(script, arguments=["org/m", "81", "--x", "a b;$c"])
+    assert (config["model"], config["listen"], config["engine_args"]) == ("org/m", "0.0.0.0:81", ["--x", "a b;$c"])
+    assert "after `--`" in imported.refusal(script)
+
+
+@pytest.mark.parametrize(
+    ("script", "reason"),
+    [
+        ("vllm serve m", "this file takes none"),
+        ("while getopts p: flag; do P=$OPTARG; done; vllm serve m --port ${P:-80}", "`getopts` is not followed"),
+    ],
+)
+def test_arguments_that_would_be_lost_are_refused(imported, script, reason):
+    assert reason in imported.refusal(script, arguments=["-p", "81"])
+
+
+@pytest.mark.parametrize(
+    "loop", ["for try in $(seq 1 900)", "for ((try = 0; try < 900; try++))", "until [ $((++try)) -gt 900 ]"]
+)
+def test_a_loop_that_only_waits_is_passed_over(imported, loop):
+    body = 'for peer in a b c; do ssh $peer "docker ps | grep llm" || ssh $peer "docker logs llm"; done; sleep 3'
+    assert imported(f"{loop}; do {body}; done\nvllm serve m &\n{loop}; do {body}; done")["model"] == "m"
+
+
+def test_a_loop_that_sleeps_between_launches_loses_no_node(imported):
+    launch = "N=$n vllm serve m -tp 12 --nnodes 12 --node-rank $n"
+    config = imported(f"for n in $(seq 0 11); do ssh gpu$n {launch}; sleep 1; done")
+    assert [node["env"]["N"] for node in config["placement"]] == [str(number) for number in range(12)]
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "A=" + "a" * 60 + "!; [[ $A =~ ^(a+)+$ ]] && X=1",
+        "A=" + "a" * 60 + "; [[ $A =~ (a|aa)*b ]] && X=1",
+        "A=a; for i in {1..16}; do A=$A$A; done; for i in {1..99}; do [[ $A =~ .*.*.*b ]]; done",
+        "A=a; for i in {1..16}; do A=$A$A; done; for i in {1..99}; do case $A in *$A$i*) ;; esac; done",
+        "A=" + "a" * 290 + "; for i in {1..99}; do for j in {1..99}; do B=${A##" + "*a" * 99 + "$i$j}; done; done",
+        "A=(x); for i in {1..99}; do A=(${A[@]} ${A[@]}); done",
+        "f() { f | f; }; f",
+        "X=" + "$(" * 4000 + ")" * 4000,
+    ],
+    ids=range(8),
+)
+def test_what_blows_up_is_soon_refused_with_its_line(imported, statement):
+    start_s = time.process_time()
+    assert imported.refusal(f"\n{statement}\nvllm serve m").startswith("line ")
+    assert time.process_time() - start_s < 5

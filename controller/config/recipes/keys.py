@@ -1,0 +1,50 @@
+"""Which of the shell's variables are secrets, and how a config refers to them."""
+
+import re
+
+from tidegate.controller.config import references
+from tidegate.controller.config.recipes.text import Reference, refuse_gaps, split_at_references
+from tidegate.controller.errors import Refusal
+from tidegate.workers.runtimes.secrecy import Secrets
+
+VLLM_KEY, ADMIN_KEY = "VLLM_API_KEY", "SGLANG_ADMIN_API_KEY"
+KEY_VARIABLES = (VLLM_KEY, ADMIN_KEY)
+_A_VARIABLE = r"""["']?[\w-]{0,20}\$\{?([A-Za-z_]\w*)(?!\w|\}?["']?/)"""
+_AFTER_KEY_FLAG = re.compile(r"""--(?:admin[-_])?api[-_]key[\s"'=,\\-]{1,80}?""" + _A_VARIABLE)
+_ASSIGNED = re.compile(r"""\b(\w+)(?=(?:=|:[-=]|["']?: +)""" + _A_VARIABLE + ")")
+
+
+def key_variables_in(text: str, already_known: set[str]) -> set[str]:
+    """Return the variables from which the text takes an engine's key, whatever their names.
+
+    They are told from the text, since a branch such as `${TEAM:+--api-key $TEAM}` is not run while one is unset.
+    """
+    variables, assignments = already_known | {*_AFTER_KEY_FLAG.findall(text)}, _ASSIGNED.findall(text)
+    while sources := {source for target, source in assignments if target in variables} - variables:
+        variables |= sources
+    return variables
+
+
+def names_a_key(text: str) -> bool:
+    return bool(re.search(rf"(?m)^[^#\n]*({VLLM_KEY}=|--api[-_]key)", text))
+
+
+def has_secret_name(name: str) -> bool:
+    return bool(Secrets.among({name: "any value"}).values)
+
+
+def is_secret(name: str, value: str) -> bool:
+    """Tell whether the value is one secret. The path of a key's file is none."""
+    is_one_word = len(value.split()) == 1
+    return is_one_word and not value.startswith(("/", "./", "../", "~/")) and bool(Secrets.among({name: value}).values)
+
+
+def spelled(text: str, what: str) -> str:
+    """Return the text as `env` or `engine_args` must hold it."""
+    refuse_gaps(text, what)
+    spelling = ""
+    for piece in split_at_references(text):
+        if isinstance(piece, Reference) and spelling.endswith("$"):
+            raise Refusal(f"{what}: a config cannot have a $ right before {piece}; make it part of the variable")
+        spelling += str(piece) if isinstance(piece, Reference) else references.escape(piece)
+    return spelling

@@ -1,0 +1,1 @@
+"""Import an engine that runs now."""
