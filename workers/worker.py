@@ -4,13 +4,13 @@ import dataclasses
 import socket
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tidegate.adapters.protocol.messages import Knobs, Measurement, Message
 from tidegate.workers import inspection
 from tidegate.workers.engines import ENGINES, environments
-from tidegate.workers.gateway.directions import Directions, GatewayView
+from tidegate.workers.gateway.directions import Directions, EngineKeys, GatewayView
 from tidegate.workers.gateway.link import GatewayLink
 from tidegate.workers.launch import Launch, engine_env
 from tidegate.workers.node import home, memory, network
@@ -48,6 +48,8 @@ class Worker:
     def inspect(self, spec: LaunchSpec) -> inspection.NodeFacts:
         """Also while an engine runs."""
         spec, launch = home.localized(spec), self._launch
+        if self._gateway.engine_keys is None:  # the gateway starts before the first launch
+            self._gateway.engine_keys = _engine_keys(spec, engine_env(spec))
         own = (self._gateway.listen, launch.spec.listen if launch and not launch.has_ended else None)
         facts = inspection.inspect_node(spec, engine_env(spec), [address.port for address in own if address])
         if (daemon := self._daemon) is None:
@@ -90,6 +92,7 @@ class Worker:
                 python = environments.for_launch(ENGINES[spec.engine], spec, engine_env(spec))
                 self._daemon = WeightDaemon(spec, python)
             self._launch = Launch(spec, self._daemon.place if self._daemon else None)
+            self._gateway.engine_keys = _engine_keys(spec, self._launch.env)
             return [own.process.handle for own in (self._launch, self._daemon) if own]
 
     def daemon_handle(self) -> EngineHandle | None:
@@ -174,3 +177,13 @@ class Worker:
         if (launch := self._launch) is None or launch.spec.generation != generation:
             raise LaunchError(f"this worker does not run generation {generation}")
         return launch
+
+
+def _engine_keys(spec: LaunchSpec, launch_env: Mapping[str, str]) -> EngineKeys:
+    """A key that Tidegate has made up for the launch is for the gateway alone, and no client may use it."""
+    engine, operators_env = ENGINES[spec.engine], engine_env(spec)
+    return EngineKeys(
+        api_keys=engine.api_keys(spec.engine_args, operators_env),
+        admin_keys=engine.admin_keys(operators_env),
+        gateway_key=next(iter(engine.api_keys(spec.engine_args, launch_env)), None),
+    )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tidegate.controller.config.documents import read_file
-from tidegate.controller.config.schema import Admin, locate
+from tidegate.controller.config.schema import Admin, Tls, locate
 from tidegate.controller.config.units import is_loopback
 from tidegate.controller.errors import Refusal
 from tidegate.workers.spec import ADMIN_TOKEN_VARIABLE
@@ -33,13 +33,18 @@ def read_credentials(admin: Admin, base: Path) -> Credentials:
         raise Refusal(f"admin: the token must have at least {MIN_TOKEN_CHARS} characters; try `openssl rand -hex 32`")
     if admin.tls is None:
         return Credentials(token, exposed=not is_loopback(admin.listen.host))
-    key, certificate = locate(admin.tls.key_file, base), locate(admin.tls.cert_file, base)
-    pair = read_file(key, "admin.tls.key_file"), read_file(certificate, "admin.tls.cert_file")
-    try:  # gRPC would say only that it cannot listen
+    return Credentials(token, read_key_and_certificate(admin.tls, base, "admin.tls"))
+
+
+def read_key_and_certificate(tls: Tls, base: Path, setting: str) -> tuple[bytes, bytes]:
+    """Refuses a pair that does not load, of which a server would say only that it cannot listen."""
+    key, certificate = locate(tls.key_file, base), locate(tls.cert_file, base)
+    pair = read_file(key, f"{setting}.key_file"), read_file(certificate, f"{setting}.cert_file")
+    try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
-    except ssl.SSLError as error:
-        raise Refusal(f"admin.tls: these are not a PEM certificate and its unencrypted key: {error}") from None
-    return Credentials(token, pair)
+    except OSError as error:
+        raise Refusal(f"{setting}: these are not a PEM certificate and its unencrypted key: {error}") from None
+    return pair
 
 
 def read_token(path: Path | None, setting: str) -> str | None:

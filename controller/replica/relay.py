@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from tidegate.controller.cluster.reservation import Reservation
 from tidegate.controller.replica.parts import Parts
 from tidegate.controller.replica.setups import Setup, Setups
+from tidegate.controller.state.incidents import LOST, STALLED, Incident
 from tidegate.controller.state.snapshot import Snapshot
 from tidegate.workers.gateway.directions import Death, Directions, Gate, GatewayView, Upstream
 
@@ -25,8 +26,18 @@ def directions(now: Snapshot, setup: Setup, stopping: bool) -> Directions | None
         setup.gateway,
         setup.bounds,
         Upstream(history.generation, site.engine, health_path, model) if site and site.engine else None,
-        tuple(Death(incident.generation, incident.message) for incident in history.incidents),
+        tuple(death_of(incident, setup.timeouts.stall_s) for incident in history.incidents),
+        setup.config_id,
+        setup.gateway_files.key_digests,
+        setup.gateway_files.certificate,
+        setup.gateway_files.unread,
     )
+
+
+def death_of(incident: Incident, stall_timeout_s: float) -> Death:
+    """No request is to blame for a worker, a node or a link that is lost."""
+    unnoticed_s = stall_timeout_s if incident.cause == STALLED else 0
+    return Death(incident.generation, incident.message, counts=incident.cause != LOST, unnoticed_s=unnoticed_s)
 
 
 class Relay:
@@ -40,8 +51,17 @@ class Relay:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         def repeat() -> None:
+            last_error = ""
             while not ended.wait(RELAY_S):
-                self.now()
+                try:
+                    self.now()
+                    last_error = ""
+                except Exception as error:  # the gateway would otherwise never hear of the engine again
+                    if repr(error) != last_error:
+                        self._board.events.add(
+                            "warning", f"the gateway could not be told the engine's state: {error!r}"
+                        )
+                    last_error = repr(error)
 
         ended = threading.Event()
         threading.Thread(target=repeat, name="relay", daemon=True).start()
@@ -53,7 +73,9 @@ class Relay:
     def now(self) -> None:
         """Returns once the first worker has passed the state on, or is found to be silent."""
         with self._relaying:
-            wanted = directions(self._board.snapshot, self._setups.current, self._commands.stop.is_set())
+            setup = self._setups.current
+            setup.gateway_files.refresh(self._board.events)
+            wanted = directions(self._board.snapshot, setup, self._commands.stop.is_set())
             if wanted is None or (wanted.listen is None and wanted == self._told):
                 return
             if (view := self._reservation.direct_gateway(wanted)) is not None:

@@ -1,12 +1,13 @@
 """Which config is in force: the last one that booted, or a new one on trial."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tidegate.controller.boot.settings import BootSettings
 from tidegate.controller.cluster.launcher import Launcher
 from tidegate.controller.errors import TidegateError
+from tidegate.controller.replica.gateway_files import GatewayFiles
 from tidegate.controller.replica.handover import Handover, LaunchSettings
 from tidegate.controller.replica.parts import Parts
 from tidegate.controller.replica.watch import Timeouts
@@ -28,6 +29,8 @@ class Setup:
     timeouts: Timeouts
     gateway: Address | None
     bounds: Bounds
+    gateway_files: GatewayFiles
+    config_id: str  # it differs between any two configs
     keep: Callable[[], None]  # makes it the config of the next controller
 
 
@@ -39,24 +42,32 @@ class Setups:
         self._parts, self._handover = parts, handover
         self._outcome: Future[None] | None = None
         self._cause = ""  # why the trial has ended
+        self._lifted_pins: Collection[str] = ()
+        self._pins_before = parts.pins.values
 
     def change_live(self, setup: Setup) -> None:
         self._use(setup)
+        if site := self._parts.board.snapshot.site:
+            scheme = "https" if setup.gateway_files.has_tls else "http"
+            self._parts.board.post(site=replace(site, endpoint=f"{scheme}://{site.endpoint.partition('://')[2]}"))
         self.confirm()
 
-    def try_out(self, setup: Setup) -> "Future[None]":
-        """The answer comes once it serves, or once the last one does again."""
-        outcome = Future[None]()
+    def try_out(self, setup: Setup, lifted_pins: Collection[str] = ()) -> "Future[None]":
+        """The answer comes once it serves, or once the last one does again. Then those pins are back too."""
+        outcome, self._lifted_pins = Future[None](), lifted_pins
         self._wanted, self._cause, self._outcome = setup, "", outcome
         self._parts.commands.change.set()
         return outcome
 
     def switch(self) -> None:
         self._parts.commands.change.clear()
+        self._pins_before = self._parts.pins.values
+        self._parts.pins.revert(self._lifted_pins, {})
         self._use(self._wanted)
 
     def revert(self, cause: str) -> None:
         self._cause = cause
+        self._parts.pins.revert(self._lifted_pins, self._pins_before)
         self._use(self._good)
 
     def confirm(self) -> None:

@@ -4,6 +4,9 @@ import asyncio
 import contextlib
 import http.client
 import json
+import socket
+import ssl
+import subprocess
 import threading
 import uuid
 
@@ -11,16 +14,22 @@ from aiohttp import web
 
 from tests.support.serve import eventually
 from tidegate.adapters.protocol import notes
-from tidegate.workers.gateway.directions import Bounds, Death, Directions, Gate, Upstream
+from tidegate.workers.gateway.directions import Bounds, Death, Directions, EngineKeys, Gate, Upstream
 from tidegate.workers.gateway.link import GatewayLink
 from tidegate.workers.node.network import free_port
 from tidegate.workers.spec import Address
 
+ALLOWED_ORIGIN = "http://chat.example"
+
 
 class FaultyEngine:
-    """It counts: a stream's text is 0, 1, 2 and so on. Each stream stops at the token `gate` until that is raised."""
+    """It counts: a stream's text is 0, 1, 2 and so on. Each stream stops at the token `gate` until that is raised.
 
-    def __init__(self, gate=1 << 30, notes=True):
+    With `late_headers`, a stream's headers wait for its first token, as SGLang's do.
+    """
+
+    def __init__(self, gate=1 << 30, notes=True, key=None, late_headers=False):
+        self.key, self.late_headers = key, late_headers
         self.address, self.gate, self.notes = Address("127.0.0.1", free_port()), gate, notes
         self.arrivals, self.running, self.sent_tokens, self.healthy = [], set(), 0, True
         self._loop = asyncio.new_event_loop()
@@ -48,6 +57,10 @@ class FaultyEngine:
     async def _handle(self, request):
         if request.path == "/health":
             return web.Response(status=200 if self.healthy else 503)
+        if self.key and request.headers.get("Authorization") != f"Bearer {self.key}" and "open" not in request.query:
+            return web.json_response({"error": "Unauthorized"}, status=401)
+        if request.path == "/v1/models":
+            return web.json_response({"object": "list", "data": [{"id": "org/m"}]})
         if request.path == "/socket":
             await (link := web.WebSocketResponse()).prepare(request)
             async for message in link:
@@ -62,8 +75,12 @@ class FaultyEngine:
                 "size": len(body),
             }
             headers = [("Set-Cookie", "a=1"), ("Set-Cookie", "b=2"), ("Location", "/elsewhere")]
+            if request.headers.get("Origin") == ALLOWED_ORIGIN:
+                headers.append(("Access-Control-Allow-Origin", ALLOWED_ORIGIN))
             return web.json_response(seen, status=int(request.query.get("status", 200)), headers=headers)
         asked = json.loads(body[size:])
+        if "refusal" in asked:
+            return web.json_response(asked["refusal"], status=400)
         self.arrivals.append(name := asked["prompt"][:20])
         self.running.add(name)
         try:
@@ -73,11 +90,13 @@ class FaultyEngine:
 
     async def _complete(self, request, asked, played):
         response, own = web.StreamResponse(headers={"Content-Type": "text/event-stream"}), uuid.uuid4().hex
+        while self.late_headers and self.gate == 0:
+            await asyncio.sleep(0.01)
         if asked.get("stream"):
             await response.prepare(request)
             await response.write(self._note(notes.BEGIN))
         for token in range(asked["max_tokens"]):
-            while token >= self.gate and self.healthy:
+            while token >= asked.get("gate", self.gate) and self.healthy:
                 await asyncio.sleep(0.01)
             if not self.healthy:
                 return await self._fail(response)
@@ -107,13 +126,33 @@ def counted(tokens):
     return "".join(f"{token} " for token in range(tokens))
 
 
+def status_of(link):
+    with link, link.makefile("rb") as lines:
+        return int(lines.readline().split()[1])
+
+
+def completion(**asked):
+    body = json.dumps({"prompt": "a", **asked}).encode()
+    return b"POST /v1/completions HTTP/1.1\r\nHost: h\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+
+
+def make_certificate(folder):
+    """Writes cert.pem and key.pem, and returns a client's context that trusts only them."""
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=tidegate"
+    files = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", "key.pem", "-out", "cert.pem"]
+    subprocess.run([*make.split(), *files], cwd=folder, check=True, capture_output=True)
+    return ssl.create_default_context(cafile=folder / "cert.pem")
+
+
 class Rig:
     """It does the controller's part."""
 
     def __init__(self, **bounds):
         self.name, self.listen, self.link = uuid.uuid4().hex, Address("127.0.0.1", free_port()), GatewayLink()
         self.bounds, self.gate, self.upstream, self.deaths = Bounds(**bounds), Gate.HOLDING, None, ()
-        self.engine = None
+        self.engine, self.link.engine_keys = None, EngineKeys()
+        self.more = {}  # the other fields of its directions
+        self.headers, self.tls = {}, None  # its client's
 
     def __enter__(self):
         eventually(lambda: self.view().pid)
@@ -125,7 +164,8 @@ class Rig:
             self.engine.kill()
 
     def view(self):
-        return self.link.direct(Directions(self.name, self.gate, self.listen, self.bounds, self.upstream, self.deaths))
+        state = (self.gate, self.listen, self.bounds, self.upstream, self.deaths)
+        return self.link.direct(Directions(self.name, *state, **self.more))
 
     def boot(self, model="m", **options):
         self.engine, self.gate = FaultyEngine(**options), Gate.OPEN
@@ -135,22 +175,34 @@ class Rig:
         self.view()
         return self.engine
 
-    def end(self, reason=None):
+    def end(self, reason=None, counts=True):
         """With no reason, as for a restart."""
         engine, self.engine, self.gate = self.engine, None, Gate.HOLDING
-        self.deaths += (Death(self.upstream.generation, reason),) if reason else ()
+        self.deaths += (Death(self.upstream.generation, reason, counts),) if reason else ()
         engine.kill()
         self.view()
 
     @contextlib.contextmanager
     def asking(self, path, body=None, method=None, headers=None):
-        with contextlib.closing(http.client.HTTPConnection(str(self.listen), timeout=60)) as link:
-            link.request(method or ("GET" if body is None else "POST"), path, body, headers or {})
+        if self.tls:
+            link = http.client.HTTPSConnection(str(self.listen), timeout=60, context=self.tls)
+        else:
+            link = http.client.HTTPConnection(str(self.listen), timeout=60)
+        with contextlib.closing(link):
+            link.request(
+                method or ("GET" if body is None else "POST"), path, body, self.headers if headers is None else headers
+            )
             yield link.getresponse()
 
     def ask(self, *arguments, **options):
         with self.asking(*arguments, **options) as response:
             return response.status, response.headers, response.read()
+
+    def send(self, raw=b""):
+        """Returns a connection on which those bytes have been sent."""
+        link = socket.create_connection((self.listen.host, self.listen.port), 30)
+        link.sendall(raw)
+        return link
 
     def complete(self, prompt="a", max_tokens=10, **more):
         return self.ask("/v1/completions", json.dumps({"prompt": prompt, "max_tokens": max_tokens, **more}))

@@ -1,47 +1,35 @@
-"""Which requests go to the engine now, and which wait."""
+"""Which requests go to the engine now, and which wait. No request's coming or going looks at all the others."""
 
 import asyncio
+import collections
 import itertools
-import math
-import operator
-from dataclasses import dataclass, field
-from http import HTTPStatus
+import time
 
-from tidegate.workers.gateway.directions import FATAL, FULL, STOPPING, TIMED_OUT, Directions, Gate, Upstream
+from tidegate.workers.gateway.blame import Blame
+from tidegate.workers.gateway.directions import FULL, STOPPING, TIMED_OUT, Directions, Gate, Upstream
 from tidegate.workers.gateway.refusals import Refused
+from tidegate.workers.gateway.tickets import Ending, Ticket
+from tidegate.workers.gateway.trials import Trials
 
-SUSPECT_DEATHS = 2
-TRIALS_S, MIN_TRIAL_S = 60, 2  # of tokens: for all suspects together, and for each at least
-KEPT_DEATHS = 1000
-
-_arrivals = itertools.count()
-
-
-@dataclass(eq=False)
-class Ticket:
-    """One request's place in the line."""
-
-    harmless: bool = False  # it runs no model
-    arrival: int = field(default_factory=lambda: next(_arrivals))
-    generation: int | None = None  # the last that it was sent to
-    cut_in: set[int] = field(default_factory=set)  # generations
-    trial_s: float | None = None  # if it was last sent alone: for how long it must give tokens
-    cleared_of: int = SUSPECT_DEATHS - 1  # so many deaths are not held against it
+BATCH_REQUESTS = 64  # admitted in one turn of the event loop, which has running streams to serve too
+TRIAL_LOOK_S = 0.05
 
 
 class Admission:
     def __init__(self, directions: Directions) -> None:
         self.directions = directions
         self._waiting: dict[Ticket, asyncio.Future[Upstream]] = {}
+        # Each that waits is in one of these two.
+        self._suspects: set[Ticket] = set()
+        self._line: collections.OrderedDict[Ticket, None] = collections.OrderedDict()
         self._running: set[Ticket] = set()
-        self._alone: Ticket | None = None
-        self._most_suspects = 0  # of this round of trials
-        self._deaths: dict[int, str] = {}
+        self._blame, self._trials = Blame(), Trials()
+        self._admitting: asyncio.Task[None] | None = None
         self._unreachable: Upstream | None = None  # the controller may not know yet
 
     @property
     def upstream(self) -> Upstream | None:
-        """If it takes requests."""
+        """The engine, if it takes requests."""
         upstream = self.directions.upstream
         return upstream if self.directions.gate == Gate.OPEN and upstream != self._unreachable else None
 
@@ -56,100 +44,119 @@ class Admission:
         return [ticket for ticket in self._running if upstream and ticket.generation == upstream.generation]
 
     def follow(self, directions: Directions) -> None:
-        if directions != self.directions:
-            self.directions = directions
-            deaths = self._deaths | {death.generation: death.reason for death in directions.deaths}
-            self._deaths = dict(list(deaths.items())[-KEPT_DEATHS:])
-            self._advance()
+        last, self.directions = self.directions, directions
+        if directions == last:
+            return
+        if directions.config_id != last.config_id:
+            self._blame = Blame()
+        judged = {death.generation for death in last.deaths}
+        for death in directions.deaths:
+            if death.counts and death.generation not in judged:
+                self._blame.judge(death, self._running, time.monotonic())
+        if directions.upstream != last.upstream:
+            self._blame.forget_runs()
+            self._trials = Trials()
+        self._line_up()
 
     def set_unreachable(self, upstream: Upstream | None) -> None:
         self._unreachable = upstream
-        self._advance()
+        self._line_up()
 
     def enter_at_once(self, ticket: Ticket) -> Upstream | None:
-        upstream = self.upstream
-        if upstream is None or ticket.cut_in or not (ticket.harmless or not (self._waiting or self._on_trial())):
+        upstream, now = self.upstream, time.monotonic()
+        if upstream is None:
             return None
-        self._admit(ticket, upstream, None)
+        must_wait = self._line or self._trials.holds_others(now) or self._blame.suspicion_of(ticket, now)
+        if must_wait and not ticket.harmless:
+            return None
+        self._admit(ticket, upstream)
         return upstream
 
     async def wait_for_turn(self, ticket: Ticket) -> Upstream:
-        """A request that has already run is not turned away for lack of room."""
-        bounds = self.directions.bounds
-        if ticket.generation is None and self.held >= bounds.max_held_requests:
+        """A request that has already run is not turned away for lack of room, and none by an engine that serves."""
+        bounds, is_new = self.directions.bounds, ticket.generation is None
+        if refusal := self._refusal(ticket):
+            raise refusal
+        if is_new and self.upstream is None and self.held >= bounds.max_held_requests:
             raise Refused(FULL, f"the engine is away, and {self.held:,} requests are waiting for it already")
+        if is_new and (record := self._blame.record_of(ticket, time.monotonic())):
+            ticket.on_trial = record.on_trial
         turn = self._waiting[ticket] = asyncio.Future[Upstream]()
         try:
-            if self.upstream or ticket.cut_in or self._is_closing():
-                self._advance()
+            self._enqueue(ticket)
+            self._start_admitting()
             await asyncio.wait([turn], timeout=bounds.hold_s)
+            if not turn.done() and (upstream := self.upstream):
+                self._admit(ticket, upstream)
         finally:
-            self._waiting.pop(ticket, None)
+            self._dequeue(ticket)
         if not turn.done():
             raise Refused(TIMED_OUT, f"the engine has not come back in {bounds.hold_s:g} s")
         return turn.result()
 
     def leave(self, ticket: Ticket) -> None:
-        """Also for one that never got its turn."""
-        self._running.discard(ticket)
-        if self._alone is ticket:
-            self._alone = None
-        if self.upstream:
-            self._advance()
+        """This may be called for a request that never got its turn."""
+        if ticket in self._running:
+            self._running.remove(ticket)
+            self._trials.leave(ticket)
+            self._blame.note_end(ticket, time.monotonic())
 
-    def pass_trial(self, ticket: Ticket, can_pause: bool) -> bool:
-        """Returns whether it must pause, so that the next suspect can run alone."""
-        if (others_wait := bool(self._suspects())) and not can_pause:
-            return False
-        ticket.trial_s, ticket.cleared_of = None, self._deaths_of(ticket)
-        if not others_wait:
-            self._alone = None
-            self._advance()
-        return others_wait
-
-    def _advance(self) -> None:
-        for ticket in list(self._waiting):
+    def _line_up(self) -> None:
+        """Sorts all that wait anew, after a change of the engine's state."""
+        self._line.clear()
+        self._suspects.clear()
+        for ticket in sorted(self._waiting, key=lambda ticket: ticket.arrival):
             if refusal := self._refusal(ticket):
                 self._waiting.pop(ticket).set_exception(refusal)
-        if not self._waiting or (upstream := self.upstream) is None:
-            return
-        suspects = self._suspects()
-        if suspects and all(ticket.harmless for ticket in self.running):
-            first = self._alone = suspects[0]
-            self._most_suspects = max(self._most_suspects, len(suspects))
-            trial_s = max(MIN_TRIAL_S, TRIALS_S / self._most_suspects)
-            self._admit(first, upstream, math.inf if self._deaths_of(first) > SUSPECT_DEATHS else trial_s)
-        elif not suspects:
-            self._most_suspects = 0
-        held_back = bool(suspects) or self._on_trial()
-        for ticket in self._in_order():
-            if ticket.harmless or not held_back:
-                self._admit(ticket, upstream, None)
+            elif ticket.harmless and (upstream := self.upstream):
+                self._admit(ticket, upstream)
+            else:
+                self._enqueue(ticket)
+        self._start_admitting()
+
+    def _enqueue(self, ticket: Ticket) -> None:
+        if self._blame.suspicion_of(ticket, time.monotonic()):
+            self._suspects.add(ticket)
+        else:
+            self._line[ticket] = None
+
+    def _dequeue(self, ticket: Ticket) -> asyncio.Future[Upstream] | None:
+        self._suspects.discard(ticket)
+        self._line.pop(ticket, None)
+        return self._waiting.pop(ticket, None)
+
+    def _start_admitting(self) -> None:
+        if self.upstream and (self._admitting is None or self._admitting.done()):
+            self._admitting = asyncio.create_task(self._admit_waiting())
+
+    async def _admit_waiting(self) -> None:
+        while (upstream := self.upstream) and (self._waiting or self._trials.is_running):
+            now = time.monotonic()
+            self._trials.end_if_passed(now)
+            if self._suspects and not self._trials.is_running:
+                self._start_trial(upstream, now)
+            batch = [] if self._trials.holds_others(now) else list(itertools.islice(self._line, BATCH_REQUESTS))
+            for ticket in batch:
+                self._admit(ticket, upstream)
+            await asyncio.sleep(0 if batch else TRIAL_LOOK_S)
+
+    def _start_trial(self, upstream: Upstream, now: float) -> None:
+        records = {ticket: record for ticket in self._suspects if (record := self._blame.suspicion_of(ticket, now))}
+        if len(records) < len(self._suspects):  # a copy of some has been served meanwhile
+            self._line_up()
+        if records:
+            engine_is_idle = all(ticket.harmless for ticket in self.running)
+            for ticket in self._trials.start(records, engine_is_idle, now):
+                self._admit(ticket, upstream, on_trial=True)
 
     def _refusal(self, ticket: Ticket) -> Refused | None:
-        if ticket.trial_s is not None and ticket.generation in ticket.cut_in & self._deaths.keys():
-            said = f"the engine has died {self._deaths_of(ticket)} times with this request, the last time with no other"
-            reason = self._deaths[ticket.generation or 0]
-            return Refused(FATAL, f"{said}: {reason}", HTTPStatus.INTERNAL_SERVER_ERROR)
-        return Refused(STOPPING, "the server is stopping") if self._is_closing() else None
+        if self.directions.gate in (Gate.CLOSING, Gate.CLOSED):
+            return Refused(STOPPING, "the server is stopping")
+        return self._blame.refusal_of(ticket, time.monotonic())
 
-    def _admit(self, ticket: Ticket, upstream: Upstream, trial_s: float | None) -> None:
-        ticket.generation, ticket.trial_s = upstream.generation, trial_s
+    def _admit(self, ticket: Ticket, upstream: Upstream, on_trial: bool = False) -> None:
+        ticket.generation, ticket.on_trial = upstream.generation, on_trial
+        ticket.events_before, ticket.ending = ticket.sent_events(), Ending.GIVEN_UP
         self._running.add(ticket)
-        if turn := self._waiting.pop(ticket, None):
+        if turn := self._dequeue(ticket):
             turn.set_result(upstream)
-
-    def _on_trial(self) -> bool:
-        return self._alone is not None and self._alone in self.running
-
-    def _suspects(self) -> list[Ticket]:
-        return [own for own in self._in_order() if not own.harmless and self._deaths_of(own) > own.cleared_of]
-
-    def _deaths_of(self, ticket: Ticket) -> int:
-        return sum(generation in self._deaths for generation in ticket.cut_in)
-
-    def _in_order(self) -> list[Ticket]:
-        return sorted(self._waiting, key=operator.attrgetter("arrival"))
-
-    def _is_closing(self) -> bool:
-        return self.directions.gate in (Gate.CLOSING, Gate.CLOSED)

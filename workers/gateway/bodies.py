@@ -1,6 +1,8 @@
 """A request's body: read within the bounds, and kept in memory so that it can be sent again."""
 
 import asyncio
+import hashlib
+import os
 import re
 from collections.abc import AsyncIterator
 from http import HTTPStatus
@@ -43,6 +45,18 @@ class Body:
     def release(self) -> None:
         self._count(-self._counted_bytes)
         self._data = bytearray()
+
+    @property
+    def size_bytes(self) -> int:
+        return self._read_bytes
+
+    def digest(self) -> bytes:
+        """Tells this request from all others. One that is not kept is like no other."""
+        if not self.is_kept:
+            return os.urandom(32)
+        digest = hashlib.sha256(f"{self._request.rel_url.raw_path}\n".encode(errors="surrogateescape"))
+        digest.update(self._data)
+        return digest.digest()
 
     def length(self, prefix: bytes) -> int | None:
         return len(prefix) + len(self._data) if self.is_kept else self._request.content_length

@@ -1,7 +1,10 @@
 """A client's connection, with deadlines for the client that aiohttp does not have."""
 
 import asyncio
+import collections
+import contextlib
 import socket
+import time
 
 from aiohttp import web
 
@@ -14,8 +17,20 @@ NOT_READING_S = 300
 _TOO_SLOW = b"HTTP/1.1 408 Request Timeout\r\nConnection: close\r\nContent-Length: 0\r\n\r\n"
 
 
+class Connections:
+    def __init__(self) -> None:
+        self.open: set[Connection] = set()
+        self.idle_since: collections.OrderedDict[Connection, float] = collections.OrderedDict()  # the longest first
+
+    def remove(self, connection: "Connection") -> None:
+        self.open.discard(connection)
+        self.idle_since.pop(connection, None)
+
+
 class Connection(web.RequestHandler):
-    def __init__(self, server: web.Server) -> None:
+    """It is among `connections` from before its TLS handshake until its socket is closed."""
+
+    def __init__(self, server: web.Server, link: socket.socket, connections: Connections) -> None:
         super().__init__(
             server,
             loop=asyncio.get_running_loop(),
@@ -26,20 +41,33 @@ class Connection(web.RequestHandler):
             read_bufsize=READ_BUFFER_BYTES,
             auto_decompress=False,
         )
-        self._is_busy = False
+        self._link, self._connections = link, connections
         self._deadline: asyncio.TimerHandle | None = None
+        connections.open.add(self)
+        self.set_busy(False)
 
     def set_busy(self, busy: bool) -> None:
-        """From the end of a request's headers to its answer."""
+        """It is busy from the end of a request's headers to its answer."""
         self._is_busy = busy
+        self._connections.idle_since.pop(self, None)
+        if not busy and self in self._connections.open:
+            self._connections.idle_since[self] = time.monotonic()
         if self._deadline is not None:
             self._deadline.cancel()
             self._deadline = None
 
+    def evict(self) -> None:
+        """Ends an idle connection, also in its handshake. One that has yet to take its last answer gets more time."""
+        if self.transport is not None and self.transport.get_write_buffer_size():
+            self.set_busy(False)
+            return
+        del self._connections.idle_since[self]
+        with contextlib.suppress(OSError):
+            self._link.shutdown(socket.SHUT_RDWR)
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        link = transport.get_extra_info("socket")
-        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, NOT_READING_S * 1000)
+        self._link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, NOT_READING_S * 1000)
         self._await_headers()
 
     def data_received(self, data: bytes) -> None:
@@ -49,6 +77,7 @@ class Connection(web.RequestHandler):
 
     def connection_lost(self, exc: BaseException | None) -> None:
         self.set_busy(True)
+        self._connections.remove(self)
         super().connection_lost(exc)
 
     def _await_headers(self) -> None:

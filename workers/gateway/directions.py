@@ -1,6 +1,7 @@
 """What the gateway is told, and what it shows."""
 
-from dataclasses import dataclass, field
+import hashlib
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from tidegate.workers.spec import Address
@@ -15,6 +16,11 @@ FAILED_KINDS = TIMED_OUT, FULL, STOPPING, NOT_RESUMABLE, FATAL, BROKEN = (
     "fatal",
     "broken",
 )
+
+
+def digest_of(key: str) -> str:
+    """Keys are compared by their digests, so the time that a comparison takes tells nothing of a key."""
+    return hashlib.sha256(key.encode(errors="surrogateescape")).hexdigest()
 
 
 class Gate(StrEnum):
@@ -46,6 +52,15 @@ class Upstream:
 class Death:
     generation: int
     reason: str
+    counts: bool = True  # a request can have caused it
+    unnoticed_s: float = 0  # for how long the engine may have been stuck by then
+
+
+@dataclass(frozen=True, repr=False)
+class EngineKeys:
+    api_keys: tuple[str, ...] = ()  # the operator's, which clients may use
+    admin_keys: tuple[str, ...] = ()  # these are passed on as they are, and the engine decides where they hold
+    gateway_key: str | None = None  # the engine gets this one in place of a client's
 
 
 @dataclass(frozen=True)
@@ -58,6 +73,18 @@ class Directions:
     bounds: Bounds = field(default_factory=Bounds)
     upstream: Upstream | None = None
     deaths: tuple[Death, ...] = ()  # the latest
+    config_id: str = ""  # it changes with each apply
+    key_digests: tuple[str, ...] | None = None  # of the named keys, if the config has a file of them
+    certificate: str | None = field(default=None, repr=False)  # with its key, as PEM, if the config has TLS
+    unread: tuple[str, ...] = ()  # those of the last two that are empty only since their files cannot be read
+    engine_keys: EngineKeys | None = None  # the first worker adds them, once it knows them
+
+    def completed_by(self, last: "Directions | None") -> "Directions":
+        """Takes from the last directions what a new controller or worker does not know."""
+        if last is None:
+            return self
+        kept = {name: getattr(last, name) or getattr(self, name) for name in self.unread}
+        return replace(self, engine_keys=self.engine_keys or last.engine_keys, **kept)
 
 
 @dataclass(frozen=True)

@@ -1,27 +1,31 @@
 """One request: held while the engine is away, and sent to each generation in turn until one has finished it."""
 
+import asyncio
 import contextlib
 import time
 from dataclasses import dataclass
 from http import HTTPStatus
+from typing import NoReturn
 
 import aiohttp
 from aiohttp import web
 
 from tidegate.adapters.protocol import notes
-from tidegate.workers.gateway import forwarding
-from tidegate.workers.gateway.admission import Admission, Ticket
+from tidegate.workers.gateway import forwarding, model_list
+from tidegate.workers.gateway.admission import Admission
 from tidegate.workers.gateway.bodies import Body
+from tidegate.workers.gateway.cors import Cors
 from tidegate.workers.gateway.directions import BROKEN, CONTINUED, FULL, NOT_RESUMABLE, SENT_AGAIN, Upstream
+from tidegate.workers.gateway.keys import Keys
 from tidegate.workers.gateway.liveness import Liveness
-from tidegate.workers.gateway.refusals import Refused
+from tidegate.workers.gateway.refusals import Refused, engine_error
 from tidegate.workers.gateway.reply import SILENT_COMMENT_S, HungUp, Reply
 from tidegate.workers.gateway.stream import ABORTED, Diverged, Stream
 from tidegate.workers.gateway.tally import Tally
+from tidegate.workers.gateway.tickets import Ending, Ticket
 
 WHOLE_BYTES = 256 << 10  # an answer up to this size is read before the client gets any of it
 SETTLE_S = 1
-SHOWN_CHARS = 1000
 EVENT_PATHS = ("/v1/", "/generate", "/inference/", "/invocations")  # others stream in other forms
 
 
@@ -31,22 +35,29 @@ class Shared:
     liveness: Liveness
     session: aiohttp.ClientSession
     tally: Tally
+    keys: Keys
+    cors: Cors
+    models: model_list.ModelList
 
 
 class _Cut(Exception):
     """The generation is over."""
 
 
-class _Paused(Exception):
-    """To let another request run alone."""
-
-
 class Exchange:
-    def __init__(self, request: web.BaseRequest, shared: Shared) -> None:
+    def __init__(self, request: web.BaseRequest, shared: Shared, key: str | None) -> None:
+        """`key` is the client's, and has been checked."""
+        self._key = key
         self._request, self._shared, self._admission, self._tally = request, shared, shared.admission, shared.tally
-        self._ticket = Ticket(harmless=request.method in ("GET", "HEAD", "OPTIONS"))
         self._body = Body(request, shared.admission.directions.bounds, shared.tally)
-        self._reply, self._stream = Reply(request), Stream()
+        self._reply, self._stream = Reply(request, shared.cors), Stream()
+        stream = self._stream
+        self._ticket = Ticket(
+            harmless=request.method in ("GET", "HEAD", "OPTIONS"),
+            digest=self._body.digest,
+            sent_events=lambda: stream.sent_events,
+            is_read=self._reply.is_read,
+        )
         self._arrived_at = time.monotonic()
         self._is_held = self._was_held = self._was_dropped = False
         self._model = ""  # that the client has got events from
@@ -56,6 +67,8 @@ class Exchange:
         with contextlib.suppress(HungUp):
             try:
                 await self._body.read()
+                self._ticket.size_bytes = self._body.size_bytes
+                self._reply.keep_alive(lambda: self._is_held, self._may_commit_to_stream)
                 return await self._until_finished()
             except Refused as refusal:
                 if refusal.kind in self._tally.failed_total:
@@ -70,7 +83,10 @@ class Exchange:
         was_cut = False
         while True:
             try:
-                upstream = self._admission.enter_at_once(self._ticket) or await self._wait()
+                upstream = self._admission.enter_at_once(self._ticket)
+                if upstream is None and (remembered := self._remembered_answer()) is not None:
+                    return remembered
+                upstream = upstream or await self._wait()
                 if self._stream.sent_events and upstream.model != self._model:
                     raise _not_resumable("another model or engine is served now")
                 self._tally.resumed_total[CONTINUED if self._stream.sent_events else SENT_AGAIN] += was_cut
@@ -78,28 +94,38 @@ class Exchange:
             except _Cut:
                 was_cut = True
                 self._require_resumable()
-            except _Paused:
-                was_cut = False
             finally:
                 self._admission.leave(self._ticket)
+
+    def _remembered_answer(self) -> web.Response | None:
+        """Some requests need not wait for an engine that is away."""
+        request, shared = self._request, self._shared
+        if not model_list.is_asked_for(request):
+            return shared.cors.repeat_preflight(request)
+        response = shared.models.answer(request, self._admission.directions.upstream)
+        response.headers.update(shared.cors.headers_for(request))
+        return response
 
     async def _wait(self) -> Upstream:
         if not self._body.is_kept:
             raise Refused(FULL, "the engine is away, and the requests that wait for it fill gateway.max_held_bytes")
         self._tally.held_total += not self._was_held
         self._is_held = self._was_held = True
-        self._keep_alive()
+        is_new = self._ticket.generation is None
         try:
-            return await self._admission.wait_for_turn(self._ticket)
+            upstream = await self._admission.wait_for_turn(self._ticket)
         finally:
             self._is_held = False
+        if is_new:  # its key may have been revoked meanwhile
+            self._ticket.ending = Ending.NOT_RUN
+            self._key = self._shared.keys.check(self._request)
+            self._ticket.ending = Ending.GIVEN_UP
+        return upstream
 
-    def _keep_alive(self) -> None:
-        async def may_start() -> bool:  # a short hold keeps its status code, and needs no comments
-            is_long = self._admission.directions.bounds.hold_s > SILENT_COMMENT_S
-            return is_long and self._request.path.startswith(EVENT_PATHS) and await self._body.asks_for_stream()
-
-        self._reply.keep_alive(lambda: self._is_held, may_start)
+    async def _may_commit_to_stream(self) -> bool:
+        if self._is_held and self._admission.directions.bounds.hold_s <= SILENT_COMMENT_S:
+            return False  # a short hold keeps its status code, and needs no comments
+        return self._request.path.startswith(EVENT_PATHS) and await self._body.asks_for_stream()
 
     def _require_resumable(self) -> None:
         if not self._body.is_kept:
@@ -111,7 +137,7 @@ class Exchange:
 
     async def _send(self, upstream: Upstream) -> web.StreamResponse:
         request, journal = self._request, bytes(self._stream.journal)
-        headers = forwarding.headers_for_engine(request)
+        headers = forwarding.headers_for_engine(request, self._shared.keys.for_engine(self._key))
         if request.method == "POST":
             headers[notes.HEADER] = str(len(journal))
         if request.body_exists and (length := self._body.length(journal)) is not None:
@@ -121,6 +147,7 @@ class Exchange:
             async with self._shared.session.request(
                 request.method, url, headers=headers, data=data, allow_redirects=False
             ) as answer:
+                self._shared.cors.learn(request, answer)
                 if _is_stream(answer):
                     return await self._relay_stream(answer, upstream)
                 return await self._relay_other(answer, upstream)
@@ -129,32 +156,41 @@ class Exchange:
         except aiohttp.ClientError as error:
             if self._body.refusal:
                 raise self._body.refusal from None
+            if forwarding.is_shortage(error):
+                await self._wait_out_shortage()
             await self._require_alive(upstream, SETTLE_S, has_run=not isinstance(error, aiohttp.ClientConnectorError))
             if self._reply.response is None and self._body.is_kept and not self._was_dropped:
                 self._was_dropped = True  # as when the engine has just closed a connection that was idle
                 raise _Cut from None
             raise Refused(BROKEN, "the engine has dropped the request", HTTPStatus.BAD_GATEWAY) from None
 
+    async def _wait_out_shortage(self) -> NoReturn:
+        """A request that has no status yet is refused, and a stream that has one tries again."""
+        self._ticket.ending = Ending.NOT_RUN
+        if self._reply.response is None:
+            raise Refused(FULL, "the gateway has no file descriptor or port left for a connection to the engine")
+        await asyncio.sleep(SETTLE_S)
+        raise _Cut
+
     async def _require_alive(self, upstream: Upstream, after_s: float, has_run: bool = True) -> None:
+        self._ticket.ending = Ending.CUT if has_run else Ending.NOT_RUN  # the client may hang up before that is known
         if not await self._shared.liveness.lives_on(upstream, after_s):
-            if has_run:
-                self._ticket.cut_in.add(upstream.generation)
             raise _Cut
+        if has_run:
+            self._ticket.ending = Ending.GIVEN_UP
 
     async def _relay_stream(self, answer: aiohttp.ClientResponse, upstream: Upstream) -> web.StreamResponse:
         stream, reply, self._model = self._stream, self._reply, upstream.model
         await reply.start(answer.status, answer.reason, forwarding.end_to_end(answer.headers), is_stream=True)
-        self._keep_alive()
         stream.begin()
-        first_at = None
         async for data in answer.content.iter_any():
             had_text = stream.has_text
             if events := stream.feed(data):
                 await self._write(events, had_text)
-                first_at = first_at or (time.monotonic() if stream.has_text else None)
-                self._judge_trial(first_at)
         if stream.in_doubt:
             await self._require_alive(upstream, SETTLE_S)
+        else:
+            self._ticket.ending = Ending.SERVED
         reply.close()
         had_text = stream.has_text
         await self._write(stream.finish(), had_text, is_last=True)
@@ -166,12 +202,6 @@ class Exchange:
             self._tally.count_first_token(time.monotonic() - self._arrived_at)
         await self._reply.write(events, is_last)
 
-    def _judge_trial(self, first_at: float | None) -> None:
-        trial_s = self._ticket.trial_s
-        has_passed = trial_s is not None and first_at is not None and time.monotonic() - first_at > trial_s
-        if has_passed and self._admission.pass_trial(self._ticket, self._stream.resumable):
-            raise _Paused
-
     async def _relay_other(self, answer: aiohttp.ClientResponse, upstream: Upstream) -> web.StreamResponse:
         reply, headers = self._reply, forwarding.end_to_end(answer.headers)
         is_small = answer.content_length is not None and answer.content_length <= WHOLE_BYTES
@@ -179,9 +209,11 @@ class Exchange:
         may_be_aborted = ABORTED.search(whole) if is_small else not self._ticket.harmless
         if answer.status >= HTTPStatus.INTERNAL_SERVER_ERROR or may_be_aborted:
             await self._require_alive(upstream, 0)
+        if answer.status < HTTPStatus.INTERNAL_SERVER_ERROR:
+            self._ticket.ending = Ending.SERVED if answer.ok else Ending.NOT_RUN
         if reply.response is not None:  # a comment has gone out under a status of 200
-            said = f"the engine has answered with {answer.status}: {whole.decode(errors='replace')[:SHOWN_CHARS]}"
-            raise _not_resumable(said) if self._stream.sent_events else Refused("engine_error", said, answer.status)
+            refusal = engine_error(answer.status, whole)
+            raise _not_resumable(str(refusal)) if self._stream.sent_events else refusal
         if is_small:
             return web.Response(status=answer.status, reason=answer.reason, headers=headers, body=whole)
         await reply.start(answer.status, answer.reason, headers, is_stream=False)

@@ -1,5 +1,6 @@
 """What changes in a request and its answer on their way through a proxy."""
 
+import errno
 from typing import Any
 
 import aiohttp
@@ -39,14 +40,20 @@ def new_session(keeps_connections: bool) -> aiohttp.ClientSession:
     )
 
 
+def is_shortage(error: aiohttp.ClientError) -> bool:
+    """Tells whether a connection has failed for lack of descriptors or ports, which says nothing of the engine."""
+    shortages = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL)
+    return isinstance(error, aiohttp.ClientConnectorError) and error.errno in shortages
+
+
 def url_on(upstream: Upstream, request: web.BaseRequest) -> URL:
     """Whichever host the request names."""
-    own = request.rel_url
+    asked = request.rel_url
     return URL.build(
         scheme="http",
         authority=str(upstream.address),
-        path=own.raw_path,
-        query_string=own.raw_query_string,
+        path=asked.raw_path,
+        query_string=asked.raw_query_string,
         encoded=True,
     )
 
@@ -57,8 +64,12 @@ def end_to_end(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
     return CIMultiDict((name, value) for name, value in headers.items() if name.lower() not in dropped)
 
 
-def headers_for_engine(request: web.BaseRequest) -> CIMultiDict[str]:
+def headers_for_engine(request: web.BaseRequest, key: str | None) -> CIMultiDict[str]:
+    """A `key` takes the place of the client's."""
     headers = end_to_end(request.headers)
+    if key is not None:
+        headers.popall("X-Api-Key", None)
+        headers["Authorization"] = f"Bearer {key}"
     for name in {name.lower() for name in headers if name.lower().startswith("x-tidegate-")}:
         del headers[name]
     headers["X-Forwarded-For"] = ", ".join([*headers.getall("X-Forwarded-For", ()), request.remote or "unknown"])

@@ -11,7 +11,7 @@ import threading
 import time
 
 from tidegate.workers.gateway import control, keeper
-from tidegate.workers.gateway.directions import Directions, Gate, GatewayView
+from tidegate.workers.gateway.directions import Directions, EngineKeys, Gate, GatewayView
 from tidegate.workers.node import network
 from tidegate.workers.spec import ADMIN_TOKEN_VARIABLE, Address
 
@@ -23,6 +23,7 @@ CLOSE_TIMEOUT_S = 25  # a frozen one is replaced first
 class GatewayLink:
     def __init__(self) -> None:
         self._directions: Directions | None = None
+        self.engine_keys: EngineKeys | None = None  # they go along with the next directions
         self._view = GatewayView()
         self._sent_at = 0.0
         self._sending = threading.RLock()
@@ -39,7 +40,7 @@ class GatewayLink:
                 self._repeater.start()
             elif self._directions.gate == Gate.CLOSED:  # these were sent before the stop
                 return GatewayView()
-            self._directions = directions
+            self._directions = directions.completed_by(self._directions)
             return self._send()
 
     def drain(self, for_good: bool) -> bool:
@@ -59,13 +60,13 @@ class GatewayLink:
         """A gateway that is new knows nothing, and there may be no controller to tell it."""
         while True:
             time.sleep(REPEAT_S)
-            with self._sending:
+            with self._sending, contextlib.suppress(OSError):  # as when the worker is out of descriptors
                 if self._directions and self._directions.listen and time.monotonic() > self._sent_at + REPEAT_S:
                     self._send()
 
     def _send(self) -> GatewayView:
-        directions = self._directions
-        assert directions is not None
+        assert self._directions is not None
+        directions = dataclasses.replace(self._directions, engine_keys=self.engine_keys)
         view = _exchange(directions)
         if view and (directions.listen is None or view.listen != directions.listen):
             close_gateway(directions.name)

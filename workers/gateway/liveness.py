@@ -7,6 +7,7 @@ from http import HTTPStatus
 
 import aiohttp
 
+from tidegate.workers.gateway import forwarding
 from tidegate.workers.gateway.admission import Admission
 from tidegate.workers.gateway.directions import Gate, Upstream
 
@@ -70,5 +71,5 @@ class Liveness:
                 return _Health.WELL if answer.status < HTTPStatus.INTERNAL_SERVER_ERROR else _Health.UNWELL
         except TimeoutError:
             return _Health.UNWELL
-        except aiohttp.ClientError:
-            return _Health.GONE
+        except aiohttp.ClientError as error:
+            return _Health.UNWELL if forwarding.is_shortage(error) else _Health.GONE

@@ -8,9 +8,9 @@ import aiohttp
 from aiohttp import WSCloseCode, WSMsgType, web
 
 from tidegate.workers.gateway import forwarding
-from tidegate.workers.gateway.admission import Ticket
 from tidegate.workers.gateway.exchange import Shared
 from tidegate.workers.gateway.refusals import Refused
+from tidegate.workers.gateway.tickets import Ticket
 
 HEALTH_PATHS = ("/health", "/health_generate", "/ping", "/ready")
 DRAINING_PATHS = ("/metrics", "/metrics/", "/abort_request")  # these go to an engine that admits nothing, too
@@ -20,35 +20,48 @@ BODY_TIMEOUT_S = 10
 Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
 
-async def ask_now(request: web.BaseRequest, shared: Shared) -> web.StreamResponse:
+async def ask_now(request: web.BaseRequest, shared: Shared, key: str | None, is_allowed: bool) -> web.StreamResponse:
+    """A request that is not allowed is passed on with no key of the gateway's, and its body is not read."""
     admission = shared.admission
     upstream = admission.upstream if request.path in HEALTH_PATHS else admission.directions.upstream
+    if admission.upstream is None and (preflight := shared.cors.repeat_preflight(request)) is not None:
+        return preflight
     if upstream is None:
-        return _away()
-    try:
-        async with asyncio.timeout(BODY_TIMEOUT_S):
-            body = await request.clone(client_max_size=MAX_BODY_BYTES).read()
-    except TimeoutError:
-        return Refused("too_slow", "the request's body comes too slowly", HTTPStatus.REQUEST_TIMEOUT).as_response()
-    url, headers = forwarding.url_on(upstream, request), forwarding.headers_for_engine(request)
+        raise _away()
+    body = await _read_body(request) if is_allowed else b""
+    headers = forwarding.headers_for_engine(request, shared.keys.for_engine(key) if is_allowed else None)
+    headers.popall("Content-Length", None)
     try:
         async with shared.session.request(
-            request.method, url, headers=headers, data=body or None, allow_redirects=False
+            request.method,
+            forwarding.url_on(upstream, request),
+            headers=headers,
+            data=body or None,
+            allow_redirects=False,
         ) as answer:
+            shared.cors.learn(request, answer)
             kept = forwarding.end_to_end(answer.headers)
             return web.Response(status=answer.status, reason=answer.reason, headers=kept, body=await answer.read())
     except aiohttp.ClientError:
-        return _away()
+        raise _away() from None
 
 
-async def connect_socket(request: web.BaseRequest, shared: Shared) -> web.StreamResponse:
+async def _read_body(request: web.BaseRequest) -> bytes:
+    try:
+        async with asyncio.timeout(BODY_TIMEOUT_S):
+            return await request.clone(client_max_size=MAX_BODY_BYTES).read()
+    except TimeoutError:
+        raise Refused("too_slow", "the request's body comes too slowly", HTTPStatus.REQUEST_TIMEOUT) from None
+
+
+async def connect_socket(request: web.BaseRequest, shared: Shared, key: str | None) -> web.StreamResponse:
     """It ends with its generation."""
     admission, ticket = shared.admission, Ticket(harmless=True)
     if (upstream := admission.enter_at_once(ticket)) is None:
-        return _away()
-    own = forwarding.headers_for_engine(request)
-    headers = [(name, value) for name, value in own.items() if not name.lower().startswith("sec-websocket-")]
-    offered = [name.strip() for value in own.getall("Sec-WebSocket-Protocol", ()) for name in value.split(",")]
+        raise _away()
+    passed = forwarding.headers_for_engine(request, shared.keys.for_engine(key))
+    headers = [(name, value) for name, value in passed.items() if not name.lower().startswith("sec-websocket-")]
+    offered = [name.strip() for value in passed.getall("Sec-WebSocket-Protocol", ()) for name in value.split(",")]
     url, limit = forwarding.url_on(upstream, request), admission.directions.bounds.max_body_bytes
     try:
         async with shared.session.ws_connect(url, headers=headers, protocols=offered, max_msg_size=limit) as engine:
@@ -59,7 +72,7 @@ async def connect_socket(request: web.BaseRequest, shared: Shared) -> web.Stream
     except aiohttp.WSServerHandshakeError as refusal:
         return web.Response(status=refusal.status)
     except aiohttp.ClientError:
-        return _away()
+        raise _away() from None
     finally:
         admission.leave(ticket)
 
@@ -75,5 +88,5 @@ async def _copy(source: Socket, sink: Socket) -> None:
     await sink.close(code=WSCloseCode.SERVICE_RESTART if was_cut else source.close_code or WSCloseCode.OK)
 
 
-def _away() -> web.Response:
-    return Refused("away", "the engine is not serving").as_response()
+def _away() -> Refused:
+    return Refused("away", "the engine is not serving")

@@ -7,10 +7,12 @@ from collections.abc import Awaitable, Callable, Mapping
 
 from aiohttp import web
 
+from tidegate.workers.gateway.cors import Cors
 from tidegate.workers.gateway.refusals import Refused
 
 HELD_COMMENT_S, SILENT_COMMENT_S = 5, 15
-_COMMENT = b": waiting for the engine\n\n"
+# It ends no event, since OpenAI's older Go client fails on an event that has no data.
+_COMMENT = b": waiting for the engine\n"
 _STREAM_HEADERS = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache"}
 
 
@@ -19,12 +21,12 @@ class HungUp(Exception):
 
 
 class Reply:
-    def __init__(self, request: web.BaseRequest) -> None:
-        self._request = request
+    def __init__(self, request: web.BaseRequest, cors: Cors) -> None:
+        self._request, self._cors = request, cors
         self.response: web.StreamResponse | None = None  # once its status is sent
         self.is_stream = False
         self._written_at = time.monotonic()
-        self._commenting: asyncio.Task[None] | None = None
+        self._commenting: asyncio.TimerHandle | asyncio.Task[None] | None = None
 
     async def start(self, status: int, reason: str | None, headers: Mapping[str, str], is_stream: bool) -> None:
         if self.response is None:
@@ -43,26 +45,34 @@ class Reply:
         except ConnectionError:
             raise HungUp from None
 
+    def is_read(self) -> bool:
+        transport = self._request.transport
+        return transport is not None and transport.get_write_buffer_size() == 0
+
     def keep_alive(self, is_held: Callable[[], bool], may_start: Callable[[], Awaitable[bool]]) -> None:
         """A comment needs the status to be sent first, so that is done only for a stream that `may_start`."""
+
+        def is_due() -> bool:
+            return is_held() or time.monotonic() - self._written_at > SILENT_COMMENT_S
 
         async def comment() -> None:
             with contextlib.suppress(HungUp):
                 while True:
-                    await asyncio.sleep(HELD_COMMENT_S)
-                    if self.response is None and is_held() and await may_start() and is_held():
-                        await self.start(200, None, _STREAM_HEADERS, is_stream=True)
-                    elif not (is_held() or time.monotonic() - self._written_at > SILENT_COMMENT_S):
-                        continue
-                    if self.is_stream:
+                    if self.response is None and is_due() and await may_start() and is_due():
+                        await self.start(200, None, self._stream_headers(), is_stream=True)
+                    if self.is_stream and is_due():
                         await self.write(_COMMENT)
+                    await asyncio.sleep(HELD_COMMENT_S)
 
-        self._commenting = self._commenting or asyncio.create_task(comment())
+        def begin() -> None:  # most requests have ended by now, and a timer costs them less than a task
+            self._commenting = asyncio.create_task(comment())
+
+        self._commenting = asyncio.get_running_loop().call_later(HELD_COMMENT_S, begin)
 
     async def refuse(self, refusal: Refused) -> web.StreamResponse:
         self.close()
         if self.response is None:
-            return refusal.as_response()
+            return refusal.as_response(self._cors.headers_for(self._request))
         if self.is_stream:
             await self.write(refusal.as_event(self._request.path))
         elif self._request.transport:  # or the part that it has got could pass for the whole
@@ -72,3 +82,10 @@ class Reply:
     def close(self) -> None:
         if self._commenting is not None:
             self._commenting.cancel()
+
+    def _stream_headers(self) -> dict[str, str]:
+        """Stands in for the headers that the engine has not sent yet."""
+        headers = _STREAM_HEADERS | self._cors.headers_for(self._request)
+        if request_id := self._request.headers.get("X-Request-Id"):
+            headers["X-Request-Id"] = request_id
+        return headers

@@ -16,23 +16,25 @@ from typing import cast
 
 from aiohttp import web
 
-from tidegate.workers.gateway import control, forwarding, passing
+from tidegate.workers.gateway import control, forwarding, keys, passing
 from tidegate.workers.gateway.admission import Admission
 from tidegate.workers.gateway.connection import Connection
+from tidegate.workers.gateway.cors import Cors
 from tidegate.workers.gateway.directions import BROKEN, Directions, Gate, GatewayView
 from tidegate.workers.gateway.exchange import Exchange, Shared
 from tidegate.workers.gateway.keeper import Inherited
+from tidegate.workers.gateway.listener import Listener
 from tidegate.workers.gateway.liveness import Liveness
+from tidegate.workers.gateway.model_list import ModelList
 from tidegate.workers.gateway.refusals import Refused
 from tidegate.workers.gateway.tally import Tally
 from tidegate.workers.runtimes.reaper import is_alive
 from tidegate.workers.spec import Address
 
 BEAT_S = 0.1
-FIRST_DIRECTIONS_S = 1
 ALONE_S, CLOSING_ALONE_S = 60, 5  # with no worker, it ends after these at the earliest
 LAST_WORDS_S = 2
-BACKLOG = 4096
+MAX_DIRECTIONS_BYTES = 16 << 20
 
 
 class Gateway:
@@ -40,22 +42,29 @@ class Gateway:
         self._listen, self._shared, self._admission = listen, shared, shared.admission
         self._directed = asyncio.Event()
         self._directed_at = time.monotonic()
+        self._last_line = b""
+        self._server = web.Server(self._handle, handler_cancellation=True)
+        self._listener = Listener(self._server)
 
     async def run(self, inherited: Inherited, pulse: int) -> None:
-        loop, server = asyncio.get_running_loop(), web.Server(self._handle, handler_cancellation=True)
-        await asyncio.start_unix_server(self._take_directions, sock=socket.socket(fileno=inherited.control))
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._directed.wait(), FIRST_DIRECTIONS_S)
-        listener = socket.socket(fileno=inherited.listener)
-        accepting = await loop.create_server(lambda: Connection(server), sock=listener, backlog=BACKLOG)
-        while self._is_wanted() and is_alive(inherited.node_pid):
+        directed = socket.socket(fileno=inherited.control)
+        await asyncio.start_unix_server(self._take_directions, sock=directed, limit=MAX_DIRECTIONS_BYTES)
+        listening = socket.socket(fileno=inherited.listener)
+        accepting = asyncio.create_task(self._accept(listening))
+        while self._is_wanted() and not _has_ended(inherited.node_pid):
             with contextlib.suppress(OSError):  # it serves on without a keeper
                 os.write(pulse, b".")
             await asyncio.sleep(BEAT_S)
-        accepting.close()
+        accepting.cancel()
+        await asyncio.wait([accepting])
+        listening.close()
         self._admission.follow(dataclasses.replace(self._admission.directions, gate=Gate.CLOSED))
-        server.pre_shutdown()
-        await server.shutdown(LAST_WORDS_S)
+        self._server.pre_shutdown()
+        await self._server.shutdown(LAST_WORDS_S)
+
+    async def _accept(self, listening: socket.socket) -> None:
+        await self._directed.wait()  # until then it knows neither its keys nor whether it speaks TLS
+        await self._listener.accept(listening)
 
     def _is_wanted(self) -> bool:
         """Its worker may be frozen, or about to be replaced."""
@@ -70,6 +79,8 @@ class Gateway:
         connection.set_busy(True)
         try:
             response = await self._route(request)
+        except Refused as refusal:
+            response = refusal.as_response(self._shared.cors.headers_for(request))
         except web.HTTPException:
             raise
         except Exception as error:  # its message may quote a request
@@ -85,25 +96,45 @@ class Gateway:
 
     async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
         if request.method == "CONNECT" or not request.rel_url.raw_path.startswith("/"):
-            return Refused("malformed", "the request names no path", HTTPStatus.BAD_REQUEST).as_response()
+            raise Refused("malformed", "the request names no path", HTTPStatus.BAD_REQUEST)
+        try:
+            key = self._shared.keys.check(request)
+        except Refused:
+            if not keys.is_public(request):
+                raise
+            return await passing.ask_now(request, self._shared, None, is_allowed=False)
         if request.path in (*passing.HEALTH_PATHS, *passing.DRAINING_PATHS):
-            return await passing.ask_now(request, self._shared)
+            return await passing.ask_now(request, self._shared, key, is_allowed=True)
         if request.headers.get("Upgrade", "").lower() == "websocket":
-            return await passing.connect_socket(request, self._shared)
-        return await Exchange(request, self._shared).run()
+            return await passing.connect_socket(request, self._shared, key)
+        return await Exchange(request, self._shared, key).run()
 
     async def _take_directions(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError, ValueError):
             if not control.is_ours(writer.get_extra_info("socket")):
                 return
-            directions = control.decode(Directions, await reader.readline())
-            if directions.listen != self._listen:  # another gateway is to take its place, or none
-                directions = dataclasses.replace(directions, gate=Gate.CLOSED)
-            if self._admission.directions.gate != Gate.CLOSED:
-                self._admission.follow(directions)
+            line = await reader.readline()
+            if line != self._last_line and self._admission.directions.gate != Gate.CLOSED:
+                self._follow(control.decode(Directions, line))
+                self._last_line = line
             self._directed_at = time.monotonic()
-            self._directed.set()
             writer.write(control.encode(self._view()))
+
+    def _follow(self, directions: Directions) -> None:
+        shared = self._shared
+        if directions.listen != self._listen:  # another gateway is to take its place, or none
+            self._admission.follow(dataclasses.replace(directions, gate=Gate.CLOSED))
+            return
+        directions = directions.completed_by(self._admission.directions)
+        shared.keys.follow(directions)
+        self._admission.follow(directions)
+        try:
+            self._listener.use(directions.certificate)
+        except OSError as error:
+            shared.tally.problem = f"it cannot load the certificate of gateway.tls: {error}"
+        if upstream := self._admission.upstream:
+            shared.models.fetch(upstream, shared.keys.for_engine(None))
+        self._directed.set()
 
     def _view(self) -> GatewayView:
         counts = dataclasses.asdict(self._shared.tally)
@@ -112,10 +143,15 @@ class Gateway:
         )
 
 
+def _has_ended(pid: int) -> bool:
+    """With no descriptor free to look with, every process seems to have ended, even this one."""
+    return not is_alive(pid) and is_alive(os.getpid())
+
+
 async def main(inherited: Inherited, pulse: int) -> None:
     admission = Admission(Directions("", Gate.HOLDING))
     async with forwarding.new_session(True) as session, forwarding.new_session(False) as fresh:
-        shared = Shared(admission, Liveness(admission, fresh), session, Tally())
+        shared = Shared(admission, Liveness(admission, fresh), session, Tally(), keys.Keys(), Cors(), ModelList(fresh))
         await Gateway(Address(inherited.host, inherited.port), shared).run(inherited, pulse)
 
 

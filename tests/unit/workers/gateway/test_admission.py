@@ -1,49 +1,194 @@
-"""The trials of requests that have been through two deaths."""
+"""The line, and the search for a request that kills the engine, on a clock that the tests move."""
 
 import asyncio
-import math
+import sys
+from types import SimpleNamespace
 
-from tidegate.workers.gateway.admission import TRIALS_S, Admission, Ticket
-from tidegate.workers.gateway.directions import Death, Directions, Gate, Upstream
+import pytest
+
+from tidegate.workers.gateway import admission, blame, trials
+from tidegate.workers.gateway.admission import Admission
+from tidegate.workers.gateway.directions import Bounds, Death, Directions, Gate, Upstream
+from tidegate.workers.gateway.refusals import Refused
+from tidegate.workers.gateway.tickets import Ending, Ticket
 from tidegate.workers.spec import Address
 
 
-def directions(gate, deaths):
-    upstream = Upstream(deaths + 1, Address("127.0.0.1", 1), "/health", "m")
-    return Directions("chat", gate, upstream=upstream, deaths=tuple(Death(n + 1, "") for n in range(deaths)))
+CLOCK = SimpleNamespace(now=0, monotonic=lambda: CLOCK.now)
 
 
-async def reopened(deaths, *tickets):
-    admission = Admission(directions(Gate.HOLDING, deaths))
-    turns = [asyncio.create_task(admission.wait_for_turn(ticket)) for ticket in tickets]
-    await asyncio.sleep(0)
-    admission.follow(directions(Gate.OPEN, deaths))
-    await turns[0]
-    return admission, turns
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    monkeypatch.setattr(admission, "TRIAL_LOOK_S", 0)
+    monkeypatch.setattr(admission, "time", CLOCK)
+    CLOCK.now = 0
 
 
-def test_long_streams_take_turns_for_a_bounded_time_and_then_all_run():
+class Line:
+    """Its requests run until they are cut, and then wait again."""
+
+    def __init__(self, hold_s=60):
+        self._bounds, self.deaths, self.refused, self._tasks = Bounds(hold_s=hold_s), (), {}, []
+        self.admission = Admission(self._directions(Gate.OPEN, 1))
+
+    def _directions(self, gate, generation):
+        upstream = Upstream(generation, Address("127.0.0.1", 1), "/health", "m")
+        return Directions("chat", gate, None, self._bounds, upstream, self.deaths[-5:])
+
+    def send(self, content, **fields):
+        ticket = Ticket(digest=str(content).encode, **fields)
+        if not self.admission.enter_at_once(ticket):
+            self._tasks.append(asyncio.create_task(self._wait(ticket)))
+        return ticket
+
+    async def _wait(self, ticket):
+        try:
+            await self.admission.wait_for_turn(ticket)
+        except Refused as refusal:
+            self.refused[ticket] = refusal.kind
+
+    async def die(self, given_up=(), **fields):
+        """Returns as soon as the next generation has its first requests."""
+        await asyncio.sleep(0)
+        generation, cut = len(self.deaths) + 1, self.admission.running
+        assert generation < 12
+        self.deaths += (Death(generation, "a fault", **fields),)
+        self.admission.follow(self._directions(Gate.HOLDING, generation))
+        for ticket in cut:
+            ticket.ending = Ending.CUT
+            self.admission.leave(ticket)
+            if ticket not in given_up:
+                self._tasks.append(asyncio.create_task(self._wait(ticket)))
+        await asyncio.sleep(0)
+        await asyncio.sleep(0)
+        self.admission.follow(self._directions(Gate.OPEN, generation + 1))
+        await asyncio.sleep(0)
+
+    async def until(self, condition, step_s=0.25):
+        async with asyncio.timeout(10):
+            while not condition():
+                CLOCK.now += step_s
+                await asyncio.sleep(0)
+
+    async def until_none_waits(self):
+        await self.until(lambda: self.admission.held == 0)
+
+
+@pytest.mark.parametrize("position", [0, 7, 18, 31])
+def test_the_killer_is_found_by_halving_and_no_other_request_fails(position):
     async def play():
-        suspects, new, listing = [Ticket(cut_in={1, 2}) for _ in range(3)], Ticket(), Ticket(harmless=True)
-        admission, turns = await reopened(2, *suspects, new, listing)
-        for suspect, turn in zip(suspects[:2], turns, strict=False):
-            await turn
-            assert set(admission.running) == {suspect, listing} and suspect.trial_s == TRIALS_S / 3
-            assert not admission.pass_trial(suspect, can_pause=False) and admission.enter_at_once(Ticket()) is None
-            assert admission.pass_trial(suspect, can_pause=True)
-            admission.leave(suspect)
-            turns.append(asyncio.create_task(admission.wait_for_turn(suspect)))
-            await asyncio.sleep(0)
-        assert not admission.pass_trial(suspects[2], can_pause=True)
-        assert set(admission.running) == {*suspects, new, listing}
-        await asyncio.gather(*turns)
+        line = Line()
+        tickets = [line.send(number) for number in range(32)]
+        killer = tickets[position]
+        while killer not in line.refused:
+            await line.die()
+            await line.until(lambda: killer in line.admission.running or killer in line.refused)
+        await line.until_none_waits()
+        assert line.refused == {killer: "fatal"} and len(line.deaths) <= 2 + 5 + 1
+        assert len(line.admission.running) == 31 and not any(ticket.on_trial for ticket in line.admission.running)
 
     asyncio.run(play())
 
 
-def test_one_that_passed_and_was_in_another_death_runs_alone_to_its_end():
+def test_half_of_the_suspects_run_at_once_beside_new_requests_and_none_times_out():
     async def play():
-        admission, _ = await reopened(3, ticket := Ticket(cut_in={1, 2, 3}, cleared_of=2))
-        return admission.running == [ticket] and ticket.trial_s
+        line = Line(hold_s=0.5)
+        tickets = [line.send(number) for number in range(20)]
+        await line.die()
+        await line.die()
+        new = line.send("new")
+        assert set(line.admission.running) == {*tickets[:10], new}
+        await line.until(lambda: line.admission.held == 0, step_s=0)
+        assert len(line.admission.running) == 21 and not line.refused
 
-    assert asyncio.run(play()) == math.inf
+    asyncio.run(play())
+
+
+@pytest.mark.parametrize(("is_read", "most_s"), [(False, 1), (True, trials.ALONE_S + 1)], ids=["not read", "long"])
+def test_a_suspect_that_runs_alone_holds_no_other_for_long(monkeypatch, is_read, most_s):
+    async def play():
+        line = Line()
+        line.send("suspect", is_read=lambda: is_read)
+        await line.die()
+        await line.die()
+        new = line.send("new")
+        await line.until(lambda: new in line.admission.running)
+        assert len(line.admission.running) == 2 and CLOCK.now <= most_s
+
+    monkeypatch.setattr(trials, "TRIAL_S", 1000)
+    asyncio.run(play())
+
+
+def test_a_killer_that_is_sent_anew_to_a_busy_engine_is_refused_for_an_hour():
+    async def play():
+        line = Line()
+        for number in range(8):
+            line.send(number)
+        while True:
+            await line.until_none_waits()
+            await line.until(lambda: not any(ticket.on_trial for ticket in line.admission.running))
+            killer = line.send("killer")
+            await line.until(lambda killer=killer: killer in line.admission.running or killer in line.refused)
+            if line.refused:
+                break
+            await line.die(given_up=[killer])
+        assert line.refused == {killer: "fatal"} and len(line.deaths) == 4
+        CLOCK.now += blame.REMEMBERED_S
+        assert line.send("killer") in line.admission.running
+
+    asyncio.run(play())
+
+
+def test_a_stream_that_gives_tokens_on_each_generation_is_not_blamed_for_deaths_after_its_trial():
+    async def play():
+        line, events = Line(), iter(range(1 << 60))
+        stream = line.send("long", sent_events=lambda: next(events))
+        for _ in range(8):
+            await line.until(lambda: not stream.on_trial)
+            await line.die()
+        assert line.admission.running == [stream]
+
+    asyncio.run(play())
+
+
+def test_after_stalls_a_trial_lasts_until_a_token_shows_that_the_engine_is_not_stuck():
+    async def play():
+        line, events = Line(), []
+        first, second = line.send(1, sent_events=events.__len__), line.send(2)
+        await line.die(unnoticed_s=1000)
+        await line.die(unnoticed_s=1000)
+        await line.until(lambda: CLOCK.now > 100)
+        assert line.admission.running == [first]
+        events.append("token")
+        await line.until(lambda: second in line.admission.running)
+        assert CLOCK.now < 110
+
+    asyncio.run(play())
+
+
+@pytest.mark.parametrize("deaths", [1, 2])
+def test_the_work_of_a_death_grows_in_line_with_the_streams(deaths):
+    async def play(streams):
+        line = Line()
+        tickets = [line.send(number) for number in range(streams)]
+        for _ in range(deaths):
+            await line.die()
+            await line.until(lambda: line.admission.held < streams)
+            if len(line.deaths) < deaths:
+                await line.until_none_waits()
+        for ticket in tickets:  # they end one at a time, while others still wait
+            await line.until(lambda ticket=ticket: ticket.generation == deaths + 1)
+            line.admission.leave(ticket)
+            await asyncio.sleep(0)
+        assert not line.refused
+
+    def count_calls(streams):
+        calls = [0]
+        sys.setprofile(lambda *_: calls.__setitem__(0, calls[0] + 1))
+        try:
+            asyncio.run(play(streams))
+        finally:
+            sys.setprofile(None)
+        return calls[0]
+
+    assert count_calls(800) < 10 * count_calls(100)

@@ -1,5 +1,6 @@
 """What clients get from the gateway's process while engines come and go."""
 
+import dataclasses
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -7,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.support.faulty_engine import Rig, counted
+from tests.support.faulty_engine import ALLOWED_ORIGIN, Rig, completion, counted
 from tests.support.serve import eventually
 from tidegate.workers.gateway.directions import Gate
+from tidegate.workers.gateway.refusals import engine_error
 from tidegate.workers.node import network
 
 
@@ -101,7 +103,7 @@ def test_a_stream_that_cannot_go_on_rightly_ends_with_an_error_that_says_so(pool
         assert text == counted(4) and error["type"] == "not_resumable" and said in error["message"]
 
 
-def test_after_two_deaths_each_is_tried_alone_and_only_the_killer_fails(pool):
+def test_after_two_deaths_the_suspects_are_halved_and_only_the_killer_fails(pool):
     with Rig() as rig:
         rig.boot(gate=0)
         answers = []
@@ -120,6 +122,94 @@ def test_after_two_deaths_each_is_tried_alone_and_only_the_killer_fails(pool):
         assert (status, headers["X-Should-Retry"]) == (500, "false") and b"illegal memory access" in body
         engine = rig.boot()
         assert [answer.result()[0] for answer in answers[1:]] == [200, 200] and engine.arrivals == ["bystander", "late"]
+
+
+def test_lost_nodes_are_held_against_no_request(pool):
+    with Rig() as rig:
+        rig.boot(gate=4)
+        answers = [pool.submit(rig.stream, str(number)) for number in range(20)]
+        for _ in range(4):
+            eventually(lambda: len(rig.engine.running) == 20, timeout_s=4)
+            rig.end("the worker is lost", counts=False)
+            rig.boot(gate=4)
+        rig.engine.gate = 10
+        assert [answer.result()[0] for answer in answers] == [counted(10)] * 20
+
+
+@pytest.mark.parametrize("leaves_first", [False, True], ids=["it gives up while held", "it gives up before the death"])
+def test_a_killer_that_is_sent_anew_is_known_again_until_another_config_is_applied(leaves_first):
+    with Rig() as rig:
+        for _ in range(3):
+            engine = rig.boot(gate=0)
+            with rig.send(completion(prompt="killer", max_tokens=10)) as link:
+                eventually(lambda: rig.engine.running)
+                if leaves_first:
+                    link.close()
+                    eventually(lambda: rig.view().running == 0)
+                rig.end("illegal memory access")
+            eventually(lambda: rig.view().kept_bytes == 0)
+        assert rig.complete("killer")[0] == 500
+        engine = rig.boot()
+        status, _, body = rig.complete("killer")
+        assert status == 500 and b"illegal memory access" in body and engine.arrivals == []
+        assert rig.complete("kilter")[0] == 200
+        rig.more["config_id"] = "another"
+        rig.view()
+        assert rig.complete("killer")[0] == 200
+
+
+def test_the_models_are_listed_during_a_restart_though_no_client_has_asked_before():
+    with Rig() as rig:
+        assert rig.ask("/v1/models")[0] == 503
+        rig.boot()
+        assert rig.stream()[0] == counted(10)
+        rig.end()
+        assert json.loads(rig.ask("/v1/models")[2])["data"] == [json.loads(rig.ask("/v1/models/org/m")[2])]
+        assert rig.ask("/v1/models/other")[0] == 404 and rig.view().held_total == 0
+        rig.upstream = dataclasses.replace(rig.upstream, generation=2, model="other")
+        rig.view()
+        assert rig.ask("/v1/models")[0] == 503
+
+
+def test_a_browser_can_read_what_the_gateway_answers_and_a_late_error_is_the_engine_s_object():
+    error = {"message": "too long", "type": "BadRequestError", "code": 400, "param": "prompt"}
+    origin, preflight = {"Origin": ALLOWED_ORIGIN}, {"Access-Control-Request-Method": "POST"}
+    with Rig(max_body_bytes=1000) as rig:
+        rig.boot()
+        rig.ask("/v1/other", method="OPTIONS", headers=origin | preflight)
+        rig.end()
+        answers = [
+            rig.ask("/v1/completions", method="OPTIONS", headers=origin | preflight),
+            rig.ask("/v1/completions", "a" * 2000, headers=origin),
+            rig.ask("/health", headers={"Origin": "http://other.example"}),
+        ]
+        allowed = [(status, headers["Access-Control-Allow-Origin"]) for status, headers, _ in answers]
+        assert allowed == [(200, ALLOWED_ORIGIN), (413, ALLOWED_ORIGIN), (503, None)]
+        body = json.dumps({"stream": True, "refusal": {"error": error}})
+        with rig.asking("/v1/completions", body, headers=origin | {"X-Request-Id": "7"}) as response:
+            assert response.headers["Access-Control-Allow-Origin"] == ALLOWED_ORIGIN
+            assert response.headers["X-Request-Id"] == "7"
+            rig.boot()
+            assert b"data: %s\n" % json.dumps({"error": error}).encode() in response.read()
+
+
+@pytest.mark.parametrize(
+    ("body", "kind", "message"),
+    [
+        (b'{"object": "error", "message": "too long", "type": "BadRequest", "code": 400}', "BadRequest", "too long"),
+        (
+            b'{"type": "error", "error": {"type": "invalid_request_error", "message": "no"}}',
+            "invalid_request_error",
+            "no",
+        ),
+        (b'{"error": "Unauthorized"}', "engine_error", "Unauthorized"),
+        (b"[1]", "engine_error", "400: [1]"),
+        (b"\xff", "engine_error", "400"),
+    ],
+)
+def test_a_late_error_of_any_form_becomes_an_error_object(body, kind, message):
+    error = engine_error(400, body).error
+    assert (error["type"], error["code"]) == (kind, 400) and message in error["message"]
 
 
 def test_a_drain_admits_nothing_and_ends_with_the_last_request(pool):

@@ -1,0 +1,135 @@
+"""Which requests were in which deaths of the engine, and which one has caused them. It is told the time.
+
+Requests are known by their content, so one that is sent anew has the same record.
+"""
+
+import collections
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from http import HTTPStatus
+
+from tidegate.workers.gateway.directions import FATAL, Death
+from tidegate.workers.gateway.refusals import Refused
+from tidegate.workers.gateway.tickets import Ending, Ticket
+
+SUSPECT_DEATHS = 2
+REMEMBERED_S = 3600
+GIVEN_UP_S = 180  # the engine may die of a request, or be found stuck, this long after its client has left
+
+Content = tuple[int, bytes]
+
+
+@dataclass
+class Record:
+    deaths: set[int] = field(default_factory=set)  # their generations
+    expires_at: float = 0
+    on_trial: bool = False  # in the last of them
+    late_deaths: int = 0  # those that came after it had passed a trial
+    unnoticed_s: float = 0  # of the last of them
+    was_accused: bool = False  # of the last of them
+    verdict: str = ""
+
+
+@dataclass(frozen=True)
+class _Run:
+    content: Content
+    generation: int | None
+    on_trial: bool
+    has_progressed: bool
+
+    @classmethod
+    def of(cls, ticket: Ticket) -> "_Run":
+        return cls(ticket.content, ticket.generation, ticket.on_trial, ticket.has_progressed)
+
+
+class Blame:
+    def __init__(self) -> None:
+        self._records: dict[Content, Record] = {}
+        self._sizes: set[int] = set()  # of the records' requests, so that hardly any other is hashed
+        self._cut: dict[int, _Run] = {}  # by arrival
+        self._given_up: collections.deque[tuple[float, _Run]] = collections.deque()
+
+    def record_of(self, ticket: Ticket, now: float) -> Record | None:
+        if ticket.harmless or ticket.size_bytes not in self._sizes:
+            return None
+        record = self._records.get(ticket.content)
+        return record if record and now < record.expires_at else None
+
+    def suspicion_of(self, ticket: Ticket, now: float) -> Record | None:
+        """Returns the request's record if it is a suspect."""
+        record = self.record_of(ticket, now)
+        return record if record and len(record.deaths) >= SUSPECT_DEATHS else None
+
+    def refusal_of(self, ticket: Ticket, now: float) -> Refused | None:
+        record = self.record_of(ticket, now)
+        return Refused(FATAL, record.verdict, HTTPStatus.INTERNAL_SERVER_ERROR) if record and record.verdict else None
+
+    def note_end(self, ticket: Ticket, now: float) -> None:
+        if ticket.harmless:
+            return
+        self._cut.pop(ticket.arrival, None)
+        if ticket.ending is Ending.CUT:
+            self._cut[ticket.arrival] = _Run.of(ticket)
+        elif ticket.ending is Ending.GIVEN_UP and not ticket.has_progressed:
+            self._forget_given_up(now)
+            self._given_up.append((now, _Run.of(ticket)))
+        elif ticket.ending is Ending.SERVED and (record := self.record_of(ticket, now)) and not record.verdict:
+            del self._records[ticket.content]
+
+    def judge(self, death: Death, running: Iterable[Ticket], now: float) -> None:
+        """Holds a death against every request that was in it, and convicts one if the evidence is enough."""
+        self._forget_given_up(now)
+        live = self._cut | {ticket.arrival: _Run.of(ticket) for ticket in running if not ticket.harmless}
+        runs = [run for run in live.values() if run.generation == death.generation]
+        given_up = {run.content: run for _, run in self._given_up if run.generation == death.generation}
+        runs += [given_up[content] for content in given_up.keys() - {run.content for run in runs}]
+        # Of several copies of one request, one that was on trial stands for all.
+        by_content = {run.content: run for run in sorted(runs, key=lambda run: run.on_trial)}
+        self._records = {content: record for content, record in self._records.items() if now < record.expires_at}
+        for run in by_content.values():
+            self._charge(run, death, now)
+        self._sizes = {size_bytes for size_bytes, _ in self._records}
+        accused = self._accuse(list(by_content.values()))
+        for content in by_content:
+            record = self._records[content]
+            if content == accused and (len(runs) == 1 or record.was_accused):
+                self._convict(record, death)
+            record.was_accused = content == accused
+
+    def forget_runs(self) -> None:
+        """A new generation serves, so the last one's end has been judged."""
+        self._cut.clear()
+        self._given_up.clear()
+
+    def _charge(self, run: _Run, death: Death, now: float) -> None:
+        record = self._records.setdefault(run.content, Record())
+        if len(record.deaths) >= SUSPECT_DEATHS and not run.on_trial:
+            record.late_deaths += 1
+        record.deaths.add(death.generation)
+        record.expires_at, record.on_trial, record.unnoticed_s = now + REMEMBERED_S, run.on_trial, death.unnoticed_s
+
+    def _accuse(self, runs: list[_Run]) -> Content | None:
+        """Returns the one suspect that stands out. A stream that passed its trial and gave tokens is never it."""
+
+        def weight(run: _Run) -> tuple[int, bool]:
+            return len(self._records[run.content].deaths), run.on_trial
+
+        heaviest = max(map(weight, runs), default=(0, False))
+        leaders = [run for run in runs if weight(run) == heaviest]
+        if len(leaders) != 1 or heaviest[0] <= SUSPECT_DEATHS:
+            return None
+        return leaders[0].content if leaders[0].on_trial or not leaders[0].has_progressed else None
+
+    def _convict(self, culprit: Record, death: Death) -> None:
+        """Its deaths are now explained, so they count against no other request."""
+        culprit.verdict = (
+            f"the engine has died {len(culprit.deaths)} times with this request, so it is refused for an hour, "
+            f"or until another config is applied. The last time: {death.reason}"
+        )
+        for record in self._records.values():
+            if record is not culprit:
+                record.deaths -= culprit.deaths
+
+    def _forget_given_up(self, now: float) -> None:
+        while self._given_up and self._given_up[0][0] < now - GIVEN_UP_S:
+            self._given_up.popleft()

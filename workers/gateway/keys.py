@@ -1,0 +1,47 @@
+"""Which requests may pass, and the key under which they reach the engine."""
+
+from http import HTTPStatus
+
+from aiohttp import web
+
+from tidegate.adapters.access.guard import OPEN_PATHS
+from tidegate.workers.gateway.directions import Directions, EngineKeys, digest_of
+from tidegate.workers.gateway.refusals import Refused
+
+
+def is_public(request: web.BaseRequest) -> bool:
+    """These compute nothing, so they are passed on with no key and no body."""
+    return request.method == "OPTIONS" or request.path in OPEN_PATHS
+
+
+class Keys:
+    def __init__(self) -> None:
+        self._engine: EngineKeys | None = None
+        self._accepted: frozenset[str] = frozenset()
+        self._is_open = False
+
+    def follow(self, directions: Directions) -> None:
+        self._engine = engine = directions.engine_keys
+        engine_keys = (*engine.api_keys, *engine.admin_keys) if engine else ()
+        self._accepted = frozenset((*(directions.key_digests or ()), *map(digest_of, engine_keys)))
+        self._is_open = engine is not None and not engine.api_keys and directions.key_digests is None
+
+    def check(self, request: web.BaseRequest) -> str | None:
+        """Returns the request's valid key, or None if none is needed. Raises `Refused` if it may not pass."""
+        if self._is_open:
+            return None
+        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+        bearer = token.strip() if scheme.lower() == "bearer" else ""
+        for key in (bearer, request.headers.get("X-Api-Key", "")):
+            if key and digest_of(key) in self._accepted:
+                return key
+        if self._engine is None:
+            raise Refused("away", "the engine has not been launched yet, so its keys are not known")
+        message = "the API key is wrong or missing; send it as `Authorization: Bearer KEY`"
+        raise Refused("unauthorized", message, HTTPStatus.UNAUTHORIZED)
+
+    def for_engine(self, client_key: str | None) -> str | None:
+        """Returns the key to send for a request that has passed. With None, the client's headers stay as they are."""
+        if self._engine is None or self._is_open:
+            return None
+        return client_key if client_key in self._engine.admin_keys else self._engine.gateway_key

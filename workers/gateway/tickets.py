@@ -1,0 +1,44 @@
+"""What the gateway's line knows of one request."""
+
+import enum
+import functools
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+_arrivals = itertools.count()
+
+
+class Ending(enum.Enum):
+    """How a request's run on one generation has ended."""
+
+    SERVED = enum.auto()
+    NOT_RUN = enum.auto()  # it did not reach the engine, or was turned down
+    CUT = enum.auto()  # the engine is dying, or is gone
+    GIVEN_UP = enum.auto()  # its client has hung up, or it has failed on an engine that seemed well
+
+
+@dataclass(eq=False)
+class Ticket:
+    """One request's place in the line."""
+
+    harmless: bool = False  # it runs no model
+    size_bytes: int = 0
+    digest: Callable[[], bytes] = bytes
+    sent_events: Callable[[], int] = lambda: 0
+    is_read: Callable[[], bool] = lambda: True  # its client takes what it is sent
+    arrival: int = field(default_factory=lambda: next(_arrivals))
+    # These are of its latest run.
+    generation: int | None = None
+    events_before: int = 0
+    on_trial: bool = False
+    ending: Ending = Ending.GIVEN_UP
+
+    @functools.cached_property
+    def content(self) -> tuple[int, bytes]:
+        """This is the same for a request that is sent anew. Few requests are ever asked for it."""
+        return self.size_bytes, self.digest()
+
+    @property
+    def has_progressed(self) -> bool:
+        return self.sent_events() > self.events_before
