@@ -54,9 +54,10 @@ class Worker:
         facts = inspection.inspect_node(spec, engine_env(spec), [address.port for address in own if address])
         if (daemon := self._daemon) is None:
             return facts
-        holds = daemon.holds(dataclasses.replace(spec, engine_version=facts.engine_version))
+        reason = daemon.reason_to_reload(facts.fill_in(spec))
         # What it holds is this deployment's own, and passed these checks when it was loaded.
-        return dataclasses.replace(facts, available_bytes=facts.total_bytes, holds_weights=holds)
+        facts = dataclasses.replace(facts, available_bytes=facts.total_bytes)
+        return dataclasses.replace(facts, holds_weights=not reason, reason_to_reload=reason)
 
     def direct_gateway(self, directions: Directions) -> GatewayView:
         """Only for the first worker. It starts the gateway if there is none."""
