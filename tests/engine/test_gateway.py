@@ -9,7 +9,7 @@ import psutil
 import pytest
 import yaml
 
-from tests.support import older_builds, streams
+from tests.support import older_builds, sglang_api, streams, whole_events
 from tests.support.models import make_llama
 from tests.support.serve import Served, eventually, worker_of
 from tidegate.workers.node import network
@@ -76,6 +76,19 @@ def test_the_streams_are_of_every_kind(served):
     assert call.calls[0].startswith("note{") and len(emoji.text.encode()) == 96
     assert served.expected[8].finishes == ["stop"] and plain.text.startswith(served.expected[8].text)
     assert "resume" in served.json("status")["ranks"][0]["adapters"]
+
+
+def test_a_resumed_stream_of_every_route_has_every_field_as_an_undisturbed_one(served):
+    assert whole_events.wrong_fields(served, whole_events.of_every_route(served.engine)) == {}
+
+
+def test_sglang_on_a_cpu_serves_every_request_parameter_and_route(served):
+    if served.engine != "sglang":
+        pytest.skip("these are SGLang's")
+    generation = served.json("status")["generation"]
+    assert sglang_api.failures(served) == [] and served.json("status")["generation"] == generation
+    texts = [served.complete("the tide", 12, temperature=1, seed=seed)["choices"][0]["text"] for seed in (7, 7, 8)]
+    assert texts[0] == texts[1] != texts[2]
 
 
 def test_each_client_reads_the_undisturbed_text_though_a_rank_is_killed(served):
