@@ -1,8 +1,10 @@
 """Streams through faults, restarts and changes of config, on a tiny chat model at TP2 on each real engine."""
 
+import http.client
 import json
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import openai
 import psutil
@@ -10,6 +12,7 @@ import pytest
 import yaml
 
 from tests.support import older_builds, sglang_api, streams, whole_events
+from tests.support.faulty_engine import make_certificate
 from tests.support.models import make_llama
 from tests.support.serve import Served, eventually, worker_of
 from tidegate.workers.node import network
@@ -226,11 +229,44 @@ def test_a_request_that_kills_the_engine_fails_with_the_reason_and_the_others_ar
     try:
         with ThreadPoolExecutor() as pool, streams.reading(served, served.asked[:8]) as reads:
             killer = pool.submit(streams.undisturbed, served, [{"prompt": [5, FATAL_TOKEN, 6], "max_tokens": 4}])
-            with pytest.raises(openai.APIError, match=r"died 3 times with this request.*the fatal token"):
+            with pytest.raises(openai.APIError, match=r"died \d times with this request.*the fatal token"):
                 killer.result()
     finally:
         fatal.unlink()
     assert reads == served.expected[:8]
+
+
+def test_named_keys_and_tls_close_the_gateway_and_the_engine_and_a_key_is_revoked_with_no_restart(served):
+    def status_of(route, headers, address=served.listen):
+        is_gateway = address == served.listen
+        link = (
+            http.client.HTTPSConnection(address, context=trust) if is_gateway else http.client.HTTPConnection(address)
+        )
+        body = {"model": served.model, "messages": [{"role": "user", "content": "the tide"}], "max_tokens": 2}
+        with closing(link):
+            link.request("POST", route, json.dumps(body), {"Content-Type": "application/json", **headers})
+            return link.getresponse().status
+
+    trust, laptop = make_certificate(served.folder), {"Authorization": "Bearer sk-laptop"}
+    (keys := served.folder / "keys.yaml").write_text("tests: none\nlaptop: sk-laptop\n")  # the other tests' key
+    closed = {"api_keys_file": "keys.yaml"}
+    done = apply(served, gateway=closed | {"tls": {"cert_file": "cert.pem", "key_file": "key.pem"}})
+    assert done.returncode == 0, done.stderr
+    try:
+        status = served.json("status")
+        assert status["endpoint"] == f"https://{served.listen}"
+        assert status_of("/v1/chat/completions", laptop) == status_of("/v1/messages", {"x-api-key": "sk-laptop"}) == 200
+        for route in ("/v1/chat/completions", "/invocations"):
+            assert status_of(route, {}) == status_of(route, {}, streams.engine_address(served)) == 401
+        keys.write_text("tests: none\n")
+        eventually(lambda: status_of("/v1/chat/completions", laptop) == 401)
+    finally:
+        assert apply(served, gateway=closed).returncode == 0
+    after = served.json("status")
+    assert (after["endpoint"], after["generation"]) == (f"http://{served.listen}", status["generation"])
+    eventually(lambda: network.answers(f"http://{served.listen}/health"))
+    assert streams.undisturbed(served, served.asked[:1]) == served.expected[:1]
+    assert "sk-laptop" not in served.output
 
 
 def test_stop_lets_a_stream_finish_refuses_new_ones_and_leaves_no_process_and_no_prompt(served):

@@ -13,7 +13,6 @@ from tidegate.workers.gateway.refusals import Refused
 from tidegate.workers.gateway.tickets import Ending, Ticket
 from tidegate.workers.spec import Address
 
-
 CLOCK = SimpleNamespace(now=0, monotonic=lambda: CLOCK.now)
 
 

@@ -59,7 +59,9 @@ def test_the_admin_key_reaches_the_engine_as_it_is(closed):
     "headers",
     [{}, bearer(""), bearer("firs"), bearer("f\xefrst"), bearer(digest_of("named")), {"Authorization": "Basic first"}],
 )
-@pytest.mark.parametrize("path", ["/invocations", "/v1/models", "/abort_request", "/health/../generate", "/health_generate"])
+@pytest.mark.parametrize(
+    "path", ["/invocations", "/v1/models", "/abort_request", "/health/../generate", "/health_generate"]
+)
 def test_no_route_passes_without_a_valid_key(closed, path, headers):
     status, answered, body = closed.ask(f"{path}?open", "{}", headers=headers)
     assert (status, answered["WWW-Authenticate"], json.loads(body)["error"]["type"]) == (401, "Bearer", "unauthorized")
