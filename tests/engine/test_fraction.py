@@ -9,6 +9,13 @@ from tests.support.serve import Served, prompt_of
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
 HOST_BYTES = psutil.virtual_memory().total
+# SGLang goes by the host's free memory, so it is shown a host on which no other process comes and goes.
+_QUIET_HOST = """
+import psutil
+def install(module):
+    memory, process = psutil.virtual_memory(), psutil.Process()
+    psutil.virtual_memory = lambda: memory._replace(available=memory.total - process.memory_info().rss)
+"""
 
 
 def serve(folder, model, engine, mode):
@@ -18,6 +25,9 @@ def serve(folder, model, engine, mode):
     config = {"engine": engine, "model": model, "device": "cpu", "max_context_tokens": 2048, "memory": memory}
     if engine == "vllm":
         config["python"] = vllm_builds.cpu_python()
+    else:
+        (folder / "quiet.py").write_text(_QUIET_HOST)
+        config["adapters"] = [{"file": "quiet.py", "module": "sglang.srt.managers.scheduler"}]
     return Served(folder, config), fraction
 
 
@@ -28,8 +38,7 @@ def test_the_budget_comes_close_to_the_cache_that_the_engines_own_flag_makes(tin
         its_tokens, budget = served.ready().json("status")["kv_tokens"], served.json("budget")
     print(f"{engine} made {its_tokens:,} tokens, and the budget has {budget['kv_tokens']:,}")
     assert "limited by memory.fraction" in budget["reason"]
-    # SGLang goes by the host's free memory, which moves between the two readings.
-    assert 0.7 * its_tokens < budget["kv_tokens"] <= its_tokens * (1.2 if engine == "sglang" else 1)
+    assert 0.9 * its_tokens < budget["kv_tokens"] <= its_tokens
 
 
 @pytest.mark.parametrize("engine", ["sglang", "vllm"])
