@@ -70,7 +70,8 @@ class Launcher:
         self._require_fit(self._with_floor(specs, facts), facts, [{}] * len(specs))
 
     def endpoint(self, group: Group) -> str:
-        return f"http://{self._config.listen.reachable(group.addresses[0])}"
+        scheme = "https" if self._config.gateway.tls else "http"
+        return f"{scheme}://{self._config.listen.reachable(group.addresses[0])}"
 
     def engine_answers(self, reservation: Reservation, listen: Address) -> bool | None:
         return reservation.answers_on_first_node(ENGINES[self._config.engine].ready_url(listen))
