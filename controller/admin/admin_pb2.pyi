@@ -670,6 +670,32 @@ class BudgetItem(google.protobuf.message.Message):
 Global___BudgetItem: typing_extensions.TypeAlias = BudgetItem
 
 @typing.final
+class GetBootReportRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___GetBootReportRequest: typing_extensions.TypeAlias = GetBootReportRequest
+
+@typing.final
+class BootReport(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FILE_FIELD_NUMBER: builtins.int
+    file: builtins.bytes
+    """The stored report of the running generation's boot, for `tidegate plan`."""
+    def __init__(
+        self,
+        *,
+        file: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["file", b"file"]) -> None: ...
+
+Global___BootReport: typing_extensions.TypeAlias = BootReport
+
+@typing.final
 class ListEventsRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -891,7 +917,7 @@ class ApplyRequest(google.protobuf.message.Message):
     FILES_FIELD_NUMBER: builtins.int
     DRY_RUN_FIELD_NUMBER: builtins.int
     config: builtins.str
-    """The whole config, as YAML or JSON."""
+    """The whole config, as YAML or JSON. Any ${NAME} in it is taken from the controller's environment."""
     folder: builtins.str
     """Where its relative paths start, on the controller's machine. Empty: the running config's folder."""
     dry_run: builtins.bool
@@ -927,7 +953,7 @@ class ApplyResponse(google.protobuf.message.Message):
     def changes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Change]: ...
     @property
     def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """What could not be checked. For people."""
+        """What is kept, lifted or not checked. For people."""
 
     def __init__(
         self,

@@ -27,6 +27,7 @@ if _version_not_supported:
 
 class AdminStub(object):
     """Watches and steers one deployment. With a token, every call needs the header "authorization: Bearer TOKEN".
+    With none, only the controller's own user and root may call anything but GetStatus and GetBudget.
     A request may have up to 4 MiB. While 64 calls of one method wait, the next gets RESOURCE_EXHAUSTED.
     """
 
@@ -45,6 +46,11 @@ class AdminStub(object):
                 '/tidegate.admin.v1.Admin/GetBudget',
                 request_serializer=tidegate_dot_controller_dot_admin_dot_admin__pb2.GetBudgetRequest.SerializeToString,
                 response_deserializer=tidegate_dot_controller_dot_admin_dot_admin__pb2.Budget.FromString,
+                _registered_method=True)
+        self.GetBootReport = channel.unary_unary(
+                '/tidegate.admin.v1.Admin/GetBootReport',
+                request_serializer=tidegate_dot_controller_dot_admin_dot_admin__pb2.GetBootReportRequest.SerializeToString,
+                response_deserializer=tidegate_dot_controller_dot_admin_dot_admin__pb2.BootReport.FromString,
                 _registered_method=True)
         self.ListEvents = channel.unary_unary(
                 '/tidegate.admin.v1.Admin/ListEvents',
@@ -80,6 +86,7 @@ class AdminStub(object):
 
 class AdminServicer(object):
     """Watches and steers one deployment. With a token, every call needs the header "authorization: Bearer TOKEN".
+    With none, only the controller's own user and root may call anything but GetStatus and GetBudget.
     A request may have up to 4 MiB. While 64 calls of one method wait, the next gets RESOURCE_EXHAUSTED.
     """
 
@@ -91,6 +98,13 @@ class AdminServicer(object):
 
     def GetBudget(self, request, context):
         """FAILED_PRECONDITION until the ranks have agreed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetBootReport(self, request, context):
+        """FAILED_PRECONDITION until the ranks have agreed, and in guard mode.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -133,7 +147,6 @@ class AdminServicer(object):
         INVALID_ARGUMENT gives the config's problems, and nothing has changed.
         ABORTED gives the cause if it did not boot, once the last config serves again or has failed too.
         FAILED_PRECONDITION before the end of the first boot, and during another Apply.
-        A config can run code, so with no token only the controller's own user and root may call this.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -158,6 +171,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.GetBudget,
                     request_deserializer=tidegate_dot_controller_dot_admin_dot_admin__pb2.GetBudgetRequest.FromString,
                     response_serializer=tidegate_dot_controller_dot_admin_dot_admin__pb2.Budget.SerializeToString,
+            ),
+            'GetBootReport': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetBootReport,
+                    request_deserializer=tidegate_dot_controller_dot_admin_dot_admin__pb2.GetBootReportRequest.FromString,
+                    response_serializer=tidegate_dot_controller_dot_admin_dot_admin__pb2.BootReport.SerializeToString,
             ),
             'ListEvents': grpc.unary_unary_rpc_method_handler(
                     servicer.ListEvents,
@@ -199,6 +217,7 @@ def add_AdminServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Admin(object):
     """Watches and steers one deployment. With a token, every call needs the header "authorization: Bearer TOKEN".
+    With none, only the controller's own user and root may call anything but GetStatus and GetBudget.
     A request may have up to 4 MiB. While 64 calls of one method wait, the next gets RESOURCE_EXHAUSTED.
     """
 
@@ -246,6 +265,33 @@ class Admin(object):
             '/tidegate.admin.v1.Admin/GetBudget',
             tidegate_dot_controller_dot_admin_dot_admin__pb2.GetBudgetRequest.SerializeToString,
             tidegate_dot_controller_dot_admin_dot_admin__pb2.Budget.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetBootReport(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tidegate.admin.v1.Admin/GetBootReport',
+            tidegate_dot_controller_dot_admin_dot_admin__pb2.GetBootReportRequest.SerializeToString,
+            tidegate_dot_controller_dot_admin_dot_admin__pb2.BootReport.FromString,
             options,
             channel_credentials,
             insecure,

@@ -57,6 +57,22 @@ _AdminGetBudgetType = typing_extensions.TypeVar(
     ],
 )
 
+_AdminGetBootReportType = typing_extensions.TypeVar(
+    '_AdminGetBootReportType',
+    grpc.UnaryUnaryMultiCallable[
+        tidegate.controller.admin.admin_pb2.GetBootReportRequest,
+        tidegate.controller.admin.admin_pb2.BootReport,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        tidegate.controller.admin.admin_pb2.GetBootReportRequest,
+        tidegate.controller.admin.admin_pb2.BootReport,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        tidegate.controller.admin.admin_pb2.GetBootReportRequest,
+        tidegate.controller.admin.admin_pb2.BootReport,
+    ],
+)
+
 _AdminListEventsType = typing_extensions.TypeVar(
     '_AdminListEventsType',
     grpc.UnaryUnaryMultiCallable[
@@ -153,8 +169,9 @@ _AdminStopType = typing_extensions.TypeVar(
     ],
 )
 
-class AdminStub(typing.Generic[_AdminGetStatusType, _AdminGetBudgetType, _AdminListEventsType, _AdminGetLogsType, _AdminSetKnobsType, _AdminRestartType, _AdminApplyType, _AdminStopType]):
+class AdminStub(typing.Generic[_AdminGetStatusType, _AdminGetBudgetType, _AdminGetBootReportType, _AdminListEventsType, _AdminGetLogsType, _AdminSetKnobsType, _AdminRestartType, _AdminApplyType, _AdminStopType]):
     """Watches and steers one deployment. With a token, every call needs the header "authorization: Bearer TOKEN".
+    With none, only the controller's own user and root may call anything but GetStatus and GetBudget.
     A request may have up to 4 MiB. While 64 calls of one method wait, the next gets RESOURCE_EXHAUSTED.
     """
 
@@ -167,6 +184,10 @@ class AdminStub(typing.Generic[_AdminGetStatusType, _AdminGetBudgetType, _AdminL
         grpc.UnaryUnaryMultiCallable[
             tidegate.controller.admin.admin_pb2.GetBudgetRequest,
             tidegate.controller.admin.admin_pb2.Budget,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            tidegate.controller.admin.admin_pb2.GetBootReportRequest,
+            tidegate.controller.admin.admin_pb2.BootReport,
         ],
         grpc.UnaryUnaryMultiCallable[
             tidegate.controller.admin.admin_pb2.ListEventsRequest,
@@ -205,6 +226,10 @@ class AdminStub(typing.Generic[_AdminGetStatusType, _AdminGetBudgetType, _AdminL
             tidegate.controller.admin.admin_pb2.Budget,
         ],
         grpc.aio.UnaryUnaryMultiCallable[
+            tidegate.controller.admin.admin_pb2.GetBootReportRequest,
+            tidegate.controller.admin.admin_pb2.BootReport,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
             tidegate.controller.admin.admin_pb2.ListEventsRequest,
             tidegate.controller.admin.admin_pb2.ListEventsResponse,
         ],
@@ -235,6 +260,9 @@ class AdminStub(typing.Generic[_AdminGetStatusType, _AdminGetBudgetType, _AdminL
     GetBudget: _AdminGetBudgetType
     """FAILED_PRECONDITION until the ranks have agreed."""
 
+    GetBootReport: _AdminGetBootReportType
+    """FAILED_PRECONDITION until the ranks have agreed, and in guard mode."""
+
     ListEvents: _AdminListEventsType
 
     GetLogs: _AdminGetLogsType
@@ -258,7 +286,6 @@ class AdminStub(typing.Generic[_AdminGetStatusType, _AdminGetBudgetType, _AdminL
     INVALID_ARGUMENT gives the config's problems, and nothing has changed.
     ABORTED gives the cause if it did not boot, once the last config serves again or has failed too.
     FAILED_PRECONDITION before the end of the first boot, and during another Apply.
-    A config can run code, so with no token only the controller's own user and root may call this.
     """
 
     Stop: _AdminStopType
@@ -272,6 +299,10 @@ AdminAsyncStub: typing_extensions.TypeAlias = AdminStub[
     grpc.aio.UnaryUnaryMultiCallable[
         tidegate.controller.admin.admin_pb2.GetBudgetRequest,
         tidegate.controller.admin.admin_pb2.Budget,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        tidegate.controller.admin.admin_pb2.GetBootReportRequest,
+        tidegate.controller.admin.admin_pb2.BootReport,
     ],
     grpc.aio.UnaryUnaryMultiCallable[
         tidegate.controller.admin.admin_pb2.ListEventsRequest,
@@ -301,6 +332,7 @@ AdminAsyncStub: typing_extensions.TypeAlias = AdminStub[
 
 class AdminServicer(metaclass=abc.ABCMeta):
     """Watches and steers one deployment. With a token, every call needs the header "authorization: Bearer TOKEN".
+    With none, only the controller's own user and root may call anything but GetStatus and GetBudget.
     A request may have up to 4 MiB. While 64 calls of one method wait, the next gets RESOURCE_EXHAUSTED.
     """
 
@@ -318,6 +350,14 @@ class AdminServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[tidegate.controller.admin.admin_pb2.Budget, collections.abc.Awaitable[tidegate.controller.admin.admin_pb2.Budget]]:
         """FAILED_PRECONDITION until the ranks have agreed."""
+
+    @abc.abstractmethod
+    def GetBootReport(
+        self,
+        request: tidegate.controller.admin.admin_pb2.GetBootReportRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tidegate.controller.admin.admin_pb2.BootReport, collections.abc.Awaitable[tidegate.controller.admin.admin_pb2.BootReport]]:
+        """FAILED_PRECONDITION until the ranks have agreed, and in guard mode."""
 
     @abc.abstractmethod
     def ListEvents(
@@ -367,7 +407,6 @@ class AdminServicer(metaclass=abc.ABCMeta):
         INVALID_ARGUMENT gives the config's problems, and nothing has changed.
         ABORTED gives the cause if it did not boot, once the last config serves again or has failed too.
         FAILED_PRECONDITION before the end of the first boot, and during another Apply.
-        A config can run code, so with no token only the controller's own user and root may call this.
         """
 
     @abc.abstractmethod

@@ -1,19 +1,19 @@
 """The admin service, with gRPC's standard health and reflection."""
 
 import contextlib
-import hmac
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NoReturn
+from pathlib import Path
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from tidegate.controller.admin import admin_pb2 as pb
-from tidegate.controller.admin import admin_pb2_grpc, peers, views
+from tidegate.controller.admin import admin_pb2_grpc, views
+from tidegate.controller.admin.guards import SERVICE, RequireOwnUser, RequireToken
 from tidegate.controller.config.credentials import Credentials
 from tidegate.controller.errors import NotReady, Refusal, TidegateError
 from tidegate.controller.state.board import Board
@@ -22,7 +22,6 @@ from tidegate.controller.tuning.service import TuningService
 from tidegate.workers.node import network
 from tidegate.workers.spec import Address
 
-SERVICE = pb.DESCRIPTOR.services_by_name["Admin"].full_name
 MAX_WAITING = 64
 _WAITING_METHODS = ("GetLogs", "SetKnobs", "Stop")
 THREADS = MAX_WAITING * (len(_WAITING_METHODS) + 1)  # each is made only when all others are busy
@@ -40,11 +39,9 @@ def admin_server(
 ) -> Iterator[None]:
     """Health is SERVING for the admin service while the controller runs, and for "" while the model is served."""
     options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_REQUEST_BYTES)]
-    interceptors: list[grpc.ServerInterceptor] = [_RequireToken(credentials.token)] if credentials.token else []
-    server = grpc.server(ThreadPoolExecutor(THREADS), interceptors=interceptors, options=options)
-    admin_pb2_grpc.add_AdminServicer_to_server(
-        _Admin(board, commands, tuning, None if credentials.token else listen.port), server
-    )
+    guard = RequireToken(credentials.token) if credentials.token else RequireOwnUser(listen.port)
+    server = grpc.server(ThreadPoolExecutor(THREADS), interceptors=[guard], options=options)
+    admin_pb2_grpc.add_AdminServicer_to_server(_Admin(board, commands, tuning), server)
     checker = health.HealthServicer()
     checker.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
 
@@ -72,30 +69,9 @@ def admin_server(
         server.stop(grace=2).wait()
 
 
-class _RequireToken(grpc.ServerInterceptor):
-    """For all but `Health.Check`, to which a load balancer can give none."""
-
-    def __init__(self, token: str) -> None:
-        self._token = token.encode()
-
-    def intercept_service(
-        self, continuation: Callable[[grpc.HandlerCallDetails], Any], handler_call_details: grpc.HandlerCallDetails
-    ) -> Any:
-        scheme, _, token = str(dict(handler_call_details.invocation_metadata).get("authorization", "")).partition(" ")
-        known = scheme.lower() == "bearer" and hmac.compare_digest(token.encode(), self._token)
-        if known or handler_call_details.method == f"/{health.SERVICE_NAME}/Check":
-            return continuation(handler_call_details)
-        return grpc.stream_stream_rpc_method_handler(_refuse)  # as a stream, it waits for no request
-
-
-def _refuse(requests: object, context: grpc.ServicerContext) -> NoReturn:
-    context.abort(grpc.StatusCode.UNAUTHENTICATED, "the admin token is missing or wrong")
-
-
 class _Admin(admin_pb2_grpc.AdminServicer):
-    def __init__(self, board: Board, commands: Commands, tuning: TuningService, open_port: int | None) -> None:
-        """`open_port` is the one that it listens on, if that needs no token."""
-        self._board, self._commands, self._tuning, self._open_port = board, commands, tuning, open_port
+    def __init__(self, board: Board, commands: Commands, tuning: TuningService) -> None:
+        self._board, self._commands, self._tuning = board, commands, tuning
         self._places = {method: threading.Semaphore(MAX_WAITING) for method in _WAITING_METHODS}
 
     def GetStatus(self, request: pb.GetStatusRequest, context: grpc.ServicerContext) -> pb.Status:
@@ -110,6 +86,15 @@ class _Admin(admin_pb2_grpc.AdminServicer):
                     "there is no budget: the engine sizes its own KV cache" if unbudgeted else "there is no budget yet"
                 )
             return views.budget(now.budget, now.sized.report, now.sized.report_path, now.node_of)
+
+    def GetBootReport(self, request: pb.GetBootReportRequest, context: grpc.ServicerContext) -> pb.BootReport:
+        with self._as_status(context):
+            if (sized := self._board.snapshot.sized) is None or not sized.report_path:
+                raise NotReady("it has saved no boot report; an engine that sizes its own KV cache has none")
+            try:
+                return pb.BootReport(file=Path(sized.report_path).read_bytes())
+            except OSError as error:
+                raise TidegateError(f"{sized.report_path}: {error.strerror}") from error
 
     def ListEvents(self, request: pb.ListEventsRequest, context: grpc.ServicerContext) -> pb.ListEventsResponse:
         return pb.ListEventsResponse(events=map(views.event, self._board.events.all()))
@@ -151,9 +136,6 @@ class _Admin(admin_pb2_grpc.AdminServicer):
             return pb.RestartResponse(generation=now.history.generation + 1)
 
     def Apply(self, request: pb.ApplyRequest, context: grpc.ServicerContext) -> pb.ApplyResponse:
-        if self._open_port and not peers.is_own_user(context.peer(), self._open_port):
-            said = "a config can run code, so with no admin token only the controller's own user may apply one"
-            context.abort(grpc.StatusCode.PERMISSION_DENIED, said)
         with self._as_status(context):
             if (apply := self._commands.apply) is None:
                 raise NotReady("there is nothing to apply a config to yet")

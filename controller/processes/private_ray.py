@@ -21,7 +21,8 @@ def main(family: Family, workers: int) -> None:
     with tempfile.TemporaryDirectory(prefix="tidegate-ray-", dir="/tmp", ignore_cleanup_errors=True) as home:
         os.environ.update(quiet_home(Path(home)))
         try:
-            RunFolder(family.folder).write("ray", _start(workers, home))
+            # Ray opens its own folder to every user, so that lies within the private one.
+            RunFolder(family.folder).write("ray", _start(workers, f"{home}/ray"))
             family.await_parents_end()
         finally:
             started = psutil.Process().children(recursive=True)

@@ -89,7 +89,7 @@ def _alone_in(folder: Path) -> Iterator[Refusal | None]:
     unwritable = None
     with contextlib.ExitStack() as stack:
         try:
-            folder.mkdir(parents=True, exist_ok=True)
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             lock = stack.enter_context((folder / "controller.lock").open("a"))
         except OSError as error:
             unwritable = Refusal(f"state_dir: cannot write to {folder}: {error.strerror}")

@@ -17,6 +17,7 @@ import time
 from pathlib import Path
 
 from tidegate.controller.processes.family import program
+from tidegate.controller.processes.hosts import gateway_copies
 from tidegate.controller.processes.hosts.orders import Orders, is_held, open_folder, run_folder, say
 
 POLL_S = 0.1
@@ -48,7 +49,7 @@ def main() -> None:
             )
         os.close(lock)
     say({"attached": True})
-    threading.Thread(target=_take_stops, args=(stops,), daemon=True).start()
+    threading.Thread(target=_take_messages, args=(stops, folder), daemon=True).start()
     output.seek(request["offset"])
     decoder, held = codecs.getincrementaldecoder("utf-8")("replace"), True
     while held:
@@ -72,6 +73,7 @@ def _claim(folder: Path, orders: Orders) -> int | None:
     try:
         for name, content in (files | dict.fromkeys(("output", "status", "stops"), b"")).items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).touch(mode=0o600)
             (folder / name).write_bytes(content)
     except OSError:
         shutil.rmtree(folder)
@@ -79,10 +81,19 @@ def _claim(folder: Path, orders: Orders) -> int | None:
     return lock
 
 
-def _take_stops(stops: int) -> None:
-    """Each line says how many stops were asked for, which is the size of the file. That works on a full disk."""
-    for line in sys.stdin.buffer:
-        os.ftruncate(stops, max(json.loads(line), os.fstat(stops).st_size))
+def _take_messages(stops: int, folder: Path) -> None:
+    """Each line has new contents for the gateway's files, or says how many stops were asked for.
+
+    That count is kept as the size of a file, which works on a full disk.
+    """
+    for message in map(json.loads, sys.stdin.buffer):
+        if isinstance(message, int):
+            os.ftruncate(stops, max(message, os.fstat(stops).st_size))
+            continue
+        try:
+            gateway_copies.write(folder, {name: base64.b64decode(content) for name, content in message.items()})
+        except OSError as error:
+            say({"warning": f"the gateway's changed keys or certificate are not in force: {error}"})
     os._exit(0)
 
 

@@ -3,6 +3,7 @@
 The deployment does not depend on this process. It imports little, since it may run on a host.
 """
 
+import base64
 import contextlib
 import dataclasses
 import json
@@ -11,13 +12,17 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from tidegate.controller.processes import presence
+from tidegate.controller.processes.hosts import admin_forward, gateway_copies
 from tidegate.controller.processes.hosts.orders import Orders
-from tidegate.controller.processes.hosts.ssh import Session, Shell
+from tidegate.controller.processes.hosts.ssh import Session, Shell, port_forward
+from tidegate.workers.spec import Address
 
 RETRY_S, RETRY_AFTER_FAILURE_S = 3, 30
+COPY_EVERY_S = 1
 STOP_PATIENCE_S = 45  # for a host that is out of reach
 
 
@@ -38,6 +43,16 @@ class Link:
         if self._session is not None:
             self._session.send(self._stops)
 
+    def keep_copies(self, originals: Mapping[str, Path]) -> None:
+        """Send the gateway's files whenever they change, and over each new session. This does not return."""
+        sent = None
+        while True:
+            session, contents = self._session, gateway_copies.read(originals)
+            if session is not None and sent != (session, contents):
+                session.send({name: base64.b64encode(content).decode() for name, content in contents.items()})
+                sent = session, contents
+            time.sleep(COPY_EVERY_S)
+
     def follow(self, start: bool) -> int | None:
         """Returns the keeper's status, or None if it has ended unseen. Raises if a stop cannot reach it."""
         lost = False
@@ -51,6 +66,8 @@ class Link:
                 if "text" in message:
                     self._show(message["text"])
                     self._offset = message["offset"]
+                elif "warning" in message:
+                    _say(f"warning: {self.shell.host}: {message['warning']}", error=True)
                 elif "attached" in message:
                     if lost:
                         _say(f"{self.shell.host}: the SSH link is back.")
@@ -83,8 +100,10 @@ class Following:
         ]
         self._ended, self._failed = threading.Event(), False
 
-    def run(self) -> int:
-        """Returns the exit status."""
+    def run(self, watched: Mapping[str, Path]) -> int:
+        """Returns the exit status. The first host's copies of the `watched` files are kept current meanwhile."""
+        if watched:
+            threading.Thread(target=self._first.keep_copies, args=(watched,), daemon=True).start()
         for number in (signal.SIGINT, signal.SIGTERM):  # a hang-up ends only this process
             signal.signal(number, lambda *_: threading.Thread(target=self._first.stop).start())
         threads = [threading.Thread(target=self._keep, args=(link,), daemon=True) for link in self._others]
@@ -136,11 +155,15 @@ def main(handle: int) -> int:
     with os.fdopen(handle) as file:
         plan = json.load(file)
     shells = [Shell(**shell) for shell in plan["shells"]]
-    with presence.shown(plan["admin"]):
-        try:
-            return Following(shells, Orders.from_plain(plan["orders"]), plan["forwards"], plan["is_new"]).run()
-        finally:
-            shells[0].cancel(plan["forwards"])
+    addresses = {key: Address(*address) for key, address in plan["forwards"].items()}
+    watched = {name: Path(path) for name, path in plan["watched"].items()}
+    with presence.shown(plan["admin"]), contextlib.ExitStack() as stack:
+        admin = addresses.pop("admin.listen", None)
+        forwards = [port_forward(address) for address in addresses.values()]
+        if admin:
+            forwards += stack.enter_context(admin_forward.forwarding(admin))
+        stack.callback(shells[0].cancel, forwards)
+        return Following(shells, Orders.from_plain(plan["orders"]), forwards, plan["is_new"]).run(watched)
 
 
 if __name__ == "__main__":

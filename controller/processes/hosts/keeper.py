@@ -131,7 +131,7 @@ def _clear_up_afterwards(folder: Path) -> None:
         reaper.reap(keeper, REAP_TIMEOUT_S)
         if last_output:
             with contextlib.suppress(OSError):
-                shutil.copyfile(folder / "output", last_output)
+                shutil.copy(folder / "output", last_output)  # with its mode
         temporary.keep_new_caches(folder / "tmp")
         shutil.rmtree(folder, ignore_errors=True)
     finally:

@@ -1,5 +1,6 @@
 """`serve --hosts` up to the start: check every host, choose the network, and put Tidegate on each."""
 
+import base64
 import contextlib
 import dataclasses
 import json
@@ -20,15 +21,15 @@ from tidegate.controller.config.source import Source
 from tidegate.controller.errors import Refusal
 from tidegate.controller.processes import presence
 from tidegate.controller.processes.family import program
-from tidegate.controller.processes.hosts import bundle, checks, homes
+from tidegate.controller.processes.hosts import bundle, checks, gateway_copies, homes
 from tidegate.controller.processes.hosts.inquiry import Inquiry, is_this_machine
 from tidegate.controller.processes.hosts.orders import Orders
 from tidegate.controller.processes.hosts.request import Request, fit_to_hosts, read_request
-from tidegate.controller.processes.hosts.ssh import Shell
+from tidegate.controller.processes.hosts.ssh import Shell, port_forward
 from tidegate.controller.processes.hosts.survey import Survey
 from tidegate.workers.engines import ENGINES
 from tidegate.workers.node import network
-from tidegate.workers.spec import ADMIN_TOKEN_VARIABLE
+from tidegate.workers.spec import ADMIN_TOKEN_VARIABLE, Address
 
 
 def serve(source: Source, hosts_option: str, own_command: str) -> NoReturn:
@@ -39,7 +40,7 @@ def serve(source: Source, hosts_option: str, own_command: str) -> NoReturn:
     print(f"Checking {', '.join(request.hosts)}.", flush=True)
     with Inquiry(request) as inquiry:
         first = inquiry.surveys.get(request.hosts[0])
-        forwards, taken = _forwards(request, first, inquiry.shells[request.hosts[0]]) if first else ([], {})
+        forwards, taken = _forwards(request, first, inquiry.shells[request.hosts[0]]) if first else ({}, {})
         # Or `tidegate stop` would end whichever deployment has that port.
         problems = [*request.problems, *filter(None, [taken.pop("admin.listen", None)])]
         if first is None or first.running is None:
@@ -107,6 +108,10 @@ def _new_orders(
 ) -> Orders:
     first, home, python = surveys[request.hosts[0]], str(Path.home()), checks.engine_python(request, surveys)
     document, files = request.with_files(first.run_folder)
+    if copies_gateway_files := not is_this_machine(first):
+        contents = gateway_copies.read(gateway_copies.originals(document, request.folder))
+        files |= {name: base64.b64encode(content).decode() for name, content in contents.items()}
+        document = gateway_copies.pointed(document, request.folder, first.run_folder)
     orders = Orders(
         name=request.config.deployment_name,
         digest=request.digest(),
@@ -123,6 +128,7 @@ def _new_orders(
         found_env=[{name: own.env[name] for name in own.env if name not in own.stated.env} for own in wiring],
         found_pythons={request.config.engine: python} if python and not request.config.python else {},
         foreign_home=home if homes.is_foreign(home, list(surveys.values())) else "",
+        copies_gateway_files=copies_gateway_files,
         own_command=own_command,
         last_output=f"{first.state_folder}/serve.log",
     )
@@ -130,29 +136,34 @@ def _new_orders(
     return dataclasses.replace(orders, document=document, folder=folder)
 
 
-def _forwards(request: Request, first: Survey, shell: Shell) -> tuple[list[str], dict[str, str]]:
-    """Options that bring what is on the first host's loopback to this machine's, and by key what they cannot."""
-    options, taken = [], dict[str, str]()
+def _forwards(request: Request, first: Survey, shell: Shell) -> tuple[dict[str, Address], dict[str, str]]:
+    """By key: the first host's listeners to bring to this machine's loopback, and why the others cannot be."""
+    forwards, taken = dict[str, Address](), dict[str, str]()
     for key, listen in () if is_this_machine(first) else request.listeners.items():
         if re.fullmatch(r"127\.[\d.]+|::1|localhost", (address := listen.reachable()).host):
-            option = f"-L{address}:{address}"
             if not presence.is_shown(str(request.config.admin.listen)):
-                shell.cancel([option])  # that of a `serve` that was killed
+                shell.cancel([port_forward(address)])  # that of a `serve` that was killed
             try:
                 network.try_bind(address)
-                options.append(option)
+                forwards[key] = address
             except OSError:
                 taken[key] = f"{key}: {address} is taken on this machine, so it cannot lead to {request.hosts[0]}"
-    return options, taken
+    return forwards, taken
 
 
 def _follow(
-    request: Request, shells: Mapping[str, Shell], orders: Orders, forwards: list[str], is_new: bool
+    request: Request, shells: Mapping[str, Shell], orders: Orders, forwards: Mapping[str, Address], is_new: bool
 ) -> NoReturn:
     """In a smaller process. The orders hold secrets, so they pass through a file that has no name."""
-    plan = {"shells": [dataclasses.asdict(shell) for shell in shells.values()], "orders": orders.plain()}
+    plan: dict[str, object] = {
+        "shells": [dataclasses.asdict(shell) for shell in shells.values()],
+        "orders": orders.plain(),
+    }
+    watched = gateway_copies.originals(request.document, request.folder) if orders.copies_gateway_files else {}
+    plan["watched"] = {name: str(path) for name, path in watched.items()}
     with tempfile.TemporaryFile("w+") as file:
-        json.dump(plan | {"forwards": forwards, "is_new": is_new, "admin": str(request.config.admin.listen)}, file)
+        addresses = {key: dataclasses.astuple(address) for key, address in forwards.items()}
+        json.dump(plan | {"forwards": addresses, "is_new": is_new, "admin": str(request.config.admin.listen)}, file)
         file.seek(0)
         os.set_inheritable(file.fileno(), True)
         sys.stdout.flush()

@@ -35,6 +35,8 @@ class Orders:
     found_env: list[dict[str, str]] = field(default_factory=list)  # by host: what was chosen for its network
     found_pythons: dict[str, str] = field(default_factory=dict)  # by engine
     foreign_home: str = ""  # the operator's, if the hosts do not have it
+    copies_gateway_files: bool = False  # or else the first host is the operator's machine
+    key_header: str = ""  # the file on the operator's machine that the printed `curl` takes its key from
     own_command: str = "tidegate"
     last_output: str = ""  # where the output is kept after the end
 

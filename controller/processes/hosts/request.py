@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tidegate.controller.config import references
 from tidegate.controller.config.documents import read_file
 from tidegate.controller.config.loading import load_config, parse_config
 from tidegate.controller.config.resolved import examine_document
@@ -146,12 +147,14 @@ def fit_to_hosts(document: dict[str, Any], folder: str, orders: Orders) -> tuple
     document = document | {"placement": nodes}
     if not (config.python or config.container) and config.engine in orders.found_pythons:
         document["python"] = orders.found_pythons[config.engine]
-    if not home:
-        return document, folder
-    document |= homes.moved_keys(parse_config(document), home)
-    for node, own_home in zip(nodes, orders.homes, strict=True):
-        node["env"] |= homes.moved_env(homes.host_env(config, config.env | node["env"]), home, own_home)
-    return document, homes.moved(folder, home, orders.homes[0])
+    if home:
+        document |= homes.moved_keys(parse_config(document), home)
+        for node, own_home in zip(nodes, orders.homes, strict=True):
+            node["env"] |= homes.moved_env(homes.host_env(config, config.env | node["env"]), home, own_home)
+        folder = homes.moved(folder, home, orders.homes[0])
+    for node in nodes:
+        node["env"] = {name: references.escape(value) for name, value in node["env"].items()}
+    return document, folder
 
 
 def _take(nodes: list[Placement], address: str | None) -> Placement | None:

@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from tidegate.controller.processes.hosts.orders import TAG
+from tidegate.workers.spec import Address
 
 ANSWER_TIMEOUT_S, CLOSE_TIMEOUT_S = 180, 30
 _OPTIONS = (
@@ -39,6 +40,11 @@ _FIRST_PYTHON = (
     '"$python" -c "import sys; sys.exit(sys.version_info < (3, 11))" 2>/dev/null '
     '</dev/null && exec "$python" -I -c "$code"; done; echo "it has no Python 3.11 or later on its PATH" >&2; exit 1'
 )
+
+
+def port_forward(address: Address) -> str:
+    """The option that leads from that address on this machine to the same one on the host."""
+    return f"-L{address}:{address}"
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.samples import board, launch_spec
 from tests.support.serve import run_tidegate
 from tests.support.simulation import Simulation
+from tests.support.users import tidegate_as_another_user
 from tidegate.controller.admin import admin_pb2 as pb
 from tidegate.controller.admin import admin_pb2_grpc
 from tidegate.controller.admin.metrics import make_registry
@@ -118,20 +119,35 @@ def test_a_variable_typed_as_in_a_shell_is_refused_without_its_value(configure):
     assert "hf_abcdef" not in str(refused.value) and len(refused.value.problems) == 1
 
 
-def test_with_no_token_only_its_own_user_may_apply_a_config(configure, monkeypatch):
+def test_with_no_token_another_user_sees_the_status_and_can_do_nothing_else(configure):
+    stranger = tidegate_as_another_user()
+    with serving(configure) as address:
+        assert "is starting" in run_tidegate("status", "--admin", address, command=stranger).stdout
+        for command in ("stop", "restart", "logs", "events", "set floor_bytes=auto"):
+            done = run_tidegate(*command.split(), "--admin", address, command=stranger)
+            assert done.returncode == 2 and "only the user who runs the controller may call" in done.stderr
+
+
+def test_with_no_token_every_call_but_the_status_and_the_budget_is_guarded(configure, monkeypatch):
+    def allowed():
+        for method in pb.DESCRIPTOR.services_by_name["Admin"].methods:
+            try:
+                channel.unary_unary(f"/tidegate.admin.v1.Admin/{method.name}")(b"", timeout=10)
+            except grpc.RpcError as error:
+                if error.code() == grpc.StatusCode.PERMISSION_DENIED:
+                    continue
+            yield method.name
+
     with serving(configure) as address, grpc.insecure_channel(address) as channel:
-
-        def code():
-            with pytest.raises(grpc.RpcError) as refused:
-                admin_pb2_grpc.AdminStub(channel).Apply(pb.ApplyRequest(config="model: m"), timeout=10)
-            return refused.value.code()
-
-        assert code() == grpc.StatusCode.FAILED_PRECONDITION
+        with pytest.raises(grpc.RpcError) as refused:
+            admin_pb2_grpc.AdminStub(channel).Apply(pb.ApplyRequest(config="model: m"), timeout=10)
+        assert refused.value.code() == grpc.StatusCode.FAILED_PRECONDITION
         read = Path.read_text  # the connection as another user's
         monkeypatch.setattr(
             Path, "read_text", lambda path: re.sub(r"(?m)^(\s*(?:\S+\s+){7})\d+", r"\g<1>4242", read(path))
         )
-        assert code() == grpc.StatusCode.PERMISSION_DENIED
+        assert list(allowed()) == ["GetStatus", "GetBudget"]
+        assert health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest()).status == 2
 
 
 def test_a_pin_can_be_lifted_while_no_engine_serves(configure):

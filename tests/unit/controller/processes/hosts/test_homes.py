@@ -29,6 +29,6 @@ def test_paths_on_the_hosts_move_to_their_homes():
 
 def test_paths_in_a_container_stay():
     args = "-v {0}/m:{1}/m --volume={0}:/h --mount type=bind,source={0}/c,target={1}/c -w {1} -e A={1}/m"
-    container = {"image": "i", "runtime": None, "args": args.format(HOME, HOME)}
+    container = {"image": "i", "runtime": "podman", "args": args.format(HOME, HOME)}
     config = parse_config({"model": f"{HOME}/m", "python": f"{HOME}/python", "container": container})
     assert homes.moved_keys(config, HOME) == {"container": container | {"args": args.format("~", HOME).split()}}
