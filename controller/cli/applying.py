@@ -47,12 +47,16 @@ def _request(source: Source) -> pb.ApplyRequest:
     from tidegate.controller.config.documents import read_file
     from tidegate.controller.config.loading import load_config
     from tidegate.controller.config.schema import locate
+    from tidegate.controller.processes.hosts import gateway_copies
 
     config, folder, document = load_config(source, lambda note: print(f"Note: {note}", file=sys.stderr))
     files = {
         adapter.file: read_file(locate(adapter.file, folder), f"adapters[{index}].file")
         for index, adapter in enumerate(config.adapters)
     }
+    for section, key in gateway_copies.places(document):  # under --hosts the controller has only copies of these
+        path = str(section[key]).strip()
+        files |= gateway_copies.read({path: locate(path, folder)})
     try:
         return pb.ApplyRequest(config=json.dumps(document), folder=str(folder), files=files, dry_run=True)
     except UnicodeError:

@@ -2,37 +2,55 @@
 
 import dataclasses
 import json
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from tidegate.controller.cli import render
-from tidegate.controller.config import units
+from tidegate.controller.admin import admin_pb2 as pb
+from tidegate.controller.admin.client import Target, admin_client, as_json
+from tidegate.controller.cli import remote, render
+from tidegate.controller.config import DEFAULT_ADMIN_ADDRESS, units
 from tidegate.controller.errors import Refusal
 
 
 def plan(
-    report: Annotated[Path, typer.Argument(help="A boot report, or a deployment's state folder for its newest.")],
+    report: Annotated[
+        Path | None,
+        typer.Argument(help="A boot report, or a state folder for its newest. By default, the running deployment's."),
+    ] = None,
+    kv: Annotated[str | None, typer.Option(metavar="SIZE", help="As memory.kv: a size, `N tokens` or auto.")] = None,
     context: Annotated[str | None, typer.Option(metavar="TOKENS", help="As max_context_tokens; may be auto.")] = None,
     chunk: Annotated[str | None, typer.Option(metavar="TOKENS", help="Exactly this chunk size.")] = None,
     floor: Annotated[str | None, typer.Option(metavar="SIZE", help="As memory.floor.")] = None,
+    admin: remote.Admin = DEFAULT_ADMIN_ADDRESS,
+    token_file: remote.TokenFile = None,
+    tls_ca: remote.TlsCa = None,
     json_output: render.JsonFlag = False,
 ) -> None:
-    """Say whether a context, chunk or floor would fit, from a boot's report. Exits 2 if not."""
+    """Say whether a KV cache, context, chunk or floor would fit, from a boot's report. Exits 2 if not."""
     from tidegate.controller.admin import views
-    from tidegate.controller.admin.client import as_json
     from tidegate.controller.budget import plans, reports
+    from tidegate.controller.config.loading import parse_config
 
     changes: dict[str, Any] = {}
+    if kv is not None:
+        try:
+            changes["kv"] = parse_config({"model": "any", "memory": {"kv": kv}}).memory.kv
+        except Refusal as refusal:
+            raise Refusal(str(refusal).replace("memory.kv", "--kv")) from None
     if context is not None:
         changes["context_tokens"] = None if context.lower() == "auto" else _parse("context", _tokens, context)
     if chunk is not None:
         changes["max_chunk_tokens"] = changes["min_chunk_tokens"] = _parse("chunk", _tokens, chunk)
     if floor is not None:
         changes["floor_bytes"] = _parse("floor", units.parse_bytes, floor)
-    loaded = reports.load(report)
+    with tempfile.NamedTemporaryFile(prefix="boot-", suffix=".json") as copy:
+        if report is None:
+            (report := Path(copy.name)).write_bytes(_running_report(Target(admin, token_file, tls_ca)))
+        loaded = reports.load(report)
     try:
         budget = plans.plan(loaded, dataclasses.replace(loaded.request, **changes))
     except Refusal as refusal:
@@ -42,6 +60,11 @@ def plan(
     plain = as_json(views.budget(budget, loaded))
     result = {"fits": True, "problems": (), "budget": plain}
     print(json.dumps(result, indent=2) if json_output else f"It fits.\n\n{render.budget(plain)}")
+
+
+def _running_report(target: Target) -> bytes:
+    with admin_client(target) as client:
+        return client.GetBootReport(pb.GetBootReportRequest(), timeout=remote.READ_TIMEOUT_S).file
 
 
 def _tokens(text: str) -> int:

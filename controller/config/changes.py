@@ -1,9 +1,15 @@
 """The difference between the running config and another. Pure."""
 
 import re
+import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from tidegate.controller.config import spelling
 from tidegate.controller.config.resolved import ResolvedConfig
+from tidegate.controller.config.schema import Config
+from tidegate.workers.runtimes.secrecy import HIDDEN, Secrets
 
 _FIXED = re.compile(r"name|state_dir|admin\..*|metrics\.listen")
 _ABSENT = "not set"
@@ -27,12 +33,44 @@ class Change:
 
 def changes(running: ResolvedConfig, wanted: ResolvedConfig) -> list[Change]:
     old, new = _looked_up(running), _looked_up(wanted)
-    at_launch, scrub = {*running.launch_settings(), *wanted.launch_settings()}, (running.secrets | wanted.secrets).scrub
-    return [
-        Change(key, scrub(old.get(key, _ABSENT)), scrub(new.get(key, _ABSENT)), key not in at_launch)
-        for key in sorted({*old, *new})
-        if old.get(key) != new.get(key)
-    ]
+    at_launch, secrets = {*running.launch_settings(), *wanted.launch_settings()}, running.secrets | wanted.secrets
+    old_words, new_words = _word_lists(running.config), _word_lists(wanted.config)
+
+    def shown(key: str) -> tuple[str, str]:
+        if key in old_words:
+            return _differing_flags(old_words[key], new_words[key], secrets)
+        return secrets.scrub(old.get(key, _ABSENT)), secrets.scrub(new.get(key, _ABSENT))
+
+    differing = sorted(key for key in {*old, *new} if old.get(key) != new.get(key))
+    return [Change(key, *shown(key), live=key not in at_launch) for key in differing]
+
+
+def _word_lists(config: Config) -> dict[str, list[str]]:
+    return {"engine_args": config.engine_args, "container.args": config.container.args if config.container else []}
+
+
+def _differing_flags(old: Sequence[str], new: Sequence[str], secrets: Secrets) -> tuple[str, str]:
+    """Show the flags that only one side has. If only their order differs, show them all."""
+    old_flags, new_flags = spelling.by_flag(old), spelling.by_flag(new)
+    shared = set(old_flags) & set(new_flags) if set(old_flags) != set(new_flags) else set()
+
+    def spelled(flags: Sequence[tuple[str, ...]]) -> str:
+        words = (secrets.scrub(word) for flag in flags if flag not in shared for word in flag)
+        return " ".join(word if word == HIDDEN else shlex.quote(word) for word in words) or _ABSENT
+
+    return spelled(old_flags), spelled(new_flags)
+
+
+def with_fixed_keys(document: dict[str, Any], running: ResolvedConfig) -> dict[str, Any]:
+    """Return the document with the running values for the keys that cannot change, where it states none."""
+    kept = {"name": running.config.deployment_name, "state_dir": str(running.state_folder.parent)}
+    admin = (running.document.get("admin") or {}) | _stated(document.get("admin"))
+    metrics = {"listen": str(running.config.metrics.listen)} | _stated(document.get("metrics"))
+    return kept | _stated(document) | {"admin": admin, "metrics": metrics}
+
+
+def _stated(section: dict[str, Any] | None) -> dict[str, Any]:
+    return {key: value for key, value in (section or {}).items() if value is not None}
 
 
 def _looked_up(resolved: ResolvedConfig) -> dict[str, str]:

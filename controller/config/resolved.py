@@ -5,7 +5,6 @@ import functools
 import hashlib
 import os
 import re
-import shlex
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,24 +12,27 @@ from pathlib import Path
 from typing import Any
 
 from tidegate.adapters.protocol.levers import Lever, describe
+from tidegate.controller.config import spelling
 from tidegate.controller.config.credentials import Credentials, read_credentials
 from tidegate.controller.config.documents import read_file
 from tidegate.controller.config.hand_tuning import HandTuning, take_over
 from tidegate.controller.config.layout import LayoutVerdict, judge_layout
 from tidegate.controller.config.loading import load_config, parse_config
 from tidegate.controller.config.models import Model, model_of
-from tidegate.controller.config.schema import Adapter, Config, Placement, Section, locate, state_folder
+from tidegate.controller.config.schema import Adapter, Config, Placement, locate, state_folder
 from tidegate.controller.config.source import Source
 from tidegate.controller.config.units import is_loopback
 from tidegate.controller.errors import Refusal
 from tidegate.workers.engines import ENGINES
 from tidegate.workers.engines.base import OWN_SIZING
-from tidegate.workers.engines.flags import Options, has_any
+from tidegate.workers.engines.flags import Options, flags_in, has_any, listed_after
 from tidegate.workers.runtimes.run_args import read_args
 from tidegate.workers.runtimes.secrecy import Secrets
 from tidegate.workers.spec import AdapterSource
 
 _LONGER_CONTEXT_SWITCHES = ("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN", "VLLM_ALLOW_LONG_MAX_MODEL_LEN")
+_KEY_VARIABLES = ("VLLM_API_KEY", "SGLANG_ADMIN_API_KEY")
+_UNEXPANDED = re.compile(r"\$[A-Z_][A-Z0-9_]*|\$\{.*\}|\$\(.*\)")
 MAX_NAME_BYTES = 255
 _NOT_OF_THE_LAUNCH = re.compile(
     r"version|name|state_dir|\w+_timeout_s|parallel\.check|(admin|metrics)\..*|gateway\.(?!enabled|api_keys_file).*"
@@ -70,12 +72,12 @@ class ResolvedConfig:
         return found
 
     def settings(self) -> dict[str, str]:
-        """By key."""
+        """The value of each dotted key, as a config spells it."""
         adapters = [
             f"{adapter.name} ({hashlib.sha256(adapter.source).hexdigest()[:12]}) on {adapter.module}"
             for adapter in self.adapters
         ]
-        return dict(_flatten("", dict(self.config) | {"adapters": adapters}))
+        return dict(spelling.flatten("", dict(self.config) | {"adapters": adapters}))
 
     def launch_settings(self) -> dict[str, str]:
         """All that cannot change without a new launch."""
@@ -134,7 +136,7 @@ def examine_document(
     `sources`, by an adapter's `file`, and `credentials` stand in for files.
     """
     config = parse_config(document)
-    problems, adapters = list(_contradictions(config)), []
+    problems, adapters = [*_contradictions(config), *_key_problems(config, folder)], []
     problems += read_args(config.container.args, folder).problems if config.container else ()
     for index, adapter in enumerate(config.adapters):
         try:
@@ -206,6 +208,23 @@ def _contradictions(config: Config) -> Iterator[str]:
         yield f"memory.kv: {pinned_tokens:,} tokens cannot hold max_context_tokens of {config.max_context_tokens:,}"
 
 
+def _key_problems(config: Config, folder: Path) -> Iterator[str]:
+    """An empty key would leave the endpoint open, and one that is a variable's name would be easy to guess."""
+    stated = [("engine_args: --api-key", key) for key in listed_after("--api-key", config.engine_args)]
+    if "--api-key" in flags_in(config.engine_args) and not stated:
+        stated.append(("engine_args: --api-key", ""))
+    sections = {"env": config.env} | {f"placement[{i}].env": node.env for i, node in enumerate(config.placement)}
+    if config.container:
+        sections["container.args"] = read_args(config.container.args, folder).variables
+    for section, env in sections.items():
+        stated += [(f"{section}: {name}", env[name]) for name in _KEY_VARIABLES if name in env]
+    for place, key in stated:
+        if not key.strip():
+            yield f"{place} is empty; give it a key, or leave it out"
+        elif _UNEXPANDED.fullmatch(key):
+            yield f"{place} would be a variable's name and not its value; write ${{NAME}}, in `env` or `engine_args`"
+
+
 def _shares_an_address(config: Config, variable: str) -> bool:
     """Workers on one machine may."""
     nodes = [node for node in config.placement or [Placement()] * config.parallel.nodes if variable not in node.env]
@@ -236,18 +255,3 @@ def _read_adapter(adapter: Adapter, folder: Path, key: str, sources: Mapping[str
     if b"install" not in source:
         raise Refusal(f"{key}: {path} defines no install(module)")
     return AdapterSource(path.name, adapter.module, source)
-
-
-def _flatten(key: str, value: object) -> Iterator[tuple[str, str]]:
-    if isinstance(value, Section | dict):
-        for name, inner in dict(value).items():
-            yield from _flatten(f"{key}.{name}".lstrip("."), inner)
-    elif key == "engine_args" and isinstance(value, list):
-        yield key, " ".join(value) if all(word == shlex.quote(word) for word in value) else repr(value)
-    elif isinstance(value, list):
-        for index, inner in enumerate(value):
-            yield from _flatten(f"{key}[{index}]", inner)
-    elif isinstance(value, float):
-        yield key, f"{value:.12g}"
-    else:
-        yield key, "auto" if value is None else str(value)

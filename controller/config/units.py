@@ -66,6 +66,16 @@ def show_bytes(size: float) -> str:
     return f"{size / MIB:.0f} MiB" if abs(size) >= 10 * MIB or not size else f"{size / MIB:.2f} MiB"
 
 
+def spell_bytes(size: int) -> str:
+    """Write the size exactly, as short as a config can have it."""
+    spellings = (
+        f"{Decimal(size) / _BYTE_UNITS[unit.lower()]:f}{unit}"
+        for unit in ("TiB", "GiB", "MiB", "TB", "GB", "MB")
+        if size >= _BYTE_UNITS[unit.lower()] and size * 100 % _BYTE_UNITS[unit.lower()] == 0
+    )
+    return min([*spellings, str(size)], key=len)
+
+
 def _quantity(typed: str, units: dict[str, int], expected: str) -> Decimal:
     text = " ".join(typed.lower().split())
     if _GROUPED.fullmatch(text):

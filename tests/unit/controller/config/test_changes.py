@@ -14,7 +14,7 @@ def between(model_folder):
 
 
 def test_another_spelling_of_the_same_value_is_no_change(between):
-    spelled = {"boot_timeout_s": "3600", "memory": {"floor": "2048MiB"}, "gateway": {"hold_s": 1800.0}, "name": "model"}
+    spelled = {"boot_timeout_s": "3600", "gateway": {"hold_s": 1800.0, "max_body_bytes": "128m"}, "name": "model"}
     assert between({}, spelled) == []
 
 
@@ -23,8 +23,12 @@ def test_another_spelling_of_the_same_value_is_no_change(between):
     [
         ({"gateway": {"hold_s": 5}}, "gateway.hold_s: 1800 -> 5", True, False),
         ({"drain_timeout_s": 0.5}, "drain_timeout_s: 30 -> 0.5", True, False),
-        ({"metrics": {"prometheus_url": "http://a"}}, "metrics.prometheus_url: auto -> http://a", True, False),
-        ({"gateway": {"enabled": False}}, "gateway.enabled: True -> False", False, False),
+        ({"metrics": {"prometheus_url": "http://a"}}, "metrics.prometheus_url: not set -> http://a", True, False),
+        ({"gateway": {"enabled": False}}, "gateway.enabled: true -> false", False, False),
+        ({"memory": {"kv": "4k tokens"}}, "memory.kv: auto -> 4096 tokens", False, False),
+        ({"memory": {"kv": "12.5g"}}, "memory.kv: auto -> 12.5GiB", False, False),
+        ({"memory": {"limit": "100 GB"}}, "memory.limit: not set -> 100GB", False, False),
+        ({"gateway": {"max_body_bytes": 8388609}}, "gateway.max_body_bytes: 128MiB -> 8388609", True, False),
         ({"env": {"SOME_TIMEOUT_S": 1, "x": 1}, "listen": 8000}, "env.SOME_TIMEOUT_S: not set -> 1", False, False),
         ({"env": {"HF_TOKEN": "hf_abcdef"}}, "env.HF_TOKEN: not set -> [secret]", False, False),
         ({"metrics": {"listen": 1}}, "metrics.listen: 127.0.0.1:9400 -> 127.0.0.1:1", True, True),
@@ -34,6 +38,21 @@ def test_another_spelling_of_the_same_value_is_no_change(between):
 def test_a_change_is_live_or_takes_a_launch_or_cannot_be_made(between, new, shown, live, fixed):
     first = between({}, new)[0]
     assert (str(first), first.live, first.is_fixed) == (shown, live, fixed)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "shown"),
+    [
+        ("--a 1 --b --c x", "--a 2 --b --c x", "--a 1 -> --a 2"),
+        ("--seed -1", """--seed -1 --json '{"k": 1}'""", """not set -> --json '{"k": 1}'"""),
+        ("--a --b", "", "--a --b -> not set"),
+        ("--a --b", "--b --a", "--a --b -> --b --a"),
+        ('--b --api-key "it\'s-old"', "--b --api-key new-key", "--api-key [secret] -> --api-key [secret]"),
+    ],
+)
+def test_only_the_flags_that_change_are_shown(between, old, new, shown):
+    (change,) = between({"engine_args": old}, {"engine_args": new})
+    assert str(change) == f"engine_args: {shown}"
 
 
 def test_the_same_relative_path_in_another_folder_is_a_change(between, tmp_path):
