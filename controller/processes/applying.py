@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import threading
 import time
 from collections.abc import Mapping
@@ -10,19 +11,22 @@ from typing import Any
 
 from tidegate.controller.cluster.reservation import Reservation
 from tidegate.controller.config import models
-from tidegate.controller.config.changes import changes
+from tidegate.controller.config.changes import changes, with_fixed_keys
 from tidegate.controller.config.documents import parse_document
 from tidegate.controller.config.engine_parser import parse_engine_args
-from tidegate.controller.config.loading import parse_config
+from tidegate.controller.config.loading import bind, parse_config
 from tidegate.controller.config.resolved import ResolvedConfig, examine_document
 from tidegate.controller.errors import EngineFailure, NotReady, Refusal
 from tidegate.controller.processes import embedded, kept_config, setting_up
 from tidegate.controller.processes.family import Family
+from tidegate.controller.processes.fit_check import require_fit
+from tidegate.controller.processes.hosts import gateway_copies
 from tidegate.controller.processes.hosts import request as hosts
 from tidegate.controller.processes.hosts.orders import Orders
 from tidegate.controller.replica.parts import Parts
 from tidegate.controller.replica.setups import Setup, Setups
 from tidegate.controller.state.commands import Applied, Wanted
+from tidegate.controller.tuning.overriding import overriding_pins
 
 CHECK_HOLDS_S = 60  # the command line has a dry run first, and a check can take half a minute
 
@@ -38,7 +42,7 @@ class Applying:
         setups: Setups,
     ) -> None:
         self._running, self._model, self._board, self._commands = running, model, parts.board, parts.commands
-        self._family, self._reservation, self._setups = family, reservation, setups
+        self._family, self._reservation, self._setups, self._pins = family, reservation, setups, parts.pins
         self._secrets = running.secrets
         self._applying = threading.Lock()
         self._checked: tuple[ResolvedConfig, float, tuple[str, ...]] | None = None
@@ -59,13 +63,18 @@ class Applying:
         if fixed := [str(change) for change in found if change.is_fixed]:
             raise Refusal(*fixed, "these last as long as the deployment; to change them, stop it and serve again")
         restarts = not all(change.live for change in found)
-        applied = Applied(tuple(found), restarts, self._check(new) if restarts else ())
+        keys = [change.key for change in found if not change.live]
+        lifted = overriding_pins(keys, self._pins.values)
+        notes = [str(pin) for pin in lifted]
+        if restarts:
+            notes += [*require_fit(new, keys, self._board.snapshot), *self._check(new)]
+        applied = Applied(tuple(found), restarts, tuple(notes))
         if dry_run or not found:
             return applied
         self._checked = None
-        self._board.events.add("apply", "; ".join(map(str, found)))
+        self._board.events.add("apply", "; ".join(map(str, (*found, *lifted))))
         if restarts:
-            self._setups.try_out(self._setup(new, self._fetch(new))).result()
+            self._setups.try_out(self._setup(new, self._fetch(new)), [pin.knob for pin in lifted]).result()
         else:
             sections = {key: new.document.get(key) for key in (change.key.partition(".")[0] for change in found)}
             kept = dataclasses.replace(self._running, document=self._running.document | sections)  # with its paths
@@ -77,9 +86,13 @@ class Applying:
             raise Refusal("a config is a mapping with at least `model: NAME_OR_FOLDER`")
         if not (folder := Path(wanted.folder or self._running.folder)).is_absolute():
             raise Refusal(f"the config's folder must be an absolute path, not {folder}")
+        document = bind(document, os.environ)
         if orders := Orders.of_this_process():
+            document = gateway_copies.refresh(document, folder, wanted.files, orders)
             document, folder = self._for_hosts(document, folder, orders)
-        new = examine_document(document, folder, wanted.files, self._running.credentials)
+        new = examine_document(
+            with_fixed_keys(document, self._running), folder, wanted.files, self._running.credentials
+        )
         self._secrets |= new.secrets
         self._board.events.scrub = self._secrets.scrub
         return new.require_sound()

@@ -39,7 +39,8 @@ class Pins:
         return self._change(lambda values: {**values, **pin, **dict.fromkeys(unpin)})
 
     def revert(self, names: Collection[str], earlier: Values) -> None:
-        self._change(lambda values: reverted(values, names, earlier))
+        if names:
+            self._change(lambda values: reverted(values, names, earlier))
 
     def _change(self, changed: Callable[[Values], Values]) -> tuple[str, ...]:
         warnings: tuple[str, ...] = ()
