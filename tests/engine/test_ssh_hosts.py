@@ -12,6 +12,7 @@ import yaml
 from tests.support.models import greedy_by_transformers
 from tests.support.serve import IN_ENGINE, eventually, launchers, prompt_of, run_tidegate
 from tests.support.ssh_hosts import CABLED, OWN_ADDRESS, SWITCHED, Launched, SshHosts
+from tests.support.users import tidegate_as_another_user
 from tidegate.workers.node.network import try_bind
 from tidegate.workers.runtimes.process import kill_all
 from tidegate.workers.runtimes.reaper import is_alive
@@ -119,6 +120,23 @@ def test_it_is_wired_closed_and_lean_outlives_its_terminal_and_ends_on_ctrl_c(ho
         assert all(engine.is_running() for engine in started)
         again.process.send_signal(signal.SIGINT)
         assert again.process.wait(120) == 0 and hosts.leftovers() == []
+
+
+@pytest.mark.slow
+def test_the_forwarded_admin_port_is_closed_to_other_users_and_the_hosts_copy_of_the_keys_follows(hosts, write):
+    stranger, file = tidegate_as_another_user(), write(WAITS, gateway={"api_keys_file": "keys.yaml"})
+    (keys := file.with_name("keys.yaml")).write_text("first: key-number-one")
+    with Launched(hosts, file) as served:
+        engines(hosts)
+        for command in ("stop", "logs"):
+            assert "no controller answers" in run_tidegate(command, command=stranger).stderr
+        assert "waiting" in eventually(lambda: served.cli("logs").stdout.strip())
+
+        (copy,) = Path(f"/proc/{hosts.first.pid}/root/tmp").glob("tidegate-*/files/*/keys.yaml")
+        keys.write_text("second: key-number-two")
+        eventually(lambda: copy.read_text() == keys.read_text())
+        assert served.cli("stop").returncode == served.process.wait(60) == 0
+    assert hosts.leftovers() == []
 
 
 @pytest.mark.slow
