@@ -71,7 +71,7 @@ def measure(count: int, folder: str) -> dict[str, float]:
     group = Group(workers, ["127.0.0.1"] * nodes, layout, 1)
     (posted := board(layout)).post(state="ready", history=History("cuda", 1))
     barrier = BootBarrier(posted, group, 600, lambda: None)
-    tuning = TuningService(TuningSettings(REQUEST.floor_bytes, 2 * GIB), posted, Pins(), Lessons())
+    tuning = TuningService(TuningSettings(2 * GIB), posted, Pins(), Lessons())
     loops = []
 
     def agreement() -> None:

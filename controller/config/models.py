@@ -53,7 +53,7 @@ def model_of(config: Config, base: Path) -> Model:
     return Model(name, shape, last_value("--revision", config.engine_args), container is not None, envs, str(base))
 
 
-def fetch(model: Model, engine_args: Sequence[str], token: str | None = None) -> str:
+def fetch(model: Model, engine_args: Sequence[str]) -> str:
     """Download a hub model into the cache of each node's engine, and return what to hand them."""
     if Path(model.source).is_absolute() or model.contained or loads_its_own_way(engine_args):
         return model.source

@@ -67,6 +67,7 @@ class ResolvedConfig:
         found = Secrets.among(self.config.env, self.config.engine_args)
         if container := self.config.container:
             found |= Secrets.among(read_args(container.args, self.folder).variables, container.args)
+            found |= Secrets.in_commands(container.setup)
         for node in self.config.placement:
             found |= Secrets.among(node.env)
         return found
@@ -191,6 +192,11 @@ def _contradictions(config: Config) -> Iterator[str]:
     for name in sorted({name for env in (config.env, *(node.env for node in config.placement)) for name in env}):
         if name in engine.sizing_env and sizes_kv:
             yield f"env: {name} clashes with Tidegate: {engine.sizing_env[name]}; {OWN_SIZING}"
+    for env in [config.env | node.env for node in config.placement] or [config.env]:
+        has_key = config.gateway.api_keys_file is not None or bool(engine.api_keys(config.engine_args, env))
+        if problem := engine.front_end_problem(env, has_key):
+            yield f"env: {problem}"
+            break
     if too_long := [part for part in Path(config.state_dir or "").parts if len(os.fsencode(part)) > MAX_NAME_BYTES]:
         yield f"state_dir: {too_long[0][:40]}... is too long for a folder's name"
     if config.placement and len(config.placement) != config.parallel.nodes:

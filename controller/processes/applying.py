@@ -131,7 +131,7 @@ class Applying:
         """While the old engine still serves."""
         if not embedded.is_embedded():
             return new.model.source
-        return models.fetch(new.model, new.config.engine_args, new.config.env.get("HF_TOKEN"))
+        return models.fetch(new.model, new.config.engine_args)
 
     def _setup(self, new: ResolvedConfig, model: str) -> Setup:
         device = self._board.snapshot.history.device

@@ -71,7 +71,7 @@ def _fetch_model(resolved: ResolvedConfig, board: Board) -> str:
     if not embedded.is_embedded():  # each node's engine downloads for itself
         return resolved.model.source
     board.enter("starting", f"getting {config.model}")
-    return models.fetch(resolved.model, config.engine_args, config.env.get("HF_TOKEN"))
+    return models.fetch(resolved.model, config.engine_args)
 
 
 def _catch_signals(commands: Commands) -> None:

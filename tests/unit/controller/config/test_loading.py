@@ -169,6 +169,8 @@ def test_paths_start_from_the_config_file(write, model_folder, tmp_path, monkeyp
             "SGLANG_HOST_IP would give every node the same address",
         ),
         ("env: {SGLANG_ENABLE_POST_CAPTURE_KV_SIZING: 1}", "clashes with Tidegate"),
+        ("env: {SGLANG_RUST_SERVER: 1}", "SGLANG_RUST_SERVER clashes with Tidegate"),
+        ("engine: vllm\nenv: {VLLM_USE_RUST_FRONTEND: 1, VLLM_API_KEY: sk-team}", "clashes with an API key"),
         ("placement: [{}, {}]", "it lists 2 nodes, and parallel.nodes is 1"),
         ("listen: 9400", "listen and metrics.listen are both 127.0.0.1:9400"),
         ("adapters: [{file: gone.py, module: json}]", "gone.py: No such file"),
