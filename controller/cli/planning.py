@@ -5,7 +5,7 @@ import json
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -14,6 +14,9 @@ from tidegate.controller.admin.client import Target, admin_client, as_json
 from tidegate.controller.cli import remote, render
 from tidegate.controller.config import DEFAULT_ADMIN_ADDRESS, units
 from tidegate.controller.errors import Refusal
+
+if TYPE_CHECKING:
+    from tidegate.controller.config.schema import Memory
 
 
 def plan(
@@ -33,24 +36,20 @@ def plan(
     """Say whether a KV cache, context, chunk or floor would fit, from a boot's report. Exits 2 if not."""
     from tidegate.controller.admin import views
     from tidegate.controller.budget import plans, reports
-    from tidegate.controller.config.loading import parse_config
 
+    with tempfile.NamedTemporaryFile(prefix="boot-", suffix=".json") as copy:
+        if report is None:
+            (report := Path(copy.name)).write_bytes(_running_report(Target(admin, token_file, tls_ca)))
+        loaded = reports.load(report)
     changes: dict[str, Any] = {}
     if kv is not None:
-        try:
-            changes["kv"] = parse_config({"model": "any", "memory": {"kv": kv}}).memory.kv
-        except Refusal as refusal:
-            raise Refusal(str(refusal).replace("memory.kv", "--kv")) from None
+        changes["kv"] = _memory("kv", kv).kv
     if context is not None:
         changes["context_tokens"] = None if context.lower() == "auto" else _parse("context", _tokens, context)
     if chunk is not None:
         changes["max_chunk_tokens"] = changes["min_chunk_tokens"] = _parse("chunk", _tokens, chunk)
     if floor is not None:
-        changes["floor_bytes"] = _parse("floor", units.parse_bytes, floor)
-    with tempfile.NamedTemporaryFile(prefix="boot-", suffix=".json") as copy:
-        if report is None:
-            (report := Path(copy.name)).write_bytes(_running_report(Target(admin, token_file, tls_ca)))
-        loaded = reports.load(report)
+        changes["floor_bytes"] = _memory("floor", floor).floor_bytes(loaded.unified_bytes)
     try:
         budget = plans.plan(loaded, dataclasses.replace(loaded.request, **changes))
     except Refusal as refusal:
@@ -65,6 +64,16 @@ def plan(
 def _running_report(target: Target) -> bytes:
     with admin_client(target) as client:
         return client.GetBootReport(pb.GetBootReportRequest(), timeout=remote.READ_TIMEOUT_S).file
+
+
+def _memory(key: str, text: str) -> "Memory":
+    """Read a flag as the config reads that key of `memory`."""
+    from tidegate.controller.config.loading import parse_config
+
+    try:
+        return parse_config({"model": "any", "memory": {key: text}}).memory
+    except Refusal as refusal:
+        raise Refusal(str(refusal).replace(f"memory.{key}", f"--{key}")) from None
 
 
 def _tokens(text: str) -> int:

@@ -33,7 +33,7 @@ def main(family: Family, facts: str, own_command: str) -> int:
             family,
             json.loads(facts),
             events,
-            lambda now: _say(greeting.text(resolved.config, now, own_command)),
+            lambda now: _say(greeting.text(resolved, now, own_command, family.folder)),
         )
         events.add("stopped", "nothing is left running")
         status = 0

@@ -48,7 +48,8 @@ def _plan(new: ResolvedConfig, report: Report, device: str) -> None:
     # `check` has compared the context with the model's, and knows the flags that lengthen that.
     longest_tokens = max(report.model_context_tokens, config.max_context_tokens or 0)
     report = dataclasses.replace(report, offers=offers, model_context_tokens=longest_tokens)
-    plans.plan(report, dataclasses.replace(settings.request, max_chunk_tokens=chunk_tokens))
+    floor_bytes = config.memory.floor_bytes(report.unified_bytes)
+    plans.plan(report, dataclasses.replace(settings.request, floor_bytes=floor_bytes, max_chunk_tokens=chunk_tokens))
 
 
 def _require_cache_within_memory(new: ResolvedConfig, now: Snapshot) -> None:

@@ -158,6 +158,8 @@ def main(handle: int) -> int:
     addresses = {key: Address(*address) for key, address in plan["forwards"].items()}
     watched = {name: Path(path) for name, path in plan["watched"].items()}
     with presence.shown(plan["admin"]), contextlib.ExitStack() as stack:
+        if key_header := plan.get("key_header"):
+            stack.callback(Path(key_header).unlink, missing_ok=True)
         admin = addresses.pop("admin.listen", None)
         forwards = [port_forward(address) for address in addresses.values()]
         if admin:

@@ -17,9 +17,10 @@ from pathlib import Path
 from typing import NoReturn
 
 from tidegate.controller.cluster import fabric
+from tidegate.controller.config.schema import state_folder
 from tidegate.controller.config.source import Source
 from tidegate.controller.errors import Refusal
-from tidegate.controller.processes import presence
+from tidegate.controller.processes import key_header, presence
 from tidegate.controller.processes.family import program
 from tidegate.controller.processes.hosts import bundle, checks, gateway_copies, homes
 from tidegate.controller.processes.hosts.inquiry import Inquiry, is_this_machine
@@ -129,11 +130,17 @@ def _new_orders(
         found_pythons={request.config.engine: python} if python and not request.config.python else {},
         foreign_home=home if homes.is_foreign(home, list(surveys.values())) else "",
         copies_gateway_files=copies_gateway_files,
+        key_header=str(_key_header_folder(request) / key_header.NAME),
         own_command=own_command,
         last_output=f"{first.state_folder}/serve.log",
     )
     document, folder = fit_to_hosts(document, str(request.folder), orders)
     return dataclasses.replace(orders, document=document, folder=folder)
+
+
+def _key_header_folder(request: Request) -> Path:
+    """On this machine, where `state_dir` may not exist."""
+    return state_folder(request.config.model_copy(update={"state_dir": None}), request.folder)
 
 
 def _forwards(request: Request, first: Survey, shell: Shell) -> tuple[dict[str, Address], dict[str, str]]:
@@ -161,6 +168,8 @@ def _follow(
     }
     watched = gateway_copies.originals(request.document, request.folder) if orders.copies_gateway_files else {}
     plan["watched"] = {name: str(path) for name, path in watched.items()}
+    if key := key_header.client_key(request.config, request.folder, {}):
+        plan["key_header"] = str(key_header.save(key, _key_header_folder(request)) or "")
     with tempfile.TemporaryFile("w+") as file:
         addresses = {key: dataclasses.astuple(address) for key, address in forwards.items()}
         json.dump(plan | {"forwards": addresses, "is_new": is_new, "admin": str(request.config.admin.listen)}, file)

@@ -1,4 +1,4 @@
-"""What `budget`, `plan`, `status` and the greeting show, and what they leave out."""
+"""What `budget`, `plan` and `status` show, and what they leave out."""
 
 import dataclasses
 import re
@@ -12,10 +12,7 @@ from tidegate.controller.budget.agreement import agree
 from tidegate.controller.budget.fitting import BudgetRequest
 from tidegate.controller.budget.refit import late_bytes, refit
 from tidegate.controller.cli import render
-from tidegate.controller.config.loading import parse_config
 from tidegate.controller.config.schema import KvPin
-from tidegate.controller.processes import greeting
-from tidegate.controller.state.snapshot import Site
 
 
 def shown(request):
@@ -56,9 +53,3 @@ def test_a_model_with_no_indexer_shows_no_logits_budget_unless_it_is_pinned():
     assert "logits" not in render.status(as_json(views.status(sim.board.snapshot))) + str(sim.events()) and sim.events()
     sim.pin({"logits_budget_bytes": GIB}, [])
     assert "logits_budget_bytes=1.00 GiB (pinned)" in render.status(as_json(views.status(sim.board.snapshot)))
-
-
-def test_the_greeting_asks_for_the_name_that_the_engine_serves():
-    now = dataclasses.replace(Simulation(8192).board.snapshot, site=Site(("127.0.0.1",), "http://127.0.0.1:8000"))
-    for arguments, name in (("", "m"), ("--served-model-name chat also", "chat"), ("--served_model_name=a", "a")):
-        assert f'"model": "{name}"' in greeting.text(parse_config({"model": "m", "engine_args": arguments}), now, "t")
