@@ -15,6 +15,7 @@ from tidegate.adapters.protocol.levers import Lever, describe
 from tidegate.controller.config import spelling
 from tidegate.controller.config.credentials import Credentials, read_credentials
 from tidegate.controller.config.documents import read_file
+from tidegate.controller.config.gateway_access import access_problems
 from tidegate.controller.config.hand_tuning import HandTuning, take_over
 from tidegate.controller.config.layout import LayoutVerdict, judge_layout
 from tidegate.controller.config.loading import load_config, parse_config
@@ -138,6 +139,7 @@ def examine_document(
     """
     config = parse_config(document)
     problems, adapters = [*_contradictions(config), *_key_problems(config, folder)], []
+    problems += access_problems(config.gateway, folder)
     problems += read_args(config.container.args, folder).problems if config.container else ()
     for index, adapter in enumerate(config.adapters):
         try:
