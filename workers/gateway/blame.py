@@ -79,7 +79,8 @@ class Blame:
     def judge(self, death: Death, running: Iterable[Ticket], now: float) -> None:
         """Holds a death against every request that was in it, and convicts one if the evidence is enough."""
         self._forget_given_up(now)
-        live = self._cut | {ticket.arrival: _Run.of(ticket) for ticket in running if not ticket.harmless}
+        unfinished = (ticket for ticket in running if ticket.ending in (Ending.CUT, Ending.GIVEN_UP))
+        live = self._cut | {ticket.arrival: _Run.of(ticket) for ticket in unfinished if not ticket.harmless}
         runs = [run for run in live.values() if run.generation == death.generation]
         given_up = {run.content: run for _, run in self._given_up if run.generation == death.generation}
         runs += [given_up[content] for content in given_up.keys() - {run.content for run in runs}]
@@ -127,7 +128,7 @@ class Blame:
             f"or until another config is applied. The last time: {death.reason}"
         )
         for record in self._records.values():
-            if record is not culprit:
+            if not record.verdict:
                 record.deaths -= culprit.deaths
 
     def _forget_given_up(self, now: float) -> None:

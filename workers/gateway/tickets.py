@@ -32,7 +32,7 @@ class Ticket:
     generation: int | None = None
     events_before: int = 0
     on_trial: bool = False
-    ending: Ending = Ending.GIVEN_UP
+    ending: Ending = Ending.GIVEN_UP  # as it would be if the run ended now
 
     @functools.cached_property
     def content(self) -> tuple[int, bytes]:

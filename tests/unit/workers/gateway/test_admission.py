@@ -89,6 +89,19 @@ def test_the_killer_is_found_by_halving_and_no_other_request_fails(position):
     asyncio.run(play())
 
 
+def test_two_killers_are_both_found_and_stay_refused():
+    async def play():
+        line = Line()
+        killers = {ticket for number in range(8) if (ticket := line.send(number)) and number in (2, 5)}
+        while line.refused.keys() != killers:
+            await line.die()
+            await line.until(lambda: killers & set(line.admission.running) or line.refused.keys() == killers)
+        copies = {line.send(2), line.send(5)}
+        await line.until(lambda: line.refused.keys() == killers | copies and len(line.admission.running) == 6)
+
+    asyncio.run(play())
+
+
 def test_half_of_the_suspects_run_at_once_beside_new_requests_and_none_times_out():
     async def play():
         line = Line(hold_s=0.5)
