@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tidegate.controller.config.recipes.text import Place
 from tidegate.controller.errors import Refusal
 
-_FENCE = re.compile(r"( *)(?:`{3,}|~{3,})[ \t]*([^`\s]*)[^`]*")
+_FENCE = re.compile(r"( *+)(?:`{3,}+|~{3,}+)[ \t]*+([^`\s]*+)[^`]*")
 _SHELL_LABELS = ("", "bash", "sh", "shell", "zsh", "console", "shell-session", "terminal")
 _NAMES_AN_ENGINE = re.compile(r"(?i)vllm|sglang")
 _STARTS_AN_ENGINE = re.compile(r"(vllm|sglang)\W+serve|launch_server|api_server|(docker|podman)\s+run")
@@ -16,6 +16,7 @@ _PROMPT = re.compile(
     r" *(?:\([\w.-]+\) )*(?:[\w.-]+@[\w.-]+[: ][^\s$#]* ?[$#%]|\[[\w.-]+@[^\]]+\][$#]|(?:ba)?sh-[\d.]+[$#]|[$%\u276f])"
     r"(?: +|$)"
 )
+_COLOUR_CODE = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
 _ODD_SPACES = str.maketrans({**dict.fromkeys("\xa0\u2007\u2009\u202f", " "), **dict.fromkeys("\u200b\u2060\ufeff")})
 _DASH, _QUOTE = "[\u2010-\u2015\u2212]", "[\u2018\u2019\u201c-\u201e]"
 _TYPESET = re.compile(
@@ -35,7 +36,7 @@ class _Block:
 
 def as_typed(pasted: str) -> tuple[str, list[str]]:
     """Return the recipe alone, and a note for each thing that is taken out of it."""
-    lines, notes = re.sub(r"\r+\n?", "\n", pasted).split("\n"), []
+    lines, notes = re.sub(r"\r+\n?", "\n", _COLOUR_CODE.sub("", pasted)).split("\n"), []
     if odd := [index for index, line in enumerate(lines) if line.translate(_ODD_SPACES) != line]:
         notes.append(f"{Place(odd[0] + 1)}: no-break spaces are read as spaces, and invisible ones are left out")
         lines = [line.translate(_ODD_SPACES) for line in lines]

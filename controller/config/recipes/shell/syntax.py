@@ -4,6 +4,7 @@ import functools
 import importlib.metadata
 import json
 import re
+import resource
 import shutil
 import subprocess
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from tidegate.controller.errors import Refusal, TidegateError
 Node = dict[str, Any]  # as mvdan.cc/sh/v3/syntax defines them; a field that is empty is left out
 
 MAX_SCRIPT_CHARS = 256 << 10
-_PARSE_STEPS, _PARSE_TIMEOUT_S = 100, 10
+_PARSE_STEPS, _PARSE_CPU_S = 100, 2
 _AFTER_BACKSLASH = re.compile(r"(?m)(?<=[ \t]\\)[ \t]+(#.*)?$")
 _INTERRUPTION = re.compile(r"(?<=\\\n)(?:[ \t]*(?:#.*)?\n)+(?=[ \t]*-)")
 _COMMENTS_BACKSLASH = re.compile(r"(?m)(?<!\\\n)^([ \t]*#.*)\\$")  # shfmt would join the next line to it
@@ -29,7 +30,7 @@ def parse(script: Word, findings: Findings) -> list[Node]:
     done = _run_shfmt("--to-json", f"{_mended(script, findings)}\n")
     if done.returncode:
         said = re.match(r"(\d+):\d+: (.*)", done.stderr.decode(errors="replace"))
-        line, problem = (int(said[1]), said[2]) if said else (1, "it is nested too deeply")
+        line, problem = (int(said[1]), said[2]) if said else (1, "it is nested too deeply, or too long")
         raise Refusal(f"{script.place + (line - 1)}: this is not a shell command: {problem}")
     statements: list[Node] = json.loads(done.stdout).get("Stmts", [])
     return statements
@@ -51,12 +52,13 @@ def nodes_in(tree: object) -> Iterator[Node]:
 
 
 def _run_shfmt(direction: str, text: str) -> subprocess.CompletedProcess[bytes]:
-    command = [_shfmt(), direction, "-ln=bash"]
+    command, pipe = [_shfmt(), direction, "-ln=bash"], subprocess.PIPE
     try:
-        return subprocess.run(
-            command, input=text.encode(errors="replace"), capture_output=True, timeout=_PARSE_TIMEOUT_S
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe) as shfmt:
+            resource.prlimit(shfmt.pid, resource.RLIMIT_CPU, (_PARSE_CPU_S, _PARSE_CPU_S))  # deep nesting is quadratic
+            output, errors = shfmt.communicate(text.encode(errors="replace"))
+        return subprocess.CompletedProcess(command, shfmt.returncode, output, errors)
+    except OSError as error:
         raise TidegateError(f"cannot parse the script: {error}") from error
 
 

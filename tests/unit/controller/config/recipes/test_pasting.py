@@ -16,6 +16,7 @@ COMPOSE = f"services:\n  a:\n    image: i\n    environment: [VLLM_API_KEY={SECRE
         f"$ {EXPORT}\n$ {LAUNCH}",
         f"(venv) op@gpu-1:~/llm$ {EXPORT}\n(venv) op@gpu-1:~/llm$ vllm serve org/m \\\n> -tp 2",
         f"bash-5.2$ {EXPORT}\nop@laptop llm % {LAUNCH}",
+        f"\x1b[1;32mop@gpu\x1b[0m:~$ {EXPORT}\n{LAUNCH}",
         f"[op@gpu llm]$ {EXPORT}\nroot@gpu:/# {LAUNCH}",
         f"{EXPORT}\n{LAUNCH}".replace(" ", "\xa0"),
         f"```bash \n{EXPORT}\n{LAUNCH}\n``` ",
