@@ -41,10 +41,6 @@ class WeightDaemon:
             scratch.remove()
             raise LaunchError(f"cannot start the weight daemon: {error}") from error
 
-    def holds(self, spec: LaunchSpec) -> bool:
-        """Whether it has the weights that such a launch would load."""
-        return not self.reason_to_reload(spec)
-
     def reason_to_reload(self, spec: LaunchSpec) -> str:
         """Say why it is not known to have the weights that such a launch would load. Return nothing if it has them."""
         if not self.view().ready or self._ready_at_ns is None:
