@@ -157,6 +157,8 @@ def test_plan_answers_from_the_saved_report(served):
     budget = served.json("budget")
     same = json.loads(run_tidegate("plan", budget["report_path"], "--json").stdout)["budget"]
     assert (same["kv_tokens"], same["context_tokens"]) == (KV_TOKENS, KV_TOKENS)
+    running = json.loads(served.cli("plan", "--kv", f"{KV_TOKENS // 2} tokens", "--context=auto", "--json").stdout)
+    assert running["budget"]["kv_tokens"] == KV_TOKENS // 2 and served.cli("plan", "--kv", "1TiB").returncode == 2
     done = run_tidegate("plan", budget["report_path"], "--floor", "1TiB")
     assert done.returncode == 2 and "short" in done.stdout
 
