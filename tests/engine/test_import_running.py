@@ -11,6 +11,7 @@ import pytest
 
 from tests.support.containers import Podman
 from tests.support.serve import BOOT_TIMEOUT_S, Endpoint, Served, eventually, prompt_of, require_isolation, run_tidegate
+from tidegate.adapters.sglang import without_kernels
 from tidegate.workers.node import network
 
 pytestmark = pytest.mark.engine
@@ -40,6 +41,17 @@ def imported(*arguments):
     assert SECRET not in done.stdout
     printed = json.loads(done.stdout)
     return printed["config"], "\n".join(printed["notes"])
+
+
+def hook_for_the_cpu():
+    """Return the files with which an image's SGLang runs without its CUDA kernels, as the official wheel cannot."""
+    adapters = Path(without_kernels.__file__).parents[1]
+    files = {
+        f"/opt/hook/tidegate/adapters/{path.relative_to(adapters)}": path.read_bytes()
+        for path in adapters.rglob("*.py")
+    }
+    hook = b"from tidegate.adapters.sglang import without_kernels\nwithout_kernels.install()\n"
+    return files | {"/opt/hook/sitecustomize.py": hook}
 
 
 def has_started(podman, container):
@@ -95,10 +107,12 @@ def test_the_config_of_a_running_sglang_serves_the_same(podman, tiny_llama, tmp_
     stock, prompt = Endpoint(), prompt_of(60, 1)
     stock.listen, stock.model = f"127.0.0.1:{(port := network.free_port())}", "chat"
     script = f"""#!/bin/bash
-        export SGLANG_USE_CPU_ENGINE=1 OMP_NUM_THREADS=1
+        exec 2>&1
+        export SGLANG_USE_CPU_ENGINE=1 OMP_NUM_THREADS=1 SGLANG_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo
         python3 -m sglang.launch_server --model-path "$MODEL" --served-model-name chat --port {port} {CPU_FLAGS} \\
-          --context-length 512 --max-total-tokens 4096 --max-running-requests 4"""
-    image = podman.make_image("localhost/stock:1", {"/opt/start.sh": script.encode()})
+          --context-length 512 --max-total-tokens 4096 --max-running-requests 4 --grammar-backend none"""
+    files = {"/opt/start.sh": script.encode(), **hook_for_the_cpu()}
+    image = podman.make_image("localhost/stock:1", files, {"PYTHONPATH": "/opt/hook"})
     options = ["--network=host", "--entrypoint=/opt/start.sh", "-v", f"{tiny_llama}:/w:ro", "-e", "MODEL=/w"]
     podman("run", "-d", "--name=stock", *options, "-e", "HF_HUB_OFFLINE=1", image)
 
@@ -109,7 +123,7 @@ def test_the_config_of_a_running_sglang_serves_the_same(podman, tiny_llama, tmp_
     eventually(is_serving, BOOT_TIMEOUT_S, 2)
     expected, models = stock.greedy(prompt, 8), stock.request("/v1/models")["data"]
     config, notes = imported("--running", "stock")
-    assert "differ from its image" not in notes
+    print(config, notes)
     podman("rm", "--force", "--time=0", "stock")
 
     with Served(tmp_path, config | {"memory": config["memory"] | {"probe": False}}) as served:
@@ -117,6 +131,7 @@ def test_the_config_of_a_running_sglang_serves_the_same(podman, tiny_llama, tmp_
         assert stock.greedy(prompt, 8) == expected
         (model,) = stock.request("/v1/models")["data"]
         assert [(model["id"], model["max_model_len"])] == [(entry["id"], entry["max_model_len"]) for entry in models]
+    assert "differ from its image" not in notes
 
 
 @pytest.mark.slow
