@@ -95,6 +95,7 @@ class FaultyEngine:
         if asked.get("stream"):
             await response.prepare(request)
             await response.write(self._note(notes.BEGIN))
+            await response.write(b'data: {"type": "message_start"}\n\n' * asked.get("opening_events", 0))
         for token in range(asked["max_tokens"]):
             while token >= asked.get("gate", self.gate) and self.healthy:
                 await asyncio.sleep(0.01)
@@ -175,10 +176,10 @@ class Rig:
         self.view()
         return self.engine
 
-    def end(self, reason=None, counts=True):
+    def end(self, reason=None, **death):
         """With no reason, as for a restart."""
         engine, self.engine, self.gate = self.engine, None, Gate.HOLDING
-        self.deaths += (Death(self.upstream.generation, reason, counts),) if reason else ()
+        self.deaths += (Death(self.upstream.generation, reason, **death),) if reason else ()
         engine.kill()
         self.view()
 

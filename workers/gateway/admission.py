@@ -79,7 +79,7 @@ class Admission:
             raise refusal
         if is_new and self.upstream is None and self.held >= bounds.max_held_requests:
             raise Refused(FULL, f"the engine is away, and {self.held:,} requests are waiting for it already")
-        if is_new and (record := self._blame.record_of(ticket, time.monotonic())):
+        if is_new and (record := self._blame.suspicion_of(ticket, time.monotonic())):
             ticket.on_trial = record.on_trial
         turn = self._waiting[ticket] = asyncio.Future[Upstream]()
         try:
@@ -156,7 +156,7 @@ class Admission:
 
     def _admit(self, ticket: Ticket, upstream: Upstream, on_trial: bool = False) -> None:
         ticket.generation, ticket.on_trial = upstream.generation, on_trial
-        ticket.events_before, ticket.ending = ticket.sent_events(), Ending.GIVEN_UP
+        ticket.progress_before, ticket.ending = ticket.progress(), Ending.GIVEN_UP
         self._running.add(ticket)
         if turn := self._dequeue(ticket):
             turn.set_result(upstream)

@@ -16,8 +16,6 @@ SUSPECT_DEATHS = 2
 REMEMBERED_S = 3600
 GIVEN_UP_S = 180  # the engine may die of a request, or be found stuck, this long after its client has left
 
-Content = tuple[int, bytes]
-
 
 @dataclass
 class Record:
@@ -32,7 +30,7 @@ class Record:
 
 @dataclass(frozen=True)
 class _Run:
-    content: Content
+    content: bytes
     generation: int | None
     on_trial: bool
     has_progressed: bool
@@ -44,24 +42,20 @@ class _Run:
 
 class Blame:
     def __init__(self) -> None:
-        self._records: dict[Content, Record] = {}
-        self._sizes: set[int] = set()  # of the records' requests, so that hardly any other is hashed
+        self._records: dict[bytes, Record] = {}
+        self._records_until = self._suspects_until = 0.0  # after these, no request is hashed to look for one
         self._cut: dict[int, _Run] = {}  # by arrival
         self._given_up: collections.deque[tuple[float, _Run]] = collections.deque()
 
-    def record_of(self, ticket: Ticket, now: float) -> Record | None:
-        if ticket.harmless or ticket.size_bytes not in self._sizes:
-            return None
-        record = self._records.get(ticket.content)
-        return record if record and now < record.expires_at else None
-
     def suspicion_of(self, ticket: Ticket, now: float) -> Record | None:
         """Returns the request's record if it is a suspect."""
-        record = self.record_of(ticket, now)
-        return record if record and len(record.deaths) >= SUSPECT_DEATHS else None
+        if ticket.harmless or now >= self._suspects_until:
+            return None
+        record = self._records.get(ticket.content)
+        return record if record and now < record.expires_at and len(record.deaths) >= SUSPECT_DEATHS else None
 
     def refusal_of(self, ticket: Ticket, now: float) -> Refused | None:
-        record = self.record_of(ticket, now)
+        record = self.suspicion_of(ticket, now)
         return Refused(FATAL, record.verdict, HTTPStatus.INTERNAL_SERVER_ERROR) if record and record.verdict else None
 
     def note_end(self, ticket: Ticket, now: float) -> None:
@@ -70,11 +64,13 @@ class Blame:
         self._cut.pop(ticket.arrival, None)
         if ticket.ending is Ending.CUT:
             self._cut[ticket.arrival] = _Run.of(ticket)
-        elif ticket.ending is Ending.GIVEN_UP and not ticket.has_progressed:
+        elif ticket.ending is Ending.GIVEN_UP:
             self._forget_given_up(now)
             self._given_up.append((now, _Run.of(ticket)))
-        elif ticket.ending is Ending.SERVED and (record := self.record_of(ticket, now)) and not record.verdict:
-            del self._records[ticket.content]
+        elif ticket.ending is Ending.SERVED and now < self._records_until:
+            record = self._records.get(ticket.content)
+            if record and not record.verdict:
+                del self._records[ticket.content]
 
     def judge(self, death: Death, running: Iterable[Ticket], now: float) -> None:
         """Holds a death against every request that was in it, and convicts one if the evidence is enough."""
@@ -82,14 +78,15 @@ class Blame:
         unfinished = (ticket for ticket in running if ticket.ending in (Ending.CUT, Ending.GIVEN_UP))
         live = self._cut | {ticket.arrival: _Run.of(ticket) for ticket in unfinished if not ticket.harmless}
         runs = [run for run in live.values() if run.generation == death.generation]
-        given_up = {run.content: run for _, run in self._given_up if run.generation == death.generation}
+        # A stream that gave tokens ends when its client leaves, but the client may have left an engine that was stuck.
+        may_have_caused = (run for _, run in self._given_up if death.unnoticed_s or not run.has_progressed)
+        given_up = {run.content: run for run in may_have_caused if run.generation == death.generation}
         runs += [given_up[content] for content in given_up.keys() - {run.content for run in runs}]
         # Of several copies of one request, one that was on trial stands for all.
         by_content = {run.content: run for run in sorted(runs, key=lambda run: run.on_trial)}
         self._records = {content: record for content, record in self._records.items() if now < record.expires_at}
         for run in by_content.values():
             self._charge(run, death, now)
-        self._sizes = {size_bytes for size_bytes, _ in self._records}
         accused = self._accuse(list(by_content.values()))
         for content in by_content:
             record = self._records[content]
@@ -108,8 +105,11 @@ class Blame:
             record.late_deaths += 1
         record.deaths.add(death.generation)
         record.expires_at, record.on_trial, record.unnoticed_s = now + REMEMBERED_S, run.on_trial, death.unnoticed_s
+        self._records_until = record.expires_at
+        if len(record.deaths) >= SUSPECT_DEATHS:
+            self._suspects_until = record.expires_at
 
-    def _accuse(self, runs: list[_Run]) -> Content | None:
+    def _accuse(self, runs: list[_Run]) -> bytes | None:
         """Returns the one suspect that stands out. A stream that passed its trial and gave tokens is never it."""
 
         def weight(run: _Run) -> tuple[int, bool]:

@@ -1,7 +1,6 @@
 """A request's body: read within the bounds, and kept in memory so that it can be sent again."""
 
 import asyncio
-import hashlib
 import os
 import re
 from collections.abc import AsyncIterator
@@ -10,6 +9,7 @@ from http import HTTPStatus
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from tidegate.workers.gateway import content
 from tidegate.workers.gateway.directions import Bounds
 from tidegate.workers.gateway.refusals import Refused
 from tidegate.workers.gateway.tally import Tally
@@ -46,17 +46,9 @@ class Body:
         self._count(-self._counted_bytes)
         self._data = bytearray()
 
-    @property
-    def size_bytes(self) -> int:
-        return self._read_bytes
-
     def digest(self) -> bytes:
         """Tells this request from all others. One that is not kept is like no other."""
-        if not self.is_kept:
-            return os.urandom(32)
-        digest = hashlib.sha256(f"{self._request.rel_url.raw_path}\n".encode(errors="surrogateescape"))
-        digest.update(self._data)
-        return digest.digest()
+        return content.digest(self._request.rel_url.raw_path, self._data) if self.is_kept else os.urandom(32)
 
     def length(self, prefix: bytes) -> int | None:
         return len(prefix) + len(self._data) if self.is_kept else self._request.content_length

@@ -26,7 +26,10 @@ from tidegate.workers.gateway.tickets import Ending, Ticket
 
 WHOLE_BYTES = 256 << 10  # an answer up to this size is read before the client gets any of it
 SETTLE_S = 1
-EVENT_PATHS = ("/v1/", "/generate", "/inference/", "/invocations")  # others stream in other forms
+EVENT_PATHS = (  # other routes stream in other forms, or pass over a request's `stream`
+    *("/v1/completions", "/v1/chat/completions", "/v1/messages", "/v1/responses"),
+    *("/generate", "/inference/v1/generate", "/invocations"),
+)
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,8 @@ class Exchange:
         self._ticket = Ticket(
             harmless=request.method in ("GET", "HEAD", "OPTIONS"),
             digest=self._body.digest,
-            sent_events=lambda: stream.sent_events,
+            # Some APIs send events before the prefill. Only tokens are in a journal.
+            progress=lambda: len(stream.journal) if stream.resumable else stream.sent_events,
             is_read=self._reply.is_read,
         )
         self._arrived_at = time.monotonic()
@@ -67,7 +71,6 @@ class Exchange:
         with contextlib.suppress(HungUp):
             try:
                 await self._body.read()
-                self._ticket.size_bytes = self._body.size_bytes
                 self._reply.keep_alive(lambda: self._is_held, self._may_commit_to_stream)
                 return await self._until_finished()
             except Refused as refusal:
@@ -107,7 +110,7 @@ class Exchange:
         return response
 
     async def _wait(self) -> Upstream:
-        if not self._body.is_kept:
+        if not self._body.is_kept and self._admission.upstream is None:
             raise Refused(FULL, "the engine is away, and the requests that wait for it fill gateway.max_held_bytes")
         self._tally.held_total += not self._was_held
         self._is_held = self._was_held = True
@@ -125,7 +128,7 @@ class Exchange:
     async def _may_commit_to_stream(self) -> bool:
         if self._is_held and self._admission.directions.bounds.hold_s <= SILENT_COMMENT_S:
             return False  # a short hold keeps its status code, and needs no comments
-        return self._request.path.startswith(EVENT_PATHS) and await self._body.asks_for_stream()
+        return self._request.path in EVENT_PATHS and await self._body.asks_for_stream()
 
     def _require_resumable(self) -> None:
         if not self._body.is_kept:
@@ -212,7 +215,7 @@ class Exchange:
         if answer.status < HTTPStatus.INTERNAL_SERVER_ERROR:
             self._ticket.ending = Ending.SERVED if answer.ok else Ending.NOT_RUN
         if reply.response is not None:  # a comment has gone out under a status of 200
-            refusal = engine_error(answer.status, whole)
+            refusal = engine_error(answer.status, whole or await answer.read())
             raise _not_resumable(str(refusal)) if self._stream.sent_events else refusal
         if is_small:
             return web.Response(status=answer.status, reason=answer.reason, headers=headers, body=whole)

@@ -73,4 +73,6 @@ def headers_for_engine(request: web.BaseRequest, key: str | None) -> CIMultiDict
     for name in {name.lower() for name in headers if name.lower().startswith("x-tidegate-")}:
         del headers[name]
     headers["X-Forwarded-For"] = ", ".join([*headers.getall("X-Forwarded-For", ()), request.remote or "unknown"])
+    if request.secure:  # or the engine's redirects would lead to plain HTTP
+        headers["X-Forwarded-Proto"] = "https"
     return headers

@@ -12,7 +12,7 @@ from tidegate.workers.gateway.exchange import Shared
 from tidegate.workers.gateway.refusals import Refused
 from tidegate.workers.gateway.tickets import Ticket
 
-HEALTH_PATHS = ("/health", "/health_generate", "/ping", "/ready")
+HEALTH_PATHS = ("/health", "/health_generate", "/liveness", "/ping", "/ready")
 DRAINING_PATHS = ("/metrics", "/metrics/", "/abort_request")  # these go to an engine that admits nothing, too
 MAX_BODY_BYTES = 1 << 20
 BODY_TIMEOUT_S = 10

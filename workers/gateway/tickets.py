@@ -23,22 +23,21 @@ class Ticket:
     """One request's place in the line."""
 
     harmless: bool = False  # it runs no model
-    size_bytes: int = 0
     digest: Callable[[], bytes] = bytes
-    sent_events: Callable[[], int] = lambda: 0
+    progress: Callable[[], int] = lambda: 0  # it rises with each token that its client gets
     is_read: Callable[[], bool] = lambda: True  # its client takes what it is sent
     arrival: int = field(default_factory=lambda: next(_arrivals))
     # These are of its latest run.
     generation: int | None = None
-    events_before: int = 0
+    progress_before: int = 0
     on_trial: bool = False
     ending: Ending = Ending.GIVEN_UP  # as it would be if the run ended now
 
     @functools.cached_property
-    def content(self) -> tuple[int, bytes]:
+    def content(self) -> bytes:
         """This is the same for a request that is sent anew. Few requests are ever asked for it."""
-        return self.size_bytes, self.digest()
+        return self.digest()
 
     @property
     def has_progressed(self) -> bool:
-        return self.sent_events() > self.events_before
+        return self.progress() > self.progress_before

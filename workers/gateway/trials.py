@@ -17,7 +17,7 @@ class Trials:
     def __init__(self) -> None:
         self._on_trial: set[Ticket] = set()
         self._ends_at = self._unnoticed_s = 0.0
-        self._events_at_end: int | None = None
+        self._progress_at_end: int | None = None
         self._is_alone = False
         self._alone_until = math.inf
 
@@ -34,7 +34,7 @@ class Trials:
         heaviest = max(weights.values())
         likeliest = sorted((ticket for ticket in suspects if weights[ticket] == heaviest), key=lambda t: t.arrival)
         half = likeliest[: math.ceil(len(likeliest) / 2)]
-        self._on_trial, self._events_at_end = set(half), None
+        self._on_trial, self._progress_at_end = set(half), None
         self._ends_at = now + TRIAL_S * 2 ** max(suspects[ticket].late_deaths for ticket in half)
         self._unnoticed_s = max(suspects[ticket].unnoticed_s for ticket in half)
         self._is_alone = engine_is_idle and len(half) == 1
@@ -57,7 +57,7 @@ class Trials:
         """An engine that is stuck looks alive for a while. A token shows sooner that it is not."""
         if now < self._ends_at:
             return False
-        events = sum(ticket.sent_events() for ticket in self._on_trial)
-        if self._events_at_end is None:
-            self._events_at_end = events
-        return events > self._events_at_end or now >= self._ends_at + self._unnoticed_s
+        progress = sum(ticket.progress() for ticket in self._on_trial)
+        if self._progress_at_end is None:
+            self._progress_at_end = progress
+        return progress > self._progress_at_end or now >= self._ends_at + self._unnoticed_s

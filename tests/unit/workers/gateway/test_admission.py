@@ -154,7 +154,7 @@ def test_a_killer_that_is_sent_anew_to_a_busy_engine_is_refused_for_an_hour():
 def test_a_stream_that_gives_tokens_on_each_generation_is_not_blamed_for_deaths_after_its_trial():
     async def play():
         line, events = Line(), iter(range(1 << 60))
-        stream = line.send("long", sent_events=lambda: next(events))
+        stream = line.send("long", progress=lambda: next(events))
         for _ in range(8):
             await line.until(lambda: not stream.on_trial)
             await line.die()
@@ -166,7 +166,7 @@ def test_a_stream_that_gives_tokens_on_each_generation_is_not_blamed_for_deaths_
 def test_after_stalls_a_trial_lasts_until_a_token_shows_that_the_engine_is_not_stuck():
     async def play():
         line, events = Line(), []
-        first, second = line.send(1, sent_events=events.__len__), line.send(2)
+        first, second = line.send(1, progress=events.__len__), line.send(2)
         await line.die(unnoticed_s=1000)
         await line.die(unnoticed_s=1000)
         await line.until(lambda: CLOCK.now > 100)

@@ -139,6 +139,7 @@ def test_it_speaks_only_tls_and_a_renewed_certificate_cuts_no_stream(tmp_path):
         rig.view()
         engine.gate = 10
         assert running.result()[0] == rig.stream()[0] == counted(10)
+        assert headers_at_engine(rig, "/v1/models/", {})["X-Forwarded-Proto"] == "https"
         assert rig.complete(max_tokens=1, padding="a" * 1_000_000, gate=1)[0] == 200
         for rig.tls, error in ((old, ssl.SSLCertVerificationError), (None, ConnectionError)):
             with pytest.raises(error):

@@ -27,7 +27,7 @@ def test_requests_wait_in_order_while_health_tells_the_truth(pool):
         for number in range(8):
             answers.append(pool.submit(rig.complete, str(number)))
             eventually(lambda: rig.view().held == len(answers))
-        assert [rig.ask(path)[0] for path in ("/health", "/ping", "/metrics")] == [503] * 3
+        assert [rig.ask(path)[0] for path in ("/health", "/liveness", "/ping", "/metrics")] == [503] * 4
         engine = rig.boot()
         assert [answer.result()[0] for answer in answers] == [200] * 8 and rig.ask("/health")[0] == 200
         assert engine.arrivals == list("01234567") and rig.view().held_total == 8
@@ -51,14 +51,15 @@ def test_a_held_stream_gets_comments_and_a_request_that_only_mentions_streams_ke
     with Rig() as rig:
         decoy = json.dumps({"prompt": '"stream": true', "tool": {"stream": True}})
         other = pool.submit(rig.ask, "/v1/other?status=401", decoy)
-        ndjson = pool.submit(rig.ask, "/api/generate", '{"stream": true}')
-        eventually(lambda: rig.view().held == 2)
+        paths = ("/api/generate", "/v1/messages/count_tokens", "/v1/embeddings")
+        plain = [pool.submit(rig.ask, path, '{"stream": true}') for path in paths]
+        eventually(lambda: rig.view().held == 4)
         body = json.dumps({"prompt": "}", "tool": {}, "max_tokens": 3, "stream": True})
         with rig.asking("/v1/completions", body) as response:
             assert response.status == 200 and response.readline().startswith(b": waiting")
             rig.boot()
             assert response.read().count(b"data: ") == 4 and other.result()[0] == 401
-            assert ndjson.result()[1].get_content_type() == "application/json"
+            assert {answer.result()[1].get_content_type() for answer in plain} == {"application/json"}
 
 
 @pytest.mark.parametrize("tells_first", [False, True], ids=["it is killed", "it sends errors"])
