@@ -43,12 +43,13 @@ class Link:
         if self._session is not None:
             self._session.send(self._stops)
 
-    def keep_copies(self, originals: Mapping[str, Path]) -> None:
+    def keep_copies(self, originals: Mapping[str, Path], admin: str) -> None:
         """Send the gateway's files whenever they change, and over each new session. This does not return."""
         sent = None
         while True:
+            originals = gateway_copies.announced(admin) | dict(originals)
             session, contents = self._session, gateway_copies.read(originals)
-            if session is not None and sent != (session, contents):
+            if contents and session is not None and sent != (session, contents):
                 session.send({name: base64.b64encode(content).decode() for name, content in contents.items()})
                 sent = session, contents
             time.sleep(COPY_EVERY_S)
@@ -99,11 +100,12 @@ class Following:
             Link(shells[index], dataclasses.replace(shared, index=index)) for index in range(1, len(shells))
         ]
         self._ended, self._failed = threading.Event(), False
+        self._copies_gateway_files = orders.copies_gateway_files
 
-    def run(self, watched: Mapping[str, Path]) -> int:
+    def run(self, watched: Mapping[str, Path], admin: str) -> int:
         """Returns the exit status. The first host's copies of the `watched` files are kept current meanwhile."""
-        if watched:
-            threading.Thread(target=self._first.keep_copies, args=(watched,), daemon=True).start()
+        if self._copies_gateway_files:
+            threading.Thread(target=self._first.keep_copies, args=(watched, admin), daemon=True).start()
         for number in (signal.SIGINT, signal.SIGTERM):  # a hang-up ends only this process
             signal.signal(number, lambda *_: threading.Thread(target=self._first.stop).start())
         threads = [threading.Thread(target=self._keep, args=(link,), daemon=True) for link in self._others]
@@ -157,7 +159,9 @@ def main(handle: int) -> int:
     shells = [Shell(**shell) for shell in plan["shells"]]
     addresses = {key: Address(*address) for key, address in plan["forwards"].items()}
     watched = {name: Path(path) for name, path in plan["watched"].items()}
+    gateway_copies.forget_announced(plan["admin"])  # a killed command may have followed other hosts
     with presence.shown(plan["admin"]), contextlib.ExitStack() as stack:
+        stack.callback(gateway_copies.forget_announced, plan["admin"])
         if key_header := plan.get("key_header"):
             stack.callback(Path(key_header).unlink, missing_ok=True)
         admin = addresses.pop("admin.listen", None)
@@ -165,7 +169,8 @@ def main(handle: int) -> int:
         if admin:
             forwards += stack.enter_context(admin_forward.forwarding(admin))
         stack.callback(shells[0].cancel, forwards)
-        return Following(shells, Orders.from_plain(plan["orders"]), forwards, plan["is_new"]).run(watched)
+        following = Following(shells, Orders.from_plain(plan["orders"]), forwards, plan["is_new"])
+        return following.run(watched, plan["admin"])
 
 
 if __name__ == "__main__":

@@ -3,11 +3,13 @@
 import contextlib
 import copy
 import hashlib
+import json
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from tidegate.controller.processes import presence
 from tidegate.controller.processes.hosts.orders import Orders, run_folder
 
 MAX_BYTES = 1 << 20
@@ -50,7 +52,8 @@ def write(host_folder: Path, contents: Mapping[str, bytes]) -> None:
     for name, content in contents.items():
         path = host_folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        (part := path.with_name(f".{os.getpid()}.part")).write_bytes(content)
+        (part := path.with_name(f".{os.getpid()}.part")).touch(mode=0o600)
+        part.write_bytes(content)
         part.replace(path)
 
 
@@ -67,6 +70,30 @@ def refresh(document: dict[str, Any], folder: Path, sent: Mapping[str, bytes], o
             write(host_folder, {_name(path, folder): sent[path]})
             section[key] = str(host_folder / _name(path, folder))
     return document
+
+
+def announce(admin: str, files: Mapping[str, Path]) -> None:
+    """For an apply: have the `serve --hosts` on this machine watch these files too, if there is one."""
+    if files and presence.is_shown(admin):
+        paths = {name: str(path) for name, path in (announced(admin) | dict(files)).items()}
+        write(_list_file(admin).parent, {_list_file(admin).name: json.dumps(paths).encode()})
+
+
+def announced(admin: str) -> dict[str, Path]:
+    try:
+        return {name: Path(path) for name, path in json.loads(_list_file(admin).read_bytes()).items()}
+    except OSError:
+        return {}
+
+
+def forget_announced(admin: str) -> None:
+    with contextlib.suppress(OSError):
+        _list_file(admin).unlink()
+
+
+def _list_file(admin: str) -> Path:
+    """The list lies on the operator's machine, so that no host can choose which of its files are sent."""
+    return Path.home() / f".cache/tidegate/watched-{admin.rpartition(':')[2]}.json"
 
 
 def _name(path: str, folder: Path) -> str:
