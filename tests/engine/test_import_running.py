@@ -123,7 +123,6 @@ def test_the_config_of_a_running_sglang_serves_the_same(podman, tiny_llama, tmp_
     eventually(is_serving, BOOT_TIMEOUT_S, 2)
     expected, models = stock.greedy(prompt, 8), stock.request("/v1/models")["data"]
     config, notes = imported("--running", "stock")
-    print(config, notes)
     podman("rm", "--force", "--time=0", "stock")
 
     with Served(tmp_path, config | {"memory": config["memory"] | {"probe": False}}) as served:
