@@ -8,10 +8,11 @@ from typing import Any
 
 from tidegate.controller.config import spelling
 from tidegate.controller.config.resolved import ResolvedConfig
-from tidegate.controller.config.schema import Config
+from tidegate.controller.config.schema import Config, locate
 from tidegate.workers.runtimes.secrecy import HIDDEN, Secrets
 
 _FIXED = re.compile(r"name|state_dir|admin\..*|metrics\.listen")
+_GATEWAY_FILES = ("gateway.api_keys_file", "gateway.tls.cert_file", "gateway.tls.key_file")
 _ABSENT = "not set"
 
 
@@ -76,7 +77,10 @@ def _stated(section: dict[str, Any] | None) -> dict[str, Any]:
 def _looked_up(resolved: ResolvedConfig) -> dict[str, str]:
     """The same relative path in a config elsewhere is another one."""
     config, source = resolved.config, resolved.model.source
-    return resolved.settings() | {
+    settings = resolved.settings()
+    files = {key: str(locate(settings[key], resolved.folder)) for key in _GATEWAY_FILES if key in settings}
+    return settings | {
+        **files,
         "name": config.deployment_name,
         "model": source if source == config.model else f"{config.model} ({source})",
         "python": resolved.python or "auto",

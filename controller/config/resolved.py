@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from tidegate.adapters.protocol.levers import Lever, describe
-from tidegate.controller.config import spelling
+from tidegate.controller.config import spelling, typesetting
 from tidegate.controller.config.credentials import Credentials, read_credentials
 from tidegate.controller.config.documents import read_file
 from tidegate.controller.config.gateway_access import access_problems
 from tidegate.controller.config.hand_tuning import HandTuning, take_over
+from tidegate.controller.config.key_checks import key_problems
 from tidegate.controller.config.layout import LayoutVerdict, judge_layout
 from tidegate.controller.config.loading import load_config, parse_config
 from tidegate.controller.config.models import Model, model_of
@@ -26,14 +27,12 @@ from tidegate.controller.config.units import is_loopback
 from tidegate.controller.errors import Refusal
 from tidegate.workers.engines import ENGINES
 from tidegate.workers.engines.base import OWN_SIZING
-from tidegate.workers.engines.flags import Options, flags_in, has_any, listed_after
+from tidegate.workers.engines.flags import Options, has_any
 from tidegate.workers.runtimes.run_args import read_args
 from tidegate.workers.runtimes.secrecy import Secrets
 from tidegate.workers.spec import AdapterSource
 
 _LONGER_CONTEXT_SWITCHES = ("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN", "VLLM_ALLOW_LONG_MAX_MODEL_LEN")
-_KEY_VARIABLES = ("VLLM_API_KEY", "SGLANG_ADMIN_API_KEY")
-_UNEXPANDED = re.compile(r"\$[A-Z_][A-Z0-9_]*|\$\{.*\}|\$\(.*\)")
 MAX_NAME_BYTES = 255
 _NOT_OF_THE_LAUNCH = re.compile(
     r"version|name|state_dir|\w+_timeout_s|parallel\.check|(admin|metrics)\..*|gateway\.(?!enabled|api_keys_file).*"
@@ -138,7 +137,7 @@ def examine_document(
     `sources`, by an adapter's `file`, and `credentials` stand in for files.
     """
     config = parse_config(document)
-    problems, adapters = [*_contradictions(config), *_key_problems(config, folder)], []
+    problems, adapters = [*_contradictions(config), *key_problems(config, folder)], []
     problems += access_problems(config.gateway, folder)
     problems += read_args(config.container.args, folder).problems if config.container else ()
     for index, adapter in enumerate(config.adapters):
@@ -181,6 +180,10 @@ def _contradictions(config: Config) -> Iterator[str]:
             "engine_args: it begins with a command or a value; give only flags there, and the model as `model`. "
             "`tidegate import` turns a whole command into a config"
         )
+    for word in config.engine_args:
+        if problem := typesetting.problem_in(word):
+            yield f"engine_args: {problem}"
+            break
     yield from (f"engine_args: {clash}" for clash in engine.clashes(config.engine_args, config.layout, sizes_kv))
     if config.memory.mode == "manage" and config.barred:
         yield f"memory.mode: manage cannot be had, and auto would guard it; {describe(config.barred)[0]}"
@@ -214,23 +217,6 @@ def _contradictions(config: Config) -> Iterator[str]:
     pinned_tokens = config.memory.kv.tokens if config.memory.kv else None
     if pinned_tokens and (config.max_context_tokens or 0) > pinned_tokens:
         yield f"memory.kv: {pinned_tokens:,} tokens cannot hold max_context_tokens of {config.max_context_tokens:,}"
-
-
-def _key_problems(config: Config, folder: Path) -> Iterator[str]:
-    """An empty key would leave the endpoint open, and one that is a variable's name would be easy to guess."""
-    stated = [("engine_args: --api-key", key) for key in listed_after("--api-key", config.engine_args)]
-    if "--api-key" in flags_in(config.engine_args) and not stated:
-        stated.append(("engine_args: --api-key", ""))
-    sections = {"env": config.env} | {f"placement[{i}].env": node.env for i, node in enumerate(config.placement)}
-    if config.container:
-        sections["container.args"] = read_args(config.container.args, folder).variables
-    for section, env in sections.items():
-        stated += [(f"{section}: {name}", env[name]) for name in _KEY_VARIABLES if name in env]
-    for place, key in stated:
-        if not key.strip():
-            yield f"{place} is empty; give it a key, or leave it out"
-        elif _UNEXPANDED.fullmatch(key):
-            yield f"{place} would be a variable's name and not its value; write ${{NAME}}, in `env` or `engine_args`"
 
 
 def _shares_an_address(config: Config, variable: str) -> bool:

@@ -1,5 +1,6 @@
 """Bring the running deployment to another config: compare, check all that can be checked, and only then change."""
 
+import copy
 import dataclasses
 import functools
 import os
@@ -14,8 +15,11 @@ from tidegate.controller.config import models
 from tidegate.controller.config.changes import changes, with_fixed_keys
 from tidegate.controller.config.documents import parse_document
 from tidegate.controller.config.engine_parser import parse_engine_args
+from tidegate.controller.config.key_checks import has_key
 from tidegate.controller.config.loading import bind, parse_config
 from tidegate.controller.config.resolved import ResolvedConfig, examine_document
+from tidegate.controller.config.schema import locate
+from tidegate.controller.config.units import is_loopback
 from tidegate.controller.errors import EngineFailure, NotReady, Refusal
 from tidegate.controller.processes import embedded, kept_config, setting_up
 from tidegate.controller.processes.family import Family
@@ -62,10 +66,11 @@ class Applying:
         found = changes(self._running, new)
         if fixed := [str(change) for change in found if change.is_fixed]:
             raise Refusal(*fixed, "these last as long as the deployment; to change them, stop it and serve again")
+        opening = self._opening(new)
         restarts = not all(change.live for change in found)
         keys = [change.key for change in found if not change.live]
         lifted = overriding_pins(keys, self._pins.values)
-        notes = [str(pin) for pin in lifted]
+        notes = [*opening, *map(str, lifted)]
         if restarts:
             notes += [*require_fit(new, keys, self._board.snapshot), *self._check(new)]
         applied = Applied(tuple(found), restarts, tuple(notes))
@@ -76,10 +81,24 @@ class Applying:
         if restarts:
             self._setups.try_out(self._setup(new, self._fetch(new)), [pin.knob for pin in lifted]).result()
         else:
-            sections = {key: new.document.get(key) for key in (change.key.partition(".")[0] for change in found)}
+            document = _with_whole_paths(new)
+            sections = {key: document.get(key) for key in (change.key.partition(".")[0] for change in found)}
             kept = dataclasses.replace(self._running, document=self._running.document | sections)  # with its paths
             self._setups.change_live(self._setup(kept, self._model))
         return applied
+
+    def _opening(self, new: ResolvedConfig) -> list[str]:
+        """Return a note if the endpoint loses its keys. A recipe cannot name a file of keys, so it may not drop one."""
+        running = self._running
+        if has_key(new.config, new.folder) or not has_key(running.config, running.folder):
+            return []
+        is_unmentioned = "api_keys_file" not in (new.document.get("gateway") or {})
+        if running.config.gateway.api_keys_file and is_unmentioned and not is_loopback(new.config.listen.host):
+            raise Refusal(
+                f"this would open {new.config.listen} to anyone, since it has no key and no gateway.api_keys_file; "
+                "add that to the config (`tidegate import` prints a recipe's), or set it to null to serve with no key"
+            )
+        return ["the config has no key, so the endpoint will no longer ask for one"]
 
     def _examine(self, wanted: Wanted) -> ResolvedConfig:
         if not isinstance(document := parse_document(wanted.text, "the config"), dict):
@@ -140,3 +159,11 @@ class Applying:
     def _keep(self, new: ResolvedConfig, model: str) -> None:
         self._running, self._model = new, model
         kept_config.replace(self._family, new, model)
+
+
+def _with_whole_paths(resolved: ResolvedConfig) -> dict[str, Any]:
+    """Return the document with the gateway's files named so that they mean the same in the running config's folder."""
+    document = copy.deepcopy(resolved.document)
+    for section, key in gateway_copies.places(document):
+        section[key] = str(locate(str(section[key]).strip(), resolved.folder))
+    return document

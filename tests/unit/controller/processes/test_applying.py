@@ -1,6 +1,7 @@
 """`apply` up to the engine's launch: the real use case, with the cluster left out."""
 
 import json
+import subprocess
 from concurrent.futures import Future
 from types import SimpleNamespace
 
@@ -37,6 +38,9 @@ class Deployment:
         self.trials.append((setup, lifted_pins))
         (outcome := Future()).set_result(None)
         return outcome
+
+    def change_live(self, setup):
+        self.live_setup = setup
 
     def apply(self, document=None, **changes):
         text = json.dumps((document or self.document) | changes)
@@ -107,3 +111,26 @@ def test_a_reference_that_comes_over_the_api_is_taken_from_the_controllers_envir
         deployment.apply(env={"LOG": "${LEVEL}"})
     monkeypatch.setenv("LEVEL", "debug")
     assert str(deployment.apply(env={"LOG": "${LEVEL}"}).changes[0]) == "env.LOG: not set -> debug"
+
+
+def test_a_recipe_does_not_open_an_endpoint_that_named_keys_have_closed(model_folder):
+    (model_folder.parent / "keys.yaml").write_text("ci: key-of-the-ci")
+    deployment = Deployment(model_folder, listen="0.0.0.0:8000", gateway={"api_keys_file": "keys.yaml"})
+    recipe = {"model": str(model_folder), "listen": "0.0.0.0:8000"}
+    with pytest.raises(Refusal, match="to anyone"):
+        deployment.apply(recipe)
+    assert deployment.trials == [] and deployment.apply(recipe, engine_args="--api-key of-the-recipe").notes == ()
+    assert "no longer ask" in deployment.apply(recipe, gateway={"api_keys_file": None}).notes[0]
+
+
+def test_a_certificate_is_taken_from_the_folder_of_the_config_that_is_applied(model_folder, tmp_path):
+    for folder in (model_folder.parent, renewed := tmp_path / "renewed"):
+        folder.mkdir(exist_ok=True)
+        request = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=chat -keyout key.pem -out cert.pem"
+        subprocess.run(request.split(), cwd=folder, check=True, capture_output=True)
+    deployment = Deployment(model_folder, gateway={"tls": {"cert_file": "cert.pem", "key_file": "key.pem"}})
+    deployment.folder = renewed
+    applied = deployment.apply()
+    assert not applied.restarts and applied.changes[0].new == str(renewed / "cert.pem")
+    (files := deployment.live_setup.gateway_files).refresh(deployment.board.events)
+    assert (renewed / "cert.pem").read_text() in files.certificate
