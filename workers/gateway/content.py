@@ -4,9 +4,9 @@ import contextlib
 import hashlib
 import json
 
-# Parsing takes many times a body's size, and the gateway serves nothing meanwhile.
+# Parsing takes time and memory for each value. After a death all bodies are parsed, and nothing is served meanwhile.
 MAX_PARSED_BYTES = 8 << 20
-MAX_PARSED_COMMAS = 200_000
+FEW_VALUES, BYTES_PER_VALUE = 500, 20
 
 # These say who asks and how the answer is to come. Clients change them between tries.
 _ENVELOPE = frozenset(
@@ -15,8 +15,8 @@ _ENVELOPE = frozenset(
 
 
 def digest(path: str, body: bytes | bytearray) -> bytes:
-    """The order and spelling of JSON do not count. Any other body, and a very large one, counts by its bytes."""
-    if len(body) <= MAX_PARSED_BYTES and body.count(b",") <= MAX_PARSED_COMMAS:
+    """The order and spelling of JSON do not count. A body that is no JSON, or costly to parse, counts by its bytes."""
+    if len(body) <= MAX_PARSED_BYTES and body.count(b",") <= FEW_VALUES + len(body) // BYTES_PER_VALUE:
         with contextlib.suppress(ValueError, AttributeError, RecursionError):
             fields = {name: value for name, value in json.loads(body).items() if name not in _ENVELOPE}
             body = json.dumps(fields, sort_keys=True).encode()

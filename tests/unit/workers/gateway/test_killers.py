@@ -31,6 +31,16 @@ def test_a_body_that_is_no_json_object_counts_by_its_bytes():
     assert len({content.digest(path, body) for body in bodies for path in ("/a", "/b")}) == 2 * len(bodies)
 
 
+@pytest.mark.parametrize(
+    ("prompt", "is_parsed"),
+    [("def f(a, b):\n    return a + b\n" * 100_000, True), ([7] * 9000, False)],
+    ids=["text", "ids"],
+)
+def test_a_long_text_is_parsed_and_a_long_list_of_ids_is_not(prompt, is_parsed):
+    bodies = [json.dumps({"prompt": prompt, "stream": stream}).encode() for stream in (True, False)]
+    assert (content.digest("/", bodies[0]) == content.digest("/", bodies[1])) == is_parsed
+
+
 def give_up_and_die(rig, tokens=0, unnoticed_s=0, **asked):
     engine = rig.boot(gate=tokens)
     with rig.send(completion(prompt="killer", max_tokens=10, **asked)) as link:
