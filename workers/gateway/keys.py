@@ -17,14 +17,19 @@ def is_public(request: web.BaseRequest) -> bool:
 class Keys:
     def __init__(self) -> None:
         self._engine: EngineKeys | None = None
+        self._named: tuple[str, ...] | None = None
         self._accepted: frozenset[str] = frozenset()
         self._is_open = False
 
     def follow(self, directions: Directions) -> None:
         self._engine = engine = directions.engine_keys
         engine_keys = (*engine.api_keys, *engine.admin_keys) if engine else ()
-        self._accepted = frozenset((*(directions.key_digests or ()), *map(digest_of, engine_keys)))
-        self._is_open = engine is not None and not engine.api_keys and directions.key_digests is None
+        # An apply drops the named keys before its launch tells whether a key of the engine takes their place.
+        had_only_named_keys = engine is not None and engine.gateway_key is not None and not engine.api_keys
+        if directions.key_digests is not None or not had_only_named_keys:
+            self._named = directions.key_digests
+        self._accepted = frozenset((*(self._named or ()), *map(digest_of, engine_keys)))
+        self._is_open = engine is not None and not (engine.api_keys or engine.gateway_key) and self._named is None
 
     def check(self, request: web.BaseRequest) -> str | None:
         """Returns the request's valid key, or None if none is needed. Raises `Refused` if it may not pass."""

@@ -124,6 +124,25 @@ def test_held_and_resumed_requests_get_the_next_launch_s_key_unless_theirs_is_re
         assert rig.complete()[0] == 401
 
 
+@pytest.mark.parametrize(
+    ("next_keys", "statuses"), [(EngineKeys(("new",), gateway_key="new"), [401, 401]), (EngineKeys(), [200, 200])]
+)
+def test_named_keys_that_an_apply_drops_hold_until_its_launch(next_keys, statuses):
+    def ask():
+        return [rig.ask("/v1/models", headers=bearer(key))[0] for key in ("named", "wrong")]
+
+    with Rig() as rig:
+        name_keys(rig, "named")
+        launch(rig, "launch-1")
+        del rig.more["key_digests"]
+        rig.view()
+        assert ask() == [200, 401]
+        rig.end()
+        rig.link.engine_keys = next_keys
+        rig.boot()
+        assert ask() == statuses
+
+
 def test_it_speaks_only_tls_and_a_renewed_certificate_cuts_no_stream(tmp_path):
     def renew():
         rig.tls = make_certificate(tmp_path)
