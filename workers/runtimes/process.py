@@ -24,6 +24,7 @@ KEPT_LINES = 10_000
 MAX_LINE_CHARS = 16_384
 LOG_FILE_BYTES = 32 << 20
 KILL_TIMEOUT_S = 30
+SEGMENTS_EVERY_S = 30
 OUTPUT_PIPE_BYTES = 1 << 20  # the engine blocks once this is full, as under a frozen worker
 
 # The worker holds the other end of standard input. When that closes, for whatever reason, a shell that waits inside
@@ -69,6 +70,8 @@ class EngineProcess:
         self._scrub = scrub
         self._file = _PrivateLog(log_path, maxBytes=LOG_FILE_BYTES, backupCount=1)
         self._lines: collections.deque[str] = collections.deque(maxlen=KEPT_LINES)
+        self._segments: frozenset[str] = frozenset()
+        self._segments_due_at = 0.0
         self._process = subprocess.Popen(
             guarded(command, scratch, removal),
             env=env,
@@ -90,6 +93,8 @@ class EngineProcess:
     def ending(self) -> str | None:
         """How the launcher ended, or None while it runs."""
         code = self._process.poll()
+        if code is None and time.monotonic() >= self._segments_due_at:
+            self._note_segments()
         return None if code is None else describe_end(code)
 
     def pids(self) -> list[int]:
@@ -101,11 +106,13 @@ class EngineProcess:
 
     def terminate(self) -> None:
         """Ask the engine to finish its requests and leave."""
+        if self._process.poll() is None:
+            self._note_segments()
         self._process.terminate()
 
     def kill(self) -> bool:
         """Returns once every process is gone, or false if some outlast the wait, as in a stuck driver."""
-        gone = reaper.reap(self._process.pid, KILL_TIMEOUT_S)
+        gone = reaper.reap(self._process.pid, KILL_TIMEOUT_S, self._segments)
         assert self._process.stdin is not None
         self._process.stdin.close()
         self._process.poll()
@@ -113,6 +120,14 @@ class EngineProcess:
         with contextlib.suppress(OSError):  # a full disk
             self._file.close()
         return gone
+
+    def _note_segments(self) -> None:
+        """An engine that ends itself may leave shared memory behind, and then nothing shows whose that was."""
+        self._segments_due_at = time.monotonic() + SEGMENTS_EVERY_S
+        with contextlib.suppress(psutil.Error):
+            launcher = psutil.Process(self._process.pid)
+            for process in (launcher, *launcher.children(recursive=True)):
+                self._segments |= frozenset(reaper.segments_of(process.pid))
 
     def _read(self) -> None:
         assert self._process.stdout is not None

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,11 +37,18 @@ def is_alive(pid: int) -> bool:
     return (stat := _stat(pid)) is not None and stat.alive
 
 
-def reap(session: int, timeout_s: float) -> bool:
+def segments_of(pid: int) -> list[str]:
+    try:
+        return _SEGMENT.findall(Path(f"/proc/{pid}/maps").read_text(errors="replace"))
+    except OSError:
+        return []
+
+
+def reap(session: int, timeout_s: float, known_segments: Iterable[str] = ()) -> bool:
     """Returns whether they are all gone. The session holds the orphans too."""
     deadline = time.monotonic() + timeout_s
     doomed: dict[int, int] = {}  # with their starts, since a number can be used again
-    segments: set[str] = set()
+    segments = set(known_segments)
     while True:
         pids = (int(entry.name) for entry in os.scandir("/proc") if entry.name.isdigit())
         living = {pid: stat for pid in pids if pid != os.getpid() and (stat := _stat(pid)) and stat.alive}
@@ -54,8 +62,7 @@ def reap(session: int, timeout_s: float) -> bool:
         if not doomed or time.monotonic() > deadline:
             break
         for pid in doomed:
-            with contextlib.suppress(OSError):
-                segments.update(_SEGMENT.findall(Path(f"/proc/{pid}/maps").read_text(errors="replace")))
+            segments.update(segments_of(pid))
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
         time.sleep(0.05)

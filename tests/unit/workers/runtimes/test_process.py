@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.support.serve import eventually
 from tidegate.workers.runtimes import reaper
@@ -102,3 +103,24 @@ os.killpg(0, 9) if sys.argv[1] == "dead" else time.sleep(300)
     assert paths[0].exists() and dead.kill()
     assert [path.exists() for path in paths] == [False, True]
     living.kill()
+
+
+@pytest.mark.parametrize("is_asked", [True, False], ids=["it is asked to", "it crashes"])
+def test_an_engine_that_ends_itself_leaves_no_shared_memory(tmp_path, is_asked):
+    code = """
+import mmap, os, time
+with open(f"/dev/shm/sglang_loads_{os.getpid()}.shm", "w+b") as file:
+    file.truncate(4096)
+    mapped = mmap.mmap(file.fileno(), 4096)
+print(file.name, flush=True)
+time.sleep(300)
+"""
+    engine = EngineProcess([sys.executable, "-c", code], os.environ, tmp_path, tmp_path / "log")
+    segment = Path(eventually(engine.output)[0])
+    if is_asked:
+        engine.terminate()
+    else:
+        assert engine.ending() is None
+        psutil.Process(engine.handle.session).kill()
+    eventually(engine.ending)
+    assert engine.kill() and not segment.exists()
