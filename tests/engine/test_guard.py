@@ -96,6 +96,7 @@ def test_a_layout_that_cannot_be_managed_is_guarded(serve, right_tokens, config)
         assert every_rank_releases(served) and stays_up_while_idle(served)
         assert all(size > 0 for size in served.metric("tidegate_memory_headroom_bytes").values())
         assert "sizes its own" in served.cli("budget").stderr
+        assert {host for _, host in served.listeners()} == {"127.0.0.1"}
 
 
 @slow
