@@ -29,7 +29,7 @@ def apply(
     json_output: render.JsonFlag = False,
 ) -> None:
     """Bring the running deployment to this config. If that does not boot, go back to the last one that did."""
-    target, request = Target(admin, token_file, tls_ca), _request(source_of(config_or_model, service, arguments))
+    target, request = Target(admin, token_file, tls_ca), _request(source_of(config_or_model, service, arguments), admin)
     with admin_client(target) as client:
         result = as_json(client.Apply(request, timeout=CHECK_TIMEOUT_S))
     if not json_output:
@@ -43,7 +43,7 @@ def apply(
         print(json.dumps(result, indent=2))
 
 
-def _request(source: Source) -> pb.ApplyRequest:
+def _request(source: Source, admin: str) -> pb.ApplyRequest:
     from tidegate.controller.config.documents import read_file
     from tidegate.controller.config.loading import load_config
     from tidegate.controller.config.schema import locate
@@ -57,6 +57,7 @@ def _request(source: Source) -> pb.ApplyRequest:
     for section, key in gateway_copies.places(document):  # under --hosts the controller has only copies of these
         path = str(section[key]).strip()
         files |= gateway_copies.read({path: locate(path, folder)})
+    gateway_copies.announce(admin, gateway_copies.originals(document, folder))
     try:
         return pb.ApplyRequest(config=json.dumps(document), folder=str(folder), files=files, dry_run=True)
     except UnicodeError:
