@@ -9,7 +9,8 @@ import shlex
 from collections.abc import Sequence
 from pathlib import PurePath
 
-from tidegate.controller.config.recipes import docker, keys, setup
+from tidegate.controller.config.key_checks import VLLM_KEY
+from tidegate.controller.config.recipes import docker, setup
 from tidegate.controller.config.recipes.findings import Container, Findings, Launch, Program
 from tidegate.controller.config.recipes.launchers import (
     MENTIONS_A_LAUNCH,
@@ -18,6 +19,7 @@ from tidegate.controller.config.recipes.launchers import (
     interpreter_of,
     launcher_in,
 )
+from tidegate.controller.config.recipes.pasting import refuse_typesetting
 from tidegate.controller.config.recipes.shell.scope import ALWAYS_SET, Scope
 from tidegate.controller.config.recipes.shell.script import follow
 from tidegate.controller.config.recipes.text import (
@@ -64,6 +66,7 @@ class Commands:
         self._findings.sleeps += name == "sleep"
         if name == "wait" or (name, *words[1:2]) in (("sleep", "infinity"), ("sleep", "inf"), ("tail", "-f")):
             self._findings.lasting_commands += 1
+        refuse_typesetting(words[:1], place)
         if words[0].startswith("-"):
             raise Refusal(f"{place}: it begins with a flag; does the line before it lack a backslash?")
         if name in ("docker", "podman"):
@@ -139,11 +142,11 @@ class Commands:
                 scope.assign(name, {"0": text}, export=True)
         python = interpreter_of(words[0], scope)
         findings, env = self._findings, scope.env
-        may_inherit_key = keys.VLLM_KEY in findings.asked_keys or keys.VLLM_KEY in findings.environment
-        if engine == "vllm" and scope.is_here and may_inherit_key and (key := scope.text(keys.VLLM_KEY)):
-            env[keys.VLLM_KEY] = key
-        if engine == "vllm" and keys.VLLM_KEY in scope.variables.keys() - env.keys() and scope.text(keys.VLLM_KEY):
-            findings.note(f"{words[0].place}: {keys.VLLM_KEY} is not exported, so the engine never gets it")
+        may_inherit_key = VLLM_KEY in findings.asked_keys or VLLM_KEY in findings.environment
+        if engine == "vllm" and scope.is_here and may_inherit_key and (key := scope.text(VLLM_KEY)):
+            env[VLLM_KEY] = key
+        if engine == "vllm" and VLLM_KEY in scope.variables.keys() - env.keys() and scope.text(VLLM_KEY):
+            findings.note(f"{words[0].place}: {VLLM_KEY} is not exported, so the engine never gets it")
         steps = tuple(step for step in findings.steps if step.container is scope.container)
         findings.launches.append(
             Launch(words[0].place, engine, tuple(words[length:]), env, scope.folder, python, scope.container, steps)
@@ -165,7 +168,11 @@ class Commands:
             if name in ("tmux", "screen") and MENTIONS_A_LAUNCH.search(word):
                 self.script(word, scope.child([]))
                 break
-            if setting := re.fullmatch(r"(?s)([A-Za-z_]\w*)=(.*)", word):
+            if re.match(r"--env-file|--export=.*=|(--property=)?EnvironmentFile=", word):
+                self._findings.unread_variables = unknown(place, f"the options of {name}")
+            elif name == "systemd-run" and words[index - 1] in ("-p", "--property") and not word.startswith("Env"):
+                continue
+            elif setting := re.fullmatch(r"(?s)(?:--setenv=|Environment=)?([A-Za-z_]\w*)=(.*)", word):
                 scope.assign(setting[1], {"0": setting[2]}, export=True)
             elif name == "env" and words[index - 1] in ("-u", "--unset"):
                 scope.exported.discard(word)

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from tidegate.controller.config.key_checks import VLLM_KEY
 from tidegate.controller.config.recipes import docker
 from tidegate.controller.config.recipes.commands import Commands
 from tidegate.controller.config.recipes.document import Document, as_list, as_mapping, is_true
 from tidegate.controller.config.recipes.findings import Container, Findings
-from tidegate.controller.config.recipes.keys import VLLM_KEY
 from tidegate.controller.config.recipes.shell.scope import Scope
 from tidegate.controller.config.recipes.text import Place, Word, names, unknown, unset, without_unset
 from tidegate.controller.errors import Refusal, suggest

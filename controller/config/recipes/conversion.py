@@ -7,31 +7,34 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from tidegate.controller.config.key_checks import ADMIN_KEY, VLLM_KEY
 from tidegate.controller.config.recipes import keys, nodes, setup, sizing, variables
 from tidegate.controller.config.recipes.findings import Container, Findings, Launch
 from tidegate.controller.config.recipes.flags import Setting, sort_flags
 from tidegate.controller.config.recipes.listening import listeners
 from tidegate.controller.config.recipes.nodes import NodeLaunch
 from tidegate.controller.config.recipes.parallel import parallel_of
-from tidegate.controller.config.recipes.text import Reference, Word, known, references_in, refuse_gaps
+from tidegate.controller.config.recipes.text import known, references_in, refuse_gaps
 from tidegate.controller.config.recipes.tls import tls_of
 from tidegate.controller.config.schema import Arguments
 from tidegate.controller.errors import Refusal
 from tidegate.workers.engines import ENGINES
-from tidegate.workers.runtimes.secrecy import Secrets
 
 
 def to_config(findings: Findings) -> dict[str, Any]:
-    launches = [_in_its_folder(_without_borrowed_secrets(launch, findings)) for launch in findings.launches]
+    launches = [_in_its_folder(launch) for launch in findings.launches]
     ranked = nodes.by_rank(
         [NodeLaunch(launch, sort_flags(launch, findings), variables.settle(launch, findings)) for launch in launches],
         findings,
     )
+    for node in ranked:
+        admin_keys = filter(None, node.values("env admin key"))
+        findings.spelled_secrets |= {*keys.spelled_secrets(node.env, node.flags.engine_args), *admin_keys}
     head, launch, settings = ranked[0], ranked[0].launch, ranked[0].flags.settings
     parallel, from_env = parallel_of(ranked, findings), sizing.take_variables(ranked, findings)
     env, placement = nodes.place(ranked, parallel.get("nodes", 1), findings)
     if key := settings.get("env admin key"):
-        env[keys.ADMIN_KEY] = key.value
+        env[ADMIN_KEY] = key.value
     _note_secrets(
         head, [*env.values(), *(text for node in placement for text in node.get("env", {}).values())], findings
     )
@@ -66,27 +69,6 @@ def _spelled(env: dict[str, str]) -> dict[str, str]:
     return {name: keys.spelled(text, name) for name, text in env.items()}
 
 
-def _without_borrowed_secrets(launch: Launch, findings: Findings) -> Launch:
-    """Refer to each variable of the shell that has become a secret on a way that its name did not show."""
-    marks = {}
-    for secret in Secrets.among(launch.env, launch.words).values:
-        for name, value in findings.borrowed.items():
-            if value == secret and keys.is_secret("secret", secret):
-                marks[secret] = Reference(name, is_set=True).mark
-            elif secret in value.replace("=", " ").split() and keys.is_secret("secret", secret):
-                raise Refusal(
-                    f"{launch.place}: ${name} holds a secret among other words, and a config can refer only to a whole "
-                    "variable; give the secret a variable of its own"
-                )
-
-    def referred(text: str) -> str:
-        flag, equals, value = text.partition("=")
-        return marks.get(text) or flag + equals + marks.get(value, value)
-
-    words = tuple(Word(referred(word), word.place) for word in launch.words)
-    return dataclasses.replace(launch, words=words, env={name: referred(text) for name, text in launch.env.items()})
-
-
 def _in_its_folder(launch: Launch) -> Launch:
     """Make a `cd` the container's working folder, unless a setup has to start in the image's own."""
     container, has_setup = launch.container, any(step.programs for step in launch.steps)
@@ -101,7 +83,7 @@ def _in_its_folder(launch: Launch) -> Launch:
 def _note_secrets(head: NodeLaunch, values: list[str], findings: Findings) -> None:
     is_open = not ENGINES[head.launch.engine].api_keys(head.flags.engine_args, head.env)
     if is_open and head.launch.engine == "vllm":  # only vLLM takes its key from a variable
-        refuse_gaps(findings.unread_variables, f"whether {keys.VLLM_KEY} is set")
+        refuse_gaps(findings.unread_variables, f"whether {VLLM_KEY} is set")
     if is_open and findings.names_a_key:
         refuse_gaps(findings.missing_file, "whether the engine has a key")
     references = [reference for text in (*values, *head.flags.engine_args) for reference in references_in(text)]
@@ -110,7 +92,7 @@ def _note_secrets(head: NodeLaunch, values: list[str], findings: Findings) -> No
 
 
 def _note_folder(launch: Launch, findings: Findings) -> None:
-    if launch.folder != (launch.container.folder if launch.container else str(findings.folder)):
+    if findings.starts_elsewhere(launch):
         findings.note(
             f"{launch.place}: the engine will not start in {launch.folder}; files that its flags name are given by "
             "their whole paths, so see to any other relative path"

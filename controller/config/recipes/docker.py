@@ -8,7 +8,17 @@ from pathlib import Path, PurePath
 from tidegate.controller.config.recipes.findings import Container
 from tidegate.controller.config.recipes.pasting import refuse_typesetting
 from tidegate.controller.config.recipes.shell.scope import Scope
-from tidegate.controller.config.recipes.text import Place, Word, is_unknown, names, refuse_gaps, unset, without_unset
+from tidegate.controller.config.recipes.text import (
+    Place,
+    Word,
+    is_unknown,
+    names,
+    refuse_gaps,
+    shown,
+    unknown,
+    unset,
+    without_unset,
+)
 from tidegate.controller.errors import Refusal
 from tidegate.workers.runtimes.run_args import is_switch, read_args
 
@@ -58,6 +68,7 @@ def sort_options(run: Run, options: Sequence[Option], scope: Scope) -> Run:
         elif flag == "--env-file":
             notes.append(f"{run.place}: {value} is not on this machine; it stays in container.args, for the nodes")
             kept.append((flag, scope.path(value)))
+            scope.findings.missing_file = unknown(run.place, f"{shown(value)}, which is not on this machine")
         elif flag in ("-p", "--publish"):
             ports.append(value)
         elif flag == "--entrypoint":

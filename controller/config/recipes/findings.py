@@ -7,8 +7,17 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from tidegate.controller.config.documents import read_text
+from tidegate.controller.config.key_checks import KEY_VARIABLES
 from tidegate.controller.config.recipes import keys
-from tidegate.controller.config.recipes.text import TRY_RUNNING, Place, Reference, Word, replace_references, shown
+from tidegate.controller.config.recipes.text import (
+    TRY_RUNNING,
+    Place,
+    Reference,
+    Word,
+    references_in,
+    replace_references,
+    shown,
+)
 from tidegate.controller.errors import Refusal
 from tidegate.workers.runtimes.secrecy import Secrets
 
@@ -97,8 +106,9 @@ class Findings:
     in_image: Program | None = None  # the last one that only an image has
     written: dict[str, Word] = field(default_factory=dict)  # by path: the files that the script writes
     borrowed: dict[str, str] = field(default_factory=dict)  # what was taken from `environment`
-    key_variables: set[str] = field(default_factory=lambda: set(keys.KEY_VARIABLES))
+    key_variables: set[str] = field(default_factory=lambda: set(KEY_VARIABLES))
     asked_keys: set[str] = field(default_factory=set)  # those of them that were looked for in `environment`
+    spelled_secrets: set[str] = field(default_factory=set)  # those that the config holds as they are
     secrets: Secrets = field(default_factory=Secrets)
     place: Place = field(default_factory=Place)  # how far the reading has come
     spent: int = 0
@@ -106,6 +116,10 @@ class Findings:
     @property
     def folder(self) -> Path:
         return self.path.parent
+
+    def starts_elsewhere(self, launch: Launch) -> bool:
+        """Tell whether the recipe starts the engine in another folder than Tidegate will."""
+        return launch.folder != (launch.container.folder if launch.container else str(self.folder))
 
     def note(self, text: str) -> None:
         self.notes.append(shown(text))
@@ -136,6 +150,15 @@ class Findings:
             return self.environment.get(reference.name) or default or reference.mark
 
         return replace_references(text, value_of)
+
+    def refuse_split_secret(self, text: str, separator: str | None, place: Place) -> None:
+        """Refuse a variable that holds several keys, since its reference would make one key of them."""
+        for reference in references_in(text):
+            if len(self.environment.get(reference.name, "").split(separator)) > 1:
+                raise Refusal(
+                    f"{place}: ${reference.name} holds a secret among other words, and a config can refer only to a "
+                    "whole variable; give each secret a variable of its own"
+                )
 
     def spend(self, place: Place, steps: int = 1) -> None:
         self.place, self.spent = place, self.spent + steps

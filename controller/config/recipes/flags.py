@@ -146,9 +146,8 @@ def sort_flags(launch: Launch, findings: Findings) -> Flags:
 
 def _anchored(word: str, flag: str, launch: Launch, findings: Findings) -> str:
     """Make a file's path absolute where the recipe starts the engine in another folder than Tidegate will."""
-    usual_folder = launch.container.folder if launch.container else str(findings.folder)
     prefix, name = (f"{word.partition('=')[0]}=", word.partition("=")[2]) if _is_flag(word) else ("", word)
-    if launch.folder == usual_folder or not name or name.startswith("/") or "name" in flag.partition("=")[0]:
+    if not findings.starts_elsewhere(launch) or not name or name.startswith("/") or "name" in flag.partition("=")[0]:
         return str(word)
     path = os.path.normpath(PurePath(launch.folder, name))
     is_there = bool(re.search("[./]", name)) and os.path.exists(docker.on_host(path, launch.container) or "")  # noqa: PTH110

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tidegate.controller.config.documents import parse_document
+from tidegate.controller.config.key_checks import KEY_VARIABLES
+from tidegate.controller.config.recipes import keys
 from tidegate.controller.config.recipes.commands import Commands
 from tidegate.controller.config.recipes.compose import read_compose
 from tidegate.controller.config.recipes.conversion import to_config
@@ -62,21 +64,27 @@ def import_recipe(
     text: str, path: Path, environment: Mapping[str, str], service: str | None = None, arguments: Sequence[str] = ()
 ) -> Imported:
     """Return the recipe's config. Only the main thread may call this, since a signal bounds its time."""
-    findings = Findings(path.absolute(), environment, service)
+    typed, pasting_notes = as_typed(text)
 
-    def read() -> None:
-        typed, findings.notes = as_typed(text)
+    def read(findings: Findings) -> None:
+        findings.notes += pasting_notes
         findings.look_for_secrets(typed)
         _read(Word(typed, Place()), path, arguments, findings)
 
-    return convert(read, findings)
+    findings = Findings(path.absolute(), environment, service)
+    imported = convert(read, findings)
+    unwritten_secrets = [secret for secret in findings.spelled_secrets if secret not in typed]
+    if variables := keys.variables_behind(unwritten_secrets, findings.borrowed):
+        findings = Findings(path.absolute(), environment, service, key_variables={*KEY_VARIABLES, *variables})
+        return convert(read, findings)
+    return imported
 
 
-def convert(read: Callable[[], None], findings: Findings) -> Imported:
+def convert(read: Callable[[Findings], None], findings: Findings) -> Imported:
     """Make a config of what `read` adds to the findings. No note or refusal shows a secret."""
     try:
         with _bounded_time(findings):
-            read()
+            read(findings)
             config = to_config(findings)
     except RecursionError:
         raise Refusal(f"{findings.place}: it is nested too deeply, or calls itself") from None

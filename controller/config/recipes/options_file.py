@@ -7,7 +7,8 @@ from typing import Any
 
 from tidegate.controller.config.recipes.document import Document
 from tidegate.controller.config.recipes.findings import Findings
-from tidegate.controller.config.recipes.text import Word
+from tidegate.controller.config.recipes.keys import has_secret_name
+from tidegate.controller.config.recipes.text import Reference, Word
 
 # vLLM turns `false` into --no-FLAG where there is one. For these, that is not its default.
 _ON_BY_DEFAULT = re.compile(r"enable.(prefix.caching|chunked.prefill|log.deltas)|async.scheduling|use.tqdm.on.load")
@@ -27,6 +28,8 @@ def flags_of(document: Document, engine: str, findings: Findings) -> list[Word]:
 def as_flag(flag: str, value: Any, engine: str) -> Iterator[str]:
     if value is False:
         yield from [f"--no-{flag[2:]}"] if engine == "vllm" and _ON_BY_DEFAULT.fullmatch(flag[2:]) else []
+    elif has_secret_name(flag) and (variable := re.fullmatch(r"\$\{([A-Za-z_]\w*)\}", str(value))):
+        yield from (flag, Reference(variable[1]).mark)
     elif value is not None and value != []:
         yield flag
         yield from map(as_text, [] if value is True else value if isinstance(value, list) else [value])

@@ -1,15 +1,15 @@
 """Undo what a terminal, a web page or Markdown adds to a recipe. Every line keeps its number."""
 
 import re
-import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from tidegate.controller.config.recipes.text import Place
+from tidegate.controller.config import typesetting
+from tidegate.controller.config.recipes.text import Place, Word, without_unset
 from tidegate.controller.errors import Refusal
 
 _FENCE = re.compile(r"( *+)(?:`{3,}+|~{3,}+)[ \t]*+([^`\s]*+)[^`]*")
-_SHELL_LABELS = ("", "bash", "sh", "shell", "zsh", "console", "shell-session", "terminal")
+_SHELL_LABEL = re.compile(r"|(ba|z)?sh([-_]?session)?|shell.*|console|terminal")
 _NAMES_AN_ENGINE = re.compile(r"(?i)vllm|sglang")
 _STARTS_AN_ENGINE = re.compile(r"(vllm|sglang)\W+serve|launch_server|api_server|(docker|podman)\s+run")
 _PROMPT = re.compile(
@@ -17,11 +17,9 @@ _PROMPT = re.compile(
     r"(?: +|$)"
 )
 _COLOUR_CODE = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
-_ODD_SPACES = str.maketrans({**dict.fromkeys("\xa0\u2007\u2009\u202f", " "), **dict.fromkeys("\u200b\u2060\ufeff")})
-_DASH, _QUOTE = "[\u2010-\u2015\u2212]", "[\u2018\u2019\u201c-\u201e]"
-_TYPESET = re.compile(
-    rf"^-?({_DASH})-?[A-Za-z]|^--[\w-]*({_DASH})|(?:^|^[\w.-]+=|[{{\[]\s*)({_QUOTE})|^[^\u2018\u201c]*({_QUOTE})$"
-)
+_INVISIBLE = "\xad\u200b\u200e\u200f\u202a\u202c\u2060\ufeff"
+_ODD_SPACES = str.maketrans({**dict.fromkeys("\xa0\u2002\u2003\u2007\u2009\u202f", " "), **dict.fromkeys(_INVISIBLE)})
+_SETS_IN_ANOTHER_SHELL = re.compile(r"setenv |set (-[gxU]+ )*[A-Z_][A-Z0-9_]*[ =]|[A-Z_][A-Z0-9_]* =|:[A-Z_]+( |=)")
 
 
 @dataclass
@@ -40,6 +38,8 @@ def as_typed(pasted: str) -> tuple[str, list[str]]:
     if odd := [index for index, line in enumerate(lines) if line.translate(_ODD_SPACES) != line]:
         notes.append(f"{Place(odd[0] + 1)}: no-break spaces are read as spaces, and invisible ones are left out")
         lines = [line.translate(_ODD_SPACES) for line in lines]
+    if all(line.startswith(">") for line in lines if line.strip()):  # a quotation, or a terminal's prompts
+        lines = [re.sub("^> ?", "", line) for line in lines]
     if not pasted.startswith("#!") and (fenced := _fenced_recipe(lines)):
         is_prose = [index not in fenced and line.strip() and not _FENCE.match(line) for index, line in enumerate(lines)]
         keyed = [index for index, line in enumerate(lines) if re.search(r"VLLM_API_KEY=\S", line)]
@@ -54,19 +54,20 @@ def as_typed(pasted: str) -> tuple[str, list[str]]:
 def refuse_typesetting(words: Iterable[str], place: Place) -> None:
     """Refuse a long dash or a curly quote, which would turn a flag into a value or become part of one."""
     for word in words:
-        if match := _TYPESET.search(word):
-            character = next(filter(None, match.groups()))
-            plain = "- or --" if re.match(_DASH, character) else "a straight quote"
-            raise Refusal(
-                f"{getattr(word, 'place', place)}: {character} ({unicodedata.name(character).lower()}) means nothing "
-                f"to a shell or an engine; type {plain} in its place"
-            )
+        if problem := typesetting.problem_in(word):
+            raise Refusal(f"{getattr(word, 'place', place)}: {problem}")
+
+
+def refuse_foreign_assignment(words: Sequence[Word]) -> None:
+    """Refuse `NAME = value` and the forms of fish, csh and Windows, with which Bash would lose the variable."""
+    if _SETS_IN_ANOTHER_SHELL.match(without_unset(" ".join(words))):
+        raise Refusal(f"{words[0].place}: this sets no variable in Bash; write it as `export NAME=value`")
 
 
 def _fenced_recipe(lines: list[str]) -> dict[int, str]:
     """Return the lines of all shell blocks, or else those of the first block that is a file for an engine."""
     blocks = list(_blocks(lines))
-    scripts = [block for block in blocks if block.label in _SHELL_LABELS]
+    scripts = [block for block in blocks if _SHELL_LABEL.fullmatch(block.label)]
     if any(_STARTS_AN_ENGINE.search(block.text) for block in scripts):
         return {index: line for block in scripts for index, line in block.lines.items()}
     files = [block for block in blocks if _NAMES_AN_ENGINE.search(block.text) or _is_outer_fence(lines[0])]

@@ -4,7 +4,6 @@ import getpass
 import glob
 import os
 import re
-import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -15,8 +14,11 @@ from tidegate.controller.config.recipes.text import Word, known, names, unknown,
 from tidegate.controller.errors import Refusal
 
 IS_A_UNIT = re.compile(r"(?:[ \t]*(?:[#;].*)?\n)*[ \t]*\[(Unit|Service|Install|Container)\]")
-_READ = names("Environment EnvironmentFile UnsetEnvironment WorkingDirectory ExecStartPre ExecStart")
+_READ = names("Environment EnvironmentFile PassEnvironment UnsetEnvironment WorkingDirectory ExecStartPre ExecStart")
 _OF_THE_SUPERVISOR = re.compile(r"Type|Restart\w*|Timeout\w+|Kill\w+|Standard\w+|Syslog\w+|StartLimit\w+|ExecStop\w*")
+_PIECE = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|(?:\\.|[^\s"'\\])+""")
+_WORD = re.compile(f"(?:{_PIECE.pattern})+")
+_ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "s": " "} | {sign: sign for sign in "\\\"'; "}
 _FILE_LINE = re.compile(r"""(?m)^[ \t]*(\w+)[ \t]*=[ \t]*(?:'([^']*)'|"((?:\\.|[^"\\])*)"|((?:\\\n|.)*))""")
 
 
@@ -67,6 +69,9 @@ def _service_settings(unit: Word) -> Iterator[tuple[str, Word]]:
 
 def _set_variables(settings: defaultdict[str, list[Word]], scope: Scope) -> None:
     findings = scope.findings
+    for value in settings["PassEnvironment"]:
+        for name in value.split():
+            scope.assign(name, {"0": scope.text(name) or unset(value.place, name)}, export=True)
     for value in settings["Environment"]:
         for name, equals, text in (word.partition("=") for word in _words(value, findings)):
             if not equals:
@@ -74,6 +79,7 @@ def _set_variables(settings: defaultdict[str, list[Word]], scope: Scope) -> None
             scope.assign(name, {"0": text}, export=True)
     for value in settings["EnvironmentFile"]:
         path = scope.path(known(_specified(value.removeprefix("-"), value, findings), "EnvironmentFile"))
+        _require_access(path, value)
         if (content := findings.read(path)) is None and not value.startswith("-"):
             raise Refusal(f"{value.place}: {path} is not on this machine, and the launch depends on its variables")
         if content is None:
@@ -83,6 +89,16 @@ def _set_variables(settings: defaultdict[str, list[Word]], scope: Scope) -> None
             scope.assign(name, {"0": text}, export=True)
     for value in settings["UnsetEnvironment"]:
         scope.variables |= {name: {} for name in value.split()}
+
+
+def _require_access(path: str, setting: Word) -> None:
+    """Refuse a file in a folder that is closed to this user, which would seem absent although systemd reads it."""
+    try:
+        os.stat(path)  # noqa: PTH116
+    except PermissionError:
+        raise Refusal(f"{setting.place}: {path} cannot be read; run the import as a user who may read it") from None
+    except (OSError, ValueError):
+        return
 
 
 def _command(value: Word, scope: Scope) -> Iterator[Word]:
@@ -112,12 +128,18 @@ def _words(value: Word, findings: Findings) -> list[str]:
 
 
 def _split(text: str, setting: Word) -> list[str]:
-    lexer = shlex.shlex(text, posix=True)
-    lexer.whitespace_split, lexer.commenters, lexer.escapedquotes = True, "", "\"'"
-    try:
-        return list(lexer)
-    except ValueError as error:
-        raise Refusal(f"{setting.place}: {str(error).lower()}") from None
+    """Split at blanks, and undo quotes and C's escapes. Unlike a shell, systemd reads those in either kind of quote."""
+
+    def unescaped(escape: re.Match[str]) -> str:
+        code = escape[1]
+        return chr(int(code[1:], 16)) if code[1:] else _ESCAPES.get(code, escape[0])
+
+    def plain(piece: re.Match[str]) -> str:
+        return re.sub(r"\\(x[0-9a-fA-F]{2}|.)", unescaped, piece[0][1:-1] if piece[0][0] in "\"'" else piece[0])
+
+    if _WORD.sub("", text).strip():
+        raise Refusal(f"{setting.place}: no closing quotation")
+    return [_PIECE.sub(plain, word) for word in _WORD.findall(text)]
 
 
 def _specified(text: str, setting: Word, findings: Findings) -> str:

@@ -1,7 +1,10 @@
 """From the variables that a launch has to those that belong in a config."""
 
+import os
 import re
+from pathlib import PurePath
 
+from tidegate.controller.config.key_checks import KEY_VARIABLES
 from tidegate.controller.config.recipes import keys
 from tidegate.controller.config.recipes.findings import Findings, Launch
 from tidegate.controller.config.recipes.pasting import refuse_typesetting
@@ -19,13 +22,14 @@ _DISPENSABLE = re.compile(
     r"\w+_HOST_IP|\w+_SOCKET_IFNAME|NCCL_IB_HCA|NCCL_IB_GID_INDEX|UCX_NET_DEVICES|(MASTER|HEAD|NODE|HOST)_\w+|"
     r"OMP_NUM_THREADS|HF_TOKEN|HUGGING_FACE_HUB_TOKEN"
 )
+_OF_FOLDERS = re.compile(r"HF_HOME|H\w+_HUB_CACHE|\w+_CACHE_(DIR|ROOT|HOME)|PYTHONPATH|LD_LIBRARY_PATH")
 
 
 def settle(launch: Launch, findings: Findings) -> dict[str, str]:
     env = {}
     refuse_typesetting(launch.env.values(), launch.place)
     for name, text in launch.env.items():
-        is_dispensable, is_a_key = bool(_DISPENSABLE.fullmatch(name)), name in keys.KEY_VARIABLES
+        is_dispensable, is_a_key = bool(_DISPENSABLE.fullmatch(name)), name in KEY_VARIABLES
         if not is_dispensable:
             text = with_references(text, name)
         reason, is_a_list = gap_in(text, name), name.endswith("PATH")
@@ -40,7 +44,17 @@ def settle(launch: Launch, findings: Findings) -> dict[str, str]:
             env[name] = without_unset(text).strip(":")
         else:
             findings.note(f"{reason}; it is left out of `env`")
+    if findings.starts_elsewhere(launch):
+        env |= {name: _anchored(text, launch.folder) for name, text in env.items() if _OF_FOLDERS.fullmatch(name)}
     return env
+
+
+def _anchored(folders: str, start: str) -> str:
+    """Give each relative folder of the list its whole path."""
+    return ":".join(
+        os.path.normpath(PurePath(start, folder)) if re.match(r"[\w.]", folder) else folder
+        for folder in folders.split(":")
+    )
 
 
 def with_references(text: str, name: str) -> str:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
+from tidegate.controller.config.key_checks import KEY_VARIABLES
 from tidegate.controller.config.recipes import keys
 from tidegate.controller.config.recipes.text import Reference
 
@@ -26,7 +27,7 @@ def stated_variables(
 
     def is_inherited(name: str) -> bool:
         if image_env is not None:
-            return image_env.get(name) == env[name] and name not in keys.KEY_VARIABLES
+            return image_env.get(name) == env[name] and name not in KEY_VARIABLES
         return shell_env.get(name) == env[name] and not _FOR_AN_ENGINE.fullmatch(name)
 
     def is_noise(name: str) -> bool:
@@ -38,14 +39,12 @@ def stated_variables(
 
 def with_references(env: Mapping[str, str], words: Sequence[str]) -> tuple[dict[str, str], list[str]]:
     """Replace each secret with a reference: to the variable that holds it, or to one that is named after its flag."""
-    secret_names = [
-        name for name, value in env.items() if value and (name in keys.KEY_VARIABLES or keys.is_secret(name, value))
-    ]
+    secret_names = [name for name, value in env.items() if keys.spelled_secrets({name: value}, ())]
     names = {env[name]: name for name in reversed(secret_names)}  # by value
 
     def referred(value: str, flag: str) -> str:
         name = re.sub(r"\W", "_", flag.lstrip("-")).upper() or "MODEL"
-        if value and (name.endswith("API_KEY") or keys.is_secret(name, value)) and value not in names:
+        if value and (name.endswith("API_KEY") or keys.spelled_secrets({name: value}, ())) and value not in names:
             candidates = [name, *(f"{name}_{number}" for number in range(2, len(names) + len(env) + 3))]
             names[value] = next(free for free in candidates if free not in env and free not in names.values())
         return Reference(names[value], is_set=True).mark if value in names else value

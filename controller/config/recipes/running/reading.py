@@ -40,7 +40,7 @@ def import_running(wanted: str | None, shell_env: Mapping[str, str]) -> Imported
         raise Refusal(f"process {engine.process.pid} is another user's; run the import as that user") from None
     except (psutil.Error, OSError) as error:
         raise Refusal(f"process {engine.process.pid} cannot be read: {error}") from None
-    return convert(lambda: findings.launches.append(launch), findings)
+    return convert(lambda _: findings.launches.append(launch), findings)
 
 
 def _choose(

@@ -55,18 +55,26 @@ def assign(node: Node, expand: Expander, export: bool = False) -> None:
 
 def declare(node: Node, expand: Expander) -> None:
     scope, export = expand.scope, node["Variant"]["Value"] == "export"
+    unexport = False
     for own in node.get("Args", []):
         if "Name" not in own:
             for word in expand.words([own["Value"]]):
                 name, equals, text = word.partition("=")
+                if word.startswith("="):
+                    raise Refusal(f"{word.place}: this sets no variable in Bash; take out the spaces around the =")
+                if word.startswith("-") and "n" in word and not export:
+                    raise Refusal(f"{word.place}: a variable that stands for another is not followed; {TRY_RUNNING}")
                 if word.startswith("-"):
-                    export = "x" in word or (export and "n" not in word)
+                    unexport = "n" in word
+                    export = "x" in word or (export and not unexport)
                 elif without_unset(name):
                     scope.assign(known(name, "what is exported"), {"0": text} if equals else scope.value(name), export)
         elif not own.get("Naked"):
             assign(own, expand, export)
         elif export:
             scope.assign(name := own["Name"]["Value"], scope.value(name), export)
+        elif unexport:
+            scope.exported.discard(own["Name"]["Value"])
 
 
 def included(words: Sequence[Word], scope: Scope, may_fail: bool) -> Word | None:
@@ -89,7 +97,8 @@ def included(words: Sequence[Word], scope: Scope, may_fail: bool) -> Word | None
     if scope.container and on_host is None:
         on_host = docker.on_host(str(path), scope.container)
     script = findings.read(on_host) if on_host and not _PROFILE.search(path.name) else None
-    if script is None and scope.container is None and not may_fail and not _PROFILE.search(path.name):
+    is_on_a_host = scope.container is None or on_host is not None
+    if script is None and is_on_a_host and not may_fail and not _PROFILE.search(path.name):
         findings.unread_variables = unknown(place, f"{shown(read_text)}, which is not on this machine")
     if script is None:
         findings.note(f"{place}: {read_text} is not read; add to `env` what it sets for the engine, such as a key")
@@ -110,7 +119,9 @@ def run(words: Sequence[Word], scope: Scope) -> bool | None:
         case "shift":
             scope.arguments = scope.arguments[int(rest[0]) if rest and rest[0].isdecimal() else 1 :]
         case "unset":
-            scope.variables |= {str(own): {} for own in rest}
+            for variable, _, index in (word.removesuffix("]").partition("[") for word in rest):
+                others = scope.value(variable).items() if index else ()
+                scope.variables[variable] = {key: text for key, text in others if key != index}
         case "set":
             _set(rest, scope)
         case "exit" if rest and rest != ["0"]:
@@ -139,6 +150,7 @@ def read(words: Sequence[Word], scope: Scope, given: Word | None, separators: st
         if "-d" in words:
             value = {"0": given.strip()}
         elif re.fullmatch("-r?a|-ar", words[-2]) and len(separators or "") < 2:
+            scope.findings.refuse_split_secret(given, (separators or "").strip() or None, words[0].place)
             line = without_unset(given).partition("\n")[0]
             fields = line.split((separators or "").strip() or None) if line else []
             value = {str(index): text for index, text in enumerate(fields)}

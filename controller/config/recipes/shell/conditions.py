@@ -82,7 +82,9 @@ def double_brackets(node: Node, expander: Expander) -> bool | None:
 
 def matches(text: str, pattern: Node, expander: Expander) -> bool | None:
     wanted, text = _pattern(pattern, expander, glob.escape), expander.scope.findings.to_compare(text)
-    return None if is_unknown(text + wanted) else fnmatch.fnmatchcase(without_unset(text), wanted)
+    if is_unknown(text + wanted) or "[:" in wanted:  # fnmatch has no classes such as [[:digit:]]
+        return None
+    return fnmatch.fnmatchcase(without_unset(text), wanted.replace("[^", "[!"))
 
 
 def _search(text: str, pattern: Node, expander: Expander) -> bool | None:

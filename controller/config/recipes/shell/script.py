@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from tidegate.controller.config.recipes.findings import Shell
+from tidegate.controller.config.recipes.pasting import refuse_foreign_assignment
 from tidegate.controller.config.recipes.shell import builtins, conditions
 from tidegate.controller.config.recipes.shell.builtins import Jump
 from tidegate.controller.config.recipes.shell.outputs import known_output
@@ -147,10 +148,18 @@ class _Shell:
         if is_unknown(text) or (text and not without_unset(text)):  # such as `$1`, for `start` or `stop`
             self._one_of([item.get("Stmts", []) for item in items] or [[]], place)
             return
-        for item in items:
-            if any(conditions.matches(text, pattern, self.expand) for pattern in item["Patterns"]):
-                self.all(item.get("Stmts", []))
+        falls_through = False
+        for index, item in enumerate(items):
+            answers = (conditions.matches(text, pattern, self.expand) for pattern in item["Patterns"])
+            if (is_chosen := falls_through or conditions.combined(True, *answers)) is None:
+                others = {"Cmd": node | {"Items": items[index + 1 :]}, "Pos": item["Pos"]}
+                self._one_of([item.get("Stmts", []), [others]], place)
                 return
+            if is_chosen:
+                self.all(item.get("Stmts", []))
+                if item["Op"] == ";;":
+                    return
+                falls_through = item["Op"] == ";&"
 
     def _loop(self, node: Node, place: Place) -> None:
         loop = node.get("Loop", {})
@@ -193,6 +202,7 @@ class _Shell:
     def _call(self, node: Node, redirections: list[Node], piped: Word | None) -> bool | None:
         words, given = self.expand.words(node.get("Args", [])), input_of(redirections, self.expand)
         given = piped if given is None else given
+        refuse_foreign_assignment(words)
         while words and not without_unset(words[0]):  # such as $SUDO
             del words[0]
         own = replace(self, scope=self.scope.copy()) if words and "Assigns" in node else self
@@ -217,6 +227,8 @@ class _Shell:
             return True
         if name in builtins.NAMES:
             return builtins.run(words, self.scope)
+        if name == "printf" and "-v" in words[1:2] and words[2:]:
+            self.scope.assign(words[2], {"0": unknown(place, "what `printf` writes")})
         if name in ("read", "mapfile", "readarray"):
             builtins.read(words, self.scope, given, own.scope.text("IFS"))
             return None

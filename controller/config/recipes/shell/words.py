@@ -69,8 +69,13 @@ class Expander:
     def _fields(self, word: Node) -> list[str]:
         if span := re.fullmatch(r"\{(\d{1,3})\.\.(\d{1,3})\}", word["Parts"][0].get("Value", "")):
             return [str(number) for number in range(int(span[1]), int(span[2]) + 1)]
+        typed = word["Parts"][0].get("Value", "") if [part["Type"] for part in word["Parts"]] == ["Lit"] else ""
+        if choices := re.fullmatch(r"([^{}\\~]*)\{([^{}\\]*,[^{}\\]*)\}([^{}\\]*)", typed):
+            return [choices[1] + choice + choices[3] for choice in choices[2].split(",")]
         fields: list[str | None] = [None]
         for piece in self._pieces(word, ""):
+            if piece.splits:
+                self.scope.findings.refuse_split_secret(piece.text, None, self.place(word))
             for index, text in enumerate(re.split(r"[ \t\n]+", piece.text) if piece.splits else [piece.text]):
                 fields += [None] * bool(index or piece.starts_word)
                 if text or not piece.splits:

@@ -19,6 +19,10 @@ COMPOSE = f"services:\n  a:\n    image: i\n    environment: [VLLM_API_KEY={SECRE
         f"\x1b[1;32mop@gpu\x1b[0m:~$ {EXPORT}\n{LAUNCH}",
         f"[op@gpu llm]$ {EXPORT}\nroot@gpu:/# {LAUNCH}",
         f"{EXPORT}\n{LAUNCH}".replace(" ", "\xa0"),
+        f"> {EXPORT}\n> {LAUNCH}",
+        f"> Run:\n>\n> ```bash\n> {EXPORT}\n> {LAUNCH}\n> ```",
+        f"```bash\n{EXPORT}\n```\nThen:\n```shellscript\n{LAUNCH}\n```",
+        f"\u200e{EXPORT}\n{LAUNCH}".replace("-tp", "\xad-tp"),
         f"```bash \n{EXPORT}\n{LAUNCH}\n``` ",
         f"Note: it's:\n\n1. The key:\n   ```sh\n   {EXPORT}\n   ```\n2. Then (as root):\n~~~\n{LAUNCH}\n~~~\nDone!",
         f"Run:\n``` console title=\"a\"\n$ {EXPORT}\n$ {LAUNCH}\n```\n```python\nprint('vllm')\n```",
@@ -38,6 +42,10 @@ def test_prompts_fences_and_prose_lose_nothing(tmp_path, pasted):
     ("line", "character"),
     [
         (f"vllm serve m --served-model-name a \u2014api-key {SECRET}", "\u2014"),
+        (f"vllm serve m --served-model-name a \u2013 api-key {SECRET}", "\u2013"),
+        (f"vllm serve m --served-model-name a \uff0d\uff0dapi-key {SECRET}", "\uff0d"),
+        (f"vllm serve m; \u2014api-key {SECRET}", "\u2014"),
+        (f"vllm serve m --api-key \xab{SECRET}\xbb", "\xab"),
         (f"vllm serve m -\u2013api-key {SECRET}", "\u2013"),
         (f"vllm serve m --api-key \u201c{SECRET}\u201d", "\u201c"),
         (f"VLLM_API_KEY=\u2018{SECRET}\u2019 vllm serve m", "\u2018"),
@@ -60,3 +68,19 @@ def test_a_key_that_pasting_would_lose_is_refused(imported, pasted):
 def test_typeset_text_that_is_meant_stays(imported):
     text = "it\u2019s fine \u2014 say \u201chi\u201d"
     assert imported(f"echo \u201cgo\u201d # \u2014x\nvllm serve m --x '{text}'")["engine_args"] == ["--x", text]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "set -gx NAME VALUE",
+        "setenv NAME VALUE",
+        "set NAME=VALUE",
+        '$env:NAME="VALUE"',
+        "NAME = VALUE",
+        "export NAME = VALUE",
+    ],
+)
+def test_a_variable_that_is_set_as_bash_would_not_is_refused(imported, form):
+    refusal = imported.refusal(f"{form.replace('NAME', 'VLLM_API_KEY').replace('VALUE', SECRET)}\n{LAUNCH}")
+    assert refusal.startswith("line 1: this sets no variable") and SECRET not in refusal

@@ -6,7 +6,9 @@ import sys
 import pytest
 
 from tidegate.controller.config.recipes.running.containers import RunningContainer
+from tidegate.controller.config.recipes.running.environment import with_references
 from tidegate.controller.config.recipes.running.reading import import_running
+from tidegate.controller.config.recipes.text import shown
 from tidegate.controller.errors import Refusal
 
 
@@ -49,3 +51,10 @@ def test_an_engine_that_has_only_a_title_left_is_refused_for_that(monkeypatch, t
         engine.stdout.readline()
         with pytest.raises(Refusal, match=f"process {engine.pid}: it has replaced its command line with a title"):
             import_running(str(engine.pid), {})
+
+
+def test_a_secret_inside_a_longer_value_is_not_printed():
+    env, words = with_references(
+        {"OTEL_HEADERS": "Authorization=Bearer open-sesame"}, ["--kv-transfer-config", '{"password": "open-barley"}']
+    )
+    assert shown(" ".join([*env.values(), *words])) == "$OTEL_HEADERS --kv-transfer-config $KV_TRANSFER_CONFIG"

@@ -28,6 +28,10 @@ CLOSED = [
     COMPOSE + "command:\n      - --model=m\n      - --api-key\n      - ${TEAM:-fallback}",
     COMPOSE + "command: --model m\n    environment: [VLLM_API_KEY]",
     COMPOSE + "command: --model m\n    environment:\n      VLLM_API_KEY: ${TEAM:-}",
+    "recipe_version: '2'\nmodel: m\ncontainer: i\ndefaults:\n  api_key: ${TEAM}",
+    "model: m\nmax-model-len: 4096\napi-key: ${TEAM}",
+    "[Service]\nPassEnvironment=VLLM_API_KEY\nExecStart=vllm serve m",
+    "systemd-run -p MemoryMax=90% --setenv=VLLM_API_KEY=$TEAM vllm serve m",
     "recipe_version: '2'\nmodel: m\ncontainer: i\nenv:\n  VLLM_API_KEY: ${TEAM}",
 ]
 
@@ -85,6 +89,11 @@ def test_an_optional_key_is_left_out_where_the_shell_has_it_empty(imported):
         'eval "$(vault env)"; vllm serve m',
         "set -a; . /absent/keys.env; vllm serve m",
         "[ -f /absent/key ] && export VLLM_API_KEY=$(cat /absent/key); vllm serve m",
+        "uv run --env-file keys.env vllm serve m",
+        "srun --export=ALL,VLLM_API_KEY=abcd vllm serve m",
+        "docker run -v /absent:/etc/llm lab/vllm bash -c '. /etc/llm/keys.env; vllm serve m'",
+        "docker run --env-file /absent.env lab/vllm bash -c 'vllm serve m ${KEY:+--api-key $KEY}'",
+        'printf -v K %s abcd; vllm serve m --api-key "$K"',
         "source <(sops -d keys.env); vllm serve m",
         'docker run -e "$(cat keys.env)" lab/vllm --model m',
         "docker run lab/vllm bash -c '[ -f /k ] && export VLLM_API_KEY=$(cat /k); vllm serve m'",
@@ -112,3 +121,37 @@ def test_a_variable_that_is_only_named_like_a_secret_still_decides(imported):
 def test_literal_text_is_never_taken_for_a_reference(imported):
     config = parse_config(bind(imported("A='${B}' vllm serve m --x '${C:-d}' '$${'"), {"B": "b"}))
     assert (config.env, config.engine_args) == ({"A": "${B}"}, ["--x", "${C:-d}", "$${"])
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "cat > c.yaml <<END\napi-key: $TEAM\nEND\nvllm serve m --config c.yaml",
+        'vllm serve m --api-key "$SITE-$TEAM"',
+        'sglang serve m --api "$TEAM"',
+        'start() { sglang serve m --admin-api-key "$1"; }; start "$TEAM"',
+        r'vllm serve m --kv-transfer-config "{\"password\": \"$TEAM\"}"',
+        'OTEL_EXPORTER_OTLP_HEADERS="Authorization=Bearer $TEAM" vllm serve m',
+        "https_proxy=http://op:$TEAM@proxy:3128 vllm serve m",
+    ],
+)
+def test_a_variable_that_ends_up_in_a_secret_is_a_reference_whatever_its_name(imported, script):
+    printed = json.dumps(imported(script, TEAM=SECRET, SITE="west"))
+    assert "${TEAM}" in printed and SECRET not in printed + imported.notes
+
+
+def test_a_written_key_that_only_resembles_a_variable_stays(imported):
+    document = imported("vllm serve $MODEL --api-key for-tide", MODEL="tide")
+    assert (document["model"], document["engine_args"]) == ("tide", ["--api-key", "for-tide"])
+
+
+@pytest.mark.parametrize(
+    ("script", "listed"),
+    [
+        ("vllm serve m --api-key $KEYS", f"{SECRET} other"),
+        ('IFS=, read -ra K <<< "$KEYS"; vllm serve m --api-key "${K[@]}"', f"{SECRET},other"),
+    ],
+)
+def test_several_keys_in_one_variable_are_never_made_one_key(imported, script, listed):
+    refusal = imported.refusal(script, KEYS=listed)
+    assert "a variable of its own" in refusal and SECRET not in refusal

@@ -229,3 +229,36 @@ def test_what_blows_up_is_soon_refused_with_its_line(imported, statement):
     start_s = time.process_time()
     assert imported.refusal(f"\n{statement}\nvllm serve m").startswith("line ")
     assert time.process_time() - start_s < 5
+
+
+@pytest.mark.parametrize(
+    ("script", "values"),
+    [
+        ("case a in a) A=1;& b) A=2;; *) A=3;; esac; vllm serve m --x $A", ["2"]),
+        ("case a in a) A=1;;& b) A=2;; *) A+=3;; esac; vllm serve m --x $A", ["13"]),
+        ("case 7 in *[^0-9]*) A=1;; *) A=2;; esac; vllm serve m --x $A", ["2"]),
+        ("vllm serve m --x chat{,-fast} '{1,2}'", ["chat", "chat-fast", "{1,2}"]),
+        ("A=(a b c); unset 'A[1]'; vllm serve m --x \"${A[@]}\"", ["a", "c"]),
+        ("export A=1; export -n A; systemd-run -p MemoryMax=9G vllm serve m --x $A", ["1"]),
+    ],
+)
+def test_rarer_forms_give_what_bash_gives(imported, script, values):
+    document = imported(script)
+    assert document["engine_args"] == ["--x", *values] and "env" not in document
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "case big in @(big|huge)) A=1;; *) A=2;; esac; vllm serve m --x $A",
+        "if [[ 8 == [[:digit:]] ]]; then A=1; else A=2; fi; vllm serve m --x $A",
+        'add() { local -n list=$1; list+=(--api-key abcd); }; A=(); add A; vllm serve m "${A[@]}"',
+    ],
+)
+def test_a_form_that_is_not_followed_is_refused_and_never_guessed(imported, script):
+    assert "import --running" in imported.refusal(script)
+
+
+def test_a_relative_cache_stays_the_same_folder_after_a_cd(imported):
+    document = imported("cd /srv/llm; HF_HOME=./hf PYTHONPATH=src:/lib MODEL_PATH=org/m vllm serve org/m")
+    assert document["env"] == {"HF_HOME": "/srv/llm/hf", "PYTHONPATH": "/srv/llm/src:/lib", "MODEL_PATH": "org/m"}

@@ -1,5 +1,7 @@
 """systemd units."""
 
+import os
+
 import pytest
 
 
@@ -76,3 +78,21 @@ def test_a_unit_may_start_a_container_or_a_shell(imported):
 )
 def test_a_unit_that_leaves_the_launch_open_is_refused(imported, settings, reason):
     assert reason in imported.refusal(f"[Service]\n{settings}")
+
+
+def test_escapes_mean_what_they_mean_to_systemd(imported):
+    unit = "[Service]\nEnvironment=A=a\\x20b\nExecStart=vllm serve m --x 'one\\ntwo' \"a\\\\n\" '\\d'"
+    document = imported(unit)
+    assert (document["env"], document["engine_args"]) == ({"A": "a b"}, ["--x", "one\ntwo", "a\\n", "\\d"])
+
+
+def test_an_optional_file_in_a_closed_folder_is_not_taken_for_absent(imported, monkeypatch):
+    stat = os.stat
+
+    def as_another_user(path, **options):
+        if str(path).startswith("/etc/closed/"):
+            raise PermissionError(path)
+        return stat(path, **options)
+
+    monkeypatch.setattr(os, "stat", as_another_user)
+    assert "cannot be read" in imported.refusal("[Service]\nEnvironmentFile=-/etc/closed/env\nExecStart=vllm serve m")
