@@ -30,6 +30,7 @@ class Launch:
         self._asked_at = 0.0
         self.lease = HoldLease(self.deliver)
         python = environments.for_launch(self.engine, spec, engine_env(spec))
+        self.image_env = python.image_env  # it lies beneath `env`
         if spec.node_rank == 0:
             try:  # or another server on that port would pass for ours
                 network.try_bind(spec.listen)

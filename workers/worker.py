@@ -49,7 +49,7 @@ class Worker:
         """Also while an engine runs."""
         spec, launch = home.localized(spec), self._launch
         if self._gateway.engine_keys is None:  # the gateway starts before the first launch
-            self._gateway.engine_keys = _engine_keys(spec, engine_env(spec))
+            self._gateway.engine_keys = _engine_keys(spec, engine_env(spec), {})
         own = (self._gateway.listen, launch.spec.listen if launch and not launch.has_ended else None)
         facts = inspection.inspect_node(spec, engine_env(spec), [address.port for address in own if address])
         if (daemon := self._daemon) is None:
@@ -93,7 +93,7 @@ class Worker:
                 python = environments.for_launch(ENGINES[spec.engine], spec, engine_env(spec))
                 self._daemon = WeightDaemon(spec, python)
             self._launch = Launch(spec, self._daemon.place if self._daemon else None)
-            self._gateway.engine_keys = _engine_keys(spec, self._launch.env)
+            self._gateway.engine_keys = _engine_keys(spec, self._launch.env, self._launch.image_env)
             return [own.process.handle for own in (self._launch, self._daemon) if own]
 
     def daemon_handle(self) -> EngineHandle | None:
@@ -180,11 +180,11 @@ class Worker:
         return launch
 
 
-def _engine_keys(spec: LaunchSpec, launch_env: Mapping[str, str]) -> EngineKeys:
+def _engine_keys(spec: LaunchSpec, launch_env: Mapping[str, str], image_env: Mapping[str, str]) -> EngineKeys:
     """A key that Tidegate has made up for the launch is for the gateway alone, and no client may use it."""
-    engine, operators_env = ENGINES[spec.engine], engine_env(spec)
+    engine, operators_env = ENGINES[spec.engine], {**image_env, **engine_env(spec)}
     return EngineKeys(
         api_keys=engine.api_keys(spec.engine_args, operators_env),
         admin_keys=engine.admin_keys(operators_env),
-        gateway_key=next(iter(engine.api_keys(spec.engine_args, launch_env)), None),
+        gateway_key=next(iter(engine.api_keys(spec.engine_args, {**image_env, **launch_env})), None),
     )

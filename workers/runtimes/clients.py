@@ -1,11 +1,12 @@
 """The `docker` or `podman` command of this node."""
 
+import json
 import re
 import shutil
 import subprocess
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tidegate.workers.spec import ContainerSpec, Image, LaunchError
@@ -13,7 +14,7 @@ from tidegate.workers.spec import ContainerSpec, Image, LaunchError
 RUNTIMES = ("docker", "podman")
 TIMEOUT_S = 30
 _CAP_SYS_RESOURCE = 24
-_IMAGE_FORMAT = "{{.Id}} {{.Architecture}}{{range .RootFS.Layers}} {{.}}{{end}}"
+_IMAGE_FORMAT = "{{.Id}} {{.Architecture}}{{range .RootFS.Layers}} {{.}}{{end}}\n{{json .Config.Env}}"
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Client:
     podman: bool  # also when it goes by Docker's name
     raises_limits: bool  # above the hard limits of this process
     image: Image
+    image_env: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     def removal(self, name: str) -> tuple[str, ...]:
         return (self.program, "rm", "--force", "--volumes", *["--time=0"] * self.podman, name)
@@ -63,9 +65,11 @@ def _client(program: str, image: str) -> Client:
         name = Path(program).name
         raise LaunchError(f"{name} has no image {image}; get it with `{name} pull {image}` ({error})") from error
     raises_limits = (security == "false" and _may_raise_limits()) if podman else "rootless" not in security
-    image_id, _, rest = description.partition(" ")
-    architecture, *layers = rest.split(" ")
-    return Client(program, podman, raises_limits, Image(image_id.removeprefix("sha256:"), architecture, tuple(layers)))
+    identity, _, variables = description.partition("\n")
+    image_id, architecture, *layers = identity.split(" ")
+    image_env = dict(assignment.partition("=")[::2] for assignment in json.loads(variables) or ())
+    inspected = Image(image_id.removeprefix("sha256:"), architecture, tuple(layers))
+    return Client(program, podman, raises_limits, inspected, image_env)
 
 
 def _may_raise_limits() -> bool:

@@ -50,6 +50,7 @@ class ImagePython(Interpreter):
             raise LaunchError("; ".join(self._args.problems))
         self._client, self._node = clients.find_client(container), _this_node(device)
         self.env, self.image, self._setup = env, self._client.image, container.setup
+        self.image_env = self._client.image_env
         if container.setup:
             self.timeout_s += setup_timeout_s
         self._storage = mounts.storage(model, self._args, env, self._client.image.id) if model else mounts.Storage()

@@ -18,6 +18,7 @@ TIMEOUT_S = 120
 class Interpreter(ABC):
     env: Mapping[str, str]  # all that Tidegate sets; an image has its own beneath
     image: Image | None = None
+    image_env: Mapping[str, str] = {}
     timeout_s: float = TIMEOUT_S  # for `run`
 
     def run(

@@ -94,14 +94,15 @@ def test_a_hub_model_is_kept_after_its_first_download_until_the_hub_has_another_
             assert why() == f"the revision of {NAME} has changed"
 
 
-def test_offline_the_cache_tells_the_revision_also_of_a_draft_model(hub_env, tmp_path):
+@pytest.mark.parametrize("name", ["some/draft", "ownerless"])
+def test_offline_the_cache_tells_the_revision_also_of_a_draft_model(hub_env, tmp_path, name):
     add_snapshot(tmp_path / "cache")
-    add_snapshot(tmp_path / "cache", name="some/draft", branch="v2")
-    draft = ("--speculative-config.model=some/draft", "--speculative-config.revision=v2")
+    add_snapshot(tmp_path / "cache", name=name, branch="v2")
+    draft = (f"--speculative-config.model={name}", "--speculative-config.revision=v2")
     with holding(tmp_path, model=NAME, engine_args=draft, env=hub_env | {"HF_HUB_OFFLINE": "1"}) as why:
         assert why() == ""
-        add_snapshot(tmp_path / "cache", "b" * 40, "some/draft", "v2")
-        assert why() == "the revision of some/draft has changed"
+        add_snapshot(tmp_path / "cache", "b" * 40, name, "v2")
+        assert why() == f"the revision of {name} has changed"
 
 
 def test_weights_that_cannot_be_known_are_loaded_anew(site, model_folder, tmp_path):

@@ -49,6 +49,10 @@ def offline_problem(name: str, revision: str | None, download_dir: str | None, n
     return None
 
 
+def is_cached(name: str, revision: str | None, download_dir: str | None) -> bool:
+    return bool(snapshots(name, revision, _caches(download_dir)))
+
+
 def current_revision(name: str, revision: str | None, download_dir: str | None) -> Revision:
     """An engine takes what the cache has if the hub does not answer."""
     from huggingface_hub import HfApi, constants

@@ -82,7 +82,7 @@ def look(question: Question) -> Answer:
 
 def _add_model(answer: Answer, question: Question, name: str, revision: str | None, stamps: Stamps | None) -> None:
     """A name that is neither a path nor on a hub, such as `ngram`, adds nothing."""
-    is_on_hub = name == question.model or _HUB_NAME.fullmatch(name)
+    is_on_hub = name == question.model or _HUB_NAME.fullmatch(name) or _is_cached(name, revision, question)
     if os.path.exists(name):  # noqa: PTH110 (Path.exists raises on a name that is too long)
         survey = weights.survey(Path(name), own_loading=False)
         answer.files_bytes += survey.loaded_bytes or sum((survey.sizes or {}).values())
@@ -98,6 +98,11 @@ def _add_model(answer: Answer, question: Question, name: str, revision: str | No
             answer.origin[f"the revision of {name}"] = current.commit
         else:
             answer.doubts.append(f"neither the hub nor its cache tells the revision of {name}")
+
+
+def _is_cached(name: str, revision: str | None, question: Question) -> bool:
+    """The hub's oldest models have no owner in their names, and only the cache tells those from other words."""
+    return _can_ask_hub() and hub.is_cached(name, revision, question.download_dir)
 
 
 def _can_ask_hub() -> bool:

@@ -1,5 +1,6 @@
 """`container.setup` in real Podman containers, with a few lines of Python in place of an engine."""
 
+import dataclasses
 import json
 import subprocess
 import sys
@@ -15,11 +16,13 @@ from tests.support.serve import eventually, run_tidegate
 from tests.unit.conftest import LLAMA
 from tests.unit.workers.runtimes.test_container import podman, store, tree  # noqa: F401 (fixtures)
 from tests.unit.workers.runtimes.test_process import gone
+from tidegate.workers.gateway.directions import EngineKeys
 from tidegate.workers.inspection import inspect_node
 from tidegate.workers.launch import Launch, engine_env
 from tidegate.workers.runtimes.container import ImagePython
 from tidegate.workers.runtimes.staging import Scratch
 from tidegate.workers.spec import ContainerSpec
+from tidegate.workers.worker import Worker
 
 pytestmark = pytest.mark.engine  # Podman comes with `make test-setup`
 
@@ -47,6 +50,16 @@ def test_commands_run_in_order_before_the_engine_with_its_variables_and_without_
         assert launch.end()
     assert (tmp_path / "log").read_text().splitlines() == ["/fork [secret]", "/fork False", "patched"]
     assert (tmp_path / "log").stat().st_mode & 0o777 == 0o600
+
+
+def test_the_gateway_is_told_of_a_key_that_only_the_image_has(podman, tmp_path):  # noqa: F811
+    image = podman.make_image("localhost/keyed:1", env={"VLLM_API_KEY": "baked=in"})
+    spec, worker = dataclasses.replace(spec_with(tmp_path, image=image), engine="vllm", needs_key=True), Worker()
+    try:
+        worker.start(spec)
+        assert worker._gateway.engine_keys == EngineKeys(("baked=in",), gateway_key="baked=in")
+    finally:
+        assert worker.stop()
 
 
 def test_a_command_that_fails_is_named_with_its_status_and_last_lines(podman, tmp_path):  # noqa: F811
