@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 HIDDEN = "[secret]"
 MIN_CHARS = 4  # hiding a shorter value would garble the log, and protect nothing
-_SECRET_NAME = re.compile(r"((^|[-_.]|api)keys?|token|passw(or)?d|[-_]pass|credentials?)([-_]id)?$|secret", re.I)
+_SECRET_NAME = re.compile(r"((^|[-_.]|api)keys?|token|passw(or)?d|[-_]pa(ss|t)|credentials?)([-_]id)?$|secret", re.I)
 _NOT_SECRET = re.compile(r"true|false|none|auto|\d{1,6}", re.I)
 _URL_PASSWORD = re.compile(r"://(?:[^/:@\s]*:)?([^/@\s]+)@")
 

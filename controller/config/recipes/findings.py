@@ -105,6 +105,7 @@ class Findings:
     names_a_key: bool = False  # whether or not the launch gets it
     in_image: Program | None = None  # the last one that only an image has
     written: dict[str, Word] = field(default_factory=dict)  # by path: the files that the script writes
+    altered: dict[str, Place] = field(default_factory=dict)  # by path: where it writes what is not known
     borrowed: dict[str, str] = field(default_factory=dict)  # what was taken from `environment`
     key_variables: set[str] = field(default_factory=lambda: set(KEY_VARIABLES))
     asked_keys: set[str] = field(default_factory=set)  # those of them that were looked for in `environment`
@@ -173,6 +174,11 @@ class Findings:
 
     def read(self, path: str) -> Word | None:
         """A file that the recipe refers to. None if this machine does not have it."""
+        if path in self.altered:
+            raise Refusal(
+                f"{self.altered[path]}: the script changes {shown(path)}, and the launch depends on that file; write "
+                f"its final content, or {TRY_RUNNING}"
+            )
         if path in self.written:
             return self.written[path]
         if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)

@@ -97,8 +97,7 @@ def included(words: Sequence[Word], scope: Scope, may_fail: bool) -> Word | None
     if scope.container and on_host is None:
         on_host = docker.on_host(str(path), scope.container)
     script = findings.read(on_host) if on_host and not _PROFILE.search(path.name) else None
-    is_on_a_host = scope.container is None or on_host is not None
-    if script is None and is_on_a_host and not may_fail and not _PROFILE.search(path.name):
+    if script is None and not may_fail and not _PROFILE.search(path.name):
         findings.unread_variables = unknown(place, f"{shown(read_text)}, which is not on this machine")
     if script is None:
         findings.note(f"{place}: {read_text} is not read; add to `env` what it sets for the engine, such as a key")

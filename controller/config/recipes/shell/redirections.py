@@ -1,6 +1,7 @@
-"""What a command's redirections give it to read."""
+"""What a command's redirections give it to read, and which files it writes."""
 
 import itertools
+from collections.abc import Sequence
 
 from tidegate.controller.config.recipes.shell.syntax import Node
 from tidegate.controller.config.recipes.shell.words import Expander
@@ -26,3 +27,21 @@ def input_of(redirections: list[Node], expand: Expander) -> Word | None:
             text = expand.text(own["Hdoc"], "<<") if is_bare else "".join(typed)
             return Word(text, expand.place(own["Hdoc"]))
     return None
+
+
+def record_writes(words: Sequence[Word], redirections: list[Node], given: Word | None, expand: Expander) -> None:
+    """Keep a here-document that replaces a file. After any other write, what the file holds is not known."""
+    scope, name, arguments = expand.scope, words[0], words[1:]
+    replaced = [expand.text(redirection["Word"]) for redirection in redirections if redirection["Op"] == ">"]
+    altered = [expand.text(redirection["Word"]) for redirection in redirections if redirection["Op"] == ">>"]
+    if name == "tee":
+        (altered if {"-a", "--append"} & {*arguments} else replaced).extend(arguments)
+    if name == "sed" and any(word.startswith(("-i", "--in-place")) for word in arguments):
+        altered += arguments
+    if name in ("cat", "tee") and given is not None:
+        for path in map(scope.path, replaced):
+            scope.findings.written[path] = given
+            scope.findings.altered.pop(path, None)
+    else:
+        altered += replaced
+    scope.findings.altered |= {scope.path(target): name.place for target in altered}

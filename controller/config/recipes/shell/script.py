@@ -10,7 +10,7 @@ from tidegate.controller.config.recipes.shell import builtins, conditions
 from tidegate.controller.config.recipes.shell.builtins import Jump
 from tidegate.controller.config.recipes.shell.outputs import known_output
 from tidegate.controller.config.recipes.shell.recording import PROBES, recorded
-from tidegate.controller.config.recipes.shell.redirections import input_of, refuse_placeholders
+from tidegate.controller.config.recipes.shell.redirections import input_of, record_writes, refuse_placeholders
 from tidegate.controller.config.recipes.shell.scope import Scope
 from tidegate.controller.config.recipes.shell.syntax import Node, nodes_in, parse
 from tidegate.controller.config.recipes.shell.words import Expander
@@ -213,9 +213,7 @@ class _Shell:
         name, place = words[0], words[0].place
         if name in self.scope.functions:
             return own._function(words)
-        if name in ("cat", "tee") and given is not None:
-            targets = [self.expand.text(own["Word"]) for own in redirections if own["Op"] == ">"] + words[1:]
-            self.scope.findings.written |= {self.scope.path(target): given for target in targets}
+        record_writes(words, redirections, given, self.expand)
         if self.output is not None and name not in ("[", "test", "true", ":", "exit"):
             text = known_output(words, given, self.scope)
             cause = f"the output of `{shown(name)}`, and Tidegate runs nothing"

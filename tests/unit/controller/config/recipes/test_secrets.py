@@ -155,3 +155,25 @@ def test_a_written_key_that_only_resembles_a_variable_stays(imported):
 def test_several_keys_in_one_variable_are_never_made_one_key(imported, script, listed):
     refusal = imported.refusal(script, KEYS=listed)
     assert "a variable of its own" in refusal and SECRET not in refusal
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "echo 'api-key: key-1234' >> c.yaml",
+        "echo 'api-key: key-1234' | tee -a c.yaml",
+        "cat >> c.yaml <<< 'api-key: key-1234'",
+        "sed -i '$a api-key: key-1234' c.yaml",
+        "envsubst < template.yaml > c.yaml",
+    ],
+)
+def test_a_file_of_flags_that_the_script_changes_is_not_read_as_it_was(imported, change):
+    imported.beside("c.yaml", "seed: 1")
+    assert "line 1: the script changes" in imported.refusal(f"{change}\nvllm serve m --config c.yaml")
+    assert imported("vllm serve m --config c.yaml > log")["engine_args"] == ["--seed", "1"]
+
+
+def test_an_open_vllm_is_refused_if_a_script_in_its_image_may_give_it_a_key(imported):
+    launch = "docker run --entrypoint bash lab/vllm -c 'source /opt/env.sh && vllm serve m {}'"
+    assert "/opt/env.sh, which is not on this machine" in imported.refusal(launch.format(""))
+    assert imported(launch.format("--api-key key-1234")) and "/opt/env.sh is not read" in imported.notes
