@@ -98,7 +98,7 @@ def _bounded_time(findings: Findings) -> Iterator[None]:
     """End any pattern or expansion that blows up. The timer counts CPU time, so a busy machine refuses no more."""
 
     earlier_handler = signal.signal(signal.SIGPROF, lambda *_: findings.give_up())
-    signal.setitimer(signal.ITIMER_PROF, MAX_CPU_S)
+    signal.setitimer(signal.ITIMER_PROF, MAX_CPU_S, MAX_CPU_S)  # again, since a finalizer would swallow the error
     try:
         yield
     finally:

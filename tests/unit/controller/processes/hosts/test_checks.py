@@ -23,7 +23,7 @@ def surveyed(asked):
 @pytest.mark.parametrize(
     ("script", "said"),
     [
-        ("exit 0", []),
+        ("[ $1 != image ] || printf 'id amd64\\nnull'", []),
         ('[ "$1" = info ]', ["container: it has no image fork:1; run `podman pull fork:1` there"]),
         ("exit 1", ["container: `podman info` fails for this user; run that there to see why"]),
     ],
