@@ -171,9 +171,11 @@ def test_a_restart_is_a_pause_for_every_api_and_for_a_request_that_does_not_stre
 
 @pytest.mark.slow
 def test_an_apply_that_does_not_boot_goes_back_and_loses_no_stream(served):
+    served.set("floor_bytes=512MiB")
     before = served.json("status")
     with ThreadPoolExecutor() as pool:
         changes = {"env": running_config(served)["env"] | {"FAULT_AT_BOOT": "1"}}
+        changes["memory"] = running_config(served).get("memory", {}) | {"floor": "768MiB"}
         assert "takes a restart" in apply(served, "--dry-run", **changes).stdout
         with streams.reading(served, served.asked) as reads:
             applying = pool.submit(apply, served, **changes)
@@ -182,7 +184,10 @@ def test_an_apply_that_does_not_boot_goes_back_and_loses_no_stream(served):
     assert done.returncode == 1 and "env.FAULT_AT_BOOT: not set -> 1" in done.stdout
     assert "the last one serves again" in done.stderr and "no weights today" in done.stderr
     assert_undisturbed(served, reads)
-    assert served.json("status")["generation"] == before["generation"] + 2
+    after = served.json("status")
+    assert "which is lifted" in done.stdout and after["knobs"]["floor_bytes"] == 512 << 20
+    served.set("floor_bytes=auto")
+    assert after["generation"] == before["generation"] + 2
     assert "has this config already" in apply(served).stdout
 
 
