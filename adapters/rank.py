@@ -10,16 +10,17 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from tidegate.adapters import compiling
-from tidegate.adapters.cost.model import Costs
 from tidegate.adapters.memory import boot_guard
 from tidegate.adapters.memory.exhaustion import is_out_of_memory
-from tidegate.adapters.memory.governor import Governor, SetAside
+from tidegate.adapters.memory.governor import Governor
 from tidegate.adapters.memory.meter import Meter, open_meter
 from tidegate.adapters.memory.probe import RunStep, above_rest, clear_finished_frames, measure, unpin
+from tidegate.adapters.memory.profile import Profile
 from tidegate.adapters.memory.recorder import Recorder
 from tidegate.adapters.memory.settling import settled
-from tidegate.adapters.memory.workspace import Forecast
+from tidegate.adapters.memory.workspace import SetAside
 from tidegate.adapters.patching.hooks import Hooks, Need
+from tidegate.adapters.patching.misfits import points_to_a_fork
 from tidegate.adapters.patching.stack import Stack
 from tidegate.adapters.patching.survey import Uses, lacks_of
 from tidegate.adapters.protocol.levers import Lever
@@ -52,7 +53,6 @@ from tidegate.adapters.resizing.rank_cache import RankCache
 
 SAMPLE_INTERVAL_S = 0.25
 FAILED_ALONE_S = 60
-_MISFITS = (AttributeError, TypeError, ImportError, NotImplementedError)
 
 Answer = TypeVar("Answer", bound=Message)
 
@@ -75,7 +75,8 @@ class Rank:
         self._set_logits_budget = set_logits_budget
         self._logits_bytes: int | None = None
         self._step_tokens = 0
-        self._costs: Costs | None = None
+        self._page_tokens = 1
+        self.steps_may_expand = False  # whether this engine's steps are known to be safe in expandable segments
         self._news = threading.Event()
         self._caps: Caps | None = None
         self._boot_guard = contextlib.ExitStack()  # from the end of a load until the rank has its governor
@@ -96,7 +97,7 @@ class Rank:
             with contextlib.suppress(Exception):  # the device may be past answering
                 reading = self.meter.read() if "meter" in vars(self) else None
             failure = self._stack.failure(self.number, error, during)
-            ran_out, misfit = is_out_of_memory(error, reading), lever if isinstance(error, _MISFITS) else None
+            ran_out, misfit = is_out_of_memory(error, reading), lever if points_to_a_fork(error) else None
             with contextlib.suppress(OSError):
                 self._link.send(dataclasses.replace(failure, out_of_memory=ran_out, misfit=misfit))
             raise
@@ -136,7 +137,7 @@ class Rank:
     def loaded(self, chunk_tokens: int) -> Allowance:
         self._step_tokens = chunk_tokens
         self._clean_up()
-        allowance = self._ask(Loaded(self.meter.read(), chunk_tokens), Allowance)
+        allowance = self._ask(Loaded(self.meter.read(), chunk_tokens, self.meter.description), Allowance)
         self._cap(allowance.cap_bytes)
         self._logits_bytes = allowance.logits_budget_bytes
         self._use_logits_budget(self._logits_bytes)
@@ -150,10 +151,12 @@ class Rank:
         try:
             with self.reporting_errors("the probe's set-up"):
                 run = set_up()
-            measured = self._run_shapes(run, reach)
+            self._expand(True)
+            measured, expandable = self._run_shapes(run, reach), meter.expandable
             held_bytes = meter.read().allocated_bytes
             del run
         finally:
+            self._expand(False)
             tear_down()
             clear_finished_frames()
             meter.clean_up()
@@ -162,7 +165,7 @@ class Rank:
             probed,
             decode_tokens=reach.decode_tokens * reach.mixes,
             step_tokens=self._step_tokens,
-            expandable=meter.expandable,
+            expandable=expandable,
         )
         return probed, held_bytes - meter.read().allocated_bytes
 
@@ -175,20 +178,18 @@ class Rank:
 
     def _run_shapes(self, run: RunStep, reach: Reach, optional: bool = False) -> tuple[Measurement, ...]:
         meter, measured, held = self.meter, list[Measurement](), list[int]()
-        self._clean_up()
-        try:
-            while isinstance(shape := self._next_shape(reach, above_rest(measured, held)), ProbeShape):
-                with self.reporting_errors(f"the probe of {shape}"):  # at once: the others wait in a collective
-                    self._use_logits_budget(shape.logits_bytes or self._logits_bytes)
-                    measured.append(measure(meter, run, shape, above_rest(measured, held), optional))
-                held.append(meter.held()[1] * meter.knows_live_peak)
-        finally:
-            self._use_logits_budget(self._logits_bytes)
+        meter.synchronize()
+        meter.release()
+        self._ask(Barrier(), Proceed)
+        while isinstance(shape := self._next_shape(reach, above_rest(measured, held)), ProbeShape):
+            with self.reporting_errors(f"the probe of {shape}"):  # at once: the others wait in a collective
+                measured.append(measure(meter, run, shape, above_rest(measured, held), optional))
+            held.append(meter.held()[1] if meter.knows_live_peak else 0)
         return above_rest(measured, held)
 
     def _next_shape(self, reach: Reach, measured: tuple[Measurement, ...]) -> Message:
         """A shape that no rank could run is left out. If the others still wait for this one in it, the boot is over."""
-        question = Probing(self.meter.read(), reach, measured, self.meter.can_carve)
+        question = Probing(self.meter.read(), dataclasses.replace(reach, can_carve=self.meter.can_carve), measured)
         if not (measured and (last := measured[-1]).error):
             return self._link.ask(question)
         failure = Failure(self.number, f"the probe of {last.shape} failed: {last.error}")
@@ -206,31 +207,28 @@ class Rank:
 
     def offer(self, offer: Offer) -> Agreement:
         agreement = self._ask(offer, Agreement)
-        self._logits_bytes = agreement.logits_bytes or self._logits_bytes
-        self._use_logits_budget(self._logits_bytes)
-        if offer.probed:
-            probed = dataclasses.replace(offer.probed, logits_bytes=agreement.logits_bytes)
-            self._costs = Costs(probed, offer.kv.page_tokens)
+        self._page_tokens = offer.kv.page_tokens
         self.meter.release()
         return agreement
 
     def confirm(self, kv_tokens: int, context_tokens: int, max_chunk_tokens: int, chunk_alignment_tokens: int) -> Go:
         """The last barrier. Sampling starts only now, because a CUDA call from a thread can spoil a graph capture."""
         sizes = (kv_tokens, context_tokens, max_chunk_tokens, chunk_alignment_tokens)
-        reserve = self.cache.reserve if self.cache and not self.why_fixed else None
-        go = self._ask(Confirmation(self.measure(), *sizes, self.meter.expandable, reserve, self.why_fixed), Go)
+        addresses = self.cache.addresses if self.cache and not self.why_fixed else None
+        go = self._ask(Confirmation(self.measure(), *sizes, self.meter.expandable, addresses, self.why_fixed), Go)
         self._boot_guard.close()
         claim = go.claims[self.number]
         if claim.cap_bytes is not None:
             self.meter.cap(claim.cap_bytes)
-        forecast = Forecast(self._costs, go.served, self._logits_bytes, go.context_tokens) if self._costs else None
+        profile = Profile(go.probed, self._page_tokens) if go.probed else None
+        self._expand(go.probed is not None and go.probed.expandable)
         record = Recorder(self.settings.steps_path(self.number)).record
         passive = not self.uses(Lever.RELEASE)
         self.governor = Governor(
-            self.meter, go.knobs, claim, forecast, passive, record=record, scratch_set_aside=self.scratch_set_aside
+            self.meter, go.knobs, claim, profile, passive, record=record, scratch_set_aside=self.scratch_set_aside
         )
         if self.cache and Lever.RESIZE in go.levers:
-            self.cache.serve(self.governor, self._news.set)
+            self.cache.serve(self.governor, self._news.set, go.kv_tokens)
         threading.Thread(target=self._report, args=(self.governor,), name="tidegate-sampler", daemon=True).start()
         return go
 
@@ -242,6 +240,11 @@ class Rank:
         self._use_logits_budget(self.governor.knobs.logits_budget_bytes)
         self._news.set()
         return self.governor.knobs
+
+    def _expand(self, wanted: bool) -> None:
+        """Only steps get expandable segments. Weights, the cache and graphs, which others may map, never do."""
+        if self.steps_may_expand:
+            self.meter.use_expandable_segments(wanted)
 
     def _use_logits_budget(self, size_bytes: int | None) -> None:
         if size_bytes is not None and self._logits_bytes is not None:

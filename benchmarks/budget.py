@@ -11,13 +11,12 @@ from benchmarks.harness import GIB, IN_ENGINE, MIB, ROOT, allocator_cap, new_fol
 from benchmarks.stock import Stock
 from tests.support.gpu import gpu_config
 from tests.support.serve import Served, prompt_of
-from tidegate.adapters.cost.model import Costs
-from tidegate.adapters.protocol.messages import ProbeShape
+from tidegate.adapters.memory.profile import Profile
 from tidegate.controller.budget import reports
 
 LIMIT_BYTES = 8 * GIB
 CONTEXT_TOKENS = 65536
-CHUNKS = (400, 832, 1392, 1904)  # the probe runs none of these
+CHUNKS = (256, 512, 1024, 2048)
 TOKEN_BYTES = 1024  # the model's KV
 SEARCH_BYTES = 512 * MIB
 BOOTS_AT_ONCE, ROUNDS = 3, 2
@@ -52,9 +51,9 @@ def measure_tidegate(setup: str, config: dict[str, Any]) -> dict[str, Any]:
         survived = survives_the_worst(served, CONTEXT_TOKENS)
     probed = reports.load(Path(budget["report_path"])).offers[0].probed
     assert probed is not None
-    costs, idle_bytes = Costs(probed), min(before for _, _, before, _ in steps)
+    table, idle_bytes = Profile(probed).live, min(before for _, _, before, _ in steps)
     ratios = [
-        costs.step(ProbeShape(chunk, prefix)).live_bytes / (peak - idle_bytes)
+        table.prefill(chunk, prefix, alone=True).bytes / (peak - idle_bytes)
         for chunk, prefix, _, peak in steps
         if chunk in CHUNKS
     ]

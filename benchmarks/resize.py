@@ -1,4 +1,4 @@
-"""A KV cache that gives way to another process, and one that has the room of long prompts. On the CPU."""
+"""A KV cache that gives way to another process, on the CPU."""
 
 import argparse
 import statistics
@@ -18,7 +18,6 @@ from tidegate.controller.admin import admin_pb2 as pb
 CACHE_BYTES, PRESSED_S = 4 * GIB, 20
 KV_TOKENS = CACHE_BYTES // resizing.TOKEN_BYTES
 PROMPTS = [prompt_of(200 + 40 * seed, seed) for seed in range(30)]
-LONG_TOKENS, ROUNDS = 16384, 3
 
 
 def available_bytes() -> int:
@@ -85,43 +84,10 @@ def under_pressure(model: str) -> dict[str, Any]:
     return result
 
 
-def lending(model: str) -> dict[str, Any]:
-    """A prompt of the full context recalls a loan, in turn with one on a cache that is pinned at its size at boot."""
-    config = device_config("sglang", "cpu") | {"max_context_tokens": LONG_TOKENS, "prefill": {"max_chunk_tokens": 512}}
-    config |= {"model": model, "memory": {"limit": "4GiB", "floor": "512MiB"}}
-    with Served(new_folder("lending"), config) as served:
-
-        def long_prompt_s(seed: object) -> float:
-            started = time.monotonic()
-            served.complete(prompt_of(LONG_TOKENS - 8, seed))
-            return time.monotonic() - started
-
-        boot_tokens, (rank,) = served.ready().json("status")["kv_cache"]["boot_tokens"], served.json("budget")["ranks"]
-        long_prompt_s("first")
-        ratios = []
-        for number in range(ROUNDS):
-            served.set(f"kv_tokens={boot_tokens}")
-            pinned_s = long_prompt_s(f"pinned {number}")
-            served.set("kv_tokens=auto")
-            lent_tokens = eventually(lambda: served.json("status")["kv_cache"]["lent_tokens"], 120, every_s=2)
-            ratios.append(long_prompt_s(f"lent {number}") / pinned_s)
-        lent_bytes = lent_tokens * rank["offered_bytes"] / rank["offered_tokens"]
-        room_bytes = sum(item["bytes"] for item in rank["items"] if item["name"] in ("transient", "allocator_slack"))
-        return {
-            "room_mib": round(room_bytes / MIB),
-            "lent_of_room": round(lent_bytes / room_bytes, 2),
-            "pinned_s": round(pinned_s, 1),
-            "long_prompt_ratios": [round(ratio, 3) for ratio in ratios],
-            "moves": served.moves(),
-        }
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=(parts := {"pressure": under_pressure, "lending": lending}))
-    part = parser.parse_args().part
+    argparse.ArgumentParser(description=__doc__).parse_args()
     model = make_llama(device_config("sglang", "cpu")["python"], RUNS / "heads-llama", "heads")
-    publish(f"resize-{part}", parts[part](model))
+    publish("resize-pressure", under_pressure(model))
 
 
 if __name__ == "__main__":

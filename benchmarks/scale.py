@@ -18,12 +18,12 @@ from tests.support.cluster import plain_cluster
 from tests.support.samples import board, confirmation, offer, probed, reading
 from tests.support.simulated_ranks import SimulatedWorker
 from tidegate.adapters.protocol.messages import Agreement, Hello, Offer, Proceed
+from tidegate.controller.budget import warm_up
 from tidegate.controller.budget.agreement import agree
 from tidegate.controller.budget.fitting import BudgetRequest
-from tidegate.controller.budget.refit import late_bytes, refit
 from tidegate.controller.cluster import connection
 from tidegate.controller.state.checkpoint import Booted, History
-from tidegate.controller.state.lessons import Lessons
+from tidegate.controller.state.profiles import Profiles
 from tidegate.controller.state.snapshot import Engine
 from tidegate.controller.tuning.pins import Pins
 from tidegate.controller.tuning.service import TuningService
@@ -71,7 +71,7 @@ def measure(count: int, folder: str) -> dict[str, float]:
     group = Group(workers, ["127.0.0.1"] * nodes, layout, 1)
     (posted := board(layout)).post(state="ready", history=History("cuda", 1))
     barrier = BootBarrier(posted, group, 600, lambda: None)
-    tuning = TuningService(TuningSettings(2 * GIB), posted, Pins(), Lessons())
+    tuning = TuningService(TuningSettings(2 * GIB), posted, Pins(), Profiles())
     loops = []
 
     def agreement() -> None:
@@ -88,7 +88,7 @@ def measure(count: int, folder: str) -> dict[str, float]:
     confirmations = {rank: confirmation(own, budget.kv_tokens) for rank, own in offers.items()}
 
     def settle() -> None:
-        final = refit(offers, REQUEST, budget, late_bytes(offers, confirmations, False))
+        final = warm_up.settle(offers, REQUEST, budget, confirmations, budget.chunk_tokens)
         hellos = posted.snapshot.engine.hellos
         loops.append(
             tuning.open(group, Booted(hellos, offers, confirmations, final, 2 * GIB, final.context_tokens, None, ""))

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from pydantic import ValidationError
 
 # Fields whose keys in boot reports and lessons are older than their names.
-_KEYS = {"shape": "rung", "request": "wishes"}
+_KEYS = {"shape": "rung", "request": "wishes", "added_margin_bytes": "warm_up_bytes", "free_then_bytes": "room_bytes"}
 _FIELDS = {key: field for field, key in _KEYS.items()}
 
 

@@ -18,7 +18,7 @@ from tidegate.workers.engines.inside.look import Answer
 from tidegate.workers.node import devices, interfaces, nccl, network
 from tidegate.workers.node.memory import ray_kills_at_bytes
 from tidegate.workers.runtimes.process import open_log
-from tidegate.workers.spec import Address, Image, LaunchError, LaunchSpec, Origin
+from tidegate.workers.spec import VARIABLES_PART, Address, Image, LaunchError, LaunchSpec, Origin
 
 CONNECT_TIMEOUT_S = 5
 _RESIZING_FLAGS = ("--quantization", "-q", "--dtype", "--cpu-offload", "--offload", "--hf-overrides", "--json-model")
@@ -136,7 +136,7 @@ def _local_problems(spec: LaunchSpec, own_ports: Collection[int]) -> Iterator[st
 def _origin(answer: Answer, image: Image | None, env: Mapping[str, str]) -> Origin:
     """`env` also has the node's variables, and those of an `--env-file`."""
     variables = hashlib.sha256(repr(sorted(env.items())).encode()).hexdigest()
-    parts = {"the image": image.id if image else "", "a variable of the engine": variables, **answer.origin}
+    parts = {"the image": image.id if image else "", VARIABLES_PART: variables, **answer.origin}
     return Origin(parts, tuple(answer.doubts), answer.hub_written_ns)
 
 

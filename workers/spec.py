@@ -91,6 +91,9 @@ class Image:
     layers: tuple[str, ...]
 
 
+VARIABLES_PART = "a variable of the engine"
+
+
 @dataclass(frozen=True)
 class Origin:
     """What a node would load its weights from, beside the launch's own settings."""
@@ -133,7 +136,6 @@ class LaunchSpec:
     drain_s: float = DRAIN_S
     daemon_ports: tuple[int, ...] = ()  # on the first node, if a weight daemon is to hold the weights
     reloads: bool = False  # whether that is a new one
-    may_keep_weights: bool = False  # then the preflight finds their origin
     # The preflight fills these in.
     engine_version: str | None = None
     origin: Origin | None = None

@@ -20,7 +20,7 @@ def during_load(meter: Meter, floor_bytes: int, end: End) -> contextlib.Abstract
 
 
 def after_load(meter: Meter, floor_bytes: int, end: End) -> contextlib.AbstractContextManager[None]:
-    """End a probe, a compilation, a warm-up or a graph capture that takes more of the floor than a boot may borrow."""
+    """End a probe, a compilation, a warm-up or a graph capture that takes more of the floor than a sound boot does."""
     return _watching(meter, floor_bytes, lambda: breach_after_load(meter.host_memory(), floor_bytes), end)
 
 
@@ -34,7 +34,7 @@ def breach_in_load(reading: Reading, floor_bytes: int) -> str | None:
 
 
 def breach_after_load(memory: Pool | Reading | None, floor_bytes: int) -> str | None:
-    """Allow half of the floor, since a sound boot runs steps right down to it, and its warm-up may borrow that much."""
+    """Allow half of the floor, since a sound boot runs steps right down to it, and warm-up is only estimated."""
     if memory is None or memory.source == "cuda" or memory.available_bytes >= floor_bytes // 2:
         return None
     return f"out of memory while compiling, probing or warming up: {_describe(memory, floor_bytes)}"

@@ -31,17 +31,13 @@ class Gauge:
         """What the steps have taken and a release would return, once the running one is over."""
         return max(0, self._reserved_bytes - min(self._quiet) - self._overhead_bytes - self.stuck_bytes)
 
-    def headroom_bytes(self, floor_bytes: int, pinned_bytes: int = 0) -> int:
-        """What a step could take without crossing the floor. Negative if others have crossed it.
-
-        `pinned_bytes` is workspace that a release does not return. Steps can use it, but it is of no help to the host.
-        """
+    def spare_bytes(self, floor_bytes: int) -> int:
+        """Return what this rank could still reserve above the floor. It is negative if others have crossed that."""
         reading = self.reading
-        spare = (reading.available_bytes - floor_bytes) // self._sharers
-        if reading.limit_bytes is not None:
-            spare = min(spare, reading.limit_bytes - floor_bytes - reading.reserved_bytes)
-        spare += self.cache_bytes
-        return spare + pinned_bytes if spare >= 0 else spare
+        spare_bytes = (reading.available_bytes - floor_bytes) // self._sharers
+        if reading.limit_bytes is None:
+            return spare_bytes
+        return min(spare_bytes, reading.limit_bytes - floor_bytes - reading.reserved_bytes)
 
     def refresh(self, in_step: bool) -> None:
         self._note(self._meter.take_peaks())

@@ -10,34 +10,37 @@ from collections.abc import Callable, Sequence
 from tidegate.adapters.memory import pools
 from tidegate.adapters.memory.gauge import Gauge
 from tidegate.adapters.memory.meter import Meter
+from tidegate.adapters.memory.profile import TOLERATED_SHORTFALL, Profile, Span, highest, shape_of
 from tidegate.adapters.memory.recorder import Step
-from tidegate.adapters.memory.workspace import Forecast, Span, shape_of
-from tidegate.adapters.protocol.messages import CacheState, Claim, Counts, Knobs, Learned, ProbeShape, Sample
+from tidegate.adapters.memory.table import NOISE_BYTES
+from tidegate.adapters.memory.workspace import SetAside, Workspace
+from tidegate.adapters.protocol.messages import (
+    CacheState,
+    Claim,
+    Counts,
+    Knobs,
+    Learned,
+    Measurement,
+    ProbeShape,
+    Sample,
+)
 
-IDLE_S = 10
-PRESSURE_RELEASE_EVERY_S = 1
-WARM_UP_TOKENS = 32  # a tensor that outlives its step would pin the block, and those are born in the engine's warm-up
-GRAIN_BYTES = 4 << 20
-WORTH_CARVING = 1.04
-AMPLE = 1.4  # times the live peak; what overflows such a workspace would overflow any, as on another stream
-MOSTLY_FREE = 0.75  # of a workspace; the rest may be tensors that outlive their step
-SMALL_BYTES = 24 << 20  # the allocator's pool of small blocks grows by about this much in a step
-
-# Meanwhile the engine does without the lasting tensors that steps may have made in the workspace.
-SetAside = Callable[[], contextlib.AbstractContextManager[object]]
+IDLE_S = 10  # without a step, before a rank that has no workspace gives its cache back
+WARM_UP_TOKENS = 32  # an engine's own warm-up prompts are shorter, and make the tensors that stay for good
+RELEASE_EVERY_S = 1
 
 logger = logging.getLogger("tidegate")
 
 
 class Governor:
-    """Without a forecast there is no workspace, and nothing is learned. A passive one only counts its releases."""
+    """Without a profile nothing is learned. A passive governor only counts the releases that it would make."""
 
     def __init__(
         self,
         meter: Meter,
         knobs: Knobs,
         claim: Claim,
-        forecast: Forecast | None = None,
+        profile: Profile | None = None,
         passive: bool = False,
         clock: Callable[[], float] = time.monotonic,
         record: Callable[[Step], None] = lambda step: None,
@@ -46,21 +49,20 @@ class Governor:
         self.steps = 0  # counted by every step, and all that a decode step does here
         self.idle_answers = 0
         self.compiled = False  # in the running step, whose peak then has a kernel's tuning in it
-        self._record, self._scratch_set_aside = record, scratch_set_aside
-        self._tended_steps = -1
         self.knobs = knobs
         self.cache: CacheState | None = None  # if it can be resized
-        self._meter, self._claim, self._forecast, self._passive, self._clock = meter, claim, forecast, passive, clock
+        self._meter, self._claim, self._profile, self._passive = meter, claim, profile, passive
+        self._clock, self._record = clock, record
         self._gauge = Gauge(meter, claim.sharers, clock)
+        self._workspace = Workspace(meter, self._gauge, scratch_set_aside)
         self._lock = pools.lock  # so that no reading or release falls into a graph capture
         self._counts: collections.Counter[str] = collections.Counter()
-        self._knobs_step = 0
+        self._learned = Learned(0, ())
+        self._knobs_step, self._tended_steps = 0, -1
         self._spans: Sequence[Span] | None = None  # of the running prefill step
-        self._predicted_bytes = self._workspace_bytes = self._carved_at_bytes = self._retried_bytes = 0
-        self._beside_bytes = 0  # what steps take beside a workspace of any size
-        self._should_fit = self._pinned = self._asleep = self._resizing = False
+        self._asleep = self._resizing = False
         self._idle_since: float | None = None
-        self._pressed_at = -float(PRESSURE_RELEASE_EVERY_S)
+        self._released_at = -float(RELEASE_EVERY_S)
 
     @property
     def in_prefill(self) -> bool:
@@ -80,23 +82,20 @@ class Governor:
         self._guarded(self._end)
 
     def sample(self) -> Sample:
-        """Also gives memory back, if the rank is idle or someone else is taking it."""
+        """Take a reading, and give memory back if the rank is idle or someone else is taking it."""
         with self._lock:
             if self._resizing:
                 return self.latest()
-            self._gauge.refresh(in_step=self._spans is not None)
-            if self._spans is None and not self._asleep:
+            self._gauge.refresh(in_step=self.in_prefill)
+            if not self.in_prefill and not self._asleep:
                 self._guarded(self._tend)
-            if self._forecast is not None:
-                self._guarded(self._forecast.catch_up)
             return self.latest()
 
     def learned(self) -> Learned:
-        with self._lock:
-            return Learned(self._forecast.log.version, self._forecast.log.steps) if self._forecast else Learned(0, ())
+        return self._learned
 
     def sleep(self) -> None:
-        """Before the engine unmaps its memory. Until `wake`, the allocator's figures mean nothing."""
+        """Call this before the engine unmaps its memory. Until `wake`, the allocator's figures mean nothing."""
         with self._lock:
             self._guarded(lambda: self._release("idle_releases"))
             self._asleep = True
@@ -114,45 +113,36 @@ class Governor:
             self._resizing = True
 
     def before_growth(self, floor_bytes: int) -> int:
-        """The same. Returns what the KV cache could take above that floor."""
+        """Do as `before_resize`, and return what the KV cache could take above that floor."""
         with self._lock:
-            if not self._resizing:
+            if not self._resizing and not self._keeps_workspace:
                 self._guarded(lambda: self._release("idle_releases"))
             self._resizing = True
-            return self._gauge.headroom_bytes(floor_bytes) - self._gauge.cache_bytes
-
-    def out_of_reach_bytes(self, short_bytes: int) -> int:
-        """What a loan that is so much short must do without, if the cause is blocks that a tensor keeps from being
-        released. Of those, steps can count only on a workspace. Call this after `before_growth`."""
-        with self._lock:
-            if not 0 < short_bytes <= self._gauge.stuck_bytes:
-                return 0
-            scattered_bytes = self._gauge.stuck_bytes - self._workspace_bytes
-            return max(scattered_bytes, short_bytes + 2 * SMALL_BYTES + self._beside_bytes)
+            self._gauge.refresh(in_step=True)
+            return self._gauge.spare_bytes(floor_bytes)
 
     def after_resize(self, cache: CacheState, size_bytes: int) -> None:
         with self._lock:
             grown_bytes = size_bytes - self._meter.mapped_bytes
             self._meter.count_mapped(size_bytes)
-            self._carved_at_bytes += grown_bytes * bool(self._carved_at_bytes)
             self._gauge.shift(grown_bytes)
             self.cache, self._resizing = cache, False
 
     def latest(self) -> Sample:
-        """With the last reading, which makes it quick."""
+        """Return a sample from the last reading, which is quick."""
         with self._lock:
             return Sample(
                 self._gauge.reading,
                 *self._gauge.recent_peaks(),
                 self._headroom_bytes(),
-                self._workspace_bytes,
+                self._workspace.size_bytes,
                 self.knobs,
                 self._knobs_step,
                 Counts(**self._counts),
                 pools.usage().total_bytes,
                 self.steps + self.idle_answers,
-                self._forecast.log.version if self._forecast else 0,
-                cache=self.cache and dataclasses.replace(self.cache, pinned_bytes=self._workspace_bytes * self._pinned),
+                self._learned.version,
+                cache=self.cache,
             )
 
     def count_fault(self) -> None:
@@ -161,125 +151,138 @@ class Governor:
         if (faults := self._counts["faults"]).bit_count() == 1:  # a fault on every step must not flood the log
             logger.exception("Tidegate's governor failed (fault %d); serving goes on", faults)
 
+    @property
+    def _keeps_workspace(self) -> bool:
+        return bool(self.knobs.workspace_bytes and self._workspace.size_bytes)
+
+    @property
+    def _cache_bytes(self) -> int:
+        """What the allocator has for steps. They can use all of a workspace, whatever one leaves in it for the next."""
+        if self._workspace.is_stuck:
+            return self._gauge.cache_bytes + self._workspace.size_bytes
+        return max(self._gauge.cache_bytes, self._workspace.size_bytes)
+
+    @property
+    def _spare_bytes(self) -> int:
+        return self._gauge.spare_bytes(self.knobs.floor_bytes)
+
     def _headroom_bytes(self) -> int:
-        """Steps can use all of a workspace, as long as it holds no more than one step leaves to the next."""
-        size_bytes, cache_bytes = self._workspace_bytes, self._gauge.cache_bytes
-        in_use_bytes = max(0, size_bytes - cache_bytes) if cache_bytes >= MOSTLY_FREE * size_bytes else 0
-        return self._gauge.headroom_bytes(self.knobs.floor_bytes, size_bytes if self._pinned else in_use_bytes)
+        released_bytes = self._spare_bytes + self._gauge.cache_bytes
+        if self._workspace.is_stuck and not self.knobs.workspace_bytes and released_bytes < 0:
+            return released_bytes  # a block that cannot be given back is of no help to whoever needs the floor
+        return self._spare_bytes + self._cache_bytes
 
     def _begin(self, spans: Sequence[Span]) -> None:
-        self._tended_steps, self._spans, self._should_fit, self._predicted_bytes = -1, spans, False, 0
-        self.compiled = False
+        self._tended_steps, self._spans, self.compiled = -1, spans, False
         self._gauge.begin_step()
+        self._workspace.check()
         sizes = sum(span.new_tokens for span in spans), sum(span.computed_tokens for span in spans)
         self._record(Step(time.time(), *sizes, self._headroom_bytes(), self._gauge.reading.reserved_bytes))
-        if self._gauge.reading.reserved_bytes < self._carved_at_bytes - SMALL_BYTES:  # someone else's empty_cache
-            self._workspace_bytes, self._carved_at_bytes, self._pinned = 0, 0, False
-            self._gauge.stuck_bytes = 0
-        if (forecast := self._forecast) is None:
-            return
-        shape, longest = shape_of(spans), max(spans, key=lambda span: span.prompt_tokens)
-        step = forecast.step(self.knobs, shape)
-        self._predicted_bytes = step.live_bytes
-        # An encoder's outputs outlive their step, and would pin a new block.
-        if forecast.carves and longest.prompt_tokens > WARM_UP_TOKENS and not (self._passive or shape.images):
-            room_bytes = self._spare_bytes() + self._gauge.cache_bytes
-            peaks = (step, forecast.ahead(self.knobs, longest, shape))
-            wanted_bytes = max(forecast.workspace_bytes(peak, room_bytes) for peak in peaks)
-            enough = self._workspace_bytes >= step.live_bytes  # then a little more is not worth a wait for the device
-            worth_bytes = self._workspace_bytes * (WORTH_CARVING if enough else 1) + GRAIN_BYTES + 1
-            if min(wanted_bytes, room_bytes) >= max(step.live_bytes, worth_bytes):
-                least_bytes = forecast.least_bytes(self.knobs, longest, shape, room_bytes) - self._beside_bytes
-                wanted_bytes = forecast.for_good_bytes(self.knobs, wanted_bytes, room_bytes)
-                self._carve(step.live_bytes, least_bytes, wanted_bytes, not longest.computed_tokens)
-            self._should_fit = self._workspace_bytes >= step.live_bytes
+        if self._is_time_to_carve(spans):
+            self._workspace.release()
+            own_bytes = self._claim.ceiling_bytes - self._gauge.reading.reserved_bytes
+            free_bytes = min(self._gauge.reading.usable_bytes - self.knobs.floor_bytes, own_bytes)
+            wanted_bytes = self.knobs.workspace_bytes
+            if not self._workspace.is_stuck and free_bytes >= wanted_bytes - self._tolerated_bytes:
+                self._workspace.carve(min(wanted_bytes, free_bytes))
+                self._counts["carves"] += 1
+            else:
+                self._gauge.begin_step()
 
-    def _carve(self, step_bytes: int, least_bytes: int, wanted_bytes: int, first_chunk: bool) -> None:
-        # A second block would come on top of a pinned one. What pins that may have gone with the last prompt.
-        if self._pinned and self._workspace_bytes >= step_bytes:
-            if not first_chunk or wanted_bytes <= self._retried_bytes * WORTH_CARVING:
-                return
-            self._retried_bytes = wanted_bytes
-        self._release("carves")
-        size_bytes = min(wanted_bytes, self._spare_bytes())  # cache is not headroom until it is returned
-        if size_bytes >= step_bytes > self._workspace_bytes and size_bytes + self._workspace_bytes >= least_bytes:
-            self._workspace_bytes, self._pinned = self._meter.carve(size_bytes), False
-            self._meter.take_peaks()  # the block itself was never in use
-            self._gauge.begin_step()
-            self._carved_at_bytes = self._gauge.reading.reserved_bytes
+    @property
+    def _tolerated_bytes(self) -> int:
+        return round(self.knobs.reserve_bytes * TOLERATED_SHORTFALL)
 
-    def _spare_bytes(self) -> int:
-        reading = self._gauge.reading
-        own = self._claim.ceiling_bytes - reading.reserved_bytes
-        return min(reading.usable_bytes - self.knobs.floor_bytes, own) - SMALL_BYTES - self._beside_bytes
+    def _is_time_to_carve(self, spans: Sequence[Span]) -> bool:
+        if self._passive or self._workspace.size_bytes >= self.knobs.workspace_bytes - self._tolerated_bytes:
+            return False
+        if any(span.images for span in spans):  # an encoder's outputs outlive their step
+            return False
+        longest = max(spans, key=lambda span: span.prompt_tokens)
+        if self._workspace.is_stuck and longest.computed_tokens:  # what keeps it may go with this prompt
+            return False
+        return longest.prompt_tokens > WARM_UP_TOKENS
 
     def _end(self) -> None:
         spans, self._spans = self._spans or (), None
         live_bytes, grown_bytes = self._gauge.end_step()
         self._counts.update(prefill_steps=1, prefill_tokens=sum(span.new_tokens for span in spans))
-        goes_on = any(span.computed_tokens + span.new_tokens < span.prompt_tokens for span in spans)
-        if self._forecast is not None and self._predicted_bytes and live_bytes is not None and not self.compiled:
-            overran = live_bytes > self._predicted_bytes + SMALL_BYTES
-            self._counts["overruns"] += overran
-            self._forecast.measured(self.knobs, shape_of(spans), live_bytes, overran, goes_on)
-            if self._should_fit and grown_bytes > SMALL_BYTES + self._beside_bytes and not overran:
-                self._after_overflow(self._forecast, shape_of(spans), live_bytes, grown_bytes)
+        if live_bytes is not None and not self.compiled:
+            self._learn(shape_of(spans), live_bytes, grown_bytes)
         # With mixed batches a decoding request rides along as one new token; it is no long prefill.
-        longest = max((span.computed_tokens + span.new_tokens for span in spans if span.new_tokens > 1), default=0)
-        grows_on = goes_on and not self._meter.expandable
-        if (
-            0 < self.knobs.empty_cache_tokens <= longest
-            or 0
-            < self.knobs.empty_cache_slack_bytes
-            < self._gauge.cache_bytes - self._workspace_bytes * (not self._pinned)
-            or self._floor_is_near((grown_bytes - self._beside_bytes) * grows_on)
-        ):
+        length = max((span.computed_tokens + span.new_tokens for span in spans if span.new_tokens > 1), default=0)
+        goes_on = any(span.computed_tokens + span.new_tokens < span.prompt_tokens for span in spans)
+        # If this chunk could use no cached block, the prompt's next one will not either.
+        next_growth_bytes = max(0, grown_bytes) if goes_on and not self._meter.expandable else 0
+        is_long = 0 < self.knobs.empty_cache_tokens <= length
+        has_slack = 0 < self.knobs.empty_cache_slack_bytes < self._surplus_bytes
+        if is_long or has_slack or self._is_pressed(next_growth_bytes):
             self._release("releases")
 
-    def _after_overflow(self, forecast: Forecast, shape: ProbeShape, live_bytes: int, grown_bytes: int) -> None:
-        short_bytes = self.knobs.floor_bytes - self._gauge.reading.usable_bytes
-        crossed = 0 < short_bytes < grown_bytes <= live_bytes
-        if crossed and self._workspace_bytes - short_bytes >= AMPLE * live_bytes:
-            self._beside_bytes = grown_bytes
-            return
-        forecast.overflowed()
-        if crossed:
-            room_bytes = self._workspace_bytes + grown_bytes - short_bytes
-            forecast.crossed_floor(shape, live_bytes, self._workspace_bytes, room_bytes)
+    @property
+    def _surplus_bytes(self) -> int:
+        """What the allocator has cached beyond what it is to keep."""
+        return self._cache_bytes - self.knobs.reserve_bytes if self._keeps_workspace else self._gauge.cache_bytes
 
-    def _floor_is_near(self, ahead_bytes: int) -> bool:
-        """If this chunk could use no cached block, the prompt's next one will not either."""
-        near = self._gauge.reading.usable_bytes - max(0, ahead_bytes) < self.knobs.floor_bytes
-        return near and self._gauge.cache_bytes > SMALL_BYTES
+    def _is_pressed(self, next_growth_bytes: int = 0) -> bool:
+        is_near_floor = self._gauge.reading.usable_bytes - next_growth_bytes < self.knobs.floor_bytes
+        return is_near_floor and self._surplus_bytes > NOISE_BYTES
+
+    def _learn(self, shape: ProbeShape, live_bytes: int, grown_bytes: int) -> None:
+        """Raise the profile for a step that took more than it says, or that crossed the floor beside the workspace."""
+        if self._profile is None or not shape.chunk_tokens:
+            return
+        table, workspace_bytes = self._profile.live, self._workspace.size_bytes
+        prefill = table.prefill(shape.chunk_tokens, shape.prefix_tokens, shape.width == 1, shape.logprobs)
+        expected_bytes = max(prefill.bytes, table.batch(shape.width).bytes, table.image_bytes if shape.images else 0)
+        overflows = self._keeps_workspace and workspace_bytes + grown_bytes > self.knobs.reserve_bytes + NOISE_BYTES
+        tolerated_bytes = (
+            0 if overflows and live_bytes > workspace_bytes else expected_bytes * TOLERATED_SHORTFALL + NOISE_BYTES
+        )
+        if live_bytes > expected_bytes + tolerated_bytes:
+            self._counts["overruns"] += 1
+            step = Measurement(shape, live_bytes, live_bytes, 0)
+        elif overflows and self._spare_bytes < 0 and shape.is_alone and live_bytes <= workspace_bytes:
+            in_workspace = dataclasses.replace(shape.plain, workspace_percent=100)
+            step = Measurement(in_workspace, workspace_bytes, workspace_bytes + grown_bytes, 0)
+        else:
+            return
+        self._profile = self._profile.raised_by([step])
+        self._learned = Learned(self._learned.version + 1, highest(self._learned.steps, [step]))
 
     def _tend(self) -> None:
         now = self._clock()
+        self._workspace.check()
         if self.steps != self._tended_steps:
             self._tended_steps, self._idle_since = self.steps, now
-        if self._idle_since is not None and now - self._idle_since >= IDLE_S:
+        if self._idle_since is not None and now - self._idle_since >= IDLE_S and not self._keeps_workspace:
             self._idle_since = None
-            if self._release("idle_releases") and not self._pinned:
+            self._release("idle_releases")
+            if not self._passive and not self._workspace.is_stuck:
                 self._gauge.calibrate()
-        pressed = self._gauge.reading.usable_bytes < self.knobs.floor_bytes + 2 * GRAIN_BYTES
-        due = (self._workspace_bytes and not self._pinned) or now - self._pressed_at >= PRESSURE_RELEASE_EVERY_S
-        if pressed and due and self._gauge.cache_bytes + self._gauge.stuck_bytes > SMALL_BYTES:
-            self._pressed_at = now
+        if self._must_give_back() and now - self._released_at >= RELEASE_EVERY_S:
+            self._released_at = now
             self._release("releases")
         if not self._passive and pools.make_room(self._gauge.reading.usable_bytes - self.knobs.floor_bytes):
             self._release("releases")
 
-    def _release(self, counter: str) -> bool:
+    def _must_give_back(self) -> bool:
+        """The KV cache gives way before the workspace does, unless the host itself is about to run out."""
+        reading, floor_bytes = self._gauge.reading, self.knobs.floor_bytes
+        if self._keeps_workspace:
+            is_host_in_danger = reading.source != "cuda" and reading.available_bytes < floor_bytes // 2
+            return is_host_in_danger or self._is_pressed()
+        could_return_bytes = self._gauge.cache_bytes + self._gauge.stuck_bytes
+        if self._workspace.size_bytes and not self._workspace.is_stuck:
+            return True
+        return reading.usable_bytes < floor_bytes and could_return_bytes > NOISE_BYTES
+
+    def _release(self, counter: str) -> None:
         if self._passive:
             self._counts["withheld_releases"] += 1
-            return False
-        with self._scratch_set_aside() if self._workspace_bytes else contextlib.nullcontext():
-            self._meter.release()
-        self._counts[counter] += 1
-        self._gauge.released()
-        self._pinned = self._gauge.stuck_bytes >= MOSTLY_FREE * self._workspace_bytes > SMALL_BYTES
-        self._workspace_bytes *= self._pinned
-        self._carved_at_bytes = self._gauge.reading.reserved_bytes * self._pinned
-        return True
+        else:
+            self._workspace.release()
+            self._counts[counter] += 1
 
     def _guarded(self, action: Callable[[], object]) -> None:
         with self._lock:

@@ -19,6 +19,7 @@ _NO_SPLITTING = re.compile("max_split_size_mb|cudaMallocAsync")
 class Meter(ABC):
     knows_live_peak = False
     can_carve = expandable = False
+    description = "cpu"  # all about the device and its allocator that bears on what a step takes
     mapped_bytes = 0  # a KV cache that is mapped past the allocator; it counts as reserved and allocated
     shared_bytes = 0  # weights that a daemon holds for this rank on its GPU; they count in the same way
 
@@ -52,6 +53,9 @@ class Meter(ABC):
     def carve(self, size_bytes: int) -> int:
         """Leave one free block of that size in the cache. Returns its size, or 0 if there is none."""
         return 0
+
+    def use_expandable_segments(self, wanted: bool) -> None:  # noqa: B027 (malloc has no such thing)
+        """Choose for the allocations from now on, unless the operator has set the allocator's options."""
 
     def cap(self, size_bytes: int) -> None:  # noqa: B027 (nothing can stop malloc at a resident size)
         """Have the allocator raise an error rather than reserve more."""
@@ -143,9 +147,10 @@ class CudaMeter(Meter):
         self._our_fraction = self._its_fraction = 1.0
         self._pool = _host_id() if self._integrated else f"gpu:{properties.uuid}"
         options = ",".join(os.environ.get(name, "") for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))
-        options = options.replace(" ", "")
-        self.expandable = "expandable_segments:True" in options  # then a workspace is not needed
-        self.can_carve = not (self.expandable or _NO_SPLITTING.search(options))
+        options = self._options = options.replace(" ", "").strip(",")
+        self.description = f"{getattr(properties, 'name', '')} {self._device_bytes} {options}"
+        self.expandable = "expandable_segments:True" in options
+        self.can_carve = not _NO_SPLITTING.search(options)
 
     def read(self) -> Reading:
         if pool := self.host_memory():  # the driver counts the page cache as used, and NVML may refuse to say
@@ -166,6 +171,11 @@ class CudaMeter(Meter):
         except self._torch.OutOfMemoryError:  # a cap of the engine's, or someone was quicker
             return 0
         return size_bytes
+
+    def use_expandable_segments(self, wanted: bool) -> None:
+        if not self._options and not self._integrated and hasattr(self._torch._C, "_accelerator_setAllocatorSettings"):
+            self._torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{wanted}")
+            self.expandable = wanted
 
     def cap(self, size_bytes: int) -> None:
         self._cap_bytes = size_bytes

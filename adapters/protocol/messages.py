@@ -55,6 +55,11 @@ class Reading:
     host_available_bytes: int | None = None  # where the pool is a cgroup
 
     @property
+    def host(self) -> str:
+        """The pool that its cgroup is in, or else its own."""
+        return self.pool.partition("/")[0]
+
+    @property
     def usable_bytes(self) -> int:
         """What this rank could still take, under its limit too."""
         if self.limit_bytes is None:
@@ -137,15 +142,7 @@ class Loaded(Question):
 
     reading: Reading
     chunk_tokens: int  # the largest step that the engine was launched for
-
-
-@dataclass(frozen=True)
-class Allowance(Message):
-    """Roughly what the tightest rank can spend, for the pools that an engine sizes in proportion to its KV cache."""
-
-    cache_bytes: int
-    logits_budget_bytes: int | None  # None leaves it to the engine
-    cap_bytes: tuple[int | None, ...]  # by rank
+    device: str = ""  # its model, and the options of its allocator
 
 
 @dataclass(frozen=True)
@@ -156,7 +153,7 @@ class ProbeShape(Message, Interned):
     prefix_tokens: int  # summed over its requests
     requests: int = 1  # that share the chunk
     workspace_percent: int = 0  # run it in a workspace of so much of its plain peak
-    logits_bytes: int = 0  # run it with this logits budget
+    logits_bytes: int = 0  # only in reports of release 0.2, whose probe also tried a smaller logits budget
     decodes: int = 0  # the requests that decode in it, with their drafts
     logprobs: bool = False  # of the prompt
     images: bool = False  # or any other input for an encoder
@@ -170,6 +167,23 @@ class ProbeShape(Message, Interned):
         return self.is_alone and not (self.workspace_percent or self.logits_bytes)
 
     @property
+    def width(self) -> int:
+        """All requests in the step."""
+        return self.requests + self.decodes if self.chunk_tokens else self.decodes
+
+    @property
+    def is_batch(self) -> bool:
+        """Requests that only decode or sample."""
+        return not self.chunk_tokens or (self.requests == self.chunk_tokens > 1 and not self.decodes)
+
+    def includes(self, other: "ProbeShape") -> bool:
+        """Tell whether it is at least as large in every way, and of every kind that the other is."""
+        sizes = (self.chunk_tokens, self.prefix_tokens, self.width, self.logprobs, self.images)
+        other_sizes = (other.chunk_tokens, other.prefix_tokens, other.width, other.logprobs, other.images)
+        is_same_kind = bool(self.workspace_percent) == bool(other.workspace_percent)
+        return is_same_kind and all(size >= other_size for size, other_size in zip(sizes, other_sizes, strict=True))
+
+    @property
     def is_alone(self) -> bool:
         """One prompt's chunk, and nothing else."""
         return self.requests == 1 and not (self.decodes or self.logprobs or self.images)
@@ -179,12 +193,13 @@ class ProbeShape(Message, Interned):
             return f"{self.decodes} decoding requests"
         if self.requests == self.chunk_tokens > 1:
             return f"{self.requests} requests"
-        return (
-            f"a chunk of {self.chunk_tokens:,} tokens on a prefix of {self.prefix_tokens:,}"
-            + f" for {self.requests} requests" * (self.requests > 1)
-            + f" beside {self.decodes} decoding requests" * (self.decodes > 0)
-            + " with prompt logprobs" * self.logprobs
-        )
+        parts = [
+            f"a chunk of {self.chunk_tokens:,} tokens on a prefix of {self.prefix_tokens:,}",
+            f"for {self.requests} requests" if self.requests > 1 else "",
+            f"beside {self.decodes} decoding requests" if self.decodes else "",
+            "with prompt logprobs" if self.logprobs else "",
+        ]
+        return " ".join(filter(None, parts))
 
 
 @dataclass(frozen=True)
@@ -206,6 +221,8 @@ class Reach:
     decode_tokens: int = 0  # what a decoding request takes of a step; 0 if this probe cannot decode
     mixes: bool = False  # whether requests decode in the same step as a chunk
     logprobs: bool = False
+    chunk_page_tokens: int = 1  # a chunk is a multiple of this
+    can_carve: bool = False  # whether a workspace works with this allocator
 
 
 @dataclass(frozen=True)
@@ -213,7 +230,6 @@ class Probing(Question):
     reading: Reading
     reach: Reach
     measured: tuple[Measurement, ...]
-    can_carve: bool = False  # whether a workspace works with this allocator
 
 
 @dataclass(frozen=True)
@@ -222,12 +238,23 @@ class Probed:
     max_requests: int
     seconds: float
     first_step_seconds: float = 0  # the part of that which the engine's first step would have taken anyway
-    served: tuple[Measurement, ...] = ()  # on the engine as it serves: in this boot's rehearsal, or in real steps
-    too_large: tuple[Measurement, ...] = ()  # an earlier boot ran out of memory on each, with that much room
+    served: tuple[Measurement, ...] = ()  # steps that took more than those say, on the engine as it serves
+    too_large: tuple[Measurement, ...] = ()  # an earlier boot ran out of memory on each, so it takes at least that
     decode_tokens: int = 0  # what each request that decodes beside a chunk adds to its step
     step_tokens: int = 0  # the most that the engine runs in a step, those included
-    logits_bytes: int = 0  # the budget in force, if it has been lowered since
+    logits_bytes: int = 0  # only in reports of release 0.2
     expandable: bool = False  # whether the allocator has expandable segments
+    backend_bytes: int = 0  # what the attention backends hold beside the cache
+
+
+@dataclass(frozen=True)
+class Allowance(Message):
+    """Roughly what the tightest rank can spend, for the pools that an engine sizes in proportion to its KV cache."""
+
+    cache_bytes: int
+    logits_budget_bytes: int | None  # None leaves it to the engine
+    cap_bytes: tuple[int | None, ...]  # by rank
+    stored: Probed | None = None  # the profile of an earlier boot, which then needs only a check
 
 
 @dataclass(frozen=True)
@@ -307,16 +334,16 @@ class Agreement(Message):
     transient_bytes: int
     chunk_tokens: int | None = None  # the largest step to warm up and to capture
     state_slots: int = 0
-    logits_bytes: int = 0  # a lower budget than the allowance's
     most_kv_tokens: int = 0  # to reserve addresses for, where the cache can be resized
 
 
 @dataclass(frozen=True)
-class Reserve:
+class Addresses:
     """The addresses of a cache that can be resized."""
 
     most_tokens: int
-    bytes_per_token: float
+    bytes_per_token: float  # of the memory behind them
+    granule_bytes: int = 0  # that memory comes in steps of this size
 
 
 @dataclass(frozen=True)
@@ -329,7 +356,7 @@ class Confirmation(Question):
     max_chunk_tokens: int
     chunk_alignment_tokens: int
     expandable: bool = False
-    reserve: Reserve | None = None
+    addresses: Addresses | None = None
     why_fixed: str = ""  # if the terms have that lever, and this kind of cache cannot be resized
 
 
@@ -349,8 +376,11 @@ class Gap:
     low_tokens: int
     high_tokens: int
 
+    def forbids(self, tokens: int) -> bool:
+        return self.low_tokens < tokens < self.high_tokens
+
     def cut(self, tokens: int) -> int:
-        return self.low_tokens if self.low_tokens < tokens < self.high_tokens else tokens
+        return self.low_tokens if self.forbids(tokens) else tokens
 
 
 @dataclass(frozen=True)
@@ -359,23 +389,7 @@ class Split:
 
     prompt_tokens: int  # the longest that counts as short
     step_tokens: int  # the most that are split
-    prefix_tokens: int  # on such a prefix, one chunk takes what they do
     weight: int  # how many other tokens take the memory of one of them
-
-
-@dataclass(frozen=True)
-class Loan:
-    """The KV cache has the room of long prompts until one comes. Then the scheduler recalls the loan by itself."""
-
-    number: int
-    kv_tokens: int  # the size meanwhile
-    prompt_tokens: int  # the longest that runs beside it
-    chunk_tokens: int  # for those; if more waits than a full chunk would take, that recalls it too
-
-    @property
-    def uncached_tokens(self) -> int:
-        """A prompt with more to compute recalls it too, since each of its smaller chunks costs a step."""
-        return 2 * self.chunk_tokens
 
 
 @dataclass(frozen=True)
@@ -394,8 +408,9 @@ class Knobs(Message):
     lone_limits: tuple[ChunkLimit, ...] = ()  # the same for a step of one request
     gap: Gap | None = None
     kv_tokens: int = 0  # 0 where the cache cannot be resized
-    loan: Loan | None = None
     split: Split | None = None
+    reserve_bytes: int = 0  # what the limits allow a step to take
+    workspace_bytes: int = 0  # the part of that which is to be one block; 0 if the rule has lowered the reserve
 
 
 @dataclass(frozen=True)
@@ -412,8 +427,9 @@ class Go(Message):
     knobs: Knobs
     context_tokens: int
     claims: tuple[Claim, ...]  # by rank
-    served: tuple[Measurement, ...] = ()  # what the ranks' logs of steps start from
+    probed: Probed | None = None  # the profile of all ranks
     levers: Levers = MANAGING  # for a scheduler that has a process of its own
+    kv_tokens: int = 0  # the full size of a cache that can be resized
 
 
 @dataclass(frozen=True)
@@ -436,11 +452,8 @@ class CacheState:
     wanted_tokens: int
     busy: bool = False  # running requests need more than is wanted
     refusal: str = ""  # why it has not grown under the sample's knobs
-    recalled: int = 0  # the number of the last loan that it has recalled
-    returned_bytes: int = 0  # of its size at boot
+    returned_bytes: int = 0  # how far it is below its full size; negative above it
     serial: int = 0  # rises with each change
-    pinned_bytes: int = 0  # workspace that a release does not return, which is headroom only above the floor
-    rounding_bytes: int = 0  # what whole granules add to its size, less what they added at boot
     unreturned_bytes: int = 0  # what it has given up, with no rise in the available memory
 
 
@@ -456,14 +469,14 @@ class Sample(Message):
     counts: Counts
     decode_graph_bytes: int = 0
     pulse: int = 0  # rises with every step, and with every delivery of knobs at which no work was waiting
-    learned: int = 0  # rises when its log of steps changes
+    learned: int = 0  # rises when one of its steps has taken more than the profile says
     compiling: bool = False  # one of its threads is in a compiler
     cache: CacheState | None = None
 
 
 @dataclass(frozen=True)
 class Learned(Message):
-    """A rank's whole log of steps."""
+    """The steps by which a rank has raised its profile."""
 
     version: int
     steps: tuple[Measurement, ...]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from tidegate.adapters.memory.governor import Governor
 from tidegate.adapters.memory.meter import Meter
-from tidegate.adapters.protocol.messages import CacheState, Reserve
+from tidegate.adapters.protocol.messages import Addresses, CacheState
 from tidegate.adapters.resizing.backing import Backing
 from tidegate.adapters.resizing.spans import spans_of
 
@@ -26,39 +26,31 @@ class RankCache:
         for count in WARM_UP_BLOCKS:
             backing.move([0] * count, [0] * count)
         self._blocks, self._stragglers = blocks, tuple[int, ...]()
-        self._boot_bytes, self._boot_blocks = backing.size_bytes, blocks
-        meter.count_mapped(self._boot_bytes)
+        self._full_bytes = backing.size_bytes
+        meter.count_mapped(backing.size_bytes)
         self._meter, self._reports, self._unreturned_bytes = meter, 0, 0
 
     @property
-    def reserve(self) -> Reserve:
-        most_tokens = self._tokens_in(self._backing.most_blocks)
-        return Reserve(most_tokens, self._backing.most_blocks * self._backing.block_bytes / most_tokens)
+    def addresses(self) -> Addresses:
+        backing, most_tokens = self._backing, self._tokens_in(self._backing.most_blocks)
+        fewest_blocks = bisect.bisect(range(backing.most_blocks), 0, key=self._tokens_in) - 1  # these hold no tokens
+        bytes_per_token = (backing.most_blocks - fewest_blocks) * backing.block_bytes / most_tokens
+        return Addresses(most_tokens, bytes_per_token, backing.bytes_for(1) - backing.bytes_for(0))
 
-    def serve(self, governor: Governor, on_news: Callable[[], None]) -> None:
+    def serve(self, governor: Governor, on_news: Callable[[], None], full_tokens: int) -> None:
         self._governor, self._on_news = governor, on_news
-        governor.cache = CacheState(tokens := self._tokens_in(self._blocks), tokens)
-
-    def within_bytes(self, own_blocks: int, blocks: int) -> int:
-        """How far a loan can go in the memory that it was planned with. Each layer takes whole granules."""
-        bytes_for, lent_bytes = self._backing.bytes_for, (blocks - own_blocks) * self._backing.block_bytes
-        reach = bisect.bisect(range(blocks + 1), bytes_for(own_blocks) + lent_bytes, key=bytes_for) - 1
-        return reach if bytes_for(reach) > bytes_for(own_blocks) else own_blocks
-
-    def within_reach(self, blocks: int, floor_bytes: int) -> int:
-        """How far a loan of the steps' room can go now. Any other shortage is for `check` to refuse."""
-        more_bytes = self._more_bytes(blocks)
-        short_bytes = more_bytes - self._governor.before_growth(floor_bytes)
-        if not (less_bytes := self._governor.out_of_reach_bytes(short_bytes)):
-            return blocks
-        return bisect.bisect(range(blocks), more_bytes - less_bytes, lo=self._blocks, key=self._more_bytes) - 1
+        tokens = self._tokens_in(self._blocks)
+        if full_tokens != tokens:
+            blocks = bisect.bisect_left(range(self._backing.most_blocks), full_tokens, key=self._tokens_in)
+            self._full_bytes = self._backing.bytes_for(blocks)
+        governor.cache = CacheState(tokens, tokens, returned_bytes=self._full_bytes - self._backing.size_bytes)
 
     def check(self, blocks: int, floor_bytes: int) -> str:
         more_bytes = self._more_bytes(blocks)
         if more_bytes <= (spare_bytes := self._governor.before_growth(floor_bytes)):
             return ""
-        said = f"rank {self._rank} has {max(0, spare_bytes) // MIB:,} MiB above its floor"
-        return f"{said}, and would need {-(-more_bytes // MIB):,}"
+        spare = f"rank {self._rank} has {max(0, spare_bytes) // MIB:,} MiB above its floor"
+        return f"{spare}, and would need {-(-more_bytes // MIB):,}"
 
     def take(self, blocks: int) -> str:
         try:
@@ -74,26 +66,15 @@ class RankCache:
         self._keep(spans_of(blocks, stragglers))
         self._blocks, self._stragglers = blocks, tuple(stragglers)
 
-    def report(self, wanted_blocks: int, wanted_tokens: int, busy: bool, refusal: str, recalled: int) -> None:
+    def report(self, wanted_blocks: int, wanted_tokens: int, busy: bool, refusal: str) -> None:
         """Only now is the memory read again, since ranks that share a host would have seen half of the change."""
         blocks, backing = self._blocks + len(self._stragglers), self._backing
         if self._stragglers:  # on a GPU each keeps far more than its own bytes, which is not another process's doing
             blocks += max(0, backing.size_bytes - backing.bytes_for(blocks)) // backing.block_bytes
         tokens = wanted_tokens if (blocks, self._blocks) == (wanted_blocks,) * 2 else self._tokens_in(blocks)
-        returned_bytes = max(0, self._boot_bytes - backing.size_bytes)
-        rounding_bytes = backing.size_bytes - self._boot_bytes - (blocks - self._boot_blocks) * backing.block_bytes
         self._reports += 1
-        state = CacheState(
-            tokens,
-            wanted_tokens,
-            busy,
-            refusal,
-            recalled,
-            returned_bytes,
-            self._reports,
-            rounding_bytes=rounding_bytes,
-            unreturned_bytes=self._unreturned_bytes,
-        )
+        returned_bytes = self._full_bytes - backing.size_bytes
+        state = CacheState(tokens, wanted_tokens, busy, refusal, returned_bytes, self._reports, self._unreturned_bytes)
         self._governor.after_resize(state, backing.size_bytes)
         self._on_news()
 

@@ -2,9 +2,11 @@
 
 SGLang has no pool yet when it sizes its cache. So the pool is made twice: a small one for the probe, then the real one.
 Graphs and the draft model need the real one, so what they change is measured on it, in a rehearsal.
+A stored profile needs no small pool, and is checked in the rehearsal.
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -48,19 +50,22 @@ class KvSizing:
     def _init_pools(self, init_pools: Callable[..., None], scheduler: Any) -> None:
         rank, runner = self._rank, scheduler.tp_worker.model_runner
         runner.init_kv_cache_configurator()
-        cache_bytes = rank.loaded(_chunk_tokens()).cache_bytes
+        allowance = rank.loaded(_chunk_tokens())
+        cache_bytes, probed = allowance.cache_bytes, allowance.stored
         shape = self._shape(scheduler, cache_bytes)
         rule = _fraction_rule(runner, shape)
-        probed, workspace_bytes = self._probe(scheduler, shape, cache_bytes) if rank.uses(Lever.PROBE) else (None, 0)
+        if probed is None and rank.uses(Lever.PROBE):
+            probed = self._probe(scheduler, shape, cache_bytes)
         cost = KvCost(
             (shape.row_bytes + INDEX_BYTES_PER_ROW) / shape.tokens_per_row,
-            shape.fixed_bytes + workspace_bytes,
+            shape.fixed_bytes + (probed.backend_bytes if probed else 0),
             shape.page_tokens,
             spare_tokens=SPARE_PAGES * shape.page_tokens,
             bytes_per_context_token=(shape.max_requests + 1) * PAGE_TABLE_ENTRY_BYTES,
             states=shape.states,
         )
-        self._rehearses = probed is not None and (rank.settings.device == "cuda" or scheduler.draft_worker is not None)
+        differs_from_probe = rank.settings.device == "cuda" or scheduler.draft_worker is not None
+        self._rehearses = allowance.stored is not None or (probed is not None and differs_from_probe)
         reading, models = rank.measure(), [runner, *_draft_runners(scheduler)]
         figures = self._engine_figures(scheduler, shape, reading.limit_bytes or reading.total_bytes)
         weights = weights_bytes(*(own.model for own in models))
@@ -89,8 +94,7 @@ class KvSizing:
         finally:
             self._sampling = False
 
-    def _probe(self, scheduler: Any, real: PoolShape, cache_bytes: int) -> tuple[Probed, int]:
-        """Also returns what the attention backend holds beside the pool."""
+    def _probe(self, scheduler: Any, real: PoolShape, cache_bytes: int) -> Probed:
         configurator = scheduler.tp_worker.model_runner.kv_cache_configurator
         per_request = configurator._calculate_mamba_ratio() if configurator.mambaish_config is not None else 0
         for requests in (min(count, real.max_requests) for count in PROBE_REQUESTS):
@@ -108,8 +112,9 @@ class KvSizing:
                 f"{shape.bytes_for(tokens) >> 20:,} MiB, and the rank is out of memory at {cache_bytes >> 20:,}"
             )
         context_tokens = min(real.context_tokens, real.most_tokens)
+        generates = scheduler.tp_worker.model_runner.is_generation
         reach = Reach(
-            context_tokens, real.page_tokens, requests, logprobs=scheduler.tp_worker.model_runner.is_generation
+            context_tokens, real.page_tokens, requests, logprobs=generates, chunk_page_tokens=real.page_tokens
         )
         pool, self._pool = ProbePool(scheduler), shape.pool(tokens)
         try:
@@ -117,7 +122,7 @@ class KvSizing:
                 probed, freed_bytes = self._rank.probe(pool.set_up, pool.tear_down, reach, real.max_requests)
         finally:
             self._pool = None
-        return probed, max(0, freed_bytes - shape.bytes_for(tokens))
+        return dataclasses.replace(probed, backend_bytes=max(0, freed_bytes - shape.bytes_for(tokens)))
 
     def _rehearse(self, init_workers: Callable[..., None], scheduler: Any) -> None:
         import torch
@@ -129,7 +134,15 @@ class KvSizing:
         decode_tokens = (targets.DRAFT_TOKENS.load()() or 1) * runner.is_generation
         page_tokens = runner.token_to_kv_pool_allocator.page_size
         requests = min(scheduler.max_running_requests, scheduler.max_total_num_tokens // (4 * page_tokens))
-        reach = Reach(scheduler.max_req_len, page_tokens, max(1, requests), decode_tokens)
+        reach = Reach(
+            scheduler.max_req_len,
+            page_tokens,
+            max(1, requests),
+            decode_tokens,
+            False,
+            runner.is_generation,
+            page_tokens,
+        )
         steps = MadeUpSteps(scheduler, scheduler.model_worker, scheduler.spec_algorithm)
         # Libraries keep a workspace for each stream, and those are to be in the last reading.
         with torch.get_device_module(runner.device).stream(scheduler.forward_stream), self._logits.filled():

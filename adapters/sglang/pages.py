@@ -2,14 +2,13 @@
 
 import collections
 import itertools
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from tidegate.adapters.protocol.messages import Knobs
 from tidegate.adapters.rank import Rank
 from tidegate.adapters.resizing.resizer import HEADWAY_TOKENS, Confined, Resizer
-from tidegate.adapters.sglang import builds, targets
+from tidegate.adapters.sglang import targets
 
 BATCH_SLOTS = 1 << 18  # each takes about 40 bytes while it is renumbered
 
@@ -44,16 +43,6 @@ class Pages:
 
         padding = self._allocator.free_pages.new_zeros(1)
         self._renumber(padding, padding, [padding.repeat(2), padding.to(torch.int32)])
-
-    def longest_prompt(self) -> float:
-        def length(request: Any) -> float:
-            costly = builds.wants_prompt_logprobs(request) or request.multimodal_inputs
-            return math.inf if costly else builds.prompt_tokens(request)
-
-        return max(map(length, self._requests()), default=0)
-
-    def backlog_tokens(self) -> list[int]:
-        return [max(0, len(own.origin_input_ids) - own.kv.kv_allocated_len) for own in self._requests()]
 
     def needed_blocks(self) -> int:
         if not (running := self._running()):

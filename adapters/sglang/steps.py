@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tidegate.adapters.memory.admission import chunk_at, for_step, is_held, step_tokens
-from tidegate.adapters.memory.workspace import DECODING, Span
+from tidegate.adapters.memory.profile import DECODING, Span
 from tidegate.adapters.patching.hooks import Hooks
 from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.messages import Knobs, decode
@@ -51,7 +51,7 @@ class Steps:
         resizer = self._resizer = pages.resizer(self._rank, self._scheduler, knobs)
 
         def next_batch(original: Callable[..., Any], scheduler: Any, *args: Any, **kwargs: Any) -> Any:
-            resizer.step(bool(scheduler.waiting_queue or scheduler.chunked_req))
+            resizer.step()
             return original(scheduler, *args, **kwargs)
 
         targets.NEXT_BATCH.wrap(next_batch)
@@ -59,7 +59,7 @@ class Steps:
     @property
     def _knobs(self) -> Knobs:
         assert self._rank.governor is not None
-        return self._resizer.limited(self._rank.governor.knobs) if self._resizer else self._rank.governor.knobs
+        return self._rank.governor.knobs
 
     def _set_state(self, original: Callable[..., Any], scheduler: Any, recv_req: Any) -> Any:
         # SGLang broadcasts this request with the others, so every rank sees it between the same two steps.

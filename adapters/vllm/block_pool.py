@@ -8,7 +8,6 @@ from typing import Any
 from tidegate.adapters.protocol.messages import Knobs
 from tidegate.adapters.resizing.resizer import HEADWAY_TOKENS, Confined, Resizer
 from tidegate.adapters.vllm import builds
-from tidegate.adapters.vllm.scheduling import wants_prompt_logprobs
 
 
 def resizer(core: Any, knobs: Knobs) -> Resizer:
@@ -30,16 +29,6 @@ class Blocks:
         self.blocks: int = self._pool.num_gpu_blocks
         self._stragglers: list[Any] = []
         self._watermark = getattr(scheduler.kv_cache_manager, "watermark_blocks", 0) / self.blocks
-
-    def longest_prompt(self) -> float:
-        def length(request: Any) -> float:
-            costly = wants_prompt_logprobs(request.sampling_params) or request.has_encoder_inputs
-            return math.inf if costly else int(request.num_tokens)
-
-        return max(map(length, self._scheduler.requests.values()), default=0)
-
-    def backlog_tokens(self) -> list[int]:
-        return [max(0, own.num_prompt_tokens - own.num_computed_tokens) for own in self._scheduler.requests.values()]
 
     def needed_blocks(self) -> int:
         if not (running := self._scheduler.running):

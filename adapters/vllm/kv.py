@@ -66,12 +66,13 @@ class KvSizing:
             its_kv_bytes = profile(worker)
             rule = ceiling.fraction_rule(rank, worker, its_kv_bytes)
             plan = self._plan = BlockPlan(worker)
-            probed, workspace_bytes = self._probe(allowance.cache_bytes) if rank.uses(Lever.PROBE) else (None, 0)
-            figures = self._engine_figures(its_kv_bytes, probed)
+            probed = self._probe(allowance.cache_bytes) if rank.uses(Lever.PROBE) else None
+            figures = self._engine_figures(its_kv_bytes, allowance.stored or probed)
+            backend_bytes = max((known.backend_bytes for known in (probed, allowance.stored) if known), default=0)
             self._offer = Offer(
                 rank.measure(),
                 weights_bytes(*filter(None, (worker.get_model(), getattr(worker, "get_draft_model", list)()))),
-                plan.cost(workspace_bytes + self._frontend_bytes),
+                plan.cost(backend_bytes + self._frontend_bytes),
                 worker.model_config.max_model_len,
                 probed,
                 figures,
@@ -128,13 +129,13 @@ class KvSizing:
             native=("start-up profile", "extensible KV") if self._extensible else ("start-up profile",),
         )
 
-    def _probe(self, cache_bytes: int) -> tuple[Probed, int]:
-        """Also returns what the attention backends hold beside the cache."""
+    def _probe(self, cache_bytes: int) -> Probed:
         plan, worker = self._plan, self._worker
         cache = ProbeCache(worker, plan)
+        self._rank.steps_may_expand = self._rank.uses(Lever.RELEASE) and reserving.steps_may_expand(worker.vllm_config)
         reach = cache.reach(min(worker.model_config.max_model_len, plan.tokens_in(cache_bytes // plan.block_bytes)))
         probed, freed_bytes = self._rank.probe(cache.set_up, cache.tear_down, reach, reach.requests)
-        return probed, max(0, freed_bytes - cache.blocks * plan.block_bytes)
+        return dataclasses.replace(probed, backend_bytes=max(0, freed_bytes - cache.blocks * plan.block_bytes))
 
     def _size_after_warm_up(self, warm_up: Callable[..., Any], worker: Any) -> Any:
         with self._rank.reporting_errors():

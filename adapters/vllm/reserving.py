@@ -42,6 +42,13 @@ def is_extensible(worker: Any) -> bool:
     return bool(getattr(worker.cache_config, "enable_extensible_kv_cache", False))
 
 
+def steps_may_expand(config: Any) -> bool:
+    """Tell whether no other process maps this rank's tensors, which expandable segments would not allow."""
+    shares_node = getattr(config.parallel_config, "local_world_size", 0) != 1
+    sleeps = getattr(config.model_config, "enable_sleep_mode", False)
+    return not (shares_node or sleeps or config.kv_transfer_config is not None)
+
+
 def _unfit(config: Any, by_block: bool) -> str:
     if config.kv_transfer_config is not None:
         return "a KV connector reads this cache"

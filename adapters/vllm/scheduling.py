@@ -24,7 +24,7 @@ class Scheduling:
     """Stands in for one scheduler's `schedule`. The chunk counts prefill alone, so it never slows decoding."""
 
     def __init__(self, scheduler: Any, knobs: Knobs, resizer: Resizer | None = None) -> None:
-        self.knobs = self._in_force = knobs
+        self.knobs = knobs
         self._resizer = resizer
         self._scheduler = scheduler
         self._schedule: Callable[..., Any] = scheduler.schedule
@@ -46,10 +46,9 @@ class Scheduling:
         scheduler, resizer = self._scheduler, self._resizer
         prompts_wait = self._prefilling or any(self._queues)
         if resizer:
-            resizer.step(prompts_wait)
+            resizer.step()
         if not prompts_wait:
             return self._schedule(*args, **kwargs)
-        self._in_force = resizer.limited(self.knobs) if resizer else self.knobs
         most_requests = getattr(scheduler, self._cap)
         free_slots = most_requests - len(scheduler.running) if resizer is None or resizer.admits else 0
         tokens, paused, planned = self._plan(min(free_slots, MAX_ADMISSIONS_WITH_GAP) if self.knobs.gap else free_slots)
@@ -90,7 +89,7 @@ class Scheduling:
             if not request.is_prefill_chunk:
                 continue
             wants, done = logprobs or wants_prompt_logprobs(request.sampling_params), request.num_computed_tokens
-            if limit := step_tokens(for_step(self._in_force, wants, alone), prefix, done):
+            if limit := step_tokens(for_step(self.knobs, wants, alone), prefix, done):
                 image_tokens = self._image_tokens(request, done, done + limit) if prefix is None else image_tokens
                 tokens, prefix, logprobs = min(tokens, limit), (prefix or 0) + done, wants
             else:
@@ -100,7 +99,7 @@ class Scheduling:
         waiting = self._within_loras(r for r in itertools.chain(*self._queues) if not self._is_held(r))
         for request in itertools.islice(waiting, max(0, free_slots)):
             wants = logprobs or wants_prompt_logprobs(request.sampling_params)
-            knobs, hit = for_step(self._in_force, wants, alone), request.num_tokens - 1  # at worst
+            knobs, hit = for_step(self.knobs, wants, alone), request.num_tokens - 1  # at worst
             limit = step_tokens(knobs, prefix, hit, request.num_tokens)
             if limit < tokens and (lookups := lookups + 1) <= MAX_LOOKUPS:
                 # It may also hit what the requests before it compute in this very step.
@@ -154,7 +153,7 @@ class Scheduling:
                 yield request
 
     def _is_held(self, request: Any) -> bool:
-        return is_held(for_step(self._in_force, wants_prompt_logprobs(request.sampling_params)), request.num_tokens)
+        return is_held(for_step(self.knobs, wants_prompt_logprobs(request.sampling_params)), request.num_tokens)
 
     def _cached_tokens(self, request: Any) -> int:
         """All of them, where the scheduler cannot tell without taking them."""

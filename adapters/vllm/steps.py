@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from tidegate.adapters.memory.workspace import DECODING, Span
+from tidegate.adapters.memory.profile import DECODING, Span
 from tidegate.adapters.patching.hooks import Hooks
 from tidegate.adapters.rank import Rank
 from tidegate.adapters.vllm import targets

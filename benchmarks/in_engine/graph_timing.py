@@ -12,7 +12,7 @@ import torch  # noqa: E402
 from transformers import LlamaConfig, LlamaForCausalLM  # noqa: E402
 
 from examples.decode_graphs import Generator  # noqa: E402
-from tidegate.adapters import pools  # noqa: E402
+from tidegate.adapters.memory import pools  # noqa: E402
 
 MIB = 1 << 20
 SHAPE = {

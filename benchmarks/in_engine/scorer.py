@@ -19,17 +19,17 @@ from tidegate.adapters.memory import probe
 from tidegate.adapters.memory.admission import chunk_at
 from tidegate.adapters.memory.governor import Governor
 from tidegate.adapters.memory.meter import CudaMeter
-from tidegate.adapters.memory.workspace import Forecast, Span
-from tidegate.adapters.protocol.messages import Knobs, KvCost, Measurement, Offer, Probed, ProbeShape, Probing, Reach
+from tidegate.adapters.memory.profile import Profile, Span
+from tidegate.adapters.protocol.messages import KvCost, Measurement, Offer, Probed, ProbeShape, Reach
 from tidegate.adapters.sglang.targets import V41_DEFAULT_BYTES
-from tidegate.controller.budget import rooms
 from tidegate.controller.budget.agreement import agree
+from tidegate.controller.budget.claims import claims
 from tidegate.controller.budget.fitting import BudgetRequest
+from tidegate.controller.budget.logits import logits_budget
 from tidegate.controller.budget.probe_plan import Bounds, next_shape
-from tidegate.controller.budget.rooms import FULL
 from tidegate.controller.errors import Refusal
-from tidegate.controller.tuning.chunk_schedule import schedule_of
-from tidegate.controller.tuning.knobs import Range
+from tidegate.controller.tuning.chunk_schedule import ChunkSchedule
+from tidegate.controller.tuning.rule import Allowed
 
 HEADS, TOP = 32, 512
 SQUEEZES = (1.5, 0.75)  # limits on a prompt's memory, as multiples of stock's live peak
@@ -98,21 +98,22 @@ def boot_tidegate(scorer: Scorer, context_tokens: int, limit_bytes: int | None) 
     resting = STOCK.start()
     meter = CudaMeter(torch, limit_bytes and resting + limit_bytes)
     request = BudgetRequest(0, context_tokens=context_tokens)
-    logits_bytes = rooms.logits_budget(V41_DEFAULT_BYTES, request, context_tokens, meter.read().usable_bytes, True)
+    logits_bytes = logits_budget(V41_DEFAULT_BYTES, request, context_tokens, meter.read().usable_bytes, True)
 
     def run(shape: ProbeShape) -> None:
-        scorer.step(shape.chunk_tokens, shape.prefix_tokens, shape.logits_bytes or logits_bytes)
+        scorer.step(shape.chunk_tokens, shape.prefix_tokens, logits_bytes)
 
     measured: list[Measurement] = []
-    reach, bounds = Reach(context_tokens, 64, 1), Bounds(0, CHUNK_TOKENS, 120, logits_bytes)
+    reach, bounds = Reach(context_tokens, 64, 1, can_carve=meter.can_carve), Bounds(CHUNK_TOKENS, 120)
     with rig.LOGITS.filled():
-        while shape := next_shape({0: Probing(meter.read(), reach, tuple(measured), meter.can_carve)}, bounds):
+        while shape := next_shape(measured, reach, meter.read().usable_bytes, bounds):
             measured.append(probe.measure(meter, run, shape, measured))
-    offers = {0: Offer(meter.read(), 0, KvCost(1, 0, 64), context_tokens, Probed(tuple(measured), 1, 0))}
-    budget = agree(offers, request)
-    pace = schedule_of(budget, offers, Range(64, budget.chunk_tokens, 64), logits_bytes)
-    knobs = Knobs(2, **pace.knobs(FULL), floor_bytes=0, limits=pace.limits(FULL, None, logits_bytes)[0])
-    (claim,), forecast = rooms.claims({0: meter.read()}, 0), Forecast(pace.costs[0])
+    probed = Probed(tuple(measured), 1, 0)
+    budget = agree({0: Offer(meter.read(), 0, KvCost(1, 0, 64), context_tokens, probed)}, request)
+    profile, reserve_bytes = Profile(probed, 64), budget.ranks[0].sum_of("transient", "allocator_slack")
+    sizes = tuple(size for size in budget.chunk_sizes if size <= budget.chunk_tokens)
+    schedule = ChunkSchedule(profile, reserve_bytes, sizes, budget.min_chunk_tokens, context_tokens, logits_bytes)
+    knobs, (claim,) = schedule.knobs(Allowed(), None), claims({0: meter.read()}, 0)
 
     def prefill() -> Result:
         def step(done: int) -> int:
@@ -123,7 +124,7 @@ def boot_tidegate(scorer: Scorer, context_tokens: int, limit_bytes: int | None) 
             return chunk
 
         resting, live = STOCK.start(), torch.cuda.memory_allocated()
-        governor = Governor(meter, knobs, claim, forecast)
+        governor = Governor(meter, knobs, claim, profile)
         result = timed(scorer, context_tokens, step)
         sample = governor.sample()
         assert not sample.counts.faults

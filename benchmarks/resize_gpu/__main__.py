@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from benchmarks.architectures.setups import CONTEXT_TOKENS, DENSE, SETUPS, Setup
 from benchmarks.harness import GIB, new_folder, publish
 from benchmarks.resize_gpu.decoding import decode, decoding
-from benchmarks.resize_gpu.lending import after_a_loan, before_a_loan, loans
 from benchmarks.resize_gpu.mixed import mixed_prompts
 from benchmarks.resize_gpu.outputs import outputs
 from benchmarks.resize_gpu.pauses import empty_cache, full_cache
@@ -19,9 +18,8 @@ from benchmarks.resize_gpu.trial import FLOOR_BYTES, Result, Trial
 from benchmarks.stock import Stock
 from tests.support.serve import Served
 
-ROUND = (before_a_loan, decode, after_a_loan)  # decoding fills the wait for the loan
 PRESSURE = (under_pressure, stock_under_pressure)
-PARTS = (empty_cache, outputs, full_cache, *ROUND * 3, decoding, loans, mixed_prompts, *PRESSURE)
+PARTS = (empty_cache, outputs, full_cache, *[decode] * 3, decoding, mixed_prompts, *PRESSURE)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,6 @@ from benchmarks.architectures.setups import CONTEXT_TOKENS
 from benchmarks.harness import MIB, gpu_outsider, sampling
 from benchmarks.resize_gpu.trial import FLOOR_BYTES, Result, Trial
 from tests.support.serve import Endpoint, eventually, prompt_of
-from tidegate.adapters.memory.governor import IDLE_S
 
 SPARE_BYTES, PRESSED_S, REQUEST_TIMEOUT_S = 256 * MIB, 4, 15
 
@@ -26,7 +25,6 @@ def under_pressure(trial: Trial) -> Result | None:
     trial.resize(trial.boot_tokens)
     eventually(lambda: trial.status().knobs.chunk_tokens >= 0.9 * trial.chunk_tokens)
     with gpu_outsider(trial.python) as outsider:
-        time.sleep(IDLE_S + 1)  # or the engines beside it would give their workspaces instead
         outsider("leave", _free_bytes(trial) - trial.status().ranks[0].memory.workspace_bytes)
         trial.leave_to_tuner()
         with sampling(trial.status) as statuses:

@@ -18,7 +18,7 @@ class Heat(NamedTuple):
 
 
 class Trial:
-    """The size stays pinned unless a part leaves it to the tuner, or a loan would fall into other figures."""
+    """The size stays pinned unless a part leaves it to the tuner."""
 
     def __init__(self, served: Served, admin: Any, stock: Stock, python: str) -> None:
         self.served, self._admin, self.stock, self.python = served.ready(), admin, stock, python
@@ -27,10 +27,9 @@ class Trial:
         self.chunk_tokens: int = status.knobs.chunk_tokens
         self.least_tokens: int = status.kv_cache.min_tokens
         self.boot_tokens: int = status.kv_cache.boot_tokens
-        self.boot_room_bytes, self.token_bytes = self.room_bytes(), self._measure_token_bytes()
+        self.token_bytes = self._measure_token_bytes()
         self.heats: list[tuple[Heat, Heat]] = []  # Tidegate's and stock's
-        self.loans: list[Result] = []
-        self.tuned_since = self.freed_at = 0.0
+        self.freed_at = 0.0
         self.resize(self.boot_tokens)
         self.stock_booted = stock.boots()
 
@@ -47,7 +46,6 @@ class Trial:
 
     def leave_to_tuner(self) -> None:
         self._admin.SetKnobs(pb.SetKnobsRequest(unpin=["kv_tokens"]))
-        self.tuned_since = time.monotonic()
 
     def fill(self, tokens: int, seed: object) -> None:
         """With prefixes that nobody asks for again."""

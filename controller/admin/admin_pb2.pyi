@@ -130,6 +130,7 @@ class Status(google.protobuf.message.Message):
     GATEWAY_FIELD_NUMBER: builtins.int
     DRAIN_TIMEOUT_S_FIELD_NUMBER: builtins.int
     KV_CACHE_FIELD_NUMBER: builtins.int
+    BOOT_PHASES_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: Global___State.ValueType
     detail: builtins.str
@@ -191,6 +192,10 @@ class Status(google.protobuf.message.Message):
     def kv_cache(self) -> Global___KvCache:
         """Unset where it cannot be resized."""
 
+    @property
+    def boot_phases(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___BootPhase]:
+        """The phases that the latest boot has finished, in their order. Empty for an engine that was adopted."""
+
     def __init__(
         self,
         *,
@@ -218,11 +223,32 @@ class Status(google.protobuf.message.Message):
         gateway: Global___Gateway | None = ...,
         drain_timeout_s: builtins.float = ...,
         kv_cache: Global___KvCache | None = ...,
+        boot_phases: collections.abc.Iterable[Global___BootPhase] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["gateway", b"gateway", "knobs", b"knobs", "kv_cache", b"kv_cache"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chunk_limits", b"chunk_limits", "context_tokens", b"context_tokens", "controller_pid", b"controller_pid", "detail", b"detail", "drain_timeout_s", b"drain_timeout_s", "endpoint", b"endpoint", "engine", b"engine", "failures", b"failures", "gateway", b"gateway", "generation", b"generation", "held", b"held", "idle_knobs", b"idle_knobs", "knobs", b"knobs", "kv_cache", b"kv_cache", "kv_tokens", b"kv_tokens", "levers", b"levers", "mode", b"mode", "model", b"model", "name", b"name", "notes", b"notes", "pinned", b"pinned", "ranks", b"ranks", "restarts", b"restarts", "state", b"state"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["boot_phases", b"boot_phases", "chunk_limits", b"chunk_limits", "context_tokens", b"context_tokens", "controller_pid", b"controller_pid", "detail", b"detail", "drain_timeout_s", b"drain_timeout_s", "endpoint", b"endpoint", "engine", b"engine", "failures", b"failures", "gateway", b"gateway", "generation", b"generation", "held", b"held", "idle_knobs", b"idle_knobs", "knobs", b"knobs", "kv_cache", b"kv_cache", "kv_tokens", b"kv_tokens", "levers", b"levers", "mode", b"mode", "model", b"model", "name", b"name", "notes", b"notes", "pinned", b"pinned", "ranks", b"ranks", "restarts", b"restarts", "state", b"state"]) -> None: ...
 
 Global___Status: typing_extensions.TypeAlias = Status
+
+@typing.final
+class BootPhase(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """ray, placement, imports, weights, profile, agreement, warm_up or endpoint. Later releases may add phases."""
+    seconds: builtins.float
+    """Over all launches of that boot."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "seconds", b"seconds"]) -> None: ...
+
+Global___BootPhase: typing_extensions.TypeAlias = BootPhase
 
 @typing.final
 class KvCache(google.protobuf.message.Message):
@@ -241,7 +267,7 @@ class KvCache(google.protobuf.message.Message):
     pinned: builtins.bool
     """By SetKnobs or by memory.kv."""
     lent_tokens: builtins.int
-    """The part of it that is the room of long prompts, and goes back when one comes."""
+    """Always 0."""
     returned_bytes: builtins.int
     """How far it is below its size at boot, over all ranks."""
     def __init__(
@@ -654,7 +680,7 @@ class BudgetItem(google.protobuf.message.Message):
     BYTES_FIELD_NUMBER: builtins.int
     ORIGIN_FIELD_NUMBER: builtins.int
     name: builtins.str
-    """Such as weights, transient or floor. docs/budget.md lists them."""
+    """Such as weights, transient or floor. docs/memory.md lists them."""
     bytes: builtins.int
     origin: builtins.str
     """By Tidegate: "measured", "extrapolated" or "last boot". By the engine: "engine" or "engine estimate". Or "set"."""
@@ -870,9 +896,15 @@ Global___SetKnobsResponse: typing_extensions.TypeAlias = SetKnobsResponse
 class RestartRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    COLD_FIELD_NUMBER: builtins.int
+    cold: builtins.bool
+    """Keep nothing: load the weights again, measure a new profile, and forget what running out of memory has taught."""
     def __init__(
         self,
+        *,
+        cold: builtins.bool = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cold", b"cold"]) -> None: ...
 
 Global___RestartRequest: typing_extensions.TypeAlias = RestartRequest
 

@@ -14,7 +14,7 @@ from tidegate.controller.errors import TidegateError
 from tidegate.controller.state.board import Board
 from tidegate.controller.state.snapshot import Snapshot, State
 from tidegate.controller.tuning.knobs import PARSERS
-from tidegate.controller.tuning.readings import AGE, AVAILABLE, HEADROOM, KV_TOKENS
+from tidegate.controller.tuning.readings import AGE, AVAILABLE, HEADROOM, KV_TOKENS, RETURNED
 from tidegate.workers.gateway.directions import FIRST_TOKEN_BUCKETS_S, GatewayView
 from tidegate.workers.spec import Address
 
@@ -45,8 +45,8 @@ _SAMPLED = {
     "tidegate_empty_cache_total": ("counts.releases", "Releases for a threshold or the floor"),
     "tidegate_idle_releases_total": ("counts.idle_releases", "Releases of an idle rank"),
     "tidegate_withheld_releases_total": ("counts.withheld_releases", "Releases that observe mode would have made"),
-    "tidegate_workspace_carves_total": ("counts.carves", "Times that the workspace was made or enlarged"),
-    "tidegate_transient_overruns_total": ("counts.overruns", "Prefill steps that took more than predicted"),
+    "tidegate_workspace_carves_total": ("counts.carves", "Times that the workspace was made"),
+    "tidegate_transient_overruns_total": ("counts.overruns", "Prefill steps that took more than the profile says"),
     "tidegate_governor_faults_total": ("counts.faults", "Errors in Tidegate's own code in the rank"),
 }
 
@@ -81,8 +81,10 @@ class _DeploymentCollector(Collector):
             yield family(metric, description, {rank: value for rank, value in values.items() if value is not None})
         yield family(AGE, "Time since the rank last reported", {rank: age_s for rank, (_, age_s) in samples.items()})
         yield family(KV_TOKENS, "The size of the rank's KV cache", dict(now.kv_tokens))
-        returned = {rank: float(own.cache.returned_bytes) for rank, (own, _) in samples.items() if own.cache}
-        yield family("tidegate_kv_returned_bytes", "How far the KV cache is below its size at boot", returned)
+        returned = {
+            rank: max(0.0, sample.cache.returned_bytes) for rank, (sample, _) in samples.items() if sample.cache
+        }
+        yield family(RETURNED, "How far the KV cache is below its size at boot", returned)
         budget = now.budget
         items = GaugeMetricFamily("tidegate_budget_bytes", "An item of the rank's budget", labels=(*_LABELS, "item"))
         for rank in budget.ranks if budget else ():

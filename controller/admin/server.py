@@ -132,6 +132,8 @@ class _Admin(admin_pb2_grpc.AdminServicer):
         with self._as_status(context):
             if (now := self._board.snapshot).state in ("stopping", "failed") or not now.history.device:
                 raise NotReady("there is nothing to restart")
+            if request.cold:
+                self._commands.cold.set()
             self._commands.restart.set()
             return pb.RestartResponse(generation=now.history.generation + 1)
 

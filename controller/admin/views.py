@@ -42,6 +42,7 @@ def status(now: Snapshot) -> pb.Status:
         restarts=sum(history.restarts.values()),
         failures=map(_failure, history.incidents),
         controller_pid=os.getpid(),
+        boot_phases=[pb.BootPhase(name=name, seconds=round(s, 2)) for name, s in now.phases.seconds.items()],
         ranks=[_rank(now, hello, samples.get(rank)) for rank, hello in sorted(now.engine.hellos.items())],
     )
     if tuning := now.tuning:
@@ -106,9 +107,8 @@ def applied(result: Applied, generation: int) -> pb.ApplyResponse:
 def _kv_cache(now: Snapshot, tuning: Tuning) -> pb.KvCache | None:
     if tuning.cache is None:
         return None
-    lent_tokens = max(0, min(now.kv_tokens.values(), default=0) - tuning.knobs.kv_tokens) if tuning.knobs.loan else 0
-    returned_bytes = sum(sample.cache.returned_bytes for sample, _ in now.samples().values() if sample.cache)
-    return pb.KvCache(**dataclasses.asdict(tuning.cache), lent_tokens=lent_tokens, returned_bytes=returned_bytes)
+    states = (sample.cache for sample, _ in now.samples().values() if sample.cache)
+    return pb.KvCache(**dataclasses.asdict(tuning.cache), returned_bytes=sum(max(0, s.returned_bytes) for s in states))
 
 
 def _gateway(view: GatewayView) -> pb.Gateway:

@@ -26,8 +26,8 @@ class BootBarrier:
         self._board, self._group, self._timeout_s, self._check_commands = board, group, timeout_s, check_commands
         self._started = self._reported = time.monotonic()
 
-    def enter(self, phase: str) -> None:
-        self._board.booting(phase)
+    def enter(self, phase: str, detail: str) -> None:
+        self._board.booting(detail, phase)
         self._reported = time.monotonic()
 
     def gather(self, kind: type[Asked], unless: type[Question] | None = None) -> dict[int, Asked]:
@@ -52,7 +52,7 @@ class BootBarrier:
         def ready(views: Views) -> bool:
             if not (all_ready := all(view.daemon is None or view.daemon.ready for view in views.values())):
                 if self._board.snapshot.detail != DAEMON_LOADS:
-                    self.enter(DAEMON_LOADS)
+                    self.enter("weights", DAEMON_LOADS)
                 time.sleep(POLL_S)  # a worker whose ranks have all asked gives its view at once
             return all_ready
 

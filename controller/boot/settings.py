@@ -1,6 +1,6 @@
 """What a boot takes from the config, and from earlier launches."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -8,9 +8,10 @@ from tidegate.adapters.protocol.levers import Lacks
 from tidegate.controller.budget.fitting import BudgetRequest
 from tidegate.controller.budget.precautions import Precautions
 from tidegate.controller.state.lessons import Lessons
+from tidegate.controller.state.profiles import Profiles
 from tidegate.workers.engines.base import Engine
 from tidegate.workers.engines.model import ModelShape
-from tidegate.workers.spec import Layout
+from tidegate.workers.spec import LaunchSpec, Layout
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,12 @@ class BootSettings:
 class Earlier:
     lessons: Lessons = field(default_factory=Lessons)
     precautions: Precautions = field(default_factory=Precautions)
-    oom_deaths: int = 0
+    profiles: Profiles = field(default_factory=Profiles)
+    is_cold: bool = False  # the operator has asked for a new profile
     pins: Mapping[str, int | None] = field(default_factory=dict)
     misfits: Lacks = field(default_factory=dict)  # how managed boots of this build have failed
-    has_daemon: bool = False  # whether this launch takes its weights from one
+    specs: Sequence[LaunchSpec] = ()  # as the preflight has filled them in
+
+    @property
+    def has_daemon(self) -> bool:
+        return any(spec.daemon_ports for spec in self.specs)

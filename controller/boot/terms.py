@@ -62,7 +62,7 @@ def warnings(settings: BootSettings, terms: Terms) -> Iterator[str]:
 
 def for_cache(terms: Terms, confirmations: Mapping[int, Confirmation]) -> Terms:
     """Only the cache that the engine has made shows whether it can be resized."""
-    if Lever.RESIZE not in terms.levers or all(confirmed.reserve for confirmed in confirmations.values()):
+    if Lever.RESIZE not in terms.levers or all(confirmed.addresses for confirmed in confirmations.values()):
         return terms
     lack = Lack(Lever.RESIZE, max(confirmed.why_fixed for confirmed in confirmations.values()))
     levers = tuple(lever for lever in terms.levers if lever != Lever.RESIZE)

@@ -19,7 +19,7 @@ def plan(report: Report, request: BudgetRequest) -> Budget:
     offers = {rank: _relaunched(offer, context_tokens, growth) for rank, offer in enumerate(report.offers)}
     if report.request.fraction not in (None, request.fraction):
         offers = {rank: _without_margin(offer) for rank, offer in offers.items()}
-    budget = agree(offers, request, report.late_bytes)
+    budget = agree(offers, dataclasses.replace(request, added_margin_bytes=0), report.late_bytes)
     blocks = state_blocks(offers, budget.kv_tokens)
     if blocks is not None and blocks < report.stated_requests:
         raise Refusal(f"engine_args: {too_few_blocks(blocks, report.stated_requests)}")

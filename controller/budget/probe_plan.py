@@ -1,195 +1,219 @@
-"""Choose the probe's next shape. It climbs from small ones, and every rank must have room for it."""
+"""Choose the probe's next shape. It climbs from small ones, and every rank must have the memory for it. Pure."""
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from tidegate.adapters.cost.model import Costs
-from tidegate.adapters.cost.surface import Curve
-from tidegate.adapters.cost.transient import OVERFLOW_BYTES, Transients, last_runs, size_of, was_held
-from tidegate.adapters.protocol.messages import Measurement, Probed, ProbeShape, Probing, Reach
-from tidegate.controller.budget import shapes
-from tidegate.controller.budget.shares import shares
-from tidegate.controller.config.units import MIB
+from tidegate.adapters.memory.profile import Profile, best_trial
+from tidegate.adapters.memory.table import CLEAR_DIFFERENCE, NOISE_BYTES, is_clearly_more
+from tidegate.adapters.protocol.messages import Measurement, Probed, ProbeShape, Reach
+from tidegate.controller.budget import chunks
 
-EXTRAPOLATION_MARGIN = 1.25  # on a cost that is extrapolated
-REFINING_MARGIN = 2  # no refinement is worth a boot that runs out, and the allocator can take twice a step's peak
-CREEP_FACTORS = (2, 1.4, 1.15)
-WORKSPACE_PERCENTS = (102, 106, 112, 125, 150, 175, 200)
-FEARED_FACTOR = 1.25  # of reserved over live
-TOLERATED_DOUBT, TOLERATED_BYTES = 0.025, 3 * MIB
-FINEST_TOKENS = 256
-FINEST_CHUNK_RATIO = 1.3
-MAX_STEPS = 250
-# As parts of the probe's time.
-COMPANY_TIME, REFINING_TIME = 1.25, 0.1
+PROBE_S = {"cpu": 10, "cuda": 120}  # after so long, it runs only the shapes without which nothing could be looked up
+REFINING_SHARE = 1 / 10  # of that time, for shapes between those that every profile has
+STRIDE = 4  # from one prefix or width to the next, so that a steep cost shows before it runs out of memory
+WORKSPACE_PERCENTS = (103, 112, 125, 150)  # of a step's tensors: most models need the first, and none has needed more
+TIGHT_STEPS = 8  # memory is tight if what the weights leave holds fewer of the costliest step
+LEAST_COMPILE_S = 0.3  # no kernel compiles faster, so a step that took less has compiled none
 
 
 @dataclass(frozen=True)
 class Bounds:
-    floor_bytes: int
     max_chunk_tokens: int
-    seconds: float  # past this, only the shapes run without which nothing could be predicted
-    logits_bytes: int | None = None  # the budget in force, if the engine has a hook for it
+    seconds: float
     too_large: tuple[ProbeShape, ...] = ()  # on these an earlier boot ran out of memory
     compiles: bool = True  # whether a slow step may have been compiling kernels
+    is_tight: bool = False  # whatever is free now, since the cache's size is pinned
 
 
-def next_shape(probings: Mapping[int, Probing], bounds: Bounds) -> ProbeShape | None:
-    """None ends the probe."""
-    reach = shapes.common_reach(probings)
-    chunks, history = shapes.chunks(bounds.max_chunk_tokens, reach), shapes.slowest(probings)
+def next_shape(history: Sequence[Measurement], reach: Reach, free_bytes: int, bounds: Bounds) -> ProbeShape | None:
+    """Return None to end the probe. `free_bytes` is what the tightest rank has above its floor."""
     if not history:
-        return ProbeShape(chunks[0], 0)
-    if len(history) >= MAX_STEPS:
+        return first_shape(reach, bounds)
+    if history[0].error:  # then it can run nothing
         return None
-    again = shapes.to_repeat(history) if bounds.compiles or len(history) == 1 else None
-    return again or next(_Plan(probings, bounds, reach, history).candidates(), None)
+    return to_repeat(history, bounds.compiles) or next(Plan(history, reach, free_bytes, bounds).shapes(), None)
 
 
-class _Plan:
-    def __init__(
-        self, probings: Mapping[int, Probing], bounds: Bounds, reach: Reach, history: Sequence[Measurement]
-    ) -> None:
-        self._probings, self._bounds, self._reach = probings, bounds, reach
-        self._split = shares({rank: probing.reading for rank, probing in probings.items()}, bounds.floor_bytes)
-        self._costs = {rank: Costs(Probed(probing.measured, 1, 0)) for rank, probing in probings.items()}
-        self._done = last_runs(history)
-        self._spent_s = sum(m.seconds + shapes.ROUND_S for m in self._done.values())
-        self._history, self._chunks = history, shapes.chunks(bounds.max_chunk_tokens, reach)
+def first_shape(reach: Reach, bounds: Bounds) -> ProbeShape:
+    return ProbeShape(_halves(reach, bounds)[0], 0)
 
-    def candidates(self) -> Iterator[ProbeShape]:
-        """Row by row: a small chunk is quick even on a long prefix, and shows what a larger one can take at most."""
-        seconds, chunks = self._bounds.seconds, self._chunks
-        for chunk in chunks:
-            yield from self._along_row(chunk, essential=3 if chunk == chunks[0] else 1)
-            if ProbeShape(chunk, 0) not in self._done:
-                break
-        if any(costs.cheaper_from(self._reach.context_tokens) for costs in self._costs.values()):
-            yield from self._along_row(chunks[0] // 2, essential=0)  # the last resort, where small steps are costly
-        widest = max(shape.chunk_tokens for shape in self._done if shape.is_plain)
-        for index, series in enumerate(shapes.in_company(widest, self._bounds.max_chunk_tokens, self._reach)):
-            shape = next((shape for shape in series if shape not in self._done or self._done[shape].error), None)
-            if shape and self._may_run(shape, seconds * COMPANY_TIME if index else None):
-                yield shape
-        carves = all(probing.can_carve for probing in self._probings.values())
-        yield from (shape for shape in self._variants(carves) if self._may_run(shape, None if carves else seconds))
-        finer = (shape for costs in self._costs.values() for shape in _refinements(costs.probe, self._reach))
-        # Some kernels are compiled anew for each size of chunk, and no refinement is worth that.
-        extra_s = sum(
-            m.seconds
-            for m in self._history
-            if m.shape.is_plain and m.shape.chunk_tokens not in chunks and m is not self._done[m.shape]
-        )
-        yield from (shape for shape in finer if self._may_run(shape, seconds * REFINING_TIME - extra_s, refines=True))
 
-    def _along_row(self, chunk_tokens: int, essential: int) -> Iterator[ProbeShape]:
-        """Where the next prefix seems too large, a shorter stride may show that the cost had only jumped."""
-        row, page = shapes.prefixes(chunk_tokens, self._reach), self._reach.page_tokens
-        end = max((r.prefix_tokens for r in self._done if r.is_plain and r.chunk_tokens == chunk_tokens), default=-1)
-        if end >= row[-1]:
+def was_tight(probed: Probed, free_bytes: int) -> bool:
+    """Tell whether a probe with so much free memory had little to spare, and so may have left shapes out."""
+    return free_bytes < TIGHT_STEPS * max(step.reserved_bytes for step in probed.measured)
+
+
+def to_repeat(history: Sequence[Measurement], compiles: bool) -> ProbeShape | None:
+    """Return the last step if it seems to have compiled kernels: tuning them takes memory that no later step does."""
+    *earlier, last = history
+    if last.error or any(step.shape == last.shape for step in earlier):
+        return None
+    was_slow = compiles and last.seconds > max(LEAST_COMPILE_S, 2 * _seconds(earlier, last.shape))
+    return last.shape if was_slow or not earlier else None
+
+
+class Plan:
+    """Each method yields the shapes that it still wants and that may run, the most needed first."""
+
+    def __init__(self, history: Sequence[Measurement], reach: Reach, free_bytes: int, bounds: Bounds) -> None:
+        self._reach, self._free_bytes, self._bounds = reach, free_bytes, bounds
+        self._done = {step.shape: step for step in history}
+        self._spent_s = sum(step.seconds for step in self._done.values())
+        self._profile = Profile(Probed(tuple(history), 1, 0), reach.page_tokens)
+        self._table = self._profile.live
+
+    def shapes(self) -> Iterator[ProbeShape]:
+        halves = _halves(self._reach, self._bounds)
+        yield from self._in_order(ProbeShape(halves[0], prefix) for prefix in self._prefixes(halves[0])[:3])
+        yield from self._in_order(ProbeShape(size, 0) for size in halves)
+        yield from self.batches()
+        yield from self._prompt_logprobs()
+        for size in self._table.listed_sizes:
+            yield from self._along_row(size)
+        yield from self._edge()
+        yield from self._fine_sizes(halves[-1])
+        yield from self._workspaces()
+        yield from self._between_prefixes()
+
+    def batches(self) -> Iterator[ProbeShape]:
+        """Sample and decode for ever more requests, and then put the most beside a chunk."""
+        reach, step_tokens, seconds = self._reach, self._bounds.max_chunk_tokens, self._bounds.seconds
+        yield from self._in_order(ProbeShape(count, 0, count) for count in _widths(min(reach.requests, step_tokens)))
+        if reach.decode_tokens:
+            prefix_tokens = self._prefixes(self._table.sizes[0])[-1]
+            decoding = (ProbeShape(0, prefix_tokens, decodes=count) for count in _widths(reach.requests))
+            yield from self._in_order(decoding, seconds)
+        width, sizes = self._table.widest_batch, self._table.listed_sizes[::-1]
+        shared = [ProbeShape(size, 0, min(width, size // 2)) for size in sizes if min(width, size // 2) > 1]
+        yield from self._first_of(shared)
+        if reach.mixes and width > 1:
+            most_tokens = min(reach.context_tokens - 1, step_tokens - (width - 1) * reach.decode_tokens)
+            mixed = [ProbeShape(min(size, most_tokens), 0, decodes=width - 1) for size in sizes if most_tokens > 1]
+            yield from self._first_of(mixed)
+
+    def _prompt_logprobs(self) -> Iterator[ProbeShape]:
+        if self._reach.logprobs:
+            listed = (size for size in _halves(self._reach, self._bounds) if size in self._table.rows)
+            sizes = {min(size, self._reach.context_tokens - 1) for size in (chunks.SMALLEST_LOGPROBS_TOKENS, *listed)}
+            shapes = (ProbeShape(size, 0, logprobs=True) for size in sorted(sizes))
+            yield from self._in_order(shapes, self._bounds.seconds)
+
+    def _along_row(self, size: int) -> Iterator[ProbeShape]:
+        """Go straight to the longest prefix if a smaller size has shown what that takes at most. Otherwise climb."""
+        prefixes, end_tokens, seconds = self._prefixes(size), self._table.rows[size].end, self._bounds.seconds
+        smaller_ends = (self._table.rows[smaller].end for smaller in self._table.sizes if smaller < size)
+        if not end_tokens and max(smaller_ends, default=0) >= prefixes[-1]:
+            yield from self._in_order([ProbeShape(size, prefixes[-1])], seconds)
+        yield from self._in_order((ProbeShape(size, prefix) for prefix in prefixes if prefix > end_tokens), seconds)
+
+    def _edge(self) -> Iterator[ProbeShape]:
+        """Where a size costs more than a larger one, bisect for the last that does. It is often one token short."""
+        costly, cheap = self._table.last_costly_tokens, self._table.cheaper_from_tokens
+        if cheap > costly * (1 + CLEAR_DIFFERENCE):
+            is_listed = cheap in _halves(self._reach, self._bounds)
+            size = cheap - 1 if is_listed else (costly + cheap) // 2
+            yield from self._in_order([ProbeShape(size, self._prefixes(cheap)[-1])], self._bounds.seconds)
+
+    def _fine_sizes(self, launch_tokens: int) -> Iterator[ProbeShape]:
+        if self._bounds.is_tight or was_tight(self._profile.probed, self._free_bytes):
+            sizes = sorted(chunks.fine_sizes(launch_tokens, self._reach.chunk_page_tokens))
+            yield from self._in_order((ProbeShape(size, 0) for size in sizes), self._bounds.seconds)
+
+    def _workspaces(self) -> Iterator[ProbeShape]:
+        """Run the costliest chunk in ever larger workspaces, for as long as a larger one could take less in all."""
+        if not self._reach.can_carve:
             return
-        index, prefix = next((index, prefix) for index, prefix in enumerate(row) if prefix > end)
-        strides = (-(-round(max(end, row[1]) * factor) // page) * page for factor in CREEP_FACTORS if end > 0)
-        options = (
-            ProbeShape(chunk_tokens, length) for length in (prefix, *(stride for stride in strides if stride < prefix))
-        )
-        yield from (
-            shape for shape in options if self._may_run(shape, None if index < essential else self._bounds.seconds)
-        )
-
-    def _variants(self, carves: bool) -> Iterator[ProbeShape]:
-        """The largest shape again: with a smaller logits budget, and in ever larger workspaces until one holds it."""
-        by_size = sorted((shape for shape in self._done if shape.is_plain), key=size_of, reverse=True)
-        measured = [last_runs(probing.measured) for probing in self._probings.values()]
-        live_bytes, logits_bytes = max(own[by_size[0]].live_bytes for own in measured), self._bounds.logits_bytes
-        if logits_bytes and live_bytes > 4 * OVERFLOW_BYTES and by_size[0].prefix_tokens:
-            quarter_bytes = max(MIB, min(logits_bytes, live_bytes) // 4 // MIB * MIB)
-            yield dataclasses.replace(by_size[0], logits_bytes=quarter_bytes)
-        tried = (shape.plain for shape in self._done if shape.workspace_percent)
-        roomy = (r for r in by_size if self._has_room(dataclasses.replace(r, workspace_percent=WORKSPACE_PERCENTS[2])))
-        if not carves or (largest := max([*tried, *itertools.islice(roomy, 1)], key=size_of, default=None)) is None:
+        best = best_trial(self._done.values())
+        plain = best.shape.plain if best else self._costliest_chunk()
+        if plain is None:
             return
-        yield from self._in_workspaces(largest, measured)
-        # Where much is only feared to be stranded in a smaller chunk's workspace, see how much is.
-        half = next((shape for shape in by_size if shape.chunk_tokens == largest.chunk_tokens // 2), None)
-        if half and self._is_held(largest, measured):
-            peaks = [costs.probe.prefill(*size_of(half)) for costs in self._costs.values()]
-            if any(peak.reserved_bytes > peak.live_bytes * FEARED_FACTOR for peak in peaks):
-                yield from self._in_workspaces(half, measured)
+        least_bytes = best.reserved_bytes - NOISE_BYTES if best else math.inf
+        live_bytes = self._done[plain].live_bytes
+        percents = (percent for percent in WORKSPACE_PERCENTS if live_bytes * percent / 100 < least_bytes)
+        yield from self._in_order(dataclasses.replace(plain, workspace_percent=percent) for percent in percents)
 
-    def _in_workspaces(
-        self, plain: ProbeShape, measured: Sequence[Mapping[ProbeShape, Measurement]]
-    ) -> Iterator[ProbeShape]:
-        options = (dataclasses.replace(plain, workspace_percent=percent) for percent in WORKSPACE_PERCENTS)
-        if not self._is_held(plain, measured):
-            yield from itertools.islice((shape for shape in options if shape not in self._done), 1)
+    def _costliest_chunk(self) -> ProbeShape | None:
+        """Of those that take about as much, choose the quickest."""
+        plain = (step for step in self._done.values() if step.shape.is_plain and not step.error)
+        percent = WORKSPACE_PERCENTS[0]
+        steps = [step for step in plain if self._fits(dataclasses.replace(step.shape, workspace_percent=percent))]
+        most_bytes = max((step.live_bytes for step in steps), default=0)
+        costliest = (step.shape for step in steps if step.live_bytes >= most_bytes - NOISE_BYTES)
+        return min(costliest, key=lambda shape: (-shape.chunk_tokens, shape.prefix_tokens), default=None)
 
-    @staticmethod
-    def _is_held(plain: ProbeShape, measured: Sequence[Mapping[ProbeShape, Measurement]]) -> bool:
-        carved = (shape for shape in measured[0] if shape.workspace_percent and shape.plain == plain)
-        return any(all(was_held(own[shape], own[plain]) for own in measured) for shape in carved)
+    def _between_prefixes(self) -> Iterator[ProbeShape]:
+        """Halve the stretches of a row in which the cost rises, since a look-up there takes their upper end."""
+        page_tokens, stretches = self._reach.page_tokens, []
+        for size, row in self._table.rows.items():
+            for (low, low_bytes), (high, high_bytes) in itertools.pairwise(zip(row.places, row.costs, strict=True)):
+                is_wide = high - low > max(size, 2 * page_tokens, row.end // STRIDE**2)
+                if is_wide and is_clearly_more(high_bytes, low_bytes):
+                    middle = (low + high) // 2 // page_tokens * page_tokens
+                    stretches.append(((high_bytes - low_bytes) * (high - low), ProbeShape(size, middle)))
+        for _, shape in sorted(stretches, key=lambda stretch: -stretch[0]):
+            yield from self._in_order([shape], self._bounds.seconds * REFINING_SHARE)
 
-    def _may_run(self, shape: ProbeShape, until_s: float | None, refines: bool = False) -> bool:
-        if shape in self._done:
+    def _in_order(self, series: Iterable[ProbeShape], until_s: float = math.inf) -> Iterator[ProbeShape]:
+        """Yield the first of a rising series that has not run. One that failed or does not fit ends the series."""
+        shape = next((shape for shape in series if shape not in self._done or self._done[shape].error), None)
+        if shape is None or shape in self._done or not self._fits(shape):
+            return
+        if self._spent_s + _seconds(list(self._done.values()), shape) / 2 <= until_s:
+            yield shape
+
+    def _first_of(self, options: Sequence[ProbeShape]) -> Iterator[ProbeShape]:
+        if not any(shape in self._done for shape in options):
+            yield from itertools.islice(filter(self._fits, options), 1)
+
+    def _fits(self, shape: ProbeShape) -> bool:
+        if any(shape.includes(failed) and shape.is_batch == failed.is_batch for failed in self._bounds.too_large):
             return False
-        in_time = until_s is None or self._spent_s + shapes.seconds(self._done.values(), shape) / 2 <= until_s
-        return in_time and self._has_room(shape, refines)
+        return self._reserved_bytes(shape) <= self._free_bytes
 
-    def _has_room(self, shape: ProbeShape, refines: bool = False) -> bool:
-        # A size between two rows was tried because it might cost more than the larger row does.
-        failures = (f for f in self._bounds.too_large if refines or not f.is_plain or f.chunk_tokens in self._chunks)
-        if any(shapes.includes(shape, failed) for failed in failures):
-            return False
-        factor = REFINING_MARGIN if refines else 1
-        return all(
-            self._reserved_bytes(rank, shape) * factor <= share.free_bytes for rank, share in self._split.items()
-        )
+    def _reserved_bytes(self, shape: ProbeShape) -> float:
+        table = self._profile.plain
+        if shape.is_batch:
+            return table.batch(shape.width).bytes
+        if shape.workspace_percent:  # a tensor that does not fit into the workspace comes on top
+            return self._done[shape.plain].live_bytes * (shape.workspace_percent / 100 + 1 / 2)
+        size_bytes = table.chunk(shape.chunk_tokens, shape.prefix_tokens).bytes
+        if shape.chunk_tokens in table.listed_sizes and 0 < shape.prefix_tokens <= chunks.SMALLEST_CHUNK_TOKENS:
+            # A smaller size's jump need not be this one's, and its first stride will show that.
+            size_bytes = min(size_bytes, 2 * self._done[ProbeShape(shape.chunk_tokens, 0)].reserved_bytes)
+        if shape.logprobs:
+            size_bytes = max(size_bytes, table.logprobs_bytes(shape.chunk_tokens))
+        return size_bytes + (table.batch(shape.width).bytes if shape.width > 1 else 0)
 
-    def _reserved_bytes(self, rank: int, shape: ProbeShape) -> float:
-        costs, chunk, prefix = self._costs[rank], shape.chunk_tokens, shape.prefix_tokens
-        if shape.logprobs and (smaller := [m for m in self._probings[rank].measured if m.shape.logprobs]):
-            return smaller[-1].reserved_bytes * chunk / smaller[-1].shape.chunk_tokens
-        if not shape.is_alone:
-            return costs.step(shape).reserved_bytes * EXTRAPOLATION_MARGIN
-        if not shape.is_plain:  # a tensor that does not fit into a workspace comes on top
-            peak = costs.probe.prefill(chunk, prefix)
-            return (
-                peak.live_bytes * (shape.workspace_percent / 100 + 0.5) if shape.workspace_percent else peak.live_bytes
-            )
-        # At the same prefix, a new row's step is longer than those that it is extrapolated from.
-        shift = 0 if chunk in costs.probe.live.rows else chunk // 2
-        extrapolated = costs.probe.prefill(chunk, prefix + shift).reserved_bytes * EXTRAPOLATION_MARGIN
-        return min(extrapolated, costs.probe.reserved.scaled(chunk, prefix))
+    def _prefixes(self, size: int) -> list[int]:
+        """A last stride that is much shorter than the one before would give a slope made of noise."""
+        page = self._reach.page_tokens
+        longest = max(0, (self._reach.context_tokens - size - 1) // page * page)
+        strides = (-(-chunks.SMALLEST_CHUNK_TOKENS * STRIDE**power // page) * page for power in itertools.count())
+        return sorted({0, longest, *itertools.takewhile(lambda prefix: prefix * 3 // 2 < longest, strides)})
 
 
-def _refinements(cost: Transients, reach: Reach) -> Iterator[ProbeShape]:
-    """Halve the intervals in which the cost bends or jumps: between two prefixes, or between two chunk sizes."""
-    page, rows = reach.page_tokens, cost.live.rows
-    longest = max(row.xs[-1] for row in rows.values())
-    for chunk, row in rows.items():  # finish a row before it is trusted
-        wanted = (prefix for prefix in shapes.prefixes(chunk, reach) if row.xs[-1] < prefix <= longest)
-        yield from (ProbeShape(chunk, prefix) for prefix in itertools.islice(wanted, 1))
-    # Elsewhere a row may be estimated, and seem to cost more than a larger chunk's that was measured.
-    columns = [cost.live.column(prefix) for prefix in shapes.prefixes(max(rows), reach)]
-    drops = ((low.xs[-1], high.xs[0]) for column in columns for low, high in itertools.pairwise(column.stretches))
-    yield from _between(drops)
-    for chunk, row in reversed(rows.items()):
-        for low, high in _doubtful(row):
-            if high - low > max(FINEST_TOKENS, page, low // 32):
-                yield ProbeShape(chunk, (low + high) // 2 // page * page)
-    columns = [
-        cost.live.column(x) for x in sorted({x for row in rows.values() for x in row.xs if x <= rows[max(rows)].xs[-1]})
-    ]
-    yield from _between(gap for column in columns for curve in column.stretches for gap in _doubtful(curve))
+def _halves(reach: Reach, bounds: Bounds) -> list[int]:
+    """Return them from the smallest up. Several prompts can fill a chunk that is longer than the context."""
+    fullest_tokens = max(1, (reach.context_tokens - 1) * reach.requests)
+    sizes = chunks.halves(bounds.max_chunk_tokens, reach.chunk_page_tokens)
+    return sorted({min(size, fullest_tokens) for size in sizes})
 
 
-def _doubtful(curve: Curve) -> Iterator[tuple[int, int]]:
-    for left, (low, high) in enumerate(itertools.pairwise(curve.xs)):
-        if (doubt := curve.doubt(left)) > TOLERATED_DOUBT and doubt * curve.at(high) > TOLERATED_BYTES:
-            yield low, high
+def _widths(most: int) -> list[int]:
+    """A short first stride tells a cost that any batch has from one that grows with it."""
+    rising = itertools.takewhile(lambda count: count < most, (2 * STRIDE**power for power in itertools.count()))
+    return sorted({*rising, most} - {0, 1})
 
 
-def _between(chunks: Iterable[tuple[int, int]]) -> Iterator[ProbeShape]:
-    return (ProbeShape((low + high) // 2, 0) for low, high in chunks if high > low * FINEST_CHUNK_RATIO)
+def _seconds(history: Sequence[Measurement], shape: ProbeShape) -> float:
+    """Return the most that a step can take, going by any other in proportion to its tokens and its length."""
+
+    def scaled(step: Measurement) -> float:
+        tokens, other_tokens = shape.chunk_tokens + shape.decodes, step.shape.chunk_tokens + step.shape.decodes
+        longer = (tokens + shape.prefix_tokens) / (other_tokens + step.shape.prefix_tokens)
+        return step.seconds * max(1, tokens / other_tokens) * max(1, longer)
+
+    return min((scaled(step) for step in history if not step.error), default=0)

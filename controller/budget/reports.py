@@ -1,6 +1,7 @@
 """Boot reports: what a boot measured and decided, in a stored format."""
 
 import contextlib
+import dataclasses
 import datetime
 import json
 import os
@@ -10,10 +11,10 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from tidegate.adapters.protocol.messages import Offer
+from tidegate.adapters.protocol.messages import Offer, Probed
 from tidegate.controller import storage
 from tidegate.controller.budget.fitting import BudgetRequest
-from tidegate.controller.budget.offers import cost_models
+from tidegate.controller.budget.offers import profile_of
 from tidegate.controller.errors import Refusal
 
 FORMAT = "tidegate-boot-report"
@@ -30,7 +31,7 @@ class Outcome:
     context_tokens: int
     chunk_tokens: int
     min_chunk_tokens: int
-    late_bytes: tuple[int, ...]  # by rank
+    late_bytes: tuple[int, ...]  # by rank: what warm-up took beyond the engine's estimate
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Report:
     engine_version: str
     model: str
     model_context_tokens: int  # an offer has only the length that the engine was launched with
-    fingerprint: str  # of the launch settings that bear on memory
+    fingerprint: str  # of its profile
     request: BudgetRequest
     offers: tuple[Offer, ...]  # by rank
     outcome: Outcome | None = None  # None if the boot ended before the KV cache was allocated
@@ -102,22 +103,19 @@ def load(path: Path) -> Report:
     if not _is_sound(report):
         raise Refusal(f"{path}: damaged: it has no ranks, or a size that is not positive")
     try:
-        cost_models(dict(enumerate(report.offers)))
+        profile_of(dict(enumerate(report.offers)))
     except (LookupError, ValueError, ArithmeticError) as error:
         raise Refusal(f"{path}: damaged: its probed steps contradict each other") from error
     return report
 
 
-def last_late_bytes(folder: Path, fingerprint: str) -> dict[int, int]:
-    """From the newest boot with the same launch settings that got as far as warm-up."""
-    for path in sorted(folder.glob(_PATTERN), reverse=True)[:KEPT_REPORTS]:
-        try:
-            report = load(path)
-        except Refusal:
-            continue
-        if report.fingerprint == fingerprint and report.outcome:
-            return report.late_bytes
-    return {}
+def is_usable(probed: Probed) -> bool:
+    """Tell whether steps can be looked up in a profile that has come from a file."""
+    steps = (*probed.measured, *probed.served, *probed.too_large)
+    has_a_chunk = any(step.shape.is_plain and not step.error for step in probed.measured)
+    has_sizes = all(min(step.shape.chunk_tokens or step.shape.decodes, step.shape.requests) > 0 for step in steps)
+    in_range = next(_out_of_range(dataclasses.asdict(probed), ""), None) is None
+    return has_a_chunk and has_sizes and in_range and probed.max_requests > 0
 
 
 def _refuse_constant(word: str) -> None:
@@ -141,13 +139,7 @@ def _is_sound(report: Report) -> bool:
     sizes: list[float] = [len(report.offers), report.model_context_tokens, report.request.max_chunk_tokens]
     for offer in report.offers:
         sizes += [int(offer.kv.bytes_per_token), offer.kv.page_tokens, offer.model_context_tokens]
-        if offer.probed:
-            sizes.append(sum(m.shape.is_plain and not m.error for m in offer.probed.measured))
-            steps = (*offer.probed.measured, *offer.probed.served)
-            sizes += [
-                offer.probed.max_requests,
-                *(min(m.shape.chunk_tokens or m.shape.decodes, m.shape.requests) for m in steps),
-            ]
+        sizes.append(offer.probed is None or is_usable(offer.probed))
         if states := offer.kv.states:
             sizes += [states.slot_bytes, states.slots_per_request, states.requests]
     return all(size > 0 for size in sizes)

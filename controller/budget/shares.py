@@ -24,23 +24,19 @@ def shares(readings: Mapping[int, Reading], floor_bytes: int) -> dict[int, Share
     sharers: collections.Counter[str] = collections.Counter()
     held: collections.Counter[str] = collections.Counter()
     for reading in readings.values():
-        for pool in {reading.pool, _host_of(reading)}:
+        for pool in {reading.pool, reading.host}:
             sharers[pool] += 1
             held[pool] += reading.reserved_bytes
 
-    def share(own: Reading) -> Share:
-        count, host = sharers[own.pool], _host_of(own)
-        total, floor = own.total_bytes // count, math.ceil(floor_bytes / count)
-        outside = total - (own.available_bytes + held[own.pool]) // count
-        if own.host_available_bytes is not None:
-            on_host = (own.host_available_bytes + held[host] - floor_bytes) // sharers[host]
+    def share(reading: Reading) -> Share:
+        count, host = sharers[reading.pool], reading.host
+        total, floor = reading.total_bytes // count, math.ceil(floor_bytes / count)
+        outside = total - (reading.available_bytes + held[reading.pool]) // count
+        if reading.host_available_bytes is not None:
+            on_host = (reading.host_available_bytes + held[host] - floor_bytes) // sharers[host]
             outside = max(outside, total - floor - on_host)
-        if own.limit_bytes is not None and own.limit_bytes - floor_bytes < total - outside - floor:
-            total, outside, floor = own.limit_bytes, 0, floor_bytes
-        return Share(total, outside, floor, total - outside - floor - own.reserved_bytes)
+        if reading.limit_bytes is not None and reading.limit_bytes - floor_bytes < total - outside - floor:
+            total, outside, floor = reading.limit_bytes, 0, floor_bytes
+        return Share(total, outside, floor, total - outside - floor - reading.reserved_bytes)
 
     return {rank: share(reading) for rank, reading in readings.items()}
-
-
-def _host_of(reading: Reading) -> str:
-    return reading.pool.partition("/")[0]

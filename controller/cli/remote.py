@@ -113,6 +113,7 @@ def set_knobs(
 
 def restart(
     wait: Annotated[bool, typer.Option(help="Return only once it serves again.")] = True,
+    cold: Annotated[bool, typer.Option("--cold", help="Keep nothing: load the weights and measure anew.")] = False,
     admin: Admin = DEFAULT_ADMIN_ADDRESS,
     token_file: TokenFile = None,
     tls_ca: TlsCa = None,
@@ -121,7 +122,7 @@ def restart(
     target, shown = Target(admin, token_file, tls_ca), ""
     known = _status(target)["failures"]
     with admin_client(target) as client:
-        wanted = client.Restart(pb.RestartRequest(), timeout=READ_TIMEOUT_S).generation
+        wanted = client.Restart(pb.RestartRequest(cold=cold), timeout=READ_TIMEOUT_S).generation
     while wait:
         now = _status(target)
         if now["state"] == "ready" and now["generation"] >= wanted:

@@ -147,8 +147,7 @@ def _resizing(plain: Plain, cache: Plain) -> str:
         f"{'pinned' if cache['pinned'] else 'auto'}, from {cache['min_tokens']:,} to {cache['max_tokens']:,} tokens": 1,
         f"{cache['boot_tokens']:,} at boot": cache["boot_tokens"] != plain["kv_tokens"],
         f"{show_bytes(cache['returned_bytes'])} returned": cache["returned_bytes"],
-        f"{cache['lent_tokens']:,} lent until a long prompt comes": cache["lent_tokens"],
-        f"on its way to {wanted_tokens:,}": wanted_tokens + cache["lent_tokens"] != plain["kv_tokens"],
+        f"on its way to {wanted_tokens:,}": wanted_tokens != plain["kv_tokens"],
     }
     return "; ".join(part for part, shown in parts.items() if shown)
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from tidegate.adapters.memory.exhaustion import EMPTY_BYTES, obtainable_bytes
+from tidegate.adapters.memory.exhaustion import EMPTY_BYTES, obtainable_bytes, says_out_of_memory
 from tidegate.adapters.protocol.messages import Failure
 from tidegate.controller.config.units import show_bytes
 from tidegate.workers.spec import DaemonView, WorkerView
@@ -14,6 +14,11 @@ FRESH_S = 10
 _USAGE_ERROR = re.compile(r": error: (.*)")  # argparse's, which comes after all of its usage text
 _SHARD_ENDED = re.compile(r"Weight cache daemon.* exited.*")
 _EXCEPTION = re.compile(r"(?:^|[\])] )((?:\w+\.)*\w*(?:Error|Exception): .*)")
+# After the engines' tags and time stamps: a Python exception, or what C++, CUDA and NCCL print as they abort.
+_ERROR_LINE = re.compile(
+    r"(?:\s|\([\w =]+\)|\[[^\]'\"]*\]:?|(?:ERROR|CRITICAL) [\d: -]+|\S+ \[\d+\] \S+:\d+ )*"
+    r"((?:(?:\w+\.)*\w*(?:Error|Exception)\b|what\(\):|terminate called|CUDA error|NCCL WARN|cuda\w* ).*)"
+)
 
 
 def first_failure(views: Mapping[int, WorkerView]) -> tuple[int, Failure]:
@@ -51,6 +56,11 @@ def last_error(output: Sequence[str], lines: int = SHOWN_LINES) -> tuple[str, Se
         if match := _USAGE_ERROR.search(tail[index]):
             return match[1][:MAX_ERROR_CHARS], tail[index:]
     return "", tail
+
+
+def output_says_out_of_memory(output: Sequence[str]) -> bool:
+    """Only a line that begins with an error counts, since an engine that logs requests also shows users' prompts."""
+    return any(says_out_of_memory(match[1]) for line in output if (match := _ERROR_LINE.match(line)))
 
 
 def end_of_daemon(daemon: DaemonView, whose: str) -> str:

@@ -7,8 +7,7 @@ from typing import Any
 
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
-from tidegate.adapters.cost.step_log import merged
-from tidegate.adapters.memory.exhaustion import says_out_of_memory
+from tidegate.adapters.memory.profile import highest
 from tidegate.adapters.protocol.messages import Knobs, Measurement, Message
 from tidegate.controller.cluster import causes
 from tidegate.controller.cluster.calls import gather, is_death
@@ -118,7 +117,7 @@ class Group:
     def steps(self) -> tuple[Measurement, ...] | None:
         """None unless all workers answer at once."""
         logs = [log for log in gather(self._call_all("steps", self.generation), QUICK_S).values() if type(log) is tuple]
-        return merged(*logs) if len(logs) == len(self._workers) else None
+        return highest(*logs) if len(logs) == len(self._workers) else None
 
     def renew_hold(self) -> None:
         """Does not wait."""
@@ -175,8 +174,8 @@ class Group:
         cause = ", ".join(filter(None, (failure.cause, causes.lack_of_memory(view, failure))))
         if not detail:  # then its output is all there is, as after an abort in C++
             error, detail = self.last_output(index)
-            cause += f"; last error: {error}" * bool(error)
-            out_of_memory |= says_out_of_memory(detail)
+            cause += f"; last error: {error}" if error else ""
+            out_of_memory |= causes.output_says_out_of_memory(detail.splitlines())
         return EngineFailure(
             f"{who}: {cause}\n{detail}\nThe whole log is in {view.log_path} on that node.",
             out_of_memory,

@@ -4,20 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tidegate.controller.config.units import GIB
+from tidegate.controller.state.checkpoint import DaemonFailures
 from tidegate.workers.engines import ENGINES
 from tidegate.workers.engines.flags import values_of
 from tidegate.workers.inspection import NodeFacts
 from tidegate.workers.spec import LaunchSpec
 
 WORTH_KEEPING_BYTES = 2 * GIB  # for a rank; less loads in about the time that a daemon takes to start
-
-
-@dataclass(frozen=True)
-class Experience:
-    """With the daemon, under this config."""
-
-    failure: str = ""  # of a boot with a new one
-    stale: bool = False  # a boot with the one that runs has failed
 
 
 @dataclass(frozen=True)
@@ -31,7 +24,9 @@ def is_wanted(wanted: bool | None, device: str) -> bool:
     return device != "cpu" if wanted is None else wanted
 
 
-def decide(wanted: bool | None, specs: Sequence[LaunchSpec], facts: Sequence[NodeFacts], past: Experience) -> Keeping:
+def decide(
+    wanted: bool | None, specs: Sequence[LaunchSpec], facts: Sequence[NodeFacts], past: DaemonFailures
+) -> Keeping:
     """`wanted` is None for `auto`. The daemons of all nodes load together, or none does."""
     spec = specs[0]
     if not is_wanted(wanted, spec.device):
@@ -49,14 +44,7 @@ def decide(wanted: bool | None, specs: Sequence[LaunchSpec], facts: Sequence[Nod
     return Keeping(True, True, "a weight daemon loads the weights, and keeps them over a restart")
 
 
-def after_failure(past: Experience, spec: LaunchSpec, gist: str) -> Experience:
-    """Of a boot. If one without the daemon fails too, the daemon was not to blame."""
-    if not spec.daemon_ports:
-        return Experience()
-    return Experience(failure=gist) if spec.reloads else Experience(past.failure, stale=True)
-
-
-def _cannot(spec: LaunchSpec, facts: Sequence[NodeFacts], past: Experience) -> str:
+def _cannot(spec: LaunchSpec, facts: Sequence[NodeFacts], past: DaemonFailures) -> str:
     if not all(own.has_weight_daemon for own in facts):
         return f"this build of {spec.engine} has no weight daemon that Tidegate can use"
     if spec.layout.dp > 1:

@@ -11,6 +11,7 @@ from tidegate.controller.cluster.reservation import Reservation, cluster_nodes
 from tidegate.controller.config.resolved import ResolvedConfig
 from tidegate.controller.config.schema import Placement
 from tidegate.controller.errors import Refusal
+from tidegate.controller.state.checkpoint import DaemonFailures
 from tidegate.controller.state.events import EventLog
 from tidegate.workers.engines import ENGINES
 from tidegate.workers.inspection import NodeFacts
@@ -40,7 +41,7 @@ class Launcher:
         group: Group,
         device: str,
         precautions: Precautions,
-        past: kept_weights.Experience,
+        past: DaemonFailures,
         events: EventLog,
         check_stop: Callable[[], None],
     ) -> list[LaunchSpec]:
@@ -123,7 +124,6 @@ class Launcher:
                 container=config.container_spec,
                 gateway=config.listen if config.gateway.enabled else None,
                 drain_s=config.drain_timeout_s,
-                may_keep_weights=kept_weights.is_wanted(config.memory.keep_weights, device),
             )
             for node_rank, node in enumerate(self._placements)
         ]

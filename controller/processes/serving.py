@@ -20,6 +20,7 @@ from tidegate.controller.state.board import Board
 from tidegate.controller.state.commands import Commands
 from tidegate.controller.state.events import EventLog
 from tidegate.controller.state.lessons import Lessons
+from tidegate.controller.state.profiles import Profiles
 from tidegate.controller.state.snapshot import Snapshot
 from tidegate.controller.tuning.pins import Pins
 from tidegate.controller.tuning.service import TuningService
@@ -39,7 +40,8 @@ def serve(
             raise unwritable
         board, commands = Board(wiring.identity(config), events), Commands()
         pins, lessons = Pins(folder, events, strict=not succeeds), Lessons(folder, events)
-        tuning = TuningService(wiring.tuning_settings(resolved), board, pins, lessons)
+        profiles = Profiles(folder, events)
+        tuning = TuningService(wiring.tuning_settings(resolved), board, pins, profiles)
         family.tell(model=(model := facts.get("model") or _fetch_model(resolved, board)))
         _catch_signals(commands)
         with (
@@ -47,6 +49,7 @@ def serve(
             metrics_server(config.metrics.listen, board),
         ):
             try:
+                board.begin_phase("ray")
                 board.enter("starting", "starting Ray" if embedded.is_embedded() else "connecting to Ray")
                 with connected(embedded.ray_address(family, config.parallel.nodes, facts.get("ray_address"))):
                     # Ray reads its settings when it is imported, and `ray_address` makes them first.
@@ -56,7 +59,7 @@ def serve(
                     keep_serving(
                         resolved,
                         model,
-                        Parts(board, commands, pins, lessons, tuning),
+                        Parts(board, commands, pins, lessons, profiles, tuning),
                         family,
                         succeeds,
                         unwritable,

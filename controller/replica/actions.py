@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from tidegate.adapters.protocol.levers import Lever
 from tidegate.controller.errors import Lost, TidegateError
-from tidegate.controller.state.incidents import FailedRank, cause_of
+from tidegate.controller.state.incidents import OUT_OF_MEMORY, FailedRank, cause_of
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Announce:
 class Watch:
     """Look at the workers once."""
 
+    halves_margin: bool = False  # it has served quietly for long enough
+
 
 @dataclass(frozen=True)
 class Drain:
@@ -44,6 +47,7 @@ class EndEngine:
     wait_s: float = 0  # until the next launch
     failure: str = ""  # both for the events
     warning: str = ""
+    doubles_margin: bool = False  # it has run out of memory while it served
 
 
 @dataclass(frozen=True)
@@ -96,17 +100,23 @@ class Failed:
         return cause_of(self.error)
 
     @property
+    def ran_out(self) -> bool:
+        return self.cause == OUT_OF_MEMORY
+
+    @property
     def worker_lost(self) -> bool:
         return isinstance(self.error, Lost)
 
 
 @dataclass(frozen=True)
-class Avoidable:
-    """A boot has failed, and the next may get further."""
+class BootFailed:
+    """A boot has failed, with all that bears on whether the next may get further."""
 
     failure: Failed
-    change: str  # what that one will have
-    counts: bool = True  # as one of the tries that a boot gets
+    precautions: str = ""  # with which it may not run out of memory again
+    misfit: Lever | None = None  # whose hooks met other insides than they took the build to have
+    had_daemon: bool = False
+    daemon_was_new: bool = False
 
 
 @dataclass(frozen=True)
@@ -126,7 +136,7 @@ class Silent:
         return Failed(Lost(said), said)
 
 
-Outcome = Done | CutShort | Failed | Avoidable | Unfit | Silent
+Outcome = Done | CutShort | Failed | BootFailed | Unfit | Silent
 
 
 @dataclass(frozen=True)
@@ -138,3 +148,4 @@ class Observation:
     restart: bool = False  # each request is seen once
     ranks: tuple[FailedRank, ...] = ()
     change: bool = False  # seen until the switch
+    cold: bool = False  # with a restart

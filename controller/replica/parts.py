@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tidegate.controller.state.board import Board
 from tidegate.controller.state.commands import Commands
 from tidegate.controller.state.lessons import Lessons
+from tidegate.controller.state.profiles import Profiles
 from tidegate.controller.tuning.pins import Pins
 from tidegate.controller.tuning.service import TuningService
 
@@ -15,4 +16,5 @@ class Parts:
     commands: Commands
     pins: Pins
     lessons: Lessons
+    profiles: Profiles
     tuning: TuningService

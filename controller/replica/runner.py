@@ -5,24 +5,23 @@ import functools
 import time
 from collections.abc import Callable
 
-from tidegate.adapters.protocol.levers import Lever
+from tidegate.adapters.memory.exhaustion import denied_bytes
 from tidegate.adapters.protocol.messages import Knobs
 from tidegate.controller.boot.phases import Boot, Misfit
 from tidegate.controller.boot.settings import BootSettings, Earlier
-from tidegate.controller.budget.precautions import Precautions, Relaunch
-from tidegate.controller.cluster import kept_weights
+from tidegate.controller.budget.ledger import usual_margin_bytes
+from tidegate.controller.budget.precautions import Precautions, Relaunch, after_quiet_service, with_doubled_margin
 from tidegate.controller.cluster.group import Group
 from tidegate.controller.cluster.reservation import Reservation
-from tidegate.controller.errors import EngineFailure, Interrupted, Lost, TidegateError
+from tidegate.controller.errors import EngineFailure, Interrupted, TidegateError
 from tidegate.controller.replica import actions, supervisor
-from tidegate.controller.replica.actions import Action, Avoidable, CutShort, Done, Failed, Observation, Outcome, Unfit
+from tidegate.controller.replica.actions import Action, BootFailed, CutShort, Done, Failed, Observation, Outcome, Unfit
 from tidegate.controller.replica.handover import Handover
 from tidegate.controller.replica.parts import Parts
 from tidegate.controller.replica.relay import Relay
 from tidegate.controller.replica.setups import Setups
 from tidegate.controller.replica.watch import WATCH_EVERY_S, Watcher
 from tidegate.controller.state.checkpoint import Booted
-from tidegate.controller.state.incidents import OUT_OF_MEMORY
 from tidegate.controller.state.snapshot import Engine, Site, Sized, State
 from tidegate.controller.tuning import readings
 from tidegate.controller.tuning.loop import TuningLoop
@@ -41,7 +40,6 @@ class Runner:
         self._may_be_misplaced = history.generation > 0 and not history.serving  # as for another config
         self._watcher: Watcher | None = None
         self._booted: Booted | None = None
-        self._misfits, self._with_daemon = dict[Lever, str](), kept_weights.Experience()
 
     def run(self, on_ready: Callable[[bool], None]) -> TidegateError | None:
         """Returns with nothing left running: None after a stop, or the failure. If it raises, the engine runs on."""
@@ -66,14 +64,25 @@ class Runner:
             outcome = self._perform(state.action)
             if isinstance(state.action, actions.Announce):
                 on_ready(state.action.first)
-            if isinstance(outcome, Failed | Unfit):
-                self._setups.note_trouble(str(outcome.error).partition("\n")[0])
             ranks = () if isinstance(outcome, Done) else board.snapshot.failed_ranks()
             change = commands.change.is_set()  # a restart is then for the trial that follows
-            asked = commands.stop.is_set(), not change and commands.take_restart()
-            seen = Observation(outcome, time.monotonic(), time.time(), *asked, ranks, change)
+            restart = not change and commands.take_restart()
+            cold = restart and commands.take_cold()
+            if cold and not state.history.on_trial:
+                self._keep(Precautions())
+            seen = Observation(
+                outcome, time.monotonic(), time.time(), commands.stop.is_set(), restart, ranks, change, cold
+            )
             state = supervisor.step(dataclasses.replace(state, patience_s=self._patience_s), seen)
+            self._note_trouble(outcome, state.action)
         return state.action.error
+
+    def _note_trouble(self, outcome: Outcome, next_action: Action) -> None:
+        """A boot that is launched again at once, with something given up, has not failed yet."""
+        if isinstance(outcome, BootFailed) and isinstance(next_action, actions.EndEngine) and next_action.failure:
+            outcome = outcome.failure
+        if isinstance(outcome, Failed | Unfit):
+            self._setups.note_trouble(str(outcome.error).partition("\n")[0])
 
     def _perform(self, action: Action) -> Outcome:
         try:
@@ -86,6 +95,8 @@ class Runner:
                     return self._launch()
                 case actions.Watch():
                     assert self._watcher is not None
+                    if action.halves_margin:
+                        self._change_margin(after_quiet_service)
                     return self._watcher.look()
                 case actions.Announce():
                     self._announce()
@@ -130,6 +141,7 @@ class Runner:
         board, handover, history = self._board, self._handover, self._board.snapshot.history
         launcher, patient = self._setups.current.launcher, history.generation > 0 and not history.on_trial
         plan = functools.partial(launcher.bundles, history.device)
+        board.begin_phase("placement")
         try:
             if self._may_be_misplaced:
                 self._reservation.fit(plan)
@@ -141,7 +153,7 @@ class Runner:
                 handover.engines = group.clear(handover.engines)
             self._relay.now()  # the gateway may have to give `listen` up
             self._specs = launcher.preflight(
-                group, history.device, self._precautions, self._with_daemon, board.events, self._commands.check_stop
+                group, history.device, self._precautions, history.daemon, board.events, self._commands.check_stop
             )
         except TidegateError as error:
             return Unfit(error)
@@ -156,9 +168,16 @@ class Runner:
         parts, group, handover = self._parts, self._group, self._handover
         handover.engine_listen = self._specs[0].listen.reachable()
         self._use(group)
-        oom_deaths = self._board.snapshot.history.restarts[OUT_OF_MEMORY]
-        has_daemon = bool(self._specs[0].daemon_ports)
-        earlier = Earlier(parts.lessons, self._precautions, oom_deaths, parts.pins.values, self._misfits, has_daemon)
+        history = self._board.snapshot.history
+        earlier = Earlier(
+            parts.lessons,
+            self._precautions,
+            parts.profiles,
+            history.is_cold,
+            parts.pins.values,
+            history.misfits,
+            self._specs,
+        )
 
         def first_knobs(booted: Booted) -> Knobs:
             return self._put_in_service(booted).control.knobs
@@ -170,34 +189,27 @@ class Runner:
             booted = Boot(settings, earlier, self._board, group, self._commands.check).run(first_knobs)
         except TidegateError as error:
             return self._after_failed_boot(error)
-        self._with_daemon = dataclasses.replace(self._with_daemon, stale=False)
         handover.save_boot(group.generation, booted)
         self._setups.confirm()
         return Done()
 
-    def _after_failed_boot(self, error: TidegateError) -> Outcome:
+    def _after_failed_boot(self, error: TidegateError) -> BootFailed:
         spec, failure = self._specs[0], self._failed(error.cause if isinstance(error, Relaunch | Misfit) else error)
         if isinstance(error, Relaunch):
-            self._parts.lessons.keep_precautions(self._settings.memory_fingerprint, error.precautions)
-            return Avoidable(failure, str(error.precautions))
-        if isinstance(error, Lost) and not error.out_of_memory:
-            return failure
-        if isinstance(error, Misfit) and error.lever == Lever.RESIZE:
-            self._misfits[error.lever] = failure.gist
-            return Avoidable(failure, "a KV cache of one size")
-        self._with_daemon = kept_weights.after_failure(self._with_daemon, spec, failure.gist)
-        if spec.daemon_ports:  # whatever it was, the engine alone may not meet it
-            alone = "no weight daemon; `memory.keep_weights: false` starts with that"
-            return Avoidable(failure, alone if spec.reloads else "the weights loaded anew", counts=False)
-        if isinstance(error, Misfit):
-            self._misfits[error.lever] = failure.gist
-            return Avoidable(failure, "guard mode; `memory.mode: guard` starts with that")
-        return failure
+            self._keep(error.precautions)
+        return BootFailed(
+            failure,
+            precautions=str(error.precautions) if isinstance(error, Relaunch) else "",
+            misfit=error.lever if isinstance(error, Misfit) else None,
+            had_daemon=bool(spec.daemon_ports),
+            daemon_was_new=spec.reloads,
+        )
 
     def _announce(self) -> None:
         site = self._board.snapshot.site
         assert site is not None
         self._relay.now()
+        self._board.begin_phase("")
         self._board.enter("ready", f"serving at {site.endpoint}")
         self._parts.tuning.start()
         self._setups.note_serving()
@@ -213,6 +225,8 @@ class Runner:
         for kind, message in (("failure", action.failure), ("warning", action.warning)):
             if message:
                 self._board.events.add(kind, message)
+        if action.doubles_margin:
+            self._change_margin(functools.partial(with_doubled_margin, denied_bytes=denied_bytes(action.failure)))
         self._withdraw("restarting" if self._board.snapshot.history.has_served else "starting", action.detail)
         self._reservation.stop_engines()
 
@@ -221,11 +235,11 @@ class Runner:
             self._end_engine(actions.EndEngine("launching with the new config"))
             self._setups.switch()
         else:
-            said = f"the new config did not boot: {action.cause}"
-            self._end_engine(actions.EndEngine("going back to the last config", failure=said))
+            failure = f"the new config did not boot: {action.cause}"
+            self._end_engine(actions.EndEngine("going back to the last config", failure=failure))
             self._setups.revert(action.cause)
         self._board.post(site=None, sized=None)
-        self._may_be_misplaced, self._misfits, self._with_daemon = True, {}, kept_weights.Experience()
+        self._may_be_misplaced = True
 
     def _wait(self, action: actions.Wait) -> None:
         if action.detail:
@@ -258,6 +272,13 @@ class Runner:
         self._parts.tuning.close()
         self._board.withdraw(state, detail)
         self._handover.save()
+
+    def _change_margin(self, changed: Callable[[Precautions, int], Precautions]) -> None:
+        if budget := self._board.snapshot.budget:
+            self._keep(changed(self._precautions, usual_margin_bytes(budget.ranks[0].total_bytes)))
+
+    def _keep(self, precautions: Precautions) -> None:
+        self._parts.lessons.keep(self._settings.memory_fingerprint, precautions)
 
     def _failed(self, error: TidegateError) -> Failed:
         return Failed(error, self._board.events.scrub(str(error)).partition("\n")[0])

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass, replace
 
+from tidegate.controller.budget.precautions import QUIET_S
+from tidegate.controller.replica import retries
 from tidegate.controller.replica.actions import (
     Action,
     Adopt,
     Announce,
-    Avoidable,
+    BootFailed,
     Done,
     Drain,
     EndEngine,
@@ -29,7 +31,6 @@ MAX_BACK_OFF_S = 300
 STABLE_S = 600  # after serving this long, the next failure counts as a first one
 RECHECK_S = 10
 FIRST_BOOT_TRIES = 3  # where a worker was lost
-MAX_RELAUNCHES = 4  # of a boot that ran out of memory, or met a misfit
 KEPT_INCIDENTS = 5
 
 
@@ -42,6 +43,7 @@ class Supervisor:
     patience_s: float  # with an engine that does not answer, behind a worker that does not either
     serving_since: float = 0
     dark_since: float | None = None
+    quiet_spells: int = 0  # since then, for which the margin has been halved
 
 
 def begin(history: History, patience_s: float) -> Supervisor:
@@ -51,16 +53,27 @@ def begin(history: History, patience_s: float) -> Supervisor:
 
 
 def step(state: Supervisor, seen: Observation) -> Supervisor:
+    if seen.cold and not state.history.on_trial:
+        state = replace(state, history=retries.cold(state.history))
     history, outcome = state.history, seen.outcome
     if seen.stop:
         drains = history.serving and not isinstance(outcome, Failed)
         return _end(state, Drain(stopping=True) if drains else ShutDown())
+    if isinstance(outcome, BootFailed):
+        retry = retries.after_failed_boot(history, outcome)
+        state = replace(state, history=(history := retry.history))
+        if not retry.change:
+            return _after_failure(state, seen, outcome.failure)
+        if not (seen.change or seen.restart):
+            return replace(
+                state, action=EndEngine(f"launching again with {retry.change}", warning=outcome.failure.gist)
+            )
     if isinstance(outcome, Failed):
         return _after_failure(state, seen, outcome)
     if seen.change and history.serving:
         return _end(_counted(state, OPERATOR), Drain(stopping=False))
     if seen.change:
-        return replace(state, history=replace(history, on_trial=True, failures=0), action=Switch())
+        return replace(state, history=replace(retries.afresh(history), on_trial=True), action=Switch())
     has_booted = isinstance(state.action, Launch) and isinstance(outcome, Done)
     if history.on_trial and not has_booted and (seen.restart or isinstance(outcome, Unfit)):
         return _reverted(state, str(outcome.error) if isinstance(outcome, Unfit) else "the operator has aborted it")
@@ -71,18 +84,9 @@ def step(state: Supervisor, seen: Observation) -> Supervisor:
         case (Adopt() | Watch(), Silent() as silent):
             return _in_silence(state, seen, silent)
         case (Adopt() | Launch(), Done()):
-            failures = history.failures * (history.has_served and not history.on_trial)
-            served = replace(history, serving=True, has_served=True, failures=failures, on_trial=False)
-            return Supervisor(served, Announce(first=not history.has_served), state.patience_s, seen.now)
+            return Supervisor(_served(history), Announce(first=not history.has_served), state.patience_s, seen.now)
         case (Announce() | Watch(), _):
-            stable = seen.now - state.serving_since > STABLE_S
-            calm = replace(history, failures=0) if stable and history.failures else history
-            return replace(state, history=calm, action=Watch(), dark_since=None)
-        case (Launch(), Avoidable() as avoidable):
-            if avoidable.counts and history.failures >= MAX_RELAUNCHES:
-                return _after_failure(state, seen, avoidable.failure)
-            again = EndEngine(f"launching again with {avoidable.change}", warning=avoidable.failure.gist)
-            return replace(state, history=replace(history, failures=history.failures + avoidable.counts), action=again)
+            return _in_service(state, seen.now - state.serving_since)
         case (Prepare(), Done()):
             return replace(state, history=replace(history, generation=history.generation + 1), action=Launch())
         case (Prepare(), Unfit() as unfit):  # once it has run, a cluster that is not fit for a launch is waited for
@@ -100,8 +104,24 @@ def back_off_s(failures: int) -> float:
     return 0 if failures <= 1 else min(MAX_BACK_OFF_S, 5 << min(failures - 2, 16))
 
 
+def _served(history: History) -> History:
+    failures = history.failures if history.has_served and not history.on_trial else 0
+    booted = replace(history, relaunches=0, lost_boots=0, daemon=replace(history.daemon, stale=False), is_cold=False)
+    return replace(booted, serving=True, has_served=True, failures=failures, on_trial=False)
+
+
+def _in_service(state: Supervisor, served_s: float) -> Supervisor:
+    history = replace(state.history, failures=0) if served_s > STABLE_S else state.history
+    spells = int(served_s // QUIET_S)
+    return replace(
+        state, history=history, action=Watch(spells > state.quiet_spells), dark_since=None, quiet_spells=spells
+    )
+
+
 def _in_silence(state: Supervisor, seen: Observation, silent: Silent) -> Supervisor:
     """Silence is not death. Only an engine that was asked, and for long did not answer either, is given up."""
+    if isinstance(state.action, Watch):
+        state = replace(state, action=Watch())
     if silent.engine_answers is not False:
         return replace(state, dark_since=None)
     if state.dark_since is None:
@@ -114,8 +134,10 @@ def _in_silence(state: Supervisor, seen: Observation, silent: Silent) -> Supervi
 def _after_failure(state: Supervisor, seen: Observation, failure: Failed) -> Supervisor:
     """A first boot that fails is a mistake to be mended, unless the cluster was to blame."""
     history = replace(state.history, failures=state.history.failures + 1)
-    if not (history.has_served or (failure.worker_lost and history.failures < FIRST_BOOT_TRIES)):
-        return _end(state, ShutDown(failure.error))
+    if not history.has_served:
+        history = replace(history, lost_boots=history.lost_boots + 1)
+        if not failure.worker_lost or history.lost_boots >= FIRST_BOOT_TRIES:
+            return _end(state, ShutDown(failure.error))
     incident = Incident(seen.time, history.generation, failure.cause, failure.gist, seen.ranks)
     history = replace(history, incidents=(*history.incidents, incident)[-KEPT_INCIDENTS:])
     if history.on_trial:
@@ -123,12 +145,13 @@ def _after_failure(state: Supervisor, seen: Observation, failure: Failed) -> Sup
     wait_s = 0 if seen.restart else back_off_s(history.failures)
     detail = f"{failure.gist}; launching again" + (f" in {wait_s:g} s" if wait_s else "")
     report = "\n".join([str(incident), *str(failure.error).splitlines()[1:]])
-    return _end(_counted(replace(state, history=history), failure.cause), EndEngine(detail, wait_s, failure=report))
+    end = EndEngine(detail, wait_s, failure=report, doubles_margin=history.serving and failure.ran_out)
+    return _end(_counted(replace(state, history=history), failure.cause), end)
 
 
 def _reverted(state: Supervisor, cause: str) -> Supervisor:
     """The new config's failures are not held against the old one."""
-    return _end(replace(state, history=replace(state.history, on_trial=False, failures=0)), Revert(cause))
+    return _end(replace(state, history=replace(retries.afresh(state.history), on_trial=False)), Revert(cause))
 
 
 def _counted(state: Supervisor, cause: str) -> Supervisor:

@@ -36,10 +36,17 @@ class Board:
             listener(state)
         self.events.add(state, detail)
 
-    def booting(self, phase: str) -> None:
+    def booting(self, detail: str, phase: str = "") -> None:
+        if phase:
+            self.begin_phase(phase)
         now = self._snapshot
-        if self.events.scrub(phase) != now.detail:
-            self.enter("restarting" if now.history.has_served else "starting", phase)
+        if self.events.scrub(detail) != now.detail:
+            self.enter("restarting" if now.history.has_served else "starting", detail)
+
+    def begin_phase(self, phase: str) -> None:
+        """End the boot's running phase. An empty name begins none, and the first phase after that begins a new boot."""
+        with self._posting:
+            self.post(phases=self._snapshot.phases.followed_by(phase, time.monotonic()))
 
     def withdraw(self, state: State, detail: str) -> None:
         """The running generation is over, and whatever else comes from it is ignored."""

@@ -7,19 +7,28 @@ from typing import Any, TypeVar
 
 from pydantic import ConfigDict, TypeAdapter
 
+from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.messages import Confirmation, Hello, Offer, Terms
-from tidegate.controller.budget.fitting import Budget, BudgetRequest
+from tidegate.controller.budget.fitting import Budget
 from tidegate.controller.budget.reports import Report
 from tidegate.controller.state.events import Event
 from tidegate.controller.state.incidents import CAUSES, Incident
 from tidegate.workers.spec import Address, EngineHandle
 
 # Covers all that passes between a controller and its workers: their methods, the messages, and the classes here.
-PROTOCOL = 10
+PROTOCOL = 11
 KEPT_EVENTS = 100
 
 Record = TypeVar("Record")
 _ADAPTERS: dict[type, TypeAdapter[Any]] = {}
+
+
+@dataclass(frozen=True)
+class DaemonFailures:
+    """How boots with a weight daemon have failed under this config."""
+
+    failure: str = ""  # of a boot with a new one
+    stale: bool = False  # the one that runs is not to be used again
 
 
 @dataclass(frozen=True)
@@ -30,10 +39,15 @@ class History:
     generation: int = 0
     has_served: bool = False
     serving: bool = False  # or else the next controller launches anew
-    failures: int = 0  # in a row
+    failures: int = 0  # in a row, which set the wait before the next launch
+    relaunches: int = 0  # of this boot, each with something given up
+    lost_boots: int = 0  # before it first served: launches that lost a worker
     restarts: Mapping[str, int] = field(default_factory=lambda: dict.fromkeys(CAUSES, 0))
     incidents: tuple[Incident, ...] = ()
     on_trial: bool = False  # a new config is booting
+    misfits: Mapping[Lever, str] = field(default_factory=dict)  # how managed boots of this build have failed
+    daemon: DaemonFailures = DaemonFailures()
+    is_cold: bool = False  # this boot is to measure a new profile
 
 
 @dataclass(frozen=True)
@@ -43,15 +57,6 @@ class Checkpoint:
     pins: Mapping[str, int | None] = field(default_factory=dict)
     events: tuple[Event, ...] = ()
     engine_listen: Address | None = None
-
-
-@dataclass(frozen=True)
-class Fitted:
-    """What a boot's budget was fitted to, so that it can be fitted again as real steps run."""
-
-    request: BudgetRequest
-    late_bytes: Mapping[int, int]
-    steps_key: str
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,7 @@ class Booted:
     context_tokens: int
     report: Report | None
     report_path: str
-    fitted: Fitted | None = None
+    fingerprint: str = ""  # of its profile; empty if that cannot be stored
     terms: Terms = field(default_factory=Terms)
 
 

@@ -32,6 +32,7 @@ class Commands:
         self.stop = threading.Event()
         self.hurry = threading.Event()  # drop the running requests
         self.restart = threading.Event()
+        self.cold = threading.Event()  # for that restart
         self.change = threading.Event()  # a new config waits for its trial
         self.stopped = threading.Event()  # the answer to `stop`
         self.read_logs: ReadLogs | None = None  # both once there are workers
@@ -55,4 +56,9 @@ class Commands:
     def take_restart(self) -> bool:
         if asked := self.restart.is_set():
             self.restart.clear()
+        return asked
+
+    def take_cold(self) -> bool:
+        if asked := self.cold.is_set():
+            self.cold.clear()
         return asked

@@ -101,8 +101,23 @@ class Tuning:
     idle_knobs: tuple[str, ...]
     notes: tuple[str, ...]
     max_chunk_tokens: int
-    budget: Budget | None  # as real steps have corrected it
+    budget: Budget | None
     cache: CacheView | None = None
+
+
+@dataclass(frozen=True)
+class Phases:
+    """How long the latest boot has spent in each of its phases, over all its launches."""
+
+    seconds: Mapping[str, float] = field(default_factory=dict)
+    running: str = ""
+    since: float = 0
+
+    def followed_by(self, phase: str, now: float) -> "Phases":
+        if not self.running:
+            return Phases({}, phase, now) if phase else self
+        spent_s = self.seconds.get(self.running, 0) + now - self.since
+        return Phases({**self.seconds, self.running: spent_s}, phase, now)
 
 
 @dataclass(frozen=True)
@@ -114,6 +129,7 @@ class Snapshot:
     state: State = "starting"
     detail: str = ""  # the phase of the boot, or why it failed
     history: History = field(default_factory=History)
+    phases: Phases = field(default_factory=Phases)
     site: Site | None = None
     sized: Sized | None = None
     engine: Engine = field(default_factory=Engine)

@@ -1,24 +1,24 @@
-"""Decide the knobs, from the operator's pins and the tuner's policy. Only the tuning loop calls this."""
+"""Decide the knobs, from the operator's pins and the rule. Only the tuning loop calls this."""
 
-import math
 import time
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.messages import Knobs, Sample, Terms
 from tidegate.controller.budget.fitting import Budget
-from tidegate.controller.budget.rooms import FULL
 from tidegate.controller.errors import NotReady, Refusal
 from tidegate.controller.state.events import EventLog
 from tidegate.controller.state.snapshot import Tuning
+from tidegate.controller.tuning import rule
 from tidegate.controller.tuning.cache_control import CacheControl, States
-from tidegate.controller.tuning.changes import chunk_sizes, describe_hold, describe_moves, promises_more
+from tidegate.controller.tuning.changes import describe_hold, describe_moves
 from tidegate.controller.tuning.knobs import KV_TOKENS, LOGITS, Range
 from tidegate.controller.tuning.learning import Plan
 from tidegate.controller.tuning.pinned import Pinned
 from tidegate.controller.tuning.pins import Pins, Values
-from tidegate.controller.tuning.policy import Readings, TunerState, room_now, tune
+from tidegate.controller.tuning.rule import Allowed, Readings
 from tidegate.controller.tuning.settings import TuningSettings
 
 VERSION_STEP = 2  # the version in between is the worker's, for ending a hold whose lease has run out
@@ -40,12 +40,11 @@ class KnobControl:
         settings: TuningSettings,
         terms: Terms,
         plan: Plan,
-        floor_bytes: int,
         stored: Pins,
         events: EventLog,
         cache: CacheControl | None = None,
     ) -> None:
-        self._stored, self._events, self._floor_bytes = stored, events, floor_bytes
+        self._stored, self._events, self._floor_bytes = stored, events, terms.floor_bytes
         self._cache, self._schedule = cache, plan[1]
         self.ranges = ranges = self._with_sizes(plan[0])
         self._why_fixed = next((lack.reason for lack in terms.off if lack.lever == Lever.RESIZE), "the engine sizes it")
@@ -53,8 +52,7 @@ class KnobControl:
         self._applies, self._observes = Lever.KNOBS in terms.levers, terms.mode == "observe"
         self._holds = Lever.HOLDS in terms.levers or self._observes
         self._idle_knobs = () if settings.has_indexer else (LOGITS,)
-        self._tuner = TunerState()
-        self._room = FULL
+        self._allowed = Allowed(cache.full_tokens if cache else 0)
         kept = {} if self._observes else stored.values
         self._pinned = Pinned.at_launch(kept, settings.hand_tuning, ranges)
         if still := [f"{name}={value}" for name, value in self.pins.items() if name in kept]:
@@ -69,12 +67,10 @@ class KnobControl:
 
     def resume(self, readings: Readings, running_version: int, states: States = NO_STATES) -> None:
         """Take over running ranks. Under pressure, the first knobs already allow for it."""
-        if self._cache and states:
-            self._cache.start_from(min(state.wanted_tokens for state in states.values()))
-            readings = self._cache.after_resize(readings, states, self._wanted(0).kv_tokens)
+        if states:
+            self._start_from(min(state.wanted_tokens for state in states.values()))
         if self._applies:
-            self._tuner, _ = tune(self._tuner, time.monotonic(), readings, self._schedule.needs)
-            self._room = self._tuner.eighths
+            self._follow_rule(readings, time.monotonic(), states)
             version = (running_version // VERSION_STEP + VERSIONS_IN_FLIGHT) * VERSION_STEP
             self.knobs = self._decided = self._wanted(version)
 
@@ -91,11 +87,13 @@ class KnobControl:
         if self._cache and KV_TOKENS in (*pin, *unpin):
             self._undo = _Undo({*pin, *unpin}, before, stored) if KV_TOKENS in pin else None
             if was_pinned or KV_TOKENS in pin:
-                self._cache.start_from(self.knobs.kv_tokens)
-        said = [f"pinned {name}={value}" for name, value in pin.items()]
-        said += [f"unpinned {name}" for name in unpin if name in before.in_force or (name == KV_TOKENS and was_pinned)]
-        if said:
-            self._decide("set", f"the operator {', '.join(said)}")
+                self._start_from(self.knobs.kv_tokens)
+        changes = [f"pinned {name}={value}" for name, value in pin.items()]
+        changes += [
+            f"unpinned {name}" for name in unpin if name in before.in_force or (name == KV_TOKENS and was_pinned)
+        ]
+        if changes:
+            self._decide("set", f"the operator {', '.join(changes)}")
         return warnings
 
     def refusal(self, samples: Mapping[int, Sample]) -> str:
@@ -114,30 +112,23 @@ class KnobControl:
             present_tokens = min(state.kv_tokens for state in states.values())
             instead = None if self._configured_tokens in (None, present_tokens) else present_tokens
             self._pinned = self._pinned.putting_aside(KV_TOKENS, pinned_tokens, instead)
-            self._cache.start_from(present_tokens)
+            self._start_from(present_tokens)
         else:
-            self._cache.refused(time.monotonic(), states)
-        self._decide("warning", said := f"the KV cache cannot grow: {why}")
-        return said
+            kv_tokens = min(self._allowed.kv_tokens, *(state.kv_tokens for state in states.values()))
+            backoff = self._allowed.backoff.fallen(time.monotonic())
+            self._allowed = replace(self._allowed, kv_tokens=kv_tokens, backoff=backoff)
+        self._decide("warning", refusal := f"the KV cache cannot grow: {why}")
+        return refusal
 
     def is_resized(self, samples: Mapping[int, Sample]) -> bool:
-        """Whether every rank has the size that its knobs ask for. A loan may be cut short."""
-        states = (own.cache for own in samples.values() if own.cache)
-        current = all(sample.knobs.kv_tokens == self.knobs.kv_tokens for sample in samples.values())
-        least_tokens = self.knobs.kv_tokens if self.knobs.loan else math.inf
-        return current and all(
-            min(least_tokens, own.wanted_tokens) <= own.kv_tokens <= own.wanted_tokens for own in states
-        )
+        """Tell whether every rank has the size that the present knobs ask for."""
+        states = (sample.cache for sample in samples.values() if sample.cache)
+        is_current = all(sample.knobs.kv_tokens == self.knobs.kv_tokens for sample in samples.values())
+        return is_current and all(state.kv_tokens == state.wanted_tokens for state in states)
 
     def tick(self, readings: Readings, now: float, running_version: int, states: States = NO_STATES) -> None:
-        resized = None
-        if cache := self._cache:
-            if self._pinned_tokens is None:
-                resized = cache.tick(readings, now, self._schedule, states, self._decided.version + VERSION_STEP)
-            readings = cache.after_resize(readings, states, cache.kv_tokens(self._pinned_tokens))
-        self._tuner, reason = tune(self._tuner, now, readings, self._schedule.needs)
-        self._room, news = room_now(self._room, readings, self._schedule.needs)
-        if (reason := resized or reason or news) and self._wanted(self._decided.version) != self._decided:
+        reason = self._follow_rule(readings, now, states)
+        if reason and self._wanted(self._decided.version) != self._decided:
             self._decide("tuner", reason)
         if running_version > self.knobs.version:  # a hold's lease has run out
             self.knobs = self._decided = self._wanted((running_version // VERSION_STEP + 1) * VERSION_STEP)
@@ -157,18 +148,21 @@ class KnobControl:
         return [*notes, *([describe_hold(self.knobs)] if self.knobs.hold else [])]
 
     def follow(self, plan: Plan) -> None:
-        """Nearly every long prompt moves some limit a little, and each delivery costs the engine a moment."""
-        self.ranges, self._schedule = self._with_sizes(plan[0]), plan[1]
-        self._pinned = self._pinned.within(plan[0])
-        before, after = (
-            chunk_sizes(knobs, self._schedule.context_tokens) for knobs in (self._decided, self._wanted(0))
-        )
-        if before != after:
-            ways = {"less" if new > old else "more" for old, new in zip(before, after, strict=True) if new != old}
-            how = f"{ways.pop()} memory than was planned" if len(ways) == 1 else "less memory here and more there"
-            self._decide("learned", f"real steps have taken {how}")
-        elif promises_more(self._decided.loan, self._wanted(0).loan):
-            self._decide("learned", "short prompts have taken more memory than the loan left them")
+        """Go by a profile that real steps have raised."""
+        self._schedule = plan[1]
+        if self._wanted(self._decided.version) != self._decided:
+            self._decide("learned", "real steps have taken more memory than was planned")
+
+    def _follow_rule(self, readings: Readings, now: float, states: States) -> str | None:
+        cache = self._cache.for_rule(states) if self._cache and self._pinned_tokens is None else None
+        needs = self._schedule.needs(self.pins.get("chunk_tokens"))
+        self._allowed, reason = rule.decide(self._allowed, now, readings, needs, cache)
+        return reason
+
+    def _start_from(self, kv_tokens: int) -> None:
+        """Have the rule take over a cache of that size."""
+        if self._cache:
+            self._allowed = replace(self._allowed, kv_tokens=min(kv_tokens, self._cache.full_tokens))
 
     def _with_sizes(self, ranges: Mapping[str, Range]) -> Mapping[str, Range]:
         return {**ranges, KV_TOKENS: self._cache.sizes} if self._cache else ranges
@@ -181,36 +175,21 @@ class KnobControl:
     def _configured_tokens(self) -> int | None:
         """`memory.kv` pins the size at boot, until the operator sets `auto`."""
         cache, set_to_auto = self._cache, self._stored.values.get(KV_TOKENS, 0) is None
-        return cache.boot_tokens if cache and cache.pinned_in_config and not set_to_auto else None
+        return cache.full_tokens if cache and cache.pinned_in_config and not set_to_auto else None
 
     def _wanted(self, version: int) -> Knobs:
-        eighths = self._tuner.eighths
-        values = {"floor_bytes": self._floor_bytes, **self._schedule.knobs(eighths), **self.pins}
-        if cache := self._cache:
-            values[KV_TOKENS] = cache.kv_tokens(self._pinned_tokens)
-        sizes = (self.pins.get("chunk_tokens"), values["logits_budget_bytes"])
-        limits, hold = self._schedule.limits(eighths, *sizes)
-        if hold:  # knobs rise slowly, but no request waits for memory that is there
-            limits, hold = self._schedule.limits(eighths := max(eighths, self._room), *sizes)
-        scored, lone = (self._schedule.limits(eighths, *sizes, kind)[0] for kind in ("logprobs", "alone"))
-        return Knobs(
-            version,
-            **values,
-            limits=limits,
-            hold=hold and self._holds,
-            logprobs_limits=scored,
-            lone_limits=lone,
-            gap=self._schedule.gap,
-            loan=cache.loan(self._schedule) if cache else None,
-            split=self._schedule.split,
-        )
+        knobs = self._schedule.knobs(self._allowed, self.pins.get("chunk_tokens"))
+        values: dict[str, Any] = {"floor_bytes": self._floor_bytes, **self.pins}
+        if self._cache:
+            values[KV_TOKENS] = self._cache.in_pages(self._pinned_tokens or self._allowed.kv_tokens)
+        return replace(knobs, version=version, hold=knobs.hold and self._holds, **values)
 
     def _decide(self, kind: str, reason: str) -> None:
         before = self._decided
         if self._wanted(before.version) != before:
             self._decided = self._wanted(before.version + VERSION_STEP)
         unsaid = () if kind == "set" else self._idle_knobs
-        moves = ", ".join(describe_moves(before, self._decided, unsaid, self._schedule.context_tokens)) or "no change"
+        moves = ", ".join(describe_moves(before, self._decided, unsaid)) or "no change"
         if not self._applies:
             self._events.add("observe", f"would move {moves}: {reason}")
         else:

@@ -16,11 +16,11 @@ from tidegate.controller.tuning.cache_control import States
 from tidegate.controller.tuning.control import KnobControl
 from tidegate.controller.tuning.knobs import KV_TOKENS
 from tidegate.controller.tuning.learning import Learning
-from tidegate.controller.tuning.policy import Readings
+from tidegate.controller.tuning.rule import Readings
 from tidegate.workers.spec import WorkerView
 
 APPLY_TIMEOUT_S = 120  # knobs wait for the running step, and a long chunk on a CPU is slow
-TICK_S = 0.5
+TICK_S = 0.25  # as often as the ranks report
 MAX_DELIVERIES = 4  # at once; each takes a thread of the first worker
 _PENDING = "the change stands and is sent again"
 

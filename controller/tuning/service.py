@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from tidegate.controller.errors import NotReady
 from tidegate.controller.state.board import Board
 from tidegate.controller.state.checkpoint import Booted
-from tidegate.controller.state.lessons import Lessons
+from tidegate.controller.state.profiles import Profiles
 from tidegate.controller.tuning import readings
 from tidegate.controller.tuning.cache_control import CacheControl
 from tidegate.controller.tuning.control import KnobControl
@@ -19,17 +19,16 @@ from tidegate.controller.tuning.settings import TuningSettings
 
 
 class TuningService:
-    def __init__(self, settings: TuningSettings, board: Board, pins: Pins, lessons: Lessons) -> None:
-        self.settings, self._board, self._pins, self._lessons = settings, board, pins, lessons
+    def __init__(self, settings: TuningSettings, board: Board, pins: Pins, profiles: Profiles) -> None:
+        self.settings, self._board, self._pins, self._profiles = settings, board, pins, profiles
         self._loop: TuningLoop | None = None
 
     def open(self, workers: Workers, booted: Booted) -> TuningLoop:
         """The loop for that generation. It has the first knobs, and runs from `start` on."""
-        learning = Learning(self.settings, booted, self._lessons)
-        cache = CacheControl(booted) if all(own.reserve for own in booted.confirmations.values()) else None
-        control = KnobControl(
-            self.settings, booted.terms, learning.plan(), learning.floor_bytes, self._pins, self._board.events, cache
-        )
+        can_resize = all(confirmed.addresses for confirmed in booted.confirmations.values())
+        cache = CacheControl(booted) if can_resize else None
+        learning = Learning(self.settings, booted, self._profiles, cache)
+        control = KnobControl(self.settings, booted.terms, learning.plan(), self._pins, self._board.events, cache)
         self._loop = TuningLoop(self._board, workers, learning, control)
         return self._loop
 

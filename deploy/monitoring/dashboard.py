@@ -233,7 +233,7 @@ def budget() -> list[Panel]:
         figure("Context", "The most tokens that one request may have.", overall("tidegate_context_tokens")),
         steps(
             "KV cache size",
-            "In tokens, with the sizes that can be set. It is above the most while it has the room of long prompts.",
+            "In tokens, with the sizes that can be set.",
             "locale",
             {
                 "size": f"min(tidegate_kv_tokens{{{DEPLOYMENT}}})",

@@ -136,7 +136,8 @@ def test_a_boot_that_runs_out_of_memory_is_tried_again_without_that_step(boot):
         assert served.json("budget")["chunk_tokens"] == 512
         assert served.complete(prompt_of(2000, seed=1))["usage"]["prompt_tokens"] == 2000
     (stored,) = served.folder.glob("state/*/lessons.json")
-    assert json.loads(stored.read_text())["precautions"]["too_large"][0]["rung"]["chunk_tokens"] == 1024
+    (lesson,) = json.loads(stored.read_text())["configs"].values()
+    assert lesson["too_large"][0]["rung"]["chunk_tokens"] == 1024
 
 
 @pytest.mark.slow

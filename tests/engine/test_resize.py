@@ -1,6 +1,7 @@
 """The KV cache changes its size under running requests, at TP2 on each real engine."""
 
 import random
+import re
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
@@ -149,8 +150,8 @@ def test_the_tuners_first_answer_to_pressure_is_a_smaller_cache_which_comes_back
         eventually(lambda: sizes(served) == {KV_TOKENS}, 120)
     assert_right(served, answers)
     first, last = served.moves()[0], [move for move in served.moves() if "kv_tokens" in move][-1]
-    assert f"kv_tokens {KV_TOKENS} -> " in first and "short of their room" in first
-    assert f"-> {KV_TOKENS}" in last and "has had the memory free" in last
+    assert f"kv_tokens {KV_TOKENS} -> " in first and re.search(r"(above|under) the floor", first)
+    assert f"-> {KV_TOKENS}" in last and "has stayed clear of the floor" in last
 
 
 def test_seeded_resizes_under_load_change_no_token(served):

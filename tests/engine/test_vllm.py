@@ -18,7 +18,7 @@ from tests.support.models import greedy_by_transformers
 from tests.support.serve import IN_ENGINE, eventually, prompt_of, run_tidegate
 from tests.support.sglang_api import ask
 from tidegate.controller.admin import admin_pb2 as pb
-from tidegate.controller.tuning.policy import CALM_S
+from tidegate.controller.tuning.backoff import LEAST_WAIT_S
 from tidegate.workers.node.network import free_port
 
 pytestmark = pytest.mark.engine
@@ -131,7 +131,7 @@ def test_the_whole_advertised_context_is_served_and_a_longer_prompt_gets_a_400(s
 
 
 @pytest.mark.slow
-def test_the_tuner_goes_by_prometheus_and_raises_nothing_without_it(served):
+def test_the_tuner_lowers_by_the_ranks_and_raises_nothing_without_prometheus(served):
     def status():
         return served.json("status")
 
@@ -142,14 +142,14 @@ def test_the_tuner_goes_by_prometheus_and_raises_nothing_without_it(served):
             eventually(lambda: status()["held"] and status()["ranks"][1]["knobs"]["chunk_tokens"] == 256)
             waiting = pool.submit(served.greedy, prompt_of(600, seed=5), 2)
             time.sleep(2)
-            assert not waiting.done() and "(from Prometheus)" in served.moves()[0]
+            assert not waiting.done() and "holding all prefills" in served.moves()[0]
             server.kill()
         assert len(waiting.result()) == 2
-    time.sleep(2 * CALM_S + 2)
+    time.sleep(2 * LEAST_WAIT_S + 2)
     assert status()["knobs"]["empty_cache_tokens"] == 256 and "no knob rises" in served.cli("events").stdout
     with prometheus.running(served.folder, PROMETHEUS, served.metrics_address):
         eventually(lambda: status()["knobs"]["chunk_tokens"] == 1024, timeout_s=120)
-    assert "clear of the floor" in served.moves()[-1] and "(from Prometheus)" in served.moves()[-1]
+    assert "clear of the floor" in served.moves()[-1]
     served.set("floor_bytes=auto")
 
 

@@ -90,7 +90,7 @@ class ModelGpu(Meter):
 
     def __init__(self, total_bytes, expandable=False):
         self.total, self.outside, self.grown = total_bytes, 0, 0
-        self.expandable, self.can_carve = expandable, not expandable
+        self.expandable, self.can_carve = expandable, True
         self.memory = (ExpandableAllocator if expandable else Allocator)(lambda: self.total - self.outside - self.grown)
 
     def read(self):

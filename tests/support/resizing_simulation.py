@@ -4,10 +4,9 @@ import dataclasses
 
 from tests.support.allocator import round_up
 from tests.support.simulation import TOKEN_BYTES, Simulation
-from tidegate.adapters.protocol.messages import Reserve
 from tidegate.adapters.resizing.rank_cache import RankCache
 from tidegate.adapters.resizing.resizer import Confined, Resizer
-from tidegate.controller.budget import rooms
+from tidegate.controller.budget import claims
 
 PAGE_TOKENS = 16
 STRAGGLER_BYTES = 256 << 20  # a granule in each layer
@@ -43,14 +42,8 @@ class ModelBacking:
 
 class ModelPool:
     def __init__(self, blocks):
-        self.blocks, self.running_tokens, self.prompt_tokens, self.queued_tokens = blocks, 0, 0, []
+        self.blocks, self.running_tokens = blocks, 0
         self.unmovable = []
-
-    def longest_prompt(self):
-        return self.prompt_tokens
-
-    def backlog_tokens(self):
-        return [self.prompt_tokens, *self.queued_tokens]
 
     def needed_blocks(self):
         return self.running_tokens // PAGE_TOKENS
@@ -71,27 +64,23 @@ class ResizingSimulation(Simulation):
         super().__init__(*args, **options)
 
     def confirmation(self, offers):
-        most_tokens = rooms.most_kv_tokens(self.budget, offers, with_transient=True)
+        most_tokens = claims.address_tokens(self.budget, offers)
         self.backing = ModelBacking(self.gpu, most_tokens // PAGE_TOKENS, self._step_bytes)
         self.pool = ModelPool(self.budget.kv_tokens // PAGE_TOKENS)
         self.cache = RankCache(0, self.gpu, self.backing, self.pool.blocks, lambda blocks: blocks * PAGE_TOKENS)
-        return dataclasses.replace(super().confirmation(offers), reserve=Reserve(most_tokens, TOKEN_BYTES))
+        return dataclasses.replace(super().confirmation(offers), addresses=self.cache.addresses)
 
     def serve(self):
         def on_ranks(method, *arguments):
             return [getattr(self.cache, method)(*arguments)]
 
-        self.cache.serve(self.governor, lambda: None)
+        self.cache.serve(self.governor, lambda: None, self.budget.kv_tokens)
         self.resizer = Resizer(self.pool, on_ranks, lambda tokens: tokens // PAGE_TOKENS, self.governor.knobs)
         self.resizer.step()
 
     @property
     def kv_tokens(self):
         return self.governor.cache.kv_tokens
-
-    @property
-    def knobs(self):
-        return self.resizer.limited(self.governor.knobs)
 
     def deliver(self, knobs, timeout_s):
         if self.lost_deliveries:
@@ -101,7 +90,5 @@ class ResizingSimulation(Simulation):
         return super().deliver(knobs, timeout_s)
 
     def step(self, prefix_tokens, prompt_tokens, *args, **options):
-        self.pool.prompt_tokens = prompt_tokens
         self.resizer.step()
-        self.pool.prompt_tokens = 0
         return super().step(prefix_tokens, prompt_tokens, *args, **options)

@@ -10,12 +10,12 @@ from tidegate.adapters.protocol.messages import (
     Measurement,
     Offer,
     Probed,
-    Probing,
     Reach,
     Reading,
 )
 from tidegate.controller.budget.ledger import bytes_for
 from tidegate.controller.budget.probe_plan import Bounds, next_shape
+from tidegate.controller.budget.shares import shares
 from tidegate.controller.state.board import Board
 from tidegate.controller.state.events import EventLog
 from tidegate.controller.state.snapshot import Identity
@@ -73,26 +73,22 @@ def board(layout=None, show=lambda event: None):
     return Board(Identity("chat", "sglang", "m", "manage", layout or Layout()), EventLog(show))
 
 
-def confirmation(made, kv_tokens, late_bytes=0):
-    """A rank that has allocated its cache, and then `late_bytes` outside torch."""
-    before, taken = made.reading, bytes_for(kv_tokens, made.kv)
+def confirmation(made, kv_tokens, late_bytes=0, others_bytes=0):
+    """A rank that has allocated its cache, and then `late_bytes`, while others took `others_bytes`."""
+    before, taken = made.reading, bytes_for(kv_tokens, made.kv) + late_bytes
     held = before.reserved_bytes + taken
-    after = Reading("cuda", before.pool, before.total_bytes, before.available_bytes - taken - late_bytes, held, held)
+    after = Reading("cuda", before.pool, before.total_bytes, before.available_bytes - taken - others_bytes, held, held)
     return Confirmation(after, kv_tokens, made.model_context_tokens, 2048, 1)
 
 
-def run_probe(
-    measure, context_tokens, memory=None, floor_bytes=0, chunk_tokens=2048, seconds=120, logits_bytes=None, **reach
-):
-    """The real probe plan. `measure(shape, earlier)` runs each shape."""
-    meter, measured, too_large = memory if hasattr(memory, "read") else None, [], reach.pop("too_large", ())
-    bounds = Bounds(floor_bytes, chunk_tokens, seconds, logits_bytes, too_large)
-    reach = Reach(context_tokens, 16, **{"requests": 1, **reach})
+def run_probe(measure, context_tokens, memory=None, floor_bytes=0, chunk_tokens=2048, seconds=120, **reach):
+    """Run the real probe plan. `measure(shape, earlier)` runs each shape."""
+    meter, measured = memory if hasattr(memory, "read") else None, []
+    bounds = Bounds(chunk_tokens, seconds, reach.pop("too_large", ()), is_tight=reach.pop("is_tight", False))
+    reach = Reach(context_tokens, 16, **{"requests": 1, "can_carve": bool(meter and meter.can_carve), **reach})
     while True:
         now = meter.read() if meter else memory or reading(1 << 20, total_gib=1 << 21)
-        if not (
-            shape := next_shape({0: Probing(now, reach, tuple(measured), bool(meter and meter.can_carve))}, bounds)
-        ):
+        if not (shape := next_shape(measured, reach, shares({0: now}, floor_bytes)[0].free_bytes, bounds)):
             return Probed(tuple(measured), reach.requests, 0, expandable=bool(meter and meter.expandable))
         measured.append(measure(shape, measured))
 

@@ -1,27 +1,27 @@
 """The real probe, budget, governor, and tuning loop around a modelled GPU, on a clock of its own."""
 
+import dataclasses
+
 from tests.support.allocator import ModelGpu, prefill_step
 from tests.support.samples import GIB, board, run_probe
-from tidegate.adapters.cost.model import Costs
 from tidegate.adapters.memory import probe
 from tidegate.adapters.memory.admission import for_step, step_tokens
 from tidegate.adapters.memory.governor import Governor
-from tidegate.adapters.memory.workspace import Forecast, Span
+from tidegate.adapters.memory.profile import Profile, Span
 from tidegate.adapters.protocol.levers import MODES
 from tidegate.adapters.protocol.messages import Confirmation, Hello, KvCost, Offer, Terms
-from tidegate.controller.budget import rooms
 from tidegate.controller.budget.agreement import agree
+from tidegate.controller.budget.claims import claims
 from tidegate.controller.budget.fitting import BudgetRequest
-from tidegate.controller.budget.offers import with_probe
-from tidegate.controller.state.checkpoint import Booted, Fitted, History
-from tidegate.controller.state.lessons import Lessons
+from tidegate.controller.state.checkpoint import Booted, History
+from tidegate.controller.state.profiles import Profiles, StoredProfile
 from tidegate.controller.state.snapshot import Engine
 from tidegate.controller.tuning.cache_control import CacheControl
 from tidegate.controller.tuning.control import KnobControl
 from tidegate.controller.tuning.learning import Learning
 from tidegate.controller.tuning.loop import TuningLoop
 from tidegate.controller.tuning.pins import Pins
-from tidegate.controller.tuning.policy import RankMemory, Readings
+from tidegate.controller.tuning.rule import RankMemory, Readings
 from tidegate.controller.tuning.settings import TuningSettings
 from tidegate.workers.spec import WorkerView
 
@@ -60,20 +60,18 @@ class Simulation:
             return probe.measure(gpu, lambda r: self._run(r.chunk_tokens, r.prefix_tokens, r.logprobs), shape, earlier)
 
         probed = probed or run_probe(measure, context_tokens, gpu, self.floor, logprobs=bool(logprobs_bytes))
+        probed = dataclasses.replace(probed, served=served)
         offers = {0: Offer(gpu.read(), 4 * GIB, KvCost(TOKEN_BYTES, 0, 16), context_tokens, probed)}
-        offers, request = (
-            with_probe(offers, served=served),
-            BudgetRequest(self.floor, kv, context_tokens, 2048, min_chunk_tokens, fraction=fraction),
-        )
+        request = BudgetRequest(self.floor, kv, context_tokens, 2048, min_chunk_tokens, fraction=fraction)
         self.budget = agree(offers, request)
         gpu.memory.malloc(self.budget.kv_tokens * TOKEN_BYTES)
         self.resting = gpu.memory.reserved
 
         settings = TuningSettings(2 * GIB, min_chunk_tokens, has_indexer)
-        hellos, self.board, self.lessons = {0: Hello(0, 1, "1", ())}, board(), Lessons()
+        hellos, self.board, self.profiles = {0: Hello(0, 1, "1", ())}, board(), Profiles()
         self.board.post(state="ready", history=History("cuda", self.generation), engine=Engine(hellos))
         confirmed = {0: self.confirmation(offers)}
-        fitted = Fitted(request, {0: 0}, "simulated")
+        self.profiles.keep("simulated", StoredProfile(probed, None, 0))
         self.booted = Booted(
             hellos,
             offers,
@@ -83,23 +81,18 @@ class Simulation:
             context_tokens,
             None,
             "",
-            fitted,
+            "simulated",
             Terms(mode, MODES[mode], floor_bytes=self.floor),
         )
-        learning = self.learning = Learning(settings, self.booted, self.lessons)
+        cache = CacheControl(self.booted) if confirmed[0].addresses else None
+        learning = self.learning = Learning(settings, self.booted, self.profiles, cache)
         self.control = KnobControl(
-            settings,
-            self.booted.terms,
-            learning.plan(),
-            learning.floor_bytes,
-            pins or Pins(),
-            self.board.events,
-            CacheControl(self.booted) if confirmed[0].reserve else None,
+            settings, self.booted.terms, learning.plan(), pins or Pins(), self.board.events, cache
         )
         self.loop = TuningLoop(self.board, self, learning, self.control, spawn=lambda work: work())
-        (claim,) = rooms.claims({0: gpu.read()}, self.floor)
-        forecast, passive = Forecast(Costs(probed, 16), served, None, context_tokens), mode == "observe"
-        self.governor = Governor(gpu, self.control.knobs, claim, forecast, passive, lambda: self.now)
+        (claim,) = claims({0: gpu.read()}, self.floor)
+        profile, passive = Profile(probed, 16), mode == "observe"
+        self.governor = Governor(gpu, self.control.knobs, claim, profile, passive, lambda: self.now)
         self.serve()
         self.tick()
 
@@ -132,8 +125,8 @@ class Simulation:
         for _ in range(round(seconds / 0.5)):
             self.now += 0.5
             self.board.record(self._views())
-            kv_tokens = self.sample.cache.kv_tokens if self.sample.cache else 0
-            memory = RankMemory(self.sample.headroom_bytes, self.sample.reading.usable_bytes, 0, kv_tokens)
+            returned_bytes = self.sample.cache.returned_bytes if self.sample.cache else 0
+            memory = RankMemory(self.sample.headroom_bytes, self.sample.reading.usable_bytes, 0, returned_bytes)
             self.loop.tick(Readings({0: memory}, may_rise=may_rise), self.now)
 
     def step(self, prefix_tokens, prompt_tokens, first=False, logprobs=False):

@@ -1,15 +1,40 @@
-"""A model of a cluster with faults, for the real supervisor to act on. It has a clock of its own."""
+"""A model of a cluster with faults, for the real runner and supervisor to act on. It has a clock of its own."""
 
-from tidegate.controller.budget.precautions import Precautions
+import contextlib
+from types import SimpleNamespace
+
+from tests.support.samples import GIB, board, launch_spec, own_gpus
+from tidegate.adapters.protocol.levers import Lever
+from tidegate.controller.boot.phases import Misfit
+from tidegate.controller.budget.agreement import agree
+from tidegate.controller.budget.fitting import BudgetRequest
+from tidegate.controller.budget.precautions import Relaunch, with_doubled_margin
 from tidegate.controller.errors import EngineFailure, Lost, Refusal, Stalled
-from tidegate.controller.replica import actions, supervisor
-from tidegate.controller.replica.actions import Avoidable, CutShort, Done, Failed, Observation, Silent, Unfit
-from tidegate.controller.state.checkpoint import History
+from tidegate.controller.replica import runner
+from tidegate.controller.replica.actions import Done, Silent
+from tidegate.controller.replica.parts import Parts
+from tidegate.controller.replica.setups import Setups
+from tidegate.controller.replica.watch import Timeouts
+from tidegate.controller.state.checkpoint import Booted, History
+from tidegate.controller.state.commands import Commands
+from tidegate.controller.state.lessons import Lessons
+from tidegate.controller.state.profiles import Profiles
+from tidegate.controller.tuning.pins import Pins
 
 PATIENCE_S = 10
-MAX_STEPS = 1000
+MAX_LOOKS = 3000
 # Each with its weight. One that lasts ends by itself after a while.
-FAULTS = {"dies": 4, "hangs": 3, "worker dies": 3, "restart": 3, "apply": 3, "controller dies": 5, "stop": 0.3}
+FAULTS = {
+    "dies": 4,
+    "runs out": 2,
+    "hangs": 3,
+    "worker dies": 3,
+    "restart": 3,
+    "cold restart": 1,
+    "apply": 3,
+    "controller dies": 5,
+    "stop": 0.3,
+}
 LASTING = {
     "worker freezes": 4,
     "link is cut": 2,
@@ -17,118 +42,195 @@ LASTING = {
     "unkillable": 2,
     "boot fails": 1,
     "boot runs out": 2,
+    "misfit": 1,
 }
 NAMES, WEIGHTS = zip(*(FAULTS | LASTING).items(), strict=True)
+BOOTED = Booted({}, {}, {}, agree(own_gpus(20), BudgetRequest(GIB)), None, 4096, "a report", "")
 
 
-def failed(error):
-    return Failed(error, str(error))
+class Crash(BaseException):
+    """The controller has died."""
+
+
+class Rest(BaseException):
+    """No fault is left, and a healthy engine serves."""
+
+
+def nothing(*arguments, **options):
+    pass
 
 
 class World:
-    def __init__(self, rng):
-        self.rng, self.now, self.faults_left = rng, 0.0, rng.randint(1, 8)
+    """It stands in for the workers, the launcher, the boot, the watch and the checkpoint's store."""
+
+    def __init__(self, rng, faults=None):
+        """`faults` strike one by one, each once a healthy engine serves. Without them, faults are random."""
+        self.rng, self.now, self.looks = rng, 0.0, 0
+        self.script, self.faults_left = faults, 0 if faults else rng.randint(1, 8)
         self.until = dict.fromkeys(LASTING, 0.0)
-        self.engine = None  # or booting, unannounced, healthy, hung, dying, dead
-        self.worker_dead = self.stop = self.restart = self.apply = self.operator_asked = False
-        self.checkpoint = History("cuda")
+        self.engine = None  # or booting, unannounced, healthy, hung, dying, dead, out of memory
+        self.worker_dead = self.operator_asked = False
+        self.checkpoint, self.config, self.lessons = History("cuda"), "first", Lessons()
+        self.launches = []  # each with its config, and what it took from earlier ones
 
-    def run(self):
-        """Returns where it has come to rest."""
-        state = supervisor.begin(self.checkpoint, PATIENCE_S)
-        for _ in range(MAX_STEPS):
-            crash = self._strike()
-            if crash and self.rng.random() < 0.5:  # before the checkpoint
-                state, crash = self._new_controller(), False
-            self.checkpoint = state.history
-            if isinstance(state.action, actions.ShutDown):
-                self._end_engine()
-                assert self.stop or (str(state.action.error) and not state.history.has_served)
-                return "stopped" if self.stop else "failed"
-            outcome = self._perform(state.action)
-            if crash:  # before the outcome is seen
-                state = self._new_controller()
+    def run(self, monkeypatch):
+        """Return where it has come to rest."""
+        clock = SimpleNamespace(monotonic=lambda: self.now, time=lambda: self.now, sleep=self._sleep)
+        relay = SimpleNamespace(running=contextlib.nullcontext, now=nothing)
+        watcher = SimpleNamespace(look=self._watch, await_all=lambda: self._look(notices_a_hang=False))
+        for name, stand_in in {"time": clock, "Boot": self._boot, "Relay": lambda *_: relay}.items():
+            monkeypatch.setattr(runner, name, stand_in)
+        monkeypatch.setattr(runner, "Watcher", lambda *_: watcher)
+        while True:
+            try:
+                error = self._new_controller().run(nothing)
+            except Crash:
                 continue
-            seen = Observation(outcome, self.now, stop=self.stop, restart=self.restart, change=self.apply)
-            self.restart = False
-            before, state = state, supervisor.step(state, seen)
-            assert 0 <= state.history.generation - before.history.generation <= 1
-            calm = not self.faults_left and self.now > max(self.until.values())
-            if calm and isinstance(state.action, actions.Watch) and self.engine == "healthy" and not self.worker_dead:
-                assert not (state.history.on_trial or self.apply)
+            except Rest:
+                assert not (self.checkpoint.on_trial or self.commands.change.is_set())
                 return "ready"
-        raise AssertionError(f"no rest: {state}")
-
-    def _strike(self):
-        """Returns whether the controller dies."""
-        if not self.faults_left or self.rng.random() > 0.35:
-            return False
-        self.faults_left -= 1
-        (fault,) = self.rng.choices(NAMES, WEIGHTS)
-        if fault in LASTING:
-            self.until[fault] = self.now + self.rng.choice([3, 30, 200])
-        elif fault in ("dies", "hangs", "worker dies") and self.engine == "healthy":
-            self.engine, self.worker_dead = "hung" if fault == "hangs" else "dead", fault == "worker dies"
-        elif fault in ("stop", "restart") or (
-            fault == "apply" and self.checkpoint.has_served and not self.checkpoint.on_trial
-        ):
-            setattr(self, fault, True)
-            self.operator_asked = True
-        return fault == "controller dies"
+            assert self.commands.stop.is_set() or (str(error) and not self.checkpoint.has_served)
+            return "stopped" if self.commands.stop.is_set() else "failed"
 
     def _new_controller(self):
-        self.stop = self.restart = self.apply = False
-        return supervisor.begin(self.checkpoint, PATIENCE_S)
+        self.board, self.commands = board(), Commands()
+        self.board.post(history=self.checkpoint)
+        loop = SimpleNamespace(resume=nothing, control=None)
+        tuning = SimpleNamespace(open=lambda *_: loop, start=nothing, close=nothing)
+        parts = Parts(self.board, self.commands, Pins(), self.lessons, Profiles(), tuning)
+        handover = SimpleNamespace(
+            save=self._save, save_boot=nothing, restore_boot=lambda _: BOOTED, engines=(), engine_listen="a port"
+        )
+        reservation = SimpleNamespace(
+            group=self._group,
+            fit=nothing,
+            ensure_workers=nothing,
+            drain=self._end_engine,
+            stop_engines=self._end_engine,
+            remove=self._end_engine,
+        )
+        self.setups = Setups(self._setup(self.config), parts, handover)
+        return runner.Runner(parts, reservation, handover, self.setups)
+
+    def _setup(self, config):
+        boot = SimpleNamespace(layout=None, memory_fingerprint=config, with_floor=lambda _: config)
+        launcher = SimpleNamespace(bundles=nothing, preflight=self._preflight, endpoint=lambda _: "an endpoint")
+        return SimpleNamespace(
+            identity=self.board.snapshot.identity,
+            launcher=launcher,
+            launch=None,
+            boot=boot,
+            tuning=None,
+            timeouts=Timeouts(2 * PATIENCE_S, 600),
+            keep=lambda: setattr(self, "config", config),
+        )
+
+    def _group(self, layout, generation):
+        return SimpleNamespace(generation=generation, addresses=(), logs=None, clear=self._clear, start=self._start)
+
+    def _save(self, even_if_unchanged=False):
+        """A controller may die on either side of a checkpoint."""
+        crashes = self.faults_left and self.rng.random() < 0.2 and self._strike_at_random()
+        if not crashes or self.rng.random() < 0.5:
+            history = self.board.snapshot.history
+            assert 0 <= history.generation - self.checkpoint.generation <= 1
+            self.checkpoint = history
+        if crashes:
+            raise Crash
+
+    def _strike_at_random(self):
+        self.faults_left -= 1
+        (fault,) = self.rng.choices(NAMES, WEIGHTS)
+        return self.strike(fault, self.rng.choice([3, 30, 200]))
+
+    def strike(self, fault, for_s=0):
+        """Return whether the controller dies."""
+        endings = {"dies": "dead", "runs out": "out of memory", "hangs": "hung", "worker dies": "dead"}
+        history = self.board.snapshot.history
+        if fault in LASTING:
+            self.until[fault] = self.now + for_s
+        elif fault == "time passes":
+            self.now += for_s
+        elif fault in endings and self.engine == "healthy":
+            self.engine, self.worker_dead = endings[fault], fault == "worker dies"
+        elif fault in ("stop", "restart", "cold restart"):
+            self.operator_asked = True
+            for word in fault.split():
+                getattr(self.commands, word).set()
+        elif fault == "apply" and history.has_served and not history.on_trial and not self.commands.change.is_set():
+            self.operator_asked = True
+            self.setups.try_out(self._setup(f"after {len(self.launches)}"))
+        return fault == "controller dies"
 
     def _has(self, fault):
         return self.now < self.until[fault]
 
-    def _perform(self, action):
+    def _sleep(self, seconds):
+        self.now += max(seconds, 5)
+
+    def _clear(self, engines):
+        self._end_engine()
+        if self.engine and self._has("unkillable"):
+            raise EngineFailure("the old processes have not ended")
+        self.engine, self.worker_dead = None, False
+        return ()
+
+    def _preflight(self, *arguments):
         self.now += 5
-        match action:
-            case actions.Adopt() | actions.Watch():
-                return self._look(notices_a_hang=isinstance(action, actions.Watch))
-            case actions.Prepare():
-                self._end_engine()
-                if self._has("node is unfit") or (self.engine and self._has("unkillable")):
-                    return Unfit(Refusal("a node is not fit"))
-                self.engine, self.worker_dead = None, False
-            case actions.Launch():
-                return self._launch()
-            case actions.Announce():
-                self.engine = "healthy" if self.engine == "unannounced" else self.engine
-            case actions.Drain() | actions.EndEngine():
-                self._end_engine()
-            case actions.Switch() | actions.Revert():
-                self._end_engine()
-                self.apply &= isinstance(action, actions.Revert)
-            case actions.Wait():
-                self.now += 0 if self.stop or self.restart else action.seconds
-        return Done()
+        if self._has("node is unfit"):
+            raise Refusal("a node is not fit")
+        return [launch_spec()]
+
+    def _start(self, specs):
+        assert self.engine is None, "two engines at once"
+        commands = self.commands
+        self.engine = "booting"
+        self.operator_asked = any(asked.is_set() for asked in (commands.stop, commands.restart, commands.change))
+        return []
+
+    def _boot(self, config, earlier, posted, group, check_commands):
+        def run(first_knobs):
+            self.now += 5
+            self.launches.append((config, earlier))
+            check_commands()
+            if self._has("boot runs out"):
+                raise Relaunch(EngineFailure("no room", True), with_doubled_margin(earlier.precautions, GIB))
+            if self._has("misfit") and not earlier.misfits:
+                raise Misfit(EngineFailure("no such attribute"), Lever.KV)
+            if self._has("boot fails") or self._has("link is cut"):
+                raise Lost("a worker is lost") if self._has("link is cut") else EngineFailure("it does not boot")
+            self.engine = "unannounced"
+            posted.post(sized=SimpleNamespace(budget=BOOTED.budget))
+            return BOOTED
+
+        return SimpleNamespace(run=run)
+
+    def _watch(self):
+        self.engine = "healthy" if self.engine == "unannounced" else self.engine
+        commands, is_calm = self.commands, not self.faults_left and self.now > max(self.until.values())
+        is_asked = any(asked.is_set() for asked in (commands.stop, commands.restart, commands.change))
+        if is_calm and self.engine == "healthy" and not (self.worker_dead or is_asked):
+            if not self.script:
+                raise Rest
+            for fault in self.script.pop(0):
+                self.strike(*fault)
+        return self._look(notices_a_hang=True)
 
     def _look(self, notices_a_hang):
+        self.now, self.looks = self.now + 5, self.looks + 1
+        assert self.looks < MAX_LOOKS, f"no rest: {self.checkpoint}"
         if self.worker_dead:
-            return failed(Lost("a worker is lost"))
+            raise Lost("a worker is lost")
         if self._has("link is cut"):
             return Silent("a worker does not answer", None)
         if self._has("worker freezes"):
             return Silent("a worker does not answer", self.engine in ("healthy", "unannounced"))
         if self.engine == "hung" and notices_a_hang:
-            return failed(Stalled("a rank is stuck"))
-        return Done() if self.engine in ("healthy", "hung", "unannounced") else failed(EngineFailure("a rank ended"))
-
-    def _launch(self):
-        assert self.engine is None, "two engines at once"
-        self.engine, self.operator_asked = "booting", self.stop or self.restart or self.apply
-        if self.operator_asked:
-            return CutShort()
-        if self._has("boot runs out"):
-            return Avoidable(failed(EngineFailure("no room", out_of_memory=True)), str(Precautions(512)))
-        if self._has("boot fails") or self._has("link is cut"):
-            return failed(Lost("a worker is lost") if self._has("link is cut") else EngineFailure("it does not boot"))
-        self.engine = "unannounced"
+            raise Stalled("a rank is stuck")
+        if self.engine not in ("healthy", "hung", "unannounced"):
+            raise EngineFailure("a rank ended", out_of_memory=self.engine == "out of memory")
         return Done()
 
-    def _end_engine(self):
+    def _end_engine(self, *arguments):
         assert self.engine != "healthy" or self.operator_asked, "a healthy engine is ended"
         self.engine = self.engine and "dying"

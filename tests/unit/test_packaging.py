@@ -47,7 +47,7 @@ def test_the_docs_list_every_metric_and_knob():
 
     registry = make_registry(board())
     served = {metric.name + "_total" * (metric.type == "counter") for metric in registry.collect()}
-    assert listed("metrics.md") == served and set(PARSERS) <= listed("governor.md")
+    assert listed("metrics.md") == served and set(PARSERS) <= listed("memory.md")
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "deploy").glob("*.yaml")), ids=lambda path: path.name)

@@ -44,7 +44,6 @@ ORDER = [
     "adapters.compiling",
     "adapters.graphs",
     "adapters.memory",
-    "adapters.cost",
     "adapters.patching",
     "adapters.protocol",
 ]
@@ -97,7 +96,7 @@ def test_workers_need_neither_the_controller_nor_ray():
 
 
 def test_decisions_import_no_ray_torch_or_grpc():
-    modules = "budget.probe_plan budget.refit config.layout cluster.node_checks cluster.placement cluster.causes "
+    modules = "budget.probe_plan budget.warm_up config.layout cluster.node_checks cluster.placement cluster.causes "
     modules += "tuning.chunk_schedule tuning.control replica.supervisor replica.stalls boot.adapter_check"
     code = f"import sys, {', '.join(f'tidegate.controller.{name}' for name in modules.split())}; print(*sys.modules)"
     assert not {"ray", "torch", "grpc"} & set(subprocess.check_output([sys.executable, "-c", code], text=True).split())

@@ -30,7 +30,6 @@ def ask(python: Interpreter, spec: LaunchSpec) -> look.Answer:
         loads_its_own_way=loads_its_own_way(spec.engine_args),
         other_models=other_models(spec.engine_args),
         device=spec.device,
-        wants_origin=spec.may_keep_weights,
         container_started_ns=time.time_ns() if spec.container else None,
     )
     done = python.run(["-m", look.__name__], json.dumps(dataclasses.asdict(question)), _MODULES)

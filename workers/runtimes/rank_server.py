@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from tidegate.adapters.cost.step_log import merged
+from tidegate.adapters.memory.profile import highest
 from tidegate.adapters.protocol.messages import (
     Failure,
     Heartbeat,
@@ -62,7 +62,7 @@ class RankServer:
         return {hello.rank: pid for pid, hello in list(self._hellos.items()) if pid}
 
     def steps(self) -> tuple[Measurement, ...]:
-        return merged(*(log.steps for log in list(self._learned.values())))
+        return highest(*(log.steps for log in list(self._learned.values())))
 
     def check_ranks(self) -> None:
         """A child that it forked may keep a dead rank's link open."""

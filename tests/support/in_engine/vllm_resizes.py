@@ -19,7 +19,7 @@ from vllm.v1.request import Request
 from tests.support.allocator import ModelGpu
 from tests.support.in_engine.vllm_scheduler import KNOBS, Engine
 from tidegate.adapters.memory.governor import Governor
-from tidegate.adapters.protocol.messages import Claim, Loan
+from tidegate.adapters.protocol.messages import Claim
 from tidegate.adapters.resizing.backing import Backing, Segment
 from tidegate.adapters.resizing.rank_cache import RankCache
 from tidegate.adapters.resizing.resizer import Resizer
@@ -38,7 +38,7 @@ class Rank:
             self.slots = torch.zeros(MOST * BLOCK, WIDTH, dtype=torch.int64)
         self.cache = RankCache(number, self.gpu, self.backing, BOOT, lambda blocks: (blocks - 1) * BLOCK)
         self.governor = Governor(self.gpu, FIRST, Claim(1 << 30))
-        self.cache.serve(self.governor, lambda: None)
+        self.cache.serve(self.governor, lambda: None, (BOOT - 1) * BLOCK)
 
 
 class Run(Engine):
@@ -84,10 +84,9 @@ class Run(Engine):
             Request(next(self.names), parts[0] + parts[1], sampling, None, block_hasher=self._hasher)
         )
 
-    def change(self, blocks, lends=False):
+    def change(self, blocks):
         version, tokens = self.sent[-1].version + 2, (blocks - 1) * BLOCK
-        loan = Loan(version, min(tokens + 50 * BLOCK, (MOST - 1) * BLOCK), 200, 64) if lends else None
-        self.sent.append(dataclasses.replace(FIRST, version=version, kv_tokens=tokens, loan=loan))
+        self.sent.append(dataclasses.replace(FIRST, version=version, kv_tokens=tokens))
 
     def deliver(self, knobs):
         if knobs.version > self.scheduling.knobs.version:
@@ -99,7 +98,7 @@ class Run(Engine):
         if dice < 0.15 and len(self.scheduler.requests) < 12:
             self.request()
         elif dice < 0.22:
-            self.change(own.choice([LEAST, own.randrange(LEAST, MOST)]), own.random() < 0.3)
+            self.change(own.choice([LEAST, own.randrange(LEAST, MOST)]))
         elif dice < 0.32:  # some never arrive, and some come late or twice
             self.deliver(own.choice(self.sent[-3:]))
         elif dice < 0.35:

@@ -206,7 +206,7 @@ def no_step_has_a_size_in_the_gap_and_most_stay_large(kind):
 
 
 def a_step_of_short_and_long_prompts_takes_no_more_than_one_of_either_kind(kind):
-    rng, split = random.Random(0), Split(256, 1023, 2048, 13)
+    rng, split = random.Random(0), Split(256, 1023, 13)
     for gap, most_tokens in ((None, 13 * 1023), (Gap(512, 1024), 8192)):
         engine, mixed = Engine(kind, dataclasses.replace(KNOBS, chunk_tokens=8192, gap=gap, split=split)), []
         for burst in range(12):

@@ -38,7 +38,7 @@ def site(tmp_path):
 def holding(folder, **changes):
     """Yields a function that tells why a restart would load the weights anew."""
     places = {"python": str(folder / "venv/bin/python"), "log_path": str(folder / "log"), "folder": str(folder)}
-    spec, worker = launch_spec(**places, may_keep_weights=True, daemon_ports=(1, 2), **changes), Worker()
+    spec, worker = launch_spec(**places, daemon_ports=(1, 2), **changes), Worker()
     try:
         facts = worker.inspect(spec)
         assert not facts.problems
@@ -121,3 +121,11 @@ def test_weights_that_cannot_be_known_are_loaded_anew(site, model_folder, tmp_pa
 )
 def test_the_flags_that_name_more_weights(arguments, models):
     assert other_models(arguments) == models
+
+
+def test_a_package_that_puts_itself_first_on_the_path_changes_nothing(site, model_folder, tmp_path):
+    """NVIDIA's CUTLASS does, in every CUDA install."""
+    write(site / "first.pth", f"import sys; sys.path.insert(0, {str(tmp_path / 'first')!r})\n")
+    write(model_folder / "model.safetensors", "old")
+    with holding(tmp_path, model=str(model_folder)) as why:
+        assert why() == ""

@@ -54,7 +54,7 @@ def test_it_outlasts_the_engines_container_and_ends_with_the_worker(podman, tmp_
     (mod := tmp_path / "mod.py").write_text("SCALE = 1")
     container = ContainerSpec(image, None, ("-v", f"{mod}:/mod.py"), ("cp /mod.py /fork/sglang/mod.py",))
     places = {"container": container, "log_path": str(tmp_path / "log"), "folder": str(tmp_path), "model": "/baked"}
-    places |= {"may_keep_weights": True, "python": "/usr/bin/python3"}
+    places |= {"python": "/usr/bin/python3"}
     first = launch_spec(**places, daemon_ports=(1, 2), reloads=True, engine_args=("--hf-token", "sk-not-for-logs"))
     worker = Worker()
     first = worker.inspect(first).fill_in(first)

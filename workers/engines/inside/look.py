@@ -30,7 +30,6 @@ class Question:
     loads_its_own_way: bool
     other_models: list[tuple[str, str | None]]  # words of the flags that may name a draft model, with their revisions
     device: str
-    wants_origin: bool
     container_started_ns: int | None  # None on the host
 
 
@@ -67,30 +66,26 @@ def look(question: Question) -> Answer:
     elif _can_ask_hub():
         name, needs_weights = question.model, not question.loads_its_own_way
         answer.survey = [hub.offline_problem(name, question.revision, question.download_dir, needs_weights)]
-    stamps = Stamps(question.container_started_ns) if question.wants_origin and answer.has_daemon else None
+    stamps = Stamps(question.container_started_ns)
     try:
         for name, revision in dict([*question.other_models, (question.model, question.revision)]).items():
             _add_model(answer, question, name, revision, stamps)
-        if stamps:
-            answer.origin["the engine's build"] = stamps.of_build(folders)
-        else:
-            answer.doubts.append("the files were not compared")
+        answer.origin["the engine's build"] = stamps.of_build(folders)
     except OSError as error:
         answer.doubts.append(f"the files cannot be compared: {error}")
     return answer
 
 
-def _add_model(answer: Answer, question: Question, name: str, revision: str | None, stamps: Stamps | None) -> None:
+def _add_model(answer: Answer, question: Question, name: str, revision: str | None, stamps: Stamps) -> None:
     """A name that is neither a path nor on a hub, such as `ngram`, adds nothing."""
     is_on_hub = name == question.model or _HUB_NAME.fullmatch(name) or _is_cached(name, revision, question)
     if os.path.exists(name):  # noqa: PTH110 (Path.exists raises on a name that is too long)
         survey = weights.survey(Path(name), own_loading=False)
         answer.files_bytes += survey.loaded_bytes or sum((survey.sizes or {}).values())
-        if stamps:
-            answer.origin[f"a file of {name}"] = stamps.of_model(name)
+        answer.origin[f"a file of {name}"] = stamps.of_model(name)
     elif "://" in name or (is_on_hub and not _can_ask_hub()):
         answer.doubts.append(f"{name} comes from a store that Tidegate cannot ask")
-    elif is_on_hub and (stamps or question.device == "cuda"):
+    elif is_on_hub:
         current = hub.current_revision(name.partition(":")[0], revision, question.download_dir)
         answer.files_bytes += current.weights_bytes
         answer.hub_written_ns = max(answer.hub_written_ns, current.written_ns)

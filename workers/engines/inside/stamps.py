@@ -27,8 +27,12 @@ class Stamps:
         self._deadline = time.monotonic() + TIMEOUT_S
 
     def of_build(self, engine_folders: Iterable[str]) -> str:
-        """Cover all code that this interpreter can import. The first entry of its path has Tidegate's own."""
-        roots = dict.fromkeys([*sys.path[1:], *engine_folders, *_editable_projects()])
+        """Cover all code that this interpreter can import, but for the staged copy of Tidegate's.
+
+        That copy is in a new folder each time. It need not be first on the path: a `.pth` file can go before it.
+        """
+        staged = os.environ.get("PYTHONPATH", "").partition(os.pathsep)[0]
+        roots = dict.fromkeys([*(root for root in sys.path if root != staged), *engine_folders, *_editable_projects()])
         return self._digest(path for root in roots for path in self._walk(root, _is_package, _is_code))
 
     def of_model(self, root: str) -> str:

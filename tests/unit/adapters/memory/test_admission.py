@@ -3,7 +3,7 @@ import pytest
 from tidegate.adapters.memory.admission import mixed_step
 from tidegate.adapters.protocol.messages import Gap, Knobs, Split
 
-GLM = Split(prompt_tokens=319, step_tokens=1023, prefix_tokens=1792, weight=13)
+GLM = Split(prompt_tokens=319, step_tokens=1023, weight=13)
 
 
 @pytest.mark.parametrize(

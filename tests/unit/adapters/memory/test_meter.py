@@ -10,8 +10,8 @@ from tests.support.samples import GIB, KNOBS, MIB, write_files
 from tidegate.adapters.memory.governor import Governor
 from tidegate.adapters.memory.host import Pool, host_pool
 from tidegate.adapters.memory.meter import CpuMeter
+from tidegate.adapters.memory.profile import Span
 from tidegate.adapters.memory.recorder import KEPT_STEPS, Recorder, Step, read_steps
-from tidegate.adapters.memory.workspace import Span
 from tidegate.adapters.protocol.messages import Claim
 from tidegate.controller.budget.shares import shares
 

@@ -11,12 +11,11 @@ from tidegate.adapters.memory import boot_guard
 from tidegate.adapters.memory.governor import Governor
 from tidegate.adapters.memory.meter import CudaMeter
 from tidegate.adapters.protocol.messages import Claim
-from tidegate.controller.budget import rooms
+from tidegate.controller.budget import claims
 from tidegate.controller.budget.agreement import agree
 from tidegate.controller.budget.fitting import BudgetRequest
-from tidegate.controller.budget.rooms import Need
 from tidegate.controller.config.schema import KvPin
-from tidegate.controller.tuning.policy import RankMemory, Readings, TunerState, tune
+from tidegate.controller.tuning.rule import Allowed, Needs, RankMemory, Readings, decide
 
 
 class IntegratedTorch:
@@ -72,9 +71,9 @@ def test_an_integrated_gpu_goes_by_the_hosts_available_memory_and_shows_both_rea
 
 def test_page_cache_in_the_way_of_the_kv_cache_gets_a_warning(spark):
     offers = {0: offer(spark(available_gib=22, free_gib=0.8).read())}
-    (warning,) = rooms.page_cache_warnings(offers, agree(offers, BudgetRequest(2 * GIB)).kv_tokens)
+    (warning,) = claims.page_cache_warnings(offers, agree(offers, BudgetRequest(2 * GIB)).kv_tokens)
     assert "22.00 GiB available but only 819 MiB free" in warning
-    assert not list(rooms.page_cache_warnings(own_gpus(22), 16384))
+    assert not list(claims.page_cache_warnings(own_gpus(22), 16384))
 
 
 @pytest.mark.parametrize(("available_gib", "cgroup_used_gib", "source"), [(1.2, 0.4, "host"), (60, 7.9, "cgroup")])
@@ -82,19 +81,19 @@ def test_a_full_host_is_critical_in_an_empty_cgroup_and_the_reverse(spark, avail
     knobs = dataclasses.replace(KNOBS, floor_bytes=1536 * MIB)
     sample = Governor(spark(available_gib, 1, cgroup_used_gib), knobs, Claim(GIB)).sample()
     memory = RankMemory(sample.headroom_bytes, sample.reading.usable_bytes, 0)
-    state, reason = tune(TunerState(), 0, Readings({0: memory}), {0: Need(CUSHION)})
-    assert (sample.reading.source, state.eighths) == (source, 0) and "under the floor" in reason
+    state, reason = decide(Allowed(), 0, Readings({0: memory}), Needs(CUSHION, MIB), None)
+    assert (sample.reading.source, state.reserve_bytes, state.hold) == (source, 0, True) and "under the floor" in reason
 
 
 def test_the_allocator_is_capped_under_the_floor_of_unified_memory_and_a_lower_cap_stays(spark):
     meter = spark(available_gib=12, free_gib=12, torch=(torch := IntegratedTorch(reserved_gib=100)))
-    (claim,) = rooms.claims({0: meter.read()}, 2 * GIB)
+    (claim,) = claims.claims({0: meter.read()}, 2 * GIB)
     meter.cap(claim.cap_bytes)
     assert torch.fraction * 121 == pytest.approx(110)
     torch.fraction = 0.5
     meter.cap(claim.cap_bytes)
     assert torch.fraction == 0.5
-    assert [c.cap_bytes for c in rooms.claims({0: reading(9), 1: reading(9, limit_gib=16)}, GIB)] == [None, 16 * GIB]
+    assert [c.cap_bytes for c in claims.claims({0: reading(9), 1: reading(9, limit_gib=16)}, GIB)] == [None, 16 * GIB]
 
 
 def test_a_daemons_weights_and_a_mapped_cache_count_as_the_ranks_and_the_cap_follows_the_cache(spark):

@@ -24,7 +24,7 @@ from tidegate.controller.config.resolved import examine
 from tidegate.controller.config.source import Source
 from tidegate.controller.errors import Refusal
 from tidegate.controller.state.commands import Commands
-from tidegate.controller.state.lessons import Lessons
+from tidegate.controller.state.profiles import Profiles
 from tidegate.controller.state.snapshot import Site
 from tidegate.controller.tuning.pins import Pins
 from tidegate.controller.tuning.service import TuningService
@@ -53,7 +53,7 @@ def configure(model_folder, tmp_path, monkeypatch):
 def serving(configure, **admin):
     resolved = configure({"listen": (address := f"127.0.0.1:{free_port()}"), **admin}).require_sound()
     commands, posted = Commands(), board()
-    tuning = TuningService(TuningSettings(0, 0), posted, Pins(), Lessons())
+    tuning = TuningService(TuningSettings(0, 0), posted, Pins(), Profiles())
     with admin_server(resolved.config.admin.listen, resolved.credentials, posted, commands, tuning):
         yield address
     assert not commands.stop.is_set()

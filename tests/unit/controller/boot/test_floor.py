@@ -13,15 +13,16 @@ from tidegate.adapters.protocol.messages import Confirmation, Hello
 from tidegate.controller.boot import terms
 from tidegate.controller.budget.precautions import Precautions
 from tidegate.controller.cli.main import app
-from tidegate.controller.cluster.kept_weights import Experience
 from tidegate.controller.cluster.launcher import Launcher
 from tidegate.controller.config.resolved import examine
 from tidegate.controller.config.source import Source
 from tidegate.controller.errors import Refusal
 from tidegate.controller.processes import wiring
 from tidegate.controller.state import checkpoint
-from tidegate.controller.state.lessons import Lessons
-from tidegate.controller.tuning.learning import Learning
+from tidegate.controller.state.checkpoint import DaemonFailures
+from tidegate.controller.state.profiles import Profiles
+from tidegate.controller.tuning.pins import Pins
+from tidegate.controller.tuning.service import TuningService
 from tidegate.workers.inspection import NodeFacts
 from tidegate.workers.node import devices
 
@@ -47,7 +48,7 @@ def floors_after_preflight(resolved, sizes_gib, unified):
         describe=str,
     )
     launcher = Launcher(resolved, "m", {})
-    specs = launcher.preflight(group, "cuda", Precautions(), Experience(), board().events, lambda: None)
+    specs = launcher.preflight(group, "cuda", Precautions(), DaemonFailures(), board().events, lambda: None)
     return [spec.floor_bytes for spec in specs]
 
 
@@ -78,7 +79,8 @@ def test_a_controller_that_adopts_the_engine_keeps_the_floor_of_its_boot(resolve
     confirmations = {0: Confirmation(reading(20), 4096, 4096, 2048, 1)}
     booted = checkpoint.Booted(hellos, {}, confirmations, None, None, 4096, None, "", terms=agreed)
     restored = checkpoint.loads(checkpoint.Booted, checkpoint.dumps(booted))
-    assert Learning(wiring.tuning_settings(resolved), restored, Lessons()).floor_bytes == 6 * GIB
+    tuning = TuningService(wiring.tuning_settings(resolved), board(), Pins(), Profiles())
+    assert tuning.open(SimpleNamespace(generation=1), restored).control.knobs.floor_bytes == 6 * GIB
 
 
 @pytest.mark.parametrize(("integrated", "floor_gib"), [(True, 6), (False, 2)])

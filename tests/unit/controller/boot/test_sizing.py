@@ -1,13 +1,16 @@
 """One boot's budget, with what earlier launches have left."""
 
+import dataclasses
+
 import pytest
 
 from tests.support.samples import GIB, MIB, board, own_gpus, probed, reading
 from tidegate.adapters.protocol.messages import Measurement, ProbeShape
 from tidegate.controller.boot.settings import Earlier
-from tidegate.controller.boot.sizing import Logits, Sizing
+from tidegate.controller.boot.sizing import Sizing
 from tidegate.controller.budget import plans, reports
 from tidegate.controller.budget.fitting import BudgetRequest
+from tidegate.controller.budget.precautions import Precautions
 from tidegate.controller.config.resolved import examine
 from tidegate.controller.config.schema import KvPin
 from tidegate.controller.config.source import Source
@@ -20,7 +23,8 @@ class Booting:
         self.settings, self.board = boot_settings(examine(Source(str(model_folder))), "cuda"), board()
 
     def sizing(self, request, earlier=None):
-        return Sizing(self.settings, earlier or Earlier(), self.board, request, "1", Logits())
+        report = reports.Report(reports.now(), "chat", "sglang", "1", "m", 0, "", request, ())
+        return Sizing(self.settings, earlier or Earlier(), self.board, request, report)
 
     def warnings(self):
         return [event.message for event in self.board.events.all() if event.kind == "warning"]
@@ -35,8 +39,8 @@ def boot(model_folder, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("pinned_gib", "kept_gib"), [(1, 2), (8, 8), (50, 2)])
 def test_a_launch_sizes_the_kv_cache_for_a_pinned_floor_if_it_can(boot, pinned_gib, kept_gib):
     (sizing := boot.sizing(BudgetRequest(2 * GIB), Earlier(pins={"floor_bytes": pinned_gib * GIB}))).agree(own_gpus(20))
-    assert (budget := boot.board.snapshot.budget).ranks[0].kv_bytes == (20 - kept_gib) * GIB
-    assert sizing.floor_bytes(budget) == kept_gib * GIB and bool(boot.warnings()) == (pinned_gib == 50)
+    assert boot.board.snapshot.budget.ranks[0].kv_bytes == (20 - kept_gib) * GIB
+    assert sizing.request.floor_bytes == kept_gib * GIB and bool(boot.warnings()) == (pinned_gib == 50)
 
 
 def test_a_boot_that_dies_after_the_agreement_leaves_one_report_to_plan_from(boot):
@@ -59,19 +63,28 @@ def test_a_stated_context_that_does_not_fit_is_refused_whether_or_not_the_probe_
     assert ("is extrapolated" in str(refusal.value)) == is_extrapolated
 
 
-@pytest.mark.parametrize("oom_deaths", [0, 2])
-def test_a_pin_that_is_too_small_for_a_stated_context_is_refused_as_the_cause_in_a_boot_and_a_plan(boot, oom_deaths):
+@pytest.mark.parametrize("added_bytes", [0, 2 * GIB])
+def test_a_pin_that_is_too_small_for_a_stated_context_is_refused_as_the_cause_in_a_boot_and_a_plan(boot, added_bytes):
     steep = probed(lambda chunk, prefix: 256 * chunk * (chunk + prefix), 65536, reading(0.7))
     request, cause = BudgetRequest(0, KvPin(bytes=3 * GIB), 65536), "memory.kv holds only 49,152 tokens"
     with pytest.raises(Refusal, match=cause):
-        boot.sizing(request, Earlier(oom_deaths=oom_deaths)).agree(own_gpus(6, context_tokens=65536, probed=steep))
+        boot.sizing(request, Earlier(precautions=Precautions(added_margin_bytes=added_bytes))).agree(
+            own_gpus(6, context_tokens=65536, probed=steep)
+        )
     with pytest.raises(Refusal, match=cause):
         plans.plan(reports.load(boot.settings.state_folder), request)
 
 
 def test_what_the_last_launch_has_learned_refuses_no_boot(boot):
-    earlier, huge = Earlier(), Measurement(ProbeShape(256, 0), 9 * GIB, 9 * GIB, 0)
-    earlier.lessons.keep_steps(f"{boot.settings.fingerprint('1')}-0", [huge])
-    offers = own_gpus(6, probed=probed(lambda chunk, prefix: MIB * chunk, 32768))
-    assert boot.sizing(BudgetRequest(0, None, 32768), earlier).agree(offers).chunk_tokens == 2048
+    huge = Measurement(ProbeShape(256, 0), 9 * GIB, 9 * GIB, 0)
+    offers = own_gpus(6, probed=dataclasses.replace(probed(lambda chunk, prefix: MIB * chunk, 32768), served=(huge,)))
+    assert boot.sizing(BudgetRequest(0, None, 32768)).agree(offers).chunk_tokens == 2048
     assert "what they took in the last launch" in boot.warnings()[-1]
+
+
+@pytest.mark.parametrize(("added_gib", "chunk_tokens"), [(1, 2048), (3, 1024), (48, 1024)])
+def test_an_added_margin_comes_out_of_the_cache_then_the_chunk_and_refuses_no_boot(boot, added_gib, chunk_tokens):
+    earlier = Earlier(precautions=Precautions(added_margin_bytes=added_gib * GIB))
+    offers = own_gpus(6, probed=probed(lambda chunk, prefix: MIB * chunk, 32768))
+    boot.sizing(BudgetRequest(0, None, 32768), earlier).agree(offers)
+    assert (boot.board.snapshot.budget.chunk_tokens, boot.board.snapshot.budget.context_tokens) == (chunk_tokens, 32768)

@@ -6,7 +6,7 @@ import yaml
 from tests.support.samples import GIB
 from tidegate.adapters.patching.survey import lacks_of
 from tidegate.adapters.protocol.levers import GUARDING, MANAGING, Lever
-from tidegate.adapters.protocol.messages import Confirmation, Hello, Lack, Reading, Reserve, Terms, decode, encode
+from tidegate.adapters.protocol.messages import Addresses, Confirmation, Hello, Lack, Reading, Terms, decode, encode
 from tidegate.adapters.sglang import targets as sglang
 from tidegate.adapters.vllm import targets as vllm
 from tidegate.controller.boot import terms
@@ -67,7 +67,9 @@ def test_manage_does_without_a_probe_that_is_off_and_without_an_indexers_hook(se
 
 def test_a_build_or_a_cache_that_cannot_be_resized_costs_only_that_lever(settings):
     managed, reading = settings("cpu", memory={"mode": "manage"}), Reading("host", "h", 1, 1, 0, 0)
-    resizable, windowed = (Confirmation(reading, 9, 9, 9, 1, False, *own) for own in ((Reserve(99, 1),), (None, "odd")))
+    resizable, windowed = (
+        Confirmation(reading, 9, 9, 9, 1, False, *own) for own in ((Addresses(99, 1),), (None, "odd"))
+    )
     assert terms.for_cache(decide(managed), {0: resizable, 1: resizable}).levers == MANAGING
     for agreed, why in [
         (decide(managed, "resize"), "resize is missing"),

@@ -5,14 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.samples import CUSHION, GIB, MIB, confirmation, offer, own_gpus, probed, reading
-from tidegate.adapters.cost.model import Costs
+from tests.support.samples import CUSHION, GIB, MIB, offer, own_gpus, probed, reading
+from tidegate.adapters.memory.profile import Profile
 from tidegate.adapters.memory.settling import settled
 from tidegate.adapters.protocol.messages import EngineFigures
-from tidegate.controller.budget import rooms
 from tidegate.controller.budget.agreement import agree
 from tidegate.controller.budget.fitting import BudgetRequest
-from tidegate.controller.budget.refit import concessions, late_bytes, refit
+from tidegate.controller.budget.logits import logits_budget
 from tidegate.controller.config.schema import KvPin
 from tidegate.controller.errors import Refusal
 from tidegate.controller.tuning.knobs import knob_ranges
@@ -91,50 +90,17 @@ def test_a_final_agreement_stays_under_the_provisional_one():
     assert agree(own_gpus(12), BudgetRequest(0), ceiling_tokens=4096).kv_tokens == 4096
 
 
-def after_warm_up(offers, request, late_mib):
-    agreed = agree(offers, request)
-    late = late_bytes(offers, {0: confirmation(offers[0], agreed.kv_tokens, late_mib * MIB)}, on_cpu=False)
-    assert late == {0: late_mib * MIB}
-    return agreed, refit(offers, request, agreed, late)
-
-
-def test_late_bytes_come_out_of_the_cushion_first():
-    agreed, final = after_warm_up(own_gpus(20, probed=LOGITS), BudgetRequest(GIB), 100)
-    assert concessions(agreed, final) == [] and final.ranks[0].kv_bytes == agreed.ranks[0].kv_bytes
-    assert [final.ranks[0].item(name).bytes for name in ("cushion", "correction")] == [CUSHION, -100 * MIB]
-
-
-@pytest.mark.parametrize(("context_tokens", "lowered"), [(None, "the context"), (262144, "the chunk at the longest")])
-def test_late_bytes_lower_the_context_or_the_chunk_now_and_the_cache_at_the_next_boot(context_tokens, lowered):
-    offers, request = own_gpus(22, probed=LOGITS), BudgetRequest(GIB, context_tokens=context_tokens)
-    agreed, final = after_warm_up(offers, request, 1024)
-    (concession,) = concessions(agreed, final)
-    assert concession.startswith(lowered) and final.kv_tokens == agreed.kv_tokens
-    next_boot = agree(offers, request, {0: GIB})
-    assert next_boot.min_chunk_tokens == 2048 and next_boot.ranks[0].item("graphs").origin == "last boot"
-    assert agreed.kv_tokens - next_boot.kv_tokens == pytest.approx(TOKENS_PER_GIB, rel=0.15)
-
-
-def test_late_bytes_that_nothing_else_covers_take_up_to_half_of_the_floor():
-    offers = own_gpus(20)
-    _, final = after_warm_up(offers, BudgetRequest(2 * GIB), 320 + 500)
-    assert rooms.floor_left(final, offers, 2 * GIB) == 2 * GIB - 500 * MIB
-    with pytest.raises(Refusal, match=r"took 2.00 GiB more on rank 0 .* the next boot allows for it"):
-        after_warm_up(offers, BudgetRequest(2 * GIB), 2048)
-
-
 def test_the_logits_budget_goes_by_the_context_and_the_memory():
     def budgets(free_gib, streams=False, stated=False):
         contexts = (8192, 131072, 1 << 20)
         return [
-            rooms.logits_budget(2 * GIB, BudgetRequest(0, None, n if stated else None), n, free_gib * GIB, streams)
-            // MIB
+            logits_budget(2 * GIB, BudgetRequest(0, None, n if stated else None), n, free_gib * GIB, streams) // MIB
             for n in contexts
         ]
 
-    assert budgets(40) == budgets(40, streams=True) == budgets(4, streams=True, stated=True) == [256, 1088, 2048]
+    assert budgets(40) == budgets(40, streams=True) == budgets(4, stated=True) == [256, 1088, 2048]
     assert budgets(4) == [256, 544, 2048] and budgets(1) == [256, 512, 512]
-    assert budgets(4, streams=True) == [256, 256, 256]
+    assert budgets(4, streams=True) == budgets(4, streams=True, stated=True) == [256, 256, 256]
 
 
 @given(
@@ -196,8 +162,8 @@ def test_a_shape_that_would_cross_the_floor_never_runs_and_is_marked_extrapolate
 
     climbed = probed(cost, 131072, reading(6), 2 * GIB)
     assert 2 * GIB < max(measurement.live_bytes for measurement in climbed.measured) <= 4 * GIB
-    peak = Costs(climbed).worst_prefill(2048, 131072)
-    assert peak.extrapolated and 9 * GIB <= peak.live_bytes <= 10 * GIB
+    peak = Profile(climbed).live.prefill(2048, 131072 - 2048)
+    assert peak.extrapolated and 9 * GIB <= peak.bytes <= 10 * GIB
     budget = agree({0: offer(reading(6), 1024, context_tokens=131072, probed=climbed)}, BudgetRequest(2 * GIB))
     assert budget.ranks[0].item("transient").bytes < 4 * GIB
 
@@ -224,7 +190,7 @@ def test_the_budget_waits_for_a_compiler_to_exit():
 def test_the_alignment_is_the_running_engines():
     flat = probed(lambda chunk, prefix: MIB * chunk, 65536, chunk_tokens=16384)
     budget = agree(own_gpus(12, page_tokens=4352, probed=flat), BudgetRequest(0, None, 32768, 16384))
-    assert budget.kv_tokens % 4352 == 0 and budget.chunk_tokens == 8704
+    assert budget.kv_tokens % 4352 == 0 and budget.chunk_sizes == (16384, 4352) and budget.chunk_tokens == 4352
     assert str(knob_ranges(16384, None, 4352, GIB, None)["chunk_tokens"]).startswith(
         "4352 to 13056 in multiples of 4352"
     )

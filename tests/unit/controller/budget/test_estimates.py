@@ -4,12 +4,10 @@ import dataclasses
 
 import pytest
 
-from tests.support.samples import GIB, MIB, confirmation, own_gpus, probed
-from tidegate.adapters.protocol.messages import EngineFigures, Measurement, ProbeShape, StateCost
+from tests.support.samples import GIB, MIB, own_gpus, probed
+from tidegate.adapters.protocol.messages import EngineFigures, StateCost
 from tidegate.controller.budget.agreement import agree, state_blocks
 from tidegate.controller.budget.fitting import BudgetRequest
-from tidegate.controller.budget.offers import with_probe
-from tidegate.controller.budget.refit import late_bytes, refit
 from tidegate.controller.config.schema import KvPin
 from tidegate.controller.errors import Refusal
 
@@ -56,23 +54,3 @@ def test_a_hybrids_states_share_what_the_context_leaves_and_are_cut_before_it_is
 def test_an_engines_estimate_alone_refuses_no_boot(figures):
     budget = agree(own_gpus(5, probed=FLAT, engine=EngineFigures(**figures)), BudgetRequest(0, None, 32768))
     assert budget.context_tokens == 32768 and "of the estimates" in budget.warnings[0]
-
-
-def test_graphs_that_take_less_than_their_estimate_give_the_chunk_back():
-    offers, request = (
-        own_gpus(6, probed=FLAT, engine=EngineFigures(graphs_bytes=3 * GIB)),
-        BudgetRequest(0, None, 32768),
-    )
-    agreed = agree(offers, request)
-    late = late_bytes(offers, {0: confirmation(offers[0], agreed.kv_tokens, GIB)}, on_cpu=False)
-    final = refit(offers, request, agreed, late)
-    assert (agreed.chunk_tokens, final.chunk_tokens, final.kv_tokens) == (768, 2048, agreed.kv_tokens)
-    assert sum(item.bytes for item in final.ranks[0].items) + final.ranks[0].kv_bytes == final.ranks[0].total_bytes
-
-
-def test_a_wide_batch_that_is_only_extrapolated_from_a_rehearsal_refuses_nothing():
-    offers, request = own_gpus(6, probed=dataclasses.replace(FLAT, max_requests=256)), BudgetRequest(0, None, 32768)
-    agreed = agree(offers, request)
-    rehearsed = with_probe(offers, served=(Measurement(ProbeShape(0, 32000, decodes=2), 321 * MIB, 321 * MIB, 0),))
-    (rank,) = (final := refit(rehearsed, request, agreed, {0: 0})).ranks
-    assert final.workload == agreed.workload and rank.item("transient").origin == "extrapolated"

@@ -4,9 +4,9 @@ import dataclasses
 
 import pytest
 
-from tests.support.samples import GIB, MIB, SAMPLES, offer, own_gpus, probed, reading
-from tidegate.adapters.protocol.messages import EngineFigures, FractionRule, KvCost, StateCost
-from tidegate.controller.budget import plans, reports, rooms
+from tests.support.samples import GIB, MIB, SAMPLES, confirmation, offer, own_gpus, reading
+from tidegate.adapters.protocol.messages import Addresses, EngineFigures, FractionRule, KvCost, StateCost
+from tidegate.controller.budget import plans, reports, warm_up
 from tidegate.controller.budget.agreement import agree
 from tidegate.controller.budget.fitting import BudgetRequest
 from tidegate.controller.config.schema import KvPin
@@ -30,10 +30,15 @@ def test_the_cache_is_what_the_engines_flag_would_make_it_unless_less_fits(fract
     assert all(rank.kv_bytes + sum(item.bytes for item in rank.items) == 80 * GIB for rank in budget.ranks)
 
 
-def test_a_loan_of_the_steps_room_stops_at_the_fraction():
-    offers = own_gpus(30, fraction_rule=RULE, probed=probed(lambda chunk, prefix: MIB * chunk, 1 << 20))
-    budget = agree(offers, request(0.4875))
-    assert budget.kv_tokens < rooms.most_kv_tokens(budget, offers, with_transient=True) == 27 * TOKENS_IN_GIB
+@pytest.mark.parametrize("token_bytes", [64 * 1024, 48 * 1024])
+def test_a_cache_that_warm_up_leaves_more_memory_for_stops_at_the_fraction(token_bytes):
+    offers, asked = own_gpus(30, fraction_rule=RULE, engine=EngineFigures(graphs_bytes=2 * GIB)), request(0.4875)
+    agreed = agree(offers, asked)
+    confirmed = dataclasses.replace(
+        confirmation(offers[0], agreed.kv_tokens), addresses=Addresses(1 << 30, token_bytes)
+    )
+    settled = warm_up.settle(offers, asked, agreed, {0: confirmed}, 2048)
+    assert agreed.kv_tokens < settled.kv_tokens <= 27 * TOKENS_IN_GIB + 16
 
 
 def test_a_hybrids_states_come_out_of_the_fraction_too():
@@ -45,11 +50,24 @@ def test_a_hybrids_states_come_out_of_the_fraction_too():
 
 @pytest.mark.parametrize(
     ("fraction", "more"),
-    [(0.25, {"kv": KvPin(bytes=9 * GIB)}), (0.25, {"context_tokens": 9 * TOKENS_IN_GIB}), (0.1, {})],
+    [
+        (0.25, {"kv": KvPin(bytes=9 * GIB), "context_tokens": 9 * TOKENS_IN_GIB}),
+        (0.25, {"context_tokens": 9 * TOKENS_IN_GIB}),
+        (0.1, {}),
+    ],
 )
-def test_a_pin_a_context_or_weights_beyond_the_fraction_are_refused_with_it_as_the_cause(fraction, more):
+def test_a_context_or_weights_beyond_the_fraction_are_refused_with_it_as_the_cause(fraction, more):
     with pytest.raises(Refusal, match=f"memory.fraction of {fraction} is what limits the cache"):
         agree(own_gpus(60, fraction_rule=RULE), request(fraction, **more))
+
+
+def test_of_a_pin_and_a_fraction_the_smaller_counts():
+    offers, asked = own_gpus(60, fraction_rule=RULE), request(0.25, kv=KvPin(bytes=9 * GIB))
+    budget = agree(offers, asked)
+    assert budget.kv_tokens == 8 * TOKENS_IN_GIB and budget.pinned
+    assert budget.reason.startswith("less than the 147,456 tokens of memory.kv, being limited by memory.fraction")
+    settled = warm_up.settle(offers, asked, budget, {0: confirmation(offers[0], budget.kv_tokens)}, 2048)
+    assert settled.kv_tokens == budget.kv_tokens
 
 
 def test_a_smaller_pin_or_a_tighter_limit_stands():

@@ -1,4 +1,3 @@
-import dataclasses
 import json
 from pathlib import Path
 
@@ -63,16 +62,6 @@ def test_a_damaged_or_newer_report_is_refused_with_the_cause(tmp_path, damage, m
     (tmp_path / "boot-1.json").write_text(damage(STORED.read_text()))
     with pytest.raises(Refusal, match=message):
         reports.load(tmp_path)
-
-
-def test_late_bytes_carry_over_from_the_newest_boot_with_the_same_settings(tmp_path):
-    report = reports.load(STORED)
-    for day, fingerprint, late in ((1, "same", 10), (2, "same", 20), (3, "other", 30), (4, "same", None)):
-        outcome = late and dataclasses.replace(report.outcome, late_bytes=(late,))
-        changes = {"time": f"2026-01-0{day}T00:00:00+00:00", "fingerprint": fingerprint, "outcome": outcome}
-        reports.save(dataclasses.replace(report, **changes), tmp_path)
-    (tmp_path / "boot-9.json").write_text("cut off")
-    assert (reports.last_late_bytes(tmp_path, "same"), reports.last_late_bytes(tmp_path, "new")) == ({0: 20}, {})
 
 
 @pytest.mark.parametrize("name", ["boot-report-v2.json", "boot-report-v2-release-0.2.json"])

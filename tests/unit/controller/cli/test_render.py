@@ -10,7 +10,7 @@ from tidegate.controller.admin.client import as_json
 from tidegate.controller.budget import plans, reports
 from tidegate.controller.budget.agreement import agree
 from tidegate.controller.budget.fitting import BudgetRequest
-from tidegate.controller.budget.refit import late_bytes, refit
+from tidegate.controller.budget.warm_up import late_bytes, settle
 from tidegate.controller.cli import render
 from tidegate.controller.config.schema import KvPin
 
@@ -18,11 +18,12 @@ from tidegate.controller.config.schema import KvPin
 def shown(request):
     """`budget` after a warm-up that took 100 MiB more than planned, and `plan` on that boot's report."""
     agreed = agree(offers := own_gpus(20, 12), request)
-    late = late_bytes(offers, {r: confirmation(own, agreed.kv_tokens, 100 * MIB) for r, own in offers.items()}, False)
+    confirmations = {rank: confirmation(offer, agreed.kv_tokens, 100 * MIB) for rank, offer in offers.items()}
+    late = late_bytes(offers, confirmations)
     stored = reports.load(SAMPLES / "boot-report-v1.json")
     outcome = dataclasses.replace(stored.outcome, late_bytes=tuple(late.values()))
     report = dataclasses.replace(stored, request=request, offers=tuple(offers.values()), outcome=outcome)
-    budgets = (refit(offers, request, agreed, late), plans.plan(report, request))
+    budgets = (settle(offers, request, agreed, confirmations, 2048), plans.plan(report, request))
     return [render.budget(as_json(views.budget(budget, report))) for budget in budgets]
 
 

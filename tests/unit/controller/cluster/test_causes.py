@@ -9,8 +9,16 @@ import pytest
 from tests.support.samples import GIB, KNOBS, launch_spec, reading, write_files
 from tests.support.serve import eventually
 from tidegate.adapters.memory.exhaustion import is_out_of_memory
+from tidegate.adapters.memory.table import Row
+from tidegate.adapters.patching.misfits import points_to_a_fork
 from tidegate.adapters.protocol.messages import Counts, Failure, Sample
-from tidegate.controller.cluster.causes import first_failure, lack_of_memory, last_error, ran_out
+from tidegate.controller.cluster.causes import (
+    first_failure,
+    lack_of_memory,
+    last_error,
+    output_says_out_of_memory,
+    ran_out,
+)
 from tidegate.controller.errors import EngineFailure
 from tidegate.controller.state import incidents
 from tidegate.workers.engines import environments
@@ -99,3 +107,17 @@ def test_the_engines_own_error_is_found_and_its_usage_text_is_not_shown(output, 
 
 def test_a_gpu_that_is_full_of_the_ranks_own_cache_has_not_run_out():
     assert not is_out_of_memory(AssertionError(), dataclasses.replace(reading(0), allocated_bytes=GIB))
+
+
+def test_a_logged_prompt_that_says_out_of_memory_is_no_cause():
+    error = "torch.OutOfMemoryError: CUDA out of memory"
+    assert output_says_out_of_memory([error])
+    assert not output_says_out_of_memory([f"INFO Received request 7: prompt: 'why do I get {error}?'"])
+
+
+def test_a_type_error_in_code_that_never_touches_the_engine_is_not_taken_for_a_fork():
+    with pytest.raises(TypeError) as in_tidegate:
+        Row(None)
+    with pytest.raises(TypeError) as in_the_engine:
+        len(None)
+    assert not points_to_a_fork(in_tidegate.value) and points_to_a_fork(in_the_engine.value)

@@ -4,14 +4,18 @@ import pytest
 
 from tests.support.samples import GIB, launch_spec
 from tidegate.controller.cluster import causes
-from tidegate.controller.cluster.kept_weights import Experience, after_failure, decide
+from tidegate.controller.cluster.kept_weights import decide
 from tidegate.controller.config.loading import parse_config
+from tidegate.controller.errors import EngineFailure
+from tidegate.controller.replica.actions import BootFailed, Failed
+from tidegate.controller.replica.retries import after_failed_boot
+from tidegate.controller.state.checkpoint import DaemonFailures, History
 from tidegate.workers.inspection import NodeFacts
 from tidegate.workers.spec import AdapterSource, DaemonView, Layout
 
 FACTS = NodeFacts((), "1", None, 500 * GIB, 400 * GIB, False, None, 100 * GIB, has_weight_daemon=True)
 HOLDING = dataclasses.replace(FACTS, holds_weights=True)
-NEW = Experience()
+NEW = DaemonFailures()
 
 
 def keeping(wanted=None, facts=(FACTS, FACTS), past=NEW, **changes):
@@ -35,7 +39,7 @@ def test_the_daemons_load_anew_unless_every_node_has_the_weights():
         ({"engine": "vllm", "engine_args": ("--weight-transfer-config", "{}")}, "updates of the weights", False),
         ({"engine": "vllm", "engine_args": ("--weight-transfer-config.backend=ipc",)}, "updates of the weights", False),
         ({"layout": Layout(dp=2)}, "data parallel", False),
-        ({"past": Experience("no FP4")}, "failed (no FP4)", False),
+        ({"past": DaemonFailures("no FP4")}, "failed (no FP4)", False),
         ({"engine_args": ("--load-format=dummy",)}, "not read from anywhere", True),
         ({"layout": Layout(tp=64)}, "small", True),
         ({"facts": [FACTS, dataclasses.replace(FACTS, unified=True)]}, "take memory from the KV cache", True),
@@ -56,8 +60,8 @@ def test_failed_boots_try_new_weights_then_none_and_then_clear_the_daemon():
     past, tried = NEW, []
     for _ in range(4):
         tried.append(((found := keeping(facts=[HOLDING] * 2, past=past)).keeps, found.reloads))
-        spec = launch_spec(daemon_ports=(1, 2) * found.keeps, reloads=found.reloads)
-        past = after_failure(past, spec, "no room")
+        boot = BootFailed(Failed(EngineFailure("no room"), "no room"), "", None, found.keeps, found.reloads)
+        past = after_failed_boot(History(daemon=past), boot).history.daemon
     assert tried == [(True, False), (True, True), (False, False), (True, False)]
 
 

@@ -1,19 +1,18 @@
 """The supervisor's decisions, with faults as test data."""
 
-import random
 from dataclasses import replace
 
 import pytest
 
-from tests.support.world import PATIENCE_S, World
+from tests.support.world import PATIENCE_S
 from tidegate.controller.budget.precautions import Precautions
 from tidegate.controller.errors import EngineFailure, Lost, Refusal, Stalled
 from tidegate.controller.replica import supervisor
-from tidegate.controller.replica.actions import Avoidable, CutShort, Done, Failed, Observation, Silent, Unfit
+from tidegate.controller.replica.actions import BootFailed, CutShort, Done, Failed, Observation, Silent, Unfit
 from tidegate.controller.state.checkpoint import History
 
 OK, DIED, LOST = Done(), Failed(EngineFailure("rank 1 ended"), "rank 1 ended"), Failed(Lost("it is lost"), "it is lost")
-RAN_OUT = Avoidable(Failed(EngineFailure("no room", out_of_memory=True), "no room"), str(Precautions(512)))
+RAN_OUT = BootFailed(Failed(EngineFailure("no room", out_of_memory=True), "no room"), str(Precautions(512)))
 RESTART, STOP = Observation(CutShort(), 0, restart=True), Observation(CutShort(), 0, stop=True)
 APPLY = Observation(Done(), 0, change=True)
 SERVING = History("cuda", 1, has_served=True, serving=True)
@@ -128,14 +127,19 @@ def test_a_failure_is_counted_under_its_cause(error, cause):
     assert history.restarts[cause] == sum(history.restarts.values()) == 1 and history.incidents[-1].cause == cause
 
 
-def test_ten_thousand_sequences_of_faults_end_no_healthy_engine_never_run_two_and_come_to_rest():
-    """`World` asserts the first two at every step."""
-    ends = [World(random.Random(seed)).run() for seed in range(10_000)]
-    assert set(ends) == {"ready", "failed", "stopped"} and ends.count("ready") > 5000
-
-
 def test_a_try_with_a_weight_daemon_leaves_a_boot_all_its_others():
-    refused = Avoidable(DIED, "no weight daemon", counts=False)
+    refused = BootFailed(DIED, had_daemon=True, daemon_was_new=True)
     tries = [step for failure in (refused, *[RAN_OUT] * 4, refused) for step in (OK, failure, OK)]
     assert play(*tries, OK, OK)[0].endswith("Launch Announce")
     assert play(*tries, OK, RAN_OUT)[0].endswith("Launch ShutDown")
+
+
+def test_relaunches_for_memory_use_up_none_of_the_tries_for_a_lost_worker_and_bring_no_back_off():
+    names, state = play(*[OK, RAN_OUT, OK] * 2, OK, LOST)
+    assert names.endswith("Launch EndEngine") and state.action.wait_s == 0
+    assert play(*[OK, RAN_OUT, OK] * 2, OK, LOST, OK, OK, LOST, OK, OK, OK, OK)[0].endswith("Launch Announce")
+
+
+def test_earlier_deaths_use_up_none_of_a_boots_relaunches():
+    names, state = play(OK, OK, DIED, RESTART, OK, RAN_OUT, history=replace(SERVING, failures=6))
+    assert names.endswith("Launch EndEngine") and state.action.detail.startswith("launching again with chunks")

@@ -1,6 +1,5 @@
 """What is kept of earlier boots and real steps."""
 
-import dataclasses
 import json
 
 import pytest
@@ -16,22 +15,23 @@ STORED = SAMPLES / "lessons-v1.json"
 
 def test_stored_lessons_of_version_1_open_whole_and_count_only_for_their_settings(tmp_path):
     (tmp_path / "lessons.json").write_bytes(STORED.read_bytes())
-    lessons = Lessons(tmp_path)
-    assert lessons.steps("a")[0] == Measurement(ProbeShape(2048, 65536), GIB, GIB, 0)
-    assert (lessons.precautions("b").max_requests, lessons.precautions("a")) == (220, Precautions())
-    assert lessons.steps("b") == ()
-    lessons.keep_precautions("b", dataclasses.replace(lessons.precautions("b")))
-    assert json.loads((tmp_path / "lessons.json").read_text()) == json.loads(STORED.read_text())
+    lessons, too_large = Lessons(tmp_path), Measurement(ProbeShape(2048, 262144), 3 * GIB, 3 * GIB, 0)
+    assert lessons.precautions("b") == Precautions(2048, 220, (too_large,), GIB // 2, 5 * GIB)
+    assert lessons.precautions("a") == Precautions()
+    lessons.keep("a", Precautions(512))
+    saved = json.loads((tmp_path / "lessons.json").read_text())
+    assert saved.items() >= (json.loads(STORED.read_text()) | {"version": 2}).items()
+    assert [Lessons(tmp_path).precautions(key).max_chunk_tokens for key in "ab"] == [512, 2048]
 
 
 @pytest.mark.parametrize(
-    ("text", "said"), [("cut {", "Expecting value"), ('{"version": 2}', "version: Input should be 1")]
+    ("text", "said"), [("cut {", "Expecting value"), ('{"version": 3}', "version: Input should be 1 or 2")]
 )
 def test_lessons_that_cannot_be_read_or_saved_stop_nothing(tmp_path, text, said):
     (tmp_path / "lessons.json").write_text(text)
     (tmp_path / "lessons.json.part").mkdir()
     lessons = Lessons(tmp_path, events := EventLog(print))
-    for _ in range(2):
-        lessons.keep_precautions("a", Precautions(512))
+    for tokens in (1024, 512):
+        lessons.keep("a", Precautions(tokens))
     unread, unsaved = (event.message for event in events.all())
     assert said in unread and "is not saved" in unsaved and lessons.precautions("a").max_chunk_tokens == 512

@@ -6,25 +6,13 @@ import pytest
 
 from tests.support.resizing_simulation import ResizingSimulation
 from tests.support.samples import GIB, MIB
-from tests.support.simulation import TOKEN_BYTES
-from tests.unit.controller.tuning.test_workspace import least_available
-from tidegate.controller.tuning.policy import RankMemory, Readings
+from tidegate.controller.tuning.rule import RankMemory, Readings
 
 with_steps = pytest.mark.parametrize("step_mib", [64, 154, 184, 208, 280, 292])
 
 
 @with_steps
-def test_a_loan_stays_and_leaves_short_prompts_their_room(step_mib):
-    engine = ResizingSimulation(step_bytes=step_mib * MIB)
-    engine.tick(60)
-    assert len(engine.events()) == 1 and engine.kv_tokens > engine.budget.kv_tokens
-    assert 0 <= (engine.knobs.loan.kv_tokens - engine.kv_tokens) * TOKEN_BYTES < step_mib * MIB
-    serial = engine.governor.cache.serial
-    assert least_available(engine, 2048) >= engine.floor and engine.governor.cache.serial == serial
-
-
-@with_steps
-@pytest.mark.parametrize("kept_mib", [0, 100])
+@pytest.mark.parametrize("kept_mib", [0, 200])  # more than the margin
 def test_after_pressure_the_cache_has_its_size_at_boot_if_that_fits_and_does_not_try_otherwise(step_mib, kept_mib):
     engine = ResizingSimulation(step_bytes=step_mib * MIB)
     engine.gpu.outside = 2 * GIB
@@ -32,7 +20,7 @@ def test_after_pressure_the_cache_has_its_size_at_boot_if_that_fits_and_does_not
     before, engine.gpu.outside = len(engine.events()), kept_mib * MIB
     engine.tick(28)
     assert (engine.kv_tokens == engine.budget.kv_tokens) == (not kept_mib)
-    assert not any("short of their room" in event for event in engine.events()[before:])
+    assert not any("stayed clear" not in event for event in engine.events()[before:])
 
 
 @with_steps
@@ -41,7 +29,7 @@ def test_readings_from_before_it_grew_back_do_not_shrink_it_again(step_mib):
     for tick in range(130):
         engine.now, engine.gpu.outside = engine.now + 0.5, 2 * GIB * (tick < 16)
         engine.board.record(engine._views())
-        late.append(RankMemory(engine.sample.headroom_bytes, 0, 4.5, engine.kv_tokens))
+        late.append(RankMemory(engine.sample.headroom_bytes, 0, 4.5, engine.sample.cache.returned_bytes))
         engine.loop.tick(Readings({0: late[0]}), engine.now)
         sizes.append(engine.knobs.kv_tokens)
     assert sizes[30:] == sorted(sizes[30:]) and sizes[30] < sizes[-1] == engine.budget.kv_tokens
@@ -53,9 +41,3 @@ def test_the_rounding_of_a_shrink_is_not_taken_for_more_pressure(step_mib):
     engine.gpu.outside = 3 * GIB
     engine.tick(5)
     assert len(engine.events()) == 1
-
-
-def test_a_loan_of_less_than_one_step_leaves_short_prompts_their_chunk():
-    engine = ResizingSimulation(32768, total_gib=12, step_bytes=376 * MIB)
-    engine.tick(35)
-    assert engine.knobs.loan and engine.prefill(1024) == [1024] and engine.kv_tokens == engine.budget.kv_tokens

@@ -8,9 +8,9 @@ from tidegate.adapters.protocol.messages import Confirmation, Reading, Terms
 from tidegate.controller.config.hand_tuning import HandTuning
 from tidegate.controller.errors import NotReady, Refusal
 from tidegate.controller.state.checkpoint import Booted
-from tidegate.controller.state.lessons import Lessons
+from tidegate.controller.state.profiles import Profiles
 from tidegate.controller.tuning.pins import Pins
-from tidegate.controller.tuning.policy import RankMemory, Readings
+from tidegate.controller.tuning.rule import RankMemory, Readings
 from tidegate.controller.tuning.service import TuningService
 from tidegate.controller.tuning.settings import TuningSettings
 
@@ -21,7 +21,7 @@ def control(without=(), expandable=False, **settings):
         0: Confirmation(Reading("cuda", "gpu", 80 * GIB, 10 * GIB, GIB, GIB), 100_000, 65536, 8192, 16, expandable)
     }
     booted = Booted({}, {}, confirmed, None, None, 65536, None, "", terms=terms)
-    return TuningService(TuningSettings(GIB, **settings), board(), Pins(), Lessons()).open(Idle, booted).control
+    return TuningService(TuningSettings(GIB, **settings), board(), Pins(), Profiles()).open(Idle, booted).control
 
 
 class Idle:

@@ -1,20 +1,14 @@
-"""Real steps move the cost model, the budget and the chunk, on a model of the CUDA allocator."""
+"""Real steps raise the profile, and the cache or the chunk gives way, on a model of the CUDA allocator."""
 
 import pytest
 
+from tests.support.resizing_simulation import ResizingSimulation
 from tests.support.samples import GIB, MIB
 from tests.support.simulation import Simulation
-from tidegate.adapters.cost.step_log import MAX_CELLS, StepLog, merged
-from tidegate.adapters.protocol.messages import Measurement, Probed, ProbeShape
+from tidegate.adapters.memory.profile import highest
+from tidegate.adapters.protocol.messages import Measurement, ProbeShape
 
 CONTEXT = 131072
-
-
-def short_probe():
-    """It stopped at a prefix of 1,024, where its last slope was five times the true one."""
-    steps = [(chunk, prefix) for chunk in (256, 512, 1024, 2048) for prefix in (0, 256, 1024)]
-    sizes = (51200 * chunk + 20 * chunk * prefix for chunk, prefix in steps)
-    return Probed(tuple(Measurement(ProbeShape(*s), size, size, 0) for s, size in zip(steps, sizes, strict=True)), 1, 0)
 
 
 def serve(sim, prompt_tokens):
@@ -31,21 +25,6 @@ def serve(sim, prompt_tokens):
 
 def transient(budget):
     return budget.ranks[0].item("transient")
-
-
-def test_the_chunk_grows_back_as_steps_show_the_room_and_the_next_boot_starts_from_there():
-    sim = Simulation(total_gib=11.8, probed=short_probe())
-    assert sim.budget.min_chunk_tokens <= 768 and transient(sim.budget).origin == "extrapolated"
-    first = serve(sim, CONTEXT)
-    assert first[-2] > sim.budget.min_chunk_tokens and "real steps have taken less memory" in sim.events()[0]
-    assert set(serve(sim, CONTEXT)) == {2048} and sim.sample.counts.overruns == 0
-    assert (
-        sim.board.snapshot.budget.min_chunk_tokens == 2048 and transient(sim.board.snapshot.budget).origin == "measured"
-    )
-
-    again = Simulation(total_gib=11.8, probed=short_probe(), served=sim.lessons.steps("simulated"))
-    assert again.budget.min_chunk_tokens == 2048 and again.budget.kv_tokens > sim.budget.kv_tokens
-    assert set(serve(again, CONTEXT)) == {2048}
 
 
 def test_steps_that_take_more_than_was_probed_lower_the_chunk_only_where_they_do_not_fit():
@@ -69,16 +48,6 @@ def one_costly_step(sim, more_mib, compiled=False):
     sim.prefill(77)
     sim._run = run
     sim.tick(15)
-
-
-@pytest.mark.parametrize("more_mib", [400, 600, 1500])
-def test_one_small_step_that_takes_more_holds_nothing_and_is_forgotten_once_larger_ones_do_not(more_mib):
-    sim = Simulation()
-    one_costly_step(sim, more_mib)
-    serve(sim, CONTEXT)
-    sim.tick(30)
-    assert set(serve(sim, CONTEXT)) == {2048}
-    assert Simulation(served=sim.lessons.steps("simulated")).budget.kv_tokens >= sim.budget.kv_tokens
 
 
 def test_a_step_that_compiled_a_kernel_teaches_nothing():
@@ -147,13 +116,39 @@ def test_a_workspace_that_a_release_cannot_return_is_still_room_for_the_steps():
     assert set(sim.prefill(CONTEXT, 2048)) == {2048} and sim.governor.latest().counts.carves == 1
 
 
-def test_a_peak_that_never_comes_again_is_outvoted_and_the_log_stays_short():
+def test_steps_that_take_more_get_it_from_the_cache_and_the_next_boot_starts_from_there():
+    sim = ResizingSimulation()
+    sim.cell_bytes, boot_tokens = 5, sim.kv_tokens
+    for _ in range(3):
+        sim.prefill(CONTEXT)
+        sim.tick(1)
+    overruns = sim.sample.counts.overruns
+    assert set(serve(sim, CONTEXT)) == {2048} and 0 < overruns == sim.sample.counts.overruns
+    assert sim.kv_tokens < boot_tokens and sim.sample.workspace_bytes > 2048 * CONTEXT * 5
+    again = Simulation(served=sim.profiles.get("simulated").probed.served)
+    again.cell_bytes = 5
+    assert set(serve(again, CONTEXT)) == {2048} and again.sample.counts.overruns == 0
+
+
+def test_steps_that_take_less_lower_nothing():
+    sim = Simulation()
+    sim.cell_bytes, knobs = 1, sim.governor.knobs
+    serve(sim, CONTEXT)
+    assert (sim.governor.knobs, sim.profiles.get("simulated").probed.served) == (knobs, ())
+
+
+@pytest.mark.parametrize("more_mib", [400, 600, 1500])
+def test_one_small_step_that_takes_more_holds_nothing_and_costs_no_chunk(more_mib):
+    sim = Simulation()
+    one_costly_step(sim, more_mib)
+    sim.tick(30)
+    assert set(serve(sim, CONTEXT)) == {2048} and not sim.knobs.hold
+
+
+def test_a_log_keeps_only_the_steps_that_took_more_than_every_smaller_one():
     def step(size_mib, chunk=2048, prefix=9000):
         return Measurement(ProbeShape(chunk, prefix), size_mib * MIB, size_mib * MIB, 0)
 
-    log = StepLog([step(900)])
-    for _ in range(3):
-        assert log.steps == (step(900),)
-        log.add(step(300))
-    assert log.steps == (step(300),) and merged(log.steps, [step(400)], [step(100)]) == (step(400),)
-    assert len(merged(step(1, c, p * p) for c in range(1, 4000, 9) for p in range(0, 900, 30))) == MAX_CELLS
+    assert highest([step(400)], [step(100), step(300, prefix=20_000)]) == (step(400),)
+    assert set(highest([step(400), step(300, chunk=512)])) == {step(400), step(300, chunk=512)}
+    assert len(highest(step(1, chunk, root * root) for chunk in range(1, 4000, 9) for root in range(0, 900, 30))) == 1

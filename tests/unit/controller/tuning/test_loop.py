@@ -43,7 +43,7 @@ class SlowEngine(Simulation):
 def tuned(folder=None):
     engine, address = SlowEngine(), Address("127.0.0.1", free_port())
     settings = TuningSettings(2 * GIB, has_indexer=False)
-    service = TuningService(settings, engine.board, Pins(folder, engine.board.events), engine.lessons)
+    service = TuningService(settings, engine.board, Pins(folder, engine.board.events), engine.profiles)
     service.open(engine, engine.booted)
     service.start()
     with admin_server(address, Credentials(), engine.board, Commands(), service):

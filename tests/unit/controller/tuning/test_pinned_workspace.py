@@ -1,4 +1,4 @@
-"""A workspace that cannot be enlarged in mid-prompt, and a tensor that is larger than the floor, on a modelled GPU."""
+"""A workspace in which each step leaves a tensor, and a tensor that is larger than the floor, on a modelled GPU."""
 
 import itertools
 
@@ -8,7 +8,7 @@ from tests.support.resizing_simulation import ResizingSimulation
 from tests.support.samples import GIB, MIB
 from tests.support.simulation import TOKEN_BYTES
 from tests.unit.controller.tuning.test_workspace import least_available
-from tidegate.controller.tuning.policy import RankMemory, Readings
+from tidegate.controller.tuning.rule import RankMemory, Readings
 
 CONTEXT = 131072
 STEPS_A_SECOND = 16
@@ -37,12 +37,12 @@ def ramp(engine, size_bytes):
     for number in itertools.count():
         engine.gpu.outside = min(size_bytes, number * GIB // STEPS_A_SECOND)
         assert engine.gpu.read().available_bytes >= 0, "the other process has run out of memory"
-        if number % (STEPS_A_SECOND // 2) == 1:
+        if number % (STEPS_A_SECOND // 4) == 1:
             sample = engine.governor.sample()
-        elif number % (STEPS_A_SECOND // 2) == 0 and number:
-            engine.now += 0.5
+        elif number % (STEPS_A_SECOND // 4) == 0 and number:
+            engine.now += 0.25
             engine.board.record(engine._views())
-            memory = RankMemory(sample.headroom_bytes, sample.reading.usable_bytes, 0.44, sample.cache.kv_tokens)
+            memory = RankMemory(sample.headroom_bytes, sample.reading.usable_bytes, 0.19, sample.cache.returned_bytes)
             engine.loop.tick(Readings({0: memory}), engine.now)
         yield
 
@@ -58,20 +58,11 @@ def test_a_long_prompt_that_starts_while_another_process_takes_memory_runs_in_fu
     assert (boot_tokens - engine.kv_tokens) * TOKEN_BYTES < taken_bytes + 2 * GIB
 
 
-def test_the_cache_gets_ahead_of_a_process_that_keeps_taking_memory():
-    engine = sparse_engine()
-    (need,), moments = engine.control._schedule.needs.values(), ramp(engine, 6 * GIB)
-    for _ in itertools.islice(moments, 2 * STEPS_A_SECOND):
-        pass
-    for _ in itertools.islice(moments, 5 * STEPS_A_SECOND):
-        assert engine.gpu.read().available_bytes - engine.floor >= need.room_bytes
-
-
 def test_memory_that_is_taken_at_once_costs_the_cache_little_more():
     engine = sparse_engine()
     boot_tokens, engine.gpu.outside = engine.kv_tokens, 3 * GIB
     engine.tick(5)
-    assert 0 < (boot_tokens - engine.kv_tokens) * TOKEN_BYTES <= 3 * GIB + 256 * MIB
+    assert 0 < (boot_tokens - engine.kv_tokens) * TOKEN_BYTES <= 3 * GIB + 96 * MIB
 
 
 @pytest.mark.parametrize("first_tokens", [256, 2048, 4096, 16384, 28672, 61440, 81920, 114688])
@@ -79,4 +70,22 @@ def test_a_longer_prompt_follows_another_with_no_decoding_between_them(first_tok
     engine = sparse_engine()
     engine.prefill(first_tokens)
     assert least_available(engine, CONTEXT) >= engine.floor
-    assert engine.sample.counts.carves <= 3 and not engine.sample.counts.releases
+    assert engine.sample.counts.carves == 1 and not engine.sample.counts.releases
+
+
+@pytest.mark.parametrize("pressed_from_steps", [0, 5])
+@pytest.mark.parametrize("taken_mib", [300, 1200, 2500])
+def test_no_step_crosses_the_floor_because_pressure_has_ended_in_mid_prompt(pressed_from_steps, taken_mib):
+    engine, done = sparse_engine(), 0
+    engine.pin({"kv_tokens": engine.kv_tokens}, [])
+    for number in range(12):
+        if number == pressed_from_steps:
+            engine.gpu.outside = taken_mib * MIB
+            engine.tick(2)
+        done += engine.step(done, CONTEXT, not done)
+    engine.gpu.outside = 0
+    engine.tick(7)
+    assert least_available(engine, CONTEXT, done) >= engine.floor and not engine.knobs.hold
+    engine.run_step(engine.gpu.memory.malloc, engine.gpu.memory.free, 1, 0, 4)  # it decodes
+    engine.tick(30)
+    assert set(engine.prefill(CONTEXT)) == {2048}

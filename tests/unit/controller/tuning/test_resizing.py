@@ -13,11 +13,10 @@ from tidegate.controller.admin import views
 from tidegate.controller.config.schema import KvPin
 from tidegate.controller.errors import EngineFailure, Refusal
 from tidegate.controller.tuning import loop
-from tidegate.controller.tuning.cache_policy import GAP_BYTES
 from tidegate.controller.tuning.pins import Pins
-from tidegate.controller.tuning.policy import RankMemory, Readings
+from tidegate.controller.tuning.rule import RankMemory, Readings
 
-CONTEXT = 131072
+CONTEXT, MARGIN_BYTES = 131072, 96 * MIB
 
 
 def resizes(engine):
@@ -40,13 +39,13 @@ def test_half_of_the_cache_goes_to_another_process_with_no_hold_and_no_smaller_c
     )
     returned_bytes = status(engine).kv_cache.returned_bytes
     assert returned_bytes == (boot_tokens - engine.kv_tokens) * TOKEN_BYTES
-    assert engine.gpu.outside < returned_bytes <= engine.gpu.outside + GIB + GAP_BYTES
+    assert engine.gpu.outside < returned_bytes <= engine.gpu.outside + MARGIN_BYTES
     engine.gpu.outside = 0
-    engine.tick(9)
+    engine.tick(4)
     assert engine.kv_tokens < boot_tokens
     engine.tick(3)
     assert engine.kv_tokens == status(engine).kv_tokens == boot_tokens
-    assert "short of their room" in resizes(engine)[0] and "memory free for 10 s" in resizes(engine)[-1]
+    assert "above the floor and wants" in resizes(engine)[0] and "clear of the floor for 5 s" in resizes(engine)[-1]
 
 
 def test_prefills_are_held_only_once_the_cache_is_at_its_least_or_running_requests_need_it():
@@ -70,10 +69,10 @@ def test_pressure_that_comes_and_goes_moves_the_cache_ever_more_rarely():
         engine.tick(1)
         sizes.append(engine.kv_tokens)
     rises = [second for second, (before, after) in enumerate(itertools.pairwise(sizes)) if after > before]
-    assert len(rises) == 2 and len(set(sizes[120:])) == 1
+    assert rises == [9, 18, 44, 84] and len(set(sizes[120:])) == 1  # the wait of 40 s outlasts every calm
 
 
-def test_memory_that_flickers_is_no_trend_for_the_cache_to_get_ahead_of():
+def test_memory_that_flickers_does_not_keep_the_cache_from_growing():
     engine, sizes = ResizingSimulation(), []
     engine.gpu.outside = 4 * GIB
     engine.tick(3)
@@ -87,7 +86,7 @@ def test_memory_that_flickers_is_no_trend_for_the_cache_to_get_ahead_of():
 def test_a_reading_from_before_a_shrink_does_not_shrink_it_again():
     engine = ResizingSimulation()
     engine.gpu.outside = 3 * GIB
-    late = Readings({0: RankMemory(engine.governor.sample().headroom_bytes, 0, 0, engine.kv_tokens)})
+    late = Readings({0: RankMemory(engine.governor.sample().headroom_bytes, 0, 0)})
     for _ in range(20):
         engine.loop.tick(late, engine.now)
     assert len(resizes(engine)) == 1 and not engine.knobs.hold
@@ -217,13 +216,13 @@ def test_a_shrink_that_returns_nothing_is_not_repeated_and_the_cache_comes_back(
     boot_tokens, engine.backing.is_pooled = engine.kv_tokens, True
     engine.gpu.outside += GIB
     engine.tick(20)
-    assert 0 < (boot_tokens - engine.kv_tokens) * TOKEN_BYTES <= GIB + GAP_BYTES
+    assert 0 < (boot_tokens - engine.kv_tokens) * TOKEN_BYTES <= GIB + MARGIN_BYTES
     engine.gpu.outside -= GIB
     engine.tick(15)
     assert engine.kv_tokens == boot_tokens and not engine.knobs.hold
 
 
-def test_under_a_fraction_the_cache_takes_no_loan_and_no_larger_pin_and_leaves_the_rest_to_others():
+def test_under_a_fraction_the_cache_takes_no_larger_pin_and_leaves_the_rest_to_others():
     engine = ResizingSimulation(fraction=0.5)
     boot_tokens = engine.kv_tokens
     assert 0 <= engine.gpu.total // 2 - engine.resting < PAGE_TOKENS * TOKEN_BYTES

@@ -37,7 +37,7 @@ def strands(front):
     return step
 
 
-def least_available(sim, prompt_tokens):
+def least_available(sim, prompt_tokens, cached_tokens=0):
     memory = sim.gpu.memory
     new_segment, seen = memory._new_segment, [sim.gpu.read().available_bytes]
 
@@ -47,7 +47,7 @@ def least_available(sim, prompt_tokens):
         return block
 
     memory._new_segment = watched
-    sim.prefill(prompt_tokens)
+    sim.prefill(prompt_tokens, cached_tokens)
     sim.tick()
     return min(seen)
 
@@ -77,7 +77,7 @@ def test_an_overflow_that_crosses_the_floor_is_learned_and_smaller_chunks_then_f
         sim.tick()
     releases = sim.sample.counts.releases
     assert least_available(sim, 32768) >= sim.floor and sim.sample.counts.releases == releases
-    assert 1024 <= sim.control.knobs.chunk_tokens < 2048
+    assert set(sim.prefill(32768)) == {1024}
 
     following = Simulation(32768, total_gib=8, run_step=strands(0.01), served=sim.steps())
     following.run_step = strands(0.5)

@@ -1,1 +1,0 @@
-"""The cost model: what a step takes, from the probe and from real steps. Pure."""

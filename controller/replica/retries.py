@@ -1,0 +1,55 @@
+"""Decide whether a boot that has failed is launched again at once, and with what. Pure."""
+
+from dataclasses import dataclass, replace
+
+from tidegate.adapters.protocol.levers import Lever
+from tidegate.controller.replica.actions import BootFailed
+from tidegate.controller.state.checkpoint import DaemonFailures, History
+
+MAX_RELAUNCHES = 4  # of a boot that ran out of memory, or met a build whose insides differ
+
+
+@dataclass(frozen=True)
+class Retry:
+    history: History
+    change: str  # what the next launch will have; empty if nothing would get it further
+
+
+def after_failed_boot(history: History, boot: BootFailed) -> Retry:
+    failure = boot.failure
+    if boot.precautions:
+        return _counted(history, boot.precautions)
+    if failure.worker_lost and not failure.ran_out:
+        return Retry(history, "")
+    if boot.misfit == Lever.RESIZE:
+        return _counted(_with_misfit(history, boot), "a KV cache of one size")
+    # Whatever it was, the engine alone may not meet it. These tries end by themselves, so they do not count.
+    if boot.had_daemon and boot.daemon_was_new:
+        change = "no weight daemon; `memory.keep_weights: false` starts with that"
+        return Retry(replace(history, daemon=DaemonFailures(failure.gist)), change)
+    if boot.had_daemon:
+        return Retry(replace(history, daemon=replace(history.daemon, stale=True)), "the weights loaded anew")
+    history = replace(history, daemon=DaemonFailures())  # a boot without it fails too, so it was not to blame
+    if boot.misfit:
+        return _counted(_with_misfit(history, boot), "guard mode; `memory.mode: guard` starts with that")
+    return Retry(history, "")
+
+
+def afresh(history: History) -> History:
+    """Forget all failures, as for another config."""
+    return replace(history, failures=0, relaunches=0, lost_boots=0, misfits={}, daemon=DaemonFailures())
+
+
+def cold(history: History) -> History:
+    return replace(afresh(history), daemon=DaemonFailures(stale=True), is_cold=True)
+
+
+def _counted(history: History, change: str) -> Retry:
+    if history.relaunches >= MAX_RELAUNCHES:
+        return Retry(history, "")
+    return Retry(replace(history, relaunches=history.relaunches + 1), change)
+
+
+def _with_misfit(history: History, boot: BootFailed) -> History:
+    assert boot.misfit is not None
+    return replace(history, misfits={**history.misfits, boot.misfit: boot.failure.gist})
