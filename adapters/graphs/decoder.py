@@ -25,7 +25,8 @@ logger = logging.getLogger("tidegate")
 
 class Decoder:
     def __init__(self, forward: Callable[..., Any], max_bytes: int | None) -> None:
-        self._forward, self._max_bytes = forward, max_bytes
+        self._forward = forward
+        self._max_bytes = max_bytes
         self._recording = Recording(forward)
         self._position = self._steps = 0  # calls are on graphs while the first is under the second
         self._first_key: object = None
@@ -46,16 +47,21 @@ class Decoder:
         return self._recording.usage
 
     def begin(self, steps: int) -> None:
-        """With 0 the sequence is eager."""
+        """Start a sequence of that many steps on graphs. With 0 the sequence is eager."""
         with pools.lock:
-            self._position, self._steps, self._skipped, self._start = 0, steps, [], None
+            self._position = 0
+            self._steps = steps
+            self._skipped = []
+            self._start = None
             self._yield_to_pressure()
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._position < self._steps or self._skipped:
             with pools.lock:
-                steps, self._steps = self._steps, 0  # after an error too, the rest is eager
-                if self._position < steps and (result := self._on_graph(steps, args, kwargs)) is not _EAGER:
+                steps = self._steps
+                self._steps = 0  # after an error too, the rest is eager
+                result = self._on_graph(steps, args, kwargs) if self._position < steps else _EAGER
+                if result is not _EAGER:
                     self._yield_to_pressure()
                     return result
                 if self._skipped:
@@ -64,13 +70,14 @@ class Decoder:
 
     def invalidate(self) -> None:
         with pools.lock:
-            self._limit, self._failures = None, 0
+            self._limit = None
+            self._failures = 0
             self._recording.free()
             if self._position:
                 self._steps = 0
 
     def make_room(self, spare_bytes: int) -> bool:
-        """Called by the governor, from any thread."""
+        """Give the graphs up under pressure, and return whether that freed any. The governor calls from any thread."""
         if spare_bytes < 0:
             self._awaited_bytes = max(self._awaited_bytes or 0, self.usage.total_bytes)
         elif spare_bytes >= (self._awaited_bytes or 0):  # or else the next capture would cross the floor again
@@ -80,13 +87,16 @@ class Decoder:
     def _yield_to_pressure(self) -> bool:
         if self._awaited_bytes is None or (self._skipped and self._position < self._steps):
             return False
-        held, self._steps = bool(self._recording.steps), 0
+        had_graphs = bool(self._recording.steps)
+        self._steps = 0
         self._recording.give_up()
-        return held
+        return had_graphs
 
     def _on_graph(self, steps: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call, tensors = take_apart((args, kwargs))
-        recording, position, device = self._recording, self._position, torch.cuda.current_stream().device
+        recording = self._recording
+        position = self._position
+        device = torch.cuda.current_stream().device
         if any(tensor.device != device or tensor.layout != torch.strided for tensor in tensors):
             self._warn(f"a tensor argument is not a dense tensor on {device}, so the sequence runs eagerly")
             return _EAGER
@@ -108,8 +118,9 @@ class Decoder:
 
         If that step's kernels are the recorded ones, its capture is undone and the sequence replays.
         """
-        recording, position = self._recording, self._position
-        before = HostState([self._forward, call.others])  # holds what `forward` drops until the graph has run
+        recording = self._recording
+        position = self._position
+        before = HostState([self._forward, call.others])  # keeps what `forward` drops until the graph has run
         step = self._attempt(call, tensors, before, trace)
         if isinstance(step, str):
             self._fall_back(step, call, before, trace)
@@ -126,7 +137,8 @@ class Decoder:
         result = self._replay(steps, tensors)
         if not self._fits():
             recording.free()
-            self._steps, self._limit = 0, (self._first_key, fitting)
+            self._steps = 0
+            self._limit = (self._first_key, fitting)
             self._warn(f"max_bytes has room for {fitting} positions, so longer sequences run eagerly")
         return result
 
@@ -134,7 +146,8 @@ class Decoder:
         result = self._recording.steps[self._position].replay(tensors)
         if self._start is not None:
             self._skipped.append(self._recording.steps[self._position].outline)
-        self._position, self._steps = self._position + 1, steps
+        self._position += 1
+        self._steps = steps
         return result
 
     def _fits(self) -> bool:
@@ -142,7 +155,7 @@ class Decoder:
         return self._max_bytes is None or self.usage.total_bytes <= self._max_bytes
 
     def _attempt(self, call: Call, tensors: Sequence[Any] | None, before: HostState, trace: Trace) -> Step | str:
-        """Without tensors it is for the host alone. A failure comes as text: an exception's frames hold the pool."""
+        """Without tensors it is for the host alone. A failure comes as text: an exception's frames keep the pool."""
         try:
             step = self._recording.capture(call, before, trace)
             if tensors is not None:
@@ -179,7 +192,8 @@ class Decoder:
     def _catch_up(self) -> None:
         """Run the host code of the replayed steps, under captures that are thrown away."""
         assert self._start is not None
-        skipped, recording = self._skipped, self._recording
+        skipped = self._skipped
+        recording = self._recording
         advanced = frozenset().union(*(outline.advances for outline in skipped))
         moved = self._start.changed()
         now = HostState([self._forward, [outline.call.others for outline in skipped]])
@@ -195,7 +209,8 @@ class Decoder:
                 "This call cannot be replayed, and forward's host-side state cannot be brought up to position "
                 f"{len(skipped)}. Start the sequence again; after begin_sequence(None) it runs eagerly."
             )
-        self._skipped, self._start = [], None
+        self._skipped = []
+        self._start = None
 
     def _repeat(self, outline: Outline, now: HostState) -> bool:
         step = self._attempt(outline.call, None, now, Trace(torch.cuda.current_stream().device))

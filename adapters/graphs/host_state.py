@@ -25,7 +25,7 @@ class HostState:
     """
 
     def __init__(self, roots: Iterable[Any]) -> None:
-        self._seen: dict[int, Any] = {}  # holds the objects, so that their ids stay theirs
+        self._seen: dict[int, Any] = {}  # keeps the objects alive, so that their ids stay theirs
         self._entries: list[tuple[Any, dict[Any, Any]]] = []  # dicts, with a copy
         self._members: list[tuple[Any, list[Any]]] = []  # lists, deques and sets
         self._named: list[tuple[Any, str, Any]] = []  # single attributes and globals
@@ -51,7 +51,8 @@ class HostState:
                     holder[key] = old
             elif key is None:
                 holder.clear()
-                (holder.update if isinstance(holder, set) else holder.extend)(old)
+                refill = holder.update if isinstance(holder, set) else holder.extend
+                refill(old)
             else:
                 base = type if isinstance(holder, type) else object  # past a frozen dataclass's own methods
                 if old is _ABSENT:
@@ -68,19 +69,21 @@ class HostState:
         for holder, members in self._members:
             if list(map(id, holder)) != list(map(id, members)):
                 yield holder, None, members
-        yield from (named for named in self._named if _look_up(named[0], named[1]) is not named[2])
+        yield from ((holder, name, old) for holder, name, old in self._named if _look_up(holder, name) is not old)
 
     def _note(self, value: Any) -> Iterable[Any]:
         """Returns what the value leads to."""
-        found: list[Any] = []
+        reached: list[Any] = []
         if isinstance(value, dict):
-            self._entries.append((value, entries := dict(value)))
+            entries = dict(value)
+            self._entries.append((value, entries))
             if type(value) in (dict, collections.OrderedDict):  # most of a model, so the rest is skipped
                 return entries.values()
-            found += entries.values()
+            reached += entries.values()
         elif isinstance(value, list | set | collections.deque):
-            self._members.append((value, members := list(value)))
-            found += members
+            members = list(value)
+            self._members.append((value, members))
+            reached += members
         elif isinstance(value, tuple | frozenset):
             return value
         elif isinstance(value, torch.Tensor | types.ModuleType):
@@ -94,10 +97,10 @@ class HostState:
         elif isinstance(value, functools.partial):
             return value.func, value.args, value.keywords
         elif isinstance(value, types.FunctionType):
-            found += [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
+            reached += [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
             if _package(value.__globals__.get("__name__")) not in _LIBRARIES:
-                found += self._note_names(value.__globals__, _global_names(value.__code__) & value.__globals__.keys())
-            return found
+                reached += self._note_names(value.__globals__, _global_names(value.__code__) & value.__globals__.keys())
+            return reached
         elif isinstance(value, type):
             if _package(value.__module__) in _LIBRARIES:
                 return ()
@@ -105,8 +108,8 @@ class HostState:
             return [*self._note_names(value, names), *value.__bases__]
         kind: type = type(value)
         if _is_open(kind):
-            found += [kind, getattr(value, "__dict__", None), *self._note_names(value, slot_names(kind))]
-        return found
+            reached += [kind, getattr(value, "__dict__", None), *self._note_names(value, slot_names(kind))]
+        return reached
 
     def _note_names(self, holder: Any, names: Iterable[str]) -> list[Any]:
         named = [(holder, name, _look_up(holder, name)) for name in names]

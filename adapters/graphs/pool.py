@@ -32,7 +32,7 @@ class Pool:
         self._inputs: dict[Input, torch.Tensor] = {}
 
     def static(self, wanted: Input) -> torch.Tensor:
-        """All positions share it. It is made on the pool's stream, so it pins no block of the caller's."""
+        """Return the tensor that all positions share. Made on the pool's stream, it takes no block of the caller's."""
         if wanted not in self._inputs:
             with torch.cuda.stream(self._stream), torch.inference_mode(False):
                 self._inputs[wanted] = torch.empty(wanted.shape, dtype=wanted.dtype, device=self.device)
@@ -54,8 +54,12 @@ class Pool:
         return max(0, int(free_bytes - torch.cuda.mem_get_info(self.device)[0]))
 
     def usage(self) -> Usage:
-        segments = [each for each in torch.cuda.memory_snapshot() if each["stream"] == self._stream.cuda_stream]
-        return Usage(*(sum(segment[size] for segment in segments) for size in ("total_size", "allocated_size")))
+        segments = [
+            segment for segment in torch.cuda.memory_snapshot() if segment["stream"] == self._stream.cuda_stream
+        ]
+        total_bytes = sum(segment["total_size"] for segment in segments)
+        allocated_bytes = sum(segment["allocated_size"] for segment in segments)
+        return Usage(total_bytes, allocated_bytes)
 
     def wait(self) -> None:
         """Call this before dropping the pool's graphs."""
@@ -73,7 +77,9 @@ class Pool:
 
     @contextlib.contextmanager
     def _aside(self) -> Iterator[None]:
-        caller, collecting, caching = torch.cuda.current_stream(), gc.isenabled(), torch.is_autocast_cache_enabled()
+        caller = torch.cuda.current_stream()
+        collecting = gc.isenabled()
+        caching = torch.is_autocast_cache_enabled()
         self._stream.wait_stream(caller)  # beginning a capture writes the generator's seed, which replays read
         gc.disable()  # collecting a dead graph would spoil the capture
         torch.set_autocast_cache_enabled(False)  # a cached cast is freed while the graph still reads it
@@ -111,7 +117,7 @@ class Pool:
 
     def _recover(self, graph: Any, handle: Any, began: bool) -> None:
         """Finish what PyTorch leaves half done when CUDA rejects a capture."""
-        # The allocator of pinned memory may keep a pointer to the graph, and its destructor may release the pool again.
+        # The page-locked allocator may keep a pointer to the graph, and its destructor may release the pool again.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(graph))
         with contextlib.suppress(RuntimeError):  # newer releases have done it
             torch._C._cuda_endAllocateToPool(self.device.index, handle)  # until then `empty_cache` frees nothing
@@ -150,7 +156,8 @@ def _trim_driver(device: Any) -> None:
     Not on an integrated GPU, where it might squeeze the host to find that much.
     """
     if not torch.cuda.get_device_properties(device).is_integrated:
-        driver, address = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint64()
+        driver = ctypes.CDLL("libcuda.so.1")
+        address = ctypes.c_uint64()
         if not driver.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(torch.cuda.mem_get_info(device)[1])):
             driver.cuMemFree_v2(address)
 

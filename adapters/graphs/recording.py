@@ -15,7 +15,7 @@ from tidegate.adapters.memory.pools import Usage
 
 
 class Recording:
-    """Use it under `pools.lock`. A `Step` that is held elsewhere keeps `free` from returning the pool."""
+    """Use it under `pools.lock`. A `Step` that lives on elsewhere keeps `free` from returning the pool."""
 
     def __init__(self, forward: Callable[..., Any]) -> None:
         self._forward = forward
@@ -27,13 +27,20 @@ class Recording:
         self.usage = Usage()
 
     def can_serve(self, steps: int, call: Call, tensors: Sequence[torch.Tensor]) -> bool:
-        """Whether a sequence that starts with this call may be the recorded one again."""
+        """Tell whether a sequence that starts with this call may be the recorded one again."""
         return (
             steps <= len(self.steps)
             and not self.hands_on_tensors
             and self.steps[0].accepts(call, tensors)
-            and all((storage := ref()) is not None and storage.data_ptr() == at for at, ref in self._outside.items())
+            and self._outside_is_in_place()
         )
+
+    def _outside_is_in_place(self) -> bool:
+        for address, reference in self._outside.items():
+            storage = reference()
+            if storage is None or storage.data_ptr() != address:
+                return False
+        return True
 
     def starts_with(self, step: Step) -> bool:
         return bool(self.steps) and self.steps[0].outline.digest == step.outline.digest
@@ -53,8 +60,8 @@ class Recording:
         self._outside |= trace.outside
 
     def measure(self) -> None:
-        held = self._pool.usage() if self._pool else Usage()
-        self.usage = held._replace(driver_bytes=sum(step.driver_bytes for step in self.steps))
+        pool_usage = self._pool.usage() if self._pool else Usage()
+        self.usage = pool_usage._replace(driver_bytes=sum(step.driver_bytes for step in self.steps))
 
     def free(self) -> None:
         """Call this from the thread that runs the model."""
@@ -62,12 +69,17 @@ class Recording:
         sweep()
 
     def give_up(self) -> None:
-        """As `free`, from any thread, but cuBLAS's workspace may stay."""
-        pool, self._pool, self.usage = self._pool, None, Usage()
+        """Free the graphs from any thread. Unlike with `free`, cuBLAS's workspace may stay."""
+        pool = self._pool
+        self._pool = None
+        self.usage = Usage()
         if pool:
             pool.wait()
             self._forget()
             pool.close()
 
     def _forget(self) -> None:
-        self.steps, self._born, self._outside, self.hands_on_tensors = [], set(), {}, False
+        self.steps = []
+        self._born = set()
+        self._outside = {}
+        self.hands_on_tensors = False

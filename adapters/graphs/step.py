@@ -14,7 +14,7 @@ from tidegate.adapters.graphs.values import Call, identities, is_plain, rebuild
 
 @dataclass(frozen=True)
 class Outline:
-    """What it takes to run a step's host code again and to check that run. It holds none of the pool."""
+    """What it takes to run a step's host code again and to check that run. It keeps none of the pool alive."""
 
     call: Call
     digest: int
@@ -52,7 +52,8 @@ class Step:
             return id(value) in self._shared
 
         rebuild(self._result, note, is_shared)  # now, while a result that cannot be copied does no harm
-        self._outside, self._written = frozenset(trace.outside), frozenset(trace.written - trace.born - {0})
+        self._outside = frozenset(trace.outside)
+        self._written = frozenset(trace.written - trace.born - {0})
         self.driver_bytes = 0
         self.outline = Outline(call, hash((*trace.operations, *constants)), before.changed())
 
@@ -63,13 +64,13 @@ class Step:
         return call.key == self.outline.call.key and self.works_on_copies(tensors)
 
     def works_on_copies(self, tensors: Sequence[torch.Tensor]) -> bool:
-        """False if an argument's memory is written under one name and also known under another."""
+        """Return False if an argument's memory is written under one name and also known under another."""
         addresses = [address(tensor) for tensor in tensors]
-        return not any(
-            at in self._written
-            or (address(static) in self._written and (at in self._outside or addresses.count(at) > 1))
-            for at, static in zip(addresses, self._inputs, strict=True)
-        )
+        for given, static in zip(addresses, self._inputs, strict=True):
+            has_other_name = given in self._outside or addresses.count(given) > 1
+            if given in self._written or (has_other_name and address(static) in self._written):
+                return False
+        return True
 
     def replay(self, tensors: Sequence[torch.Tensor]) -> Any:
         pairs = list(zip(self._inputs, tensors, strict=True))

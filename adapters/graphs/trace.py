@@ -15,7 +15,7 @@ class Uncapturable(Exception):
 
 
 def address(tensor: torch.Tensor) -> int:
-    """Of its storage, which views share. 0 if that is empty."""
+    """Return the address of its storage, which views share, or 0 if that is empty."""
     return int(tensor.untyped_storage().data_ptr())
 
 
@@ -51,10 +51,11 @@ class Trace(TorchDispatchMode):  # type: ignore[misc]
             self.operations.append(hash((func, self._describe(args), *kwargs, self._describe([*kwargs.values()]))))
         result = func(*args, **kwargs)
         for tensor in _tensors(result):
-            if tensor.device == self._device and (at := address(tensor)) and at not in self.outside:
-                self._numbers[at] = len(self.operations)
-                if at not in self._inputs:
-                    self.born.add(at)
+            start = address(tensor) if tensor.device == self._device else 0
+            if start and start not in self.outside:
+                self._numbers[start] = len(self.operations)
+                if start not in self._inputs:
+                    self.born.add(start)
         return result
 
     def _describe(self, value: Any) -> object:
@@ -66,16 +67,19 @@ class Trace(TorchDispatchMode):  # type: ignore[misc]
             if value.dim() or not value.is_cpu:
                 raise Uncapturable(f"it uses a tensor on {value.device}, and the graphs are on {self._device}")
             return repr(value.item())
-        if (at := address(value)) and at not in self._numbers and at not in self.outside:
-            self.outside[at] = weakref.ref(value.untyped_storage())
-        return str(self._numbers.get(at, at)), value.storage_offset(), value.shape, value.stride(), value.dtype
+        start = address(value)
+        if start and start not in self._numbers and start not in self.outside:
+            self.outside[start] = weakref.ref(value.untyped_storage())
+        return str(self._numbers.get(start, start)), value.storage_offset(), value.shape, value.stride(), value.dtype
 
 
 @functools.cache
 def _facts(func: Any) -> tuple[bool, bool, list[tuple[int, str]]]:
-    """Whether it returns a tensor's value, whether it only announces a literal, and which arguments it writes."""
+    """Tell whether it returns a tensor's value, whether it only announces a literal, and which arguments it writes."""
     arguments = enumerate(func._schema.arguments)
-    written = [(index, each.name) for index, each in arguments if each.alias_info and each.alias_info.is_write]
+    written = [
+        (index, argument.name) for index, argument in arguments if argument.alias_info and argument.alias_info.is_write
+    ]
     return torch.Tag.data_dependent_output in func.tags, func is torch.ops.aten.lift_fresh.default, written
 
 

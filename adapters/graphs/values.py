@@ -24,7 +24,7 @@ class Input(NamedTuple):
 
 
 class Call:
-    """The arguments without their tensors. Calls with one `key` differ only in what those tensors hold."""
+    """The arguments without their tensors. Calls with one `key` differ only in those tensors' contents."""
 
     def __init__(self, leaves: Sequence[Any], layout: Any) -> None:
         self._layout = layout
@@ -37,7 +37,7 @@ class Call:
         self.key = (layout, self.inputs, [_mark(leaf) for leaf in self.others])
 
     def arguments(self, tensors: Sequence[torch.Tensor]) -> Any:
-        """The positional and the keyword arguments, in containers of their own, around those tensors."""
+        """Return the positional and the keyword arguments, in containers of their own, around those tensors."""
         supply = iter(tensors)
         leaves = [next(supply) if isinstance(leaf, Input) else leaf for leaf in self._leaves]
         return pytree.tree_unflatten(leaves, self._layout)
@@ -49,7 +49,7 @@ def take_apart(arguments: Any) -> tuple[Call, list[torch.Tensor]]:
 
 
 def identities(arguments: Any) -> object:
-    """Changes when an item of a container is added, removed or replaced."""
+    """Return a value that changes when an item of a container is added, removed or replaced."""
     leaves, layout = pytree.tree_flatten(arguments)
     return layout, list(map(id, leaves))
 
@@ -59,7 +59,7 @@ def is_plain(value: object) -> bool:
 
 
 def rebuild(result: Any, convert: Callable[[Any], Any], is_shared: Callable[[Any], bool]) -> Any:
-    """A copy with every tensor and plain value converted. Shared objects, such as a KV cache, stay themselves."""
+    """Return a copy with every tensor and plain value converted. Shared objects, such as a KV cache, stay."""
     return pytree.tree_map(lambda leaf: _rebuild_leaf(leaf, convert, is_shared), result)
 
 
@@ -82,8 +82,8 @@ def _mark(leaf: Any) -> object:
         return type(leaf), repr(leaf)
     if hasattr(type(leaf), "tobytes"):  # an array, which may be refilled between calls
         return id(leaf), leaf.tobytes()
-    held = {name: value for name, value in _attributes(leaf).items() if isinstance(value, torch.Tensor)}
-    return id(leaf), {name: (tensor.data_ptr(), tensor.shape) for name, tensor in held.items()}
+    tensors = {name: value for name, value in _attributes(leaf).items() if isinstance(value, torch.Tensor)}
+    return id(leaf), {name: (tensor.data_ptr(), tensor.shape) for name, tensor in tensors.items()}
 
 
 def _attributes(value: Any) -> dict[str, Any]:
