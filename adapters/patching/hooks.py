@@ -29,18 +29,24 @@ class Target:
     def __str__(self) -> str:
         return f"{self.module}.{self.name}"
 
-    def check_parameters(self, found: Sequence[str]) -> None:
-        """`found` lists the positional parameters, with `*` for a catch-all, as in someone else's wrapper."""
-        known = tuple(found[: found.index("*")] if "*" in found else found)[: len(self.parameters)]
-        if known != (self.parameters[: len(known)] if "*" in found else self.parameters):
-            raise AdapterError(f"{self} has changed: it takes ({', '.join(found)}), not ({', '.join(self.parameters)})")
+    def check_parameters(self, actual: Sequence[str]) -> None:
+        """`actual` lists the positional parameters, with `*` for a catch-all, as in someone else's wrapper."""
+        named, expected = actual, self.parameters
+        if "*" in actual:
+            named = actual[: actual.index("*")]
+            expected = expected[: len(named)]
+        if tuple(named[: len(expected)]) != expected:
+            raise AdapterError(
+                f"{self} has changed: it takes ({', '.join(actual)}), not ({', '.join(self.parameters)})"
+            )
 
     def load(self) -> Any:
         return self._resolve()[1]
 
     def call(self, **arguments: Any) -> Any:
-        """With those of the arguments that this build's takes."""
-        taken = inspect.signature(function := self.load()).parameters
+        """Call the function with those of the arguments that it takes in this build."""
+        function = self.load()
+        taken = inspect.signature(function).parameters
         return function(**{name: value for name, value in arguments.items() if name in taken})
 
     def exists(self) -> bool:
@@ -58,10 +64,11 @@ class Target:
             self.check_parameters(_positional_parameters(getattr(symbol, "__func__", symbol)))
 
     def wrap(self, around: Callable[..., Any]) -> Callable[[], None]:
-        """Returns what undoes it."""
+        """Put `around` in the symbol's place, and return a function that undoes that."""
         self.check()
         owner, symbol = self._resolve()
-        attribute, original = self.name.rpartition(".")[2], getattr(symbol, "__func__", symbol)
+        attribute = self.name.rpartition(".")[2]
+        original = getattr(symbol, "__func__", symbol)
         stored = inspect.getattr_static(owner, attribute)
 
         @functools.wraps(original)

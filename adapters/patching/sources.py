@@ -10,7 +10,7 @@ from tidegate.adapters.patching.hooks import AdapterError, Target
 
 _MAX_HOPS = 20  # through imports and base classes
 
-Found = tuple[str, ast.stmt]  # the module, and the statement that defines the symbol
+Definition = tuple[str, ast.stmt]  # the module, and the statement that defines the symbol
 
 
 class Sources:
@@ -30,26 +30,31 @@ class Sources:
 
     def check(self, target: Target) -> None:
         """Raises what `Target.check` would, and if the code is not the one with the target's digest."""
-        if (found := self._find(target)) is None:
+        definition = self._find(target)
+        if definition is None:
             raise AdapterError(f"{target} is missing")
-        if isinstance(node := found[1], ast.FunctionDef | ast.AsyncFunctionDef):
+        _, node = definition
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             names = [argument.arg for argument in (*node.args.posonlyargs, *node.args.args)]
-            target.check_parameters(names + ["*"] * (node.args.vararg is not None))
+            if node.args.vararg is not None:
+                names.append("*")
+            target.check_parameters(names)
         if target.mentions:
             used = {part.attr for part in ast.walk(node) if isinstance(part, ast.Attribute)}
             if absent := [name for name in target.mentions if name not in used]:
                 raise AdapterError(f"{target} has changed: it has no {absent[0]}")
-        if target.digest and (digest := code_digest(node)) != target.digest:
+        digest = code_digest(node) if target.digest else None
+        if digest and digest != target.digest:
             raise AdapterError(f"{target} has changed: its code has the digest {digest}, not {target.digest}")
 
-    def _find(self, target: Target) -> Found | None:
+    def _find(self, target: Target) -> Definition | None:
         first, *members = target.name.split(".")
-        found = self._global(target.module, first, _MAX_HOPS)
+        definition = self._global(target.module, first, _MAX_HOPS)
         for member in members:
-            found = found and self._member(found, member, _MAX_HOPS)
-        return found
+            definition = definition and self._member(definition, member, _MAX_HOPS)
+        return definition
 
-    def _global(self, module: str, name: str, hops: int) -> Found | None:
+    def _global(self, module: str, name: str, hops: int) -> Definition | None:
         tree = self._tree(module) if hops else None
         node = tree and _last_binding(tree.body, name)
         if not isinstance(node, ast.ImportFrom):
@@ -60,14 +65,18 @@ class Sources:
         # The name is bound even if it comes from another package, or from one that exports it lazily.
         return self._global(origin, imported, hops - 1) or (module, node)
 
-    def _member(self, owner: Found, name: str, hops: int) -> Found | None:
+    def _member(self, owner: Definition, name: str, hops: int) -> Definition | None:
         module, node = owner
         if not hops or not isinstance(node, ast.ClassDef):
             return None
-        if own := _last_binding(node.body, name):
-            return module, own
-        bases = (self._global(module, base.id, hops) for base in node.bases if isinstance(base, ast.Name))
-        return next((found for base in bases if base and (found := self._member(base, name, hops - 1))), None)
+        if binding := _last_binding(node.body, name):
+            return module, binding
+        for base in node.bases:
+            parent = self._global(module, base.id, hops) if isinstance(base, ast.Name) else None
+            inherited = parent and self._member(parent, name, hops - 1)
+            if inherited:
+                return inherited
+        return None
 
     def _path(self, module: str) -> Path:
         path = self._package.parent.joinpath(*module.split("."))
@@ -81,7 +90,7 @@ class Sources:
 
 
 def code_digest(node: ast.AST) -> str:
-    """The same on every version of Python, and whatever the layout, comments, docstrings and annotations."""
+    """Return a digest that depends on neither Python's version nor the layout, comments, docstrings or annotations."""
     return hashlib.sha256(repr(_essence(node)).encode()).hexdigest()[:12]
 
 
@@ -117,7 +126,8 @@ def _bound_names(node: ast.stmt) -> list[str]:
         return [node.name]
     if isinstance(node, ast.ImportFrom):
         return [alias.asname or alias.name for alias in node.names]
-    assigned = (
-        node.targets if isinstance(node, ast.Assign) else [node.target] if isinstance(node, ast.AnnAssign) else []
-    )
-    return [name.id for name in assigned if isinstance(name, ast.Name)]
+    if isinstance(node, ast.Assign):
+        return [target.id for target in node.targets if isinstance(target, ast.Name)]
+    if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):
+        return [node.target.id]
+    return []

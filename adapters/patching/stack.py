@@ -67,15 +67,24 @@ class Stack:
         if self._errors:
             raise self._errors[0]
         findings = survey((need for need in needs if self._applies(need)), self._check)
-        if ESSENTIAL in (problems := misfits(findings)):
+        problems = misfits(findings)
+        if ESSENTIAL in problems:
             raise AdapterError(problems[ESSENTIAL])
-        self._fitting = [found for found in findings if not found.problem and found.need.adapter not in problems]
-        built_in = (AppliedAdapter(found.need.adapter, str(found.target), _own_digest()) for found in self._fitting)
+        self._fitting = [
+            finding for finding in findings if not finding.problem and finding.need.adapter not in problems
+        ]
+        built_in = (
+            AppliedAdapter(finding.need.adapter, str(finding.target), _built_in_digest()) for finding in self._fitting
+        )
         return (*self._applied, *built_in), problems
 
     def apply(self, hooks: Hooks, left_out: Collection[str] = ()) -> None:
-        """Those of the hooks whose adapters `complete` has found to fit."""
-        wanted = {f.target for f in self._fitting if _is_loaded(f.need) and f.need.adapter not in left_out}
+        """Wrap those of the hooks whose adapters `complete` has found to fit."""
+        wanted = {
+            finding.target
+            for finding in self._fitting
+            if _is_loaded(finding.need) and finding.need.adapter not in left_out
+        }
         for target in wanted & hooks.keys():
             target.wrap(hooks[target])
 
@@ -151,7 +160,7 @@ def engine_version(engine: str) -> str:
 
 
 def _is_loaded(need: Need) -> bool:
-    """Whether a rank imports its targets."""
+    """Tell whether a rank imports the need's targets."""
     return need.in_rank and not need.optional
 
 
@@ -178,5 +187,5 @@ def _digest(paths: Iterable[Path]) -> str:
 
 
 @functools.cache
-def _own_digest() -> str:
+def _built_in_digest() -> str:
     return _digest(sorted(Path(__file__).parents[1].rglob("*.py")))

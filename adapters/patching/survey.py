@@ -30,17 +30,26 @@ def survey(needs: Iterable[Need], check: Callable[[Need, Target], None]) -> list
 
 
 def misfits(findings: Iterable[Finding]) -> dict[str, str]:
-    """The first problem of each adapter that cannot work. One with only optional targets needs any one of them."""
+    """Return the first problem of each adapter that cannot work. One with only optional targets needs any of them."""
     by_adapter: dict[str, list[Finding]] = {}
     for finding in findings:
         by_adapter.setdefault(finding.need.adapter, []).append(finding)
-    found = {}
-    for adapter, own in by_adapter.items():
-        decisive = [f for f in own if not f.need.optional] or (own if all(f.problem for f in own) else [])
-        if problems := [finding.problem for finding in decisive if finding.problem]:
-            found[adapter] = problems[0] + f", and {len(problems) - 1} more" * (len(problems) > 1)
-    return found
+    first_problems = {}
+    for adapter, its_findings in by_adapter.items():
+        decisive = [finding for finding in its_findings if not finding.need.optional]
+        if not decisive and all(finding.problem for finding in its_findings):
+            decisive = its_findings
+        problems = [finding.problem for finding in decisive if finding.problem]
+        if len(problems) == 1:
+            first_problems[adapter] = problems[0]
+        elif problems:
+            first_problems[adapter] = f"{problems[0]}, and {len(problems) - 1} more"
+    return first_problems
 
 
 def lacks_of(problems: Mapping[str, str], uses: Uses) -> Lacks:
-    return {lever: problems[name] for lever, names in uses.items() for name in reversed(names) if name in problems}
+    lacks = {}
+    for lever, adapters in uses.items():
+        if misfit := next((adapter for adapter in adapters if adapter in problems), None):
+            lacks[lever] = problems[misfit]
+    return lacks

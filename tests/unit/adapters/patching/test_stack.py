@@ -41,15 +41,15 @@ RANK = """
 @pytest.fixture
 def run(tmp_path):
     def in_child(code, source=WRAPPER, module="toy", engine=ENGINE, automatic=False):
-        site, own = tmp_path / "site", tmp_path / "own"
-        own.mkdir()
-        (own / "toy.py").write_text(engine)
-        (own / "sitecustomize.py").write_text("import os; os.environ['OWN_PATCH'] = 'ran'")
+        site, operator_folder = tmp_path / "site", tmp_path / "own"
+        operator_folder.mkdir()
+        (operator_folder / "toy.py").write_text(engine)
+        (operator_folder / "sitecustomize.py").write_text("import os; os.environ['OWN_PATCH'] = 'ran'")
         adapters = stage(site, [AdapterSource("mine.py", module, source)])
         if not automatic:
             (site / "sitecustomize.py").unlink()
         env = Settings("sglang", "cuda", "unused", adapters, None, 1).as_env()
-        env |= {"PYTHONPATH": f"{site}{os.pathsep}{own}", "TIDEGATE_LAUNCHER_PID": "1"}
+        env |= {"PYTHONPATH": f"{site}{os.pathsep}{operator_folder}", "TIDEGATE_LAUNCHER_PID": "1"}
         python = os.path.realpath(sys.executable)  # outside the virtual environment, so it has no Tidegate
         return subprocess.run([python, "-c", textwrap.dedent(code)], env=env, capture_output=True, text=True)
 
@@ -86,11 +86,11 @@ def test_a_misfit_names_the_symbol_and_the_engine(run, change, cause):
 
 def test_a_signature_may_grow_at_its_end_or_be_hidden_by_a_wrapper():
     target = Target("m", "f", ("self", "batch"))
-    for found in (["self", "batch", "extra"], ["*"], ["self", "*"]):
-        target.check_parameters(found)
-    for found in (["self"], ["self", "other", "*"], []):
+    for parameters in (["self", "batch", "extra"], ["*"], ["self", "*"]):
+        target.check_parameters(parameters)
+    for parameters in (["self"], ["self", "other", "*"], []):
         with pytest.raises(AdapterError, match="has changed"):
-            target.check_parameters(found)
+            target.check_parameters(parameters)
 
 
 def test_ranks_that_differ_are_named_with_the_symbol_and_the_versions():
