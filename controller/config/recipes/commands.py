@@ -60,10 +60,12 @@ class Commands:
 
     def run(self, words: Sequence[Word], scope: Scope, given: Word | None = None) -> None:
         self._findings.secrets |= Secrets.among(scope.env, words)
-        name, place = PurePath(words[0]).name, words[0].place
+        name = PurePath(words[0]).name
+        place = words[0].place
         if self._launches(words, scope):
             return
-        self._findings.sleeps += name == "sleep"
+        if name == "sleep":
+            self._findings.sleeps += 1
         if name == "wait" or (name, *words[1:2]) in (("sleep", "infinity"), ("sleep", "inf"), ("tail", "-f")):
             self._findings.lasting_commands += 1
         refuse_typesetting(words[:1], place)
@@ -97,7 +99,8 @@ class Commands:
             self._findings.in_image = program
 
     def _other(self, words: Sequence[Word], scope: Scope, given: Word | None) -> None:
-        name, place = PurePath(words[0]).name, words[0].place
+        name = PurePath(words[0]).name
+        place = words[0].place
         if any(word == "export" and re.match(r"[A-Z_]+=", setting) for word, setting in itertools.pairwise(words)):
             raise Refusal(f"{place}: something stands before `export`; if it is a terminal's prompt, take it out")
         if scope.container and (engine := engine_behind(words)):
@@ -108,7 +111,9 @@ class Commands:
             self._launches([Word(engine, place), *words[1:]], scope)
         else:
             self._pass_over(name, words, scope, given)
-            if is_unknown(start := "".join(words[: 2 if re.match("python|vllm|sglang", name) else 1])):
+            naming_words = 2 if re.match("python|vllm|sglang", name) else 1
+            start = "".join(words[:naming_words])
+            if is_unknown(start):
                 self._findings.unread = start
             if MENTIONS_A_LAUNCH.search(" ".join(["vllm", *words[1:]])):
                 known(words[0], "the program")
@@ -121,8 +126,10 @@ class Commands:
                 self._findings.note(f"{run.place}: the image's entrypoint is taken to be `{' '.join(entrypoint)}`")
             words[:0] = [Word(text, run.place) for text in entrypoint]
         findings = self._findings
-        first_step, lasting_commands = len(findings.steps), findings.lasting_commands
-        if (words := [*(run.entrypoint or ()), *words]) and not words[0].startswith("-"):
+        first_step = len(findings.steps)
+        lasting_commands = findings.lasting_commands
+        words = [*(run.entrypoint or ()), *words]
+        if words and not words[0].startswith("-"):
             self.run(words, scope.copy(), given)
         else:
             findings.in_image = Program(run.place, f"the entrypoint of {run.container.image}")
@@ -132,16 +139,18 @@ class Commands:
         findings.lasting_commands += 1
 
     def _launches(self, words: Sequence[Word], scope: Scope) -> bool:
-        if (found := launcher_in(words)) is None:
+        if (launcher := launcher_in(words)) is None:
             return False
-        engine, length = found
+        engine, length = launcher
         if self._entered and scope.is_here:
             self._findings.note(f"{words[0].place}: this is taken to be typed into the container that is opened above")
-            env, scope = scope.env, self._entered.copy()
-            for name, text in env.items():
+            typed_env = scope.env
+            scope = self._entered.copy()
+            for name, text in typed_env.items():
                 scope.assign(name, {"0": text}, export=True)
         python = interpreter_of(words[0], scope)
-        findings, env = self._findings, scope.env
+        findings = self._findings
+        env = scope.env
         may_inherit_key = VLLM_KEY in findings.asked_keys or VLLM_KEY in findings.environment
         if engine == "vllm" and scope.is_here and may_inherit_key and (key := scope.text(VLLM_KEY)):
             env[VLLM_KEY] = key
@@ -155,7 +164,8 @@ class Commands:
         return True
 
     def _wrapped(self, name: str, words: Sequence[Word], scope: Scope, given: Word | None) -> None:
-        place, launches = words[0].place, len(self._findings.launches)
+        place = words[0].place
+        launches = len(self._findings.launches)
         for index, word in enumerate(words[1:], 1):
             if (
                 _is_followed(words[index:])
@@ -181,25 +191,28 @@ class Commands:
         else:
             if words[1:] and "-v" not in words[1:2]:  # `env` and `command -v` only print
                 self._pass_over(name, words, scope, given)
-        if (len(self._findings.launches) == launches and "activate" not in words) or name in _PLAIN_WRAPPERS:
+        has_launched = len(self._findings.launches) > launches
+        if name in _PLAIN_WRAPPERS or not (has_launched or "activate" in words):
             return
-        own = scope.path(".venv/bin/python")
-        if name == "uv" and self._findings.launches[launches:] and scope.is_here and os.path.exists(own):  # noqa: PTH110
+        venv_python = scope.path(".venv/bin/python")
+        if name == "uv" and has_launched and scope.is_here and os.path.exists(venv_python):  # noqa: PTH110
             last = self._findings.launches[-1]
-            self._findings.launches[-1] = dataclasses.replace(last, python=last.python or own)
+            self._findings.launches[-1] = dataclasses.replace(last, python=last.python or venv_python)
         elif name in _ENVIRONMENTS:
             self._findings.note(f"{place}: {name} is left out; set `python` to the interpreter of its environment")
         else:
             self._findings.note(f"{place}: {name} is left out, with its options; Tidegate starts the engine itself")
 
     def _spark_launcher(self, words: Sequence[Word], scope: Scope) -> None:
-        """spark-vllm-docker's, which runs the command after `exec` on every Spark."""
-        place, end = words[0].place, [*map(str, words)].index("exec")
+        """Follow the launcher of spark-vllm-docker, which runs the command after `exec` on every Spark."""
+        place = words[0].place
+        end = [*map(str, words)].index("exec")
         pairs = list(itertools.pairwise(map(str, words[: end + 1])))
         options: list[docker.Option] = [("--network", "host"), ("--privileged", None)]
         options += [pair for pair in pairs if pair[0] in ("-e", "--env")]
         run = docker.Run(place, Container(dict(pairs).get("-t", "vllm-node")), entrypoint=[])
-        run.command, self._findings.gpus_per_node = list(words[end + 1 :]), None if "--solo" in words else 1
+        run.command = list(words[end + 1 :])
+        self._findings.gpus_per_node = None if "--solo" in words else 1
         run = docker.sort_options(run, options, scope)
         for mod in (value for flag, value in pairs if flag == "--apply-mod"):
             setup.add_mod(mod, run.container, place, self._findings)
@@ -209,36 +222,41 @@ class Commands:
         self.start_container(run)
 
     def _shell(self, words: Sequence[Word], scope: Scope, given: Word | None) -> None:
-        rest, has_script = list(words[1:]), False
+        rest = list(words[1:])
+        has_script = False
         while rest and rest[0].startswith(("-", "+")):
             option = rest.pop(0)
-            has_script |= bool(re.fullmatch(r"-[a-z]*c[a-z]*", option))
-            del rest[: bool(re.fullmatch(r"[-+][a-z]*o", option))]
+            if re.fullmatch(r"-[a-z]*c[a-z]*", option):
+                has_script = True
+            if re.fullmatch(r"[-+][a-z]*o", option):  # it takes a value, as in `-o pipefail`
+                del rest[:1]
         if has_script and rest:
             self.script(rest[0], scope.child(list(rest[2:])))
         elif given is not None and (not rest or "-s" in words):
             self.script(given, scope.child(list(rest)))
         elif not rest:
-            self._entered = scope if scope.container else self._entered
+            if scope.container:
+                self._entered = scope
         elif not self._script_file(rest, scope):
             self._pass_over(PurePath(rest[0]).name, words, scope, given)
 
     def _script_file(self, words: Sequence[Word], scope: Scope) -> bool:
-        path = docker.on_host(scope.path(words[0]), scope.container)
-        path = scope.path(words[0]) if scope.path(words[0]) in self._findings.written else path
+        named_path = scope.path(words[0])
+        path = named_path if named_path in self._findings.written else docker.on_host(named_path, scope.container)
         is_script = path is not None and (path in self._findings.written or _is_a_shell_script(path))
         script = self._findings.read(path) if path and is_script else None
         if script is None or not MENTIONS_A_LAUNCH.search(script):
             return False
         inner = scope.child(list(words[1:]))
-        inner.variables |= {name: {"0": scope.path(words[0])} for name in ("0", "BASH_SOURCE")}
+        inner.variables |= {name: {"0": named_path} for name in ("0", "BASH_SOURCE")}
         self.script(script, inner)
         return True
 
     def _ssh(self, words: Sequence[Word], scope: Scope, given: Word | None) -> None:
         rest = list(words[1:])
         while rest and rest[0].startswith("-"):
-            del rest[: 2 if _SSH_VALUE_FLAGS.fullmatch(rest[0]) else 1]
+            option_words = 2 if _SSH_VALUE_FLAGS.fullmatch(rest[0]) else 1
+            del rest[:option_words]
         command = [word for word in rest[1:] if word != "--"]
         home = self._findings.environment.get("HOME", ".")
         variables = _preset(words[0].place) | {"HOME": {"0": home}}
@@ -252,7 +270,8 @@ class Commands:
         verb = next((index for index, word in enumerate(words) if word in ("run", "create", "exec")), None)
         there = {name: started for (host, name), started in self._containers.items() if host == scope.host}
         name, _, target = words[-1].partition(":")
-        if "cp" in words[1:2] and name in there and (container := there[name].container) and scope.is_here:
+        container = there[name].container if name in there else None
+        if "cp" in words[1:2] and container and scope.is_here:
             source = scope.path(words[-2]) + ("/." if words[-2].endswith("/.") else "")
             setup.add_copy(source, target, container, words[0].place, self._findings)
             return
@@ -279,8 +298,10 @@ def _preset(place: Place) -> dict[str, dict[str, str]]:
 
 
 def _is_a_shell_script(path: str) -> bool:
-    if path.endswith((".sh", ".bash")) or not os.path.isfile(path):  # noqa: PTH113
-        return path.endswith((".sh", ".bash"))
+    if path.endswith((".sh", ".bash")):
+        return True
+    if not os.path.isfile(path):  # noqa: PTH113
+        return False
     with contextlib.suppress(OSError), open(path, "rb") as file:  # noqa: PTH123
         return bool(re.match(rb"#!.*\b(ba)?sh\b", file.readline(100)))
     return False

@@ -39,21 +39,24 @@ _ENV_LINE = re.compile(
 
 
 def read_compose(document: Document, findings: Findings) -> None:
-    scope, commands = Scope(findings, str(findings.folder)), Commands(findings)
+    scope = Scope(findings, str(findings.folder))
+    commands = Commands(findings)
     for name, text in _env_file(findings.read(scope.path(".env")), scope).items():
         if name not in findings.environment:
             scope.assign(name, {"0": text})
     shared = {key: _filled(document.data.get(key), scope, document.place(key)) for key in ("name", "volumes")}
     document = Document(document.text, document.data | shared)
-    services = {name: as_mapping(own) for name, own in as_mapping(document.data["services"]).items()}
+    services = {name: as_mapping(service) for name, service in as_mapping(document.data["services"]).items()}
     if findings.service is not None:
         if findings.service not in services:
             raise Refusal(f"--service: there is no service {findings.service}; {suggest(findings.service, services)}")
         services = {findings.service: services[findings.service]}
     _note_other_files(document, findings)
-    has_default, engine_services = False, []
+    has_default = False
+    engine_services = []
     for name in sorted(services, key=lambda name: "profiles" in services[name]):
-        service, launches = services[name], len(findings.launches)
+        service = services[name]
+        launches = len(findings.launches)
         if "profiles" in service and has_default:
             findings.note(f"{document.place('services', name)}: service {name} is left out, as it has a profile")
             continue
@@ -62,13 +65,14 @@ def read_compose(document: Document, findings: Findings) -> None:
                 f"{document.place('services', name, 'extends')}: `extends` is not followed; "
                 "import what `docker compose config` prints"
             )
-        filled = {key: _filled(own, scope, document.place("services", name, key)) for key, own in service.items()}
+        filled = {key: _filled(value, scope, document.place("services", name, key)) for key, value in service.items()}
         commands.start_container(_run(name, filled, document, scope))
-        has_default |= len(findings.launches) > launches and "profiles" not in service
         if len(findings.launches) == launches:
             findings.note(f"{document.place('services', name)}: service {name} is left out, as it starts no engine")
-        else:
-            engine_services.append(name)
+            continue
+        engine_services.append(name)
+        if "profiles" not in service:
+            has_default = True
     if len(engine_services) > 1:
         findings.choices = engine_services
 
@@ -82,7 +86,9 @@ def _note_other_files(document: Document, findings: Findings) -> None:
 
 
 def _run(name: str, service: Mapping[str, Any], document: Document, scope: Scope) -> docker.Run:
-    place, notes, env = document.place("services", name), [], dict[str, str]()
+    place = document.place("services", name)
+    notes = []
+    env: dict[str, str] = {}
     image = str(service.get("image") or f"{_project(document, scope)}-{name}")
     if "image" not in service:
         notes.append(f"{place}: the image is taken to be {image}; build it before you serve")
@@ -118,50 +124,56 @@ def _project(document: Document, scope: Scope) -> str:
 
 def _mounts(service: Mapping[str, Any], document: Document, scope: Scope) -> Iterator[docker.Option]:
     volumes = as_mapping(document.data.get("volumes"))
-    for own in as_list(service.get("volumes")):
-        if as_mapping(own).get("type") == "tmpfs":
-            yield "--tmpfs", str(own.get("target"))
+    for entry in as_list(service.get("volumes")):
+        if as_mapping(entry).get("type") == "tmpfs":
+            yield "--tmpfs", str(entry.get("target"))
             continue
-        mount = _joined(own, "source", "target") + ":ro" * is_true(as_mapping(own).get("read_only"))
+        mount = _joined(entry, "source", "target")
+        if is_true(as_mapping(entry).get("read_only")):
+            mount += ":ro"
         source, colon, rest = mount.partition(":")
         if source.startswith("~"):
             source = (scope.text("HOME") or "~") + source[1:]
-        elif source in volumes and not is_true((volume := as_mapping(volumes[source])).get("external")):
-            source = str(volume.get("name") or f"{_project(document, scope)}_{source}")  # as Compose has named it
+        elif source in volumes:
+            volume = as_mapping(volumes[source])
+            if not is_true(volume.get("external")):
+                source = str(volume.get("name") or f"{_project(document, scope)}_{source}")  # as Compose has named it
         yield "-v", source + colon + rest
 
 
 def _options(service: Mapping[str, Any]) -> Iterator[docker.Option]:
     for key, value in service.items():
         if key in _FLAGS:
-            yield from ((_FLAGS[key], str(own)) for own in as_list(value))
+            yield from ((_FLAGS[key], str(entry)) for entry in as_list(value))
         elif key in _PAIRS and isinstance(value, dict):
             joint = ":" if key == "extra_hosts" else "="
-            yield from ((_PAIRS[key], name if own is None else f"{name}{joint}{own}") for name, own in value.items())
+            for name, text in value.items():
+                yield _PAIRS[key], name if text is None else f"{name}{joint}{text}"
         elif key in _PAIRS:
-            yield from ((_PAIRS[key], str(own)) for own in as_list(value))
+            yield from ((_PAIRS[key], str(entry)) for entry in as_list(value))
         elif key in _SWITCHES and is_true(value):
             yield f"--{key.replace('_', '-')}", None
-    yield from (("-p", _joined(own, "host_ip", "published", "target")) for own in as_list(service.get("ports")))
-    yield from (("--device", _joined(own, "source", "target")) for own in as_list(service.get("devices")))
+    yield from (("-p", _joined(port, "host_ip", "published", "target")) for port in as_list(service.get("ports")))
+    yield from (("--device", _joined(device, "source", "target")) for device in as_list(service.get("devices")))
     for name, limit in as_mapping(service.get("ulimits")).items():
         yield "--ulimit", f"{name}={_joined(limit, 'soft', 'hard')}"
     resources = as_mapping(as_mapping(service.get("deploy")).get("resources"))
     for key, flag in (("memory", "--memory"), ("cpus", "--cpus"), ("pids", "--pids-limit")):
-        yield from ((flag, str(own)) for own in as_list(as_mapping(resources.get("limits")).get(key)))
+        yield from ((flag, str(limit)) for limit in as_list(as_mapping(resources.get("limits")).get(key)))
     for request in (*as_list(as_mapping(resources.get("reservations")).get("devices")), *as_list(service.get("gpus"))):
-        ids = [str(own).rpartition("=")[2] for own in as_list(as_mapping(request).get("device_ids"))]
+        ids = [str(device_id).rpartition("=")[2] for device_id in as_list(as_mapping(request).get("device_ids"))]
         yield "--gpus", f'"device={",".join(ids)}"' if ids and ids != ["all"] else "all"
 
 
 def _joined(entry: Any, *keys: str) -> str:
-    """The short form of an entry that has a long one."""
+    """Return the short form of an entry that has a long one."""
     return ":".join(str(entry[key]) for key in keys if entry.get(key)) if isinstance(entry, dict) else str(entry)
 
 
 def _filled(value: Any, scope: Scope, place: Place) -> Any:
     def fill(match: re.Match[str]) -> str:
-        name, operator = match[1] or match[2], match[3] or ""
+        name = match[1] or match[2]
+        operator = match[3] or ""
         if not name:
             return "$"
         if "-" in operator and (secret := scope.secret_or_default(name, lambda: _VARIABLE.sub(fill, match[4]))):
@@ -169,21 +181,25 @@ def _filled(value: Any, scope: Scope, place: Place) -> Any:
         text = scope.text(name)
         scope.findings.spend(place, 1 + len(text or "") // 100)
         is_set = bool(without_unset(text or "")) if ":" in operator else text is not None
-        if operator[-1:] == "+-"[not is_set]:
+        takes_operand = operator.endswith("+" if is_set else "-")
+        if takes_operand:
             return _VARIABLE.sub(fill, match[4])
-        return "" if "+" in operator else unset(place, name) if text is None else text
+        if "+" in operator:
+            return ""
+        return unset(place, name) if text is None else text
 
     if isinstance(value, dict):
-        return {key: _filled(own, scope, place) for key, own in value.items()}
+        return {key: _filled(inner, scope, place) for key, inner in value.items()}
     if isinstance(value, list):
-        return [_filled(own, scope, place) for own in value]
+        return [_filled(inner, scope, place) for inner in value]
     return _VARIABLE.sub(fill, value) if isinstance(value, str) else value
 
 
 def _env_file(text: Word | None, scope: Scope) -> dict[str, str]:
-    env, inner = {}, scope.copy()
     if text is None:
         return {}
+    env = {}
+    inner = scope.copy()
     for name, literal, quoted, bare in _ENV_LINE.findall(text):
         env[name] = literal or _filled(re.sub(r'\\(["\\])', r"\1", quoted) or bare.strip(), inner, text.place)
         inner.assign(name, {"0": env[name]})

@@ -1,4 +1,4 @@
-"""From the launches that a recipe holds to a config."""
+"""From the launches in a recipe to a config."""
 
 import dataclasses
 import os
@@ -30,16 +30,19 @@ def to_config(findings: Findings) -> dict[str, Any]:
     for node in ranked:
         admin_keys = filter(None, node.values("env admin key"))
         findings.spelled_secrets |= {*keys.spelled_secrets(node.env, node.flags.engine_args), *admin_keys}
-    head, launch, settings = ranked[0], ranked[0].launch, ranked[0].flags.settings
-    parallel, from_env = parallel_of(ranked, findings), sizing.take_variables(ranked, findings)
+    head = ranked[0]
+    launch = head.launch
+    settings = head.flags.settings
+    parallel = parallel_of(ranked, findings)
+    from_env = sizing.take_variables(ranked, findings)
     env, placement = nodes.place(ranked, parallel.get("nodes", 1), findings)
     if key := settings.get("env admin key"):
         env[ADMIN_KEY] = key.value
-    _note_secrets(
-        head, [*env.values(), *(text for node in placement for text in node.get("env", {}).values())], findings
-    )
+    node_values = [text for node in placement for text in node.get("env", {}).values()]
+    _note_secrets(head, [*env.values(), *node_values], findings)
     _note_folder(launch, findings)
-    if (chunk_tokens := head.number("prefill.max_chunk_tokens")) is None and "prefill.max_chunk_tokens" in settings:
+    chunk_tokens = head.number("prefill.max_chunk_tokens")
+    if chunk_tokens is None and "prefill.max_chunk_tokens" in settings:
         findings.note("Tidegate always prefills in chunks, so the chunk is left on auto")
     kv = sizing.kv_of(head, findings) or from_env.get("memory.kv")
     config = {
@@ -71,7 +74,8 @@ def _spelled(env: dict[str, str]) -> dict[str, str]:
 
 def _in_its_folder(launch: Launch) -> Launch:
     """Make a `cd` the container's working folder, unless a setup has to start in the image's own."""
-    container, has_setup = launch.container, any(step.programs for step in launch.steps)
+    container = launch.container
+    has_setup = any(step.programs for step in launch.steps)
     if container is None or has_setup or launch.folder == container.folder or not launch.folder.startswith("/"):
         return launch
     options = [option for option in container.options if option[0] not in ("-w", "--workdir")]
@@ -100,17 +104,20 @@ def _note_folder(launch: Launch, findings: Findings) -> None:
 
 
 def _model(head: NodeLaunch, findings: Findings) -> str:
-    name, launch = head.flags.settings["model"].text, head.launch
+    name = head.flags.settings["model"].text
+    launch = head.launch
     path = os.path.normpath(os.path.join(launch.folder, name))  # noqa: PTH118
     has_moved = launch.folder not in (".", str(findings.folder)) and not name.startswith("/")
-    return path if has_moved and (name.startswith(".") or "/" not in name or os.path.isdir(path)) else name  # noqa: PTH112
+    is_folder = name.startswith(".") or "/" not in name or os.path.isdir(path)  # noqa: PTH112
+    return path if has_moved and is_folder else name
 
 
 def _container(container: Container, launch: Launch, findings: Findings) -> dict[str, Any]:
     findings.notes += container.notes
     findings.remarks += container.remarks
     words = [known(word, flag) for flag, value in container.options for word in (flag, value) if word is not None]
-    commands, mounts = setup.commands_of(launch), setup.mounts_of(launch)
+    commands = setup.commands_of(launch)
+    mounts = setup.mounts_of(launch)
     taken = {program for other in findings.launches for step in other.steps for program in step.programs}
     findings.not_run = [program for program in findings.not_run if program not in taken]
     if commands:

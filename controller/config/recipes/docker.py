@@ -57,15 +57,20 @@ def read_run(program: Word, words: Sequence[Word], scope: Scope) -> Run:
 def sort_options(run: Run, options: Sequence[Option], scope: Scope) -> Run:
     kept: list[Option] = []
     from_files: dict[str, str] = {}
-    dropped, ports, notes = [], [], list(run.container.notes)
+    dropped = []
+    ports = []
+    notes = list(run.container.notes)
     for flag, given in options:
         value = given or ""
         if flag in ("-e", "--env"):
             run.env |= _setting(value, scope, run.place)
-        elif flag == "--env-file" and (text := scope.findings.read(scope.path(value))) is not None:
-            for line in map(str.lstrip, text.splitlines()):
-                from_files |= {} if line.startswith("#") else _setting(line, scope, text.place)
         elif flag == "--env-file":
+            text = scope.findings.read(scope.path(value))
+            if text is not None:
+                for line in map(str.lstrip, text.splitlines()):
+                    if not line.startswith("#"):
+                        from_files |= _setting(line, scope, text.place)
+                continue
             notes.append(f"{run.place}: {value} is not on this machine; it stays in container.args, for the nodes")
             kept.append((flag, scope.path(value)))
             scope.findings.missing_file = unknown(run.place, f"{shown(value)}, which is not on this machine")
@@ -78,7 +83,8 @@ def sort_options(run: Run, options: Sequence[Option], scope: Scope) -> Run:
             dropped.append(flag)
         else:
             kept.append((flag, _anchored(flag, value, scope) if given else given))
-    run.env, run.name = from_files | run.env, dict(options).get("--name") or ""
+    run.env = from_files | run.env
+    run.name = dict(options).get("--name") or ""
     if run.env.get("NVIDIA_VISIBLE_DEVICES") == "all":
         del run.env["NVIDIA_VISIBLE_DEVICES"]
     remarks = list(run.container.remarks)
@@ -99,15 +105,15 @@ def sort_options(run: Run, options: Sequence[Option], scope: Scope) -> Run:
 
 
 def on_host(path: str, container: Container | None) -> str | None:
-    """Where the host has a file that the command names."""
+    """Return where the host has a file that the command names."""
     if container is None:
         return path
-    found = read_args(container.words, Path()).on_host(path)
-    return str(found) if found else None
+    host_path = read_args(container.words, Path()).on_host(path)
+    return str(host_path) if host_path else None
 
 
 def _take_options(words: list[Word], scope: Scope) -> Iterator[Option]:
-    """Leaves the image and its command in `words`."""
+    """Take the options off `words`, which leaves the image and its command."""
     while words and (words[0].startswith("-") or (words[1:2] and words[1].startswith("-") and _is_spare(words))):
         word = words.pop(0)
         if not word.startswith("-"):
@@ -121,15 +127,21 @@ def _take_options(words: list[Word], scope: Scope) -> Iterator[Option]:
             while len(letters) > 1 and is_switch(f"-{letters[0]}") and letters[1] != "=":
                 yield f"-{letters[0]}", None
                 letters = letters[1:]
-            flag, equals, value = f"-{letters[:1]}", letters[1:], letters[1:].removeprefix("=")
+            flag = f"-{letters[:1]}"
+            equals = letters[1:]
+            value = equals.removeprefix("=")
         if equals and is_switch(flag):
             yield flag if flag in _TIDEGATES_OWN else str(word), None
+        elif equals:
+            yield flag, value
+        elif is_switch(flag) or not words:
+            yield flag, None
         else:
-            yield flag, value if equals else None if is_switch(flag) or not words else words.pop(0)
+            yield flag, words.pop(0)
 
 
 def _is_spare(words: list[Word]) -> bool:
-    """An unset variable before further options of the runtime, and so not the image."""
+    """Tell whether the first word is an unset variable before further options of the runtime, and so not the image."""
     return not without_unset(words[0]) and not re.match(r"--(model|host|port|tensor|served)", words[1])
 
 

@@ -20,7 +20,7 @@ class Document:
 
     @functools.cached_property
     def typed(self) -> dict[str, Any]:
-        """As the recipe's own launcher reads it."""
+        """Return the data as the recipe's own launcher reads it."""
         try:
             return as_mapping(next(filter(None, yaml.safe_load_all(self.text.expandtabs(1))), None))
         except (yaml.YAMLError, ValueError) as error:
@@ -29,29 +29,35 @@ class Document:
     @functools.cached_property
     def _root(self) -> yaml.Node | None:
         with contextlib.suppress(yaml.YAMLError):  # JSON may have tabs
-            return next((own for own in yaml.compose_all(self.text) if isinstance(own, yaml.MappingNode)), None)
+            return next((node for node in yaml.compose_all(self.text) if isinstance(node, yaml.MappingNode)), None)
         return None
 
     def place(self, *keys: str | int) -> Place:
-        """Where that value begins, or else the nearest one around it."""
-        node, line = self._root, 0
+        """Return where that value begins, or else the nearest one around it."""
+        node = self._root
+        line = 0
         for key in keys:
             if isinstance(node, yaml.SequenceNode):
-                pairs = [(own, own) for index, own in enumerate(node.value) if index == key]
+                pairs = [(item, item) for index, item in enumerate(node.value) if index == key]
+            elif isinstance(node, yaml.MappingNode):
+                pairs = [(key_node, value_node) for key_node, value_node in node.value if key_node.value == key]
             else:
-                pairs = [own for own in node.value if own[0].value == key] if isinstance(node, yaml.MappingNode) else []
+                pairs = []
             if not pairs:
                 break
             start, node = pairs[0]
-            line = start.start_mark.line + (getattr(node, "style", None) in ("|", ">"))
+            line = start.start_mark.line
+            is_block_text = getattr(node, "style", None) in ("|", ">")
+            if is_block_text:
+                line += 1
         return self.text.place + line
 
     def words(self, command: Any, *keys: str) -> list[Word]:
-        """A command that is a list of words, or one string that no shell reads."""
+        """Split a command that is a list of words, or one string that no shell reads."""
         if isinstance(command, list):
-            return [Word(str(own), self.place(*keys, index)) for index, own in enumerate(command)]
+            return [Word(str(word), self.place(*keys, index)) for index, word in enumerate(command)]
         try:
-            return [Word(own, self.place(*keys)) for own in TypeAdapter(Arguments).validate_python(command or "")]
+            return [Word(word, self.place(*keys)) for word in TypeAdapter(Arguments).validate_python(command or "")]
         except ValidationError as error:
             problem = error.errors()[0]["msg"].removeprefix("Value error, ")
             raise Refusal(f"{self.place(*keys)}: {keys[-1]}: {problem}") from None
@@ -62,7 +68,9 @@ def as_mapping(value: Any) -> dict[str, Any]:
 
 
 def as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def is_true(value: Any) -> bool:

@@ -95,7 +95,7 @@ class Findings:
     steps: list[Step] = field(default_factory=list)
     converted: dict[str, str] = field(default_factory=dict)  # each flag or variable, with the key that takes it
     ray_nodes: int = 0
-    lasting_commands: int = 0  # engines, containers, Ray and endless waits, which no setup may hold
+    lasting_commands: int = 0  # engines, containers, Ray and endless waits, which no setup may contain
     sleeps: int = 0
     gpus_per_node: int | None = None  # where the format says
     stop: Place | None = None  # where the script first gives up
@@ -109,7 +109,7 @@ class Findings:
     borrowed: dict[str, str] = field(default_factory=dict)  # what was taken from `environment`
     key_variables: set[str] = field(default_factory=lambda: set(KEY_VARIABLES))
     asked_keys: set[str] = field(default_factory=set)  # those of them that were looked for in `environment`
-    spelled_secrets: set[str] = field(default_factory=set)  # those that the config holds as they are
+    spelled_secrets: set[str] = field(default_factory=set)  # those that stand in the config as they are
     secrets: Secrets = field(default_factory=Secrets)
     place: Place = field(default_factory=Place)  # how far the reading has come
     spent: int = 0
@@ -153,16 +153,17 @@ class Findings:
         return replace_references(text, value_of)
 
     def refuse_split_secret(self, text: str, separator: str | None, place: Place) -> None:
-        """Refuse a variable that holds several keys, since its reference would make one key of them."""
+        """Refuse a variable that has several keys, since its reference would make one key of them."""
         for reference in references_in(text):
             if len(self.environment.get(reference.name, "").split(separator)) > 1:
                 raise Refusal(
-                    f"{place}: ${reference.name} holds a secret among other words, and a config can refer only to a "
+                    f"{place}: ${reference.name} has a secret among other words, and a config can refer only to a "
                     "whole variable; give each secret a variable of its own"
                 )
 
     def spend(self, place: Place, steps: int = 1) -> None:
-        self.place, self.spent = place, self.spent + steps
+        self.place = place
+        self.spent += steps
         if self.spent > MAX_STEPS:
             self.give_up()
 
@@ -173,7 +174,7 @@ class Findings:
         )
 
     def read(self, path: str) -> Word | None:
-        """A file that the recipe refers to. None if this machine does not have it."""
+        """Read a file that the recipe refers to. Return None if this machine does not have it."""
         if path in self.altered:
             raise Refusal(
                 f"{self.altered[path]}: the script changes {shown(path)}, and the launch depends on that file; write "
@@ -183,5 +184,6 @@ class Findings:
             return self.written[path]
         if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
             return None
-        self.look_for_secrets(text := read_text(Path(path)).replace("\r\n", "\n"))
+        text = read_text(Path(path)).replace("\r\n", "\n")
+        self.look_for_secrets(text)
         return Word(text, Place(1, Path(path).name))

@@ -38,14 +38,14 @@ _MEANINGS = {
     "memory.kv blocks": "--num-gpu-blocks-override",
     "env admin key": "--admin-api-key",
     " rank": "--node-rank -r",
-    " first replica": "--data-parallel-start-rank -dpr --data-parallel-rank -dpn",
+    " first dp rank": "--data-parallel-start-rank -dpr --data-parallel-rank -dpn",
     " headless": "--headless",
     " head port": "--master-port",
     " socket": "--uds",
     " head": "--master-addr --dist-init-addr --nccl-init-addr --data-parallel-address -dpa",
-    " replicas here": "--data-parallel-size-local -dpl",
+    " dp ranks here": "--data-parallel-size-local -dpl",
     " backend": "--distributed-executor-backend --use-ray",
-    " replicas' backend": "--data-parallel-backend -dpb",
+    " dp backend": "--data-parallel-backend -dpb",
     "memory.fraction": "--gpu-memory-utilization --device-memory-utilization --mem-fraction-static",
     "gateway.tls certificate": "--ssl-certfile",
     "gateway.tls key": "--ssl-keyfile",
@@ -80,8 +80,9 @@ class Setting:
         return known(self.value, self.flag)
 
     def number(self, engine: str) -> int | None:
-        """As that engine reads it. None leaves it to the engine."""
-        if (text := self.text.strip()).lower() in ("auto", "-1"):
+        """Read the number as that engine does. None leaves it to the engine."""
+        text = self.text.strip()
+        if text.lower() in ("auto", "-1"):
             return None
         typed = re.fullmatch(r"(\d{1,18}(?:_\d{3})*)|(\d{1,18}(?:\.\d+)?)(\w+)", text, re.ASCII)
         if typed is None or not (typed[1] or typed[3] in _UNITS[engine]):
@@ -100,7 +101,8 @@ class Flags:
 
 
 def sort_flags(launch: Launch, findings: Findings) -> Flags:
-    engine, flags = ENGINES[launch.engine], Flags()
+    engine = ENGINES[launch.engine]
+    flags = Flags()
     refuse_typesetting(launch.words, launch.place)
     owned = {
         **dict.fromkeys((_MEANINGS["memory.fraction"], "--ssl-certfile --ssl-keyfile"), ""),
@@ -123,7 +125,7 @@ def sort_flags(launch: Launch, findings: Findings) -> Flags:
         elif flag is None:
             kept.append(group)
         else:
-            values = [Word(attached, group[0].place)] * bool(equals) + group[1:]
+            values = [Word(attached, group[0].place), *group[1:]] if equals else group[1:]
             if not values and not _SWITCH.fullmatch(flag):
                 raise Refusal(f"{group[0].place}: {spelled} has no value")
             setting = Setting(Word(spelled, group[0].place), "" if _SWITCH.fullmatch(flag) else values.pop(0))
@@ -136,7 +138,8 @@ def sort_flags(launch: Launch, findings: Findings) -> Flags:
     if loose:
         flags.settings["model"] = Setting(Word("the model", loose[0].place), loose[0])
     if "model" not in flags.settings or not flags.settings["model"].value:
-        raise Refusal(f"{launch.place}: no model is named; give it as {'--model' + '-path' * (engine.name != 'vllm')}")
+        model_flag = "--model" if engine.name == "vllm" else "--model-path"
+        raise Refusal(f"{launch.place}: no model is named; give it as {model_flag}")
     for group in kept:
         for word in group:
             refuse_gaps(word, shown(group[0]).partition("=")[0])
@@ -146,7 +149,10 @@ def sort_flags(launch: Launch, findings: Findings) -> Flags:
 
 def _anchored(word: str, flag: str, launch: Launch, findings: Findings) -> str:
     """Make a file's path absolute where the recipe starts the engine in another folder than Tidegate will."""
-    prefix, name = (f"{word.partition('=')[0]}=", word.partition("=")[2]) if _is_flag(word) else ("", word)
+    prefix, name = "", word
+    if _is_flag(word):
+        spelled, _, name = word.partition("=")
+        prefix = f"{spelled}="
     if not findings.starts_elsewhere(launch) or not name or name.startswith("/") or "name" in flag.partition("=")[0]:
         return str(word)
     path = os.path.normpath(PurePath(launch.folder, name))
@@ -155,8 +161,10 @@ def _anchored(word: str, flag: str, launch: Launch, findings: Findings) -> str:
 
 
 def _take(flags: Flags, meaning: str, setting: Setting, reason: str, findings: Findings) -> None:
-    flag, key = setting.flag, meaning.partition(" ")[0]
-    if (earlier := flags.settings.get(meaning)) and key and earlier.value != setting.value:
+    flag = setting.flag
+    key = meaning.partition(" ")[0]
+    earlier = flags.settings.get(meaning)
+    if key and earlier and earlier.value != setting.value:
         findings.note(f"{flag.place}: {flag} is given twice, and the last one counts")
     if meaning:
         flags.settings[meaning] = setting
@@ -170,13 +178,13 @@ def _take(flags: Flags, meaning: str, setting: Setting, reason: str, findings: F
 
 def _reason(engine: Engine, flag: str, advice: str, setting: Setting) -> str:
     if flag.endswith("-lb") or flag in ("-dph", "-dpe", "-dpm", "-dpn", "--data-parallel-rank"):
-        return "all replicas are behind the one endpoint at `listen`"
+        return "all data-parallel groups are behind the one endpoint at `listen`"
     if "parallel.nodes" in advice:
         return "Tidegate starts each node's ranks itself"
-    said = re.sub("^it ", "Tidegate ", advice) if advice.startswith("it ") else f"Tidegate sees to that; {advice}"
+    reason = re.sub("^it ", "Tidegate ", advice) if advice.startswith("it ") else f"Tidegate sees to that; {advice}"
     if flag in " ".join(engine.sizing_flags).split():
-        return f"{said}; {way_back(f'{setting.flag} {setting.value}'.strip())}"
-    return said
+        return f"{reason}; {way_back(f'{setting.flag} {setting.value}'.strip())}"
+    return reason
 
 
 def way_back(typed: str, key: str = "engine_args") -> str:
@@ -191,8 +199,9 @@ def _groups(words: Sequence[Word], findings: Findings) -> list[list[Word]]:
     groups: list[list[Word]] = []
     for word in words:
         last = groups[-1] if groups else [""]
-        wants_a_value = not groups or (len(last) == 1 and _is_flag(last[0]) and "=" not in last[0])
-        wants_a_value &= not _SWITCH.fullmatch(last[0].replace("_", "-"))
+        is_bare_flag = len(last) == 1 and _is_flag(last[0]) and "=" not in last[0]
+        is_switch = _SWITCH.fullmatch(last[0].replace("_", "-"))
+        wants_a_value = not groups or (is_bare_flag and not is_switch)
         reason = gap_in(word, "a flag") or ""
         if not without_unset(word) and (not wants_a_value or _FOR_FLAGS.search(reason)):
             if reason:
@@ -205,32 +214,37 @@ def _groups(words: Sequence[Word], findings: Findings) -> list[list[Word]]:
 
 
 def _model_among(kept: list[list[Word]]) -> list[Word]:
-    """A model that stands after a flag which takes no further value."""
-    spare = [group for group in kept if len(group) > (1 if "=" in group[0] or _SWITCH.fullmatch(group[0]) else 2)]
+    """Take out a model that stands after a flag which takes no further value."""
+
+    def usual_length(flag: str) -> int:
+        return 1 if "=" in flag or _SWITCH.fullmatch(flag) else 2
+
+    spare = [group for group in kept if len(group) > usual_length(group[0])]
     spare = [group for group in spare if "/" in group[-1]] or spare
     return [spare[0].pop()] if len(spare) == 1 else []
 
 
 def _with_options_file(launch: Launch, findings: Findings) -> list[Word]:
-    """The command line wins over the file."""
+    """Return the launch's words with those of its `--config` file. The command line wins over the file."""
     words = list(launch.words)
     index = next((index for index, word in enumerate(words) if word.partition("=")[0] == "--config"), None)
-    if index is not None:
-        flag = words.pop(index)
-        name = known(flag.partition("=")[2] or (words.pop(index) if words[index:] else ""), "--config")
-        inside = os.path.normpath(PurePath(launch.folder, name))
-        root = launch.container and launch.container.root
-        path = (
-            root + inside
-            if root
-            else inside
-            if inside in findings.written
-            else docker.on_host(inside, launch.container)
-        )
-        if (text := findings.read(path) if path else None) is None:
-            raise Refusal(f"{flag.place}: --config: {name} is not on this machine, and the launch depends on it")
-        document = Document(text, as_mapping(parse_document(str(text), name)))
-        start = int(bool(words) and not _is_flag(words[0]))
-        words[start:start] = flags_of(document, launch.engine, findings)
-        findings.remark(f"{flag.place}: the options in {name} are copied into the config")
+    if index is None:
+        return words
+    flag = words.pop(index)
+    name = known(flag.partition("=")[2] or (words.pop(index) if words[index:] else ""), "--config")
+    inside = os.path.normpath(PurePath(launch.folder, name))
+    path: str | None
+    if launch.container and launch.container.root:
+        path = launch.container.root + inside
+    elif inside in findings.written:
+        path = inside
+    else:
+        path = docker.on_host(inside, launch.container)
+    text = findings.read(path) if path else None
+    if text is None:
+        raise Refusal(f"{flag.place}: --config: {name} is not on this machine, and the launch depends on it")
+    document = Document(text, as_mapping(parse_document(str(text), name)))
+    start = 1 if words and not _is_flag(words[0]) else 0  # after the model
+    words[start:start] = flags_of(document, launch.engine, findings)
+    findings.remark(f"{flag.place}: the options in {name} are copied into the config")
     return words

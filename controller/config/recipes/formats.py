@@ -107,7 +107,9 @@ def _bounded_time(findings: Findings) -> Iterator[None]:
 
 
 def _read(text: Word, path: Path, arguments: Sequence[str], findings: Findings) -> None:
-    is_a_unit, is_yaml, start = IS_A_UNIT.match(text), _is_yaml(text), _first_place(text)
+    is_a_unit = IS_A_UNIT.match(text)
+    is_yaml = _is_yaml(text)
+    start = _first_place(text)
     if is_yaml and _MANIFEST.search(text):
         raise Refusal(f"{start}: Kubernetes manifests are not read; put the container's command into a file of its own")
     data = as_mapping(parse_document(str(text), path)) if is_yaml else {}
@@ -147,11 +149,13 @@ def _refuse_llama_swap(document: Document, findings: Findings) -> None:
 
 
 def _is_yaml(text: str) -> bool:
-    return bool((first := _FIRST_LINE.search(text)) and _YAML.match(first[0]))
+    first = _FIRST_LINE.search(text)
+    return bool(first and _YAML.match(first[0]))
 
 
 def _first_place(text: str) -> Place:
-    return Place(1 + text.count("\n", 0, first.start())) if (first := _FIRST_LINE.search(text)) else Place()
+    first = _FIRST_LINE.search(text)
+    return Place(1 + text.count("\n", 0, first.start())) if first else Place()
 
 
 def _reader(data: Mapping[str, Any], is_asked: bool = False) -> Reader | None:
@@ -166,7 +170,8 @@ def _reader(data: Mapping[str, Any], is_asked: bool = False) -> Reader | None:
         return read_compose
     if {"model", "container"} & data.keys() and {"command", "defaults"} & data.keys():
         return read_spark_recipe
-    if "model" in data and len({"runtime", "container", "min_nodes"} & data.keys()) > (not is_asked):
+    needed_signs = 1 if is_asked else 2
+    if "model" in data and len({"runtime", "container", "min_nodes"} & data.keys()) >= needed_signs:
         return read_spark_recipe
     has_option = _has(_ENGINE_OPTION, data)
     may_be_options = is_asked and "model" in data and data.keys() - Config.model_fields.keys()

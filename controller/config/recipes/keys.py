@@ -21,7 +21,8 @@ def key_variables_in(text: str, already_known: set[str]) -> set[str]:
 
     They are told from the text, since a branch such as `${TEAM:+--api-key $TEAM}` is not run while one is unset.
     """
-    variables, assignments = already_known | {*_AFTER_KEY_FLAG.findall(text)}, _ASSIGNED.findall(text)
+    variables = already_known | {*_AFTER_KEY_FLAG.findall(text)}
+    assignments = _ASSIGNED.findall(text)
     while sources := {source for target, source in assignments if target in variables} - variables:
         variables |= sources
     return variables
@@ -60,14 +61,14 @@ def variables_behind(secrets: Iterable[str], borrowed: Mapping[str, str]) -> set
                 variables.add(name)
             elif len(secret) >= MIN_CHARS and secret in value.replace("=", " ").split():
                 raise Refusal(
-                    f"${name} holds a secret among other words, and a config can refer only to a whole variable; "
+                    f"${name} has a secret among other words, and a config can refer only to a whole variable; "
                     "give the secret a variable of its own"
                 )
     return variables
 
 
 def spelled(text: str, what: str) -> str:
-    """Return the text as `env` or `engine_args` must hold it."""
+    """Return the text as `env` or `engine_args` must spell it."""
     refuse_gaps(text, what)
     spelling = ""
     for piece in split_at_references(text):

@@ -25,7 +25,7 @@ _SHARED_FOLDERS = ("/usr/bin", "/usr/local/bin", ".local/bin")  # a script there
 
 
 def launcher_in(words: Sequence[str]) -> tuple[str, int] | None:
-    """The engine, and how many words name its launcher."""
+    """Return the engine, and how many words name its launcher."""
     name = PurePath(words[0]).name
     if name in ("vllm", "sglang") and "serve" in words[1:2]:
         return name, 2
@@ -38,7 +38,7 @@ def launcher_in(words: Sequence[str]) -> tuple[str, int] | None:
 
 
 def interpreter_of(word: Word, scope: Scope) -> str | None:
-    """Of the program that this word names. None is the usual one."""
+    """Return the interpreter of the program that this word names, or None for the usual one."""
     program = PurePath(known(word, "the engine's program"))
     first_on_path = PurePath(scope.env.get("PATH", "").partition(":")[0])
     python = scope.python or (str(first_on_path / "python") if first_on_path.match("*venv*/bin") else None)
@@ -49,21 +49,24 @@ def interpreter_of(word: Word, scope: Scope) -> str | None:
         elif not any(map(path.parent.match, _SHARED_FOLDERS)):
             python = str(path.with_name("python"))
     elif _PYTHON.fullmatch(program.name) and not python:
-        python = None if program.name in ("python3", "" if scope.container else "python") else program.name
+        usual_names = ("python3",) if scope.container else ("python3", "python")
+        python = None if program.name in usual_names else program.name
     return python
 
 
 def engine_behind(words: Sequence[Word]) -> str | None:
-    """For an image's own program that takes an engine's command line, as in `vllm-entrypoint serve MODEL`."""
+    """Name the engine whose command line an image's own program takes, as in `vllm-entrypoint serve MODEL`."""
     if "serve" not in words[1:2] or not words[2:]:
         return None
-    named = re.search("vllm|sglang", PurePath(words[0]).name.lower())
-    return named[0] if named else "vllm" if any(map(_VLLM_FLAGS.fullmatch, words)) else None
+    if named := re.search("vllm|sglang", PurePath(words[0]).name.lower()):
+        return named[0]
+    return "vllm" if any(map(_VLLM_FLAGS.fullmatch, words)) else None
 
 
 def entrypoint_of(container: Container, words: Sequence[Word]) -> tuple[str, ...]:
-    """For a command that leaves the program to the image."""
-    image, is_a_script = container.image, words[0].endswith((".sh", ".py"))
+    """Guess the entrypoint for a command that leaves the program to the image."""
+    image = container.image
+    is_a_script = words[0].endswith((".sh", ".py"))
     engines = re.findall("vllm|sglang", image.lower())
     takes_a_model = "vllm-openai" in image and "/" in words[0]
     is_for_vllm = any(map(_VLLM_FLAGS.fullmatch, words)) and not _PYTHON.fullmatch(PurePath(words[0]).name)

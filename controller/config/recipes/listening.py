@@ -16,7 +16,7 @@ _ASIDE = 10
 
 
 def listeners(head: NodeLaunch, findings: Findings) -> dict[str, Any]:
-    """`listen`, and any other port of Tidegate's that has to make way for it."""
+    """Return `listen`, and any other port of Tidegate's that has to make way for it."""
     address = _endpoint(head, findings)
     keys: dict[str, Any] = {"listen": str(address)}
     for key, usual in (("admin", Admin().listen), ("metrics", Metrics().listen)):
@@ -27,12 +27,14 @@ def listeners(head: NodeLaunch, findings: Findings) -> dict[str, Any]:
 
 
 def _endpoint(head: NodeLaunch, findings: Findings) -> Address:
-    settings, launch, default = head.flags.settings, head.launch, _DEFAULTS[head.launch.engine]
-    host = settings["listen host"].text or _EVERYWHERE if "listen host" in settings else default.host
+    settings = head.flags.settings
+    launch = head.launch
+    default = _DEFAULTS[launch.engine]
+    host = (settings["listen host"].text or _EVERYWHERE) if "listen host" in settings else default.host
     port = settings["listen port"].text if "listen port" in settings else str(default.port)
     for name, value in (("host", host), ("port", port)):
         if f"listen {name}" not in settings:
-            findings.remark(f"no --{name} is given, so {launch.engine}'s own default holds: {value}")
+            findings.remark(f"no --{name} is given, so {launch.engine}'s own default counts: {value}")
     if launch.container and not launch.container.on_host_network:
         host, port = _published(launch.container.ports, port, findings)
     if " socket" in settings:
@@ -51,7 +53,7 @@ def _published(mappings: tuple[str, ...], port: str, findings: Findings) -> tupl
         host, _, published = outer.rpartition(":")
         first, _, last = inner.partition("-")
         start = published.partition("-")[0] or first
-        are_numbers = all(own.isdecimal() and len(own) < 6 for own in (first, last or first, start, port))
+        are_numbers = all(text.isdecimal() and len(text) < 6 for text in (first, last or first, start, port))
         if are_numbers and int(first) <= int(port) <= int(last or first):
             findings.remark(f"the published port ({mapping}) became `listen`: the container uses the host's network")
             return host or _EVERYWHERE, str(int(start) + int(port) - int(first))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from tidegate.controller.config.recipes.document import Document
+from tidegate.controller.config.recipes.document import Document, as_list
 from tidegate.controller.config.recipes.findings import Findings
 from tidegate.controller.config.recipes.keys import has_secret_name
 from tidegate.controller.config.recipes.text import Reference, Word
@@ -18,21 +18,23 @@ def flags_of(document: Document, engine: str, findings: Findings) -> list[Word]:
     words = []
     for key, value in document.typed.items():
         place = document.place(key)
-        own = list(as_flag(f"--{key}", value, engine))
-        if not own:
+        texts = list(as_flag(f"--{key}", value, engine))
+        if not texts:
             findings.remark(f"{place}: {key} is off or empty, so it gives no flag")
-        words += [Word(text, place) for text in own]
+        words += [Word(text, place) for text in texts]
     return words
 
 
 def as_flag(flag: str, value: Any, engine: str) -> Iterator[str]:
     if value is False:
-        yield from [f"--no-{flag[2:]}"] if engine == "vllm" and _ON_BY_DEFAULT.fullmatch(flag[2:]) else []
+        if engine == "vllm" and _ON_BY_DEFAULT.fullmatch(flag[2:]):
+            yield f"--no-{flag[2:]}"
     elif has_secret_name(flag) and (variable := re.fullmatch(r"\$\{([A-Za-z_]\w*)\}", str(value))):
         yield from (flag, Reference(variable[1]).mark)
     elif value is not None and value != []:
         yield flag
-        yield from map(as_text, [] if value is True else value if isinstance(value, list) else [value])
+        if value is not True:
+            yield from map(as_text, as_list(value))
 
 
 def as_text(value: Any) -> str:

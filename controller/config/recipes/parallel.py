@@ -15,23 +15,25 @@ _USUAL_GPUS_PER_NODE = 8
 
 
 def parallel_of(ranked: list[NodeLaunch], findings: Findings) -> dict[str, Any]:
-    head, sizes = ranked[0], {}
+    head = ranked[0]
+    sizes = {}
     for key in ("tp", "dcp", "pp", "dp", "nodes"):
-        if (own := head.flags.settings.get(f"parallel.{key}")) is not None:
-            sizes[key] = own.number(head.launch.engine) or 0
+        if (setting := head.flags.settings.get(f"parallel.{key}")) is not None:
+            sizes[key] = setting.number(head.launch.engine) or 0
             if not 0 < sizes[key] <= MAX_RANKS:
-                raise Refusal(f"{own.flag.place}: {own.flag} must be from 1 to {MAX_RANKS}")
+                raise Refusal(f"{setting.flag.place}: {setting.flag} must be from 1 to {MAX_RANKS}")
     layout = ENGINES[head.launch.engine].layout(Layout(**sizes), head.flags.engine_args)  # type: ignore[arg-type]
     if "nodes" not in sizes:
         sizes["nodes"] = _unstated_nodes(ranked, layout, findings)
     parallel: dict[str, Any] = {key: size for key, size in sizes.items() if size > 1}
     image = head.launch.container and head.launch.container.image
     tp = layout.attention_tp
+    is_unusual_tp = tp.bit_count() > 1  # no power of two
     # Without the model, only its own build tells of a fork, or a size that stock engines run for hardly any model.
-    if not _STOCK_IMAGE.fullmatch(image or "") and (tp & (tp - 1) or (image and layout.dcp > 1)):
+    if not _STOCK_IMAGE.fullmatch(image or "") and (is_unusual_tp or (image and layout.dcp > 1)):
         parallel["check"] = False
         findings.note(
-            f"{f'tp {tp}' if tp & (tp - 1) else 'DCP'} may need a fork of the engine, so parallel.check is false; "
+            f"{f'tp {tp}' if is_unusual_tp else 'DCP'} may need a fork of the engine, so parallel.check is false; "
             "with a stock engine, take that key out to have the layout checked"
         )
     return parallel
@@ -46,16 +48,19 @@ def _unstated_nodes(ranked: list[NodeLaunch], layout: Layout, findings: Findings
                 "and on a Ray cluster of your own they belong in `env`"
             )
         return min(layout.world_size, MAX_RANKS)
-    if shares := {node.number(" replicas here") or 0 for node in ranked} - {0}:
+    if shares := {node.number(" dp ranks here") or 0 for node in ranked} - {0}:
         if len(shares) == 1 and layout.dp % min(shares) == 0:
             return layout.dp // min(shares)
-        findings.note("the recipe gives its nodes unequal numbers of replicas; set parallel.nodes to share them evenly")
+        findings.note(
+            "the recipe gives its nodes unequal numbers of data-parallel groups; set parallel.nodes to share them "
+            "evenly"
+        )
     if len(ranked) > 1:
         return len(ranked)
     if findings.ray_nodes > 1 and layout.world_size % findings.ray_nodes == 0:
         findings.note(f"the script starts Ray on {findings.ray_nodes} nodes, which became parallel.nodes")
         return findings.ray_nodes
-    if findings.ray_nodes or {"ray", ""} & {*ranked[0].values(" backend", " replicas' backend")}:
+    if findings.ray_nodes or {"ray", ""} & {*ranked[0].values(" backend", " dp backend")}:
         findings.note("the recipe leaves the number of nodes to Ray; set parallel.nodes if it is more than 1")
     elif layout.world_size > _USUAL_GPUS_PER_NODE:
         findings.note(f"the recipe names no second node; set parallel.nodes unless one has {layout.world_size} GPUs")

@@ -34,7 +34,8 @@ class _Block:
 
 def as_typed(pasted: str) -> tuple[str, list[str]]:
     """Return the recipe alone, and a note for each thing that is taken out of it."""
-    lines, notes = re.sub(r"\r+\n?", "\n", _COLOUR_CODE.sub("", pasted)).split("\n"), []
+    lines = re.sub(r"\r+\n?", "\n", _COLOUR_CODE.sub("", pasted)).split("\n")
+    notes = []
     if odd := [index for index, line in enumerate(lines) if line.translate(_ODD_SPACES) != line]:
         notes.append(f"{Place(odd[0] + 1)}: no-break spaces are read as spaces, and invisible ones are left out")
         lines = [line.translate(_ODD_SPACES) for line in lines]
@@ -77,7 +78,8 @@ def _fenced_recipe(lines: list[str]) -> dict[int, str]:
 def _blocks(lines: list[str]) -> Iterator[_Block]:
     if any(re.match(r"(command|services):", line) for line in lines) and not any(map(_is_outer_fence, lines)):
         return  # an indented fence is part of a YAML value, such as a description
-    block, indent = None, ""
+    block = None
+    indent = ""
     for index, line in enumerate(lines):
         if (fence := _FENCE.fullmatch(line)) is None:
             if block:
@@ -86,7 +88,8 @@ def _blocks(lines: list[str]) -> Iterator[_Block]:
             yield block
             block = None
         else:
-            block, indent = _Block(fence[2].lower(), {}), fence[1]
+            block = _Block(fence[2].lower(), {})
+            indent = fence[1]
     if block:
         yield block
 

@@ -24,7 +24,8 @@ def add_mod(name: str, container: Container, place: Place, findings: Findings) -
     folders = [findings.folder, *findings.folder.parents][: _FOLDERS_UP + 1]
     paths = [os.path.normpath(folder / inner / relative) for folder in folders for inner in ("mods", "")]
     ends = "" if relative.endswith(".zip") else "/run.sh"
-    if (source := next((path for path in paths if os.path.isfile(path + ends)), None)) is None:  # noqa: PTH113
+    source = next((path for path in paths if os.path.isfile(path + ends)), None)  # noqa: PTH113
+    if source is None:
         raise Refusal(f"{place}: the mod {name} is missing, and the engine needs it; put it at {paths[0]}{ends}")
     mounted = _mount_point(source, findings)
     copy = shlex.quote(f"{_MODS_AT}/{Path(source).name.removesuffix('.zip')}")
@@ -38,7 +39,8 @@ def add_copy(source: str, target: str, container: Container, place: Place, findi
     path = os.path.normpath(known(source, "what is copied"))
     if not os.path.exists(path):  # noqa: PTH110
         raise Refusal(f"{place}: {path} is missing, and is to be copied into the container")
-    mounted, parent = _mount_point(path, findings), target if target.endswith("/") else str(PurePath(target).parent)
+    mounted = _mount_point(path, findings)
+    parent = target if target.endswith("/") else str(PurePath(target).parent)
     copy = ["cp", "-r", f"{mounted}/." if source.endswith("/.") else mounted, target]
     command = f"mkdir -p {shlex.quote(parent)} && {shlex.join(copy)}"
     findings.steps.append(Step(container, container.folder, command, (Program(place, "cp"),), mount=(path, mounted)))
@@ -84,7 +86,8 @@ def _needed(steps: Sequence[Step], with_folders: bool) -> list[Step]:
 
 def _names_in(step: Step) -> Iterator[str]:
     for node in nodes_in(step.command):
-        if isinstance(text := node.get("Value"), str):
+        text = node.get("Value")
+        if isinstance(text, str):
             yield from re.findall(r"\w+", text)
             yield text
 
@@ -107,7 +110,7 @@ def _in_place(command: str, step: Step) -> str:
 
 
 def _without_secrets(command: str, launch: Launch) -> str:
-    """Take each secret from the engine's variable that holds it, since the setup has those too."""
+    """Take each secret from the engine's variable that has it, since the setup has those too."""
 
     def from_variable(reference: Reference) -> str:
         name = next((name for name, text in launch.env.items() if text == reference.mark), None)

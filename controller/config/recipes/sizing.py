@@ -1,4 +1,4 @@
-"""The sizes that a recipe pins: of the KV cache, and of an indexer's logits."""
+"""The sizes that a recipe states: of the KV cache, and of an indexer's logits."""
 
 import contextlib
 
@@ -18,7 +18,7 @@ _KEYS = {
 
 
 def take_variables(ranked: list[NodeLaunch], findings: Findings) -> dict[str, int]:
-    """In bytes, by key. They leave every node's `env`."""
+    """Take the sizing variables out of every node's `env`, and return their sizes in bytes, by key."""
     sizes = {}
     for node in reversed(ranked):
         for name in ENGINES[node.launch.engine].sizing_env:
@@ -33,15 +33,16 @@ def take_variables(ranked: list[NodeLaunch], findings: Findings) -> dict[str, in
     return sizes
 
 
-def fraction_of(head: NodeLaunch, is_kv_pinned: bool, findings: Findings) -> float | None:
+def fraction_of(head: NodeLaunch, has_kv_size: bool, findings: Findings) -> float | None:
     if (setting := head.flags.settings.get("memory.fraction")) is None:
         return None
-    if is_kv_pinned and head.launch.engine == "vllm":
+    if has_kv_size and head.launch.engine == "vllm":
         findings.remark(f"{setting.flag} is dropped: beside a stated size, it does not size vLLM's cache either")
         del findings.converted[setting.flag]
         return None
     with contextlib.suppress(ValueError):
-        if 0 < (fraction := float(setting.text)) <= 1:
+        fraction = float(setting.text)
+        if 0 < fraction <= 1:
             return fraction
     raise Refusal(f"{setting.flag.place}: {setting.flag}: {setting.text!r} is not a number above 0 and up to 1")
 

@@ -46,19 +46,24 @@ _EXECUTOR_FLAGS = {"volumes": "-v", "devices": "--device", "cap_add": "--cap-add
 
 
 def read_spark_recipe(document: Document, findings: Findings) -> None:
-    data, place = document.data, document.place("command" if document.data.get("command") else "defaults")
+    data = document.data
+    place = document.place("command" if data.get("command") else "defaults")
     is_first_version = str(data.get("recipe_version", "")) == "1" or ("recipe_version" not in data and _is_old(data))
     runtime = str(data.get("runtime") or "vllm").lower()
-    if not (engine := next((name for name in _FLAGS if name in runtime), None)):
+    engine = next((name for name in _FLAGS if name in runtime), None)
+    if engine is None:
         raise Refusal(f"{document.place('runtime')}: Tidegate runs vLLM and SGLang, and not {runtime}")
     values = {key: str(data[key]) for key in ("model", "model_revision") if data.get(key)}
-    values |= {str(key): as_text(own) for key, own in as_mapping(document.typed.get("defaults")).items()}
+    values |= {str(key): as_text(value) for key, value in as_mapping(document.typed.get("defaults")).items()}
     if "include" in data:
         raise Refusal(f"{document.place('include')}: `include` is not followed; copy the other recipe's keys into this")
-    if not (command := str(data.get("command") or "")):
+    command = str(data.get("command") or "")
+    if not command:
         command = _default_command(document, engine, values)
+    elif is_first_version:
+        command = formatted(command, values, place)
     else:
-        command = (formatted if is_first_version else substituted)(command, values, place)
+        command = substituted(command, values, place)
     _note_unused_keys(document, findings)
     is_solo = is_true(data.get("solo_only")) or data.get("mode") == "solo" or data.get("max_nodes") == "1"
     findings.gpus_per_node = None if is_solo else 1
@@ -88,9 +93,8 @@ def _use_other_defaults(
     if "served_model_name" in unused and not is_first_version:
         for index, launch in enumerate(findings.launches):
             if not has_any("--served-model-name", launch.words):
-                added = (
-                    Word(text, launch.place) for text in ("--served-model-name", *values["served_model_name"].split())
-                )
+                texts = ["--served-model-name", *values["served_model_name"].split()]
+                added = [Word(text, launch.place) for text in texts]
                 findings.launches[index] = dataclasses.replace(launch, words=(*launch.words, *added))
         unused.remove("served_model_name")
     if unused:
@@ -99,7 +103,8 @@ def _use_other_defaults(
 
 def _prepare(document: Document, values: Mapping[str, str], scope: Scope) -> None:
     """Record the hooks and then the mods, in sparkrun's order."""
-    findings, container = scope.findings, scope.container
+    findings = scope.findings
+    container = scope.container
     if container is None:
         if key := next((key for key in ("mods", "pre_exec") if document.data.get(key)), None):
             raise Refusal(f"{document.place(key)}: {key} must run in a container, and the recipe names none")
@@ -124,10 +129,12 @@ def _is_old(data: Mapping[str, object]) -> bool:
 
 
 def _scope(document: Document, values: Mapping[str, str], is_first_version: bool, findings: Findings) -> Scope:
-    data, place, here = document.data, document.place("container"), Scope(findings, str(findings.folder))
+    data = document.data
+    place = document.place("container")
+    here = Scope(findings, str(findings.folder))
     env: dict[str, str] = {}
     sizes = [values.get(key, "1") for key in _LAYOUT]
-    named = {**values, **{f"config.{key}": own for key, own in values.items()}}
+    named = {**values, **{f"config.{key}": text for key, text in values.items()}}
     if all(size.isdecimal() and len(size) < 5 for size in sizes):
         named["launch.num_nodes"] = str(math.prod(map(int, sizes)))
     for name, value in as_mapping(data.get("env")).items():
@@ -145,7 +152,8 @@ def _scope(document: Document, values: Mapping[str, str], is_first_version: bool
     options: list[docker.Option] = [("-v", f"{cache}:{inside}")] if inside in document.text else []
     if is_true(settings.get("privileged", is_first_version)):
         options.append(("--privileged", None))
-    options += [] if is_first_version else [("--ulimit", "stack=67108864")]
+    if not is_first_version:
+        options.append(("--ulimit", "stack=67108864"))
     given = [*((flag, settings.get(key)) for key, flag in _EXECUTOR_FLAGS.items()), ("-v", data.get("volumes"))]
     for flag, entries in given:
         texts = [f"{key}:{value}" for key, value in entries.items()] if isinstance(entries, dict) else as_list(entries)
@@ -161,7 +169,8 @@ def _scope(document: Document, values: Mapping[str, str], is_first_version: bool
 
 def _expanded(text: str, here: Scope, earlier: Mapping[str, str], place: Place) -> str:
     def value(match: re.Match[str]) -> str:
-        if (name := match[1] or match[2]) in ("PATH", "LD_LIBRARY_PATH") and name not in earlier:
+        name = match[1] or match[2]
+        if name in ("PATH", "LD_LIBRARY_PATH") and name not in earlier:
             return unknown(place, f"${name} {OVER_THERE}")
         here.findings.spend(place, 1 + len(earlier.get(name, "")) // 100)
         secret = here.secret_or_default(name, lambda: match[3] or "")
@@ -173,10 +182,10 @@ def _expanded(text: str, here: Scope, earlier: Mapping[str, str], place: Place) 
 
 
 def _default_command(document: Document, engine: str, values: Mapping[str, str]) -> str:
-    data, place = document.data, document.place("model")
-    if named := [
-        key for key in data if re.search(r"(^|[_-])(commands?|cmd)([_-]|$)", key) and key not in _WAYS_OUT and data[key]
-    ]:
+    data = document.data
+    place = document.place("model")
+    stated_keys = [key for key, value in data.items() if value and key not in _WAYS_OUT]
+    if named := [key for key in stated_keys if re.search(r"(^|[_-])(commands?|cmd)([_-]|$)", key)]:
         raise Refusal(
             f"{document.place(named[0])}: the recipe has {' and '.join(named)}, but no `command`; rename the one that "
             "you want to `command`"

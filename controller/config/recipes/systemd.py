@@ -49,11 +49,13 @@ def read_unit(text: Word, findings: Findings) -> None:
 
 
 def _service_settings(unit: Word) -> Iterator[tuple[str, Word]]:
-    section, joined, first_line = "", "", 0
+    section = joined = ""
+    first_line = 0
     for number, line in enumerate([*map(str.strip, unit.split("\n")), ""]):
         if line.startswith(("#", ";")):
             continue
-        first_line = first_line if joined else number
+        if not joined:
+            first_line = number
         joined += line.removesuffix("\\") + " "
         if line.endswith("\\"):
             continue
@@ -80,7 +82,8 @@ def _set_variables(settings: defaultdict[str, list[Word]], scope: Scope) -> None
     for value in settings["EnvironmentFile"]:
         path = scope.path(known(_specified(value.removeprefix("-"), value, findings), "EnvironmentFile"))
         _require_access(path, value)
-        if (content := findings.read(path)) is None and not value.startswith("-"):
+        content = findings.read(path)
+        if content is None and not value.startswith("-"):
             raise Refusal(f"{value.place}: {path} is not on this machine, and the launch depends on its variables")
         if content is None:
             findings.note(f"{value.place}: {path} is not on this machine; add to `env` what it sets, such as a key")
@@ -111,7 +114,8 @@ def _command(value: Word, scope: Scope) -> Iterator[Word]:
         return unset(value.place, match[1]) if text is None else text
 
     line = value.lstrip("-@:+!")
-    prefixes, words = value.removesuffix(line), _words(Word(line, value.place), scope.findings)
+    prefixes = value.removesuffix(line)
+    words = _words(Word(line, value.place), scope.findings)
     if "@" in prefixes:  # the second word only names the process
         del words[1:2]
     for word in words:

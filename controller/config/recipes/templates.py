@@ -12,7 +12,7 @@ _BRACES = {0xFDD4: "{", 0xFDD5: "}"}  # Unicode keeps these marks out of all tex
 
 
 def formatted(command: str, values: Mapping[str, str], place: Place) -> str:
-    """As Python's `str.format` does."""
+    """Fill in the command as Python's `str.format` does."""
 
     def value(match: re.Match[str]) -> str:
         if match[1] is not None and match[1] not in values:
@@ -34,14 +34,14 @@ def substituted(command: str, values: Mapping[str, str], place: Place) -> str:
 
 def _undoubled(text: str) -> str:
     """Hide each doubled brace from the placeholders. JSON that only ends in `}}` has none."""
+    if "{{" not in text:
+        return text
     hidden = {brace * 2: chr(mark) for mark, brace in _BRACES.items()}
-    return (
-        re.sub(r"\{\{|\}\}|\{[\w.-]+\}", lambda match: hidden.get(match[0], match[0]), text) if "{{" in text else text
-    )
+    return re.sub(r"\{\{|\}\}|\{[\w.-]+\}", lambda match: hidden.get(match[0], match[0]), text)
 
 
 def placeholders_filled(text: str, values: Mapping[str, str], place: Place) -> str:
-    """Values may hold placeholders of their own, and other braces stay."""
+    """Values may contain placeholders of their own, and other braces stay."""
     for _ in range(_MAX_ROUNDS):
         text = _bounded(r"\{([\w.-]+)\}", lambda match: values.get(match[1], match[0]), text, place)
     return text

@@ -85,7 +85,7 @@ def replace_references(text: str, value_of: Callable[[Reference], str]) -> str:
 
 
 def refer_to_unset(text: str, is_a_secret: Callable[[str], bool]) -> str:
-    """Turn the gap of each unset variable that would hold a secret into a reference to it."""
+    """Turn the gap of each unset variable that is meant for a secret into a reference to it."""
 
     def referred(gap: re.Match[str]) -> str:
         variable = re.search(r"\$([A-Za-z_]\w*), which is not set$", gap_in(gap[0], "") or "")
@@ -116,7 +116,7 @@ def without_unset(text: str) -> str:
 
 
 def gap_in(text: str, what: str) -> str | None:
-    """Why `what`, which has this text, cannot be known."""
+    """Say why `what`, which has this text, cannot be known."""
     gap = _GAP.search(without_unset(text)) or _GAP.search(text)
     return bytes.fromhex(gap[1]).decode(errors="replace").replace("{}", what, 1) if gap else None
 

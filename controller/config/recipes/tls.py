@@ -25,7 +25,7 @@ def tls_of(head: NodeLaunch, findings: Findings) -> dict[str, str] | None:
         if key:
             raise Refusal(f"{key.flag.place}: {key.flag} needs --ssl-certfile")
         return None
-    files = {"cert_file": certificate, "key_file": key or certificate}  # one file may hold both
+    files = {"cert_file": certificate, "key_file": key or certificate}  # one file may contain both
     paths = {name: _on_host(setting, head.launch) for name, setting in files.items()}
     if missing := [path for path in dict.fromkeys(paths.values()) if not os.path.isfile(path)]:  # noqa: PTH113
         findings.note(f"the machine that runs `serve` needs {' and '.join(missing)}, which this one lacks")

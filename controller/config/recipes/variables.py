@@ -29,10 +29,12 @@ def settle(launch: Launch, findings: Findings) -> dict[str, str]:
     env = {}
     refuse_typesetting(launch.env.values(), launch.place)
     for name, text in launch.env.items():
-        is_dispensable, is_a_key = bool(_DISPENSABLE.fullmatch(name)), name in KEY_VARIABLES
+        is_dispensable = bool(_DISPENSABLE.fullmatch(name))
+        is_a_key = name in KEY_VARIABLES
         if not is_dispensable:
             text = with_references(text, name)
-        reason, is_a_list = gap_in(text, name), name.endswith("PATH")
+        reason = gap_in(text, name)
+        is_a_list = name.endswith("PATH")
         if not text and (is_dispensable or is_a_key):
             outcome = "no key is asked for, as in the recipe" if is_a_key else "the node's own counts"
             findings.note(f"{name} is empty, so it is left out of `env` and {outcome}")
@@ -58,5 +60,5 @@ def _anchored(folders: str, start: str) -> str:
 
 
 def with_references(text: str, name: str) -> str:
-    """Refer to the unset variables in the value of a variable or a flag, if they are meant to hold a secret."""
+    """Refer to the unset variables in the value of a variable or a flag, if they are meant for a secret."""
     return refer_to_unset(text, lambda variable: keys.has_secret_name(name) or keys.has_secret_name(variable))

@@ -52,12 +52,12 @@ class RunningContainer:
 
     def image(self) -> str:
         """Return its image's name, or the id if the name has moved on to another image."""
-        name, image_id = self.inspected["Config"]["Image"], self.inspected["Image"]
+        name = self.inspected["Config"]["Image"]
         tags = self._image().get("RepoTags") or []
         is_the_same = "@" in name or any(
             f"/{tag}".endswith((f"/{name}", f"/{name}:latest")) or name.endswith(f"/{tag}") for tag in tags
         )
-        return str(name if is_the_same else image_id)
+        return str(name if is_the_same else self.inspected["Image"])
 
     def image_env(self) -> dict[str, str]:
         return dict(setting.partition("=")[::2] for setting in self._image()["Config"].get("Env") or [])
@@ -76,7 +76,8 @@ class RunningContainer:
 
     def options(self) -> Iterator[Option]:
         """Yield the options of a `run` that would start it again."""
-        host, config = self.inspected["HostConfig"], self.inspected["Config"]
+        host = self.inspected["HostConfig"]
+        config = self.inspected["Config"]
         for mount in self.inspected["Mounts"]:
             source = mount.get("Name") if mount["Type"] == "volume" else mount.get("Source")
             if mount["Type"] == "tmpfs":
@@ -109,11 +110,8 @@ class RunningContainer:
                 yield "--device", f"{device['PathOnHost']}:{device['PathInContainer']}"
         typed = " ".join(self.inspected["Config"].get("CreateCommand") or [])
         gpus = re.findall(r"nvidia\.com/gpu=(\S+)", typed)
-        gpus += [
-            gpu.rpartition("=")[2]
-            for request in host.get("DeviceRequests") or []
-            for gpu in request.get("DeviceIDs") or []
-        ]
+        for request in host.get("DeviceRequests") or []:
+            gpus += [gpu.rpartition("=")[2] for gpu in request.get("DeviceIDs") or []]
         if gpus and "all" not in gpus:
             yield "--gpus", f'"device={",".join(gpus)}"'
 
@@ -123,7 +121,7 @@ class RunningContainer:
 
 
 def running_containers() -> tuple[list[RunningContainer], list[str]]:
-    """Also return why a runtime that is installed could not be asked."""
+    """Return the containers, and why a runtime that is installed could not be asked."""
     containers, problems = [], []
     for runtime in filter(shutil.which, RUNTIMES):
         try:

@@ -38,7 +38,7 @@ def stated_variables(
 
 
 def with_references(env: Mapping[str, str], words: Sequence[str]) -> tuple[dict[str, str], list[str]]:
-    """Replace each secret with a reference: to the variable that holds it, or to one that is named after its flag."""
+    """Replace each secret with a reference: to the variable that has it, or to one that is named after its flag."""
     secret_names = [name for name, value in env.items() if keys.spelled_secrets({name: value}, ())]
     names = {env[name]: name for name in reversed(secret_names)}  # by value
 
@@ -49,7 +49,8 @@ def with_references(env: Mapping[str, str], words: Sequence[str]) -> tuple[dict[
             names[value] = next(free for free in candidates if free not in env and free not in names.values())
         return Reference(names[value], is_set=True).mark if value in names else value
 
-    flag, referring_words = "", []
+    flag = ""
+    referring_words = []
     for word in words:
         if word.startswith("--"):
             flag, equals, value = word.partition("=")

@@ -46,7 +46,8 @@ def pid_in_container(pid: int) -> str:
 
 
 def _engine_of(process: psutil.Process) -> RunningEngine | None:
-    if not (words := process.cmdline()):
+    words = process.cmdline()
+    if not words:
         return None
     if engine := next((engine for title, engine in _TITLES.items() if words[0].startswith(title)), None):
         return RunningEngine(process, engine, None, ())

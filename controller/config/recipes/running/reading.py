@@ -1,5 +1,6 @@
 """Choose an engine that runs now, and read its launch."""
 
+import itertools
 import os
 import shutil
 from collections.abc import Mapping
@@ -50,10 +51,12 @@ def _choose(
     problems: list[str],
 ) -> RunningEngine:
     if wanted is None:
-        engines, where = list(homes), "on this machine"
+        engines = list(homes)
+        where = "on this machine"
     elif wanted.isdecimal() and len(wanted) < 10 and psutil.pid_exists(int(wanted)):
         process = psutil.Process(int(wanted))
-        engines, where = [engine for engine in homes if engine.is_related_to(process)], f"in process {wanted}"
+        engines = [engine for engine in homes if engine.is_related_to(process)]
+        where = f"in process {wanted}"
     elif any(container.is_called(wanted) for container in containers):
         engines = [engine for engine, home in homes.items() if home and home.is_called(wanted)]
         where = f"in container {wanted}"
@@ -70,14 +73,11 @@ def _choose(
 
 def _choice(engine: RunningEngine, home: RunningContainer | None) -> str:
     words = engine.words
-    model = next(
-        (
-            word
-            for flag, word in zip(("--model", *words), words, strict=False)
-            if flag in ("--model", "--model-path") and not word.startswith("-")
-        ),
-        "",
-    )
+    model = ""
+    for before, word in itertools.pairwise(("--model", *words)):  # the first word may be the model, with no flag
+        if before in ("--model", "--model-path") and not word.startswith("-"):
+            model = word
+            break
     described = Secrets.among({}, words).scrub(f"{engine.engine} {model}".strip())
     return f"{engine.process.pid}  # {described}" + (f", in container {home.name}" if home else "")
 
@@ -96,28 +96,30 @@ def _launch_of(
             f"{place}: it has replaced its command line with a title, and no process above it has one of "
             f"{engine.engine}'s; import the file that started it"
         )
-    python, container = engine.python, None
+    python = engine.python
+    container = None
     if home:  # the runtime may read what this user may not
         inside = f"/proc/{pid_in_container(pid)}"
         env = dict(entry.partition("=")[::2] for entry in home.run("cat", f"{inside}/environ").split("\0") if entry)
         folder = home.run("readlink", f"{inside}/cwd").removesuffix("\n")
         container = _container_of(home, folder, findings)
     else:
-        env, folder = engine.process.environ(), engine.process.cwd()
+        env = engine.process.environ()
+        folder = engine.process.cwd()
         if _is_in_a_container(pid, env):
             raise Refusal(
                 f"{place}: it is in a container that neither Docker nor Podman lists for this user", *problems
             )
-        python = (
-            os.path.normpath(Path(folder, python))
-            if "/" in python
-            else shutil.which(python, path=env.get("PATH")) or python
-        )
+        if "/" in python:
+            python = os.path.normpath(Path(folder, python))
+        else:
+            python = shutil.which(python, path=env.get("PATH")) or python
     if settings.VARIABLE in env:
         raise Refusal(f"{place}: Tidegate runs this engine already, so it has a config")
     findings.secrets = Secrets.among(env, engine.words)
     stated = environment.stated_variables(env, home.image_env() if home else None, shell_env)
-    if home is None and (left_out := sorted(env.keys() - stated.keys())):
+    left_out = sorted(env.keys() - stated.keys())
+    if home is None and left_out:
         findings.remark(f"these variables are a login's or this shell's, and are left out: {', '.join(left_out)}")
     if stated.get("NVIDIA_VISIBLE_DEVICES") in ("all", "void"):  # the runtime's GPU hook has set it
         del stated["NVIDIA_VISIBLE_DEVICES"]
@@ -129,7 +131,8 @@ def _launch_of(
 
 
 def _container_of(home: RunningContainer, folder: str, findings: Findings) -> Container:
-    image, place = home.image(), findings.place
+    image = home.image()
+    place = findings.place
     if changed := home.changed_files():
         more = f" and {len(changed) - _LISTED_FILES:,} more" if changed[_LISTED_FILES:] else ""
         findings.note(

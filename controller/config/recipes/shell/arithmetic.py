@@ -38,8 +38,11 @@ def whole_number(text: str) -> int | None:
 def calculate(node: Node, scope: Scope, expand: Callable[[Node], str]) -> int | None:
     if "Parts" in node:
         text = expand(node)
-        return whole_number(scope.text(text) or "" if text.isidentifier() else text)
-    sign, left = str(node.get("Op", "")), calculate(node["X"], scope, expand)
+        if text.isidentifier():
+            text = scope.text(text) or ""
+        return whole_number(text)
+    sign = str(node.get("Op", ""))
+    left = calculate(node["X"], scope, expand)
     if not sign or (left is None and sign != "="):
         return left
     if sign == "?":

@@ -29,7 +29,8 @@ _SETS_NO_KEY = re.compile(r"output of `\S*(conda|mamba|pyenv|pixi|brew|ssh-agent
 
 class Jump(Exception):
     def __init__(self, kind: str, status: bool = True) -> None:
-        self.kind, self.status = kind, status
+        self.kind = kind
+        self.status = status
 
 
 class Return(Jump):
@@ -37,7 +38,8 @@ class Return(Jump):
 
 
 def assign(node: Node, expand: Expander, export: bool = False) -> None:
-    scope, name = expand.scope, node["Name"]["Value"]
+    scope = expand.scope
+    name = node["Name"]["Value"]
     value = dict(scope.value(name)) if node.get("Append") or "Index" in node else {}
     if "Array" in node:
         for element in node["Array"].get("Elems", []):
@@ -54,11 +56,12 @@ def assign(node: Node, expand: Expander, export: bool = False) -> None:
 
 
 def declare(node: Node, expand: Expander) -> None:
-    scope, export = expand.scope, node["Variant"]["Value"] == "export"
+    scope = expand.scope
+    export = node["Variant"]["Value"] == "export"
     unexport = False
-    for own in node.get("Args", []):
-        if "Name" not in own:
-            for word in expand.words([own["Value"]]):
+    for argument in node.get("Args", []):
+        if "Name" not in argument:
+            for word in expand.words([argument["Value"]]):
                 name, equals, text = word.partition("=")
                 if word.startswith("="):
                     raise Refusal(f"{word.place}: this sets no variable in Bash; take out the spaces around the =")
@@ -69,17 +72,19 @@ def declare(node: Node, expand: Expander) -> None:
                     export = "x" in word or (export and not unexport)
                 elif without_unset(name):
                     scope.assign(known(name, "what is exported"), {"0": text} if equals else scope.value(name), export)
-        elif not own.get("Naked"):
-            assign(own, expand, export)
+        elif not argument.get("Naked"):
+            assign(argument, expand, export)
         elif export:
-            scope.assign(name := own["Name"]["Value"], scope.value(name), export)
+            name = argument["Name"]["Value"]
+            scope.assign(name, scope.value(name), export)
         elif unexport:
-            scope.exported.discard(own["Name"]["Value"])
+            scope.exported.discard(argument["Name"]["Value"])
 
 
 def included(words: Sequence[Word], scope: Scope, may_fail: bool) -> Word | None:
-    """The script that `source` or `eval` runs in this shell."""
-    place, findings = words[0].place, scope.findings
+    """Return the script that `source` or `eval` runs in this shell."""
+    place = words[0].place
+    findings = scope.findings
     read_text = " ".join(words[1:] if words[0] == "eval" else words[1:2])
     if (
         is_unknown(read_text)
@@ -105,7 +110,8 @@ def included(words: Sequence[Word], scope: Scope, may_fail: bool) -> Word | None
 
 
 def run(words: Sequence[Word], scope: Scope) -> bool | None:
-    place, (name, *rest) = words[0].place, words
+    name, *rest = words
+    place = name.place
     match name:
         case "[" | "test":
             return single_brackets(rest[:-1] if name == "[" else rest, scope, place)
@@ -116,7 +122,8 @@ def run(words: Sequence[Word], scope: Scope) -> bool | None:
         case "cd" | "pushd":
             scope.folder = scope.path(rest[-1] if rest else scope.text("HOME") or ".")
         case "shift":
-            scope.arguments = scope.arguments[int(rest[0]) if rest and rest[0].isdecimal() else 1 :]
+            count = int(rest[0]) if rest and rest[0].isdecimal() else 1
+            scope.arguments = scope.arguments[count:]
         case "unset":
             for variable, _, index in (word.removesuffix("]").partition("[") for word in rest):
                 others = scope.value(variable).items() if index else ()

@@ -26,7 +26,9 @@ def negated(answer: bool | None) -> bool | None:
 
 def combined(decisive: bool, *answers: bool | None) -> bool | None:
     """`decisive` is True for an "or", and False for an "and"."""
-    return decisive if decisive in answers else None if None in answers else not decisive
+    if decisive in answers:
+        return decisive
+    return None if None in answers else not decisive
 
 
 def single_brackets(typed: Sequence[str], scope: Scope, place: Place) -> bool | None:
@@ -41,14 +43,16 @@ def single_brackets(typed: Sequence[str], scope: Scope, place: Place) -> bool | 
         case [] | [_]:
             return any(words)
         case [left, "=" | "==" | "!=" as sign, right]:
-            return (left == right) == (sign != "!=")
+            return left != right if sign == "!=" else left == right
         case ["!", *rest]:
             return negated(single_brackets(rest, scope, place))
         case [left, sign, right] if sign in _COMPARISONS:
-            a, b = whole_number(left), whole_number(right)
-            return None if a is None or b is None else bool(OPERATORS[_COMPARISONS[sign]](a, b))
+            left_number, right_number = whole_number(left), whole_number(right)
+            if left_number is None or right_number is None:
+                return None
+            return bool(OPERATORS[_COMPARISONS[sign]](left_number, right_number))
         case ["-z" | "-n" as sign, text]:
-            return bool(text) == (sign == "-n")
+            return bool(text) if sign == "-n" else not text
         case ["-v", name]:
             return bool(scope.value(name))
         case [sign, name] if sign in _FILE_TESTS and scope.is_here:
@@ -63,7 +67,8 @@ def single_brackets(typed: Sequence[str], scope: Scope, place: Place) -> bool | 
 def double_brackets(node: Node, expander: Expander) -> bool | None:
     if "Parts" in node:
         return single_brackets([expander.text(node)], expander.scope, expander.place(node))
-    match sign := node.get("Op"):
+    sign = node.get("Op")
+    match sign:
         case None:
             return double_brackets(node["X"], expander)
         case "!":
@@ -81,14 +86,16 @@ def double_brackets(node: Node, expander: Expander) -> bool | None:
 
 
 def matches(text: str, pattern: Node, expander: Expander) -> bool | None:
-    wanted, text = _pattern(pattern, expander, glob.escape), expander.scope.findings.to_compare(text)
+    wanted = _pattern(pattern, expander, glob.escape)
+    text = expander.scope.findings.to_compare(text)
     if is_unknown(text + wanted) or "[:" in wanted:  # fnmatch has no classes such as [[:digit:]]
         return None
     return fnmatch.fnmatchcase(without_unset(text), wanted.replace("[^", "[!"))
 
 
 def _search(text: str, pattern: Node, expander: Expander) -> bool | None:
-    wanted, text = _pattern(pattern, expander, re.escape), expander.scope.findings.to_compare(text)
+    wanted = _pattern(pattern, expander, re.escape)
+    text = expander.scope.findings.to_compare(text)
     is_plain = "[[" not in wanted and not any("\\" in part.get("Value", "") for part in pattern["Parts"])
     expander.scope.assign("BASH_REMATCH", {"0": unknown(expander.place(pattern), "what a pattern has matched")})
     try:
@@ -99,5 +106,8 @@ def _search(text: str, pattern: Node, expander: Expander) -> bool | None:
 
 def _pattern(word: Node, expander: Expander, escape: Callable[[str], str]) -> str:
     """What stands in quotes matches only itself."""
-    parts = ((part["Type"].endswith("Quoted"), expander.text({"Parts": [part]})) for part in word["Parts"])
-    return without_unset("".join(escape(own) if quoted else own for quoted, own in parts))
+    pattern = ""
+    for part in word["Parts"]:
+        text = expander.text({"Parts": [part]})
+        pattern += escape(text) if part["Type"].endswith("Quoted") else text
+    return without_unset(pattern)

@@ -27,5 +27,6 @@ def known_output(words: Sequence[str], given: str | None, scope: Scope) -> str |
         case ["id", "-u" | "-g" as which] if scope.is_here:
             return str(os.getuid() if which == "-u" else os.getgid())
         case ["seq", *ends] if len(ends) in (1, 2) and all(end.isdecimal() and len(end) < 4 for end in ends):
-            return "\n".join(map(str, range(int(ends[0]) if ends[1:] else 1, int(ends[-1]) + 1)))
+            first = int(ends[0]) if len(ends) == 2 else 1
+            return "\n".join(map(str, range(first, int(ends[-1]) + 1)))
     return None

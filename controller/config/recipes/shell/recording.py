@@ -15,12 +15,15 @@ FOLDER, ANYTHING = "PWD", "*"  # what `cd` and `source` define
 
 @contextlib.contextmanager
 def recorded(statement: Node, expand: Expander, shell: Shell) -> Iterator[None]:
-    """Replace the steps inside a statement with the statement itself, unless it holds a command that lasts.
+    """Replace the steps inside a statement with the statement itself, unless it contains a command that lasts.
 
     So its pipes, conditions and patterns are left to the container's shell, which can see the image's files.
     """
-    scope, findings = expand.scope, expand.scope.findings
-    first_step, lasting_commands, sleeps = len(findings.steps), findings.lasting_commands, findings.sleeps
+    scope = expand.scope
+    findings = scope.findings
+    first_step = len(findings.steps)
+    lasting_commands = findings.lasting_commands
+    sleeps = findings.sleeps
     before = scope.copy() if scope.container else scope
     yield
     if findings.lasting_commands != lasting_commands:
@@ -36,7 +39,9 @@ def recorded(statement: Node, expand: Expander, shell: Shell) -> Iterator[None]:
     programs = tuple(program for step in inner_steps for program in step.programs)
     if findings.sleeps > sleeps and all(program.name in PROBES for program in programs):
         programs = ()  # it only waits
-    defines = _changes(before, scope) | ({ANYTHING} if _first_word(statement) in ("source", ".") else set())
+    defines = _changes(before, scope)
+    if _first_word(statement) in ("source", "."):
+        defines.add(ANYTHING)
     if programs or defines:
         findings.steps.append(Step(scope.container, before.folder, statement, programs, frozenset(defines), shell))
 
@@ -57,10 +62,13 @@ def _first_word(statement: Node) -> str:
 
 def _written_paths(statement: Node, expand: Expander) -> list[str]:
     writes = [entry for entry in statement.get("Redirs", []) if entry["Op"] in (">", ">>", ">|") and "N" not in entry]
-    return [path for entry in writes if not (path := expand.text(entry["Word"])).startswith("/dev/")]
+    paths = [expand.text(entry["Word"]) for entry in writes]
+    return [path for path in paths if not path.startswith("/dev/")]
 
 
 def _changes(before: Scope, after: Scope) -> set[str]:
     changes = {name for name, value in after.variables.items() if before.variables.get(name) is not value}
     changes |= {name for name, body in after.functions.items() if before.functions.get(name) is not body}
-    return changes | ({FOLDER} if before.folder != after.folder else set())
+    if before.folder != after.folder:
+        changes.add(FOLDER)
+    return changes

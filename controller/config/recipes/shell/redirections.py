@@ -18,24 +18,27 @@ def refuse_placeholders(redirections: list[Node], expand: Expander) -> None:
 
 
 def input_of(redirections: list[Node], expand: Expander) -> Word | None:
-    for own in redirections:
-        if own["Op"] == "<<<":
-            return Word(expand.text(own["Word"]), expand.place(own))
-        if "Hdoc" in own:
-            typed = [part.get("Value", "") for part in own["Hdoc"]["Parts"]]
-            is_bare = all(part["Type"] == "Lit" and "\\" not in part["Value"] for part in own["Word"]["Parts"])
-            text = expand.text(own["Hdoc"], "<<") if is_bare else "".join(typed)
-            return Word(text, expand.place(own["Hdoc"]))
+    for redirection in redirections:
+        if redirection["Op"] == "<<<":
+            return Word(expand.text(redirection["Word"]), expand.place(redirection))
+        if "Hdoc" in redirection:
+            typed = [part.get("Value", "") for part in redirection["Hdoc"]["Parts"]]
+            is_bare = all(part["Type"] == "Lit" and "\\" not in part["Value"] for part in redirection["Word"]["Parts"])
+            text = expand.text(redirection["Hdoc"], "<<") if is_bare else "".join(typed)
+            return Word(text, expand.place(redirection["Hdoc"]))
     return None
 
 
 def record_writes(words: Sequence[Word], redirections: list[Node], given: Word | None, expand: Expander) -> None:
-    """Keep a here-document that replaces a file. After any other write, what the file holds is not known."""
-    scope, name, arguments = expand.scope, words[0], words[1:]
+    """Keep a here-document that replaces a file. After any other write, the file's content is not known."""
+    scope = expand.scope
+    name, *arguments = words
     replaced = [expand.text(redirection["Word"]) for redirection in redirections if redirection["Op"] == ">"]
     altered = [expand.text(redirection["Word"]) for redirection in redirections if redirection["Op"] == ">>"]
-    if name == "tee":
-        (altered if {"-a", "--append"} & {*arguments} else replaced).extend(arguments)
+    if name == "tee" and {"-a", "--append"} & {*arguments}:
+        altered += arguments
+    elif name == "tee":
+        replaced += arguments
     if name == "sed" and any(word.startswith(("-i", "--in-place")) for word in arguments):
         altered += arguments
     if name in ("cat", "tee") and given is not None:

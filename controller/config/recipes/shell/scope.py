@@ -55,9 +55,10 @@ class Scope:
     def secret_or_default(self, name: str, default_of: Callable[[], str]) -> str | None:
         """Return `${name:-default}` as a reference, or None if the variable is no secret of the shell."""
         text = self.text(name)
+        references = references_in(text or "")
         if text is None and self.is_here and name not in self.variables and keys.has_secret_name(name):
             reference = Reference(name)
-        elif text and (references := references_in(text)) and references[0].mark == text:
+        elif references and references[0].mark == text:
             reference = references[0]
         else:
             return None
@@ -82,7 +83,7 @@ class Scope:
 
     @property
     def env(self) -> dict[str, str]:
-        """What the recipe itself exports."""
+        """Return the variables that the recipe itself exports."""
         return {name: value["0"] for name, value in self.variables.items() if name in self.exported and "0" in value}
 
     def path(self, name: str) -> str:
@@ -94,8 +95,10 @@ class Scope:
         )
 
     def child(self, arguments: list[str]) -> "Scope":
-        """For another shell that this one starts."""
-        variables = {name: own for name, own in self.variables.items() if name in self.exported or name in ALWAYS_SET}
+        """Return the scope of another shell that this one starts."""
+        variables = {
+            name: value for name, value in self.variables.items() if name in self.exported or name in ALWAYS_SET
+        }
         return dataclasses.replace(self.copy(), variables=variables, arguments=arguments, exports_all=False)
 
     def join(self, outcomes: list["Scope"], place: Place) -> None:

@@ -52,19 +52,24 @@ class _Shell:
         return replace(self, asking=True).all(statements)
 
     def _apart(self, statements: list[Node], piped: Word | None = None) -> bool | None:
-        shell, status = replace(self, scope=self.scope.copy()), None
+        shell = replace(self, scope=self.scope.copy())
+        status = None
         with contextlib.suppress(Jump):
             for statement in statements:
                 status = shell._statement(statement, piped)
         return status
 
     def _one_of(self, branches: list[list[Node]], place: Place) -> None:
-        outcomes, jump, stop = [], None, self.scope.findings.stop
-        steps, steps_of_branches = self.scope.findings.steps, []
+        outcomes = []
+        jump = None
+        stop = self.scope.findings.stop
+        steps = self.scope.findings.steps
+        steps_of_branches = []
         for branch in branches:
             first_step = len(steps)
+            shell = replace(self, scope=self.scope.copy())
             try:
-                (shell := replace(self, scope=self.scope.copy())).all(branch)
+                shell.all(branch)
                 outcomes.append(shell.scope)
                 steps_of_branches += steps[first_step:]
             except Jump as error:
@@ -73,7 +78,7 @@ class _Shell:
         steps += steps_of_branches
         if jump and not outcomes:
             raise jump
-        if sound := [own for own in outcomes if own.failures == self.scope.failures]:
+        if sound := [outcome for outcome in outcomes if outcome.failures == self.scope.failures]:
             self.scope.findings.stop = stop
         self.scope.join(sound or outcomes, place)
 
@@ -85,7 +90,8 @@ class _Shell:
         return "".join(output).rstrip("\n")
 
     def _statement(self, statement: Node, piped: Word | None = None) -> bool | None:
-        self.scope.findings.spend(place := self.expand.place(statement))
+        place = self.expand.place(statement)
+        self.scope.findings.spend(place)
         node = statement.get("Cmd", {"Type": "Block"})
         with recorded(statement, self.expand, self.identity):
             if node["Type"] == "CallExpr":
@@ -108,7 +114,7 @@ class _Shell:
             case "TestClause":
                 return conditions.double_brackets(node["X"], self.expand)
             case "ArithmCmd" if "X" in node:
-                return None if (number := self.expand.number(node["X"])) is None else bool(number)
+                return self._is_nonzero(node["X"])
             case "LetClause":
                 for expression in node["Exprs"]:
                     self.expand.number(expression)
@@ -124,6 +130,10 @@ class _Shell:
                 self._loop(node, place)
         return True
 
+    def _is_nonzero(self, expression: Node) -> bool | None:
+        number = self.expand.number(expression)
+        return None if number is None else number != 0
+
     def _pair(self, node: Node, place: Place) -> bool | None:
         if node["Op"] not in ("&&", "||"):
             self._apart([node["X"]])
@@ -135,23 +145,26 @@ class _Shell:
         return status if status in (None, decisive) else self._statement(node["Y"])
 
     def _if(self, node: Node, place: Place) -> bool | None:
-        otherwise = (
-            [{"Cmd": {**node["Else"], "Type": "IfClause"}, "Pos": node["Else"]["Pos"]}] if "Else" in node else []
-        )
-        if (status := self._ask(node.get("Cond", []))) is None:
+        otherwise = []
+        if "Else" in node:
+            otherwise = [{"Cmd": {**node["Else"], "Type": "IfClause"}, "Pos": node["Else"]["Pos"]}]
+        status = self._ask(node.get("Cond", []))
+        if status is None:
             self._one_of([node.get("Then", []), otherwise], place)
             return None
         return self.all(node.get("Then", []) if status else otherwise)
 
     def _case(self, node: Node, place: Place) -> None:
-        text, items = self.expand.text(node["Word"]), node.get("Items", [])
+        text = self.expand.text(node["Word"])
+        items = node.get("Items", [])
         if is_unknown(text) or (text and not without_unset(text)):  # such as `$1`, for `start` or `stop`
             self._one_of([item.get("Stmts", []) for item in items] or [[]], place)
             return
         falls_through = False
         for index, item in enumerate(items):
             answers = (conditions.matches(text, pattern, self.expand) for pattern in item["Patterns"])
-            if (is_chosen := falls_through or conditions.combined(True, *answers)) is None:
+            is_chosen = falls_through or conditions.combined(True, *answers)
+            if is_chosen is None:
                 others = {"Cmd": node | {"Items": items[index + 1 :]}, "Pos": item["Pos"]}
                 self._one_of([item.get("Stmts", []), [others]], place)
                 return
@@ -164,32 +177,40 @@ class _Shell:
     def _loop(self, node: Node, place: Place) -> None:
         loop = node.get("Loop", {})
         items = self.expand.words(loop.get("Items", [])) if "InPos" in loop else self.scope.arguments
-        remaining, number = list(items), self.expand.number
-        findings, idle_passes, may_be_a_wait = self.scope.findings, 0, "Name" not in loop or len(items) > _FEW_ITEMS
+        remaining = list(items)
+        findings = self.scope.findings
+        may_be_a_wait = "Name" not in loop or len(items) > _FEW_ITEMS
+        idle_passes = 0
         status: bool | None
         if "Init" in loop:
-            number(loop["Init"])
+            self.expand.number(loop["Init"])
         for _ in range(_MAX_PASSES):
             findings.spend(place)
-            before, sleeps, lasting_commands = self.scope.copy(), findings.sleeps, findings.lasting_commands
+            before = self.scope.copy()
+            sleeps = findings.sleeps
+            lasting_commands = findings.lasting_commands
             if "Name" in loop:
-                if status := bool(remaining):
+                status = bool(remaining)
+                if remaining:
                     self.scope.assign(loop["Name"]["Value"], {"0": remaining.pop(0)})
             elif loop:
-                status = None if "Cond" not in loop or (left := number(loop["Cond"])) is None else bool(left)
+                status = self._is_nonzero(loop["Cond"]) if "Cond" in loop else None
             else:
                 status = conditions.negated(self._ask(node["Cond"])) if node.get("Until") else self._ask(node["Cond"])
             if status is False:
                 return
             try:
-                self.all(node.get("Do", [])) if status else self._one_of([node.get("Do", []), []], place)
+                if status is None:
+                    self._one_of([node.get("Do", []), []], place)
+                else:
+                    self.all(node.get("Do", []))
             except Jump as jump:
                 if jump.kind == "break":
                     return
                 if jump.kind != "continue":
                     raise
             if "Post" in loop:
-                number(loop["Post"])
+                self.expand.number(loop["Post"])
             is_as_before = (before.variables, before.arguments) == (self.scope.variables, self.scope.arguments)
             if status is None or (not loop and (is_as_before or _is_endless(node))):
                 return
@@ -200,38 +221,41 @@ class _Shell:
         self.scope.join([before, self.scope.copy()], place)
 
     def _call(self, node: Node, redirections: list[Node], piped: Word | None) -> bool | None:
-        words, given = self.expand.words(node.get("Args", [])), input_of(redirections, self.expand)
-        given = piped if given is None else given
+        words = self.expand.words(node.get("Args", []))
+        given = input_of(redirections, self.expand)
+        if given is None:
+            given = piped
         refuse_foreign_assignment(words)
         while words and not without_unset(words[0]):  # such as $SUDO
             del words[0]
-        own = replace(self, scope=self.scope.copy()) if words and "Assigns" in node else self
+        callee = replace(self, scope=self.scope.copy()) if words and "Assigns" in node else self
         for assignment in node.get("Assigns", []):
-            builtins.assign(assignment, own.expand, export=bool(words))
+            builtins.assign(assignment, callee.expand, export=bool(words))
         if not words:
             return None if self.asking else True
-        name, place = words[0], words[0].place
+        name = words[0]
+        place = name.place
         if name in self.scope.functions:
-            return own._function(words)
+            return callee._function(words)
         record_writes(words, redirections, given, self.expand)
         if self.output is not None and name not in ("[", "test", "true", ":", "exit"):
             text = known_output(words, given, self.scope)
             cause = f"the output of `{shown(name)}`, and Tidegate runs nothing"
             self.output.append(unknown(place, cause) if text is None else text)
         if name in ("source", ".", "eval"):
-            with contextlib.suppress(*[builtins.Return] * (name != "eval")):
+            with contextlib.nullcontext() if name == "eval" else contextlib.suppress(builtins.Return):
                 if script := builtins.included(words, self.scope, may_fail=self.asking):
-                    replace(own, start=script.place).all(parse(script, self.scope.findings))
+                    replace(callee, start=script.place).all(parse(script, self.scope.findings))
             return True
         if name in builtins.NAMES:
             return builtins.run(words, self.scope)
         if name == "printf" and "-v" in words[1:2] and words[2:]:
             self.scope.assign(words[2], {"0": unknown(place, "what `printf` writes")})
         if name in ("read", "mapfile", "readarray"):
-            builtins.read(words, self.scope, given, own.scope.text("IFS"))
+            builtins.read(words, self.scope, given, callee.scope.text("IFS"))
             return None
         if self.output is None or name in ("docker", "podman", "sudo"):  # as in ID=$(docker run -d ...)
-            self.runner(words, own.scope.copy(), given)
+            self.runner(words, callee.scope.copy(), given)
         if name == "exec" and words[1:]:
             raise Jump("exit")
         return None if self.asking or name in PROBES else True
@@ -239,7 +263,9 @@ class _Shell:
     def _function(self, words: list[Word]) -> bool | None:
         scope = self.scope
         body, start = scope.functions[words[0]]
-        arguments, before, scope.arguments = scope.arguments, dict(scope.variables), list(words[1:])
+        arguments = scope.arguments
+        before = dict(scope.variables)
+        scope.arguments = list(words[1:])
         try:
             return replace(self, start=start)._statement(body)
         except builtins.Return as jump:
@@ -248,11 +274,12 @@ class _Shell:
             scope.arguments = arguments
             for name in _locals(body):
                 scope.variables.pop(name, None)
-                scope.variables |= {name: before[name]} if name in before else {}
+                if name in before:
+                    scope.variables[name] = before[name]
 
 
 def _is_endless(loop: Node) -> bool:
-    """A loop that waits for something, or starts a server again."""
+    """Tell whether the loop is one that waits for something, or starts a server again."""
     words = loop["Cond"][-1].get("Cmd", {}).get("Args", [{}])
     return words[0].get("Parts", [{}])[0].get("Value") in ("true", ":")
 

@@ -29,8 +29,8 @@ def parse(script: Word, findings: Findings) -> list[Node]:
     findings.spend(script.place, _PARSE_STEPS)
     done = _run_shfmt("--to-json", f"{_mended(script, findings)}\n")
     if done.returncode:
-        said = re.match(r"(\d+):\d+: (.*)", done.stderr.decode(errors="replace"))
-        line, problem = (int(said[1]), said[2]) if said else (1, "it is nested too deeply, or too long")
+        error = re.match(r"(\d+):\d+: (.*)", done.stderr.decode(errors="replace"))
+        line, problem = (int(error[1]), error[2]) if error else (1, "it is nested too deeply, or too long")
         raise Refusal(f"{script.place + (line - 1)}: this is not a shell command: {problem}")
     statements: list[Node] = json.loads(done.stdout).get("Stmts", [])
     return statements
@@ -47,12 +47,15 @@ def printed(statement: Node) -> str:
 def nodes_in(tree: object) -> Iterator[Node]:
     if isinstance(tree, dict):
         yield tree
-    for branch in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list) else ():
-        yield from nodes_in(branch)
+        tree = list(tree.values())
+    if isinstance(tree, list):
+        for branch in tree:
+            yield from nodes_in(branch)
 
 
 def _run_shfmt(direction: str, text: str) -> subprocess.CompletedProcess[bytes]:
-    command, pipe = [_shfmt(), direction, "-ln=bash"], subprocess.PIPE
+    command = [_shfmt(), direction, "-ln=bash"]
+    pipe = subprocess.PIPE
     try:
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe) as shfmt:
             resource.prlimit(shfmt.pid, resource.RLIMIT_CPU, (_PARSE_CPU_S, _PARSE_CPU_S))  # deep nesting is quadratic
@@ -77,8 +80,6 @@ def _mended(script: Word, findings: Findings) -> str:
 @functools.cache
 def _shfmt() -> str:
     package = importlib.metadata.distribution("shfmt-py")
-    paths = [
-        "bin/shfmt",
-        *(str(file) for file in package.files or () if file.name == "shfmt"),
-    ]  # first as `pack` lays it out
+    installed = [str(file) for file in package.files or () if file.name == "shfmt"]
+    paths = ["bin/shfmt", *installed]  # first as `pack` lays it out
     return next(filter(None, (shutil.which(str(package.locate_file(path))) for path in paths)), "shfmt")

@@ -43,8 +43,9 @@ class Expander:
         return self.start + int(node.get("Pos", {}).get("Line", 1) - 1)
 
     def text(self, word: Node | None, quoting: str = "") -> str:
-        """As in an assignment, where nothing is split."""
-        return "".join(" " * piece.starts_word + piece.text for piece in self._pieces(word or {}, quoting))
+        """Expand the word as in an assignment, where nothing is split."""
+        pieces = self._pieces(word or {}, quoting)
+        return "".join(f" {piece.text}" if piece.starts_word else piece.text for piece in pieces)
 
     def words(self, typed: list[Node]) -> list[Word]:
         words = [Word(text, self.place(word)) for word in typed for text in self._fields(word)]
@@ -56,15 +57,18 @@ class Expander:
         return calculate(expression, self.scope, self.text)
 
     def index(self, node: Node, name: str) -> str:
-        """Into that variable: a table's key, or a sum."""
+        """Return the index into that variable, which is a table's key or a sum."""
         if "Index" not in node:
             return "0"
-        value, key = self.scope.value(name), self.text(node["Index"])
+        value = self.scope.value(name)
+        key = self.text(node["Index"])
         is_a_table = not all(map(str.isdecimal, value))
         if key and (is_a_table or not self.scope.value(key) or key in ("@", "*")) and not key.startswith("-"):
             return key
         number = self.number(node["Index"])
-        return self._gap_of(node["Index"]) if number is None else str(number + len(value) * (number < 0))
+        if number is None:
+            return self._gap_of(node["Index"])
+        return str(number + len(value) if number < 0 else number)
 
     def _fields(self, word: Node) -> list[str]:
         if span := re.fullmatch(r"\{(\d{1,3})\.\.(\d{1,3})\}", word["Parts"][0].get("Value", "")):
@@ -77,7 +81,8 @@ class Expander:
             if piece.splits:
                 self.scope.findings.refuse_split_secret(piece.text, None, self.place(word))
             for index, text in enumerate(re.split(r"[ \t\n]+", piece.text) if piece.splits else [piece.text]):
-                fields += [None] * bool(index or piece.starts_word)
+                if index > 0 or piece.starts_word:
+                    fields.append(None)
                 if text or not piece.splits:
                     fields[-1] = (fields[-1] or "") + text
         return [text for text in fields if text is not None]
@@ -86,12 +91,14 @@ class Expander:
         chars = 0
         for index, part in enumerate(word.get("Parts", [])):
             for piece in self._part(part, quoting, first=index == 0):
-                if (chars := chars + len(piece.text) + 1) > MAX_VALUE_CHARS:
+                chars += len(piece.text) + 1
+                if chars > MAX_VALUE_CHARS:
                     raise Refusal(f"{self.place(part)}: a word grows past the limit of {MAX_VALUE_CHARS:,} characters")
                 yield piece
 
     def _part(self, part: Node, quoting: str, first: bool) -> Iterator[_Piece]:
-        place, typed = self.place(part), part.get("Value", "")
+        place = self.place(part)
+        typed = part.get("Value", "")
         match part["Type"]:
             case "Lit":
                 text = re.sub(_ESCAPES[quoting], r"\1", typed)
@@ -115,10 +122,11 @@ class Expander:
                 yield _Piece(unknown(place, "an expansion that only running the script can give"))
 
     def _gap_of(self, expression: Node) -> str:
-        """That of the first operand which has one."""
+        """Return the gap of the first operand that has one."""
         if "Parts" in expression:
             text = self.text(expression)
-            return text if is_unknown(text := self.scope.text(text) or text) else self._no_number(expression)
+            text = self.scope.text(text) or text
+            return text if is_unknown(text) else self._no_number(expression)
         gaps = [self._gap_of(expression[side]) for side in "XY" if side in expression]
         numbers = [self.number(expression[side]) for side in "XY" if side in expression]
         return gaps[numbers.index(None)] if None in numbers else self._no_number(expression)
@@ -127,26 +135,29 @@ class Expander:
         return unknown(self.place(expression), "a sum that cannot be worked out")
 
     def _parameter(self, part: Node, quoting: str) -> Iterator[_Piece]:
-        name, place = part["Param"]["Value"], self.place(part)
+        name = part["Param"]["Value"]
+        place = self.place(part)
         index = name if name in ("@", "*") else self.index(part, name)
         values = self._values(part, name, index)
-        operator, operand = part.get("Exp", {}).get("Op", ""), part.get("Exp", {}).get("Word", {})
+        operator = part.get("Exp", {}).get("Op", "")
+        operand = part.get("Exp", {}).get("Word", {})
         is_set = bool(without_unset("".join(values)) if ":" in operator else values)
         is_edited = bool(operator.strip(":-=?+") or {"Length", "Repl", "Slice"} & part.keys())
         if is_edited:
             gap = unknown(place, "a part of a secret")
             values = [replace_references(text, lambda secret: secret.public_value or gap) for text in values]
         takes_default = operator in ("-", ":-", "=", ":=") and index == "0" and not part.get("Excl")
+        takes_operand = operator in (("+", ":+") if is_set else ("-", ":-"))
         if takes_default and (secret := self.scope.secret_or_default(name, lambda: self.text(operand, quoting))):
             values = [secret]
             if "=" in operator:
                 self.scope.assign(name, {"0": secret})
         elif any(map(is_unknown, values)) and (operator or is_edited):
             values = [next(filter(is_unknown, values))]
-        elif operator in ("-", ":-", "+", ":+") and is_set == ("+" in operator):
-            for own in operand.get("Parts", []):
-                for piece in self._part(own, quoting, first=own is operand["Parts"][0]):
-                    is_bare = own["Type"] == "Lit"
+        elif takes_operand:
+            for operand_part in operand.get("Parts", []):
+                for piece in self._part(operand_part, quoting, first=operand_part is operand["Parts"][0]):
+                    is_bare = operand_part["Type"] == "Lit"
                     text = piece.text.replace("\\}", "}") if is_bare else piece.text
                     yield _Piece(text, piece.splits or (is_bare and not quoting), piece.starts_word)
             values = [""]
@@ -174,25 +185,30 @@ class Expander:
             return list(value if part.get("Excl") else value.values())
         if part.get("Excl"):
             value = self.scope.value(value.get("0", ""))
-        return [value[index]] if index in value else list(filter(is_unknown, [index, *value.values()]))[:1]
+        if index in value:
+            return [value[index]]
+        gaps = [text for text in (index, *value.values()) if is_unknown(text)]
+        return gaps[:1]
 
     def _slice(self, part: Node, whole: str | list[str]) -> list[str]:
         start, length = (self.number(part["Slice"][key]) if key in part["Slice"] else 0 for key in ("Offset", "Length"))
         if start is None or length is None:
             return [self._no_number(part)]
-        start -= part["Param"]["Value"] in ("@", "*") and start > 0
+        if part["Param"]["Value"] in ("@", "*") and start > 0:  # a script's arguments count from 1
+            start -= 1
         cut = whole[start:][: length if "Length" in part["Slice"] else None]
         return [cut] if isinstance(cut, str) else cut
 
     def _edited(self, part: Node, text: str) -> str:
         edit = part.get("Repl") or part.get("Exp", {})
-        operator, pattern = edit.get("Op", "/"), self.text(edit.get("Orig") or edit.get("Word"))
+        operator = edit.get("Op", "/")
+        pattern = self.text(edit.get("Orig") or edit.get("Word"))
         if operator in (",,", "^^"):
             return text.lower() if operator == ",," else text.upper()
         if operator == "/" and pattern and not re.search(r"^[#%]|[*?[]", pattern) and len(text) < _MAX_MATCHED_CHARS:
             return text.replace(pattern, self.text(edit.get("With")), -1 if edit.get("All") else 1)
         if operator in ("#", "##", "%", "%%") and len(text) < _MAX_MATCHED_CHARS and not is_unknown(pattern):
-            cuts = range(len(text) + 1)[:: 1 if operator in ("#", "%%") else -1]
+            cuts = range(len(text) + 1) if operator in ("#", "%%") else range(len(text), -1, -1)
             if "#" in operator:
                 return next((text[cut:] for cut in cuts if fnmatch.fnmatchcase(text[:cut], pattern)), text)
             return next((text[:cut] for cut in cuts if fnmatch.fnmatchcase(text[cut:], pattern)), text)

@@ -69,7 +69,7 @@ def test_a_command_runs_in_the_container_of_its_own_host(imported):
     config = imported("""\
         for n in 0 1; do ssh gpu$n "ID=\\$(docker run -d --name llm -e RANK=$n -e IF=en$n lab/llm sleep 1d)"; done
         for n in 0 1; do ssh gpu$n docker exec llm vllm serve m -tp 2 --nnodes 2 --node-rank $n; done""")
-    assert config["placement"] == [{"env": {"RANK": n, "IF": f"en{n}"}} for n in "01"]
+    assert config["placement"] == [{"env": {"RANK": rank, "IF": f"en{rank}"}} for rank in "01"]
     assert imported("ID=$(docker run -d lab/llm sleep 1d); docker exec $ID vllm serve m")["model"] == "m"
 
 
@@ -113,8 +113,12 @@ def test_a_compose_file_gives_its_one_engine(imported):
     assert config["env"] == {"FILED": "a b", "A": "1.10", "TP": "2", "PASSED": "3"}
     assert (config["listen"], config["parallel"]) == ("0.0.0.0:82", {"tp": 2})
     assert config["engine_args"] == ["--x", '{"a": 1}']
-    for said in ("line 3: service metrics is left out", "line 4: service spare is left out", "not used: healthcheck"):
-        assert said in imported.notes
+    for message in (
+        "line 3: service metrics is left out",
+        "line 4: service spare is left out",
+        "not used: healthcheck",
+    ):
+        assert message in imported.notes
 
 
 FIRST_VERSION = """\
@@ -135,8 +139,8 @@ def test_a_recipe_of_spark_vllm_docker_has_a_node_for_each_rank(imported):
     assert (config["parallel"], config["engine_args"]) == ({"tp": 2, "nodes": 2}, ["--j", '{"n":3}'])
     assert config["container"] == {"image": "vllm-node", "args": ["--privileged"]}
     assert config["env"] == {"A": "1", "B": "1-2"}
-    for said in ("line 4: the key build_args is not used", "does not use idle", "NCCL_IB_HCA"):
-        assert said in imported.notes
+    for message in ("line 4: the key build_args is not used", "does not use idle", "NCCL_IB_HCA"):
+        assert message in imported.notes
     by_hand = imported("""./launch-cluster.sh -e A=1 -e B=1-2 exec vllm serve org/m -tp 2 --j '{"n":3}'""")
     assert by_hand == config
 
@@ -167,7 +171,7 @@ def test_a_recipe_of_sparkrun_fills_in_its_command_or_makes_one(imported):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "said"),
+    ("recipe", "message"),
     [
         (FIRST_VERSION.replace("{draft}", "{drafts}"), "line 9: {drafts} is not in `defaults`"),
         (FIRST_VERSION.replace("{tp} ", "$(nproc) "), "line 8: -tp depends on the output of `nproc`"),
@@ -189,8 +193,8 @@ def test_a_recipe_of_sparkrun_fills_in_its_command_or_makes_one(imported):
         ("services:\n  a: {image: vllm, command: --model m, env_file: gone.env}", "gone.env, which is not on this"),
     ],
 )
-def test_what_is_no_launch_or_leaves_it_open_is_refused_with_its_line(imported, recipe, said):
-    assert said in imported.refusal(recipe)
+def test_what_is_no_launch_or_leaves_it_open_is_refused_with_its_line(imported, recipe, message):
+    assert message in imported.refusal(recipe)
 
 
 @pytest.mark.parametrize(

@@ -41,13 +41,13 @@ def test_vllms_flags_become_keys_and_the_rest_stay_word_for_word(imported):
         ],
         "env": {"A": ""},
     }
-    for said in (
+    for message in (
         "--gpu-memory-util is dropped",
         "STARTUP_PLAN is dropped",
         "given twice",
         "number of nodes to Ray",
     ):
-        assert said in imported.notes
+        assert message in imported.notes
 
 
 def test_sglangs_flags_become_keys_but_for_attention_dp(imported):
@@ -74,7 +74,9 @@ def test_every_flag_that_tidegate_owns_is_taken_out_with_a_note(imported, engine
     values = {"--device": "cpu", "--host": "localhost", "--max-model-len": "99", "--context-length": "99"}
     flags = set(" ".join([*engine.reserved_flags, *engine.sizing_flags]).split()) - {"--config"}
     given = [
-        flag if any(own in flag for own in switches) else f"{flag} {values.get(flag, '9M' if 'bytes' in flag else 1)}"
+        flag
+        if any(switch in flag for switch in switches)
+        else f"{flag} {values.get(flag, '9M' if 'bytes' in flag else 1)}"
         for flag in sorted(flags)
     ]
     assert "engine_args" not in imported(f"{engine.name} serve {' '.join(given)}")
@@ -206,7 +208,7 @@ def test_an_engines_config_file_is_read_alone_or_under_the_command_line(imported
 
 
 @pytest.mark.parametrize(
-    ("script", "said"),
+    ("script", "message"),
     [
         ("vllm serve m \\\n --max-model-len 8Ki", "line 2: --max-model-len: '8Ki' is not a number that vllm takes"),
         ("vllm serve m \\\n -tp 0", "line 2: -tp must be from 1"),
@@ -218,8 +220,8 @@ def test_an_engines_config_file_is_read_alone_or_under_the_command_line(imported
         ("\nvllm serve m --config gone.yaml", "line 2: --config: gone.yaml is not on this machine"),
     ],
 )
-def test_a_bad_flag_is_refused_with_its_line(imported, script, said):
-    assert said in imported.refusal(script)
+def test_a_bad_flag_is_refused_with_its_line(imported, script, message):
+    assert message in imported.refusal(script)
 
 
 @pytest.mark.parametrize("key", ["admin", "metrics"])

@@ -23,13 +23,13 @@ MEETING = "--data-parallel-address 198.51.100.1 --data-parallel-rpc-port 7000"
         ("-dp 2", ["--port 81 --data-parallel-rank 0", "--data-parallel-rank 1"], 2),
     ],
 )
-def test_data_parallel_commands_give_the_nodes_that_hold_replicas(imported, shared, commands, nodes):
-    config = parse_config(imported("\n".join(f"vllm serve m -ep {MEETING} {shared} {own}" for own in commands)))
+def test_data_parallel_commands_give_the_nodes_that_have_ranks(imported, shared, commands, nodes):
+    config = parse_config(imported("\n".join(f"vllm serve m -ep {MEETING} {shared} {flags}" for flags in commands)))
     assert (config.parallel.nodes, config.listen.port, config.engine_args) == (nodes, 81, ["-ep"])
     assert len(config.placement) in (0, nodes)
 
 
-def test_a_node_that_runs_no_replica_is_not_placed(imported):
+def test_a_node_that_runs_no_rank_is_not_placed(imported):
     config = imported(f"""\
         vllm serve m -dp 2 -dpl 0 {MEETING}
         VLLM_HOST_IP=198.51.100.2 vllm serve m -dp 2 -dpl 1 {MEETING} --headless
@@ -37,7 +37,7 @@ def test_a_node_that_runs_no_replica_is_not_placed(imported):
     assert config["placement"] == [{"address": "198.51.100.2"}, {"address": "198.51.100.3"}]
 
 
-def test_replicas_that_meet_on_loopback_are_one_node(imported):
+def test_data_parallel_groups_that_meet_on_loopback_are_one_node(imported):
     config = imported("for n in 0 1; do CUDA_VISIBLE_DEVICES=$((n + 4)) vllm serve m -dp 2 -dpn $n --port 8$n & done")
     assert (config["parallel"], config["env"]) == ({"dp": 2}, {"CUDA_VISIBLE_DEVICES": "4,5"})
     assert config["listen"] == "0.0.0.0:80" and "behind the one endpoint" in imported.notes

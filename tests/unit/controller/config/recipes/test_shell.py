@@ -110,8 +110,8 @@ def test_files_beside_the_script_and_the_shells_variables_count(imported):
     )
     config = imported(script, PORT="82", OTHER="1")
     assert (config["parallel"], config["listen"], config["env"]) == ({"tp": 4}, "0.0.0.0:82", {"NCCL_DEBUG": "WARN"})
-    for said in ("environment: PORT", "line 2: absent.env is not read", "$EXTRA_ARGS, which is not set"):
-        assert said in imported.notes
+    for message in ("environment: PORT", "line 2: absent.env is not read", "$EXTRA_ARGS, which is not set"):
+        assert message in imported.notes
 
 
 def test_nothing_is_run_and_what_does_not_reach_the_launch_is_only_a_note(imported):
@@ -124,12 +124,12 @@ def test_nothing_is_run_and_what_does_not_reach_the_launch_is_only_a_note(import
         vllm serve m --master-addr "$(hostname)" > "$LOG"
         """)
     assert config["env"] == {"LD_LIBRARY_PATH": "/cuda"} and not list(imported.folder.iterdir())
-    for said in ("touch (line 2)", "line 3: the script would give up", "line 5: VLLM_HOST_IP depends on the output"):
-        assert said in imported.notes
+    for message in ("touch (line 2)", "line 3: the script would give up", "line 5: VLLM_HOST_IP depends on the output"):
+        assert message in imported.notes
 
 
 @pytest.mark.parametrize(
-    ("script", "said"),
+    ("script", "message"),
     [
         (
             "\nN=$(nvidia-smi -L | wc -l)\nvllm serve m -tp $((N * 2))",
@@ -158,8 +158,8 @@ def test_nothing_is_run_and_what_does_not_reach_the_launch_is_only_a_note(import
         ("A=x; for i in {1..99}; do A=$A$A; done", "line 1: a word grows past the limit"),
     ],
 )
-def test_what_cannot_be_known_is_refused_with_its_line(imported, script, said):
-    assert said in imported.refusal(script)
+def test_what_cannot_be_known_is_refused_with_its_line(imported, script, message):
+    assert message in imported.refusal(script)
 
 
 def test_a_check_that_may_pass_is_not_said_to_give_up(imported):
