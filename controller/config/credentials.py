@@ -48,11 +48,12 @@ def read_key_and_certificate(tls: Tls, base: Path, setting: str) -> tuple[bytes,
 
 
 def read_token(path: Path | None, setting: str) -> str | None:
-    """From the file, or else from the environment."""
+    """Read the token from the file, or else from the environment."""
     text = read_file(path, setting).decode("utf-8-sig", "replace") if path else os.environ.get(ADMIN_TOKEN_VARIABLE)
     if path is None and not text:
         return None
-    if not re.fullmatch(rf"[!-~]{{1,{MAX_TOKEN_CHARS}}}", token := (text or "").strip()):
+    token = (text or "").strip()
+    if not re.fullmatch(rf"[!-~]{{1,{MAX_TOKEN_CHARS}}}", token):
         source = setting if path else ADMIN_TOKEN_VARIABLE
         raise Refusal(f"{source}: a token is one word of up to {MAX_TOKEN_CHARS} ASCII characters")
     return token

@@ -78,32 +78,43 @@ def _parse(text: str) -> Any:
 
 
 def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+    mapping: dict[str, Any] = {}
     for key, value in pairs:
-        if key in found:
+        if key in mapping:
             raise ValueError(f"duplicate key {key!r}")
-        found[key] = value
-    return found
+        mapping[key] = value
+    return mapping
 
 
 def _require_few(values: int) -> None:
     if values > MAX_VALUES:
-        raise ValueError(f"it holds more than the limit of {MAX_VALUES:,} values")
+        raise ValueError(f"it has more than the limit of {MAX_VALUES:,} values")
 
 
 def _count(plain: Any) -> int:
-    return 1 + sum(map(_count, plain.values() if isinstance(plain, dict) else plain if isinstance(plain, list) else ()))
+    if isinstance(plain, dict):
+        return 1 + sum(map(_count, plain.values()))
+    if isinstance(plain, list):
+        return 1 + sum(map(_count, plain))
+    return 1
 
 
 def _require_small(text: str) -> None:
-    """With libyaml, in milliseconds. PyYAML's own parser words its errors better, but takes seconds for a megabyte."""
+    """Check the limits with libyaml, which takes milliseconds.
+
+    PyYAML's own parser words its errors better, but takes seconds for a megabyte.
+    """
     if text.count("[") > MAX_BRACKETS:  # libyaml reads through them all before its first event
         raise RecursionError
     nodes = depth = 0
     with contextlib.suppress(yaml.YAMLError):
         for event in yaml.parse(text, yaml.CSafeLoader):
-            nodes += isinstance(event, yaml.NodeEvent)
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if isinstance(event, yaml.NodeEvent):
+                nodes += 1
+            if isinstance(event, yaml.CollectionStartEvent):
+                depth += 1
+            elif isinstance(event, yaml.CollectionEndEvent):
+                depth -= 1
             _require_few(nodes // 2)  # a key is a node too
             if depth > MAX_DEPTH:
                 raise RecursionError
@@ -134,20 +145,22 @@ class _Reader:
 
     def _mapping(self, node: yaml.MappingNode) -> dict[str, Any]:
         merged: dict[str, Any] = {}
-        own: dict[str, Any] = {}
+        stated: dict[str, Any] = {}
         lines: dict[str, int] = {}
         for key_node, value_node in node.value:
-            key, line, value = key_node.value, key_node.start_mark.line + 1, self.plain(value_node)
+            key = key_node.value
+            line = key_node.start_mark.line + 1
+            value = self.plain(value_node)
             if not isinstance(key, str):
                 raise ValueError(f"line {line}: a key must be a word")
             if key in lines:
                 raise ValueError(f"duplicate key {key!r}, on lines {lines[key]} and {line}")
             lines[self._text(key)] = line
             if key_node.tag != _MERGE:
-                own[key] = value
+                stated[key] = value
                 continue
             for base in value if isinstance(value, list) else [value]:
                 if not isinstance(base, dict):
                     raise ValueError(f"line {line}: << can only merge mappings")
                 merged = base | merged
-        return merged | own
+        return merged | stated

@@ -21,10 +21,13 @@ class Parsed:
 
 def parse_engine_args(resolved: ResolvedConfig) -> Parsed:
     """An engine or image that is absent, or cannot run here, is no problem: it may be only on the nodes."""
-    config, scrub, folder = resolved.config, resolved.secrets.scrub, resolved.folder
+    config = resolved.config
+    folder = resolved.folder
+    scrub = resolved.secrets.scrub
     if not (config.engine_args or config.container):
         return Parsed()
-    device, container = config.device or environments.local_device(), config.container_spec
+    device = config.device or environments.local_device()
+    container = config.container_spec
     notes = read_args(container.args, folder).notes if container else ()
     try:
         env = {**(passed_env(container, folder) if container else os.environ), **config.env, **_OFFLINE}
@@ -35,7 +38,7 @@ def parse_engine_args(resolved: ResolvedConfig) -> Parsed:
         return Parsed(notes=(*notes, shortened(scrub(f"{unchecked}: {reason}"))))
     if not error:
         return Parsed(notes=notes)
-    said = shortened(scrub(f"engine_args: {config.engine} refuses them: {error}"))
+    problem = shortened(scrub(f"engine_args: {config.engine} refuses them: {error}"))
     if config.adapters:
-        return Parsed(notes=(*notes, f"{said}; an adapter of yours may change that"))
-    return Parsed((said,), notes)
+        return Parsed(notes=(*notes, f"{problem}; an adapter of yours may change that"))
+    return Parsed((problem,), notes)

@@ -1,4 +1,4 @@
-"""Read and check the gateway's file of keys and its certificate. No message here holds a key."""
+"""Read and check the gateway's file of keys and its certificate. No message here shows a key."""
 
 import re
 from collections.abc import Iterator

@@ -25,13 +25,15 @@ class HandTuning:
 
 
 def take_over(config: Config) -> HandTuning:
-    """The user's own adapters may read the variables, so with any of those they are left alone."""
+    """Turn the variables into pins. The user's own adapters may read them, so with any of those they are left alone."""
     if config.adapters or Lever.KNOBS not in config.levers:
         return HandTuning()
     for index, node in enumerate(config.placement):
-        if name := next((name for name in (RELEASE, CHUNKED, LOGITS) if name in node.env), None):
-            raise Refusal(f"placement[{index}].env: {name} becomes a pin for all ranks; move it to `env`")
-    engine, env = ENGINES[config.engine], config.env
+        for name in (RELEASE, CHUNKED, LOGITS):
+            if name in node.env:
+                raise Refusal(f"placement[{index}].env: {name} becomes a pin for all ranks; move it to `env`")
+    engine = ENGINES[config.engine]
+    env = config.env
 
     def read(name: str, parse: Callable[[str], int]) -> int | None:
         try:
@@ -39,28 +41,32 @@ def take_over(config: Config) -> HandTuning:
         except ValueError as error:
             raise Refusal(f"env: {name}: {error}") from None
 
-    release, chunked, logits = (
-        read(RELEASE, _threshold),
-        read(CHUNKED, _switch),
-        read(LOGITS, units.parse_bytes),
-    )
-    found: dict[str, tuple[int, str]] = {} if release is None else {"empty_cache_tokens": (release, RELEASE)}
+    release = read(RELEASE, _threshold)
+    chunked = read(CHUNKED, _switch)
+    logits = read(LOGITS, units.parse_bytes)
+    pins: dict[str, int] = {}
+    variables: dict[str, str] = {}
+
+    def pin(knob: str, value: int, variable: str) -> None:
+        pins[knob] = value
+        variables[knob] = variable
+
+    if release is not None:
+        pin("empty_cache_tokens", release, RELEASE)
     if chunked == 0 or logits == 0:
         name = CHUNKED if chunked == 0 else LOGITS
         if not engine.takes_unbounded_logits:
             raise Refusal(f"env: {name}: {engine.name} always scores in tiles; give {LOGITS} a size")
-        found["logits_budget_bytes"] = (UNBOUNDED_BYTES, name)
-    elif logits or chunked:
-        found["logits_budget_bytes"] = (logits, LOGITS) if logits else (engine.logits_bytes, CHUNKED)
-    if "logits_budget_bytes" in found and config.prefill.max_logits_bytes:
-        name = found["logits_budget_bytes"][1]
+        pin("logits_budget_bytes", UNBOUNDED_BYTES, name)
+    elif logits:
+        pin("logits_budget_bytes", logits, LOGITS)
+    elif chunked:
+        pin("logits_budget_bytes", engine.logits_bytes, CHUNKED)
+    if "logits_budget_bytes" in pins and config.prefill.max_logits_bytes:
+        name = variables["logits_budget_bytes"]
         raise Refusal(f"env: {name} and prefill.max_logits_bytes both set the logits budget; keep one")
     for_engine = {RELEASE: 0, CHUNKED: chunked, LOGITS: logits}  # a patched engine releases unless it is told not to
-    return HandTuning(
-        {knob: value for knob, (value, _) in found.items()},
-        {knob: name for knob, (_, name) in found.items()},
-        {name: str(value) for name, value in for_engine.items() if name in env},
-    )
+    return HandTuning(pins, variables, {name: str(value) for name, value in for_engine.items() if name in env})
 
 
 def _threshold(text: str) -> int:

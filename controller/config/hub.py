@@ -37,14 +37,15 @@ def stated_variables(config: Config, base: Path) -> tuple[dict[str, str], ...]:
         with contextlib.suppress(LaunchError):  # an --env-file may be only on the nodes
             shared = passed_env(container, base)
     envs = (shared | config.env | node.env for node in config.placement or [Placement()])
-    kinds = dict.fromkeys(tuple(pair for pair in env.items() if _VARIABLE.fullmatch(pair[0])) for env in envs)
+    kinds = dict.fromkeys(tuple((name, env[name]) for name in env if _VARIABLE.fullmatch(name)) for env in envs)
     return tuple(map(dict, kinds))
 
 
 def read_config(config: Config, base: Path, envs: Sequence[Mapping[str, str]]) -> str:
     """Return the model's `config.json` from any node's cache, or from the hub if no node is offline."""
     wanted = (config.model, last_value("--revision", config.engine_args))
-    download_dir, may_download = last_value("--download-dir", config.engine_args), not any(map(_is_offline, envs))
+    download_dir = last_value("--download-dir", config.engine_args)
+    may_download = not any(map(_is_offline, envs))
     container = config.container_spec
     if container:
         caches = _caches_on_host(read_args(container.args, base), envs, download_dir)
@@ -79,9 +80,10 @@ def _caches_on_host(args: RunArgs, envs: Sequence[Mapping[str, str]], download_d
 
 
 def _call(stated: Mapping[str, str], base: Path, call: Sequence[object]) -> str:
-    """The client ends with this process, by its standard input."""
+    """Run one call in the hub's client. The client ends with this process, by its standard input."""
     env = {**os.environ, **stated, "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)}
-    command, folder = [sys.executable, "-P", "-m", hub.__name__], base if base.is_dir() else None
+    command = [sys.executable, "-P", "-m", hub.__name__]
+    folder = base if base.is_dir() else None
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env, cwd=folder, text=True
     ) as client:
@@ -96,7 +98,7 @@ def _call(stated: Mapping[str, str], base: Path, call: Sequence[object]) -> str:
 def _call_in_image(
     container: ContainerSpec, config: Config, base: Path, stated: Mapping[str, str], call: Sequence[object]
 ) -> str:
-    """An image may have a cache and variables of its own."""
+    """Run one call in the image, which may have a cache and variables of its own."""
     env = {**passed_env(container, base), **config.env, **stated}
     image = ImagePython(container, config.python, "cpu", env, base, config.model)
     done = image.run(["-m", hub.__name__], json.dumps(call), (hub, weights))

@@ -28,7 +28,8 @@ def key_problems(config: Config, folder: Path) -> Iterator[str]:
     if not flag_keys and any(means(flag, "--api-key") for flag in flags_in(config.engine_args)):
         yield "engine_args: --api-key is empty; give it a key, or leave it out. One that begins with - needs --api-key="
     stated = [("engine_args: --api-key", key) for key in flag_keys]
-    sections = {"env": config.env} | {f"placement[{i}].env": node.env for i, node in enumerate(config.placement)}
+    sections = {"env": config.env}
+    sections |= {f"placement[{index}].env": node.env for index, node in enumerate(config.placement)}
     sections["container.args"] = _container_variables(config, folder)
     for section, env in sections.items():
         stated += [(f"{section}: {name}", env[name]) for name in KEY_VARIABLES if name in env]

@@ -28,28 +28,29 @@ def judge_layout(
 ) -> LayoutVerdict:
     """Without `check`, the engine is trusted to run any layout that Tidegate can launch."""
 
-    def objections(own: Layout, checked: bool = True) -> Iterator[str]:
-        yield from engine.objections(model, own, options) if checked else ()
-        if own.world_size % own.nodes:
-            shared = f"tp {own.tp}" if own.world_size == own.tp else f"{own.world_size} ranks"
-            yield f"{own.nodes} nodes cannot share {shared} evenly"
-        if own.world_size > MAX_RANKS:
-            yield f"{own.world_size:,} ranks are more than the limit of {MAX_RANKS:,}"
+    def objections(candidate: Layout, checked: bool = True) -> Iterator[str]:
+        if checked:
+            yield from engine.objections(model, candidate, options)
+        if candidate.world_size % candidate.nodes:
+            shared = f"tp {candidate.tp}" if candidate.world_size == candidate.tp else f"{candidate.world_size} ranks"
+            yield f"{candidate.nodes} nodes cannot share {shared} evenly"
+        if candidate.world_size > MAX_RANKS:
+            yield f"{candidate.world_size:,} ranks are more than the limit of {MAX_RANKS:,}"
 
     def legal(base: Layout, key: str, values: Iterable[Any]) -> list[int]:
-        return [n for n in values if not any(objections(dataclasses.replace(base, **{key: n})))]
+        return [size for size in values if not any(objections(dataclasses.replace(base, **{key: size})))]
 
-    plain, up_to_tp = dataclasses.replace(layout, dcp=1, nodes=1), range(1, layout.tp + 1)
-    found = {
+    plain = dataclasses.replace(layout, dcp=1, nodes=1)
+    legal_sizes = {
         "tp": legal(plain, "tp", range(1, min(model.heads, MAX_RANKS) + 1)),
-        "dcp": legal(plain, "dcp", up_to_tp),
+        "dcp": legal(plain, "dcp", range(1, layout.tp + 1)),
         "nodes": legal(plain, "nodes", range(1, min(layout.world_size, MAX_RANKS) + 1)),
     }
     problems = [f"parallel: {objection}" for objection in objections(layout, check)]
     if problems and check:
-        listed = {key: ", ".join(map(str, values)) for key, values in found.items()}
+        listed = {key: ", ".join(map(str, values)) for key, values in legal_sizes.items()}
         summary = f"parallel: on {engine.name}, legal tp: {listed['tp']}"
-        if layout.tp in found["tp"]:
+        if layout.tp in legal_sizes["tp"]:
             summary += f"; at tp {layout.tp}, legal dcp: {listed['dcp']}; legal nodes: {listed['nodes']}"
         problems.append(f"{summary}. For a fork that runs other layouts, set parallel.check: false")
-    return LayoutVerdict(tuple(problems), found)
+    return LayoutVerdict(tuple(problems), legal_sizes)

@@ -27,7 +27,7 @@ _PLAIN_WORDS = {
     "dict_type": "it must be a mapping of keys to values",
     "list_type": "it must be a list",
     "string_type": "it must be text; put it in quotes",
-    "string_unicode": "it holds half of a character",
+    "string_unicode": "it has half of a character",
     "int_parsing": "it must be a whole number",
     "int_type": "it must be a whole number",
     "bool_parsing": "it must be true or false",
@@ -35,7 +35,7 @@ _PLAIN_WORDS = {
 
 
 def load_config(source: Source, note: Callable[[str], None] = lambda _: None) -> tuple[Config, Path, dict[str, Any]]:
-    """Also returns the folder that the config's relative paths start from, and its document with no references left.
+    """Return the config, the folder that its relative paths start from, and its document with no references left.
 
     A recipe is imported first, and `note` is told of each change and doubt.
     """
@@ -43,14 +43,17 @@ def load_config(source: Source, note: Callable[[str], None] = lambda _: None) ->
     # Path's own tests raise on a name that is too long.
     if os.path.isdir(path) or not (os.path.exists(path) or path.suffix.lower() in _FILE_SUFFIXES):  # noqa: PTH110, PTH112
         _require_no_choices(source, "a model")
-        return parse_config(data := {"model": source.config_or_model}), Path.cwd(), data
-    if is_recipe(text := read_text(path), path):
+        data: Any = {"model": source.config_or_model}
+        return parse_config(data), Path.cwd(), data
+    text = read_text(path)
+    if is_recipe(text, path):
         data, notes = load_recipe(text, path, source)
         for sentence in notes:
             note(sentence)
     else:
         _require_no_choices(source, "a config")
-        if not isinstance(data := parse_document(text, path), dict):
+        data = parse_document(text, path)
+        if not isinstance(data, dict):
             raise Refusal(f"{path}: a config is a mapping with at least `model: NAME_OR_FOLDER`")
     with _naming(path):
         document = bind(data, os.environ)
@@ -64,7 +67,7 @@ def _require_no_choices(source: Source, kind: str) -> None:
 
 
 def load_recipe(text: str, path: Path, source: Source) -> Imported:
-    """A secret of this process's environment stands in the config as a reference."""
+    """Import a recipe. A secret of this process's environment stands in the config as a reference."""
     with _naming(path):
         data, notes = import_recipe(text, path, os.environ, source.service, source.arguments)
         parse_config(data)
@@ -74,9 +77,10 @@ def load_recipe(text: str, path: Path, source: Source) -> Imported:
 def bind(document: dict[str, Any], environment: Mapping[str, str]) -> dict[str, Any]:
     """Return the document with its references replaced. It then means the same in any other environment.
 
-    `engine_args` is split into words first, so that a variable's value stays one word whatever it holds.
+    `engine_args` is split into words first, so that a variable's value stays one word whatever it contains.
     """
-    config, problems = parse_config(document), []
+    config = parse_config(document)
+    problems = []
 
     def bound(key: str, text: str) -> str:
         try:
@@ -87,7 +91,9 @@ def bind(document: dict[str, Any], environment: Mapping[str, str]) -> dict[str, 
 
     def with_bound_env(section: dict[str, Any], prefix: str) -> dict[str, Any]:
         env = TypeAdapter(Variables).validate_python(section.get("env") or {})
-        return section | {"env": {name: bound(f"{prefix}env.{name}", env[name]) for name in env}} if env else section
+        if not env:
+            return section
+        return section | {"env": {name: bound(f"{prefix}env.{name}", value) for name, value in env.items()}}
 
     document = with_bound_env(document, "")
     if config.placement:
@@ -114,9 +120,10 @@ def parse_config(data: dict[str, Any]) -> Config:
         return Config.model_validate(data)
     except ValidationError as error:
         errors = error.errors()
-        problems = dict.fromkeys(shortened(_explain(own)) for own in errors[:MAX_PROBLEMS])
-        more = [f"and {len(errors) - MAX_PROBLEMS:,} more problems"] * (len(errors) > MAX_PROBLEMS)
-        raise Refusal(*problems, *more) from None
+        problems = list(dict.fromkeys(shortened(_explain(details)) for details in errors[:MAX_PROBLEMS]))
+        if len(errors) > MAX_PROBLEMS:
+            problems.append(f"and {len(errors) - MAX_PROBLEMS:,} more problems")
+        raise Refusal(*problems) from None
 
 
 def shortened(problem: str) -> str:
@@ -134,8 +141,8 @@ def _explain(error: ErrorDetails) -> str:
         return f"{key}: unknown key; {_near_miss(place)}"
     if error["input"] is None:
         return f"{key}: it has no value"
-    own_words = re.sub("^Input ", "it ", error["msg"].removeprefix("Value error, "))
-    return f"{key}: {_PLAIN_WORDS.get(error['type'], own_words)}"
+    message = re.sub("^Input ", "it ", error["msg"].removeprefix("Value error, "))
+    return f"{key}: {_PLAIN_WORDS.get(error['type'], message)}"
 
 
 def _near_miss(place: list[int | str]) -> str:
@@ -146,8 +153,10 @@ def _near_miss(place: list[int | str]) -> str:
     word = str(place[-1]).lower()
     if word not in section.model_fields:  # it may be a good key at the wrong depth
         for name in Config.model_fields:
-            if (inner := _section(Config, name)) and word.removeprefix(f"{name}.") in inner.model_fields:
-                return f"put {word.removeprefix(f'{name}.')} under {name}"
+            inner = _section(Config, name)
+            inner_key = word.removeprefix(f"{name}.")
+            if inner and inner_key in inner.model_fields:
+                return f"put {inner_key} under {name}"
         if word in Config.model_fields:
             return f"put {word} at the top level"
     return suggest(word, section.model_fields)

@@ -32,7 +32,8 @@ class Model:
 
 
 def model_of(config: Config, base: Path) -> Model:
-    name, folder = config.model, locate(config.model, base)
+    name = config.model
+    folder = locate(name, base)
     if container := config.container_spec:
         args = read_args(container.args, base)
         inside = posixpath.normpath(posixpath.join(args.last("--workdir") or "", name))
@@ -69,7 +70,8 @@ def fetch(model: Model, engine_args: Sequence[str]) -> str:
 def _shape_in_image(
     container: ContainerSpec, config: Config, base: Path, folder: str, on_host: Path | None
 ) -> ModelShape:
-    path, absent = f"{folder}/config.json", f"model: this machine has no {on_host or folder}/config.json"
+    path = f"{folder}/config.json"
+    absent = f"model: this machine has no {on_host or folder}/config.json"
     if on_host and not os.path.lexists(on_host) and os.access(on_host.parent, os.X_OK):  # Docker would create it
         raise Refusal(f"{absent}, which container.args mount as {path}")
     try:

@@ -63,17 +63,17 @@ class ResolvedConfig:
 
     @property
     def launch_secrets(self) -> Secrets:
-        """Those in the launch settings, which the workers get anyway."""
-        found = Secrets.among(self.config.env, self.config.engine_args)
+        """Return the secrets in the launch settings, which the workers get anyway."""
+        secrets = Secrets.among(self.config.env, self.config.engine_args)
         if container := self.config.container:
-            found |= Secrets.among(read_args(container.args, self.folder).variables, container.args)
-            found |= Secrets.in_commands(container.setup)
+            secrets |= Secrets.among(read_args(container.args, self.folder).variables, container.args)
+            secrets |= Secrets.in_commands(container.setup)
         for node in self.config.placement:
-            found |= Secrets.among(node.env)
-        return found
+            secrets |= Secrets.among(node.env)
+        return secrets
 
     def settings(self) -> dict[str, str]:
-        """The value of each dotted key, as a config spells it."""
+        """Return the value of each dotted key, as a config spells it."""
         adapters = [
             f"{adapter.name} ({hashlib.sha256(adapter.source).hexdigest()[:12]}) on {adapter.module}"
             for adapter in self.adapters
@@ -81,13 +81,15 @@ class ResolvedConfig:
         return dict(spelling.flatten("", dict(self.config) | {"adapters": adapters}))
 
     def launch_settings(self) -> dict[str, str]:
-        """All that cannot change without a new launch."""
+        """Return the settings that cannot change without a new launch."""
         return {key: value for key, value in self.settings().items() if not _NOT_OF_THE_LAUNCH.fullmatch(key)}
 
     @property
     def python(self) -> str | None:
         python = self.config.python
-        return str(locate(python, self.folder)) if python and "/" in python and not self.config.container else python
+        if python and "/" in python and not self.config.container:
+            return str(locate(python, self.folder))
+        return python
 
     @property
     def state_folder(self) -> Path:
@@ -137,18 +139,19 @@ def examine_document(
     `sources`, by an adapter's `file`, and `credentials` stand in for files.
     """
     config = parse_config(document)
-    problems, adapters = [*_contradictions(config), *key_problems(config, folder)], []
-    problems += access_problems(config.gateway, folder)
-    problems += read_args(config.container.args, folder).problems if config.container else ()
+    problems = [*_contradictions(config), *key_problems(config, folder), *access_problems(config.gateway, folder)]
+    if config.container:
+        problems += read_args(config.container.args, folder).problems
+    adapters = []
     for index, adapter in enumerate(config.adapters):
         try:
             adapters.append(_read_adapter(adapter, folder, f"adapters[{index}].file", sources or {}))
         except Refusal as refusal:
             problems += refusal.problems
     try:
-        guard = credentials or read_credentials(config.admin, folder)
+        credentials = credentials or read_credentials(config.admin, folder)
     except Refusal as refusal:
-        guard = Credentials()
+        credentials = Credentials()
         problems += refusal.problems
     try:
         hand_tuning = take_over(config)
@@ -165,7 +168,7 @@ def examine_document(
         raise Refusal(*problems, *refusal.problems) from None
     verdict = _judge(config, model, config.device)
     problems += [*verdict.problems, *_context_problems(config, model)]
-    return ResolvedConfig(document, folder, model, verdict, tuple(adapters), hand_tuning, guard, tuple(problems))
+    return ResolvedConfig(document, folder, model, verdict, tuple(adapters), hand_tuning, credentials, tuple(problems))
 
 
 def _judge(config: Config, model: Model, device: str | None) -> LayoutVerdict:
@@ -174,7 +177,8 @@ def _judge(config: Config, model: Model, device: str | None) -> LayoutVerdict:
 
 
 def _contradictions(config: Config) -> Iterator[str]:
-    engine, sizes_kv = ENGINES[config.engine], Lever.KV in config.levers
+    engine = ENGINES[config.engine]
+    sizes_kv = Lever.KV in config.levers
     if config.engine_args and not config.engine_args[0].startswith("-"):
         yield (
             "engine_args: it begins with a command or a value; give only flags there, and the model as `model`. "
@@ -194,7 +198,7 @@ def _contradictions(config: Config) -> Iterator[str]:
             f"env: {engine.address_variable} would give every node the same address; leave it out, "
             "or give each node its own in placement[].env"
         )
-    for name in sorted({name for env in (config.env, *(node.env for node in config.placement)) for name in env}):
+    for name in sorted(set(config.env).union(*(node.env for node in config.placement))):
         if name in engine.sizing_env and sizes_kv:
             yield f"env: {name} clashes with Tidegate: {engine.sizing_env[name]}; {OWN_SIZING}"
     for env in [config.env | node.env for node in config.placement] or [config.env]:
@@ -208,21 +212,24 @@ def _contradictions(config: Config) -> Iterator[str]:
         yield f"placement: it lists {len(config.placement)} nodes, and parallel.nodes is {config.parallel.nodes}"
     listeners = {"listen": config.listen, "admin.listen": config.admin.listen, "metrics.listen": config.metrics.listen}
     for address in set(listeners.values()):
-        if len(keys := [key for key, other in listeners.items() if other == address]) > 1:
+        keys = [key for key, other in listeners.items() if other == address]
+        if len(keys) > 1:
             yield f"{' and '.join(keys)} are both {address}"
     first_at: dict[Adapter, int] = {}
     for index, adapter in enumerate(config.adapters):
         if first_at.setdefault(adapter, index) != index:
             yield f"adapters[{index}]: {adapter.file} is listed twice for {adapter.module}"
-    pinned_tokens = config.memory.kv.tokens if config.memory.kv else None
-    if pinned_tokens and (config.max_context_tokens or 0) > pinned_tokens:
-        yield f"memory.kv: {pinned_tokens:,} tokens cannot hold max_context_tokens of {config.max_context_tokens:,}"
+    kv_tokens = config.memory.kv.tokens if config.memory.kv else None
+    if kv_tokens and (config.max_context_tokens or 0) > kv_tokens:
+        yield f"memory.kv: {kv_tokens:,} tokens cannot hold max_context_tokens of {config.max_context_tokens:,}"
 
 
 def _shares_an_address(config: Config, variable: str) -> bool:
-    """Workers on one machine may."""
-    nodes = [node for node in config.placement or [Placement()] * config.parallel.nodes if variable not in node.env]
-    if len(nodes) < 2 or not (address := config.env.get(variable)):
+    """Tell whether several machines would get one address. Workers on one machine may share it."""
+    placements = config.placement or [Placement()] * config.parallel.nodes
+    nodes = [node for node in placements if variable not in node.env]
+    address = config.env.get(variable)
+    if len(nodes) < 2 or not address:
         return False
     hosts = {node.address for node in nodes}
     on_one_machine = len(hosts) == 1 and None not in hosts
@@ -230,7 +237,8 @@ def _shares_an_address(config: Config, variable: str) -> bool:
 
 
 def _context_problems(config: Config, model: Model) -> Iterator[str]:
-    asked, longest = config.max_context_tokens, model.shape.context_tokens
+    asked = config.max_context_tokens
+    longest = model.shape.context_tokens
     flags = [word.partition(".")[0] for word in config.engine_args]  # vLLM also takes --hf-overrides.KEY
     overridden = any(name in config.env for name in _LONGER_CONTEXT_SWITCHES) or has_any(_MODEL_OVERRIDE_FLAGS, flags)
     if asked and longest and asked > longest and not overridden:

@@ -42,7 +42,7 @@ def says_tokens(text: object) -> bool:
 
 
 def parse_address(text: object) -> Address:
-    """A bare port is on loopback."""
+    """Parse `HOST:PORT`. A bare port is on loopback."""
     host, _, port = str(text).strip().removeprefix("http://").removesuffix("/").rpartition(":")
     if not (port.isascii() and port.isdigit() and 0 < int(port) < 65536):
         raise ValueError(f"{str(text)!r} is not HOST:PORT with a port from 1 to 65535")
@@ -68,11 +68,11 @@ def show_bytes(size: float) -> str:
 
 def spell_bytes(size: int) -> str:
     """Write the size exactly, as short as a config can have it."""
-    spellings = (
-        f"{Decimal(size) / _BYTE_UNITS[unit.lower()]:f}{unit}"
-        for unit in ("TiB", "GiB", "MiB", "TB", "GB", "MB")
-        if size >= _BYTE_UNITS[unit.lower()] and size * 100 % _BYTE_UNITS[unit.lower()] == 0
-    )
+    spellings = []
+    for unit in ("TiB", "GiB", "MiB", "TB", "GB", "MB"):
+        unit_bytes = _BYTE_UNITS[unit.lower()]
+        if size >= unit_bytes and size * 100 % unit_bytes == 0:
+            spellings.append(f"{Decimal(size) / unit_bytes:f}{unit}")
     return min([*spellings, str(size)], key=len)
 
 

@@ -35,8 +35,8 @@ def examined(tmp_path, monkeypatch):
     ],
 )
 def test_a_model_is_found_through_the_mounts(model, args, source, examined, model_folder):
-    found = examined(model, *(word.format(folder=model_folder) for word in args)).model
-    assert (found.source, found.shape.heads) == (source.format(folder=model_folder), 32)
+    located = examined(model, *(word.format(folder=model_folder) for word in args)).model
+    assert (located.source, located.shape.heads) == (source.format(folder=model_folder), 32)
 
 
 def test_a_hub_model_is_found_in_a_mounted_cache_and_left_for_the_engine_to_download(examined, tmp_path):
@@ -44,19 +44,19 @@ def test_a_hub_model_is_found_in_a_mounted_cache_and_left_for_the_engine_to_down
     for path, text in {"refs/main": "abc", "snapshots/abc/config.json": json.dumps(LLAMA)}.items():
         (repository / path).parent.mkdir(parents=True)
         (repository / path).write_text(text)
-    found = examined("some/model", "-v", "./hf:/root/.cache/huggingface").model
-    assert found.shape.heads == 32 and models.fetch(found, []) == "some/model"
+    located = examined("some/model", "-v", "./hf:/root/.cache/huggingface").model
+    assert located.shape.heads == 32 and models.fetch(located, []) == "some/model"
 
 
 @pytest.mark.parametrize(
-    ("args", "said"),
+    ("args", "message"),
     [
         ([], "cannot look inside the image: .* no docker or podman"),
         (["-v", "./absent:/m"], "absent/config.json, which"),
     ],
 )
-def test_a_model_that_is_nowhere_in_reach(args, said, examined):
-    with pytest.raises(Refusal, match=said):
+def test_a_model_that_is_nowhere_in_reach(args, message, examined):
+    with pytest.raises(Refusal, match=message):
         examined("/m", *args)
 
 
