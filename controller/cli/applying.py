@@ -29,7 +29,8 @@ def apply(
     json_output: render.JsonFlag = False,
 ) -> None:
     """Bring the running deployment to this config. If that does not boot, go back to the last one that did."""
-    target, request = Target(admin, token_file, tls_ca), _request(source_of(config_or_model, service, arguments), admin)
+    target = Target(admin, token_file, tls_ca)
+    request = _request(source_of(config_or_model, service, arguments), admin)
     with admin_client(target) as client:
         result = as_json(client.Apply(request, timeout=CHECK_TIMEOUT_S))
     if not json_output:
@@ -65,15 +66,16 @@ def _request(source: Source, admin: str) -> pb.ApplyRequest:
 
 
 def _follow(target: Target, request: pb.ApplyRequest, show: bool) -> dict[str, Any]:
-    """The controller has a deadline for each phase."""
+    """Apply the config and show its progress. This needs no deadline, since the controller has one for each phase."""
     shown = ""
     try:
         with admin_client(target) as client:
             call = client.Apply.future(request)
             while not call.done():
-                now = client.GetStatus(pb.GetStatusRequest(), timeout=remote.READ_TIMEOUT_S)
-                if show and now.state != pb.STATE_READY and now.detail != shown:
-                    print(shown := now.detail, flush=True)
+                status = client.GetStatus(pb.GetStatusRequest(), timeout=remote.READ_TIMEOUT_S)
+                if show and status.state != pb.STATE_READY and status.detail != shown:
+                    shown = status.detail
+                    print(shown, flush=True)
                 time.sleep(remote.POLL_S / 4)
             return as_json(call.result())
     except Unreachable:

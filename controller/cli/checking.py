@@ -32,10 +32,8 @@ def check(
     except Refusal as refusal:
         result = {"ok": False, "problems": refusal.problems, "notes": notes}
     else:
-        config, parsed = (
-            resolved.config,
-            Parsed(resolved.problems) if resolved.problems else parse_engine_args(resolved),
-        )
+        config = resolved.config
+        parsed = Parsed(resolved.problems) if resolved.problems else parse_engine_args(resolved)
         result = {
             "ok": not parsed.problems,
             "problems": parsed.problems,

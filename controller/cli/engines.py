@@ -53,7 +53,8 @@ def doctor(
         raise Refusal(f"--image: {image!r} is not an image's name")
     container = ContainerSpec(image, None if runtime == "auto" else runtime, tuple(run_arg or ())) if image else None
     device = "cpu" if container else environments.local_device()  # it only reads sources, so a container needs no GPU
-    interpreters, absent = {}, []
+    interpreters = {}
+    absent = []
     for name in [engine] if engine else ENGINES:
         try:
             env = passed_env(container, Path.cwd()) if container else os.environ
@@ -64,9 +65,9 @@ def doctor(
             absent.append(str(error))
     if not interpreters:
         raise Refusal(*dict.fromkeys(absent))
-    found = [examination.examine(interpreter, name) for name, interpreter in interpreters.items()]
-    print(json.dumps({"engines": found}, indent=2) if as_json else "\n\n".join(map(render.doctor, found)))
-    raise typer.Exit(0 if all(result["fits"] for result in found) else Refusal.exit_status)
+    results = [examination.examine(interpreter, name) for name, interpreter in interpreters.items()]
+    print(json.dumps({"engines": results}, indent=2) if as_json else "\n\n".join(map(render.doctor, results)))
+    raise typer.Exit(0 if all(result["fits"] for result in results) else Refusal.exit_status)
 
 
 def _require_known(word: str, known: Collection[str]) -> None:

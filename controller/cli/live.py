@@ -29,21 +29,27 @@ class Picture:
 
     def draw(self, status: Plain) -> str:
         rows = []
-        for rank in (rank for rank in status["ranks"] if rank["memory"]):
+        for rank in status["ranks"]:
             memory = rank["memory"]
-            reserved, whole = memory["reserved_bytes"], max(1, memory["reserved_bytes"] + memory["available_bytes"])
-            floor_at = max(reserved, whole - rank["knobs"]["floor_bytes"])
-            self._reserved[rank["rank"]].append(reserved / whole)
-            edges = [edge / whole for edge in (min(reserved, memory["allocated_bytes"]), reserved, floor_at, whole)]
+            if not memory:
+                continue
+            reserved_bytes = memory["reserved_bytes"]
+            allocated_bytes = min(reserved_bytes, memory["allocated_bytes"])
+            whole_bytes = max(1, reserved_bytes + memory["available_bytes"])
+            floor_at = max(reserved_bytes, whole_bytes - rank["knobs"]["floor_bytes"])
+            history = self._reserved[rank["rank"]]
+            history.append(reserved_bytes / whole_bytes)
+            edges = [edge / whole_bytes for edge in (allocated_bytes, reserved_bytes, floor_at, whole_bytes)]
             late = f"silent for {memory['age_s']:.0f} s" if memory["age_s"] > 5 else ""
-            rows.append([str(rank["rank"]), _bar(edges), _spark(self._reserved[rank["rank"]]), late])
+            rows.append([str(rank["rank"]), _bar(edges), _spark(history), late])
         bars = ["", render.table(["rank", _LEGEND, f"reserved, last {HISTORY * EVERY_S} s", ""], rows)] if rows else []
         return "\n".join([render.status(status), *bars])
 
 
 def watch(read: Callable[[], Plain], as_json: bool) -> None:
-    """Until Ctrl-C. It outlasts a controller that is being replaced."""
-    picture, console = Picture(), Console()
+    """Show the status until Ctrl-C. This outlasts a controller that is being replaced."""
+    picture = Picture()
+    console = Console()
     with contextlib.suppress(KeyboardInterrupt, BrokenPipeError):
         if as_json:
             for status in _poll(read):
@@ -75,6 +81,7 @@ def _bar(edges: Sequence[float]) -> str:
 
 
 def _spark(fractions: Sequence[float]) -> str:
-    """Scaled to its own range, since the KV cache would dwarf any change."""
-    low, span = min(fractions), max(0.01, max(fractions) - min(fractions))
+    """Draw a sparkline that is scaled to its own range, since the KV cache would dwarf any change."""
+    low = min(fractions)
+    span = max(0.01, max(fractions) - low)
     return "".join(_HEIGHTS[round((fraction - low) / span * (len(_HEIGHTS) - 1))] for fraction in fractions)

@@ -39,7 +39,8 @@ def plan(
 
     with tempfile.NamedTemporaryFile(prefix="boot-", suffix=".json") as copy:
         if report is None:
-            (report := Path(copy.name)).write_bytes(_running_report(Target(admin, token_file, tls_ca)))
+            report = Path(copy.name)
+            report.write_bytes(_running_report(Target(admin, token_file, tls_ca)))
         loaded = reports.load(report)
     changes: dict[str, Any] = {}
     if kv is not None:
@@ -77,7 +78,8 @@ def _memory(key: str, text: str) -> "Memory":
 
 
 def _tokens(text: str) -> int:
-    if not 0 < (count := units.parse_tokens(text)) < 1 << 31:
+    count = units.parse_tokens(text)
+    if not 0 < count < 1 << 31:
         raise ValueError(f"it must be from 1 to {(1 << 31) - 1}")
     return count
 

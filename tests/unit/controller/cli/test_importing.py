@@ -27,7 +27,7 @@ def test_import_prints_a_config_that_check_takes_as_it_takes_the_recipe(model_fo
     assert printed.stderr.splitlines() == [f"Note: {note}" for note in as_json["notes"]]
 
     (config := tmp_path / "chat.yaml").write_text(printed.stdout)
-    of_config, of_script = (json.loads(run_tidegate("check", own, "--json").stdout) for own in (config, script))
+    of_config, of_script = (json.loads(run_tidegate("check", path, "--json").stdout) for path in (config, script))
     assert of_config["ok"] and of_script == of_config | {"notes": as_json["notes"] + of_config["notes"]}
 
 
@@ -47,7 +47,7 @@ def test_a_recipe_that_windows_has_saved_means_the_same(tmp_path, text, encoding
 
 
 @pytest.mark.parametrize(
-    ("text", "said"),
+    ("text", "message"),
     [
         ("model: m\nport: 81", "port: unknown key"),
         ("model: m\nengine: vllm\nmax-model-len: 8k", "max-model-len: unknown key"),
@@ -55,9 +55,9 @@ def test_a_recipe_that_windows_has_saved_means_the_same(tmp_path, text, encoding
         ("model: m\ncontainer: {image: i}\ncommand: vllm serve m", "command: unknown key"),
     ],
 )
-def test_a_config_with_a_mistake_is_not_taken_for_a_recipe(tmp_path, text, said):
+def test_a_config_with_a_mistake_is_not_taken_for_a_recipe(tmp_path, text, message):
     (config := tmp_path / "chat.yaml").write_text(text)
-    with pytest.raises(Refusal, match=said):
+    with pytest.raises(Refusal, match=message):
         load_config(Source(str(config)))
 
 
