@@ -22,9 +22,13 @@ _ERROR_LINE = re.compile(
 
 
 def first_failure(views: Mapping[int, WorkerView]) -> tuple[int, Failure]:
-    """With its worker. The others follow from it, and the nodes' clocks may be further apart than cause and effect."""
-    found = [(index, trouble) for index, view in views.items() for trouble in view.troubles]
-    index, first = min(found, key=lambda own: (not ran_out(views[own[0]], own[1].failure), own[1].time))
+    """Return the failure that the others follow from, with its worker.
+
+    Running out of memory comes first, since the nodes' clocks may be further apart than cause and effect.
+    """
+    troubles = [(index, trouble) for index, view in views.items() for trouble in view.troubles]
+    of_memory = [(index, trouble) for index, trouble in troubles if ran_out(views[index], trouble.failure)]
+    index, first = min(of_memory or troubles, key=lambda pair: pair[1].time)
     return index, first.failure
 
 
@@ -33,7 +37,7 @@ def ran_out(view: WorkerView, failure: Failure) -> bool:
 
 
 def lack_of_memory(view: WorkerView, failure: Failure) -> str:
-    """What shows that a process ended for lack of memory, though it did not say so. Empty if nothing does."""
+    """Return what shows that a process ended for lack of memory, though it did not say so, or else an empty text."""
     if failure.out_of_memory:
         return ""
     if view.oom_killed and not failure.detail:
@@ -48,7 +52,7 @@ def lack_of_memory(view: WorkerView, failure: Failure) -> str:
 
 
 def last_error(output: Sequence[str], lines: int = SHOWN_LINES) -> tuple[str, Sequence[str]]:
-    """The error with which an engine's output ends, if any, and the lines that are worth showing with it."""
+    """Return the error with which an engine's output ends, if any, and the lines that are worth showing with it."""
     tail = output[-lines:]
     for index in reversed(range(len(tail))):
         if match := _EXCEPTION.search(tail[index]):
@@ -60,13 +64,22 @@ def last_error(output: Sequence[str], lines: int = SHOWN_LINES) -> tuple[str, Se
 
 def output_says_out_of_memory(output: Sequence[str]) -> bool:
     """Only a line that begins with an error counts, since an engine that logs requests also shows users' prompts."""
-    return any(says_out_of_memory(match[1]) for line in output if (match := _ERROR_LINE.match(line)))
+    errors = filter(None, map(_ERROR_LINE.match, output))
+    return any(says_out_of_memory(error[1]) for error in errors)
 
 
 def end_of_daemon(daemon: DaemonView, whose: str) -> str:
-    """Its launcher's own error only says that a shard has ended, which is all there is if a signal did that."""
-    ended = next((found for line in daemon.output if (found := _SHARD_ENDED.search(line))), None)
+    """Say why a weight daemon has ended.
+
+    Its launcher's own error only says that a shard has ended, which is all there is if a signal did that.
+    """
+    shard_end = next(filter(None, map(_SHARD_ENDED.search, daemon.output)), None)
     error, _ = last_error([line for line in daemon.output if not _SHARD_ENDED.search(line)], len(daemon.output))
-    error = ended[0] if ended and (not error or re.search(r"[ \[]-\d", ended[0])) else error
-    said = f"the weight daemon of {whose} {daemon.ending}" + f": {error}" * bool(error)
-    return f"{said}\nIts log is in {daemon.log_path} on that node."
+    if shard_end:
+        by_signal = re.search(r"[ \[]-\d", shard_end[0])
+        if by_signal or not error:
+            error = shard_end[0]
+    message = f"the weight daemon of {whose} {daemon.ending}"
+    if error:
+        message += f": {error}"
+    return f"{message}\nIts log is in {daemon.log_path} on that node."

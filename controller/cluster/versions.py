@@ -10,16 +10,16 @@ def problem() -> str | None:
     oldest = next(need.removeprefix("ray>=") for need in needs if need.startswith("ray>="))
     way_out = f"Tidegate needs Ray {oldest} or later on every node: pip install 'ray[default]>={oldest}'"
     try:
-        found = importlib.metadata.version("ray")
+        installed = importlib.metadata.version("ray")
     except importlib.metadata.PackageNotFoundError:
         return f"{sys.executable} has no Ray. {way_out}"
-    return f"{sys.executable} has Ray {found}. {way_out}" if _release(found) < _release(oldest) else None
+    return f"{sys.executable} has Ray {installed}. {way_out}" if _release(installed) < _release(oldest) else None
 
 
 def _release(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)[:2]]
 
 
-if __name__ == "__main__" and (said := problem()):
-    print(f"error: {said}", file=sys.stderr)
+if __name__ == "__main__" and (message := problem()):
+    print(f"error: {message}", file=sys.stderr)
     sys.exit(2)

@@ -101,8 +101,8 @@ def test_only_a_kill_in_the_engines_own_cgroup_counts(tmp_path, counter, killed)
     ],
 )
 def test_the_engines_own_error_is_found_and_its_usage_text_is_not_shown(output, error, shown):
-    found, lines = last_error(output)
-    assert (found, list(lines)) == (error, output[-shown:])
+    last, lines = last_error(output)
+    assert (last, list(lines)) == (error, output[-shown:])
 
 
 def test_a_gpu_that_is_full_of_the_ranks_own_cache_has_not_run_out():

@@ -10,8 +10,8 @@ from tidegate.workers.node.interfaces import Interface, RdmaPort, rdma_ports
 
 
 def on(name, address, speed_mbps=0, is_up=True):
-    own = ipaddress.ip_interface(address)
-    return Interface(name, str(own.ip), str(own.network), speed_mbps, is_up)
+    parsed = ipaddress.ip_interface(address)
+    return Interface(name, str(parsed.ip), str(parsed.network), speed_mbps, is_up)
 
 
 def roce(device, interface):
@@ -33,15 +33,18 @@ def spark(number, *more, rdma=(), **others):
 
 
 def wired(hosts, env=None, placements=None, blocked=()):
-    def trial(wanted):
-        return [["No route to host" if address.startswith(blocked) else None for _, address in own] for own in wanted]
+    def test_connections(wanted):
+        return [
+            ["No route to host" if address.startswith(blocked) else None for _, address in targets]
+            for targets in wanted
+        ]
 
-    nodes = [Placement(**own) for own in placements or [{}] * len(hosts)]
-    return wire(hosts, nodes, env or {}, "VLLM_HOST_IP", trial)
+    nodes = [Placement(**keys) for keys in placements or [{}] * len(hosts)]
+    return wire(hosts, nodes, env or {}, "VLLM_HOST_IP", test_connections)
 
 
 def addresses(*arguments, **options):
-    return [own.address for own in wired(*arguments, **options)]
+    return [wiring.address for wiring in wired(*arguments, **options)]
 
 
 def test_the_cable_is_chosen_with_every_device_that_leads_to_another_host():
@@ -58,7 +61,7 @@ def test_a_ring_talks_over_the_common_network_and_keeps_its_devices():
             str(number), [*links, on("eth", f"192.0.2.{number + 1}/24")], spark(1).rdma, f"192.0.2.{number + 1}"
         )
 
-    assert [own.env for own in wired(list(map(corner, range(3))))] == [
+    assert [wiring.env for wiring in wired(list(map(corner, range(3))))] == [
         {GLOO: "eth", NCCL: "=eth", HCA: "=roce0:1,roce1:1"}
     ] * 3
 
@@ -72,9 +75,12 @@ def test_a_network_that_does_not_connect_is_passed_over_and_the_last_is_an_error
 def test_hosts_with_a_router_between_them_use_the_addresses_that_ssh_came_in_on():
     hosts = [
         Host(
-            own, [on("docker0", "172.17.0.1/16"), on("ib0", f"10.{own}.0.1/24"), on("e", f"10.{own}.1.1/24")], rdma, at
+            name,
+            [on("docker0", "172.17.0.1/16"), on("ib0", f"10.{name}.0.1/24"), on("e", f"10.{name}.1.1/24")],
+            rdma,
+            reached_at,
         )
-        for own, rdma, at in (("1", [roce("r", "ib0")], "10.1.1.1"), ("2", [roce("r", "ib0")], "10.2.1.1"))
+        for name, rdma, reached_at in (("1", [roce("r", "ib0")], "10.1.1.1"), ("2", [roce("r", "ib0")], "10.2.1.1"))
     ]
     first, second = wired(hosts)
     assert (first.address, second.address) == ("10.1.1.1", "10.2.1.1")
@@ -96,15 +102,18 @@ def test_the_operators_interface_wins_and_brings_the_address_along(env):
 
 def test_a_nodes_values_win_over_the_shared_ones_and_those_over_the_hosts_own():
     hosts = [spark(number, settings={HCA: "from-nccl-conf"}) for number in (1, 2)]
-    assert [own.env[HCA] for own in wired(hosts)] == ["from-nccl-conf"] * 2
-    assert [own.env[HCA] for own in wired(hosts, {HCA: "all"}, [{}, {"env": {HCA: "own"}}])] == ["all", "own"]
+    assert [wiring.env[HCA] for wiring in wired(hosts)] == ["from-nccl-conf"] * 2
+    assert [wiring.env[HCA] for wiring in wired(hosts, {HCA: "all"}, [{}, {"env": {HCA: "own"}}])] == ["all", "own"]
     assert addresses(hosts, placements=[{"env": {"VLLM_HOST_IP": "10.0.1.1"}}, {}]) == ["10.0.1.1", "10.0.1.2"]
 
 
 def test_a_placement_entry_goes_to_the_host_that_has_its_address():
     placements = [{"address": "two", "env": {"WHO": "2"}}, {"address": "203.0.113.1", "env": {"WHO": "1"}}]
     first, second = wired([spark(1), spark(2, resolved={"two": "192.0.2.2"})], placements=placements)
-    assert [(own.address, own.env["WHO"]) for own in (first, second)] == [("192.0.2.1", "1"), ("192.0.2.2", "2")]
+    assert [(wiring.address, wiring.env["WHO"]) for wiring in (first, second)] == [
+        ("192.0.2.1", "1"),
+        ("192.0.2.2", "2"),
+    ]
     assert "in place of placement's 203.0.113.1" in first.description
 
 

@@ -12,8 +12,8 @@ SPARK = NodeFacts((), "1.0.1", {"model.safetensors": 900}, 121 * GIB, 112 * GIB,
 
 
 def judged(floor_gib=4.84, limit_gib=None, cut_off=(), **second):
-    own = {"layout": Layout(2, nodes=2), "node_addresses": HOSTS, "device": "cuda"}
-    specs = [launch_spec(node_rank=n, limit_bytes=limit_gib and limit_gib * GIB, **own) for n in (0, 1)]
+    shared = {"layout": Layout(2, nodes=2), "node_addresses": HOSTS, "device": "cuda"}
+    specs = [launch_spec(node_rank=node, limit_bytes=limit_gib and limit_gib * GIB, **shared) for node in (0, 1)]
     return problems(specs, [SPARK, dataclasses.replace(SPARK, **second)], [{}, dict(cut_off)], int(floor_gib * GIB))
 
 
@@ -26,8 +26,10 @@ def test_rays_memory_monitor_on_any_one_unified_node_is_an_error_with_the_settin
 
 
 def test_nodes_that_differ_or_cannot_connect_are_all_named():
-    found = judged(engine_version="1.0.0", model_files={"model.safetensors": 17}, cut_off={HOSTS[0]: "192.0.2.1:9: x"})
-    assert [problem.partition(";")[0] for problem in found] == [
+    problems = judged(
+        engine_version="1.0.0", model_files={"model.safetensors": 17}, cut_off={HOSTS[0]: "192.0.2.1:9: x"}
+    )
+    assert [problem.partition(";")[0] for problem in problems] == [
         "node 192.0.2.2: it has sglang 1.0.0, and 192.0.2.1 has 1.0.1",
         "node 192.0.2.2: model: model.safetensors has 17 bytes here and 900 on 192.0.2.1",
         "node 192.0.2.2: it cannot connect to 192.0.2.1:9: x",
@@ -43,8 +45,12 @@ def test_weights_that_a_unified_node_cannot_hold_are_refused_before_they_load():
 
 def test_images_under_one_tag_are_compared_by_their_layers_and_not_by_their_ids():
     def with_second(image):
-        specs = [launch_spec(node_rank=n, node_addresses=HOSTS, container=ContainerSpec("fork:1")) for n in (0, 1)]
-        facts = [dataclasses.replace(SPARK, image=one) for one in (Image("1", "arm64", ("a", "b")), image)]
+        specs = [
+            launch_spec(node_rank=node, node_addresses=HOSTS, container=ContainerSpec("fork:1")) for node in (0, 1)
+        ]
+        facts = [
+            dataclasses.replace(SPARK, image=node_image) for node_image in (Image("1", "arm64", ("a", "b")), image)
+        ]
         return problems(specs, facts, [{}, {}], GIB)
 
     assert with_second(Image("2", "arm64", ("a", "b"))) == with_second(Image("2", "amd64", ("c",))) == []
