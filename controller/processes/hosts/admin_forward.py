@@ -22,7 +22,8 @@ def forwarding(address: Address) -> Iterator[list[str]]:
     """Listen at that address, and yield the options with which `ssh` leads on to the same one on the host."""
     # A socket's path must be short.
     with tempfile.TemporaryDirectory(prefix="tidegate-admin-", dir="/tmp") as folder:
-        path, listener = f"{folder}/socket", network.listen_on(address)
+        path = f"{folder}/socket"
+        listener = network.listen_on(address)
         threading.Thread(target=_accept, args=(listener, path), daemon=True).start()
         yield ["-oStreamLocalBindUnlink=yes", f"-L{path}:{address}"]
 

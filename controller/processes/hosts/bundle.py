@@ -36,27 +36,31 @@ def needed_bytes(survey: Survey) -> int:
 
 
 def install(shells: Mapping[str, Shell], surveys: Mapping[str, Survey]) -> None:
-    """No host gets anything until all that is needed is at hand."""
-    bundles, problems, called_off = {}, [], threading.Event()
+    """Put Tidegate on every host. No host gets anything until all that is needed is at hand."""
+    bundles = {}
+    problems = []
+    called_off = threading.Event()
     with contextlib.ExitStack() as stack:
-        for platform in {own.platform for own in surveys.values()}:
+        for platform in {survey.platform for survey in surveys.values()}:
             try:
                 bundles[platform] = stack.enter_context(_files_for(platform))
             except Refusal as refusal:
-                problems += [f"{host}: {refusal}" for host, own in surveys.items() if own.platform == platform]
+                problems += [f"{host}: {refusal}" for host, survey in surveys.items() if survey.platform == platform]
         if problems:
             raise Refusal(*problems)
         pool = stack.enter_context(ThreadPoolExecutor(16))
         stack.callback(called_off.set)  # by Ctrl-C
         sent = [
-            pool.submit(_send, bundles[own.platform], shells[host], own, called_off) for host, own in surveys.items()
+            pool.submit(_send, bundles[survey.platform], shells[host], survey, called_off)
+            for host, survey in surveys.items()
         ]
-        if problems := [problem for one in sent if (problem := one.result())]:
+        problems = list(filter(None, (sending.result() for sending in sent)))
+        if problems:
             raise TidegateError("\n".join(problems))
 
 
 def _send(files: Files, shell: Shell, survey: Survey, called_off: threading.Event) -> str | None:
-    """Returns what went wrong."""
+    """Send the files to one host, and return what went wrong."""
     session = shell.run_modules([survey.python], orders, unpacking)
     try:
         session.send(str(folder_on(survey)))
@@ -72,28 +76,29 @@ def _send(files: Files, shell: Shell, survey: Survey, called_off: threading.Even
             archive.addfile(tarfile.TarInfo(unpacking.LAST_MEMBER))
         done = session.answer()
     finally:
-        said = session.close()
-    return None if done else f"{shell.host}: cannot put Tidegate into {survey.cache}: {said}"
+        error = session.close()
+    return None if done else f"{shell.host}: cannot put Tidegate into {survey.cache}: {error}"
 
 
 def folder_on(survey: Survey) -> Path:
-    """Another one for any other code, library or interpreter, so that a running deployment keeps its own."""
-    return Path(
-        survey.cache, hashlib.sha256(repr((_digest(), survey.python, survey.platform)).encode()).hexdigest()[:12]
-    )
+    """The folder differs for any other code, library or interpreter, so that a running deployment keeps its own."""
+    digest = hashlib.sha256(repr((_digest(), survey.python, survey.platform)).encode()).hexdigest()
+    return Path(survey.cache, digest[:12])
 
 
 @contextlib.contextmanager
 def _files_for(platform: Platform) -> Iterator[Files]:
-    """This machine's own libraries if they fit that platform, or else pip's builds of the same releases."""
-    own, libraries = Platform.own(), _libraries().values()
-    if own.abi == platform.abi and _minor(own.glibc) <= _minor(platform.glibc) and all(one.files for one in libraries):
+    """Yield this machine's own libraries if they fit that platform, or else pip's builds of the same releases."""
+    local = Platform.own()
+    libraries = _libraries().values()
+    fits_platform = local.abi == platform.abi and _minor(local.glibc) <= _minor(platform.glibc)
+    if fits_platform and all(library.files for library in libraries):
         paths = {str(path): Path(path.locate()) for library in libraries for path in library.files or ()}
-        yield _own_files() | {name: path for name, path in paths.items() if _is_wanted(name, path)}
+        yield _tidegate_files() | {name: path for name, path in paths.items() if _is_wanted(name, path)}
         return
     with tempfile.TemporaryDirectory(prefix="tidegate-pip-") as scratch:
         _download(platform, scratch)
-        yield _own_files() | _files_in(Path(scratch), "")
+        yield _tidegate_files() | _files_in(Path(scratch), "")
 
 
 def _download(platform: Platform, folder: str) -> None:
@@ -114,22 +119,22 @@ def _download(platform: Platform, folder: str) -> None:
 
     wanted = [f"{need.name}=={_libraries()[canonicalize_name(need.name)].version}" for need in _needs("tidegate")]
     with tempfile.TemporaryDirectory(prefix="tidegate-pip-") as wheels:
-        # In two steps, since `install` holds a release against its own Python's version.
+        # This takes two steps, since `install` checks a release against its own Python's version.
         pip("download", f"--dest={wheels}", *wanted)
-        found = map(str, Path(wheels).iterdir())
-        pip("install", "--no-deps", "--no-compile", "--ignore-requires-python", f"--target={folder}", *found)
+        paths = map(str, Path(wheels).iterdir())
+        pip("install", "--no-deps", "--no-compile", "--ignore-requires-python", f"--target={folder}", *paths)
 
 
 @functools.cache
 def _digest() -> str:
-    digest = hashlib.sha256(repr(sorted((name, own.version) for name, own in _libraries().items())).encode())
-    for name, path in sorted(_own_files().items()):
+    digest = hashlib.sha256(repr(sorted((name, library.version) for name, library in _libraries().items())).encode())
+    for name, path in sorted(_tidegate_files().items()):
         digest.update(name.encode() + path.read_bytes())
     return digest.hexdigest()
 
 
-def _own_files() -> dict[str, Path]:
-    """From where they are imported: an editable install lists none of them."""
+def _tidegate_files() -> dict[str, Path]:
+    """Take the files from where they are imported, since an editable install lists none of them."""
     installed = importlib.metadata.files("tidegate") or ()
     files = {str(path): Path(path.locate()) for path in installed if path.match("*.dist-info/METADATA")}
     for package in (tidegate.adapters, tidegate.controller, tidegate.workers):
@@ -148,17 +153,22 @@ def _is_wanted(name: str, path: Path) -> bool:
 
 @functools.cache
 def _libraries() -> dict[str, importlib.metadata.Distribution]:
-    found, seen, wanted = {}, set(), list(_needs("tidegate"))
+    libraries: dict[str, importlib.metadata.Distribution] = {}
+    seen = set()
+    wanted = list(_needs("tidegate"))
     while wanted:
         need = wanted.pop()
-        if (key := (canonicalize_name(need.name), *sorted(need.extras))) not in seen:
-            seen.add(key)
-            try:
-                found[key[0]] = importlib.metadata.distribution(need.name)
-            except importlib.metadata.PackageNotFoundError:
-                raise Refusal(f"--hosts sends this machine's libraries, and {need.name} is not installed") from None
-            wanted += _needs(need.name, *need.extras)
-    return found
+        name = canonicalize_name(need.name)
+        with_extras = (name, *sorted(need.extras))
+        if with_extras in seen:
+            continue
+        seen.add(with_extras)
+        try:
+            libraries[name] = importlib.metadata.distribution(need.name)
+        except importlib.metadata.PackageNotFoundError:
+            raise Refusal(f"--hosts sends this machine's libraries, and {need.name} is not installed") from None
+        wanted += _needs(need.name, *need.extras)
+    return libraries
 
 
 def _needs(name: str, *extras: str) -> Iterator[Requirement]:

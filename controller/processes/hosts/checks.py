@@ -10,39 +10,44 @@ from tidegate.controller.processes.hosts.survey import Survey
 
 
 def problems(request: Request, surveys: Mapping[str, Survey], needed_bytes: Mapping[str, int]) -> Iterator[str]:
-    """Of the hosts that have answered."""
-    config, hosts_by_identity = request.config, dict[str, str]()
-    wants_gpus = config.device == "cuda" or (config.device is None and any(own.gpus for own in surveys.values()))
-    for host, own in surveys.items():
-        said, (first_host, first) = list(own.problems), next(iter(surveys.items()))
-        if (twin := hosts_by_identity.setdefault(own.identity, host)) != host:
-            said.append(f"it is the same machine as {twin}")
-        if own.running is not None:
-            said.append(f"it still runs a part of {config.deployment_name}; to end that, {way_to_end(own)}")
-        if own.platform.python != first.platform.python:
-            versions = f"it has Python {own.platform.python}, and {first_host} has {first.platform.python}"
-            said.append(f"{versions}; Ray needs the same on all")
-        if own.free_bytes < needed_bytes[host]:
-            room = f"{own.cache} has {show_bytes(own.free_bytes)} free"
-            said.append(f"{room}, and Tidegate needs {show_bytes(needed_bytes[host])} there")
-        if wants_gpus and own.gpus is not None and own.gpus < config.layout.ranks_per_node:
-            said.append(f"its {config.layout.ranks_per_node} ranks need a GPU each, and it has {own.gpus}")
-        if config.python and request.pythons and not own.engine_pythons:
-            said.append(f"python: {request.pythons[0]} is missing there, or has no {config.engine}")
-        elif request.pythons and not (config.python or engine_python(request, surveys) or own.has_installed_engine):
+    """Yield the problems of the hosts that have answered."""
+    config = request.config
+    hosts_by_identity: dict[str, str] = {}
+    wants_gpus = config.device == "cuda" or (config.device is None and any(survey.gpus for survey in surveys.values()))
+    for host, survey in surveys.items():
+        host_problems = list(survey.problems)
+        first_host, first = next(iter(surveys.items()))
+        if (twin := hosts_by_identity.setdefault(survey.identity, host)) != host:
+            host_problems.append(f"it is the same machine as {twin}")
+        if survey.running is not None:
+            host_problems.append(f"it still runs a part of {config.deployment_name}; to end that, {way_to_end(survey)}")
+        if survey.platform.python != first.platform.python:
+            versions = f"it has Python {survey.platform.python}, and {first_host} has {first.platform.python}"
+            host_problems.append(f"{versions}; Ray needs the same on all")
+        if survey.free_bytes < needed_bytes[host]:
+            free_space = f"{survey.cache} has {show_bytes(survey.free_bytes)} free"
+            host_problems.append(f"{free_space}, and Tidegate needs {show_bytes(needed_bytes[host])} there")
+        if wants_gpus and survey.gpus is not None and survey.gpus < config.layout.ranks_per_node:
+            host_problems.append(f"its {config.layout.ranks_per_node} ranks need a GPU each, and it has {survey.gpus}")
+        if config.python and request.pythons and not survey.engine_pythons:
+            host_problems.append(f"python: {request.pythons[0]} is missing there, or has no {config.engine}")
+        elif request.pythons and not (config.python or engine_python(request, surveys) or survey.has_installed_engine):
             lack = (
                 f"no interpreter has {config.engine} on all hosts"
-                if own.engine_pythons
+                if survey.engine_pythons
                 else f"it has no {config.engine}"
             )
-            said.append(f"{lack}; set `python` or `container`, or run `tidegate install-engine` there")
-        yield from (f"{host}: {problem}" for problem in said)
+            host_problems.append(f"{lack}; set `python` or `container`, or run `tidegate install-engine` there")
+        yield from (f"{host}: {problem}" for problem in host_problems)
 
 
 def engine_python(request: Request, surveys: Mapping[str, Survey]) -> str | None:
-    return next((own for own in request.pythons if all(own in host.engine_pythons for host in surveys.values())), None)
+    for python in request.pythons:
+        if all(python in survey.engine_pythons for survey in surveys.values()):
+            return python
+    return None
 
 
 def way_to_end(survey: Survey) -> str:
-    """In words that hold for the orders of any version."""
+    """Say how to end a deployment there, in words that are true for the orders of any version."""
     return f"run this there: echo >> {shlex.quote(str(PurePath(survey.run_folder, 'stops')))}"

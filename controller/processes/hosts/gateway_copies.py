@@ -52,7 +52,8 @@ def write(host_folder: Path, contents: Mapping[str, bytes]) -> None:
     for name, content in contents.items():
         path = host_folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        (part := path.with_name(f".{os.getpid()}.part")).touch(mode=0o600)
+        part = path.with_name(f".{os.getpid()}.part")
+        part.touch(mode=0o600)
         part.write_bytes(content)
         part.replace(path)
 
@@ -64,9 +65,11 @@ def refresh(document: dict[str, Any], folder: Path, sent: Mapping[str, bytes], o
     """
     if not orders.copies_gateway_files:
         return document
-    document, host_folder = copy.deepcopy(document), run_folder(orders.name)
+    document = copy.deepcopy(document)
+    host_folder = run_folder(orders.name)
     for section, key in places(document):
-        if (path := str(section[key]).strip()) in sent:
+        path = str(section[key]).strip()
+        if path in sent:
             write(host_folder, {_name(path, folder): sent[path]})
             section[key] = str(host_folder / _name(path, folder))
     return document

@@ -13,10 +13,10 @@ _HOST_PATH_FLAGS = ("-v", "--volume", "--mount", "--env-file")
 
 
 def is_foreign(home: str, surveys: Sequence[Survey]) -> bool:
-    """Not if any host has it as a shared folder, beside a home of its own."""
-    return all(own.home == home or not own.has_our_home for own in surveys) and not all(
-        own.has_our_home for own in surveys
-    )
+    """Tell whether some host lacks that home. It is not foreign if any host shares it, beside a home of its own."""
+    is_shared = any(survey.has_our_home and survey.home != home for survey in surveys)
+    is_everywhere = all(survey.has_our_home for survey in surveys)
+    return not (is_shared or is_everywhere)
 
 
 def moved(path: str, home: str, new_home: str) -> str:
@@ -24,13 +24,13 @@ def moved(path: str, home: str, new_home: str) -> str:
 
 
 def moved_env(env: Mapping[str, str], home: str, new_home: str) -> dict[str, str]:
-    """Those that change."""
+    """Return the variables that change with the home."""
     new = {name: ":".join(moved(part, home, new_home) for part in value.split(":")) for name, value in env.items()}
     return {name: value for name, value in new.items() if value != env[name]}
 
 
 def host_env(config: Config, env: Mapping[str, str]) -> Mapping[str, str]:
-    """The variables whose paths are on the host. For a container, those are the hub's folders that Tidegate mounts."""
+    """Return the variables whose paths are on the host. For a container, those are the hub's mounted folders."""
     if config.container is None:
         return env
     args = read_args(config.container.args, Path("/"))
@@ -38,7 +38,7 @@ def host_env(config: Config, env: Mapping[str, str]) -> Mapping[str, str]:
 
 
 def moved_keys(config: Config, home: str) -> dict[str, Any]:
-    """The keys that name something on a host, with `~` for that home. A container's own paths stay."""
+    """Return the keys that name something on a host, with `~` for that home. A container's own paths stay."""
     paths = {"model": config.model, "python": config.python, "state_dir": config.state_dir}
     keys: dict[str, Any] = {}
     if container := config.container:

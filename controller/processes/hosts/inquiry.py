@@ -23,7 +23,8 @@ _NAMES = ("python3", *(f"python3.{minor}" for minor in range(11, 16)))
 
 class Inquiry:
     def __init__(self, request: Request) -> None:
-        self._request, self._sessions = request, dict[str, Session]()
+        self._request = request
+        self._sessions: dict[str, Session] = {}
         self.shells = {host: Shell(host) for host in request.hosts}
         self.surveys: dict[str, Survey] = {}  # of those that have answered, in order
         self.problems: list[str] = []
@@ -31,15 +32,16 @@ class Inquiry:
     def __enter__(self) -> Self:
         try:
             answers = self._survey(self._request.hosts)
-            own = [host for host, answer in answers.items() if answer is None and self._needs_no_ssh(host)]
-            self.shells |= {host: Shell(host, direct=True) for host in own}
-            for host, answer in self._on_one_python(answers | self._survey(own)).items():
+            local_hosts = [host for host, answer in answers.items() if answer is None and self._needs_no_ssh(host)]
+            self.shells |= {host: Shell(host, direct=True) for host in local_hosts}
+            for host, answer in self._on_one_python(answers | self._survey(local_hosts)).items():
                 if answer is not None:
                     self.surveys[host] = TypeAdapter(Survey).validate_python(answer)
                     continue
-                said = self._sessions[host].close()
-                hint = f" (`ssh {host}` must work without asking anything)" * self._sessions[host].ssh_failed
-                self.problems.append(f"{host}: {said}{hint}")
+                problem = f"{host}: {self._sessions[host].close()}"
+                if self._sessions[host].ssh_failed:
+                    problem += f" (`ssh {host}` must work without asking anything)"
+                self.problems.append(problem)
         except BaseException:
             self.__exit__()
             raise
@@ -50,12 +52,14 @@ class Inquiry:
             session.close(timeout_s=2)
 
     def faults(self, wanted: Sequence[Sequence[tuple[int, str]]]) -> list[list[str | None]]:
-        """For each host, and each other host and address that it is to try: why it cannot connect."""
-        ports = [own.ports[0] for own in self.surveys.values()]
+        """Have each host try the other hosts and addresses that it is given, and return why each connection failed."""
+        ports = [host.ports[0] for host in self.surveys.values()]
         for session, targets in zip(self._sessions.values(), wanted, strict=True):
             session.send([(address, ports[index]) for index, address in targets])
         answers = [session.answer() for session in self._sessions.values()]
-        return [own or ["the SSH link broke"] * len(targets) for own, targets in zip(answers, wanted, strict=True)]
+        return [
+            answer or ["the SSH link broke"] * len(targets) for answer, targets in zip(answers, wanted, strict=True)
+        ]
 
     def _on_one_python(self, answers: dict[str, Any]) -> dict[str, Any]:
         """Hosts that have each taken their best Python may have another in common."""
@@ -76,12 +80,12 @@ class Inquiry:
         return {host: self._sessions[host].answer() for host in hosts}
 
     def _needs_no_ssh(self, host: str) -> bool:
-        """Whether SSH has failed to reach what is only this user on this machine."""
+        """Tell whether SSH has failed to reach what is only this user on this machine."""
         self._sessions[host].close()
         if not self._sessions[host].ssh_failed:
             return False
-        said = subprocess.run(self.shells[host].ssh("-G"), stdin=subprocess.DEVNULL, capture_output=True, text=True)
-        settings = dict(line.partition(" ")[::2] for line in said.stdout.splitlines())
+        done = subprocess.run(self.shells[host].ssh("-G"), stdin=subprocess.DEVNULL, capture_output=True, text=True)
+        settings = dict(line.partition(" ")[::2] for line in done.stdout.splitlines())
         if (settings.get("user"), settings.get("port")) != (getpass.getuser(), "22"):
             return False
         with contextlib.suppress(OSError, UnicodeError):

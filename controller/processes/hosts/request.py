@@ -42,7 +42,7 @@ class Request:
 
     @property
     def env(self) -> dict[str, str]:
-        """The operator's variables for all nodes."""
+        """Return the operator's variables for all nodes."""
         container = self.config.container
         return (read_args(container.args, self.folder).variables if container else {}) | self.config.env
 
@@ -53,15 +53,18 @@ class Request:
 
     @property
     def pythons(self) -> list[str]:
-        """Those that may have the engine, the best first."""
+        """Return the interpreters that may have the engine, the best first."""
         if self.config.container:
             return []
         if python := self.config.python:
             return [self._on_hosts(python) if "/" in python else python]
-        return [*([sys.executable] if importlib.util.find_spec(self.config.engine) else []), "python3"]
+        if importlib.util.find_spec(self.config.engine):
+            return [sys.executable, "python3"]
+        return ["python3"]
 
     def questions(self, index: int) -> Questions:
-        config, container = self.config, self.config.container
+        config = self.config
+        container = config.container
         env = config.env | self.placements[index].env
         return Questions(
             name=config.deployment_name,
@@ -74,17 +77,19 @@ class Request:
             runtimes=[container.runtime] if container and container.runtime else ["docker", "podman"],
             model_folder=self._model_folder(),
             state_folder=self._on_hosts(config.state_dir) if config.state_dir else None,
-            listeners={key: (own.host, own.port) for key, own in self.listeners.items() if index == 0},
+            listeners={key: (address.host, address.port) for key, address in self.listeners.items() if index == 0},
             names=[node.address for node in self.placements if node.address],
         )
 
     def with_files(self, run_folder: str) -> tuple[dict[str, Any], dict[str, str]]:
-        """The document, pointing to copies of this machine's files in that folder, and their contents."""
-        document, files = copy.deepcopy(self.document), dict[str, str]()
+        """Return the document, pointing to copies of this machine's files in that folder, and their contents."""
+        document = copy.deepcopy(self.document)
+        files: dict[str, str] = {}
         admin = document.get("admin") or {}
         places = [(adapter, "file") for adapter in document.get("adapters") or ()]
         places += [(admin, "token_file"), (admin.get("tls") or {}, "cert_file"), (admin.get("tls") or {}, "key_file")]
-        for section, key, path in [(own, key, str(own[key]).strip()) for own, key in places if own.get(key)]:
+        paths = [(section, key, str(section[key]).strip()) for section, key in places if section.get(key)]
+        for section, key, path in paths:
             name = f"files/{len(files)}/{Path(path).name}"
             files[name] = base64.b64encode(read_file(locate(path, self.folder), key)).decode()
             section[key] = f"{run_folder}/{name}"
@@ -94,13 +99,14 @@ class Request:
         return hashlib.sha256(repr((self.config, self.with_files("")[1])).encode()).hexdigest()
 
     def _model_folder(self) -> str | None:
-        """None for a model on the hub, and for one that may be in the image."""
-        model, container = self.config.model, self.config.container
-        if container:
+        """Return None for a model on the hub, and for one that may be in the image."""
+        model = self.config.model
+        if container := self.config.container:
             mount = read_args(container.args, self.folder).on_host(model) if model.startswith("/") else None
-            home, typed = str(Path.home()), " ".join(container.args)
             if mount is None:
                 return None
+            home = str(Path.home())
+            typed = " ".join(container.args)
             return homes.moved(str(mount), home, "~") if "~" in typed and home not in typed else str(mount)
         is_folder = model.startswith(("/", ".", "~")) or os.path.isdir(self.folder / model)  # noqa: PTH112
         return self._on_hosts(model) if is_folder else None
@@ -119,8 +125,8 @@ def read_request(source: Source, hosts_option: str, note: Callable[[str], None])
     except Refusal as refusal:
         problems = refusal.problems
     # These two need be only on the hosts.
-    own = [problem for problem in problems if not problem.startswith(("model: ", "python: "))]
-    return Request(hosts, parse_config(document), document, folder, own)
+    local_problems = [problem for problem in problems if not problem.startswith(("model: ", "python: "))]
+    return Request(hosts, parse_config(document), document, folder, local_problems)
 
 
 def parse_hosts(option: str) -> list[str]:
@@ -134,23 +140,24 @@ def parse_hosts(option: str) -> list[str]:
 
 
 def fit_to_hosts(document: dict[str, Any], folder: str, orders: Orders) -> tuple[dict[str, Any], str]:
-    """A spread document and its folder, with what was found on the hosts. The operator's own values win."""
-    config, home = parse_config(document), orders.foreign_home
+    """Return a spread document and its folder, with what was found on the hosts. The operator's own values win."""
+    config = parse_config(document)
+    home = orders.foreign_home
     rest = list(config.placement or [Placement()] * len(orders.addresses))
     named = [_take(rest, address) for address in orders.stated_addresses]
     stated = [node or rest.pop(0) for node in named]
     shared = (read_args(config.container.args, Path(folder)).variables if config.container else {}) | config.env
-    nodes: list[dict[str, Any]] = [
-        {"address": address, "env": {name: value for name, value in found.items() if name not in shared} | node.env}
-        for address, found, node in zip(orders.addresses, orders.found_env, stated, strict=True)
-    ]
+    nodes: list[dict[str, Any]] = []
+    for address, host_env, placement in zip(orders.addresses, orders.found_env, stated, strict=True):
+        env = {name: value for name, value in host_env.items() if name not in shared}
+        nodes.append({"address": address, "env": env | placement.env})
     document = document | {"placement": nodes}
     if not (config.python or config.container) and config.engine in orders.found_pythons:
         document["python"] = orders.found_pythons[config.engine]
     if home:
         document |= homes.moved_keys(parse_config(document), home)
-        for node, own_home in zip(nodes, orders.homes, strict=True):
-            node["env"] |= homes.moved_env(homes.host_env(config, config.env | node["env"]), home, own_home)
+        for node, host_home in zip(nodes, orders.homes, strict=True):
+            node["env"] |= homes.moved_env(homes.host_env(config, config.env | node["env"]), home, host_home)
         folder = homes.moved(folder, home, orders.homes[0])
     for node in nodes:
         node["env"] = {name: references.escape(value) for name, value in node["env"].items()}
@@ -158,23 +165,30 @@ def fit_to_hosts(document: dict[str, Any], folder: str, orders: Orders) -> tuple
 
 
 def _take(nodes: list[Placement], address: str | None) -> Placement | None:
-    return next((nodes.pop(index) for index, node in enumerate(nodes) if address and node.address == address), None)
+    for index, node in enumerate(nodes):
+        if address and node.address == address:
+            return nodes.pop(index)
+    return None
 
 
 def admin_by_names(config: Config) -> list[str]:
-    """What stays of the `admin` section when its files are copied to a host."""
+    """Return what stays of the `admin` section when its files are copied to a host."""
     admin = config.admin
-    files = [admin.token_file, *((admin.tls.cert_file, admin.tls.key_file) if admin.tls else ())]
+    files = [admin.token_file]
+    if admin.tls:
+        files += [admin.tls.cert_file, admin.tls.key_file]
     return [str(admin.listen), *(Path(file or "").name for file in files)]
 
 
 def spread(config: Config, document: dict[str, Any], count: int) -> dict[str, Any]:
-    """The document with a node for each host. A config that states no count takes any that divides its ranks."""
-    named = f"--hosts names {count} host{'s' * (count > 1)}"
+    """Return the document with a node for each host. A config that states no count takes any that divides its ranks."""
+    named = f"--hosts names {count} {'hosts' if count > 1 else 'host'}"
     if "nodes" in config.parallel.model_fields_set and config.parallel.nodes != count:
         raise Refusal(f"{named}, and parallel.nodes is {config.parallel.nodes}")
     if config.placement and len(config.placement) != count:
         raise Refusal(f"{named}, and placement lists {len(config.placement)}")
-    if (ranks := config.layout.world_size) % count:
-        raise Refusal(f"{named}, and the layout's {ranks} rank{'s' * (ranks > 1)} cannot be shared evenly among them")
+    ranks = config.layout.world_size
+    if ranks % count:
+        noun = "ranks" if ranks > 1 else "rank"
+        raise Refusal(f"{named}, and the layout's {ranks} {noun} cannot be shared evenly among them")
     return document | {"parallel": (document.get("parallel") or {}) | {"nodes": count}}

@@ -43,7 +43,7 @@ _FIRST_PYTHON = (
 
 
 def port_forward(address: Address) -> str:
-    """The option that leads from that address on this machine to the same one on the host."""
+    """Return the option that leads from that address on this machine to the same one on the host."""
     return f"-L{address}:{address}"
 
 
@@ -61,7 +61,7 @@ class Shell:
         return Session([*self.ssh(*forwards), shlex.join(command)], os.environ)
 
     def run_modules(self, pythons: Sequence[str], *modules: ModuleType) -> "Session":
-        """With the first of those interpreters that will do. Calls `main` of the last module, and writes no file."""
+        """Call `main` of the last module, with the first of those interpreters that will do. This writes no file."""
         loader = "import json, sys; exec(json.loads(sys.stdin.buffer.readline()))"
         session = self.start(["sh", "-c", _FIRST_PYTHON, "sh", loader, *pythons])
         session.send(_RUN_SOURCES)
@@ -69,7 +69,7 @@ class Shell:
         return session
 
     def cancel(self, forwards: Sequence[str]) -> None:
-        """A master of the operator's would keep them open."""
+        """Close those forwards, which a master of the operator's would keep open."""
         if forwards:
             subprocess.run(self.ssh("-Ocancel", *forwards), stdin=subprocess.DEVNULL, capture_output=True)
 
@@ -104,8 +104,9 @@ class Session:
                 yield json.loads(message)
 
     def answer(self) -> Any:
-        """None if the session has ended."""
-        (timer := threading.Timer(ANSWER_TIMEOUT_S, self._give_up)).start()
+        """Return the next message, or None if the session has ended."""
+        timer = threading.Timer(ANSWER_TIMEOUT_S, self._give_up)
+        timer.start()
         try:
             return next(self.messages(), None)
         finally:
@@ -121,8 +122,8 @@ class Session:
             self._process.kill()
             self._process.wait()
         self._errors.seek(0)
-        said = [line.strip() for line in self._errors if line.strip()]
-        return " ".join(said[-2:]) or f"its session ended with status {self._process.returncode}"
+        lines = [line.strip() for line in self._errors if line.strip()]
+        return " ".join(lines[-2:]) or f"its session ended with status {self._process.returncode}"
 
     @property
     def ssh_failed(self) -> bool:

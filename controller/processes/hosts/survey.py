@@ -78,7 +78,7 @@ class Survey:
 
 
 def identity() -> str:
-    """The same for two processes that share their loopback."""
+    """Return a text that is the same for two processes that share their loopback."""
     return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {Path('/proc/self/ns/net').readlink()}"
 
 
@@ -94,11 +94,13 @@ def main() -> None:
 
 
 def _survey(asked: Questions, ports: list[int]) -> Survey:
-    home, folder = Path.home(), run_folder(asked.name)
+    home = Path.home()
+    folder = run_folder(asked.name)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache", "tidegate")
     states = Path(os.environ.get("XDG_STATE_HOME") or home / ".local/state", "tidegate")
     state = Path(_expanded(asked.state_folder, asked) if asked.state_folder else states, asked.name)
-    problems, running, resolved = [], None, {}
+    problems = []
+    running = None
     try:
         if is_held(open_folder(folder)):
             running = json.loads((folder / "orders").read_bytes())
@@ -109,11 +111,13 @@ def _survey(asked: Questions, ports: list[int]) -> Survey:
     for what, path in {"its cache": cache / "hosts", "state_dir": state, "its temporary files": folder}.items():
         if not (_nearest(path).is_dir() and os.access(_nearest(path), os.W_OK | os.X_OK)):
             problems.append(f"{what}: cannot write to {path}")
+    resolved = {}
     for name in asked.names:
         with contextlib.suppress(OSError, UnicodeError):
             resolved[name] = socket.gethostbyname(name)
     paths = {name: ":".join(_expanded(part, asked) for part in value.split(":")) for name, value in asked.env.items()}
-    env, listing = {**os.environ, **paths}, _output(["nvidia-smi", "-L"])
+    env = {**os.environ, **paths}
+    listing = _output(["nvidia-smi", "-L"])
     return Survey(
         identity=identity(),
         platform=Platform.own(),
@@ -132,7 +136,7 @@ def _survey(asked: Questions, ports: list[int]) -> Survey:
             if _output([_expanded(python, asked), "-P", "-c", _HAS_MODULE, asked.engine], env) is not None
         ],
         has_installed_engine=any(cache.glob(f"engines/{asked.engine}-*/.complete")),
-        gpus=None if listing is None else sum(line.startswith("GPU") for line in listing.splitlines()),
+        gpus=None if listing is None else len([line for line in listing.splitlines() if line.startswith("GPU")]),
         interfaces=interfaces(),
         rdma=rdma_ports(),
         reached_at=next(iter(os.environ.get("SSH_CONNECTION", "").split()[2:]), None),
@@ -147,15 +151,15 @@ def _lacks(asked: Questions) -> Iterator[str]:
     runtimes = list(filter(shutil.which, asked.runtimes))
     if asked.image and not runtimes:
         yield f"container: it has no {' or '.join(asked.runtimes)} on its PATH"
-    elif asked.image and all(_output([own, "image", "inspect", asked.image]) is None for own in runtimes):
-        if working := [own for own in runtimes if _output([own, "info"]) is not None]:
+    elif asked.image and all(_output([runtime, "image", "inspect", asked.image]) is None for runtime in runtimes):
+        if working := [runtime for runtime in runtimes if _output([runtime, "info"]) is not None]:
             yield f"container: it has no image {asked.image}; run `{working[0]} pull {asked.image}` there"
         else:
             yield f"container: `{runtimes[0]} info` fails for this user; run that there to see why"
-    if asked.model_folder and not os.access(
-        config := Path(_expanded(asked.model_folder, asked), "config.json"), os.R_OK
-    ):
-        yield f"model: cannot read {config}"
+    if asked.model_folder:
+        config = Path(_expanded(asked.model_folder, asked), "config.json")
+        if not os.access(config, os.R_OK):
+            yield f"model: cannot read {config}"
     for key, (host, port) in asked.listeners.items():
         try:
             socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
@@ -184,7 +188,7 @@ def _fault(target: tuple[str, int]) -> str | None:
 
 
 def _output(command: list[str], env: dict[str, str] | None = None) -> str | None:
-    """None if it fails."""
+    """Return the command's output, or None if it fails."""
     try:
         return subprocess.check_output(
             command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=env, timeout=COMMAND_TIMEOUT_S
@@ -200,4 +204,4 @@ def _expanded(path: str, asked: Questions) -> str:
 
 
 def _nearest(path: Path) -> Path:
-    return next(own for own in (path, *path.parents) if os.path.exists(own))  # noqa: PTH110 (Path.exists may raise)
+    return next(filter(os.path.exists, (path, *path.parents)))  # Path.exists may raise

@@ -13,7 +13,7 @@ from pathlib import Path
 from tidegate.controller.processes.hosts.orders import say
 
 LAST_MEMBER = "tidegate-complete"  # an archive that is cut between two files looks whole
-_TRIAL = "import ray.scripts.scripts, tidegate.controller.processes.controller"
+_IMPORT_CHECK = "import ray.scripts.scripts, tidegate.controller.processes.controller"
 
 
 def main() -> None:
@@ -21,14 +21,15 @@ def main() -> None:
     final.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=final.parent) as scratch:
         # With an environment of its own it needs no PYTHONPATH, which the engine would inherit.
-        venv.create(root := Path(scratch, "env"), symlinks=True)
+        root = Path(scratch, "env")
+        venv.create(root, symlinks=True)
         site = Path(sysconfig.get_path("purelib", "venv", {"base": str(root)}))
         with tarfile.open(fileobj=sys.stdin.buffer, mode="r|") as archive:
             archive.extractall(site)
         (site / LAST_MEMBER).unlink()
-        trial = subprocess.run([root / "bin/python", "-I", "-c", _TRIAL], capture_output=True, errors="replace")
-        if trial.returncode:
-            sys.exit(f"the libraries do not run there: {' '.join(trial.stderr.splitlines()[-1:])}")
+        check = subprocess.run([root / "bin/python", "-I", "-c", _IMPORT_CHECK], capture_output=True, errors="replace")
+        if check.returncode:
+            sys.exit(f"the libraries do not run there: {' '.join(check.stderr.splitlines()[-1:])}")
         python = shlex.quote(str(final / "bin/python"))
         (root / "bin/tidegate").write_text(f'#!/bin/sh\nexec {python} -I -m tidegate.controller.cli "$@"\n')
         (root / "bin/tidegate").chmod(0o755)

@@ -15,27 +15,27 @@ from tidegate.workers.node import interfaces
 def surveyed(asked):
     session = Shell("here", direct=True).run_modules([sys.executable], interfaces, orders, survey)
     session.send(dataclasses.asdict(dataclasses.replace(asked.questions(0), listeners={})))
-    answer, said = session.answer(), session.close()
-    assert answer, said
+    answer, error = session.answer(), session.close()
+    assert answer, error
     return TypeAdapter(survey.Survey).validate_python(answer)
 
 
 @pytest.mark.parametrize(
-    ("script", "said"),
+    ("script", "problems"),
     [
         ("[ $1 != image ] || printf 'id amd64\\nnull'", []),
         ('[ "$1" = info ]', ["container: it has no image fork:1; run `podman pull fork:1` there"]),
         ("exit 1", ["container: `podman info` fails for this user; run that there to see why"]),
     ],
 )
-def test_a_hosts_image_and_env_file_are_looked_at(tmp_path, monkeypatch, script, said):
+def test_a_hosts_image_and_env_file_are_looked_at(tmp_path, monkeypatch, script, problems):
     (tmp_path / "podman").write_text(f"#!/bin/sh\n{script}\n")
     (tmp_path / "podman").chmod(0o755)
     (tmp_path / ".env").write_text("NCCL_IB_HCA==mine\nHF_TOKEN=secret\n")
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     container = {"image": "fork:1", "runtime": "podman", "args": "--env-file .env"}
-    found = surveyed(request(tmp_path, "a", container=container))
-    assert found.problems == said and found.settings["NCCL_IB_HCA"] == "=mine" and "secret" not in str(found)
+    answer = surveyed(request(tmp_path, "a", container=container))
+    assert answer.problems == problems and answer.settings["NCCL_IB_HCA"] == "=mine" and "secret" not in str(answer)
 
 
 def test_hosts_that_do_not_fit_each_other_or_the_config_are_named(tmp_path):
@@ -44,6 +44,6 @@ def test_hosts_that_do_not_fit_each_other_or_the_config_are_named(tmp_path):
     older = dataclasses.replace(good.platform, python="3.0")
     changes = {"platform": older, "gpus": 1, "free_bytes": 0, "running": {}, "has_installed_engine": False}
     bad = dataclasses.replace(good, identity="another", **changes)
-    found = list(checks.problems(asked, {"a": good, "b": bad}, {"a": 0, "b": 1}))
+    problems = list(checks.problems(asked, {"a": good, "b": bad}, {"a": 0, "b": 1}))
     starts = ("it still runs a part", "it has Python 3.0, and a", good.cache, "its 2 ranks need", "it has no sglang")
-    assert all(problem.startswith(f"b: {start}") for problem, start in zip(found, starts, strict=True))
+    assert all(problem.startswith(f"b: {start}") for problem, start in zip(problems, starts, strict=True))

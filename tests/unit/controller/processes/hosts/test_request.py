@@ -44,12 +44,12 @@ def test_a_commands_words_reach_the_host_as_they_are(tmp_path, monkeypatch):
 
 def test_a_recipe_that_names_no_node_count_is_spread_over_the_hosts(tmp_path):
     (tmp_path / "run.sh").write_text("vllm serve /only/on/the/hosts -tp 2 -pp 2")
-    own = read_request(Source(str(tmp_path / "run.sh")), "a,b", print)
-    assert (own.config.parallel.nodes, own.config.layout.ranks_per_node, own.problems) == (2, 2, [])
+    asked = read_request(Source(str(tmp_path / "run.sh")), "a,b", print)
+    assert (asked.config.parallel.nodes, asked.config.layout.ranks_per_node, asked.problems) == (2, 2, [])
 
 
 @pytest.mark.parametrize(
-    ("config", "said"),
+    ("config", "message"),
     [
         ({"parallel": {"tp": 4, "nodes": 4}}, "parallel.nodes is 4"),
         ({"parallel": {"tp": 2, "nodes": 1}}, "parallel.nodes is 1"),
@@ -58,8 +58,8 @@ def test_a_recipe_that_names_no_node_count_is_spread_over_the_hosts(tmp_path):
         ({}, "the layout's 1 rank cannot be shared"),
     ],
 )
-def test_a_count_that_does_not_fit_is_refused(tmp_path, config, said):
-    with pytest.raises(Refusal, match=f"--hosts names 2 hosts, and {said}"):
+def test_a_count_that_does_not_fit_is_refused(tmp_path, config, message):
+    with pytest.raises(Refusal, match=f"--hosts names 2 hosts, and {message}"):
         request(tmp_path, **config)
 
 
@@ -71,13 +71,13 @@ def test_the_configs_own_problems_show_without_the_model(tmp_path):
 def test_adapters_and_the_token_travel_along_and_count_as_the_config(tmp_path):
     (tmp_path / "hook.py").write_text("def install(module): ...")
     (tmp_path / "token").write_text("0123456789abcdef")
-    own = request(tmp_path, "a", adapters=[{"file": "hook.py", "module": "m"}], admin={"token_file": "token"})
-    (document, files), digest = own.with_files("/run"), own.digest()
+    asked = request(tmp_path, "a", adapters=[{"file": "hook.py", "module": "m"}], admin={"token_file": "token"})
+    (document, files), digest = asked.with_files("/run"), asked.digest()
     paths = (document["adapters"][0]["file"], document["admin"]["token_file"])
     sent = [base64.b64decode(files[path.removeprefix("/run/")]) for path in paths]
     assert sent == [b"def install(module): ...", b"0123456789abcdef"] and paths[0].endswith("/hook.py")
     (tmp_path / "hook.py").write_text("def install(module): pass")
-    assert own.digest() != digest
+    assert asked.digest() != digest
 
 
 @pytest.mark.parametrize("source", ["~/models", f"{Path.home()}/models"])
