@@ -53,15 +53,15 @@ class Engine(ABC):
     def install_steps(self, device: str) -> Sequence[InstallStep]: ...
 
     def layout(self, stated: Layout, engine_args: Sequence[str]) -> Layout:
-        """What the engine makes of `parallel`, beside those flags."""
+        """Return what the engine makes of `parallel`, beside those flags."""
         return stated
 
     @abstractmethod
     def layout_flags(self, layout: Layout) -> Mapping[str, object]:
-        """Groups of reserved flags, each with the value that the engine runs with."""
+        """Return groups of reserved flags, each with the value that the engine runs with."""
 
     def bars(self, layout: Layout) -> Lacks:
-        """The levers that no build has in this layout."""
+        """Return the levers that no build has in this layout."""
         if layout.pp == layout.dp == 1:
             return {}
         kind = "pipeline" if layout.pp > 1 else "data parallel"
@@ -70,26 +70,26 @@ class Engine(ABC):
 
     @abstractmethod
     def objections(self, model: ModelShape, layout: Layout, options: Options) -> Iterator[str]:
-        """Why the engine would refuse this layout, or compute wrong results with it."""
+        """Yield why the engine would refuse this layout, or compute wrong results with it."""
 
     @abstractmethod
     def arguments(self, spec: LaunchSpec) -> list[str]:
-        """The launcher's command line, after the interpreter."""
+        """Return the launcher's command line, after the interpreter."""
 
     @abstractmethod
     def default_env(self, spec: LaunchSpec, scratch: Path) -> dict[str, str]:
-        """Variables that the node's and the operator's own override."""
+        """Return variables that the node's and the operator's own override."""
 
     def api_keys(self, engine_args: Sequence[str], env: Mapping[str, str]) -> tuple[str, ...]:
-        """The keys that an engine started with these accepts from clients. With none, it is open."""
+        """Return the keys that an engine started with these accepts from clients. With none, it is open."""
         return keys.accepted(listed_after(keys.FLAG, engine_args), env, self.api_key_variable)
 
     def admin_keys(self, env: Mapping[str, str]) -> tuple[str, ...]:
-        """The operator's further keys, which open only the engine's admin routes."""
+        """Return the operator's further keys, which open only the engine's admin routes."""
         return ()
 
     def access_env(self, spec: LaunchSpec) -> dict[str, str]:
-        """The variables from which the engine's processes learn their keys, and the port that these are for."""
+        """Return the variables from which the engine's processes learn their keys, and the port that these are for."""
         env = {keys.PORT_VARIABLE: str(spec.listen.port)}
         if stated_keys := listed_after(keys.FLAG, spec.engine_args):
             env[keys.STATED_VARIABLE] = json.dumps(stated_keys)
@@ -99,14 +99,14 @@ class Engine(ABC):
 
     @abstractmethod
     def front_end_problem(self, env: Mapping[str, str], has_key: bool) -> str | None:
-        """Why Tidegate cannot work with the HTTP server that these variables choose."""
+        """Say why Tidegate cannot work with the HTTP server that these variables choose."""
 
     @abstractmethod
     def deliver(self, spec: LaunchSpec, env: Mapping[str, str], knobs: Knobs, timeout_s: float) -> None:
         """Hand the knobs to the running engine in such a way that all ranks take them at the same step."""
 
     def ready_url(self, listen: Address) -> str:
-        """As seen from the first node."""
+        """Return the URL as seen from the first node."""
         return f"http://{listen.reachable()}{self.ready_paths[0]}"
 
     def is_ready(self, listen: Address) -> bool:
@@ -114,16 +114,17 @@ class Engine(ABC):
 
     def rank_of(self, log_line: str, layout: Layout) -> int | None:
         tag = self.rank_tag.match(log_line)
-        if not (places := dict(_PLACE.findall(tag[0])) if tag else {}):
+        places = dict(_PLACE.findall(tag[0])) if tag else {}
+        if not places:
             return None
         return rank_number(layout.grid, *(int(places.get(kind, 0)) for kind in ("DP", "PP", "TP")))
 
     def stated_requests(self, engine_args: Sequence[str]) -> int:
-        """The most that the operator lets run at once. 0 if that is left to the engine."""
+        """Return the most requests that the operator lets run at once, or 0 if that is left to the engine."""
         return max((int(value) for value in values_of(self.requests_flag, engine_args) if value.isdecimal()), default=0)
 
     def clashes(self, engine_args: Sequence[str], layout: Layout, sizes_kv: bool = True) -> Iterator[str]:
-        """A flag that only repeats the layout is none."""
+        """Yield a problem for each reserved flag. A flag that only repeats the layout is no clash."""
         sizing = {flags: f"{text}; {OWN_SIZING}" for flags, text in self.sizing_flags.items()}
         reserved = {**self.reserved_flags, **(sizing if sizes_kv else {})}
         advice = {flag: text for flags, text in reserved.items() for flag in flags.split()}

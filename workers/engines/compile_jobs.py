@@ -18,6 +18,7 @@ class Room:
         env = {}
         for name, job_bytes in JOB_BYTES.items():
             usual_jobs = int(self.inherited[name]) if self.inherited.get(name, "").isdecimal() else self.cores + 2
-            if (jobs := max(1, (self.available_bytes - floor_bytes) // job_bytes)) < usual_jobs:
+            jobs = max(1, (self.available_bytes - floor_bytes) // job_bytes)
+            if jobs < usual_jobs:
                 env[name] = str(min(jobs, self.cores))
         return env

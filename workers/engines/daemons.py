@@ -27,19 +27,21 @@ class DaemonKind(ABC):
     def objection(self, engine_args: Sequence[str]) -> str:
         if has_any("--weight-cache-mode", engine_args) or "ipc_cache" in values_of("--load-format", engine_args):
             return "engine_args chooses a weight cache itself"
-        unfit = (what for flag, what in self.unfit_flags.items() if has_any(flag, engine_args))
-        return next((f"the engine's weight daemon does not take {what}" for what in unfit), "")
+        for flag, feature in self.unfit_flags.items():
+            if has_any(flag, engine_args):
+                return f"the engine's weight daemon does not take {feature}"
+        return ""
 
     @abstractmethod
     def arguments(self, launcher: Sequence[str], spec: LaunchSpec, place: DaemonPlace) -> list[str]:
-        """Its command line, from that of the engine's launcher."""
+        """Return the daemon's command line, made from that of the engine's launcher."""
 
     @abstractmethod
     def client_arguments(self, place: DaemonPlace) -> list[str]:
-        """For the end of the engine's command line."""
+        """Return the words for the end of the engine's command line."""
 
     def env(self, place: DaemonPlace) -> dict[str, str]:
-        """For both."""
+        """Return the variables for both the daemon and the engine."""
         return {}
 
     @abstractmethod

@@ -16,17 +16,18 @@ def examine(python: Interpreter, engine: str) -> dict[str, Any]:
     if done.returncode:
         raise LaunchError(f"{python} could not examine {engine}:\n{done.stderr.strip()}")
     try:
-        found: dict[str, Any] = json.loads(done.stdout.splitlines()[-1])  # a start-up patch may print too
+        result: dict[str, Any] = json.loads(done.stdout.splitlines()[-1])  # a start-up patch may print too
     except (ValueError, IndexError) as error:
         raise LaunchError(f"{python} gave no answer about {engine}; is it a Python interpreter?") from error
-    return found
+    return result
 
 
 def parser_error(python: Interpreter, engine: str, device: str, engine_args: Sequence[str]) -> str | None:
-    """What the engine's own parser says against those flags. Raises if the parser cannot be run here."""
+    """Return what the engine's own parser says against those flags. Raise if the parser cannot be run here."""
     done = python.run(["-m", f"tidegate.adapters.{engine}.arguments", device], json.dumps(engine_args))
-    if said := _PARSER_ERROR.search(done.stderr) if done.returncode == 2 else None:
-        return " ".join(said[1].split())
+    usage_error = _PARSER_ERROR.search(done.stderr)
+    if usage_error and done.returncode == 2:
+        return " ".join(usage_error[1].split())
     if done.returncode:
         last_line = done.stderr.strip().rpartition("\n")[2]
         raise LaunchError(f"{engine}'s parser does not run in {python}: {last_line}")

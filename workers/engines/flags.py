@@ -19,13 +19,13 @@ def flags_in(engine_args: Sequence[str]) -> list[str]:
 
 
 def with_values(engine_args: Sequence[str]) -> list[tuple[str, str | None]]:
-    """Each flag, with what follows its `=` or else the next word."""
-    found = []
+    """Pair each flag with what follows its `=`, or else with the next word."""
+    pairs = []
     for word, following in itertools.zip_longest(engine_args, engine_args[1:]):
         if word.startswith("-"):
             flag, equals, value = word.partition("=")
-            found.append((flag.replace("_", "-"), value if equals else following))
-    return found
+            pairs.append((flag.replace("_", "-"), value if equals else following))
+    return pairs
 
 
 def means(given: str, flag: str) -> bool:
@@ -43,7 +43,7 @@ def values_of(flag: str, engine_args: Sequence[str]) -> list[str]:
 
 
 def listed_after(flag: str, engine_args: Sequence[str]) -> list[str]:
-    """The values of a flag that takes several. As in the engines' parsers, its last mention counts."""
+    """Return the values of a flag that takes several. As in the engines' parsers, its last mention counts."""
     values: list[str] = []
     for index, word in enumerate(engine_args):
         given, equals, value = word.partition("=")
@@ -55,7 +55,8 @@ def listed_after(flag: str, engine_args: Sequence[str]) -> list[str]:
 
 def without(flag: str, engine_args: Sequence[str]) -> list[str]:
     """Returns the arguments with every mention of the flag, and its values, left out."""
-    kept, in_values = [], False
+    kept = []
+    in_values = False
     for word in engine_args:
         if word.startswith("-"):
             given, equals, _ = word.partition("=")
@@ -69,14 +70,17 @@ def without(flag: str, engine_args: Sequence[str]) -> list[str]:
 
 
 def number_of(flags: str, engine_args: Sequence[str], default: int) -> int:
-    """The last positive one that is given for any spelling in `flags`."""
-    values = (value for given, value in with_values(engine_args) if any(means(given, own) for own in flags.split()))
-    numbers = [int(value) for value in values if value and value.isdecimal() and len(value) < 10]
-    return numbers[-1] or default if numbers else default
+    """Return the last number that is given for any spelling in `flags`, or the default if that is 0 or absent."""
+    number = 0
+    for given, value in with_values(engine_args):
+        is_flag = any(means(given, flag) for flag in flags.split())
+        if is_flag and value and value.isdecimal() and len(value) < 10:
+            number = int(value)
+    return number or default
 
 
 def loads_its_own_way(engine_args: Sequence[str]) -> bool:
-    """Whether the weights may be elsewhere than usual, or in another form."""
+    """Tell whether the weights may be elsewhere than usual, or in another form."""
     return has_any("--download-dir --load-format", engine_args)
 
 
@@ -86,7 +90,8 @@ def above_one(size: int) -> int | None:
 
 def command_line(flags: Mapping[str, object], engine_args: Sequence[str]) -> list[str]:
     """`True` is a bare flag and `None` none at all. The operator's arguments come last and replace a default."""
-    given, words = flags_in(engine_args), []
+    given = flags_in(engine_args)
+    words = []
     for flag, value in flags.items():
         if value is not None and flag not in given:
             words.append(flag if value is True else f"{flag}={value}")

@@ -65,6 +65,7 @@ class ModelShape:
         one_kv_head = config.get("multi_query") and not config.get("new_decoder_architecture")
         attention = config["attn_config"] if isinstance(config.get("attn_config"), dict) else {}
         experts = _size(config, "n_routed_experts", "num_experts", "num_local_experts")
+        layer_types = config.get("layer_types")
         return cls(
             family=family,
             heads=heads,
@@ -73,7 +74,7 @@ class ModelShape:
             widths=tuple(_widths(config, experts)),
             has_indexer=any(key.startswith(("index_", "indexer_")) for key in config),
             index_pool=_size(config, "index_kpool") or 1,
-            has_sliding_window=isinstance(layers := config.get("layer_types"), list) and "sliding_attention" in layers,
+            has_sliding_window=isinstance(layer_types, list) and "sliding_attention" in layer_types,
             experts=experts,
             vocab_size=_size(config, "vocab_size"),
             context_tokens=_context_tokens(config),
@@ -82,8 +83,12 @@ class ModelShape:
 
 def shared_objections(model: ModelShape, layout: Layout, parts: Mapping[Layer, int]) -> Iterator[str]:
     """`parts` has the kinds of layer that are cut into fewer than one for each rank."""
-    tp, dcp, kv_heads = layout.attention_tp, layout.dcp, model.kv_heads
-    named = f"tp {layout.tp}" + (f" in {layout.dp} attention groups" if layout.dp_within_tp else "")
+    tp = layout.attention_tp
+    dcp = layout.dcp
+    kv_heads = model.kv_heads
+    named = f"tp {layout.tp}"
+    if layout.dp_within_tp:
+        named += f" in {layout.dp} attention groups"
     if layout.dp_within_tp and layout.tp % layout.dp:
         yield f"attention dp {layout.dp} does not divide tp {layout.tp}"
     if model.heads % tp:
@@ -95,7 +100,7 @@ def shared_objections(model: ModelShape, layout: Layout, parts: Mapping[Layer, i
             yield f"{named} does not divide the model's {width.key} of {width.size}"
     if tp % dcp:
         yield f"dcp {dcp} does not divide {named}"
-    # Ranks can split a context only if they hold copies of the same KV head.
+    # Ranks can split a context only if they have copies of the same KV head.
     if dcp > 1 and not model.mla and tp % (kv_heads * dcp):
         yield f"dcp {dcp} with {kv_heads} KV heads needs tp to be a multiple of {kv_heads * dcp}, and tp is {tp}"
 
@@ -112,49 +117,55 @@ def block_objections(model: ModelShape, layout: Layout, parts: Mapping[Layer, in
 
 def _widths(config: Mapping[str, Any], experts: int | None) -> Iterator[Width]:
     expert_size = _size(config, "moe_intermediate_size")
-    shared_size = _size(config, "shared_expert_intermediate_size")
-    found: list[tuple[str, int | None, Layer]] = [
+    shared_experts = _size(config, "n_shared_experts") or 0
+    shared_size = _size(config, "shared_expert_intermediate_size") or (expert_size or 0) * shared_experts
+    candidates: list[tuple[str, int | None, Layer]] = [
         ("moe_intermediate_size", expert_size, "experts"),
-        (
-            "shared experts' width",
-            shared_size or (expert_size or 0) * (_size(config, "n_shared_experts") or 0),
-            "shared",
-        ),
+        ("shared experts' width", shared_size, "shared"),
         ("o_groups", _size(config, "o_groups"), "attention"),
     ]
     # A mixture of experts lists a dense size even when no layer is dense. Without a size of their own, it is theirs.
     if not expert_size or config.get("first_k_dense_replace") or config.get("mlp_only_layers"):
         layer: Layer = "experts" if experts and not expert_size else "dense"
-        found += [(key, _size(config, key), layer) for key in ("intermediate_size", "n_inner")]
-    return (Width(key, size, layer, _fp8_block(config, layer)) for key, size, layer in found if size)
+        candidates += [(key, _size(config, key), layer) for key in ("intermediate_size", "n_inner")]
+    return (Width(key, size, layer, _fp8_block(config, layer)) for key, size, layer in candidates if size)
 
 
 def _fp8_block(config: Mapping[str, Any], layer: Layer) -> int:
-    """1 if any such layer may be in another format."""
+    """Return the size of that layer's FP8 blocks, or 1 if any such layer may be in another format."""
     scheme = config.get("quantization_config")
     if not isinstance(scheme, dict) or scheme.get("quant_method") != "fp8" or layer not in _UNQUANTISED:
         return 1
-    left_out = [
-        names for key in ("modules_to_not_convert", "ignored_layers") if isinstance(names := scheme.get(key), list)
-    ]
-    if any(re.search(_UNQUANTISED[layer], str(name)) for names in left_out for name in names):
-        return 1
+    for key in ("modules_to_not_convert", "ignored_layers"):
+        left_out = scheme.get(key)
+        if isinstance(left_out, list) and any(re.search(_UNQUANTISED[layer], str(name)) for name in left_out):
+            return 1
     if layer == "experts" and config.get("expert_dtype", "fp8") != "fp8":
         return 1
     sizes = scheme.get("weight_block_size")
-    block = max((size for size in sizes if type(size) is int and size > 0), default=1) if isinstance(sizes, list) else 1
+    if not isinstance(sizes, list):
+        return 1
+    block = max((size for size in sizes if type(size) is int and size > 0), default=1)
     return math.gcd(block, _FINEST_EXPERT_BLOCK) if layer == "experts" else block
 
 
 def _size(config: Mapping[str, Any], *keys: str) -> int | None:
-    """The first of the keys that holds one positive whole number."""
-    return next((value for key in keys if type(value := config.get(key)) is int and value > 0), None)
+    """Return the value of the first key that has one positive whole number."""
+    for key in keys:
+        value = config.get(key)
+        if type(value) is int and value > 0:
+            return value
+    return None
 
 
 def _context_tokens(config: Mapping[str, Any]) -> int | None:
-    lengths = [length for key in _LENGTH_KEYS if (length := _size(config, key))]
+    lengths = list(filter(None, (_size(config, key) for key in _LENGTH_KEYS)))
+    if not lengths:
+        return None
     rope = config.get("rope_scaling") or config.get("rope_parameters")
     rope = rope if isinstance(rope, dict) else {}
     factor = rope.get("factor")
     stretched = "original_max_position_embeddings" not in rope and rope.get("rope_type") != "llama3"
-    return int(max(lengths) * (factor if stretched and isinstance(factor, int | float) else 1)) if lengths else None
+    if stretched and isinstance(factor, int | float):
+        return int(max(lengths) * factor)
+    return max(lengths)

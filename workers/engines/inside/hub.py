@@ -28,10 +28,12 @@ def snapshots(name: str, revision: str | None, caches: list[str]) -> list[Path]:
     """Return that revision's folder in each of the caches that has it."""
     folders = []
     for cache in caches:
-        repository, commit = Path(cache, f"models--{name.replace('/', '--')}"), revision or "main"
+        repository = Path(cache, f"models--{name.replace('/', '--')}")
+        commit = revision or "main"
         with contextlib.suppress(OSError):
             commit = (repository / "refs" / commit).read_text().strip()
-        if os.path.isdir(folder := repository / "snapshots" / commit):  # noqa: PTH112 (Path.is_dir may raise)
+        folder = repository / "snapshots" / commit
+        if os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir may raise)
             folders.append(folder)
     return folders
 
@@ -41,7 +43,8 @@ def offline_problem(name: str, revision: str | None, download_dir: str | None, n
 
     if not constants.HF_HUB_OFFLINE:
         return None
-    cached = snapshots(name, revision, caches := _caches(download_dir))
+    caches = _caches(download_dir)
+    cached = snapshots(name, revision, caches)
     if not cached:
         return _not_cached(name, revision, caches)
     if needs_weights and not any(path.suffix in WEIGHT_SUFFIXES for folder in cached for path in _files(folder)):
@@ -64,7 +67,8 @@ def current_revision(name: str, revision: str | None, download_dir: str | None) 
     if not constants.HF_HUB_OFFLINE:
         with contextlib.suppress(Exception):  # the client raises many kinds, from several HTTP libraries
             info = HfApi().model_info(name, revision=revision, timeout=TIMEOUT_S, files_metadata=True)
-            commit, sizes = info.sha, {file.rfilename: file.size or 0 for file in info.siblings or ()}
+            sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+            commit = info.sha
     loaded = [path for path in files if path.suffix in WEIGHT_SUFFIXES or path.name in (INDEX, "config.json")]
     weights_bytes = sum(size for file, size in sizes.items() if file.endswith(".safetensors") and "/" not in file)
     return Revision(commit, weights_bytes, max((path.stat().st_ctime_ns for path in loaded), default=0))
@@ -74,7 +78,8 @@ def read_config(name: str, revision: str | None, download_dir: str | None, may_d
     """Return the text of `config.json`. A download stays in the cache only if `keeps`, and that can be written."""
     from huggingface_hub import constants, hf_hub_download
 
-    for folder in snapshots(name, revision, caches := _caches(download_dir)):
+    caches = _caches(download_dir)
+    for folder in snapshots(name, revision, caches):
         if (folder / "config.json").exists():
             return (folder / "config.json").read_text(errors="replace")
     if constants.HF_HUB_OFFLINE or not may_download:

@@ -57,15 +57,16 @@ def look(question: Question) -> Answer:
         has_daemon=any(Path(folder, question.daemon_marker).exists() for folder in folders),
         settings={name: value for name, value in nccl.settings(os.environ).items() if _SETTING.fullmatch(name)},
     )
-    if (pool := host_pool()).source == "cgroup":
+    pool = host_pool()
+    if pool.source == "cgroup":
         answer.cgroup_available_bytes = pool.available_bytes
     if question.device == "cuda" and (gpus := devices.gpus(os.environ)):
         answer.gpus = [gpus.count, gpus.integrated]
     if Path(question.model).is_absolute():
         answer.survey = list(weights.survey(Path(question.model), question.loads_its_own_way))
     elif _can_ask_hub():
-        name, needs_weights = question.model, not question.loads_its_own_way
-        answer.survey = [hub.offline_problem(name, question.revision, question.download_dir, needs_weights)]
+        needs_weights = not question.loads_its_own_way
+        answer.survey = [hub.offline_problem(question.model, question.revision, question.download_dir, needs_weights)]
     stamps = Stamps(question.container_started_ns)
     try:
         for name, revision in dict([*question.other_models, (question.model, question.revision)]).items():

@@ -61,13 +61,15 @@ class Stamps:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
     def _walk(self, root: str, enters: Callable[[str], bool], counts: Callable[[str], bool]) -> Iterator[str]:
-        folders, visited = [root], set()
+        folders = [root]
+        visited = set()
         if os.path.isfile(root):  # noqa: PTH113 (Path.is_file may raise)
             yield folders.pop()
         while folders:
             self._require_time()
+            folder = folders.pop()
             try:
-                stat = Path(folder := folders.pop()).stat()
+                stat = Path(folder).stat()
                 entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
             except OSError:
                 continue

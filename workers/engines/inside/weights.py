@@ -12,7 +12,7 @@ WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 class Weights(NamedTuple):
     problem: str | None = None
     sizes: dict[str, int] | None = None
-    loaded_bytes: int = 0  # a folder may hold the weights twice, in two forms
+    loaded_bytes: int = 0  # a folder may have the weights twice, in two forms
     float32: bool = False
 
 

@@ -26,7 +26,8 @@ def objections(model: ModelShape, layout: Layout, options: Options) -> Iterator[
 
 
 def _parts(layout: Layout, options: Options) -> dict[Layer, int]:
-    tp, args = layout.tp, options.args
+    tp = layout.tp
+    args = options.args
     whole_experts = bool(set(values_of("--moe-a2a-backend", args)) - {"none"})
     whole_shared = whole_experts or options.env.get("SGLANG_SHARED_EXPERT_TP1", "0").lower() not in ("0", "false")
     return {
