@@ -25,12 +25,12 @@ class Gpus:
 
 
 def gpus(env: Mapping[str, str]) -> Gpus | None:
-    """None if the driver's library is not found, which the engine's interpreter may still manage."""
+    """Return None if the driver's library is not found, which the engine's interpreter may still manage."""
     try:
-        said = subprocess.run([sys.executable, "-IS", "-c", ASK_CUDA], env=env, capture_output=True, timeout=60)
+        done = subprocess.run([sys.executable, "-IS", "-c", ASK_CUDA], env=env, capture_output=True, timeout=60)
     except (OSError, subprocess.TimeoutExpired):
         return None
-    return read_gpus(said.stdout.decode(errors="replace"))
+    return read_gpus(done.stdout.decode(errors="replace"))
 
 
 def pools_freed_memory(root: Path = Path("/")) -> bool:
@@ -42,10 +42,10 @@ def pools_freed_memory(root: Path = Path("/")) -> bool:
     return bool(re.search(r"^EnableSystemMemoryPools: *(0x)?0*[1-9a-f]", parameters, re.MULTILINE))
 
 
-def read_gpus(said: str) -> Gpus | None:
-    """From what `ASK_CUDA` prints."""
+def read_gpus(output: str) -> Gpus | None:
+    """Parse what `ASK_CUDA` prints."""
     try:
-        count, integrated = map(int, said.split())
+        count, integrated = map(int, output.split())
     except ValueError:
         return None
     return Gpus(count, bool(integrated))

@@ -39,27 +39,27 @@ class RdmaPort:
 
 
 def interfaces(sysfs: Path = SYSFS) -> list[Interface]:
-    """One for each address."""
-    found, table = [], array.array("B", bytes(_IFREQ_BYTES * _MAX_ADDRESSES))
+    """Return an entry for each address."""
+    entries = []
+    table = array.array("B", bytes(_IFREQ_BYTES * _MAX_ADDRESSES))
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as asker:
-        size, _ = struct.unpack(
-            "iP", fcntl.ioctl(asker, _SIOCGIFCONF, struct.pack("iP", len(table), table.buffer_info()[0]))
-        )
+        request = struct.pack("iP", len(table), table.buffer_info()[0])
+        size, _ = struct.unpack("iP", fcntl.ioctl(asker, _SIOCGIFCONF, request))
         for (entry,) in struct.iter_unpack(f"{_IFREQ_BYTES}s", table[:size]):
             name = entry[:16].partition(b"\0")[0].decode(errors="replace").partition(":")[0]
             address = socket.inet_ntoa(entry[20:24])
             mask = socket.inet_ntoa(fcntl.ioctl(asker, _SIOCGIFNETMASK, entry)[20:24])
             (flags,) = struct.unpack_from("H", fcntl.ioctl(asker, _SIOCGIFFLAGS, entry), 16)
-            network, speed = ipaddress.ip_interface(f"{address}/{mask}").network, _read(sysfs / "net" / name / "speed")
-            found.append(
-                Interface(name, address, str(network), int(speed) if speed.isdigit() else 0, bool(flags & _IFF_RUNNING))
-            )
-    return found
+            network = ipaddress.ip_interface(f"{address}/{mask}").network
+            speed = _read(sysfs / "net" / name / "speed")
+            speed_mbps = int(speed) if speed.isdigit() else 0
+            entries.append(Interface(name, address, str(network), speed_mbps, is_up=bool(flags & _IFF_RUNNING)))
+    return entries
 
 
 def rdma_ports(sysfs: Path = SYSFS) -> list[RdmaPort]:
-    """Those that are active."""
-    found = []
+    """Return the ports that are active."""
+    active = []
     for port in sorted(sysfs.glob("infiniband/*/ports/*")):
         if _read(port / "state").endswith(" ACTIVE"):
             device = port.parents[1]
@@ -67,26 +67,27 @@ def rdma_ports(sysfs: Path = SYSFS) -> list[RdmaPort]:
             names = {_read(path) for path in port.glob("gid_attrs/ndevs/*")} - {""}
             names = names or {path.name for path in device.glob("device/net/*")}
             is_ethernet = _read(port / "link_layer") == "Ethernet"
-            found.append(
+            active.append(
                 RdmaPort(device.name, int(port.name), is_ethernet, sorted(names), _gids(port), _socket(device))
             )
-    return found
+    return active
 
 
 def _gids(port: Path) -> dict[str, str]:
     gids = {}
     for entry in sorted(port.glob("gids/*"), key=lambda path: int(path.name)):
-        if (gid := _read(entry)).removeprefix("fe80").strip("0:"):  # an unused one is zero, but for this prefix
+        gid = _read(entry)
+        if gid.removeprefix("fe80").strip("0:"):  # an unused one is zero, but for this prefix
             address = ipaddress.IPv6Address(gid)
-            gids[entry.name] = (
-                f"{_read(port / 'gid_attrs/types' / entry.name)} {address.ipv4_mapped or address}".strip()
-            )
+            kind = _read(port / "gid_attrs/types" / entry.name)
+            gids[entry.name] = f"{kind} {address.ipv4_mapped or address}".strip()
     return gids
 
 
 def _socket(device: Path) -> str:
     """A card on two PCIe links, as in a DGX Spark, shows each of its sockets as two devices."""
-    card, names = _read(device / "sys_image_guid"), [_read(path) for path in device.glob("device/net/*/phys_port_name")]
+    card = _read(device / "sys_image_guid")
+    names = [_read(path) for path in device.glob("device/net/*/phys_port_name")]
     return f"{card} {names[0]}" if card.strip("0:") and len(names) == 1 and names[0] else ""
 
 

@@ -33,10 +33,12 @@ def judge(stated: Mapping[str, str], ports: Sequence[RdmaPort]) -> Verdict:
     if is_disabled or not (stated.get("NCCL_NET") or "IB").upper().startswith("IB"):
         return Verdict()
     hca = stated.get(HCA, "")
-    excludes, is_exact = hca.startswith("^"), hca.removeprefix("^").startswith("=")
+    excludes = hca.startswith("^")
+    is_exact = hca.removeprefix("^").startswith("=")
     entries = [entry for entry in hca.removeprefix("^").removeprefix("=").split(",") if entry.partition(":")[0]]
     matches = {entry: [port for port in ports if _matches(entry, port, is_exact)] for entry in entries}
-    chosen = [port for port in ports if (not entries or any(port in named for named in matches.values())) != excludes]
+    listed = [port for port in ports if not entries or any(port in named for named in matches.values())]
+    chosen = [port for port in ports if port not in listed] if excludes else listed
     names_ports = bool(entries) and not excludes
     active = f"the active ports in /sys/class/infiniband are {', '.join(map(str, ports)) or 'none'}"
     if names_ports and not chosen:
@@ -57,7 +59,10 @@ def _judge_gid_index(value: str | None, chosen: Sequence[RdmaPort]) -> tuple[str
     lacking = [port for port in chosen if port.is_ethernet and str(index) not in port.gids]
     if not lacking:
         return None, False
-    tables = (f"{port} has {', '.join(f'{at} ({gid})' for at, gid in port.gids.items()) or 'none'}" for port in lacking)
+    tables = []
+    for port in lacking:
+        gids = ", ".join(f"{number} ({gid})" for number, gid in port.gids.items())
+        tables.append(f"{port} has {gids or 'none'}")
     complaint = f"{GID_INDEX} is {value.strip() or 'empty'}, and of the GIDs in sysfs {'; '.join(tables)}"
     return f"{complaint}. Correct it, or leave it out for NCCL to choose", len(lacking) == len(chosen)
 
@@ -70,6 +75,6 @@ def _matches(entry: str, port: RdmaPort, is_exact: bool) -> bool:
 
 
 def _integer(text: str) -> int | None:
-    """As C reads one, with anything after it."""
+    """Read an integer as C does, with anything after it."""
     number = re.match(r"\s*([-+]?(?:(0x)[0-9a-f]+|\d+))", text, re.IGNORECASE)
     return int(number[1], 16 if number[2] else 10) if number else None

@@ -14,23 +14,29 @@ STARVED_BYTES = 512 << 20  # or half of the floor; a watchdog such as earlyoom l
 
 class OomWatch:
     def __init__(self, floor_bytes: int, root: Path = Path("/")) -> None:
-        self._least_bytes, self._root = max(STARVED_BYTES, floor_bytes // 2), root
+        self._least_bytes = max(STARVED_BYTES, floor_bytes // 2)
+        self._root = root
         self._pids: set[int] = set()
         self._kills: dict[Path, int] = {}  # by the file that counts them
         self._killed_at = self._starved_at = self._healthy_at = -math.inf
         self._starved_bytes = 0
 
     def look(self, pids: Iterable[int], healthy: bool) -> None:
-        """At the cgroups of those processes. Once the engine is not healthy, no trace grows old."""
+        """Look at the cgroups of those processes. Once the engine is not healthy, no trace grows old."""
         now = time.monotonic()
         for pid in set(pids) - self._pids:
             self._pids.add(pid)
-            self._kills.setdefault(path := oom_counter(pid, self._root), _kills(path))
+            path = oom_counter(pid, self._root)
+            self._kills.setdefault(path, _kills(path))
         for path, known in list(self._kills.items()):
-            if (count := _kills(path)) > known:
-                self._kills[path], self._killed_at = count, now
-        if (available_bytes := driver_pool().available_bytes) < self._least_bytes:
-            self._starved_bytes, self._starved_at = available_bytes, now
+            count = _kills(path)
+            if count > known:
+                self._kills[path] = count
+                self._killed_at = now
+        available_bytes = driver_pool().available_bytes
+        if available_bytes < self._least_bytes:
+            self._starved_bytes = available_bytes
+            self._starved_at = now
         if healthy:
             self._healthy_at = now
 
@@ -40,7 +46,7 @@ class OomWatch:
 
     @property
     def starved_bytes(self) -> int | None:
-        """What the host had available, if that was far under the floor."""
+        """Return what the host had available, if that was far under the floor."""
         return self._starved_bytes if self._starved_at > self._healthy_at - RECENT_S else None
 
 

@@ -7,10 +7,15 @@ from tidegate.workers.node.interfaces import Interface, RdmaPort, interfaces, rd
 def test_it_finds_the_addresses_that_psutil_finds(tmp_path):
     (tmp_path / "net/lo").mkdir(parents=True)
     (tmp_path / "net/lo/speed").write_text("25000\n")
-    found = interfaces(tmp_path)
-    known = {one.address for own in psutil.net_if_addrs().values() for one in own if one.family.name == "AF_INET"}
-    assert {own.address for own in found} == known
-    assert Interface("lo", "127.0.0.1", "127.0.0.0/8", 25_000, is_up=True) in found
+    listed = interfaces(tmp_path)
+    known = {
+        entry.address
+        for entries in psutil.net_if_addrs().values()
+        for entry in entries
+        if entry.family.name == "AF_INET"
+    }
+    assert {interface.address for interface in listed} == known
+    assert Interface("lo", "127.0.0.1", "127.0.0.0/8", 25_000, is_up=True) in listed
 
 
 def test_only_active_rdma_ports_count_each_with_the_interface_that_has_its_address(tmp_path):
