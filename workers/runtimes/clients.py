@@ -26,23 +26,27 @@ class Client:
     image_env: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     def removal(self, name: str) -> tuple[str, ...]:
-        return (self.program, "rm", "--force", "--volumes", *["--time=0"] * self.podman, name)
+        at_once = ["--time=0"] if self.podman else []
+        return (self.program, "rm", "--force", "--volumes", *at_once, name)
 
 
 def find_client(container: ContainerSpec) -> Client:
-    """Of the first runtime that has the image. Nothing is pulled: that takes long, and nodes may get unlike images."""
-    wanted, reasons = [container.runtime] if container.runtime else RUNTIMES, []
+    """Take the first runtime that has the image. Nothing is pulled: that is slow, and nodes may get unlike images."""
+    wanted = [container.runtime] if container.runtime else RUNTIMES
+    reasons = []
     for program in filter(None, map(shutil.which, wanted)):
         try:
             return _client(program, container.image)
         except LaunchError as error:
             reasons.append(str(error))
-    raise LaunchError(f"container: {'; '.join(reasons) or 'found no ' + ' or '.join(wanted) + ' on the PATH'}")
+    reason = "; ".join(reasons) or f"found no {' or '.join(wanted)} on the PATH"
+    raise LaunchError(f"container: {reason}")
 
 
 def remove(removal: Sequence[str]) -> bool:
     """Returns whether the container is gone. The runtime may be removing it already."""
-    program, name, deadline = removal[0], removal[-1], time.monotonic() + TIMEOUT_S
+    program, name = removal[0], removal[-1]
+    deadline = time.monotonic() + TIMEOUT_S
     while time.monotonic() < deadline:
         try:
             if not _ask(program, "ps", "--all", "--quiet", f"--filter=name={name}"):

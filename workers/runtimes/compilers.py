@@ -29,16 +29,19 @@ class CompileWatch:
         self._seen_at: dict[int, float] = {}
 
     def ranks(self, pids: Mapping[int, int], samples: Mapping[int, Sample]) -> tuple[int, ...]:
-        """Both are by rank. A rank that is still booting has no sample."""
+        """Return the ranks that are compiling. Both arguments are by rank, and a booting rank has no sample."""
         with self._lock:
-            if (now := time.monotonic()) - self._looked_at >= LOOK_EVERY_S:
+            now = time.monotonic()
+            if now - self._looked_at >= LOOK_EVERY_S:
                 self._looked_at = now
                 self._look(pids, samples, now)
-            return tuple(rank for rank, at in sorted(self._seen_at.items()) if now - at < LINGER_S)
+            return tuple(rank for rank, seen_at in sorted(self._seen_at.items()) if now - seen_at < LINGER_S)
 
     def _look(self, pids: Mapping[int, int], samples: Mapping[int, Sample], now: float) -> None:
-        before, self._cpu_s = self._cpu_s, {}
-        pulses, self._pulses = self._pulses, {rank: sample.pulse for rank, sample in samples.items()}
+        before = self._cpu_s
+        pulses = self._pulses
+        self._cpu_s = {}
+        self._pulses = {rank: sample.pulse for rank, sample in samples.items()}
         for rank, pid in pids.items():
             sample = samples.get(rank)
             with contextlib.suppress(psutil.Error):
@@ -46,19 +49,20 @@ class CompileWatch:
                 if (sample and sample.pulse != pulses.get(rank)) or process.status() == psutil.STATUS_STOPPED:
                     self._seen_at.pop(rank, None)
                     continue
-                spent = _cpu_s([process] * bool(sample and sample.compiling) + _compilers(process))
+                itself = [process] if sample and sample.compiling else []
+                spent = _cpu_s(itself + _compilers(process))
                 self._cpu_s |= spent
-                if any(seconds > before.get(own, 0) + LOOK_EVERY_S / 50 for own, seconds in spent.items()):
+                if any(seconds > before.get(compiler, 0) + LOOK_EVERY_S / 50 for compiler, seconds in spent.items()):
                     self._seen_at[rank] = now
 
 
 def _compilers(process: psutil.Process) -> list[psutil.Process]:
-    found = []
+    compilers = []
     for child in process.children(recursive=True):
         with contextlib.suppress(psutil.Error):
             if _COMPILER.fullmatch(child.name()) or any(_COMPILE_POOL in word for word in child.cmdline()):
-                found.append(child)
-    return found
+                compilers.append(child)
+    return compilers
 
 
 def _cpu_s(processes: list[psutil.Process]) -> dict[int, float]:

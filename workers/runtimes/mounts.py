@@ -43,12 +43,15 @@ class Storage:
 
 def storage(model: str, args: RunArgs, env: Mapping[str, str], image_id: str) -> Storage:
     """`env` is the engine's. A cache that cannot be made on the host stays in the container."""
-    mounts, caches = _model_mounts(model, args), {}
-    stated, home = stated_hub_folders(env), _users_hub_home()
+    mounts = _model_mounts(model, args)
+    caches = {}
+    stated = stated_hub_folders(env)
+    home = _users_hub_home()
     mounts += [in_place(Path(folder)) for folder in stated if host_folder(folder, args)]
     with contextlib.suppress(OSError):
         if not stated:
-            (hub := users_hub_cache()).mkdir(parents=True, exist_ok=True)
+            hub = users_hub_cache()
+            hub.mkdir(parents=True, exist_ok=True)
             part = "" if Path(model).is_absolute() else f"models--{model.replace('/', '--')}"
             mounts.append(Mount(hub, _HUB))
             access = os.R_OK if part and (hub / part).exists() else os.W_OK
@@ -65,7 +68,8 @@ def storage(model: str, args: RunArgs, env: Mapping[str, str], image_id: str) ->
 def stated_hub_folders(env: Mapping[str, str]) -> list[str]:
     """Return those that the engine's variables name. `XDG_CACHE_HOME` names one if the host has such a folder in it."""
     folders = [env.get(name) for name in ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE")]
-    if (cache := env.get("XDG_CACHE_HOME")) and not env.get("HF_HOME") and os.access(f"{cache}/huggingface", os.F_OK):
+    cache = env.get("XDG_CACHE_HOME")
+    if cache and not env.get("HF_HOME") and os.access(f"{cache}/huggingface", os.F_OK):
         folders.append(f"{cache}/huggingface")
     return list(dict.fromkeys(filter(None, folders)))
 
@@ -80,7 +84,7 @@ def in_place(folder: Path, read_only: bool = False) -> Mount:
 
 
 def host_folder(path: str, args: RunArgs) -> Path | None:
-    """The real one, unless that path is a name on the hub, in the operator's mounts, or only in the image."""
+    """Return the real folder, unless that path is a name on the hub, in the operator's mounts, or only in the image."""
     ours = Path(path).is_absolute() and not args.mount_over(path) and os.path.isdir(path)  # noqa: PTH112
     return Path(path).resolve() if ours else None
 
@@ -94,22 +98,23 @@ def _cache_home() -> Path:
 
 
 def _model_mounts(model: str, args: RunArgs) -> list[Mount]:
-    """With what its links point to, as a snapshot's do in the hub's cache."""
+    """Mount the model's folder and what its links point to, as a snapshot's do in the hub's cache."""
     if (folder := host_folder(model, args)) is None:
         return []
     paths = (Path(root, name) for root, folders, files in os.walk(folder) for name in (*folders, *files))
     links = (path for path in paths if path.is_symlink() and path.exists())
     targets = {Path(os.path.normpath(link.parent / link.readlink())) for link in links}
-    outside = (own for own in targets if not (own.is_relative_to(folder) or args.mount_over(str(own))))
-    return [Mount(own.resolve(), PurePosixPath(own), read_only=True) for own in (folder, *sorted(outside))]
+    outside = (path for path in targets if not (path.is_relative_to(folder) or args.mount_over(str(path))))
+    return [Mount(path.resolve(), PurePosixPath(path), read_only=True) for path in (folder, *sorted(outside))]
 
 
 def _kernel_folder(key: str) -> Path:
     """Any user in the container may write to it. No other user of the host gets to it."""
-    (private := _cache_home() / "tidegate/kernels").mkdir(0o700, parents=True, exist_ok=True)
+    private = _cache_home() / "tidegate/kernels"
+    private.mkdir(0o700, parents=True, exist_ok=True)
     private.chmod(0o700)  # it may have been there, and another user could plant a kernel below
     folder = private / hashlib.sha256(key.encode()).hexdigest()[:12]
-    for own in (folder, *(folder / name.lower() for name in _KERNEL_CACHES)):
-        own.mkdir(exist_ok=True)
-        own.chmod(0o777)
+    for path in (folder, *(folder / name.lower() for name in _KERNEL_CACHES)):
+        path.mkdir(exist_ok=True)
+        path.chmod(0o777)
     return folder.absolute()

@@ -69,22 +69,22 @@ class RunArgs:
     notes: tuple[str, ...]
 
     def values(self, flag: str) -> list[str]:
-        return ["true" if value is None else value for own, value in self.options if own == flag]
+        return ["true" if value is None else value for given, value in self.options if given == flag]
 
     def last(self, flag: str) -> str | None:
         return next(reversed(self.values(flag)), None)
 
     @property
     def variables(self) -> dict[str, str]:
-        """Those that `--env` gives a value."""
-        return {name: value for name, equals, value in (own.partition("=") for own in self.values("--env")) if equals}
+        """Return the variables that `--env` gives a value."""
+        return dict(assignment.partition("=")[::2] for assignment in self.values("--env") if "=" in assignment)
 
     @property
     def mounts(self) -> list[Mount]:
-        return [mount for option in self.options if (mount := _mount(option))]
+        return list(filter(None, map(_mount, self.options)))
 
     def mount_over(self, path: str) -> Mount | None:
-        """The one in which the container finds that path."""
+        """Return the mount in which the container finds that path."""
         over = [mount for mount in self.mounts if PurePosixPath(posixpath.normpath(path)).is_relative_to(mount.target)]
         return max(over, key=lambda mount: len(mount.target.parts), default=None)
 
@@ -111,12 +111,13 @@ def is_switch(flag: str) -> bool:
 
 
 def fields(text: str) -> list[str]:
-    """Of a value such as `type=bind,"source=/a,b"`."""
+    """Split a value such as `type=bind,"source=/a,b"`."""
     return next(csv.reader([text.replace("\n", " ").replace("\r", " ")]), [])
 
 
 def joined(parts: Sequence[str]) -> str:
-    csv.writer(line := io.StringIO()).writerow(parts)
+    line = io.StringIO()
+    csv.writer(line).writerow(parts)
     return line.getvalue().removesuffix("\r\n")
 
 
@@ -126,7 +127,9 @@ def _options(words: Sequence[str]) -> Iterator[Option]:
         word = left.pop()
         flag, equals, value = word.partition("=")
         if word[:1] == "-" and word[1:2] in _SHORT:
-            flag, equals, value = f"--{_SHORT[word[1]]}", word[2:3], word[2:].removeprefix("=")
+            flag = f"--{_SHORT[word[1]]}"
+            equals = word[2:3]
+            value = word[2:].removeprefix("=")
             if _SWITCH.fullmatch(flag) and equals not in ("", "="):  # as in -itd
                 left.append(f"-{value}")
                 equals = ""
@@ -171,18 +174,25 @@ def _anchored(option: Option, folder: Path) -> Option:
         return Option(flag, absolute(value))
     if value and flag == "--mount":
         relative = r"(?:(?<=^source=)|(?<=^src=))[.~].*"
-        return Option(flag, joined([re.sub(relative, lambda found: absolute(found[0]), own) for own in fields(value)]))
+        return Option(
+            flag, joined([re.sub(relative, lambda match: absolute(match[0]), part) for part in fields(value)])
+        )
     if value and flag == "--volume" and value[0] in ".~":
         source, target, *modes = value.split(":")
-        if ":" not in (source := absolute(source)):
+        source = absolute(source)
+        if ":" not in source:
             return Option(flag, ":".join([source, target, *modes]))
-        read_only = ["readonly"] * ("ro" in ",".join(modes).split(","))  # only --mount can name such a folder
-        return Option("--mount", joined(["type=bind", f"source={source}", f"target={target}", *read_only]))
+        parts = ["type=bind", f"source={source}", f"target={target}"]  # only --mount can name such a folder
+        if "ro" in ",".join(modes).split(","):
+            parts.append("readonly")
+        return Option("--mount", joined(parts))
     return option
 
 
 def _mount(option: Option) -> Mount | None:
-    flag, value, source, target = option.flag, option.value or "", "", ""
+    flag = option.flag
+    value = option.value or ""
+    source = target = ""
     if flag == "--volume":
         source, target = value.split(":")[:2] if ":" in value else ("", value)
     elif flag == "--tmpfs":

@@ -42,8 +42,11 @@ def run_flags(client: Client, node: Node, args: RunArgs, env: Mapping[str, str],
 def gpu_env(node: Node, args: RunArgs, env: Mapping[str, str]) -> dict[str, str]:
     """A container that has all the GPUs is told which are this worker's. In any other, they are numbered anew."""
     wanted = _wanted_gpus(node, args, env)
-    own = node.gpus if wanted == ["all"] else wanted if _privileged(args) and node.gpus != () else None
-    return {VISIBLE: ",".join(own)} if own else {}
+    if wanted == ["all"]:
+        return {VISIBLE: ",".join(node.gpus)} if node.gpus else {}
+    if wanted and _privileged(args) and node.gpus != ():
+        return {VISIBLE: ",".join(wanted)}
+    return {}
 
 
 def _defaults(node: Node, args: RunArgs) -> Iterator[Option]:
@@ -56,8 +59,8 @@ def _defaults(node: Node, args: RunArgs) -> Iterator[Option]:
         "--log-driver": "none",  # the worker keeps the log, without secrets
     }
     yield from (Option(flag, value) for flag, value in single.items() if lacks(flag))
-    own_shm = args.last("--ipc") in (None, "private", "shareable") and not args.mount_over("/dev/shm")
-    if own_shm and lacks("--shm-size"):
+    has_private_shm = args.last("--ipc") in (None, "private", "shareable") and not args.mount_over("/dev/shm")
+    if has_private_shm and lacks("--shm-size"):
         yield Option("--shm-size", str(node.memory_bytes))  # only what is used counts
     if lacks("--ulimit", "memlock="):
         yield Option("--ulimit", "memlock=-1:-1")
@@ -80,7 +83,7 @@ def _gpus(client: Client, node: Node, args: RunArgs, env: Mapping[str, str]) -> 
     if client.podman:
         return [Option("--device", _CDI + gpu) for gpu in wanted]
     request = ["all" if wanted == ["all"] else f"device={','.join(wanted)}"]
-    others = [own for own in fields(args.last("--gpus") or "") if re.match("capabilities=|driver=|options=", own)]
+    others = [part for part in fields(args.last("--gpus") or "") if re.match("capabilities=|driver=|options=", part)]
     return [Option("--gpus", joined([*request, *others]))]
 
 
@@ -103,14 +106,20 @@ def _wanted_gpus(node: Node, args: RunArgs, env: Mapping[str, str]) -> list[str]
 
 
 def _bind(mount: Mount) -> Option:
-    parts = ["type=bind", f"source={mount.source}", f"target={mount.target}", *["readonly"] * mount.read_only]
+    parts = ["type=bind", f"source={mount.source}", f"target={mount.target}"]
+    if mount.read_only:
+        parts.append("readonly")
     return Option("--mount", joined(parts))
 
 
 def _within(option: Option, hard_limits: Mapping[str, int]) -> Option:
-    """A runtime that cannot raise a limit starts no container."""
-    found = re.fullmatch(r"(\w+)=(-1|\d+)(?::(-1|\d+))?", option.value or "")
-    if not found or (most := hard_limits.get(found[1], -1)) < 0:
+    """Lower a `--ulimit` to the hard limit, since a runtime that cannot raise a limit starts no container."""
+    match = re.fullmatch(r"(\w+)=(-1|\d+)(?::(-1|\d+))?", option.value or "")
+    if not match:
         return option
-    soft, hard = (most if int(own) < 0 else min(int(own), most) for own in (found[2], found[3] or found[2]))
-    return Option(option.flag, f"{found[1]}={soft}:{hard}")
+    name, soft, hard = match.groups()
+    most = hard_limits.get(name, -1)
+    if most < 0:
+        return option
+    soft, hard = (most if int(limit) < 0 else min(int(limit), most) for limit in (soft, hard or soft))
+    return Option(option.flag, f"{name}={soft}:{hard}")

@@ -14,23 +14,27 @@ _NAMED_VALUE = re.compile(r"""(?<![\w-])([\w-]+=|--[\w-]+[ \t]+)(?=("[^"]*"|'[^'
 
 class Secrets:
     def __init__(self, values: Iterable[str] = ()) -> None:
-        self.values = frozenset(v for v in values if len(v) >= MIN_CHARS and not _NOT_SECRET.fullmatch(v))
+        self.values = frozenset(
+            value for value in values if len(value) >= MIN_CHARS and not _NOT_SECRET.fullmatch(value)
+        )
         # Logs are read by the line, and often show a value as Python or JSON spells it.
-        forms = {form for v in self.values for form in (v, *v.splitlines(), repr(v)[1:-1], v.replace('"', '\\"'))}
+        forms: set[str] = set()
+        for value in self.values:
+            forms.update([value, *value.splitlines(), repr(value)[1:-1], value.replace('"', '\\"')])
         self._forms = sorted((form for form in forms if len(form) >= MIN_CHARS), key=len, reverse=True)
 
     @classmethod
     def among(cls, env: Mapping[str, str], arguments: Sequence[str] = ()) -> "Secrets":
-        found = [value for name, value in env.items() if _SECRET_NAME.search(name)]
-        found += [password for text in (*env.values(), *arguments) for password in _URL_PASSWORD.findall(text)]
-        secret = False
+        values = [value for name, value in env.items() if _SECRET_NAME.search(name)]
+        values += [password for text in (*env.values(), *arguments) for password in _URL_PASSWORD.findall(text)]
+        after_secret_flag = False
         for argument in arguments:  # a flag may take several values
             if argument.startswith("--"):
                 flag, _, argument = argument.partition("=")
-                secret = bool(_SECRET_NAME.search(flag))
-            if secret:
-                found.append(argument)
-        return cls(found)
+                after_secret_flag = bool(_SECRET_NAME.search(flag))
+            if after_secret_flag:
+                values.append(argument)
+        return cls(values)
 
     @classmethod
     def in_commands(cls, commands: Sequence[str]) -> "Secrets":

@@ -35,7 +35,8 @@ class Scratch:
         self.borrowed = borrowed
         short_enough = len(tempfile.gettempdir()) + socket_name_chars <= _FREE_PATH_CHARS
         self.root = Path(tempfile.mkdtemp(prefix="tidegate-", dir=None if short_enough else "/tmp"))
-        self.site, self.run = self.root / "site", self.root / "run"
+        self.site = self.root / "site"
+        self.run = self.root / "run"
         self.run.mkdir()
 
     def __enter__(self) -> "Scratch":
@@ -64,7 +65,8 @@ def stage_package(folder: Path) -> None:
 def stage_modules(folder: Path, modules: Iterable[ModuleType]) -> None:
     """Add modules of the worker, without their packages' own code."""
     for module in modules:
-        (package := folder.joinpath(*module.__name__.split(".")[:-1])).mkdir(parents=True, exist_ok=True)
+        package = folder.joinpath(*module.__name__.split(".")[:-1])
+        package.mkdir(parents=True, exist_ok=True)
         shutil.copy(str(module.__file__), package)
 
 
@@ -86,16 +88,18 @@ def conceal(arguments: Sequence[str], scrub: Callable[[str], str]) -> tuple[list
 
     Also returns the variable from which the staged `sitecustomize` puts them back.
     """
-    words, concealed = list(arguments), {}
+    words = list(arguments)
+    concealed = {}
     for index in range(words.index("-m") + 2, len(words)):
         if scrub(words[index]) != words[index]:
-            concealed[stand_in := f"secret-{secrets.token_hex(8)}"] = words[index]
+            stand_in = f"secret-{secrets.token_hex(8)}"
+            concealed[stand_in] = words[index]
             words[index] = stand_in
     return words, {_CONCEALED: json.dumps(concealed)} if concealed else {}
 
 
 def stage_for(spec: LaunchSpec, scratch: Scratch) -> Settings:
-    """Also returns what the stack is to be told."""
+    """Stage the adapters of a launch, and return what the stack is to be told."""
     return Settings(
         spec.engine,
         spec.device,

@@ -46,15 +46,15 @@ def test_only_a_compiler_that_works_counts(script, says_so, compiles, tmp_path, 
     watch, sample = compilers.CompileWatch(), SimpleNamespace(pulse=7, compiling=says_so)
     with rank_running(script.replace("$0", str(tmp_path))) as rank:
 
-        def found():
+        def compiling():
             return watch.ranks({3: rank.pid}, {3: sample})
 
         if compiles:
-            assert eventually(found) == (3,)
+            assert eventually(compiling) == (3,)
             rank.suspend()
-            eventually(lambda: not found())
+            eventually(lambda: not compiling())
         else:
-            assert not any(found() or time.sleep(0.12) for _ in range(5))
+            assert not any(compiling() or time.sleep(0.12) for _ in range(5))
 
 
 def test_a_thread_in_tritons_compiler_is_seen_and_one_that_launches_a_kernel_is_not():

@@ -34,14 +34,14 @@ def starting(start, words):
 
 
 def test_an_engine_gets_what_it_needs_and_no_secret_is_on_the_line():
-    found = flags("-e OWN_KEY=hunter2", env={"HF_TOKEN": "hunter2"}, mounts=[in_place(Path("/a,b"), read_only=True)])
+    words = flags("-e OWN_KEY=hunter2", env={"HF_TOKEN": "hunter2"}, mounts=[in_place(Path("/a,b"), read_only=True)])
     needed = ["--rm", "--pull=never", "--network=host", f"--shm-size={1 << 37}", "--ulimit=memlock=-1:-1"]
     needed += [
         "--cap-add=IPC_LOCK",
         "--device=/dev/infiniband",
         '--mount=type=bind,"source=/a,b","target=/a,b",readonly',
     ]
-    assert set(needed) <= set(found) and "hunter2" not in str(found)
+    assert set(needed) <= set(words) and "hunter2" not in str(words)
     assert not starting(("--device", "--gpus"), flags("--gpus all", gpus=(), infiniband=False))
 
 
@@ -88,8 +88,8 @@ def test_the_operators_args_win(line, start, left):
 
 def test_a_runtime_without_root_asks_for_no_more_than_it_may():
     assert starting("--ulimit", flags(client=PODMAN)) == ["--ulimit=memlock=8192:8192"]
-    found = flags("--ulimit memlock=64:-1 --ulimit stack=67108864", PODMAN)
-    assert starting("--ulimit", found) == ["--ulimit=memlock=64:8192", "--ulimit=stack=67108864"]
+    words = flags("--ulimit memlock=64:-1 --ulimit stack=67108864", PODMAN)
+    assert starting("--ulimit", words) == ["--ulimit=memlock=64:8192", "--ulimit=stack=67108864"]
 
 
 def test_what_is_tidegates_own_business_is_left_out():
@@ -105,7 +105,7 @@ def test_what_is_tidegates_own_business_is_left_out():
 
 
 @pytest.mark.parametrize(
-    ("line", "said"),
+    ("line", "message"),
     [
         ("--entrypoint bash", "set `python`"),
         ("--network bridge", "need the host's network"),
@@ -115,9 +115,9 @@ def test_what_is_tidegates_own_business_is_left_out():
         ("-v /models:models", "no absolute path in the container"),
     ],
 )
-def test_what_cannot_work_is_refused(line, said):
+def test_what_cannot_work_is_refused(line, message):
     (problem,) = args_of(line).problems
-    assert said in problem
+    assert message in problem
 
 
 @given(st.lists(st.sampled_from(["-v", "-itd", "--mount", "--gpus", "--ulimit", "-e", "--"]) | st.text('-=,:/"a1\n')))
@@ -161,5 +161,6 @@ def test_a_hub_cache_of_the_operators_choice_keeps_the_users_token(tmp_path, mon
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     (tmp_path / "token").touch()
     (hub := tmp_path / "elsewhere").mkdir()
-    found = storage("org/model", args_of(""), {"HF_HUB_CACHE": str(hub)}, "image")
-    assert {hub, tmp_path / "token"} <= {mount.source for mount in found.mounts} and "HF_HUB_CACHE" not in found.caches
+    stored = storage("org/model", args_of(""), {"HF_HUB_CACHE": str(hub)}, "image")
+    assert {hub, tmp_path / "token"} <= {mount.source for mount in stored.mounts}
+    assert "HF_HUB_CACHE" not in stored.caches
