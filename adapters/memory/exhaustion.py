@@ -5,7 +5,7 @@ import re
 
 from tidegate.adapters.protocol.messages import Reading
 
-EMPTY_BYTES = 64 << 20
+EMPTY_BYTES = 64 << 20  # with less, a library cannot make the workspace that it needs on first use
 # PyTorch has a class only for its own GPU allocator. Libraries and its CPU allocator raise a RuntimeError.
 _WORDS = re.compile(r"OutOfMemory|out of memory|can(no|')t allocate memory|ALLOC_FAILED|bad_alloc", re.I)
 _DENIED = re.compile(r"Tried to allocate (\d+(?:\.\d+)?) ([KMG])iB")

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from tidegate.adapters.memory import pools
 from tidegate.adapters.memory.meter import Meter
+from tidegate.adapters.memory.table import NOISE_BYTES
 
 PEAK_WINDOW_S = 30  # longer than a scrape interval, so that no peak falls between two scrapes
 QUIET_READINGS = 8
-EMPTY_BYTES = 2 << 20
 
 
 class Gauge:
@@ -65,7 +65,7 @@ class Gauge:
     def begin_step(self) -> None:
         self._glance()
         self._quiet.append(self._allocated_bytes)
-        self._began, self._step_peaks, self._began_empty = self.reading, (0, 0), self.cache_bytes < EMPTY_BYTES
+        self._began, self._step_peaks, self._began_empty = self.reading, (0, 0), self.cache_bytes < NOISE_BYTES
 
     def end_step(self) -> tuple[int | None, int]:
         """The step's live peak if that is known, and how much it added to the reserved memory."""

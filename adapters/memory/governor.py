@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from tidegate.adapters.memory import pools
 from tidegate.adapters.memory.gauge import Gauge
 from tidegate.adapters.memory.meter import Meter
-from tidegate.adapters.memory.profile import TOLERATED_SHORTFALL, Profile, Span, highest, shape_of
+from tidegate.adapters.memory.profile import TOLERATED_SHORTFALL, WARM_UP_TOKENS, Profile, Span, highest, shape_of
 from tidegate.adapters.memory.recorder import Step
 from tidegate.adapters.memory.table import NOISE_BYTES
 from tidegate.adapters.memory.workspace import SetAside, Workspace
@@ -26,7 +26,6 @@ from tidegate.adapters.protocol.messages import (
 )
 
 IDLE_S = 10  # without a step, before a rank that has no workspace gives its cache back
-WARM_UP_TOKENS = 32  # an engine's own warm-up prompts are shorter, and make the tensors that stay for good
 RELEASE_EVERY_S = 1
 
 logger = logging.getLogger("tidegate")

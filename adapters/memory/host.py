@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
+NEARLY_FULL_SHARE = 1 / 10  # with less of it left, a cgroup that is not charged for CUDA memory is about to kill
+
 
 class _CgroupNames(NamedTuple):
     mount: str
@@ -57,7 +59,7 @@ def driver_pool(root: Path = Path("/")) -> Pool:
 def unified_pool(root: Path = Path("/")) -> Pool:
     """For an integrated GPU. No cgroup is charged for CUDA memory, so one counts only when it is nearly full."""
     host = driver_pool(root)
-    full = [pool for pool in _cgroup_pools(root) if pool.available_bytes < pool.total_bytes // 10]
+    full = [pool for pool in _cgroup_pools(root) if pool.available_bytes < pool.total_bytes * NEARLY_FULL_SHARE]
     least = min([host, *full], key=lambda pool: pool.available_bytes)
     return Pool(least.source, host.total_bytes, least.available_bytes, host.free_bytes)
 

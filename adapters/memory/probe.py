@@ -18,7 +18,8 @@ from tidegate.adapters.protocol.messages import Measurement, ProbeShape
 # An engine's part: run one eager step of that shape, with attention and sampling, and forget the requests again.
 RunStep = Callable[[ProbeShape], None]
 
-SHORT_PROMPT_TOKENS = 16
+SHORT_PROMPT_TOKENS = 16  # for each of the other prompts beside a long one: enough to run as a prefill
+MAX_ERROR_CHARS = 300
 
 
 def prompts_of(shape: ProbeShape, context_tokens: int) -> list[tuple[int, int]]:
@@ -47,7 +48,8 @@ def measure(
         if (shape.is_alone and not optional) or isinstance(error, MemoryError) or is_out_of_memory(error):
             raise
         traceback.print_exc()
-        return Measurement(shape, 0, 0, time.monotonic() - started, f"{type(error).__name__}: {error}"[:300])
+        cause = f"{type(error).__name__}: {error}"[:MAX_ERROR_CHARS]
+        return Measurement(shape, 0, 0, time.monotonic() - started, cause)
     meter.synchronize()
     peak_reserved, peak_live = meter.take_peaks()
     meter.release()

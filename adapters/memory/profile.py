@@ -5,11 +5,12 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from tidegate.adapters.memory.table import Cost, Table
+from tidegate.adapters.memory.table import NOISE_BYTES, Cost, Table
 from tidegate.adapters.protocol.messages import Measurement, Probed, ProbeShape
 
 TOLERATED_SHORTFALL = 1 / 64  # of the step reserve, since an engine's first requests keep a little memory for good
-STRANDED_BYTES = 48 << 20  # in a workspace, since small tensors fall between the large ones differently in each shape
+STRANDED_BYTES = 2 * NOISE_BYTES  # in a workspace: small tensors move in the step that sized it, and in the real one
+WARM_UP_TOKENS = 32  # an engine's own warm-up prompts are shorter, and make the tensors that stay for good
 
 
 class Span(NamedTuple):
@@ -47,11 +48,11 @@ class Profile:
 
         # Both are multiples of a step's tensors, and 0 where there is no workspace.
         self.workspace_factor = self._reserve_factor = 0.0
-        if trial := best_trial(probed.measured):
-            self.workspace_factor = trial.shape.workspace_percent / 100
+        if best := best_workspace(probed.measured):
+            self.workspace_factor = best.shape.workspace_percent / 100
             overflows = (self.workspace_factor * _ratio(step) for step in probed.served if step.shape.workspace_percent)
-            plain_bytes = self.live.chunk(trial.shape.chunk_tokens, trial.shape.prefix_tokens).bytes
-            tried = trial.reserved_bytes / max(1, min(trial.live_bytes, plain_bytes))
+            plain_bytes = self.live.chunk(best.shape.chunk_tokens, best.shape.prefix_tokens).bytes
+            tried = best.reserved_bytes / max(1, min(best.live_bytes, plain_bytes))
             self._reserve_factor = max(self.workspace_factor, tried, *overflows)
 
     def raised_by(self, steps: Iterable[Measurement]) -> "Profile":
@@ -71,10 +72,10 @@ class Profile:
         return math.floor(reserve_bytes * self.workspace_factor / self._reserve_factor)
 
 
-def best_trial(measured: Iterable[Measurement]) -> Measurement | None:
+def best_workspace(measured: Iterable[Measurement]) -> Measurement | None:
     """Of the workspaces in which the probe ran a step, return the one with which the least was reserved."""
-    trials = {step.shape: step for step in measured if step.shape.workspace_percent and not step.error}
-    return min(trials.values(), key=_ratio, default=None)
+    runs = {step.shape: step for step in measured if step.shape.workspace_percent and not step.error}
+    return min(runs.values(), key=_ratio, default=None)
 
 
 def highest(*logs: Iterable[Measurement]) -> tuple[Measurement, ...]:

@@ -3,12 +3,12 @@
 import time
 from collections.abc import Callable
 
+from tidegate.adapters.memory.table import NOISE_BYTES
 from tidegate.adapters.protocol.messages import Reading
 
 INTERVAL_S = 0.15
 MIN_READINGS = 4  # the first two agree just as well when nothing has begun to move
 MAX_READINGS = 40
-TOLERANCE_BYTES = 16 << 20
 
 
 def settled(read: Callable[[], Reading], sleep: Callable[[float], None] = time.sleep) -> Reading:
@@ -18,6 +18,6 @@ def settled(read: Callable[[], Reading], sleep: Callable[[float], None] = time.s
         sleep(INTERVAL_S)
         readings.append(read())
         moved = abs(readings[-1].usable_bytes - readings[-2].usable_bytes)
-        if len(readings) >= MIN_READINGS and moved <= TOLERANCE_BYTES:
+        if len(readings) >= MIN_READINGS and moved <= NOISE_BYTES:
             return readings[-1]
     return min(readings[-MIN_READINGS:], key=lambda reading: reading.usable_bytes)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tidegate.adapters.protocol.messages import Gap, Measurement, Probed, ProbeShape, Split
 
 NOISE_BYTES = 24 << 20  # the allocator's pool of small blocks moves by about this much in a step
-CLEAR_DIFFERENCE = 1 / 8  # two peaks that are closer than this are not worth telling apart
+CLEAR_DIFFERENCE = 1 / 8  # two sizes that are closer than this are not worth telling apart
 
 
 class Cost(NamedTuple):
@@ -51,9 +51,9 @@ class Row:
     @property
     def ends_straight(self) -> bool:
         """Whether its last rise continues the one before, and so is neither noise nor a jump."""
-        points = list(zip(self.places, self.costs, strict=True))[-3:]
+        points = zip(self.places, self.costs, strict=True)
         slopes = [(high - low) / (end - start) for (start, low), (end, high) in itertools.pairwise(points)]
-        return len(slopes) == 2 and math.isclose(*slopes, rel_tol=CLEAR_DIFFERENCE)
+        return len(slopes) >= 2 and math.isclose(*slopes[-2:], rel_tol=CLEAR_DIFFERENCE)
 
     def at(self, place: int) -> int:
         if place <= self.end:

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 
 from tidegate.adapters.memory.governor import Governor
 from tidegate.adapters.memory.meter import Meter
+from tidegate.adapters.memory.table import CLEAR_DIFFERENCE
 from tidegate.adapters.protocol.messages import Addresses, CacheState
 from tidegate.adapters.resizing.backing import Backing
 from tidegate.adapters.resizing.spans import spans_of
 
 MIB = 1 << 20
-NEXT_TO_NOTHING = 0.1  # of a shrink
 WARM_UP_BLOCKS = (1, 32)  # a GPU loads a kernel on its first use, which would double the first pause
 
 
@@ -85,7 +85,7 @@ class RankCache:
         given_up_bytes = size_bytes - self._backing.size_bytes
         if given_up_bytes <= 0:  # a growth takes the driver's own memory first
             self._unreturned_bytes = max(0, self._unreturned_bytes + given_up_bytes)
-        elif self._meter.read().available_bytes - available_bytes < given_up_bytes * NEXT_TO_NOTHING:
+        elif self._meter.read().available_bytes - available_bytes < given_up_bytes * CLEAR_DIFFERENCE:
             self._unreturned_bytes += given_up_bytes
 
     def _more_bytes(self, blocks: int) -> int:

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 
 from tidegate.adapters.memory.exhaustion import denied_bytes
+from tidegate.adapters.memory.profile import highest
+from tidegate.adapters.memory.table import is_clearly_more
 from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.messages import Allowance, Confirmation, Loaded, Offer, Terms
 from tidegate.controller.boot import adapter_check, terms
@@ -18,25 +20,24 @@ from tidegate.controller.budget.agreement import state_blocks
 from tidegate.controller.budget.ledger import usual_margin_bytes
 from tidegate.controller.budget.offers import probed_by_all, with_probed
 from tidegate.controller.budget.precautions import (
-    ROOMIER,
     Precautions,
     Progress,
     Relaunch,
     after_running_out,
     require_state_blocks,
 )
-from tidegate.controller.budget.probe_plan import PROBE_S, Bounds, was_tight
+from tidegate.controller.budget.probe_plan import GPU_PROBE_S, PROBE_S, Bounds, was_tight
 from tidegate.controller.budget.shares import shares
 from tidegate.controller.budget.warm_up import WarmUpTookMore
 from tidegate.controller.config.units import show_bytes
 from tidegate.controller.errors import Refusal, TidegateError
 from tidegate.controller.state.board import Board
 from tidegate.controller.state.checkpoint import Booted
-from tidegate.controller.state.profiles import StoredProfile
+from tidegate.controller.state.profiles import KeptProfile
 
 
 class Budgeting:
-    """Make it once the ranks have said that their weights are in."""
+    """Takes one boot through these phases. Make it once the ranks have said that their weights are in."""
 
     def __init__(
         self,
@@ -47,16 +48,12 @@ class Budgeting:
         agreed: Terms,
         loaded: Mapping[int, Loaded],
     ) -> None:
-        self._settings, self._earlier, self._board, self._barrier, self._terms = (
-            settings,
-            earlier,
-            board,
-            barrier,
-            agreed,
-        )
+        self._settings, self._earlier, self._terms = settings, earlier, agreed
+        self._board, self._barrier = board, barrier
         self._hello = board.snapshot.engine.hellos[0]
         self._prober = Prober(barrier, board.events, settings.request.floor_bytes)
         self._sizing: Sizing | None = None
+        self._to_store: KeptProfile | None = None
         self._launched = self._progress(loaded)
         # An engine may raise its chunk for an image. Other steps keep to the stated one.
         stated_tokens = earlier.precautions.max_chunk_tokens or settings.chunk_tokens or self._launched.chunk_tokens
@@ -73,17 +70,20 @@ class Budgeting:
         self._note_precautions(precautions)
         stored = self._stored.probed if self._stored else None
         self._barrier.answer(Allowance(self._launched.free_bytes, self._logits_bytes, caps, stored))
+        on_gpu = settings.device == "cuda"
         bounds = Bounds(
             self._request.max_chunk_tokens,
-            PROBE_S[settings.device],
+            GPU_PROBE_S if on_gpu else PROBE_S,
             tuple(step.shape for step in precautions.too_large),
-            compiles=settings.device == "cuda",
+            on_gpu,
             is_tight=settings.request.kv is not None and settings.limited,
         )
         profiling = Profiling(self._prober, self._board.events, bounds, stored)
         if Lever.PROBE in self._terms.levers:
             self._barrier.enter("profile", "checking the stored profile" if stored else "probing what a prefill costs")
             profiling.probe()
+            if self._stored and profiling.stored is None:
+                self._forget_stored_profile()
         sizing = self._agree(profiling)
         self._barrier.enter("warm_up", "allocating the KV cache and warming up")
         if sizing.offers[0].engine.rehearses and (probed := probed_by_all(sizing.offers)):
@@ -92,7 +92,7 @@ class Budgeting:
         try:
             budget, context_tokens = sizing.settle(confirmations)
         finally:  # a boot that fails here has measured what the next one must allow for
-            self._keep_profile(sizing, is_new=profiling.stored is None)
+            self._after_warm_up(sizing, profiling)
         settled = terms.for_cache(self._terms, confirmations)
         if settled != self._terms:
             self._board.events.add("mode", f"the KV cache keeps its size: {settled.off[-1].reason}")
@@ -109,8 +109,16 @@ class Budgeting:
             settled,
         )
 
+    def store_profile(self) -> None:
+        """Call this once the engine serves."""
+        if self._to_store:
+            self._earlier.profiles.keep(self._fingerprint, self._to_store)
+            self._to_store = None
+
     def after_running_out(self, error: TidegateError) -> TidegateError:
         """Return a `Relaunch` if the next launch can give up something, or else the error."""
+        if self._stored and self._prober.running:  # it said that the step would fit, and would say so again
+            self._forget_stored_profile()
         sizing = self._sizing
         requests = sizing.offers[0].engine.max_requests if sizing else self._prober.requests
         progress = dataclasses.replace(
@@ -144,21 +152,20 @@ class Budgeting:
         if not str(precautions):
             return
         message = f"an earlier launch ran out of memory, so this one has {precautions}"
-        if 0 < precautions.free_then_bytes * ROOMIER < self._launched.free_bytes:
-            margin_only = Precautions(added_margin_bytes=precautions.added_margin_bytes)
-            self._earlier.lessons.keep(self._settings.memory_fingerprint, margin_only)
+        if precautions.free_then_bytes and is_clearly_more(self._launched.free_bytes, precautions.free_then_bytes):
+            self._earlier.lessons.keep(self._settings.memory_fingerprint, precautions.margin_only())
             message += "; there is more memory now, so the next boot goes without"
         self._board.events.add("budget", message)
 
-    def _stored_profile(self) -> StoredProfile | None:
-        """A profile is of no use if its probe had much less memory, or a logits budget that no longer fits."""
+    def _stored_profile(self) -> KeptProfile | None:
+        """Return the stored profile, unless its probe was short of memory or had a logits budget that does not suit."""
         stored = None if self._earlier.is_cold else self._earlier.profiles.get(self._fingerprint)
         if stored is None:
             return None
-        has_more_memory = self._launched.free_bytes > stored.free_bytes * ROOMIER
+        has_more_memory = is_clearly_more(self._launched.free_bytes, stored.free_bytes)
         is_outgrown = has_more_memory and was_tight(stored.probed, stored.free_bytes)
-        budget_bytes = self._logits_budget() or 0
-        has_other_logits = not budget_bytes / 2 <= (stored.logits_bytes or 0) <= budget_bytes * ROOMIER
+        budget_bytes, probed_bytes = self._logits_budget() or 0, stored.logits_bytes or 0
+        has_other_logits = probed_bytes < budget_bytes / 2 or is_clearly_more(probed_bytes, budget_bytes)
         return None if is_outgrown or has_other_logits else stored
 
     def _logits_budget(self) -> int | None:
@@ -182,6 +189,8 @@ class Budgeting:
         while True:
             offers = self._barrier.gather(Offer)
             probed = profiling.result(probed_by_all(offers))
+            if probed and self._stored and offers[0].engine.rehearses:  # it runs more requests in more memory
+                probed = dataclasses.replace(probed, max_requests=offers[0].engine.max_requests or probed.max_requests)
             offers = with_probed(offers, probed and dataclasses.replace(probed, too_large=precautions.too_large))
             try:
                 agreement, self._sizing = sizing.agree(offers, late_bytes), sizing
@@ -218,12 +227,26 @@ class Budgeting:
             stated_requests=self._settings.stated_requests,
         )
 
-    def _keep_profile(self, sizing: Sizing, is_new: bool) -> None:
-        if (probed := probed_by_all(sizing.offers)) is None:
+    def _after_warm_up(self, sizing: Sizing, profiling: Profiling) -> None:
+        """Store the profile at once, unless it would replace one that a rollback of this config may need."""
+        if self._stored and profiling.stored is None:  # a rehearsal has too little memory for a whole new one
+            self._forget_stored_profile()
             return
-        probed, late_bytes = dataclasses.replace(probed, too_large=()), max(sizing.late_bytes.values(), default=None)
-        if self._stored and not is_new:
-            profile = dataclasses.replace(self._stored, probed=probed, late_bytes=late_bytes)
-        else:
-            profile = StoredProfile(probed, self._logits_bytes, self._launched.free_bytes, late_bytes)
-        self._earlier.profiles.keep(self._fingerprint, profile)
+        self._to_store = self._measured_profile(sizing)
+        if self._stored or self._earlier.profiles.get(self._fingerprint) is None:
+            self.store_profile()
+
+    def _measured_profile(self, sizing: Sizing) -> KeptProfile | None:
+        """Return what is to be stored. Real steps stay in it even if this boot could not afford them."""
+        if (probed := probed_by_all(sizing.offers)) is None:
+            return None
+        probed = dataclasses.replace(probed, too_large=())
+        late_bytes = max(sizing.late_bytes.values(), default=None)
+        if self._stored is None:
+            return KeptProfile(probed, self._logits_bytes, self._launched.free_bytes, late_bytes)
+        probed = dataclasses.replace(probed, served=highest(self._stored.probed.served, probed.served))
+        return dataclasses.replace(self._stored, probed=probed, late_bytes=late_bytes)
+
+    def _forget_stored_profile(self) -> None:
+        self._earlier.profiles.forget(self._fingerprint)
+        self._stored = None

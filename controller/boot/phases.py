@@ -24,8 +24,7 @@ from tidegate.controller.boot.budgeting import Budgeting
 from tidegate.controller.boot.settings import BootSettings, Earlier
 from tidegate.controller.budget.claims import claims
 from tidegate.controller.budget.offers import probed_by_all
-from tidegate.controller.budget.precautions import Precautions
-from tidegate.controller.budget.warm_up import WarmUpTookMore
+from tidegate.controller.budget.warm_up import WarmUpTookMore, readings_for_claims
 from tidegate.controller.cluster.group import Group
 from tidegate.controller.config.units import show_bytes
 from tidegate.controller.errors import EngineFailure, Lost, TidegateError
@@ -53,14 +52,12 @@ class Boot:
         self._budgeting: Budgeting | None = None  # once the weights are in
 
     def run(self, first_knobs: Callable[[Booted], Knobs]) -> Booted:
-        """Raises `Relaunch` if other launch settings may get further, and `Misfit` if fewer levers may."""
+        """Boot the engine. Raise `Relaunch` if other launch settings may get further, `Misfit` if fewer levers may."""
         try:
             return self._run(first_knobs)
         except (EngineFailure, WarmUpTookMore) as error:
-            others_may_be_to_blame = isinstance(error, Lost) or self._earlier.has_daemon
-            if self._budgeting is None and not others_may_be_to_blame:  # the engine may not take its smaller sizes
-                margin_only = Precautions(added_margin_bytes=self._earlier.precautions.added_margin_bytes)
-                self._earlier.lessons.keep(self._settings.memory_fingerprint, margin_only)
+            if self._earlier.precautions.is_untried and self._may_reject_its_sizes(error):
+                self._earlier.lessons.keep(self._settings.memory_fingerprint, self._earlier.precautions.margin_only())
             if Lever.KV not in self._terms.levers:
                 raise
             if isinstance(error, EngineFailure) and not error.out_of_memory:
@@ -77,7 +74,17 @@ class Boot:
         booted = self._budget(first_knobs) if self._terms.budgets else self._leave_to_engine(first_knobs)
         self._barrier.enter("endpoint", "starting the endpoint")
         self._barrier.until(self._serves)
+        if self._budgeting:
+            self._budgeting.store_profile()
+        lessons, config = self._earlier.lessons, self._settings.memory_fingerprint
+        lessons.keep(config, dataclasses.replace(lessons.precautions(config), is_untried=False))
         return booted
+
+    def _may_reject_its_sizes(self, error: TidegateError) -> bool:
+        """Tell whether nothing else explains the failure, so that the engine may not take a smaller chunk or batch."""
+        if not isinstance(error, EngineFailure) or isinstance(error, Lost):
+            return False
+        return not (error.out_of_memory or error.misfit or self._earlier.has_daemon)
 
     def _serves(self, views: Views) -> bool:
         """Guard the floor through the engine's own first requests too, which may still compile kernels."""
@@ -98,7 +105,7 @@ class Boot:
         self._terms, knobs, budget = booted.terms, first_knobs(booted), booted.budget
         # A pinned floor that the budget has no memory for would put the allocator's cap under what a step needs.
         floor_bytes = min(knobs.floor_bytes, booted.report.request.floor_bytes) if booted.report else knobs.floor_bytes
-        readings = {rank: confirmed.reading for rank, confirmed in booted.confirmations.items()}
+        readings = readings_for_claims(booted.offers, booted.confirmations)
         rank_claims, probed = self._claims(readings, floor_bytes), probed_by_all(booted.offers)
         kv_tokens = budget.kv_tokens if budget else 0
         self._barrier.answer(Go(knobs, booted.context_tokens, rank_claims, probed, booted.terms.levers, kv_tokens))

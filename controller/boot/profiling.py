@@ -13,14 +13,14 @@ from tidegate.controller.state.events import EventLog
 
 
 class Profiling:
-    """`stored` becomes None if its check fails."""
+    """Runs a boot's steps. If the stored profile fails its check, `stored` becomes None."""
 
     def __init__(self, prober: Prober, events: EventLog, bounds: Bounds, stored: Probed | None) -> None:
         self._prober, self._events, self._bounds, self.stored = prober, events, bounds, stored
         self._checked: tuple[Measurement, ...] = ()
 
     def probe(self) -> None:
-        """An engine that rehearses checks a stored profile then, and asks for no steps now."""
+        """Check the stored profile, or measure a new one. An engine that rehearses leaves the check until then."""
         history = self._prober.run(self._check_or_measure, unless=Offer)
         if self.stored:
             self._checked = history
@@ -52,16 +52,17 @@ class Profiling:
         history = self._prober.run(choose)
         if history[0].error:
             return probed
-        if measures_anew or (was_stored and not self.stored):
+        if was_stored and not self.stored:  # none of a stale profile's figures may stand in for a missing one
+            return dataclasses.replace(probed, measured=history, served=())
+        if measures_anew:
             return _replaced(probed, history)
         return _raised(probed, history)
 
     def _check_or_measure(self, history: Sequence[Measurement], reach: Reach, free_bytes: int) -> ProbeShape | None:
         if self.stored:
             profile = Profile(self.stored)
-            shape = checking.next_check(profile, history, reach, free_bytes, self._bounds)
-            if shape or len(history) < 2 or checking.agrees(profile, history):
-                return shape
+            if not checking.is_stale(profile, history):
+                return checking.next_check(profile, history, reach, free_bytes, self._bounds)
             self.stored = None
             cause = f"{history[-1].shape} takes more than the stored profile says"
             self._events.add("budget", f"{cause}, so the probe measures anew")
@@ -75,7 +76,7 @@ def _raised(probed: Probed, history: Sequence[Measurement]) -> Probed:
 def _replaced(probed: Probed, history: Sequence[Measurement]) -> Probed:
     """Keep the probe's figures for the shapes that the rehearsal had no memory for. Its workspaces do not count."""
     rehearsed = {step.shape for step in history if not step.error}
-    has_trial = any(shape.workspace_percent for shape in rehearsed)
+    has_workspace = any(shape.workspace_percent for shape in rehearsed)
     kept = (step for step in probed.measured if step.shape not in rehearsed)
-    kept = (step for step in kept if not (has_trial and step.shape.workspace_percent))
+    kept = (step for step in kept if not (has_workspace and step.shape.workspace_percent))
     return dataclasses.replace(probed, measured=(*kept, *history))

@@ -11,6 +11,7 @@ from tidegate.controller.budget.agreement import agree
 from tidegate.controller.budget.fitting import Budget, BudgetRequest
 from tidegate.controller.budget.ledger import bytes_for, usual_margin_bytes
 from tidegate.controller.budget.offers import probed_by_all, with_probed
+from tidegate.controller.budget.probe_plan import STRIDE
 from tidegate.controller.config.units import show_bytes, show_chunks
 from tidegate.controller.errors import EngineFailure, Refusal
 from tidegate.controller.state.board import Board
@@ -71,7 +72,7 @@ class Sizing:
         offer, budget = self.offers[0], self.agreed
         if budget is None or offer.provisional:  # under a ceiling, the cache is not there yet
             return 0
-        kept_tokens = budget.kv_tokens if self.request.kv else self.request.context_tokens or budget.kv_tokens // 4
+        kept_tokens = budget.kv_tokens if self.request.kv else self.request.context_tokens or budget.kv_tokens // STRIDE
         return min(rank.kv_bytes for rank in budget.ranks) - bytes_for(kept_tokens + offer.kv.spare_tokens, offer.kv)
 
     def settle(self, confirmations: Mapping[int, Confirmation]) -> tuple[Budget | None, int]:
@@ -165,7 +166,7 @@ class Sizing:
         )
         try:
             self.report_path = str(reports.save(self.report, self._settings.state_folder))
-        except OSError as error:
+        except (OSError, ValueError) as error:
             self._board.events.add("warning", f"the boot report is not saved: {error}")
 
     def _reported(self, refusal: Refusal) -> Refusal:

@@ -6,11 +6,10 @@ from collections.abc import Iterator, Mapping
 from tidegate.adapters.protocol.levers import MODES, Lacks, Lever, against_managing, describe, grant
 from tidegate.adapters.protocol.messages import Confirmation, Hello, Lack, Reading, Terms
 from tidegate.controller.boot.settings import BootSettings
+from tidegate.controller.budget.ledger import HOST_KV_SHARE
 from tidegate.controller.budget.shares import shares
 from tidegate.controller.config.schema import KvPin
 from tidegate.controller.errors import Refusal
-
-HOST_SHARE = 1 / 4  # of a host's memory, for CPU ranks with no limit and no pin
 
 
 def decide(settings: BootSettings, hellos: Mapping[int, Hello], misfits: Lacks) -> Terms:
@@ -36,7 +35,8 @@ def decide(settings: BootSettings, hellos: Mapping[int, Hello], misfits: Lacks) 
     pin = settings.request.kv if Lever.CEILING in levers and settings.request.kv else KvPin()
     share = 1.0
     if settings.device == "cpu":
-        share = (1 if settings.request.kv or settings.limited else HOST_SHARE) / settings.layout.ranks_per_node
+        is_bounded = settings.request.kv is not None or settings.limited
+        share = (1 if is_bounded else HOST_KV_SHARE) / settings.layout.ranks_per_node
     return Terms(
         mode,
         levers,

@@ -12,20 +12,16 @@ from tidegate.controller.budget.probe_plan import Bounds
 def next_check(
     profile: Profile, history: Sequence[Measurement], reach: Reach, free_bytes: int, bounds: Bounds
 ) -> ProbeShape | None:
-    """Run the smallest chunk, which loads the kernels, and then the largest. If that took more, run it once more."""
+    """Run the smallest chunk, which loads the kernels, and then the shapes to check. One that took more runs again."""
     if not history:
         return probe_plan.first_shape(reach, bounds)
-    most_tokens = min(bounds.max_chunk_tokens, reach.context_tokens - 1)
-    sizes = [
-        size
-        for size in profile.plain.listed_sizes
-        if size <= most_tokens and profile.plain.rows[size].at(0) <= free_bytes
-    ]
-    if history[0].error or not sizes:
+    if history[0].error:
         return None
-    shape = ProbeShape(sizes[-1], 0)
-    runs = [step for step in history[1:] if step.shape == shape]
-    return shape if not runs or (len(runs) == 1 and not agrees(profile, runs)) else None
+    for shape in _shapes_to_check(profile, reach, free_bytes, bounds):
+        runs = _runs_of(shape, history)
+        if not runs or (len(runs) == 1 and _took_clearly_more(profile, runs[0])):
+            return shape
+    return None
 
 
 def next_batch(history: Sequence[Measurement], reach: Reach, free_bytes: int, bounds: Bounds) -> ProbeShape | None:
@@ -33,14 +29,15 @@ def next_batch(history: Sequence[Measurement], reach: Reach, free_bytes: int, bo
     if history[0].error:
         return None
     plan = probe_plan.Plan(history, reach, free_bytes, bounds)
-    again = probe_plan.to_repeat(history, bounds.compiles) if history[-1].shape.width > 1 else None
+    again = probe_plan.to_repeat(history, bounds.on_gpu) if history[-1].shape.width > 1 else None
     return again or next(plan.batches(), None)
 
 
-def agrees(profile: Profile, history: Sequence[Measurement]) -> bool:
-    """Tell whether the last step of a check has taken no more than the profile says, give or take noise."""
-    step = history[-1]
-    return not is_clearly_more(step.live_bytes, _expected_bytes(profile, step.shape))
+def is_stale(profile: Profile, history: Sequence[Measurement]) -> bool:
+    """Tell whether the last step of a check has taken clearly more than the profile says, for the second time."""
+    if not history:
+        return False
+    return len(_runs_of(history[-1].shape, history)) > 1 and _took_clearly_more(profile, history[-1])
 
 
 def overruns(profile: Profile, history: Sequence[Measurement]) -> list[Measurement]:
@@ -51,6 +48,32 @@ def overruns(profile: Profile, history: Sequence[Measurement]) -> list[Measureme
         for step in last_runs
         if step.shape.is_batch or step.live_bytes > _expected_bytes(profile, step.shape) + NOISE_BYTES
     ]
+
+
+def _shapes_to_check(profile: Profile, reach: Reach, free_bytes: int, bounds: Bounds) -> list[ProbeShape]:
+    """Choose the largest chunk on no prefix, and the smallest on the longest prefix. Both are quick.
+
+    The second shows an attention backend that has changed, as a variable in the operator's shell can make it.
+    """
+    table = profile.plain
+    most_tokens = min(bounds.max_chunk_tokens, reach.context_tokens - 1)
+    sizes = [size for size in table.listed_sizes if size <= most_tokens and table.rows[size].at(0) <= free_bytes]
+    if not sizes:
+        return []
+    row = table.rows[sizes[0]]
+    prefixes = [prefix for prefix in row.places if prefix + sizes[0] < reach.context_tokens]
+    longest_tokens = max(prefix for prefix in prefixes if row.at(prefix) <= free_bytes)
+    if not longest_tokens:
+        return [ProbeShape(sizes[-1], 0)]
+    return [ProbeShape(sizes[-1], 0), ProbeShape(sizes[0], longest_tokens)]
+
+
+def _runs_of(shape: ProbeShape, history: Sequence[Measurement]) -> list[Measurement]:
+    return [step for step in history[1:] if step.shape == shape]
+
+
+def _took_clearly_more(profile: Profile, step: Measurement) -> bool:
+    return is_clearly_more(step.live_bytes, _expected_bytes(profile, step.shape))
 
 
 def _expected_bytes(profile: Profile, shape: ProbeShape) -> int:

@@ -1,8 +1,9 @@
 """The short, fixed list of chunk sizes. The probe runs each, so the boot has compiled its kernels. Pure."""
 
+from tidegate.adapters.memory.table import CLEAR_DIFFERENCE
+
 SMALLEST_CHUNK_TOKENS = 256  # below this, prefill slows down much and saves little
 SMALLEST_LOGPROBS_TOKENS = 32  # prompt logprobs take a row of the vocabulary for each token
-FINE_SHARES = (7 / 8, 3 / 4)  # of the launch size, so that a small shortage does not cost half of the chunk
 
 
 def halves(launch_tokens: int, page_tokens: int = 1) -> list[int]:
@@ -16,8 +17,14 @@ def halves(launch_tokens: int, page_tokens: int = 1) -> list[int]:
 
 
 def fine_sizes(launch_tokens: int, page_tokens: int = 1) -> list[int]:
-    """Return the sizes between the launch size and its half, which the probe runs only where memory is tight."""
-    sizes = (_in_pages(int(launch_tokens * share), page_tokens) for share in FINE_SHARES)
+    """Return the sizes between the launch size and its half, so that a small shortage does not cost half of the chunk.
+
+    The first is only just clearly smaller, and each next cut is twice as deep. The probe runs them if memory is tight.
+    """
+    sizes, cut_share = [], CLEAR_DIFFERENCE
+    while cut_share < 1 / 2:
+        sizes.append(_in_pages(int(launch_tokens * (1 - cut_share)), page_tokens))
+        cut_share *= 2
     return [size for size in sizes if SMALLEST_CHUNK_TOKENS < size < launch_tokens]
 
 

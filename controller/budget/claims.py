@@ -37,7 +37,7 @@ def address_tokens(budget: Budget, offers: Mapping[int, Offer]) -> int:
     if budget.pinned or any(rank.item("left_to_host").bytes for rank in budget.ranks):
         return most_tokens
     page_tokens = max(offer.kv.page_tokens for offer in offers.values())
-    return most_tokens + most_tokens // 3 // page_tokens * page_tokens
+    return most_tokens + most_tokens // 2 // page_tokens * page_tokens
 
 
 def page_cache_warnings(offers: Mapping[int, Offer], kv_tokens: int) -> Iterator[str]:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tidegate.adapters.memory.profile import Profile
+from tidegate.adapters.memory.profile import WARM_UP_TOKENS, Profile
 from tidegate.adapters.protocol.messages import Gap
 from tidegate.controller.budget import reserve
 from tidegate.controller.budget.chunks import chunk_sizes
@@ -23,7 +23,7 @@ from tidegate.controller.config.schema import KvPin
 from tidegate.controller.config.units import show_bytes
 from tidegate.controller.errors import Refusal
 
-MIN_CONTEXT_TOKENS = 64  # an engine with less serves nobody
+MIN_CONTEXT_TOKENS = 2 * WARM_UP_TOKENS  # the engine's own warm-up prompt must fit, with its output
 USEFUL_CONTEXT_CHUNKS = 16  # an open context that is shorter than so many chunks is worth a smaller chunk
 
 

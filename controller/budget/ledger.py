@@ -5,13 +5,12 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from tidegate.adapters.memory.exhaustion import EMPTY_BYTES
 from tidegate.adapters.protocol.messages import FractionRule, KvCost, Offer
 from tidegate.controller.budget.reserve import Need
 from tidegate.controller.budget.shares import Share
-from tidegate.controller.config.units import MIB
 
 MARGIN_SHARE = 1 / 256  # of the rank's memory, for kernels and library workspaces that load on first use
-MARGIN_BOUNDS_BYTES = (64 * MIB, 512 * MIB)  # one library's workspace, and all that an engine has been seen to load
 HOST_KV_SHARE = 1 / 4  # a CPU rank's memory is also its user's, so with no limit and no pin it takes only so much
 
 # Where an item's figure comes from.
@@ -50,8 +49,8 @@ class RankBudget:
 
 
 def usual_margin_bytes(memory_bytes: int) -> int:
-    least_bytes, most_bytes = MARGIN_BOUNDS_BYTES
-    return max(least_bytes, min(most_bytes, int(memory_bytes * MARGIN_SHARE)))
+    """Return the margin of a rank that has not run out of memory. It is never so small that the rank is empty."""
+    return max(EMPTY_BYTES, int(memory_bytes * MARGIN_SHARE))
 
 
 @dataclass(frozen=True)

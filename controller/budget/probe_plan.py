@@ -6,25 +6,23 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from tidegate.adapters.memory.profile import Profile, best_trial
+from tidegate.adapters.memory.profile import TOLERATED_SHORTFALL, Profile, best_workspace
 from tidegate.adapters.memory.table import CLEAR_DIFFERENCE, NOISE_BYTES, is_clearly_more
 from tidegate.adapters.protocol.messages import Measurement, Probed, ProbeShape, Reach
 from tidegate.controller.budget import chunks
 
-PROBE_S = {"cpu": 10, "cuda": 120}  # after so long, it runs only the shapes without which nothing could be looked up
-REFINING_SHARE = 1 / 10  # of that time, for shapes between those that every profile has
-STRIDE = 4  # from one prefix or width to the next, so that a steep cost shows before it runs out of memory
-WORKSPACE_PERCENTS = (103, 112, 125, 150)  # of a step's tensors: most models need the first, and none has needed more
-TIGHT_STEPS = 8  # memory is tight if what the weights leave holds fewer of the costliest step
-LEAST_COMPILE_S = 0.3  # no kernel compiles faster, so a step that took less has compiled none
+PROBE_S = 10  # after so long, a probe runs no shape that would only save a little memory
+GPU_PROBE_S = 120  # a GPU goes on to the end of the context for so long, since a wrong guess there ends the engine
+STRIDE = 4  # from one size to the next in a search: steps are few, and a steep cost shows before it is too much
+POINTS_FOR_TWO_SLOPES = 3
 
 
 @dataclass(frozen=True)
 class Bounds:
     max_chunk_tokens: int
-    seconds: float
+    seconds: float  # after so long, it runs only the shapes without which nothing could be looked up
     too_large: tuple[ProbeShape, ...] = ()  # on these an earlier boot ran out of memory
-    compiles: bool = True  # whether a slow step may have been compiling kernels
+    on_gpu: bool = True  # then a slow step may have been compiling kernels, and steps are quick enough to refine
     is_tight: bool = False  # whatever is free now, since the cache's size is pinned
 
 
@@ -34,7 +32,7 @@ def next_shape(history: Sequence[Measurement], reach: Reach, free_bytes: int, bo
         return first_shape(reach, bounds)
     if history[0].error:  # then it can run nothing
         return None
-    return to_repeat(history, bounds.compiles) or next(Plan(history, reach, free_bytes, bounds).shapes(), None)
+    return to_repeat(history, bounds.on_gpu) or next(Plan(history, reach, free_bytes, bounds).shapes(), None)
 
 
 def first_shape(reach: Reach, bounds: Bounds) -> ProbeShape:
@@ -42,8 +40,8 @@ def first_shape(reach: Reach, bounds: Bounds) -> ProbeShape:
 
 
 def was_tight(probed: Probed, free_bytes: int) -> bool:
-    """Tell whether a probe with so much free memory had little to spare, and so may have left shapes out."""
-    return free_bytes < TIGHT_STEPS * max(step.reserved_bytes for step in probed.measured)
+    """Tell whether the costliest step makes a clear difference to so much free memory, and so to the KV cache."""
+    return max(step.reserved_bytes for step in probed.measured) > free_bytes * CLEAR_DIFFERENCE
 
 
 def to_repeat(history: Sequence[Measurement], compiles: bool) -> ProbeShape | None:
@@ -51,7 +49,7 @@ def to_repeat(history: Sequence[Measurement], compiles: bool) -> ProbeShape | No
     *earlier, last = history
     if last.error or any(step.shape == last.shape for step in earlier):
         return None
-    was_slow = compiles and last.seconds > max(LEAST_COMPILE_S, 2 * _seconds(earlier, last.shape))
+    was_slow = compiles and last.seconds > 2 * _seconds(earlier, last.shape)
     return last.shape if was_slow or not earlier else None
 
 
@@ -67,7 +65,8 @@ class Plan:
 
     def shapes(self) -> Iterator[ProbeShape]:
         halves = _halves(self._reach, self._bounds)
-        yield from self._in_order(ProbeShape(halves[0], prefix) for prefix in self._prefixes(halves[0])[:3])
+        first_prefixes = self._prefixes(halves[0])[:POINTS_FOR_TWO_SLOPES]
+        yield from self._in_order(ProbeShape(halves[0], prefix) for prefix in first_prefixes)
         yield from self._in_order(ProbeShape(size, 0) for size in halves)
         yield from self.batches()
         yield from self._prompt_logprobs()
@@ -76,7 +75,8 @@ class Plan:
         yield from self._edge()
         yield from self._fine_sizes(halves[-1])
         yield from self._workspaces()
-        yield from self._between_prefixes()
+        if self._bounds.on_gpu:
+            yield from self._between_prefixes()
 
     def batches(self) -> Iterator[ProbeShape]:
         """Sample and decode for ever more requests, and then put the most beside a chunk."""
@@ -126,19 +126,19 @@ class Plan:
         """Run the costliest chunk in ever larger workspaces, for as long as a larger one could take less in all."""
         if not self._reach.can_carve:
             return
-        best = best_trial(self._done.values())
+        best = best_workspace(self._done.values())
         plain = best.shape.plain if best else self._costliest_chunk()
         if plain is None:
             return
         least_bytes = best.reserved_bytes - NOISE_BYTES if best else math.inf
         live_bytes = self._done[plain].live_bytes
-        percents = (percent for percent in WORKSPACE_PERCENTS if live_bytes * percent / 100 < least_bytes)
+        percents = (percent for percent in _workspace_percents() if live_bytes * percent / 100 < least_bytes)
         yield from self._in_order(dataclasses.replace(plain, workspace_percent=percent) for percent in percents)
 
     def _costliest_chunk(self) -> ProbeShape | None:
         """Of those that take about as much, choose the quickest."""
         plain = (step for step in self._done.values() if step.shape.is_plain and not step.error)
-        percent = WORKSPACE_PERCENTS[0]
+        percent = _workspace_percents()[0]
         steps = [step for step in plain if self._fits(dataclasses.replace(step.shape, workspace_percent=percent))]
         most_bytes = max((step.live_bytes for step in steps), default=0)
         costliest = (step.shape for step in steps if step.live_bytes >= most_bytes - NOISE_BYTES)
@@ -154,7 +154,7 @@ class Plan:
                     middle = (low + high) // 2 // page_tokens * page_tokens
                     stretches.append(((high_bytes - low_bytes) * (high - low), ProbeShape(size, middle)))
         for _, shape in sorted(stretches, key=lambda stretch: -stretch[0]):
-            yield from self._in_order([shape], self._bounds.seconds * REFINING_SHARE)
+            yield from self._in_order([shape], min(PROBE_S, self._bounds.seconds))
 
     def _in_order(self, series: Iterable[ProbeShape], until_s: float = math.inf) -> Iterator[ProbeShape]:
         """Yield the first of a rising series that has not run. One that failed or does not fit ends the series."""
@@ -192,7 +192,7 @@ class Plan:
         page = self._reach.page_tokens
         longest = max(0, (self._reach.context_tokens - size - 1) // page * page)
         strides = (-(-chunks.SMALLEST_CHUNK_TOKENS * STRIDE**power // page) * page for power in itertools.count())
-        return sorted({0, longest, *itertools.takewhile(lambda prefix: prefix * 3 // 2 < longest, strides)})
+        return sorted({0, longest, *itertools.takewhile(lambda prefix: prefix + prefix // 2 < longest, strides)})
 
 
 def _halves(reach: Reach, bounds: Bounds) -> list[int]:
@@ -200,6 +200,18 @@ def _halves(reach: Reach, bounds: Bounds) -> list[int]:
     fullest_tokens = max(1, (reach.context_tokens - 1) * reach.requests)
     sizes = chunks.halves(bounds.max_chunk_tokens, reach.chunk_page_tokens)
     return sorted({min(size, fullest_tokens) for size in sizes})
+
+
+def _workspace_percents() -> list[int]:
+    """Return the workspaces to try, in per cent of a step's tensors. Each has twice as much to spare as the last.
+
+    The first still holds the step if it is carved with the tolerated shortfall.
+    """
+    percents, spare_share = [], 2 * TOLERATED_SHORTFALL
+    while spare_share < 1:
+        percents.append(int(100 * (1 + spare_share)))
+        spare_share *= 2
+    return percents
 
 
 def _widths(most: int) -> list[int]:

@@ -35,10 +35,25 @@ def late_bytes(offers: Mapping[int, Offer], confirmations: Confirmations, state_
     late = {}
     for rank, offer in offers.items():
         confirmed, graphs_bytes = confirmations[rank], offer.engine.graphs_bytes
-        planned_bytes = bytes_for(confirmed.kv_tokens, offer.kv) + offer.kv.fixed_bytes + _states(offer, state_slots)
+        cache_bytes = bytes_for(confirmed.kv_tokens, offer.kv)
+        if confirmed.addresses:  # what a large cache saves on the estimate must not pass for smaller graphs
+            cache_bytes = min(cache_bytes, round(confirmed.kv_tokens * confirmed.addresses.bytes_per_token))
+        planned_bytes = cache_bytes + offer.kv.fixed_bytes + _states(offer, state_slots)
         taken_bytes = confirmed.reading.reserved_bytes - offer.reading.reserved_bytes - planned_bytes
         late[rank] = max(-graphs_bytes, taken_bytes if offer.warmed_up else taken_bytes - graphs_bytes)
     return late
+
+
+def readings_for_claims(offers: Mapping[int, Offer], confirmations: Confirmations) -> dict[int, Reading]:
+    """Return each rank's memory as it is once the pressure that has come during warm-up is over.
+
+    The cache grows to its full size then. A cap from the present reading would leave the steps nothing beside it.
+    """
+    calm = _without_pressure(offers, confirmations)
+    return {
+        rank: max(confirmed.reading, calm[rank], key=lambda reading: reading.available_bytes)
+        for rank, confirmed in confirmations.items()
+    }
 
 
 def capture_tokens(offers: Mapping[int, Offer], request: BudgetRequest, agreed: Budget) -> int:
@@ -133,7 +148,7 @@ def _as_measured(
     offers: Mapping[int, Offer], request: BudgetRequest, agreed: Budget, confirmations: Confirmations
 ) -> dict[int, Offer]:
     """Return the offers that the ranks would make now, with a token's bytes as the cache's own memory shows them."""
-    late, readings = late_bytes(offers, confirmations, agreed.state_slots), _readings(offers, confirmations)
+    late, readings = late_bytes(offers, confirmations, agreed.state_slots), _without_pressure(offers, confirmations)
     measured = {}
     for rank, offer in offers.items():
         cost, rule, addresses = offer.kv, offer.fraction_rule, confirmations[rank].addresses
@@ -154,7 +169,7 @@ def _as_measured(
     return measured
 
 
-def _readings(offers: Mapping[int, Offer], confirmations: Confirmations) -> dict[int, Reading]:
+def _without_pressure(offers: Mapping[int, Offer], confirmations: Confirmations) -> dict[int, Reading]:
     """Leave out what other processes have taken meanwhile: that is pressure, and the cache gets it back later.
 
     What else has gone from a pool is put down to the driver, up to the engine's estimate for its graphs.

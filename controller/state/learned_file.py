@@ -1,25 +1,29 @@
 """A file whose content can be learned again, so that one which cannot be read or written is only warned of."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from tidegate.controller import storage
+from tidegate.controller.budget.stored import Stored
 from tidegate.controller.state.events import EventLog
 
-Record = TypeVar("Record")
+Record = TypeVar("Record", bound=Stored)
 
 
 class LearnedFile(Generic[Record]):
+    """Without a path, the record lasts only as long as this object."""
+
     def __init__(self, kind: type[Record], path: Path | None, events: EventLog | None) -> None:
         self.record: Record | None = None
-        self._path, self._events, self._is_unsaved = path, events, False
+        self._kind, self._path, self._events = kind, path, events
+        self._is_unsaved = False
         try:
             if path:
-                plain = json.loads(path.read_bytes(), object_hook=storage.with_field_names)
-                self.record = TypeAdapter(kind).validate_python(plain)
+                self.record = kind.model_validate(json.loads(path.read_bytes()))
         except FileNotFoundError:
             pass
         except ValidationError as error:
@@ -27,17 +31,26 @@ class LearnedFile(Generic[Record]):
         except (OSError, ValueError, RecursionError) as error:
             self._warn(f"{path} is not used: {error}")
 
-    def keep(self, record: Record) -> None:
-        self.record = record
+    def keep(self, content: object) -> None:
+        """Store a dataclass or a mapping that has the record's fields."""
         try:
+            self.record = self._kind.model_validate(content)
             if self._path:
                 self._path.parent.mkdir(exist_ok=True)
-                storage.save_json(self._path, storage.with_stored_keys(record))
+                storage.save_json(self._path, self.record.as_json())
             self._is_unsaved = False
+        except ValidationError as error:
+            self._warn(f"what was learned is not kept: {storage.first_problem(error)}")
         except OSError as error:
             if not self._is_unsaved:
                 self._warn(f"what was learned is not saved, and lasts only until a stop: {error}")
             self._is_unsaved = True
+
+    def forget(self) -> None:
+        self.record = None
+        if self._path:
+            with contextlib.suppress(OSError):
+                self._path.unlink()
 
     def _warn(self, message: str) -> None:
         if self._events:

@@ -9,7 +9,7 @@ from typing import Literal
 
 from tidegate.adapters.memory.profile import highest
 from tidegate.adapters.protocol.messages import Measurement, Probed
-from tidegate.controller.budget.reports import is_usable
+from tidegate.controller.budget.stored import Bytes, Stored, StoredProbe
 from tidegate.controller.state.events import EventLog
 from tidegate.controller.state.learned_file import LearnedFile
 
@@ -17,13 +17,22 @@ KEPT_PROFILES = 50
 
 
 @dataclass(frozen=True)
-class StoredProfile:
+class KeptProfile:
+    """A profile, with what a later boot must know of the one that measured it."""
+
     probed: Probed
     logits_bytes: int | None  # the budget that the probe ran with
     free_bytes: int  # what the weights had left then
     late_bytes: int | None = None  # what the ranks' own allocators took in warm-up, beyond the engine's estimate
+
+
+class StoredProfile(Stored):
     format: Literal["tidegate-profile"] = "tidegate-profile"
     version: Literal[1] = 1
+    probed: StoredProbe
+    logits_bytes: Bytes | None
+    free_bytes: Bytes
+    late_bytes: Bytes | None = None
 
 
 class Profiles:
@@ -31,12 +40,12 @@ class Profiles:
         self._folder, self._events = folder and folder / "profiles", events
         self._files: dict[str, LearnedFile[StoredProfile]] = {}
 
-    def get(self, fingerprint: str) -> StoredProfile | None:
+    def get(self, fingerprint: str) -> KeptProfile | None:
         stored = self._file(fingerprint).record if fingerprint else None
-        return stored if stored and is_usable(stored.probed) else None
+        return stored.restore(KeptProfile) if stored else None
 
-    def keep(self, fingerprint: str, profile: StoredProfile) -> None:
-        """An empty fingerprint stands for a launch that cannot be known again."""
+    def keep(self, fingerprint: str, profile: KeptProfile) -> None:
+        """Store it, unless the fingerprint is empty, as that of a launch which cannot be known again."""
         if not fingerprint:
             return
         self._file(fingerprint).keep(profile)
@@ -49,6 +58,9 @@ class Profiles:
         if stored := self.get(fingerprint):
             probed = dataclasses.replace(stored.probed, served=highest(stored.probed.served, steps))
             self.keep(fingerprint, dataclasses.replace(stored, probed=probed))
+
+    def forget(self, fingerprint: str) -> None:
+        self._file(fingerprint).forget()
 
     def _file(self, fingerprint: str) -> LearnedFile[StoredProfile]:
         if fingerprint not in self._files:

@@ -14,7 +14,7 @@ from tidegate.controller.budget.agreement import agree
 from tidegate.controller.budget.claims import claims
 from tidegate.controller.budget.fitting import BudgetRequest
 from tidegate.controller.state.checkpoint import Booted, History
-from tidegate.controller.state.profiles import Profiles, StoredProfile
+from tidegate.controller.state.profiles import KeptProfile, Profiles
 from tidegate.controller.state.snapshot import Engine
 from tidegate.controller.tuning.cache_control import CacheControl
 from tidegate.controller.tuning.control import KnobControl
@@ -71,7 +71,7 @@ class Simulation:
         hellos, self.board, self.profiles = {0: Hello(0, 1, "1", ())}, board(), Profiles()
         self.board.post(state="ready", history=History("cuda", self.generation), engine=Engine(hellos))
         confirmed = {0: self.confirmation(offers)}
-        self.profiles.keep("simulated", StoredProfile(probed, None, 0))
+        self.profiles.keep("simulated", KeptProfile(probed, None, 0))
         self.booted = Booted(
             hellos,
             offers,

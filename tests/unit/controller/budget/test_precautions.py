@@ -73,4 +73,4 @@ def test_too_few_state_blocks_lower_the_default_of_requests_and_refuse_a_stated_
     with pytest.raises(Relaunch, match="leaves 235 for 1,024, the default of --max-num-seqs") as relaunch:
         require(235, "--enforce-eager")
     spec = launch_spec(max_requests=relaunch.value.precautions.max_requests)
-    assert "--max-num-seqs=213" in vllm.arguments(spec)
+    assert "--max-num-seqs=205" in vllm.arguments(spec)

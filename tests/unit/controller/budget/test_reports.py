@@ -55,7 +55,10 @@ def test_plan_says_whether_a_context_chunk_or_floor_fits():
         (lambda text: "[]", "not a boot report"),
         (lambda text: text.replace('"version": 1', '"version": 4'), "reads reports up to version 3, not 4"),
         (lambda text: text.replace('"weights_bytes"', '"w"'), "damaged at offers.0.weights_bytes"),
-        (lambda text: text.replace('"page_tokens": 1', '"page_tokens": 0'), "not positive"),
+        (
+            lambda text: text.replace('"page_tokens": 1', '"page_tokens": 0'),
+            "page_tokens: Input should be greater than 0",
+        ),
     ],
 )
 def test_a_damaged_or_newer_report_is_refused_with_the_cause(tmp_path, damage, message):

@@ -10,10 +10,11 @@ from tidegate.adapters.protocol.messages import Hello, Loaded, Measurement, Prob
 from tidegate.controller.boot.fingerprint import fingerprint
 from tidegate.controller.boot.profiling import Profiling
 from tidegate.controller.budget.probe_plan import Bounds
-from tidegate.controller.state.profiles import Profiles, StoredProfile
+from tidegate.controller.state.profiles import KeptProfile, Profiles
 from tidegate.workers.spec import VARIABLES_PART, Origin
 
-STORED = StoredProfile(probed(lambda chunk, prefix: chunk * MIB // 4, 8192), None, 8 * GIB)
+STORED = KeptProfile(probed(lambda chunk, prefix: chunk * MIB // 4, 8192), None, 8 * GIB)
+CHECKED = [ProbeShape(256, 0), ProbeShape(2048, 0), ProbeShape(256, 7920)]
 PARTS = {"the image": "a", "the engine's build": "b", "a file of /model": "c", VARIABLES_PART: "d"}
 
 
@@ -50,7 +51,7 @@ def test_a_damaged_profile_counts_as_none(tmp_path):
 
 
 @pytest.mark.parametrize(("times_as_much", "is_kept"), [(1, True), (2, False)])
-def test_a_stored_profile_is_checked_on_one_shape_and_measured_anew_if_that_takes_more(times_as_much, is_kept):
+def test_a_stored_profile_is_checked_on_two_shapes_and_measured_anew_if_one_takes_more(times_as_much, is_kept):
     history = []
 
     def run(choose, unless):
@@ -62,4 +63,4 @@ def test_a_stored_profile_is_checked_on_one_shape_and_measured_anew_if_that_take
     profiling = Profiling(SimpleNamespace(run=run), board().events, Bounds(2048, 120), STORED.probed)
     profiling.probe()
     assert (profiling.stored is not None) == is_kept
-    assert ([step.shape for step in history] == [ProbeShape(256, 0), ProbeShape(2048, 0)]) == is_kept
+    assert ([step.shape for step in history] == CHECKED) == is_kept
