@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from tidegate.adapters import compiling
+from tidegate.adapters.domain.readings import Reading
+from tidegate.adapters.domain.steps import Measurement, Probed, Reach
 from tidegate.adapters.memory import boot_guard
 from tidegate.adapters.memory.exhaustion import is_out_of_memory
 from tidegate.adapters.memory.governor import Governor
@@ -37,16 +39,12 @@ from tidegate.adapters.protocol.messages import (
     Lack,
     Loaded,
     Loading,
-    Measurement,
     Message,
+    NextStep,
     Offer,
-    Probed,
-    ProbeShape,
     Probing,
     Proceed,
     Question,
-    Reach,
-    Reading,
     Terms,
 )
 from tidegate.adapters.resizing.rank_cache import RankCache
@@ -181,7 +179,8 @@ class Rank:
         meter.synchronize()
         meter.release()
         self._ask(Barrier(), Proceed)
-        while isinstance(shape := self._next_shape(reach, above_rest(measured, held)), ProbeShape):
+        while isinstance(answer := self._next_shape(reach, above_rest(measured, held)), NextStep):
+            shape = answer.shape
             with self.reporting_errors(f"the probe of {shape}"):  # at once: the others wait in a collective
                 measured.append(measure(meter, run, shape, above_rest(measured, held), optional))
             held.append(meter.held()[1] if meter.knows_live_peak else 0)

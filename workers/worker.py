@@ -7,7 +7,8 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tidegate.adapters.protocol.messages import Knobs, Measurement, Message
+from tidegate.adapters.domain.steps import Measurement
+from tidegate.adapters.protocol.messages import Knobs, Message
 from tidegate.workers import inspection
 from tidegate.workers.engines import ENGINES, environments
 from tidegate.workers.gateway.directions import Directions, EngineKeys, GatewayView

@@ -4,9 +4,9 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 
+from tidegate.adapters.domain.readings import Reading
 from tidegate.adapters.memory.host import Pool
 from tidegate.adapters.memory.meter import Meter
-from tidegate.adapters.protocol.messages import Reading
 
 INTERVAL_S = 0.02
 MIB = 1 << 20

@@ -3,7 +3,7 @@
 import errno
 import re
 
-from tidegate.adapters.protocol.messages import Reading
+from tidegate.adapters.domain.readings import Reading
 
 EMPTY_BYTES = 64 << 20  # with less, a library cannot make the workspace that it needs on first use
 # PyTorch has a class only for its own GPU allocator. Libraries and its CPU allocator raise a RuntimeError.

@@ -7,6 +7,8 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 
+from tidegate.adapters.domain.cache import CacheState
+from tidegate.adapters.domain.steps import Measurement, ProbeShape
 from tidegate.adapters.memory import pools
 from tidegate.adapters.memory.gauge import Gauge
 from tidegate.adapters.memory.meter import Meter
@@ -14,16 +16,7 @@ from tidegate.adapters.memory.profile import TOLERATED_SHORTFALL, WARM_UP_TOKENS
 from tidegate.adapters.memory.recorder import Step
 from tidegate.adapters.memory.table import NOISE_BYTES
 from tidegate.adapters.memory.workspace import SetAside, Workspace
-from tidegate.adapters.protocol.messages import (
-    CacheState,
-    Claim,
-    Counts,
-    Knobs,
-    Learned,
-    Measurement,
-    ProbeShape,
-    Sample,
-)
+from tidegate.adapters.protocol.messages import Claim, Counts, Knobs, Learned, Sample
 
 IDLE_S = 10  # without a step, before a rank that has no workspace gives its cache back
 RELEASE_EVERY_S = 1

@@ -10,8 +10,8 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
+from tidegate.adapters.domain.readings import Reading
 from tidegate.adapters.memory.host import Pool, host_pool, kib_table, unified_pool
-from tidegate.adapters.protocol.messages import Reading
 
 _NO_SPLITTING = re.compile("max_split_size_mb|cudaMallocAsync")
 

@@ -11,9 +11,9 @@ import traceback
 import types
 from collections.abc import Callable, Sequence
 
+from tidegate.adapters.domain.steps import Measurement, ProbeShape
 from tidegate.adapters.memory.exhaustion import is_out_of_memory
 from tidegate.adapters.memory.meter import Meter
-from tidegate.adapters.protocol.messages import Measurement, ProbeShape
 
 # An engine's part: run one eager step of that shape, with attention and sampling, and forget the requests again.
 RunStep = Callable[[ProbeShape], None]

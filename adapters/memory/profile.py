@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from tidegate.adapters.domain.steps import Measurement, Probed, ProbeShape
 from tidegate.adapters.memory.table import NOISE_BYTES, Cost, Table
-from tidegate.adapters.protocol.messages import Measurement, Probed, ProbeShape
 
 TOLERATED_SHORTFALL = 1 / 64  # of the step reserve, since an engine's first requests keep a little memory for good
 STRANDED_BYTES = 2 * NOISE_BYTES  # in a workspace: small tensors move in the step that sized it, and in the real one

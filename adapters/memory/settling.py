@@ -3,8 +3,8 @@
 import time
 from collections.abc import Callable
 
+from tidegate.adapters.domain.readings import Reading
 from tidegate.adapters.memory.table import NOISE_BYTES
-from tidegate.adapters.protocol.messages import Reading
 
 INTERVAL_S = 0.15
 MIN_READINGS = 4  # the first two agree just as well when nothing has begun to move

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from tidegate.adapters.protocol.messages import Gap, Measurement, Probed, ProbeShape, Split
+from tidegate.adapters.domain.steps import Gap, Measurement, Probed, ProbeShape, Split
 
 NOISE_BYTES = 24 << 20  # the allocator's pool of small blocks moves by about this much in a step
 CLEAR_DIFFERENCE = 1 / 8  # two sizes that are closer than this are not worth telling apart

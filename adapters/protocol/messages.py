@@ -2,12 +2,12 @@
 
 At each barrier of a boot, every rank asks a `Question` and blocks; the controller answers all of them at once:
 
-    Hello -> Terms,  Loading -> Caps,  Loaded -> Allowance,  Probing -> ProbeShape ... Proceed,  Offer -> Agreement,
-    Probing -> ProbeShape ... Proceed (only if the offer said that it rehearses),  Confirmation -> Go
+    Hello -> Terms,  Loading -> Caps,  Loaded -> Allowance,  Probing -> NextStep ... Proceed,  Offer -> Agreement,
+    Probing -> NextStep ... Proceed (only if the offer said that it rehearses),  Confirmation -> Go
 
 Under terms with no budget, only Hello, Loading and Confirmation are left. After that a rank only sends `Sample`s and
 what it has `Learned`. A `Barrier` or a `Failure` may come at any time.
-`Offer` and its parts are also stored in boot reports, so a change to them needs a new report version.
+The values that the messages carry are in `domain`. No message is stored as it is.
 """
 
 import dataclasses
@@ -15,8 +15,11 @@ import json
 from dataclasses import dataclass
 from typing import ClassVar
 
+from tidegate.adapters.domain.cache import Addresses, CacheState, EngineFigures, FractionRule, KvCost
+from tidegate.adapters.domain.readings import Reading
+from tidegate.adapters.domain.steps import Gap, Measurement, Probed, ProbeShape, Reach, Split
 from tidegate.adapters.protocol.levers import MANAGING, Lever, Levers
-from tidegate.adapters.protocol.wire import Interned, restore
+from tidegate.adapters.protocol.wire import restore
 
 
 class Message:
@@ -38,33 +41,6 @@ def decode(line: bytes) -> Message:
 
 class Question(Message):
     """A message whose sender waits for the controller's answer."""
-
-
-@dataclass(frozen=True)
-class Reading:
-    """One rank's memory at one moment."""
-
-    source: str  # where `available_bytes` comes from: cuda, host or cgroup
-    pool: str  # the same for all ranks that draw on one device, host or cgroup; a cgroup's is HOST/CGROUP
-    total_bytes: int
-    available_bytes: int  # of the whole pool
-    reserved_bytes: int  # what this rank has taken from the pool
-    allocated_bytes: int  # the part of that which is in use
-    limit_bytes: int | None = None
-    free_bytes: int | None = None  # on an integrated GPU: the part of `available_bytes` that is not page cache
-    host_available_bytes: int | None = None  # where the pool is a cgroup
-
-    @property
-    def host(self) -> str:
-        """The pool that its cgroup is in, or else its own."""
-        return self.pool.partition("/")[0]
-
-    @property
-    def usable_bytes(self) -> int:
-        """What this rank could still take, under its limit too."""
-        if self.limit_bytes is None:
-            return self.available_bytes
-        return max(0, min(self.available_bytes, self.limit_bytes - self.reserved_bytes))
 
 
 @dataclass(frozen=True)
@@ -146,86 +122,6 @@ class Loaded(Question):
 
 
 @dataclass(frozen=True)
-class ProbeShape(Message, Interned):
-    """The shape of one step. With no chunk it only decodes, and one of its requests has the prefix."""
-
-    chunk_tokens: int
-    prefix_tokens: int  # summed over its requests
-    requests: int = 1  # that share the chunk
-    workspace_percent: int = 0  # run it in a workspace of so much of its plain peak
-    logits_bytes: int = 0  # only in reports of release 0.2, whose probe also tried a smaller logits budget
-    decodes: int = 0  # the requests that decode in it, with their drafts
-    logprobs: bool = False  # of the prompt
-    images: bool = False  # or any other input for an encoder
-
-    @property
-    def plain(self) -> "ProbeShape":
-        return ProbeShape(self.chunk_tokens, self.prefix_tokens)
-
-    @property
-    def is_plain(self) -> bool:
-        return self.is_alone and not (self.workspace_percent or self.logits_bytes)
-
-    @property
-    def width(self) -> int:
-        """All requests in the step."""
-        return self.requests + self.decodes if self.chunk_tokens else self.decodes
-
-    @property
-    def is_batch(self) -> bool:
-        """Requests that only decode or sample."""
-        return not self.chunk_tokens or (self.requests == self.chunk_tokens > 1 and not self.decodes)
-
-    def includes(self, other: "ProbeShape") -> bool:
-        """Tell whether it is at least as large in every way, and of every kind that the other is."""
-        sizes = (self.chunk_tokens, self.prefix_tokens, self.width, self.logprobs, self.images)
-        other_sizes = (other.chunk_tokens, other.prefix_tokens, other.width, other.logprobs, other.images)
-        is_same_kind = bool(self.workspace_percent) == bool(other.workspace_percent)
-        return is_same_kind and all(size >= other_size for size, other_size in zip(sizes, other_sizes, strict=True))
-
-    @property
-    def is_alone(self) -> bool:
-        """One prompt's chunk, and nothing else."""
-        return self.requests == 1 and not (self.decodes or self.logprobs or self.images)
-
-    def __str__(self) -> str:
-        if not self.chunk_tokens:
-            return f"{self.decodes} decoding requests"
-        if self.requests == self.chunk_tokens > 1:
-            return f"{self.requests} requests"
-        parts = [
-            f"a chunk of {self.chunk_tokens:,} tokens on a prefix of {self.prefix_tokens:,}",
-            f"for {self.requests} requests" if self.requests > 1 else "",
-            f"beside {self.decodes} decoding requests" if self.decodes else "",
-            "with prompt logprobs" if self.logprobs else "",
-        ]
-        return " ".join(filter(None, parts))
-
-
-@dataclass(frozen=True)
-class Measurement:
-    shape: ProbeShape
-    live_bytes: int  # the step's peak, above what stays
-    reserved_bytes: int  # the same with the allocator's rounding, from an empty cache
-    seconds: float
-    error: str = ""  # why the engine could not run it; its sizes then mean nothing
-
-
-@dataclass(frozen=True)
-class Reach:
-    """The shapes that the probe can run."""
-
-    context_tokens: int
-    page_tokens: int  # a prefix is a multiple of this
-    requests: int  # in one batch
-    decode_tokens: int = 0  # what a decoding request takes of a step; 0 if this probe cannot decode
-    mixes: bool = False  # whether requests decode in the same step as a chunk
-    logprobs: bool = False
-    chunk_page_tokens: int = 1  # a chunk is a multiple of this
-    can_carve: bool = False  # whether a workspace works with this allocator
-
-
-@dataclass(frozen=True)
 class Probing(Question):
     reading: Reading
     reach: Reach
@@ -233,18 +129,8 @@ class Probing(Question):
 
 
 @dataclass(frozen=True)
-class Probed:
-    measured: tuple[Measurement, ...]
-    max_requests: int
-    seconds: float
-    first_step_seconds: float = 0  # the part of that which the engine's first step would have taken anyway
-    served: tuple[Measurement, ...] = ()  # steps that took more than those say, on the engine as it serves
-    too_large: tuple[Measurement, ...] = ()  # an earlier boot ran out of memory on each, so it takes at least that
-    decode_tokens: int = 0  # what each request that decodes beside a chunk adds to its step
-    step_tokens: int = 0  # the most that the engine runs in a step, those included
-    logits_bytes: int = 0  # only in reports of release 0.2
-    expandable: bool = False  # whether the allocator has expandable segments
-    backend_bytes: int = 0  # what the attention backends hold beside the cache
+class NextStep(Message):
+    shape: ProbeShape
 
 
 @dataclass(frozen=True)
@@ -258,62 +144,6 @@ class Allowance(Message):
 
 
 @dataclass(frozen=True)
-class StateCost:
-    """A hybrid's recurrent states, where they have a pool of their own."""
-
-    slot_bytes: int
-    slots_per_request: int
-    request_bytes: int  # beside its slots: the states of its drafts
-    requests: int  # the most that are to run at once
-    kv_ratio: float  # the engine's own split: bytes of states for each byte of KV cache
-
-    def bytes_for(self, slots: int) -> int:
-        return slots * self.slot_bytes + min(self.requests, slots // self.slots_per_request) * self.request_bytes
-
-
-@dataclass(frozen=True)
-class KvCost:
-    """What a KV cache costs one rank."""
-
-    bytes_per_token: float
-    fixed_bytes: int  # whatever its size: state pools, page tables and attention workspaces
-    page_tokens: int
-    spare_tokens: int = 0  # the cache must be this much larger than a request for the engine to admit it
-    bytes_per_context_token: float = 0  # how `fixed_bytes` grows with the context that the engine is launched with
-    splits_pages: bool = False  # whether a chunk may end inside a page
-    states: StateCost | None = None
-    block_bytes: int = 0  # set where every running request needs one block of the cache for its state
-    fixed_blocks: float = 0  # of those, the ones in `fixed_bytes`
-
-
-@dataclass(frozen=True)
-class FractionRule:
-    """How the engine would size its cache from its own flag for a fraction of the memory."""
-
-    whole_bytes: int  # what it takes the fraction of
-    charged_bytes: int  # what it pays from that before the cache, such as the weights
-
-    def cache_bytes(self, fraction: float) -> int:
-        return int(fraction * self.whole_bytes) - self.charged_bytes
-
-
-@dataclass(frozen=True)
-class EngineFigures:
-    """What the engine has worked out for itself."""
-
-    peak_bytes: int = 0  # of its own profile run or by its rule of thumb, if that has more in it than the probe
-    graphs_bytes: int = 0  # its estimate; once `warmed_up`, what capture and warm-up took
-    margin_fraction: float = 0  # its rule of thumb, for a boot without a probe
-    most_kv_tokens: int | None = None  # what its own measurement allows, with its margin
-    min_chunk_tokens: int = 1  # under this it would never admit some requests
-    native: tuple[str, ...] = ()  # the parts of the job that it does itself, for people
-    whole_tokens: int = 0  # of the largest image that it cannot split over steps
-    max_requests: int = 0
-    skips_sizes: bool = False  # the size of a step is known before it is scheduled, so there can be a `Gap`
-    rehearses: bool = False  # it runs steps again once it has its real cache, its graphs and its draft model
-
-
-@dataclass(frozen=True)
 class Offer(Question):
     """A rank's own memory after clean-up, and what a KV cache and a step would cost it."""
 
@@ -322,7 +152,7 @@ class Offer(Question):
     kv: KvCost
     model_context_tokens: int
     probed: Probed | None = None
-    engine: EngineFigures = EngineFigures()
+    engine: EngineFigures = dataclasses.field(default_factory=EngineFigures)
     provisional: bool = False  # the engine will warm up under this ceiling, and the rank will offer again
     warmed_up: bool = False
     fraction_rule: FractionRule | None = None  # None in a report from before version 3
@@ -335,15 +165,6 @@ class Agreement(Message):
     chunk_tokens: int | None = None  # the largest step to warm up and to capture
     state_slots: int = 0
     most_kv_tokens: int = 0  # to reserve addresses for, where the cache can be resized
-
-
-@dataclass(frozen=True)
-class Addresses:
-    """The addresses of a cache that can be resized."""
-
-    most_tokens: int
-    bytes_per_token: float  # of the memory behind them
-    granule_bytes: int = 0  # that memory comes in steps of this size
 
 
 @dataclass(frozen=True)
@@ -364,32 +185,6 @@ class Confirmation(Question):
 class ChunkLimit:
     chunk_tokens: int
     prefix_tokens: int  # the longest on which it fits
-
-
-@dataclass(frozen=True)
-class Gap:
-    """No step may have a size between these two. Attention splits such a step over the GPU, and that takes more memory
-    than a larger one does."""
-
-    LEAST_PREFILL_TOKENS: ClassVar[int] = 64  # a step gets so many even if its decoding alone reaches the gap
-
-    low_tokens: int
-    high_tokens: int
-
-    def forbids(self, tokens: int) -> bool:
-        return self.low_tokens < tokens < self.high_tokens
-
-    def cut(self, tokens: int) -> int:
-        return self.low_tokens if self.forbids(tokens) else tokens
-
-
-@dataclass(frozen=True)
-class Split:
-    """Attention splits the short prompts and the decoding of a step over the GPU as one, even beside longer prompts."""
-
-    prompt_tokens: int  # the longest that counts as short
-    step_tokens: int  # the most that are split
-    weight: int  # how many other tokens take the memory of one of them
 
 
 @dataclass(frozen=True)
@@ -442,19 +237,6 @@ class Counts:
     carves: int = 0
     overruns: int = 0
     faults: int = 0
-
-
-@dataclass(frozen=True)
-class CacheState:
-    """Of a KV cache that can be resized."""
-
-    kv_tokens: int
-    wanted_tokens: int
-    busy: bool = False  # running requests need more than is wanted
-    refusal: str = ""  # why it has not grown under the sample's knobs
-    returned_bytes: int = 0  # how far it is below its full size; negative above it
-    serial: int = 0  # rises with each change
-    unreturned_bytes: int = 0  # what it has given up, with no rise in the available memory
 
 
 @dataclass(frozen=True)

@@ -5,21 +5,19 @@ import enum
 import functools
 import types
 import typing
-from collections.abc import Hashable
 from typing import Any, TypeVar
+
+from tidegate.adapters.domain.steps import ProbeShape
 
 T = TypeVar("T")
 
 _field_types = functools.cache(typing.get_type_hints)
 
 
-class Interned:
-    """Equal ones are restored as one object, which Ray then sends once for all of a worker's ranks."""
-
-
 @functools.lru_cache(maxsize=1024, typed=True)
-def _interned(kind: Any, **fields: Any) -> Any:
-    return kind(**fields)
+def _interned_shape(**fields: Any) -> ProbeShape:
+    """Restore equal shapes as one object, which Ray then sends once for all of a worker's ranks."""
+    return ProbeShape(**fields)
 
 
 def restore(kind: type[T], plain: Any) -> T:
@@ -37,8 +35,8 @@ def _restore(kind: Any, plain: Any) -> Any:
         return tuple(_restore(arguments[0], item) for item in plain)
     if isinstance(kind, enum.EnumType):
         return kind(plain)
-    if isinstance(kind, type) and issubclass(kind, Interned):
-        return _interned(typing.cast(Hashable, kind), **plain)
+    if kind is ProbeShape:
+        return _interned_shape(**plain)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         fields = _field_types(kind)
         return kind(**{name: _restore(fields[name], value) for name, value in plain.items()})

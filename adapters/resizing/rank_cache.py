@@ -3,10 +3,10 @@
 import bisect
 from collections.abc import Callable, Sequence
 
+from tidegate.adapters.domain.cache import Addresses, CacheState
 from tidegate.adapters.memory.governor import Governor
 from tidegate.adapters.memory.meter import Meter
 from tidegate.adapters.memory.table import CLEAR_DIFFERENCE
-from tidegate.adapters.protocol.messages import Addresses, CacheState
 from tidegate.adapters.resizing.backing import Backing
 from tidegate.adapters.resizing.spans import spans_of
 

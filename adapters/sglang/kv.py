@@ -10,10 +10,12 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tidegate.adapters.domain.cache import EngineFigures, FractionRule, KvCost
+from tidegate.adapters.domain.steps import Probed, Reach
 from tidegate.adapters.memory.weights import weights_bytes
 from tidegate.adapters.patching.hooks import Hooks
 from tidegate.adapters.protocol.levers import Lever
-from tidegate.adapters.protocol.messages import EngineFigures, FractionRule, KvCost, Offer, Probed, Reach
+from tidegate.adapters.protocol.messages import Offer
 from tidegate.adapters.rank import Rank
 from tidegate.adapters.sglang import graphs, reserving, targets
 from tidegate.adapters.sglang.logits import LogitsBudget

@@ -4,7 +4,7 @@ import contextlib
 import math
 from typing import Any
 
-from tidegate.adapters.protocol.messages import StateCost
+from tidegate.adapters.domain.cache import StateCost
 from tidegate.adapters.sglang import targets
 
 GIB = 1 << 30

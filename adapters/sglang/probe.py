@@ -3,8 +3,8 @@
 from array import array
 from typing import Any
 
+from tidegate.adapters.domain.steps import ProbeShape
 from tidegate.adapters.memory.probe import RunStep, prompts_of
-from tidegate.adapters.protocol.messages import ProbeShape
 from tidegate.adapters.sglang import targets
 
 DECODE_PROMPT_TOKENS = 2

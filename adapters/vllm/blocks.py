@@ -4,7 +4,7 @@ import math
 from fractions import Fraction
 from typing import Any
 
-from tidegate.adapters.protocol.messages import FractionRule, KvCost
+from tidegate.adapters.domain.cache import FractionRule, KvCost
 from tidegate.adapters.vllm import targets
 
 _SAMPLE_BLOCKS = 1 << 16

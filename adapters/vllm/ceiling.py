@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from tidegate.adapters.protocol.messages import FractionRule
+from tidegate.adapters.domain.cache import FractionRule
 from tidegate.adapters.rank import Rank
 
 LIMIT_MARGIN, MAX_MARGIN_BYTES = 0.2, 3 << 30

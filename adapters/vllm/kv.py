@@ -9,10 +9,12 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tidegate.adapters.domain.cache import EngineFigures
+from tidegate.adapters.domain.steps import Probed
 from tidegate.adapters.memory.weights import weights_bytes
 from tidegate.adapters.patching.hooks import Hooks
 from tidegate.adapters.protocol.levers import Lever, sizes_cache
-from tidegate.adapters.protocol.messages import EngineFigures, Offer, Probed
+from tidegate.adapters.protocol.messages import Offer
 from tidegate.adapters.rank import Rank
 from tidegate.adapters.resizing.rank_cache import RankCache
 from tidegate.adapters.vllm import ceiling, chunking, extensible, reserving, targets

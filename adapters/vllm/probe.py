@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from tidegate.adapters.domain.steps import ProbeShape, Reach
 from tidegate.adapters.memory.probe import RunStep, prompts_of
-from tidegate.adapters.protocol.messages import ProbeShape, Reach
 from tidegate.adapters.vllm import targets
 from tidegate.adapters.vllm.blocks import BlockPlan
 

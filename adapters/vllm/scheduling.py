@@ -4,8 +4,9 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tidegate.adapters.domain.steps import Gap
 from tidegate.adapters.memory.admission import for_step, is_held, mixed_step, step_tokens
-from tidegate.adapters.protocol.messages import Gap, Knobs
+from tidegate.adapters.protocol.messages import Knobs
 from tidegate.adapters.resizing.resizer import Resizer
 from tidegate.adapters.vllm import builds
 

@@ -15,12 +15,14 @@ import torch
 
 from benchmarks.baselines import CHUNK_TOKENS, STOCK, UNCAPPED, Baseline
 from tests.support.in_engine import indexer_rig as rig
+from tidegate.adapters.domain.cache import KvCost
+from tidegate.adapters.domain.steps import Measurement, Probed, ProbeShape, Reach
 from tidegate.adapters.memory import probe
 from tidegate.adapters.memory.admission import chunk_at
 from tidegate.adapters.memory.governor import Governor
 from tidegate.adapters.memory.meter import CudaMeter
 from tidegate.adapters.memory.profile import Profile, Span
-from tidegate.adapters.protocol.messages import KvCost, Measurement, Offer, Probed, ProbeShape, Reach
+from tidegate.adapters.protocol.messages import Offer
 from tidegate.adapters.sglang.targets import V41_DEFAULT_BYTES
 from tidegate.controller.budget.agreement import agree
 from tidegate.controller.budget.claims import claims

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from tidegate.adapters.domain.steps import Probed
 from tidegate.adapters.memory.recorder import Step
 from tidegate.adapters.protocol import notes
-from tidegate.adapters.protocol.messages import Hello, Knobs, Probed, Sample
+from tidegate.adapters.protocol.messages import Hello, Knobs, Sample
 from tidegate.controller.admin import admin_pb2 as pb
 from tidegate.controller.boot import adapter_check
 from tidegate.controller.budget.fitting import Budget

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 
+from tidegate.adapters.domain.readings import Reading
 from tidegate.adapters.memory.boot_guard import breach_after_load
 from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.messages import (
@@ -15,7 +16,6 @@ from tidegate.adapters.protocol.messages import (
     Loaded,
     Loading,
     Question,
-    Reading,
     Terms,
 )
 from tidegate.controller.boot import adapter_check, terms

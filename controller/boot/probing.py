@@ -3,7 +3,8 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
-from tidegate.adapters.protocol.messages import Measurement, ProbeShape, Probing, Proceed, Question, Reach
+from tidegate.adapters.domain.steps import Measurement, ProbeShape, Reach
+from tidegate.adapters.protocol.messages import NextStep, Probing, Proceed, Question
 from tidegate.controller.boot.barrier import BootBarrier
 from tidegate.controller.budget.offers import worst_of
 from tidegate.controller.budget.shares import shares
@@ -32,7 +33,7 @@ class Prober:
                 self._barrier.answer(Proceed())
                 return history
             self.running = Measurement(shape, free_bytes, free_bytes, 0)
-            self._barrier.answer(shape)
+            self._barrier.answer(NextStep(shape))
         return ()
 
     def _check_last_step(self, probings: Mapping[int, Probing]) -> None:

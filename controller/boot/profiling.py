@@ -3,8 +3,9 @@
 import dataclasses
 from collections.abc import Sequence
 
+from tidegate.adapters.domain.steps import Measurement, Probed, ProbeShape, Reach
 from tidegate.adapters.memory.profile import Profile, highest
-from tidegate.adapters.protocol.messages import Measurement, Offer, Probed, ProbeShape, Reach
+from tidegate.adapters.protocol.messages import Offer
 from tidegate.controller.boot.probing import Prober
 from tidegate.controller.budget import checking, probe_plan
 from tidegate.controller.budget.fitting import Budget

@@ -4,7 +4,8 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping
 
-from tidegate.adapters.protocol.messages import Agreement, Confirmation, Offer, Probed
+from tidegate.adapters.domain.steps import Probed
+from tidegate.adapters.protocol.messages import Agreement, Confirmation, Offer
 from tidegate.controller.boot.settings import BootSettings, Earlier
 from tidegate.controller.budget import claims, reports, warm_up
 from tidegate.controller.budget.agreement import agree

@@ -3,8 +3,9 @@
 import dataclasses
 from collections.abc import Iterator, Mapping
 
+from tidegate.adapters.domain.readings import Reading
 from tidegate.adapters.protocol.levers import MODES, Lacks, Lever, against_managing, describe, grant
-from tidegate.adapters.protocol.messages import Confirmation, Hello, Lack, Reading, Terms
+from tidegate.adapters.protocol.messages import Confirmation, Hello, Lack, Terms
 from tidegate.controller.boot.settings import BootSettings
 from tidegate.controller.budget.ledger import HOST_KV_SHARE
 from tidegate.controller.budget.shares import shares

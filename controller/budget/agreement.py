@@ -5,7 +5,8 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from tidegate.adapters.protocol.messages import Offer, StateCost
+from tidegate.adapters.domain.cache import StateCost
+from tidegate.adapters.protocol.messages import Offer
 from tidegate.controller.budget.fitting import Budget, BudgetRequest, Fitting
 from tidegate.controller.budget.ledger import Ledger, bytes_for
 from tidegate.controller.budget.offers import profile_of

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from tidegate.adapters.domain.steps import Measurement, ProbeShape, Reach
 from tidegate.adapters.memory.profile import Profile
 from tidegate.adapters.memory.table import NOISE_BYTES, is_clearly_more
-from tidegate.adapters.protocol.messages import Measurement, ProbeShape, Reach
 from tidegate.controller.budget import probe_plan
 from tidegate.controller.budget.probe_plan import Bounds
 

@@ -4,7 +4,8 @@ import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from tidegate.adapters.protocol.messages import Claim, Offer, Reading
+from tidegate.adapters.domain.readings import Reading
+from tidegate.adapters.protocol.messages import Claim, Offer
 from tidegate.controller.budget.fitting import Budget
 from tidegate.controller.budget.ledger import bytes_for, tokens_in
 from tidegate.controller.budget.shares import shares

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from tidegate.adapters.domain.steps import Gap
 from tidegate.adapters.memory.profile import WARM_UP_TOKENS, Profile
-from tidegate.adapters.protocol.messages import Gap
 from tidegate.controller.budget import reserve
 from tidegate.controller.budget.chunks import chunk_sizes
 from tidegate.controller.budget.ledger import (

@@ -5,8 +5,9 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from tidegate.adapters.domain.cache import FractionRule, KvCost
 from tidegate.adapters.memory.exhaustion import EMPTY_BYTES
-from tidegate.adapters.protocol.messages import FractionRule, KvCost, Offer
+from tidegate.adapters.protocol.messages import Offer
 from tidegate.controller.budget.reserve import Need
 from tidegate.controller.budget.shares import Share
 

@@ -3,8 +3,9 @@
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 
+from tidegate.adapters.domain.steps import Measurement, Probed
 from tidegate.adapters.memory.profile import Profile, highest
-from tidegate.adapters.protocol.messages import Measurement, Offer, Probed
+from tidegate.adapters.protocol.messages import Offer
 
 
 def worst_of(logs: Iterable[Sequence[Measurement]]) -> tuple[Measurement, ...]:

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from tidegate.adapters.domain.steps import Measurement
 from tidegate.adapters.memory.table import CLEAR_DIFFERENCE
-from tidegate.adapters.protocol.messages import Measurement
 from tidegate.controller.budget.chunks import SMALLEST_CHUNK_TOKENS
 from tidegate.controller.budget.ledger import MARGIN_SHARE
 from tidegate.controller.budget.probe_plan import STRIDE

@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from tidegate.adapters.domain.steps import Measurement, Probed, ProbeShape, Reach
 from tidegate.adapters.memory.profile import TOLERATED_SHORTFALL, Profile, best_workspace
 from tidegate.adapters.memory.table import CLEAR_DIFFERENCE, NOISE_BYTES, is_clearly_more
-from tidegate.adapters.protocol.messages import Measurement, Probed, ProbeShape, Reach
 from tidegate.controller.budget import chunks
 
 PROBE_S = 10  # after so long, a probe runs no shape that would only save a little memory

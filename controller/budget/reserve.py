@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tidegate.adapters.domain.cache import EngineFigures
+from tidegate.adapters.domain.steps import Gap
 from tidegate.adapters.memory.profile import Profile
 from tidegate.adapters.memory.table import Cost, Table
-from tidegate.adapters.protocol.messages import EngineFigures, Gap
 
 
 @dataclass(frozen=True)

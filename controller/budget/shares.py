@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tidegate.adapters.protocol.messages import Reading
+from tidegate.adapters.domain.readings import Reading
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Hashable
 from typing import Annotated, Any, Literal, Self, TypeVar, cast
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, model_validator
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, field_validator, model_validator
 
 Bytes = Annotated[int, Field(ge=-(1 << 56), le=1 << 56)]  # a size may be a difference
 PositiveBytes = Annotated[int, Field(gt=0, le=1 << 56)]
@@ -41,14 +41,14 @@ class StoredShape(Stored):
     prefix_tokens: CacheTokens
     requests: PositiveCount = 1
     workspace_percent: Count = 0
-    logits_bytes: Bytes = 0
+    logits_bytes: Bytes = 0  # early probes also ran a step with a smaller logits budget
     decodes: Count = 0
     logprobs: bool = False
     images: bool = False
 
     @property
     def is_plain_chunk(self) -> bool:
-        has_extras = self.workspace_percent or self.logits_bytes or self.decodes or self.logprobs or self.images
+        has_extras = self.workspace_percent or self.decodes or self.logprobs or self.images
         return self.requests == 1 and not has_extras
 
 
@@ -69,9 +69,13 @@ class StoredProbe(Stored):
     too_large: tuple[StoredStep, ...] = ()
     decode_tokens: Count = 0
     step_tokens: Count = 0
-    logits_bytes: Bytes = 0
     expandable: bool = False
     backend_bytes: Bytes = 0
+
+    @field_validator("measured")
+    @classmethod
+    def _with_the_logits_budget_in_force(cls, steps: tuple[StoredStep, ...]) -> tuple[StoredStep, ...]:
+        return tuple(step for step in steps if not step.shape.logits_bytes)
 
     @model_validator(mode="after")
     def _allows_look_ups(self) -> Self:

@@ -5,7 +5,9 @@ import contextlib
 import dataclasses
 from collections.abc import Mapping
 
-from tidegate.adapters.protocol.messages import Confirmation, FractionRule, Offer, Reading
+from tidegate.adapters.domain.cache import FractionRule
+from tidegate.adapters.domain.readings import Reading
+from tidegate.adapters.protocol.messages import Confirmation, Offer
 from tidegate.controller.budget.agreement import ESTIMATE_SHARES, open_ledgers
 from tidegate.controller.budget.fitting import Budget, BudgetRequest, Fitting
 from tidegate.controller.budget.ledger import (

@@ -7,8 +7,9 @@ from typing import Any
 
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
+from tidegate.adapters.domain.steps import Measurement
 from tidegate.adapters.memory.profile import highest
-from tidegate.adapters.protocol.messages import Knobs, Measurement, Message
+from tidegate.adapters.protocol.messages import Knobs, Message
 from tidegate.controller.cluster import causes
 from tidegate.controller.cluster.calls import gather, is_death
 from tidegate.controller.errors import EngineFailure, Lost

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from tidegate.adapters.domain.steps import Measurement, Probed
 from tidegate.adapters.memory.profile import highest
-from tidegate.adapters.protocol.messages import Measurement, Probed
 from tidegate.controller.budget.stored import Bytes, Stored, StoredProbe
 from tidegate.controller.state.events import EventLog
 from tidegate.controller.state.learned_file import LearnedFile

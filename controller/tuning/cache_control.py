@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from tidegate.adapters.protocol.messages import CacheState
+from tidegate.adapters.domain.cache import CacheState
 from tidegate.controller.budget import claims
 from tidegate.controller.budget.ledger import usual_margin_bytes, whole_pages
 from tidegate.controller.state.checkpoint import Booted

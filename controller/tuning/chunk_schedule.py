@@ -4,8 +4,9 @@ import bisect
 import functools
 from dataclasses import dataclass, replace
 
+from tidegate.adapters.domain.steps import Gap
 from tidegate.adapters.memory.profile import STRANDED_BYTES, Profile
-from tidegate.adapters.protocol.messages import ChunkLimit, Gap, Knobs
+from tidegate.adapters.protocol.messages import ChunkLimit, Knobs
 from tidegate.controller.budget.chunks import SMALLEST_CHUNK_TOKENS, SMALLEST_LOGPROBS_TOKENS
 from tidegate.controller.budget.reserve import widest_gap
 from tidegate.controller.config.units import MIB

@@ -3,9 +3,10 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
+from tidegate.adapters.domain.steps import Measurement
 from tidegate.adapters.memory.profile import Profile
 from tidegate.adapters.protocol.levers import Lever
-from tidegate.adapters.protocol.messages import Measurement, Sample
+from tidegate.adapters.protocol.messages import Sample
 from tidegate.controller.budget.chunks import SMALLEST_LOGPROBS_TOKENS, halves
 from tidegate.controller.budget.fitting import Budget
 from tidegate.controller.budget.offers import profile_of

@@ -9,7 +9,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol
 
-from tidegate.adapters.protocol.messages import Knobs, Measurement, Sample
+from tidegate.adapters.domain.steps import Measurement
+from tidegate.adapters.protocol.messages import Knobs, Sample
 from tidegate.controller.errors import EngineFailure, NotReady, Refusal, TidegateError
 from tidegate.controller.state.board import Board
 from tidegate.controller.tuning.cache_control import States

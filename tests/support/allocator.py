@@ -3,8 +3,8 @@
 import random
 from dataclasses import dataclass
 
+from tidegate.adapters.domain.readings import Reading
 from tidegate.adapters.memory.meter import Meter
-from tidegate.adapters.protocol.messages import Reading
 
 MIB = 1 << 20
 

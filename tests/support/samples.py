@@ -2,17 +2,11 @@
 
 from pathlib import Path
 
+from tidegate.adapters.domain.cache import KvCost
+from tidegate.adapters.domain.readings import Reading
+from tidegate.adapters.domain.steps import Measurement, Probed, Reach
 from tidegate.adapters.protocol.levers import MANAGING
-from tidegate.adapters.protocol.messages import (
-    Confirmation,
-    Knobs,
-    KvCost,
-    Measurement,
-    Offer,
-    Probed,
-    Reach,
-    Reading,
-)
+from tidegate.adapters.protocol.messages import Confirmation, Knobs, Offer
 from tidegate.controller.budget.ledger import bytes_for
 from tidegate.controller.budget.probe_plan import Bounds, next_shape
 from tidegate.controller.budget.shares import shares

@@ -4,12 +4,13 @@ import dataclasses
 
 from tests.support.allocator import ModelGpu, prefill_step
 from tests.support.samples import GIB, board, run_probe
+from tidegate.adapters.domain.cache import KvCost
 from tidegate.adapters.memory import probe
 from tidegate.adapters.memory.admission import for_step, step_tokens
 from tidegate.adapters.memory.governor import Governor
 from tidegate.adapters.memory.profile import Profile, Span
 from tidegate.adapters.protocol.levers import MODES
-from tidegate.adapters.protocol.messages import Confirmation, Hello, KvCost, Offer, Terms
+from tidegate.adapters.protocol.messages import Confirmation, Hello, Offer, Terms
 from tidegate.controller.budget.agreement import agree
 from tidegate.controller.budget.claims import claims
 from tidegate.controller.budget.fitting import BudgetRequest

@@ -46,6 +46,7 @@ ORDER = [
     "adapters.memory",
     "adapters.patching",
     "adapters.protocol",
+    "adapters.domain",
 ]
 TOP_FOLDERS = ("controller", "workers", "adapters")
 

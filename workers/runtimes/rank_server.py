@@ -9,13 +9,13 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from tidegate.adapters.domain.steps import Measurement
 from tidegate.adapters.memory.profile import highest
 from tidegate.adapters.protocol.messages import (
     Failure,
     Heartbeat,
     Hello,
     Learned,
-    Measurement,
     Message,
     Question,
     Sample,

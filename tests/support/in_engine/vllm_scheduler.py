@@ -24,7 +24,8 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
-from tidegate.adapters.protocol.messages import ChunkLimit, Gap, Knobs, Split
+from tidegate.adapters.domain.steps import Gap, Split
+from tidegate.adapters.protocol.messages import ChunkLimit, Knobs
 from tidegate.adapters.vllm.scheduling import Scheduling
 
 LAUNCH_TOKENS = 16384

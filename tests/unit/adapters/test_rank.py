@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 from tests.support.serve import eventually
+from tidegate.adapters.domain.steps import ProbeShape, Reach
 from tidegate.adapters.patching.stack import LAUNCHER_VARIABLE, Stack
-from tidegate.adapters.protocol.messages import ProbeShape, Proceed, Reach, Terms
+from tidegate.adapters.protocol.messages import Proceed, Terms
 from tidegate.adapters.protocol.settings import Settings
 from tidegate.adapters.rank import Rank
 from tidegate.workers.runtimes.rank_server import RankServer

@@ -1,7 +1,8 @@
 import pytest
 
+from tidegate.adapters.domain.steps import Gap, Split
 from tidegate.adapters.memory.admission import mixed_step
-from tidegate.adapters.protocol.messages import Gap, Knobs, Split
+from tidegate.adapters.protocol.messages import Knobs
 
 GLM = Split(prompt_tokens=319, step_tokens=1023, weight=13)
 

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.samples import GIB
-from tidegate.adapters.protocol.messages import Reading, Terms
+from tidegate.adapters.domain.readings import Reading
+from tidegate.adapters.protocol.messages import Terms
 from tidegate.adapters.rank import Rank
 from tidegate.adapters.vllm.ceiling import cache_bytes
 

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from tests.support.samples import GIB, MIB, board, own_gpus, probed, reading
-from tidegate.adapters.protocol.messages import Measurement, ProbeShape
+from tidegate.adapters.domain.steps import Measurement, ProbeShape
 from tidegate.controller.boot.settings import Earlier
 from tidegate.controller.boot.sizing import Sizing
 from tidegate.controller.budget import plans, reports

@@ -4,9 +4,11 @@ import pytest
 import yaml
 
 from tests.support.samples import GIB
+from tidegate.adapters.domain.cache import Addresses
+from tidegate.adapters.domain.readings import Reading
 from tidegate.adapters.patching.survey import lacks_of
 from tidegate.adapters.protocol.levers import GUARDING, MANAGING, Lever
-from tidegate.adapters.protocol.messages import Addresses, Confirmation, Hello, Lack, Reading, Terms, decode, encode
+from tidegate.adapters.protocol.messages import Confirmation, Hello, Lack, Terms, decode, encode
 from tidegate.adapters.sglang import targets as sglang
 from tidegate.adapters.vllm import targets as vllm
 from tidegate.controller.boot import terms

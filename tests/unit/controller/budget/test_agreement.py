@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.samples import CUSHION, GIB, MIB, offer, own_gpus, probed, reading
+from tidegate.adapters.domain.cache import EngineFigures
 from tidegate.adapters.memory.profile import Profile
 from tidegate.adapters.memory.settling import settled
-from tidegate.adapters.protocol.messages import EngineFigures
 from tidegate.controller.budget.agreement import agree
 from tidegate.controller.budget.fitting import BudgetRequest
 from tidegate.controller.budget.logits import logits_budget

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from tests.support.samples import GIB, MIB, own_gpus, probed
-from tidegate.adapters.protocol.messages import EngineFigures, StateCost
+from tidegate.adapters.domain.cache import EngineFigures, StateCost
 from tidegate.controller.budget.agreement import agree, state_blocks
 from tidegate.controller.budget.fitting import BudgetRequest
 from tidegate.controller.config.schema import KvPin

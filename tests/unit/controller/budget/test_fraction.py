@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from tests.support.samples import GIB, MIB, SAMPLES, confirmation, offer, own_gpus, reading
-from tidegate.adapters.protocol.messages import Addresses, EngineFigures, FractionRule, KvCost, StateCost
+from tidegate.adapters.domain.cache import Addresses, EngineFigures, FractionRule, KvCost, StateCost
 from tidegate.controller.budget import plans, reports, warm_up
 from tidegate.controller.budget.agreement import agree
 from tidegate.controller.budget.fitting import BudgetRequest

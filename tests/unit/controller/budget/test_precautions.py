@@ -3,8 +3,8 @@
 import pytest
 
 from tests.support.samples import GIB, MIB, launch_spec
+from tidegate.adapters.domain.steps import Measurement, ProbeShape
 from tidegate.adapters.memory.exhaustion import denied_bytes
-from tidegate.adapters.protocol.messages import Measurement, ProbeShape
 from tidegate.controller.budget.precautions import (
     Precautions,
     Progress,

@@ -7,9 +7,11 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.samples import GIB, MIB, board, own_gpus, probed, reading, run_probe
+from tidegate.adapters.domain.cache import EngineFigures
+from tidegate.adapters.domain.steps import Gap, Measurement, ProbeShape, Reach
 from tidegate.adapters.memory.probe import above_rest
 from tidegate.adapters.memory.profile import Profile
-from tidegate.adapters.protocol.messages import EngineFigures, Gap, Measurement, ProbeShape, Probing, Proceed, Reach
+from tidegate.adapters.protocol.messages import NextStep, Probing, Proceed
 from tidegate.controller.boot.probing import Prober
 from tidegate.controller.budget.agreement import agree
 from tidegate.controller.budget.fitting import BudgetRequest
@@ -86,7 +88,7 @@ def test_no_shape_is_approved_that_one_rank_has_no_room_for():
         Prober(barrier, board().events, 2 * GIB).run(lambda *seen: next_shape(*seen, Bounds(256, 120)))
         return answers[0]
 
-    assert after_first(10, 10) == ProbeShape(256, 32) and after_first(10, 2.9) == Proceed()
+    assert after_first(10, 10) == NextStep(ProbeShape(256, 32)) and after_first(10, 2.9) == Proceed()
 
 
 def test_a_small_chunk_that_costs_more_than_a_large_one_is_found_and_kept_room_for():

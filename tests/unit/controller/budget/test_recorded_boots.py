@@ -12,10 +12,11 @@ from pathlib import Path
 import pytest
 
 from tests.support.samples import MIB
+from tidegate.adapters.domain.steps import Gap, Measurement, ProbeShape
 from tidegate.adapters.memory.admission import mixed_step
 from tidegate.adapters.memory.profile import DECODING, Profile, Span, shape_of
 from tidegate.adapters.memory.table import NOISE_BYTES
-from tidegate.adapters.protocol.messages import Gap, Knobs, Measurement, ProbeShape
+from tidegate.adapters.protocol.messages import Knobs
 from tidegate.controller.budget import plans, reports
 from tidegate.controller.budget.agreement import agree
 from tidegate.controller.budget.offers import profile_of, with_probed

@@ -30,10 +30,19 @@ def holds(new, old):
     return len(new) == len(old) and all(map(holds, new, old)) if isinstance(old, list) else new == old
 
 
+def as_saved_again(path):
+    """Steps that an old probe ran with a smaller logits budget are in no look-up, and are left out."""
+    plain = json.loads(path.read_text())
+    for probed in (offer["probed"] for offer in plain["offers"]):
+        probed["measured"] = [step for step in probed["measured"] if not step["rung"]["logits_bytes"]]
+        probed.pop("logits_bytes", None)
+    return plain | {"version": reports.VERSION}
+
+
 def test_a_stored_report_of_version_1_opens_whole(tmp_path):
     report = reports.load(STORED)
     saved = json.loads(reports.save(report, tmp_path).read_text())
-    assert holds(saved, json.loads(STORED.read_text()) | {"version": reports.VERSION})
+    assert holds(saved, as_saved_again(STORED))
     assert plans.plan(report, report.request).kv_tokens == pytest.approx(report.outcome.kv_tokens, rel=0.02)
 
 
@@ -71,7 +80,7 @@ def test_a_damaged_or_newer_report_is_refused_with_the_cause(tmp_path, damage, m
 def test_a_stored_report_of_version_2_opens_whole(tmp_path, name):
     stored = SAMPLES / name
     saved = json.loads(reports.save(reports.load(stored), tmp_path).read_text())
-    assert holds(saved, json.loads(stored.read_text()) | {"version": reports.VERSION})
+    assert holds(saved, as_saved_again(stored))
 
 
 def damaged(plain, values):

@@ -5,7 +5,8 @@ import dataclasses
 import pytest
 
 from tests.support.samples import CUSHION, GIB, MIB, confirmation, own_gpus, probed
-from tidegate.adapters.protocol.messages import Addresses, EngineFigures, Measurement, ProbeShape
+from tidegate.adapters.domain.cache import Addresses, EngineFigures
+from tidegate.adapters.domain.steps import Measurement, ProbeShape
 from tidegate.controller.budget import claims
 from tidegate.controller.budget.agreement import agree
 from tidegate.controller.budget.fitting import BudgetRequest

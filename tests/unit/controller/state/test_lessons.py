@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.samples import GIB, SAMPLES
-from tidegate.adapters.protocol.messages import Measurement, ProbeShape
+from tidegate.adapters.domain.steps import Measurement, ProbeShape
 from tidegate.controller.budget.precautions import Precautions
 from tidegate.controller.state.events import EventLog
 from tidegate.controller.state.lessons import Lessons

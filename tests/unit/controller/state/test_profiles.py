@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.samples import GIB, MIB, board, launch_spec, probed, reading
-from tidegate.adapters.protocol.messages import Hello, Loaded, Measurement, ProbeShape, Reach
+from tidegate.adapters.domain.steps import Measurement, ProbeShape, Reach
+from tidegate.adapters.protocol.messages import Hello, Loaded
 from tidegate.controller.boot.fingerprint import fingerprint
 from tidegate.controller.boot.profiling import Profiling
 from tidegate.controller.budget.probe_plan import Bounds

@@ -3,8 +3,9 @@
 import pytest
 
 from tests.support.samples import GIB, board
+from tidegate.adapters.domain.readings import Reading
 from tidegate.adapters.protocol.levers import GUARDING
-from tidegate.adapters.protocol.messages import Confirmation, Reading, Terms
+from tidegate.adapters.protocol.messages import Confirmation, Terms
 from tidegate.controller.config.hand_tuning import HandTuning
 from tidegate.controller.errors import NotReady, Refusal
 from tidegate.controller.state.checkpoint import Booted

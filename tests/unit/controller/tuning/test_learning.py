@@ -5,8 +5,8 @@ import pytest
 from tests.support.resizing_simulation import ResizingSimulation
 from tests.support.samples import GIB, MIB
 from tests.support.simulation import Simulation
+from tidegate.adapters.domain.steps import Measurement, ProbeShape
 from tidegate.adapters.memory.profile import highest
-from tidegate.adapters.protocol.messages import Measurement, ProbeShape
 
 CONTEXT = 131072
 

@@ -5,8 +5,8 @@ import pytest
 from tests.support.allocator import ModelGpu
 from tests.support.samples import GIB, MIB
 from tests.support.simulation import Simulation
+from tidegate.adapters.domain.steps import ProbeShape
 from tidegate.adapters.memory.probe import measure
-from tidegate.adapters.protocol.messages import ProbeShape
 
 ROW = MIB // 4  # for each token
 
