@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 class DecodeGraphCache(Generic[Arguments, Result]):
     """Called as `forward` is. Keeps one graph for each decode position, in one pool, and replays them later.
 
-    It holds at most `max_positions` graphs, and between calls at most `max_bytes` of GPU memory.
+    It keeps at most `max_positions` graphs, and between calls at most `max_bytes` of GPU memory.
     A replayed sequence leaves `forward`'s host-side state where it was, so set that state up anew for each sequence.
     Call it from one thread at a time.
     """
@@ -33,7 +33,7 @@ class DecodeGraphCache(Generic[Arguments, Result]):
 
     @property
     def captured_positions(self) -> int:
-        """How many graphs it holds."""
+        """The number of graphs that it keeps."""
         return self._decoder.captured_positions if self._decoder else 0
 
     def begin_sequence(self, num_decode_steps: int | None) -> None:
@@ -66,7 +66,7 @@ def _has_gpu() -> bool:
         import torch
     except ImportError:
         return False
-    # Only PyTorch's own allocator says what a pool holds.
+    # Only PyTorch's own allocator says how large a pool is.
     return bool(torch.cuda.is_available() and torch.cuda.get_allocator_backend() == "native")
 
 

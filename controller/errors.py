@@ -25,7 +25,8 @@ class EngineFailure(TidegateError):
 
     def __init__(self, message: str, out_of_memory: bool = False, misfit: Lever | None = None) -> None:
         super().__init__(message)
-        self.out_of_memory, self.misfit = out_of_memory, misfit
+        self.out_of_memory = out_of_memory
+        self.misfit = misfit
 
 
 class Lost(EngineFailure):

@@ -31,7 +31,8 @@ class InPlaceLayer(DynamicLayer):
 
     def __init__(self, max_tokens: int) -> None:
         super().__init__()
-        self.max_tokens, self.length = max_tokens, 0
+        self.max_tokens = max_tokens
+        self.length = 0
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: object, **__: object) -> tuple[torch.Tensor, ...]:
         if not self.is_initialized:
@@ -39,7 +40,8 @@ class InPlaceLayer(DynamicLayer):
                 new.new_zeros(*new.shape[:2], self.max_tokens, new.shape[3]) for new in (keys, values)
             )
             self.is_initialized = True
-        start, self.length = self.length, self.length + keys.shape[2]
+        start = self.length
+        self.length = self.length + keys.shape[2]
         self.keys[:, :, start : self.length] = keys
         self.values[:, :, start : self.length] = values
         return self.keys[:, :, : self.length], self.values[:, :, : self.length]
@@ -53,7 +55,8 @@ class Generator:
         self, model: PreTrainedModel, max_tokens: int, max_positions: int, max_bytes: int | None = None
     ) -> None:
         model.set_attn_implementation("unmasked")
-        self.model, self.max_tokens = model, max_tokens
+        self.model = model
+        self.max_tokens = max_tokens
         self.kv = Cache(layers=[InPlaceLayer(max_tokens) for _ in range(model.config.num_hidden_layers)])
         self.decode = DecodeGraphCache(self.forward, max_positions, max_bytes=max_bytes)
 

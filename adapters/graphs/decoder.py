@@ -139,7 +139,7 @@ class Decoder:
             recording.free()
             self._steps = 0
             self._limit = (self._first_key, fitting)
-            self._warn(f"max_bytes has room for {fitting} positions, so longer sequences run eagerly")
+            self._warn(f"max_bytes is enough for {fitting} positions, so longer sequences run eagerly")
         return result
 
     def _replay(self, steps: int, tensors: Sequence[torch.Tensor]) -> Any:
@@ -155,7 +155,10 @@ class Decoder:
         return self._max_bytes is None or self.usage.total_bytes <= self._max_bytes
 
     def _attempt(self, call: Call, tensors: Sequence[Any] | None, before: HostState, trace: Trace) -> Step | str:
-        """Without tensors it is for the host alone. A failure comes as text: an exception's frames keep the pool."""
+        """Capture a step, which without tensors is for the host alone.
+
+        A failure comes back as text, since an exception's frames would keep the pool alive.
+        """
         try:
             step = self._recording.capture(call, before, trace)
             if tensors is not None:

@@ -46,7 +46,7 @@ class Recording:
         return bool(self.steps) and self.steps[0].outline.digest == step.outline.digest
 
     def capture(self, call: Call, before: HostState, trace: Trace) -> Step:
-        """The step is not kept. If this raises, call `free` before the next."""
+        """Capture a step without keeping it. If this raises, call `free` before the next."""
         if self._pool is None:
             self._pool = Pool()
         return Step(self._forward, call, self._pool, before, trace)
@@ -55,7 +55,8 @@ class Recording:
         if not position:
             self._forget()
         self.steps.append(step)
-        self.hands_on_tensors |= not self._born.isdisjoint(trace.outside)
+        if not self._born.isdisjoint(trace.outside):
+            self.hands_on_tensors = True
         self._born |= trace.born
         self._outside |= trace.outside
 

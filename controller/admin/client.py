@@ -59,20 +59,21 @@ class _SendToken(grpc.UnaryUnaryClientInterceptor):
 
 
 def _explain(error: grpc.RpcError, address: str, tls: bool) -> TidegateError:
-    code, said = error.code(), error.details() or ""
-    if code == grpc.StatusCode.UNAVAILABLE and "refused" in said:
+    code = error.code()
+    details = error.details() or ""
+    if code == grpc.StatusCode.UNAVAILABLE and "refused" in details:
         return Unreachable(f"no controller answers at {address}; start one with `tidegate serve`, or pass --admin")
     if code == grpc.StatusCode.UNAVAILABLE:
         hint = "is --tls-ca right for it?" if tls else "if it uses TLS, pass --tls-ca"
-        return Unreachable(f"no controller answers at {address}; {hint}\n{said}")
+        return Unreachable(f"no controller answers at {address}; {hint}\n{details}")
     if code == grpc.StatusCode.UNAUTHENTICATED:
-        return Refusal(f"{address}: {said}; pass --token-file, or set {ADMIN_TOKEN_VARIABLE}")
+        return Refusal(f"{address}: {details}; pass --token-file, or set {ADMIN_TOKEN_VARIABLE}")
     is_refusal = code in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.PERMISSION_DENIED)
-    return Refusal(said) if is_refusal else TidegateError(f"{address}: {said}")
+    return Refusal(details) if is_refusal else TidegateError(f"{address}: {details}")
 
 
 def as_json(message: Message) -> dict[str, Any]:
-    """Unlike protobuf's own mapping: numbers stay numbers, states are lower-case words, and zeros are kept."""
+    """Convert a message. Unlike in protobuf's mapping, numbers stay numbers, states are lower-case and zeros stay."""
     plain: dict[str, Any] = {}
     for field in message.DESCRIPTOR.fields:
         value = getattr(message, field.name)

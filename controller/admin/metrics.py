@@ -22,7 +22,7 @@ _LABELS = ("deployment", "node", "rank")
 
 # Each with the attribute of a sample that it shows.
 _SAMPLED = {
-    "tidegate_memory_reserved_bytes": ("reading.reserved_bytes", "Memory that the rank holds, its cache included"),
+    "tidegate_memory_reserved_bytes": ("reading.reserved_bytes", "Memory that the rank has taken, with its cache"),
     "tidegate_memory_allocated_bytes": ("reading.allocated_bytes", "Memory that the rank has in use"),
     AVAILABLE: ("reading.usable_bytes", "Memory that the rank could still take"),
     "tidegate_memory_free_bytes": ("reading.free_bytes", "On an integrated GPU: available memory less the page cache"),
@@ -31,7 +31,7 @@ _SAMPLED = {
     "tidegate_memory_allocated_peak_bytes": ("peak_allocated_bytes", "The most allocated in the last 30 s"),
     "tidegate_memory_floor_bytes": ("knobs.floor_bytes", "Memory that is to stay available"),
     "tidegate_workspace_bytes": ("workspace_bytes", "The block that prefill steps take their tensors from"),
-    "tidegate_decode_graph_bytes": ("decode_graph_bytes", "Memory that the rank's DecodeGraphCaches hold"),
+    "tidegate_decode_graph_bytes": ("decode_graph_bytes", "Memory that the rank's DecodeGraphCaches take"),
     "tidegate_chunk_tokens": ("knobs.chunk_tokens", "The largest chunk"),
     "tidegate_empty_cache_tokens": (
         "knobs.empty_cache_tokens",
@@ -68,7 +68,8 @@ class _DeploymentCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         now = self._board.snapshot
-        name, samples = now.identity.name, now.samples()
+        name = now.identity.name
+        samples = now.samples()
 
         def family(metric: str, description: str, values: dict[int, float]) -> Metric:
             result = _kind(metric)(metric, description, labels=_LABELS)
@@ -85,24 +86,24 @@ class _DeploymentCollector(Collector):
             rank: max(0.0, sample.cache.returned_bytes) for rank, (sample, _) in samples.items() if sample.cache
         }
         yield family(RETURNED, "How far the KV cache is below its size at boot", returned)
-        budget = now.budget
-        items = GaugeMetricFamily("tidegate_budget_bytes", "An item of the rank's budget", labels=(*_LABELS, "item"))
-        for rank in budget.ranks if budget else ():
-            for item, size_bytes in (*((item.name, item.bytes) for item in rank.items), ("kv", rank.kv_bytes)):
-                items.add_metric((name, now.node_of(rank.rank), str(rank.rank), item), size_bytes)
-        yield items
+        yield _budget_items(now)
         yield from self._whole_deployment(now)
 
     def _whole_deployment(self, now: Snapshot) -> Iterator[Metric]:
-        tuning, history = now.tuning, now.history
+        tuning = now.tuning
+        cache = tuning.cache if tuning else None
+        history = now.history
 
         def family(
             metric: str, description: str, values: float | Mapping[str, float] | None, label: str = ""
         ) -> Metric:
-            result = _kind(metric)(metric, description, labels=["deployment", *filter(None, [label])])
-            for key, value in values.items() if isinstance(values, Mapping) else [("", values)]:
-                if value is not None:
-                    result.add_metric([now.identity.name, *filter(None, [key])], value)
+            """Make a family with one value, or with one for each value of the label. None leaves it empty."""
+            result = _kind(metric)(metric, description, labels=["deployment", label] if label else ["deployment"])
+            if isinstance(values, Mapping):
+                for key, value in values.items():
+                    result.add_metric([now.identity.name, key], value)
+            elif values is not None:
+                result.add_metric([now.identity.name], values)
             return result
 
         states = {state: state == now.state for state in get_args(State)}
@@ -115,19 +116,30 @@ class _DeploymentCollector(Collector):
         yield family("tidegate_context_tokens", "The longest request", now.engine.context_tokens or None)
         largest_tokens = tuning.max_chunk_tokens if tuning else None
         yield family("tidegate_max_chunk_tokens", "The chunk at full speed", largest_tokens)
-        least, most = (tuning.cache.min_tokens, tuning.cache.max_tokens) if tuning and tuning.cache else (None, None)
-        yield family("tidegate_kv_min_tokens", "The smallest KV cache that can be set", least)
-        yield family("tidegate_kv_max_tokens", "The largest KV cache that can be set", most)
+        least_tokens = cache.min_tokens if cache else None
+        yield family("tidegate_kv_min_tokens", "The smallest KV cache that can be set", least_tokens)
+        most_tokens = cache.max_tokens if cache else None
+        yield family("tidegate_kv_max_tokens", "The largest KV cache that can be set", most_tokens)
         pinned = {knob: knob in tuning.pinned for knob in PARSERS} if tuning else {}
-        pinned |= {"kv_tokens": tuning.cache.pinned} if tuning and tuning.cache else {}
+        if cache:
+            pinned["kv_tokens"] = cache.pinned
         yield family("tidegate_knob_pinned", "1 for a knob that the tuner leaves alone", pinned, "knob")
-        yield family(
-            "tidegate_gateway_up", "1 while the gateway answers", now.gateway.pid != 0 if now.gateway else None
-        )
-        gateway = now.gateway if now.gateway and now.gateway.pid else None
+        is_up = now.gateway.pid != 0 if now.gateway else None
+        yield family("tidegate_gateway_up", "1 while the gateway answers", is_up)
+        gateway = now.gateway if is_up else None
         for metric, (attribute, description, label) in _OF_GATEWAY.items():
             yield family(metric, description, getattr(gateway, attribute, None), label)
         yield _first_tokens(now.identity.name, gateway)
+
+
+def _budget_items(now: Snapshot) -> Metric:
+    result = GaugeMetricFamily("tidegate_budget_bytes", "An item of the rank's budget", labels=(*_LABELS, "item"))
+    for rank in now.budget.ranks if now.budget else ():
+        labels = (now.identity.name, now.node_of(rank.rank), str(rank.rank))
+        for item in rank.items:
+            result.add_metric((*labels, item.name), item.bytes)
+        result.add_metric((*labels, "kv"), rank.kv_bytes)
+    return result
 
 
 def _first_tokens(name: str, gateway: GatewayView | None) -> Metric:

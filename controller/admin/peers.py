@@ -7,7 +7,7 @@ _ESTABLISHED = "01"
 
 
 def is_own_user(peer_port: int, listening_port: int) -> bool:
-    """Whether the socket that has connected from that port belongs to this process's user, or to root."""
+    """Tell whether the socket that has connected from that port belongs to this process's user, or to root."""
     ports = f":{peer_port:04X}", f":{listening_port:04X}"
     tables = (path.read_text() for path in Path("/proc/net").glob("tcp*") if path.name in ("tcp", "tcp6"))
     rows = (line.split() for table in tables for line in table.splitlines()[1:])

@@ -71,8 +71,10 @@ def admin_server(
 
 class _Admin(admin_pb2_grpc.AdminServicer):
     def __init__(self, board: Board, commands: Commands, tuning: TuningService) -> None:
-        self._board, self._commands, self._tuning = board, commands, tuning
-        self._places = {method: threading.Semaphore(MAX_WAITING) for method in _WAITING_METHODS}
+        self._board = board
+        self._commands = commands
+        self._tuning = tuning
+        self._slots = {method: threading.Semaphore(MAX_WAITING) for method in _WAITING_METHODS}
 
     def GetStatus(self, request: pb.GetStatusRequest, context: grpc.ServicerContext) -> pb.Status:
         return views.status(self._board.snapshot)
@@ -89,7 +91,8 @@ class _Admin(admin_pb2_grpc.AdminServicer):
 
     def GetBootReport(self, request: pb.GetBootReportRequest, context: grpc.ServicerContext) -> pb.BootReport:
         with self._as_status(context):
-            if (sized := self._board.snapshot.sized) is None or not sized.report_path:
+            sized = self._board.snapshot.sized
+            if sized is None or not sized.report_path:
                 raise NotReady("it has saved no boot report; an engine that sizes its own KV cache has none")
             try:
                 return pb.BootReport(file=Path(sized.report_path).read_bytes())
@@ -100,9 +103,11 @@ class _Admin(admin_pb2_grpc.AdminServicer):
         return pb.ListEventsResponse(events=map(views.event, self._board.events.all()))
 
     def GetLogs(self, request: pb.GetLogsRequest, context: grpc.ServicerContext) -> pb.GetLogsResponse:
-        now, read_logs = self._board.snapshot, self._commands.read_logs
+        now = self._board.snapshot
+        read_logs = self._commands.read_logs
         with self._waiting("GetLogs", context), self._as_status(context):
-            rank, layout = request.rank if request.HasField("rank") else None, now.identity.layout
+            rank = request.rank if request.HasField("rank") else None
+            layout = now.identity.layout
             if rank is not None and rank not in range(layout.world_size):
                 raise Refusal(f"there is no rank {rank}; allowed: 0 to {layout.world_size - 1}")
             if request.lines < 0:
@@ -130,7 +135,8 @@ class _Admin(admin_pb2_grpc.AdminServicer):
 
     def Restart(self, request: pb.RestartRequest, context: grpc.ServicerContext) -> pb.RestartResponse:
         with self._as_status(context):
-            if (now := self._board.snapshot).state in ("stopping", "failed") or not now.history.device:
+            now = self._board.snapshot
+            if now.state in ("stopping", "failed") or not now.history.device:
                 raise NotReady("there is nothing to restart")
             if request.cold:
                 self._commands.cold.set()
@@ -147,28 +153,29 @@ class _Admin(admin_pb2_grpc.AdminServicer):
     def Stop(self, request: pb.StopRequest, context: grpc.ServicerContext) -> pb.StopResponse:
         self._commands.stop.set()
         with self._waiting("Stop", context):
-            if not self._commands.stopped.wait(timeout_s := CHANGE_TIMEOUT_S + self._board.snapshot.identity.drain_s):
+            timeout_s = CHANGE_TIMEOUT_S + self._board.snapshot.identity.drain_s
+            if not self._commands.stopped.wait(timeout_s):
                 context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, f"still stopping after {timeout_s:g} s")
         return pb.StopResponse(pid=os.getppid())
 
     @contextlib.contextmanager
     def _waiting(self, method: str, context: grpc.ServicerContext) -> Iterator[None]:
-        """Calls that wait for the engine never take all threads, so the others are answered at once."""
-        if not self._places[method].acquire(blocking=False):
+        """Bound the calls that wait for the engine, so that threads are left to answer the others at once."""
+        if not self._slots[method].acquire(blocking=False):
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"{MAX_WAITING} calls of {method} are waiting already")
         try:
             yield
         finally:
-            self._places[method].release()
+            self._slots[method].release()
 
     @contextlib.contextmanager
     def _as_status(self, context: grpc.ServicerContext) -> Iterator[None]:
         try:
             yield
         except TidegateError as error:
-            now = self._board.snapshot
-            said = (
-                f"the deployment is {now.state} ({now.detail}); {error}" if isinstance(error, NotReady) else str(error)
-            )
-            short = self._board.events.scrub(said).encode(errors="replace")[:MAX_DETAIL_BYTES].decode(errors="ignore")
-            context.abort(_CODES.get(type(error), grpc.StatusCode.ABORTED), short)
+            message = str(error)
+            if isinstance(error, NotReady):
+                now = self._board.snapshot
+                message = f"the deployment is {now.state} ({now.detail}); {message}"
+            detail = self._board.events.scrub(message).encode(errors="replace")[:MAX_DETAIL_BYTES]
+            context.abort(_CODES.get(type(error), grpc.StatusCode.ABORTED), detail.decode(errors="ignore"))

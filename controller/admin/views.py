@@ -23,12 +23,16 @@ from tidegate.workers.gateway.directions import GatewayView
 
 
 def status(now: Snapshot) -> pb.Status:
-    identity, history, samples = now.identity, now.history, now.samples()
-    compiling = ", ".join(map(str, sorted(now.telemetry.compiling)))
-    found = pb.Status(
+    identity = now.identity
+    history = now.history
+    samples = now.samples()
+    detail = now.detail
+    if compiling := sorted(now.telemetry.compiling):
+        detail += f"; compiling kernels on rank {', '.join(map(str, compiling))}"
+    message = pb.Status(
         name=identity.name,
         state=pb.State.Value(f"STATE_{now.state.upper()}"),
-        detail=now.detail + f"; compiling kernels on rank {compiling}" * bool(compiling),
+        detail=detail,
         generation=history.generation,
         engine=identity.engine,
         model=identity.model,
@@ -43,11 +47,11 @@ def status(now: Snapshot) -> pb.Status:
         restarts=sum(history.restarts.values()),
         failures=map(_failure, history.incidents),
         controller_pid=os.getpid(),
-        boot_phases=[pb.BootPhase(name=name, seconds=round(s, 2)) for name, s in now.phases.seconds.items()],
+        boot_phases=[pb.BootPhase(name=name, seconds=round(took_s, 2)) for name, took_s in now.phases.seconds.items()],
         ranks=[_rank(now, hello, samples.get(rank)) for rank, hello in sorted(now.engine.hellos.items())],
     )
     if tuning := now.tuning:
-        found.MergeFrom(
+        message.MergeFrom(
             pb.Status(
                 knobs=knobs(tuning.knobs),
                 held=tuning.knobs.hold,
@@ -58,7 +62,7 @@ def status(now: Snapshot) -> pb.Status:
                 kv_cache=_kv_cache(now, tuning),
             )
         )
-    return found
+    return message
 
 
 def knobs(values: Knobs) -> pb.Knobs:
@@ -108,8 +112,8 @@ def applied(result: Applied, generation: int) -> pb.ApplyResponse:
 def _kv_cache(now: Snapshot, tuning: Tuning) -> pb.KvCache | None:
     if tuning.cache is None:
         return None
-    states = (sample.cache for sample, _ in now.samples().values() if sample.cache)
-    return pb.KvCache(**dataclasses.asdict(tuning.cache), returned_bytes=sum(max(0, s.returned_bytes) for s in states))
+    returned_bytes = sum(max(0, sample.cache.returned_bytes) for sample, _ in now.samples().values() if sample.cache)
+    return pb.KvCache(**dataclasses.asdict(tuning.cache), returned_bytes=returned_bytes)
 
 
 def _gateway(view: GatewayView) -> pb.Gateway:
@@ -126,7 +130,8 @@ def _gateway(view: GatewayView) -> pb.Gateway:
 def _gateway_notes(now: Snapshot) -> Iterator[str]:
     if now.gateway and not now.gateway.pid:
         yield f"the gateway is down: {now.gateway.problem or 'it does not answer'}"
-    if now.gateway and (hello := now.engine.hellos.get(0)) and notes.ADAPTER not in adapter_check.adapter_names(hello):
+    hello = now.engine.hellos.get(0)
+    if now.gateway and hello and notes.ADAPTER not in adapter_check.adapter_names(hello):
         yield "a stream that is cut cannot be resumed on this build; `tidegate doctor` says why"
 
 

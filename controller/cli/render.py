@@ -29,12 +29,14 @@ def events(plain: Plain) -> str:
 
 
 def knobs(plain: Plain) -> str:
-    pinned = plain["pinned"]
-    return ", ".join(
-        f"{name}={show_bytes(value) if name.endswith('_bytes') else value}{' (pinned)' if name in pinned else ''}"
-        for name, value in plain["knobs"].items()
-        if name in pinned or name not in (*plain["idle_knobs"], "kv_tokens")
-    )
+    shown = []
+    for name, value in plain["knobs"].items():
+        setting = f"{name}={show_bytes(value) if name.endswith('_bytes') else value}"
+        if name in plain["pinned"]:
+            shown.append(f"{setting} (pinned)")
+        elif name not in (*plain["idle_knobs"], "kv_tokens"):
+            shown.append(setting)
+    return ", ".join(shown)
 
 
 def status(plain: Plain) -> str:
@@ -49,7 +51,8 @@ def status(plain: Plain) -> str:
         lines.append(f"Resizing  {_resizing(plain, cache)}")
     if plain["knobs"]:
         lines.append(f"Knobs     {knobs(plain)}")
-    if len(limits := plain["chunk_limits"]) > 1:
+    limits = plain["chunk_limits"]
+    if len(limits) > 1:
         steps = (f"{limit['chunk_tokens']:,} up to a prefix of {limit['prefix_tokens']:,}" for limit in limits)
         lines.append(f"Chunks    {'; '.join(steps)}")
     if (gateway := plain["gateway"]) and gateway["pid"]:
@@ -61,13 +64,18 @@ def status(plain: Plain) -> str:
     if rows := [_rank_row(rank) for rank in ranks if rank["memory"]]:
         heading = "rank node pid reserved allocated available headroom chunk prefills releases"
         lines += ["", table(heading.split(), rows)]
-    return "\n".join([*lines, *(_failure(plain["failures"][-1]) if plain["failures"] else [])])
+    if plain["failures"]:
+        lines += _failure(plain["failures"][-1])
+    return "\n".join(lines)
 
 
 def changes(plain: Plain) -> str:
     if not plain["changes"]:
         return "The deployment has this config already."
-    lines = [f"{own['key']}: {own['old']} -> {own['new']}{' (live)' * own['live']}" for own in plain["changes"]]
+    lines = []
+    for change in plain["changes"]:
+        line = f"{change['key']}: {change['old']} -> {change['new']}"
+        lines.append(f"{line} (live)" if change["live"] else line)
     lines += [f"Note: {note}" for note in plain["notes"]]
     return "\n".join([*lines, "This takes a restart of the engine." if plain["restarts"] else "This takes no restart."])
 
@@ -80,24 +88,22 @@ def budget(plain: Plain) -> str:
     for items in zip(*(rank["items"] for rank in ranks), strict=True):
         if any(round(item["bytes"] / MIB) for item in items):
             name = items[0]["name"]
+            if plain["device"] == "cpu":
+                name = _ON_CPU.get(name, name)
             sizes = (_mib(item["bytes"]) for item in items)
-            rows.append(
-                [f"- {_ON_CPU.get(name, name) if plain['device'] == 'cpu' else name}", *sizes, _union(items, "origin")]
-            )
+            rows.append([f"- {name}", *sizes, _union(items, "origin")])
     rows.append(["= KV offer", *(_mib(rank["offered_bytes"]) for rank in ranks), ""])
     rows.append(["  in tokens", *(f"{rank['offered_tokens']:,}" for rank in ranks), ""])
-    marked = None if plain["pinned"] or len(ranks) == 1 else limiting
-    heading = ["", *(f"rank {rank['rank']}{' (limiting)' * (rank is marked)}" for rank in ranks), "from"]
-    probe = plain["probe"]
+    titles = [f"rank {rank['rank']}" for rank in ranks]
+    if len(ranks) > 1 and not plain["pinned"]:
+        titles[plain["limiting_rank"]] += " (limiting)"
+    heading = ["", *titles, "from"]
     chunks = show_chunks(plain["chunk_tokens"], plain["min_chunk_tokens"])
     notes = {
         "KV cache": f"{plain['kv_tokens']:,} tokens on every rank; {plain['reason']}",
         "Context": f"{plain['context_tokens']:,} tokens at most, in chunks of {chunks}",
         "Transient": limiting["transient_cause"],
-        "Probe": "off"
-        if probe is None
-        else f"{probe['steps']} steps by Tidegate in {probe['seconds']:.1f} s, up to a chunk of "
-        f"{probe['chunk_tokens']:,} on a prefix of {probe['prefix_tokens']:,}",
+        "Probe": _probe(plain["probe"]),
         "Engine": plain["native"] and f"does its own {' and '.join(plain['native'])}",
         "Report": plain["report_path"],
     }
@@ -110,7 +116,9 @@ def doctor(plain: Plain) -> str:
         hooks = [hook for hook in plain["hooks"] if hook["adapter"] == adapter]
         misfits = [hook for hook in hooks if hook["problem"]]
         lines.append(f"  {adapter:<8} {len(hooks) - len(misfits)} of {len(hooks)} symbols fit")
-        lines += [f"    {h['problem']}" + (f" (needed on {h['device']})" if h["device"] else "") for h in misfits]
+        for hook in misfits:
+            where = f" (needed on {hook['device']})" if hook["device"] else ""
+            lines.append(f"    {hook['problem']}{where}")
     if plain["native"]:
         lines.append(f"  The engine does its own {' and '.join(plain['native'])}.")
     if not plain["fits"]:
@@ -141,15 +149,26 @@ def table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
+def _probe(probe: Plain | None) -> str:
+    if probe is None:
+        return "off"
+    return (
+        f"{probe['steps']} steps by Tidegate in {probe['seconds']:.1f} s, up to a chunk of "
+        f"{probe['chunk_tokens']:,} on a prefix of {probe['prefix_tokens']:,}"
+    )
+
+
 def _resizing(plain: Plain, cache: Plain) -> str:
     wanted_tokens = plain["knobs"]["kv_tokens"]
-    parts = {
-        f"{'pinned' if cache['pinned'] else 'auto'}, from {cache['min_tokens']:,} to {cache['max_tokens']:,} tokens": 1,
-        f"{cache['boot_tokens']:,} at boot": cache["boot_tokens"] != plain["kv_tokens"],
-        f"{show_bytes(cache['returned_bytes'])} returned": cache["returned_bytes"],
-        f"on its way to {wanted_tokens:,}": wanted_tokens != plain["kv_tokens"],
-    }
-    return "; ".join(part for part, shown in parts.items() if shown)
+    sizing = "pinned" if cache["pinned"] else "auto"
+    parts = [f"{sizing}, from {cache['min_tokens']:,} to {cache['max_tokens']:,} tokens"]
+    if cache["boot_tokens"] != plain["kv_tokens"]:
+        parts.append(f"{cache['boot_tokens']:,} at boot")
+    if cache["returned_bytes"]:
+        parts.append(f"{show_bytes(cache['returned_bytes'])} returned")
+    if wanted_tokens != plain["kv_tokens"]:
+        parts.append(f"on its way to {wanted_tokens:,}")
+    return "; ".join(parts)
 
 
 def _rank_row(rank: Plain) -> list[str]:
@@ -166,16 +185,19 @@ def _failure(failure: Plain) -> list[str]:
     for rank in failure["ranks"]:
         memory = [_mib(rank["memory"][f"{figure}_bytes"]) for figure in ("reserved", "available")]
         step = ["", "", ""]
-        for last in rank["steps"][-1:]:
+        if rank["steps"]:
+            last = rank["steps"][-1]
             step = [f"{last['chunk_tokens']:,}", f"{last['prefix_tokens']:,}", _mib(last["headroom_bytes"])]
         rows.append([str(rank["rank"]), rank["node"], *memory, *step])
     heading = ["rank", "node", "reserved", "available", "last chunk", "on a prefix", "with headroom"]
-    said = f"Generation {failure['generation']} failed at {when} ({failure['cause']}): {failure['message']}"
-    return ["", said, *([table(heading, rows)] if rows else [])]
+    lines = ["", f"Generation {failure['generation']} failed at {when} ({failure['cause']}): {failure['message']}"]
+    if rows:
+        lines.append(table(heading, rows))
+    return lines
 
 
 def _mib(size_bytes: int) -> str:
-    """The one unit of all tables."""
+    """Show the size in MiB, which is the one unit of all tables."""
     return f"{round(size_bytes / MIB):,} MiB"
 
 

@@ -28,13 +28,14 @@ class Change:
 
     @property
     def is_fixed(self) -> bool:
-        """From `serve` to `stop`."""
+        """Tell whether the key must stay the same from `serve` to `stop`."""
         return bool(_FIXED.fullmatch(self.key))
 
 
 def changes(running: ResolvedConfig, wanted: ResolvedConfig) -> list[Change]:
     old, new = _looked_up(running), _looked_up(wanted)
-    at_launch, secrets = {*running.launch_settings(), *wanted.launch_settings()}, running.secrets | wanted.secrets
+    at_launch = {*running.launch_settings(), *wanted.launch_settings()}
+    secrets = running.secrets | wanted.secrets
     old_words, new_words = _word_lists(running.config), _word_lists(wanted.config)
 
     def shown(key: str) -> tuple[str, str]:
@@ -75,8 +76,9 @@ def _stated(section: dict[str, Any] | None) -> dict[str, Any]:
 
 
 def _looked_up(resolved: ResolvedConfig) -> dict[str, str]:
-    """The same relative path in a config elsewhere is another one."""
-    config, source = resolved.config, resolved.model.source
+    """Return the settings with their paths resolved, since a relative path depends on where the config is."""
+    config = resolved.config
+    source = resolved.model.source
     settings = resolved.settings()
     files = {key: str(locate(settings[key], resolved.folder)) for key in _GATEWAY_FILES if key in settings}
     return settings | {

@@ -12,7 +12,8 @@ from tidegate.controller.config.units import is_loopback
 from tidegate.controller.errors import Refusal
 from tidegate.workers.spec import ADMIN_TOKEN_VARIABLE
 
-MIN_TOKEN_CHARS, MAX_TOKEN_CHARS = 16, 1024
+MIN_TOKEN_CHARS = 16
+MAX_TOKEN_CHARS = 1024
 
 
 @dataclass(frozen=True)

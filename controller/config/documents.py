@@ -16,9 +16,11 @@ from tidegate.controller.errors import Refusal
 MAX_FILE_BYTES = 1 << 20
 MAX_VALUES = 5000  # each alias counts for all that it stands for, and so does its text against the file's limit
 MAX_VALUE_CHARS = 128 << 10  # Linux takes no argument or variable that is longer
-MAX_DEPTH, MAX_BRACKETS = 32, 50_000
+MAX_DEPTH = 32
+MAX_BRACKETS = 50_000
 STANDARD_INPUT = Path("standard input")
-_NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
+_NULL = "tag:yaml.org,2002:null"
+_MERGE = "tag:yaml.org,2002:merge"
 
 
 def read_text(path: Path) -> str:

@@ -20,7 +20,10 @@ class Parsed:
 
 
 def parse_engine_args(resolved: ResolvedConfig) -> Parsed:
-    """An engine or image that is absent, or cannot run here, is no problem: it may be only on the nodes."""
+    """Have the engine's own parser check `engine_args`.
+
+    An engine or image that is absent, or cannot run here, is no problem: it may be only on the nodes.
+    """
     config = resolved.config
     folder = resolved.folder
     scrub = resolved.secrets.scrub

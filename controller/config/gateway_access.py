@@ -9,7 +9,8 @@ from tidegate.controller.config.documents import parse_document, read_text
 from tidegate.controller.config.schema import Gateway, Tls, locate
 from tidegate.controller.errors import Refusal
 
-KEYS_SETTING, TLS_SETTING = "gateway.api_keys_file", "gateway.tls"
+KEYS_SETTING = "gateway.api_keys_file"
+TLS_SETTING = "gateway.tls"
 _FORM = "write one `NAME: KEY` on each line"
 _PLAIN_NAME = re.compile(r"[\w.@ -]{1,24}")  # any other may be a key that has slipped into a name's place
 

@@ -11,7 +11,8 @@ from tidegate.workers.engines.flags import flags_in, listed_after, means
 from tidegate.workers.runtimes.run_args import read_args
 from tidegate.workers.runtimes.secrecy import Secrets
 
-VLLM_KEY, ADMIN_KEY = "VLLM_API_KEY", "SGLANG_ADMIN_API_KEY"
+VLLM_KEY = "VLLM_API_KEY"
+ADMIN_KEY = "SGLANG_ADMIN_API_KEY"
 KEY_VARIABLES = (VLLM_KEY, ADMIN_KEY)
 _UNEXPANDED = re.compile(r"([\w-]*-)?(\$[A-Z_][A-Z0-9_]*|\$[a-z]+_[a-z_]+|\$\{.*\}|\$\(.*\))")
 _WRITE_A_REFERENCE = "would be a variable's name and not its value; write ${NAME}, in `env` or `engine_args`"

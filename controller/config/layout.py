@@ -26,7 +26,7 @@ class LayoutVerdict:
 def judge_layout(
     engine: Engine, model: ModelShape, layout: Layout, options: Options, check: bool = True
 ) -> LayoutVerdict:
-    """Without `check`, the engine is trusted to run any layout that Tidegate can launch."""
+    """Check a layout and list the legal ones. Without `check`, any that Tidegate can launch will do."""
 
     def objections(candidate: Layout, checked: bool = True) -> Iterator[str]:
         if checked:

@@ -19,7 +19,8 @@ from tidegate.controller.config.schema import Arguments, Config, Variables
 from tidegate.controller.config.source import Source
 from tidegate.controller.errors import Refusal, suggest
 
-MAX_PROBLEMS, MAX_PROBLEM_CHARS = 30, 400
+MAX_PROBLEMS = 30
+MAX_PROBLEM_CHARS = 400
 _FILE_SUFFIXES = (".yaml", ".yml", ".json", ".sh")
 _PLAIN_WORDS = {
     "missing": "this key is required",

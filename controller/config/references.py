@@ -19,7 +19,8 @@ def expand(text: str, environment: Mapping[str, str]) -> str:
     """Return the literal text. A variable's value is never searched for references of its own."""
 
     def value_of(token: re.Match[str]) -> str:
-        name, default = token["name"], token["default"]
+        name = token["name"]
+        default = token["default"]
         if token[0] == "$${":
             return "${"
         if name is None:

@@ -221,7 +221,7 @@ def _contradictions(config: Config) -> Iterator[str]:
             yield f"adapters[{index}]: {adapter.file} is listed twice for {adapter.module}"
     kv_tokens = config.memory.kv.tokens if config.memory.kv else None
     if kv_tokens and (config.max_context_tokens or 0) > kv_tokens:
-        yield f"memory.kv: {kv_tokens:,} tokens cannot hold max_context_tokens of {config.max_context_tokens:,}"
+        yield f"memory.kv: {kv_tokens:,} tokens are too few for max_context_tokens of {config.max_context_tokens:,}"
 
 
 def _shares_an_address(config: Config, variable: str) -> bool:

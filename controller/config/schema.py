@@ -1,4 +1,4 @@
-"""The config's keys, and what each may hold."""
+"""The config's keys, and the values that each may have."""
 
 import contextlib
 import os
@@ -33,9 +33,11 @@ from tidegate.workers.spec import DRAIN_S, Address, ContainerSpec, Layout
 FORMAT_VERSION = 1
 MAX_RANKS = 4096
 CPU_CHUNK_TOKENS = 2048  # an engine's default is made for a GPU
-MAX_ENGINE_ARGS, MAX_ENGINE_ARGS_CHARS = 1000, 128 << 10
+MAX_ENGINE_ARGS = 1000
+MAX_ENGINE_ARGS_CHARS = 128 << 10
 MAX_TEXT_CHARS = 4095  # the longest path
-AUTO_FLOOR_BYTES, UNIFIED_FLOOR_PERCENT = 2 * units.GIB, 5
+AUTO_FLOOR_BYTES = 2 * units.GIB
+UNIFIED_FLOOR_PERCENT = 5
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,8 @@ def _matching(pattern: str, expected: str) -> AfterValidator:
     return AfterValidator(checked)
 
 
-_size, _tokens = _positive(units.parse_bytes), _positive(units.parse_tokens)
+_size = _positive(units.parse_bytes)
+_tokens = _positive(units.parse_tokens)
 
 
 def _tokens_within(low: int, high: int) -> Callable[[Any], int]:
@@ -96,7 +99,8 @@ def _tokens_within(low: int, high: int) -> Callable[[Any], int]:
     return checked
 
 
-_chunk, _context = _tokens_within(1, 1 << 24), _tokens_within(16, 1 << 27)
+_chunk = _tokens_within(1, 1 << 24)
+_context = _tokens_within(16, 1 << 27)
 
 
 def _kv_pin(value: Any) -> KvPin:
@@ -112,10 +116,12 @@ def _fraction(value: Any) -> float:
 
 def _word(value: Any) -> Any:
     if isinstance(value, str) and "\0" in value:
-        raise ValueError("it holds a NUL character")
+        raise ValueError("it has a NUL character")
     if isinstance(value, str) and (half := re.search("[\ud800-\udc7f\udd00-\udfff]", value)):  # others stand for bytes
-        raise ValueError(f"it holds {half[0]!a}, which is half of a character")
-    return str(value).lower() if isinstance(value, bool) else str(value) if isinstance(value, int | float) else value
+        raise ValueError(f"it has {half[0]!a}, which is half of a character")
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value) if isinstance(value, int | float) else value
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -125,7 +131,10 @@ def _not_a_flag(value: Any) -> Any:
 
 
 def _shell_words(text: str) -> list[str]:
-    """A backslash joins two lines, as in a shell. Before a flag it also does once YAML has folded them into one."""
+    """Split the text as a shell does.
+
+    A backslash joins two lines. Before a flag it also does once YAML has folded them into one.
+    """
 
     def joined(match: re.Match[str]) -> str:
         return match[0] if match[0][0] == "'" else re.sub(r"(?s)\\\r?\n|(\\.)", r"\1", match[0])
@@ -153,7 +162,8 @@ def _split_arguments(value: Any) -> Any:
 
 
 def _line(value: str) -> str:
-    if len(line := value.strip()) > MAX_TEXT_CHARS:
+    line = value.strip()
+    if len(line) > MAX_TEXT_CHARS:
         raise ValueError(f"it is longer than the limit of {MAX_TEXT_CHARS:,} characters")
     return line
 
@@ -290,7 +300,7 @@ class Metrics(Section):
     @classmethod
     def _plain_url(cls, url: str) -> str:
         if "@" in url:
-            raise ValueError("it cannot hold a user or a password")
+            raise ValueError("it cannot have a user or a password")
         parts = re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(?::(\d{1,5}))?(/[\w./~%-]*)?", url, re.ASCII)
         if parts is None or not 0 < int(parts[2] or 80) < 65536:
             raise ValueError(f"{url!r} is not a server's address, such as http://127.0.0.1:9090")
@@ -343,7 +353,7 @@ class Config(Section):
         return memory
 
     def launch_chunk_tokens(self, device: str | None) -> int | None:
-        """None leaves it to the engine."""
+        """Return the chunk that the engine is launched with, or None to leave that to the engine."""
         prefill = self.prefill
         if prefill.max_chunk_tokens is None and device == "cpu":
             return max(CPU_CHUNK_TOKENS, prefill.min_chunk_tokens or 0)
@@ -355,7 +365,7 @@ class Config(Section):
 
     @property
     def mode(self) -> str:
-        """The one in force, if the engine's build has every hook. The same goes for `levers`."""
+        """Return the mode in force if the engine's build has every hook. The same goes for `levers`."""
         return grant(self.memory.mode, self.barred)[0]
 
     @property

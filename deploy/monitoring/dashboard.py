@@ -21,12 +21,12 @@ FULL_WIDTH = 24
 
 
 def per_rank(metric: str) -> str:
-    """One line for a rank, also when a restart moves it to another node."""
+    """Give a rank one line, also when a restart moves it to another node."""
     return f"max by (rank) ({metric}{{{RANKS}}})"
 
 
 def extreme(kind: str, metric: str) -> str:
-    """The `min` or `max` around each point, so that zooming out hides no spike."""
+    """Take the `min` or `max` around each point, so that zooming out hides no spike."""
     return f"{kind} by (rank) ({kind}_over_time({metric}{{{RANKS}}}[$__rate_interval]))"
 
 
@@ -77,7 +77,7 @@ def graph(title: str, description: str, unit: str, lines: Mapping[str, str], wid
 
 
 def steps(title: str, description: str, unit: str, lines: Mapping[str, str], width: int = 12) -> timeseries.Panel:
-    """For whole numbers that jump."""
+    """Make a graph for whole numbers that jump."""
     return (
         graph(title, description, unit, lines, width).line_interpolation(look.LineInterpolation.STEP_AFTER).decimals(0)
     )

@@ -29,7 +29,7 @@ def with_values(engine_args: Sequence[str]) -> list[tuple[str, str | None]]:
 
 
 def means(given: str, flag: str) -> bool:
-    """Both engines take any unambiguous prefix of a long flag."""
+    """Tell whether the word stands for that flag. Both engines take any unambiguous prefix of a long flag."""
     return given == flag or (given.startswith("--") and given != "--" and flag.startswith(given))
 
 

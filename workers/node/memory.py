@@ -17,18 +17,20 @@ _RAY_DEFAULTS = {"memory_monitor_refresh_ms": 250, "memory_usage_threshold": 0.9
 
 
 def ray_kills_at_bytes(total_bytes: int) -> int | None:
-    """The host's use at which Ray's memory monitor kills workers; None if it is off."""
+    """Return the host's use at which Ray's memory monitor kills workers, or None if it is off."""
     env: Mapping[str, str] = os.environ
     with contextlib.suppress(psutil.Error, StopIteration):  # a job's own variables reach the worker, not the monitor
         env = next(parent for parent in psutil.Process().parents() if parent.name() == "raylet").environ()
-    refresh_ms, fraction, least_free = (float(env.get(f"RAY_{name}") or own) for name, own in _RAY_DEFAULTS.items())
+    refresh_ms, fraction, least_free = (
+        float(env.get(f"RAY_{name}") or default) for name, default in _RAY_DEFAULTS.items()
+    )
     if not refresh_ms:
         return None
     return round(max(total_bytes * fraction, total_bytes - least_free if least_free >= 0 else 0))
 
 
 def free_bytes() -> int:
-    """Of the host and all its GPUs together."""
+    """Return the free memory of the host and all its GPUs together."""
     query = ["nvidia-smi", "--query-gpu=memory.free", "--format=csv,noheader,nounits"]
     try:
         mib = subprocess.run(query, capture_output=True, text=True, timeout=30).stdout.split()
@@ -38,10 +40,11 @@ def free_bytes() -> int:
 
 
 def await_memory(read: Callable[[], int] = free_bytes, sleep: Callable[[float], None] = time.sleep) -> None:
-    """A driver goes on freeing after a process has ended. Returns once no more comes back."""
+    """Wait until no more memory comes back, since a driver goes on freeing after a process has ended."""
     last = read()
     for _ in range(SETTLE_TIMEOUT_S // SETTLE_INTERVAL_S):
         sleep(SETTLE_INTERVAL_S)
-        before, last = last, read()
+        before = last
+        last = read()
         if last - before < SETTLED_BYTES:
             return

@@ -52,7 +52,7 @@ def judge(stated: Mapping[str, str], ports: Sequence[RdmaPort]) -> Verdict:
 
 
 def _judge_gid_index(value: str | None, chosen: Sequence[RdmaPort]) -> tuple[str | None, bool]:
-    """Also return whether the complaint is of all the ports. InfiniBand needs no GID, and -1 lets NCCL choose one."""
+    """Return a complaint, and whether it is of all the ports. InfiniBand needs no GID, and -1 lets NCCL choose."""
     index = None if value is None else _integer(value)
     if value is None or (index is not None and index < 0):
         return None, False
@@ -68,7 +68,7 @@ def _judge_gid_index(value: str | None, chosen: Sequence[RdmaPort]) -> tuple[str
 
 
 def _matches(entry: str, port: RdmaPort, is_exact: bool) -> bool:
-    """An entry is `NAME[:PORT[:RAIL[:PLANE]]]`."""
+    """Tell whether the entry names that port. An entry is `NAME[:PORT[:RAIL[:PLANE]]]`."""
     name, number, *_ = f"{entry}:".split(":")
     has_name = port.device == name if is_exact else port.device.startswith(name)
     return has_name and (not number or _integer(number) in (port.port, -1))

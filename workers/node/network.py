@@ -30,7 +30,7 @@ def listen_on(address: Address) -> socket.socket:
 
 
 def free_port() -> int:
-    """Not one that it has lately returned: an engine binds its port only minutes later."""
+    """Return a free port that was not handed out lately, since an engine binds its port only minutes later."""
     for port in (port for port in random.sample(_QUIET_PORTS, 100) if port not in _handed_out):
         try:
             try_bind(Address("0.0.0.0", port))
@@ -42,7 +42,10 @@ def free_port() -> int:
 
 
 def interface_of(host: str) -> str | None:
-    return next((name for name, owned in psutil.net_if_addrs().items() if host in (a.address for a in owned)), None)
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == host for entry in entries):
+            return name
+    return None
 
 
 def answers(url: str, timeout_s: float = 2, errors_too: bool = False) -> bool:

@@ -45,7 +45,8 @@ def find_client(container: ContainerSpec) -> Client:
 
 def remove(removal: Sequence[str]) -> bool:
     """Returns whether the container is gone. The runtime may be removing it already."""
-    program, name = removal[0], removal[-1]
+    program = removal[0]
+    name = removal[-1]
     deadline = time.monotonic() + TIMEOUT_S
     while time.monotonic() < deadline:
         try:

@@ -36,7 +36,7 @@ class Interpreter(ABC):
             raise LaunchError(f"python: cannot run {self}: {error}") from error
 
     def path_of(self, model: str) -> str:
-        """What the engine calls that model."""
+        """Return what the engine calls that model."""
         return model
 
     @abstractmethod
@@ -55,7 +55,9 @@ class Interpreter(ABC):
 
 class HostPython(Interpreter):
     def __init__(self, path: Path, env: Mapping[str, str], folder: Path) -> None:
-        self._path, self.env, self._folder = path, env, folder
+        self._path = path
+        self.env = env
+        self._folder = folder
 
     def __str__(self) -> str:
         return str(self._path)
@@ -84,7 +86,5 @@ class HostPython(Interpreter):
 
     def _with_paths(self, env: Mapping[str, str], scratch: Scratch) -> dict[str, str]:
         first = {"PYTHONPATH": scratch.site, "PATH": self._path.parent}  # engines run ninja and the like from there
-        return {
-            **env,
-            **{name: os.pathsep.join(filter(None, [str(own), env.get(name)])) for name, own in first.items()},
-        }
+        paths = {name: os.pathsep.join(filter(None, [str(folder), env.get(name)])) for name, folder in first.items()}
+        return {**env, **paths}

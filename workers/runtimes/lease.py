@@ -14,7 +14,8 @@ LEASE_S = 10
 
 class HoldLease:
     def __init__(self, deliver: Callable[[Knobs], None], lease_s: float = LEASE_S) -> None:
-        self._deliver, self._lease_s = deliver, lease_s
+        self._deliver = deliver
+        self._lease_s = lease_s
         self._latest: Knobs | None = None
         self._expires_at = 0.0
         self._in_flight: list[Knobs] = []

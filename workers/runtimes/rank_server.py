@@ -58,14 +58,14 @@ class RankServer:
             return WorkerView(dict(self._questions), samples, tuple(self._troubles), serving, stuck_s=stuck_s)
 
     def pids(self) -> dict[int, int]:
-        """By rank."""
+        """Return the ranks' process ids, by rank."""
         return {hello.rank: pid for pid, hello in list(self._hellos.items()) if pid}
 
     def steps(self) -> tuple[Measurement, ...]:
         return highest(*(log.steps for log in list(self._learned.values())))
 
     def check_ranks(self) -> None:
-        """A child that it forked may keep a dead rank's link open."""
+        """Report the ranks that have died. A child that one has forked may keep its link open."""
         for pid, hello in list(self._hellos.items()):
             if pid and not reaper.is_alive(pid):
                 self._report_end(hello)
@@ -105,8 +105,10 @@ class RankServer:
             for message in map(decode, lines):
                 if isinstance(message, Hello):
                     (pid, _, _) = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-                    pid *= reaper.started_ticks(pid) is not None  # /proc may hide another user's processes
-                    message = hello = self._hellos[pid] = dataclasses.replace(message, pid=pid or message.pid)
+                    if reaper.started_ticks(pid) is None:  # /proc may hide another user's processes
+                        pid = 0
+                    message = hello = dataclasses.replace(message, pid=pid or message.pid)
+                    self._hellos[pid] = hello
                 if isinstance(message, Failure):
                     self.report(message)
                 elif isinstance(message, Heartbeat):
@@ -128,5 +130,6 @@ class RankServer:
             elif isinstance(message, Learned):
                 self._learned[rank] = message
             elif isinstance(message, Question):
-                self._links[rank], self._questions[rank] = link, message
+                self._links[rank] = link
+                self._questions[rank] = message
             self._changed.notify_all()

@@ -95,7 +95,9 @@ class RunArgs:
 
 def read_args(words: Sequence[str], folder: Path) -> RunArgs:
     """Paths on the host start from `folder`."""
-    kept, problems, notes = [], [], []
+    kept = []
+    problems = []
+    notes = []
     for option in _options(words):
         if problem := _problem(option):
             problems.append(f"container.args: {problem}")

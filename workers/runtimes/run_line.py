@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from tidegate.workers.runtimes.clients import Client
 from tidegate.workers.runtimes.run_args import Mount, Option, RunArgs, fields, joined
 
-VISIBLE, CHOSEN = "CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"
-_CDI, _INFINIBAND = "nvidia.com/gpu=", "/dev/infiniband"
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+CHOSEN = "NVIDIA_VISIBLE_DEVICES"
+_CDI = "nvidia.com/gpu="
+_INFINIBAND = "/dev/infiniband"
 # The runtime itself reads these. All other variables go over the lifeline, where no process list shows them.
 _FOR_THE_RUNTIME = ("PATH", CHOSEN, "NVIDIA_DRIVER_CAPABILITIES", "NVIDIA_DISABLE_REQUIRE")
 
@@ -40,7 +42,7 @@ def run_flags(client: Client, node: Node, args: RunArgs, env: Mapping[str, str],
 
 
 def gpu_env(node: Node, args: RunArgs, env: Mapping[str, str]) -> dict[str, str]:
-    """A container that has all the GPUs is told which are this worker's. In any other, they are numbered anew."""
+    """Tell a container that has all the GPUs which are this worker's. In any other, they are numbered anew."""
     wanted = _wanted_gpus(node, args, env)
     if wanted == ["all"]:
         return {VISIBLE: ",".join(node.gpus)} if node.gpus else {}

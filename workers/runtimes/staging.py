@@ -56,7 +56,7 @@ class Scratch:
 
 
 def stage_package(folder: Path) -> None:
-    """With `folder` on its path, an interpreter can import `tidegate.adapters`."""
+    """Copy the adapters, so that an interpreter with `folder` on its path can import `tidegate.adapters`."""
     source = Path(tidegate.adapters.__file__).parent
     shutil.copytree(source, folder / "tidegate/adapters", ignore=shutil.ignore_patterns("__pycache__"))
     (folder / "tidegate/__init__.py").touch()  # hides any other Tidegate in that environment
@@ -71,7 +71,7 @@ def stage_modules(folder: Path, modules: Iterable[ModuleType]) -> None:
 
 
 def stage(folder: Path, adapters: Iterable[AdapterSource]) -> tuple[UserAdapter, ...]:
-    """With `folder` first on `PYTHONPATH`, every Python process loads the stack as it starts."""
+    """Stage the stack, so that every Python process with `folder` first on `PYTHONPATH` loads it as it starts."""
     stage_package(folder)
     (folder / "sitecustomize.py").write_text(_SITECUSTOMIZE)
     staged = []

@@ -131,7 +131,7 @@ def _container(container: Container, launch: Launch, findings: Findings) -> dict
 
 
 def _arguments(words: list[str]) -> list[str] | str:
-    """In a list, a word such as `-x y` would be read as two."""
+    """Spell the words as a list, or as one line if a word such as `-x y` would be read as two in a list."""
     try:
         return words if TypeAdapter(Arguments).validate_python(words) == words else shlex.join(words)
     except ValueError:

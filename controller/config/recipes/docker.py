@@ -156,7 +156,7 @@ def _setting(text: str, scope: Scope, place: Place) -> dict[str, str]:
 
 
 def _anchored(flag: str, value: str, scope: Scope) -> str:
-    """A mount's source starts from the recipe's folder, wherever the config is kept."""
+    """Make a mount's source start from the recipe's folder, wherever the config is kept."""
     if flag in ("-v", "--volume"):
         return re.sub(r"^\.[^:]*(?=:)", lambda source: scope.path(source[0]), value)
     if flag == "--mount":

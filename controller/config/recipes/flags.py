@@ -149,7 +149,8 @@ def sort_flags(launch: Launch, findings: Findings) -> Flags:
 
 def _anchored(word: str, flag: str, launch: Launch, findings: Findings) -> str:
     """Make a file's path absolute where the recipe starts the engine in another folder than Tidegate will."""
-    prefix, name = "", word
+    prefix = ""
+    name = word
     if _is_flag(word):
         spelled, _, name = word.partition("=")
         prefix = f"{spelled}="

@@ -12,7 +12,8 @@ from tidegate.workers.runtimes.secrecy import MIN_CHARS, Secrets
 
 _A_VARIABLE = r"""["']?[\w-]{0,20}\$\{?([A-Za-z_]\w*)(?!\w|\}?["']?/)"""
 _AFTER_KEY_FLAG = re.compile(r"""--(?:admin[-_])?api[-_]key[\s"'=,\\-]{1,80}?""" + _A_VARIABLE)
-_JSON_VALUE, _BEARER = re.compile(r'"([\w-]+)"\s*:\s*"([^"<\[]{8,})"'), re.compile(r"Bearer(?: |%20)([^\s,\"]+)")
+_JSON_VALUE = re.compile(r'"([\w-]+)"\s*:\s*"([^"<\[]{8,})"')
+_BEARER = re.compile(r"Bearer(?: |%20)([^\s,\"]+)")
 _ASSIGNED = re.compile(r"""\b(\w+)(?=(?:=|:[-=]|["']?: +)""" + _A_VARIABLE + ")")
 
 

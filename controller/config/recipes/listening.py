@@ -10,7 +10,8 @@ from tidegate.controller.config.schema import Admin, Metrics
 from tidegate.controller.errors import Refusal
 from tidegate.workers.spec import Address
 
-_EVERYWHERE, _LOOPBACK = "0.0.0.0", "127.0.0.1"
+_EVERYWHERE = "0.0.0.0"
+_LOOPBACK = "127.0.0.1"
 _DEFAULTS = {"vllm": Address(_EVERYWHERE, 8000), "sglang": Address(_LOOPBACK, 30000)}
 _ASIDE = 10
 

@@ -75,7 +75,7 @@ def by_rank(launches: Sequence[NodeLaunch], findings: Findings) -> list[NodeLaun
 
 
 def _machines(head: NodeLaunch, others: list[NodeLaunch], findings: Findings) -> list[NodeLaunch]:
-    """With vLLM's data parallelism, a command need not be a node with ranks of its own."""
+    """Return a launch for each node. With vLLM's data parallelism, a command need not have ranks of its own."""
     settings = head.flags.settings
     if not others or "parallel.dp" not in settings or "parallel.nodes" in settings:
         return [head, *others]

@@ -13,7 +13,8 @@ from tidegate.controller.config.recipes.shell.syntax import nodes_in, printed
 from tidegate.controller.config.recipes.text import Place, Reference, gap_in, known, replace_references
 from tidegate.controller.errors import Refusal
 
-_MOUNTED_AT, _MODS_AT = "/mnt/setup", "/workspace/mods"  # the Sparks' launchers put a mod there, and flags may name it
+_MOUNTED_AT = "/mnt/setup"
+_MODS_AT = "/workspace/mods"  # the Sparks' launchers put a mod there, and flags may name it
 _FOLDERS_UP = 3  # from a recipe to the root of its repository
 _ASKS_ITS_SHELL = re.compile(r"\$\{?[0-9@*#](?![A-Za-z_])|BASH_SOURCE")
 

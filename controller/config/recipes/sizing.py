@@ -55,6 +55,6 @@ def kv_of(head: NodeLaunch, findings: Findings) -> int | str | None:
         loss = "is lost in guard mode" if tokens else "gives no size without --block-size, so memory.kv is on auto"
         findings.note(f"{flag} {loss}; {way_back(f'{flag} {blocks}')}")
     if tokens and tokens < (head.number("max_context_tokens") or 0):
-        findings.note(f"a KV cache of {tokens:,} tokens cannot hold the context, so memory.kv is left on auto")
+        findings.note(f"a KV cache of {tokens:,} tokens is too small for the context, so memory.kv is left on auto")
         tokens = None
     return f"{tokens} tokens" if tokens else head.number("memory.kv bytes")

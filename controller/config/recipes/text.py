@@ -99,7 +99,7 @@ def unknown(place: Place, cause: str) -> str:
 
 
 def unset(place: Place, name: str) -> str:
-    """To a shell it is empty, but the recipe's author may have meant it to be set."""
+    """Mark an unset variable. To a shell it is empty, but the recipe's author may have meant it to be set."""
     return absent(place, f"the script's argument ${name}" if name.isdecimal() else f"${name}, which is not set")
 
 

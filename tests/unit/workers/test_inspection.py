@@ -33,7 +33,7 @@ def test_a_node_lists_all_its_problems_at_once(model_folder, tmp_path):
 @pytest.mark.parametrize(
     ("model", "arguments", "said"),
     [
-        ("{folder}", (), "holds no weights"),
+        ("{folder}", (), "has no weights"),
         ("{folder}", ("--load-format=dummy",), None),
         ("{folder}/gone", (), "config.json: No such file"),
         ("some/model", (), "HF_HUB_OFFLINE is set"),

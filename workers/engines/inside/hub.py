@@ -48,7 +48,7 @@ def offline_problem(name: str, revision: str | None, download_dir: str | None, n
     if not cached:
         return _not_cached(name, revision, caches)
     if needs_weights and not any(path.suffix in WEIGHT_SUFFIXES for folder in cached for path in _files(folder)):
-        return f"HF_HUB_OFFLINE is set, and {cached[0]} holds no weights"
+        return f"HF_HUB_OFFLINE is set, and {cached[0]} has no weights"
     return None
 
 
@@ -57,7 +57,7 @@ def is_cached(name: str, revision: str | None, download_dir: str | None) -> bool
 
 
 def current_revision(name: str, revision: str | None, download_dir: str | None) -> Revision:
-    """An engine takes what the cache has if the hub does not answer."""
+    """Find the revision that an engine would load, which is the cache's if the hub does not answer."""
     from huggingface_hub import HfApi, constants
 
     cached = snapshots(name, revision, _caches(download_dir))

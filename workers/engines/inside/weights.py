@@ -31,5 +31,5 @@ def survey(folder: Path, own_loading: bool) -> Weights:
     if missing := sorted(str(name) for name in shards if not os.access(folder / str(name), os.R_OK)):
         return Weights(f"{folder} lacks {len(missing)} of its {len(shards)} shards, first {missing[0]}")
     if not (shards or any(sizes.values())):
-        return Weights(f"{folder} holds no weights")
+        return Weights(f"{folder} has no weights")
     return Weights(None, sizes, sum(sizes.get(name, 0) for name in shards or {"model.safetensors"}), float32)

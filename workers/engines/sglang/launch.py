@@ -22,8 +22,10 @@ from tidegate.workers.engines.sglang.weight_daemon import WeightCache
 from tidegate.workers.node import network
 from tidegate.workers.spec import Address, LaunchError, LaunchSpec, Layout
 
-_TP, _DCP = "--tp-size --tensor-parallel-size", "--dcp-size --decode-context-parallel-size"
-_PP, _DP = "--pp-size --pipeline-parallel-size", "--dp-size --data-parallel-size"
+_TP = "--tp-size --tensor-parallel-size"
+_DCP = "--dcp-size --decode-context-parallel-size"
+_PP = "--pp-size --pipeline-parallel-size"
+_DP = "--dp-size --data-parallel-size"
 _ATTENTION_DP = "--attn-dp-size --attention-data-parallel-size --dwdp-size"
 _FRACTION = "--mem-fraction-static"
 _RESERVED_FLAGS = {
@@ -158,7 +160,7 @@ class SGLang(Engine):
 
 
 def _is_one_world(layout: Layout) -> bool:
-    """Each replica has a process group of its own, and finds a port for it only if it is given no rendezvous."""
+    """Each data-parallel group has its own process group, and finds a port for it only if given no rendezvous."""
     return layout.grid[0] == 1
 
 

@@ -25,10 +25,12 @@ VLLM = "vllm==0.35.0"
 
 _SIZES_KV = "it sizes the KV cache; to pin the size, set `memory.kv`"
 _DP_PLACEMENT = "rank start-rank size-local address rpc-port backend hybrid-lb external-lb multi-port-external-lb"
-_TP, _DCP = "--tensor-parallel-size -tp", "--decode-context-parallel-size -dcp"
-_PP, _DP = "--pipeline-parallel-size -pp", "--data-parallel-size -dp"
+_TP = "--tensor-parallel-size -tp"
+_DCP = "--decode-context-parallel-size -dcp"
+_PP = "--pipeline-parallel-size -pp"
+_DP = "--data-parallel-size -dp"
 _PCP = "--prefill-context-parallel-size -pcp"
-_PLACES_REPLICAS = "it places the replicas behind one endpoint itself; set `parallel.dp` and `parallel.nodes`"
+_PLACES_DP = "it places the data-parallel groups behind one endpoint itself; set `parallel.dp` and `parallel.nodes`"
 _RESERVED_FLAGS = {
     "--model": "set `model`",
     _TP: "set `parallel.tp`",
@@ -40,8 +42,8 @@ _RESERVED_FLAGS = {
     _PP: "set `parallel.pp`",
     _DP: "set `parallel.dp`",
     _PCP: "it cannot place the ranks of prefill-context parallelism",
-    " ".join(f"--data-parallel-{name}" for name in _DP_PLACEMENT.split()): _PLACES_REPLICAS,
-    "-dpn -dpr -dpl -dpa -dpp -dpb -dph -dpe -dpm": _PLACES_REPLICAS,
+    " ".join(f"--data-parallel-{name}" for name in _DP_PLACEMENT.split()): _PLACES_DP,
+    "-dpn -dpr -dpl -dpa -dpp -dpb -dph -dpe -dpm": _PLACES_DP,
     "--grpc": "it needs the engine's HTTP routes",
     "--distributed-executor-backend": "it starts the ranks itself",
     "--ssl-keyfile --ssl-certfile": OWN_TLS,
@@ -147,9 +149,9 @@ class Vllm(Engine):
         return builds.front_end_problem(env, has_key)
 
     def deliver(self, spec: LaunchSpec, env: Mapping[str, str], knobs: Knobs, timeout_s: float) -> None:
-        replicas = (replica for replica, node in enumerate(spec.layout.leading_nodes) if node == spec.node_rank)
+        dp_ranks = (dp_rank for dp_rank, node in enumerate(spec.layout.leading_nodes) if node == spec.node_rank)
         try:
-            for path in map(Settings.from_env(env).knob_socket_path, replicas):
+            for path in map(Settings.from_env(env).knob_socket_path, dp_ranks):
                 with contextlib.closing(Link(path, timeout_s)) as link:
                     link.ask(knobs)
         except OSError as error:

@@ -122,7 +122,8 @@ class RunningContainer:
 
 def running_containers() -> tuple[list[RunningContainer], list[str]]:
     """Return the containers, and why a runtime that is installed could not be asked."""
-    containers, problems = [], []
+    containers = []
+    problems = []
     for runtime in filter(shutil.which, RUNTIMES):
         try:
             if ids := _ask(runtime, "ps", "--quiet").split():

@@ -149,7 +149,7 @@ def _set(words: list[Word], scope: Scope) -> None:
 
 
 def read(words: Sequence[Word], scope: Scope, given: Word | None, separators: str | None) -> None:
-    """Only a text that goes whole into one variable, or into one array, is followed."""
+    """Run `read` or `mapfile`. Only a text that goes whole into one variable, or into one array, is followed."""
     targets = [word for word in words[1:] if word.isidentifier()]
     value = {"0": unknown(words[0].place, f"what `{words[0]}` reads")}
     if words[0] == "read" and given is not None and len(targets) == 1 and not is_unknown(given):

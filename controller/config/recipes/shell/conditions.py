@@ -105,7 +105,7 @@ def _search(text: str, pattern: Node, expander: Expander) -> bool | None:
 
 
 def _pattern(word: Node, expander: Expander, escape: Callable[[str], str]) -> str:
-    """What stands in quotes matches only itself."""
+    """Expand a pattern, in which what stands in quotes matches only itself."""
     pattern = ""
     for part in word["Parts"]:
         text = expander.text({"Parts": [part]})

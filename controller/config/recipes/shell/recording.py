@@ -10,7 +10,8 @@ from tidegate.controller.config.recipes.shell.words import Expander
 from tidegate.controller.config.recipes.text import names, shown
 
 PROBES = names("grep command which type hash pgrep nvidia-smi lspci ping curl nc getent")
-FOLDER, ANYTHING = "PWD", "*"  # what `cd` and `source` define
+FOLDER = "PWD"  # what `cd` defines
+ANYTHING = "*"  # what `source` defines
 
 
 @contextlib.contextmanager

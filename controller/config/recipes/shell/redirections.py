@@ -10,7 +10,7 @@ from tidegate.controller.errors import Refusal
 
 
 def refuse_placeholders(redirections: list[Node], expand: Expander) -> None:
-    """A shell reads `<model>` as two redirections, which would swallow the next word."""
+    """Refuse a word such as `<model>`, which a shell reads as two redirections that swallow the next word."""
     for first, second in itertools.pairwise(redirections):
         is_adjacent = first["Word"]["End"]["Offset"] == second["OpPos"]["Offset"]
         if (first["Op"], second["Op"]) == ("<", ">") and is_adjacent:

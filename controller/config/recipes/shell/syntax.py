@@ -17,7 +17,8 @@ from tidegate.controller.errors import Refusal, TidegateError
 Node = dict[str, Any]  # as mvdan.cc/sh/v3/syntax defines them; a field that is empty is left out
 
 MAX_SCRIPT_CHARS = 256 << 10
-_PARSE_STEPS, _PARSE_CPU_S = 100, 2
+_PARSE_STEPS = 100
+_PARSE_CPU_S = 2
 _AFTER_BACKSLASH = re.compile(r"(?m)(?<=[ \t]\\)[ \t]+(#.*)?$")
 _INTERRUPTION = re.compile(r"(?<=\\\n)(?:[ \t]*(?:#.*)?\n)+(?=[ \t]*-)")
 _COMMENTS_BACKSLASH = re.compile(r"(?m)(?<!\\\n)^([ \t]*#.*)\\$")  # shfmt would join the next line to it
