@@ -168,6 +168,8 @@ class Findings:
             self.give_up()
 
     def give_up(self) -> NoReturn:
+        """Refuse the recipe. If a finalizer swallows the error, as it may a timer's, the next step raises it again."""
+        self.spent = MAX_STEPS
         raise Refusal(
             f"{self.place}: the script is too long to follow, or this takes too long to work out; import only the "
             f"launch, or {TRY_RUNNING}"

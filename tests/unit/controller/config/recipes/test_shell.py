@@ -1,9 +1,14 @@
 """Scripts are read as Bash runs them."""
 
+import contextlib
+import signal
 import subprocess
 import time
 
 import pytest
+
+from tidegate.controller.config.recipes.findings import Findings
+from tidegate.controller.errors import Refusal
 
 # Bash runs each with a `vllm` that prints its words.
 SCRIPTS = {
@@ -229,6 +234,18 @@ def test_what_blows_up_is_soon_refused_with_its_line(imported, statement):
     start_s = time.process_time()
     assert imported.refusal(f"\n{statement}\nvllm serve m").startswith("line ")
     assert time.process_time() - start_s < 5
+
+
+def test_a_time_bound_whose_error_is_swallowed_still_refuses_the_script(imported, monkeypatch):
+    note = Findings.note
+
+    def note_as_the_time_ends(findings, *args):
+        with contextlib.suppress(Refusal):  # as a finalizer does, if the signal comes while it runs
+            signal.raise_signal(signal.SIGPROF)
+        note(findings, *args)
+
+    monkeypatch.setattr(Findings, "note", note_as_the_time_ends)
+    assert "takes too long" in imported.refusal("source /no/such/file || true\nvllm serve m")
 
 
 @pytest.mark.parametrize(
