@@ -12,13 +12,14 @@ from tidegate.adapters.protocol.levers import Lever, grant
 
 
 def examine(engine: str) -> dict[str, Any]:
-    """The mode and the levers are those on a GPU, in a layout that can be managed."""
+    """Check the engine's sources against the hooks. The mode and levers are for a GPU and a layout that is managed."""
     sources = Sources.of(engine)
     table = importlib.import_module(f"tidegate.adapters.{engine}.targets")
     needs = (need for need in table.NEEDS if need.applies(None, sources.exists))
     findings = survey(needs, lambda _, target: sources.check(target))
     problems = misfits(finding for finding in findings if finding.need.device != "cpu")
-    usable, lacks = ESSENTIAL not in problems, lacks_of(problems, table.USES)
+    usable = ESSENTIAL not in problems
+    lacks = lacks_of(problems, table.USES)
     mode, levers = grant("auto", lacks)
     return {
         "engine": engine,

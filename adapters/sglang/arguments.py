@@ -14,7 +14,8 @@ def main(device: str) -> None:
     from sglang.srt.server_args import ServerArgs
 
     load_plugins()  # they may add flags
-    ServerArgs.add_cli_args(parser := argparse.ArgumentParser())
+    parser = argparse.ArgumentParser()
+    ServerArgs.add_cli_args(parser)
     parser.parse_args(["--model-path=model", *json.load(sys.stdin)])
 
 

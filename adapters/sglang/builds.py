@@ -14,9 +14,12 @@ _PLACES = ("dp_rank", "pp_rank", "tp_rank")
 
 
 def pass_admin_key() -> None:
-    """In the launcher, before it reads its command line. Older builds take the key only as a flag, which this way
-    shows in no process list."""
-    sources, key = Sources.of("sglang"), os.environ.get(targets.ADMIN_KEY_VARIABLE)
+    """Add the admin key to the launcher's command line, before it is read.
+
+    Older builds take the key only as a flag, which this way shows in no process list.
+    """
+    sources = Sources.of("sglang")
+    key = os.environ.get(targets.ADMIN_KEY_VARIABLE)
     if key and sources.exists(targets.ADMIN_AUTH) and not sources.exists(targets.ADMIN_KEY_FROM_ENV):
         sys.argv.append(f"--admin-api-key={key}")
 
@@ -31,13 +34,13 @@ def front_end_problem(env: Mapping[str, str]) -> str | None:
 
 
 def place(init: Callable[..., None], *args: Any, **kwargs: Any) -> tuple[int, int, int]:
-    """The replica, the stage and the TP rank of a scheduler that is about to be made. Older ones get them passed."""
+    """Return the DP rank, stage and TP rank of a scheduler that is about to be made. Older ones get them passed."""
     given = inspect.signature(init).bind(*args, **kwargs).arguments
     if "tp_rank" not in given:
         parallel = targets.PARALLEL.load()()
         given = {name: getattr(parallel, name) for name in _PLACES}
-    replica, stage, tp_rank = (given.get(name) or 0 for name in _PLACES)
-    return replica, stage, tp_rank
+    dp_rank, stage, tp_rank = (given.get(name) or 0 for name in _PLACES)
+    return dp_rank, stage, tp_rank
 
 
 def set_argument(server_args: Any, **values: object) -> None:
@@ -53,7 +56,7 @@ def is_prefill(mode: Any) -> bool:
 
 
 def prompt_tokens(request: Any) -> int:
-    """With the output so far, which a retracted request computes again."""
+    """Count the prompt with the output so far, which a retracted request computes again."""
     return len(request.origin_input_ids) + len(request.output_ids)
 
 
@@ -62,7 +65,7 @@ def wants_prompt_logprobs(request: Any) -> bool:
 
 
 def forgets_penalties(sampling: Mapping[str, Any]) -> bool:
-    """At a prefill, older builds count a request's output from nothing."""
+    """Tell whether a prefill would lose the penalties: older builds count a request's output from nothing."""
     neutral = {"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1, "min_new_tokens": 0}
     return any(sampling.get(name) not in (None, value) for name, value in neutral.items()) and _has_older_penalties()
 

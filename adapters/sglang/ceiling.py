@@ -12,11 +12,12 @@ GIB = 1 << 30
 
 
 def install(rank: Rank, server_args: Any) -> None:
-    """Which module sizes the cache differs from build to build, and each has imported the function for itself."""
-    own, name = targets.OWN_FREE_MEMORY.load(), targets.OWN_FREE_MEMORY.name
-    hooked = functools.partial(_free_gib, rank, own)
+    """Hook the reading of free memory in every module that imports it, since builds size the cache in unlike ones."""
+    original = targets.OWN_FREE_MEMORY.load()
+    name = targets.OWN_FREE_MEMORY.name
+    hooked = functools.partial(_free_gib, rank, original)
     for module_name, module in list(sys.modules.items()):
-        if module_name.startswith("sglang.") and getattr(module, "__dict__", {}).get(name) is own:
+        if module_name.startswith("sglang.") and getattr(module, "__dict__", {}).get(name) is original:
             setattr(module, name, hooked)
     if (limit_bytes := rank.settings.limit_bytes) and targets.ADD_PRELOADED.exists():
         targets.ADD_PRELOADED.wrap(functools.partial(_add_preloaded, limit_bytes - rank.terms.floor_bytes))
@@ -31,11 +32,11 @@ def _add_preloaded(most_bytes: int, add: Callable[..., None], runner: Any, *args
 
 
 def _free_gib(
-    rank: Rank, own: Callable[..., float], device: str, gpu_id: int, distributed: bool = False, **options: Any
+    rank: Rank, original: Callable[..., float], device: str, gpu_id: int, distributed: bool = False, **options: Any
 ) -> float:
     import torch
 
-    free_gib = own(device, gpu_id, distributed, **options)
+    free_gib = original(device, gpu_id, distributed, **options)
     if rank.governor is not None:
         return free_gib
     least = torch.tensor(min(free_gib, max(0, rank.room_bytes()) / GIB), dtype=torch.float32, device="cpu")

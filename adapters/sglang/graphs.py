@@ -6,14 +6,17 @@ from tidegate.adapters.sglang import targets
 
 MIB = 1 << 20
 # SGLang's own rules of thumb.
-DECODE_REQUEST_BYTES, PREFILL_GRAPH_BYTES, METADATA_BYTES = 2 * MIB, 8 * MIB, 512 * MIB
+DECODE_REQUEST_BYTES = 2 * MIB
+PREFILL_GRAPH_BYTES = 8 * MIB
+METADATA_BYTES = 512 * MIB
 LOGIT_BYTES = 4
 DRAFT_INPUT_STATES = 4  # hidden states of a chunk, which the target keeps for its draft model
 
 
 def estimate_bytes(scheduler: Any) -> int:
-    """What the probe does not see. A prefill graph's activations are not in it: the probe has them as transient."""
-    graphs, model = _config(), scheduler.tp_worker.model_runner.model_config
+    """Estimate the graphs' memory, without a prefill graph's activations, which the probe has as transient."""
+    graphs = _config()
+    model = scheduler.tp_worker.model_runner.model_config
     size_bytes = 0
     if graphs.decode.backend != "disabled":
         rows = graphs.decode.max_bs * (targets.DRAFT_TOKENS.load()() or 1)
@@ -21,7 +24,8 @@ def estimate_bytes(scheduler: Any) -> int:
         size_bytes += graphs.decode.max_bs * DECODE_REQUEST_BYTES + scores_bytes
     if graphs.prefill.backend != "disabled":
         size_bytes += len(graphs.prefill.bs or ()) * PREFILL_GRAPH_BYTES
-    size_bytes += METADATA_BYTES * bool(size_bytes)
+    if size_bytes:
+        size_bytes += METADATA_BYTES
     if scheduler.draft_worker is not None:
         chunk_tokens = targets.SCHEDULE.load()().chunked_prefill_size
         size_bytes += DRAFT_INPUT_STATES * chunk_tokens * model.hidden_size * model.dtype.itemsize
@@ -31,7 +35,8 @@ def estimate_bytes(scheduler: Any) -> int:
 def capture_up_to(chunk_tokens: int) -> None:
     prefill = _config().prefill
     if (sizes := [size for size in prefill.bs or () if size <= chunk_tokens]) and sizes != prefill.bs:
-        prefill.bs, prefill.max_bs = sizes, max(sizes)
+        prefill.bs = sizes
+        prefill.max_bs = max(sizes)
 
 
 def _config() -> Any:

@@ -70,7 +70,7 @@ class KvSizing:
         self._rehearses = allowance.stored is not None or (probed is not None and differs_from_probe)
         reading, models = rank.measure(), [runner, *_draft_runners(scheduler)]
         figures = self._engine_figures(scheduler, shape, reading.limit_bytes or reading.total_bytes)
-        weights = weights_bytes(*(own.model for own in models))
+        weights = weights_bytes(*(model_runner.model for model_runner in models))
         agreement = rank.offer(Offer(reading, weights, cost, shape.context_tokens, probed, figures, fraction_rule=rule))
         if agreement.kv_tokens is not None:
             self._pool = shape.pool(agreement.kv_tokens)

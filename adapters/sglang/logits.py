@@ -10,7 +10,8 @@ from tidegate.adapters.sglang import targets
 
 LOGIT_BYTES = 4
 # For each logit, V4's plain-torch path holds a key as gathered, in fp8 and in bf16, and a few scores for each head.
-TORCH_KEY_BYTES, TORCH_HEAD_BYTES = 524, 10
+TORCH_KEY_BYTES = 524
+TORCH_HEAD_BYTES = 10
 
 
 class LogitsBudget:
@@ -31,8 +32,9 @@ class LogitsBudget:
 
     @contextlib.contextmanager
     def lowered(self, size_bytes: int) -> Iterator[None]:
-        """For one call, whose other scratch takes the rest."""
-        before, self._bytes = self._bytes, size_bytes
+        """Lower the budget for one call, whose other scratch takes the rest."""
+        before = self._bytes
+        self._bytes = size_bytes
         try:
             yield
         finally:
@@ -40,8 +42,11 @@ class LogitsBudget:
 
     @contextlib.contextmanager
     def filled(self) -> Iterator[None]:
-        """For the probe. SGLang rounds a tile down to whole waves of the GPU, so its size is a sawtooth in the prefix,
-        and any one shape may show only half of what its neighbour takes."""
+        """Have tiles fill the budget, for the probe.
+
+        SGLang rounds a tile down to whole waves of the GPU, so its size is a sawtooth in the prefix, and any one shape
+        may show only half of what its neighbour takes.
+        """
         self._filling = True
         try:
             yield
@@ -52,25 +57,27 @@ class LogitsBudget:
         return {
             targets.V41_LOGITS: self._v41,
             targets.V41_TILE_ROWS: self._tile_rows,
-            targets.DSA_LOGITS: lambda own, *args, **kwargs: self._bytes or own(*args, **kwargs),
+            targets.DSA_LOGITS: lambda original, *args, **kwargs: self._bytes or original(*args, **kwargs),
             targets.SHARED_LOGITS: self._outside_graphs,
             targets.V4_INDEXER: self._v4,
         }
 
-    def _v41(self, own: Callable[..., int], default: int) -> int:
-        """Its plain-torch path needs three times its tile, and so passes a smaller default."""
-        return own(default) if self._bytes is None else self._bytes * own(default) // targets.V41_DEFAULT_BYTES
+    def _v41(self, original: Callable[..., int], default: int) -> int:
+        """Scale the budget by the default, since the plain-torch path needs three times its tile and passes less."""
+        return (
+            original(default) if self._bytes is None else self._bytes * original(default) // targets.V41_DEFAULT_BYTES
+        )
 
-    def _tile_rows(self, own: Callable[..., int], rows: int, width: int, *, heads: int, budget_bytes: int) -> int:
-        rounded = own(rows, width, heads=heads, budget_bytes=budget_bytes)
+    def _tile_rows(self, original: Callable[..., int], rows: int, width: int, *, heads: int, budget_bytes: int) -> int:
+        rounded = original(rows, width, heads=heads, budget_bytes=budget_bytes)
         if not self._filling:
             return rounded
-        step = own(rows + 128, width, heads=heads, budget_bytes=1)  # the kernel's alignment
+        step = original(rows + 128, width, heads=heads, budget_bytes=1)  # the kernel's alignment
         return max(rounded, min(rows, budget_bytes // (LOGIT_BYTES * width) // step * step))
 
-    def _outside_graphs(self, own: Callable[..., int], **kwargs: Any) -> int:
-        """A captured graph is replayed with the tiles that it was captured with."""
-        return self._bytes if self._bytes and kwargs.get("allow_sync") else own(**kwargs)
+    def _outside_graphs(self, original: Callable[..., int], **kwargs: Any) -> int:
+        """Apply the budget only outside graphs, each of which is replayed with the tiles that it was captured with."""
+        return self._bytes if self._bytes and kwargs.get("allow_sync") else original(**kwargs)
 
     def _v4(
         self,

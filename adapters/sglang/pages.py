@@ -23,7 +23,8 @@ def resizer(rank: Rank, scheduler: Any, knobs: Knobs) -> Resizer:
         return answers
 
     page_tokens = scheduler.token_to_kv_pool_allocator.page_size
-    (pages := Pages(scheduler, rank.meter.synchronize)).warm_up()
+    pages = Pages(scheduler, rank.meter.synchronize)
+    pages.warm_up()
     return Resizer(pages, on_ranks, lambda tokens: tokens // page_tokens + 1, knobs)
 
 
@@ -31,14 +32,16 @@ class Pages:
     """A block is a page. Page 0 is for padding, and is never handed out."""
 
     def __init__(self, scheduler: Any, synchronize: Callable[[], None]) -> None:
-        self._scheduler, self._tree, self._synchronize = scheduler, scheduler.tree_cache, synchronize
+        self._scheduler = scheduler
+        self._tree = scheduler.tree_cache
+        self._synchronize = synchronize
         whole = scheduler.token_to_kv_pool_allocator
         self._allocator = getattr(whole, "full_attn_allocator", whole)
         self._windowed = whole if whole is not self._allocator else None
         self._page_tokens: int = self._allocator.page_size
 
     def warm_up(self) -> None:
-        """A GPU loads a kernel on its first use, which would double the first pause. This renumbers page 0 as 0."""
+        """Renumber page 0 as 0. A GPU loads a kernel on its first use, which would double the first pause."""
         import torch
 
         padding = self._allocator.free_pages.new_zeros(1)
@@ -58,20 +61,25 @@ class Pages:
     def confine(self, blocks: int) -> Confined:
         import torch
 
-        allocator, before = self._allocator, self.blocks
-        if blocks == before or any(own.beam_group is not None for own in self._running()):  # beams note slots elsewhere
+        allocator = self._allocator
+        before = self.blocks
+        if blocks == before:
+            return Confined(before)
+        if any(request.beam_group is not None for request in self._running()):  # beams note slots elsewhere
             return Confined(before)
         self._synchronize()  # the last step may still read the tables
         if (short_tokens := (before - blocks) * self._page_tokens - allocator.available_size()) > 0:
             self._tree.evict(targets.EVICTION.call(num_tokens=short_tokens))
         allocator.merge_and_sort_free()
-        free, cached = allocator.free_pages, list(self._cached_slots())
+        free = allocator.free_pages
+        cached = list(self._cached_slots())
         known_tokens = self._tree.full_evictable_size() + self._tree.full_protected_size()
-        locked_elsewhere = sum(own.numel() for own in cached) < known_tokens
+        locked_elsewhere = sum(slots.numel() for slots in cached) < known_tokens
         if locked_elsewhere or len(free) < before - blocks:
             return Confined(before)
         in_use = torch.ones(before, dtype=torch.bool, device=free.device).index_fill_(0, free, False)
-        sources, kept = in_use[blocks:].nonzero().flatten() + blocks, free[free < blocks]
+        sources = in_use[blocks:].nonzero().flatten() + blocks
+        kept = free[free < blocks]
         holes = kept[: len(sources)]
         if len(sources) and not self._renumber(sources, holes, [*cached, *self._running_slots()]):
             return Confined(before)
@@ -95,7 +103,8 @@ class Pages:
         """Changes nothing, and returns false, if a page is in use and in none of the tables."""
         import torch
 
-        size, places = self._page_tokens, torch.arange(self.blocks, device=sources.device)
+        size = self._page_tokens
+        places = torch.arange(self.blocks, device=sources.device)
         listed = torch.zeros_like(places, dtype=torch.bool)
         for batch in (batches := _in_batches(tables)):
             listed[torch.cat(batch) // size] = True
@@ -105,7 +114,7 @@ class Pages:
         for batch in batches:
             slots = torch.cat(batch)
             moved = (places[slots // size] * size + slots % size).to(slots.dtype)
-            torch.split_with_sizes_copy(moved, [own.numel() for own in batch], out=batch)
+            torch.split_with_sizes_copy(moved, [table.numel() for table in batch], out=batch)
         if self._windowed is not None:
             window_slots = self._windowed.full_to_swa_index_mapping[:-1].view(-1, size)
             moved = window_slots[sources]
@@ -114,9 +123,11 @@ class Pages:
         return True
 
     def _set_size(self, blocks: int) -> None:
-        """Also for a flush, for the usage in its metrics, and for its check for leaks."""
-        tokens, storage = (blocks - 1) * self._page_tokens, self._scheduler.pool_stats_observer.storage
-        self._allocator.size, self._allocator.num_pages = tokens, blocks - 1
+        """Tell SGLang the size, which it also uses for a flush, its metrics and its check for leaks."""
+        tokens = (blocks - 1) * self._page_tokens
+        storage = self._scheduler.pool_stats_observer.storage
+        self._allocator.size = tokens
+        self._allocator.num_pages = blocks - 1
         self._scheduler.max_total_num_tokens = tokens
         sizes = {"token_capacity": tokens}
         if self._windowed is not None:
@@ -125,20 +136,22 @@ class Pages:
         storage.bind_shape(type(shape)(has_window=shape.has_window, has_state=shape.has_state, **sizes))
 
     def _requests(self) -> Iterator[Any]:
-        return (request for own in self._scheduler.request_lists().values() for request in own)
+        return (request for requests in self._scheduler.request_lists().values() for request in requests)
 
     def _running(self) -> list[Any]:
         return [request for request in self._requests() if request.kv.holds_kv]
 
     def _running_slots(self) -> Iterator[Any]:
         """Views of the table's rows. What a row has beyond its request's end is left from earlier ones."""
-        table, most_slots = self._scheduler.req_to_token_pool, self.blocks * self._page_tokens
+        table = self._scheduler.req_to_token_pool
+        most_slots = self.blocks * self._page_tokens
         for row in set(range(1, table.size + 1)).difference(table.free_slots):
             yield table.req_to_token[row].clamp_(max=most_slots - 1)
 
     def _cached_slots(self) -> Iterator[Any]:
-        """The tree's own tensors. It lists no nodes, but each lies above a leaf that it would evict, or a request's."""
-        core, component = self._tree.tree_core, targets.TOKEN_COMPONENT.load()
+        """Yield the tree's tensors. It lists no nodes, but each is above a leaf that it would evict, or a request's."""
+        core = self._tree.tree_core
+        component = targets.TOKEN_COMPONENT.load()
         nodes = [request.last_node for request in self._running()]
         core.evict_device_start(component, self._allocator.size)
         while (leaf := core.evict_device_next_node(component, collections.defaultdict(int)).node_id) is not None:
@@ -153,8 +166,9 @@ class Pages:
 
 
 def _in_batches(tables: list[Any]) -> list[list[Any]]:
-    """A prefix cache has thousands of small ones, and a few calls for each would stop decoding for long."""
+    """Batch the tables. A prefix cache has thousands, and a few calls for each would stop decoding for long."""
     batches = collections.defaultdict(list)
-    for table, end in zip(tables, itertools.accumulate(own.numel() for own in tables), strict=True):
+    ends = itertools.accumulate(table.numel() for table in tables)
+    for table, end in zip(tables, ends, strict=True):
         batches[table.dtype, end // BATCH_SLOTS].append(table)
     return [*batches.values()]

@@ -16,7 +16,7 @@ UNSTATED_REQUESTS = 32  # a hybrid keeps states for so many before its KV cache 
 
 
 def settings(**values: object) -> contextlib.AbstractContextManager[object]:
-    """For a while. It also undoes what SGLang sets them to meanwhile."""
+    """Override those settings for a while. This also undoes what SGLang sets them to meanwhile."""
     schedule = targets.SCHEDULE.load()()
     changed: contextlib.AbstractContextManager[object] = schedule.override(
         **{name: value for name, value in values.items() if hasattr(schedule, name)}
@@ -49,12 +49,12 @@ class PoolShape:
 
     @property
     def side_pools_bytes(self) -> int:
-        """The pools that have one size whatever that of the KV cache, without the states that the agreement sizes."""
+        """Return the size of the pools that do not grow with the KV cache, without the states that are agreed on."""
         return max(0, self._side_bytes) + self._pool_fixed_bytes
 
     @property
     def fixed_bytes(self) -> int:
-        """Without the states that the agreement sizes."""
+        """Return the size of the side pools and the page table, without the states that the agreement sizes."""
         page_table_bytes = (self.max_requests + 1) * self.context_tokens * PAGE_TABLE_ENTRY_BYTES
         return self.side_pools_bytes + page_table_bytes
 
@@ -62,12 +62,12 @@ class PoolShape:
         return self.fixed_bytes + round(tokens / self.tokens_per_row * self.row_bytes)
 
     def pool(self, tokens: int) -> tuple[int, int]:
-        """A budget that is a little more than enough, and the rows that make the size exact."""
+        """Return a budget that is a little more than enough, and the rows that make the size exact."""
         rows = tokens // self.tokens_per_row
         return int(self._pool_fixed_bytes + (rows + 2 * self._configurator.page_size) * self.row_bytes * 1.001), rows
 
     def smallest_pool_tokens(self, chunk_tokens: int) -> int:
-        """For one chunk, a page of prefix and a page for each request, in every cache group."""
+        """Return enough for one chunk, a page of prefix and a page for each request, in every cache group."""
         needed = tokens = (math.ceil(chunk_tokens / self.page_tokens) + self.max_requests + 4) * self.page_tokens
         while tokens < self.most_tokens and self._window_tokens(tokens, needed) < needed:
             tokens *= 2
@@ -84,7 +84,8 @@ class PoolShape:
         return self._configurator.config_from_budget(budget_bytes)
 
     def _state_cost(self) -> StateCost:
-        schedule, per_request = targets.SCHEDULE.load()(), self._configurator._calculate_mamba_ratio()
+        schedule = targets.SCHEDULE.load()()
+        per_request = self._configurator._calculate_mamba_ratio()
         requests = schedule.max_running_requests or UNSTATED_REQUESTS
         full = requests * per_request
         one, all_running, more = map(self._side_pools_bytes, (per_request, full, full + SAMPLE_SLOTS))
@@ -96,7 +97,7 @@ class PoolShape:
         )
 
     def _side_pools_bytes(self, state_slots: int | None) -> int:
-        """What SGLang takes off before it sizes the KV cache: states, a draft's ring, the multimodal reserve."""
+        """Return what SGLang takes off before it sizes the KV cache: states, a draft's ring, the multimodal reserve."""
         undo = targets.FREE_MEMORY.wrap(lambda *args, **kwargs: SAMPLE_BUDGET_BYTES / GIB)
         try:
             with settings(max_mamba_cache_size=state_slots):  # its margin is a fraction of the argument

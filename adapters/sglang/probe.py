@@ -15,7 +15,8 @@ class ProbePool:
     """For the target model alone, before it has its real pool or graphs."""
 
     def __init__(self, scheduler: Any) -> None:
-        self._scheduler, self._worker = scheduler, scheduler.tp_worker
+        self._scheduler = scheduler
+        self._worker = scheduler.tp_worker
         self._runner = self._worker.model_runner
         # Pools, backends and their buffers all hang off these two, so putting their attributes back frees everything.
         self._before = [(owner, dict(vars(owner))) for owner in (self._worker, self._runner)]
@@ -38,7 +39,9 @@ class MadeUpSteps:
     """`worker` is the target's, or the speculative one that runs it."""
 
     def __init__(self, scheduler: Any, worker: Any, speculation: Any) -> None:
-        self._runner, self._worker, self._speculation = scheduler.tp_worker.model_runner, worker, speculation
+        self._runner = scheduler.tp_worker.model_runner
+        self._worker = worker
+        self._speculation = speculation
         self._generates = self._runner.is_generation
 
     def run(self, shape: ProbeShape) -> None:
@@ -76,14 +79,17 @@ class MadeUpSteps:
         if self._speculation.is_none():
             batch.input_ids = result.next_token_ids.long()
         else:
-            batch.input_ids, batch.spec_info = None, result.next_draft_input
+            batch.input_ids = None
+            batch.spec_info = result.next_draft_input
             if (lengths := result.new_seq_lens) is not None:
-                batch.seq_lens, batch.seq_lens_cpu = lengths, lengths.cpu()
+                batch.seq_lens = lengths
+                batch.seq_lens_cpu = lengths.cpu()
                 batch.seq_lens_sum = int(batch.seq_lens_cpu.sum())
         batch.prepare_for_decode()
 
     def _batch(self, shape: ProbeShape) -> Any:
-        runner, allocator = self._runner, self._runner.token_to_kv_pool_allocator
+        runner = self._runner
+        allocator = self._runner.token_to_kv_pool_allocator
         pools = {"req_to_token_pool": runner.req_to_token_pool, "token_to_kv_pool_allocator": allocator}
         tree = targets.NO_TREE.load()(page_size=allocator.page_size, device=runner.device, **pools)
 
@@ -96,7 +102,7 @@ class MadeUpSteps:
             runner.req_to_token_pool.clear()  # the page stays taken, and its request's row may be the only one
             tree.prefix_device_indices = lambda _: page.out_cache_loc.repeat(shape.prefix_tokens // allocator.page_size)
         prompts = prompts_of(shape, runner.model_config.context_len) or [
-            (shape.prefix_tokens * (not n), DECODE_PROMPT_TOKENS) for n in range(shape.decodes)
+            (shape.prefix_tokens if index == 0 else 0, DECODE_PROMPT_TOKENS) for index in range(shape.decodes)
         ]
         return new_batch([self._request(str(n), *prompt, shape) for n, prompt in enumerate(prompts)])
 
@@ -114,5 +120,6 @@ class MadeUpSteps:
         )
         request.full_untruncated_fill_ids = request.origin_input_ids
         request.logprob_start_len = 0 if shape.logprobs else -1
-        request.prefix_len, request.extend_end = prefix_tokens, length
+        request.prefix_len = prefix_tokens
+        request.extend_end = length
         return request

@@ -32,7 +32,8 @@ def pools(rank: Rank, scheduler: Any, runners: Sequence[Any], kv_tokens: int, mo
     if rank.why_fixed:
         yield
         return
-    page_tokens, has_windows = runners[0].kv_cache_configurator.page_size, runners[0].is_hybrid_swa
+    page_tokens = runners[0].kv_cache_configurator.page_size
+    has_windows = runners[0].is_hybrid_swa
     most_tokens = min(most_tokens, windowed.MOST_GROWTH * kv_tokens) if has_windows else most_tokens
     backing = Backing(most_tokens // page_tokens + 1, rank.settings.device)  # page 0 is for padding
     plain = [*targets.NEW_POOLS, *filter(Target.exists, [targets.SPARSE_POOL])]
@@ -66,7 +67,7 @@ def pools(rank: Rank, scheduler: Any, runners: Sequence[Any], kv_tokens: int, mo
         rank.cache = RankCache(rank.number, rank.meter, backing, blocks, lambda blocks: (blocks - 1) * page_tokens)
     for whole in (runner.token_to_kv_pool for runner in runners):
         pool = whole.full_kv_pool if type(whole).__name__ in _PAIRS else whole
-        known = rank.cache and any(pool is own for own in enlarged)
+        known = rank.cache and any(pool is enlarged_pool for enlarged_pool in enlarged)
         if not known or getattr(pool, "is_quantized_kv_cache", False):
             rank.why_fixed = rank.why_fixed or f"this cache is a {type(pool).__name__}"
         if getattr(whole, "swa_uses_full_indices", False):
@@ -74,8 +75,9 @@ def pools(rank: Rank, scheduler: Any, runners: Sequence[Any], kv_tokens: int, mo
 
 
 def why_fixed(scheduler: Any) -> str:
-    """Once the scheduler has its prefix cache."""
-    allocator, tree = scheduler.token_to_kv_pool_allocator, scheduler.tree_cache
+    """Say why the cache cannot change its size. Call this once the scheduler has its prefix cache."""
+    allocator = scheduler.token_to_kv_pool_allocator
+    tree = scheduler.tree_cache
     if type(allocator).__name__ not in _ALLOCATORS:
         return f"this cache has a {type(allocator).__name__}"
     if type(tree).__name__ != "UnifiedRadixCache" or tree.linker or tree.cache_controller:

@@ -21,17 +21,17 @@ class Scratch:
 
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
-        """Between two prefill steps. It comes back at the same size, since the budget counts it as resting."""
+        """Free the scratch between two prefill steps. It comes back at the same size, which the budget counts."""
         import torch
 
-        owners = [own for own in self._streams if getattr(own, "_buffer", None) is not None]
-        sizes = [(len(own._buffer), own._buffer.dtype) for own in owners]
-        for own in owners:
-            own._buffer = None
+        owners = [owner for owner in self._streams if getattr(owner, "_buffer", None) is not None]
+        sizes = [(len(owner._buffer), owner._buffer.dtype) for owner in owners]
+        for owner in owners:
+            owner._buffer = None
         yield
-        for own, size in zip(owners, sizes, strict=True):
-            with self._streams[own](), contextlib.suppress(torch.OutOfMemoryError):  # then the next step makes one
-                own.get(*size)
+        for owner, size in zip(owners, sizes, strict=True):
+            with self._streams[owner](), contextlib.suppress(torch.OutOfMemoryError):  # then the next step makes one
+                owner.get(*size)
 
     def _reserve(self, reserve: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any) -> Any:
         import torch

@@ -3,7 +3,7 @@
 from tidegate.adapters.patching.hooks import Need, Target
 from tidegate.adapters.patching.survey import Uses
 from tidegate.adapters.protocol.levers import Lever
-from tidegate.adapters.sglang.indexer import pinned
+from tidegate.adapters.sglang.indexer import digests
 
 _SCHEDULER = "sglang.srt.managers.scheduler"
 _BATCH = "sglang.srt.managers.schedule_batch"
@@ -181,7 +181,7 @@ NEEDS = (
     Need("release", (RUN_BATCH,)),
     Need("release", (V4_SCRATCH,), optional=True),
     Need("logits", (V41_LOGITS, V41_TILE_ROWS, DSA_LOGITS, SHARED_LOGITS, V4_INDEXER), optional=True),
-    pinned.NEED,
+    digests.NEED,
     Need("resize", (*NEW_POOLS, NEXT_BATCH, EVICTION, TOKEN_COMPONENT)),
     Need("resize", (*_RESIZING, WINDOW_ALLOCATOR), in_rank=False),
     Need("resize", (SPARSE_POOL,), only_with=SPARSE_POOL),

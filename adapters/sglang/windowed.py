@@ -12,7 +12,10 @@ MOST_GROWTH = 2  # the map from slots to the window's has an entry for each toke
 
 class WindowedPools:
     def __init__(self, backing: Backing, kv_tokens: int, page_tokens: int, enlarged: list[Any]) -> None:
-        self._backing, self._kv_tokens, self._page_tokens, self._enlarged = backing, kv_tokens, page_tokens, enlarged
+        self._backing = backing
+        self._kv_tokens = kv_tokens
+        self._page_tokens = page_tokens
+        self._enlarged = enlarged
         self._most_tokens = (backing.most_blocks - 1) * page_tokens
 
     def hooks(self) -> Hooks:
@@ -22,7 +25,9 @@ class WindowedPools:
     def _allocator(self, init: Callable[..., None], allocator: Any, size: int, *args: Any, **kwargs: Any) -> None:
         init(allocator, self._most_tokens, *args, **kwargs)
         full = allocator.full_attn_allocator
-        allocator._size_full, full.size, full.num_pages = size, size, size // self._page_tokens
+        allocator._size_full = size
+        full.size = size
+        full.num_pages = size // self._page_tokens
         full.clear()
 
     def _v4_pool(self, init: Callable[..., None], pool: Any, **sizes: Any) -> None:

@@ -53,7 +53,8 @@ def _refusing(module: str, name: str) -> Callable[..., None]:
 
 def _declare_seed_hash(torch: ModuleType) -> None:
     def murmur_hash32(seeds: Any, positions: Any, columns: Any) -> Any:
-        seeds, positions = seeds.to(torch.int64)[:, None], positions.to(torch.int64)[:, None]
+        seeds = seeds.to(torch.int64)[:, None]
+        positions = positions.to(torch.int64)[:, None]
         return murmur3([seeds, seeds >> 32, positions, columns.to(torch.int64)[None, :]]).to(torch.uint32)
 
     library = torch.library.Library(PACKAGE, "FRAGMENT")

@@ -25,7 +25,8 @@ class Blocks:
     """A block that is out of service has a reference that nobody gives up. Block 0 is never handed out."""
 
     def __init__(self, scheduler: Any) -> None:
-        self._scheduler, self._pool = scheduler, scheduler.kv_cache_manager.block_pool
+        self._scheduler = scheduler
+        self._pool = scheduler.kv_cache_manager.block_pool
         self.blocks: int = self._pool.num_gpu_blocks
         self._stragglers: list[Any] = []
         self._watermark = getattr(scheduler.kv_cache_manager, "watermark_blocks", 0) / self.blocks
@@ -49,7 +50,8 @@ class Blocks:
         if blocks == self.blocks and all(block.ref_cnt for block in self._stragglers):
             return self._confined()
         leaving = pool.blocks[blocks : self.blocks] + self._stragglers
-        self.blocks, self._stragglers = blocks, [block for block in leaving if block.ref_cnt]
+        self.blocks = blocks
+        self._stragglers = [block for block in leaving if block.ref_cnt]
         free = self._take_free()
         # A straggler's prefix gets a copy, or new requests would keep it in use for ever.
         cached = [block for block in (*free, *reversed(self._stragglers)) if block.block_hash is not None]
@@ -64,7 +66,8 @@ class Blocks:
         return self._confined()._replace(sources=list(moved), targets=[block.block_id for block in moved.values()])
 
     def extend(self, blocks: int) -> Confined:
-        pool, first = self._pool, self._pool.blocks[0]
+        pool = self._pool
+        first = self._pool.blocks[0]
         for number in range(len(pool.blocks), blocks):
             pool.blocks.append(type(first)(number, ref_cnt=1, **{"pool": first.pool} if hasattr(first, "pool") else {}))
         straggling = {block.block_id for block in self._stragglers}
@@ -75,7 +78,7 @@ class Blocks:
         return self._confined()
 
     def _take_free(self) -> list[Any]:
-        """The coldest first."""
+        """Take all free blocks, the coldest first."""
         free: list[Any] = self._pool.free_block_queue.popleft_n(self._pool.get_num_free_blocks())
         for block in free:
             block.ref_cnt = 1

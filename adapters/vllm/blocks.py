@@ -35,7 +35,8 @@ class BlockPlan:
 
         # A line through two lengths: windows and recurrent states cost the same however long a request is.
         pages = math.ceil(config.model_config.max_model_len / self.page_tokens)
-        long, short = pages * self.page_tokens, pages // 2 * self.page_tokens
+        long = pages * self.page_tokens
+        short = pages // 2 * self.page_tokens
         long_blocks = self._blocks_of_request(sample, long)
         growth = long_blocks - self._blocks_of_request(sample, short) if short else 0
         self._blocks_per_token: Fraction = Fraction(growth, long - short) if growth > 0 else Fraction(long_blocks, long)
@@ -70,8 +71,9 @@ class BlockPlan:
 
     def _blocks_of_request(self, sample: Any, tokens: int) -> int:
         model = self._config.model_config
-        own, model.max_model_len = model.max_model_len, tokens
+        context_tokens = model.max_model_len
+        model.max_model_len = tokens
         try:
             return round(_SAMPLE_BLOCKS / float(targets.CONCURRENCY.load()(self._config, sample)))
         finally:
-            model.max_model_len = own
+            model.max_model_len = context_tokens

@@ -12,7 +12,7 @@ _NEWER_FLAGS = {"--shutdown-timeout=": targets.DRAIN_FLAG, "--max-model-len=-1":
 
 
 def drop_unknown_flags() -> None:
-    """In the launcher, before it reads its command line."""
+    """Take the flags that this build lacks off the launcher's command line, before it is read."""
     sources = Sources.of("vllm")
     for flag, target in _NEWER_FLAGS.items():
         if (word := next((word for word in sys.argv if word.startswith(flag)), None)) and not sources.exists(target):
@@ -32,32 +32,33 @@ def front_end_problem(env: Mapping[str, str], has_key: bool) -> str | None:
     return None
 
 
-def replica(vllm_config: Any) -> int:
-    """The replicas of a dense model each take themselves for rank 0 of one."""
+def dp_rank(vllm_config: Any) -> int:
+    """Return the data-parallel rank. The groups of a dense model each take themselves for rank 0 of one."""
     parallel = vllm_config.parallel_config
     return int(getattr(parallel, "data_parallel_index", parallel.data_parallel_rank))
 
 
 def cache_tokens(vllm_config: Any, caches: Any) -> int:
     """`caches` is from what has set them up. The oldest builds return two counts of blocks before the config."""
-    cache, config = vllm_config.cache_config, caches[-1] if isinstance(caches, tuple) else caches
+    cache = vllm_config.cache_config
+    config = caches[-1] if isinstance(caches, tuple) else caches
     return int(getattr(cache, "kv_cache_size_tokens", None) or config.num_blocks * cache.block_size)
 
 
 def prepare_cpu_stage(worker: Any) -> None:
-    """A stage makes the buffers for its input in the profile run, which an eager CPU build skips."""
+    """Do the profile run that an eager CPU build skips, since a stage makes the buffers for its input in it."""
     skipped = worker.device.type == "cpu" and worker.model_config.enforce_eager
     if skipped and worker.parallel_config.pipeline_parallel_size > 1:
         worker.model_runner.profile_run()
 
 
 def window_tokens(manager: Any) -> float:
-    """What a cache group keeps of a request."""
+    """Return how many tokens a cache group keeps of a request."""
     return float(getattr(manager, "num_retained_tokens", getattr(manager, "sliding_window", "inf")))
 
 
 def advance_grammar(manager: Any, request: Any, token: int) -> bool:
-    """By a token that has been appended. Returns whether the grammar takes it."""
+    """Advance the grammar by a token that has been appended, and return whether it takes it."""
     if hasattr(manager, "accept_tokens"):
         return bool(manager.accept_tokens(request, [token]))
     request.num_computed_tokens = request.num_tokens - 1  # older builds look for the end of reasoning from there
@@ -74,6 +75,7 @@ def admit_only(scheduler: Any, allowed: Callable[[Any], bool], scheduling: Calla
         scheduler._handle_blocked_waiting_request = lambda request: is_ready(request) and allowed(request)
         return
     # Older builds ask only about a blocked request. Outside a step, the same question chooses a new request's queue.
-    blocked, unblock = scheduler._is_blocked_waiting_status, scheduler._try_promote_blocked_waiting_request
+    blocked = scheduler._is_blocked_waiting_status
+    unblock = scheduler._try_promote_blocked_waiting_request
     scheduler._is_blocked_waiting_status = lambda status: scheduling() or blocked(status)
     scheduler._try_promote_blocked_waiting_request = lambda r: (not blocked(r.status) or unblock(r)) and allowed(r)

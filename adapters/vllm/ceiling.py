@@ -6,7 +6,8 @@ from typing import Any
 from tidegate.adapters.domain.cache import FractionRule
 from tidegate.adapters.rank import Rank
 
-LIMIT_MARGIN, MAX_MARGIN_BYTES = 0.2, 3 << 30
+LIMIT_MARGIN = 0.2
+MAX_MARGIN_BYTES = 3 << 30
 PLACEHOLDER_BYTES = 1 << 20  # as the size of the cache, it gets a CPU's worker past its start-up check
 
 
@@ -23,10 +24,13 @@ def cache_bytes(rank: Rank, profile: Callable[..., int], worker: Any) -> int:
     margin_bytes = min(MAX_MARGIN_BYTES, round((rank.settings.limit_bytes or 0) * LIMIT_MARGIN))
     room_bytes = rank.room_bytes(0 if wanted_bytes else margin_bytes) - step_bytes
     if room_bytes <= wanted_bytes:
-        raise MemoryError(
+        message = (
             f"beside the weights, vLLM's own profile and memory.floor, {max(0, room_bytes) >> 20:,} MiB are left for "
-            "the KV cache" + f", and its stated size is {wanted_bytes >> 20:,}" * bool(wanted_bytes)
+            "the KV cache"
         )
+        if wanted_bytes:
+            message += f", and its stated size is {wanted_bytes >> 20:,}"
+        raise MemoryError(message)
     if fraction and rule and not stated:
         allowed_bytes = rule.cache_bytes(fraction)
         if allowed_bytes <= wanted_bytes:

@@ -48,7 +48,7 @@ class Core:
         if Lever.CHUNKS in self._go.levers:
             self._scheduling = Scheduling(core.scheduler, self._go.knobs, self._resizer)
             core.scheduler.schedule = self._scheduling.schedule
-        path = self._settings.knob_socket_path(builds.replica(core.vllm_config))
+        path = self._settings.knob_socket_path(builds.dp_rank(core.vllm_config))
         listener = socket.create_server(path, family=socket.AF_UNIX)
         Path(path).chmod(0o666)  # a container's user may not be the worker's; the folder is private
         threading.Thread(target=_listen, args=(listener, core), name="tidegate-knobs", daemon=True).start()

@@ -39,9 +39,9 @@ def arm(stack: Stack) -> None:
 
 def _boot(stack: Stack, init_device: Callable[..., None], wrapper: Any) -> None:
     worker = wrapper.worker
-    # Its own number counts through the stages of one replica.
+    # Its own number counts through the stages of one data-parallel group.
     rank = Rank(
-        stack, rank_number(stack.settings.grid, builds.replica(worker.vllm_config), 0, worker.rank), logits.set_budget
+        stack, rank_number(stack.settings.grid, builds.dp_rank(worker.vllm_config), 0, worker.rank), logits.set_budget
     )
     sizing = KvSizing(rank, worker)
 

@@ -7,7 +7,7 @@ from tidegate.adapters.resizing.backing import Backing, Segment
 
 
 def take_over(worker: Any) -> Backing:
-    """Its addresses stay, and so do the layers' views of all blocks that were reserved."""
+    """Take over vLLM's extensible cache. Its addresses stay, and so do the layers' views of all reserved blocks."""
     cache = worker.model_runner.extensible_kv_cache
     cache.release_physical()  # this lifts its cap on the allocator too, which is made for one size
     cache.commit = cache.committed_views = cache.free = lambda *args, **kwargs: None
@@ -17,7 +17,7 @@ def take_over(worker: Any) -> Backing:
 
 
 def finish(extend: Callable[..., None], worker: Any, blocks: int) -> None:
-    """The rest of what vLLM does at its final size."""
+    """Do the rest of what vLLM does at its final size."""
     runner = worker.model_runner
     cache = runner.extensible_kv_cache
     cache.num_committed_blocks = blocks

@@ -64,14 +64,17 @@ class ProbeCache:
 
     def _run(self, shape: ProbeShape) -> None:
         """Requests that are to decode get their prompts in a step before. Each prompt looks like a cache hit."""
-        prefixes = [shape.prefix_tokens * (not shape.chunk_tokens and not n) for n in range(shape.decodes)]
+        prefixes = [0] * shape.decodes
+        if prefixes and not shape.chunk_tokens:
+            prefixes[0] = shape.prefix_tokens
         decoding = [self._request(f"d{n}", prefix, self._drafts + 2, shape) for n, prefix in enumerate(prefixes)]
         prompts = prompts_of(shape, self._runner.max_model_len)
-        over = shape.chunk_tokens + len(prompts) * self._draft_slots - self._step_tokens
-        prefilling = [
-            self._request(f"p{n}", prefix, max(1, new - max(0, over) * (not n)), shape)
-            for n, (prefix, new) in enumerate(prompts)
-        ]
+        excess_tokens = max(0, shape.chunk_tokens + len(prompts) * self._draft_slots - self._step_tokens)
+        prefilling = []
+        for index, (prefix_tokens, new_tokens) in enumerate(prompts):
+            if index == 0:
+                new_tokens -= excess_tokens
+            prefilling.append(self._request(f"p{index}", prefix_tokens, max(1, new_tokens), shape))
         try:
             if decoding:
                 self._execute(self._step(decoding, ()))
@@ -94,7 +97,8 @@ class ProbeCache:
         running = step.scheduled_cached_reqs
         running.req_ids = [request.req_id for request in decoding]
         running.num_computed_tokens = [len(request.prompt_token_ids) for request in decoding]
-        running.num_output_tokens, running.new_block_ids = [1] * len(decoding), [None] * len(decoding)
+        running.num_output_tokens = [1] * len(decoding)
+        running.new_block_ids = [None] * len(decoding)
         step.num_scheduled_tokens = dict.fromkeys(running.req_ids, 1 + self._drafts) | {
             request.req_id: len(request.prompt_token_ids) - request.num_computed_tokens for request in new
         }
@@ -107,7 +111,8 @@ class ProbeCache:
     def _request(self, name: str, prefix_tokens: int, new_tokens: int, shape: ProbeShape) -> Any:
         length = prefix_tokens + new_tokens
         tokens = _round(range(min(self._config.model_config.get_vocab_size(), 1000)), length)
-        held_tokens = min(self._runner.max_model_len, length + (1 + self._drafts) * bool(shape.decodes))
+        output_tokens = 1 + self._drafts if shape.decodes else 0
+        total_tokens = min(self._runner.max_model_len, length + output_tokens)
         groups = zip(self._rings, self._plan.groups, strict=True)
         return targets.NEW_REQUEST.load()(
             req_id=f"tidegate-probe-{name}",
@@ -116,14 +121,16 @@ class ProbeCache:
             mm_features=[],
             sampling_params=None if self._pools else self._sampling(shape),
             pooling_params=self._pooling() if self._pools else None,
-            block_ids=tuple(_round(ring, self._count(held_tokens, group)) for ring, group in groups),
+            block_ids=tuple(_round(ring, self._count(total_tokens, group)) for ring, group in groups),
             num_computed_tokens=prefix_tokens,
             lora_request=None,
         )
 
     def _sampling(self, shape: ProbeShape) -> Any:
         most = self._config.model_config.max_logprobs
-        logprobs = min(_LOGPROBS, most) if most > 0 else _LOGPROBS if most else None
+        logprobs = None
+        if most:
+            logprobs = min(_LOGPROBS, most) if most > 0 else _LOGPROBS
         wide = {**_SAMPLING, "logprobs": logprobs} if shape.requests + shape.decodes > 1 else {"temperature": 0.7}
         return targets.SAMPLING_PARAMS.load()(
             max_tokens=2 * (1 + self._drafts), prompt_logprobs=logprobs if shape.logprobs else None, **wide
@@ -136,7 +143,7 @@ class ProbeCache:
         return pooling
 
     def _count(self, tokens: int, group: Any) -> int:
-        """The length of a request's block table in that group."""
+        """Return the length of a request's block table in that group."""
         if self._old_runner:
             return int(group.kv_cache_spec.max_num_blocks_per_req(self._config, tokens))
         return int(targets.BLOCK_COUNTER.load()(self._runner)(tokens, group))

@@ -16,8 +16,9 @@ def allocate(
 ) -> None:
     """An extensible cache only reserves addresses now, and is taken over after its warm-up."""
     most = plan.cache_config(max(agreed.num_blocks, plan.blocks_for(most_tokens)))
-    segments, extensible = segments_of(most), is_extensible(worker)
-    on_device = not any(getattr(own, "host_resident", False) for own in most.kv_cache_tensors)
+    segments = segments_of(most)
+    extensible = is_extensible(worker)
+    on_device = not any(getattr(tensor, "host_resident", False) for tensor in most.kv_cache_tensors)
     rank.why_fixed = _unfit(worker.vllm_config, on_device and bool(segments or extensible)) or why_no_reserve(
         rank.settings.device
     )
@@ -30,7 +31,8 @@ def allocate(
         cache = worker.model_runner.extensible_kv_cache
         cache.warmup_committable_blocks = min(cache.warmup_committable_blocks, agreed.num_blocks)
         return
-    backing, size_bytes = Backing(most.num_blocks, rank.settings.device), most.kv_cache_tensors[0].size
+    backing = Backing(most.num_blocks, rank.settings.device)
+    size_bytes = most.kv_cache_tensors[0].size
     with backing.in_place_of_zeros(lambda tensor: segments if tensor.nbytes == size_bytes else ()):
         original(worker, reserved)
     if not backing.block_bytes:
@@ -61,21 +63,24 @@ def _unfit(config: Any, by_block: bool) -> str:
 
 def segments_of(config: Any) -> list[Segment]:
     """All layers share one tensor. Either each has its own part of it, or every part has one size for a block."""
-    tensors, blocks = config.kv_cache_tensors, config.num_blocks
-    if len({own.size for own in tensors}) != 1 or any(getattr(own, "host_resident", False) for own in tensors):
+    tensors = config.kv_cache_tensors
+    blocks = config.num_blocks
+    if len({tensor.size for tensor in tensors}) != 1 or any(
+        getattr(tensor, "host_resident", False) for tensor in tensors
+    ):
         return []
     size_bytes = tensors[0].size
     layers = sorted(
         {
-            Segment(own.offset + n * own.layer_stride, own.block_stride)
-            for own in tensors
-            for n in range(len(own.layers))
+            Segment(tensor.offset + index * tensor.layer_stride, tensor.block_stride)
+            for tensor in tensors
+            for index in range(len(tensor.layers))
         }
     )
-    edges = list(itertools.accumulate((blocks * own.block_bytes for own in layers), initial=0))
-    if edges == [*(own.offset_bytes for own in layers), size_bytes]:
+    edges = list(itertools.accumulate((blocks * layer.block_bytes for layer in layers), initial=0))
+    if edges == [*(layer.offset_bytes for layer in layers), size_bytes]:
         return layers
-    block_bytes, *others = {own.block_stride for own in tensors}
+    block_bytes, *others = {tensor.block_stride for tensor in tensors}
     if others or size_bytes % (blocks * block_bytes):
         return []
     return [Segment(offset, block_bytes) for offset in range(0, size_bytes, blocks * block_bytes)]

@@ -36,12 +36,13 @@ def parse(words: list[str]) -> argparse.Namespace:
     from vllm.entrypoints.cli.serve import ServeSubcommand
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    parser, split = FlexibleArgumentParser(), words.index("serve")
+    parser = FlexibleArgumentParser()
+    split = words.index("serve")
     commands = parser.add_subparsers()
     for command in (PreloadSubcommand(), ServeSubcommand()):
         command.subparser_init(commands)
-    own, served = parser.parse_args(["preload", *words[:split]]), parser.parse_args(words[split:])
-    return argparse.Namespace(**vars(own) | vars(served) | {"model": served.model_tag})
+    preload, served = parser.parse_args(["preload", *words[:split]]), parser.parse_args(words[split:])
+    return argparse.Namespace(**vars(preload) | vars(served) | {"model": served.model_tag})
 
 
 def main() -> None:
@@ -50,7 +51,8 @@ def main() -> None:
 
     cli_env_setup()
     options = parse(sys.argv[1:])
-    (sockets := Path(options.weight_cache_socket_dir)).mkdir()
+    sockets = Path(options.weight_cache_socket_dir)
+    sockets.mkdir()
     sockets.chmod(0o777)  # so that the worker can clear it after a container's user; the folder above is private
     PreloadSubcommand.cmd(options)
 

@@ -12,7 +12,7 @@ from tidegate.adapters import doctor
 from tidegate.adapters.patching.stack import Stack
 from tidegate.adapters.protocol.settings import Settings
 from tidegate.adapters.sglang import targets
-from tidegate.adapters.sglang.indexer import pinned
+from tidegate.adapters.sglang.indexer import digests
 from tidegate.adapters.sglang.indexer.adapter import SWITCH_VARIABLE, StreamingIndexer
 from tidegate.adapters.sglang.logits import LogitsBudget
 
@@ -29,14 +29,18 @@ def scoring(sglang_python, tmp_path, monkeypatch):
     """One file of a copy of the indexer's sources, which this process then takes for SGLang."""
     find = "import importlib.util; print(importlib.util.find_spec('sglang').origin)"
     site = Path(subprocess.check_output([sglang_python, "-c", find], text=True).strip()).parents[1]
-    for name in {"sglang.__init__", "sglang.kernels.arch.__init__", *(target.module for target in pinned.NEED.targets)}:
+    for name in {
+        "sglang.__init__",
+        "sglang.kernels.arch.__init__",
+        *(target.module for target in digests.NEED.targets),
+    }:
         file = Path(*name.split(".")).with_suffix(".py")
         (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(site / file, tmp_path / file)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     monkeypatch.setenv("TIDEGATE_LAUNCHER_PID", "1")
-    return Path(tmp_path, *pinned.FULL.module.split(".")).with_suffix(".py")
+    return Path(tmp_path, *digests.FULL.module.split(".")).with_suffix(".py")
 
 
 def edit(path, old, new):
@@ -48,7 +52,7 @@ def edit(path, old, new):
 def reported(indexer, wanted=True):
     """The adapters that a rank with only this one would name to the controller."""
     stack = Stack(Settings("sglang", "cuda", "", (), None, 0))
-    return {applied.name for applied in stack.complete(indexer.admit((pinned.NEED,), wanted))[0]}
+    return {applied.name for applied in stack.complete(indexer.admit((digests.NEED,), wanted))[0]}
 
 
 def doctors_problems():
@@ -68,12 +72,12 @@ def test_an_engine_that_has_drifted_keeps_its_own_path(scoring, capsys):
     indexer = StreamingIndexer(budget := LogitsBudget())
     budget.set(1 << 20)
     assert reported(indexer) == set()
-    assert indexer.hooks()[pinned.FULL](lambda *args, **kwargs: (args, kwargs), 1, new=2) == ((1,), {"new": 2})
+    assert indexer.hooks()[digests.FULL](lambda *args, **kwargs: (args, kwargs), 1, new=2) == ((1,), {"new": 2})
     (problem,) = doctors_problems()
-    assert problem.startswith(f"{pinned.FULL} has changed") and f"is not applied: {problem}" in capsys.readouterr().err
+    assert problem.startswith(f"{digests.FULL} has changed") and f"is not applied: {problem}" in capsys.readouterr().err
 
 
 def test_it_can_be_switched_off(scoring, monkeypatch):
     assert reported(StreamingIndexer(LogitsBudget()), wanted=False) == set()
     monkeypatch.setenv(SWITCH_VARIABLE, "0")
-    assert set(targets.NEEDS) - set(StreamingIndexer(LogitsBudget()).admit(targets.NEEDS, True)) == {pinned.NEED}
+    assert set(targets.NEEDS) - set(StreamingIndexer(LogitsBudget()).admit(targets.NEEDS, True)) == {digests.NEED}

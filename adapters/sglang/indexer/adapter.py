@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tidegate.adapters.patching.hooks import AdapterError, Hooks, Need
 from tidegate.adapters.patching.sources import Sources
-from tidegate.adapters.sglang.indexer import pinned, tiling
+from tidegate.adapters.sglang.indexer import digests, tiling
 from tidegate.adapters.sglang.logits import LogitsBudget
 
 if TYPE_CHECKING:
@@ -27,9 +27,9 @@ class StreamingIndexer:
 
     def hooks(self) -> Hooks:
         return {
-            pinned.FULL: functools.partial(self._select, "Full"),
-            pinned.PUBLISH: functools.partial(self._select, "Publish"),
-            pinned.CONSUME: functools.partial(self._select, "Consume"),
+            digests.FULL: functools.partial(self._select, "Full"),
+            digests.PUBLISH: functools.partial(self._select, "Publish"),
+            digests.CONSUME: functools.partial(self._select, "Consume"),
         }
 
     def admit(self, needs: tuple[Need, ...], wanted: bool) -> tuple[Need, ...]:
@@ -40,30 +40,32 @@ class StreamingIndexer:
         if wanted and os.environ.get(SWITCH_VARIABLE) != "0":
             sources = Sources.of("sglang")
             try:
-                for target in pinned.NEED.targets:
+                for target in digests.NEED.targets:
                     sources.check(target)
                 self._admitted = True
             except AdapterError as error:
                 print(f"tidegate: the streaming indexer is not applied: {error}", file=sys.stderr, flush=True)
-        return tuple(need for need in needs if self._admitted or need != pinned.NEED)
+        return tuple(need for need in needs if self._admitted or need != digests.NEED)
 
-    def _select(self, kind: str, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _select(self, kind: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not self._admitted or (budget_bytes := self._logits.size_bytes) is None:
-            return own(*args, **kwargs)
+            return original(*args, **kwargs)
         import torch
 
         from tidegate.adapters.sglang.indexer import selections, windows
 
         selection: Selection = getattr(selections, kind)(*args, **kwargs)
-        batch, keys = selection.batch, selection.kv[0]
+        batch = selection.batch
+        keys = selection.kv[0]
         capturing = keys.is_cuda and torch.cuda.is_current_stream_capturing()
         if capturing or not (batch.rows and batch.keys and windows.scores_in_fp32() and selection.can_stream()):
-            return own(*args, **kwargs)
+            return original(*args, **kwargs)
         if kind not in self._checked:  # whatever this call's shape, so that it happens in the boot's first step
-            _require_same(selection, own)
+            _require_same(selection, original)
             self._checked.add(kind)
 
-        gpu, (stock, stream) = windows.local_gpu(batch.heads), selection.costs()
+        gpu = windows.local_gpu(batch.heads)
+        (stock, stream) = selection.costs()
         if self._logits.filling and tiling.stock_rows(batch, gpu, stock, budget_bytes) < batch.rows:
             # From the size at which a batch is cut up, one shape may take the whole budget and its neighbour half.
             torch.empty(budget_bytes + selection.result_bytes(), dtype=torch.uint8, device=keys.device)
@@ -71,17 +73,19 @@ class StreamingIndexer:
         if isinstance(choice, tiling.Tiling):
             return selection.stream(choice)
         with self._logits.lowered(choice.logits_bytes):
-            return own(*args, **kwargs)
+            return original(*args, **kwargs)
 
 
-def _require_same(selection: "Selection", own: Callable[..., Any]) -> None:
+def _require_same(selection: "Selection", original: Callable[..., Any]) -> None:
     from tidegate.adapters.sglang.indexer.check import self_check
 
     way_out = f"To serve without it, set {SWITCH_VARIABLE}=0 in `env`"
     try:
-        problems = self_check(selection, own)
+        problems = self_check(selection, original)
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
-        raise AdapterError(f"the streaming indexer cannot stand in for {own.__name__}: {cause}. {way_out}") from error
+        raise AdapterError(
+            f"the streaming indexer cannot stand in for {original.__name__}: {cause}. {way_out}"
+        ) from error
     if problems:
-        raise AdapterError(f"the streaming indexer differs from {own.__name__}: {'; '.join(problems)}. {way_out}")
+        raise AdapterError(f"the streaming indexer differs from {original.__name__}: {'; '.join(problems)}. {way_out}")

@@ -16,20 +16,24 @@ Results = tuple[torch.Tensor, ...]  # the positions, and then the blocks if it p
 
 
 def self_check(like: Selection, stock: Callable[..., Any]) -> list[str]:
-    """A ragged batch with the parameters of `like`, cut so that it takes several bands, windows and merges."""
-    k = like.out.shape[1] if isinstance(like, Full) else like.topk if isinstance(like, Publish | Consume) else 0
+    """Compare both paths on a ragged batch with the parameters of `like`, cut into several bands and windows."""
+    k = 0
+    if isinstance(like, Full):
+        k = like.out.shape[1]
+    elif isinstance(like, Publish | Consume):
+        k = like.topk
     candidates = like.topk_blocks * like.block_size if isinstance(like, Publish) else 0
     columns = round_up(max(2 * k, candidates + 1), COLUMN_STEP)
     requests = [(3, k // 2), (2, 0), (0, 5), (11, 2 * columns + 3), (1, k + 9)]
     sample = with_operands(like, *operands(requests, like.batch.heads, 1, 0, like.kv[0].device))
-    expected = results(sample, lambda own: stock(**vars(own)))
-    return differences(sample, expected, results(sample, lambda own: own.stream(Tiling(8, columns, 2))))
+    expected = results(sample, lambda selection: stock(**vars(selection)))
+    return differences(sample, expected, results(sample, lambda selection: selection.stream(Tiling(8, columns, 2))))
 
 
 def operands(
     requests: list[tuple[int, int]], heads: int, ratio: int, seed: int, device: torch.device
 ) -> tuple[Any, Vectors]:
-    """For the last rows of requests, each given as its rows and its tokens. Torch's global generator is left alone."""
+    """Make operands for the last rows of requests, each given as rows and tokens. Torch's generator is left alone."""
     on_device = {"device": device, "generator": torch.Generator(device).manual_seed(seed)}
 
     def vectors(*shape: int) -> Vectors:
@@ -75,33 +79,37 @@ def results(selection: Selection, run: Callable[[Selection], Any]) -> Results:
     return returned if isinstance(returned, tuple) else (returned,)
 
 
-def differences(selection: Selection, expected: Results, found: Results) -> list[str]:
-    """Where the two differ in more than which of several equal scores they took."""
-    if (shapes := [(r.shape, r.dtype) for r in found]) != [(r.shape, r.dtype) for r in expected]:
+def differences(selection: Selection, expected: Results, actual: Results) -> list[str]:
+    """Say where the two differ in more than which of several equal scores they took."""
+    shapes = [(result.shape, result.dtype) for result in actual]
+    if shapes != [(result.shape, result.dtype) for result in expected]:
         return [f"the results have the wrong shape or type: {shapes}"]
     problems: dict[str, list[int]] = {}
     for rows, logits in scoring.score_tiles(selection.data, selection.kv):
-        for problem, wrong in _compare(selection, rows, logits, [r[rows] for r in expected], [r[rows] for r in found]):
+        expected_rows = [result[rows] for result in expected]
+        actual_rows = [result[rows] for result in actual]
+        for problem, wrong in _compare(selection, rows, logits, expected_rows, actual_rows):
             problems.setdefault(problem, []).extend((wrong.nonzero().flatten() + rows.start).tolist())
         del logits
     return [f"{problem} in {len(rows)} rows, from row {rows[0]} on" for problem, rows in problems.items() if rows]
 
 
 def _compare(
-    selection: Selection, rows: slice, logits: torch.Tensor, expected: list[torch.Tensor], found: list[torch.Tensor]
+    selection: Selection, rows: slice, logits: torch.Tensor, expected: list[torch.Tensor], actual: list[torch.Tensor]
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """Each kind of fault, with a mask of the rows that have it."""
+    """Yield each kind of fault, with a mask of the rows that have it."""
     lens = selection.data.compress_lens[rows, None]
     start = 0 if isinstance(selection, Full) else selection.data.request_starts[rows, None]
-    theirs, ours = (torch.where(picks[0] < 0, picks[0], picks[0] - start) for picks in (expected, found))
+    theirs, ours = (torch.where(picks[0] < 0, picks[0], picks[0] - start) for picks in (expected, actual))
     yield "other positions", _other_scores(logits, lens, theirs, ours)
-    yield "other padding", (expected[0].clamp_max(0) != found[0].clamp_max(0)).any(1)
+    yield "other padding", (expected[0].clamp_max(0) != actual[0].clamp_max(0)).any(1)
     yield "another order", ((theirs != ours) & (lens <= ours.shape[1])).any(1)
     if isinstance(selection, Publish):
         counts = -(-lens // selection.block_size)
         maxima = logits.unflatten(1, (-1, selection.block_size)).amax(2)
         maxima.scatter_(1, (counts - 1).clamp_min(0).long(), torch.inf)
-        theirs, ours = expected[1], found[1]
+        theirs = expected[1]
+        ours = actual[1]
         yield "other blocks", _other_scores(maxima, counts, theirs, ours)
         if selection.blocks_ascend:
             wrong = ((theirs < 0) != (ours < 0)).any(1) | ((ours.diff() <= 0) & (ours[:, 1:] >= 0)).any(1)
@@ -111,9 +119,9 @@ def _compare(
 
 
 def _other_scores(scores: torch.Tensor, lens: torch.Tensor, theirs: torch.Tensor, ours: torch.Tensor) -> torch.Tensor:
-    expected, found = (_scores_at(scores, lens, picks).sort(1).values for picks in (theirs, ours))
+    expected, actual = (_scores_at(scores, lens, picks).sort(1).values for picks in (theirs, ours))
     ordered = ours.sort(1).values
-    return (expected != found).any(1) | ((ordered.diff() == 0) & (ordered[:, 1:] >= 0)).any(1)
+    return (expected != actual).any(1) | ((ordered.diff() == 0) & (ordered[:, 1:] >= 0)).any(1)
 
 
 def _scores_at(scores: torch.Tensor, lens: torch.Tensor, picks: torch.Tensor) -> torch.Tensor:

@@ -22,7 +22,7 @@ def _programs(entries: int, each: int = ENTRIES_PER_PROGRAM) -> int:
 
 
 def widen(payload: torch.Tensor, exponents: torch.Tensor) -> Vectors:
-    """What SGLang's `widen_fp4_to_fp8` returns, in one pass and without temporaries."""
+    """Compute what SGLang's `widen_fp4_to_fp8` returns, in one pass and without temporaries."""
     pairs = torch.empty(payload.shape, dtype=torch.int16, device=payload.device)
     scales = torch.empty(exponents.shape, dtype=torch.float32, device=payload.device)
     count = exponents.numel()
@@ -80,7 +80,9 @@ def append(
     scores: torch.Tensor, lens: torch.Tensor, picks: torch.Tensor, first: int, pile: Vectors, counts: torch.Tensor
 ) -> torch.Tensor:
     """Add each row's picks, as score and as `first` + column, behind its `counts` entries. Returns the new counts."""
-    (rows, k), (values, ids), grown = picks.shape, pile, torch.empty_like(counts)
+    (rows, k) = picks.shape
+    (values, ids) = pile
+    grown = torch.empty_like(counts)
     _append[rows, _programs(k)](
         scores, lens, picks, values, ids, counts, grown, scores.stride(0), ids.stride(0), k, first, ENTRIES_PER_PROGRAM
     )
@@ -104,7 +106,8 @@ def _append(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     entry = tl.program_id(1) * ENTRIES + tl.arange(0, ENTRIES)
-    count, picked = tl.load(counts + row), tl.minimum(tl.load(lens + row), k)
+    count = tl.load(counts + row)
+    picked = tl.minimum(tl.load(lens + row), k)
     new = entry < picked
     column = tl.load(picks + row * k + entry, new, -1)
     value = tl.load(scores + row * score_stride + column, column >= 0, float("-inf"))
@@ -115,8 +118,9 @@ def _append(
 
 
 def take(pile: Vectors, picks: torch.Tensor) -> Vectors:
-    """The scores and ids of those entries; -inf and -1 where a pick is -1."""
-    (rows, k), (values, ids) = picks.shape, pile
+    """Return the scores and ids of those entries, with -inf and -1 where a pick is -1."""
+    (rows, k) = picks.shape
+    (values, ids) = pile
     taken = torch.empty_like(picks, dtype=torch.float32), torch.empty_like(picks)
     _take[rows, _programs(k)](values, ids, picks, *taken, ids.stride(0), k, ENTRIES_PER_PROGRAM)
     return taken
@@ -142,11 +146,12 @@ def _take(
 
 
 def block_maxima(logits: torch.Tensor, left: torch.Tensor, block_size: int) -> torch.Tensor:
-    """Each block's best logit; +inf for a row's newest block, and nothing past it.
+    """Return each block's best logit, with +inf for a row's newest block, and nothing past it.
 
     `left` counts a row's positions from this window's first on, so its newest block may lie in another window.
     """
-    rows, blocks = logits.shape[0], logits.shape[1] // block_size
+    rows = logits.shape[0]
+    blocks = logits.shape[1] // block_size
     maxima = logits.new_empty((rows, blocks))
     _block_maxima[rows, _programs(blocks)](
         logits, left, maxima, logits.stride(0), blocks, block_size, ENTRIES_PER_PROGRAM

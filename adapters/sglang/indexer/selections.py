@@ -38,7 +38,7 @@ class Selection(abc.ABC):
 
     @abc.abstractmethod
     def result_bytes(self) -> int:
-        """What it allocates to return. That is no scratch, and the same on both paths."""
+        """Return the size of the result. That is no scratch, and the same on both paths."""
 
     @abc.abstractmethod
     def stream(self, tiling: Tiling) -> Any:
@@ -99,7 +99,8 @@ class Publish(Selection):
         return _can_merge(self.selector) and 0 < self.topk_blocks <= MOST_PICKS and self.block_size in BLOCK_SIZES
 
     def costs(self) -> tuple[StockCost, StreamCost]:
-        kept, maximum_bytes = self.kept_blocks, 4 / self.block_size
+        kept = self.kept_blocks
+        maximum_bytes = 4 / self.block_size
         if self.blocks_ascend:
             stock = StockCost(4 + maximum_bytes, closing_row_bytes=16 * kept)
         else:  # it pads a copy of the logits, and holds the maxima twice
@@ -118,7 +119,8 @@ class Publish(Selection):
         return selected, blocks
 
     def _stream_band(self, band: Band, tiling: Tiling) -> Vectors:
-        size, rows = self.block_size, band.rows.stop - band.rows.start
+        size = self.block_size
+        rows = band.rows.stop - band.rows.start
         positions, blocks = (
             Shortlist(self.selector, rows, k, tiling.slots, self.kv[0].device) for k in (self.topk, self.kept_blocks)
         )
@@ -151,7 +153,8 @@ class Consume(Selection):
 
     def costs(self) -> tuple[StockCost, StreamCost]:
         kept = self.blocks.shape[1]
-        candidates, closing_bytes = kept * self.block_size, 8 * kept + 64 * self.topk
+        candidates = kept * self.block_size
+        closing_bytes = 8 * kept + 64 * self.topk
         stock = StockCost(4, 6 * candidates + 32 * kept + closing_bytes)
         return stock, StreamCost(4, 4 * candidates, 0, closing_bytes // 4)
 
@@ -165,8 +168,9 @@ class Consume(Selection):
         return selected
 
     def _stream_band(self, band: Band, tiling: Tiling) -> torch.Tensor:
-        """The candidates are few enough to keep them all, so there is nothing to merge."""
-        blocks, size = self.blocks[band.rows], self.block_size
+        """Score one band. The candidates are few enough to keep them all, so there is nothing to merge."""
+        blocks = self.blocks[band.rows]
+        size = self.block_size
         scores = blocks.new_full((blocks.shape[0], blocks.shape[1] * size), -torch.inf, dtype=torch.float32)
 
         def visit(window: Window) -> None:

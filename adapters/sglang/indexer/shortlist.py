@@ -16,7 +16,9 @@ class Shortlist:
     """A row's best k lie among the best k of its windows. Those pile up, and the same top-k kernel merges the pile."""
 
     def __init__(self, selector: Any, rows: int, k: int, slots: int, device: torch.device) -> None:
-        self._selector, self._k, self._slots = selector, k, slots
+        self._selector = selector
+        self._k = k
+        self._slots = slots
         ids = torch.empty((rows, round_up(slots * k, 4)), dtype=torch.int32, device=device)  # rows on 16 bytes
         self._pile = torch.empty_like(ids, dtype=torch.float32), ids
         self._picks = ids.new_empty((rows, k))
@@ -24,7 +26,7 @@ class Shortlist:
         self._used_slots = 0
 
     def add(self, scores: torch.Tensor, lens: torch.Tensor, first: int) -> None:
-        """A row's first `lens` scores, whose ids count from `first`."""
+        """Add each row's first `lens` scores, whose ids count from `first`."""
         if self._used_slots == self._slots:
             for piled, best in zip(self._pile, self.best(), strict=True):
                 piled[:, : self._k] = best
@@ -36,6 +38,7 @@ class Shortlist:
     def best(self) -> Vectors:
         """Scores and ids, with -inf and -1 at the end of a row that has fewer than k. Such a row is in order."""
         # The top-k kernel reads its lengths before it waits for the kernel ahead of it, which must not write them.
-        counts, self._counts = self._counts, self._counts.clamp_max(self._k)
+        counts = self._counts
+        self._counts = self._counts.clamp_max(self._k)
         self._selector.ragged(self._pile[0], counts, out=self._picks, offsets=self._zeros)
         return kernels.take(self._pile, self._picks)

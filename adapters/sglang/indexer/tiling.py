@@ -88,14 +88,15 @@ class Band:
 
 def choose(batch: Batch, gpu: Gpu, stock: StockCost, stream: StreamCost, budget_bytes: int) -> Tiling | StockTiles:
     """SGLang's own path, unless it needs more waves to stay within the budget, or cannot stay within it."""
-    rows, tiling = stock_rows(batch, gpu, stock, budget_bytes), fit(batch, gpu, stream, budget_bytes)
+    rows = stock_rows(batch, gpu, stock, budget_bytes)
+    tiling = fit(batch, gpu, stream, budget_bytes)
     if rows and (tiling is None or _waves(batch, gpu, rows) <= _waves(batch, gpu, tiling.rows)):
         return StockTiles(rows * batch.width * 4)
     return tiling or StockTiles(budget_bytes)
 
 
 def stock_rows(batch: Batch, gpu: Gpu, cost: StockCost, budget_bytes: int) -> int:
-    """The most rows of a tile with which all of SGLang's scratch fits. It widens every key before the first tile."""
+    """Return the most rows of a tile with which all of SGLang's scratch fits. It widens every key before any tile."""
     if max(batch.keys * WIDENING_BYTES * gpu.widens, batch.rows * cost.closing_row_bytes) > budget_bytes:
         return 0
     query_bytes = batch.heads * (WIDENING_BYTES + WIDE_BYTES) * gpu.widens
@@ -105,7 +106,7 @@ def stock_rows(batch: Batch, gpu: Gpu, cost: StockCost, budget_bytes: int) -> in
 
 
 def fit(batch: Batch, gpu: Gpu, cost: StreamCost, budget_bytes: int) -> Tiling | None:
-    """A wave of rows by as many columns as the budget allows. Only a very small budget costs rows."""
+    """Choose a wave of rows by as many columns as the budget allows. Only a very small budget costs rows."""
     rows = min(gpu.wave_rows, round_up(batch.rows, gpu.rows_per_sm))
     while rows:
         slots = SLOTS if rows * SLOTS * cost.slot_bytes <= budget_bytes // 4 else 2
@@ -135,7 +136,8 @@ def bands(batch: Batch, tiling: Tiling) -> Iterator[Band]:
             if band:
                 yield band
             band = Band(slice(start, stop), slice(key, key + keys))
-        row, key = row + rows, key + keys
+        row = row + rows
+        key = key + keys
     if band:
         yield band
 

@@ -37,15 +37,18 @@ def scores_in_fp32() -> bool:
 
 def scan(data: Any, kv: Vectors, band: Band, columns: int, visit: Callable[[Window], None]) -> None:
     """`visit` must keep no window, so that each takes the memory of the one before."""
-    q, weights = (data.q_fp4[band.rows], data.q_sf[band.rows]), data.weights[band.rows]
+    q = (data.q_fp4[band.rows], data.q_sf[band.rows])
+    weights = data.weights[band.rows]
     if index_logits.flat_index_logits_widen_to_fp8():
         values, scales = kernels.widen(*q)
         score = functools.partial(_score_fp8, values, weights * scales)
     else:
         score = functools.partial(_score_fp4, q, weights)
-    starts, visible = data.request_starts[band.rows] - band.keys.start, data.compress_lens[band.rows]
+    starts = data.request_starts[band.rows] - band.keys.start
+    visible = data.compress_lens[band.rows]
     for start in range(band.keys.start, band.keys.stop, columns):
-        first, count = start - band.keys.start, min(columns, band.keys.stop - start)
+        first = start - band.keys.start
+        count = min(columns, band.keys.stop - start)
         left = visible - first
         lens = left.clamp(0, count)
         keys = kv[0][start : start + count], kv[1][start : start + count]

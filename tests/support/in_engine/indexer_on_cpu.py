@@ -141,7 +141,7 @@ def mismatch_stops_the_boot():
     indexer.admit((), True)
     rig.LOGITS.set(BUDGET_BYTES)
     try:
-        indexer.hooks()[rig.pinned.FULL](patched, **vars(make("full", [(1, 1)])))
+        indexer.hooks()[rig.digests.FULL](patched, **vars(make("full", [(1, 1)])))
     except AdapterError as error:
         assert "differs from patched: other positions" in str(error) and "TIDEGATE_STREAMING_INDEXER=0" in str(error)
         return []

@@ -12,7 +12,7 @@ import torch
 from tidegate.adapters.patching.stack import Stack
 from tidegate.adapters.protocol.settings import Settings
 from tidegate.adapters.sglang import targets
-from tidegate.adapters.sglang.indexer import pinned
+from tidegate.adapters.sglang.indexer import digests
 from tidegate.adapters.sglang.indexer.adapter import StreamingIndexer
 from tidegate.adapters.sglang.logits import LogitsBudget
 
@@ -20,7 +20,7 @@ DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device(
 LOGITS = LogitsBudget()
 INDEXER = StreamingIndexer(LOGITS)
 Stack(Settings("sglang", DEVICE.type, "", (), None, 0)).watch({}, {**LOGITS.hooks(), **INDEXER.hooks()})
-assert pinned.NEED in INDEXER.admit(targets.NEEDS, True)
+assert digests.NEED in INDEXER.admit(targets.NEEDS, True)
 
 check, selections, tiling, windows = (
     importlib.import_module(f"tidegate.adapters.sglang.indexer.{name}")
@@ -30,8 +30,8 @@ engine = importlib.import_module("sglang.srt.layers.attention.dsv4.v41_indexer")
 SELECTOR = engine.TopKSelector(engine.selector.DSATopKBackend.SGL_KERNEL, DEVICE)
 FUNCTIONS = {
     selections.Full: engine.full_topk.dense_prefill_topk,  # the name that its caller has bound
-    selections.Publish: pinned.PUBLISH.load(),
-    selections.Consume: pinned.CONSUME.load(),
+    selections.Publish: digests.PUBLISH.load(),
+    selections.Consume: digests.CONSUME.load(),
 }
 
 
