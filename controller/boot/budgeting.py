@@ -228,13 +228,17 @@ class Budgeting:
         )
 
     def _after_warm_up(self, sizing: Sizing, profiling: Profiling) -> None:
-        """Store the profile at once, unless it would replace one that a rollback of this config may need."""
+        """Store what the next boot must allow for. Until this one serves, it lowers nothing that a rollback needs."""
         if self._stored and profiling.stored is None:  # a rehearsal has too little memory for a whole new one
             self._forget_stored_profile()
             return
-        self._to_store = self._measured_profile(sizing)
-        if self._stored or self._earlier.profiles.get(self._fingerprint) is None:
-            self.store_profile()
+        profiles, measured = self._earlier.profiles, self._measured_profile(sizing)
+        self._to_store = measured
+        if measured and self._stored:
+            figures = (figure for figure in (measured.late_bytes, self._stored.late_bytes) if figure is not None)
+            profiles.keep(self._fingerprint, dataclasses.replace(measured, late_bytes=max(figures, default=None)))
+        elif measured and profiles.get(self._fingerprint) is None:
+            profiles.keep(self._fingerprint, measured)
 
     def _measured_profile(self, sizing: Sizing) -> KeptProfile | None:
         """Return what is to be stored. Real steps stay in it even if this boot could not afford them."""

@@ -17,7 +17,11 @@ def next_check(
         return probe_plan.first_shape(reach, bounds)
     if history[0].error:
         return None
-    for shape in _shapes_to_check(profile, reach, free_bytes, bounds):
+    sizes = _sizes_that_fit(profile, reach, free_bytes, bounds)
+    shapes = _shapes_to_check(profile, sizes, reach, free_bytes)
+    if bounds.on_gpu and _has_compiled(profile, history):  # or a prompt would wait for the other sizes' kernels
+        shapes += [ProbeShape(size, 0) for size in sizes[1:]]
+    for shape in shapes:
         runs = _runs_of(shape, history)
         if not runs or (len(runs) == 1 and _took_clearly_more(profile, runs[0])):
             return shape
@@ -50,17 +54,25 @@ def overruns(profile: Profile, history: Sequence[Measurement]) -> list[Measureme
     ]
 
 
-def _shapes_to_check(profile: Profile, reach: Reach, free_bytes: int, bounds: Bounds) -> list[ProbeShape]:
+def _sizes_that_fit(profile: Profile, reach: Reach, free_bytes: int, bounds: Bounds) -> list[int]:
+    table = profile.plain
+    most_tokens = min(bounds.max_chunk_tokens, reach.context_tokens - 1)
+    return [size for size in table.listed_sizes if size <= most_tokens and table.rows[size].at(0) <= free_bytes]
+
+
+def _has_compiled(profile: Profile, history: Sequence[Measurement]) -> bool:
+    """Tell whether a step has taken far longer than the profile says, as after the kernels' cache was lost."""
+    return any(probe_plan.was_slow(step, profile.probed.measured) for step in history[1:])
+
+
+def _shapes_to_check(profile: Profile, sizes: Sequence[int], reach: Reach, free_bytes: int) -> list[ProbeShape]:
     """Choose the largest chunk on no prefix, and the smallest on the longest prefix. Both are quick.
 
     The second shows an attention backend that has changed, as a variable in the operator's shell can make it.
     """
-    table = profile.plain
-    most_tokens = min(bounds.max_chunk_tokens, reach.context_tokens - 1)
-    sizes = [size for size in table.listed_sizes if size <= most_tokens and table.rows[size].at(0) <= free_bytes]
     if not sizes:
         return []
-    row = table.rows[sizes[0]]
+    row = profile.plain.rows[sizes[0]]
     prefixes = [prefix for prefix in row.places if prefix + sizes[0] < reach.context_tokens]
     longest_tokens = max(prefix for prefix in prefixes if row.at(prefix) <= free_bytes)
     if not longest_tokens:

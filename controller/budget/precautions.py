@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from tidegate.adapters.domain.steps import Measurement
 from tidegate.adapters.memory.table import CLEAR_DIFFERENCE
 from tidegate.controller.budget.chunks import SMALLEST_CHUNK_TOKENS
-from tidegate.controller.budget.ledger import MARGIN_SHARE
+from tidegate.controller.budget.ledger import usual_margin_bytes
 from tidegate.controller.budget.probe_plan import STRIDE
 from tidegate.controller.config.units import show_bytes
 from tidegate.controller.errors import Refusal, TidegateError
@@ -22,6 +22,10 @@ class Precautions:
     added_margin_bytes: int = 0
     free_then_bytes: int = 0  # beside the weights, when the first three were taken
     is_untried: bool = False  # no boot has served with them yet
+
+    @property
+    def lowers_sizes(self) -> bool:
+        return bool(self.max_chunk_tokens or self.max_requests or self.too_large)
 
     def margin_only(self) -> "Precautions":
         return Precautions(added_margin_bytes=self.added_margin_bytes)
@@ -58,19 +62,19 @@ class Progress:
     denied_bytes: int = 0  # of the allocation that failed, if the error says so
 
 
-def with_doubled_margin(before: Precautions, usual_bytes: int, denied_bytes: int = 0) -> Precautions:
+def with_doubled_margin(before: Precautions, memory_bytes: int, denied_bytes: int = 0) -> Precautions:
     """Raise the margin after a death in service, but only until it makes a clear difference to the rank's memory.
 
     An engine that still dies then is not short of margin, and more would only take its cache and its context away.
     """
-    memory_bytes = usual_bytes / MARGIN_SHARE
     most_bytes = max(round(memory_bytes * CLEAR_DIFFERENCE), denied_bytes, before.added_margin_bytes)
-    return _with_more_margin(before, usual_bytes, denied_bytes, most_bytes)
+    return _with_more_margin(before, usual_margin_bytes(memory_bytes), denied_bytes, most_bytes)
 
 
-def after_quiet_service(before: Precautions, usual_bytes: int) -> Precautions:
+def after_quiet_service(before: Precautions, memory_bytes: int) -> Precautions:
     """Halve the margin, down to the usual one."""
-    return replace(before, added_margin_bytes=max(0, (before.added_margin_bytes - usual_bytes) // 2))
+    added_bytes = (before.added_margin_bytes - usual_margin_bytes(memory_bytes)) // 2
+    return replace(before, added_margin_bytes=max(0, added_bytes))
 
 
 def after_running_out(before: Precautions, at: Progress) -> Precautions | None:

@@ -49,8 +49,13 @@ def to_repeat(history: Sequence[Measurement], compiles: bool) -> ProbeShape | No
     *earlier, last = history
     if last.error or any(step.shape == last.shape for step in earlier):
         return None
-    was_slow = compiles and last.seconds > 2 * _seconds(earlier, last.shape)
-    return last.shape if was_slow or not earlier else None
+    if not earlier or (compiles and was_slow(last, earlier)):
+        return last.shape
+    return None
+
+
+def was_slow(step: Measurement, others: Sequence[Measurement]) -> bool:
+    return step.seconds > 2 * _seconds(others, step.shape)
 
 
 class Plan:

@@ -11,9 +11,10 @@ from tidegate.workers.spec import DaemonView, WorkerView
 SHOWN_LINES = 30
 MAX_ERROR_CHARS = 500
 FRESH_S = 10
-_USAGE_ERROR = re.compile(r": error: (.*)")  # argparse's, which comes after all of its usage text
+_UNQUOTED = r"^[^'\"]*?"  # an engine that logs requests shows users' prompts in quotes
+_USAGE_ERROR = re.compile(_UNQUOTED + r": error: (.*)")  # argparse's, which comes after all of its usage text
 _SHARD_ENDED = re.compile(r"Weight cache daemon.* exited.*")
-_EXCEPTION = re.compile(r"(?:^|[\])] )((?:\w+\.)*\w*(?:Error|Exception): .*)")
+_EXCEPTION = re.compile(_UNQUOTED + r"(?:^|[\])] )((?:\w+\.)*\w*(?:Error|Exception): .*)")
 # After the engines' tags and time stamps: a Python exception, or what C++, CUDA and NCCL print as they abort.
 _ERROR_LINE = re.compile(
     r"(?:\s|\([\w =]+\)|\[[^\]'\"]*\]:?|(?:ERROR|CRITICAL) [\d: -]+|\S+ \[\d+\] \S+:\d+ )*"

@@ -9,7 +9,6 @@ from tidegate.adapters.memory.exhaustion import denied_bytes
 from tidegate.adapters.protocol.messages import Knobs
 from tidegate.controller.boot.phases import Boot, Misfit
 from tidegate.controller.boot.settings import BootSettings, Earlier
-from tidegate.controller.budget.ledger import usual_margin_bytes
 from tidegate.controller.budget.precautions import Precautions, Relaunch, after_quiet_service, with_doubled_margin
 from tidegate.controller.cluster.group import Group
 from tidegate.controller.cluster.reservation import Reservation
@@ -275,7 +274,7 @@ class Runner:
 
     def _change_margin(self, changed: Callable[[Precautions, int], Precautions]) -> None:
         if budget := self._board.snapshot.budget:
-            self._keep(changed(self._precautions, usual_margin_bytes(budget.ranks[0].total_bytes)))
+            self._keep(changed(self._precautions, budget.ranks[0].total_bytes))
 
     def _keep(self, precautions: Precautions) -> None:
         self._parts.lessons.keep(self._settings.memory_fingerprint, precautions)

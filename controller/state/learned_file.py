@@ -21,9 +21,11 @@ class LearnedFile(Generic[Record]):
         self.record: Record | None = None
         self._kind, self._path, self._events = kind, path, events
         self._is_unsaved = False
+        self.saved_at = 0.0  # of the file as it was opened
         try:
             if path:
                 self.record = kind.model_validate(json.loads(path.read_bytes()))
+                self.saved_at = path.stat().st_mtime
         except FileNotFoundError:
             pass
         except ValidationError as error:

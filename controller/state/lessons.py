@@ -26,7 +26,10 @@ class StoredPrecautions(Stored):
 
 class StoredLesson(StoredPrecautions):
     is_untried: bool = False
-    margin_set_at: Amount | None = None  # in seconds since 1970
+    # In seconds since 1970.
+    margin_set_at: Amount = 0
+    sizes_set_at: Amount = 0
+    sizes_end_at: Amount = 0
 
 
 class StoredLessons(Stored):
@@ -41,9 +44,11 @@ class StoredLessons(Stored):
 
 
 class Lessons:
-    """An added margin halves for each whole day that has passed when the file is opened.
+    """Nothing here lasts for good, since another process may have been the cause.
 
-    Otherwise it would never end for a deployment that is stopped every night, and so has no quiet day of service.
+    An added margin also halves for each whole day that has passed when the file is opened. Otherwise it would never end
+    for a deployment that is stopped every night. Smaller sizes end after a day. If the next boot needs them again, they
+    last twice as long as they had been in force, so that ever fewer boots fail for trying.
     """
 
     def __init__(
@@ -53,28 +58,43 @@ class Lessons:
         stored = self._file.record or StoredLessons()
         configs = stored.configs
         if stored.version == 1:
-            configs = {stored.precautions_key: StoredLesson.model_validate(stored.precautions.model_dump())}
-        self._configs = {fingerprint: _aged(lesson, clock()) for fingerprint, lesson in configs.items()}
+            configs = {stored.precautions_key: _dated(stored.precautions, self._file.saved_at)}
+        self._configs = {fingerprint: _with_aged_margin(lesson, clock()) for fingerprint, lesson in configs.items()}
 
     def precautions(self, fingerprint: str) -> Precautions:
-        return self._configs.get(fingerprint, StoredLesson()).restore(Precautions)
+        lesson = self._configs.get(fingerprint, StoredLesson())
+        precautions = lesson.restore(Precautions)
+        if precautions.lowers_sizes and self._clock() >= lesson.sizes_end_at:
+            return precautions.margin_only()
+        return precautions
 
     def keep(self, fingerprint: str, precautions: Precautions) -> None:
-        if precautions == self.precautions(fingerprint):
+        now, before = self._clock(), self._configs.get(fingerprint, StoredLesson())
+        in_force = self.precautions(fingerprint)
+        if precautions == in_force == before.restore(Precautions):
             return
-        before = self._configs.pop(fingerprint, StoredLesson())
-        is_same_margin = precautions.added_margin_bytes == before.added_margin_bytes
-        set_at = before.margin_set_at if is_same_margin and before.margin_set_at else self._clock()
-        lesson = StoredLesson.model_validate(precautions).model_copy(update={"margin_set_at": set_at})
-        self._configs = dict([*self._configs.items(), (fingerprint, lesson)][-KEPT_CONFIGS:])
+        lesson = _dated(precautions, now)
+        if precautions.added_margin_bytes == before.added_margin_bytes:
+            lesson = lesson.model_copy(update={"margin_set_at": before.margin_set_at})
+        if in_force.lowers_sizes:
+            lesson = lesson.model_copy(update=before.model_dump(include={"sizes_set_at", "sizes_end_at"}))
+        elif before.restore(Precautions).lowers_sizes:  # they have ended, and no boot has served without them
+            lesson = lesson.model_copy(update={"sizes_end_at": now + 2 * max(QUIET_S, now - before.sizes_set_at)})
+        others = [entry for entry in self._configs.items() if entry[0] != fingerprint]
+        self._configs = dict([*others, (fingerprint, lesson)][-KEPT_CONFIGS:])
         stored = self._file.record or StoredLessons()
         self._file.keep(stored.model_copy(update={"version": 2, "configs": self._configs}))
 
 
-def _aged(lesson: StoredLesson, now: float) -> StoredLesson:
-    if lesson.margin_set_at is None or now < lesson.margin_set_at + QUIET_S:
-        return lesson
+def _dated(precautions: Precautions | StoredPrecautions, set_at: float) -> StoredLesson:
+    times = {"margin_set_at": set_at, "sizes_set_at": set_at, "sizes_end_at": set_at + QUIET_S}
+    return StoredLesson.model_validate(precautions).model_copy(update=times)
+
+
+def _with_aged_margin(lesson: StoredLesson, now: float) -> StoredLesson:
     days = int((now - lesson.margin_set_at) // QUIET_S)
+    if days <= 0:
+        return lesson
     added_bytes = lesson.added_margin_bytes >> days
     if added_bytes < EMPTY_BYTES:
         added_bytes = 0

@@ -45,6 +45,8 @@ class Learning:
         listed = (size for size in (budget.chunk_sizes if budget else halves(chunks.high)) if size < chunks.high)
         sizes = tuple(dict.fromkeys([chunks.high, *(_legal(size, chunks) for size in listed)]))
         expandable = all(confirmed.expandable for confirmed in self._booted.confirmations.values())
+        if self._profile and self._profile.probed.expandable:  # the ranks turn that on only after they have confirmed
+            expandable = True
         schedule = ChunkSchedule(None, 0, sizes, sizes[0], 0, logits_bytes, expandable=expandable)
         if not self._booted.terms.budgets:
             return ranges, self._guarded(schedule)

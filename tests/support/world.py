@@ -194,7 +194,7 @@ class World:
             self.launches.append((config, earlier))
             check_commands()
             if self._has("boot runs out"):
-                raise Relaunch(EngineFailure("no room", True), with_doubled_margin(earlier.precautions, GIB))
+                raise Relaunch(EngineFailure("no room", True), with_doubled_margin(earlier.precautions, 80 * GIB))
             if self._has("misfit") and not earlier.misfits:
                 raise Misfit(EngineFailure("no such attribute"), Lever.KV)
             if self._has("boot fails") or self._has("link is cut"):

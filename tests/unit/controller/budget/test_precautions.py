@@ -11,6 +11,7 @@ from tidegate.controller.budget.precautions import (
     Relaunch,
     after_running_out,
     require_state_blocks,
+    with_doubled_margin,
 )
 from tidegate.controller.errors import Refusal
 from tidegate.workers.engines import ENGINES
@@ -74,3 +75,11 @@ def test_too_few_state_blocks_lower_the_default_of_requests_and_refuse_a_stated_
         require(235, "--enforce-eager")
     spec = launch_spec(max_requests=relaunch.value.precautions.max_requests)
     assert "--max-num-seqs=205" in vllm.arguments(spec)
+
+
+@pytest.mark.parametrize("memory_gib", [3, 80])
+def test_deaths_in_service_add_no_more_than_an_eighth_of_the_memory(memory_gib):
+    precautions = Precautions()
+    for _ in range(20):
+        precautions = with_doubled_margin(precautions, memory_gib * GIB)
+    assert precautions.added_margin_bytes == memory_gib * GIB // 8

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.samples import GIB, KNOBS, launch_spec, reading, write_files
 from tests.support.serve import eventually
+from tidegate.adapters.memory.admission import for_step
 from tidegate.adapters.memory.exhaustion import is_out_of_memory
 from tidegate.adapters.memory.table import Row
 from tidegate.adapters.patching.misfits import points_to_a_fork
@@ -21,6 +22,7 @@ from tidegate.controller.cluster.causes import (
 )
 from tidegate.controller.errors import EngineFailure
 from tidegate.controller.state import incidents
+from tidegate.controller.state.incidents import DIED, cause_of
 from tidegate.workers.engines import environments
 from tidegate.workers.launch import Launch
 from tidegate.workers.node.oom import OomWatch
@@ -109,15 +111,20 @@ def test_a_gpu_that_is_full_of_the_ranks_own_cache_has_not_run_out():
     assert not is_out_of_memory(AssertionError(), dataclasses.replace(reading(0), allocated_bytes=GIB))
 
 
-def test_a_logged_prompt_that_says_out_of_memory_is_no_cause():
+@pytest.mark.parametrize("before", ["why do I get ", "[rank0] ", "(EngineCore pid=7) ", "a.cu:3: error: ", "\n"])
+def test_a_logged_prompt_that_says_out_of_memory_is_no_cause(before):
     error = "torch.OutOfMemoryError: CUDA out of memory"
-    assert output_says_out_of_memory([error])
-    assert not output_says_out_of_memory([f"INFO Received request 7: prompt: 'why do I get {error}?'"])
+    logged = [f"(APIServer pid=5) INFO 01-02 10:00:00 [logger.py:49] Received request 7: prompt: '{before}{error}?'"]
+    assert output_says_out_of_memory([error]) and not output_says_out_of_memory(logged)
+    assert cause_of(EngineFailure(f"it was killed; last error: {last_error(logged)[0]}")) == DIED
 
 
 def test_a_type_error_in_code_that_never_touches_the_engine_is_not_taken_for_a_fork():
     with pytest.raises(TypeError) as in_tidegate:
         Row(None)
+    with pytest.raises(TypeError) as in_the_standard_library:
+        for_step(SimpleNamespace(logprobs_limits=(1,)), logprobs=True)
     with pytest.raises(TypeError) as in_the_engine:
         len(None)
-    assert not points_to_a_fork(in_tidegate.value) and points_to_a_fork(in_the_engine.value)
+    assert not points_to_a_fork(in_tidegate.value) and not points_to_a_fork(in_the_standard_library.value)
+    assert points_to_a_fork(in_the_engine.value)

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from tests.support.samples import GIB, MIB
+from tests.support.samples import GIB, MIB, probed
 from tests.support.simulation import Simulation
 from tidegate.adapters.memory.admission import step_tokens
 from tidegate.adapters.protocol.messages import decode, encode
@@ -173,3 +173,9 @@ def test_a_controller_that_adopts_under_pressure_does_not_start_at_full_speed():
     running = sim.control.knobs.version
     sim.loop.resume(Readings({0: RankMemory(-GIB, GIB, 0)}))
     assert sim.control.knobs.hold and sim.control.knobs.version > running + 2
+
+
+def test_steps_that_get_expandable_segments_after_the_boot_need_no_release_even_without_a_workspace():
+    without_workspace = probed(lambda chunk, prefix: chunk * MIB // 4, 131072)
+    assert Simulation(probed=without_workspace).knobs.empty_cache_tokens == 8192
+    assert Simulation(probed=dataclasses.replace(without_workspace, expandable=True)).knobs.empty_cache_tokens == 0
