@@ -16,7 +16,7 @@ from tidegate.adapters.memory import boot_guard
 from tidegate.adapters.memory.exhaustion import is_out_of_memory
 from tidegate.adapters.memory.governor import Governor
 from tidegate.adapters.memory.meter import Meter, open_meter
-from tidegate.adapters.memory.probe import RunStep, above_rest, clear_finished_frames, measure, unpin
+from tidegate.adapters.memory.probe import RunStep, above_rest, clear_finished_frames, measure, release_step_metadata
 from tidegate.adapters.memory.profile import Profile
 from tidegate.adapters.memory.recorder import Recorder
 from tidegate.adapters.memory.settling import settled
@@ -87,7 +87,7 @@ class Rank:
     @contextlib.contextmanager
     def reporting_errors(self, during: str = "", lever: Lever | None = Lever.KV) -> Iterator[None]:
         """Tell the controller the real error before the engine's own handling buries it. An error that points to a fork
-        is held against `lever`."""
+        is put down to `lever`."""
         try:
             yield
         except Exception as error:
@@ -101,7 +101,7 @@ class Rank:
             raise
 
     def hello(self, needs: Iterable[Need], uses: Uses, hooks: Hooks) -> None:
-        """Applies the hooks that fit this build, and that the terms have a use for."""
+        """Apply the hooks that fit this build, and that the terms have a use for."""
         adapters, problems = self._stack.complete(needs)
         lacks = tuple(Lack(*lack) for lack in lacks_of(problems, uses).items())
         self.terms = self._ask(Hello(self.number, os.getpid(), self._stack.engine_version, adapters, lacks), Terms)
@@ -115,7 +115,7 @@ class Rank:
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
-        """Around the load of each model. In a pipeline, only some ranks load a draft model, so none waits then."""
+        """Guard the load of one model. In a pipeline, only some ranks load a draft model, so none waits then."""
         if self._caps is None or self.terms.budgets:
             self._caps = self._ask(Loading(self.meter.read()), Caps)
             self._cap(self._caps.cap_bytes)
@@ -125,8 +125,8 @@ class Rank:
             yield
         self._boot_guard.enter_context(boot_guard.after_load(self.meter, self._caps.floor_bytes, self._end))
 
-    def room_bytes(self, under_limit_bytes: int = 0) -> int:
-        """What an engine that sizes its own cache may take for free memory, if it is to stay so far under a limit."""
+    def sizable_bytes(self, under_limit_bytes: int = 0) -> int:
+        """Return the memory from which an engine may size its cache, if it is to stay so far under a limit."""
         reading, floor_bytes = self.meter.read(), self.terms.floor_bytes
         if reading.limit_bytes is not None:
             reading = dataclasses.replace(reading, limit_bytes=reading.limit_bytes - under_limit_bytes)
@@ -144,14 +144,14 @@ class Rank:
     def probe(
         self, set_up: Callable[[], RunStep], tear_down: Callable[[], None], reach: Reach, max_requests: int
     ) -> tuple[Probed, int]:
-        """Also returns the bytes that `tear_down` freed. It runs on every path, after half a `set_up` too."""
+        """Return the steps, and the bytes that `tear_down` freed. That always runs, after half a `set_up` too."""
         started, meter = time.monotonic(), self.meter
         try:
             with self.reporting_errors("the probe's set-up"):
                 run = set_up()
             self._expand(True)
             measured, expandable = self._run_shapes(run, reach), meter.expandable
-            held_bytes = meter.read().allocated_bytes
+            with_pools_bytes = meter.read().allocated_bytes
             del run
         finally:
             self._expand(False)
@@ -161,30 +161,30 @@ class Rank:
         probed = Probed(measured, max_requests, time.monotonic() - started, measured[0].seconds)
         probed = dataclasses.replace(
             probed,
-            decode_tokens=reach.decode_tokens * reach.mixes,
+            decode_tokens=reach.decode_tokens if reach.mixes else 0,
             step_tokens=self._step_tokens,
             expandable=expandable,
         )
-        return probed, held_bytes - meter.read().allocated_bytes
+        return probed, with_pools_bytes - meter.read().allocated_bytes
 
     def rehearse(self, run: RunStep, reach: Reach) -> None:
-        """A few steps on the engine as it will serve. What they take comes back in `Go`."""
+        """Run a few steps on the engine as it will serve. What they take comes back in `Go`."""
         measured = self._run_shapes(run, reach, optional=True)
         if measured and not measured[0].error:
             with self.reporting_errors(f"the probe of {measured[0].shape}"):
-                unpin(self.meter, run, measured)
+                release_step_metadata(self.meter, run, measured)
 
     def _run_shapes(self, run: RunStep, reach: Reach, optional: bool = False) -> tuple[Measurement, ...]:
-        meter, measured, held = self.meter, list[Measurement](), list[int]()
+        meter, measured, allocated = self.meter, list[Measurement](), list[int]()
         meter.synchronize()
         meter.release()
         self._ask(Barrier(), Proceed)
-        while isinstance(answer := self._next_shape(reach, above_rest(measured, held)), NextStep):
+        while isinstance(answer := self._next_shape(reach, above_rest(measured, allocated)), NextStep):
             shape = answer.shape
             with self.reporting_errors(f"the probe of {shape}"):  # at once: the others wait in a collective
-                measured.append(measure(meter, run, shape, above_rest(measured, held), optional))
-            held.append(meter.held()[1] if meter.knows_live_peak else 0)
-        return above_rest(measured, held)
+                measured.append(measure(meter, run, shape, above_rest(measured, allocated), optional))
+            allocated.append(meter.usage()[1] if meter.knows_live_peak else 0)
+        return above_rest(measured, allocated)
 
     def _next_shape(self, reach: Reach, measured: tuple[Measurement, ...]) -> Message:
         """A shape that no rank could run is left out. If the others still wait for this one in it, the boot is over."""
@@ -200,7 +200,7 @@ class Rank:
             alone.cancel()
 
     def measure(self) -> Reading:
-        """What stays, once no rank has garbage or a step in flight."""
+        """Read what stays, once no rank has garbage or a step in flight."""
         self._clean_up()
         return settled(self.meter.read)
 
@@ -211,7 +211,7 @@ class Rank:
         return agreement
 
     def confirm(self, kv_tokens: int, context_tokens: int, max_chunk_tokens: int, chunk_alignment_tokens: int) -> Go:
-        """The last barrier. Sampling starts only now, because a CUDA call from a thread can spoil a graph capture."""
+        """Pass the last barrier. Sampling starts only now, since a thread's CUDA call can spoil a graph capture."""
         sizes = (kv_tokens, context_tokens, max_chunk_tokens, chunk_alignment_tokens)
         addresses = self.cache.addresses if self.cache and not self.why_fixed else None
         go = self._ask(Confirmation(self.measure(), *sizes, self.meter.expandable, addresses, self.why_fixed), Go)
@@ -232,9 +232,10 @@ class Rank:
         return go
 
     def apply(self, knobs: Knobs, work_waits: bool) -> Knobs:
-        """Returns the knobs now in force. The controller also sends them to see whether a quiet engine is stuck."""
+        """Return the knobs now in force. The controller also sends them to see whether a quiet engine is stuck."""
         assert self.governor is not None
-        self.governor.idle_answers += not work_waits or self.governor.knobs.hold
+        if not work_waits or self.governor.knobs.hold:
+            self.governor.idle_answers += 1
         self.governor.apply(knobs)
         self._use_logits_budget(self.governor.knobs.logits_budget_bytes)
         self._news.set()
@@ -254,7 +255,7 @@ class Rank:
             self.meter.cap(cap_bytes)
 
     def _end(self, cause: str) -> None:
-        """From any thread, and at once: a loader or a compiler cannot be interrupted, and goes on taking memory."""
+        """End the rank at once, from any thread. A loader or a compiler cannot be interrupted, and would take more."""
         with contextlib.suppress(OSError):
             self._link.send(Failure(self.number, cause, "The rank has ended itself, so that the host stays up.", True))
         os._exit(1)
@@ -275,7 +276,8 @@ class Rank:
             if due := time.monotonic() >= due_at:  # or else it has new knobs to confirm, and someone is waiting
                 due_at = time.monotonic() + SAMPLE_INTERVAL_S
             try:
-                governor.idle_answers += self._takes_own_pulse and not governor.in_prefill
+                if self._takes_own_pulse and not governor.in_prefill:
+                    governor.idle_answers += 1
                 sample = governor.sample() if due else governor.latest()
                 if sample.learned != learned:
                     self._link.send(log := governor.learned())

@@ -59,10 +59,10 @@ def under_pressure(model: str) -> dict[str, Any]:
             return admin.GetStatus(pb.GetStatusRequest())
 
         served.ready().greedy(PROMPTS[-1], 8)
-        room_bytes = sum(rank["prefill_bytes"] for rank in served.json("budget")["ranks"]) + 256 * MIB
+        reserve_bytes = sum(rank["prefill_bytes"] for rank in served.json("budget")["ranks"]) + 256 * MIB
         for way, size in (("pinned", KV_TOKENS), ("auto", "auto")):
             eventually(lambda: status().knobs.chunk_tokens == 512 and not status().held, 120)
-            served.set(f"kv_tokens={size}", f"floor_bytes={(floor_bytes := available_bytes() - room_bytes)}")
+            served.set(f"kv_tokens={size}", f"floor_bytes={(floor_bytes := available_bytes() - reserve_bytes)}")
             with sampling(lambda: status().kv_tokens) as sizes:
                 own = result[way] = pressed(served, floor_bytes, lambda: status().held)
                 eventually(lambda: status().kv_tokens == KV_TOKENS, 300)
@@ -79,7 +79,7 @@ def under_pressure(model: str) -> dict[str, Any]:
     with Stock(new_folder("resize-stock"), config, f"--kv-cache-memory-bytes={CACHE_BYTES // 2}") as stock:
         assert stock.boots()
         stock.greedy(PROMPTS[-1], 8)
-        result["stock"] = pressed(stock, available_bytes() - room_bytes, lambda: 0)
+        result["stock"] = pressed(stock, available_bytes() - reserve_bytes, lambda: 0)
         del result["stock"]["freed_at"]
     return result
 

@@ -76,7 +76,7 @@ class Decoder:
             if self._position:
                 self._steps = 0
 
-    def make_room(self, spare_bytes: int) -> bool:
+    def fit_within(self, spare_bytes: int) -> bool:
         """Give the graphs up under pressure, and return whether that freed any. The governor calls from any thread."""
         if spare_bytes < 0:
             self._awaited_bytes = max(self._awaited_bytes or 0, self.usage.total_bytes)

@@ -7,13 +7,13 @@ from tidegate.adapters.protocol.messages import Knobs
 
 
 def for_step(knobs: Knobs, logprobs: bool, alone: bool = False) -> Knobs:
-    """With the limits for a step in which any request wants the logprobs of its prompt, or that has only one."""
+    """Return the knobs for a step in which any request wants the logprobs of its prompt, or that has only one."""
     limits = knobs.logprobs_limits if logprobs else knobs.lone_limits if alone else ()
     return dataclasses.replace(knobs, limits=limits) if limits else knobs
 
 
 def chunk_at(knobs: Knobs, prefix_tokens: int) -> int:
-    """For a step whose requests have that many tokens of prefix in all. 0 means that it must wait."""
+    """Return the chunk of a step whose requests have that many tokens of prefix in all, or 0 if it must wait."""
     for limit in knobs.limits:
         if prefix_tokens <= limit.prefix_tokens:
             return min(knobs.chunk_tokens, limit.chunk_tokens)
@@ -28,7 +28,7 @@ def is_held(knobs: Knobs, prompt_tokens: int) -> bool:
 
 
 def step_tokens(knobs: Knobs, batch_prefix_tokens: int | None, prefix_tokens: int, new_prompt_tokens: int = 0) -> int:
-    """The most tokens in the step if one more request joins it, or 0 if it may not.
+    """Return the most tokens in the step if one more request joins it, or 0 if it may not.
 
     `batch_prefix_tokens` is None for a step's first request. Prefixes add up, since some backends' buffers span all.
     """
@@ -51,15 +51,15 @@ def mixed_step(knobs: Knobs, tokens: int, decode_tokens: int, prompts: Iterable[
     if (split := knobs.split) is None:
         return None, tokens
     split_tokens = min(tokens, knobs.gap.cut(split.step_tokens) if knobs.gap else split.step_tokens)
-    room_tokens = max(tokens, split.weight * split_tokens) - split.weight * decode_tokens
+    left_tokens = max(tokens, split.weight * split_tokens) - split.weight * decode_tokens
     used_tokens, any_long = decode_tokens, False
     for number, wanted_tokens in enumerate(prompts):
         is_long = (new_tokens := min(wanted_tokens, tokens - used_tokens)) > split.prompt_tokens
         cost_tokens, any_long = new_tokens * (1 if is_long else split.weight), any_long or is_long
-        if number and any_long and cost_tokens > room_tokens:
-            fits_in_part = is_long and room_tokens > split.prompt_tokens
-            return (number + 1, used_tokens + room_tokens) if fits_in_part else (number, tokens)
-        room_tokens, used_tokens = room_tokens - cost_tokens, used_tokens + new_tokens
+        if number and any_long and cost_tokens > left_tokens:
+            fits_in_part = is_long and left_tokens > split.prompt_tokens
+            return (number + 1, used_tokens + left_tokens) if fits_in_part else (number, tokens)
+        left_tokens, used_tokens = left_tokens - cost_tokens, used_tokens + new_tokens
         if used_tokens >= tokens:
             break
     return None, tokens

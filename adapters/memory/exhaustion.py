@@ -16,23 +16,30 @@ def says_out_of_memory(text: str) -> bool:
 
 
 def denied_bytes(text: str) -> int:
-    """The largest allocation that PyTorch says it could not make on a GPU. 0 if it names none."""
+    """Return the largest allocation that PyTorch says it could not make on a GPU, or 0 if it names none."""
     sizes = (float(number) * 1024 ** " KMG".index(unit) for number, unit in _DENIED.findall(text))
     return round(max(sizes, default=0))
 
 
 def obtainable_bytes(reading: Reading) -> int:
-    """With a GPU allocator's cache. On a CPU, much of the resident set beside malloc's is not to be had."""
+    """Return the usable memory with a GPU allocator's cache. Much of a CPU's resident set cannot be had back."""
     on_gpu = reading.source == "cuda" or reading.free_bytes is not None
-    return reading.usable_bytes + (reading.reserved_bytes - reading.allocated_bytes) * on_gpu
+    if on_gpu:
+        return reading.usable_bytes + reading.reserved_bytes - reading.allocated_bytes
+    return reading.usable_bytes
 
 
 def is_out_of_memory(error: BaseException, reading: Reading | None = None) -> bool:
-    """By the error, by any that led to it, or because nothing was left when it was raised."""
+    """Go by the error, by any that led to it, or by whether nothing was left when it was raised."""
+    if reading is not None and obtainable_bytes(reading) < EMPTY_BYTES:
+        return True
     chain: list[BaseException] = [error]
-    while (earlier := chain[-1].__cause__ or chain[-1].__context__) and earlier not in chain:
-        chain.append(earlier)
-    return (reading is not None and obtainable_bytes(reading) < EMPTY_BYTES) or any(
-        says_out_of_memory(f"{type(own).__name__}: {own}") or (isinstance(own, OSError) and own.errno == errno.ENOMEM)
-        for own in chain
-    )
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+    return any(map(_names_memory, chain))
+
+
+def _names_memory(error: BaseException) -> bool:
+    if isinstance(error, OSError) and error.errno == errno.ENOMEM:
+        return True
+    return says_out_of_memory(f"{type(error).__name__}: {error}")

@@ -13,7 +13,7 @@ QUIET_READINGS = 8
 
 
 class Gauge:
-    """Not safe for two threads. Make it right after a release."""
+    """Make it right after a release. It is not safe for two threads."""
 
     def __init__(self, meter: Meter, sharers: int, clock: Callable[[], float]) -> None:
         self._meter, self._sharers, self._clock = meter, sharers, clock
@@ -65,10 +65,11 @@ class Gauge:
     def begin_step(self) -> None:
         self._glance()
         self._quiet.append(self._allocated_bytes)
-        self._began, self._step_peaks, self._began_empty = self.reading, (0, 0), self.cache_bytes < NOISE_BYTES
+        self._began, self._step_peaks = self.reading, (0, 0)
+        self._began_empty = self.cache_bytes < NOISE_BYTES
 
     def end_step(self) -> tuple[int | None, int]:
-        """The step's live peak if that is known, and how much it added to the reserved memory."""
+        """Return the step's live peak if that is known, and how much it added to the reserved memory."""
         self._glance()
         live_bytes: int | None = max(0, self._step_peaks[1] - self._began.allocated_bytes)
         if not self._meter.knows_live_peak:  # then the growth shows it, from an empty cache
@@ -83,7 +84,7 @@ class Gauge:
 
     @property
     def _reserved_bytes(self) -> int:
-        """Without the pools of decode graphs, which come and go but are never cache."""
+        """Leave out the pools of decode graphs, which come and go but are never cache."""
         return self.reading.reserved_bytes - self._graphs.reserved_bytes
 
     @property
@@ -91,8 +92,9 @@ class Gauge:
         return self.reading.allocated_bytes - self._graphs.allocated_bytes
 
     def _glance(self) -> None:
-        """Asks only the allocator, since the driver's answer can wait for the device."""
-        (peaks, (reserved, allocated)), self._graphs = self._meter.take_peaks_and_held(), pools.usage()
+        """Ask only the allocator, since the driver's answer can wait for the device."""
+        peaks, (reserved, allocated) = self._meter.take_peaks_and_usage()
+        self._graphs = pools.usage()
         self._note(peaks)
         available = self.reading.available_bytes - (reserved - self.reading.reserved_bytes)
         self.reading = dataclasses.replace(

@@ -61,7 +61,7 @@ class Governor:
         return self._spans is not None
 
     def apply(self, knobs: Knobs) -> None:
-        """Called between two steps, and between the same two on every rank. A late or repeated delivery is ignored."""
+        """Call this between the same two steps on every rank. A late or repeated delivery is ignored."""
         with self._lock:
             if knobs.version > self.knobs.version:
                 self.knobs, self._knobs_step = knobs, self._counts["prefill_steps"]
@@ -172,8 +172,8 @@ class Governor:
         self._record(Step(time.time(), *sizes, self._headroom_bytes(), self._gauge.reading.reserved_bytes))
         if self._is_time_to_carve(spans):
             self._workspace.release()
-            own_bytes = self._claim.ceiling_bytes - self._gauge.reading.reserved_bytes
-            free_bytes = min(self._gauge.reading.usable_bytes - self.knobs.floor_bytes, own_bytes)
+            unclaimed_bytes = self._claim.ceiling_bytes - self._gauge.reading.reserved_bytes
+            free_bytes = min(self._gauge.reading.usable_bytes - self.knobs.floor_bytes, unclaimed_bytes)
             wanted_bytes = self.knobs.workspace_bytes
             if not self._workspace.is_stuck and free_bytes >= wanted_bytes - self._tolerated_bytes:
                 self._workspace.carve(min(wanted_bytes, free_bytes))
@@ -255,7 +255,7 @@ class Governor:
         if self._must_give_back() and now - self._released_at >= RELEASE_EVERY_S:
             self._released_at = now
             self._release("releases")
-        if not self._passive and pools.make_room(self._gauge.reading.usable_bytes - self.knobs.floor_bytes):
+        if not self._passive and pools.fit_within(self._gauge.reading.usable_bytes - self.knobs.floor_bytes):
             self._release("releases")
 
     def _must_give_back(self) -> bool:

@@ -40,7 +40,7 @@ class Pool:
 
 
 def host_pool(root: Path = Path("/")) -> Pool:
-    """The tightest of the host and every cgroup that this process is in."""
+    """Read the tightest of the host and every cgroup that this process is in."""
     meminfo = kib_table(root / "proc/meminfo")
     host = Pool("host", meminfo["MemTotal"], meminfo["MemAvailable"])
     least = min([host, *_cgroup_pools(root)], key=lambda pool: pool.available_bytes)
@@ -57,7 +57,7 @@ def driver_pool(root: Path = Path("/")) -> Pool:
 
 
 def unified_pool(root: Path = Path("/")) -> Pool:
-    """For an integrated GPU. No cgroup is charged for CUDA memory, so one counts only when it is nearly full."""
+    """Read an integrated GPU's memory. No cgroup is charged for it, so one counts only when it is nearly full."""
     host = driver_pool(root)
     full = [pool for pool in _cgroup_pools(root) if pool.available_bytes < pool.total_bytes * NEARLY_FULL_SHARE]
     least = min([host, *full], key=lambda pool: pool.available_bytes)
@@ -65,13 +65,13 @@ def unified_pool(root: Path = Path("/")) -> Pool:
 
 
 def oom_counter(pid: int, root: Path = Path("/")) -> Path:
-    """The file that counts the kernel's kills for memory: in that process's cgroup, or else on the whole host."""
+    """Find the file that counts the kernel's kills for memory, in that process's cgroup or else on the host."""
     files = (folder / name for folder, _ in _cgroups(root, pid) for name in ("memory.events", "memory.oom_control"))
     return next((path for path in files if path.exists()), root / "proc/vmstat")
 
 
 def kib_table(path: Path) -> dict[str, int]:
-    """The `Name: 12 kB` lines of a file under /proc, in bytes."""
+    """Read the `Name: 12 kB` lines of a file under /proc, in bytes."""
     rows = (line.split() for line in path.read_text().splitlines() if line.endswith(" kB"))
     return {row[0].rstrip(":"): int(row[1]) * 1024 for row in rows}
 
@@ -88,12 +88,13 @@ def _cgroup_pools(root: Path) -> Iterator[Pool]:
 
 
 def _cgroups(root: Path, pid: int | str) -> Iterator[tuple[Path, _CgroupNames]]:
-    """The folders of a process's memory cgroup and of its ancestors, each with the names of its version."""
+    """Yield the folders of a process's memory cgroup and of its ancestors, each with the names of its version."""
     memberships: list[str] = []
     with contextlib.suppress(OSError):
         memberships = (root / f"proc/{pid}/cgroup").read_text().splitlines()
     for line in memberships:
         _, controllers, path = line.split(":", 2)
         if not controllers or "memory" in controllers.split(","):
-            names, own = _CGROUP_V1 if controllers else _CGROUP_V2, Path(path.lstrip("/"))
-            yield from ((root / names.mount / group, names) for group in (own, *own.parents))
+            names = _CGROUP_V1 if controllers else _CGROUP_V2
+            innermost = Path(path.lstrip("/"))
+            yield from ((root / names.mount / group, names) for group in (innermost, *innermost.parents))

@@ -33,15 +33,15 @@ class Meter(ABC):
         return None
 
     @abstractmethod
-    def held(self) -> tuple[int, int]:
-        """What is reserved and allocated now. Quicker than `read`."""
+    def usage(self) -> tuple[int, int]:
+        """Return what is reserved and allocated now. This is quicker than `read`."""
 
     @abstractmethod
     def take_peaks(self) -> tuple[int, int]:
-        """The most that was reserved and allocated since the last call."""
+        """Return the most that was reserved and allocated since the last call."""
 
-    def take_peaks_and_held(self) -> tuple[tuple[int, int], tuple[int, int]]:
-        return self.take_peaks(), self.held()
+    def take_peaks_and_usage(self) -> tuple[tuple[int, int], tuple[int, int]]:
+        return self.take_peaks(), self.usage()
 
     @abstractmethod
     def release(self) -> None:
@@ -61,7 +61,7 @@ class Meter(ABC):
         """Have the allocator raise an error rather than reserve more."""
 
     def count_mapped(self, size_bytes: int) -> None:
-        """The allocator's cap follows."""
+        """Count so much KV cache outside the allocator, and lower the allocator's cap by it."""
         self.mapped_bytes = size_bytes
         if self._cap_bytes is not None:
             self.cap(self._cap_bytes)
@@ -104,13 +104,13 @@ class CpuMeter(Meter):
     def read(self) -> Reading:
         pool = self.host_memory()
         name = self._host if pool.cgroup is None else f"{self._host}/cgroup:{pool.cgroup}"
-        sizes = (pool.total_bytes, pool.available_bytes, *self.held(), self._limit_bytes)
+        sizes = (pool.total_bytes, pool.available_bytes, *self.usage(), self._limit_bytes)
         return Reading(pool.source, name, *sizes, host_available_bytes=pool.host_available_bytes)
 
     def host_memory(self) -> Pool:
         return host_pool(self._root)
 
-    def held(self) -> tuple[int, int]:
+    def usage(self) -> tuple[int, int]:
         resident = kib_table(self._status)["VmRSS"]
         return resident, self._allocated_bytes(resident)
 
@@ -154,15 +154,15 @@ class CudaMeter(Meter):
 
     def read(self) -> Reading:
         if pool := self.host_memory():  # the driver counts the page cache as used, and NVML may refuse to say
-            figures = (pool.total_bytes, pool.available_bytes, *self.held(), self._limit_bytes, pool.free_bytes)
+            figures = (pool.total_bytes, pool.available_bytes, *self.usage(), self._limit_bytes, pool.free_bytes)
             return Reading(pool.source, self._pool, *figures)
         available, total = self._cuda.mem_get_info(self._device)
-        return Reading("cuda", self._pool, total, available, *self.held(), self._limit_bytes)
+        return Reading("cuda", self._pool, total, available, *self.usage(), self._limit_bytes)
 
     def host_memory(self) -> Pool | None:
         return unified_pool(self._root) if self._integrated else None
 
-    def held(self) -> tuple[int, int]:
+    def usage(self) -> tuple[int, int]:
         return self._figures(self._cuda.memory_stats_as_nested_dict(self._device), "current")
 
     def carve(self, size_bytes: int) -> int:
@@ -187,9 +187,9 @@ class CudaMeter(Meter):
         self._cuda.set_per_process_memory_fraction(self._our_fraction, self._device)
 
     def take_peaks(self) -> tuple[int, int]:
-        return self.take_peaks_and_held()[0]
+        return self.take_peaks_and_usage()[0]
 
-    def take_peaks_and_held(self) -> tuple[tuple[int, int], tuple[int, int]]:
+    def take_peaks_and_usage(self) -> tuple[tuple[int, int], tuple[int, int]]:
         stats = self._cuda.memory_stats_as_nested_dict(self._device)  # the dearest call in a step's hooks
         self._cuda.reset_peak_memory_stats(self._device)
         return self._figures(stats, "peak"), self._figures(stats, "current")

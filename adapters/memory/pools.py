@@ -4,7 +4,7 @@ import threading
 import weakref
 from typing import NamedTuple, Protocol
 
-# Held by whoever captures, frees or reads the device's memory: a release from another thread can spoil a capture.
+# Taken by whoever captures, frees or reads the device's memory: a release from another thread can spoil a capture.
 lock = threading.RLock()
 
 
@@ -22,7 +22,7 @@ class Owner(Protocol):
     @property
     def usage(self) -> Usage: ...
 
-    def make_room(self, spare_bytes: int) -> bool: ...
+    def fit_within(self, spare_bytes: int) -> bool: ...
 
 
 _owners: weakref.WeakSet[Owner] = weakref.WeakSet()
@@ -38,7 +38,7 @@ def usage() -> Usage:
         return Usage(*map(sum, zip(*(owner.usage for owner in _owners), strict=True)))
 
 
-def make_room(spare_bytes: int) -> bool:
+def fit_within(spare_bytes: int) -> bool:
     """Tell every owner how far above the floor the rank is, negative if under it. Returns whether a pool was freed."""
     with lock:
-        return sum(owner.make_room(spare_bytes) for owner in list(_owners)) > 0
+        return sum(owner.fit_within(spare_bytes) for owner in list(_owners)) > 0

@@ -23,7 +23,7 @@ MAX_ERROR_CHARS = 300
 
 
 def prompts_of(shape: ProbeShape, context_tokens: int) -> list[tuple[int, int]]:
-    """The prefix and the new tokens of each prompt in that step. A chunk above the context takes several."""
+    """Return the prefix and the new tokens of each prompt in that step. A chunk above the context takes several."""
     longest = max(1, context_tokens - shape.prefix_tokens - 1)
     count = max(shape.requests, math.ceil(shape.chunk_tokens / longest)) if shape.chunk_tokens else 0
     if count <= 1:
@@ -36,7 +36,7 @@ def prompts_of(shape: ProbeShape, context_tokens: int) -> list[tuple[int, int]]:
 def measure(
     meter: Meter, run: RunStep, shape: ProbeShape, earlier: Sequence[Measurement], optional: bool = False
 ) -> Measurement:
-    """The peaks count from what stays afterwards, so that a buffer made on first use is not taken for transient."""
+    """Run one step. Its peaks count from what stays afterwards, since a buffer made on first use is not transient."""
     if shape.workspace_percent:
         return _in_workspace(meter, run, shape, earlier)
     started = time.monotonic()
@@ -53,16 +53,16 @@ def measure(
     meter.synchronize()
     peak_reserved, peak_live = meter.take_peaks()
     meter.release()
-    reserved_after, live_after = meter.held()
+    reserved_after, live_after = meter.usage()
     reserved = max(0, peak_reserved - reserved_after)
     live = max(0, peak_live - live_after) if meter.knows_live_peak else reserved
     return Measurement(shape, live, max(live, reserved), time.monotonic() - started)
 
 
 def _in_workspace(meter: Meter, run: RunStep, shape: ProbeShape, earlier: Sequence[Measurement]) -> Measurement:
-    """Twice, as in a prompt: what a step leaves to the next then lies in the workspace, and divides it."""
-    plain_bytes = next(m.live_bytes for m in reversed(earlier) if m.shape == shape.plain)
-    reserved_before, _ = unpin(meter, run, earlier)
+    """Run the step twice, as in a prompt: what one leaves to the next then lies in the workspace, and divides it."""
+    plain_bytes = next(step.live_bytes for step in reversed(earlier) if step.shape == shape.plain)
+    reserved_before, _ = release_step_metadata(meter, run, earlier)
     meter.carve(plain_bytes * shape.workspace_percent // 100)
     run(shape)
     meter.synchronize()
@@ -71,34 +71,37 @@ def _in_workspace(meter: Meter, run: RunStep, shape: ProbeShape, earlier: Sequen
     run(shape)
     meter.synchronize()
     seconds, (peak_reserved, peak_live) = time.monotonic() - started, meter.take_peaks()
-    reserved_after, live_after = unpin(meter, run, earlier)
+    reserved_after, live_after = release_step_metadata(meter, run, earlier)
     live = max(0, peak_live - live_after)
     return Measurement(shape, live, max(live, peak_reserved - min(reserved_before, reserved_after)), seconds)
 
 
-def unpin(meter: Meter, run: RunStep, earlier: Sequence[Measurement]) -> tuple[int, int]:
-    """A step's metadata pins its blocks until the next step, so run the smallest again. Returns what is held then."""
+def release_step_metadata(meter: Meter, run: RunStep, earlier: Sequence[Measurement]) -> tuple[int, int]:
+    """Run the smallest step again, since a step's metadata keeps its blocks until the next. Return the usage then."""
     run(earlier[0].shape)
     meter.synchronize()
     meter.release()
-    return meter.held()
+    return meter.usage()
 
 
-def above_rest(measured: Sequence[Measurement], held_bytes: Sequence[int]) -> tuple[Measurement, ...]:
-    """With what each step left allocated until the next one, such as its attention metadata. `held_bytes` is what was
-    allocated after each, and what stays for good is never less after a later one."""
-    resting = reversed([*itertools.accumulate(reversed(held_bytes), min)])
-    kept = (held - rest for held, rest in zip(held_bytes, resting, strict=True))
-    return tuple(
-        dataclasses.replace(m, live_bytes=m.live_bytes + more, reserved_bytes=m.reserved_bytes + more)
-        for m, more in zip(measured, kept, strict=True)
-    )
+def above_rest(measured: Sequence[Measurement], allocated_bytes: Sequence[int]) -> tuple[Measurement, ...]:
+    """Add to each step what it left allocated until the next one, such as its attention metadata.
+
+    `allocated_bytes` has what was allocated after each step. What stays for good is never less after a later one.
+    """
+    resting_bytes = reversed([*itertools.accumulate(reversed(allocated_bytes), min)])
+    steps = []
+    for step, after_bytes, rest_bytes in zip(measured, allocated_bytes, resting_bytes, strict=True):
+        kept_bytes = after_bytes - rest_bytes
+        live_bytes, reserved_bytes = step.live_bytes + kept_bytes, step.reserved_bytes + kept_bytes
+        steps.append(dataclasses.replace(step, live_bytes=live_bytes, reserved_bytes=reserved_bytes))
+    return tuple(steps)
 
 
 def clear_finished_frames() -> None:
     """A module that keeps an optional import's error keeps its callers' variables too, and so the probe's pools."""
     resumable = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-    for found in gc.get_objects():
-        if type(found) is types.FrameType and not found.f_code.co_flags & resumable:
+    for candidate in gc.get_objects():
+        if type(candidate) is types.FrameType and not candidate.f_code.co_flags & resumable:
             with contextlib.suppress(RuntimeError):  # it is still running
-                found.clear()
+                candidate.clear()

@@ -11,7 +11,7 @@ _RECORD = struct.Struct("d4q")
 
 
 class Step(NamedTuple):
-    """As it began."""
+    """A prefill step, with the rank's memory as it began."""
 
     time: float
     chunk_tokens: int
@@ -32,7 +32,7 @@ class Recorder:
 
 
 def read_steps(path: str) -> tuple[Step, ...]:
-    """Oldest first."""
+    """Return the recorded steps, the oldest first."""
     try:
         return tuple(sorted(map(Step._make, _RECORD.iter_unpack(Path(path).read_bytes()))))
     except (OSError, struct.error):

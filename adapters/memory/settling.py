@@ -12,7 +12,7 @@ MAX_READINGS = 40
 
 
 def settled(read: Callable[[], Reading], sleep: Callable[[float], None] = time.sleep) -> Reading:
-    """If it never settles, the worst of the last readings."""
+    """Return a steady reading, or the worst of the last ones if the memory never settles."""
     readings = [read()]
     while len(readings) < MAX_READINGS:
         sleep(INTERVAL_S)

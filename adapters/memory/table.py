@@ -88,7 +88,7 @@ class Table:
             for decodes in (True, False)
         ]
         self._logprobs = Row([(0, 0), *((shape.chunk_tokens, size) for shape, size in cells.items() if shape.logprobs)])
-        self._in_company = [(shape, size) for shape, size in cells.items() if shape.width > 1 and not shape.is_batch]
+        self._mixed_steps = [(shape, size) for shape, size in cells.items() if shape.width > 1 and not shape.is_batch]
         self.image_bytes = max((size for shape, size in self._raised if shape.images), default=0)
 
     @property
@@ -134,7 +134,7 @@ class Table:
             costs.append(self.chunk(chunk_tokens, prefix_tokens).scaled(max(1, step_tokens / chunk_tokens)))
         cost = largest(costs)
         if not alone:
-            cost = cost.plus(self._company_bytes(tokens))
+            cost = cost.plus(self._mixed_batch_bytes(tokens))
         if logprobs:
             cost = cost.plus(max(0, self.logprobs_bytes(tokens) - self._in_row_at_start(tokens)))
         query = ProbeShape(tokens, prefix_tokens, 1 if alone else self._probed.max_requests, logprobs=logprobs)
@@ -201,12 +201,12 @@ class Table:
         size = self.sizes[min(bisect.bisect_left(self.sizes, tokens), len(self.sizes) - 1)]
         return self.rows[size].at(0) * max(size, tokens) // size
 
-    def _company_bytes(self, tokens: int) -> float:
+    def _mixed_batch_bytes(self, tokens: int) -> float:
         """Return what other requests add to a chunk. What their own batch does not explain goes with its size."""
-        if not self._in_company:
+        if not self._mixed_steps:
             return self.batch(self.widest_batch).bytes
         additions = [0.0]
-        for shape, size_bytes in self._in_company:
+        for shape, size_bytes in self._mixed_steps:
             more_bytes = max(0, size_bytes - self._in_row_at_start(shape.chunk_tokens))
             batch_bytes = min(more_bytes, self.batch(shape.width).bytes)
             additions.append(batch_bytes + (more_bytes - batch_bytes) * min(1, tokens / shape.chunk_tokens))

@@ -12,9 +12,9 @@ from tidegate.adapters.protocol.wire import restore
 VARIABLE = "TIDEGATE_RANK_SETTINGS"
 
 
-def rank_number(grid: tuple[int, ...], replica: int, stage: int, tp_rank: int) -> int:
-    replicas, stages, tp = grid
-    return (replica % replicas * stages + stage) * tp + tp_rank  # attention DP's groups are no replicas
+def rank_number(grid: tuple[int, ...], dp_rank: int, stage: int, tp_rank: int) -> int:
+    dp, pp, tp = grid
+    return (dp_rank % dp * pp + stage) * tp + tp_rank  # attention DP's groups lie within TP, and add no ranks
 
 
 @dataclass(frozen=True)
@@ -33,13 +33,13 @@ class Settings:
     limit_bytes: int | None
     answer_timeout_s: float
     levers: Levers = MANAGING  # if the build has every hook; the controller's `Terms` have the last word
-    grid: tuple[int, ...] = (1, 1, 1)  # the replicas, the stages of each, and the ranks of a stage
+    grid: tuple[int, ...] = (1, 1, 1)  # the sizes of DP, PP and TP
     resumes: bool = False  # whether there is a gateway to resume streams for
     daemon_floor_bytes: int | None = None  # only in a weight daemon, which no controller tells its floor
 
-    def knob_socket_path(self, replica: int) -> str:
-        """For an engine that has no route of its own for live settings."""
-        return f"{self.socket_path}.knobs-{replica}"
+    def knob_socket_path(self, dp_rank: int) -> str:
+        """Return where the knobs go, for an engine that has no route for live settings."""
+        return f"{self.socket_path}.knobs-{dp_rank}"
 
     def steps_path(self, rank: int) -> str:
         return f"{self.socket_path}.steps-{rank}"

@@ -22,7 +22,7 @@ class Segment(NamedTuple):
 
 
 def why_no_reserve(device: str) -> str:
-    """On some hosts, addresses cost as much as memory."""
+    """Say why addresses cannot be reserved for free on this host, or nothing if they can."""
     if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
         return "`ulimit -v` leaves no addresses to reserve"
     if device == "cuda":
@@ -63,7 +63,7 @@ class Backing:
         return sum(-(-blocks * int(rows.shape[1]) // size) for rows in self._rows) * size + self._memory.overhead_bytes
 
     def add(self, size_bytes: int, segments: Sequence[Segment], address: int | None = None) -> Any:
-        """Returns a tensor of so many bytes. `address` is that of the engine's own reservation on a GPU."""
+        """Return a tensor of so many bytes. `address` is that of the engine's own reservation on a GPU."""
         self._regions.append((region := self._memory.region(size_bytes, address), segments))
         whole = region.tensor()
         for offset_bytes, block_bytes in segments:
@@ -94,7 +94,7 @@ class Backing:
         self._memory.synchronize()
         for region, segments in self._regions:
             region.keep(
-                joined(range(at + own.start * size, at + own.stop * size) for at, size in segments for own in spans)
+                joined(range(at + span.start * size, at + span.stop * size) for at, size in segments for span in spans)
             )
         for span in without(spans, self._spans):
             for rows in self._rows:

@@ -3,7 +3,7 @@
 import ctypes
 from ctypes import byref, c_int, c_size_t, c_uint64
 
-_DEVICE = _PINNED = 1
+_DEVICE = _NON_MIGRATABLE = 1
 _READ_WRITE, _OUT_OF_MEMORY, _HAS_VIRTUAL_MEMORY = 3, 2, 102
 
 
@@ -19,7 +19,7 @@ class Driver:
 
     def __init__(self, device: int) -> None:
         self._library, self.device = ctypes.CDLL("libcuda.so.1"), device
-        self._allocation = _Allocation(_PINNED, 0, _DEVICE, device)
+        self._allocation = _Allocation(_NON_MIGRATABLE, 0, _DEVICE, device)
         self._access = (c_int * 3)(_DEVICE, device, _READ_WRITE)
         supported, granule = c_int(), c_size_t()
         self._call("cuDeviceGetAttribute", byref(supported), _HAS_VIRTUAL_MEMORY, device)

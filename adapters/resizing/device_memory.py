@@ -179,9 +179,10 @@ class DeviceRegion:
 
 
 def _hull(slab: range, wanted: Sequence[range], stops: Sequence[int]) -> range:
-    """From the first granule of the slab that is wanted to the last."""
+    """Return the range from the first granule of the slab that is wanted to the last."""
     first, last = bisect.bisect_right(stops, slab.start), min(len(stops) - 1, bisect.bisect_left(stops, slab.stop))
-    last -= last >= 0 and wanted[last].start >= slab.stop
+    if last >= 0 and wanted[last].start >= slab.stop:
+        last -= 1
     if first > last:
         return range(0)
     return range(max(slab.start, wanted[first].start), min(slab.stop, wanted[last].stop))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from tidegate.adapters.protocol.messages import Knobs
 
-HEADWAY_TOKENS = 1024  # of output that a shrink leaves each running request room for; more may get it preempted
+HEADWAY_TOKENS = 1024  # of output that a shrink keeps for each running request; more may get it preempted
 
 
 class Confined(NamedTuple):
@@ -29,13 +29,13 @@ class Pool(Protocol):
 
     @property
     def blocks(self) -> int:
-        """That it hands out."""
+        """How many blocks it hands out."""
 
     def needed_blocks(self) -> int:
         """What the running requests have, and what their prompts and their headway will take. 0 if none runs."""
 
     def confine(self, blocks: int) -> Confined:
-        """Hand out only the first so many from now on. The coldest prefixes make room for what lies beyond."""
+        """Hand out only the first so many from now on. The coldest prefixes give way to what lies beyond."""
 
     def extend(self, blocks: int) -> Confined: ...
 

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Sequence
 
 
 def spans_of(blocks: int, beyond: Iterable[int] = ()) -> list[range]:
-    """The first so many blocks, and some after them."""
+    """Return the first so many blocks, and some after them."""
     return joined([range(blocks), *(range(block, block + 1) for block in beyond)])
 
 
 def joined(spans: Iterable[range]) -> list[range]:
-    """From ranges in any order, which may touch or overlap."""
+    """Join ranges that come in any order, which may touch or overlap."""
     runs: list[range] = []
     for span in sorted(filter(None, spans), key=lambda span: span.start):
         if runs and span.start <= runs[-1].stop:

@@ -39,7 +39,7 @@ def _free_gib(
     free_gib = original(device, gpu_id, distributed, **options)
     if rank.governor is not None:
         return free_gib
-    least = torch.tensor(min(free_gib, max(0, rank.room_bytes()) / GIB), dtype=torch.float32, device="cpu")
+    least = torch.tensor(min(free_gib, max(0, rank.sizable_bytes()) / GIB), dtype=torch.float32, device="cpu")
     if distributed:  # or the ranks would make caches of different sizes
         torch.distributed.all_reduce(least, torch.distributed.ReduceOp.MIN, options.get("cpu_group"))
     return float(least)

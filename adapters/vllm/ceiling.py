@@ -22,10 +22,10 @@ def cache_bytes(rank: Rank, profile: Callable[..., int], worker: Any) -> int:
     wanted_bytes = rank.terms.kv_bytes or its_bytes * stated
     # Its own margin is a part of the device, and does not help under a limit. The profile misses graphs and prefixes.
     margin_bytes = min(MAX_MARGIN_BYTES, round((rank.settings.limit_bytes or 0) * LIMIT_MARGIN))
-    room_bytes = rank.room_bytes(0 if wanted_bytes else margin_bytes) - step_bytes
-    if room_bytes <= wanted_bytes:
+    free_bytes = rank.sizable_bytes(0 if wanted_bytes else margin_bytes) - step_bytes
+    if free_bytes <= wanted_bytes:
         message = (
-            f"beside the weights, vLLM's own profile and memory.floor, {max(0, room_bytes) >> 20:,} MiB are left for "
+            f"beside the weights, vLLM's own profile and memory.floor, {max(0, free_bytes) >> 20:,} MiB are left for "
             "the KV cache"
         )
         if wanted_bytes:
@@ -36,8 +36,8 @@ def cache_bytes(rank: Rank, profile: Callable[..., int], worker: Any) -> int:
         if allowed_bytes <= wanted_bytes:
             pinned = f", and memory.kv is {wanted_bytes >> 20:,}" if wanted_bytes else ""
             raise ValueError(f"memory.fraction leaves {max(0, allowed_bytes) >> 20:,} MiB for the KV cache{pinned}")
-        room_bytes = min(room_bytes, allowed_bytes)
-    return wanted_bytes or (room_bytes if its_bytes == PLACEHOLDER_BYTES else min(its_bytes, room_bytes))
+        free_bytes = min(free_bytes, allowed_bytes)
+    return wanted_bytes or (free_bytes if its_bytes == PLACEHOLDER_BYTES else min(its_bytes, free_bytes))
 
 
 def fraction_rule(rank: Rank, worker: Any, its_bytes: int) -> FractionRule | None:

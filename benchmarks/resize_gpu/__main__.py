@@ -12,9 +12,9 @@ from benchmarks.harness import GIB, new_folder, publish
 from benchmarks.resize_gpu.decoding import decode, decoding
 from benchmarks.resize_gpu.mixed import mixed_prompts
 from benchmarks.resize_gpu.outputs import outputs
+from benchmarks.resize_gpu.pair import FLOOR_BYTES, Pair, Result
 from benchmarks.resize_gpu.pauses import empty_cache, full_cache
 from benchmarks.resize_gpu.pressure import stock_under_pressure, under_pressure
-from benchmarks.resize_gpu.trial import FLOOR_BYTES, Result, Trial
 from benchmarks.stock import Stock
 from tests.support.serve import Served
 
@@ -38,10 +38,10 @@ CASES = {
 
 
 @contextlib.contextmanager
-def booted(names: Sequence[str], cache_gib: int) -> Iterator[dict[str, Future[Trial]]]:
+def booted(names: Sequence[str], cache_gib: int) -> Iterator[dict[str, Future[Pair]]]:
     with contextlib.ExitStack() as running:
         with ThreadPoolExecutor(len(names)) as pool:
-            trials = {}
+            pairs = {}
             for name in names:
                 case = CASES[name]
                 config = case.setup.config() | {"max_context_tokens": case.context_tokens}
@@ -49,16 +49,16 @@ def booted(names: Sequence[str], cache_gib: int) -> Iterator[dict[str, Future[Tr
                 served = running.enter_context(Served(new_folder(f"resize-{name}"), config | {"memory": memory}))
                 kv_args = case.setup.stock_kv_args(2 * case.context_tokens)
                 stock = running.enter_context(Stock(new_folder(f"resize-{name}-stock"), config, *kv_args))
-                trials[name] = pool.submit(Trial, served, running.enter_context(served.stub()), stock, config["python"])
-        yield trials
+                pairs[name] = pool.submit(Pair, served, running.enter_context(served.stub()), stock, config["python"])
+        yield pairs
 
 
-def run(trials: dict[str, Future[Trial]], parts: Sequence[Callable[[Trial], object]]) -> None:
-    results: dict[str, Result] = {name: {} for name in trials}
+def run(pairs: dict[str, Future[Pair]], parts: Sequence[Callable[[Pair], object]]) -> None:
+    results: dict[str, Result] = {name: {} for name in pairs}
     for part in parts:
-        for name, trial in trials.items():
+        for name, pair in pairs.items():
             try:
-                found = part(trial.result())
+                found = part(pair.result())
             except Exception as error:  # the others' figures still count
                 traceback.print_exc(limit=-2)
                 found = {"failed": repr(error)[-300:]}
@@ -75,8 +75,8 @@ def main() -> None:
     )
     parser.add_argument("--cache-gib", type=int, default=13)
     options = parser.parse_args()
-    with booted(options.only or [*CASES], options.cache_gib) as trials:
-        run(trials, PARTS)
+    with booted(options.only or [*CASES], options.cache_gib) as pairs:
+        run(pairs, PARTS)
 
 
 if __name__ == "__main__":

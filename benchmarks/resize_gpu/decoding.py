@@ -6,7 +6,7 @@ import statistics
 import psutil
 
 from benchmarks.architectures.race import ratio
-from benchmarks.resize_gpu.trial import Heat, Result, Trial, seconds
+from benchmarks.resize_gpu.pair import Heat, Pair, Result, seconds
 from tests.support.gpu import MAX_REQUESTS
 from tests.support.serve import Endpoint, prompt_of
 
@@ -14,23 +14,23 @@ PAIRS, START_TOKENS, DECODED_TOKENS = 16, 2, 128
 _LOOPS = ("sglang::sched", "VLLM::Worker", "VLLM::EngineCor")  # how the names of their processes start
 
 
-def decode(trial: Trial) -> None:
+def decode(pair: Pair) -> None:
     """Small models are as fast as the cores that run their steps, so both engines of a pair get the same ones."""
-    cores, stock = sorted(os.sched_getaffinity(0)), psutil.Process(trial.stock.process.handle.session)
-    processes = (*trial.served.processes(), *stock.children(recursive=True))
+    cores, stock = sorted(os.sched_getaffinity(0)), psutil.Process(pair.stock.process.handle.session)
+    processes = (*pair.served.processes(), *stock.children(recursive=True))
     loops = [(own, kind) for own in processes for kind, name in enumerate(_LOOPS) if own.name().startswith(name)]
-    for _ in range(PAIRS + (not trial.heats)):  # the first does not count
-        number = len(trial.heats)
+    for _ in range(PAIRS + (not pair.heats)):  # the first does not count
+        number = len(pair.heats)
         for own, kind in loops:
             own.cpu_affinity([cores[(number + 3 * kind) % len(cores)]])
-        heats = {engine: _heat(engine, number) for engine in (trial.served, trial.stock)[:: (-1) ** number]}
-        trial.heats.append((heats[trial.served], heats[trial.stock]))
+        heats = {engine: _heat(engine, number) for engine in (pair.served, pair.stock)[:: (-1) ** number]}
+        pair.heats.append((heats[pair.served], heats[pair.stock]))
     for own, _ in loops:
         own.cpu_affinity(cores)
 
 
-def decoding(trial: Trial) -> Result:
-    own, stock = zip(*trial.heats[1:], strict=True)
+def decoding(pair: Pair) -> Result:
+    own, stock = zip(*pair.heats[1:], strict=True)
     return {
         "steps": ratio(*([heat.whole_s - heat.start_s for heat in heats] for heats in (own, stock))),
         "whole_requests": ratio(*([heat.whole_s for heat in heats] for heats in (own, stock))),

@@ -3,7 +3,7 @@
 import random
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.resize_gpu.trial import Result, Trial
+from benchmarks.resize_gpu.pair import Pair, Result
 from tests.support.serve import prompt_of
 
 KNOWN = (
@@ -19,19 +19,19 @@ KNOWN = (
 SIZES, DRAWN = (8, 60, 130, 250, 256, 300, 600, 1000, 1900, 5000), 12
 
 
-def mixed_prompts(trial: Trial) -> Result:
+def mixed_prompts(pair: Pair) -> Result:
     """One batch at a time, and then four."""
 
     def overruns() -> int:
-        return int(sum(trial.served.metric("tidegate_transient_overruns_total").values()))
+        return int(sum(pair.served.metric("tidegate_transient_overruns_total").values()))
 
     def send(sizes: list[int]) -> None:
-        trial.served.complete([prompt_of(size, random.random()) for size in sizes], 24)
+        pair.served.complete([prompt_of(size, random.random()) for size in sizes], 24)
 
     rng, before = random.Random(0), overruns()
     drawn = [rng.choices(SIZES, k=rng.randint(2, 14)) for _ in range(2 * DRAWN)]
     for clients, batches in ((1, [*KNOWN, *drawn[:DRAWN]]), (4, drawn[DRAWN:])):
         with ThreadPoolExecutor(clients) as pool:
             list(pool.map(send, batches))
-    status = trial.status()
+    status = pair.status()
     return {"overruns": overruns() - before, "chunk_tokens": status.knobs.chunk_tokens, "restarts": status.restarts}

@@ -7,30 +7,30 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.resize_gpu.trial import Result, Trial
+from benchmarks.resize_gpu.pair import Pair, Result
 from tests.support import resizing
 from tests.support.serve import prompt_of
 
 OUTPUT_TOKENS = 48
 
 
-def outputs(trial: Trial) -> Result:
+def outputs(pair: Pair) -> Result:
     """The prompts lie all over a full cache. One client's steps are the same whatever the timing."""
 
     def output(prompt: list[int]) -> Result:
         (choice,) = served.complete(prompt, OUTPUT_TOKENS, logprobs=1)["choices"]
         return {"text": choice["text"], "logprobs": choice["logprobs"]["token_logprobs"]}
 
-    small, served = trial.least_tokens, trial.served
-    trial.resize(large := min(8 * small, trial.boot_tokens))
+    small, served = pair.least_tokens, pair.served
+    pair.resize(large := min(8 * small, pair.boot_tokens))
     prompts = [prompt_of(min(3000, small // 16), seed) for seed in range(8)]
     for number, prompt in enumerate(prompts):
-        trial.fill(large // 10, number)
+        pair.fill(large // 10, number)
         served.complete(prompt)
     _, expected, again = ([*map(output, prompts)] for _ in range(3))  # the first may miss
-    with _resizing(trial, small, large):
+    with _resizing(pair, small, large):
         disturbed = [*map(output, prompts * 2)]
-    with resizing.under_load(served, prompts, OUTPUT_TOKENS, clients=8) as answers, _resizing(trial, small, large):
+    with resizing.under_load(served, prompts, OUTPUT_TOKENS, clients=8) as answers, _resizing(pair, small, large):
         time.sleep(3)
     others = [output(prompt_of(len(own) // 2, "other") + own[len(own) // 2 :]) for own in prompts]
     return {
@@ -38,17 +38,17 @@ def outputs(trial: Trial) -> Result:
         "undisturbed": _distance(again, expected),
         "resized": _distance(disturbed, expected * 2),
         "served_to_eight_clients": len(answers),
-        "restarts": trial.status().restarts,
+        "restarts": pair.status().restarts,
     }
 
 
 @contextlib.contextmanager
-def _resizing(trial: Trial, *sizes: int) -> Iterator[None]:
+def _resizing(pair: Pair, *sizes: int) -> Iterator[None]:
     over = threading.Event()
 
     def change() -> None:
         for tokens in itertools.takewhile(lambda _: not over.wait(0.3), itertools.cycle(sizes)):
-            trial.resize(tokens)
+            pair.resize(tokens)
 
     with ThreadPoolExecutor(1) as pool:
         changing = pool.submit(change)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.harness import MIB
-from benchmarks.resize_gpu.trial import Result, Trial
+from benchmarks.resize_gpu.pair import Pair, Result
 from tests.support.gpu import ask_gpu
 from tests.support.serve import Served, eventually, prompt_of
 
@@ -20,35 +20,35 @@ STREAM_TOKENS = {"sglang": 8000, "vllm": 2000}  # on vLLM, a shrink may wait for
 MOST_FILLED_TOKENS = 2_000_000  # more would take minutes
 
 
-def empty_cache(trial: Trial) -> list[Result]:
-    return [_down_and_up(trial) for _ in range(SHRINKS)]
+def empty_cache(pair: Pair) -> list[Result]:
+    return [_down_and_up(pair) for _ in range(SHRINKS)]
 
 
-def full_cache(trial: Trial) -> list[Result] | None:
+def full_cache(pair: Pair) -> list[Result] | None:
     """Full of cached prefixes: seven eighths of them are dropped, and the warmest are moved."""
-    if trial.boot_tokens > MOST_FILLED_TOKENS:
+    if pair.boot_tokens > MOST_FILLED_TOKENS:
         return None
-    trial.resize(trial.boot_tokens)
+    pair.resize(pair.boot_tokens)
     found = []
     for number in range(SHRINKS):
-        trial.fill(trial.boot_tokens, f"full {number}")
-        found.append(_down_and_up(trial))
+        pair.fill(pair.boot_tokens, f"full {number}")
+        found.append(_down_and_up(pair))
     return found
 
 
-def _down_and_up(trial: Trial) -> Result:
+def _down_and_up(pair: Pair) -> Result:
     found = {}
-    trial.served.complete(prompt_of(16, "warm"), 8)
-    for way, tokens in (("shrink", max(trial.least_tokens, trial.boot_tokens // 8)), ("grow", trial.boot_tokens)):
-        with _token_gaps(trial.served, STREAM_TOKENS[trial.status().engine]) as gaps_s:
-            used_mib, returned_bytes = int(ask_gpu("memory.used")), trial.status().kv_cache.returned_bytes
+    pair.served.complete(prompt_of(16, "warm"), 8)
+    for way, tokens in (("shrink", max(pair.least_tokens, pair.boot_tokens // 8)), ("grow", pair.boot_tokens)):
+        with _token_gaps(pair.served, STREAM_TOKENS[pair.status().engine]) as gaps_s:
+            used_mib, returned_bytes = int(ask_gpu("memory.used")), pair.status().kv_cache.returned_bytes
             calm = len(gaps_s)
-            trial.resize(tokens)
+            pair.resize(tokens)
             time.sleep(0.2)
         found[way] = {
             "longest_gap_ms": round(max(gaps_s[calm:]) * 1000),
             "usual_gap_ms": round(statistics.median(gaps_s[:calm]) * 1000, 1),
-            "given_up_mib": (trial.status().kv_cache.returned_bytes - returned_bytes) // MIB,
+            "given_up_mib": (pair.status().kv_cache.returned_bytes - returned_bytes) // MIB,
             "driver_got_mib": used_mib - int(ask_gpu("memory.used")),
         }
     return found

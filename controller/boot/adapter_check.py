@@ -17,7 +17,8 @@ def adapter_names(hello: Hello) -> list[str]:
 
 
 def without(hello: Hello, names: Collection[str]) -> Hello:
-    return dataclasses.replace(hello, adapters=tuple(own for own in hello.adapters if own.name not in names))
+    kept = tuple(adapter for adapter in hello.adapters if adapter.name not in names)
+    return dataclasses.replace(hello, adapters=kept)
 
 
 def require_alike(hellos: Mapping[int, Hello], engine: str) -> None:

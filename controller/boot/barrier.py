@@ -31,7 +31,10 @@ class BootBarrier:
         self._reported = time.monotonic()
 
     def gather(self, kind: type[Asked], unless: type[Question] | None = None) -> dict[int, Asked]:
-        """Lets the ranks through any barriers on the way. Empty if they all ask the other kind, which stays open."""
+        """Wait for that question, and let the ranks through any barriers on the way.
+
+        Return nothing if they all ask the other kind, which then stays open.
+        """
         while True:
             views = self.until(self._all_asked).values()
             asked = {rank: question for view in views for rank, question in view.questions.items()}
@@ -47,7 +50,7 @@ class BootBarrier:
         return wanted
 
     def await_weight_daemons(self) -> None:
-        """While the ranks wait for an answer. Does nothing in a launch without them."""
+        """Wait until the weight daemons have loaded, if the launch has any. The ranks wait for an answer meanwhile."""
 
         def ready(views: Views) -> bool:
             if not (all_ready := all(view.daemon is None or view.daemon.ready for view in views.values())):
@@ -72,7 +75,7 @@ class BootBarrier:
             phase, now = self._board.snapshot.detail, time.monotonic()
             if now - self._reported > PROGRESS_EVERY_S:
                 self._reported = now
-                silent = "".join(f"; {said}" for said in self._silent_workers(poll))
+                silent = "".join(f"; {worker}" for worker in self._silent_workers(poll))
                 self._board.events.add("progress", f"still {phase}, {now - self._started:.0f} s into the boot{silent}")
             # An open call could come back after the answer, with a question that is over.
             if not poll.silent and done(views):
@@ -86,15 +89,16 @@ class BootBarrier:
                 raise EngineFailure(causes.end_of_daemon(view.daemon, self._group.describe(index)))
 
     def _timed_out(self, phase: str, poll: Poll, views: Views) -> EngineFailure:
-        said = f"boot_timeout_s ({self._timeout_s:g}) ran out while {phase}"
+        message = f"boot_timeout_s ({self._timeout_s:g}) ran out while {phase}"
         if workers := self._silent_workers(poll):
-            return Lost(f"{said}; {workers[0]}")
-        if loading := [(index, own.daemon) for index, own in views.items() if own.daemon and not own.daemon.ready]:
-            index, daemon = loading[0]
-            return EngineFailure(f"{said}; see {daemon.log_path} on the node of {self._group.describe(index)}")
+            return Lost(f"{message}; {workers[0]}")
+        for index, view in views.items():
+            if view.daemon and not view.daemon.ready:
+                node = f"the node of {self._group.describe(index)}"
+                return EngineFailure(f"{message}; see {view.daemon.log_path} on {node}")
         ranks = self._silent_ranks(views) or [0]
         _, output = self._group.last_output(self._group.layout.node_rank_of(ranks[0]))
-        return EngineFailure(f"{said}; waiting for rank {', '.join(map(str, ranks))}\n{output}")
+        return EngineFailure(f"{message}; waiting for rank {', '.join(map(str, ranks))}\n{output}")
 
     def _silent_workers(self, poll: Poll) -> list[str]:
         return list(self._group.describe_silent(poll, PROGRESS_EVERY_S).values())

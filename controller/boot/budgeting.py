@@ -13,7 +13,7 @@ from tidegate.controller.boot.barrier import BootBarrier
 from tidegate.controller.boot.fingerprint import fingerprint
 from tidegate.controller.boot.probing import Prober
 from tidegate.controller.boot.profiling import Profiling
-from tidegate.controller.boot.settings import BootSettings, Earlier
+from tidegate.controller.boot.settings import BootSettings, Carryover
 from tidegate.controller.boot.sizing import Sizing
 from tidegate.controller.budget import logits, reports
 from tidegate.controller.budget.agreement import state_blocks
@@ -42,13 +42,13 @@ class Budgeting:
     def __init__(
         self,
         settings: BootSettings,
-        earlier: Earlier,
+        carryover: Carryover,
         board: Board,
         barrier: BootBarrier,
         agreed: Terms,
         loaded: Mapping[int, Loaded],
     ) -> None:
-        self._settings, self._earlier, self._terms = settings, earlier, agreed
+        self._settings, self._carryover, self._terms = settings, carryover, agreed
         self._board, self._barrier = board, barrier
         self._hello = board.snapshot.engine.hellos[0]
         self._prober = Prober(barrier, board.events, settings.request.floor_bytes)
@@ -56,17 +56,17 @@ class Budgeting:
         self._to_store: KeptProfile | None = None
         self._launched = self._progress(loaded)
         # An engine may raise its chunk for an image. Other steps keep to the stated one.
-        stated_tokens = earlier.precautions.max_chunk_tokens or settings.chunk_tokens or self._launched.chunk_tokens
+        stated_tokens = carryover.precautions.max_chunk_tokens or settings.chunk_tokens or self._launched.chunk_tokens
         chunk_tokens = min(self._launched.chunk_tokens, stated_tokens)
         self._request = dataclasses.replace(settings.request, max_chunk_tokens=chunk_tokens)
         probes = Lever.PROBE in agreed.levers
-        self._fingerprint = fingerprint(settings, earlier.specs, self._hello, loaded) if probes else ""
+        self._fingerprint = fingerprint(settings, carryover.specs, self._hello, loaded) if probes else ""
         self._stored = self._stored_profile()
         self._logits_bytes = self._stored.logits_bytes if self._stored else self._logits_budget()
 
     def run(self, caps: tuple[int | None, ...]) -> Booted:
         """Return once the ranks have asked for their `Go`, which is for the caller to send."""
-        settings, precautions = self._settings, self._earlier.precautions
+        settings, precautions = self._settings, self._carryover.precautions
         self._note_precautions(precautions)
         stored = self._stored.probed if self._stored else None
         self._barrier.answer(Allowance(self._launched.free_bytes, self._logits_bytes, caps, stored))
@@ -112,7 +112,7 @@ class Budgeting:
     def store_profile(self) -> None:
         """Call this once the engine serves."""
         if self._to_store:
-            self._earlier.profiles.keep(self._fingerprint, self._to_store)
+            self._carryover.profiles.keep(self._fingerprint, self._to_store)
             self._to_store = None
 
     def after_running_out(self, error: TidegateError) -> TidegateError:
@@ -128,7 +128,7 @@ class Budgeting:
             spare_kv_bytes=sizing.spare_kv_bytes if sizing else None,
             denied_bytes=error.short_bytes if isinstance(error, WarmUpTookMore) else denied_bytes(str(error)),
         )
-        precautions = after_running_out(self._earlier.precautions, progress)
+        precautions = after_running_out(self._carryover.precautions, progress)
         return Relaunch(error, precautions) if precautions else error
 
     def _progress(self, loaded: Mapping[int, Loaded]) -> Progress:
@@ -153,13 +153,13 @@ class Budgeting:
             return
         message = f"an earlier launch ran out of memory, so this one has {precautions}"
         if precautions.free_then_bytes and is_clearly_more(self._launched.free_bytes, precautions.free_then_bytes):
-            self._earlier.lessons.keep(self._settings.memory_fingerprint, precautions.margin_only())
+            self._carryover.lessons.keep(self._settings.memory_fingerprint, precautions.margin_only())
             message += "; there is more memory now, so the next boot goes without"
         self._board.events.add("budget", message)
 
     def _stored_profile(self) -> KeptProfile | None:
         """Return the stored profile, unless its probe was short of memory or had a logits budget that does not suit."""
-        stored = None if self._earlier.is_cold else self._earlier.profiles.get(self._fingerprint)
+        stored = None if self._carryover.is_cold else self._carryover.profiles.get(self._fingerprint)
         if stored is None:
             return None
         has_more_memory = is_clearly_more(self._launched.free_bytes, stored.free_bytes)
@@ -183,8 +183,8 @@ class Budgeting:
 
     def _agree(self, profiling: Profiling) -> Sizing:
         self._barrier.enter("agreement", "agreeing on the KV cache")
-        settings, precautions = self._settings, self._earlier.precautions
-        sizing = Sizing(settings, self._earlier, self._board, self._request, self._new_report())
+        settings, precautions = self._settings, self._carryover.precautions
+        sizing = Sizing(settings, self._carryover, self._board, self._request, self._new_report())
         late_bytes = self._stored.late_bytes if self._stored else None
         while True:
             offers = self._barrier.gather(Offer)
@@ -232,7 +232,7 @@ class Budgeting:
         if self._stored and profiling.stored is None:  # a rehearsal has too little memory for a whole new one
             self._forget_stored_profile()
             return
-        profiles, measured = self._earlier.profiles, self._measured_profile(sizing)
+        profiles, measured = self._carryover.profiles, self._measured_profile(sizing)
         self._to_store = measured
         if measured and self._stored:
             figures = (figure for figure in (measured.late_bytes, self._stored.late_bytes) if figure is not None)
@@ -252,5 +252,5 @@ class Budgeting:
         return dataclasses.replace(self._stored, probed=probed, late_bytes=late_bytes)
 
     def _forget_stored_profile(self) -> None:
-        self._earlier.profiles.forget(self._fingerprint)
+        self._carryover.profiles.forget(self._fingerprint)
         self._stored = None

@@ -21,7 +21,7 @@ from tidegate.adapters.protocol.messages import (
 from tidegate.controller.boot import adapter_check, terms
 from tidegate.controller.boot.barrier import BootBarrier, Views
 from tidegate.controller.boot.budgeting import Budgeting
-from tidegate.controller.boot.settings import BootSettings, Earlier
+from tidegate.controller.boot.settings import BootSettings, Carryover
 from tidegate.controller.budget.claims import claims
 from tidegate.controller.budget.offers import probed_by_all
 from tidegate.controller.budget.warm_up import WarmUpTookMore, readings_for_claims
@@ -43,9 +43,14 @@ class Misfit(TidegateError):
 
 class Boot:
     def __init__(
-        self, settings: BootSettings, earlier: Earlier, board: Board, group: Group, check_commands: Callable[[], None]
+        self,
+        settings: BootSettings,
+        carryover: Carryover,
+        board: Board,
+        group: Group,
+        check_commands: Callable[[], None],
     ) -> None:
-        self._settings, self._earlier, self._board = settings, earlier, board
+        self._settings, self._carryover, self._board = settings, carryover, board
         self._floor_bytes = settings.request.floor_bytes
         self._terms = Terms(settings.mode, levers=())  # until the ranks have said what they lack
         self._barrier = BootBarrier(board, group, settings.timeout_s, check_commands)
@@ -56,8 +61,10 @@ class Boot:
         try:
             return self._run(first_knobs)
         except (EngineFailure, WarmUpTookMore) as error:
-            if self._earlier.precautions.is_untried and self._may_reject_its_sizes(error):
-                self._earlier.lessons.keep(self._settings.memory_fingerprint, self._earlier.precautions.margin_only())
+            if self._carryover.precautions.is_untried and self._may_reject_its_sizes(error):
+                self._carryover.lessons.keep(
+                    self._settings.memory_fingerprint, self._carryover.precautions.margin_only()
+                )
             if Lever.KV not in self._terms.levers:
                 raise
             if isinstance(error, EngineFailure) and not error.out_of_memory:
@@ -76,7 +83,7 @@ class Boot:
         self._barrier.until(self._serves)
         if self._budgeting:
             self._budgeting.store_profile()
-        lessons, config = self._earlier.lessons, self._settings.memory_fingerprint
+        lessons, config = self._carryover.lessons, self._settings.memory_fingerprint
         lessons.keep(config, dataclasses.replace(lessons.precautions(config), is_untried=False))
         return booted
 
@@ -84,7 +91,7 @@ class Boot:
         """Tell whether nothing else explains the failure, so that the engine may not take a smaller chunk or batch."""
         if not isinstance(error, EngineFailure) or isinstance(error, Lost):
             return False
-        return not (error.out_of_memory or error.misfit or self._earlier.has_daemon)
+        return not (error.out_of_memory or error.misfit or self._carryover.has_daemon)
 
     def _serves(self, views: Views) -> bool:
         """Guard the floor through the engine's own first requests too, which may still compile kernels."""
@@ -100,7 +107,7 @@ class Boot:
     def _budget(self, first_knobs: Callable[[Booted], Knobs]) -> Booted:
         self._cap_loads(until=Loaded)
         loaded = self._barrier.gather(Loaded)
-        self._budgeting = Budgeting(self._settings, self._earlier, self._board, self._barrier, self._terms, loaded)
+        self._budgeting = Budgeting(self._settings, self._carryover, self._board, self._barrier, self._terms, loaded)
         booted = self._budgeting.run(self._caps({rank: asked.reading for rank, asked in loaded.items()}))
         self._terms, knobs, budget = booted.terms, first_knobs(booted), booted.budget
         # A pinned floor that the budget has no memory for would put the allocator's cap under what a step needs.
@@ -134,7 +141,7 @@ class Boot:
         engine = self._settings.engine.name
         self._barrier.enter("imports", f"starting {engine} and loading the adapters")
         self._board.post(engine=Engine(hellos := self._barrier.gather(Hello)))
-        agreed = self._terms = terms.decide(self._settings, hellos, self._earlier.misfits)
+        agreed = self._terms = terms.decide(self._settings, hellos, self._carryover.misfits)
         hellos = {rank: adapter_check.without(hello, agreed.idle_adapters) for rank, hello in hellos.items()}
         adapter_check.require_alike(hellos, engine)
         self._board.post(engine=Engine(hellos, terms=agreed))

@@ -44,7 +44,9 @@ class BootSettings:
 
 
 @dataclass(frozen=True)
-class Earlier:
+class Carryover:
+    """What a boot takes from earlier launches and from the preflight."""
+
     lessons: Lessons = field(default_factory=Lessons)
     precautions: Precautions = field(default_factory=Precautions)
     profiles: Profiles = field(default_factory=Profiles)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from tidegate.adapters.domain.steps import Probed
 from tidegate.adapters.protocol.messages import Agreement, Confirmation, Offer
-from tidegate.controller.boot.settings import BootSettings, Earlier
+from tidegate.controller.boot.settings import BootSettings, Carryover
 from tidegate.controller.budget import claims, reports, warm_up
 from tidegate.controller.budget.agreement import agree
 from tidegate.controller.budget.fitting import Budget, BudgetRequest
@@ -25,10 +25,10 @@ class Sizing:
     report: reports.Report
 
     def __init__(
-        self, settings: BootSettings, earlier: Earlier, board: Board, request: BudgetRequest, report: reports.Report
+        self, settings: BootSettings, carryover: Carryover, board: Board, request: BudgetRequest, report: reports.Report
     ) -> None:
         """`report` says which boot this is, and has no offers yet."""
-        self._settings, self._earlier, self._board, self.report = settings, earlier, board, report
+        self._settings, self._carryover, self._board, self.report = settings, carryover, board, report
         self._asked = self.request = request
         self._in_force = settings.mode != "observe"
         self.agreed: Budget | None = None
@@ -106,10 +106,10 @@ class Sizing:
 
     def _requests(self) -> Iterator[BudgetRequest]:
         """Yield them from the most careful down, since a pinned size or a stated context may leave no memory over."""
-        earlier = self._earlier if self._in_force else Earlier()
+        carryover = self._carryover if self._in_force else Carryover()
         floor_bytes, usual_bytes = self._asked.floor_bytes, usual_margin_bytes(0)
-        for floor in dict.fromkeys((max(earlier.pins.get("floor_bytes") or 0, floor_bytes), floor_bytes)):
-            added_bytes = earlier.precautions.added_margin_bytes
+        for floor in dict.fromkeys((max(carryover.pins.get("floor_bytes") or 0, floor_bytes), floor_bytes)):
+            added_bytes = carryover.precautions.added_margin_bytes
             while added_bytes >= usual_bytes:
                 yield dataclasses.replace(self._asked, floor_bytes=floor, added_margin_bytes=added_bytes)
                 added_bytes //= 2

@@ -73,12 +73,12 @@ def _more_slots(states: StateCost, budget: Budget, ledgers: Sequence[Ledger], pi
     """What the context leaves goes to cached states and to the KV cache, in the engine's own proportion."""
     if budget.state_slots < states.requests * states.slots_per_request:
         return 0
-    held_bytes, ratio, more = states.bytes_for(budget.state_slots), states.kv_ratio, []
+    state_bytes, ratio, more = states.bytes_for(budget.state_slots), states.kv_ratio, []
     for ledger, rank in zip(ledgers, budget.ranks, strict=True):
         cost = ledger.offer.kv
         kept_bytes = bytes_for(budget.kv_tokens if pinned else budget.context_tokens + cost.spare_tokens, cost)
-        share_bytes = kept_bytes * ratio if pinned else (rank.kv_bytes + held_bytes) * ratio / (1 + ratio)
-        more.append(min(share_bytes - held_bytes, rank.kv_bytes - kept_bytes - 1))
+        share_bytes = kept_bytes * ratio if pinned else (rank.kv_bytes + state_bytes) * ratio / (1 + ratio)
+        more.append(min(share_bytes - state_bytes, rank.kv_bytes - kept_bytes - 1))
     return max(0, int(min(more)) // states.slot_bytes)
 
 
@@ -89,4 +89,4 @@ def _warnings(budget: Budget, states: StateCost | None) -> Iterator[str]:
             "the boot goes on, and measures what they really take"
         )
     if states and (requests := budget.state_slots // states.slots_per_request) < states.requests:
-        yield f"the state cache has room for {requests} running requests, not {states.requests}"
+        yield f"the state cache is enough for {requests} running requests, not {states.requests}"

@@ -153,7 +153,7 @@ class Fitting:
         return tokens
 
     def _within_fraction(self, pinned_tokens: int) -> int:
-        """Of a pin and a fraction the smaller counts, unless that leaves no room for the context."""
+        """Of a pin and a fraction the smaller counts, unless that is too small for the context."""
         sizes = [
             tokens_in(fraction_bytes, ledger.offer.kv)
             for ledger in self._ledgers

@@ -70,8 +70,8 @@ class Ledger:
     def itemise(self, prefills: Sequence[Need], others: Sequence[Need], context_tokens: int) -> RankBudget:
         offer, share, cost = self.offer, self.share, self.offer.kv
         weights_bytes = min(offer.weights_bytes, offer.reading.reserved_bytes)
-        held_graphs_bytes = offer.engine.graphs_bytes if offer.warmed_up else 0
-        buffers_bytes = offer.reading.reserved_bytes - weights_bytes - held_graphs_bytes + cost.fixed_bytes
+        captured_bytes = offer.engine.graphs_bytes if offer.warmed_up else 0
+        buffers_bytes = offer.reading.reserved_bytes - weights_bytes - captured_bytes + cost.fixed_bytes
         usual_bytes = 0 if offer.provisional else usual_margin_bytes(share.total_bytes)
         transient, slack, cause = _step_reserve([*others[:1], *prefills, *others[1:]])
         items = [

@@ -11,7 +11,7 @@ from tidegate.controller.errors import Refusal
 
 
 def plan(report: Report, request: BudgetRequest) -> Budget:
-    """What the next boot would agree on with this request, if it finds the same memory."""
+    """Return what the next boot would agree on with this request, if it finds the same memory."""
     context_tokens = request.context_tokens or report.model_context_tokens
     if context_tokens > report.model_context_tokens:
         raise Refusal(f"a context of {context_tokens:,} is more than the model's {report.model_context_tokens:,}")
@@ -32,7 +32,7 @@ def _without_margin(offer: Offer) -> Offer:
 
 
 def _relaunched(offer: Offer, context_tokens: int, chunk_growth: float) -> Offer:
-    """The offer of an engine that is launched with another context and chunk."""
+    """Return the offer of an engine that is launched with another context and chunk."""
     table_bytes = round((context_tokens - offer.model_context_tokens) * offer.kv.bytes_per_context_token)
     return dataclasses.replace(
         offer,

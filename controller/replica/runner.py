@@ -8,7 +8,7 @@ from collections.abc import Callable
 from tidegate.adapters.memory.exhaustion import denied_bytes
 from tidegate.adapters.protocol.messages import Knobs
 from tidegate.controller.boot.phases import Boot, Misfit
-from tidegate.controller.boot.settings import BootSettings, Earlier
+from tidegate.controller.boot.settings import BootSettings, Carryover
 from tidegate.controller.budget.precautions import Precautions, Relaunch, after_quiet_service, with_doubled_margin
 from tidegate.controller.cluster.group import Group
 from tidegate.controller.cluster.reservation import Reservation
@@ -168,7 +168,7 @@ class Runner:
         handover.engine_listen = self._specs[0].listen.reachable()
         self._use(group)
         history = self._board.snapshot.history
-        earlier = Earlier(
+        carryover = Carryover(
             parts.lessons,
             self._precautions,
             parts.profiles,
@@ -185,7 +185,7 @@ class Runner:
             handover.engines = tuple(dict.fromkeys((*handover.engines, *group.start(self._specs))))
             handover.save()
             settings = self._settings.with_floor(self._specs[0].floor_bytes)
-            booted = Boot(settings, earlier, self._board, group, self._commands.check).run(first_knobs)
+            booted = Boot(settings, carryover, self._board, group, self._commands.check).run(first_knobs)
         except TidegateError as error:
             return self._after_failed_boot(error)
         handover.save_boot(group.generation, booted)

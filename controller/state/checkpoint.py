@@ -81,12 +81,12 @@ def dumps(record: object) -> str:
 
 
 def loads(kind: type[Record], text: str) -> Record:
-    """Raises a `ValueError` for anything but what `dumps` of this protocol has made."""
+    """Raise a `ValueError` for anything but what `dumps` of this protocol has made."""
     plain = json.loads(text)
     if not isinstance(plain, dict) or (plain.get("format"), plain.get("version")) != (_format(kind), PROTOCOL):
         raise ValueError(f"it is not a {_format(kind)} of version {PROTOCOL}")
-    found: Record = _adapter(kind).validate_python((plain.get("content"),))[0]
-    return found
+    record: Record = _adapter(kind).validate_python((plain.get("content"),))[0]
+    return record
 
 
 def _format(kind: type) -> str:
@@ -94,7 +94,7 @@ def _format(kind: type) -> str:
 
 
 def _adapter(kind: Any) -> TypeAdapter[Any]:
-    """Of a tuple, since a dataclass itself takes no config here."""
+    """Return the adapter for a tuple of one, since a dataclass itself takes no config here."""
     if kind not in _ADAPTERS:
         _ADAPTERS[kind] = TypeAdapter(tuple[kind], config=ConfigDict(ser_json_bytes="base64", val_json_bytes="base64"))
     return _ADAPTERS[kind]

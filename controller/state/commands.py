@@ -43,12 +43,12 @@ class Commands:
             raise Interrupted
 
     def check_config(self) -> None:
-        """For work that a new config makes pointless too."""
+        """Interrupt work that a stop or a new config makes pointless."""
         if self.stop.is_set() or self.change.is_set():
             raise Interrupted
 
     def check(self) -> None:
-        """For work that a restart does, too."""
+        """Interrupt work that a stop, a new config or a restart makes pointless."""
         self.check_config()
         if self.restart.is_set():
             raise Interrupted

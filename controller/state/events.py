@@ -31,7 +31,7 @@ class EventLog:
         self._show(event)
 
     def restore(self, earlier: Iterable[Event]) -> None:
-        """Those of the last controller."""
+        """Put the last controller's events before this one's."""
         self._events = collections.deque([*earlier, *self._events], KEPT_EVENTS)
 
     def all(self) -> list[Event]:

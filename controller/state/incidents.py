@@ -20,12 +20,12 @@ class FailedRank:
 
     def __str__(self) -> str:
         reserved, available = map(show_bytes, (self.sample.reading.reserved_bytes, self.sample.reading.usable_bytes))
-        said = f"rank {self.rank} had {reserved} reserved and {available} available"
+        memory = f"rank {self.rank} had {reserved} reserved and {available} available"
         if not self.steps:
-            return said
+            return memory
         step = self.steps[-1]
         size = f"{step.chunk_tokens:,} tokens on a prefix of {step.prefix_tokens:,}"
-        return f"{said}; its last chunk was {size}, with {show_bytes(step.headroom_bytes)} of headroom"
+        return f"{memory}; its last chunk was {size}, with {show_bytes(step.headroom_bytes)} of headroom"
 
 
 @dataclass(frozen=True)

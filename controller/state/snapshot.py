@@ -58,8 +58,10 @@ class Engine:
         """What is off, and why."""
         if (terms := self.terms) is None:
             return []
-        guards = f"guard mode, with {', '.join(terms.levers)}; the engine sizes its own KV cache"
-        return [guards] * (terms.mode == "guard") + describe({lack.lever: lack.reason for lack in terms.off})
+        notes = describe({lack.lever: lack.reason for lack in terms.off})
+        if terms.mode == "guard":
+            notes.insert(0, f"guard mode, with {', '.join(terms.levers)}; the engine sizes its own KV cache")
+        return notes
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ def _order(sample: Sample) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class CacheView:
-    """Of a KV cache that can be resized."""
+    """The bounds of a KV cache that can be resized."""
 
     min_tokens: int  # both for a pin
     max_tokens: int
@@ -149,8 +151,8 @@ class Snapshot:
     @property
     def kv_tokens(self) -> dict[int, int]:
         """The present size of each rank's cache."""
-        reports = self.telemetry.reports.items()
-        return {**self.engine.kv_tokens, **{rank: own.cache.kv_tokens for rank, (own, _) in reports if own.cache}}
+        resized = {rank: sample.cache.kv_tokens for rank, (sample, _) in self.samples().items() if sample.cache}
+        return {**self.engine.kv_tokens, **resized}
 
     def samples(self) -> dict[int, tuple[Sample, float]]:
         """Each rank's latest sample, with its age in seconds."""

@@ -27,7 +27,7 @@ NO_STATES: States = {}
 
 
 class _Undo(NamedTuple):
-    """Of a call with a size that the ranks may still refuse."""
+    """What undoes a call with a size that the ranks may still refuse."""
 
     names: Collection[str]
     pinned: Pinned
@@ -75,7 +75,7 @@ class KnobControl:
             self.knobs = self._decided = self._wanted(version)
 
     def pin(self, pin: Mapping[str, int], unpin: Sequence[str]) -> tuple[str, ...]:
-        """All or none. Returns warnings."""
+        """Make all of these changes or none, and return any warnings."""
         if not self._applies:
             why = "memory.mode is observe, which changes nothing" if self._observes else "this build has no hook for it"
             raise NotReady(f"knobs cannot be set: {why}")
@@ -97,7 +97,7 @@ class KnobControl:
         return warnings
 
     def refusal(self, samples: Mapping[int, Sample]) -> str:
-        """Why the ranks have not grown their caches for the present knobs, which then go back to what they were."""
+        """Say why the ranks have not grown their caches for the present knobs, and take those knobs back."""
         states = {rank: sample.cache for rank, sample in samples.items() if sample.cache}
         current = [sample.cache for sample in samples.values() if sample.knobs.version == self.knobs.version]
         if self._cache is None or not (why := max((state.refusal for state in current if state), default="")):
@@ -188,8 +188,8 @@ class KnobControl:
         before = self._decided
         if self._wanted(before.version) != before:
             self._decided = self._wanted(before.version + VERSION_STEP)
-        unsaid = () if kind == "set" else self._idle_knobs
-        moves = ", ".join(describe_moves(before, self._decided, unsaid)) or "no change"
+        hidden_knobs = () if kind == "set" else self._idle_knobs
+        moves = ", ".join(describe_moves(before, self._decided, hidden_knobs)) or "no change"
         if not self._applies:
             self._events.add("observe", f"would move {moves}: {reason}")
         else:

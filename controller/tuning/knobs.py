@@ -62,7 +62,7 @@ def knob_ranges(
 def repin(
     pins: Mapping[str, int], pin: Mapping[str, int], unpin: Iterable[str], ranges: Mapping[str, Range]
 ) -> dict[str, int]:
-    """All or none."""
+    """Return the pins after these changes, or refuse all of them."""
     freed = set(unpin)
     problems = [unknown_knob(name) for name in sorted((freed - set(PARSERS)) | set(pin)) if name not in ranges]
     problems += [f"{name} is both pinned and set to auto" for name in sorted(freed & set(pin))]
@@ -77,7 +77,7 @@ def repin(
 
 
 def parse_assignments(assignments: Iterable[str]) -> tuple[dict[str, int], list[str]]:
-    """From the command line's `KNOB=VALUE`s to the knobs to pin and those to free."""
+    """Turn the command line's `KNOB=VALUE`s into the knobs to pin and those to free."""
     pin: dict[str, int] = {}
     unpin: list[str] = []
     for assignment in assignments:

@@ -78,7 +78,7 @@ class TuningLoop:
         self._spawn(functools.partial(self._run, read))
 
     def submit(self, pin: Mapping[str, int], unpin: Sequence[str]) -> "Future[KnobChange]":
-        """From any thread. The answer comes once every rank has applied the change."""
+        """Ask for a change, from any thread. The answer comes once every rank has applied the change."""
         with self._admitting:
             if self._closed or self._board.snapshot.state != "ready":
                 raise NotReady("knobs can be pinned only while it serves")
@@ -87,18 +87,18 @@ class TuningLoop:
         return answer
 
     def close(self) -> None:
-        """From any thread: this generation is over."""
+        """End the loop, from any thread, since this generation is over."""
         with self._admitting:
             self._closed = True
             self._inbox.put(lambda: None)
 
     def resume(self, readings: Readings) -> None:
-        """Before `start`: take over running ranks."""
+        """Take over running ranks. Call this before `start`."""
         self.control.resume(readings, max(self._versions().values()), self._caches())
         self._post()
 
     def tick(self, readings: Readings, now: float) -> None:
-        """One step of the tuner. Also renews a hold, and sends again whatever some rank has not applied yet."""
+        """Take one step of the tuner, renew a hold, and send again whatever some rank has not applied yet."""
         if self.control.knobs.hold:
             self._workers.renew_hold()
         if plan := self._learning.news(self._board.snapshot.samples(), self._workers.steps):
@@ -108,7 +108,7 @@ class TuningLoop:
         self.work_off()
 
     def work_off(self) -> None:
-        """Whatever has come in."""
+        """Handle all that has come in."""
         self._settle()
         while not self._inbox.empty():
             self._inbox.get()()
@@ -151,25 +151,27 @@ class TuningLoop:
         self._fail(lambda waiter: waiter.resizes and bool(refusal), refusal, Refusal)
         if self._closed or not samples:
             return
-        applied, resized = min(own.knobs.version for own in samples.values()), self.control.is_resized(samples)
-        for waiter in [own for own in self._waiters if own.version <= applied and (resized or not own.resizes)]:
-            self._waiters.remove(waiter)
-            waiter.answer.set_result(waiter.change)
+        applied_version = min(sample.knobs.version for sample in samples.values())
+        resized = self.control.is_resized(samples)
+        for waiter in list(self._waiters):
+            if waiter.version <= applied_version and (resized or not waiter.resizes):
+                self._waiters.remove(waiter)
+                waiter.answer.set_result(waiter.change)
         knobs, now = self.control.knobs, time.monotonic()
         if behind := [rank for rank, sample in samples.items() if sample.knobs.version < knobs.version]:
-            said = f"rank {', '.join(map(str, behind))} has not applied the knobs; {_PENDING}"
+            delay = f"rank {', '.join(map(str, behind))} has not applied the knobs; {_PENDING}"
         elif resized:
             return
         else:  # the knobs also wake a scheduler that has gone idle
-            said = "running requests still use what the KV cache is to give up; the change stands, and waits for them"
-        self._fail(lambda waiter: now > waiter.deadline, said)
+            delay = "running requests still use what the KV cache is to give up; the change stands, and waits for them"
+        self._fail(lambda waiter: now > waiter.deadline, delay)
         if knobs.version not in (self._sent_version, *self._in_flight) and len(self._in_flight) < MAX_DELIVERIES:
             self._in_flight.add(knobs.version)
             self._sent_version = knobs.version
             self._spawn(functools.partial(self._deliver, knobs))
 
     def _deliver(self, knobs: Knobs) -> None:
-        """In a thread of its own."""
+        """Send the knobs to the ranks. This blocks, and so runs in a thread of its own."""
         problem = ""
         try:
             self._board.record(self._workers.deliver(knobs, APPLY_TIMEOUT_S))
@@ -192,7 +194,7 @@ class TuningLoop:
             waiter.answer.set_exception(kind("; ".join([reason, *waiter.change.warnings])))
 
     def _versions(self) -> dict[int, int]:
-        """Of the knobs that each rank has."""
+        """Return the version of the knobs that each rank has."""
         return {rank: sample.knobs.version for rank, sample in self._samples().items()}
 
     def _caches(self) -> States:

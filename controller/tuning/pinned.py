@@ -1,4 +1,4 @@
-"""The pins of one launch: those in force, and those that it has no room for. Pure."""
+"""The pins of one launch: those in force, and those that it cannot apply. Pure."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -25,7 +25,7 @@ class Pinned:
         return cls({}, wanted, variables).within(ranges)
 
     def within(self, ranges: Ranges) -> "Pinned":
-        """Puts in force what these allow."""
+        """Put in force the pins that these ranges allow."""
         allowed = {name: value for name, value in self.set_aside.items() if value in ranges.get(name, ())}
         return replace(self, in_force={**self.in_force, **allowed}, set_aside=_without(self.set_aside, allowed))
 
@@ -47,7 +47,8 @@ class Pinned:
 
     def set_aside_notes(self, ranges: Ranges) -> list[str]:
         def why(name: str, value: int) -> str:
-            return "it did not fit" if value in (own := ranges.get(name, ())) else f"this launch allows {own or 'none'}"
+            allowed = ranges.get(name, ())
+            return "it did not fit" if value in allowed else f"this launch allows {allowed or 'none'}"
 
         pins = self.set_aside.items()
         return [f"the pin {name}={value} is kept but not applied; {why(name, value)}" for name, value in pins]

@@ -7,7 +7,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
+from pydantic import StrictInt, ValidationError
+
 from tidegate.controller import storage
+from tidegate.controller.budget.stored import Stored
 from tidegate.controller.errors import Refusal
 from tidegate.controller.state.events import EventLog
 
@@ -17,6 +20,12 @@ MAX_BYTES = 1 << 16
 
 Value = TypeVar("Value")
 Values = Mapping[str, int | None]
+
+
+class StoredPins(Stored):
+    format: str = FORMAT
+    version: int = VERSION
+    pins: dict[str, StrictInt]
 
 
 class Pins:
@@ -35,7 +44,7 @@ class Pins:
         self.values = values
 
     def update(self, pin: Mapping[str, int], unpin: Iterable[str]) -> tuple[str, ...]:
-        """Returns a warning if they are not saved."""
+        """Change the pins, and return a warning if they are not saved."""
         return self._change(lambda values: {**values, **pin, **dict.fromkeys(unpin)})
 
     def revert(self, names: Collection[str], earlier: Values) -> None:
@@ -49,10 +58,10 @@ class Pins:
             kept = {name: value for name, value in self.values.items() if value is not None}
             try:
                 if self._path:
-                    storage.save_json(self._path, {"format": FORMAT, "version": VERSION, "pins": kept})
+                    storage.save_json(self._path, StoredPins(pins=kept).as_json())
             except OSError as error:
-                said = "so this change will not outlast a restart of `tidegate serve`"
-                warnings = (f"the pins are not saved in {self._path} ({error.strerror}), {said}",)
+                effect = "so this change will not outlast a restart of `tidegate serve`"
+                warnings = (f"the pins are not saved in {self._path} ({error.strerror}), {effect}",)
         if warnings and self._events:
             self._events.add("warning", *warnings)
         self.on_change()
@@ -61,8 +70,8 @@ class Pins:
 
 def reverted(values: Mapping[str, Value], names: Collection[str], earlier: Mapping[str, Value]) -> dict[str, Value]:
     """These knobs get the values that they had, or none."""
-    own = {name: earlier[name] for name in names if name in earlier}
-    return {name: value for name, value in values.items() if name not in names} | own
+    restored = {name: earlier[name] for name in names if name in earlier}
+    return {name: value for name, value in values.items() if name not in names} | restored
 
 
 def load(path: Path) -> dict[str, int]:
@@ -78,6 +87,7 @@ def load(path: Path) -> dict[str, int]:
         raise Refusal(f"{path}: not a file of pins; {way_out}")
     if plain.get("version") != VERSION:
         raise Refusal(f"{path}: this Tidegate reads pins of version {VERSION}, not {plain.get('version')}")
-    if not isinstance(pins := plain.get("pins"), dict) or any(type(value) is not int for value in pins.values()):
-        raise Refusal(f"{path}: `pins` must map knobs to whole numbers; {way_out}")
-    return pins
+    try:
+        return StoredPins.model_validate(plain).pins
+    except ValidationError:
+        raise Refusal(f"{path}: `pins` must map knobs to whole numbers; {way_out}") from None

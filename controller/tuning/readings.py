@@ -26,7 +26,7 @@ Series = tuple[str, Mapping[str, str], float]  # a name, labels and a value
 
 
 def reader(board: Board, prometheus_url: str | None) -> Callable[[], Readings]:
-    """For one generation."""
+    """Return what gives the tuner its readings, for one generation."""
 
     def reported() -> Readings:
         return from_snapshot(board.snapshot)

@@ -24,7 +24,7 @@ class TuningService:
         self._loop: TuningLoop | None = None
 
     def open(self, workers: Workers, booted: Booted) -> TuningLoop:
-        """The loop for that generation. It has the first knobs, and runs from `start` on."""
+        """Make the loop for that generation. It has the first knobs, and runs from `start` on."""
         can_resize = all(confirmed.addresses for confirmed in booted.confirmations.values())
         cache = CacheControl(booted) if can_resize else None
         learning = Learning(self.settings, booted, self._profiles, cache)
@@ -43,7 +43,7 @@ class TuningService:
             loop.close()
 
     def submit(self, pin: Mapping[str, int], unpin: Sequence[str]) -> "Future[KnobChange]":
-        """From any thread. With no engine, a pin can only be lifted: it may be why none boots."""
+        """Ask for a change, from any thread. With no engine, a pin can only be lifted: it may be why none boots."""
         if (loop := self._loop) is not None:
             return loop.submit(pin, unpin)
         if pin or not unpin:

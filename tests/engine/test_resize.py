@@ -140,9 +140,9 @@ def test_a_shrink_waits_for_running_requests_that_need_more_and_fails_none(serve
 
 def test_the_tuners_first_answer_to_pressure_is_a_smaller_cache_which_comes_back(served):
     served.set("kv_tokens=auto")
-    room_bytes = sum(rank["prefill_bytes"] for rank in served.json("budget")["ranks"])
+    reserve_bytes = sum(rank["prefill_bytes"] for rank in served.json("budget")["ranks"])
     with resizing.under_load(served, PROMPTS, NEW_TOKENS, clients=2) as answers:
-        spare_bytes = int(sum(served.metric("tidegate_memory_headroom_bytes").values())) - room_bytes
+        spare_bytes = int(sum(served.metric("tidegate_memory_headroom_bytes").values())) - reserve_bytes
         served.set(f"floor_bytes={(1 << 30) + spare_bytes - (256 << 20)}")
         with resizing.outsider((256 << 20) + KV_TOKENS * TOKEN_BYTES // 4):
             eventually(lambda: max(sizes(served)) < KV_TOKENS)

@@ -94,9 +94,9 @@ class ModelGpu(Meter):
         self.memory = (ExpandableAllocator if expandable else Allocator)(lambda: self.total - self.outside - self.grown)
 
     def read(self):
-        return Reading("cuda", "gpu:0", self.total, self.total - self.outside - self.held()[0], *self.held())
+        return Reading("cuda", "gpu:0", self.total, self.total - self.outside - self.usage()[0], *self.usage())
 
-    def held(self):
+    def usage(self):
         return self.memory.reserved + self.grown, self.memory.allocated + self.grown
 
     def take_peaks(self):

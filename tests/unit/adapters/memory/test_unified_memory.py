@@ -103,7 +103,7 @@ def test_a_daemons_weights_and_a_mapped_cache_count_as_the_ranks_and_the_cap_fol
     assert (meter.read().reserved_bytes, torch.fraction) == (62 * GIB, 40 / 121)
     for cache_gib in (30, 5):
         meter.count_mapped(cache_gib * GIB)
-        assert (meter.held(), torch.fraction) == (((62 + cache_gib) * GIB,) * 2, (40 - cache_gib) / 121)
+        assert (meter.usage(), torch.fraction) == (((62 + cache_gib) * GIB,) * 2, (40 - cache_gib) / 121)
 
 
 @pytest.mark.parametrize(("available_gib", "usable_gib", "free_gib"), [(50, 41, 11), (8, 0, 0)])

@@ -8,7 +8,7 @@ from tests.support.samples import GIB, MIB, board, confirmation, launch_spec, of
 from tidegate.adapters.domain.steps import Measurement, Probed, Reach
 from tidegate.adapters.protocol.messages import Hello, Loaded, NextStep, Probing, Terms
 from tidegate.controller.boot.budgeting import Budgeting
-from tidegate.controller.boot.settings import Earlier
+from tidegate.controller.boot.settings import Carryover
 from tidegate.controller.config.resolved import examine
 from tidegate.controller.config.source import Source
 from tidegate.controller.processes.wiring import boot_settings
@@ -69,10 +69,10 @@ def boot(model_folder, tmp_path, monkeypatch):
 
     def run(rank, serves=True, is_cold=False):
         specs = [launch_spec(origin=Origin({"the engine's build": rank.build}, ()))]
-        earlier = Earlier(profiles=Profiles(tmp_path), is_cold=is_cold, specs=specs)
+        carryover = Carryover(profiles=Profiles(tmp_path), is_cold=is_cold, specs=specs)
         (posted := board()).post(engine=Engine({0: Hello(0, 1, "1", ())}))
         loaded = {0: Loaded(reading(rank.available_gib), CHUNK_TOKENS)}
-        budgeting = Budgeting(settings, earlier, posted, rank, Terms(), loaded)
+        budgeting = Budgeting(settings, carryover, posted, rank, Terms(), loaded)
         budget = budgeting.run((None,)).budget
         if serves:
             budgeting.store_profile()

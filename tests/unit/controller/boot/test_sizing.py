@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.samples import GIB, MIB, board, own_gpus, probed, reading
 from tidegate.adapters.domain.steps import Measurement, ProbeShape
-from tidegate.controller.boot.settings import Earlier
+from tidegate.controller.boot.settings import Carryover
 from tidegate.controller.boot.sizing import Sizing
 from tidegate.controller.budget import plans, reports
 from tidegate.controller.budget.fitting import BudgetRequest
@@ -22,9 +22,9 @@ class Booting:
     def __init__(self, model_folder):
         self.settings, self.board = boot_settings(examine(Source(str(model_folder))), "cuda"), board()
 
-    def sizing(self, request, earlier=None):
+    def sizing(self, request, carryover=None):
         report = reports.Report(reports.now(), "chat", "sglang", "1", "m", 0, "", request, ())
-        return Sizing(self.settings, earlier or Earlier(), self.board, request, report)
+        return Sizing(self.settings, carryover or Carryover(), self.board, request, report)
 
     def warnings(self):
         return [event.message for event in self.board.events.all() if event.kind == "warning"]
@@ -38,7 +38,9 @@ def boot(model_folder, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("pinned_gib", "kept_gib"), [(1, 2), (8, 8), (50, 2)])
 def test_a_launch_sizes_the_kv_cache_for_a_pinned_floor_if_it_can(boot, pinned_gib, kept_gib):
-    (sizing := boot.sizing(BudgetRequest(2 * GIB), Earlier(pins={"floor_bytes": pinned_gib * GIB}))).agree(own_gpus(20))
+    (sizing := boot.sizing(BudgetRequest(2 * GIB), Carryover(pins={"floor_bytes": pinned_gib * GIB}))).agree(
+        own_gpus(20)
+    )
     assert boot.board.snapshot.budget.ranks[0].kv_bytes == (20 - kept_gib) * GIB
     assert sizing.request.floor_bytes == kept_gib * GIB and bool(boot.warnings()) == (pinned_gib == 50)
 
@@ -68,7 +70,7 @@ def test_a_pin_that_is_too_small_for_a_stated_context_is_refused_as_the_cause_in
     steep = probed(lambda chunk, prefix: 256 * chunk * (chunk + prefix), 65536, reading(0.7))
     request, cause = BudgetRequest(0, KvPin(bytes=3 * GIB), 65536), "memory.kv holds only 49,152 tokens"
     with pytest.raises(Refusal, match=cause):
-        boot.sizing(request, Earlier(precautions=Precautions(added_margin_bytes=added_bytes))).agree(
+        boot.sizing(request, Carryover(precautions=Precautions(added_margin_bytes=added_bytes))).agree(
             own_gpus(6, context_tokens=65536, probed=steep)
         )
     with pytest.raises(Refusal, match=cause):
@@ -84,7 +86,7 @@ def test_what_the_last_launch_has_learned_refuses_no_boot(boot):
 
 @pytest.mark.parametrize(("added_gib", "chunk_tokens"), [(1, 2048), (3, 1024), (48, 1024)])
 def test_an_added_margin_comes_out_of_the_cache_then_the_chunk_and_refuses_no_boot(boot, added_gib, chunk_tokens):
-    earlier = Earlier(precautions=Precautions(added_margin_bytes=added_gib * GIB))
+    carryover = Carryover(precautions=Precautions(added_margin_bytes=added_gib * GIB))
     offers = own_gpus(6, probed=probed(lambda chunk, prefix: MIB * chunk, 32768))
-    boot.sizing(BudgetRequest(0, None, 32768), earlier).agree(offers)
+    boot.sizing(BudgetRequest(0, None, 32768), carryover).agree(offers)
     assert (boot.board.snapshot.budget.chunk_tokens, boot.board.snapshot.budget.context_tokens) == (chunk_tokens, 32768)

@@ -46,7 +46,7 @@ def test_a_hybrids_states_share_what_the_context_leaves_and_are_cut_before_it_is
     roomy, tight = agreed(38), agreed(3)
     assert roomy.ranks[0].item("state_cache").bytes / roomy.ranks[0].kv_bytes == pytest.approx(0.9, abs=0.01)
     assert (tight.state_slots, tight.context_tokens) == (24, 32768) and not roomy.warnings
-    assert tight.warnings == ("the state cache has room for 8 running requests, not 32",)
+    assert tight.warnings == ("the state cache is enough for 8 running requests, not 32",)
     assert agreed(38, kv=KvPin(bytes=10 * GIB)).state_slots == 9 * GIB // STATES.slot_bytes
 
 

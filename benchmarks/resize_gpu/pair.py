@@ -17,7 +17,7 @@ class Heat(NamedTuple):
     whole_s: float
 
 
-class Trial:
+class Pair:
     """The size stays pinned unless a part leaves it to the tuner."""
 
     def __init__(self, served: Served, admin: Any, stock: Stock, python: str) -> None:
@@ -36,7 +36,7 @@ class Trial:
     def status(self) -> Any:
         return self._admin.GetStatus(pb.GetStatusRequest())
 
-    def room_bytes(self) -> int:
+    def reserve_bytes(self) -> int:
         """What the budget now keeps for the steps."""
         (budget,) = self.served.json("budget")["ranks"]
         return sum(item["bytes"] for item in budget["items"] if item["name"] in ("transient", "allocator_slack"))
