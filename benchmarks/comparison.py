@@ -11,7 +11,7 @@ Row = dict[str, Any]
 
 
 def summarise(rows: list[Row]) -> list[Row]:
-    """The median time and the highest peak of each policy at each length."""
+    """Return the median time and the highest peak of each policy at each length."""
     groups: dict[tuple[int, str, float], list[Row]] = {}
     for row in rows:
         groups.setdefault((row["tokens"], row["policy"], row["squeeze"]), []).append(row)
@@ -30,7 +30,8 @@ def summarise(rows: list[Row]) -> list[Row]:
             "stock_live": stock[0]["live"],
             # The sparse kernels add in no fixed order, so a near tie falls either way in stock's own runs.
             "same": all(
-                run["output"] in [own["output"] for own in stock] and run.get("same_32_tokens", True) for run in runs
+                run["output"] in [stock_run["output"] for stock_run in stock] and run.get("same_32_tokens", True)
+                for run in runs
             ),
         }
         summaries.append(runs[0] | summary)
@@ -58,7 +59,7 @@ def table(rows: list[Row]) -> str:
 
 
 def plot(folder: Path) -> None:
-    """Of whichever results are in the folder."""
+    """Plot whichever results are in the folder."""
     from matplotlib import pyplot, rcParams
 
     results = {
@@ -71,13 +72,13 @@ def plot(folder: Path) -> None:
     for (memory, speed), (name, result) in zip(grid, results.items(), strict=True):
         rows = [row for row in summarise(result["runs"]) if not any(map(row.get, ("squeeze", "died", "pinned")))]
         for policy in dict.fromkeys(row["policy"] for row in rows):
-            own = [row for row in rows if row["policy"] == policy]
-            lengths, style = (
-                [f"{row['tokens'] >> 10}K" for row in own],
-                {"color": "black", "lw": 2.5} if policy == "Tidegate" else {"lw": 1.2},
+            series = [row for row in rows if row["policy"] == policy]
+            lengths = [f"{row['tokens'] >> 10}K" for row in series]
+            style = {"color": "black", "lw": 2.5} if policy == "Tidegate" else {"lw": 1.2}
+            memory.semilogy(
+                lengths, [row["reserved"] / MIB / 1024 for row in series], marker=".", label=policy, **style
             )
-            memory.semilogy(lengths, [row["reserved"] / MIB / 1024 for row in own], marker=".", label=policy, **style)
-            speed.plot(lengths, [row["time_ratio"] for row in own], marker=".", **style)
+            speed.plot(lengths, [row["time_ratio"] for row in series], marker=".", **style)
         memory.set(ylabel="peak reserved above rest, GiB", xlabel="prompt tokens")
         memory.set_title(f"{TITLES[name]}, {result['gpu']}", loc="left", fontsize=9)
         memory.yaxis.set_major_formatter("{x:g}")

@@ -19,7 +19,8 @@ from tests.support.models import make_llama
 from tests.support.serve import Endpoint, prompt_of
 from tidegate.workers.engines import ENGINES, environments
 
-MIB, GIB = 1 << 20, 1 << 30
+MIB = 1 << 20
+GIB = 1 << 30
 IN_ENGINE = Path(__file__).parent / "in_engine"
 ROOT = Path(__file__).parent.parent
 RUNS = ROOT / "build/benchmarks"
@@ -31,7 +32,7 @@ signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
 def new_folder(name: str) -> Path:
-    """For one boot's config, logs and report, which stay there."""
+    """Make a folder for one boot's config, logs and report, which stay there."""
     RUNS.mkdir(parents=True, exist_ok=True)
     return Path(tempfile.mkdtemp(prefix=f"{name}-", dir=RUNS))
 
@@ -69,7 +70,8 @@ def smaller_gpu(python: str, free_bytes: int) -> Iterator[None]:
 @contextlib.contextmanager
 def sampling(read: Callable[[], Value]) -> Iterator[list[Value]]:
     """Ten times a second."""
-    values, over = list[Value](), threading.Event()
+    values = list[Value]()
+    over = threading.Event()
 
     def sample() -> None:
         while not over.wait(0.1):
@@ -83,7 +85,7 @@ def sampling(read: Callable[[], Value]) -> Iterator[list[Value]]:
 
 
 def survives_the_worst(endpoint: Endpoint, context_tokens: int) -> bool:
-    """The widest batch with the costly kind of sampling, and then the longest prompt."""
+    """Send the widest batch with the costly kind of sampling, and then the longest prompt."""
     try:
         with ThreadPoolExecutor(MAX_REQUESTS) as pool:
             prompts = [prompt_of(64, seed) for seed in range(MAX_REQUESTS)]
@@ -95,7 +97,7 @@ def survives_the_worst(endpoint: Endpoint, context_tokens: int) -> bool:
 
 
 def device_config(engine: str, device: str, *gpu_args: str) -> dict[str, Any]:
-    """The wide Llama on a GPU, or the tests' tiny one on a CPU."""
+    """Return a config for the wide Llama on a GPU, or the tests' tiny one on a CPU."""
     if device == "cuda":
         return dict(gpu_config(engine, *gpu_args))
     sglang_python = str(environments.find_python(ENGINES["sglang"], "cpu", None, os.environ))

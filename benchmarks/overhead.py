@@ -31,7 +31,8 @@ def nothing(*args: Any) -> None:
 
 
 def hooked(around: Callable[..., Any]) -> Callable[..., Any]:
-    undo = (target := Target(__name__, "nothing")).wrap(around)
+    target = Target(__name__, "nothing")
+    undo = target.wrap(around)
     wrapped: Callable[..., Any] = target.load()
     undo()
     return wrapped
@@ -39,8 +40,9 @@ def hooked(around: Callable[..., Any]) -> Callable[..., Any]:
 
 def decode_step_us() -> dict[str, float]:
     rank: Any = SimpleNamespace(governor=SimpleNamespace(steps=0))
-    own = sglang_steps.Steps(rank, None)
-    run_batch, step_worker = hooked(own.hooks()[sglang.RUN_BATCH]), functools.partial(own._step, nothing)
+    sglang_hooks = sglang_steps.Steps(rank, None)
+    run_batch = hooked(sglang_hooks.hooks()[sglang.RUN_BATCH])
+    step_worker = functools.partial(sglang_hooks._step, nothing)
     batch = SimpleNamespace(forward_mode=SimpleNamespace(name="DECODE"))
     execute, sample = (hooked(vllm_steps.Steps(rank).hooks()[target]) for target in (vllm.EXECUTE, vllm.SAMPLE))
     step = SimpleNamespace(

@@ -31,21 +31,23 @@ def main() -> None:
     parser.add_argument("--device", choices=_TAKE, default="cuda")
     parser.add_argument("--minutes", type=float, default=10)
     options = parser.parse_args()
-    config, rng = device_config("sglang", options.device, "--attention-backend=torch_native"), random.Random(0)
+    config = device_config("sglang", options.device, "--attention-backend=torch_native")
+    rng = random.Random(0)
     config |= {"max_context_tokens": 65536 if options.device == "cuda" else 8192, "memory": {"kv": "256k tokens"}}
     outcomes: list[bool] = []
     over = threading.Event()
 
     def client(number: int) -> None:
-        """The first sends long prompts, often on a prefix that it has sent before."""
-        own, longest = random.Random(number), config["max_context_tokens"] - 32
+        """Send requests. The first client sends long prompts, often on a prefix that it has sent before."""
+        rng = random.Random(number)
+        longest = config["max_context_tokens"] - 32
         while not over.is_set():
-            prompt = prompt_of(own.randint(2, 600 if number else longest), own.choice([0, 1, own.random()]))
+            prompt = prompt_of(rng.randint(2, 600 if number else longest), rng.choice([0, 1, rng.random()]))
             try:
                 outcomes.append(served.complete(prompt, 8)["usage"]["completion_tokens"] == 8)
             except (OSError, HTTPException):
                 outcomes.append(False)
-            time.sleep(own.random() / 2)
+            time.sleep(rng.random() / 2)
 
     outsider = [
         sys.executable if options.device == "cpu" else config["python"],
@@ -60,7 +62,9 @@ def main() -> None:
         print(1, file=other.stdin, flush=True)
         served.ready().set(f"floor_bytes={int(served.metric('tidegate_memory_available_bytes')[0]) - 2 * GIB}")
         clients = [pool.submit(client, number) for number in range(CLIENTS)]
-        reserved, held, seconds = [], 0, round(options.minutes * 60)
+        reserved = []
+        held = 0
+        seconds = round(options.minutes * 60)
         for second in range(seconds):
             if second % 15 == 0:
                 print(rng.choice([1, 1, GIB, 3 * GIB // 2, 3 * GIB]), file=other.stdin, flush=True)

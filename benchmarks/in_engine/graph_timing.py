@@ -35,7 +35,7 @@ def timed(generator, prompt, steps, eager):
 
 
 def held_bytes():
-    """By the allocator, and on the whole device."""
+    """Return the memory that is taken, by the allocator and on the whole device."""
     torch.cuda.empty_cache()
     free_bytes, total_bytes = torch.cuda.mem_get_info()
     return torch.cuda.memory_reserved(), total_bytes - free_bytes

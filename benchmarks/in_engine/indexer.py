@@ -16,9 +16,13 @@ import torch
 from tests.support.in_engine import indexer_rig as rig
 
 MIB = 1 << 20
-CHUNK_TOKENS, HEADS, TOP, KEPT_BLOCKS = 2048, 32, 512, 2048
+CHUNK_TOKENS = 2048
+HEADS = 32
+TOP = 512
+KEPT_BLOCKS = 2048
 BUDGET_MIB = 256
-REFERENCE, STREAMED = "stock, 2 GiB", f"Tidegate, {BUDGET_MIB} MiB"
+REFERENCE = "stock, 2 GiB"
+STREAMED = f"Tidegate, {BUDGET_MIB} MiB"
 # Each is a budget in MiB, the waves of a tile, and the slots.
 SHAPES = ((256, 1, 2), (256, 1, 4), (256, 1, 8), (256, 2, 4), (184, 1, 4), (128, 1, 4), (64, 1, 4), (512, 1, 4))
 Paths = dict[str, Callable[[Any], Any]]
@@ -36,7 +40,7 @@ def chunk(layer: str, tokens: int) -> Any:
 
 
 def milliseconds(run: Callable[[Any], Any], chosen: Any) -> tuple[float, float]:
-    """Until the GPU is done, and until the host is. Where the two are close, launches set the pace."""
+    """Time a run until the GPU is done, and until the host is. Where the two are close, launches set the pace."""
     torch.cuda.synchronize()
     started = time.perf_counter()
     run(chosen)
@@ -46,10 +50,11 @@ def milliseconds(run: Callable[[Any], Any], chosen: Any) -> tuple[float, float]:
 
 
 def memory(run: Callable[[Any], Any], chosen: Any) -> dict[str, int]:
-    """From an empty cache. Neither figure counts the operands or the results."""
+    """Measure a run from an empty cache. Neither figure counts the operands or the results."""
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    live, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+    live = torch.cuda.memory_allocated()
+    reserved = torch.cuda.memory_reserved()
     run(chosen)
     return {
         "scratch_bytes": torch.cuda.max_memory_allocated() - live - chosen.result_bytes(),
@@ -70,9 +75,11 @@ def compare(layer: str, tokens: int, chosen: Any, paths: Paths, repeats: int) ->
 
 
 def other_shapes(chosen: Any) -> Paths:
-    gpu, paths = rig.windows.local_gpu(HEADS), {REFERENCE: PATHS[REFERENCE]}
+    gpu = rig.windows.local_gpu(HEADS)
+    paths = {REFERENCE: PATHS[REFERENCE]}
     for budget_mib, waves, slots in SHAPES:
-        rows, cost = waves * gpu.wave_rows, chosen.costs()[1]
+        rows = waves * gpu.wave_rows
+        cost = chosen.costs()[1]
         columns = rig.tiling.columns_within(chosen.batch, gpu, cost, budget_mib * MIB, rows, slots)
         if columns >= cost.least_columns:
             stream = functools.partial(type(chosen).stream, tiling=rig.tiling.Tiling(rows, columns, slots))

@@ -8,7 +8,8 @@ import time
 
 import torch
 
-PIECE_BYTES, BYTES_PER_S = 64 << 20, 1 << 30
+PIECE_BYTES = 64 << 20
+BYTES_PER_S = 1 << 30
 
 held: dict[str, list[torch.Tensor]] = {}
 for verb, number in map(str.split, sys.stdin):

@@ -42,7 +42,9 @@ def size_chunks(scheduler: Any) -> None:
 
 def measure_steps(worker: Any) -> None:
     """A prompt of two tokens is the signal to write the peaks and start over."""
-    execute, sample, peaks = worker.execute_model, worker.sample_tokens, Peaks()
+    execute = worker.execute_model
+    sample = worker.sample_tokens
+    peaks = Peaks()
     state: dict[str, Any] = {"baseline": None, "resting": 0, "idle": 0, "done": 0}
 
     def restart() -> None:
@@ -73,4 +75,5 @@ def measure_steps(worker: Any) -> None:
             state["baseline"].after_chunk(state["done"])
         return output
 
-    worker.execute_model, worker.sample_tokens = measured_execute, measured_sample
+    worker.execute_model = measured_execute
+    worker.sample_tokens = measured_sample

@@ -33,7 +33,8 @@ from tidegate.controller.errors import Refusal
 from tidegate.controller.tuning.chunk_schedule import ChunkSchedule
 from tidegate.controller.tuning.rule import Allowed
 
-HEADS, TOP = 32, 512
+HEADS = 32
+TOP = 512
 SQUEEZES = (1.5, 0.75)  # limits on a prompt's memory, as multiples of stock's live peak
 Result = dict[str, Any]
 
@@ -41,7 +42,9 @@ Result = dict[str, Any]
 class Scorer:
     def __init__(self, longest_tokens: int) -> None:
         data, self._keys = rig.check.operands([(CHUNK_TOKENS, longest_tokens)], HEADS, 1, 0, rig.DEVICE)
-        self._data, self._queries, self._weights = type(data), (data.q_fp4, data.q_sf), data.weights
+        self._data = type(data)
+        self._queries = (data.q_fp4, data.q_sf)
+        self._weights = data.weights
         self._zeros = data.request_starts
         self.newest = torch.empty(TOP, dtype=torch.int32, device=rig.DEVICE)  # what the last token selected
 
@@ -50,16 +53,17 @@ class Scorer:
 
         With `logits_bytes` it runs through Tidegate's hooks, and else on SGLang's own path.
         """
-        end, own = prefix_tokens + chunk_tokens, slice(CHUNK_TOKENS - chunk_tokens, None)
+        end = prefix_tokens + chunk_tokens
+        rows = slice(CHUNK_TOKENS - chunk_tokens, None)
         data = self._data(
             k_slots=None,
-            request_starts=self._zeros[own],
+            request_starts=self._zeros[rows],
             lens_per_request=[end],
             rows_per_request=[chunk_tokens],
             compress_lens=torch.arange(prefix_tokens + 1, end + 1, dtype=torch.int32, device=rig.DEVICE),
-            q_fp4=self._queries[0][own],
-            q_sf=self._queries[1][own],
-            weights=self._weights[own],
+            q_fp4=self._queries[0][rows],
+            q_sf=self._queries[1][rows],
+            weights=self._weights[rows],
         )
         chosen = rig.selection("full", data, tuple(part[:end] for part in self._keys), TOP, 0)
         if logits_bytes is None:
@@ -70,7 +74,8 @@ class Scorer:
 
 
 def timed(scorer: Scorer, prompt_tokens: int, step: Callable[[int], int]) -> Result:
-    started, done = time.perf_counter(), 0
+    started = time.perf_counter()
+    done = 0
     while done < prompt_tokens:
         done += step(done)
     torch.cuda.synchronize()
@@ -84,7 +89,8 @@ def run_baseline(scorer: Scorer, baseline: Baseline, prompt_tokens: int) -> Resu
         baseline.after_chunk(done + chunk)
         return chunk
 
-    resting, live = baseline.start(), torch.cuda.memory_allocated()
+    resting = baseline.start()
+    live = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     try:
         result = timed(scorer, prompt_tokens, step)
@@ -106,16 +112,19 @@ def boot_tidegate(scorer: Scorer, context_tokens: int, limit_bytes: int | None) 
         scorer.step(shape.chunk_tokens, shape.prefix_tokens, logits_bytes)
 
     measured: list[Measurement] = []
-    reach, bounds = Reach(context_tokens, 64, 1, can_carve=meter.can_carve), Bounds(CHUNK_TOKENS, 120)
+    reach = Reach(context_tokens, 64, 1, can_carve=meter.can_carve)
+    bounds = Bounds(CHUNK_TOKENS, 120)
     with rig.LOGITS.filled():
         while shape := next_shape(measured, reach, meter.read().usable_bytes, bounds):
             measured.append(probe.measure(meter, run, shape, measured))
     probed = Probed(tuple(measured), 1, 0)
     budget = agree({0: Offer(meter.read(), 0, KvCost(1, 0, 64), context_tokens, probed)}, request)
-    profile, reserve_bytes = Profile(probed, 64), budget.ranks[0].sum_of("transient", "allocator_slack")
+    profile = Profile(probed, 64)
+    reserve_bytes = budget.ranks[0].sum_of("transient", "allocator_slack")
     sizes = tuple(size for size in budget.chunk_sizes if size <= budget.chunk_tokens)
     schedule = ChunkSchedule(profile, reserve_bytes, sizes, budget.min_chunk_tokens, context_tokens, logits_bytes)
-    knobs, (claim,) = schedule.knobs(Allowed(), None), claims({0: meter.read()}, 0)
+    knobs = schedule.knobs(Allowed(), None)
+    (claim,) = claims({0: meter.read()}, 0)
 
     def prefill() -> Result:
         def step(done: int) -> int:
@@ -125,7 +134,8 @@ def boot_tidegate(scorer: Scorer, context_tokens: int, limit_bytes: int | None) 
             governor.after_prefill()
             return chunk
 
-        resting, live = STOCK.start(), torch.cuda.memory_allocated()
+        resting = STOCK.start()
+        live = torch.cuda.memory_allocated()
         governor = Governor(meter, knobs, claim, profile)
         result = timed(scorer, context_tokens, step)
         sample = governor.sample()

@@ -10,8 +10,17 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-HIDDEN, MLP, HEADS, VOCAB, LAYERS = 7168, 2304, 16, 32000, 2
-Q_RANK, KV_RANK, NOPE, ROPE, INDEX_HEADS, INDEX_SIZE = 1536, 512, 128, 64, 64, 128
+HIDDEN = 7168
+MLP = 2304
+HEADS = 16
+VOCAB = 32000
+LAYERS = 2
+Q_RANK = 1536
+KV_RANK = 512
+NOPE = 128
+ROPE = 64
+INDEX_HEADS = 64
+INDEX_SIZE = 128
 
 CONFIG = {
     "architectures": ["DeepseekV32ForCausalLM"],

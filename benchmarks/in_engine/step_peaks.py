@@ -14,7 +14,8 @@ from benchmarks.peaks import Peaks
 
 
 def install(module: ModuleType) -> None:
-    log, peaks = Path(os.environ["STEP_PEAKS"]), Peaks()
+    log = Path(os.environ["STEP_PEAKS"])
+    peaks = Peaks()
     running: list[tuple[int, int, int]] = []
 
     def begin(chunk_tokens: int, prefix_tokens: int) -> None:

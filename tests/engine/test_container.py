@@ -20,8 +20,8 @@ SECRET = "hf_only_the_engine_may_see_this"
 
 @pytest.fixture(scope="module")
 def podman():
-    with Podman() as own:
-        yield own
+    with Podman() as runtime:
+        yield runtime
 
 
 @pytest.fixture(scope="module")
@@ -122,8 +122,8 @@ def test_a_stop_during_the_preflights_setup_leaves_nothing_behind(on_path, podma
 
 def test_doctor_looks_inside_an_image(on_path, podman, image):
     done = run_tidegate("doctor", "--image", image, "--json")
-    (found,) = json.loads(done.stdout)["engines"]
-    assert done.returncode == 0 and (found["engine"], found["python"]) == ("sglang", f"{podman.engine_bin}/python3")
+    (result,) = json.loads(done.stdout)["engines"]
+    assert done.returncode == 0 and (result["engine"], result["python"]) == ("sglang", f"{podman.engine_bin}/python3")
     assert podman.containers() == []
 
 

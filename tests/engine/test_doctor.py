@@ -16,25 +16,25 @@ pytestmark = pytest.mark.engine
 
 def doctor(*arguments, path=""):
     done = run_tidegate("doctor", *arguments, "--json", env={**os.environ, "PYTHONPATH": str(path)})
-    (found,) = json.loads(done.stdout)["engines"]
-    assert done.returncode == (0 if found["fits"] else 2)
-    return found, [hook["problem"] for hook in found["hooks"] if hook["problem"]]
+    (result,) = json.loads(done.stdout)["engines"]
+    assert done.returncode == (0 if result["fits"] else 2)
+    return result, [hook["problem"] for hook in result["hooks"] if hook["problem"]]
 
 
 def test_the_official_sglang_wheel(sglang_python):
-    found, problems = doctor("--python", sglang_python)
-    assert (found["engine"], found["version"], problems) == ("sglang", "1.0.1", [])
-    assert len(found["hooks"]) > 30
+    result, problems = doctor("--python", sglang_python)
+    assert (result["engine"], result["version"], problems) == ("sglang", "1.0.1", [])
+    assert len(result["hooks"]) > 30
 
 
 def test_the_official_vllm_wheel():
-    found, problems = doctor("vllm", "--python", sys.executable, path=vllm_builds.OFFICIAL_SOURCES)
-    assert (found["version"], found["native"], problems) == ("0.35.0", ["extensible KV"], [])
+    result, problems = doctor("vllm", "--python", sys.executable, path=vllm_builds.OFFICIAL_SOURCES)
+    assert (result["version"], result["native"], problems) == ("0.35.0", ["extensible KV"], [])
 
 
 def test_an_older_vllm_lacks_extensible_kv_and_fits_all_the_same():
-    found, problems = doctor("--python", vllm_builds.cpu_python())
-    assert (found["version"], found["native"], problems) == ("0.32.0+cpu", [], [])
+    result, problems = doctor("--python", vllm_builds.cpu_python())
+    assert (result["version"], result["native"], problems) == ("0.32.0+cpu", [], [])
 
 
 def test_a_fork_that_has_drifted_is_told_which_symbols(tmp_path):
@@ -43,9 +43,9 @@ def test_a_fork_that_has_drifted_is_told_which_symbols(tmp_path):
     source = worker.read_text()
     worker.unlink()
     worker.write_text(source.replace("self, max_model_len: int", "self, length: int"))
-    found, (changed,) = doctor("vllm", path=tmp_path)
+    result, (changed,) = doctor("vllm", path=tmp_path)
     assert "Worker.update_max_model_len has changed: it takes (self, length)" in changed
-    assert (found["mode"], found["lacks"]) == ("guard", {"kv": changed, "probe": changed, "resize": changed})
+    assert (result["mode"], result["lacks"]) == ("guard", {"kv": changed, "probe": changed, "resize": changed})
 
 
 @pytest.mark.parametrize(
@@ -59,18 +59,18 @@ def test_a_fork_that_has_drifted_is_told_which_symbols(tmp_path):
     ],
 )
 def test_each_build_in_use_gets_a_mode(build, mode, lacks):
-    found, _ = doctor("--python", sys.executable, path=older_builds.FOLDER / build)
-    assert (found["fits"], found["mode"], set(found["lacks"])) == (True, mode, lacks)
-    assert {"cap", "release", "knobs", "chunks"} <= set(found["levers"]) - lacks
-    assert f"Mode    {mode}\nLevers  {', '.join(found['levers'])}" in render.doctor(found)
+    result, _ = doctor("--python", sys.executable, path=older_builds.FOLDER / build)
+    assert (result["fits"], result["mode"], set(result["lacks"])) == (True, mode, lacks)
+    assert {"cap", "release", "knobs", "chunks"} <= set(result["levers"]) - lacks
+    assert f"Mode    {mode}\nLevers  {', '.join(result['levers'])}" in render.doctor(result)
 
 
 def test_a_build_with_no_way_into_its_ranks_gets_no_mode(tmp_path):
     (tmp_path / "vllm").mkdir()
     (tmp_path / "vllm/__init__.py").touch()
-    found, _ = doctor("vllm", "--python", sys.executable, path=tmp_path)
-    assert (found["fits"], found["mode"], found["levers"]) == (False, None, [])
-    assert "cannot run" in render.doctor(found)
+    result, _ = doctor("vllm", "--python", sys.executable, path=tmp_path)
+    assert (result["fits"], result["mode"], result["levers"]) == (False, None, [])
+    assert "cannot run" in render.doctor(result)
 
 
 def test_an_interpreter_without_an_engine_is_refused():

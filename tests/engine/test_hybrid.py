@@ -39,11 +39,11 @@ def test_states_and_kv_share_the_limit_and_nothing_of_the_probes_pool_stays(tiny
         (reserved_bytes,) = served.metric("tidegate_memory_reserved_bytes").values()
         prompts = [prompt_of(1500, seed) for seed in (2, 3)]
         expected, least_tokens = (
-            [served.greedy(own, 4) for own in prompts],
+            [served.greedy(prompt, 4) for prompt in prompts],
             served.json("status")["kv_cache"]["min_tokens"],
         )
         served.set(f"kv_tokens={least_tokens}")
-        assert [served.greedy(own, 4) for own in prompts] == expected
+        assert [served.greedy(prompt, 4) for prompt in prompts] == expected
         assert served.complete(prompt_of(4000, seed=4), 4)["usage"]["total_tokens"] == 4004
         assert served.metric("tidegate_memory_reserved_bytes")[0] < reserved_bytes - GIB
     (offer,) = reports.load(Path(budget["report_path"])).offers

@@ -20,8 +20,8 @@ def served(sglang_python, tmp_path_factory):
 
 
 def answer(served, prompt):
-    found = served.complete(prompt, 12, logprobs=1)
-    return found["choices"][0]["logprobs"], found["usage"]["prompt_tokens_details"]["cached_tokens"]
+    reply = served.complete(prompt, 12, logprobs=1)
+    return reply["choices"][0]["logprobs"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
 def test_a_cached_prefix_keeps_its_states_when_it_is_moved(served):
@@ -50,7 +50,7 @@ def test_a_stream_goes_on_after_a_rank_is_killed(served):
         {**sampling, "prompt": prompt + [int(word.strip(" w")) for word in read.scored_tokens[:cut]]}
         for prompt, read, cut in zip(PROMPTS[:4], reads, cuts, strict=True)
     ]
-    for got, own, cut in zip(reads, streams.undisturbed(served, until_cut), cuts, strict=True):
+    for got, undisturbed, cut in zip(reads, streams.undisturbed(served, until_cut), cuts, strict=True):
         assert got.usage == (1200, 80) and cut < 40
-        assert got.scored_tokens[cut:] == own.scored_tokens[: 80 - cut]
-        assert got.logprobs[cut:] == pytest.approx(own.logprobs[: 80 - cut], abs=1e-3)
+        assert got.scored_tokens[cut:] == undisturbed.scored_tokens[: 80 - cut]
+        assert got.logprobs[cut:] == pytest.approx(undisturbed.logprobs[: 80 - cut], abs=1e-3)

@@ -46,7 +46,7 @@ def test_json_output_and_a_forced_tool_call_keep_to_their_schema(served):
     tool = {"type": "function", "function": {"name": "visit", "parameters": schema, "strict": True}}
     (call,) = answer(tools=[tool], tool_choice={"type": "function", "function": {"name": "visit"}}).tool_calls
     assert call.function.name == "visit"
-    assert {json.loads(own)["city"] for own in (text, call.function.arguments)} <= {"Paris", "Rome"}
+    assert {json.loads(arguments)["city"] for arguments in (text, call.function.arguments)} <= {"Paris", "Rome"}
 
 
 def test_a_pinned_kv_size_is_the_one_allocated(served):

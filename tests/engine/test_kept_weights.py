@@ -20,14 +20,16 @@ def config(model, **more):
     return {"model": str(model), "device": "cpu", "max_context_tokens": 1024, "memory": memory, **more}
 
 
-def said(served):
+def weight_events(served):
     return [event["message"] for event in served.json("events")["events"] if event["kind"] == "weights"]
 
 
 def test_the_weights_load_once_for_a_crash_and_a_restart_and_anew_if_they_must(sglang_python, tiny_llama, tmp_path):
     model = Path(shutil.copytree(tiny_llama, tmp_path / "model"))
     expected = greedy_by_transformers(sglang_python, model, PROMPT, 8)
-    adapters = [{"file": str(IN_ENGINE / "weight_daemon_on_cpu.py"), "module": f"sglang.srt.{own}"} for own in PATCHED]
+    adapters = [
+        {"file": str(IN_ENGINE / "weight_daemon_on_cpu.py"), "module": f"sglang.srt.{module}"} for module in PATCHED
+    ]
     emulated = {"adapters": adapters, "engine_args": "--weight-cache-transport torch_ipc"}
     emulated |= {"parallel": {"tp": 2, "nodes": 2}, "placement": [{"address": "127.0.0.1"}] * 2}
 
@@ -42,7 +44,7 @@ def test_the_weights_load_once_for_a_crash_and_a_restart_and_anew_if_they_must(s
 
         psutil.Process(ranks[1]).kill()
         eventually(lambda: served.json("status")["generation"] == 2)
-        assert loaders() == daemons and said(served)[-1] == "the weight daemon still has the weights"
+        assert loaders() == daemons and weight_events(served)[-1] == "the weight daemon still has the weights"
 
         psutil.Process(served.json("status")["controller_pid"]).kill()
         eventually(lambda: "took over generation 2" in served.output)
@@ -52,12 +54,12 @@ def test_the_weights_load_once_for_a_crash_and_a_restart_and_anew_if_they_must(s
         os.utime(model / "model.safetensors")
         assert served.cli("restart").returncode == 0
         daemons = loaders()
-        assert said(served)[-1].endswith(f"a file of {model} has changed")
+        assert weight_events(served)[-1].endswith(f"a file of {model} has changed")
         assert len(daemons) == 4 and not any(map(psutil.pid_exists, daemons[:2]))
 
         psutil.Process(daemons[-1]).kill()  # with this transport, its rank follows
         eventually(lambda: served.json("status")["generation"] == 5)
-        assert len(loaders()) == 6 and "loads the weights" in said(served)[-1]
+        assert len(loaders()) == 6 and "loads the weights" in weight_events(served)[-1]
 
         assert served.cli("stop").returncode == 0 and served.process.wait(60) == 0
         assert served.processes() == []
@@ -66,6 +68,9 @@ def test_the_weights_load_once_for_a_crash_and_a_restart_and_anew_if_they_must(s
 def test_a_daemon_that_refuses_is_done_without_and_its_reason_is_told(tiny_llama, tmp_path):
     with Served(tmp_path, config(tiny_llama)) as served:
         assert len(served.ready().greedy(PROMPT, 8)) == 8
-        assert "a restart will load the weights again" in said(served)[-1] and "IPC-capable" in said(served)[-1]
+        assert (
+            "a restart will load the weights again" in weight_events(served)[-1]
+            and "IPC-capable" in weight_events(served)[-1]
+        )
         assert served.json("status")["restarts"] == 0
         assert not any("weight_daemon" in " ".join(process.cmdline()) for process in served.processes())

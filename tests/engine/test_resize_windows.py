@@ -32,4 +32,4 @@ def test_the_tokens_stay_the_same_while_pages_move(sglang_python, tmp_path):
                 count = len(answers)
                 eventually(lambda count=count: len(answers) > count + 12, 300)
         assert [index for index, tokens in answers if tokens != expected[index]] == []
-        assert served.json("status")["restarts"] == 0 and len({tuple(own) for own in expected}) == len(PROMPTS)
+        assert served.json("status")["restarts"] == 0 and len({tuple(tokens) for tokens in expected}) == len(PROMPTS)

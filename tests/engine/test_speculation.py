@@ -20,7 +20,7 @@ def served(sglang_python, tmp_path_factory):
     draft = {"method": "draft_model", "model": model, "num_speculative_tokens": 2}
     config["engine_args"] = [*config["engine_args"].split(), f"--speculative-config={json.dumps(draft)}"]
     with Served(folder, config) as served:
-        served.ready().asked = [own for own in streams.requests("vllm", 8) if "logit_bias" not in own]  # it refuses
+        served.ready().asked = [body for body in streams.requests("vllm", 8) if "logit_bias" not in body]  # it refuses
         served.expected = streams.undisturbed(served, served.asked)
         yield served
 

@@ -23,8 +23,8 @@ docker run -d --name tiny --network host --ipc=host --ulimit memlock=-1 \
 """
 
 
-def podman(host, own, *arguments):
-    return subprocess.check_output([*host.enter, own.bin / "podman", *arguments], text=True).split()
+def podman(host, runtime, *arguments):
+    return subprocess.check_output([*host.enter, runtime.bin / "podman", *arguments], text=True).split()
 
 
 def test_a_docker_run_line_serves_on_two_hosts_recovers_and_leaves_nothing(tiny_llama, sglang_python, tmp_path):
@@ -33,7 +33,7 @@ def test_a_docker_run_line_serves_on_two_hosts_recovers_and_leaves_nothing(tiny_
     (tmp_path / "run.sh").write_text(RECIPE)
     with Podman() as first, Podman() as second:
         shared = [tiny_llama, Path(sglang_python).parents[1], containers.UNPACKED, first.folder, second.folder]
-        paths = [f"{own.bin}:{PLAIN_PATH}" for own in (first, second)]
+        paths = [f"{runtime.bin}:{PLAIN_PATH}" for runtime in (first, second)]
         with SshHosts(tmp_path / "hosts", shared, ("root", "root"), paths) as hosts:
             pairs = list(zip(hosts.both, (first, second), strict=True))
             for host in hosts.both:

@@ -11,12 +11,12 @@ pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 @pytest.fixture(scope="module")
 def errors(tmp_path_factory):
     """A function, so that nothing starts before the test is known to have a GPU."""
-    found = {}
+    errors = {}
 
     def error_of(case):
-        if not found:
-            found.update(run_cases(engine_python("sglang"), "cuda", tmp_path_factory.mktemp("graphs")))
-        return found[case]
+        if not errors:
+            errors.update(run_cases(engine_python("sglang"), "cuda", tmp_path_factory.mktemp("graphs")))
+        return errors[case]
 
     return error_of
 

@@ -80,7 +80,7 @@ class Podman:
         return done.stdout.decode().strip()
 
     def containers(self):
-        """Their names, whether they run or not."""
+        """List the containers' names, whether they run or not."""
         return self("ps", "--all", "--format={{.Names}}").split()
 
     def make_image(self, name, files=None, env=None):

@@ -23,7 +23,7 @@ ENGINE_ARGS = {
 
 
 def engine_python(engine):
-    """From TIDEGATE_SGLANG_PYTHON or TIDEGATE_VLLM_PYTHON, or else the one that `install-engine` built."""
+    """Take TIDEGATE_SGLANG_PYTHON or TIDEGATE_VLLM_PYTHON, or else the interpreter that `install-engine` built."""
     given = os.environ.get(f"TIDEGATE_{engine.upper()}_PYTHON")
     return str(environments.find_python(ENGINES[engine], "cuda", given, os.environ))
 

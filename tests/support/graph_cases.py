@@ -11,7 +11,7 @@ CASES = [name for path in sorted(FOLDER.glob("*.py")) for name in re.findall(r"(
 
 
 def run_cases(python, device, folder):
-    """Each case's error, or None."""
+    """Return each case's error, or None."""
     done = subprocess.run([python, FOLDER, device], env=environment(folder), capture_output=True, text=True)
     reports = (json.loads(line) for line in done.stdout.splitlines() if line.startswith('{"case"'))
     errors = {report["case"]: report["error"] for report in reports}

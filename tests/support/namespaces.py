@@ -53,7 +53,7 @@ class Host:
     def __init__(self, folder, address, shared, hidden=(), own_network=True):
         self.folder, self.address, self.home = folder, address, folder / "home"
         self.home.mkdir(parents=True)
-        flags = ["--mount", *["--net"] * own_network]
+        flags = ["--mount", "--net"] if own_network else ["--mount"]
         self._holder = subprocess.Popen(["unshare", *flags, "cat"], stdin=subprocess.PIPE)
         self.pid, self._sshd = self._holder.pid, None
         eventually(lambda: psutil.Process(self.pid).name() == "cat")
@@ -88,11 +88,12 @@ class Host:
 
     def start_sshd(self, client, user="operator", path=PLAIN_PATH):
         """Any user but root is one with no privileges, in a user namespace."""
-        _make_key(key := self.folder / "host-key")
+        key = self.folder / "host-key"
+        _make_key(key)
         client.add(client.known_hosts, f"[{self.address}]:{PORT} {key.with_suffix('.pub').read_text()}")
         client.add(client.config, f"Match host {self.address}\n  Port {PORT}\n  User {user}\n")
         users = {user: (0 if user == "root" else USER_ID, self.home), "sshd": (65534, "/run/sshd")}
-        passwd = "".join(f"{name}:*:{own}:{own}::{home}:/bin/sh\n" for name, (own, home) in users.items())
+        passwd = "".join(f"{name}:*:{uid}:{uid}::{home}:/bin/sh\n" for name, (uid, home) in users.items())
         (self.folder / "passwd").write_text(passwd)
         subprocess.run([*self.enter, "mount", "--bind", self.folder / "passwd", "/etc/passwd"], check=True)
         settings = {
@@ -105,7 +106,8 @@ class Host:
         libraries = ":".join(map(str, OPENSSH.glob("**/lib/*-linux-gnu")))
         as_user = [] if user == "root" else ["unshare", f"--map-user={USER_ID}", f"--map-group={USER_ID}"]
         command = [*self.enter, *as_user, OPENSSH / "usr/sbin/sshd", "-De", "-f", os.devnull, "-h", key]
-        with (log := self.folder / "sshd.log").open("w") as output:
+        log = self.folder / "sshd.log"
+        with log.open("w") as output:
             self._sshd = subprocess.Popen(
                 [*command, *(f"-o{name}={value}" for name, value in settings.items())],
                 env={"PATH": os.environ["PATH"], "LD_LIBRARY_PATH": libraries},
@@ -115,13 +117,13 @@ class Host:
         assert "Server listening" in log.read_text(), log.read_text()
 
     def processes(self, word=""):
-        """All that was started on it with that word in its command line."""
-        found = []
+        """List all that was started on it with that word in its command line."""
+        processes = []
         for process in self._processes():
             with contextlib.suppress(psutil.Error):
                 if process.pid not in (self.pid, self._sshd and self._sshd.pid) and word in " ".join(process.cmdline()):
-                    found.append(process)
-        return found
+                    processes.append(process)
+        return processes
 
     def leftovers(self):
         """Processes and temporary files."""
@@ -131,13 +133,13 @@ class Host:
         return {path for folder in ("tmp", "dev/shm") for path in Path(f"/proc/{self.pid}/root", folder).iterdir()}
 
     def _processes(self):
-        found = []
+        processes = []
         for process in psutil.process_iter():
             with contextlib.suppress(OSError):
-                own = (Path(f"/proc/{process.pid}/ns/{kind}").readlink() for kind in self._namespaces)
-                if set(own) & set(self._namespaces.values()) and is_alive(process.pid):
-                    found.append(process)
-        return found
+                namespaces = (Path(f"/proc/{process.pid}/ns/{kind}").readlink() for kind in self._namespaces)
+                if set(namespaces) & set(self._namespaces.values()) and is_alive(process.pid):
+                    processes.append(process)
+        return processes
 
 
 def _make_key(path):

@@ -21,11 +21,11 @@ def program():
 
 def promtool():
     """Installs it if need be."""
-    found = shutil.which("promtool") or str(UNPACKED / "usr/bin/promtool")
+    path = shutil.which("promtool") or str(UNPACKED / "usr/bin/promtool")
     for package in ("prometheus", "promtool"):  # some releases of Debian package it apart from the server
-        if not Path(found).exists():
+        if not Path(path).exists():
             debian.unpack(UNPACKED, package)
-    return found
+    return path
 
 
 def install():

@@ -29,13 +29,15 @@ sys.stdin.read()
 
 
 def config(engine, model, folder, **more):
-    """With the adapters for faults."""
+    """Return a config with the adapters for faults."""
     shutil.copy(IN_ENGINE / "growth_faults.py", folder)
-    own = streams.config(
+    base = streams.config(
         engine, model, folder, engine_args=_CACHE_REPORT[engine], parallel={"tp": 2}, max_context_tokens=CONTEXT_TOKENS
     )
-    own["adapters"].append(own["adapters"][0] | {"file": "growth_faults.py"})
-    return own | {"memory": {"floor": "1GiB", "kv": f"{KV_TOKENS} tokens"}, "prefill": {"max_chunk_tokens": 512}} | more
+    base["adapters"].append(base["adapters"][0] | {"file": "growth_faults.py"})
+    return (
+        base | {"memory": {"floor": "1GiB", "kv": f"{KV_TOKENS} tokens"}, "prefill": {"max_chunk_tokens": 512}} | more
+    )
 
 
 def resident_bytes(served):
@@ -54,12 +56,12 @@ def under_load(served, prompts, count, clients=6):
     with ThreadPoolExecutor(clients) as pool:
         running = [pool.submit(client, first) for first in range(clients)]
         try:
-            eventually(lambda: answers or any(own.done() for own in running), 300)
+            eventually(lambda: answers or any(future.done() for future in running), 300)
             yield answers
         finally:
             over.set()
-        for own in running:
-            own.result()
+        for future in running:
+            future.result()
 
 
 @contextlib.contextmanager

@@ -68,7 +68,7 @@ def board(layout=None, show=lambda event: None):
 
 
 def confirmation(made, kv_tokens, late_bytes=0, others_bytes=0):
-    """A rank that has allocated its cache, and then `late_bytes`, while others took `others_bytes`."""
+    """Confirm as a rank that has allocated its cache, and then `late_bytes`, while others took `others_bytes`."""
     before, taken = made.reading, bytes_for(kv_tokens, made.kv) + late_bytes
     held = before.reserved_bytes + taken
     after = Reading("cuda", before.pool, before.total_bytes, before.available_bytes - taken - others_bytes, held, held)
@@ -88,7 +88,7 @@ def run_probe(measure, context_tokens, memory=None, floor_bytes=0, chunk_tokens=
 
 
 def probed(cost, context_tokens, *arguments, step_s=0.01, **options):
-    """The probe plan on an engine whose step takes `cost(chunk, prefix)` bytes."""
+    """Run the probe plan on an engine whose step takes `cost(chunk, prefix)` bytes."""
 
     def measure(shape, earlier):
         size = int(cost(shape.chunk_tokens, shape.prefix_tokens))

@@ -10,8 +10,9 @@ ROOT = Path(__file__).parents[2]
 
 
 def environment(site):
-    """Under which any interpreter imports this checkout, through links in the folder `site`."""
-    (package := Path(site, "tidegate")).mkdir(exist_ok=True)
+    """Return an environment in which any interpreter imports this checkout, through links in the folder `site`."""
+    package = Path(site, "tidegate")
+    package.mkdir(exist_ok=True)
     (package / "__init__.py").touch()
     for name in ("adapters", "controller", "workers"):
         (package / name).symlink_to(ROOT / name)
@@ -20,7 +21,7 @@ def environment(site):
 
 
 def lines_of(python, module, *arguments, **env):
-    """Its output, as it comes."""
+    """Yield a script's output as it comes."""
     with tempfile.TemporaryDirectory() as site:
         command, env = [python, "-m", module, *arguments], environment(site) | env
         with subprocess.Popen(command, env=env, text=True, stdout=subprocess.PIPE) as script:
@@ -33,7 +34,7 @@ def lines_of(python, module, *arguments, **env):
 
 
 def failed_cases(python, module, **env):
-    """For a script that prints a JSON line for each case: the problems of every case that has any."""
+    """Run a script that prints a JSON line for each case, and return the problems of every case that has any."""
     cases = []
     for line in lines_of(python, module, **env):
         print(line, flush=True)

@@ -9,7 +9,7 @@ from tidegate.workers.runtimes.staging import stage_package
 
 
 def printed_by(python, script, folder, *arguments):
-    """The JSON in its last line."""
+    """Run the script, and return the JSON in its last line."""
     stage_package(folder)
     env = {**os.environ, "PYTHONPATH": str(folder), "SGLANG_USE_CPU_ENGINE": "1"}
     output = subprocess.check_output([python, IN_ENGINE / script, *arguments], env=env, text=True)

@@ -5,7 +5,8 @@ import ipaddress
 
 def add_rdma_port(sysfs, device, interface, state="4: ACTIVE", link_layer="Ethernet", above=None, gids=(), card=None):
     """`above` is a bond or a VLAN that has the address. `gids` are IPv6 addresses, and `card` is a GUID."""
-    (port := sysfs / "infiniband" / device / "ports/1").mkdir(parents=True)
+    port = sysfs / "infiniband" / device / "ports/1"
+    port.mkdir(parents=True)
     (sysfs / "infiniband" / device / "device/net" / interface).mkdir(parents=True)
     (port / "state").write_text(f"{state}\n")
     (port / "link_layer").write_text(f"{link_layer}\n")

@@ -32,7 +32,8 @@ class Driver:
         if size_bytes // self.granule_bytes > self.free_granules:
             raise MemoryError
         self.free_granules -= size_bytes // self.granule_bytes
-        self._handles.add(handle := next(self._numbers))
+        handle = next(self._numbers)
+        self._handles.add(handle)
         self._blocks[handle] = ["garbage"] * (size_bytes // self.granule_bytes)
         return handle
 

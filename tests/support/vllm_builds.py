@@ -41,12 +41,13 @@ def cpu_python():
 
 def mark_as_cpu_build(site, version):
     """vLLM picks its platform by this version."""
-    (record := site / f"vllm-{version}+cpu.dist-info").mkdir(exist_ok=True)
+    record = site / f"vllm-{version}+cpu.dist-info"
+    record.mkdir(exist_ok=True)
     (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}+cpu\n")
 
 
 def unpack_official_wheel():
-    """Only its Python files, which is all that `tidegate doctor` reads."""
+    """Unpack only its Python files, which is all that `tidegate doctor` reads."""
     if OFFICIAL_SOURCES.exists():
         return
     with tempfile.TemporaryDirectory(dir=OFFICIAL_SOURCES.parent) as scratch:

@@ -82,7 +82,8 @@ class EnginePort:
             assert cut.resumable, (route, body)
             cut.begin()
             received += cut.feed(b"".join(self.wire(route, body, bytes(cut.journal)))) + cut.finish()
-            if len(got := _events(received)) == len(expected):  # or a busy server has joined two outputs in one event
+            got = _events(received)
+            if len(got) == len(expected):  # or a busy server has joined two outputs in one event
                 return list(_compare(expected, got, "events", {}))
         return [f"{len(got)} events for {len(expected)}"]
 
@@ -91,7 +92,8 @@ def wrong_fields(served, requests, key="none", shares=(0, 0.45, 0.6, 1)):
     """Returns the differences by kind of request and place of the cut. The steps are slowed meanwhile."""
     port = EnginePort(served, key)
     cases = [(kind, share) for kind in requests for share in shares]
-    (slow := served.folder / "slow").touch()
+    slow = served.folder / "slow"
+    slow.touch()
     try:
         with ThreadPoolExecutor(16) as pool:
             results = list(pool.map(lambda case: port.differences(*requests[case[0]], case[1]), cases))

@@ -31,7 +31,7 @@ def test_the_stubs_match_the_proto_file(tmp_path):
     subprocess.run([*protoc, "tidegate/controller/admin/admin.proto"], check=True)
     (compiled,) = descriptor_pb2.FileDescriptorSet.FromString((tmp_path / "set").read_bytes()).file
     for message in compiled.message_type:
-        for field in (field for own in (message, *message.nested_type) for field in own.field):
+        for field in (field for kind in (message, *message.nested_type) for field in kind.field):
             field.ClearField("json_name")
     assert compiled == descriptor_pb2.FileDescriptorProto.FromString(admin_pb2.DESCRIPTOR.serialized_pb)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 
 def answer(cap_bytes: int) -> dict[str, int]:
-    """The peaks since the last call, and what is held once the cache is given back."""
+    """Return the peaks since the last call, and what stays reserved once the cache is given back."""
     torch: Any = sys.modules.get("torch")
     if torch is None or not torch.cuda.is_initialized():
         return {}

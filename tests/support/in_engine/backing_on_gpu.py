@@ -26,9 +26,9 @@ def look():
     return {"read": read.unique(dim=0).tolist(), "mapped_mib": backing.size_bytes >> 20}
 
 
-found = [look()]
+looks = [look()]
 backing.move([2999], [5])
 backing.keep(spans_of(300, [2500]))
-found.append(look())
+looks.append(look())
 backing.keep(spans_of(BLOCKS))
-print(json.dumps([*found, look()]))
+print(json.dumps([*looks, look()]))

@@ -33,18 +33,18 @@ def ragged(kind, seed):
     requests = [(5, pick.randrange(770, 1000) * ratio), (3, 257 * ratio), (0, 21), (1, ratio - 1), (2, K - 3), (0, 0)]
     pick.shuffle(requests)
     chosen = make(kind, requests, ratio, heads, seed)
-    return rig.differences(chosen, lambda own: own.stream(Tiling(4, 256, slots)))
+    return rig.differences(chosen, lambda selection: selection.stream(Tiling(4, 256, slots)))
 
 
 def ties(kind):
     chosen = make(kind, [(2, 600)])
     for part in chosen.kv:
         part.copy_(part[torch.arange(600) % 20])
-    return rig.differences(chosen, lambda own: own.stream(Tiling(4, 256, 2)))
+    return rig.differences(chosen, lambda selection: selection.stream(Tiling(4, 256, 2)))
 
 
 def other_block_size(kind):
-    return rig.differences(make(kind, [(2, 530)], block_size=4), lambda own: own.stream(Tiling(4, 256, 2)))
+    return rig.differences(make(kind, [(2, 530)], block_size=4), lambda selection: selection.stream(Tiling(4, 256, 2)))
 
 
 def share_of_the_rows():
@@ -70,10 +70,10 @@ def within_budget(kind, requests, budget_bytes, streams):
     rig.hooked(make(kind, [(1, 1)]), budget_bytes)  # a boot's first step
     seen = {}
 
-    def run(own):
-        with watching(own) as (streamed, peak):
-            result = rig.hooked(own, budget_bytes)
-        seen.update(streamed=streamed.called, scratch=peak.bytes - own.result_bytes())
+    def run(selection):
+        with watching(selection) as (streamed, peak):
+            result = rig.hooked(selection, budget_bytes)
+        seen.update(streamed=streamed.called, scratch=peak.bytes - selection.result_bytes())
         return result
 
     problems = rig.differences(chosen, run)
@@ -93,7 +93,7 @@ def probe_sees_the_budget():
 
 
 def left_to_the_engine():
-    """With no budget, as in observe mode, and wherever the engine promises something about ties or scores in bf16."""
+    """The engine selects with no budget, as in observe mode, and where it promises ties or scores in bf16."""
     chosen = make("full", [(4, 2000)])
     assert isinstance(rig.choice(chosen, BUDGET_BYTES), Tiling)
     flashinfer = types.SimpleNamespace(is_sgl_kernel=lambda: False)
@@ -122,9 +122,9 @@ def faults_are_seen():
         ("other blocks", 1, (1, 0), 60),
         ("another order of blocks", 1, 1, expected[1][1].flip(0)),
     ):
-        found = tuple(tensor.clone() for tensor in expected)
-        found[part][at] = value
-        seen = rig.check.differences(chosen, expected, found)
+        actual = tuple(tensor.clone() for tensor in expected)
+        actual[part][at] = value
+        seen = rig.check.differences(chosen, expected, actual)
         assert any(text.startswith(f"{problem} in 1 rows") for text in seen), (problem, seen)
     return []
 

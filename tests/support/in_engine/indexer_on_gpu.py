@@ -11,7 +11,7 @@ K, KEPT_BLOCKS = 512, 2048
 
 
 def ragged_requests(seed):
-    """A long request among short ones, some with no rows, no keys, or fewer than k."""
+    """Make a long request among short ones, some with no rows, no keys, or fewer than k."""
     pick = random.Random(seed)
     requests = [(pick.randrange(600, 1400), pick.randrange(300_000, 500_000)), (0, 0), (0, 777), (1, 1), (300, 300)]
     requests += [(pick.randrange(1, 200), pick.randrange(200, longest)) for longest in (2_000, 40_000, 150_000)]
@@ -26,14 +26,14 @@ def compare(kind, requests, budget_mib, ratio=1, heads=32, seed=0, period=None):
         kv = tuple(part[torch.arange(len(part), device=rig.DEVICE) % period] for part in kv)
     chosen, budget_bytes, problems = rig.selection(kind, data, kv, K, KEPT_BLOCKS), budget_mib * MIB, []
 
-    def run(own):
-        rig.hooked(own, budget_bytes)  # the first call of a kind has the self-check in it
+    def run(selection):
+        rig.hooked(selection, budget_bytes)  # the first call of a kind has the self-check in it
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         torch.cuda.reset_peak_memory_stats()
-        result = rig.hooked(own, budget_bytes)
-        scratch = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - own.result_bytes()
+        result = rig.hooked(selection, budget_bytes)
+        scratch = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - selection.result_bytes()
         if scratch > budget_bytes:
-            problems.append(f"{scratch / MIB:.1f} MiB of scratch with {rig.choice(own, budget_bytes)}")
+            problems.append(f"{scratch / MIB:.1f} MiB of scratch with {rig.choice(selection, budget_bytes)}")
         return result
 
     if max(data.lens_per_request) > 140_000 and not isinstance(rig.choice(chosen, budget_bytes), rig.tiling.Tiling):

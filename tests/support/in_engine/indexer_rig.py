@@ -60,8 +60,8 @@ def choice(chosen, budget_bytes):
 
 
 def differences(chosen, run):
-    found = check.results(chosen, run)
-    return check.differences(chosen, check.results(chosen, stock), found)
+    actual = check.results(chosen, run)
+    return check.differences(chosen, check.results(chosen, stock), actual)
 
 
 def widening_problems(count):
@@ -71,11 +71,11 @@ def widening_problems(count):
     payload = torch.randint(-128, 128, (count, 64), dtype=torch.int8, **seeded).to(DEVICE)
     exponents = torch.arange(count)[:, None] % 256 - torch.randint(0, 40, (count, 4), **seeded) * 3 // 4
     exponents = exponents.clamp_min(0).to(torch.uint8).view(torch.int32).flatten().to(DEVICE)
-    expected, found = (widen(payload[1:], exponents[1:]) for widen in (ours.widen_fp4_to_fp8, ours.widen))
+    expected, actual = (widen(payload[1:], exponents[1:]) for widen in (ours.widen_fp4_to_fp8, ours.widen))
     return [
         f"the widened {name} differ"
-        for name, theirs, own in zip(("values", "scales"), expected, found, strict=True)
-        if not torch.equal(theirs.view(torch.uint8), own.view(torch.uint8))
+        for name, theirs, widened in zip(("values", "scales"), expected, actual, strict=True)
+        if not torch.equal(theirs.view(torch.uint8), widened.view(torch.uint8))
     ]
 
 

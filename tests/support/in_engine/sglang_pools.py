@@ -68,7 +68,7 @@ def make(kind, size, page_tokens, options):
 
 
 def buffers(pool, names=("k_buffer", "v_buffer", "kv_buffer", "index_k_with_scale_buffer")):
-    return [own.view(torch.uint8) for name in names for own in getattr(pool, name, None) or () if own.numel()]
+    return [buffer.view(torch.uint8) for name in names for buffer in getattr(pool, name, None) or () if buffer.numel()]
 
 
 @contextlib.contextmanager
@@ -91,17 +91,17 @@ def examine(kind, page_tokens, options):
         runner.token_to_kv_pool = make(kind, KV_PAGES * page_tokens, page_tokens, options)
     backing, ours = rank.cache._backing, buffers(runner.token_to_kv_pool)
     by_request = buffers(runner.token_to_kv_pool, ("_compress_tail_k", "_compress_tail_score"))
-    before = [own.random_().clone() for own in by_request]
-    for own, theirs in zip(ours, stock, strict=True):
-        own[: len(theirs)] = theirs.random_()
+    before = [buffer.random_().clone() for buffer in by_request]
+    for buffer, theirs in zip(ours, stock, strict=True):
+        buffer[: len(theirs)] = theirs.random_()
         by_page = theirs.view(KV_PAGES + 1, -1)
         by_page[TARGETS] = by_page[SOURCES]
     backed_bytes = backing.size_bytes
     backing.move(SOURCES, TARGETS)
     return {
         "why_fixed": rank.why_fixed,
-        "more_bytes": backed_bytes - sum(own.nbytes for own in stock),
-        "moved": all(torch.equal(own[: len(theirs)], theirs) for own, theirs in zip(ours, stock, strict=True)),
+        "more_bytes": backed_bytes - sum(buffer.nbytes for buffer in stock),
+        "moved": all(torch.equal(buffer[: len(theirs)], theirs) for buffer, theirs in zip(ours, stock, strict=True)),
         "requests_untouched": all(map(torch.equal, by_request, before)),
     }
 
@@ -133,8 +133,8 @@ def why_fixed_with_a_windowed_draft(uses_full_indices):
     sizes = {"size": KV_PAGES * 16, "size_swa": KV_PAGES * 16, "page_size": 16, "head_num": 1, "head_dim": 8}
     layers, draft = {"swa_attention_layer_ids": [0], "full_attention_layer_ids": [1]}, SimpleNamespace()
     with reserved(16, has_windows=True, draft=draft) as (rank, runner):
-        for own in (runner, draft):
-            own.token_to_kv_pool = SWAKVPool(**sizes, **layers, dtype=torch.float32, device="cpu")
+        for model_runner in (runner, draft):
+            model_runner.token_to_kv_pool = SWAKVPool(**sizes, **layers, dtype=torch.float32, device="cpu")
         draft.token_to_kv_pool.swa_uses_full_indices = uses_full_indices
     return rank.why_fixed
 
@@ -151,10 +151,12 @@ def why_fixed_with_a_side_cache():
 
 
 def scratch_around_a_release():
-    """Whether the old one is gone meanwhile, and what there is afterwards."""
-    with hooked((scratch := Scratch()).hooks()):
+    """Report whether the old one is gone meanwhile, and what there is afterwards."""
+    scratch = Scratch()
+    with hooked(scratch.hooks()):
         used, unused = (SparsePrefillKVBuffer(torch.device("cpu")) for _ in range(2))
-        used.get_with_head(300, head := ("some keys",))
+        head = ("some keys",)
+        used.get_with_head(300, head)
         old = weakref.ref(used._buffer)
         with scratch.set_aside():
             gone = old() is None
@@ -171,22 +173,29 @@ def renumbered_in_batches():
     allocator = SimpleNamespace(page_size=4, size=4 * KV_PAGES)
     pool = pages.Pages(SimpleNamespace(tree_cache=None, token_to_kv_pool_allocator=allocator), lambda: None)
     rows = torch.tensor([[32, 33, 8], [9, 20, 23]], dtype=torch.int32)
-    tables = [*(torch.tensor(own, dtype=torch.int64) for own in ([8, 35], [], [21, 16, 17, 18, 19, 34], [22])), *rows]
+    tables = [
+        *(torch.tensor(slots, dtype=torch.int64) for slots in ([8, 35], [], [21, 16, 17, 18, 19, 34], [22])),
+        *rows,
+    ]
     with mock.patch.object(pages, "BATCH_SLOTS", 4):
         refused = not pool._renumber(torch.tensor([8, 7]), torch.tensor(TARGETS), tables)
-        return refused, pool._renumber(*map(torch.tensor, (SOURCES, TARGETS)), tables), [own.tolist() for own in tables]
+        return (
+            refused,
+            pool._renumber(*map(torch.tensor, (SOURCES, TARGETS)), tables),
+            [table.tolist() for table in tables],
+        )
 
 
 settings = ServerArgs(model_path=sys.argv[1], device="cpu", attention_backend="torch_native")
 runtime_context.publish(settings, role="scheduler", ranks=runtime_context.SpawnRanks(world_rank=0, gpu_id=0))
-found = {
-    "pools": {name: examine(*own) for name, own in POOLS.items()},
+results = {
+    "pools": {name: examine(*arguments) for name, arguments in POOLS.items()},
     "draft_under_dcp": draft_under_dcp(),
     "fork": refusal_of_a_fork(),
     "compressed": [compressed(DeepSeekV4TokenToKVPool), compressed(Ernie5_5TokenToKVPool, **WITH_MLA)],
-    "windowed_draft": [why_fixed_with_a_windowed_draft(own) for own in (False, True)],
+    "windowed_draft": [why_fixed_with_a_windowed_draft(uses_full_indices) for uses_full_indices in (False, True)],
     "side_cache": why_fixed_with_a_side_cache(),
     "scratch": scratch_around_a_release(),
     "renumbered": renumbered_in_batches(),
 }
-print(json.dumps(found))
+print(json.dumps(results))

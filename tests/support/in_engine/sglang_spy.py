@@ -14,7 +14,8 @@ ballast = []
 
 def suffer(folder, prefix_tokens, torch):
     for fault in ("kill", "hang", "exhaust"):
-        if (order := folder / f"{fault}-{os.getpid()}").exists() and int(order.read_text()) == prefix_tokens:
+        order = folder / f"{fault}-{os.getpid()}"
+        if order.exists() and int(order.read_text()) == prefix_tokens:
             (folder / f"struck-{os.getpid()}").touch()
             if fault == "exhaust":
                 raise torch.OutOfMemoryError(f"out of memory, says {os.environ['SPY_SECRET']}")

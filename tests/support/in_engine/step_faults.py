@@ -11,7 +11,8 @@ FOLDER = Path(os.environ["FAULT_FOLDER"])
 def before_step(prompts):
     if (FOLDER / "slow").exists():
         time.sleep(0.1)
-    if (fatal := FOLDER / "fatal").exists() and any(int(fatal.read_text()) in prompt for prompt in prompts()):
+    fatal = FOLDER / "fatal"
+    if fatal.exists() and any(int(fatal.read_text()) in prompt for prompt in prompts()):
         raise RuntimeError("the fatal token")
 
 

@@ -55,10 +55,10 @@ class Run(Engine):
 
     def on_ranks(self, method, *arguments):
         answers = [getattr(rank.cache, method)(*arguments) for rank in self.ranks]
-        self.calls["refusals"] += method in ("check", "take") and any(answers)
+        self.calls["refusals"] += 1 if method in ("check", "take") and any(answers) else 0
         if method == "settle":
-            self.calls["stragglers"] += bool(arguments[1])
-            self.calls["moves"] += bool(arguments[2])
+            self.calls["stragglers"] += 1 if arguments[1] else 0
+            self.calls["moves"] += 1 if arguments[2] else 0
         return answers
 
     def run(self, schedule):
@@ -77,9 +77,9 @@ class Run(Engine):
         return step
 
     def request(self):
-        own = self.random
-        parts = [random.Random(own.randrange(3)).choices(range(3, 500), k=own.randrange(1, 150)) for _ in range(2)]
-        sampling = SamplingParams(max_tokens=own.randrange(1, 40), ignore_eos=True)
+        rng = self.random
+        parts = [random.Random(rng.randrange(3)).choices(range(3, 500), k=rng.randrange(1, 150)) for _ in range(2)]
+        sampling = SamplingParams(max_tokens=rng.randrange(1, 40), ignore_eos=True)
         self.scheduler.add_request(
             Request(next(self.names), parts[0] + parts[1], sampling, None, block_hasher=self._hasher)
         )
@@ -94,15 +94,15 @@ class Run(Engine):
         self.resizer.apply(knobs)
 
     def act(self):
-        own, dice = self.random, self.random.random()
+        rng, dice = self.random, self.random.random()
         if dice < 0.15 and len(self.scheduler.requests) < 12:
             self.request()
         elif dice < 0.22:
-            self.change(own.choice([LEAST, own.randrange(LEAST, MOST)]))
+            self.change(rng.choice([LEAST, rng.randrange(LEAST, MOST)]))
         elif dice < 0.32:  # some never arrive, and some come late or twice
-            self.deliver(own.choice(self.sent[-3:]))
+            self.deliver(rng.choice(self.sent[-3:]))
         elif dice < 0.35:
-            own.choice(self.ranks).gpu.outside = own.choice([0, 0, 1 << 30])
+            rng.choice(self.ranks).gpu.outside = rng.choice([0, 0, 1 << 30])
         else:
             self.step()
         first, second = (rank.governor.cache for rank in self.ranks)
@@ -128,7 +128,8 @@ class Run(Engine):
 def a_window_needs_few_more_blocks():
     more = []
     for window in (0, 64):
-        (engine := Engine(Scheduler, KNOBS, window=window)).decoding(1)
+        engine = Engine(Scheduler, KNOBS, window=window)
+        engine.decoding(1)
         more.append(Blocks(engine.scheduler).needed_blocks())
     return [] if 4 <= more[1] - more[0] <= 6 else [f"with no window and with one, a request needs {more} blocks"]
 
@@ -139,7 +140,7 @@ def new_blocks_go_after_empty_ones_and_before_cached_ones():
     engine.chunks_of("cached")
     Blocks(engine.scheduler).extend(30)
     free = engine.scheduler.kv_cache_manager.block_pool.free_block_queue.get_all_free_blocks()
-    kinds = ["new" if own.block_id >= 20 else "cached" if own.block_hash else "empty" for own in free]
+    kinds = ["new" if block.block_id >= 20 else "cached" if block.block_hash else "empty" for block in free]
     return [] if kinds == ["empty"] * 15 + ["new"] * 10 + ["cached"] * 4 else [f"they are handed out as {kinds}"]
 
 

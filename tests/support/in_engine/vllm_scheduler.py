@@ -43,9 +43,12 @@ def cache_groups(block, hybrid, window):
     CONFIG.cache_config.mamba_block_size = block if hybrid else None
     if hasattr(specs, "KVCacheGroupSpec"):  # the CPU build
         CONFIG.cache_config.mamba_cache_mode = "align" if hybrid else "none"
-        found = [specs.FullAttentionSpec(**attention), specs.MambaSpec(**states, mamba_cache_mode="align")]
-        found = found[: 1 + hybrid] + ([specs.SlidingWindowSpec(**attention, sliding_window=window)] if window else [])
-        return [specs.KVCacheGroupSpec([str(n)], spec) for n, spec in enumerate(found)]
+        kinds = [specs.FullAttentionSpec(**attention)]
+        if hybrid:
+            kinds.append(specs.MambaSpec(**states, mamba_cache_mode="align"))
+        if window:
+            kinds.append(specs.SlidingWindowSpec(**attention, sliding_window=window))
+        return [specs.KVCacheGroupSpec([str(n)], spec) for n, spec in enumerate(kinds)]
     layers = [
         managers.FullAttentionManager.layer_config(specs.AttentionSpec(**attention)),
         managers.MambaManager.layer_config(specs.MambaSpec(**states), enable_prefix_caching=True),
@@ -83,7 +86,7 @@ class Engine:
         self.scheduling.knobs = knobs
 
     def step(self):
-        """The tokens that each request ran."""
+        """Run a step, and return the tokens that each request ran."""
         step = self.scheduling.schedule()
         names = list(step.num_scheduled_tokens)
         sampled = [[] if self.scheduler.requests[name].is_prefill_chunk else [5] for name in names]
@@ -94,7 +97,7 @@ class Engine:
         return dict(step.num_scheduled_tokens)
 
     def chunks_of(self, name):
-        """Until it has ended. It must advance in every step."""
+        """Return the request's chunks until it has ended. It must advance in every step."""
         chunks = []
         while name in self.scheduler.requests:
             chunks.append(self.step().get(name, 0))

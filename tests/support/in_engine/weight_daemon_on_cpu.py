@@ -22,7 +22,8 @@ class AsIfCuda:
 
 class InFiles:
     def serialize(tensor, output_str):
-        torch.save(tensor, path := FOLDER / f"shared-{os.getpid()}-{tensor.data_ptr()}")
+        path = FOLDER / f"shared-{os.getpid()}-{tensor.data_ptr()}"
+        torch.save(tensor, path)
         return str(path)
 
     def deserialize(path):

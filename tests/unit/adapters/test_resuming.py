@@ -88,7 +88,7 @@ def test_sglang_plays_back_in_the_earlier_pieces_and_leaves_the_engines_list_alo
     ids, journal = [0, 1, 2, 3], Journal([Output(2, [0, 1]), Output(1, [2])])
     seen, _ = read(
         sglang._noted(journal, given(chunk(ids, 4)), incremental),
-        lambda own: (own["text"], list(own["output_ids"]), list(own["meta_info"]["output_token_logprobs"])),
+        lambda output: (output["text"], list(output["output_ids"]), list(output["meta_info"]["output_token_logprobs"])),
     )
     assert seen == [(text_of(piece), piece, piece) for piece in pieces] and ids == [0, 1, 2, 3]
 

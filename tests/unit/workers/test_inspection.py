@@ -23,15 +23,15 @@ def test_a_node_lists_all_its_problems_at_once(model_folder, tmp_path):
     with network.listen_on(Address("127.0.0.1", 0)) as taken:
         listen, log = Address(*taken.getsockname()), model_folder / "config.json/log"
         spec = launch_spec(model=str(model_folder), python=sys.executable, listen=listen, log_path=str(log))
-        found = "\n".join(inspect_node(spec, os.environ).problems)
+        problems = "\n".join(inspect_node(spec, os.environ).problems)
         assert unreachable([listen]) == {}
-    for said in ("has no sglang installed", "lacks 1 of its 2 shards, first two", "cannot serve on", "cannot write"):
-        assert said in found
+    for message in ("has no sglang installed", "lacks 1 of its 2 shards, first two", "cannot serve on", "cannot write"):
+        assert message in problems
     assert "refused" in unreachable([listen])["127.0.0.1"]
 
 
 @pytest.mark.parametrize(
-    ("model", "arguments", "said"),
+    ("model", "arguments", "message"),
     [
         ("{folder}", (), "has no weights"),
         ("{folder}", ("--load-format=dummy",), None),
@@ -39,12 +39,12 @@ def test_a_node_lists_all_its_problems_at_once(model_folder, tmp_path):
         ("some/model", (), "HF_HUB_OFFLINE is set"),
     ],
 )
-def test_the_models_files(model, arguments, said, model_folder, tmp_path, monkeypatch):
+def test_the_models_files(model, arguments, message, model_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(environments, "find_python", lambda *_: Path(sys.executable))
     spec = launch_spec(model=model.format(folder=model_folder), engine_args=arguments, log_path=str(tmp_path / "log"))
     env = {"HF_HUB_OFFLINE": "1", "HOME": str(tmp_path)}
-    found = [problem for problem in inspect_node(spec, env).problems if problem.startswith("model")]
-    assert said in found[0] if said else not found
+    problems = [problem for problem in inspect_node(spec, env).problems if problem.startswith("model")]
+    assert message in problems[0] if message else not problems
 
 
 @pytest.mark.parametrize(

@@ -123,13 +123,14 @@ def empty_cache():
     synchronize()
     if not any(pool.routed for pool in pools.values()):
         for pool in pools.values():
-            pool.peak_bytes *= bool(pool.users)
+            if not pool.users:
+                pool.peak_bytes = 0
 
 
 def memory_snapshot():
     segments = []
     for handle, pool in pools.items():
-        held_bytes = WORKSPACE_BYTES * (pool in workspaces.values())
+        held_bytes = WORKSPACE_BYTES if pool in workspaces.values() else 0
         if size_bytes := -(-pool.peak_bytes // SEGMENT_BYTES) * SEGMENT_BYTES + held_bytes:
             sizes = {"total_size": size_bytes, "allocated_size": held_bytes}
             segments.append({"stream": pool.stream, "segment_pool_id": handle, **sizes})

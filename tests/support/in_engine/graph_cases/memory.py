@@ -34,9 +34,10 @@ class Rank:
         self.governor = Governor(CudaMeter(torch, LIMIT_BYTES), self._knobs(0), Claim(LIMIT_BYTES), passive=passive)
 
     def sample(self, floor_bytes=0):
-        """From another thread, as in a rank."""
+        """Sample from another thread, as in a rank."""
         self.governor.apply(self._knobs(floor_bytes))
-        (sampler := threading.Thread(target=self.governor.sample)).start()
+        sampler = threading.Thread(target=self.governor.sample)
+        sampler.start()
         sampler.join()
         sample = self.governor.latest()
         assert sample.counts.faults == 0

@@ -21,14 +21,15 @@ def new_region():
 
 @pytest.mark.parametrize("seed", range(8))
 def test_kept_content_stays_new_content_is_zero_no_address_faults_and_nothing_leaks(seed):
-    own, (driver, memory, region) = random.Random(seed), new_region()
+    rng, (driver, memory, region) = random.Random(seed), new_region()
     kept, taken_by_others = {}, 0
     for turn in range(1, 40):
-        cuts = [own.randrange(GRANULES * GRANULE - 200) for _ in range(own.choice([0, 1, 8]))]
-        spans = joined([range(own.randrange(GRANULES * GRANULE - 3)), *(range(at, at + 40) for at in cuts)])
+        cuts = [rng.randrange(GRANULES * GRANULE - 200) for _ in range(rng.choice([0, 1, 8]))]
+        spans = joined([range(rng.randrange(GRANULES * GRANULE - 3)), *(range(at, at + 40) for at in cuts)])
         wanted = {byte // GRANULE for span in spans for byte in span}
         driver.free_granules += taken_by_others
-        driver.free_granules -= (taken_by_others := driver.free_granules * (own.random() < 0.2))
+        taken_by_others = driver.free_granules if rng.random() < 0.2 else 0
+        driver.free_granules -= taken_by_others
         with contextlib.suppress(MemoryError):
             region.keep(spans)
             assert all(driver.read(region.address + at * GRANULE) != "garbage" for at in wanted)

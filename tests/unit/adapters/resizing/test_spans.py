@@ -10,7 +10,7 @@ CACHES = st.integers(1, 20).flatmap(lambda blocks: st.tuples(st.just(blocks), st
 
 @given(CACHES, CACHES)
 def test_spans_are_sets_of_blocks(first, second):
-    own, others = ({*range(blocks), *beyond} for blocks, beyond in (first, second))
-    for spans, blocks in ((spans_of(*first), own), (without(spans_of(*first), spans_of(*second)), own - others)):
+    ours, others = ({*range(blocks), *beyond} for blocks, beyond in (first, second))
+    for spans, blocks in ((spans_of(*first), ours), (without(spans_of(*first), spans_of(*second)), ours - others)):
         assert [*itertools.chain(*spans)] == sorted(blocks)
         assert all(before.stop < after.start for before, after in itertools.pairwise(spans))

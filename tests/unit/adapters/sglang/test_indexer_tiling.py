@@ -59,9 +59,12 @@ def test_bands_cover_each_row_once_with_its_keys_and_only_one_request_takes_seve
     batch, tiling = Batch([rows for rows, _ in requests], [keys for _, keys in requests], 32), Tiling(12, 512, 2)
     edges = itertools.pairwise(itertools.accumulate(batch.keys_per_request, initial=0))
     keys_of_row = [edge for edge, rows in zip(edges, batch.rows_per_request, strict=True) for _ in range(rows)]
-    found = list(bands(batch, tiling))
-    assert [row for band in found for row in range(band.rows.start, band.rows.stop)] == list(range(batch.rows))
-    for band in found:
-        own = keys_of_row[band.rows]
-        assert len(own) <= tiling.rows and (own[0][0], own[-1][1]) == (band.keys.start, band.keys.stop)
-        assert len(set(own)) == 1 or band.keys.stop - band.keys.start <= tiling.columns
+    all_bands = list(bands(batch, tiling))
+    assert [row for band in all_bands for row in range(band.rows.start, band.rows.stop)] == list(range(batch.rows))
+    for band in all_bands:
+        band_keys = keys_of_row[band.rows]
+        assert len(band_keys) <= tiling.rows and (band_keys[0][0], band_keys[-1][1]) == (
+            band.keys.start,
+            band.keys.stop,
+        )
+        assert len(set(band_keys)) == 1 or band.keys.stop - band.keys.start <= tiling.columns

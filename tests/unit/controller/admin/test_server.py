@@ -60,7 +60,7 @@ def serving(configure, **admin):
 
 
 @pytest.mark.parametrize(
-    ("admin", "said"),
+    ("admin", "message"),
     [
         ({"listen": "0.0.0.0:1"}, "is not on loopback, so it needs a token"),
         ({"listen": "[::]:1"}, "is not on loopback, so it needs a token"),
@@ -70,9 +70,9 @@ def serving(configure, **admin):
         ({"tls": {"cert_file": "token", "key_file": "token"}}, "not a PEM certificate"),
     ],
 )
-def test_an_unsafe_or_broken_guard_is_refused_without_showing_it(configure, admin, said):
+def test_an_unsafe_or_broken_guard_is_refused_without_showing_it(configure, admin, message):
     (problem,) = configure(admin).problems
-    assert said in problem and "hunter2" not in problem and TOKEN not in problem
+    assert message in problem and "hunter2" not in problem and TOKEN not in problem
 
 
 def test_everything_is_on_loopback_by_default_and_the_token_may_come_from_the_environment(configure, monkeypatch):

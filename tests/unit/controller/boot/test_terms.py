@@ -70,7 +70,7 @@ def test_manage_does_without_a_probe_that_is_off_and_without_an_indexers_hook(se
 def test_a_build_or_a_cache_that_cannot_be_resized_costs_only_that_lever(settings):
     managed, reading = settings("cpu", memory={"mode": "manage"}), Reading("host", "h", 1, 1, 0, 0)
     resizable, windowed = (
-        Confirmation(reading, 9, 9, 9, 1, False, *own) for own in ((Addresses(99, 1),), (None, "odd"))
+        Confirmation(reading, 9, 9, 9, 1, False, *rest) for rest in ((Addresses(99, 1),), (None, "odd"))
     )
     assert terms.for_cache(decide(managed), {0: resizable, 1: resizable}).levers == MANAGING
     for agreed, why in [
@@ -83,7 +83,8 @@ def test_a_build_or_a_cache_that_cannot_be_resized_costs_only_that_lever(setting
 
 def test_a_logits_budget_that_has_no_hook_is_refused_only_by_manage(settings):
     stated = {"prefill": {"max_logits_bytes": "1GiB"}}
-    (warning,) = terms.warnings(own := settings(**stated), decide(own, "logits"))
+    configured = settings(**stated)
+    (warning,) = terms.warnings(configured, decide(configured, "logits"))
     assert warning.startswith("prefill.max_logits_bytes is not applied")
     assert decide(settings(**stated, memory={"mode": "guard"})).logits_bytes == GIB
     with pytest.raises(Refusal, match="no logits"):
@@ -135,8 +136,11 @@ def test_pipeline_and_data_parallel_layouts_are_guarded_and_keep_their_own_sizin
     ],
 )
 def test_a_guarded_engine_gets_the_kv_pin_or_the_operator_a_warning(settings, engine, pin, passed):
-    agreed = decide(own := settings(engine=engine, memory={"mode": "guard", "kv": pin}))
-    assert (agreed.kv_tokens, agreed.kv_bytes) == passed and bool(list(terms.warnings(own, agreed))) != any(passed)
+    configured = settings(engine=engine, memory={"mode": "guard", "kv": pin})
+    agreed = decide(configured)
+    assert (agreed.kv_tokens, agreed.kv_bytes) == passed and bool(list(terms.warnings(configured, agreed))) != any(
+        passed
+    )
 
 
 def test_cpu_ranks_share_their_host_and_leave_most_of_it_unless_told_otherwise(settings):

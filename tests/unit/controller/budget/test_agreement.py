@@ -50,8 +50,8 @@ def test_cpu_ranks_leave_most_memory_to_the_host_unless_it_is_asked_for():
 def test_a_request_of_the_whole_context_leaves_the_engine_its_spare_pages(page_tokens):
     plain, spare_tokens = own_gpus(20, page_tokens=page_tokens)[0], 3 * page_tokens
     offers = {0: dataclasses.replace(plain, kv=dataclasses.replace(plain.kv, spare_tokens=spare_tokens))}
-    found = agree(offers, BudgetRequest(GIB, KvPin(tokens=4096)))
-    assert (found.kv_tokens, found.context_tokens) == (4096, 4096 - spare_tokens)
+    agreed = agree(offers, BudgetRequest(GIB, KvPin(tokens=4096)))
+    assert (agreed.kv_tokens, agreed.context_tokens) == (4096, 4096 - spare_tokens)
     stated = agree(offers, BudgetRequest(GIB, KvPin(tokens=4096), 4096))
     assert (stated.kv_tokens, stated.context_tokens) == (4096 + spare_tokens, 4096)
     with pytest.raises(Refusal, match="holds only 4,096 tokens"):

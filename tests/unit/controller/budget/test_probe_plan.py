@@ -168,15 +168,15 @@ def test_a_series_that_the_engine_cannot_run_is_tried_once_and_the_rest_goes_on(
             shape, *[batch_cost(shape)] * 2, 0.01, "KeyError" * bool(shape.decodes and not shape.chunk_tokens)
         )
 
-    found = run_probe(measure, CONTEXT, requests=32, decode_tokens=1, logprobs=True)
-    assert sum(bool(m.error) for m in found.measured) == 1 and any(m.shape.logprobs for m in found.measured)
+    result = run_probe(measure, CONTEXT, requests=32, decode_tokens=1, logprobs=True)
+    assert sum(bool(m.error) for m in result.measured) == 1 and any(m.shape.logprobs for m in result.measured)
 
 
 def test_a_shape_that_an_earlier_boot_ran_out_of_memory_on_is_not_run_and_counts_as_that_large():
     failed = Measurement(ProbeShape(1024, 65536), 5 * GIB, 5 * GIB, 0)
-    found = probed(COSTS["flat"], CONTEXT, too_large=(failed.shape,))
-    assert not any(m.shape.chunk_tokens >= 1024 and m.shape.prefix_tokens >= 65536 for m in found.measured)
-    measured = dataclasses.replace(found, too_large=(failed,))
+    result = probed(COSTS["flat"], CONTEXT, too_large=(failed.shape,))
+    assert not any(m.shape.chunk_tokens >= 1024 and m.shape.prefix_tokens >= 65536 for m in result.measured)
+    measured = dataclasses.replace(result, too_large=(failed,))
     assert table(measured).prefill(1024, 65536) == (5 * GIB, True) and at_the_end(measured, 512).bytes < 100 * MIB
 
 

@@ -20,6 +20,6 @@ def test_reports_of_an_old_generation_are_ignored_and_a_snapshot_never_changes()
 
 def test_status_says_compiling_until_it_is_over():
     board = Simulation(8192).board
-    for ranks, said in (((0,), True), ((), False)):
+    for ranks, is_shown in (((0,), True), ((), False)):
         board.record([WorkerView({}, {}, (), True, 1, {0: ()}, compiling=ranks)])
-        assert ("compiling kernels on rank 0" in views.status(board.snapshot).detail) == said
+        assert ("compiling kernels on rank 0" in views.status(board.snapshot).detail) == is_shown

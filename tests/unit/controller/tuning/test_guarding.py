@@ -61,5 +61,5 @@ def test_a_knob_without_its_lever_is_refused():
 
 def test_hand_tuning_keeps_the_pins_that_have_a_hook_and_does_not_stop_the_boot():
     pins = {"empty_cache_tokens": 100, "logits_budget_bytes": GIB}
-    own = control(hand_tuning=HandTuning(pins, dict.fromkeys(pins, "VARIABLE")))
-    assert own.pins == {"empty_cache_tokens": 100} and "logits_budget_bytes" in own.notes()[-1]
+    knobs = control(hand_tuning=HandTuning(pins, dict.fromkeys(pins, "VARIABLE")))
+    assert knobs.pins == {"empty_cache_tokens": 100} and "logits_budget_bytes" in knobs.notes()[-1]

@@ -55,7 +55,7 @@ def least_available(sim, prompt_tokens, cached_tokens=0):
 def test_the_probe_counts_a_workspace_that_its_step_has_pinned_and_leaves_none_pinned():
     gpu, step, measured = ModelGpu(8 * GIB), LeavesMetadata(), []
     for shape in (ProbeShape(256, 0), ProbeShape(2048, 0), ProbeShape(2048, 0, workspace_percent=150)):
-        run = lambda own: step(gpu.memory.malloc, gpu.memory.free, own.chunk_tokens, 0, 4)  # noqa: E731
+        run = lambda probed_shape: step(gpu.memory.malloc, gpu.memory.free, probed_shape.chunk_tokens, 0, 4)  # noqa: E731
         measured.append(measure(gpu, run, shape, measured))
     assert measured[-1].reserved_bytes >= 1.5 * measured[1].live_bytes
     assert gpu.memory.reserved < measured[1].live_bytes / 2

@@ -38,13 +38,13 @@ def rig(booted):
 )
 def test_a_route_passes_with_its_path_headers_and_status(rig, method, status):
     path = f"/a%2Fb/../c//d?status={status}&q=%20+%26"
-    own = {"Authorization": "Bearer key", "Host": "chat.example", "Content-Encoding": "gzip", "Content-Length": "3"}
+    sent = {"Authorization": "Bearer key", "Host": "chat.example", "Content-Encoding": "gzip", "Content-Length": "3"}
     dropped = {"Connection": "X-Hop", "X-Hop": "1", "X-Tidegate-Journal": "2", "X-Forwarded-For": "192.0.2.9"}
-    got, headers, body = rig.ask(path, b"abc", method, own | dropped)
+    got, headers, body = rig.ask(path, b"abc", method, sent | dropped)
     seen = json.loads(body)
     assert (got, headers.get_all("Set-Cookie"), seen["method"], seen["path"]) == (status, ["a=1", "b=2"], method, path)
     added = {"Accept-Encoding": "identity", "X-Forwarded-For": "192.0.2.9, 127.0.0.1"}
-    assert seen["headers"] == own | added | ({"x-tidegate-journal": "0"} if method == "POST" else {})
+    assert seen["headers"] == sent | added | ({"x-tidegate-journal": "0"} if method == "POST" else {})
 
 
 def test_a_request_that_names_another_host_goes_to_the_engine_all_the_same(rig):

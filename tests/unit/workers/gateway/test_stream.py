@@ -38,7 +38,7 @@ def test_wherever_it_is_cut_the_client_gets_each_piece_once_under_its_first_ids(
         stream.begin()
         got += b"".join(stream.feed(wire[start : start + size]) for start in range(0, len(wire), size))
     *events, done, _ = (got + stream.finish()).split(b"\n\n")
-    chunks = [json.loads(own[5:]) for own in events]
+    chunks = [json.loads(event[5:]) for event in events]
     calls = [chunk["choices"][0]["delta"]["tool_calls"][0] for chunk in chunks]
     assert [call["function"]["arguments"] for call in calls] == PIECES and done == b"data: [DONE]"
     assert len({(chunk["id"], chunk["created"]) for chunk in chunks}) == 1 and len({call["id"] for call in calls}) == 3
@@ -52,7 +52,7 @@ def cut_after(events):
 
 
 @pytest.mark.parametrize(
-    ("wire", "said"),
+    ("wire", "message"),
     [
         (generate(2, b"0 0\n0 1\n", ["", "other", "x"]), "other text"),
         (event(2, 0, ""), "ended it before"),
@@ -63,9 +63,9 @@ def cut_after(events):
         ),
     ],
 )
-def test_a_playback_that_is_not_what_the_client_has_is_never_passed_on(wire, said):
+def test_a_playback_that_is_not_what_the_client_has_is_never_passed_on(wire, message):
     stream = cut_after(2)
-    with pytest.raises(Diverged, match=said):
+    with pytest.raises(Diverged, match=message):
         assert stream.feed(wire) == b""
         stream.finish()
 
