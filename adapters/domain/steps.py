@@ -1,7 +1,8 @@
 """The shapes of steps, and what was measured of them."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+
+LEAST_PREFILL_TOKENS = 32  # no step's prompts are cut to fewer, even for logprobs or if its decoding reaches a gap
 
 
 @dataclass(frozen=True)
@@ -101,8 +102,6 @@ class Probed:
 class Gap:
     """No step may have a size between these two. Attention splits such a step over the GPU, and that takes more memory
     than a larger one does."""
-
-    LEAST_PREFILL_TOKENS: ClassVar[int] = 64  # a step gets so many even if its decoding alone reaches the gap
 
     low_tokens: int
     high_tokens: int

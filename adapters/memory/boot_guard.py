@@ -8,6 +8,7 @@ from tidegate.adapters.domain.readings import Reading
 from tidegate.adapters.memory.host import Pool
 from tidegate.adapters.memory.meter import Meter
 
+LAST_FLOOR_SHARE = 1 / 2  # a compiler may borrow the rest of the floor, but a host with less is in danger
 INTERVAL_S = 0.02
 MIB = 1 << 20
 
@@ -33,9 +34,13 @@ def breach_in_load(reading: Reading, floor_bytes: int) -> str | None:
     return None
 
 
+def is_host_in_danger(memory: Pool | Reading, floor_bytes: int) -> bool:
+    return memory.source != "cuda" and memory.available_bytes < floor_bytes * LAST_FLOOR_SHARE
+
+
 def breach_after_load(memory: Pool | Reading | None, floor_bytes: int) -> str | None:
     """Allow half of the floor, since a sound boot runs steps right down to it, and warm-up is only estimated."""
-    if memory is None or memory.source == "cuda" or memory.available_bytes >= floor_bytes // 2:
+    if memory is None or not is_host_in_danger(memory, floor_bytes):
         return None
     return f"out of memory while compiling, probing or warming up: {_describe(memory, floor_bytes)}"
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from tidegate.adapters.domain.cache import CacheState
 from tidegate.adapters.domain.steps import Measurement, ProbeShape
 from tidegate.adapters.memory import pools
+from tidegate.adapters.memory.boot_guard import is_host_in_danger
 from tidegate.adapters.memory.gauge import Gauge
 from tidegate.adapters.memory.meter import Meter
 from tidegate.adapters.memory.profile import TOLERATED_SHORTFALL, WARM_UP_TOKENS, Profile, Span, highest, shape_of
@@ -262,8 +263,7 @@ class Governor:
         """The KV cache gives way before the workspace does, unless the host itself is about to run out."""
         reading, floor_bytes = self._gauge.reading, self.knobs.floor_bytes
         if self._keeps_workspace:
-            is_host_in_danger = reading.source != "cuda" and reading.available_bytes < floor_bytes // 2
-            return is_host_in_danger or self._is_pressed()
+            return is_host_in_danger(reading, floor_bytes) or self._is_pressed()
         could_return_bytes = self._gauge.cache_bytes + self._gauge.stuck_bytes
         if self._workspace.size_bytes and not self._workspace.is_stuck:
             return True

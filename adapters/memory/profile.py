@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tidegate.adapters.domain.steps import Measurement, Probed, ProbeShape
-from tidegate.adapters.memory.table import NOISE_BYTES, Cost, Table
+from tidegate.adapters.memory.table import Cost, Table
 
 TOLERATED_SHORTFALL = 1 / 64  # of the step reserve, since an engine's first requests keep a little memory for good
-STRANDED_BYTES = 2 * NOISE_BYTES  # in a workspace: small tensors move in the step that sized it, and in the real one
+STRANDED_BYTES = 48 << 20  # in a workspace, since small tensors fall between the large ones differently in each shape
 WARM_UP_TOKENS = 32  # an engine's own warm-up prompts are shorter, and make the tensors that stay for good
 
 

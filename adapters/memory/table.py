@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from tidegate.adapters.domain.steps import Gap, Measurement, Probed, ProbeShape, Split
+from tidegate.adapters.domain.steps import LEAST_PREFILL_TOKENS, Gap, Measurement, Probed, ProbeShape, Split
 
 NOISE_BYTES = 24 << 20  # the allocator's pool of small blocks moves by about this much in a step
 CLEAR_DIFFERENCE = 1 / 8  # two sizes that are closer than this are not worth telling apart
@@ -167,7 +167,7 @@ class Table:
         if tokens <= 0:
             return Cost(0)
         if gap:
-            tokens = min(tokens, max(gap.cut(tokens), Gap.LEAST_PREFILL_TOKENS + decode_tokens))
+            tokens = min(tokens, max(gap.cut(tokens), LEAST_PREFILL_TOKENS + decode_tokens))
         smaller = [size for size in self.sizes if size <= tokens]
         if not smaller:
             return self.chunk(tokens, prefix_tokens)

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tidegate.adapters.domain.steps import Gap
+from tidegate.adapters.domain.steps import LEAST_PREFILL_TOKENS, Gap
 from tidegate.adapters.memory.admission import for_step, is_held, mixed_step, step_tokens
 from tidegate.adapters.protocol.messages import Knobs
 from tidegate.adapters.resizing.resizer import Resizer
@@ -68,7 +68,7 @@ class Scheduling:
             count, tokens = mixed_step(self.knobs, tokens, decode_tokens, itertools.chain(going_on, new))
             planned = planned if count is None else planned[: max(0, count - len(going_on))]
             if (gap := self.knobs.gap) and self._may_end_in(gap, tokens, decode_tokens, sum(going_on), planned):
-                tokens = max(min(tokens, gap.low_tokens), decode_tokens + gap.LEAST_PREFILL_TOKENS)
+                tokens = max(min(tokens, gap.low_tokens), decode_tokens + LEAST_PREFILL_TOKENS)
         self._planned = {request.request_id for request in planned}
         scheduler.max_num_scheduled_tokens, self._advanced = min(tokens, self._ceiling_tokens), False
         setattr(scheduler, self._cap, min(most_requests, len(scheduler.running) + len(self._planned)))

@@ -12,7 +12,8 @@ from tidegate.controller.budget.ledger import Ledger, bytes_for
 from tidegate.controller.budget.offers import profile_of
 from tidegate.controller.budget.shares import shares
 
-ESTIMATE_SHARES = (1, 1 / 2, 0)  # an estimate alone refuses no boot, since warm-up will measure the real figure
+# An estimate or the margin gives way in these steps before a boot is refused: all of it is kept, then half, then none.
+KEPT_SHARES = (1, 1 / 2, 0)
 
 
 def agree(
@@ -29,7 +30,7 @@ def agree(
         changed = [dataclasses.replace(ledger, **changes) for ledger in ledgers]
         return Fitting(changed, profile, request, ceiling_tokens)
 
-    concessions = itertools.product(_state_slots(states), ESTIMATE_SHARES)
+    concessions = itertools.product(_state_slots(states), KEPT_SHARES)
     fittings = [fitting_with(state_slots=slots, estimate_share=share) for slots, share in concessions]
     budget = next((fitting for fitting in fittings if fitting.fits(fitting.least)), fittings[-1]).best()
     if states:

@@ -3,7 +3,6 @@
 from tidegate.adapters.memory.table import CLEAR_DIFFERENCE
 
 SMALLEST_CHUNK_TOKENS = 256  # below this, prefill slows down much and saves little
-SMALLEST_LOGPROBS_TOKENS = 32  # prompt logprobs take a row of the vocabulary for each token
 
 
 def halves(launch_tokens: int, page_tokens: int = 1) -> list[int]:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from tidegate.adapters.domain.steps import Measurement, Probed, ProbeShape, Reach
+from tidegate.adapters.domain.steps import LEAST_PREFILL_TOKENS, Measurement, Probed, ProbeShape, Reach
 from tidegate.adapters.memory.profile import TOLERATED_SHORTFALL, Profile, best_workspace
 from tidegate.adapters.memory.table import CLEAR_DIFFERENCE, NOISE_BYTES, is_clearly_more
 from tidegate.controller.budget import chunks
@@ -102,7 +102,7 @@ class Plan:
     def _prompt_logprobs(self) -> Iterator[ProbeShape]:
         if self._reach.logprobs:
             listed = (size for size in _halves(self._reach, self._bounds) if size in self._table.rows)
-            sizes = {min(size, self._reach.context_tokens - 1) for size in (chunks.SMALLEST_LOGPROBS_TOKENS, *listed)}
+            sizes = {min(size, self._reach.context_tokens - 1) for size in (LEAST_PREFILL_TOKENS, *listed)}
             shapes = (ProbeShape(size, 0, logprobs=True) for size in sorted(sizes))
             yield from self._in_order(shapes, self._bounds.seconds)
 

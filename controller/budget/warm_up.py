@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from tidegate.adapters.domain.cache import FractionRule
 from tidegate.adapters.domain.readings import Reading
 from tidegate.adapters.protocol.messages import Confirmation, Offer
-from tidegate.controller.budget.agreement import ESTIMATE_SHARES, open_ledgers
+from tidegate.controller.budget.agreement import KEPT_SHARES, open_ledgers
 from tidegate.controller.budget.fitting import Budget, BudgetRequest, Fitting
 from tidegate.controller.budget.ledger import (
     ENGINE_ESTIMATE,
@@ -23,7 +23,7 @@ from tidegate.controller.config.schema import KvPin
 from tidegate.controller.config.units import show_bytes
 from tidegate.controller.errors import Refusal
 
-MARGIN_SHARES = (1 / 2, 0)  # half of the margin was for warm-up, and the rest goes before a boot is given up
+WHOLE, HALF, NONE = KEPT_SHARES
 
 Confirmations = Mapping[int, Confirmation]
 
@@ -64,8 +64,8 @@ def capture_tokens(offers: Mapping[int, Offer], request: BudgetRequest, agreed: 
     with contextlib.suppress(Refusal):
         is_estimate = agreed.ranks[0].item("graphs").origin == ENGINE_ESTIMATE
         late = {} if is_estimate else {rank.rank: _late_in(rank, offers[rank.rank]) for rank in agreed.ranks}
-        estimate_share = min(ESTIMATE_SHARES[1], agreed.estimate_share)
-        hopeful = _fitting(offers, pinned, agreed.state_slots, estimate_share, MARGIN_SHARES[0], late=late).best()
+        estimate_share = min(HALF, agreed.estimate_share)
+        hopeful = _fitting(offers, pinned, agreed.state_slots, estimate_share, HALF, late=late).best()
         return max(agreed.chunk_tokens, hopeful.chunk_tokens)
     return agreed.chunk_tokens
 
@@ -81,8 +81,8 @@ def settle(
     measured = _as_measured(offers, request, agreed, confirmations)
     sized = _resized(measured, request, agreed, confirmations, most_chunk_tokens)
     pinned = dataclasses.replace(request, kv=KvPin(tokens=sized.kv_tokens))
-    for margin_share in MARGIN_SHARES:
-        for estimate_share in (share for share in ESTIMATE_SHARES if share <= agreed.estimate_share):
+    for margin_share in (HALF, NONE):  # the other half of the margin was for warm-up
+        for estimate_share in (share for share in KEPT_SHARES if share <= agreed.estimate_share):
             fitting = _fitting(measured, pinned, agreed.state_slots, estimate_share, margin_share, most_chunk_tokens)
             if fitting.fits(fitting.least):
                 return _as_offered(fitting.best(), sized, measured)
@@ -136,12 +136,14 @@ def _resized(
     if agreed.pinned or len(addresses) < len(confirmations):
         return agreed
     most_tokens = min(reserved.most_tokens for reserved in addresses)
-    fitting = _fitting(offers, request, agreed.state_slots, agreed.estimate_share, 1, most_chunk_tokens, most_tokens)
+    fitting = _fitting(
+        offers, request, agreed.state_slots, agreed.estimate_share, WHOLE, most_chunk_tokens, most_tokens
+    )
     if not fitting.fits(fitting.least):
         return agreed
     resized = fitting.best()
     difference_bytes = abs(resized.kv_tokens - agreed.kv_tokens) * addresses[0].bytes_per_token
-    is_worth_it = difference_bytes > usual_margin_bytes(agreed.ranks[0].total_bytes) * MARGIN_SHARES[0]
+    is_worth_it = difference_bytes > usual_margin_bytes(agreed.ranks[0].total_bytes) * HALF
     leaves_to_host = any(rank.item("left_to_host").bytes for rank in resized.ranks)
     return resized if is_worth_it and not leaves_to_host else agreed
 

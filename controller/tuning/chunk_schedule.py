@@ -4,10 +4,10 @@ import bisect
 import functools
 from dataclasses import dataclass, replace
 
-from tidegate.adapters.domain.steps import Gap
+from tidegate.adapters.domain.steps import LEAST_PREFILL_TOKENS, Gap
 from tidegate.adapters.memory.profile import STRANDED_BYTES, Profile
 from tidegate.adapters.protocol.messages import ChunkLimit, Knobs
-from tidegate.controller.budget.chunks import SMALLEST_CHUNK_TOKENS, SMALLEST_LOGPROBS_TOKENS
+from tidegate.controller.budget.chunks import SMALLEST_CHUNK_TOKENS
 from tidegate.controller.budget.reserve import widest_gap
 from tidegate.controller.config.units import MIB
 from tidegate.controller.tuning.rule import Allowed, Needs
@@ -15,6 +15,7 @@ from tidegate.controller.tuning.rule import Allowed, Needs
 EMPTY_CACHE_TOKENS = 8192  # with no workspace, the allocator's cache starts to outgrow a step at about this length
 SLACK_BYTES = 512 * MIB  # a smaller cache is not worth the wait for the device that a release costs
 ANY_PREFIX_TOKENS = 1 << 27
+KEPT_KNOBS = 16
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class ChunkSchedule:
     boot_reserve_bytes: int = 0  # before real steps raised it
     skips_sizes: bool = False  # whether the engine can leave out the sizes of a gap
     expandable: bool = False
-    logprobs_tokens: int = SMALLEST_LOGPROBS_TOKENS  # the smallest chunk with prompt logprobs
+    logprobs_tokens: int = LEAST_PREFILL_TOKENS  # the smallest chunk with prompt logprobs
 
     def needs(self, pinned_chunk_tokens: int | None) -> Needs:
         """A rank that has the reserve that it booted with holds nothing, whatever real steps have taken."""
@@ -94,7 +95,7 @@ class _Step:
         return bisect.bisect(prefixes, reserve_bytes, key=functools.partial(self.bytes, tokens)) - 1
 
 
-@functools.lru_cache(16)
+@functools.lru_cache(KEPT_KNOBS)
 def _knobs(schedule: ChunkSchedule, lowered_bytes: int | None, pinned_tokens: int | None) -> Knobs:
     profile, sizes = schedule.profile, schedule.sizes_with(pinned_tokens)
     if lowered_bytes is None:

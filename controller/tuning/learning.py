@@ -3,11 +3,11 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
-from tidegate.adapters.domain.steps import Measurement
+from tidegate.adapters.domain.steps import LEAST_PREFILL_TOKENS, Measurement
 from tidegate.adapters.memory.profile import Profile
 from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.messages import Sample
-from tidegate.controller.budget.chunks import SMALLEST_LOGPROBS_TOKENS, halves
+from tidegate.controller.budget.chunks import halves
 from tidegate.controller.budget.fitting import Budget
 from tidegate.controller.budget.offers import profile_of
 from tidegate.controller.budget.reserve import other_needs, prefill_needs
@@ -65,7 +65,7 @@ class Learning:
             slack_bytes=max(SLACK_BYTES, others_bytes),  # what a wide batch caches would only be allocated again
             boot_reserve_bytes=boot_bytes,
             skips_sizes=engine.skips_sizes,
-            logprobs_tokens=_legal(SMALLEST_LOGPROBS_TOKENS, chunks),
+            logprobs_tokens=_legal(LEAST_PREFILL_TOKENS, chunks),
         )
 
     def news(

@@ -8,10 +8,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from tidegate.adapters.memory.profile import TOLERATED_SHORTFALL
+from tidegate.adapters.memory.table import CLEAR_DIFFERENCE
 from tidegate.controller.config.units import show_bytes
 from tidegate.controller.tuning.backoff import Backoff
-
-HYSTERESIS = 1 / 16  # of the step reserve: a lowered one stays so far under the headroom, or noise would move it
 
 
 @dataclass(frozen=True)
@@ -150,7 +149,7 @@ def _holds(allowed: Allowed, headroom_bytes: int, needs: Needs) -> bool:
     if allowed.reserve_bytes is None:
         return False
     if allowed.hold:
-        clear_bytes = min(needs.reserve_bytes, needs.hold_bytes + round(needs.reserve_bytes * HYSTERESIS))
+        clear_bytes = min(needs.reserve_bytes, needs.hold_bytes + round(needs.reserve_bytes * CLEAR_DIFFERENCE))
         return _is_short(headroom_bytes, clear_bytes, needs)
     return _is_short(headroom_bytes, needs.hold_bytes, needs)
 
@@ -160,7 +159,8 @@ def _is_short(headroom_bytes: int, wanted_bytes: int, needs: Needs) -> bool:
 
 
 def _with_hysteresis(headroom_bytes: int, needs: Needs) -> int:
-    return max(0, headroom_bytes - round(needs.reserve_bytes * HYSTERESIS))
+    """Return a reserve that is clearly under the headroom, so that noise does not move it."""
+    return max(0, headroom_bytes - round(needs.reserve_bytes * CLEAR_DIFFERENCE))
 
 
 def _describe(rank: int, memory: RankMemory, needs: Needs) -> str:

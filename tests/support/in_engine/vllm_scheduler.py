@@ -232,7 +232,7 @@ def a_prompt_goes_on_when_decoding_alone_reaches_the_gap(kind):
     engine = Engine(kind, dataclasses.replace(KNOBS, gap=Gap(128, 1024)))
     engine.decoding(200)
     engine.add("short", 300)
-    assert len(engine.chunks_of("short")) == 5
+    assert len(engine.chunks_of("short")) == 10
 
 
 def a_prompt_that_runs_alone_has_larger_chunks(kind):

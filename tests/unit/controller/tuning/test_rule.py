@@ -7,7 +7,7 @@ from tidegate.controller.tuning.chunk_schedule import ChunkSchedule
 from tidegate.controller.tuning.rule import Allowed, Needs, RankMemory, Readings, decide
 
 NEEDS, FULL = Needs(GIB, 128 * MIB), None
-ROOMY, HALF, SHORT = (RankMemory(headroom, 2 * GIB + headroom, 0) for headroom in (2 * GIB, 600 * MIB, -GIB))
+ROOMY, HALF, SHORT = (RankMemory(headroom, 2 * GIB + headroom, 0) for headroom in (2 * GIB, 664 * MIB, -GIB))
 LOWERED = 536 * MIB  # what `HALF` allows
 
 
@@ -30,7 +30,7 @@ def runs(values):
 
 def test_the_worst_rank_lowers_every_knob_at_once_and_is_named():
     allowed, reason = decide(Allowed(), 0, Readings({0: ROOMY, 1: HALF}), NEEDS, None)
-    assert reason == "rank 1 has 2.59 GiB available; a step has 600 MiB above the floor and wants 1.00 GiB"
+    assert reason == "rank 1 has 2.65 GiB available; a step has 664 MiB above the floor and wants 1.00 GiB"
     schedule = ChunkSchedule(None, GIB, (2048, 1024, 512, 256), 2048, 8192, GIB)
     full, lowered = schedule.knobs(Allowed(), None), schedule.knobs(allowed, None)
     assert (full.chunk_tokens, full.empty_cache_tokens, full.logits_budget_bytes) == (2048, 8192, GIB)
