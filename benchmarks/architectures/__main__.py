@@ -4,6 +4,7 @@ The engines of a round boot together, and stock stays up through all rounds. Lat
 """
 
 import argparse
+import collections
 import contextlib
 import statistics
 import traceback
@@ -42,12 +43,12 @@ class Contest:
         }
 
     def _measure_unlimited(self, name: str, engines: Engines) -> None:
-        found, expandable = self.results[name], engines.pop("expandable")
-        found["expandable"] = race({"expandable": expandable}, 1)["expandable"] | expandable.findings()
-        found["expandable"]["output"] = output(expandable.endpoint)
+        results, expandable = self.results[name], engines.pop("expandable")
+        results["expandable"] = race({"expandable": expandable}, 1)["expandable"] | expandable.findings()
+        results["expandable"]["output"] = output(expandable)
         expandable.findings()
         self._race(name, engines, self._repeats)
-        found["stock"] |= {f"{seed}_output": output(self._stock[name].endpoint, seed) for seed in ("same", "other")}
+        results["stock"] |= {f"{seed}_output": output(self._stock[name], seed) for seed in ("same", "other")}
         self._stock[name].findings()
 
     def _limited(self, name: str) -> Boots:
@@ -61,17 +62,17 @@ class Contest:
         halved = {"halved": engines.pop("halved")} if "halved" in engines else {}
         self._race(name, engines, self._repeats)
         if limited := engines.get("limited"):
-            found = self.results[name]["limited"]
-            found["output"] = limited.output_with_a_chunk_change(statistics.median(found["long_runs_s"]) * 0.7)
+            results = self.results[name]["limited"]
+            results["output"] = limited.output_with_a_chunk_change(statistics.median(results["long_runs_s"]) * 0.7)
             if SETUPS[name].architecture is models.deepseek_v4_1:
-                found["streamed"] = limited.streamed_output()
+                results["streamed"] = limited.streamed_output()
         self._race(name, halved, 0)
         self.results[name]["stock"]["serves_halved"] = self._stock[name].serves_within(self._halved_bytes(name))
 
     def _halved_bytes(self, name: str) -> int:
         """What is held at rest, and half of what stock's tensors take beyond that."""
-        found = self.results[name]["expandable"]
-        return int(found["rest_mib"] + found["live_mib"] // 2) * MIB
+        results = self.results[name]["expandable"]
+        return int(results["rest_mib"] + results["live_mib"] // 2) * MIB
 
     def _race(self, name: str, engines: Engines, repeats: int) -> None:
         times = race({"stock": self._stock[name], **engines}, repeats)
@@ -88,7 +89,7 @@ class Contest:
 
     @contextlib.contextmanager
     def _booted(self, boots: Callable[[str], Boots]) -> Iterator[dict[str, Engines]]:
-        names = [name for name, found in self.results.items() if not found or "expandable" in found]
+        names = [name for name, results in self.results.items() if not results or "expandable" in results]
         wanted = {(name, contestant): boot for name in names for contestant, boot in boots(name).items()}
         stacks = {key: contextlib.ExitStack() for key in wanted if key[1] != "stock"}
         with contextlib.ExitStack() as everything, ThreadPoolExecutor(len(wanted) + 1) as pool:
@@ -123,34 +124,49 @@ def distance(ours: Result | None, theirs: Result | None) -> str:
     return f"{same}, {len(shared)} shared, off by {most:.1e}"
 
 
-def times(own: Result) -> list[str]:
+def times(result: Result) -> list[str]:
     """Over stock's beside it, and a first prompt's over stock's later ones. In seconds, if it was timed alone."""
     kinds = ("long_runs_s", "batch_runs_s")
-    if (beside := own.get("stock")) is None:
-        return [f"{seconds:.2f} s" for seconds in (own["first_s"], *(statistics.median(own[kind]) for kind in kinds))]
-    first = own["first_s"] / statistics.median(beside["long_runs_s"] or [beside["first_s"]])
-    return [f"{first:.2f}", *(ratio(own[kind], beside[kind]) for kind in kinds)]
+    if (beside := result.get("stock")) is None:
+        medians_s = (statistics.median(result[kind]) for kind in kinds)
+        return [f"{seconds:.2f} s" for seconds in (result["first_s"], *medians_s)]
+    first = result["first_s"] / statistics.median(beside["long_runs_s"] or [beside["first_s"]])
+    return [f"{first:.2f}", *(ratio(result[kind], beside[kind]) for kind in kinds)]
+
+
+def compilations(result: Result, stock_result: Result) -> str:
+    """Give the compilations after the boot, and name those that are more than stock's of the same kernel."""
+    if "compilations" not in result:
+        return ""
+    counts = collections.Counter(result["compilations"])
+    beyond_stock = counts - collections.Counter(stock_result.get("compilations", {}))
+    kernels = ", ".join(f"{count} of {kernel}" for kernel, count in beyond_stock.items())
+    return f"{counts.total()}, beyond stock: {kernels or 'none'}"
 
 
 def table(results: Mapping[str, Mapping[str, Result]]) -> Iterator[str]:
-    yield "| | | First prompt | Later prompts | Batch | Peak, MiB | Above rest, over live | Output beside stock's |"
-    yield "|---" * 8 + "|"
-    for name, found in results.items():
-        same, other = (found.get("stock", {}).get(f"{seed}_output") for seed in ("same", "other"))
-        for contestant, own in found.items():
-            if "failed" in own:
-                yield f"| {name} | {contestant} | {own['failed']} |"
+    headings = ["First prompt", "Later prompts", "Batch", "Peak, MiB", "Above rest, over live", "Compilations"]
+    yield f"| | | {' | '.join(headings)} | Output beside stock's |"
+    yield "|---" * 9 + "|"
+    for name, contestants in results.items():
+        stock_result = contestants.get("stock", {})
+        same, other = (stock_result.get(f"{seed}_output") for seed in ("same", "other"))
+        for contestant, result in contestants.items():
+            if "failed" in result:
+                yield f"| {name} | {contestant} | {result['failed']} |"
                 continue
-            above = (own["peak_mib"] - own["rest_mib"]) / own["live_mib"]
-            compared = distance(own.get("other_output") or own.get("output"), same)
-            if streamed := own.get("streamed"):
+            above = (result["peak_mib"] - result["rest_mib"]) / result["live_mib"]
+            compared = distance(result.get("other_output") or result.get("output"), same)
+            if streamed := result.get("streamed"):
                 compared += f"; with {streamed['selections']} selections streamed: {distance(streamed, other)}"
-            yield f"| {' | '.join((name, contestant, *times(own)))} | {own['peak_mib']:,} | {above:.2f} | {compared} |"
+            memory = (f"{result['peak_mib']:,}", f"{above:.2f}")
+            cells = (name, contestant, *times(result), *memory, compilations(result, stock_result), compared)
+            yield f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", action="append", choices=SETUPS, help="all four together need about 120 GiB")
+    parser.add_argument("--only", action="append", choices=SETUPS, help="together they need more than one H200")
     parser.add_argument("--repeats", type=int, default=3, help="long prompts, and more if their times are noisy")
     options = parser.parse_args()
     contest = Contest(options.only or list(SETUPS), options.repeats)

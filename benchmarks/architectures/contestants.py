@@ -1,5 +1,6 @@
 """One booted engine, stock or under Tidegate, and what is measured of it."""
 
+import collections
 import contextlib
 import json
 import socket
@@ -11,14 +12,13 @@ from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
-from benchmarks.architectures.setups import CONTEXT_TOKENS, Setup
+from benchmarks.architectures.setups import Setup
 from benchmarks.harness import GIB, IN_ENGINE, MIB, new_folder
 from benchmarks.stock import Stock
-from tests.support.serve import Endpoint, Served, prompt_of
+from tests.support.serve import Served, prompt_of
 from tidegate.controller.admin import admin_pb2 as pb
 
 FLOOR_BYTES = GIB
-PROMPT_TOKENS = CONTEXT_TOKENS - 64
 ENDING_TOKENS = 1024
 CHANGED_CHUNK_TOKENS = 768
 STREAMING_LOGITS_BYTES = 32 * MIB
@@ -31,37 +31,49 @@ Result = dict[str, Any]
 
 @contextlib.contextmanager
 def stock(name: str, setup: Setup, expandable: bool) -> Iterator["StockEngine"]:
-    config = setup.config()
+    config, folder = setup.config(), new_folder(name)
     with tempfile.TemporaryDirectory(dir="/tmp") as ports:
-        env = {"ALLOCATOR_PORTS": ports} | (EXPANDABLE if expandable else {})
-        with Stock(new_folder(name), config | {"env": config["env"] | env}, *setup.stock_kv_args()) as engine:
+        env = {"ALLOCATOR_PORTS": ports} | _counting(folder) | (EXPANDABLE if expandable else {})
+        with Stock(folder, config | {"env": config["env"] | env}, *setup.stock_kv_args()) as engine:
             assert engine.boots(), "\n".join(engine.process.output()[-10:])
-            yield StockEngine(engine, Path(ports))
+            yield StockEngine(engine, Path(ports), folder, setup.prompt_tokens)
 
 
 @contextlib.contextmanager
 def tidegate(name: str, setup: Setup, limit_bytes: int | None) -> Iterator["Managed"]:
     config, folder = setup.config(), new_folder(name)
     config["memory"] = {"floor": FLOOR_BYTES, "kv": setup.kv_pin, "limit": limit_bytes}
+    config["env"] = config["env"] | _counting(folder)
     if setup.engine == "sglang":
         module = "tidegate.adapters.sglang.indexer.selections"
         config["adapters"] = [{"file": str(IN_ENGINE / "count_streams.py"), "module": module}]
         config["env"] = config["env"] | {"STREAM_COUNT": str(folder / "streams")}
     with Served(folder, config) as served:
-        yield Managed(served.ready())
+        yield Managed(served.ready(), setup.prompt_tokens)
 
 
-def output(endpoint: Endpoint, seed: str = "same") -> Result:
+def output(engine: "StockEngine | Managed", seed: str = "same") -> Result:
     """The greedy text after a long prompt, and the logprobs of its first token where the engine gives them.
 
     All seeds end alike, so they differ in output only if the KV cache has a say in it.
     """
-    prompt = prompt_of(PROMPT_TOKENS - ENDING_TOKENS, seed) + prompt_of(ENDING_TOKENS, "ending")
+    endpoint = engine.endpoint
+    prompt = prompt_of(engine.prompt_tokens - ENDING_TOKENS, seed) + prompt_of(ENDING_TOKENS, "ending")
     try:
         (choice,) = endpoint.complete(prompt, 8, logprobs=20)["choices"]
     except (OSError, HTTPException):
         (choice,) = endpoint.complete(prompt, 8)["choices"]
     return {"text": choice["text"], "logprobs": choice["logprobs"] and choice["logprobs"]["top_logprobs"][0]}
+
+
+def _counting(folder: Path) -> dict[str, str]:
+    return {"COMPILATIONS": str(folder / "compilations")}
+
+
+def _compilations(folder: Path) -> Result:
+    """Count the compilations since the boot, by kernel. Only vLLM has a monitor for them."""
+    path = folder / "compilations"
+    return {"compilations": dict(collections.Counter(path.read_text().splitlines()))} if path.exists() else {}
 
 
 def _in_mib(rest: dict[str, int], peaks: dict[str, int]) -> Result:
@@ -73,9 +85,9 @@ def _in_mib(rest: dict[str, int], peaks: dict[str, int]) -> Result:
 
 
 class StockEngine:
-    def __init__(self, engine: Stock, ports: Path) -> None:
+    def __init__(self, engine: Stock, ports: Path, folder: Path, prompt_tokens: int) -> None:
         self.endpoint = self._engine = engine
-        self._ports = ports
+        self._ports, self._folder, self.prompt_tokens = ports, folder, prompt_tokens
         self._rest = self._allocator()
 
     def look(self) -> None:
@@ -83,13 +95,13 @@ class StockEngine:
 
     def findings(self) -> Result:
         """Gives its cache back too, which leaves the card to the others."""
-        return _in_mib(self._rest, self._allocator())
+        return _in_mib(self._rest, self._allocator()) | _compilations(self._folder)
 
     def serves_within(self, cap_bytes: int) -> bool:
         self._allocator(cap_bytes)
         self._engine.timeout_s = 30
         try:
-            self._engine.complete(prompt_of(PROMPT_TOKENS, "capped"))
+            self._engine.complete(prompt_of(self.prompt_tokens, "capped"))
         except (OSError, HTTPException):
             assert self._engine.out_of_memory(), "it failed for another reason"
             return False
@@ -111,8 +123,9 @@ class StockEngine:
 
 
 class Managed:
-    def __init__(self, served: Served) -> None:
+    def __init__(self, served: Served, prompt_tokens: int) -> None:
         self.endpoint = self._served = served
+        self.prompt_tokens = prompt_tokens
         self._streams = served.folder / "streams"
         self._streams.touch()
         time.sleep(_READING_S)
@@ -131,15 +144,15 @@ class Managed:
             status, budget = admin.GetStatus(pb.GetStatusRequest()), admin.GetBudget(pb.GetBudgetRequest())
         result |= {"chunks": [budget.chunk_tokens, budget.min_chunk_tokens], "probe_s": budget.probe.seconds}
         result |= {"launches": status.generation, "restarts": status.restarts}
-        return result | _in_mib(self._rest, self._peaks)
+        return result | _in_mib(self._rest, self._peaks) | _compilations(self._served.folder)
 
     def output_with_a_chunk_change(self, after_s: float) -> Result:
         with self._served.stub() as admin:
             change = pb.SetKnobsRequest(pin=pb.Knobs(chunk_tokens=CHANGED_CHUNK_TOKENS))
             (timer := threading.Timer(after_s, admin.SetKnobs, [change])).start()
-            found = output(self._served)
+            answer = output(self)
             timer.join()
-        return found
+        return answer
 
     def streamed_output(self) -> Result:
         """Under a logits budget so small that the indexer streams."""
@@ -147,8 +160,8 @@ class Managed:
             small = pb.Knobs(logits_budget_bytes=STREAMING_LOGITS_BYTES)
             admin.SetKnobs(pb.SetKnobsRequest(pin=small, unpin=["chunk_tokens"]))
         before, started = self._streams.stat().st_size, time.perf_counter()
-        found = output(self._served, "other")
-        return found | {"selections": self._streams.stat().st_size - before, "seconds": time.perf_counter() - started}
+        answer = output(self, "other")
+        return answer | {"selections": self._streams.stat().st_size - before, "seconds": time.perf_counter() - started}
 
     def _memory(self, *names: str) -> dict[str, int]:
         return {name: int(self._served.metric(f"tidegate_memory_{name}_bytes")[0]) for name in names}

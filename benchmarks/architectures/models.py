@@ -96,32 +96,57 @@ def qwen3_next() -> Config:
     }
 
 
-def deepseek_v4_1() -> Config:
-    """A sliding window beside compressed sparse attention, and three DSpark layers."""
+def _deepseek_v4_family(model_type: str, width: int, layers: int) -> Config:
+    """A sliding window beside compressed sparse attention."""
     yarn = {"factor": 16, "original_max_position_embeddings": MILLION // 16, **_prefixed("beta", fast=32, slow=1)}
     return {
-        **_named("DeepseekV4ForCausalLM", "deepseek_v41", 5120, 6, MILLION),
+        **_named("DeepseekV4ForCausalLM", model_type, width, layers, MILLION),
         **_heads(64, 1),
         **_deepseek_experts(6, "sqrtsoftplus", 1.5, dense_layers=0),
-        **_prefixed("qk", nope_head_dim=448, rope_head_dim=64),
         **_prefixed("o", lora_rank=1024, groups=8),
         **_prefixed("hc", mult=4, sinkhorn_iters=20, eps=1e-6),
         **_prefixed("rope", theta=10_000, scaling={"rope_type": "yarn", **yarn}),
-        **_prefixed("compress", ratios=[0, 0, 2, 2, 1, 1, 0, 0, 0], rope_theta=160_000),
-        **_prefixed("index", n_heads=32, head_dim=128, topk=512, source_layer_ids=[2, 4, 5]),
-        **_prefixed("candidate", source_layer_id=4, topk_blocks=2048, block_size=8),
-        **_prefixed("dspark", block_size=5, target_layer_ids=[3, 4, 5], noise_token_id=VOCABULARY - 1),
-        **_prefixed("dspark", markov_rank=256, n_routed_experts=EXPERTS, num_experts_per_tok=3),
-        **_prefixed("num", nextn_predict_layers=3, hash_layers=0),
+        **_prefixed("index", head_dim=128, topk=512),
+        "compress_rope_theta": 160_000,
+        "num_hash_layers": 0,
         "head_dim": 512,
-        "v_head_dim": 512,
-        "q_lora_rank": 1280,
-        "kv_source_layer_ids": [2, 4],
-        "engram_layer_ids": [],
+        "qk_rope_head_dim": 64,
         "sliding_window": 128,
         "swiglu_limit": 10.0,
         "rms_norm_eps": 1e-6,
         "attention_bias": False,
+    }
+
+
+def deepseek_v4() -> Config:
+    """Its weights are FP8, and its layers compress by 4 and by 128."""
+    fp8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "scale_fmt": "ue8m0"}
+    return {
+        **_deepseek_v4_family("deepseek_v4", 4096, 4),
+        "compress_ratios": [0, 4, 128, 4, 0],
+        "index_n_heads": 64,
+        "q_lora_rank": 1024,
+        "num_nextn_predict_layers": 1,
+        "expert_dtype": "fp8",
+        "quantization_config": {**fp8, "weight_block_size": [128, 128]},
+    }
+
+
+def deepseek_v4_1() -> Config:
+    """Its layers share their caches and their selections, and it has three DSpark layers."""
+    return {
+        **_deepseek_v4_family("deepseek_v41", 5120, 6),
+        **_prefixed("index", n_heads=32, source_layer_ids=[2, 4, 5]),
+        **_prefixed("candidate", source_layer_id=4, topk_blocks=2048, block_size=8),
+        **_prefixed("dspark", block_size=5, target_layer_ids=[3, 4, 5], noise_token_id=VOCABULARY - 1),
+        **_prefixed("dspark", markov_rank=256, n_routed_experts=EXPERTS, num_experts_per_tok=3),
+        "compress_ratios": [0, 0, 2, 2, 1, 1, 0, 0, 0],
+        "num_nextn_predict_layers": 3,
+        "qk_nope_head_dim": 448,
+        "v_head_dim": 512,
+        "q_lora_rank": 1280,
+        "kv_source_layer_ids": [2, 4],
+        "engram_layer_ids": [],
     }
 
 

@@ -6,7 +6,7 @@ import statistics
 import time
 from collections.abc import Mapping
 
-from benchmarks.architectures.contestants import PROMPT_TOKENS, Managed, Result, StockEngine
+from benchmarks.architectures.contestants import Managed, Result, StockEngine
 from tests.support.gpu import MAX_REQUESTS
 from tests.support.serve import prompt_of
 
@@ -18,7 +18,8 @@ Engines = Mapping[str, StockEngine | Managed]
 
 def race(engines: Engines, repeats: int) -> dict[str, Result]:
     """Without `repeats`, only a first long prompt runs. The first batch compiles kernels, and does not count."""
-    long = _heats(engines, repeats, 2 * repeats, 1, PROMPT_TOKENS, 1)
+    prompt_tokens = min(engine.prompt_tokens for engine in engines.values())
+    long = _heats(engines, repeats, 2 * repeats, 1, prompt_tokens, 1)
     batch = (MAX_REQUESTS, BATCH_PROMPT_TOKENS, BATCH_OUTPUT_TOKENS)  # its times vary more
     batches = _heats(engines, max(5, 3 * repeats), 8 * repeats, *batch) if repeats else []
     return {
@@ -31,9 +32,9 @@ def race(engines: Engines, repeats: int) -> dict[str, Result]:
     }
 
 
-def ratio(own_s: list[float], stock_s: list[float]) -> str:
+def ratio(times_s: list[float], stock_s: list[float]) -> str:
     """The median over the pairs, with the standard error of their mean."""
-    ratios = [own / stock for own, stock in zip(own_s, stock_s, strict=True)]
+    ratios = [seconds / stock for seconds, stock in zip(times_s, stock_s, strict=True)]
     error = f" ± {standard_error(ratios):.3f}" if len(ratios) > 1 else ""
     return f"{statistics.median(ratios):.3f}{error}" if ratios else ""
 

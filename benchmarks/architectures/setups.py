@@ -10,19 +10,20 @@ from benchmarks.harness import GIB, IN_ENGINE, RUNS
 from tests.support.gpu import MAX_REQUESTS, engine_python
 
 CONTEXT_TOKENS = 131072
+OUTPUT_TOKENS = 64  # that the longest prompt leaves of its context
 KV_BYTES, KV_TOKENS = 2 * GIB, 2 * CONTEXT_TOKENS  # for vLLM and for SGLang
 
 # Triton's kernels stand in for those of optional packages, and none is compiled before its first use.
 _ARGS = {
-    "vllm": [f"--max-num-seqs={MAX_REQUESTS}", "--moe-backend=triton"],
+    "vllm": ["--moe-backend=triton"],
     "sglang": [
-        f"--max-running-requests={MAX_REQUESTS}",
         "--moe-runner-backend=triton",
         "--sampling-backend=pytorch",
         "--grammar-backend=none",
         "--disable-flashinfer-autotune",
     ],
 }
+_REQUESTS_FLAG = {"vllm": "--max-num-seqs", "sglang": "--max-running-requests"}
 _ENV = {
     "vllm": {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_DEEP_GEMM_WARMUP": "skip"},
     "sglang": {
@@ -31,6 +32,7 @@ _ENV = {
         "SGLANG_DSV4_FP4_EXPERTS": "0",
     },
 }
+_NO_JIT_WARM_UP = f"--kernel-config={json.dumps({'enable_jit_warmup': False})}"
 _MTP = f"--speculative-config={json.dumps({'method': 'mtp', 'num_speculative_tokens': 2})}"
 
 
@@ -39,14 +41,21 @@ class Setup:
     engine: str
     architecture: Callable[[], models.Config]
     args: tuple[str, ...]
+    context_tokens: int | None = CONTEXT_TOKENS  # None leaves either to the engine
+    max_requests: int | None = MAX_REQUESTS
+
+    @property
+    def prompt_tokens(self) -> int:
+        return (self.context_tokens or CONTEXT_TOKENS) - OUTPUT_TOKENS
 
     def config(self) -> dict[str, Any]:
+        requests = [f"{_REQUESTS_FLAG[self.engine]}={self.max_requests}"] if self.max_requests else []
         return {
             "engine": self.engine,
             "python": engine_python(self.engine),
             "model": models.build(self.architecture, RUNS / "models"),
-            "max_context_tokens": CONTEXT_TOKENS,
-            "engine_args": ["--load-format=dummy", *_ARGS[self.engine], *self.args],
+            "max_context_tokens": self.context_tokens or "auto",
+            "engine_args": ["--load-format=dummy", *requests, *_ARGS[self.engine], *self.args],
             "env": {**_ENV[self.engine], "PYTHONPATH": str(IN_ENGINE / "site")},
         }
 
@@ -70,6 +79,13 @@ SETUPS = {
         "sglang",
         models.deepseek_v4_1,
         ("--speculative-algorithm=DSPARK", "--speculative-dspark-block-size=5", "--tool-call-parser=deepseekv32"),
+    ),
+    # With no JIT warm-up, a chunk size that the boot has not run stops a prompt for most of a minute.
+    "deepseek-v4": Setup(
+        "vllm",
+        models.deepseek_v4,
+        ("--kv-cache-dtype=fp8", "--tokenizer-mode=hf", _NO_JIT_WARM_UP),
+        context_tokens=200_000 + OUTPUT_TOKENS,
     ),
 }
 DENSE = {

@@ -6,3 +6,5 @@ import os
 importlib.import_module("unit_norms")
 if "ALLOCATOR_PORTS" in os.environ:
     importlib.import_module("allocator_port")
+if "COMPILATIONS" in os.environ:
+    importlib.import_module("count_compilations")

@@ -1,11 +1,9 @@
 """SGLang's dummy weights are all within 1e-3, the norms' too. Attention then adds less than bfloat16 can hold, and a
 wrong KV cache gives the right output. This sets the norms to 1, as vLLM does."""
 
-import runpy
-from pathlib import Path
 from typing import Any
 
-_IMPORTS = runpy.run_path(str(Path(__file__).parents[3] / "adapters" / "patching" / "imports.py"))
+from after_import import after_import
 
 
 def install(module: Any) -> None:
@@ -20,4 +18,4 @@ def install(module: Any) -> None:
     module.initialize_dummy_weights = initialize
 
 
-_IMPORTS["ImportWatcher"]().after_import("sglang.srt.model_loader.weight_utils", install)
+after_import("sglang.srt.model_loader.weight_utils", install)
