@@ -33,9 +33,9 @@ async def added_ms(ways: dict[str, str], route: str, body: dict[str, Any] | None
                     await answer.read()
                     answer.raise_for_status()
                 times[way].append((time.perf_counter() - started) * 1000)
-    cuts = {way: statistics.quantiles(own, n=100) for way, own in times.items()}
-    found = {name: cuts["gateway"][at] - cuts["direct"][at] for name, at in (("median", 49), ("p99", 98))}
-    return {name: round(value, 2) for name, value in (found | {"direct_median": cuts["direct"][49]}).items()}
+    cuts = {way: statistics.quantiles(times_ms, n=100) for way, times_ms in times.items()}
+    added = {name: cuts["gateway"][at] - cuts["direct"][at] for name, at in (("median", 49), ("p99", 98))}
+    return {name: round(value, 2) for name, value in (added | {"direct_median": cuts["direct"][49]}).items()}
 
 
 async def tokens_per_s(address: str, model: str, tokens: int) -> float:
@@ -58,7 +58,7 @@ def token_rate(ways: dict[str, str], model: str, gateway: psutil.Process, tokens
             rates[way].append(asyncio.run(tokens_per_s(ways[way], model, tokens)))
     return {
         "ratio": round(statistics.mean(rates["gateway"]) / statistics.mean(rates["direct"]), 3),
-        "tokens_per_s": {way: [round(rate) for rate in own] for way, own in rates.items()},
+        "tokens_per_s": {way: [round(rate) for rate in rounds] for way, rounds in rates.items()},
         "gateway_cpu_us_per_token": round((sum(gateway.cpu_times()[:2]) - before_s) * 1e6 / ROUNDS / STREAMS / tokens),
     }
 
@@ -77,18 +77,18 @@ def resident_mib(process: psutil.Process) -> int:
 
 
 def under_strain(served: Served, gateway: psutil.Process) -> dict[str, int]:
-    found = {"after_the_streams": resident_mib(gateway), "keeper": resident_mib(gateway.parent())}
+    sizes_mib = {"after_the_streams": resident_mib(gateway), "keeper": resident_mib(gateway.parent())}
     with send(served, {"prompt": [3], "max_tokens": 2000, "ignore_eos": True, "logprobs": 200}):
         time.sleep(20)
-        found["with_a_client_that_does_not_read"] = resident_mib(gateway)
+        sizes_mib["with_a_client_that_does_not_read"] = resident_mib(gateway)
     served.cli("restart", "--no-wait")
     eventually(lambda: served.json("status")["state"] == "restarting")
     links = [send(served, {"prompt": "w" * HELD_BYTES}) for _ in range(HELD)]
-    held = eventually(lambda: (own := served.json("status")["gateway"])["held_requests"] == HELD and own)
-    found |= {"with_held_requests": resident_mib(gateway), "their_bodies": held["kept_bytes"] // MIB}
+    held = eventually(lambda: (view := served.json("status")["gateway"])["held_requests"] == HELD and view)
+    sizes_mib |= {"with_held_requests": resident_mib(gateway), "their_bodies": held["kept_bytes"] // MIB}
     for link in links:
         link.close()
-    return found
+    return sizes_mib
 
 
 def main() -> None:

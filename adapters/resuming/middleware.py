@@ -24,8 +24,8 @@ def hooks(engine: str, device: str, needs: Iterable[Need]) -> Hooks:
 def _fits(engine: str, device: str, needs: Iterable[Need]) -> bool:
     """The hooks are in several processes, and are of use only together."""
     sources = Sources.of(engine)
-    own = (need for need in needs if need.adapter == notes.ADAPTER and need.applies(device, sources.exists))
-    return not misfits(survey(own, lambda _, target: sources.check(target)))
+    relevant = (need for need in needs if need.adapter == notes.ADAPTER and need.applies(device, sources.exists))
+    return not misfits(survey(relevant, lambda _, target: sources.check(target)))
 
 
 async def _serve(app: App, scope: Message, receive: Receive, send: Send) -> None:

@@ -75,7 +75,7 @@ def events_of(served, route, body):
 def test_the_streams_are_of_every_kind(served):
     plain, scored, thinking, call, emoji = served.expected[:5]
     assert plain.finishes == ["length"] and plain.usage[1] == 120 and len(scored.logprobs) == 120
-    assert thinking.reasoning and any(own.reasoning and own.text for own in served.expected)
+    assert thinking.reasoning and any(read.reasoning and read.text for read in served.expected)
     assert call.calls[0].startswith("note{") and len(emoji.text.encode()) == 96
     assert served.expected[8].finishes == ["stop"] and plain.text.startswith(served.expected[8].text)
     assert "resume" in served.json("status")["ranks"][0]["adapters"]
@@ -126,7 +126,7 @@ def test_apply_changes_live_what_it_can_and_refuses_before_it_touches_the_engine
     done = apply(served, stall_timeout_s=90, drain_timeout_s=0.25)
     assert "stall_timeout_s: 120 -> 90" in done.stdout and done.stdout.endswith("Applied.\n")
     assert served.json("status")["drain_timeout_s"] == 0.25
-    for changes, said in [
+    for changes, message in [
         ({"name": "other"}, "stop it and serve again"),
         ({"parallel": {"tp": 3}}, "parallel"),
         ({"parallel": {"tp": 2, "nodes": 2}}, "the cluster has 1"),
@@ -134,7 +134,7 @@ def test_apply_changes_live_what_it_can_and_refuses_before_it_touches_the_engine
         ({"engine_args": "--no-such-flag", "adapters": []}, "--no-such-flag"),
     ]:
         done = apply(served, **changes)
-        assert done.returncode == 2 and said in done.stderr, done.stderr
+        assert done.returncode == 2 and message in done.stderr, done.stderr
     assert (served.json("status")["state"], served.json("status")["generation"]) == ("ready", generation)
 
 
@@ -148,8 +148,10 @@ def test_a_restart_is_a_pause_for_every_api_and_for_a_request_that_does_not_stre
     count = 29 + len(others)
 
     def deltas(events):
-        found = (event["delta"] for event in events if event["type"].endswith("delta"))
-        return "".join(own if isinstance(own, str) else own.get("thinking") or own.get("text") or "" for own in found)
+        pieces = (event["delta"] for event in events if event["type"].endswith("delta"))
+        return "".join(
+            piece if isinstance(piece, str) else piece.get("thinking") or piece.get("text") or "" for piece in pieces
+        )
 
     expected = {route: deltas(events_of(served, route, body)) for route, body in others.items()}
     whole = served.complete(served.asked[0]["prompt"], 120)["choices"][0]["text"]
@@ -163,8 +165,8 @@ def test_a_restart_is_a_pause_for_every_api_and_for_a_request_that_does_not_stre
         late = pool.submit(streams.undisturbed, served, served.asked[28:])
     assert_undisturbed(served, reads + late.result())
     assert unstreamed.result()["choices"][0]["text"] == whole
-    assert {route: deltas(own.result()) for route, own in running.items()} == expected and all(expected.values())
-    ids = {event["response"]["id"] for own in running.values() for event in own.result() if "response" in event}
+    assert {route: deltas(run.result()) for route, run in running.items()} == expected and all(expected.values())
+    ids = {event["response"]["id"] for run in running.values() for event in run.result() if "response" in event}
     assert len(ids) == ("/v1/responses" in others)
     assert served.json("status")["generation"] == generation + 1
 
@@ -302,10 +304,10 @@ def test_older_builds_resume_too(build, chat_llama, tmp_path):
         with (
             ThreadPoolExecutor() as pool,
             streams.reading(served, served.asked) as reads,
-            streams.client(served) as own,
+            streams.client(served) as client,
         ):
             other = (
-                pool.submit(streams.read, own, served.model, penalised, so_far := streams.Read())
+                pool.submit(streams.read, client, served.model, penalised, so_far := streams.Read())
                 if served.engine == "sglang"
                 else None
             )

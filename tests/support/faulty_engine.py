@@ -89,7 +89,7 @@ class FaultyEngine:
             self.running.discard(name)
 
     async def _complete(self, request, asked, played):
-        response, own = web.StreamResponse(headers={"Content-Type": "text/event-stream"}), uuid.uuid4().hex
+        response, stream_id = web.StreamResponse(headers={"Content-Type": "text/event-stream"}), uuid.uuid4().hex
         while self.late_headers and self.gate == 0:
             await asyncio.sleep(0.01)
         if asked.get("stream"):
@@ -104,8 +104,10 @@ class FaultyEngine:
             if token >= played and (pause_s := asked.get("pause_s")):
                 await asyncio.sleep(pause_s)
             if response.prepared:
-                event = {"id": own, "choices": [{"text": f"{token} "}], "padding": "x" * asked.get("padding", 0)}
-                note = b"" if token < played else self._note(notes.note_of(notes.Output(2, [token])))
+                event = {"id": stream_id, "choices": [{"text": f"{token} "}], "padding": "x" * asked.get("padding", 0)}
+                note = (
+                    b"" if token < played else self._note(notes.note_of(notes.Output(2, [token], asked.get("scores"))))
+                )
                 await response.write(b"%sdata: %s\n\n" % (note, json.dumps(event).encode()))
                 self.sent_tokens += 1
         if not response.prepared:

@@ -112,8 +112,8 @@ class Read:
         self.text += "" if self.calls else delta.content or ""
         self.roles += bool(delta.role)
         self.reasoning += getattr(delta, "reasoning", None) or getattr(delta, "reasoning_content", None) or ""
-        self.scored_tokens += [own.token for own in scored]
-        self.logprobs += [own.logprob for own in scored]
+        self.scored_tokens += [score.token for score in scored]
+        self.logprobs += [score.logprob for score in scored]
         for call in delta.tool_calls or ():
             self.calls[call.index] = (
                 self.calls.get(call.index, "") + (call.function.name or "") + (call.function.arguments or "")
@@ -139,14 +139,14 @@ def reading(served, asked):
     (slow := served.folder / "slow").touch()
     with client(served) as official, ThreadPoolExecutor(len(asked)) as pool:
         try:
-            running = [pool.submit(read, official, served.model, *own) for own in zip(asked, reads, strict=True)]
-            eventually(lambda: all(own.events >= 4 for own in reads) or any(own.done() for own in running), 120)
-            assert not [own.result() for own in running if own.done()]
+            running = [pool.submit(read, official, served.model, *pair) for pair in zip(asked, reads, strict=True)]
+            eventually(lambda: all(so_far.events >= 4 for so_far in reads) or any(run.done() for run in running), 120)
+            assert not [run.result() for run in running if run.done()]
             yield reads
         finally:
             slow.unlink()
-        for own in running:
-            own.result()
+        for run in running:
+            run.result()
 
 
 def undisturbed(served, asked):

@@ -7,12 +7,12 @@ import time
 
 from tidegate.workers.gateway.blame import Blame
 from tidegate.workers.gateway.directions import FULL, STOPPING, TIMED_OUT, Directions, Gate, Upstream
+from tidegate.workers.gateway.probation import Probation
 from tidegate.workers.gateway.refusals import Refused
 from tidegate.workers.gateway.tickets import Ending, Ticket
-from tidegate.workers.gateway.trials import Trials
 
 BATCH_REQUESTS = 64  # admitted in one turn of the event loop, which has running streams to serve too
-TRIAL_LOOK_S = 0.05
+PROBATION_LOOK_S = 0.05
 
 
 class Admission:
@@ -23,7 +23,7 @@ class Admission:
         self._suspects: set[Ticket] = set()
         self._line: collections.OrderedDict[Ticket, None] = collections.OrderedDict()
         self._running: set[Ticket] = set()
-        self._blame, self._trials = Blame(), Trials()
+        self._blame, self._probation = Blame(), Probation()
         self._admitting: asyncio.Task[None] | None = None
         self._unreachable: Upstream | None = None  # the controller may not know yet
 
@@ -55,7 +55,7 @@ class Admission:
                 self._blame.judge(death, self._running, time.monotonic())
         if directions.upstream != last.upstream:
             self._blame.forget_runs()
-            self._trials = Trials()
+            self._probation = Probation()
         self._line_up()
 
     def set_unreachable(self, upstream: Upstream | None) -> None:
@@ -66,7 +66,7 @@ class Admission:
         upstream, now = self.upstream, time.monotonic()
         if upstream is None:
             return None
-        must_wait = self._line or self._trials.holds_others(now) or self._blame.suspicion_of(ticket, now)
+        must_wait = self._line or self._probation.holds_others(now) or self._blame.suspicion_of(ticket, now)
         if must_wait and not ticket.harmless:
             return None
         self._admit(ticket, upstream)
@@ -80,7 +80,7 @@ class Admission:
         if is_new and self.upstream is None and self.held >= bounds.max_held_requests:
             raise Refused(FULL, f"the engine is away, and {self.held:,} requests are waiting for it already")
         if is_new and (record := self._blame.suspicion_of(ticket, time.monotonic())):
-            ticket.on_trial = record.on_trial
+            ticket.on_probation = record.on_probation
         turn = self._waiting[ticket] = asyncio.Future[Upstream]()
         try:
             self._enqueue(ticket)
@@ -98,7 +98,7 @@ class Admission:
         """This may be called for a request that never got its turn."""
         if ticket in self._running:
             self._running.remove(ticket)
-            self._trials.leave(ticket)
+            self._probation.leave(ticket)
             self._blame.note_end(ticket, time.monotonic())
 
     def _line_up(self) -> None:
@@ -130,32 +130,32 @@ class Admission:
             self._admitting = asyncio.create_task(self._admit_waiting())
 
     async def _admit_waiting(self) -> None:
-        while (upstream := self.upstream) and (self._waiting or self._trials.is_running):
+        while (upstream := self.upstream) and (self._waiting or self._probation.is_running):
             now = time.monotonic()
-            self._trials.end_if_passed(now)
-            if self._suspects and not self._trials.is_running:
-                self._start_trial(upstream, now)
-            batch = [] if self._trials.holds_others(now) else list(itertools.islice(self._line, BATCH_REQUESTS))
+            self._probation.end_if_passed(now)
+            if self._suspects and not self._probation.is_running:
+                self._start_probation(upstream, now)
+            batch = [] if self._probation.holds_others(now) else list(itertools.islice(self._line, BATCH_REQUESTS))
             for ticket in batch:
                 self._admit(ticket, upstream)
-            await asyncio.sleep(0 if batch else TRIAL_LOOK_S)
+            await asyncio.sleep(0 if batch else PROBATION_LOOK_S)
 
-    def _start_trial(self, upstream: Upstream, now: float) -> None:
+    def _start_probation(self, upstream: Upstream, now: float) -> None:
         records = {ticket: record for ticket in self._suspects if (record := self._blame.suspicion_of(ticket, now))}
         if len(records) < len(self._suspects):  # a copy of some has been served meanwhile
             self._line_up()
         if records:
             engine_is_idle = all(ticket.harmless for ticket in self.running)
-            for ticket in self._trials.start(records, engine_is_idle, now):
-                self._admit(ticket, upstream, on_trial=True)
+            for ticket in self._probation.start(records, engine_is_idle, now):
+                self._admit(ticket, upstream, on_probation=True)
 
     def _refusal(self, ticket: Ticket) -> Refused | None:
         if self.directions.gate in (Gate.CLOSING, Gate.CLOSED):
             return Refused(STOPPING, "the server is stopping")
         return self._blame.refusal_of(ticket, time.monotonic())
 
-    def _admit(self, ticket: Ticket, upstream: Upstream, on_trial: bool = False) -> None:
-        ticket.generation, ticket.on_trial = upstream.generation, on_trial
+    def _admit(self, ticket: Ticket, upstream: Upstream, on_probation: bool = False) -> None:
+        ticket.generation, ticket.on_probation = upstream.generation, on_probation
         ticket.progress_before, ticket.ending = ticket.progress(), Ending.GIVEN_UP
         self._running.add(ticket)
         if turn := self._dequeue(ticket):

@@ -21,8 +21,8 @@ GIVEN_UP_S = 180  # the engine may die of a request, or be found stuck, this lon
 class Record:
     deaths: set[int] = field(default_factory=set)  # their generations
     expires_at: float = 0
-    on_trial: bool = False  # in the last of them
-    late_deaths: int = 0  # those that came after it had passed a trial
+    on_probation: bool = False  # in the last of them
+    late_deaths: int = 0  # those that came after it had passed a probation
     unnoticed_s: float = 0  # of the last of them
     was_accused: bool = False  # of the last of them
     verdict: str = ""
@@ -32,12 +32,12 @@ class Record:
 class _Run:
     content: bytes
     generation: int | None
-    on_trial: bool
+    on_probation: bool
     has_progressed: bool
 
     @classmethod
     def of(cls, ticket: Ticket) -> "_Run":
-        return cls(ticket.content, ticket.generation, ticket.on_trial, ticket.has_progressed)
+        return cls(ticket.content, ticket.generation, ticket.on_probation, ticket.has_progressed)
 
 
 class Blame:
@@ -82,8 +82,8 @@ class Blame:
         may_have_caused = (run for _, run in self._given_up if death.unnoticed_s or not run.has_progressed)
         given_up = {run.content: run for run in may_have_caused if run.generation == death.generation}
         runs += [given_up[content] for content in given_up.keys() - {run.content for run in runs}]
-        # Of several copies of one request, one that was on trial stands for all.
-        by_content = {run.content: run for run in sorted(runs, key=lambda run: run.on_trial)}
+        # Of several copies of one request, one that was on probation stands for all.
+        by_content = {run.content: run for run in sorted(runs, key=lambda run: run.on_probation)}
         self._records = {content: record for content, record in self._records.items() if now < record.expires_at}
         for run in by_content.values():
             self._charge(run, death, now)
@@ -101,25 +101,29 @@ class Blame:
 
     def _charge(self, run: _Run, death: Death, now: float) -> None:
         record = self._records.setdefault(run.content, Record())
-        if len(record.deaths) >= SUSPECT_DEATHS and not run.on_trial:
+        if len(record.deaths) >= SUSPECT_DEATHS and not run.on_probation:
             record.late_deaths += 1
         record.deaths.add(death.generation)
-        record.expires_at, record.on_trial, record.unnoticed_s = now + REMEMBERED_S, run.on_trial, death.unnoticed_s
+        record.expires_at, record.on_probation, record.unnoticed_s = (
+            now + REMEMBERED_S,
+            run.on_probation,
+            death.unnoticed_s,
+        )
         self._records_until = record.expires_at
         if len(record.deaths) >= SUSPECT_DEATHS:
             self._suspects_until = record.expires_at
 
     def _accuse(self, runs: list[_Run]) -> bytes | None:
-        """Returns the one suspect that stands out. A stream that passed its trial and gave tokens is never it."""
+        """Returns the one suspect that stands out. A stream that passed its probation and gave tokens is never it."""
 
         def weight(run: _Run) -> tuple[int, bool]:
-            return len(self._records[run.content].deaths), run.on_trial
+            return len(self._records[run.content].deaths), run.on_probation
 
         heaviest = max(map(weight, runs), default=(0, False))
         leaders = [run for run in runs if weight(run) == heaviest]
         if len(leaders) != 1 or heaviest[0] <= SUSPECT_DEATHS:
             return None
-        return leaders[0].content if leaders[0].on_trial or not leaders[0].has_progressed else None
+        return leaders[0].content if leaders[0].on_probation or not leaders[0].has_progressed else None
 
     def _convict(self, culprit: Record, death: Death) -> None:
         """Its deaths are now explained, so they count against no other request."""

@@ -20,6 +20,7 @@ PIECE_BYTES = 64 << 10
 
 _STREAM_KEY = re.compile(rb'"stream"\s*:\s*true')
 _STRING_OR_BRACE = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[{}]', re.DOTALL)
+_DEPTH_CHANGES = {ord("{"): 1, ord("}"): -1}
 
 
 class Body:
@@ -30,6 +31,7 @@ class Body:
         self._patience_s = float(SILENT_S)
         self.is_kept = False  # or else there was no room, and it can be sent only once
         self.refusal: Refused | None = None  # of the part that is not kept
+        self._digest: bytes | None = None  # of a body that has been given up
 
     async def read(self) -> None:
         request = self._request
@@ -37,18 +39,32 @@ class Body:
         if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         size_bytes = len(request.raw_path) + sum(len(name) + len(value) for name, value in request.raw_headers)
-        while self._count(size_bytes) and not request.content.at_eof():
+        while self.count(size_bytes) and not request.content.at_eof():
             self._data += (piece := await self._next_piece())
             size_bytes = len(piece)
         self.is_kept = self._tally.kept_bytes <= self._bounds.max_held_bytes
 
+    def count(self, size_bytes: int) -> bool:
+        """Counts more that is kept for the request until `release`. Returns whether there is room."""
+        self._counted_bytes += size_bytes
+        self._tally.kept_bytes += size_bytes
+        return self._tally.kept_bytes <= self._bounds.max_held_bytes
+
+    def give_up(self) -> None:
+        """Frees a kept body early, so the request cannot be sent again."""
+        if self.is_kept:
+            self._digest, self.is_kept = self.digest(), False
+            self.release()
+
     def release(self) -> None:
-        self._count(-self._counted_bytes)
+        self.count(-self._counted_bytes)
         self._data = bytearray()
 
     def digest(self) -> bytes:
-        """Tells this request from all others. One that is not kept is like no other."""
-        return content.digest(self._request.rel_url.raw_path, self._data) if self.is_kept else os.urandom(32)
+        """Tells this request from all others. One that was never kept is like no other."""
+        if self.is_kept:
+            return content.digest(self._request.rel_url.raw_path, self._data)
+        return self._digest or os.urandom(32)
 
     def length(self, prefix: bytes) -> int | None:
         return len(prefix) + len(self._data) if self.is_kept else self._request.content_length
@@ -59,11 +75,13 @@ class Body:
         return prefix + self._data if self.is_kept and len(self._data) <= PIECE_BYTES else self._pieces(prefix)
 
     async def asks_for_stream(self) -> bool:
-        """Parsing the JSON would take many times its size."""
+        """Looks for `stream` among the outermost keys. Parsing the JSON would take many times its size."""
         depth, data = 0, self._data
-        for count, found in enumerate(_STRING_OR_BRACE.finditer(data) if _STREAM_KEY.search(data) else ()):
-            depth += {ord("{"): 1, ord("}"): -1}.get(data[found.start()], 0)
-            if depth == 1 and _STREAM_KEY.match(data, found.start()):
+        if not _STREAM_KEY.search(data):
+            return False
+        for count, token in enumerate(_STRING_OR_BRACE.finditer(data)):
+            depth += _DEPTH_CHANGES.get(data[token.start()], 0)
+            if depth == 1 and _STREAM_KEY.match(data, token.start()):
                 return True
             if count % 1000 == 999:
                 await asyncio.sleep(0)
@@ -95,15 +113,9 @@ class Body:
 
     def _require_small(self, size_bytes: int) -> None:
         if size_bytes > (limit := self._bounds.max_body_bytes):
-            said = f"the request's body is larger than gateway.max_body_bytes, which is {limit:,}"
-            raise self._refuse("too_large", said, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+            message = f"the request's body is larger than gateway.max_body_bytes, which is {limit:,}"
+            raise self._refuse("too_large", message, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
 
     def _refuse(self, kind: str, message: str, status: HTTPStatus) -> Refused:
         self.refusal = Refused(kind, message, status)
         return self.refusal
-
-    def _count(self, size_bytes: int) -> bool:
-        """Returns whether there is room."""
-        self._counted_bytes += size_bytes
-        self._tally.kept_bytes += size_bytes
-        return self._tally.kept_bytes <= self._bounds.max_held_bytes

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import NoReturn
 
@@ -11,13 +11,14 @@ import aiohttp
 from aiohttp import web
 
 from tidegate.adapters.protocol import notes
-from tidegate.workers.gateway import forwarding, model_list
+from tidegate.workers.gateway import bypass, forwarding, model_list
 from tidegate.workers.gateway.admission import Admission
 from tidegate.workers.gateway.bodies import Body
 from tidegate.workers.gateway.cors import Cors
 from tidegate.workers.gateway.directions import BROKEN, CONTINUED, FULL, NOT_RESUMABLE, SENT_AGAIN, Upstream
 from tidegate.workers.gateway.keys import Keys
 from tidegate.workers.gateway.liveness import Liveness
+from tidegate.workers.gateway.poller import Poller
 from tidegate.workers.gateway.refusals import Refused, engine_error
 from tidegate.workers.gateway.reply import SILENT_COMMENT_S, HungUp, Reply
 from tidegate.workers.gateway.stream import ABORTED, Diverged, Stream
@@ -26,6 +27,8 @@ from tidegate.workers.gateway.tickets import Ending, Ticket
 
 WHOLE_BYTES = 256 << 10  # an answer up to this size is read before the client gets any of it
 SETTLE_S = 1
+JOURNAL_STEP_BYTES = 1 << 10  # a journal is counted again whenever it has grown by this much
+ASSURED_JOURNAL_BYTES = 256 << 10  # up to this size, a journal is kept even while other requests fill the room
 EVENT_PATHS = (  # other routes stream in other forms, or pass over a request's `stream`
     *("/v1/completions", "/v1/chat/completions", "/v1/messages", "/v1/responses"),
     *("/generate", "/inference/v1/generate", "/invocations"),
@@ -41,6 +44,7 @@ class Shared:
     keys: Keys
     cors: Cors
     models: model_list.ModelList
+    poller: Poller = field(default_factory=Poller)
 
 
 class _Cut(Exception):
@@ -58,12 +62,12 @@ class Exchange:
         self._ticket = Ticket(
             harmless=request.method in ("GET", "HEAD", "OPTIONS"),
             digest=self._body.digest,
-            # Some APIs send events before the prefill. Only tokens are in a journal.
-            progress=lambda: len(stream.journal) if stream.resumable else stream.sent_events,
+            progress=lambda: stream.progress,
             is_read=self._reply.is_read,
         )
         self._arrived_at = time.monotonic()
-        self._is_held = self._was_held = self._was_dropped = False
+        self._is_held = self._was_held = self._was_dropped = self._has_first_token = False
+        self._counted_journal_bytes = 0
         self._model = ""  # that the client has got events from
 
     async def run(self) -> web.StreamResponse:
@@ -187,23 +191,42 @@ class Exchange:
         await reply.start(answer.status, answer.reason, forwarding.end_to_end(answer.headers), is_stream=True)
         stream.begin()
         async for data in answer.content.iter_any():
-            had_text = stream.has_text
-            if events := stream.feed(data):
-                await self._write(events, had_text)
+            if self._relay_events(data):
+                await bypass.read_into(self._relay_events, answer, self._shared.poller)
+            await reply.wait_for_room()
         if stream.in_doubt:
             await self._require_alive(upstream, SETTLE_S)
         else:
             self._ticket.ending = Ending.SERVED
         reply.close()
-        had_text = stream.has_text
-        await self._write(stream.finish(), had_text, is_last=True)
+        rest = stream.finish()
+        self._count_first_token()
+        await reply.write(rest, is_last=True)
         assert reply.response is not None
         return reply.response
 
-    async def _write(self, events: bytes, had_text: bool, is_last: bool = False) -> None:
-        if self._stream.has_text and not had_text:
+    def _relay_events(self, data: bytes) -> bool:
+        """Runs for each read of a stream. Returns whether the client has room for more."""
+        events = self._stream.feed(data)
+        if not self._has_first_token:
+            self._count_first_token()
+        if len(self._stream.journal) >= self._counted_journal_bytes + JOURNAL_STEP_BYTES:
+            self._count_journal()
+        return self._reply.write_now(events)
+
+    def _count_first_token(self) -> None:
+        if self._stream.has_text and not self._has_first_token:
+            self._has_first_token = True
             self._tally.count_first_token(time.monotonic() - self._arrived_at)
-        await self._reply.write(events, is_last)
+
+    def _count_journal(self) -> None:
+        """A stream whose journal has no room runs on, but cannot be resumed."""
+        journal_bytes = len(self._stream.journal)
+        has_room = self._body.is_kept and self._body.count(journal_bytes - self._counted_journal_bytes)
+        self._counted_journal_bytes = journal_bytes
+        if not self._body.is_kept or (journal_bytes > ASSURED_JOURNAL_BYTES and not has_room):
+            self._stream.drop_journal()
+            self._body.give_up()
 
     async def _relay_other(self, answer: aiohttp.ClientResponse, upstream: Upstream) -> web.StreamResponse:
         reply, headers = self._reply, forwarding.end_to_end(answer.headers)

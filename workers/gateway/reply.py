@@ -25,6 +25,8 @@ class Reply:
         self._request, self._cors = request, cors
         self.response: web.StreamResponse | None = None  # once its status is sent
         self.is_stream = False
+        self._connection = request.protocol
+        self._is_chunked = False
         self._written_at = time.monotonic()
         self._commenting: asyncio.TimerHandle | asyncio.Task[None] | None = None
 
@@ -35,6 +37,7 @@ class Reply:
                 await self.response.prepare(self._request)
             except ConnectionError:
                 raise HungUp from None
+            self._is_chunked = self.response.headers.get("Transfer-Encoding") == "chunked"
 
     async def write(self, data: bytes, is_last: bool = False) -> None:
         """Waits while the client does not read."""
@@ -42,6 +45,22 @@ class Reply:
         self._written_at = time.monotonic()
         try:
             await (self.response.write_eof(data) if is_last else self.response.write(data))
+        except ConnectionError:
+            raise HungUp from None
+
+    def write_now(self, data: bytes) -> bool:
+        """Writes without waiting, and returns whether there is room for more."""
+        transport = self._connection.transport
+        if transport is None or transport.is_closing():
+            raise HungUp
+        if data:
+            self._written_at = time.monotonic()
+            transport.write(b"%x\r\n%s\r\n" % (len(data), data) if self._is_chunked else data)
+        return not self._connection.writing_paused
+
+    async def wait_for_room(self) -> None:
+        try:
+            await self._request.writer.drain()
         except ConnectionError:
             raise HungUp from None
 

@@ -30,7 +30,7 @@ class Ticket:
     # These are of its latest run.
     generation: int | None = None
     progress_before: int = 0
-    on_trial: bool = False
+    on_probation: bool = False
     ending: Ending = Ending.GIVEN_UP  # as it would be if the run ended now
 
     @functools.cached_property

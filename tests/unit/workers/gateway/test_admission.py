@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tidegate.workers.gateway import admission, blame, trials
+from tidegate.workers.gateway import admission, blame, probation
 from tidegate.workers.gateway.admission import Admission
 from tidegate.workers.gateway.directions import Bounds, Death, Directions, Gate, Upstream
 from tidegate.workers.gateway.refusals import Refused
@@ -18,7 +18,7 @@ CLOCK = SimpleNamespace(now=0, monotonic=lambda: CLOCK.now)
 
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
-    monkeypatch.setattr(admission, "TRIAL_LOOK_S", 0)
+    monkeypatch.setattr(admission, "PROBATION_LOOK_S", 0)
     monkeypatch.setattr(admission, "time", CLOCK)
     CLOCK.now = 0
 
@@ -84,7 +84,7 @@ def test_the_killer_is_found_by_halving_and_no_other_request_fails(position):
             await line.until(lambda: killer in line.admission.running or killer in line.refused)
         await line.until_none_waits()
         assert line.refused == {killer: "fatal"} and len(line.deaths) <= 2 + 5 + 1
-        assert len(line.admission.running) == 31 and not any(ticket.on_trial for ticket in line.admission.running)
+        assert len(line.admission.running) == 31 and not any(ticket.on_probation for ticket in line.admission.running)
 
     asyncio.run(play())
 
@@ -116,7 +116,7 @@ def test_half_of_the_suspects_run_at_once_beside_new_requests_and_none_times_out
     asyncio.run(play())
 
 
-@pytest.mark.parametrize(("is_read", "most_s"), [(False, 1), (True, trials.ALONE_S + 1)], ids=["not read", "long"])
+@pytest.mark.parametrize(("is_read", "most_s"), [(False, 1), (True, probation.ALONE_S + 1)], ids=["not read", "long"])
 def test_a_suspect_that_runs_alone_holds_no_other_for_long(monkeypatch, is_read, most_s):
     async def play():
         line = Line()
@@ -127,7 +127,7 @@ def test_a_suspect_that_runs_alone_holds_no_other_for_long(monkeypatch, is_read,
         await line.until(lambda: new in line.admission.running)
         assert len(line.admission.running) == 2 and CLOCK.now <= most_s
 
-    monkeypatch.setattr(trials, "TRIAL_S", 1000)
+    monkeypatch.setattr(probation, "PROBATION_S", 1000)
     asyncio.run(play())
 
 
@@ -138,7 +138,7 @@ def test_a_killer_that_is_sent_anew_to_a_busy_engine_is_refused_for_an_hour():
             line.send(number)
         while True:
             await line.until_none_waits()
-            await line.until(lambda: not any(ticket.on_trial for ticket in line.admission.running))
+            await line.until(lambda: not any(ticket.on_probation for ticket in line.admission.running))
             killer = line.send("killer")
             await line.until(lambda killer=killer: killer in line.admission.running or killer in line.refused)
             if line.refused:
@@ -151,19 +151,19 @@ def test_a_killer_that_is_sent_anew_to_a_busy_engine_is_refused_for_an_hour():
     asyncio.run(play())
 
 
-def test_a_stream_that_gives_tokens_on_each_generation_is_not_blamed_for_deaths_after_its_trial():
+def test_a_stream_that_gives_tokens_on_each_generation_is_not_blamed_for_deaths_after_its_probation():
     async def play():
         line, events = Line(), iter(range(1 << 60))
         stream = line.send("long", progress=lambda: next(events))
         for _ in range(8):
-            await line.until(lambda: not stream.on_trial)
+            await line.until(lambda: not stream.on_probation)
             await line.die()
         assert line.admission.running == [stream]
 
     asyncio.run(play())
 
 
-def test_after_stalls_a_trial_lasts_until_a_token_shows_that_the_engine_is_not_stuck():
+def test_after_stalls_a_probation_lasts_until_a_token_shows_that_the_engine_is_not_stuck():
     async def play():
         line, events = Line(), []
         first, second = line.send(1, progress=events.__len__), line.send(2)

@@ -77,7 +77,7 @@ def test_a_stream_whose_client_left_after_some_tokens_is_blamed_only_for_a_stall
         assert rig.complete("killer")[0] == status
 
 
-def test_a_body_too_large_to_keep_waits_out_a_trial_on_an_engine_that_serves():
+def test_a_body_too_large_to_keep_waits_out_a_probation_on_an_engine_that_serves():
     with Rig(max_held_bytes=10_000) as rig, ThreadPoolExecutor() as pool:
         rig.boot(gate=0)
         suspect = pool.submit(rig.complete)

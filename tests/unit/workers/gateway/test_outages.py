@@ -90,10 +90,10 @@ def test_requests_are_held_though_no_controller_has_seen_the_death(pool):
 
 
 @pytest.mark.parametrize(
-    ("first", "second", "said"),
+    ("first", "second", "message"),
     [({"notes": False}, {}, "no token ids"), ({}, {"model": "other"}, "another model")],
 )
-def test_a_stream_that_cannot_go_on_rightly_ends_with_an_error_that_says_so(pool, first, second, said):
+def test_a_stream_that_cannot_go_on_rightly_ends_with_an_error_that_says_so(pool, first, second, message):
     with Rig() as rig:
         rig.boot(gate=4, **first)
         answer = pool.submit(rig.stream)
@@ -101,7 +101,7 @@ def test_a_stream_that_cannot_go_on_rightly_ends_with_an_error_that_says_so(pool
         rig.end()
         rig.boot(**second)
         text, _, error = answer.result()
-        assert text == counted(4) and error["type"] == "not_resumable" and said in error["message"]
+        assert text == counted(4) and error["type"] == "not_resumable" and message in error["message"]
 
 
 def test_after_two_deaths_the_suspects_are_halved_and_only_the_killer_fails(pool):
@@ -123,6 +123,25 @@ def test_after_two_deaths_the_suspects_are_halved_and_only_the_killer_fails(pool
         assert (status, headers["X-Should-Retry"]) == (500, "false") and b"illegal memory access" in body
         engine = rig.boot()
         assert [answer.result()[0] for answer in answers[1:]] == [200, 200] and engine.arrivals == ["bystander", "late"]
+
+
+@pytest.mark.parametrize(
+    ("max_held_bytes", "tokens", "is_resumed"),
+    [(1 << 20, 40, True), (100_000, 20, True), (100_000, 40, False)],
+    ids=["there is room", "it is small", "it is large and there is no room"],
+)
+def test_a_journal_with_logprobs_is_counted_and_bounded(max_held_bytes, tokens, is_resumed):
+    with Rig(max_held_bytes=max_held_bytes) as rig:
+        engine = rig.boot(gate=tokens)
+        body = json.dumps({"prompt": "a", "max_tokens": 50, "stream": True, "scores": [-0.5] * 2000})
+        with rig.asking("/v1/completions", body) as response:
+            while b'"%d "' % (tokens - 1) not in response.readline():
+                assert engine.running
+            assert rig.view().kept_bytes > tokens * 10_000 if is_resumed else rig.view().kept_bytes == 0
+            rig.end()
+            rig.boot()
+            assert (b'"49 "' if is_resumed else b"within gateway.max_held_bytes") in response.read()
+        eventually(lambda: rig.view().kept_bytes == 0)
 
 
 def test_lost_nodes_are_held_against_no_request(pool):

@@ -1,3 +1,4 @@
+import contextlib
 import json
 
 import pytest
@@ -84,3 +85,15 @@ def test_a_request_that_generates_again_flows_on_and_cannot_be_resumed():
     assert stream.feed(note(notes.BEGIN) + note(notes.LAST) + event(1, 0, "a")) == b""
     assert stream.feed(note(notes.VOID) + event(1, 1, "b")) == event(1, 0, "a") + event(1, 1, "b")
     assert not stream.resumable
+
+
+def test_events_that_come_together_are_checked_like_those_that_came_one_by_one():
+    pieces = [f"{token} " * (token % 5) for token in range(300)]
+    for changed, is_same in (("1 ", True), ("2 ", False)):
+        stream = Stream()
+        stream.feed(generate(1, b"", pieces).removesuffix(b"data: [DONE]\n\n"))
+        stream.begin()
+        playback = generate(2, stream.journal, [*pieces[:1], changed, *pieces[2:], "more"]).split(b"\n\n")[:-2]
+        with contextlib.nullcontext() if is_same else pytest.raises(Diverged):
+            got = b"".join(stream.feed(block + b"\n\n") for block in playback)
+            assert got == event(1, 300, "more").replace(b"call-1", b"call-2")  # that call is new
