@@ -16,7 +16,7 @@ import yaml
 from benchmarks.harness import RUNS, device_config, new_folder, publish
 from tests.support import streams
 from tests.support.models import make_llama
-from tests.support.serve import BOOT_TIMEOUT_S, Served, eventually, launchers, worker_of
+from tests.support.serve import BOOT_TIMEOUT_S, Served, agent_of, engine_of, eventually, launchers, named
 from tidegate.workers.node import network
 
 CLIENTS, EVERY_S, STALL_S = 8, 60, 16
@@ -29,12 +29,12 @@ def faults(served: Served, result: dict[str, Any]) -> dict[str, Callable[[Status
         return psutil.Process(now["ranks"][number]["pid"])
 
     def engine(now: Status) -> list[psutil.Process]:
-        return worker_of(rank(now, 0).pid).children(recursive=True)
+        return engine_of(rank(now, 0).pid)
 
-    def freeze_worker(now: Status) -> None:
-        (worker := worker_of(rank(now, 0).pid)).suspend()
+    def freeze_agent(now: Status) -> None:
+        (agent := agent_of(rank(now, 0).pid)).suspend()
         time.sleep(STALL_S)
-        worker.resume()
+        agent.resume()
 
     def apply_what_does_not_boot(_: Status) -> None:
         config = yaml.safe_load((served.folder / "tidegate.yaml").read_text())
@@ -54,10 +54,12 @@ def faults(served: Served, result: dict[str, Any]) -> dict[str, Callable[[Status
         "the controller is killed": lambda now: psutil.Process(now["controller_pid"]).kill(),
         "a rank freezes": lambda now: rank(now, 0).suspend(),
         "the gateway is killed": kill_gateway,
-        "the first worker is killed": lambda now: worker_of(rank(now, 0).pid).kill(),
+        "an actor is killed": lambda _: named(served.processes(), "ray::Worker")[0].kill(),
+        "the raylet is killed": lambda _: named(served.processes(), "raylet")[0].kill(),
+        "the GCS is killed": lambda _: named(served.processes(), "gcs_server")[0].kill(),
         "restart": lambda _: served.cli("restart", "--no-wait"),
         "the engine's HTTP server is killed": lambda now: launchers(engine(now))[0].kill(),
-        "the first worker freezes": freeze_worker,
+        "the agent freezes": freeze_agent,
         "the detokenizer freezes": lambda now: next(p for p in engine(now) if "detoken" in str(p.cmdline())).suspend(),
         "an apply rolls back": apply_what_does_not_boot,
     }

@@ -68,7 +68,7 @@ def measure(count: int, folder: str) -> dict[str, float]:
     workers = [actor.remote() for _ in range(nodes)]
     shares = [{rank: offers[rank] for rank in layout.ranks_of(index)} for index in range(nodes)]
     ray.get([worker.simulate.remote(folder, n, nodes, shares[n]) for n, worker in enumerate(workers)])
-    group = Group(workers, ["127.0.0.1"] * nodes, layout, 1)
+    group = Group(dict(enumerate(workers)), ["127.0.0.1"] * nodes, layout, 1, lambda cut_off: None)
     (posted := board(layout)).post(state="ready", history=History("cuda", 1))
     barrier = BootBarrier(posted, group, 600, lambda: None)
     tuning = TuningService(TuningSettings(2 * GIB), posted, Pins(), Profiles())

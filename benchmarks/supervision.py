@@ -3,12 +3,13 @@
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import psutil
 
 from benchmarks.harness import MIB, device_config, new_folder, publish
 from tests.support.cluster import plain_cluster
-from tests.support.serve import BOOT_TIMEOUT_S, Served, eventually, prompt_of
+from tests.support.serve import BOOT_TIMEOUT_S, Served, actors, agent_of, eventually, prompt_of
 from tidegate.controller.admin import admin_pb2 as pb
 
 KILLS = 3
@@ -25,20 +26,21 @@ def pss_mib(*pids: int) -> int:
     return round(sum(psutil.Process(pid).memory_full_info().pss for pid in pids) / MIB)
 
 
-def footprint(served: Served) -> dict[str, object]:
+def footprint(served: Served, cluster: SimpleNamespace) -> dict[str, object]:
     """Beside a bare driver and actor on the same cluster, so that all share their libraries alike."""
     for seed in range(10):
         served.complete(prompt_of(4000, seed), 4)
         served.scrape()
     status = served.json("status")
-    parents = (parent for rank in status["ranks"] for parent in psutil.Process(rank["pid"]).parents())
+    agent = agent_of(status["ranks"][0]["pid"])
     with subprocess.Popen([sys.executable, "-c", _BARE], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as bare:
         assert bare.stdout is not None
         return {
             "bare_actor": pss_mib(int(bare.stdout.readline())),
             "bare_driver": pss_mib(bare.pid),
-            "controller_and_its_parent": pss_mib(status["controller_pid"], served.process.pid),
-            "workers": [pss_mib(parent.pid) for parent in parents if parent.name().startswith("ray::Worker")],
+            "controller_and_serve": pss_mib(status["controller_pid"], served.process.pid),
+            "actors": [pss_mib(actor.pid) for actor in actors(cluster.processes())],
+            "agent": pss_mib(agent.pid),
         }
 
 
@@ -58,7 +60,7 @@ def noticed_after_s(served: Served, rank: int) -> float:
 
 if __name__ == "__main__":
     config = device_config("sglang", "cpu") | {"parallel": {"tp": 2, "nodes": 2}}
-    with plain_cluster(), Served(new_folder("supervision"), config) as served:
-        pss = footprint(served.ready())
+    with plain_cluster() as cluster, Served(new_folder("supervision"), config) as served:
+        pss = footprint(served.ready(), cluster)
         noticed = [noticed_after_s(served, number % 2) for number in range(KILLS)]
     publish("supervision", {"pss_mib": pss, "dead_rank_noticed_after_s": noticed})

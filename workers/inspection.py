@@ -16,7 +16,6 @@ from tidegate.workers.engines.flags import flags_in, loads_its_own_way
 from tidegate.workers.engines.inside import weights
 from tidegate.workers.engines.inside.look import Answer
 from tidegate.workers.node import devices, interfaces, nccl, network
-from tidegate.workers.node.memory import ray_kills_at_bytes
 from tidegate.workers.runtimes.process import open_log
 from tidegate.workers.spec import VARIABLES_PART, Address, Image, LaunchError, LaunchSpec, Origin
 
@@ -93,7 +92,7 @@ def inspect_node(
         total_bytes=meminfo["MemTotal"],
         available_bytes=meminfo["MemAvailable"],
         unified=unified,
-        ray_kills_at_bytes=ray_kills_at_bytes(meminfo["MemTotal"]),
+        ray_kills_at_bytes=spec.ray_kills_at_bytes,
         weights_bytes=_loaded_bytes(spec, survey),
         has_weight_daemon=answer.has_daemon,
         notes=fabric.notes,

@@ -78,7 +78,7 @@ class Launch:
             log_path=self.spec.log_path,
             starved_bytes=self._oom.starved_bytes,
             compiling=self._compilers.ranks(
-                self.rank_server.pids(), {rank: own for rank, (own, _) in view.samples.items()}
+                self.rank_server.pids(), {rank: sample for rank, (sample, _) in view.samples.items()}
             ),
         )
 
@@ -126,11 +126,11 @@ class Launch:
 
 
 def engine_env(spec: LaunchSpec) -> dict[str, str]:
-    """The worker's own environment, made fit for an engine, with the operator's `env` on top."""
+    """Return the node's environment, made fit for an engine, with the operator's `env` on top."""
     if spec.container:
-        env = passed_env(spec.container, Path(spec.folder))
+        env = passed_env(spec.container, Path(spec.folder), spec.node_env())
     else:
-        env = dict(os.environ)
+        env = spec.node_env()
         env.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process compiles thousands of modules again
         env.pop(ADMIN_TOKEN_VARIABLE, None)
     env["PYTHONUNBUFFERED"] = "1"
@@ -140,5 +140,5 @@ def engine_env(spec: LaunchSpec) -> dict[str, str]:
             env.setdefault("NCCL_SOCKET_IFNAME", interface)
     if spec.device == "cpu":
         ranks_here = len(spec.ranks) * spec.node_addresses.count(spec.node_address)
-        env["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) // ranks_here))  # Ray has set it to 1
+        env["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) // ranks_here))
     return env | spec.env

@@ -1,6 +1,7 @@
 """What the controller asks of a worker, and what it gets to see."""
 
 import math
+import os
 from dataclasses import dataclass, field
 
 from tidegate.adapters.memory.recorder import Step
@@ -8,6 +9,7 @@ from tidegate.adapters.protocol.levers import Levers
 from tidegate.adapters.protocol.messages import Failure, Question, Sample
 
 DRAIN_S = 30  # how long running requests get to finish, unless the config says otherwise
+DRAIN_KEY = "drain_s"  # under which the agents remember it, for a stop with no controller
 ADMIN_TOKEN_VARIABLE = "TIDEGATE_ADMIN_TOKEN"
 
 
@@ -23,9 +25,9 @@ class Address:
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
-    def reachable(self, own_host: str = "127.0.0.1") -> "Address":
+    def reachable(self, host: str = "127.0.0.1") -> "Address":
         """Where a client finds a server that listens here."""
-        return Address(own_host, self.port) if self.host in ("0.0.0.0", "::") else self
+        return Address(host, self.port) if self.host in ("0.0.0.0", "::") else self
 
 
 @dataclass(frozen=True)
@@ -44,12 +46,12 @@ class Layout:
 
     @property
     def grid(self) -> tuple[int, int, int]:
-        """The replicas, the stages of each, and the ranks of a stage. Ranks are numbered in that order."""
+        """The data-parallel groups, the stages of each, and the ranks of a stage. Ranks are numbered in that order."""
         return 1 if self.dp_within_tp else self.dp, self.pp, self.tp
 
     @property
     def leading_nodes(self) -> list[int]:
-        """By replica: the node of its first rank, where its scheduler takes the knobs."""
+        """By data-parallel group: the node of its first rank, where its scheduler takes the knobs."""
         return [self.node_rank_of(rank) for rank in range(0, self.world_size, self.pp * self.tp)]
 
     @property
@@ -140,6 +142,13 @@ class LaunchSpec:
     engine_version: str | None = None
     origin: Origin | None = None
     compiler_env: dict[str, str] = field(default_factory=dict)  # the node's and the operator's variables win
+    # The worker's actor fills these in.
+    visible_devices: dict[str, str] = field(default_factory=dict)  # the variables by which Ray has given it GPUs
+    ray_kills_at_bytes: int | None = None
+
+    def node_env(self) -> dict[str, str]:
+        """Return this process's variables, with the GPUs that are this worker's."""
+        return {**os.environ, **self.visible_devices}
 
     @property
     def step_timeout_s(self) -> int:
@@ -191,9 +200,16 @@ class WorkerView:
 
 @dataclass(frozen=True)
 class EngineHandle:
-    """Enough to find an engine's processes again when its worker is gone."""
+    """Enough to find an engine's processes again when its agent is gone."""
 
     host: str  # changes with a reboot or a new container
     session: int
     started_ticks: int
     removal: tuple[str, ...] = ()  # the command that removes its container
+
+
+@dataclass(frozen=True)
+class AgentHandle:
+    id: str
+    pid: int
+    beacon: Address  # on its node's address in the cluster; it answers with the id

@@ -1,4 +1,4 @@
-"""One node's weight daemon. It outlasts the engine's launches, and ends with the worker."""
+"""One node's weight daemon. It outlasts the engine's launches, and ends with its worker."""
 
 import dataclasses
 import time
@@ -76,6 +76,7 @@ def _settings(spec: LaunchSpec) -> dict[str, object]:
         "the model": spec.model,
         "the engine": (spec.engine, spec.engine_version, spec.python, spec.device),
         "the container or its setup": spec.container,
+        "the GPUs": spec.visible_devices,
         "the layout": spec.layout,
         "engine_args": spec.engine_args,
         "env": spec.env,

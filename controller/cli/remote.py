@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import os
 import sys
 import time
 from collections.abc import Callable
@@ -17,8 +16,9 @@ from tidegate.controller.admin import admin_pb2 as pb
 from tidegate.controller.admin.client import Target, Unreachable, admin_client, as_json
 from tidegate.controller.cli import live, render
 from tidegate.controller.config import DEFAULT_ADMIN_ADDRESS
-from tidegate.controller.errors import Refusal, TidegateError
+from tidegate.controller.errors import TidegateError
 from tidegate.controller.processes import presence
+from tidegate.controller.processes.finishing import stop_without_controller
 from tidegate.controller.tuning.knobs import parse_assignments
 from tidegate.workers.runtimes.process import await_end
 from tidegate.workers.spec import ADMIN_TOKEN_VARIABLE
@@ -156,25 +156,8 @@ def stop(
     except Unreachable as error:
         if name is None:
             raise
-        if not os.environ.get("RAY_ADDRESS"):
-            raise Refusal(
-                f"{error}",
-                f"To look for {name} on a cluster, set RAY_ADDRESS. An embedded Ray ends with its controller.",
-            ) from None
-        _stop_on_cluster(running := name)
+        stop_without_controller(running := name, str(error))
     print(f"Stopped {running}.")
-
-
-def _stop_on_cluster(name: str) -> None:
-    from tidegate.controller.cluster import connection
-
-    with connection.connected(os.environ["RAY_ADDRESS"]):
-        from tidegate.controller.cluster.reservation import Reservation
-
-        if (reservation := Reservation.find(name)) is None:
-            raise Refusal(f"there is no deployment named {name} on this cluster")
-        reservation.drain(hurry=lambda: False)
-        reservation.remove()
 
 
 def _status(target: Target) -> dict[str, Any]:

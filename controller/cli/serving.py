@@ -30,7 +30,7 @@ def serve(
     from tidegate.controller.processes.family import program
 
     # A script's arguments may hold a secret, and every user can read a command line.
-    os.execve(sys.executable, [*program("parent"), _own_command()], os.environ | source.as_env())
+    os.execve(sys.executable, [*program("agent"), _own_command()], os.environ | source.as_env())
 
 
 def _own_command() -> str:

@@ -6,6 +6,8 @@ from typing import Any
 import ray
 from ray import exceptions
 
+from tidegate.workers.agent.calls import AgentGone
+
 SECOND_LOOK_S = 0.5
 _DEATHS = (
     exceptions.ActorDiedError,
@@ -24,9 +26,16 @@ def gather(calls: Mapping[int, Any], timeout_s: float) -> dict[int, Any]:
     return {index: _outcome(call) for index, call in calls.items() if call in ready}
 
 
-def is_death(outcome: object) -> bool:
-    """A worker that raises an exception lives. With any other error, such as one on this side, it may."""
-    return isinstance(outcome, _DEATHS) and not isinstance(outcome, exceptions.RayTaskError)
+def is_cut_off(outcome: object) -> bool:
+    """Return whether the actor has died, or has found no agent. After any other error, both may still live."""
+    if isinstance(outcome, exceptions.RayTaskError):
+        return isinstance(outcome.cause, AgentGone)
+    return isinstance(outcome, _DEATHS)
+
+
+def gist(error: exceptions.RayError) -> str:
+    cause = error.cause if isinstance(error, exceptions.RayTaskError) else error
+    return f"{type(cause).__name__}: {cause}"
 
 
 def _outcome(call: Any) -> Any:

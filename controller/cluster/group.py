@@ -1,7 +1,7 @@
 """Calls to the workers of one generation, each with a deadline."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from tidegate.adapters.domain.steps import Measurement
 from tidegate.adapters.memory.profile import highest
 from tidegate.adapters.protocol.messages import Knobs, Message
 from tidegate.controller.cluster import causes
-from tidegate.controller.cluster.calls import gather, is_death
+from tidegate.controller.cluster.calls import gather, gist, is_cut_off
 from tidegate.controller.errors import EngineFailure, Lost
 from tidegate.workers.inspection import NodeFacts
 from tidegate.workers.spec import Address, EngineHandle, LaunchError, LaunchSpec, Layout, WorkerView
@@ -38,30 +38,38 @@ class Poll:
 
 
 class Group:
-    def __init__(self, workers: Sequence[Any], addresses: Sequence[str], layout: Layout, generation: int) -> None:
-        self._workers = workers
+    def __init__(
+        self,
+        workers: Mapping[int, Any],
+        addresses: Sequence[str],
+        layout: Layout,
+        generation: int,
+        reconnect: Callable[[Collection[int]], None],
+    ) -> None:
+        """While a worker is silent, `reconnect` gets those that are cut off. It replaces their actors, or raises."""
+        self._workers, self._reconnect = workers, reconnect
         self.addresses, self.layout, self.generation = addresses, layout, generation
         self._polls: dict[int, Any] = {}  # those that are still open
         self._silent: dict[int, Silence] = {}
         self._nudge: dict[int, Any] = {}
 
     def free_port(self) -> int:
-        return int(self._get({0: self._workers[0].free_port.remote()})[0])
+        return int(self._get({0: self._call(0, "free_port")})[0])
 
     def clear(self, engines: Sequence[tuple[str, EngineHandle]]) -> tuple[tuple[str, EngineHandle], ...]:
         """Ends the processes of earlier launches, and waits for their memory. Returns those that may still run: the
         workers' weight daemons, and what is on other nodes."""
         kept = self._get(self._call_all("daemon_handle"))  # several workers may share a node
         old = [(node, handle) for node, handle in engines if handle not in kept]
-        own = [([handle for node, handle in old if node == address],) for address in self.addresses]
-        for index, gone in enumerate(self._get(self._call_each("clear", own), START_TIMEOUT_S)):
+        by_worker = [[handle for node, handle in old if node == address] for address in self.addresses]
+        for index, gone in enumerate(self._get(self._call_each("clear", by_worker), START_TIMEOUT_S)):
             if not gone:
                 raise EngineFailure(f"the old processes of {self.describe(index)} are killed, and have not ended")
         return tuple((node, handle) for node, handle in engines if handle in kept or node not in self.addresses)
 
     def inspect(self, specs: Sequence[LaunchSpec], check_stop: Callable[[], None] = lambda: None) -> list[NodeFacts]:
         """A container's setup may take as long as a boot, so `check_stop` is called meanwhile."""
-        calls = self._call_each("inspect", [(spec,) for spec in specs])
+        calls = self._call_each("inspect", specs)
         timeout_s = START_TIMEOUT_S + (specs[0].boot_timeout_s if specs[0].setup else 0)
         deadline = time.monotonic() + timeout_s
         while time.monotonic() < deadline:
@@ -73,12 +81,12 @@ class Group:
 
     def unreachable(self, first_port: int) -> list[dict[str, str]]:
         """By worker: the nodes that it cannot connect to, and why."""
-        wanted = [(Address(host, 0 if index else first_port),) for index, host in enumerate(self.addresses)]
+        wanted = [Address(host, 0 if index else first_port) for index, host in enumerate(self.addresses)]
         return self._get(self._call_all("unreachable", self._get(self._call_each("listen", wanted))))
 
     def start(self, specs: Sequence[LaunchSpec]) -> list[tuple[str, EngineHandle]]:
         """Returns what now runs, with its node."""
-        started = self._get(self._call_each("start", [(spec,) for spec in specs]), START_TIMEOUT_S)
+        started = self._get(self._call_each("start", specs), START_TIMEOUT_S)
         return [(node, handle) for node, handles in zip(self.addresses, started, strict=True) for handle in handles]
 
     def check(self, record: Callable[[list[WorkerView]], None], wait_s: float) -> Poll:
@@ -118,21 +126,21 @@ class Group:
     def steps(self) -> tuple[Measurement, ...] | None:
         """None unless all workers answer at once."""
         logs = [log for log in gather(self._call_all("steps", self.generation), QUICK_S).values() if type(log) is tuple]
-        return highest(*logs) if len(logs) == len(self._workers) else None
+        return highest(*logs) if len(logs) == len(self.addresses) else None
 
     def renew_hold(self) -> None:
         """Does not wait."""
-        self._workers[0].renew_hold.remote(self.generation)
+        self._call(0, "renew_hold", self.generation)
 
     def logs(self, lines: int, rank: int | None) -> dict[int, list[str]]:
         """By worker: of all of them, or of the one that runs `rank`."""
-        indices = range(len(self._workers)) if rank is None else [self.layout.node_rank_of(rank)]
-        calls = {index: self._workers[index].logs.remote(lines, rank) for index in indices}
+        indices = self._indices if rank is None else [self.layout.node_rank_of(rank)]
+        calls = {index: self._call(index, "logs", lines, rank) for index in indices}
         return dict(zip(calls, self._get(calls), strict=True))
 
     def last_output(self, index: int) -> tuple[str, str]:
         """The engine's own error, if its output ends with one, and that end."""
-        error, lines = causes.last_error(self._get({index: self._workers[index].logs.remote(causes.SHOWN_LINES)})[0])
+        error, lines = causes.last_error(self._get({index: self._call(index, "logs", causes.SHOWN_LINES)})[0])
         return error, "\n".join(["The engine's last output:", *(f"  {line}" for line in lines)])
 
     def describe(self, index: int) -> str:
@@ -151,19 +159,26 @@ class Group:
     def _poll(self, wait_s: float) -> Poll:
         """A worker gets no new call while its last one is open."""
         started, views = time.monotonic(), {}
-        for index, worker in enumerate(self._workers):
-            if index not in self._polls:
-                self._polls[index] = worker.observe.remote(self.generation, wait_s, None)
+        cut_off = {index for index in self._indices if index not in self._workers}
+        for index in self._indices:
+            if index not in self._polls and index not in cut_off:
+                self._polls[index] = self._call(index, "observe", self.generation, wait_s, None)
             self._silent.setdefault(index, Silence(started))
         for index, outcome in gather(self._polls, wait_s + QUICK_S).items():
             del self._polls[index]
-            if is_death(outcome) or _is_launch_error(outcome):
+            if _is_launch_error(outcome):
                 raise self._error(index, outcome)
-            if isinstance(outcome, RayError):
-                self._silent[index] = Silence(self._silent[index].since, f"fails with {_gist(outcome)}")
+            if is_cut_off(outcome):
+                cut_off.add(index)
+            elif isinstance(outcome, RayError):
+                self._silent[index] = Silence(self._silent[index].since, f"fails with {gist(outcome)}")
             else:
                 views[index] = outcome
                 del self._silent[index]
+        for index in cut_off:
+            self._silent[index] = Silence(self._silent[index].since, "is out of Ray's reach")
+        if self._silent:
+            self._reconnect(cut_off)
         if not views:
             time.sleep(max(0, started + QUICK_S - time.monotonic()))
         return Poll(views, dict(self._silent))
@@ -186,21 +201,30 @@ class Group:
     def _error(self, index: int, error: RayError) -> EngineFailure:
         who = self.describe(index)
         if _is_launch_error(error):
-            return EngineFailure(f"{who}: {_gist(error).partition(': ')[2]}")
-        if isinstance(error, RayTaskError):
-            return EngineFailure(f"the worker of {who} failed with {_gist(error)}\n{error}")
+            return EngineFailure(f"{who}: {gist(error).partition(': ')[2]}")
+        if isinstance(error, RayTaskError) and not is_cut_off(error):
+            return EngineFailure(f"the worker of {who} failed with {gist(error)}\n{error}")
         by_rays_monitor = isinstance(error, OutOfMemoryError) or "running low on memory" in str(error)
         return Lost(f"the worker of {who} is lost\n{error}", out_of_memory=by_rays_monitor)
 
+    @property
+    def _indices(self) -> range:
+        return range(len(self.addresses))
+
+    def _call(self, index: int, method: str, *arguments: object) -> Any:
+        if (actor := self._workers.get(index)) is None:
+            raise Lost(f"the worker of {self.describe(index)} has no actor")
+        return actor.call.remote(method, *arguments)
+
     def _call_leaders(self, method: str, *arguments: object) -> dict[int, Any]:
         leaders = dict.fromkeys(self.layout.leading_nodes)
-        return {index: getattr(self._workers[index], method).remote(self.generation, *arguments) for index in leaders}
+        return {index: self._call(index, method, self.generation, *arguments) for index in leaders}
 
     def _call_all(self, method: str, *arguments: object) -> dict[int, Any]:
-        return self._call_each(method, [arguments] * len(self._workers))
+        return {index: self._call(index, method, *arguments) for index in self._indices}
 
-    def _call_each(self, method: str, arguments: Sequence[tuple[object, ...]]) -> dict[int, Any]:
-        return {index: getattr(self._workers[index], method).remote(*own) for index, own in enumerate(arguments)}
+    def _call_each(self, method: str, by_worker: Sequence[object]) -> dict[int, Any]:
+        return {index: self._call(index, method, argument) for index, argument in enumerate(by_worker)}
 
     def _get(self, calls: dict[int, Any], timeout_s: float = CALL_TIMEOUT_S) -> list[Any]:
         return self._results(calls, gather(calls, timeout_s), timeout_s)
@@ -216,8 +240,3 @@ class Group:
 
 def _is_launch_error(outcome: object) -> bool:
     return isinstance(outcome, RayTaskError) and isinstance(outcome.cause, LaunchError)
-
-
-def _gist(error: RayError) -> str:
-    cause = error.cause if isinstance(error, RayTaskError) else error
-    return f"{type(cause).__name__}: {cause}"

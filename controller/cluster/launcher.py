@@ -7,7 +7,8 @@ from collections.abc import Callable
 from tidegate.controller.budget.precautions import Precautions
 from tidegate.controller.cluster import kept_weights, node_checks, placement
 from tidegate.controller.cluster.group import Group
-from tidegate.controller.cluster.reservation import Reservation, cluster_nodes
+from tidegate.controller.cluster.nodes import cluster_nodes
+from tidegate.controller.cluster.reservation import Reservation
 from tidegate.controller.config.resolved import ResolvedConfig
 from tidegate.controller.config.schema import Placement
 from tidegate.controller.errors import Refusal
@@ -19,8 +20,8 @@ from tidegate.workers.spec import Address, LaunchSpec
 
 
 class Launcher:
-    def __init__(self, resolved: ResolvedConfig, model: str, engine_env: dict[str, str]) -> None:
-        self._resolved, self._model, self._engine_env = resolved, model, engine_env
+    def __init__(self, resolved: ResolvedConfig, model: str) -> None:
+        self._resolved, self._model = resolved, model
         self._config = config = resolved.config
         self._placements = config.placement or [Placement()] * config.parallel.nodes
 
@@ -29,7 +30,7 @@ class Launcher:
         self._resolved.require_legal_on(device)
         return device
 
-    def bundles(self, device: str, first_address: str | None = None) -> list[dict[str, float]]:
+    def bundles(self, device: str, first_address: str | None = None) -> placement.Bundles:
         """One for each worker. The first goes to `first_address` if it is free to, and that node has the room."""
         layout, (first, *others) = self._config.layout, [node.address for node in self._placements]
         with contextlib.suppress(Refusal):
@@ -67,7 +68,7 @@ class Launcher:
     def inspect(self, group: Group, device: str) -> None:
         """The part of the preflight that can run beside another config's engine, whose memory will be free."""
         specs = self._specs(group, device, Precautions())
-        facts = [dataclasses.replace(own, available_bytes=own.total_bytes) for own in group.inspect(specs)]
+        facts = [dataclasses.replace(node, available_bytes=node.total_bytes) for node in group.inspect(specs)]
         self._require_fit(self._with_floor(specs, facts), facts, [{}] * len(specs))
 
     def endpoint(self, group: Group) -> str:
@@ -106,7 +107,7 @@ class Launcher:
                 listen=listen,
                 python=resolved.python,
                 engine_args=tuple(config.engine_args),
-                env=self._engine_env | env | node.env,
+                env=env | node.env,
                 adapters=resolved.adapters,
                 limit_bytes=config.memory.limit,
                 levers=config.levers,

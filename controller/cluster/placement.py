@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from tidegate.controller.errors import Refusal
 from tidegate.workers.spec import Layout
 
+Bundles = list[dict[str, float]]
+
 
 @dataclass(frozen=True)
 class Node:
@@ -18,7 +20,7 @@ def choose_device(nodes: Sequence[Node]) -> str:
     return "cuda" if any(node.resources.get("GPU") for node in nodes) else "cpu"
 
 
-def bundles(nodes: Sequence[Node], layout: Layout, device: str, wanted: Sequence[str | None]) -> list[dict[str, float]]:
+def bundles(nodes: Sequence[Node], layout: Layout, device: str, wanted: Sequence[str | None]) -> Bundles:
     """One bundle for each worker. `wanted` has a node's address or name for each worker that must run on it."""
     resource, amount = ("GPU", layout.ranks_per_node) if device == "cuda" else ("CPU", 1)
     room = {node.address: 0 for node in nodes}
@@ -43,6 +45,18 @@ def bundles(nodes: Sequence[Node], layout: Layout, device: str, wanted: Sequence
                 raise Refusal(
                     f"placement[{index}]: {name} has no room for a worker with {amount} {resource}s ({there})"
                 )
-            bundle[f"node:{address}"] = 0.001
+            bundle = _on_node(bundle, address)
         result.append(bundle)
     return result
+
+
+def on_nodes(free: Bundles, addresses: Sequence[str]) -> Bundles:
+    """Tie each bundle to its worker's node, unless it names one. With another count of nodes, none is tied."""
+    if len(free) != len(addresses):
+        return free
+    return [_on_node(bundle, address) for bundle, address in zip(free, addresses, strict=True)]
+
+
+def _on_node(bundle: dict[str, float], address: str) -> dict[str, float]:
+    names_a_node = any(resource.startswith("node:") for resource in bundle)
+    return bundle if names_a_node else bundle | {f"node:{address}": 0.001}

@@ -21,8 +21,8 @@ from tidegate.controller.config.resolved import ResolvedConfig, examine_document
 from tidegate.controller.config.schema import locate
 from tidegate.controller.config.units import is_loopback
 from tidegate.controller.errors import EngineFailure, NotReady, Refusal
-from tidegate.controller.processes import embedded, kept_config, setting_up
-from tidegate.controller.processes.family import Family
+from tidegate.controller.processes import kept_config, setting_up
+from tidegate.controller.processes.family import Family, is_embedded
 from tidegate.controller.processes.fit_check import require_fit
 from tidegate.controller.processes.hosts import gateway_copies
 from tidegate.controller.processes.hosts import request as hosts
@@ -63,26 +63,26 @@ class Applying:
             self._applying.release()
 
     def _apply(self, new: ResolvedConfig, dry_run: bool) -> Applied:
-        found = changes(self._running, new)
-        if fixed := [str(change) for change in found if change.is_fixed]:
+        changed = changes(self._running, new)
+        if fixed := [str(change) for change in changed if change.is_fixed]:
             raise Refusal(*fixed, "these last as long as the deployment; to change them, stop it and serve again")
         opening = self._opening(new)
-        restarts = not all(change.live for change in found)
-        keys = [change.key for change in found if not change.live]
+        restarts = not all(change.live for change in changed)
+        keys = [change.key for change in changed if not change.live]
         lifted = overriding_pins(keys, self._pins.values)
         notes = [*opening, *map(str, lifted)]
         if restarts:
             notes += [*require_fit(new, keys, self._board.snapshot), *self._check(new)]
-        applied = Applied(tuple(found), restarts, tuple(notes))
-        if dry_run or not found:
+        applied = Applied(tuple(changed), restarts, tuple(notes))
+        if dry_run or not changed:
             return applied
         self._checked = None
-        self._board.events.add("apply", "; ".join(map(str, (*found, *lifted))))
+        self._board.events.add("apply", "; ".join(map(str, (*changed, *lifted))))
         if restarts:
             self._setups.try_out(self._setup(new, self._fetch(new)), [pin.knob for pin in lifted]).result()
         else:
             document = _with_whole_paths(new)
-            sections = {key: document.get(key) for key in (change.key.partition(".")[0] for change in found)}
+            sections = {key: document.get(key) for key in (change.key.partition(".")[0] for change in changed)}
             kept = dataclasses.replace(self._running, document=self._running.document | sections)  # with its paths
             self._setups.change_live(self._setup(kept, self._model))
         return applied
@@ -148,7 +148,7 @@ class Applying:
 
     def _fetch(self, new: ResolvedConfig) -> str:
         """While the old engine still serves."""
-        if not embedded.is_embedded():
+        if not is_embedded():
             return new.model.source
         return models.fetch(new.model, new.config.engine_args)
 

@@ -1,12 +1,10 @@
-"""The controller's process. If it ends without telling a status, it has crashed, and the parent starts another."""
+"""The controller's process. If it ends without telling a status, it has crashed, and the agent starts another."""
 
 import contextlib
 import json
 import os
-import shutil
 import signal
 import sys
-import threading
 import traceback
 from pathlib import Path
 
@@ -23,7 +21,6 @@ from tidegate.workers.spec import LaunchError
 
 def main(family: Family, facts: str, own_command: str) -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until there is something to take down
-    threading.Thread(target=_end_with_parent, args=(family,), name="lifeline", daemon=True).start()
     events = EventLog(lambda event: _say(str(event)))
     try:
         resolved = _resolve(family)
@@ -63,13 +60,7 @@ def _say(text: str, error: bool = False) -> None:
         print(text, file=sys.stderr if error else sys.stdout, flush=True)
 
 
-def _end_with_parent(family: Family) -> None:
-    """A `serve` that is killed leaves the workers for the next one to adopt, and so must leave no controller."""
-    family.await_parents_end()
-    shutil.rmtree(family.folder, ignore_errors=True)
-    os._exit(1)
-
-
 if __name__ == "__main__":
-    own_family, arguments = Family.from_arguments()
-    os._exit(main(own_family, *arguments))  # an API call may still wait on a lost worker
+    folder, news, stdin, *arguments = sys.argv[1:]
+    os.dup2(int(stdin), 0)
+    os._exit(main(Family(Path(folder), int(news)), *arguments))  # an API call may still wait on a lost worker

@@ -2,25 +2,23 @@
 
 import contextlib
 import dataclasses
-import os
-from pathlib import Path
 
 from tidegate.controller import storage
 from tidegate.controller.config.resolved import ResolvedConfig
 from tidegate.controller.processes.family import Family
-from tidegate.controller.processes.hosts.orders import ORDERS_VARIABLE, Orders
+from tidegate.controller.processes.hosts.orders import Orders
 from tidegate.controller.state import checkpoint
 from tidegate.controller.state.run_folder import RunFolder
 
 
 def load(family: Family) -> ResolvedConfig | None:
     with contextlib.suppress(ValueError):
-        return checkpoint.loads(ResolvedConfig, _folder(family).read("config") or "")
+        return checkpoint.loads(ResolvedConfig, RunFolder(family.folder).read("config") or "")
     return None
 
 
 def save(family: Family, resolved: ResolvedConfig) -> None:
-    _folder(family).write("config", checkpoint.dumps(resolved))
+    RunFolder(family.folder).write("config", checkpoint.dumps(resolved))
 
 
 def replace(family: Family, resolved: ResolvedConfig, model: str) -> None:
@@ -29,9 +27,4 @@ def replace(family: Family, resolved: ResolvedConfig, model: str) -> None:
     family.tell(model=model)
     with contextlib.suppress(OSError):
         if orders := Orders.of_this_process():
-            storage.save_json(_folder(family).path / "orders", dataclasses.replace(orders, digest="").plain())
-
-
-def _folder(family: Family) -> RunFolder:
-    """A host's keeper starts a `serve` again that is killed."""
-    return RunFolder(Path(os.environ.get(ORDERS_VARIABLE) or family.folder))
+            storage.save_json(family.folder / "orders", dataclasses.replace(orders, digest="").plain())

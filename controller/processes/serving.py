@@ -2,7 +2,9 @@
 
 import contextlib
 import fcntl
+import os
 import signal
+import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,8 +15,8 @@ from tidegate.controller.cluster.connection import connected
 from tidegate.controller.config import models
 from tidegate.controller.config.resolved import ResolvedConfig
 from tidegate.controller.errors import Refusal
-from tidegate.controller.processes import embedded, wiring
-from tidegate.controller.processes.family import HURRY_SIGNAL, Family, stop_signals
+from tidegate.controller.processes import wiring
+from tidegate.controller.processes.family import HURRY_SIGNAL, RAY_IS_UP, Family, is_embedded
 from tidegate.controller.replica.parts import Parts
 from tidegate.controller.state.board import Board
 from tidegate.controller.state.commands import Commands
@@ -24,6 +26,7 @@ from tidegate.controller.state.profiles import Profiles
 from tidegate.controller.state.snapshot import Snapshot
 from tidegate.controller.tuning.pins import Pins
 from tidegate.controller.tuning.service import TuningService
+from tidegate.workers.agent.children import stop_signals
 
 
 def serve(
@@ -36,8 +39,9 @@ def serve(
     """Returns after a requested stop, and raises after a failure. `facts` are what earlier controllers have told."""
     config, folder, succeeds = resolved.config, resolved.state_folder, "name" in facts
     with _alone_in(folder) as unwritable:
-        if unwritable and embedded.is_embedded() and not succeeds:  # there can be no engine to adopt
+        if unwritable and is_embedded() and not succeeds:  # there can be no engine to adopt
             raise unwritable
+        family.tell(deployment=config.deployment_name, workers=config.parallel.nodes)
         board, commands = Board(wiring.identity(config), events), Commands()
         pins, lessons = Pins(folder, events, strict=not succeeds), Lessons(folder, events)
         profiles = Profiles(folder, events)
@@ -50,28 +54,27 @@ def serve(
         ):
             try:
                 board.begin_phase("ray")
-                board.enter("starting", "starting Ray" if embedded.is_embedded() else "connecting to Ray")
-                with connected(embedded.ray_address(family, config.parallel.nodes, facts.get("ray_address"))):
-                    # Ray reads its settings when it is imported, and `ray_address` makes them first.
-                    from tidegate.controller.processes.takeover import keep_serving
+                board.enter("starting", "starting Ray" if is_embedded() else "connecting to Ray")
+                from tidegate.controller.processes.takeover import keep_serving  # the admin API does not wait for Ray
 
+                with connected(_await_ray(family, facts)):
                     _catch_signals(commands)  # Ray has put in its own
-                    keep_serving(
-                        resolved,
-                        model,
-                        Parts(board, commands, pins, lessons, profiles, tuning),
-                        family,
-                        succeeds,
-                        unwritable,
-                        greet,
-                    )
+                    parts = Parts(board, commands, pins, lessons, profiles, tuning)
+                    keep_serving(resolved, model, parts, family, facts, unwritable, greet)
             finally:
                 commands.stopped.set()
 
 
+def _await_ray(family: Family, facts: Mapping[str, Any]) -> str:
+    """Return Ray's address. The agent ends this process if its own Ray does not start."""
+    while "ray_address" in facts and not (family.folder / RAY_IS_UP).exists():
+        time.sleep(0.02)
+    return str(facts.get("ray_address") or os.environ["RAY_ADDRESS"])
+
+
 def _fetch_model(resolved: ResolvedConfig, board: Board) -> str:
     config = resolved.config
-    if not embedded.is_embedded():  # each node's engine downloads for itself
+    if not is_embedded():  # each node's engine downloads for itself
         return resolved.model.source
     board.enter("starting", f"getting {config.model}")
     return models.fetch(resolved.model, config.engine_args)
@@ -100,8 +103,8 @@ def _alone_in(folder: Path) -> Iterator[Refusal | None]:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                said = f"another controller is running {folder.name} from {folder}; stop it, or change `name`"
-                raise Refusal(said) from None
+                problem = f"another controller is running {folder.name} from {folder}; stop it, or change `name`"
+                raise Refusal(problem) from None
             except OSError:  # a file system with no locks
                 pass
         yield unwritable

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from tidegate.controller.cluster.launcher import Launcher
 from tidegate.controller.config.resolved import ResolvedConfig
-from tidegate.controller.processes import embedded, wiring
+from tidegate.controller.processes import wiring
 from tidegate.controller.replica.gateway_files import GatewayFiles
 from tidegate.controller.replica.handover import LaunchSettings
 from tidegate.controller.replica.setups import Setup
@@ -30,7 +30,7 @@ def setup(resolved: ResolvedConfig, model: str, device: str, keep: Callable[[], 
 
 
 def launcher(resolved: ResolvedConfig, model: str) -> Launcher:
-    return Launcher(resolved, model, embedded.engine_env())
+    return Launcher(resolved, model)
 
 
 def launch_settings(resolved: ResolvedConfig) -> LaunchSettings:

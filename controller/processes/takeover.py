@@ -2,13 +2,15 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from tidegate.controller.cluster.launcher import Launcher
-from tidegate.controller.cluster.reservation import Reservation, claim, cluster_nodes
+from tidegate.controller.cluster.nodes import cluster_nodes
+from tidegate.controller.cluster.reservation import Reservation, claim
 from tidegate.controller.config.resolved import ResolvedConfig
-from tidegate.controller.errors import Interrupted, Lost, Refusal
-from tidegate.controller.processes import embedded, setting_up
+from tidegate.controller.errors import Interrupted, Lost, Refusal, TidegateError
+from tidegate.controller.processes import setting_up
 from tidegate.controller.processes.applying import Applying
 from tidegate.controller.processes.family import Family
 from tidegate.controller.processes.hosts.orders import JOIN_TIMEOUT_S, Orders
@@ -27,7 +29,7 @@ def keep_serving(
     model: str,
     parts: Parts,
     family: Family,
-    succeeds: bool,
+    facts: Mapping[str, Any],
     unwritable: Refusal | None,
     greet: Callable[[Snapshot], None],
 ) -> None:
@@ -40,10 +42,10 @@ def keep_serving(
 
     board.on_state(lambda state: family.tell(stopping=True) if state == "stopping" else None)
     with claim(config.deployment_name):
-        if (taken := _take_charge(resolved, parts, launcher, RunFolder(family.folder), succeeds, unwritable)) is None:
+        if (taken := _take_charge(resolved, parts, launcher, RunFolder(family.folder), facts, unwritable)) is None:
             return
         history, (reservation, handover) = board.snapshot.history, taken
-        family.tell(name=config.deployment_name, embedded=embedded.is_embedded(), served=history.has_served)
+        family.tell(name=config.deployment_name, served=history.has_served)
         parts.pins.on_change = handover.save
         setups = Setups(setting_up.setup(resolved, model, history.device), parts, handover)
         parts.commands.apply = Applying(resolved, model, parts, family, reservation, setups).apply
@@ -51,6 +53,9 @@ def keep_serving(
         family.tell(nothing_left=True)
     if error:
         raise error
+    if "ray_address" not in facts and (survivors := reservation.survivors()):  # other agents end with the first one
+        places = "; ".join(f"`kill {agent.pid}` on {agent.beacon.host}" for agent in survivors)
+        raise TidegateError(f"Ray cannot reach every node, so a part of the deployment runs on. To end it: {places}")
 
 
 def _take_charge(
@@ -58,37 +63,38 @@ def _take_charge(
     parts: Parts,
     launcher: Launcher,
     run: RunFolder,
-    succeeds: bool,
+    facts: Mapping[str, Any],
     unwritable: Refusal | None,
 ) -> tuple[Reservation, Handover] | None:
     """A refusal leaves everything as it was. None if a stop has come meanwhile."""
     board, name = parts.board, resolved.config.deployment_name
-    settings = setting_up.launch_settings(resolved)
+    succeeds = "name" in facts
 
     def on_silence() -> None:
         board.booting("waiting for the running workers to answer")
         parts.commands.stop.wait(RETRY_S)
         parts.commands.check_stop()
 
-    if (found := Reservation.find(name)) is not None:
-        try:
-            if (handover := Handover(settings, found, run, board, parts.pins)).restore(on_silence):
-                if unwritable:
-                    board.events.add("warning", f"{unwritable}; pins and reports are not saved")
-                return found, handover
-        except Interrupted:
-            if succeeds:  # or they may be another config's, and not ours to end
-                found.remove()
-            return None
-        found.remove()
+    reservation = Reservation(name, may_have_agents=succeeds or "ray_address" not in facts)
+    handover = Handover(setting_up.launch_settings(resolved), reservation, run, board, parts.pins)
+    try:
+        if handover.restore(on_silence):
+            if unwritable:
+                board.events.add("warning", f"{unwritable}; pins and reports are not saved")
+            return reservation, handover
+    except Interrupted:
+        if succeeds:  # or they may be another config's, and not ours to end
+            reservation.remove()
+        return None
+    reservation.remove()
     if unwritable:
         raise unwritable
     if (orders := Orders.of_this_process()) and not _await_hosts(orders.addresses, parts):
         return None
     bundles = launcher.bundles(device := launcher.choose_device())
     board.post(history=dataclasses.replace(board.snapshot.history, device=device))
-    reservation = Reservation.reserve(name, bundles)
-    return reservation, Handover(settings, reservation, run, board, parts.pins)
+    reservation.reserve(bundles)
+    return reservation, handover
 
 
 def _await_hosts(addresses: Sequence[str], parts: Parts) -> bool:

@@ -132,8 +132,8 @@ class Silent:
     engine_answers: bool | None  # None if it could not be asked
 
     def as_failure(self) -> Failed:
-        said = f"{self.description}, and the engine does not answer either"
-        return Failed(Lost(said), said)
+        message = f"{self.description}, and the engine does not answer either"
+        return Failed(Lost(message), message)
 
 
 Outcome = Done | CutShort | Failed | BootFailed | Unfit | Silent

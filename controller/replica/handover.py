@@ -1,11 +1,11 @@
-"""Leave the checkpoint with the workers, and take over from one. They keep it as text, and know nothing of it."""
+"""Leave the checkpoint with the agents, and take over from one. They keep it as text, and know nothing of it."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tidegate.controller.cluster.reservation import DRAIN_KEY, Reservation
+from tidegate.controller.cluster.reservation import Reservation
 from tidegate.controller.errors import Refusal
 from tidegate.controller.state import checkpoint
 from tidegate.controller.state.board import Board
@@ -14,7 +14,7 @@ from tidegate.controller.state.events import Event
 from tidegate.controller.state.run_folder import RunFolder
 from tidegate.controller.tuning.pins import Pins
 from tidegate.workers.runtimes.secrecy import Secrets
-from tidegate.workers.spec import Address, EngineHandle
+from tidegate.workers.spec import DRAIN_KEY, Address, EngineHandle
 
 # Every release looks for these two, and for `protocol`, `settings` and `secrets` in the first.
 CHECKPOINT_KEY, BOOT_KEY = "journal", "boot"
@@ -43,9 +43,8 @@ class Handover:
         """From any thread. Does not wait for the workers."""
         with self._saving:
             events: tuple[Event, ...] = tuple(self._board.events.all()[-KEPT_EVENTS:])
-            current = Checkpoint(
-                self._board.snapshot.history, self.engines, self._pins.values, events, self.engine_listen
-            )
+            history, placed = self._board.snapshot.history, self._reservation.placed
+            current = Checkpoint(history, self.engines, self._pins.values, events, self.engine_listen, placed)
             if current == self._saved and not even_if_unchanged:
                 return
             self._version, self._saved = self._version + 1, current
@@ -58,7 +57,7 @@ class Handover:
             }
             self._reservation.remember(CHECKPOINT_KEY, self._version, memo)
             self._reservation.remember(DRAIN_KEY, self._version, self._board.snapshot.identity.drain_s)
-            self._run.write("checkpoint", (self._version, memo))  # for when the workers are lost with the controller
+            self._run.write("checkpoint", (self._version, memo))  # for when the agents are lost with the controller
 
     def save_boot(self, generation: int, booted: Booted) -> None:
         """It is large, and of no use once any worker is lost, so only the first gets it."""
@@ -71,19 +70,20 @@ class Handover:
             if memos or not silent:  # the file alone may be out of date, if its disk has failed
                 break
             on_silence()
-        if not (found := [*memos, *filter(None, [self._run.read("checkpoint")])]):
+        if not (candidates := [*memos, *filter(None, [self._run.read("checkpoint")])]):
             return False
-        self._version, memo = max(found, key=lambda saved: saved[0])
+        self._version, memo = max(candidates, key=lambda saved: saved[0])
         self._require_ours(memo)
         restored = self._open(Checkpoint, memo.get("checkpoint", ""))
         self.engines, self.engine_listen = restored.engines, restored.engine_listen
+        self._reservation.resume(restored.placed)
         self._pins.restore(restored.pins)
         self._board.post(history=restored.history)
         self._board.events.restore(restored.events)
         return True
 
     def restore_boot(self, generation: int) -> Booted | None:
-        memos, _ = self._reservation.recall(BOOT_KEY, workers=1)
+        memos, _ = self._reservation.recall(BOOT_KEY)
         return next((self._open(Booted, text) for version, text in memos if version == generation), None)
 
     def _open(self, kind: type[checkpoint.Record], text: str) -> checkpoint.Record:

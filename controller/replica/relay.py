@@ -21,7 +21,6 @@ def directions(now: Snapshot, setup: Setup, stopping: bool) -> Directions | None
         return None
     model, health_path = f"{identity.engine} {identity.model}", setup.boot.engine.ready_paths[0]
     return Directions(
-        identity.name,
         Gate.CLOSING if stopping else Gate.OPEN if history.serving else Gate.HOLDING,
         setup.gateway,
         setup.bounds,

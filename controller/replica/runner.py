@@ -96,6 +96,7 @@ class Runner:
                     assert self._watcher is not None
                     if action.halves_margin:
                         self._change_margin(after_quiet_service)
+                    self._reservation.dismiss_strays()
                     return self._watcher.look()
                 case actions.Announce():
                     self._announce()
@@ -126,6 +127,7 @@ class Runner:
             self._booted = booted
             board.post(engine=Engine(booted.hellos))
             return self._adopt()  # samples count from now on
+        self._handover.save(even_if_unchanged=True)
         self._put_in_service(self._booted).resume(readings.from_snapshot(board.snapshot))
         board.events.add("adopted", f"took over generation {generation} with no reload")
         return Done()

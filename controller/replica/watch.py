@@ -53,7 +53,9 @@ class Watcher:
 
     def _judge(self, poll: Poll, silent: dict[int, str]) -> None:
         snapshot, group, now = self._board.snapshot, self._group, time.monotonic()
-        samples = {r: own for r, own in snapshot.samples().items() if group.layout.node_rank_of(r) in poll.views}
+        samples = {
+            rank: sample for rank, sample in snapshot.samples().items() if group.layout.node_rank_of(rank) in poll.views
+        }
         stuck_s = {name: seconds for view in poll.views.values() for name, seconds in view.stuck_s.items()}
         timeouts, compiling = self._timeouts(), snapshot.telemetry.compiling
         verdict = stalls.judge(self._watch, now, samples, timeouts.stall_s, compiling, timeouts.boot_s, stuck_s)
@@ -75,19 +77,25 @@ class Watcher:
         for index, view in poll.views.items():
             if view.daemon and view.daemon.ending and index not in self._lost_daemons:
                 self._lost_daemons.add(index)
-                said = f"the weight daemon of {self._group.describe(index)} {view.daemon.ending}"
-                self._board.events.add("warning", f"{said}; serving goes on, and a restart will load the weights again")
+                ending = f"the weight daemon of {self._group.describe(index)} {view.daemon.ending}"
+                self._board.events.add(
+                    "warning", f"{ending}; serving goes on, and a restart will load the weights again"
+                )
 
     def _describe(self, poll: Poll) -> dict[int, str]:
-        return {index: said.splitlines()[0] for index, said in self._group.describe_silent(poll, SILENT_S).items()}
+        return {index: text.splitlines()[0] for index, text in self._group.describe_silent(poll, SILENT_S).items()}
 
     def _silence(self, silent: dict[int, str]) -> Done | Silent:
-        board, said = self._board, self._board.events.scrub("; ".join(silent.values()))
-        if said != board.snapshot.silence:
-            board.post(silence=said)
-            board.events.add(*(("warning", f"{said}; {_KEPT}") if said else ("workers", "all workers answer again")))
+        board = self._board
+        description = board.events.scrub("; ".join(silent.values()))
+        if description != board.snapshot.silence:
+            board.post(silence=description)
+            if description:
+                board.events.add("warning", f"{description}; {_KEPT}")
+            else:
+                board.events.add("workers", "all workers answer again")
         if not silent:
             return Done()
         if time.monotonic() - self._asked_at > ASK_EVERY_S:
             self._answers, self._asked_at = self._ask_engine(), time.monotonic()
-        return Silent(said, self._answers)
+        return Silent(description, self._answers)

@@ -13,10 +13,10 @@ from tidegate.controller.budget.fitting import Budget
 from tidegate.controller.budget.reports import Report
 from tidegate.controller.state.events import Event
 from tidegate.controller.state.incidents import CAUSES, Incident
-from tidegate.workers.spec import Address, EngineHandle
+from tidegate.workers.spec import Address, AgentHandle, EngineHandle
 
 # Covers all that passes between a controller and its workers: their methods, the messages, and the classes here.
-PROTOCOL = 11
+PROTOCOL = 12
 KEPT_EVENTS = 100
 
 Record = TypeVar("Record")
@@ -51,12 +51,22 @@ class History:
 
 
 @dataclass(frozen=True)
+class Placed:
+    """Where the deployment runs, since Ray forgets that when its head starts anew."""
+
+    bundles: list[dict[str, float]] = field(default_factory=list)
+    agents: tuple[AgentHandle, ...] = ()  # by worker
+    strays: tuple[AgentHandle, ...] = ()  # on nodes that it has left, and not known to have ended
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     history: History
     engines: tuple[tuple[str, EngineHandle], ...] = ()  # those that are not known to be gone, with their nodes
     pins: Mapping[str, int | None] = field(default_factory=dict)
     events: tuple[Event, ...] = ()
     engine_listen: Address | None = None
+    placed: Placed = field(default_factory=Placed)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import pytest
 from tests.support.cluster import plain_cluster
 from tests.support.scripts import ROOT
 from tests.support.serve import Served, eventually, launchers, prompt_of, run_tidegate
+from tidegate.workers.agent import detached
 from tidegate.workers.node.network import free_port
 from tidegate.workers.runtimes.process import kill_all
 
@@ -49,11 +50,25 @@ def test_workers_outlive_their_controller_until_they_are_stopped_by_name(cluster
     with Served(tmp_path, {"name": "orphan", "model": tiny_llama}) as first:
         first.await_output("starting sglang")
         first.process.kill()
-    (engine,) = launchers(cluster.children(recursive=True))
+    (engine,) = launchers(cluster.processes())
 
     assert run_tidegate("stop", "--name", "orphan").stdout == "Stopped orphan.\n"
     assert not engine.is_running()
+    eventually(lambda: not detached.of_deployment("orphan"))
     eventually(lambda: "no deployment named orphan" in run_tidegate("stop", "--name", "orphan").stderr)
+
+
+@pytest.mark.slow
+def test_with_no_ray_a_stop_by_name_ends_this_machines_part(cluster, tiny_llama, tmp_path, monkeypatch):
+    with Served(tmp_path, {"name": "alone", "model": tiny_llama}) as first:
+        first.await_output("starting sglang")
+        first.process.kill()
+    with monkeypatch.context() as without_ray:
+        without_ray.delenv("RAY_ADDRESS")
+        assert run_tidegate("stop", "--name", "alone").stdout == "Stopped alone.\n"
+        assert launchers(cluster.processes()) == detached.of_deployment("alone") == []
+        assert "This machine has no agent of alone" in run_tidegate("stop", "--name", "alone").stderr
+    assert run_tidegate("stop", "--name", "alone").returncode == 0 and placement_groups() == []
 
 
 @pytest.mark.slow
@@ -84,18 +99,17 @@ def test_the_next_serve_adopts_only_the_same_launch_and_a_stop_outlasts_its_kill
         kill_all(doomed)
         assert len(answer.result()) == 16
         eventually(lambda: second.processes() == [], 90)
-    assert placement_groups() == [] and launchers(cluster.children(recursive=True)) == []
+    assert placement_groups() == [] and launchers(cluster.processes()) == []
 
 
-def test_a_worker_that_raises_is_not_lost_and_one_of_an_older_release_is_refused_and_can_be_stopped(
-    cluster, tiny_llama, tmp_path
-):
+def test_a_worker_that_raises_is_not_lost_and_one_of_an_older_release_is_refused(cluster, tiny_llama, tmp_path):
     said = subprocess.check_output([sys.executable, "-m", "tests.support.faulty_workers"], text=True, cwd=ROOT)
     assert said.splitlines()[-2:] == ["fails with OSError: [Errno 24] Too many open files", "answers again"]
     with Served(tmp_path, {"name": "older", "model": tiny_llama}) as served:
         error = served.failure()
-    assert "its workers speak protocol 1" in error and "to upgrade, stop it" in error and placement_groups()
-    assert run_tidegate("stop", "--name", "older").stdout == "Stopped older.\n" and placement_groups() == []
+    assert "under an older release, and is left as it is" in error and placement_groups()
+    removal = "ray.util.remove_placement_group(ray.util.get_placement_group('older'))"
+    subprocess.run([sys.executable, "-c", f"import ray; ray.init(namespace='tidegate'); {removal}"], check=True)
 
 
 @pytest.mark.slow

@@ -14,8 +14,9 @@ import yaml
 from tests.support import older_builds, sglang_api, streams, whole_events
 from tests.support.faulty_engine import make_certificate
 from tests.support.models import make_llama
-from tests.support.serve import Served, eventually, worker_of
+from tests.support.serve import Served, eventually, named
 from tidegate.workers.node import network
+from tidegate.workers.runtimes.process import kill_all
 
 pytestmark = pytest.mark.engine
 FATAL_TOKEN = 511
@@ -224,9 +225,10 @@ def test_apply_turns_the_gateway_off_and_brings_it_back_at_another_address(serve
 
 
 @pytest.mark.slow
-def test_the_gateway_outlasts_its_worker(served):
-    with streams.reading(served, served.asked) as reads:
-        worker_of(served.json("status")["ranks"][0]["pid"]).kill()
+@pytest.mark.parametrize("name", ["ray::Worker", "raylet", "gcs_server"])
+def test_no_stream_notices_the_end_of_a_process_of_ray(served, name):
+    with served.undisturbed(), streams.reading(served, served.asked) as reads:
+        kill_all(named(served.processes(), name))
     assert_undisturbed(served, reads)
 
 

@@ -104,7 +104,7 @@ def test_it_is_wired_closed_and_lean_outlives_its_terminal_and_ends_on_ctrl_c(ho
         token = Path(f"/proc/{server.pid}/root{server.environ()['RAY_AUTH_TOKEN_PATH']}").read_text()
         assert token not in served.output + str([own.info for own in psutil.process_iter(["cmdline"])])
         assert Path(f"/proc/{server.pid}/root{server.environ()['HOME']}/ray_bootstrap_config.yaml").exists()
-        address = hosts.first.processes("processes.parent")[0].environ()["RAY_ADDRESS"]
+        address = hosts.first.processes("processes.controller")[-1].environ()["RAY_ADDRESS"]
         ask = f"import ray; ray._raylet.GcsClient(address='{address}').internal_kv_keys(b'', None)"
         env = hosts.env | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "wrong"}
         python = next(hosts.second.home.glob(".cache/tidegate/hosts/*/bin/python"))
@@ -147,12 +147,12 @@ def test_a_failed_boot_leaves_nothing_and_keeps_its_output(hosts, write):
 
 
 @pytest.mark.slow
-def test_nothing_outlives_the_first_hosts_keeper_even_with_no_link(hosts, write):
+def test_nothing_outlives_the_first_hosts_agent_even_with_no_link(hosts, write):
     with Launched(hosts, write(WAITS)):
         engines(hosts)
-    keeper = next(own for own in hosts.first.processes("hosts.keeper") if len(own.children()) > 1)
-    keeper.kill()
-    eventually(lambda: not hosts.leftovers())
+    (agent,) = hosts.first.processes("hosts.agent")
+    agent.kill()
+    eventually(lambda: not hosts.leftovers(), 120)
 
 
 @pytest.mark.slow
@@ -209,7 +209,7 @@ def test_this_machine_is_a_host_with_no_ssh_to_itself(hosts, write, tmp_path, na
 
 
 @pytest.mark.slow
-def test_sglang_serves_through_the_loss_of_links_of_serve_and_of_a_ray(
+def test_sglang_serves_through_the_loss_of_links_of_ray_and_of_an_agent(
     hosts, write, tiny_llama, sglang_python, tmp_path
 ):
     expected = greedy_by_transformers(sglang_python, tiny_llama, PROMPT, 8)
@@ -225,12 +225,15 @@ def test_sglang_serves_through_the_loss_of_links_of_serve_and_of_a_ray(
 
         kill_all([own for host in hosts.both for own in host.processes("sshd")])
         assert served.await_output("the SSH link is back", times=2).greedy(PROMPT, 8) == expected
-        kill_all(hosts.first.processes("processes.parent"))
-        served.await_output("adopted")
         assert [rank["pid"] for rank in served.json("status")["ranks"]] == ranks
 
-        hosts.second.processes("/raylet/raylet")[0].terminate()
-        served.await_output(f"Ray starts again on {CABLED[1]}: its raylet has ended")
+        for host, word in ((hosts.second, "/raylet/raylet"), (hosts.first, "/raylet/raylet"), (hosts.first, "/gcs_")):
+            starts = served.output.count("Ray starts again")
+            with served.undisturbed():
+                kill_all([own for own in host.processes(word) if own.name() in ("raylet", "gcs_server")])
+                served.await_output("Ray starts again", times=starts + 1)
+
+        hosts.second.processes("hosts.agent")[0].kill()
         eventually(lambda: (now := served.json("status"))["generation"] > 1 and now["state"] == "ready", 400, 3)
         assert served.greedy(PROMPT, 8) == expected
 

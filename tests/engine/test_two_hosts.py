@@ -20,9 +20,9 @@ import yaml
 
 from tests.support import prometheus
 from tests.support.dashboard import panel_queries
-from tests.support.hosts import HEAD, OTHER, TwoHosts, documented, documented_commands, grpcurl
+from tests.support.hosts import HEAD, OTHER, TwoHosts, documented, grpcurl
 from tests.support.job import STALL_S, Job
-from tests.support.serve import IN_ENGINE, eventually, launchers, prompt_of, worker_of
+from tests.support.serve import IN_ENGINE, actors, agent_of, engine_of, eventually, prompt_of
 from tidegate.workers.node import network
 from tidegate.workers.runtimes.process import kill_all
 from tidegate.workers.runtimes.reaper import is_alive
@@ -45,14 +45,16 @@ def job(tiny_llama, sglang_python, tmp_path_factory):
 
 
 @contextlib.contextmanager
-def recovering(job, cause):
+def recovering(job, cause, keeps_gateway=True):
     """Yields the ranks' pids, for the body to do harm. It must then serve again, with no survivor and its pins."""
     before = job.ready(1)
     if not before["pinned"]:
         job.set("empty_cache_tokens=4096")
     pids = [rank["pid"] for rank in before["ranks"]]
-    engine = [process.pid for pid in pids for process in worker_of(pid).children(recursive=True)]
+    engine = [process.pid for pid in pids for process in engine_of(pid)]
     yield pids
+    if not keeps_gateway:
+        job.ready(before["generation"] + 1)
     assert job.greedy(PROMPT, 8) == job.tokens  # it is held, or sent again
     after = job.ready(before["generation"] + 1)
     assert not [pid for pid in engine if is_alive(pid)]
@@ -61,7 +63,8 @@ def recovering(job, cause):
     assert [rank["knobs"]["empty_cache_tokens"] for rank in after["ranks"]] == [4096, 4096]
     if cause:
         assert (after["failures"][-1]["cause"], after["failures"][-1]["generation"]) == (cause, before["generation"])
-    assert after["gateway"]["pid"] == before["gateway"]["pid"] and after["gateway"]["failed_requests"] == 0
+    assert (after["gateway"]["pid"] == before["gateway"]["pid"]) == keeps_gateway
+    assert after["gateway"]["failed_requests"] == 0
 
 
 def harm_the_third_chunk(job, pid, fault):
@@ -133,13 +136,12 @@ def test_every_panel_of_the_dashboard_has_data(job, tmp_path):
         assert empty() == []
 
 
-def test_a_second_controller_is_refused_wherever_it_runs(job, tmp_path):
+def serve_beside(job, folder):
+    """Return how the guide's command for a cluster with no dashboard ends."""
     elsewhere = {"state_dir": "state", "admin": {"listen": 20001}, "metrics": {"listen": 20002}}
     adapters = [job.config["adapters"][0] | {"file": str(IN_ENGINE / "sglang_spy.py")}]
-    (tmp_path / "chat.yaml").write_text(yaml.safe_dump(job.config | elsewhere | {"adapters": adapters}))
-    done = job.hosts.run(f"cd {tmp_path}; PATH={Path(sys.executable).parent}:$PATH; {documented('RAY_ADDRESS=')}")
-    assert done.returncode == 2 and "another controller is running chat on this cluster" in done.stderr
-    assert job.status()["state"] == "ready"
+    (folder / "chat.yaml").write_text(yaml.safe_dump(job.config | elsewhere | {"adapters": adapters}))
+    return job.hosts.run(f"cd {folder}; PATH={Path(sys.executable).parent}:$PATH; {documented('RAY_ADDRESS=')}")
 
 
 def test_killing_the_controller_under_load_fails_no_request_and_reloads_nothing(job):
@@ -232,35 +234,47 @@ def test_a_frozen_rank(job):
 @pytest.mark.slow
 def test_a_frozen_detokenizer(job):
     with recovering(job, "stalled") as pids:
-        next(p for p in worker_of(pids[0]).children(recursive=True) if "detoken" in str(p.cmdline())).suspend()
+        next(p for p in engine_of(pids[0]) if "detoken" in str(p.cmdline())).suspend()
         job.hurry()
     assert job.status()["failures"][-1]["message"].startswith("the detokenizer (pid ")
 
 
 @pytest.mark.slow
-def test_a_killed_worker(job):
-    with recovering(job, "lost") as pids:
-        worker_of(pids[0]).kill()
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_killed_agent_takes_its_engine_along_and_is_replaced(job, rank):
+    with recovering(job, None, keeps_gateway=rank == 1) as pids:
+        agent_of(pids[rank]).kill()
         job.hurry()
 
 
 @pytest.mark.slow
-def test_a_frozen_worker_is_replaced_only_once_its_engine_does_not_answer(job):
-    with recovering(job, "lost") as pids:
-        (worker := worker_of(pids[0])).suspend()
+def test_a_frozen_agent_is_replaced_only_once_its_engine_does_not_answer(job):
+    with recovering(job, "lost", keeps_gateway=False) as pids:
+        agent_of(pids[0]).suspend()
         time.sleep(STALL_S + 10)
         assert job.status()["state"] == "ready" and job.greedy(PROMPT, 8) == job.tokens
-        launchers(worker.children(recursive=True))[0].suspend()
+        engine_of(pids[0])[0].suspend()
         job.hurry()
 
 
 @pytest.mark.slow
-def test_killing_ray_on_the_other_host(job):
-    with recovering(job, "lost"):
-        ray = psutil.Process(job.hosts.rays[OTHER].pid)
-        (start,) = [own for own in (ray, *ray.children()) if "--block" in own.cmdline()]
-        kill_all([*start.children(), start])
-        job.hurry()
+def test_no_stream_notices_the_end_of_both_actors(job):
+    with job.undisturbed():
+        kill_all(actors(job.hosts.processes()))
+
+
+@pytest.mark.slow
+def test_no_stream_notices_the_end_of_ray_on_the_other_host(job):
+    with job.undisturbed():
+        job.hosts.kill_ray(OTHER, "raylet")
+
+
+def test_streams_outlive_rays_head_and_the_next_job_adopts_the_engine(job):
+    with job.undisturbed(timeout_s=300):
+        job.hosts.kill_ray(HEAD, "gcs_server")
+        job.hosts.kill_ray(OTHER, "raylet")  # by itself, it would wait a minute for the old head
+        job.hosts.shell(documented("ray job submit"))
+    assert "took over generation" in job.output
 
 
 @pytest.mark.slow
@@ -276,7 +290,7 @@ def test_cutting_the_link(job, given_up):
             job.hosts.ip(OTHER, "link set cable up")
 
 
-def test_ray_job_stop_leaves_no_process_actor_or_placement_group(job):
+def test_a_second_controller_is_refused_a_stop_leaves_nothing_and_every_command_of_the_guide_has_run(job, tmp_path):
     def ours():
         found = []
         for process in job.hosts.processes():
@@ -285,6 +299,8 @@ def test_ray_job_stop_leaves_no_process_actor_or_placement_group(job):
                     found.append(process)
         return found
 
+    second = serve_beside(job, tmp_path)
+    assert second.returncode == 2 and "another controller is running chat on this cluster" in second.stderr
     job.ready(1)
     assert len(ours()) >= 8
     job.hosts.shell(documented("ray job stop"))
@@ -296,9 +312,4 @@ def test_ray_job_stop_leaves_no_process_actor_or_placement_group(job):
     assert "nothing is left running" in job.hosts.shell(documented("ray job logs"))
     job.hosts.shell(documented("ray job delete"))
     assert job.hosts.run("ray job status chat").returncode != 0
-
-
-def test_every_command_in_the_operations_guide_is_run_here():
-    starts = ("echo", f"deploy/start-ray {HEAD}", f"deploy/start-ray {OTHER}", "ssh", "mkdir job", "deploy/pack")
-    starts += ("ray job submit", "ray job logs", "ray job stop", "ray job delete", "RAY_ADDRESS=")
-    assert set(documented_commands()) == set(map(documented, starts))
+    assert job.hosts.have_not_run() == []

@@ -20,7 +20,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from tests.support.keyed import KEY, ServedWithKey, open_routes
 from tests.support.models import greedy_by_transformers
 from tests.support.samples import launch_spec
-from tests.support.serve import IN_ENGINE, TIDEGATE, eventually, prompt_of, run_tidegate, worker_of
+from tests.support.serve import IN_ENGINE, TIDEGATE, actors, agent_of, eventually, named, prompt_of, run_tidegate
 from tests.support.sglang_api import ask
 from tidegate.adapters.protocol.messages import ChunkLimit, Knobs
 from tidegate.adapters.sglang import knob_route
@@ -28,6 +28,7 @@ from tidegate.controller.admin import admin_pb2 as pb
 from tidegate.controller.config.units import parse_address
 from tidegate.workers.engines import ENGINES
 from tidegate.workers.runtimes.lease import LEASE_S
+from tidegate.workers.runtimes.process import kill_all
 
 pytestmark = pytest.mark.engine
 MIB = 1 << 20
@@ -80,13 +81,12 @@ def test_status_shows_two_actors_whose_ranks_applied_the_same_adapters(served):
     assert (status["state"], status["generation"], status["endpoint"]) == ("ready", 1, f"http://{served.listen}")
     assert [rank["rank"] for rank in status["ranks"]] == [0, 1]
     assert status["gateway"] is None and not [own for own in served.processes() if ".gateway." in str(own.cmdline())]
-    actors = set()
     for rank in status["ranks"]:
         assert {"kv", "knobs", "release", "sglang_spy.py"} <= set(rank["adapters"])
         assert (rank["node"], rank["engine_version"]) == ("127.0.0.1", "1.0.1")
         assert rank["knobs"] == DEFAULTS | {"kv_tokens": status["kv_tokens"]}
-        actors.add(worker_of(rank["pid"]).pid)
-    assert len(actors) == 2
+        assert agent_of(rank["pid"]).pid == served.process.pid
+    assert len(actors(served.processes())) == 2
     assert int(Path(f"/proc/{rank['pid']}/oom_score_adj").read_text()) < 1000  # Ray's default, the first to be killed
     assert "tiny is ready" in served.cli("status").stdout
 
@@ -295,12 +295,13 @@ def adopted(served, before, launches):
 def test_the_engine_outlives_a_killed_controller_whose_state_dir_cannot_be_written(served):
     served.set("chunk_tokens=512")
     before, state = served.json("status"), served.folder / "state/tiny"
+    launches = served.output.count("serving at")
     moved = state.rename(state.with_name("moved"))
     state.touch()  # permissions would not stop root
     try:
         psutil.Process(before["controller_pid"]).kill()
         assert len(served.greedy(prompt_of(2000, seed=6), 2)) == 2
-        assert adopted(served, before, 1) and before["pinned"] == ["chunk_tokens"]
+        assert adopted(served, before, launches) and before["pinned"] == ["chunk_tokens"]
         assert "will not outlast a restart" in served.cli("set", "chunk_tokens=256").stderr
     finally:
         state.unlink()
@@ -308,10 +309,10 @@ def test_the_engine_outlives_a_killed_controller_whose_state_dir_cannot_be_writt
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rank", [0, 1])
-def test_the_engine_outlives_a_frozen_worker_and_a_controller_that_is_killed_meanwhile(served, rank):
+@pytest.mark.parametrize("frozen", ["an actor", "the agent"])
+def test_the_engine_outlives_a_frozen_worker_and_a_controller_that_is_killed_meanwhile(served, frozen):
     before, launches = served.json("status"), served.output.count("serving at")
-    worker = worker_of(before["ranks"][rank]["pid"])
+    worker = actors(served.processes())[0] if frozen == "an actor" else psutil.Process(served.process.pid)
     worker.suspend()
     try:
         eventually(lambda: "does not answer" in str(served.json("status")["notes"]))
@@ -321,6 +322,13 @@ def test_the_engine_outlives_a_frozen_worker_and_a_controller_that_is_killed_mea
     finally:
         worker.resume()
     assert adopted(served, before, launches)
+
+
+def test_streams_and_the_engine_outlive_an_actor_the_raylet_and_then_the_gcs(served):
+    for name in ("ray::Worker", "raylet", "gcs_server"):
+        with served.undisturbed():
+            kill_all(named(served.processes(), name)[:1])
+    assert len(actors(served.processes())) == 2 and "Ray starts again on 127.0.0.1" in served.output
 
 
 def test_status_watch_keeps_drawing_each_ranks_memory(served):

@@ -1,21 +1,24 @@
 """A Ray head of one node, with no dashboard and Ray's default settings."""
 
 import contextlib
+import os
 import subprocess
 import sys
 import tempfile
+import uuid
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from tests.support.serve import require_isolation
+from tests.support.serve import MARK, marked, require_isolation
 from tidegate.workers.node.network import free_port
 from tidegate.workers.runtimes.process import kill_all
 
 
 @contextlib.contextmanager
 def plain_cluster():
-    """Yields its process, with RAY_ADDRESS set."""
+    """Yields what lists its processes and the agents that they have started, with RAY_ADDRESS set."""
     require_isolation()
     port = free_port()
     with (
@@ -27,11 +30,13 @@ def plain_cluster():
         )
         monkeypatch.setenv("RAY_AUTH_MODE", "disabled")
         start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block", *flags.split()]
-        with subprocess.Popen(start, stdout=subprocess.PIPE, text=True) as ray:
+        mark = uuid.uuid4().hex
+        env = os.environ | {MARK: mark, "SPT_NOENV": "1"}
+        with subprocess.Popen(start, env=env, stdout=subprocess.PIPE, text=True) as ray:
             head = psutil.Process(ray.pid)
             try:
                 assert any("Ray runtime started" in line for line in ray.stdout)
                 monkeypatch.setenv("RAY_ADDRESS", f"127.0.0.1:{port}")
-                yield head
+                yield SimpleNamespace(processes=lambda: marked(mark))
             finally:
-                kill_all([head, *head.children(recursive=True)])
+                kill_all([head, *head.children(recursive=True), *marked(mark)])

@@ -14,8 +14,9 @@ from aiohttp import web
 
 from tests.support.serve import eventually
 from tidegate.adapters.protocol import notes
+from tidegate.workers.agent.children import keep
+from tidegate.workers.agent.gateway import Gateway
 from tidegate.workers.gateway.directions import Bounds, Death, Directions, EngineKeys, Gate, Upstream
-from tidegate.workers.gateway.link import GatewayLink
 from tidegate.workers.node.network import free_port
 from tidegate.workers.spec import Address
 
@@ -148,27 +149,31 @@ def make_certificate(folder):
 
 
 class Rig:
-    """It does the controller's part."""
+    """It does the controller's part, and the agent's."""
 
     def __init__(self, **bounds):
-        self.name, self.listen, self.link = uuid.uuid4().hex, Address("127.0.0.1", free_port()), GatewayLink()
+        self.listen, self.link = Address("127.0.0.1", free_port()), Gateway()
+        self._exit_status = None
+        self._agent = threading.Thread(target=keep, args=([self.link], lambda: self._exit_status), daemon=True)
         self.bounds, self.gate, self.upstream, self.deaths = Bounds(**bounds), Gate.HOLDING, None, ()
         self.engine, self.link.engine_keys = None, EngineKeys()
         self.more = {}  # the other fields of its directions
         self.headers, self.tls = {}, None  # its client's
 
     def __enter__(self):
+        self._agent.start()
         eventually(lambda: self.view().pid)
         return self
 
     def __exit__(self, *_):
-        self.link.close(self.name)
+        self._exit_status = 0
+        self._agent.join()
         if self.engine:
             self.engine.kill()
 
     def view(self):
         state = (self.gate, self.listen, self.bounds, self.upstream, self.deaths)
-        return self.link.direct(Directions(self.name, *state, **self.more))
+        return self.link.direct(Directions(*state, **self.more))
 
     def boot(self, model="m", **options):
         self.engine, self.gate = FaultyEngine(**options), Gate.OPEN

@@ -1,4 +1,4 @@
-"""A program for RAY_ADDRESS. It watches a worker that raises for a while, and leaves one as protocol 1 would have."""
+"""A program for RAY_ADDRESS. It watches a worker that raises for a while, and leaves one as an older release would."""
 
 import importlib
 import os
@@ -17,7 +17,7 @@ from tidegate.workers.spec import Layout, WorkerView
 class Raising:
     errors = 1
 
-    def observe(self, generation, wait_s, knobs_version):
+    def call(self, method, *arguments):
         if self.errors:
             self.errors -= 1
             raise OSError(24, "Too many open files")
@@ -25,7 +25,8 @@ class Raising:
 
 
 def watch_one_that_raises():
-    group = Group([worker := ray.remote(Raising).options(num_cpus=0).remote()], ["127.0.0.1"], Layout(), 1)
+    worker = ray.remote(Raising).options(num_cpus=0).remote()
+    group = Group({0: worker}, ["127.0.0.1"], Layout(), 1, reconnect=len)
     ray.get(worker.__ray_ready__.remote())
     print(group.check(len, 0).silent[0].reason)
     print("answers again" * bool(group.check(len, 10).views))
@@ -43,12 +44,6 @@ def _leave(module, folder):
     class Worker:
         known = module
 
-        def recall(self, key):
-            return {"journal": (1, {"protocol": 1, "settings": {}, "secrets": [], "journal": b"a pickle"})}.get(key)
-
-        def drain(self):
-            return True
-
         def stop(self):
             return True
 
@@ -56,7 +51,7 @@ def _leave(module, folder):
     there = PlacementGroupSchedulingStrategy(placement, 0)
     options = {"name": "older/worker-0", "lifetime": "detached", "runtime_env": {"env_vars": {"PYTHONPATH": folder}}}
     worker = ray.remote(Worker).options(**options, scheduling_strategy=there).remote()
-    ray.get(worker.drain.remote())
+    ray.get(worker.stop.remote())
 
 
 if __name__ == "__main__":

@@ -16,9 +16,11 @@ import tomllib
 from importlib.metadata import version
 from pathlib import Path
 
+import psutil
+
 from tests.support import namespaces
 from tests.support.namespaces import ROOT, Client, Host
-from tests.support.serve import MARK, eventually, marked, require_isolation
+from tests.support.serve import MARK, eventually, marked, named, require_isolation
 from tidegate.workers.runtimes.process import kill_all
 
 RAY_ENV, WHEELS, GRPCURL_ENV = ROOT / "build/ray-env", ROOT / "build/wheels", ROOT / "build/grpcurl"
@@ -62,7 +64,7 @@ class TwoHosts:
         self.folder, self._shared = folder, [folder, ROOT, sys.base_prefix, *shared]
         self._mark, self._ending = secrets.token_hex(), threading.Event()
         self._stack, self._ssh = contextlib.ExitStack(), Client(folder / "ssh")
-        self.hosts, self.rays = {}, {}
+        self.hosts, self.rays, self._lines = {}, {}, []
         (folder / "deploy").symlink_to(ROOT / "deploy")
 
     def __enter__(self):
@@ -106,11 +108,25 @@ class TwoHosts:
         start = f"import ray; ray.init('{HEAD}:6379', logging_level='ERROR')"
         return self.shell(f'python -c "{start}; {code}"').splitlines()[-1]
 
+    def have_not_run(self):
+        """The commands of the guide that no host has run."""
+        return [command for command in documented_commands() if not any(command in line for line in self._lines)]
+
+    def kill_ray(self, host, name):
+        """Kill that process of a host's Ray, and wait until its service has started Ray again."""
+        starts = self._starts(host)
+        kill_all(named(psutil.Process(self.rays[host].pid).children(recursive=True), name))
+        eventually(lambda: self._starts(host) > starts, 180)
+
+    def _starts(self, host):
+        return (self.folder / f"ray-{host}.log").read_text().count("Ray runtime started")
+
     def processes(self):
         return marked(self._mark)
 
     def _on(self, host, line):
         """The last two variables only let the tests find the processes."""
+        self._lines.append(line)
         env = {"PATH": f"{RAY_ENV}/bin:{self._ssh.bin}:{os.environ['PATH']}", "HOME": self.hosts[host].home}
         words = (f"{name}={value}" for name, value in (env | {MARK: self._mark, "SPT_NOENV": 1}).items())
         return [*self.hosts[host].enter, "env", "-i", f"--chdir={self.folder}", *words, "sh", "-c", line]
@@ -118,7 +134,7 @@ class TwoHosts:
     def _start_ray(self, host):
         (log := self.folder / f"ray-{host}.log").touch()
         threading.Thread(target=self._keep_ray_running, args=(host, log), daemon=True).start()
-        eventually(lambda: "Ray runtime started" in log.read_text(), 180)
+        eventually(lambda: self._starts(host), 180)
 
     def _keep_ray_running(self, host, log):
         """As `deploy/ray.service` does."""

@@ -47,9 +47,7 @@ class Job(Client):
         return self.hosts.shell("ray job logs chat")
 
     def status(self):
-        """None while no controller answers."""
-        done = self.cli("status", "--json")
-        return yaml.safe_load(done.stdout) if done.returncode == 0 else None
+        return self.status_if_any()
 
     def ready(self, generation):
         """Returns the status."""

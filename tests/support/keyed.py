@@ -1,7 +1,7 @@
 """A deployment whose engine has an API key."""
 
 import json
-import urllib.request
+from types import MappingProxyType
 
 from tests.support.serve import Served
 from tests.support.sglang_api import ask
@@ -10,11 +10,7 @@ KEY = "sk-of-the-team"
 
 
 class ServedWithKey(Served):
-    def request(self, route, body=None):
-        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {KEY}"}
-        request = urllib.request.Request(f"http://{self.listen}{route}", body and json.dumps(body).encode(), headers)
-        with urllib.request.urlopen(request, timeout=self.timeout_s) as response:
-            return json.load(response)
+    headers = MappingProxyType({**Served.headers, "Authorization": f"Bearer {KEY}"})
 
 
 def open_routes(address):

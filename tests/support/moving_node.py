@@ -10,7 +10,8 @@ import psutil
 from tests.support.serve import eventually
 from tidegate.controller.cluster import placement
 from tidegate.controller.cluster.connection import connected
-from tidegate.controller.cluster.reservation import Reservation, cluster_nodes
+from tidegate.controller.cluster.nodes import cluster_nodes
+from tidegate.controller.cluster.reservation import Reservation
 from tidegate.controller.state.commands import Commands
 from tidegate.workers.runtimes.process import kill_all
 from tidegate.workers.spec import Layout
@@ -53,7 +54,8 @@ def show_place(reservation):
 if __name__ == "__main__":
     with connected(os.environ["RAY_ADDRESS"]):
         with node("127.0.0.2"):
-            show_place(reservation := Reservation.reserve("moving", plan(None)))
+            (reservation := Reservation("moving")).reserve(plan(None))
+            show_place(reservation)
         with node("127.0.0.3"):
             show_place(reservation)
             reservation.remove()

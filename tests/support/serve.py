@@ -6,11 +6,14 @@ import os
 import random
 import subprocess
 import sys
+import threading
 import time
 import urllib.error
 import urllib.request
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import MappingProxyType
 
 import grpc
 import psutil
@@ -48,8 +51,28 @@ def launchers(processes):
     return found
 
 
-def worker_of(pid):
-    return next(parent for parent in psutil.Process(pid).parents() if parent.name().startswith("ray::Worker"))
+def agent_of(pid):
+    return next(parent for parent in psutil.Process(pid).parents() if ".agent" in " ".join(parent.cmdline()[:4]))
+
+
+def engine_of(pid):
+    """The processes of the launch that a rank belongs to, with its launcher first."""
+    agent = agent_of(pid)
+    launcher = next(parent for parent in psutil.Process(pid).parents() if parent.ppid() == agent.pid)
+    return [launcher, *launcher.children(recursive=True)]
+
+
+def named(processes, start):
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.Error):  # it has ended meanwhile
+            if process.name().startswith(start):
+                found.append(process)
+    return found
+
+
+def actors(processes):
+    return named(processes, "ray::Worker")
 
 
 def marked(mark, also=()):
@@ -77,12 +100,42 @@ class Endpoint:
     listen: str
     model: str
     timeout_s = 400
+    headers = MappingProxyType({"Content-Type": "application/json"})
+
+    def open(self, route, body=None):
+        data = body and json.dumps(body).encode()
+        request = urllib.request.Request(f"http://{self.listen}{route}", data, self.headers)
+        return urllib.request.urlopen(request, timeout=self.timeout_s)
 
     def request(self, route, body=None):
-        data = body and json.dumps(body).encode()
-        request = urllib.request.Request(f"http://{self.listen}{route}", data, {"Content-Type": "application/json"})
-        with urllib.request.urlopen(request, timeout=self.timeout_s) as response:
+        with self.open(route, body) as response:
             return json.load(response)
+
+    @contextlib.contextmanager
+    def streaming(self):
+        """One stream follows another for as long as the body lasts, and each must have the undisturbed text."""
+        body = {"model": self.model, "prompt": [7], "max_tokens": 300, "temperature": 0, "ignore_eos": True}
+        has_begun, is_over = threading.Event(), threading.Event()
+
+        def stream():
+            with self.open("/v1/completions", body | {"stream": True}) as response:
+                events = [json.loads(line[5:]) for line in response if line.startswith(b"data: {")]
+            return "".join(event["choices"][0]["text"] for event in events)
+
+        def repeat():
+            while not is_over.is_set():
+                has_begun.set()
+                assert stream() == expected
+
+        expected = stream()
+        with ThreadPoolExecutor() as pool:
+            streams = pool.submit(repeat)
+            has_begun.wait()
+            try:
+                yield
+            finally:
+                is_over.set()
+        streams.result()
 
     def complete(self, prompt, count=1, **sampling):
         body = {"model": self.model, "prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": True}
@@ -131,6 +184,32 @@ class Client(Endpoint):
     def set(self, *assignments):
         done = self.cli("set", *assignments)
         assert done.returncode == 0, done.stderr
+
+    def status_if_any(self):
+        """None while no controller answers."""
+        done = self.cli("status", "--json")
+        return json.loads(done.stdout) if done.returncode == 0 else None
+
+    @contextlib.contextmanager
+    def undisturbed(self, timeout_s=180):
+        """The body does harm while streams run. The same ranks and gateway must then obey a controller again."""
+        before = self.json("status")
+
+        def obeys():
+            status = self.status_if_any()
+            is_ready = status and status["state"] == "ready" and "the worker of" not in str(status["notes"])
+            return is_ready and self.cli("set", "empty_cache_slack_bytes=300MiB").returncode == 0
+
+        with self.streaming():
+            yield before
+            eventually(obeys, timeout_s, every_s=1)
+        self.set("empty_cache_slack_bytes=auto")
+        after = self.json("status")
+        for key in ("generation", "restarts", "pinned", "endpoint"):
+            assert after[key] == before[key]
+        assert [rank["pid"] for rank in after["ranks"]] == [rank["pid"] for rank in before["ranks"]]
+        for key in ("pid", "resumed_requests", "failed_requests") if before["gateway"] else ():
+            assert after["gateway"][key] == before["gateway"][key]
 
     def kill_rank(self):
         psutil.Process(self.json("status")["ranks"][-1]["pid"]).kill()

@@ -9,12 +9,16 @@ from types import SimpleNamespace
 from tidegate.adapters.protocol.link import Link
 from tidegate.adapters.protocol.messages import Counts, Hello, Sample, decode, encode
 from tidegate.adapters.rank import SAMPLE_INTERVAL_S
+from tidegate.workers.agent.worker import Worker
 from tidegate.workers.runtimes.lease import HoldLease
 from tidegate.workers.runtimes.rank_server import RankServer
-from tidegate.workers.worker import Worker
 
 
 class SimulatedWorker(Worker):
+    def call(self, method, *arguments):
+        """It is its own actor."""
+        return getattr(self, method)(*arguments)
+
     def simulate(self, folder, index, workers, offers):
         """Each rank says hello and offers, over and over. From the first knobs on it sends samples too."""
         server, self._offers = (

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import openai
 
 from tests.support import vllm_builds
-from tests.support.serve import IN_ENGINE, eventually, worker_of
+from tests.support.serve import IN_ENGINE, engine_of, eventually
 from tidegate.adapters.protocol import notes
 from tidegate.workers.gateway.stream import Stream
 
@@ -156,7 +156,7 @@ def undisturbed(served, asked):
 
 def engine_address(served):
     """Behind the gateway."""
-    engine = worker_of(served.json("status")["ranks"][0]["pid"]).children(recursive=True)
+    engine = engine_of(served.json("status")["ranks"][0]["pid"])
     words = (word for process in engine for word in process.cmdline())
     return "127.0.0.1:" + next(word for word in words if word.startswith("--port=")).partition("=")[2]
 

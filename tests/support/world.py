@@ -104,6 +104,7 @@ class World:
         reservation = SimpleNamespace(
             group=self._group,
             fit=nothing,
+            dismiss_strays=nothing,
             ensure_workers=nothing,
             drain=self._end_engine,
             stop_engines=self._end_engine,

@@ -23,7 +23,7 @@ ORDER = [
     "controller.config",
     "controller.storage",
     "controller.errors",
-    "workers.worker",
+    "workers.agent",
     "workers.launch",
     "workers.weight_daemon",
     "workers.inspection",
@@ -79,11 +79,11 @@ def test_everything_has_a_place_in_the_order_and_few_modules_lie_loose(top):
     assert len(loose) <= 6 and {f"{top}.{name}" for name in names - {"__init__"}} <= set(ORDER)
 
 
-def test_only_the_cluster_package_and_the_embedded_ray_know_ray():
+def test_only_the_cluster_package_knows_ray():
     knowing = [
         path for path in (ROOT / "controller").rglob("*.py") if any(n.split(".")[0] == "ray" for n in imports_in(path))
     ]
-    assert {path.name for path in knowing if path.parent.name != "cluster"} == {"private_ray.py"}
+    assert {path.parent.name for path in knowing} == {"cluster"}
 
 
 def test_adapters_import_only_the_standard_library_torch_triton_and_the_engines():
@@ -103,8 +103,7 @@ def test_decisions_import_no_ray_torch_or_grpc():
     assert not {"ray", "torch", "grpc"} & set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
 
 
-def test_the_parent_imports_only_the_standard_library():
-    code = "import sys, tidegate.controller.processes.parent; print(*sys.modules)"
-    assert not {"ray", "grpc", "pydantic", "psutil"} & set(
-        subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    )
+def test_an_agent_imports_no_large_library():
+    agents = "tidegate.controller.processes.agent, tidegate.controller.processes.hosts.agent"
+    modules = subprocess.check_output([sys.executable, "-c", f"import sys, {agents}; print(*sys.modules)"], text=True)
+    assert not {"ray", "grpc", "pydantic", "aiohttp"} & set(modules.split())

@@ -32,7 +32,9 @@ def for_launch(engine: Engine, spec: LaunchSpec, env: Mapping[str, str]) -> Inte
     """No container is started for this. The preflight sees whether the image has the engine."""
     folder = Path(spec.folder)
     if spec.container:
-        return ImagePython(spec.container, spec.python, spec.device, env, folder, spec.model, spec.boot_timeout_s)
+        return ImagePython(
+            spec.container, spec.python, spec.device, env, folder, spec.model, spec.boot_timeout_s, spec.node_env()
+        )
     return find_interpreter(engine, spec.device, spec.python, env, folder, None)
 
 

@@ -67,7 +67,6 @@ class EngineKeys:
 class Directions:
     """Each replaces the last one whole, so any of them may be lost."""
 
-    name: str  # the deployment's
     gate: Gate
     listen: Address | None = None
     bounds: Bounds = field(default_factory=Bounds)

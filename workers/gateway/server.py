@@ -8,7 +8,6 @@ import os
 import resource
 import socket
 import sys
-import time
 import traceback
 from http import HTTPStatus
 from pathlib import Path
@@ -22,17 +21,13 @@ from tidegate.workers.gateway.connection import Connection
 from tidegate.workers.gateway.cors import Cors
 from tidegate.workers.gateway.directions import BROKEN, Directions, Gate, GatewayView
 from tidegate.workers.gateway.exchange import Exchange, Shared
-from tidegate.workers.gateway.keeper import Inherited
 from tidegate.workers.gateway.listener import Listener
 from tidegate.workers.gateway.liveness import Liveness
 from tidegate.workers.gateway.model_list import ModelList
 from tidegate.workers.gateway.refusals import Refused
 from tidegate.workers.gateway.tally import Tally
-from tidegate.workers.runtimes.reaper import is_alive
 from tidegate.workers.spec import Address
 
-BEAT_S = 0.1
-ALONE_S, CLOSING_ALONE_S = 60, 5  # with no worker, it ends after these at the earliest
 LAST_WORDS_S = 2
 MAX_DIRECTIONS_BYTES = 16 << 20
 
@@ -41,20 +36,12 @@ class Gateway:
     def __init__(self, listen: Address, shared: Shared) -> None:
         self._listen, self._shared, self._admission = listen, shared, shared.admission
         self._directed = asyncio.Event()
-        self._directed_at = time.monotonic()
-        self._last_line = b""
         self._server = web.Server(self._handle, handler_cancellation=True)
         self._listener = Listener(self._server)
 
-    async def run(self, inherited: Inherited, pulse: int) -> None:
-        directed = socket.socket(fileno=inherited.control)
-        await asyncio.start_unix_server(self._take_directions, sock=directed, limit=MAX_DIRECTIONS_BYTES)
-        listening = socket.socket(fileno=inherited.listener)
+    async def run(self, listening: socket.socket, to_agent: socket.socket) -> None:
         accepting = asyncio.create_task(self._accept(listening))
-        while self._is_wanted() and not _has_ended(inherited.node_pid):
-            with contextlib.suppress(OSError):  # it serves on without a keeper
-                os.write(pulse, b".")
-            await asyncio.sleep(BEAT_S)
+        await self._take_directions(to_agent)
         accepting.cancel()
         await asyncio.wait([accepting])
         listening.close()
@@ -65,14 +52,6 @@ class Gateway:
     async def _accept(self, listening: socket.socket) -> None:
         await self._directed.wait()  # until then it knows neither its keys nor whether it speaks TLS
         await self._listener.accept(listening)
-
-    def _is_wanted(self) -> bool:
-        """Its worker may be frozen, or about to be replaced."""
-        directions, alone_s = self._admission.directions, time.monotonic() - self._directed_at
-        if directions.gate == Gate.CLOSING:
-            return alone_s < CLOSING_ALONE_S or bool(self._admission.running)
-        is_of_use = bool(self._admission.upstream) or alone_s < max(ALONE_S, directions.bounds.hold_s)
-        return is_of_use and directions.gate != Gate.CLOSED
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         connection = cast(Connection, request.protocol)
@@ -109,21 +88,21 @@ class Gateway:
             return await passing.connect_socket(request, self._shared, key)
         return await Exchange(request, self._shared, key).run()
 
-    async def _take_directions(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.closing(writer), contextlib.suppress(OSError, ValueError):
-            if not control.is_ours(writer.get_extra_info("socket")):
-                return
-            line = await reader.readline()
-            if line != self._last_line and self._admission.directions.gate != Gate.CLOSED:
-                self._follow(control.decode(Directions, line))
-                self._last_line = line
-            self._directed_at = time.monotonic()
-            writer.write(control.encode(self._view()))
+    async def _take_directions(self, to_agent: socket.socket) -> None:
+        """Answer each line with a view, until the gateway is to end."""
+        reader, writer = await asyncio.open_unix_connection(sock=to_agent, limit=MAX_DIRECTIONS_BYTES)
+        last_line = b""
+        with contextlib.closing(writer):
+            while self._admission.directions.gate != Gate.CLOSED and (line := await reader.readline()):
+                if line != last_line:
+                    self._follow(control.decode(Directions, line))
+                    last_line = line
+                writer.write(control.encode(self._view()))
 
     def _follow(self, directions: Directions) -> None:
         shared = self._shared
-        if directions.listen != self._listen:  # another gateway is to take its place, or none
-            self._admission.follow(dataclasses.replace(directions, gate=Gate.CLOSED))
+        if directions.gate == Gate.CLOSED:
+            self._admission.follow(directions)
             return
         directions = directions.completed_by(self._admission.directions)
         shared.keys.follow(directions)
@@ -143,20 +122,16 @@ class Gateway:
         )
 
 
-def _has_ended(pid: int) -> bool:
-    """With no descriptor free to look with, every process seems to have ended, even this one."""
-    return not is_alive(pid) and is_alive(os.getpid())
-
-
-async def main(inherited: Inherited, pulse: int) -> None:
-    admission = Admission(Directions("", Gate.HOLDING))
+async def main(listener: str, link: str, host: str, port: str) -> None:
+    admission = Admission(Directions(Gate.HOLDING))
     async with forwarding.new_session(True) as session, forwarding.new_session(False) as fresh:
         shared = Shared(admission, Liveness(admission, fresh), session, Tally(), keys.Keys(), Cors(), ModelList(fresh))
-        await Gateway(Address(inherited.host, inherited.port), shared).run(inherited, pulse)
+        gateway = Gateway(Address(host, int(port)), shared)
+        await gateway.run(socket.socket(fileno=int(listener)), socket.socket(fileno=int(link)))
 
 
 if __name__ == "__main__":
     logging.disable()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    asyncio.run(main(Inherited.from_words(sys.argv[2:]), int(sys.argv[1])))
+    asyncio.run(main(*sys.argv[1:]))

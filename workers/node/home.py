@@ -1,4 +1,4 @@
-"""Under `serve --hosts`, Ray runs with a home of its own, and each host's user may have another one."""
+"""Under `serve --hosts`, each host's user may have another home."""
 
 import dataclasses
 import os
@@ -9,20 +9,14 @@ from tidegate.workers.spec import LaunchSpec
 OWN_HOME_VARIABLE, FIRST_HOME_VARIABLE = "TIDEGATE_OWN_HOME", "TIDEGATE_FIRST_HOME"
 
 
-def restore() -> None:
-    """The engine's caches and a user's containers are in the real one."""
-    if home := os.environ.get(OWN_HOME_VARIABLE):
-        os.environ["HOME"] = home
-
-
 def localized(spec: LaunchSpec) -> LaunchSpec:
     """The controller has spelled `~` as the first host's home. A path there that is not here lies in this host's."""
-    first, own = os.environ.get(FIRST_HOME_VARIABLE), os.environ.get(OWN_HOME_VARIABLE)
-    if not first or not own:
+    first, here = os.environ.get(FIRST_HOME_VARIABLE), os.environ.get(OWN_HOME_VARIABLE)
+    if not first or not here:
         return spec
 
     def moved(path: str) -> str:
-        return str(own / Path(path).relative_to(first)) if Path(path).is_relative_to(first) else path
+        return str(here / Path(path).relative_to(first)) if Path(path).is_relative_to(first) else path
 
     def found(path: str) -> str:
         return path if os.access(path, os.F_OK) else moved(path)

@@ -12,19 +12,20 @@ from pathlib import Path
 
 import psutil
 
-from tidegate.workers.runtimes import clients, keeper, mounts, reaper, run_line, staging
+from tidegate.workers.runtimes import clients, container_init, mounts, reaper, run_line, staging
+from tidegate.workers.runtimes.guard import describe_end, guarded
 from tidegate.workers.runtimes.interpreter import Interpreter
 from tidegate.workers.runtimes.lifeline import Ending, Lifeline
-from tidegate.workers.runtimes.process import EngineProcess, describe_end, guarded
+from tidegate.workers.runtimes.process import EngineProcess
 from tidegate.workers.runtimes.run_args import RunArgs, read_args
 from tidegate.workers.runtimes.secrecy import Secrets
 from tidegate.workers.runtimes.staging import Scratch
 from tidegate.workers.spec import ContainerSpec, LaunchError
 
-GRACE_S = 3  # for the keeper to end its container, before the runtime is told to
+GRACE_S = 3  # for the init to end its container, before the runtime is told to
 SETUP_TIMEOUT_S = 1800  # where there is no launch to take `boot_timeout_s` from
-_KEEPER = """import sys; sys.path.insert(0, sys.argv[1]); \
-from tidegate.workers.runtimes.keeper import main; main(sys.argv[2])"""
+_INIT = """import sys; sys.path.insert(0, sys.argv[1]); \
+from tidegate.workers.runtimes.container_init import main; main(sys.argv[2])"""
 _NODE_VARIABLE = re.compile(
     r"(NCCL|TORCH_NCCL|GLOO|UCX|NVSHMEM|HF_HUB|HF_XET)_(?!VERSION$)\w+|TP_SOCKET_IFNAME|(VLLM|SGLANG)_HOST_IP"
     r"|HF_TOKEN|HUGGING_FACE_HUB_TOKEN|HF_ENDPOINT|TRANSFORMERS_OFFLINE|DO_NOT_TRACK|(?i:(https?|all|no)_proxy)"
@@ -42,13 +43,14 @@ class ImagePython(Interpreter):
         folder: Path,
         model: str | None = None,
         setup_timeout_s: float = SETUP_TIMEOUT_S,
+        node_env: Mapping[str, str] = os.environ,
     ) -> None:
         """With `model`, its containers have that and the caches, as for a launch."""
         self._image, self._python, self._folder = container.image, python or "python3", folder
         self._args = read_args(container.args, folder)
         if self._args.problems:
             raise LaunchError("; ".join(self._args.problems))
-        self._client, self._node = clients.find_client(container), _this_node(device)
+        self._client, self._node = clients.find_client(container), _this_node(device, node_env)
         self.env, self.image, self._setup = env, self._client.image, container.setup
         self.image_env = self._client.image_env
         if container.setup:
@@ -99,7 +101,7 @@ class ImagePython(Interpreter):
         self, arguments: Sequence[str], env: Mapping[str, str], scratch: Scratch, stays: bool, given: str = ""
     ) -> tuple[list[str], Lifeline, tuple[str, ...]]:
         """Returns the client's command, the lifeline, and the command that removes the container."""
-        staging.stage_modules(scratch.site, (keeper, reaper))
+        staging.stage_modules(scratch.site, (container_init, reaper))
         scratch.share()
         name, path = f"tidegate-{secrets.token_hex(6)}", scratch.run / "lifeline"
         writable = map(mounts.in_place, (scratch.run, *scratch.borrowed))
@@ -107,7 +109,7 @@ class ImagePython(Interpreter):
         command = [
             *(self._client.program, "run", f"--name={name}"),
             *run_line.run_flags(self._client, self._node, self._args, env, shared),
-            *(f"--entrypoint={self._python}", self._image, "-PSc", _KEEPER, str(scratch.site), str(path)),
+            *(f"--entrypoint={self._python}", self._image, "-PSc", _INIT, str(scratch.site), str(path)),
         ]
         order = {
             "setup": self._setup,
@@ -196,27 +198,28 @@ def _describe_setup_failure(ending: Ending) -> str:
     return "\n  ".join([summary, *filter(None, ending.last_lines)])
 
 
-def passed_env(container: ContainerSpec, folder: Path) -> dict[str, str]:
-    """What a container gets of this node's variables, and those that the operator's args name. Never a host's path."""
-    env = {name: own for name, own in os.environ.items() if _NODE_VARIABLE.fullmatch(name) and not own.startswith("/")}
-    return env | _stated_env(read_args(container.args, folder))
+def passed_env(container: ContainerSpec, folder: Path, node_env: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """Return what a container gets of this node's variables, and those that the operator's args name."""
+    usual = {name: value for name, value in node_env.items() if _NODE_VARIABLE.fullmatch(name)}
+    without_paths = {name: value for name, value in usual.items() if not value.startswith("/")}
+    return without_paths | _stated_env(read_args(container.args, folder), node_env)
 
 
-def _stated_env(args: RunArgs) -> dict[str, str]:
+def _stated_env(args: RunArgs, node_env: Mapping[str, str]) -> dict[str, str]:
     try:
         files = [Path(path).read_text("utf-8-sig", "replace") for path in args.values("--env-file")]
     except OSError as error:
         raise LaunchError(f"container.args: --env-file {error.filename}: {error.strerror}") from error
     lines = [line.lstrip() for text in files for line in text.splitlines()]
     stated = (line.partition("=") for line in (*lines, *args.values("--env")) if not line.startswith("#"))
-    return {
-        name: value if equals else os.environ[name] for name, equals, value in stated if equals or name in os.environ
+    return {name: value if equals else node_env[name] for name, equals, value in stated if equals or name in node_env}
+
+
+def _this_node(device: str, node_env: Mapping[str, str]) -> run_line.Node:
+    given = tuple(filter(None, node_env.get(run_line.VISIBLE, "").split(",")))
+    limits = {
+        name.removeprefix("RLIMIT_").lower(): limit for name, limit in vars(resource).items() if "RLIMIT_" in name
     }
-
-
-def _this_node(device: str) -> run_line.Node:
-    given = tuple(filter(None, os.environ.get(run_line.VISIBLE, "").split(",")))
-    limits = {name.removeprefix("RLIMIT_").lower(): own for name, own in vars(resource).items() if "RLIMIT_" in name}
     return run_line.Node(
         gpus=(given or None) if device == "cuda" else (),
         infiniband=Path("/dev/infiniband").is_dir(),

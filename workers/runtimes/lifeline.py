@@ -1,4 +1,4 @@
-"""The worker's end of the socket by which a container's keeper lives."""
+"""The agent's end of the socket by which a container's init lives."""
 
 import contextlib
 import json
@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tidegate.workers.runtimes.keeper import TERMINATE
+from tidegate.workers.runtimes.container_init import TERMINATE
 
 
 class Ending(NamedTuple):
-    """How the keeper's last child ended: the engine, or a command of the setup that failed."""
+    """How the init's last child ended: the engine, or a command of the setup that failed."""
 
     code: int
     setup_command: str | None = None
@@ -22,7 +22,7 @@ class Ending(NamedTuple):
 
 class Lifeline:
     def __init__(self, path: Path, order: Mapping[str, object]) -> None:
-        self.pid = 0  # the keeper's as this process sees it, once it is there
+        self.pid = 0  # the init's as this process sees it, once it is there
         self.ending: Ending | None = None
         self._link: socket.socket | None = None
         self._lock = threading.Lock()
@@ -39,7 +39,7 @@ class Lifeline:
         return self._link is not None
 
     def terminate(self) -> bool:
-        """Returns whether there was a keeper to tell."""
+        """Returns whether there was an init to tell."""
         with self._lock, contextlib.suppress(OSError):
             if self._link is not None:
                 self._link.sendall(TERMINATE)
@@ -49,11 +49,11 @@ class Lifeline:
     def cut(self) -> None:
         with self._lock:
             self._cut = True
-            for own in filter(None, (self._listener, self._link)):
+            for end in filter(None, (self._listener, self._link)):
                 with contextlib.suppress(OSError):
-                    own.shutdown(socket.SHUT_RDWR)
+                    end.shutdown(socket.SHUT_RDWR)
             self._listener.close()
-        self._thread.join(1)  # it reads what the keeper has sent so far
+        self._thread.join(1)  # it reads what the init has sent so far
 
     def _attend(self, order: str) -> None:
         with contextlib.suppress(OSError, ValueError), self._listener.accept()[0] as link, link.makefile("rb") as lines:

@@ -3,13 +3,10 @@
 import collections
 import contextlib
 import fcntl
-import inspect
 import io
 import logging.handlers
 import os
-import signal
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -18,27 +15,14 @@ from pathlib import Path
 import psutil
 
 from tidegate.workers.runtimes import clients, reaper
+from tidegate.workers.runtimes.guard import KILL_TIMEOUT_S, Guarded
 from tidegate.workers.spec import EngineHandle
 
 KEPT_LINES = 10_000
 MAX_LINE_CHARS = 16_384
 LOG_FILE_BYTES = 32 << 20
-KILL_TIMEOUT_S = 30
 SEGMENTS_EVERY_S = 30
-OUTPUT_PIPE_BYTES = 1 << 20  # the engine blocks once this is full, as under a frozen worker
-
-# The worker holds the other end of standard input. When that closes, for whatever reason, a shell that waits inside
-# the engine's session runs the reaper on it. It is forked twice so that it is nobody's child.
-_LIFELINE = """exec 3<&0
-( (trap '' TERM INT QUIT; read -r _ <&3; "$1" -IS -c "$2" $$ "$3" "$4"; kill -s KILL 0) >/dev/null 2>&1 & )
-shift 4
-exec "$@" </dev/null 3<&-"""
-
-
-def guarded(command: Sequence[str], scratch: Path | None, removal: Sequence[str]) -> list[str]:
-    """Wrap a command that gets a new session, so that nothing is left of it once its standard input closes."""
-    reaping = [sys.executable, inspect.getsource(reaper), str(scratch or ""), "\n".join(removal)]
-    return ["/bin/sh", "-c", _LIFELINE, "sh", *reaping, *command]
+OUTPUT_PIPE_BYTES = 1 << 20  # the engine blocks once this is full, as under a frozen agent
 
 
 def open_log(path: Path) -> io.TextIOWrapper:
@@ -66,23 +50,24 @@ class EngineProcess:
         scratch: Path | None = None,
         removal: tuple[str, ...] = (),
     ) -> None:
-        """If the worker dies, the folder `scratch` is removed, and so is a container by the command `removal`."""
+        """If the agent dies, the folder `scratch` is removed, and so is a container by the command `removal`."""
         self._scrub = scrub
         self._file = _PrivateLog(log_path, maxBytes=LOG_FILE_BYTES, backupCount=1)
         self._lines: collections.deque[str] = collections.deque(maxlen=KEPT_LINES)
         self._segments: frozenset[str] = frozenset()
         self._segments_due_at = 0.0
-        self._process = subprocess.Popen(
-            guarded(command, scratch, removal),
+        self._guarded = Guarded(
+            command,
+            scratch,
+            removal,
             env=env,
             cwd=folder if folder.is_dir() else None,
-            stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             encoding="utf-8",
             errors="replace",
-            start_new_session=True,
         )
+        self._process = self._guarded.popen
         assert self._process.stdout is not None
         with contextlib.suppress(OSError):  # the host may allow less
             fcntl.fcntl(self._process.stdout, fcntl.F_SETPIPE_SZ, OUTPUT_PIPE_BYTES)
@@ -92,10 +77,10 @@ class EngineProcess:
 
     def ending(self) -> str | None:
         """How the launcher ended, or None while it runs."""
-        code = self._process.poll()
-        if code is None and time.monotonic() >= self._segments_due_at:
+        ending = self._guarded.ending()
+        if ending is None and time.monotonic() >= self._segments_due_at:
             self._note_segments()
-        return None if code is None else describe_end(code)
+        return ending
 
     def pids(self) -> list[int]:
         """Of processes in the engine's cgroup that outlast its ranks."""
@@ -112,10 +97,7 @@ class EngineProcess:
 
     def kill(self) -> bool:
         """Returns once every process is gone, or false if some outlast the wait, as in a stuck driver."""
-        gone = reaper.reap(self._process.pid, KILL_TIMEOUT_S, self._segments)
-        assert self._process.stdin is not None
-        self._process.stdin.close()
-        self._process.poll()
+        gone = self._guarded.kill(self._segments)
         self._reader.join(2)
         with contextlib.suppress(OSError):  # a full disk
             self._file.close()
@@ -138,12 +120,8 @@ class EngineProcess:
                     self._file.handle(logging.makeLogRecord({"msg": text}))
 
 
-def describe_end(code: int) -> str:
-    return f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
-
-
 def clear_engine(handle: EngineHandle) -> bool:
-    """As `kill`, for an engine that another worker started. Its session's number may be someone else's by now."""
+    """As `kill`, for an engine that another agent started. Its session's number may be someone else's by now."""
     ours = handle.host == _host() and reaper.started_ticks(handle.session) in (None, handle.started_ticks)
     gone = not ours or reaper.reap(handle.session, KILL_TIMEOUT_S)
     return (not handle.removal or clients.remove(handle.removal)) and gone

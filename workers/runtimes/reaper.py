@@ -84,9 +84,9 @@ def _stat(pid: int) -> _Stat | None:
 
 if __name__ == "__main__":
     reap(int(sys.argv[1]), 30)
-    if removal := sys.argv[3].split("\n") if sys.argv[3] else None:
+    if sys.argv[3]:
         time.sleep(1)  # in which a container that is not frozen ends by itself, and in good order
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-            subprocess.run(removal, timeout=60)
+            subprocess.run(sys.argv[3].split("\n"), timeout=float(sys.argv[4]) or None)
     if sys.argv[2]:
         shutil.rmtree(sys.argv[2], ignore_errors=True)

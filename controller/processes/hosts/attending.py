@@ -1,6 +1,6 @@
-"""A host's end of the link to `serve`: start the keeper if need be, and pass on its output until it has ended.
+"""A host's end of the link to `serve`: start the agent if need be, and pass on its output until it has ended.
 
-The keeper does not depend on this process, which ends with the link.
+The agent does not depend on this process, which ends with the link.
 """
 
 import base64
@@ -40,7 +40,7 @@ def main() -> None:
     if lock is not None:
         with (folder / "output").open("ab") as log:
             subprocess.Popen(
-                [*program("hosts.keeper"), str(folder)],
+                [*program("hosts.agent"), str(folder), str(lock)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -61,7 +61,7 @@ def main() -> None:
 
 
 def _claim(folder: Path, orders: Orders) -> int | None:
-    """Returns the lock, unless a keeper runs."""
+    """Returns the lock, unless an agent runs."""
     with contextlib.suppress(FileNotFoundError):
         if is_held(open_folder(folder)):
             return None

@@ -1,4 +1,4 @@
-"""`serve --hosts` once the hosts are ready: start each one's keeper, show their output, and pass a stop on.
+"""`serve --hosts` once the hosts are ready: start each one's agent, show their output, and pass a stop on.
 
 The deployment does not depend on this process. It imports little, since it may run on a host.
 """
@@ -27,7 +27,7 @@ STOP_PATIENCE_S = 45  # for a host that is out of reach
 
 
 class Link:
-    """To one host's keeper, over as many sessions as it takes."""
+    """To one host's agent, over as many sessions as it takes."""
 
     def __init__(self, shell: Shell, orders: Orders, forwards: Sequence[str] = ()) -> None:
         self.shell, self.orders, self._forwards = shell, orders, forwards
@@ -55,7 +55,7 @@ class Link:
             time.sleep(COPY_EVERY_S)
 
     def follow(self, start: bool) -> int | None:
-        """Returns the keeper's status, or None if it has ended unseen. Raises if a stop cannot reach it."""
+        """Returns the agent's status, or None if it has ended unseen. Raises if a stop cannot reach it."""
         lost = False
         while True:
             command = [self.orders.pythons[self.orders.index], "-I", "-m", f"{__package__}.attending"]
@@ -129,7 +129,7 @@ class Following:
         return 1 if status is None or self._failed else status
 
     def _keep(self, link: Link) -> None:
-        """A host that has lost its keeper, as in a reboot, gets a new one."""
+        """A host that has lost its agent, as in a reboot, gets a new one."""
         self._first.attached.wait()
         is_first_start = self._is_new
         while True:

@@ -15,8 +15,8 @@ from tests.support.hub import NAME, add_snapshot
 from tests.support.samples import launch_spec
 from tests.support.serve import eventually
 from tests.unit.workers.test_weight_daemon import BUILD
+from tidegate.workers.agent.worker import Worker
 from tidegate.workers.engines.looking import other_models
-from tidegate.workers.worker import Worker
 
 
 def write(path, text):
@@ -45,7 +45,7 @@ def holding(folder, **changes):
         worker.start(facts.fill_in(spec))
         yield lambda: eventually(lambda: worker.observe(1).daemon.ready) and worker.inspect(spec).reason_to_reload
     finally:
-        assert worker.stop()
+        worker.close()
 
 
 @pytest.mark.parametrize(

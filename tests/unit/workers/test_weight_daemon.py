@@ -8,8 +8,8 @@ import pytest
 from tests.support.containers import Podman
 from tests.support.samples import launch_spec
 from tests.support.serve import eventually
+from tidegate.workers.agent.worker import Worker
 from tidegate.workers.spec import ContainerSpec
-from tidegate.workers.worker import Worker
 
 pytestmark = pytest.mark.engine  # Podman comes with `make test-setup`
 
@@ -80,6 +80,6 @@ def test_it_outlasts_the_engines_container_and_ends_with_the_worker(podman, tmp_
         podman.make_image(image, files | {"/unrelated": b""}, {"PYTHONPATH": "/fork"})
         assert worker.inspect(first).reason_to_reload == "the image has changed"
     finally:
-        assert worker.stop()
+        worker.close()
     said = (tmp_path / "weights-0.log").read_text()
     assert podman.containers() == [] and "--weight-cache-transport=vmm_fd" in said and "--hf-token [secret]" in said

@@ -47,7 +47,7 @@ def floors_after_preflight(resolved, sizes_gib, unified):
         inspect=lambda specs, check_stop: facts,
         describe=str,
     )
-    launcher = Launcher(resolved, "m", {})
+    launcher = Launcher(resolved, "m")
     specs = launcher.preflight(group, "cuda", Precautions(), DaemonFailures(), board().events, lambda: None)
     return [spec.floor_bytes for spec in specs]
 

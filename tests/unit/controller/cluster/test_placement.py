@@ -1,6 +1,6 @@
 import pytest
 
-from tidegate.controller.cluster.placement import Node, bundles, choose_device
+from tidegate.controller.cluster.placement import Node, bundles, choose_device, on_nodes
 from tidegate.controller.errors import Refusal
 from tidegate.workers.spec import Layout
 
@@ -27,3 +27,9 @@ def test_each_worker_gets_its_ranks_gpus_on_the_node_it_was_given():
 def test_what_the_cluster_lacks_is_refused_with_what_it_has(layout, wanted, message):
     with pytest.raises(Refusal, match=message):
         bundles(NODES, layout, "cuda", wanted)
+
+
+def test_bundles_are_tied_to_the_nodes_of_a_running_engine_unless_they_name_one():
+    free = [{"GPU": 2.0}, {"GPU": 2.0, "node:192.0.2.9": 0.001}]
+    assert on_nodes(free, ["192.0.2.1", "192.0.2.2"]) == [{"GPU": 2.0, "node:192.0.2.1": 0.001}, free[1]]
+    assert on_nodes(free, []) == free

@@ -17,15 +17,17 @@ from tidegate.controller.config.source import Source
 from tidegate.controller.errors import Refusal
 from tidegate.controller.replica.handover import Handover, LaunchSettings
 from tidegate.controller.state import checkpoint
-from tidegate.controller.state.checkpoint import PROTOCOL, Booted, Checkpoint, History
+from tidegate.controller.state.checkpoint import PROTOCOL, Booted, Checkpoint, History, Placed
 from tidegate.controller.state.incidents import Incident
 from tidegate.controller.state.run_folder import RunFolder
 from tidegate.controller.tuning.pins import Pins
+from tidegate.workers.agent.actor import WorkerActor
+from tidegate.workers.agent.node import Node
+from tidegate.workers.agent.worker import Worker
 from tidegate.workers.gateway.directions import Directions, GatewayView
 from tidegate.workers.inspection import NodeFacts
 from tidegate.workers.runtimes.secrecy import Secrets
-from tidegate.workers.spec import EngineHandle, LaunchSpec, WorkerView
-from tidegate.workers.worker import Worker
+from tidegate.workers.spec import Address, AgentHandle, EngineHandle, LaunchSpec, WorkerView
 
 
 def test_the_protocol_number_goes_up_when_what_it_covers_changes():
@@ -44,7 +46,8 @@ def test_the_protocol_number_goes_up_when_what_it_covers_changes():
             [*Message.kinds.values(), Checkpoint, Booted, LaunchSpec, WorkerView, NodeFacts, Directions, GatewayView],
         )
     )
-    calls = {name: [*inspect.signature(call).parameters] for name, call in vars(Worker).items() if name[0] != "_"}
+    methods = {**vars(Worker), **vars(Node), **vars(WorkerActor)}
+    calls = {name: [*inspect.signature(call).parameters] for name, call in methods.items() if name[0] != "_"}
     digest = hashlib.sha256(repr(sorted({**shapes, **calls}.items())).encode()).hexdigest()[:12]
     assert (PROTOCOL, digest) == (11, "cf6798d7c984"), "raise PROTOCOL, and put both here"
 
@@ -53,14 +56,17 @@ class Workers:
     """Stands in for a reservation. `silences` is how many times in a row no worker answers."""
 
     def __init__(self, silences=0):
-        self.memos, self.silences = {}, silences
+        self.memos, self.silences, self.placed = {}, silences, Placed()
 
     def remember(self, key, version, memo):
         self.memos[key] = json.loads(json.dumps([version, memo]))
 
     remember_in_first = remember
 
-    def recall(self, key, workers=None):
+    def resume(self, placed):
+        self.placed = placed
+
+    def recall(self, key):
         self.silences -= 1
         return ([], True) if self.silences >= 0 else ([self.memos[key]] if key in self.memos else [], False)
 
@@ -77,14 +83,16 @@ def test_the_next_controller_gets_everything_from_json_even_with_no_disk_and_aft
     (pins := Pins()).update({"chunk_tokens": 512}, ["floor_bytes"])
     first = handover(workers, tmp_path / "gone", sim.board, pins)
     first.engines = (("192.0.2.1", EngineHandle("host", 7, 99)),)
+    placed = workers.placed = Placed([{"GPU": 2.0}], (AgentHandle("a", 5, Address("192.0.2.1", 1)),))
     first.save()
+    workers.placed = Placed()
     first.save_boot(2, booted := dataclasses.replace(sim.booted, report=reports.load(SAMPLES / "boot-report-v2.json")))
 
     second = handover(workers, tmp_path / "gone", posted := board(), restored := Pins())
     assert second.restore(lambda: waits.append(1)) and len(waits) == 3
     assert (posted.snapshot.history, posted.events.all()) == (history, sim.board.events.all())
     assert (second.engines, restored.values) == (first.engines, {"chunk_tokens": 512, "floor_bytes": None})
-    assert (second.restore_boot(2), second.restore_boot(3)) == (booted, None)
+    assert (second.restore_boot(2), second.restore_boot(3)) == (booted, None) and workers.placed == placed
 
 
 @pytest.mark.parametrize(

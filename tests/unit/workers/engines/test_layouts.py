@@ -6,8 +6,8 @@ import pytest
 
 from tests.support.samples import launch_spec
 from tidegate.controller.config.loading import parse_config
+from tidegate.workers.agent.worker import Worker
 from tidegate.workers.engines import ENGINES
-from tidegate.workers.worker import Worker
 
 
 def config(engine, args="", **parallel):

@@ -32,7 +32,7 @@ class Line:
 
     def _directions(self, gate, generation):
         upstream = Upstream(generation, Address("127.0.0.1", 1), "/health", "m")
-        return Directions("chat", gate, None, self._bounds, upstream, self.deaths[-5:])
+        return Directions(gate, None, self._bounds, upstream, self.deaths[-5:])
 
     def send(self, content, **fields):
         ticket = Ticket(digest=str(content).encode, **fields)

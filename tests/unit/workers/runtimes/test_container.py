@@ -96,8 +96,8 @@ def test_no_container_outlives_a_worker_that_is_killed(victims, args, podman, tm
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, text=True, cwd=Path(containers.__file__).parents[2]
     ) as worker:
-        client, keeper, segment = worker.stdout.readline().split()
-        pids = tree(int(keeper))
+        client, init, segment = worker.stdout.readline().split()
+        pids = tree(int(init))
         assert len(pids) >= 3 and Path("/dev/shm", segment).exists() == ("--ipc=host" in args)
         if "frozen" in victims:
             podman("pause", *podman.containers())

@@ -16,13 +16,13 @@ from tests.support.serve import eventually, run_tidegate
 from tests.unit.conftest import LLAMA
 from tests.unit.workers.runtimes.test_container import podman, store, tree  # noqa: F401 (fixtures)
 from tests.unit.workers.runtimes.test_process import gone
+from tidegate.workers.agent.worker import Worker
 from tidegate.workers.gateway.directions import EngineKeys
 from tidegate.workers.inspection import inspect_node
 from tidegate.workers.launch import Launch, engine_env
 from tidegate.workers.runtimes.container import ImagePython
 from tidegate.workers.runtimes.staging import Scratch
 from tidegate.workers.spec import ContainerSpec
-from tidegate.workers.worker import Worker
 
 pytestmark = pytest.mark.engine  # Podman comes with `make test-setup`
 
@@ -57,9 +57,9 @@ def test_the_gateway_is_told_of_a_key_that_only_the_image_has(podman, tmp_path):
     spec, worker = dataclasses.replace(spec_with(tmp_path, image=image), engine="vllm", needs_key=True), Worker()
     try:
         worker.start(spec)
-        assert worker._gateway.engine_keys == EngineKeys(("baked=in",), gateway_key="baked=in")
+        assert worker.gateway.engine_keys == EngineKeys(("baked=in",), gateway_key="baked=in")
     finally:
-        assert worker.stop()
+        worker.close()
 
 
 def test_a_command_that_fails_is_named_with_its_status_and_last_lines(podman, tmp_path):  # noqa: F811

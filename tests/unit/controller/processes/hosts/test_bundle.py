@@ -14,7 +14,7 @@ def test_it_holds_tidegate_and_what_that_needs_and_nothing_else():
     with bundle._files_for(Platform.own()) as files:
         tops = {name.partition("/")[0] for name in files}
     assert {"tidegate", "ray", "pydantic_core", "msgpack"} <= tops and not {"pytest", "mypy", "pip", ".."} & tops
-    assert "tidegate/controller/processes/hosts/keeper.py" in files and "ray/core/src/ray/raylet/raylet" in files
+    assert "tidegate/controller/processes/hosts/agent.py" in files and "ray/core/src/ray/raylet/raylet" in files
 
 
 def test_another_processor_with_no_package_index_is_a_clear_error(monkeypatch):

@@ -1,18 +1,17 @@
-"""One node's share of an engine. A plain class: the controller wraps it in a Ray actor with several threads."""
+"""One node's share of an engine. It lives in the node's agent, where each call has a thread of its own."""
 
 import dataclasses
 import socket
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from tidegate.adapters.domain.steps import Measurement
 from tidegate.adapters.protocol.messages import Knobs, Message
 from tidegate.workers import inspection
+from tidegate.workers.agent.gateway import Gateway
 from tidegate.workers.engines import ENGINES, environments
 from tidegate.workers.gateway.directions import Directions, EngineKeys, GatewayView
-from tidegate.workers.gateway.link import GatewayLink
 from tidegate.workers.launch import Launch, engine_env
 from tidegate.workers.node import home, memory, network
 from tidegate.workers.runtimes.process import clear_engine
@@ -24,24 +23,11 @@ class Worker:
     """A call that names another generation than the running one is refused."""
 
     def __init__(self) -> None:
-        home.restore()
+        self.gateway = Gateway()  # only the first worker's is ever started
         self._launch: Launch | None = None
         self._daemon: WeightDaemon | None = None
         self._changing = threading.Lock()
         self._listener: socket.socket | None = None
-        self._memos: dict[str, tuple[float, Any]] = {}
-        self._remembering = threading.Lock()
-        self._gateway = GatewayLink()
-
-    # Controllers of any release call these two, `drain`, `stop` and `close_gateway`, so they must not change.
-    def remember(self, key: str, version: float, memo: Any) -> None:
-        """Keep something for the next controller. An older version that comes late is dropped."""
-        with self._remembering:
-            if key not in self._memos or version >= self._memos[key][0]:
-                self._memos[key] = (version, memo)
-
-    def recall(self, key: str) -> tuple[float, Any] | None:
-        return self._memos.get(key)
 
     def free_port(self) -> int:
         return network.free_port()
@@ -49,10 +35,10 @@ class Worker:
     def inspect(self, spec: LaunchSpec) -> inspection.NodeFacts:
         """Also while an engine runs."""
         spec, launch = home.localized(spec), self._launch
-        if self._gateway.engine_keys is None:  # the gateway starts before the first launch
-            self._gateway.engine_keys = _engine_keys(spec, engine_env(spec), {})
-        own = (self._gateway.listen, launch.spec.listen if launch and not launch.has_ended else None)
-        facts = inspection.inspect_node(spec, engine_env(spec), [address.port for address in own if address])
+        if self.gateway.engine_keys is None:  # the gateway starts before the first launch
+            self.gateway.engine_keys = _engine_keys(spec, engine_env(spec), {})
+        addresses = (self.gateway.listen, launch.spec.listen if launch and not launch.has_ended else None)
+        facts = inspection.inspect_node(spec, engine_env(spec), [address.port for address in addresses if address])
         if (daemon := self._daemon) is None:
             return facts
         reason = daemon.reason_to_reload(facts.fill_in(spec))
@@ -62,10 +48,7 @@ class Worker:
 
     def direct_gateway(self, directions: Directions) -> GatewayView:
         """Only for the first worker. It starts the gateway if there is none."""
-        return self._gateway.direct(directions)
-
-    def close_gateway(self, name: str) -> None:
-        self._gateway.close(name)
+        return self.gateway.direct(directions)
 
     def listen(self, address: Address) -> Address:
         """Take connections from the other nodes until the engine starts. Port 0 is any."""
@@ -94,8 +77,8 @@ class Worker:
                 python = environments.for_launch(ENGINES[spec.engine], spec, engine_env(spec))
                 self._daemon = WeightDaemon(spec, python)
             self._launch = Launch(spec, self._daemon.place if self._daemon else None)
-            self._gateway.engine_keys = _engine_keys(spec, self._launch.env, self._launch.image_env)
-            return [own.process.handle for own in (self._launch, self._daemon) if own]
+            self.gateway.engine_keys = _engine_keys(spec, self._launch.env, self._launch.image_env)
+            return [child.process.handle for child in (self._launch, self._daemon) if child]
 
     def daemon_handle(self) -> EngineHandle | None:
         daemon = self._daemon
@@ -115,7 +98,7 @@ class Worker:
         self._current(generation).rank_server.answer(message)
 
     def deliver(self, generation: int, knobs: Knobs, timeout_s: float) -> None:
-        """Only for the worker that has a replica's scheduler: the engine carries the knobs to all its ranks."""
+        """Only for a worker that has a scheduler: the engine carries the knobs to all its ranks."""
         launch = self._current(generation)
         with launch.lease.delivering(knobs):
             launch.deliver(knobs, timeout_s)
@@ -143,24 +126,34 @@ class Worker:
 
     def drain(self, for_good: bool = True) -> bool:
         """Admit no request, and have the engine finish those it has and leave. Call it again until it returns true."""
-        if not self._gateway.drain(for_good):
+        if not self.gateway.drain(for_good):
             time.sleep(0.1)
             return False
         return self._launch is None or self._launch.drain()
 
-    def stop(self) -> bool:
-        """Returns whether every process is gone."""
-        engine_gone = self.end_engine()
+    def is_in_use(self) -> bool:
+        """Return whether it runs a part of a sound engine. A later node's is of no use once the first has ended."""
+        if (launch := self._launch) is None or launch.has_ended or launch.view().troubles:
+            return False
+        spec = launch.spec
+        rendezvous = Address(spec.node_addresses[0], spec.rendezvous_port)
+        return spec.node_rank == 0 or not inspection.unreachable([rendezvous])
+
+    def close(self) -> None:
+        """End the engine, the weight daemon and the gateway."""
+        self.end_engine()
         with self._changing:
-            return self._end_daemon() and engine_gone
+            self._stop_listening()
+            self._end_daemon()
+        self.gateway.end()
 
     def end_engine(self) -> bool:
-        """As `stop`, but the weight daemon stays."""
+        """Return whether every process is gone. The weight daemon stays."""
         with self._changing:
             return self._launch is None or self._launch.end()
 
     def clear(self, engines: Sequence[EngineHandle]) -> bool:
-        """As `end_engine`, also for what a lost worker left on this node. Then waits for their memory."""
+        """As `end_engine`, also for what a lost agent left on this node. Then waits for their memory."""
         if not all([self.end_engine(), *map(clear_engine, engines)]):
             return False
         memory.await_memory()

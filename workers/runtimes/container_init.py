@@ -1,7 +1,7 @@
 """The first process of a container. It runs in the image's interpreter, with the standard library alone.
 
-It takes its order from the worker over a socket, the lifeline, and ends the container when that closes. So the
-container needs neither the runtime's client nor its daemon to die with the worker.
+It takes its order from the agent over a socket, the lifeline, and ends the container when that closes. So the
+container needs neither the runtime's client nor its daemon to die with the agent.
 """
 
 import collections
@@ -94,7 +94,7 @@ def main(lifeline_path: str) -> None:
         ending = _carry_out(order, children)
         with contextlib.suppress(OSError):
             lifeline.sendall(json.dumps(ending).encode() + b"\n")
-        if order["stays"]:  # the cgroup goes with the container, and the worker has yet to read its count of kills
+        if order["stays"]:  # the cgroup goes with the container, and the agent has yet to read its count of kills
             obeying.join()
         else:
             children.reap()
@@ -124,8 +124,8 @@ def _environment(image: Mapping[str, str], order: Mapping[str, Any]) -> dict[str
         "sglang": env.get("SGLANG_CACHE_DIR") or f"{home}/.cache/sglang",
     }
     for name, (usual, ours, access, part) in order["caches"].items():
-        own = [env[name]] if env.get(name) else [place.format(**places) for place in usual.split()]
-        stays = name in order["env"] or any(_in_use(Path(path, part), order) for path in own)
+        paths = [env[name]] if env.get(name) else [place.format(**places) for place in usual.split()]
+        stays = name in order["env"] or any(_in_use(Path(path, part), order) for path in paths)
         if not stays and os.access(ours, access):
             env[name] = ours
     env["PATH"] = os.pathsep.join(filter(None, [str(Path(sys.executable).parent), env.get("PATH")]))

@@ -1,0 +1,97 @@
+"""`tidegate serve` itself, which is an agent. On a cluster its only child is the controller, and else it keeps all."""
+
+import contextlib
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from tidegate.controller.config.source import Source
+from tidegate.controller.processes.controller_child import ControllerChild
+from tidegate.controller.processes.family import is_embedded, program
+from tidegate.controller.processes.ray_child import RayChild, RayNode, ray_env
+from tidegate.controller.state.run_folder import RunFolder
+from tidegate.workers.agent import detached
+from tidegate.workers.agent.children import StopSignals, keep, say
+from tidegate.workers.agent.node import Node
+from tidegate.workers.node import network
+from tidegate.workers.runtimes.guard import Guarded
+from tidegate.workers.spec import Address
+
+
+def main(own_command: str) -> int:
+    signals = StopSignals()
+    source = Source.take_from_env()  # an engine inherits this process's variables
+    env = os.environ | source.as_env()
+    with _private_folder("tidegate-serve-") as folder:
+        if is_embedded():
+            return _keep_all(RunFolder(folder), own_command, env, signals)
+        return _keep_controller(ControllerChild(RunFolder(folder), own_command, env, signals.count), signals)
+
+
+def _keep_all(run: RunFolder, own_command: str, env: Mapping[str, str], signals: StopSignals) -> int:
+    """Ray starts once the controller has found the config sound."""
+    head, token_file = Address("127.0.0.1", network.free_port()), run.path / "ray-token"
+    token_file.write_text(secrets.token_hex())
+    settings = ray_env(token_file, spans_hosts=False)
+    controller = ControllerChild(run, own_command, {**env, **settings}, signals.count)
+    node = Node(is_hurried=lambda: signals.count() > 1)
+
+    def wanted_ray() -> RayNode | None:
+        if "workers" not in controller.facts:
+            return None
+        node.listen(detached.key_of(controller.facts["deployment"], str(head)))
+        return RayNode(head.host, head, cpus=controller.facts["workers"])
+
+    def exit_status() -> int | None:
+        if ray.failure:
+            say(f"error: the embedded Ray did not start: {ray.failure}")
+            return 1
+        return controller.final.status if controller.final else None
+
+    with _private_folder("tidegate-ray-", "/tmp") as ray_folder:
+        ray = RayChild(run.path, ray_folder / "ray", settings, wanted_ray)
+        controller.depend_on(ray, str(head))
+        return keep([ray, node, controller], exit_status)
+
+
+def _keep_controller(controller: ControllerChild, signals: StopSignals) -> int:
+    """If this process is killed, the engine stays for the next `serve`, unless a stop had begun."""
+    guard: Guarded | None = None
+
+    def finishing() -> list[str]:
+        return [*program("finishing"), controller.facts["name"]]
+
+    def exit_status() -> int | None:
+        nonlocal guard
+        if guard is None and signals.count() and "name" in controller.facts:
+            # `ray job stop` kills this process 3 s after its signal, and a drain takes longer.
+            guard = Guarded(["true"], cleanup=finishing(), cleanup_timeout_s=0)
+        return controller.final.status if controller.final else None
+
+    status = keep([controller], exit_status)
+    if controller.final and controller.final.is_unfinished and "name" in controller.facts:
+        status = subprocess.run(finishing()).returncode or status
+    if guard is not None:
+        guard.kill()
+    return status
+
+
+@contextlib.contextmanager
+def _private_folder(prefix: str, within: str | None = None) -> Iterator[Path]:
+    """Yield a folder that is removed however this process ends."""
+    folder = Path(tempfile.mkdtemp(prefix=prefix, dir=within))
+    guard = Guarded(["true"], scratch=folder)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        guard.kill()
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1]))

@@ -1,0 +1,60 @@
+"""A worker's Ray actor. It passes calls on to the node's agent, and has no state, so it can be lost and replaced."""
+
+import dataclasses
+import os
+import time
+from typing import Any
+
+import psutil
+
+from tidegate.workers.agent import calls, detached
+from tidegate.workers.node.memory import ray_kills_at_bytes
+from tidegate.workers.spec import AgentHandle, LaunchError, LaunchSpec
+
+FROZEN_S = 30
+START_TIMEOUT_S = 60
+
+
+class WorkerActor:
+    """A plain class, which the controller wraps in a Ray actor with several threads."""
+
+    def __init__(self, key: str, index: int) -> None:
+        self._key, self._index = key, index
+
+    def ping(self) -> bool:
+        return True
+
+    def call(self, method: str, *arguments: object) -> Any:
+        """Call a method of this actor's `Worker`."""
+        filled = [_with_rays_part(argument) if isinstance(argument, LaunchSpec) else argument for argument in arguments]
+        return calls.call(self._key, self._index, method, *filled)
+
+    def call_node(self, method: str, *arguments: object) -> Any:
+        """Call a method of the agent's `Node`."""
+        return calls.call(self._key, None, method, *arguments)
+
+    def ensure_agent(self, host: str) -> AgentHandle:
+        """Start an agent if the node has none, or a frozen one. Call it only while no engine is to serve."""
+        deadline, has_started = time.monotonic() + FROZEN_S + START_TIMEOUT_S, False
+        while time.monotonic() < deadline:
+            try:
+                handle: AgentHandle = calls.call(self._key, None, "identify", host, timeout_s=FROZEN_S)
+                return handle
+            except TimeoutError:
+                for frozen in detached.running(lambda key: key == self._key):
+                    frozen.kill()
+            except calls.AgentGone:
+                if not has_started:
+                    detached.start(self._key)
+                has_started = True
+            time.sleep(0.02)
+        raise LaunchError("the node's agent does not answer")
+
+
+def _with_rays_part(spec: LaunchSpec) -> LaunchSpec:
+    """Add what only a process of Ray's can know."""
+    return dataclasses.replace(
+        spec,
+        visible_devices={name: value for name, value in os.environ.items() if name.endswith("_VISIBLE_DEVICES")},
+        ray_kills_at_bytes=ray_kills_at_bytes(psutil.virtual_memory().total),
+    )
