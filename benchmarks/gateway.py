@@ -77,7 +77,7 @@ def resident_mib(process: psutil.Process) -> int:
 
 
 def under_strain(served: Served, gateway: psutil.Process) -> dict[str, int]:
-    sizes_mib = {"after_the_streams": resident_mib(gateway), "keeper": resident_mib(gateway.parent())}
+    sizes_mib = {"after_the_streams": resident_mib(gateway)}
     with send(served, {"prompt": [3], "max_tokens": 2000, "ignore_eos": True, "logprobs": 200}):
         time.sleep(20)
         sizes_mib["with_a_client_that_does_not_read"] = resident_mib(gateway)

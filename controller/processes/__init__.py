@@ -1,1 +1,1 @@
-"""The processes behind `tidegate serve`. `parent`, `controller`, `private_ray` and `sweeper` run as programs."""
+"""The processes behind `tidegate serve`. `agent`, `controller` and `finishing` run as programs."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tidegate.workers.runtimes.run_args import Mount, RunArgs
 
 _HUB, _TOKEN, _KERNELS = (PurePosixPath("/tidegate", name) for name in ("hub", "token", "kernels"))
-# The variable that moves each cache, and where it may be otherwise. The keeper fills in the container's own folders.
+# The variable that moves each cache, and where it may be otherwise. The container's init fills in its own folders.
 _KERNEL_CACHES = {
     "VLLM_CACHE_ROOT": "{cache}/vllm",
     "SGLANG_CACHE_DIR": "{sglang}",
@@ -27,7 +27,7 @@ _KERNEL_CACHES = {
 
 
 class Cache(NamedTuple):
-    """The keeper points a variable at `ours`, unless one of the usual places has files or is in a mount."""
+    """The init points a variable at `ours`, unless one of the usual places has files or is in a mount."""
 
     usual: str
     ours: str
