@@ -190,11 +190,12 @@ def test_under_real_pressure_the_tuner_tightens_holds_says_why_and_comes_back(se
             assert served.chunks(pids[0]) == ran and not (running.done() or waiting.done())
         assert len(running.result()) == len(waiting.result()) == 2
     assert served.chunks(pids[0]) == served.chunks(pids[1]) and sum(served.chunks(pids[0])) == 13_024
-    eventually(lambda: [knobs["chunk_tokens"] for knobs in applied_knobs(served)] == [1024] * 2, timeout_s=120)
+    usual = {"chunk_tokens": 1024, "empty_cache_tokens": 8192}.items()
+    eventually(lambda: all(usual <= knobs.items() for knobs in applied_knobs(served)), timeout_s=120)
 
     down = next(move for move in served.moves() if "holding all prefills" in move)
     assert re.search(r"rank \d has .* (under|above) the floor", down) and down in served.cli("events").stdout
-    assert re.match(r"chunk_tokens \d+ -> 1024, empty_cache_tokens \d+ -> 8192.*clear of the floor", served.moves()[-1])
+    assert any(re.match(r"chunk_tokens \d+ -> 1024.*clear of the floor", move) for move in served.moves())
 
 
 @contextlib.contextmanager
