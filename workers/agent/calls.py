@@ -10,7 +10,7 @@ import struct
 from pathlib import Path
 from typing import Any
 
-_CREDENTIALS = struct.Struct("iII")
+_CREDENTIALS = "iII"  # as a text, since Ray cannot send a `Struct`
 
 
 class AgentGone(Exception):
@@ -24,7 +24,8 @@ def socket_name(key: str) -> str:
 
 def is_ours(link: socket.socket) -> bool:
     """Any user can connect to such a socket, or take its name. Nothing is read from another user's."""
-    _, uid, _ = _CREDENTIALS.unpack(link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+    credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize(_CREDENTIALS))
+    _, uid, _ = struct.unpack(_CREDENTIALS, credentials)
     return bool(uid == os.getuid())
 
 

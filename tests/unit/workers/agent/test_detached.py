@@ -1,6 +1,7 @@
 """A real agent, started and called as an actor does it, with a stand-in for an engine."""
 
 import dataclasses
+import subprocess
 import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -79,6 +80,18 @@ def test_a_worker_that_has_moved_away_is_ended_with_its_gateway(key, spec):
     network.try_bind(listen)
     with pytest.raises(LaunchError, match="does not have worker 0"):
         WorkerActor(key, 0).call("free_port")
+
+
+def test_ray_can_send_a_call_to_a_node_that_has_no_tidegate(key):
+    import ray.cloudpickle
+
+    from tidegate.controller.cluster import agents
+
+    agent = WorkerActor(key, 0).ensure_agent(HOST)
+    sent = ray.cloudpickle.dumps((agents.calls.call_if_there, key, "dismiss"))
+    script = "import pickle, sys; sys.modules['tidegate'] = None; f, *a = pickle.load(sys.stdin.buffer); print(f(*a))"
+    assert subprocess.run([sys.executable, "-c", script], input=sent, capture_output=True).stdout == b"True\n"
+    eventually(lambda: not is_alive(agent.pid))
 
 
 def test_an_engine_gets_the_gpus_of_its_own_actor(key, spec, monkeypatch):
