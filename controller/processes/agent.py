@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -21,6 +22,9 @@ from tidegate.workers.agent.node import Node
 from tidegate.workers.node import network
 from tidegate.workers.runtimes.guard import Guarded
 from tidegate.workers.spec import Address
+
+JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
+STOP_SIGNAL_S = 3  # `ray job stop` may end the shell that has started this process just before it signals this one
 
 
 def main(own_command: str) -> int:
@@ -62,6 +66,14 @@ def _keep_all(run: RunFolder, own_command: str, env: Mapping[str, str], signals:
 def _keep_controller(controller: ControllerChild, signals: StopSignals) -> int:
     """If this process is killed, the engine stays for the next `serve`, unless a stop had begun."""
     guard: Guarded | None = None
+    parent, parent_seen_at = os.getppid(), time.monotonic()
+
+    def has_lost_job() -> bool:
+        """A job's folder and its `ray job stop` go with its Ray, so the deployment needs a new job."""
+        nonlocal parent_seen_at
+        if os.getppid() == parent or JOB_VARIABLE not in os.environ or signals.count():
+            parent_seen_at = time.monotonic()
+        return time.monotonic() - parent_seen_at > STOP_SIGNAL_S
 
     def finishing() -> list[str]:
         return [*program("finishing"), controller.facts["name"]]
@@ -71,6 +83,9 @@ def _keep_controller(controller: ControllerChild, signals: StopSignals) -> int:
         if guard is None and signals.count() and "name" in controller.facts:
             # `ray job stop` kills this process 3 s after its signal, and a drain takes longer.
             guard = Guarded(["true"], cleanup=finishing(), cleanup_timeout_s=0)
+        if has_lost_job():
+            say("error: the Ray job has ended. The engine runs on; submit the job again to adopt it.")
+            return 1
         return controller.final.status if controller.final else None
 
     status = keep([controller], exit_status)
