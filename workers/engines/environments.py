@@ -46,7 +46,7 @@ def find_interpreter(
     folder: Path,
     container: ContainerSpec | None,
 ) -> Interpreter:
-    """One that has the engine, on this machine or in the image."""
+    """Return an interpreter that has the engine, on this machine or in the image."""
     if container is None:
         return HostPython(find_python(engine, device, configured, env), env, folder)
     python = ImagePython(container, configured, device, env, folder)
@@ -58,18 +58,19 @@ def find_interpreter(
 
 
 def find_python(engine: Engine, device: str, configured: str | None, env: Mapping[str, str]) -> Path:
-    """The configured interpreter; else Tidegate's own, if it has the engine; else the one from `install-engine`."""
+    """Take the configured interpreter; else Tidegate's own, if it has the engine; else that of `install-engine`."""
     if configured is not None:
-        if (found := shutil.which(configured, path=env.get("PATH"))) is None:
+        if (executable := shutil.which(configured, path=env.get("PATH"))) is None:
             raise LaunchError(f"python: {configured} is not an executable file")
-        if not _has_engine(found, engine, env):
+        if not _has_engine(executable, engine, env):
             raise LaunchError(f"python: {configured} has no {engine.name} installed")
-        return Path(found)
+        return Path(executable)
     if _has_engine(sys.executable, engine, env):
         return Path(sys.executable)
     # A config may move the engine's caches, and `install-engine` has not seen that.
     for variables in (env, {**env, "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", "")}):
-        if ((folder := _managed_folder(engine, device, variables)) / _COMPLETE).exists():
+        folder = _managed_folder(engine, device, variables)
+        if (folder / _COMPLETE).exists():
             return folder / "bin/python"
     raise LaunchError(
         f"{engine.name} is not installed for {device}: run `tidegate install-engine {engine.name} --device {device}`, "
@@ -79,7 +80,8 @@ def find_python(engine: Engine, device: str, configured: str | None, env: Mappin
 
 def install(engine: Engine, device: str, announce: Callable[[str], None]) -> Path:
     """Returns the environment's interpreter. A finished environment is kept; an interrupted one is taken up again."""
-    folder, steps = _managed_folder(engine, device, os.environ), engine.install_steps(device)
+    folder = _managed_folder(engine, device, os.environ)
+    steps = engine.install_steps(device)
     python = folder / "bin/python"
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / ".lock").open("w") as lock:
@@ -118,7 +120,7 @@ def _run(command: list[str]) -> None:
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=env, errors="replace") as run:
         for line in run.stdout or ():
             sys.stderr.write(line)
-            unresolved += ["".join(found) for found in _UNRESOLVED.findall(line)]
+            unresolved += ["".join(groups) for groups in _UNRESOLVED.findall(line)]
     if run.returncode and unresolved:
         raise LaunchError(
             f"pip cannot resolve {unresolved[-1]} for this machine from your package index, so the engine is not "

@@ -26,11 +26,11 @@ def config(engine, args="", **parallel):
         (config("sglang", "--enable-dp-attention", tp=2), 2, [0], set()),
     ],
 )
-def test_pp_and_dp_mean_what_the_engines_flags_mean(own, ranks, leading_nodes, flags):
-    assert (own.layout.world_size, own.layout.leading_nodes) == (ranks, leading_nodes)
-    spec = launch_spec(engine=own.engine, layout=own.layout, engine_args=tuple(own.engine_args))
+def test_pp_and_dp_mean_what_the_engines_flags_mean(configured, ranks, leading_nodes, flags):
+    assert (configured.layout.world_size, configured.layout.leading_nodes) == (ranks, leading_nodes)
+    spec = launch_spec(engine=configured.engine, layout=configured.layout, engine_args=tuple(configured.engine_args))
     named = ("--pp-", "--dp-", "--pipeline-", "--data-")
-    assert {word for word in ENGINES[own.engine].arguments(spec) if word.startswith(named)} == flags
+    assert {word for word in ENGINES[configured.engine].arguments(spec) if word.startswith(named)} == flags
 
 
 @pytest.mark.parametrize(
@@ -45,11 +45,11 @@ def test_pp_and_dp_mean_what_the_engines_flags_mean(own, ranks, leading_nodes, f
         (config("sglang", tp=2), "[2026-01-01 00:00:00] waits for TP1", None),
     ],
 )
-def test_a_log_line_is_its_ranks(own, line, rank):
-    assert ENGINES[own.engine].rank_of(line, own.layout) == rank
+def test_a_log_line_is_its_ranks(configured, line, rank):
+    assert ENGINES[configured.engine].rank_of(line, configured.layout) == rank
 
 
-def test_a_replica_on_a_node_with_no_endpoint_is_asked_for_its_pulse_too():
+def test_a_data_parallel_group_on_a_node_with_no_endpoint_is_asked_for_its_pulse_too():
     def delivered(node_rank):
         worker, got = Worker.__new__(Worker), []
         spec, deliver = launch_spec(node_rank=node_rank), lambda *args: got.append(args)

@@ -29,18 +29,18 @@ def test_another_processor_with_no_package_index_is_a_clear_error(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("members", "said"),
+    ("members", "message"),
     [(["a.py"], unpacking.LAST_MEMBER), (["a.py", unpacking.LAST_MEMBER], "do not run there: ModuleNotFoundError")],
     ids=["cut short", "broken"],
 )
-def test_a_bad_archive_leaves_nothing_in_the_cache(tmp_path, members, said):
+def test_a_bad_archive_leaves_nothing_in_the_cache(tmp_path, members, message):
     with tarfile.open(fileobj=(content := io.BytesIO()), mode="w") as archive:
         for name in members:
             archive.addfile(tarfile.TarInfo(name))
     session = Shell("here", direct=True).run_modules(["/no/python", sys.executable], orders, unpacking)
     session.send(str(tmp_path / "hosts/abc"))
     session.input.write(content.getvalue())
-    assert said in session.close() and list((tmp_path / "hosts").iterdir()) == []
+    assert message in session.close() and list((tmp_path / "hosts").iterdir()) == []
 
 
 def test_a_host_with_no_fit_python_says_so():
