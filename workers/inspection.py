@@ -39,12 +39,12 @@ class NodeFacts:
     ray_kills_at_bytes: int | None
     weights_bytes: int | None = None  # of the whole model once it is loaded, where its files tell
     has_weight_daemon: bool = False  # whether the build has
-    holds_weights: bool = False  # whether one runs here, with the weights of this launch
+    has_weights: bool = False  # whether one runs here, with the weights of this launch
     reason_to_reload: str = ""  # if one runs here without them
     notes: tuple[str, ...] = ()
     image: Image | None = None
     origin: Origin | None = None
-    compilers: compile_jobs.Room | None = None
+    compilers: compile_jobs.Resources | None = None
     cma_bytes: int = 0  # of the host's memory, which an integrated GPU cannot use
 
     def fill_in(self, spec: LaunchSpec) -> LaunchSpec:
@@ -56,8 +56,10 @@ class NodeFacts:
 def inspect_node(
     spec: LaunchSpec, env: Mapping[str, str], own_ports: Collection[int] = (), root: Path = Path("/")
 ) -> NodeFacts:
-    """`own_ports` are those that this deployment holds, and will give up if it must. `root` has /proc and /sys."""
-    problems, answer, image = [], Answer(), None
+    """`own_ports` are those that this deployment has, and will give up if it must. `root` has /proc and /sys."""
+    problems = []
+    answer = Answer()
+    image = None
     try:
         python = environments.for_launch(ENGINES[spec.engine], spec, env)
         image, answer = python.image, looking.ask(python, spec)
@@ -84,7 +86,7 @@ def inspect_node(
         fabric = nccl.judge(answer.settings or env, interfaces.rdma_ports(root / "sys/class"))
     meminfo = kib_table(root / "proc/meminfo")
     cma_bytes = meminfo.get("CmaFree", 0) if unified else 0
-    room_bytes = _room_to_compile(spec, answer, meminfo["MemAvailable"] - cma_bytes, unified)
+    for_compilers_bytes = _available_to_compilers(spec, answer, meminfo["MemAvailable"] - cma_bytes, unified)
     return NodeFacts(
         problems=(*problems, *fabric.problems, *_local_problems(spec, own_ports)),
         engine_version=answer.version,
@@ -98,13 +100,13 @@ def inspect_node(
         notes=fabric.notes,
         image=image,
         origin=_origin(answer, image, env) if answer.has_engine else None,
-        compilers=compile_jobs.Room(room_bytes, len(os.sched_getaffinity(0)), answer.settings),
+        compilers=compile_jobs.Resources(for_compilers_bytes, len(os.sched_getaffinity(0)), answer.settings),
         cma_bytes=cma_bytes,
     )
 
 
 def unreachable(addresses: Sequence[Address]) -> dict[str, str]:
-    """Why, by host."""
+    """Try to connect to each address, and return why that failed, by host."""
 
     def fault(address: Address) -> str | None:
         try:
@@ -139,7 +141,7 @@ def _origin(answer: Answer, image: Image | None, env: Mapping[str, str]) -> Orig
     return Origin(parts, tuple(answer.doubts), answer.hub_written_ns)
 
 
-def _room_to_compile(spec: LaunchSpec, answer: Answer, available_bytes: int, unified: bool) -> int:
+def _available_to_compilers(spec: LaunchSpec, answer: Answer, available_bytes: int, unified: bool) -> int:
     """Kernels are compiled after the weights have loaded. Weights of unknown size may take all of a unified memory."""
     if unified or spec.device == "cpu":
         if not answer.files_bytes:
@@ -150,7 +152,9 @@ def _room_to_compile(spec: LaunchSpec, answer: Answer, available_bytes: int, uni
 
 
 def _loaded_bytes(spec: LaunchSpec, survey: weights.Weights) -> int | None:
-    """Both engines load float32 as half of that on a GPU."""
+    """Return the size of the loaded weights, if it is known. On a GPU, both engines load float32 as half of that."""
     if any(flag.startswith(_RESIZING_FLAGS) for flag in flags_in(spec.engine_args)):
         return None
-    return survey.loaded_bytes >> (spec.device != "cpu" and survey.float32) or None
+    is_halved = spec.device != "cpu" and survey.float32
+    loaded_bytes = survey.loaded_bytes // 2 if is_halved else survey.loaded_bytes
+    return loaded_bytes or None

@@ -83,7 +83,7 @@ class Launch:
         )
 
     def answers(self, timeout_s: float) -> bool:
-        """With anything: a paused engine says that it is not ready."""
+        """Tell whether the engine answers with anything at all, since a paused one says that it is not ready."""
         return network.answers(self._ready_url, timeout_s, errors_too=True)
 
     @property
@@ -108,7 +108,7 @@ class Launch:
         return self.process.ending() is not None
 
     def end(self) -> bool:
-        """Returns whether every process is gone."""
+        """End the engine, and return whether every process is gone."""
         if not self._gone:
             self.lease.cancel()
             self._gone = self.process.kill()

@@ -26,7 +26,7 @@ class Address:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     def reachable(self, host: str = "127.0.0.1") -> "Address":
-        """Where a client finds a server that listens here."""
+        """Return where a client finds a server that listens here."""
         return Address(host, self.port) if self.host in ("0.0.0.0", "::") else self
 
 
@@ -41,17 +41,17 @@ class Layout:
 
     @property
     def world_size(self) -> int:
-        """All ranks. DCP and attention DP split the TP group, and add none."""
+        """Count all ranks. DCP and attention DP split the TP group, and add none."""
         return math.prod(self.grid)
 
     @property
     def grid(self) -> tuple[int, int, int]:
-        """The data-parallel groups, the stages of each, and the ranks of a stage. Ranks are numbered in that order."""
+        """Count the data-parallel groups, the stages of each, and a stage's ranks. Ranks are numbered in that order."""
         return 1 if self.dp_within_tp else self.dp, self.pp, self.tp
 
     @property
     def leading_nodes(self) -> list[int]:
-        """By data-parallel group: the node of its first rank, where its scheduler takes the knobs."""
+        """Return the node of each data-parallel group's first rank, where its scheduler takes the knobs."""
         return [self.node_rank_of(rank) for rank in range(0, self.world_size, self.pp * self.tp)]
 
     @property
@@ -136,7 +136,7 @@ class LaunchSpec:
     container: ContainerSpec | None = None
     gateway: Address | None = None
     drain_s: float = DRAIN_S
-    daemon_ports: tuple[int, ...] = ()  # on the first node, if a weight daemon is to hold the weights
+    daemon_ports: tuple[int, ...] = ()  # on the first node, if a weight daemon is to keep the weights
     reloads: bool = False  # whether that is a new one
     # The preflight fills these in.
     engine_version: str | None = None
@@ -152,7 +152,7 @@ class LaunchSpec:
 
     @property
     def step_timeout_s(self) -> int:
-        """For the engine's own deadline on a step. Ours comes first, and lets a step compile for as long as a boot."""
+        """Return the engine's own deadline on a step. Ours comes first, and lets a step compile as long as a boot."""
         return round(self.boot_timeout_s + self.stall_timeout_s) + 60
 
     @property

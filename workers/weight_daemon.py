@@ -19,7 +19,8 @@ SOCKET_NAME_CHARS = 64
 class WeightDaemon:
     def __init__(self, spec: LaunchSpec, python: Interpreter) -> None:
         engine = ENGINES[spec.engine]
-        self._spec, self._kind = spec, engine.weight_daemon
+        self._spec = spec
+        self._kind = engine.weight_daemon
         self._ready_at_ns: int | None = None
         self._scratch = scratch = staging.Scratch(SOCKET_NAME_CHARS)
         self.place = DaemonPlace(scratch.run, spec.daemon_ports, network.free_port())
@@ -45,11 +46,14 @@ class WeightDaemon:
         """Say why it is not known to have the weights that such a launch would load. Return nothing if it has them."""
         if not self.view().ready or self._ready_at_ns is None:
             return "the daemon has ended, or had not finished loading"
-        if (loaded_from := self._spec.origin) is None or (origin := spec.origin) is None:
+        loaded_from = self._spec.origin
+        origin = spec.origin
+        if loaded_from is None or origin is None:
             return "the preflight has not found where they come from"
         if doubts := origin.doubts or loaded_from.doubts:
             return doubts[0]
-        before, now = _settings(self._spec) | loaded_from.parts, _settings(spec) | origin.parts
+        before = _settings(self._spec) | loaded_from.parts
+        now = _settings(spec) | origin.parts
         if changed := [name for name in now | before if before.get(name) != now.get(name)]:
             return f"{changed[0]} has changed"
         if origin.hub_written_ns > self._ready_at_ns:
@@ -64,7 +68,7 @@ class WeightDaemon:
         return DaemonView(self._ready_at_ns is not None, str(self._log_path))
 
     def end(self) -> bool:
-        """Returns whether every process is gone."""
+        """End the daemon, and return whether every process is gone."""
         gone = self.process.kill()
         self._scratch.remove()
         return gone

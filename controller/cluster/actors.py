@@ -24,7 +24,8 @@ class Actors:
 
     def __init__(self, name: str, key: str) -> None:
         """Start with those that an earlier controller has left."""
-        self._name, self._key = name, key
+        self._name = name
+        self._key = key
         self._placement = find_placement(name)
         self.bundles: Bundles = self._placement.bundle_specs if self._placement else []
         self.handles: dict[int, Any] = {}  # by worker; the same dict for good, since a `Group` shares it
@@ -50,7 +51,8 @@ class Actors:
 
     def addresses(self) -> list[str | None]:
         """Return the address of each bundle's node, or None where it has no node."""
-        node_ids, addresses = self._table()["bundles_to_node_id"], nodes.addresses_by_id()
+        node_ids = self._table()["bundles_to_node_id"]
+        addresses = nodes.addresses_by_id()
         return [addresses.get(node_ids.get(index)) for index in range(len(self.bundles))]
 
     def start(self, indices: Iterable[int]) -> None:
@@ -59,7 +61,7 @@ class Actors:
             self.handles[index] = self._start(index)
 
     def remove(self) -> None:
-        """The handles stay until they are replaced, and a call to one gives Ray's error."""
+        """End the actors and the placement group. The handles stay, and a call to one gives Ray's error."""
         for handle in list(self.handles.values()):
             ray.kill(handle)
         if self._placement is not None:
@@ -68,7 +70,8 @@ class Actors:
 
     def _start(self, index: int) -> Any:
         assert self._placement is not None
-        bundle, deadline = self.bundles[index], time.monotonic() + NAME_TIMEOUT_S
+        bundle = self.bundles[index]
+        deadline = time.monotonic() + NAME_TIMEOUT_S
         actor = cast(Any, ray.remote(WorkerActor)).options(
             name=self._actor_name(index),
             lifetime="detached",

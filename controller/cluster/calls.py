@@ -19,7 +19,7 @@ _DEATHS = (
 
 
 def gather(calls: Mapping[int, Any], timeout_s: float) -> dict[int, Any]:
-    """By worker: the result, or Ray's error. One that has not answered is left out."""
+    """Return each worker's result, or Ray's error. One that has not answered is left out."""
     references = list(calls.values())
     for wait_s in (timeout_s, SECOND_LOOK_S):  # the controller may itself have been suspended past the deadline
         ready = set(ray.wait(references, num_returns=len(references), timeout=wait_s)[0]) if references else set()

@@ -47,8 +47,11 @@ class Group:
         reconnect: Callable[[Collection[int]], None],
     ) -> None:
         """While a worker is silent, `reconnect` gets those that are cut off. It replaces their actors, or raises."""
-        self._workers, self._reconnect = workers, reconnect
-        self.addresses, self.layout, self.generation = addresses, layout, generation
+        self._workers = workers
+        self._reconnect = reconnect
+        self.addresses = addresses
+        self.layout = layout
+        self.generation = generation
         self._polls: dict[int, Any] = {}  # those that are still open
         self._silent: dict[int, Silence] = {}
         self._nudge: dict[int, Any] = {}
@@ -57,8 +60,10 @@ class Group:
         return int(self._get({0: self._call(0, "free_port")})[0])
 
     def clear(self, engines: Sequence[tuple[str, EngineHandle]]) -> tuple[tuple[str, EngineHandle], ...]:
-        """Ends the processes of earlier launches, and waits for their memory. Returns those that may still run: the
-        workers' weight daemons, and what is on other nodes."""
+        """End the processes of earlier launches, and wait for their memory.
+
+        Return those that may still run: the workers' weight daemons, and what is on other nodes.
+        """
         kept = self._get(self._call_all("daemon_handle"))  # several workers may share a node
         old = [(node, handle) for node, handle in engines if handle not in kept]
         by_worker = [[handle for node, handle in old if node == address] for address in self.addresses]
@@ -68,7 +73,7 @@ class Group:
         return tuple((node, handle) for node, handle in engines if handle in kept or node not in self.addresses)
 
     def inspect(self, specs: Sequence[LaunchSpec], check_stop: Callable[[], None] = lambda: None) -> list[NodeFacts]:
-        """A container's setup may take as long as a boot, so `check_stop` is called meanwhile."""
+        """Inspect every node. A container's setup may take as long as a boot, so `check_stop` is called meanwhile."""
         calls = self._call_each("inspect", specs)
         timeout_s = START_TIMEOUT_S + (specs[0].boot_timeout_s if specs[0].setup else 0)
         deadline = time.monotonic() + timeout_s
@@ -80,12 +85,12 @@ class Group:
         return self._results(calls, outcomes, timeout_s)
 
     def unreachable(self, first_port: int) -> list[dict[str, str]]:
-        """By worker: the nodes that it cannot connect to, and why."""
+        """Return, for each worker, the nodes that it cannot connect to, and why."""
         wanted = [Address(host, 0 if index else first_port) for index, host in enumerate(self.addresses)]
         return self._get(self._call_all("unreachable", self._get(self._call_each("listen", wanted))))
 
     def start(self, specs: Sequence[LaunchSpec]) -> list[tuple[str, EngineHandle]]:
-        """Returns what now runs, with its node."""
+        """Start the engine, and return what now runs, with its node."""
         started = self._get(self._call_each("start", specs), START_TIMEOUT_S)
         return [(node, handle) for node, handles in zip(self.addresses, started, strict=True) for handle in handles]
 
@@ -96,11 +101,13 @@ class Group:
         if not any(view.troubles for view in poll.views.values()):
             return poll
         time.sleep(SETTLE_S)
-        views, deadline = poll.views, time.monotonic() + SILENT_S
+        views = poll.views
+        deadline = time.monotonic() + SILENT_S
         while (poll := self._poll(0)).silent and time.monotonic() < deadline:  # it may know the first cause, or be it
             time.sleep(SETTLE_S)
             views |= poll.views
-        record(list((views := views | poll.views).values()))
+        views = views | poll.views
+        record(list(views.values()))
         failure = self._failure(views)
         if poll.silent and not failure.out_of_memory:
             raise Lost(f"{self.describe_silent(poll, 0)[min(poll.silent)]}, and {failure}")
@@ -110,7 +117,7 @@ class Group:
         self._get(self._call_all("answer", self.generation, message))
 
     def deliver(self, knobs: Knobs, timeout_s: float) -> list[WorkerView]:
-        """Returns once every rank has applied them, or the time is over."""
+        """Send the knobs, and return once every rank has applied them or the time is over."""
         self._get(self._call_leaders("deliver", knobs, timeout_s), timeout_s + CALL_TIMEOUT_S)
         calls = self._call_all("observe", self.generation, timeout_s, knobs.version)
         return self._get(calls, timeout_s + CALL_TIMEOUT_S)
@@ -120,26 +127,27 @@ class Group:
         self._nudge = self._call_leaders("nudge", knobs, timeout_s)
 
     def nudge_failed_in_worker(self) -> bool:
-        """Then the ranks never got the last one, and are not to blame."""
-        return any(isinstance(got, RayError) and not _is_launch_error(got) for got in gather(self._nudge, 0).values())
+        """Tell whether the last nudge failed in a worker. Then the ranks never got it, and are not to blame."""
+        outcomes = gather(self._nudge, 0).values()
+        return any(isinstance(outcome, RayError) and not _is_launch_error(outcome) for outcome in outcomes)
 
     def steps(self) -> tuple[Measurement, ...] | None:
-        """None unless all workers answer at once."""
+        """Return the most that any rank has logged for each shape, or None unless all workers answer at once."""
         logs = [log for log in gather(self._call_all("steps", self.generation), QUICK_S).values() if type(log) is tuple]
         return highest(*logs) if len(logs) == len(self.addresses) else None
 
     def renew_hold(self) -> None:
-        """Does not wait."""
+        """Renew the lease of the hold on prefills, without waiting."""
         self._call(0, "renew_hold", self.generation)
 
     def logs(self, lines: int, rank: int | None) -> dict[int, list[str]]:
-        """By worker: of all of them, or of the one that runs `rank`."""
+        """Return the last lines by worker: of all of them, or of the one that runs `rank`."""
         indices = self._indices if rank is None else [self.layout.node_rank_of(rank)]
         calls = {index: self._call(index, "logs", lines, rank) for index in indices}
         return dict(zip(calls, self._get(calls), strict=True))
 
     def last_output(self, index: int) -> tuple[str, str]:
-        """The engine's own error, if its output ends with one, and that end."""
+        """Return the engine's own error, if its output ends with one, and that end."""
         error, lines = causes.last_error(self._get({index: self._call(index, "logs", causes.SHOWN_LINES)})[0])
         return error, "\n".join(["The engine's last output:", *(f"  {line}" for line in lines)])
 
@@ -149,7 +157,7 @@ class Group:
         return f"{who} on {self.addresses[index]}"
 
     def describe_silent(self, poll: Poll, for_s: float) -> dict[int, str]:
-        """By worker: those that have been silent for so long."""
+        """Describe each worker that has been silent for so long."""
         return {
             index: f"the worker of {self.describe(index)} {silence.reason}"
             for index, silence in poll.silent.items()
@@ -157,8 +165,9 @@ class Group:
         }
 
     def _poll(self, wait_s: float) -> Poll:
-        """A worker gets no new call while its last one is open."""
-        started, views = time.monotonic(), {}
+        """Ask every worker for its view. One gets no new call while its last one is open."""
+        started = time.monotonic()
+        views = {}
         cut_off = {index for index in self._indices if index not in self._workers}
         for index in self._indices:
             if index not in self._polls and index not in cut_off:
@@ -185,12 +194,15 @@ class Group:
 
     def _failure(self, views: dict[int, WorkerView]) -> EngineFailure:
         index, failure = causes.first_failure(views)
-        view, detail, out_of_memory = views[index], failure.detail.rstrip(), causes.ran_out(views[index], failure)
+        view = views[index]
+        detail = failure.detail.rstrip()
+        out_of_memory = causes.ran_out(views[index], failure)
         who = self.describe(index) if failure.rank is None else f"rank {failure.rank} on {self.addresses[index]}"
         cause = ", ".join(filter(None, (failure.cause, causes.lack_of_memory(view, failure))))
         if not detail:  # then its output is all there is, as after an abort in C++
             error, detail = self.last_output(index)
-            cause += f"; last error: {error}" if error else ""
+            if error:
+                cause += f"; last error: {error}"
             out_of_memory |= causes.output_says_out_of_memory(detail.splitlines())
         return EngineFailure(
             f"{who}: {cause}\n{detail}\nThe whole log is in {view.log_path} on that node.",

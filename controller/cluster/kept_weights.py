@@ -17,7 +17,7 @@ WORTH_KEEPING_BYTES = 2 * GIB  # for a rank; less loads in about the time that a
 class Keeping:
     keeps: bool
     reloads: bool
-    said: str  # for the events; nothing where nobody would expect the weights to be kept
+    message: str  # for the events; nothing where nobody would expect the weights to be kept
 
 
 def is_wanted(wanted: bool | None, device: str) -> bool:
@@ -31,9 +31,12 @@ def decide(
     spec = specs[0]
     if not is_wanted(wanted, spec.device):
         return Keeping(False, False, "")
-    if why := _cannot(spec, facts, past) or ("" if wanted else _is_not_worth_it(spec, facts)):
+    why = _cannot(spec, facts, past)
+    if not why and wanted is None:
+        why = _is_not_worth_it(spec, facts)
+    if why:
         return Keeping(False, False, f"a restart will load the weights again: {why}")
-    if all(own.holds_weights for own in facts) and not past.stale:
+    if all(node.has_weights for node in facts) and not past.stale:
         return Keeping(True, False, "the weight daemon still has the weights")
     nodes = zip(specs, facts, strict=True)
     reasons = [f"on {launch.node_address}, {node.reason_to_reload}" for launch, node in nodes if node.reason_to_reload]
@@ -45,12 +48,13 @@ def decide(
 
 
 def _cannot(spec: LaunchSpec, facts: Sequence[NodeFacts], past: DaemonFailures) -> str:
-    if not all(own.has_weight_daemon for own in facts):
+    if not all(node.has_weight_daemon for node in facts):
         return f"this build of {spec.engine} has no weight daemon that Tidegate can use"
     if spec.layout.dp > 1:
         return "no daemon is started for a data parallel layout"
-    failed = past.failure and f"a boot with the weight daemon failed ({past.failure})"
-    return ENGINES[spec.engine].weight_daemon.objection(spec.engine_args) or failed
+    if objection := ENGINES[spec.engine].weight_daemon.objection(spec.engine_args):
+        return objection
+    return f"a boot with the weight daemon failed ({past.failure})" if past.failure else ""
 
 
 def _is_not_worth_it(spec: LaunchSpec, facts: Sequence[NodeFacts]) -> str:
@@ -59,7 +63,7 @@ def _is_not_worth_it(spec: LaunchSpec, facts: Sequence[NodeFacts]) -> str:
         return "they are not read from anywhere"
     if weights_bytes is not None and weights_bytes < WORTH_KEEPING_BYTES * spec.layout.world_size:
         return "they are small"
-    if any(own.unified for own in facts):
+    if any(node.unified for node in facts):
         return "a daemon's processes would take memory from the KV cache; memory.keep_weights: true accepts that"
     if spec.adapters:
         return "an adapter may need them loaded in the rank; memory.keep_weights: true says that none does"

@@ -21,7 +21,8 @@ from tidegate.workers.spec import Address, LaunchSpec
 
 class Launcher:
     def __init__(self, resolved: ResolvedConfig, model: str) -> None:
-        self._resolved, self._model = resolved, model
+        self._resolved = resolved
+        self._model = model
         self._config = config = resolved.config
         self._placements = config.placement or [Placement()] * config.parallel.nodes
 
@@ -31,8 +32,9 @@ class Launcher:
         return device
 
     def bundles(self, device: str, first_address: str | None = None) -> placement.Bundles:
-        """One for each worker. The first goes to `first_address` if it is free to, and that node has the room."""
-        layout, (first, *others) = self._config.layout, [node.address for node in self._placements]
+        """Return a bundle for each worker. The first goes to `first_address` if it is free to, and fits there."""
+        layout = self._config.layout
+        (first, *others) = [node.address for node in self._placements]
         with contextlib.suppress(Refusal):
             return placement.bundles(cluster_nodes(), layout, device, [first or first_address, *others])
         return placement.bundles(cluster_nodes(), layout, device, [first, *others])
@@ -46,7 +48,7 @@ class Launcher:
         events: EventLog,
         check_stop: Callable[[], None],
     ) -> list[LaunchSpec]:
-        """Returns what the workers are to start, once every node is fit for it."""
+        """Check that every node is fit for the launch, and return what the workers are to start."""
         specs = self._specs(group, device, precautions)
         unreachable = group.unreachable(specs[0].rendezvous_port)
         facts = group.inspect(specs, check_stop)
@@ -57,8 +59,8 @@ class Launcher:
             for note in node.notes:
                 events.add("placement", f"node {spec.node_address}: {note}")
         keeping = kept_weights.decide(self._config.memory.keep_weights, specs, facts, past)
-        if keeping.said:
-            events.add("weights", keeping.said)
+        if keeping.message:
+            events.add("weights", keeping.message)
         ports = (group.free_port(), group.free_port()) if keeping.keeps else ()
         return [
             dataclasses.replace(node.fill_in(spec), daemon_ports=ports, reloads=keeping.reloads)
@@ -66,7 +68,7 @@ class Launcher:
         ]
 
     def inspect(self, group: Group, device: str) -> None:
-        """The part of the preflight that can run beside another config's engine, whose memory will be free."""
+        """Run the part of the preflight that can run beside another config's engine, whose memory will be free."""
         specs = self._specs(group, device, Precautions())
         facts = [dataclasses.replace(node, available_bytes=node.total_bytes) for node in group.inspect(specs)]
         self._require_fit(self._with_floor(specs, facts), facts, [{}] * len(specs))
@@ -91,7 +93,9 @@ class Launcher:
             raise Refusal(*problems)
 
     def _specs(self, group: Group, device: str, precautions: Precautions) -> list[LaunchSpec]:
-        resolved, config, port = self._resolved, self._config, group.free_port()
+        resolved = self._resolved
+        config = self._config
+        port = group.free_port()
         listen = Address("127.0.0.1", group.free_port()) if config.gateway.enabled else config.listen
         env = config.env | resolved.hand_tuning.engine_env
         return [

@@ -39,7 +39,8 @@ def _unlike(node: NodeFacts, first: NodeFacts, spec: LaunchSpec) -> Iterator[str
             f"container: {spec.container.image} is another image than on {other}: its layer {number} is {here[:19]} "
             f"here and {there[:19]} there. Pull it on both, or copy it with `save` and `load`"
         )
-    ours, theirs = node.model_files or {}, first.model_files or {}
+    ours = node.model_files or {}
+    theirs = first.model_files or {}
     if differing := sorted(name for name in ours.keys() & theirs.keys() if ours[name] != theirs[name]):
         yield f"model: {differing[0]} has {ours[differing[0]]:,} bytes here and {theirs[differing[0]]:,} on {other}"
 

@@ -21,13 +21,13 @@ def choose_device(nodes: Sequence[Node]) -> str:
 
 
 def bundles(nodes: Sequence[Node], layout: Layout, device: str, wanted: Sequence[str | None]) -> Bundles:
-    """One bundle for each worker. `wanted` has a node's address or name for each worker that must run on it."""
+    """Return a bundle for each worker. `wanted` has a node's address or name for each that must run on it."""
     resource, amount = ("GPU", layout.ranks_per_node) if device == "cuda" else ("CPU", 1)
-    room = {node.address: 0 for node in nodes}
+    free_slots = {node.address: 0 for node in nodes}
     for node in nodes:
-        room[node.address] += int(node.resources.get(resource, 0) // amount)
+        free_slots[node.address] += int(node.resources.get(resource, 0) // amount)
     there = ", ".join(f"{node.address} has {node.resources.get(resource, 0):g}" for node in nodes)
-    if sum(room.values()) < layout.nodes:
+    if sum(free_slots.values()) < layout.nodes:
         total = sum(node.resources.get(resource, 0) for node in nodes)
         raise Refusal(
             f"parallel: this needs {amount * layout.nodes} {resource}s, {amount} for each of {layout.nodes} workers, "
@@ -39,9 +39,11 @@ def bundles(nodes: Sequence[Node], layout: Layout, device: str, wanted: Sequence
         if name is not None:
             address = next((node.address for node in nodes if name in (node.address, node.hostname)), None)
             if address is None:
-                raise Refusal(f"placement[{index}]: {name} is not in the cluster, whose nodes are {', '.join(room)}")
-            room[address] -= 1
-            if room[address] < 0:
+                raise Refusal(
+                    f"placement[{index}]: {name} is not in the cluster, whose nodes are {', '.join(free_slots)}"
+                )
+            free_slots[address] -= 1
+            if free_slots[address] < 0:
                 raise Refusal(
                     f"placement[{index}]: {name} has no room for a worker with {amount} {resource}s ({there})"
                 )

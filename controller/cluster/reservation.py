@@ -54,7 +54,8 @@ class Reservation:
         """Start with what Ray has of that name, which may be nothing. Refuses the workers of an older release."""
         self._key = detached.key_of(name, str(ray.get_runtime_context().gcs_address))
         self._may_have_agents = may_have_agents
-        self._actors, self._strays = Actors(name, self._key), agents.Strays(self._key)
+        self._actors = Actors(name, self._key)
+        self._strays = agents.Strays(self._key)
         self._agents: tuple[AgentHandle, ...] = ()  # by worker
         self._directing: Any = None  # a call that is still open
         self._reconnect_at = 0.0
@@ -69,7 +70,7 @@ class Reservation:
         return Placed(self._actors.bundles, self._agents, self._strays.agents)
 
     def reserve(self, bundles: Bundles) -> None:
-        """From here on someone must `remove` it."""
+        """Place the bundles. From here on someone must call `remove`."""
         self._actors.place(bundles)
 
     def resume(self, placed: Placed) -> None:
@@ -86,7 +87,7 @@ class Reservation:
         return any([bundle.keys() for bundle in bundles] == resources for bundles in options)
 
     def fit(self, plan: Plan) -> None:
-        """If the workers must be placed anew, the first stays on the gateway's node, where it can."""
+        """Place the workers anew if the plan needs that. The first stays on the gateway's node, where it can."""
         if self._actors.bundles not in (plan(None), placement.on_nodes(plan(None), self._addresses)):
             self._place_anew(plan(self._first_address))
 
@@ -97,11 +98,13 @@ class Reservation:
         its name may come back under another address.
         """
         self._await_nodes(commands, say, patient, plan)
-        actors, indices = self._actors, range(len(self._actors.bundles))
+        actors = self._actors
+        indices = range(len(self._actors.bundles))
         pings = {index: actors.handles[index].ping.remote() for index in indices if index in actors.handles}
         answers = gather(pings, ANSWER_TIMEOUT_S)
         actors.start(index for index in indices if answers.get(index) is not True)
-        addresses, started = actors.addresses(), time.monotonic()
+        addresses = actors.addresses()
+        started = time.monotonic()
         calls = {index: actors.handles[index].ensure_agent.remote(addresses[index]) for index in indices}
         for index, call in calls.items():
             while not ray.wait([call], timeout=1)[0]:
@@ -110,7 +113,8 @@ class Reservation:
                     say(f"waiting for worker {index} to start")
                 elif time.monotonic() - started > FIRST_START_TIMEOUT_S:
                     raise Lost(f"worker {index} did not start in {FIRST_START_TIMEOUT_S} s")
-        former, self._agents = self._agents, tuple(_started(calls))
+        former = self._agents
+        self._agents = tuple(_started(calls))
         self._strays.update(former, in_use=self._agents)
         self._strays.dismiss()
         _started({index: self._call_node(index, "assign", self._sharing_with(index)) for index in indices})
@@ -122,7 +126,8 @@ class Reservation:
         """
         if time.monotonic() < self._reconnect_at:
             return
-        reachable, addresses = set(nodes.addresses_by_id().values()), self._actors.addresses()
+        reachable = set(nodes.addresses_by_id().values())
+        addresses = self._actors.addresses()
         for index, agent in enumerate(self._agents):
             if (index in cut_off or agent.beacon.host not in reachable) and not agents.lives(agent):
                 raise Lost(f"worker {index} is lost: its agent on {agent.beacon.host} has ended, or is out of reach")
@@ -141,7 +146,7 @@ class Reservation:
         return Group(self._actors.handles, self._addresses, layout, generation, self.reconnect)
 
     def remember(self, key: str, version: int, memo: object) -> None:
-        """Does not wait."""
+        """Have every agent keep the memo, without waiting."""
         for index in list(self._actors.handles):
             self._call_node(index, "remember", key, version, memo)
 
@@ -186,7 +191,7 @@ class Reservation:
                     return
 
     def stop_engines(self) -> None:
-        """Does not wait. The weight daemons stay."""
+        """End the engines without waiting. The weight daemons stay."""
         for handle in list(self._actors.handles.values()):
             handle.call.remote("end_engine")
 

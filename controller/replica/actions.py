@@ -85,7 +85,7 @@ class Done:
 
 @dataclass(frozen=True)
 class CutShort:
-    """By a stop, a restart or a new config."""
+    """A stop, a restart or a new config has interrupted the action."""
 
 
 @dataclass(frozen=True)

@@ -20,14 +20,18 @@ class _Followed(Generic[Value]):
 
     def __init__(self, setting: str, paths: Sequence[Path], load: Callable[[], Value]) -> None:
         self.value: Value | None = None
-        self._setting, self._paths, self._load = setting, paths, load
+        self._setting = setting
+        self._paths = paths
+        self._load = load
         self._seen: list[bytes | None] | None = None
         self._loaded: list[bytes | None] | None = None
 
     def refresh(self, events: EventLog) -> None:
-        """A change is taken once two looks agree, since a file may be half written."""
-        contents, is_first = list(map(_content_of, self._paths)), self._seen is None
-        is_settled, self._seen = contents == self._seen, contents
+        """Load the files again if they have changed. Two looks must agree, since a file may be half written."""
+        contents = list(map(_content_of, self._paths))
+        is_first = self._seen is None
+        is_settled = contents == self._seen
+        self._seen = contents
         if contents == self._loaded or not (is_first or is_settled):
             return
         self._loaded = contents
@@ -71,7 +75,7 @@ class GatewayFiles:
 
     @property
     def unread(self) -> tuple[str, ...]:
-        """The fields of the gateway's directions for which this controller has never read a good file."""
+        """Name the fields of the gateway's directions for which this controller has never read a good file."""
         fields = {"key_digests": self._keys, "certificate": self._certificate}
         return tuple(name for name, followed in fields.items() if followed and followed.value is None)
 

@@ -16,8 +16,8 @@ from tidegate.controller.tuning.pins import Pins
 from tidegate.workers.runtimes.secrecy import Secrets
 from tidegate.workers.spec import DRAIN_KEY, Address, EngineHandle
 
-# Every release looks for these two, and for `protocol`, `settings` and `secrets` in the first.
-CHECKPOINT_KEY, BOOT_KEY = "journal", "boot"
+CHECKPOINT_KEY = "checkpoint"  # a controller of any other protocol reads only `protocol` in it, and refuses
+BOOT_KEY = "boot"
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,11 @@ class Handover:
     def __init__(
         self, settings: LaunchSettings, reservation: Reservation, run: RunFolder, board: Board, pins: Pins
     ) -> None:
-        self.settings, self._reservation, self._run, self._board, self._pins = settings, reservation, run, board, pins
+        self.settings = settings
+        self._reservation = reservation
+        self._run = run
+        self._board = board
+        self._pins = pins
         self.engine_listen: Address | None = None
         self.engines: tuple[tuple[str, EngineHandle], ...] = ()  # not known to be gone, with their nodes
         self._version = 0
@@ -40,14 +44,16 @@ class Handover:
         self._saving = threading.Lock()
 
     def save(self, even_if_unchanged: bool = False) -> None:
-        """From any thread. Does not wait for the workers."""
+        """Send the checkpoint to the agents, without waiting for them. Any thread may call this."""
         with self._saving:
             events: tuple[Event, ...] = tuple(self._board.events.all()[-KEPT_EVENTS:])
-            history, placed = self._board.snapshot.history, self._reservation.placed
+            history = self._board.snapshot.history
+            placed = self._reservation.placed
             current = Checkpoint(history, self.engines, self._pins.values, events, self.engine_listen, placed)
             if current == self._saved and not even_if_unchanged:
                 return
-            self._version, self._saved = self._version + 1, current
+            self._version += 1
+            self._saved = current
             memo = {
                 "protocol": PROTOCOL,
                 "settings": dict(self.settings.values),
@@ -60,22 +66,25 @@ class Handover:
             self._run.write("checkpoint", (self._version, memo))  # for when the agents are lost with the controller
 
     def save_boot(self, generation: int, booted: Booted) -> None:
-        """It is large, and of no use once any worker is lost, so only the first gets it."""
+        """Send the record of the boot to the first agent alone, since it is large and of no use once any is lost."""
         self._reservation.remember_in_first(BOOT_KEY, generation, checkpoint.dumps(booted))
 
     def restore(self, on_silence: Callable[[], None]) -> bool:
-        """Returns false if nothing is remembered. Refuses workers that another config or release launched."""
+        """Go on from the checkpoint, or return false if there is none. Refuse that of another config or protocol."""
         while True:
             memos, silent = self._reservation.recall(CHECKPOINT_KEY)
             if memos or not silent:  # the file alone may be out of date, if its disk has failed
                 break
             on_silence()
-        if not (candidates := [*memos, *filter(None, [self._run.read("checkpoint")])]):
+        if from_file := self._run.read("checkpoint"):
+            memos = [*memos, from_file]
+        if not memos:
             return False
-        self._version, memo = max(candidates, key=lambda saved: saved[0])
+        self._version, memo = max(memos, key=lambda saved: saved[0])
         self._require_ours(memo)
-        restored = self._open(Checkpoint, memo.get("checkpoint", ""))
-        self.engines, self.engine_listen = restored.engines, restored.engine_listen
+        restored = self._open(Checkpoint, memo["checkpoint"])
+        self.engines = restored.engines
+        self.engine_listen = restored.engine_listen
         self._reservation.resume(restored.placed)
         self._pins.restore(restored.pins)
         self._board.post(history=restored.history)
@@ -100,7 +109,7 @@ class Handover:
             )
         hidden = Secrets(memo["secrets"]) | self.settings.secrets
         problems = list(differences(memo["settings"], self.settings.values, hidden))
-        if problems and not memo.get("on_trial"):  # then no engine serves, and either config may be the next one's
+        if problems and not memo["on_trial"]:  # then no engine serves, and either config may be the next one's
             raise self._refusal(*problems)
 
     def _refusal(self, *problems: str) -> Refusal:
@@ -113,12 +122,11 @@ class Handover:
 
 
 def differences(running: Mapping[str, str], asked: Mapping[str, str], secrets: Secrets) -> Iterator[str]:
-    """Between two sets of launch settings."""
+    """Describe each difference between two sets of launch settings."""
     for key in sorted({*running, *asked}):
         if running.get(key) != asked.get(key):
             old, new = (secrets.scrub(settings.get(key, "not set")) for settings in (running, asked))
-            yield (
-                f"{key}: a secret in it has changed"
-                if old == new
-                else f"{key}: {old} is running, and {new} is asked for"
-            )
+            if old == new:
+                yield f"{key}: a secret in it has changed"
+            else:
+                yield f"{key}: {old} is running, and {new} is asked for"

@@ -15,13 +15,22 @@ RELAY_S = 0.25
 
 
 def directions(now: Snapshot, setup: Setup, stopping: bool) -> Directions | None:
-    """None before the first preflight has passed, and until a new controller has found the engine."""
-    history, identity, site = now.history, now.identity, now.site
+    """Return the gateway's directions, or None until a preflight has passed or a running engine has been found."""
+    history = now.history
+    identity = now.identity
+    site = now.site
     if not history.generation or (history.serving and site is None and not stopping):
         return None
-    model, health_path = f"{identity.engine} {identity.model}", setup.boot.engine.ready_paths[0]
+    model = f"{identity.engine} {identity.model}"
+    health_path = setup.boot.engine.ready_paths[0]
+    if stopping:
+        gate = Gate.CLOSING
+    elif history.serving:
+        gate = Gate.OPEN
+    else:
+        gate = Gate.HOLDING
     return Directions(
-        Gate.CLOSING if stopping else Gate.OPEN if history.serving else Gate.HOLDING,
+        gate,
         setup.gateway,
         setup.bounds,
         Upstream(history.generation, site.engine, health_path, model) if site and site.engine else None,
@@ -34,14 +43,17 @@ def directions(now: Snapshot, setup: Setup, stopping: bool) -> Directions | None
 
 
 def death_of(incident: Incident, stall_timeout_s: float) -> Death:
-    """No request is to blame for a worker, a node or a link that is lost."""
+    """Describe an incident to the gateway. No request is to blame for a worker, a node or a link that is lost."""
     unnoticed_s = stall_timeout_s if incident.cause == STALLED else 0
     return Death(incident.generation, incident.message, counts=incident.cause != LOST, unnoticed_s=unnoticed_s)
 
 
 class Relay:
     def __init__(self, parts: Parts, reservation: Reservation, setups: Setups) -> None:
-        self._board, self._commands, self._reservation, self._setups = parts.board, parts.commands, reservation, setups
+        self._board = parts.board
+        self._commands = parts.commands
+        self._reservation = reservation
+        self._setups = setups
         self._relaying = threading.Lock()
         self._last = GatewayView()  # of one that answered
         self._told: Directions | None = None
@@ -70,7 +82,7 @@ class Relay:
             ended.set()
 
     def now(self) -> None:
-        """Returns once the first worker has passed the state on, or is found to be silent."""
+        """Tell the gateway the state. Return once the first worker has passed it on, or is found to be silent."""
         with self._relaying:
             setup = self._setups.current
             setup.gateway_files.refresh(self._board.events)
@@ -83,9 +95,12 @@ class Relay:
             self._board.post(gateway=view if wanted.listen else None)
 
     def _tell_of(self, view: GatewayView) -> None:
-        events, last = self._board.events, self._last
+        events = self._board.events
+        last = self._last
         if view.problem not in ("", self._problem):
             events.add("warning", f"the gateway has a problem: {view.problem}")
         if view.pid and last.pid not in (0, view.pid) and view.listen == last.listen:
             events.add("warning", "the gateway has been started again, and the connections that it had are lost")
-        self._problem, self._last = view.problem, view if view.pid else last
+        self._problem = view.problem
+        if view.pid:
+            self._last = view

@@ -32,8 +32,12 @@ class Runner:
     _specs: list[LaunchSpec]
 
     def __init__(self, parts: Parts, reservation: Reservation, handover: Handover, setups: Setups) -> None:
-        self._parts, self._board, self._commands = parts, parts.board, parts.commands
-        self._reservation, self._handover, self._setups = reservation, handover, setups
+        self._parts = parts
+        self._board = parts.board
+        self._commands = parts.commands
+        self._reservation = reservation
+        self._handover = handover
+        self._setups = setups
         self._relay = Relay(parts, reservation, setups)
         history = parts.board.snapshot.history
         self._may_be_misplaced = history.generation > 0 and not history.serving  # as for another config
@@ -41,7 +45,7 @@ class Runner:
         self._booted: Booted | None = None
 
     def run(self, on_ready: Callable[[bool], None]) -> TidegateError | None:
-        """Returns with nothing left running: None after a stop, or the failure. If it raises, the engine runs on."""
+        """Supervise to the end, and return the failure, or None after a stop. If this raises, the engine runs on."""
         with self._relay.running():
             error = self._supervise(on_ready)
         if error:
@@ -53,7 +57,8 @@ class Runner:
         return error
 
     def _supervise(self, on_ready: Callable[[bool], None]) -> TidegateError | None:
-        board, commands = self._board, self._commands
+        board = self._board
+        commands = self._commands
         state = supervisor.begin(board.snapshot.history, self._patience_s)
         if state.history.generation and not state.history.serving:
             board.events.add("adopted", "the last controller left no serving engine, so it is launched again")
@@ -115,11 +120,13 @@ class Runner:
         return Done()
 
     def _adopt(self) -> Outcome:
-        board, generation = self._board, self._board.snapshot.history.generation
+        board = self._board
+        generation = self._board.snapshot.history.generation
         if self._watcher is None:
             self._use(self._reservation.group(self._settings.layout, generation))
         assert self._watcher is not None
-        if not isinstance(outcome := self._watcher.await_all(), Done):
+        outcome = self._watcher.await_all()
+        if not isinstance(outcome, Done):
             return self._not_adopted_yet(outcome)
         if self._booted is None:
             if (booted := self._handover.restore_boot(generation)) is None:
@@ -133,14 +140,18 @@ class Runner:
         return Done()
 
     def _not_adopted_yet(self, silent: actions.Silent) -> Outcome:
-        if (detail := f"waiting to adopt the running engine: {silent.description}") != self._board.snapshot.detail:
+        detail = f"waiting to adopt the running engine: {silent.description}"
+        if detail != self._board.snapshot.detail:
             self._board.enter("starting", detail)
         time.sleep(WATCH_EVERY_S)
         return silent
 
     def _prepare(self) -> Outcome:
-        board, handover, history = self._board, self._handover, self._board.snapshot.history
-        launcher, patient = self._setups.current.launcher, history.generation > 0 and not history.on_trial
+        board = self._board
+        handover = self._handover
+        history = self._board.snapshot.history
+        launcher = self._setups.current.launcher
+        patient = history.generation > 0 and not history.on_trial
         plan = functools.partial(launcher.bundles, history.device)
         board.begin_phase("placement")
         try:
@@ -166,7 +177,9 @@ class Runner:
         self._setups.note_trouble(detail)
 
     def _launch(self) -> Outcome:
-        parts, group, handover = self._parts, self._group, self._handover
+        parts = self._parts
+        group = self._group
+        handover = self._handover
         handover.engine_listen = self._specs[0].listen.reachable()
         self._use(group)
         history = self._board.snapshot.history
@@ -195,7 +208,8 @@ class Runner:
         return Done()
 
     def _after_failed_boot(self, error: TidegateError) -> BootFailed:
-        spec, failure = self._specs[0], self._failed(error.cause if isinstance(error, Relaunch | Misfit) else error)
+        spec = self._specs[0]
+        failure = self._failed(error.cause if isinstance(error, Relaunch | Misfit) else error)
         if isinstance(error, Relaunch):
             self._keep(error.precautions)
         return BootFailed(
@@ -251,10 +265,12 @@ class Runner:
             time.sleep(WATCH_EVERY_S)
 
     def _use(self, group: Group) -> None:
-        launcher, listen = self._setups.current.launcher, self._handover.engine_listen
+        launcher = self._setups.current.launcher
+        listen = self._handover.engine_listen
         assert listen is not None
         self._board.post(site=Site(tuple(group.addresses), launcher.endpoint(group), listen), sized=None)
-        self._group, self._commands.read_logs = group, group.logs
+        self._group = group
+        self._commands.read_logs = group.logs
         self._watcher = Watcher(
             self._board,
             group,
@@ -263,7 +279,7 @@ class Runner:
         )
 
     def _put_in_service(self, booted: Booted) -> TuningLoop:
-        """From what a boot found, this controller's or an earlier one's."""
+        """Publish what a boot has found and open its tuning, whether this controller or an earlier one ran it."""
         kv_tokens = {rank: confirmed.kv_tokens for rank, confirmed in booted.confirmations.items()}
         sized = Sized(booted.budget, booted.report, booted.report_path) if booted.budget and booted.report else None
         self._board.post(engine=Engine(booted.hellos, kv_tokens, booted.context_tokens, booted.terms), sized=sized)

@@ -39,7 +39,8 @@ class Setups:
 
     def __init__(self, first: Setup, parts: Parts, handover: Handover) -> None:
         self.current = self._good = self._wanted = first
-        self._parts, self._handover = parts, handover
+        self._parts = parts
+        self._handover = handover
         self._outcome: Future[None] | None = None
         self._cause = ""  # why the trial has ended
         self._lifted_pins: Collection[str] = ()
@@ -53,9 +54,12 @@ class Setups:
         self.confirm()
 
     def try_out(self, setup: Setup, lifted_pins: Collection[str] = ()) -> "Future[None]":
-        """The answer comes once it serves, or once the last one does again. Then those pins are back too."""
-        outcome, self._lifted_pins = Future[None](), lifted_pins
-        self._wanted, self._cause, self._outcome = setup, "", outcome
+        """Put a config on trial. The answer comes once it serves, or once the last one does again with those pins."""
+        outcome: Future[None] = Future()
+        self._lifted_pins = lifted_pins
+        self._wanted = setup
+        self._cause = ""
+        self._outcome = outcome
         self._parts.commands.change.set()
         return outcome
 
@@ -71,7 +75,7 @@ class Setups:
         self._use(self._good)
 
     def confirm(self) -> None:
-        """The current one has booted."""
+        """Take note that the current config has booted."""
         if self._good is not self.current:
             self._good = self.current
             self.current.keep()
@@ -82,7 +86,8 @@ class Setups:
         if self._cause:
             self._end("the new config did not boot, and the last one serves again")
         elif self._outcome and self._good is self._wanted:
-            outcome, self._outcome = self._outcome, None
+            outcome = self._outcome
+            self._outcome = None
             outcome.set_result(None)
 
     def note_trouble(self, gist: str) -> None:
@@ -92,11 +97,15 @@ class Setups:
     def note_stop(self) -> None:
         self._end("the deployment has stopped")
 
-    def _end(self, said: str) -> None:
-        outcome, cause, self._cause, self._outcome = self._outcome, self._cause, "", None
+    def _end(self, summary: str) -> None:
+        outcome = self._outcome
+        cause = self._cause
+        self._cause = ""
+        self._outcome = None
         if outcome is not None:
-            outcome.set_exception(TidegateError(f"{said}. The cause:\n{cause}" if cause else said))
+            outcome.set_exception(TidegateError(f"{summary}. The cause:\n{cause}" if cause else summary))
 
     def _use(self, setup: Setup) -> None:
-        self.current, self._parts.tuning.settings = setup, setup.tuning
+        self.current = setup
+        self._parts.tuning.settings = setup.tuning
         self._parts.board.post(identity=setup.identity)

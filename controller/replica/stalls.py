@@ -39,19 +39,23 @@ def judge(
     compile_timeout_s: float = 0,
     stuck_s: Mapping[str, float] | None = None,
 ) -> Watch | Stall:
-    """The deadline counts from the first question, so a controller that was itself suspended blames nobody."""
-    overdue = [  # a rank that compiles may hold the GIL
+    """Return the stall, if the engine is stuck, or else the state for the next look.
+
+    The deadline counts from the first question, so a controller that was itself suspended blames nobody.
+    """
+    overdue = [  # a rank that compiles may have the GIL
         *((age_s, rank, "it has sent no reading") for rank, (_, age_s) in samples.items() if rank not in compiling),
         *((seconds, None, f"{process} has been stuck") for process, seconds in (stuck_s or {}).items()),
     ]
-    seconds, rank, said = max(overdue, key=lambda found: found[0], default=(0, None, ""))
+    seconds, rank, symptom = max(overdue, key=lambda entry: entry[0], default=(0, None, ""))
     # It has to last, since a worker that was itself frozen at first shows all that it has as old.
     grace_s = min(MAX_GRACE_S, timeout_s / 8)
-    quiet_since = (
-        None if seconds <= timeout_s / 2 - grace_s else now if watch.quiet_since is None else watch.quiet_since
-    )
+    is_nearly_overdue = seconds > timeout_s / 2 - grace_s
+    quiet_since = None
+    if is_nearly_overdue:
+        quiet_since = now if watch.quiet_since is None else watch.quiet_since
     if quiet_since is not None and now - quiet_since >= grace_s:
-        return Stall(rank, f"{said} for {seconds:.0f} s")
+        return Stall(rank, f"{symptom} for {seconds:.0f} s")
     verdict = _by_pulse(watch, now, samples, timeout_s, compiling, compile_timeout_s)
     return replace(verdict, quiet_since=quiet_since) if isinstance(verdict, Watch) else verdict
 
@@ -65,7 +69,8 @@ def _by_pulse(
     compile_timeout_s: float,
 ) -> Watch | Stall:
     pulses = {rank: sample.pulse for rank, (sample, _) in samples.items()}
-    if not (still := [rank for rank, pulse in pulses.items() if pulse == watch.pulses.get(rank)]):
+    still = [rank for rank, pulse in pulses.items() if pulse == watch.pulses.get(rank)]
+    if not still:
         return Watch(now, pulses)
     if compiling:
         since = now if watch.compiling_since is None else watch.compiling_since

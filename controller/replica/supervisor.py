@@ -42,7 +42,7 @@ class Supervisor:
     action: Action
     patience_s: float  # with an engine that does not answer, behind a worker that does not either
     serving_since: float = 0
-    dark_since: float | None = None
+    unanswered_since: float | None = None
     quiet_spells: int = 0  # since then, for which the margin has been halved
 
 
@@ -55,13 +55,15 @@ def begin(history: History, patience_s: float) -> Supervisor:
 def step(state: Supervisor, seen: Observation) -> Supervisor:
     if seen.cold and not state.history.on_trial:
         state = replace(state, history=retries.cold(state.history))
-    history, outcome = state.history, seen.outcome
+    history = state.history
+    outcome = seen.outcome
     if seen.stop:
         drains = history.serving and not isinstance(outcome, Failed)
         return _end(state, Drain(stopping=True) if drains else ShutDown())
     if isinstance(outcome, BootFailed):
         retry = retries.after_failed_boot(history, outcome)
-        state = replace(state, history=(history := retry.history))
+        history = retry.history
+        state = replace(state, history=history)
         if not retry.change:
             return _after_failure(state, seen, outcome.failure)
         if not (seen.change or seen.restart):
@@ -100,7 +102,7 @@ def step(state: Supervisor, seen: Observation) -> Supervisor:
 
 
 def back_off_s(failures: int) -> float:
-    """For that many failures in a row. The first launch is at once."""
+    """Return the wait after that many failures in a row. The first launch is at once."""
     return 0 if failures <= 1 else min(MAX_BACK_OFF_S, 5 << min(failures - 2, 16))
 
 
@@ -114,7 +116,7 @@ def _in_service(state: Supervisor, served_s: float) -> Supervisor:
     history = replace(state.history, failures=0) if served_s > STABLE_S else state.history
     spells = int(served_s // QUIET_S)
     return replace(
-        state, history=history, action=Watch(spells > state.quiet_spells), dark_since=None, quiet_spells=spells
+        state, history=history, action=Watch(spells > state.quiet_spells), unanswered_since=None, quiet_spells=spells
     )
 
 
@@ -123,10 +125,10 @@ def _in_silence(state: Supervisor, seen: Observation, silent: Silent) -> Supervi
     if isinstance(state.action, Watch):
         state = replace(state, action=Watch())
     if silent.engine_answers is not False:
-        return replace(state, dark_since=None)
-    if state.dark_since is None:
-        return replace(state, dark_since=seen.now)
-    if seen.now - state.dark_since < state.patience_s:
+        return replace(state, unanswered_since=None)
+    if state.unanswered_since is None:
+        return replace(state, unanswered_since=seen.now)
+    if seen.now - state.unanswered_since < state.patience_s:
         return state
     return _after_failure(state, seen, silent.as_failure())
 
@@ -143,14 +145,16 @@ def _after_failure(state: Supervisor, seen: Observation, failure: Failed) -> Sup
     if history.on_trial:
         return _reverted(replace(state, history=history), str(failure.error))
     wait_s = 0 if seen.restart else back_off_s(history.failures)
-    detail = f"{failure.gist}; launching again" + (f" in {wait_s:g} s" if wait_s else "")
+    detail = f"{failure.gist}; launching again"
+    if wait_s:
+        detail += f" in {wait_s:g} s"
     report = "\n".join([str(incident), *str(failure.error).splitlines()[1:]])
     end = EndEngine(detail, wait_s, failure=report, doubles_margin=history.serving and failure.ran_out)
     return _end(_counted(replace(state, history=history), failure.cause), end)
 
 
 def _reverted(state: Supervisor, cause: str) -> Supervisor:
-    """The new config's failures are not held against the old one."""
+    """Go back to the old config, against which the new one's failures do not count."""
     return _end(replace(state, history=replace(retries.afresh(state.history), on_trial=False)), Revert(cause))
 
 
@@ -160,4 +164,4 @@ def _counted(state: Supervisor, cause: str) -> Supervisor:
 
 
 def _end(state: Supervisor, action: Action) -> Supervisor:
-    return replace(state, history=replace(state.history, serving=False), action=action, dark_since=None)
+    return replace(state, history=replace(state.history, serving=False), action=action, unanswered_since=None)

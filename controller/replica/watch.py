@@ -28,20 +28,23 @@ class Watcher:
     def __init__(
         self, board: Board, group: Group, timeouts: Callable[[], Timeouts], ask_engine: Callable[[], bool | None]
     ) -> None:
-        self._board, self._group, self._timeouts, self._ask_engine = board, group, timeouts, ask_engine
+        self._board = board
+        self._group = group
+        self._timeouts = timeouts
+        self._ask_engine = ask_engine
         self._watch = stalls.Watch(time.monotonic())
         self._asked_at = -math.inf
         self._answers: bool | None = None
         self._lost_daemons: set[int] = set()  # by worker
 
     def await_all(self) -> Done | Silent:
-        """Done once every worker has given a view."""
+        """Look at the workers, and return `Done` once every one has given a view."""
         poll = self._group.check(self._board.record, 0)
         outcome = self._silence(self._describe(poll))
         return Silent("a worker is late", None) if poll.silent and isinstance(outcome, Done) else outcome
 
     def look(self) -> Done | Silent:
-        """Raises if the engine has failed or is stuck."""
+        """Look at the workers once, and raise if the engine has failed or is stuck."""
         poll = self._group.check(self._board.record, WATCH_EVERY_S)
         silent = self._describe(poll)
         self._note_daemons(poll)
@@ -52,12 +55,15 @@ class Watcher:
         return self._silence(silent)
 
     def _judge(self, poll: Poll, silent: dict[int, str]) -> None:
-        snapshot, group, now = self._board.snapshot, self._group, time.monotonic()
+        snapshot = self._board.snapshot
+        group = self._group
+        now = time.monotonic()
         samples = {
             rank: sample for rank, sample in snapshot.samples().items() if group.layout.node_rank_of(rank) in poll.views
         }
         stuck_s = {name: seconds for view in poll.views.values() for name, seconds in view.stuck_s.items()}
-        timeouts, compiling = self._timeouts(), snapshot.telemetry.compiling
+        timeouts = self._timeouts()
+        compiling = snapshot.telemetry.compiling
         verdict = stalls.judge(self._watch, now, samples, timeouts.stall_s, compiling, timeouts.boot_s, stuck_s)
         if isinstance(verdict, stalls.Watch):
             self._watch = verdict
@@ -67,11 +73,9 @@ class Watcher:
             self._watch = stalls.Watch(now)
         else:
             who = "" if verdict.rank is None else f"rank {verdict.rank} on {snapshot.node_of(verdict.rank)}: "
-            raise (
-                Lost(", and ".join([*silent.values(), who + verdict.reason]))
-                if silent
-                else Stalled(who + verdict.reason)
-            )
+            if silent:
+                raise Lost(", and ".join([*silent.values(), who + verdict.reason]))
+            raise Stalled(who + verdict.reason)
 
     def _note_daemons(self, poll: Poll) -> None:
         for index, view in poll.views.items():
@@ -97,5 +101,6 @@ class Watcher:
         if not silent:
             return Done()
         if time.monotonic() - self._asked_at > ASK_EVERY_S:
-            self._answers, self._asked_at = self._ask_engine(), time.monotonic()
+            self._answers = self._ask_engine()
+            self._asked_at = time.monotonic()
         return Silent(description, self._answers)

@@ -19,7 +19,8 @@ class WorkerActor:
     """A plain class, which the controller wraps in a Ray actor with several threads."""
 
     def __init__(self, key: str, index: int) -> None:
-        self._key, self._index = key, index
+        self._key = key
+        self._index = index
 
     def ping(self) -> bool:
         return True
@@ -35,7 +36,8 @@ class WorkerActor:
 
     def ensure_agent(self, host: str) -> AgentHandle:
         """Start an agent if the node has none, or a frozen one. Call it only while no engine is to serve."""
-        deadline, has_started = time.monotonic() + FROZEN_S + START_TIMEOUT_S, False
+        deadline = time.monotonic() + FROZEN_S + START_TIMEOUT_S
+        has_started = False
         while time.monotonic() < deadline:
             try:
                 handle: AgentHandle = calls.call(self._key, None, "identify", host, timeout_s=FROZEN_S)

@@ -29,6 +29,6 @@ def start(address: Address, text: Callable[[], str]) -> Address:
 
 
 def read(address: Address) -> str:
-    """Raises an `OSError` if nothing answers there."""
+    """Return the beacon's text. Raise an `OSError` if nothing answers there."""
     with socket.create_connection((address.host, address.port), TIMEOUT_S) as link:
         return link.recv(64).decode(errors="replace")

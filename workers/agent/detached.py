@@ -60,5 +60,5 @@ def main(key: str) -> None:
 
 
 def _digest(name: str) -> str:
-    """A socket's name has no room for a long one."""
+    """Shorten a deployment's name, which may be too long for a socket's."""
     return hashlib.sha256(name.encode()).hexdigest()[:16]

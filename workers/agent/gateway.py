@@ -90,7 +90,8 @@ class Gateway(RestartedChild):
             command = [sys.executable, "-P", "-m", "tidegate.workers.gateway.server", *arguments]
             quiet = subprocess.DEVNULL
             process = Guarded(command, env=env, cwd="/", stdout=quiet, stderr=quiet, pass_fds=descriptors)
-        self._silent_ticks, self._started_at = 0, time.monotonic()
+        self._silent_ticks = 0
+        self._started_at = time.monotonic()
         threading.Thread(target=self._converse, args=(ours,), name="gateway", daemon=True).start()
         return process
 
@@ -113,12 +114,15 @@ class Gateway(RestartedChild):
         with link, link.makefile("rb") as answers, contextlib.suppress(OSError, ValueError):
             while True:
                 with self._conversation:
-                    directions, asked = self._directions, self._asked
+                    directions = self._directions
+                    asked = self._asked
                 assert directions is not None
                 link.sendall(control.encode(dataclasses.replace(directions, engine_keys=self.engine_keys)))
                 view = control.decode(GatewayView, answers.readline())
                 with self._conversation:
-                    self._view, self._answered, self._silent_ticks = view, asked, 0
+                    self._view = view
+                    self._answered = asked
+                    self._silent_ticks = 0
                     self._conversation.notify_all()
                     if self._asked == asked:
                         self._conversation.wait(REPEAT_S)

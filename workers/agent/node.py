@@ -26,7 +26,8 @@ class Node:
         self._workers: dict[int, Worker] = {}
         self._memos: dict[str, tuple[float, Any]] = {}
         self._beacons: dict[str, Address] = {}
-        self._assigning, self._remembering = threading.RLock(), threading.Lock()
+        self._assigning = threading.RLock()
+        self._remembering = threading.Lock()
         self._server: _Server | None = None
         self.called_at = time.monotonic()
         self.is_dismissed = False
@@ -58,7 +59,7 @@ class Node:
     # The controller calls the rest. One of another release calls `recall`, `finish_requests` and `dismiss` too.
 
     def identify(self, host: str) -> AgentHandle:
-        """`host` is this node's address in the cluster."""
+        """Return the agent's handle, with a beacon on `host`, which is this node's address in the cluster."""
         with self._assigning:
             if host not in self._beacons:
                 self._beacons[host] = beacon.start(Address(host, 0), lambda: self._id)
@@ -84,7 +85,8 @@ class Node:
     def finish_requests(self) -> None:
         """Drain the engine for as long as the last controller would have, if its endpoint is here."""
         _, drain_s = self.recall(DRAIN_KEY) or (0, DRAIN_S)
-        deadline, first = time.monotonic() + drain_s, self._workers.get(0)
+        deadline = time.monotonic() + drain_s
+        first = self._workers.get(0)
         while first and time.monotonic() < deadline and not self._is_hurried():
             if first.drain():
                 return

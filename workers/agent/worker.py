@@ -33,8 +33,9 @@ class Worker:
         return network.free_port()
 
     def inspect(self, spec: LaunchSpec) -> inspection.NodeFacts:
-        """Also while an engine runs."""
-        spec, launch = home.localized(spec), self._launch
+        """Run this node's part of the preflight, which also works while an engine runs."""
+        spec = home.localized(spec)
+        launch = self._launch
         if self.gateway.engine_keys is None:  # the gateway starts before the first launch
             self.gateway.engine_keys = _engine_keys(spec, engine_env(spec), {})
         addresses = (self.gateway.listen, launch.spec.listen if launch and not launch.has_ended else None)
@@ -42,12 +43,12 @@ class Worker:
         if (daemon := self._daemon) is None:
             return facts
         reason = daemon.reason_to_reload(facts.fill_in(spec))
-        # What it holds is this deployment's own, and passed these checks when it was loaded.
+        # Its memory is this deployment's own, and passed these checks when it was loaded.
         facts = dataclasses.replace(facts, available_bytes=facts.total_bytes)
-        return dataclasses.replace(facts, holds_weights=not reason, reason_to_reload=reason)
+        return dataclasses.replace(facts, has_weights=not reason, reason_to_reload=reason)
 
     def direct_gateway(self, directions: Directions) -> GatewayView:
-        """Only for the first worker. It starts the gateway if there is none."""
+        """Direct the gateway, and start it if there is none. Only the first worker gets this call."""
         return self.gateway.direct(directions)
 
     def listen(self, address: Address) -> Address:
@@ -85,7 +86,7 @@ class Worker:
         return daemon.process.handle if daemon else None
 
     def observe(self, generation: int, wait_s: float = 0, knobs_version: int | None = None) -> WorkerView:
-        """Waits until every rank here has a question, or has applied `knobs_version`, or something is wrong."""
+        """Wait until every rank here has a question, or has applied `knobs_version`, or something is wrong."""
         launch = self._current(generation)
         if knobs_version is None:
             launch.rank_server.await_questions(wait_s)
@@ -98,7 +99,7 @@ class Worker:
         self._current(generation).rank_server.answer(message)
 
     def deliver(self, generation: int, knobs: Knobs, timeout_s: float) -> None:
-        """Only for a worker that has a scheduler: the engine carries the knobs to all its ranks."""
+        """Give the knobs to this worker's scheduler, from which the engine carries them to all its ranks."""
         launch = self._current(generation)
         with launch.lease.delivering(knobs):
             launch.deliver(knobs, timeout_s)
@@ -110,17 +111,18 @@ class Worker:
             launch.deliver(knobs, timeout_s)
 
     def steps(self, generation: int) -> tuple[Measurement, ...]:
-        """The most that any rank here has logged for each shape."""
+        """Return the most that any rank here has logged for each shape."""
         return self._current(generation).rank_server.steps()
 
     def renew_hold(self, generation: int) -> None:
         self._current(generation).lease.renew()
 
     def logs(self, lines: int, rank: int | None = None) -> list[str]:
-        """With `rank`, leaves out the lines that the engine has marked as another rank's."""
+        """Return the engine's last lines. With `rank`, leave out those that it has marked as another rank's."""
         if (launch := self._launch) is None:
             return []
-        rank_of, layout = launch.engine.rank_of, launch.spec.layout
+        rank_of = launch.engine.rank_of
+        layout = launch.spec.layout
         kept = [line for line in launch.process.output() if rank is None or rank_of(line, layout) in (None, rank)]
         return kept[-lines:]
 
@@ -153,7 +155,7 @@ class Worker:
             return self._launch is None or self._launch.end()
 
     def clear(self, engines: Sequence[EngineHandle]) -> bool:
-        """As `end_engine`, also for what a lost agent left on this node. Then waits for their memory."""
+        """End the engine and what a lost agent has left on this node, and wait for their memory."""
         if not all([self.end_engine(), *map(clear_engine, engines)]):
             return False
         memory.await_memory()
@@ -176,7 +178,8 @@ class Worker:
 
 def _engine_keys(spec: LaunchSpec, launch_env: Mapping[str, str], image_env: Mapping[str, str]) -> EngineKeys:
     """A key that Tidegate has made up for the launch is for the gateway alone, and no client may use it."""
-    engine, operators_env = ENGINES[spec.engine], {**image_env, **engine_env(spec)}
+    engine = ENGINES[spec.engine]
+    operators_env = {**image_env, **engine_env(spec)}
     return EngineKeys(
         api_keys=engine.api_keys(spec.engine_args, operators_env),
         admin_keys=engine.admin_keys(operators_env),

@@ -8,7 +8,7 @@ JOB_BYTES = {"MAX_JOBS": 8 << 30, "TORCHINDUCTOR_COMPILE_THREADS": 1 << 30}
 
 
 @dataclass(frozen=True)
-class Room:
+class Resources:
     available_bytes: int  # of the host, once the weights have loaded
     cores: int
     inherited: Mapping[str, str]  # the variables that the engine would have otherwise, as from an image

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from tidegate.workers.spec import LaunchSpec
 
-OWN_HOME_VARIABLE, FIRST_HOME_VARIABLE = "TIDEGATE_OWN_HOME", "TIDEGATE_FIRST_HOME"
+OWN_HOME_VARIABLE = "TIDEGATE_OWN_HOME"
+FIRST_HOME_VARIABLE = "TIDEGATE_FIRST_HOME"
 
 
 def localized(spec: LaunchSpec) -> LaunchSpec:
@@ -18,11 +19,11 @@ def localized(spec: LaunchSpec) -> LaunchSpec:
     def moved(path: str) -> str:
         return str(here / Path(path).relative_to(first)) if Path(path).is_relative_to(first) else path
 
-    def found(path: str) -> str:
+    def located(path: str) -> str:
         return path if os.access(path, os.F_OK) else moved(path)
 
-    python = spec.python if spec.container or not spec.python else found(spec.python)
-    model = spec.model if spec.container and not os.access(moved(spec.model), os.F_OK) else found(spec.model)
+    python = spec.python if spec.container or not spec.python else located(spec.python)
+    model = spec.model if spec.container and not os.access(moved(spec.model), os.F_OK) else located(spec.model)
     return dataclasses.replace(
-        spec, model=model, python=python, folder=found(spec.folder), log_path=moved(spec.log_path)
+        spec, model=model, python=python, folder=located(spec.folder), log_path=moved(spec.log_path)
     )

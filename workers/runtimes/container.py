@@ -46,12 +46,17 @@ class ImagePython(Interpreter):
         node_env: Mapping[str, str] = os.environ,
     ) -> None:
         """With `model`, its containers have that and the caches, as for a launch."""
-        self._image, self._python, self._folder = container.image, python or "python3", folder
+        self._image = container.image
+        self._python = python or "python3"
+        self._folder = folder
         self._args = read_args(container.args, folder)
         if self._args.problems:
             raise LaunchError("; ".join(self._args.problems))
-        self._client, self._node = clients.find_client(container), _this_node(device, node_env)
-        self.env, self.image, self._setup = env, self._client.image, container.setup
+        self._client = clients.find_client(container)
+        self._node = _this_node(device, node_env)
+        self.env = env
+        self.image = self._client.image
+        self._setup = container.setup
         self.image_env = self._client.image_env
         if container.setup:
             self.timeout_s += setup_timeout_s
@@ -100,10 +105,11 @@ class ImagePython(Interpreter):
     def _prepare(
         self, arguments: Sequence[str], env: Mapping[str, str], scratch: Scratch, stays: bool, given: str = ""
     ) -> tuple[list[str], Lifeline, tuple[str, ...]]:
-        """Returns the client's command, the lifeline, and the command that removes the container."""
+        """Return the client's command, the lifeline, and the command that removes the container."""
         staging.stage_modules(scratch.site, (container_init, reaper))
         scratch.share()
-        name, path = f"tidegate-{secrets.token_hex(6)}", scratch.run / "lifeline"
+        name = f"tidegate-{secrets.token_hex(6)}"
+        path = scratch.run / "lifeline"
         writable = map(mounts.in_place, (scratch.run, *scratch.borrowed))
         shared = [mounts.in_place(scratch.site, read_only=True), *writable, *self._storage.mounts]
         command = [
@@ -144,7 +150,8 @@ class ContainerProcess(EngineProcess):
         return [self._lifeline.pid] if self._lifeline.pid else []
 
     def ending(self) -> str | None:
-        if (ending := self._lifeline.ending) and ending.setup_command:
+        ending = self._lifeline.ending
+        if ending and ending.setup_command:
             return f"did not start: {self._scrub(_describe_setup_failure(ending))}"
         if ending:
             return describe_end(ending.code)
@@ -156,7 +163,8 @@ class ContainerProcess(EngineProcess):
             super().terminate()
 
     def kill(self) -> bool:
-        started_ticks = reaper.started_ticks(pid := self._lifeline.pid)
+        pid = self._lifeline.pid
+        started_ticks = reaper.started_ticks(pid)
         self._lifeline.cut()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(GRACE_S)

@@ -86,7 +86,8 @@ def main(lifeline_path: str) -> None:
     with socket.socket(socket.AF_UNIX) as lifeline:
         lifeline.connect(lifeline_path)
         lines = lifeline.makefile("rb")
-        order, children = json.loads(lines.readline()), Children()
+        order = json.loads(lines.readline())
+        children = Children()
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: children.terminate())
         obeying = threading.Thread(target=_obey, args=(lines, children), daemon=True)
@@ -138,9 +139,10 @@ def _in_use(path: Path, order: Mapping[str, Any]) -> bool:
 
 
 def _wait(pid: int) -> int:
-    while (ended := os.wait())[0] != pid:  # orphans come here too
-        pass
-    return os.waitstatus_to_exitcode(ended[1])
+    while True:
+        ended_pid, status = os.wait()  # orphans come here too
+        if ended_pid == pid:
+            return os.waitstatus_to_exitcode(status)
 
 
 def _relay(descriptor: int, last_lines: collections.deque[str], is_shown: bool) -> None:

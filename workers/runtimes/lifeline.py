@@ -39,7 +39,7 @@ class Lifeline:
         return self._link is not None
 
     def terminate(self) -> bool:
-        """Returns whether there was an init to tell."""
+        """Have the init ask the engine to leave, and return whether there was an init to tell."""
         with self._lock, contextlib.suppress(OSError):
             if self._link is not None:
                 self._link.sendall(TERMINATE)

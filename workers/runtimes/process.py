@@ -76,14 +76,14 @@ class EngineProcess:
         self._reader.start()
 
     def ending(self) -> str | None:
-        """How the launcher ended, or None while it runs."""
+        """Say how the launcher has ended, or return None while it runs."""
         ending = self._guarded.ending()
         if ending is None and time.monotonic() >= self._segments_due_at:
             self._note_segments()
         return ending
 
     def pids(self) -> list[int]:
-        """Of processes in the engine's cgroup that outlast its ranks."""
+        """Return the ids of processes in the engine's cgroup that outlast its ranks."""
         return [os.getpid()]
 
     def output(self) -> list[str]:
@@ -96,7 +96,7 @@ class EngineProcess:
         self._process.terminate()
 
     def kill(self) -> bool:
-        """Returns once every process is gone, or false if some outlast the wait, as in a stuck driver."""
+        """Kill every process and wait for them. Return false if some outlast the wait, as in a stuck driver."""
         gone = self._guarded.kill(self._segments)
         self._reader.join(2)
         with contextlib.suppress(OSError):  # a full disk
@@ -104,7 +104,7 @@ class EngineProcess:
         return gone
 
     def _note_segments(self) -> None:
-        """An engine that ends itself may leave shared memory behind, and then nothing shows whose that was."""
+        """Note the engine's shared memory. If it ends itself and leaves some, nothing shows whose that was."""
         self._segments_due_at = time.monotonic() + SEGMENTS_EVERY_S
         with contextlib.suppress(psutil.Error):
             launcher = psutil.Process(self._process.pid)
@@ -121,7 +121,7 @@ class EngineProcess:
 
 
 def clear_engine(handle: EngineHandle) -> bool:
-    """As `kill`, for an engine that another agent started. Its session's number may be someone else's by now."""
+    """Kill an engine that another agent started. Its session's number may be someone else's by now."""
     ours = handle.host == _host() and reaper.started_ticks(handle.session) in (None, handle.started_ticks)
     gone = not ours or reaper.reap(handle.session, KILL_TIMEOUT_S)
     return (not handle.removal or clients.remove(handle.removal)) and gone
@@ -147,7 +147,7 @@ def await_end(processes: Sequence[psutil.Process], timeout_s: float) -> None:
 
 def _alive(process: psutil.Process) -> bool:
     try:
-        # A leader shows as a zombie while its other threads still hold the memory and the device.
+        # A leader shows as a zombie while its other threads still have the memory and the device.
         return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
     except psutil.NoSuchProcess:
         return False

@@ -45,7 +45,7 @@ def segments_of(pid: int) -> list[str]:
 
 
 def reap(session: int, timeout_s: float, known_segments: Iterable[str] = ()) -> bool:
-    """Returns whether they are all gone. The session holds the orphans too."""
+    """Kill the session, which has the orphans too, and return whether all its processes are gone."""
     deadline = time.monotonic() + timeout_s
     doomed: dict[int, int] = {}  # with their starts, since a number can be used again
     segments = set(known_segments)
@@ -76,7 +76,7 @@ def reap(session: int, timeout_s: float, known_segments: Iterable[str] = ()) -> 
 def _stat(pid: int) -> _Stat | None:
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-        # A leader shows as a zombie while its other threads still hold the memory and the device.
+        # A leader shows as a zombie while its other threads still have the memory and the device.
         return _Stat(fields[0] != b"Z" or int(fields[17]) > 1, int(fields[1]), int(fields[3]), int(fields[19]))
     except (OSError, IndexError):
         return None

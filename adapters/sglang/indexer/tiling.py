@@ -118,9 +118,9 @@ def fit(batch: Batch, gpu: Gpu, cost: StreamCost, budget_bytes: int) -> Tiling |
 
 def columns_within(batch: Batch, gpu: Gpu, cost: StreamCost, budget_bytes: int, rows: int, slots: int) -> int:
     query_bytes = batch.heads * (WIDE_BYTES + 4) * gpu.widens
-    room_bytes = budget_bytes * (1 - SPARE_FRACTION) - rows * (query_bytes + cost.row_bytes + slots * cost.slot_bytes)
+    left_bytes = budget_bytes * (1 - SPARE_FRACTION) - rows * (query_bytes + cost.row_bytes + slots * cost.slot_bytes)
     column_bytes = rows * cost.logit_bytes + (WIDE_BYTES if gpu.widens else 4)
-    return max(0, int(room_bytes / column_bytes)) // COLUMN_STEP * COLUMN_STEP
+    return max(0, int(left_bytes / column_bytes)) // COLUMN_STEP * COLUMN_STEP
 
 
 def bands(batch: Batch, tiling: Tiling) -> Iterator[Band]:

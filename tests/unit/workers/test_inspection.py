@@ -99,8 +99,8 @@ def test_nccls_settings_are_checked_wherever_they_come_from_if_the_launch_spans_
 
 def test_compilers_get_what_is_left_of_unified_memory_after_the_weights_and_the_floor(spark):
     def bounds(**changes):
-        room = spark(**changes).compilers
-        return compile_jobs.Room(room.available_bytes, 20, room.inherited).bounds(6 * GIB)
+        resources = spark(**changes).compilers
+        return compile_jobs.Resources(resources.available_bytes, 20, resources.inherited).bounds(6 * GIB)
 
     expected = {"MAX_JOBS": "2", "TORCHINDUCTOR_COMPILE_THREADS": "19"}
     assert (
@@ -109,7 +109,7 @@ def test_compilers_get_what_is_left_of_unified_memory_after_the_weights_and_the_
     assert bounds(weights_gib=0, engine_args=("--load-format=dummy",))["MAX_JOBS"] == "1"
     assert bounds(weights_gib=180, env={"INTEGRATED": "0"}) == {"MAX_JOBS": "13"}
     assert "MAX_JOBS" not in bounds(weights_gib=180, env={"MAX_JOBS": "1"})
-    assert compile_jobs.Room(1000 * GIB, 20, {}).bounds(GIB) == {}
+    assert compile_jobs.Resources(1000 * GIB, 20, {}).bounds(GIB) == {}
 
 
 def test_the_nodes_bound_on_compilers_reaches_a_container(monkeypatch):

@@ -70,7 +70,7 @@ def test_it_outlasts_the_engines_container_and_ends_with_the_worker(podman, tmp_
     try:
         loaded = weights_of(first)
         facts = [worker.inspect(dataclasses.replace(first, **own)) for own in ({"generation": 2}, {"env": {"A": "b"}})]
-        assert [(own.has_weight_daemon, own.holds_weights) for own in facts] == [(True, True), (True, False)]
+        assert [(node.has_weight_daemon, node.has_weights) for node in facts] == [(True, True), (True, False)]
         assert weights_of(dataclasses.replace(first, generation=2, reloads=False)) == loaded
         assert weights_of(dataclasses.replace(first, generation=3)) != loaded
         assert not any("sk-not-for-logs" in str(process.info) for process in psutil.process_iter(["cmdline"]))

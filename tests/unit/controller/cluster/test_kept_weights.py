@@ -14,7 +14,7 @@ from tidegate.workers.inspection import NodeFacts
 from tidegate.workers.spec import AdapterSource, DaemonView, Layout
 
 FACTS = NodeFacts((), "1", None, 500 * GIB, 400 * GIB, False, None, 100 * GIB, has_weight_daemon=True)
-HOLDING = dataclasses.replace(FACTS, holds_weights=True)
+LOADED = dataclasses.replace(FACTS, has_weights=True)
 NEW = DaemonFailures()
 
 
@@ -23,8 +23,8 @@ def keeping(wanted=None, facts=(FACTS, FACTS), past=NEW, **changes):
 
 
 def test_the_daemons_load_anew_unless_every_node_has_the_weights():
-    found = [keeping(facts=facts) for facts in ((FACTS, FACTS), (HOLDING, FACTS), (HOLDING, HOLDING))]
-    assert [(own.keeps, own.reloads) for own in found] == [(True, True), (True, True), (True, False)]
+    decisions = [keeping(facts=facts) for facts in ((FACTS, FACTS), (LOADED, FACTS), (LOADED, LOADED))]
+    assert [(decision.keeps, decision.reloads) for decision in decisions] == [(True, True), (True, True), (True, False)]
 
 
 @pytest.mark.parametrize(
@@ -47,20 +47,22 @@ def test_the_daemons_load_anew_unless_every_node_has_the_weights():
     ],
 )
 def test_why_the_weights_are_not_kept(changes, why, on_request):
-    assert not (found := keeping(**changes)).keeps and why in found.said
+    assert not (decision := keeping(**changes)).keeps and why in decision.message
     assert keeping(True, **changes).keeps == on_request
 
 
 def test_vllm_keeps_them_with_speculation_and_nothing_is_said_where_nobody_asked():
     assert keeping(engine="vllm", engine_args=('--speculative-config={"method": "mtp"}',)).keeps
-    assert [(own.keeps, own.said) for own in (keeping(False), keeping(device="cpu"))] == [(False, "")] * 2
+    assert [(decision.keeps, decision.message) for decision in (keeping(False), keeping(device="cpu"))] == [
+        (False, "")
+    ] * 2
 
 
 def test_failed_boots_try_new_weights_then_none_and_then_clear_the_daemon():
     past, tried = NEW, []
     for _ in range(4):
-        tried.append(((found := keeping(facts=[HOLDING] * 2, past=past)).keeps, found.reloads))
-        boot = BootFailed(Failed(EngineFailure("no room"), "no room"), "", None, found.keeps, found.reloads)
+        tried.append(((decision := keeping(facts=[LOADED] * 2, past=past)).keeps, decision.reloads))
+        boot = BootFailed(Failed(EngineFailure("no room"), "no room"), "", None, decision.keeps, decision.reloads)
         past = after_failed_boot(History(daemon=past), boot).history.daemon
     assert tried == [(True, False), (True, True), (False, False), (True, False)]
 
@@ -71,8 +73,10 @@ def test_a_daemons_end_names_the_shards_error_and_not_the_launchers():
         "ValueError: awq is not verified",
         "RuntimeError: Weight cache daemon exited prematurely with code 1",
     )
-    said = causes.end_of_daemon(DaemonView(False, "/log", "exited with status 1", output), "rank 1 on b")
-    assert said.startswith("the weight daemon of rank 1 on b exited with status 1: ValueError: awq is not verified\n")
+    message = causes.end_of_daemon(DaemonView(False, "/log", "exited with status 1", output), "rank 1 on b")
+    assert message.startswith(
+        "the weight daemon of rank 1 on b exited with status 1: ValueError: awq is not verified\n"
+    )
 
 
 def test_a_shard_that_was_killed_is_not_blamed_on_an_earlier_error():
@@ -90,4 +94,4 @@ def test_the_key_takes_what_people_type_and_leaves_the_key_of_stored_lessons_alo
 
 def test_the_event_says_why_the_weights_load_anew():
     changed = dataclasses.replace(FACTS, reason_to_reload="the image has changed")
-    assert keeping(facts=[HOLDING, changed]).said.endswith("anew: on 127.0.0.1, the image has changed")
+    assert keeping(facts=[LOADED, changed]).message.endswith("anew: on 127.0.0.1, the image has changed")

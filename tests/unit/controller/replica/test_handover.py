@@ -15,7 +15,7 @@ from tidegate.controller.budget import reports
 from tidegate.controller.config.resolved import ResolvedConfig, examine
 from tidegate.controller.config.source import Source
 from tidegate.controller.errors import Refusal
-from tidegate.controller.replica.handover import Handover, LaunchSettings
+from tidegate.controller.replica.handover import CHECKPOINT_KEY, Handover, LaunchSettings
 from tidegate.controller.state import checkpoint
 from tidegate.controller.state.checkpoint import PROTOCOL, Booted, Checkpoint, History, Placed
 from tidegate.controller.state.incidents import Incident
@@ -96,19 +96,20 @@ def test_the_next_controller_gets_everything_from_json_even_with_no_disk_and_aft
 
 
 @pytest.mark.parametrize(
-    ("memo", "said"),
+    ("memo", "message"),
     [
         (
-            {"protocol": 1, "journal": b"a pickle"},
+            {"protocol": 1},
             f"protocol 1, and this release speaks {PROTOCOL}\n  to upgrade, stop it",
         ),
         ({"protocol": PROTOCOL, "checkpoint": "{}"}, "cannot be read"),
         ({"protocol": PROTOCOL, "settings": {"model": "old"}}, "model: old is running, and not set is asked for"),
     ],
 )
-def test_what_another_release_or_config_has_left_is_refused_and_left_running(memo, said, tmp_path):
-    (workers := Workers()).memos["journal"] = (1, {"settings": {}, "secrets": []} | memo)
-    with pytest.raises(Refusal, match=said) as refusal:
+def test_what_another_release_or_config_has_left_is_refused_and_left_running(memo, message, tmp_path):
+    workers = Workers()
+    workers.memos[CHECKPOINT_KEY] = (1, {"settings": {}, "secrets": [], "on_trial": False} | memo)
+    with pytest.raises(Refusal, match=message) as refusal:
         handover(workers, tmp_path).restore(print)
     assert "It is left as it is. `tidegate stop --name chat`" in str(refusal.value)
 
