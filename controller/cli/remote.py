@@ -29,7 +29,7 @@ EXIT_TIMEOUT_S = 20
 POLL_S = 1
 
 Admin = Annotated[str, typer.Option(metavar="HOST:PORT", envvar="TIDEGATE_ADMIN", help="The controller's admin API.")]
-TokenFile = Annotated[Path | None, typer.Option(help=f"Holds the admin token; by default, {ADMIN_TOKEN_VARIABLE}.")]
+TokenFile = Annotated[Path | None, typer.Option(help=f"Contains the admin token; by default, {ADMIN_TOKEN_VARIABLE}.")]
 TlsCa = Annotated[Path | None, typer.Option(envvar="TIDEGATE_ADMIN_TLS_CA", help="Use TLS, and trust this PEM file.")]
 
 
@@ -119,7 +119,8 @@ def restart(
     tls_ca: TlsCa = None,
 ) -> None:
     """Let running requests finish, then launch the engine again, with the same config and pins. Aborts a boot."""
-    target, shown = Target(admin, token_file, tls_ca), ""
+    target = Target(admin, token_file, tls_ca)
+    shown = ""
     known = _status(target)["failures"]
     with admin_client(target) as client:
         wanted = client.Restart(pb.RestartRequest(cold=cold), timeout=READ_TIMEOUT_S).generation
@@ -131,7 +132,8 @@ def restart(
         if now["failures"] != known:
             raise TidegateError(f"{now['failures'][-1]['message']}\nIt is tried again; `tidegate events` has more")
         if now["state"] != "ready" and now["detail"] != shown:
-            print(shown := now["detail"], flush=True)
+            shown = now["detail"]
+            print(shown, flush=True)
         time.sleep(POLL_S)
     print("Restarting.")
 
@@ -146,17 +148,20 @@ def stop(
     try:
         with admin_client(Target(admin, token_file, tls_ca)) as client:
             now = client.GetStatus(pb.GetStatusRequest(), timeout=READ_TIMEOUT_S)
-            if name not in (None, running := now.name):
+            running = now.name
+            if name not in (None, running):
                 raise Unreachable(f"the controller at {admin} runs {running}, not {name}")
             pid = client.Stop(pb.StopRequest(), timeout=CHANGE_TIMEOUT_S + now.drain_timeout_s).pid
         with contextlib.suppress(psutil.Error):  # it may be on another machine
-            if "tidegate" in " ".join((parent := psutil.Process(pid)).cmdline()):
+            parent = psutil.Process(pid)
+            if "tidegate" in " ".join(parent.cmdline()):
                 await_end([parent], EXIT_TIMEOUT_S)
         presence.await_end(admin, EXIT_TIMEOUT_S)
     except Unreachable as error:
         if name is None:
             raise
-        stop_without_controller(running := name, str(error))
+        stop_without_controller(name, str(error))
+        running = name
     print(f"Stopped {running}.")
 
 

@@ -29,10 +29,13 @@ def serve(
 
     from tidegate.controller.processes.family import program
 
-    # A script's arguments may hold a secret, and every user can read a command line.
+    # A script's arguments may contain a secret, and every user can read a command line.
     os.execve(sys.executable, [*program("agent"), _own_command()], os.environ | source.as_env())
 
 
 def _own_command() -> str:
-    on_path, own = shutil.which("tidegate"), Path(sys.argv[0])
-    return shlex.quote(str(own)) if own.name == "tidegate" and not (on_path and own.samefile(on_path)) else "tidegate"
+    on_path = shutil.which("tidegate")
+    program = Path(sys.argv[0])
+    if program.name != "tidegate" or (on_path and program.samefile(on_path)):
+        return "tidegate"
+    return shlex.quote(str(program))

@@ -103,9 +103,11 @@ class Group:
         time.sleep(SETTLE_S)
         views = poll.views
         deadline = time.monotonic() + SILENT_S
-        while (poll := self._poll(0)).silent and time.monotonic() < deadline:  # it may know the first cause, or be it
+        poll = self._poll(0)
+        while poll.silent and time.monotonic() < deadline:  # it may know the first cause, or be it
             time.sleep(SETTLE_S)
             views |= poll.views
+            poll = self._poll(0)
         views = views | poll.views
         record(list(views.values()))
         failure = self._failure(views)
