@@ -38,8 +38,9 @@ def main(own_command: str) -> int:
 
 
 def _keep_all(run: RunFolder, own_command: str, env: Mapping[str, str], signals: StopSignals) -> int:
-    """Ray starts once the controller has found the config sound."""
-    head, token_file = Address("127.0.0.1", network.free_port()), run.path / "ray-token"
+    """Keep Ray, the engine and the controller. Ray starts once the controller has found the config sound."""
+    head = Address("127.0.0.1", network.free_port())
+    token_file = run.path / "ray-token"
     token_file.write_text(secrets.token_hex())
     settings = ray_env(token_file, spans_hosts=False)
     controller = ControllerChild(run, own_command, {**env, **settings}, signals.count)
@@ -64,9 +65,10 @@ def _keep_all(run: RunFolder, own_command: str, env: Mapping[str, str], signals:
 
 
 def _keep_controller(controller: ControllerChild, signals: StopSignals) -> int:
-    """If this process is killed, the engine stays for the next `serve`, unless a stop had begun."""
+    """Keep the controller. If this is killed, the engine stays for the next `serve`, unless a stop had begun."""
     guard: Guarded | None = None
-    parent, parent_seen_at = os.getppid(), time.monotonic()
+    parent = os.getppid()
+    parent_seen_at = time.monotonic()
 
     def has_lost_job() -> bool:
         """A job's folder and its `ray job stop` go with its Ray, so the deployment needs a new job."""

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tidegate.controller.cluster.launcher import Launcher
 from tidegate.controller.cluster.reservation import Reservation
 from tidegate.controller.config import models
 from tidegate.controller.config.changes import changes, with_fixed_keys
@@ -32,7 +33,7 @@ from tidegate.controller.replica.setups import Setup, Setups
 from tidegate.controller.state.commands import Applied, Wanted
 from tidegate.controller.tuning.overriding import overriding_pins
 
-CHECK_HOLDS_S = 60  # the command line has a dry run first, and a check can take half a minute
+CHECK_VALID_S = 60  # the command line has a dry run first, and a check can take half a minute
 
 
 class Applying:
@@ -45,14 +46,20 @@ class Applying:
         reservation: Reservation,
         setups: Setups,
     ) -> None:
-        self._running, self._model, self._board, self._commands = running, model, parts.board, parts.commands
-        self._family, self._reservation, self._setups, self._pins = family, reservation, setups, parts.pins
+        self._running = running
+        self._model = model
+        self._board = parts.board
+        self._commands = parts.commands
+        self._family = family
+        self._reservation = reservation
+        self._setups = setups
+        self._pins = parts.pins
         self._secrets = running.secrets
         self._applying = threading.Lock()
         self._checked: tuple[ResolvedConfig, float, tuple[str, ...]] | None = None
 
     def apply(self, wanted: Wanted) -> Applied:
-        """From any thread."""
+        """Check the config and, unless this is a dry run, put it in force. Any thread may call this."""
         if not self._board.snapshot.history.has_served or self._commands.stop.is_set():
             raise NotReady("a config can be applied only between the end of the first boot and a stop")
         if not self._applying.acquire(blocking=False):
@@ -101,9 +108,11 @@ class Applying:
         return ["the config has no key, so the endpoint will no longer ask for one"]
 
     def _examine(self, wanted: Wanted) -> ResolvedConfig:
-        if not isinstance(document := parse_document(wanted.text, "the config"), dict):
+        document = parse_document(wanted.text, "the config")
+        if not isinstance(document, dict):
             raise Refusal("a config is a mapping with at least `model: NAME_OR_FOLDER`")
-        if not (folder := Path(wanted.folder or self._running.folder)).is_absolute():
+        folder = Path(wanted.folder or self._running.folder)
+        if not folder.is_absolute():
             raise Refusal(f"the config's folder must be an absolute path, not {folder}")
         document = bind(document, os.environ)
         if orders := Orders.of_this_process():
@@ -117,23 +126,27 @@ class Applying:
         return new.require_sound()
 
     def _for_hosts(self, document: Mapping[str, Any], folder: Path, orders: Orders) -> tuple[dict[str, Any], Path]:
-        """The admin API's files are copies here, under their own names."""
-        spread = hosts.spread(config := parse_config(dict(document)), dict(document), len(orders.addresses))
+        """Fit the document to the hosts. The admin API's files are copies here, under their own names."""
+        config = parse_config(dict(document))
+        spread = hosts.spread(config, dict(document), len(orders.addresses))
         if hosts.admin_by_names(config) == hosts.admin_by_names(self._running.config):
             spread["admin"] = self._running.document.get("admin")
         fitted, moved = hosts.fit_to_hosts(spread, str(folder), orders)
         return fitted, Path(moved)
 
     def _check(self, new: ResolvedConfig) -> tuple[str, ...]:
-        """Returns notes."""
+        """Refuse a config that the nodes or the engine's parser would not take, and return notes."""
         if self._checked and self._checked[0] == new and time.monotonic() < self._checked[1]:
             return self._checked[2]
-        history, launcher = self._board.snapshot.history, setting_up.launcher(new, new.model.source)
-        if (device := new.config.device or history.device) != history.device:
+        history = self._board.snapshot.history
+        launcher = Launcher(new, new.model.source)
+        device = new.config.device or history.device
+        if device != history.device:
             raise Refusal(f"device: {history.device} -> {device}; to change it, stop the deployment and serve again")
         new.require_legal_on(device)
         stays = self._reservation.has_nodes_of(functools.partial(launcher.bundles, device))
-        if (parsed := parse_engine_args(new)).problems:
+        parsed = parse_engine_args(new)
+        if parsed.problems:
             raise Refusal(*parsed.problems)
         notes = parsed.notes
         try:
@@ -143,11 +156,11 @@ class Applying:
                 notes += ("the nodes are checked only once the new workers are placed",)
         except EngineFailure as error:
             notes += (f"the nodes are not checked: {str(error).splitlines()[0]}",)
-        self._checked = new, time.monotonic() + CHECK_HOLDS_S, notes
+        self._checked = new, time.monotonic() + CHECK_VALID_S, notes
         return notes
 
     def _fetch(self, new: ResolvedConfig) -> str:
-        """While the old engine still serves."""
+        """Get the new model while the old engine still serves."""
         if not is_embedded():
             return new.model.source
         return models.fetch(new.model, new.config.engine_args)
@@ -157,7 +170,8 @@ class Applying:
         return setting_up.setup(new, model, device, functools.partial(self._keep, new, model))
 
     def _keep(self, new: ResolvedConfig, model: str) -> None:
-        self._running, self._model = new, model
+        self._running = new
+        self._model = model
         kept_config.replace(self._family, new, model)
 
 

@@ -14,9 +14,11 @@ from tidegate.controller.state.run_folder import RunFolder
 from tidegate.workers.agent.children import RestartedChild, say
 from tidegate.workers.runtimes.guard import Guarded
 
-FIRST_WAIT_S, MAX_WAIT_S = 0.25, 30
+FIRST_WAIT_S = 0.25
+MAX_WAIT_S = 30
 STABLE_S = 60
-FIRST_BOOT_TRIES, SUCCESSOR_TRIES = 3, 8
+FIRST_BOOT_TRIES = 3
+SUCCESSOR_TRIES = 8
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,10 @@ class ControllerChild(RestartedChild):
 
     def __init__(self, run: RunFolder, own_command: str, env: Mapping[str, str], stops: Callable[[], int]) -> None:
         super().__init__()
-        self._run, self._own_command, self._env, self._stops = run, own_command, env, stops
+        self._run = run
+        self._own_command = own_command
+        self._env = env
+        self._stops = stops
         told, self._news = os.pipe()
         os.set_blocking(told, False)
         self._told = os.fdopen(told, "rb", buffering=0)
@@ -62,7 +67,8 @@ class ControllerChild(RestartedChild):
         self.final: Final | None = None
 
     def depend_on(self, ray: RayChild, address: str) -> None:
-        self._ray, self.facts["ray_address"] = ray, address
+        self._ray = ray
+        self.facts["ray_address"] = address
 
     def tend(self) -> None:
         self._read_news()
@@ -82,7 +88,8 @@ class ControllerChild(RestartedChild):
         return self.final is None and not self._stops()
 
     def start(self) -> Guarded:
-        self._started_at, self._ray_endings = time.monotonic(), self._ray.endings if self._ray else 0
+        self._started_at = time.monotonic()
+        self._ray_endings = self._ray.endings if self._ray else 0
         descriptors = [self._news, self._stdin]
         arguments = [str(self._run.path), *map(str, descriptors), json.dumps(self.facts), self._own_command]
         return Guarded([*program("controller"), *arguments], env=self._env, pass_fds=descriptors)

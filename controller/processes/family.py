@@ -27,6 +27,6 @@ class Family:
     news: int  # a pipe to the agent, which no disk can fail
 
     def tell(self, **facts: object) -> None:
-        """The agent acts on these, and hands them to the next controller."""
+        """Send facts to the agent, which acts on them and hands them to the next controller."""
         with contextlib.suppress(OSError):
             os.write(self.news, json.dumps(facts).encode() + b"\n")

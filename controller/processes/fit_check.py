@@ -39,7 +39,8 @@ def require_fit(new: ResolvedConfig, changed_keys: Sequence[str], now: Snapshot)
 
 
 def _plan(new: ResolvedConfig, report: Report, device: str) -> None:
-    config, settings = new.config, wiring.boot_settings(new, device)
+    config = new.config
+    settings = wiring.boot_settings(new, device)
     chunk_tokens = settings.chunk_tokens or report.request.max_chunk_tokens
     offers = tuple(
         dataclasses.replace(offer, reading=dataclasses.replace(offer.reading, limit_bytes=config.memory.limit))
@@ -61,6 +62,7 @@ def _require_cache_within_memory(new: ResolvedConfig, now: Snapshot) -> None:
 
 def _require_context_within_cache(new: ResolvedConfig, now: Snapshot) -> None:
     """A guarded engine sizes its cache as it did before. With sliding windows, its tokens depend on the context."""
-    context_tokens, kv_tokens = new.config.max_context_tokens or 0, min(now.kv_tokens.values(), default=0)
+    context_tokens = new.config.max_context_tokens or 0
+    kv_tokens = min(now.kv_tokens.values(), default=0)
     if 0 < kv_tokens < context_tokens and not new.model.shape.has_sliding_window:
         raise Refusal(f"max_context_tokens: {context_tokens:,} is more than the KV cache's {kv_tokens:,} tokens")

@@ -15,9 +15,10 @@ from tidegate.workers.engines.flags import values_of
 
 
 def text(resolved: ResolvedConfig, now: Snapshot, own_command: str, private_folder: Path) -> str:
-    """The commands work as printed on the machine where the operator has run `serve`."""
+    """Write the greeting, whose commands work as printed on the machine where the operator has run `serve`."""
     assert now.site is not None and now.tuning is not None
-    config, orders = resolved.config, Orders.of_this_process()
+    config = resolved.config
+    orders = Orders.of_this_process()
     model = next(reversed(values_of("--served-model-name", config.engine_args)), config.model)
     body = json.dumps({"model": model, "messages": [{"role": "user", "content": "What is a tide?"}], "max_tokens": 64})
     endpoint = now.site.endpoint

@@ -30,5 +30,5 @@ def await_end(admin: str, timeout_s: float) -> None:
 
 
 def _name(admin: str) -> str:
-    """By port alone, since a host has many spellings. It is in no folder, and goes with its process."""
+    """Name the socket by the port alone, since a host has many spellings. It goes with its process."""
     return f"\0tidegate-{os.getuid()}-{admin.rpartition(':')[2]}"

@@ -33,7 +33,7 @@ def ray_env(token_file: Path, spans_hosts: bool) -> dict[str, str]:
         "RAY_memory_monitor_refresh_ms": "0",  # it would kill the actors at 95% of the host's memory
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN_PATH": str(token_file),
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": str(int(spans_hosts)),  # 0 keeps it on loopback
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1" if spans_hosts else "0",  # 0 keeps it on loopback
         "RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL": "minor",
         "RAY_enable_worker_prestart": "0",  # or it keeps an idle Python for each core
         "RAY_prestart_worker_first_driver": "0",
@@ -54,7 +54,10 @@ class RayChild(RestartedChild):
     def __init__(self, run_folder: Path, home: Path, env: dict[str, str], wanted: Callable[[], RayNode | None]) -> None:
         """Ray's sockets lie in `home`, so that path must be short. Its parent must be private."""
         super().__init__()
-        self._up_file, self._home, self._env, self._wanted = run_folder / RAY_IS_UP, home, env, wanted
+        self._up_file = run_folder / RAY_IS_UP
+        self._home = home
+        self._env = env
+        self._wanted = wanted
         self._node: RayNode | None = None
         self._vital_names: dict[int, str] = {}  # by pid
         self._deadline = 0.0
@@ -66,7 +69,8 @@ class RayChild(RestartedChild):
         return not self.failure and self._wanted() is not None
 
     def start(self) -> Guarded:
-        self._node, self._deadline = self._wanted(), time.monotonic() + START_TIMEOUT_S
+        self._node = self._wanted()
+        self._deadline = time.monotonic() + START_TIMEOUT_S
         assert self._node is not None
         try:
             self._home.mkdir(exist_ok=True)

@@ -36,17 +36,22 @@ def serve(
     events: EventLog,
     greet: Callable[[Snapshot], None],
 ) -> None:
-    """Returns after a requested stop, and raises after a failure. `facts` are what earlier controllers have told."""
-    config, folder, succeeds = resolved.config, resolved.state_folder, "name" in facts
+    """Serve until a requested stop, or raise after a failure. `facts` are what earlier controllers have told."""
+    config = resolved.config
+    folder = resolved.state_folder
+    succeeds = "name" in facts
     with _alone_in(folder) as unwritable:
         if unwritable and is_embedded() and not succeeds:  # there can be no engine to adopt
             raise unwritable
         family.tell(deployment=config.deployment_name, workers=config.parallel.nodes)
-        board, commands = Board(wiring.identity(config), events), Commands()
-        pins, lessons = Pins(folder, events, strict=not succeeds), Lessons(folder, events)
+        board = Board(wiring.identity(config), events)
+        commands = Commands()
+        pins = Pins(folder, events, strict=not succeeds)
+        lessons = Lessons(folder, events)
         profiles = Profiles(folder, events)
         tuning = TuningService(wiring.tuning_settings(resolved), board, pins, profiles)
-        family.tell(model=(model := facts.get("model") or _fetch_model(resolved, board)))
+        model = facts.get("model") or _fetch_model(resolved, board)
+        family.tell(model=model)
         _catch_signals(commands)
         with (
             admin_server(config.admin.listen, resolved.credentials, board, commands, tuning),
@@ -88,7 +93,7 @@ def _catch_signals(commands: Commands) -> None:
 
 @contextlib.contextmanager
 def _alone_in(folder: Path) -> Iterator[Refusal | None]:
-    """Two controllers of one name would overwrite each other's pins and logs, even on two clusters.
+    """Lock the folder, or two controllers of one name would overwrite each other's pins and logs.
 
     Yields why the folder cannot be written. That refuses a new deployment, but never the adoption of a running one.
     """

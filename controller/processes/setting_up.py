@@ -16,7 +16,7 @@ def setup(resolved: ResolvedConfig, model: str, device: str, keep: Callable[[], 
     config = resolved.config
     return Setup(
         wiring.identity(config),
-        launcher(resolved, model),
+        Launcher(resolved, model),
         launch_settings(resolved),
         wiring.boot_settings(resolved, device),
         wiring.tuning_settings(resolved),
@@ -27,10 +27,6 @@ def setup(resolved: ResolvedConfig, model: str, device: str, keep: Callable[[], 
         hashlib.sha256(repr(sorted(resolved.settings().items())).encode()).hexdigest(),
         keep,
     )
-
-
-def launcher(resolved: ResolvedConfig, model: str) -> Launcher:
-    return Launcher(resolved, model)
 
 
 def launch_settings(resolved: ResolvedConfig) -> LaunchSettings:

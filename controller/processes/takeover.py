@@ -33,7 +33,9 @@ def keep_serving(
     unwritable: Refusal | None,
     greet: Callable[[Snapshot], None],
 ) -> None:
-    config, board, launcher = resolved.config, parts.board, setting_up.launcher(resolved, model)
+    config = resolved.config
+    board = parts.board
+    launcher = Launcher(resolved, model)
 
     def on_ready(first: bool) -> None:
         if first:
@@ -42,9 +44,11 @@ def keep_serving(
 
     board.on_state(lambda state: family.tell(stopping=True) if state == "stopping" else None)
     with claim(config.deployment_name):
-        if (taken := _take_charge(resolved, parts, launcher, RunFolder(family.folder), facts, unwritable)) is None:
+        taken = _take_charge(resolved, parts, launcher, RunFolder(family.folder), facts, unwritable)
+        if taken is None:
             return
-        history, (reservation, handover) = board.snapshot.history, taken
+        reservation, handover = taken
+        history = board.snapshot.history
         family.tell(name=config.deployment_name, served=history.has_served)
         parts.pins.on_change = handover.save
         setups = Setups(setting_up.setup(resolved, model, history.device), parts, handover)
@@ -66,8 +70,12 @@ def _take_charge(
     facts: Mapping[str, Any],
     unwritable: Refusal | None,
 ) -> tuple[Reservation, Handover] | None:
-    """A refusal leaves everything as it was. None if a stop has come meanwhile."""
-    board, name = parts.board, resolved.config.deployment_name
+    """Take over the workers that run, or reserve new ones. Return None if a stop has come meanwhile.
+
+    A refusal leaves everything as it was.
+    """
+    board = parts.board
+    name = resolved.config.deployment_name
     succeeds = "name" in facts
 
     def on_silence() -> None:
@@ -91,14 +99,15 @@ def _take_charge(
         raise unwritable
     if (orders := Orders.of_this_process()) and not _await_hosts(orders.addresses, parts):
         return None
-    bundles = launcher.bundles(device := launcher.choose_device())
+    device = launcher.choose_device()
+    bundles = launcher.bundles(device)
     board.post(history=dataclasses.replace(board.snapshot.history, device=device))
     reservation.reserve(bundles)
     return reservation, handover
 
 
 def _await_hosts(addresses: Sequence[str], parts: Parts) -> bool:
-    """False if a stop has come meanwhile."""
+    """Wait for Ray on every host. Return false if a stop has come meanwhile."""
     deadline = time.monotonic() + JOIN_TIMEOUT_S
     while missing := ", ".join(sorted(set(addresses) - {node.address for node in cluster_nodes()})):
         if time.monotonic() > deadline:

@@ -35,7 +35,8 @@ class FirstHost:
     """What another host knows of the first, from the beacon of its agent."""
 
     def __init__(self, read_beacon: Callable[[], str], clock: Callable[[], float] = time.monotonic) -> None:
-        self._read_beacon, self._clock = read_beacon, clock
+        self._read_beacon = read_beacon
+        self._clock = clock
         self._heard_at = self._unrefused_at = clock()
         self.epoch = ""  # of its Ray, once that is up
         self.is_gone = False
@@ -60,7 +61,8 @@ class FirstHost:
 
 class HostAgent:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._signals = folder, StopSignals()
+        self._folder = folder
+        self._signals = StopSignals()
         self._orders = orders = Orders.read(folder)
         self._host = orders.addresses[orders.index]
         self._head = Address(orders.addresses[0], orders.ray_port)
@@ -75,7 +77,8 @@ class HostAgent:
         return self._keep_first_host() if self._orders.index == 0 else self._keep_other_host()
 
     def _keep_first_host(self) -> int:
-        orders, folder = self._orders, self._folder
+        orders = self._orders
+        folder = self._folder
         ray = self._ray(lambda: RayNode(self._host, self._head))
         beacon.start(self._beacon, lambda: f"{os.getpid()}-{ray.endings}" if ray.is_up else "")
         env = os.environ | self._ray_env | orders.env

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from tidegate.controller.processes.family import program
 from tidegate.controller.processes.hosts import gateway_copies
-from tidegate.controller.processes.hosts.orders import Orders, is_held, open_folder, run_folder, say
+from tidegate.controller.processes.hosts.orders import Orders, is_locked, open_folder, run_folder, say
 
 POLL_S = 0.1
 
@@ -29,8 +29,10 @@ def main() -> None:
     folder = run_folder(orders.name)
     lock = _claim(folder, orders) if request["start"] else None
     try:  # all are opened now, since the folder is removed at the end
-        handle, stops = open_folder(folder), os.open(folder / "stops", os.O_WRONLY)
-        output, status = (folder / "output").open("rb"), (folder / "status").open()
+        handle = open_folder(folder)
+        stops = os.open(folder / "stops", os.O_WRONLY)
+        output = (folder / "output").open("rb")
+        status = (folder / "status").open()
         ours = Orders.read(folder).ray_token == orders.ray_token
     except FileNotFoundError:
         ours = False
@@ -51,23 +53,25 @@ def main() -> None:
     say({"attached": True})
     threading.Thread(target=_take_messages, args=(stops, folder), daemon=True).start()
     output.seek(request["offset"])
-    decoder, held = codecs.getincrementaldecoder("utf-8")("replace"), True
-    while held:
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    agent_runs = True
+    while agent_runs:
         time.sleep(POLL_S)
-        held = is_held(handle)
+        agent_runs = is_locked(handle)
         if more := output.read():
             say({"text": decoder.decode(more), "offset": output.tell()})
     say({"status": json.loads(status.read() or "null")})
 
 
 def _claim(folder: Path, orders: Orders) -> int | None:
-    """Returns the lock, unless an agent runs."""
+    """Make the run folder and return its lock, or return None if an agent runs."""
     with contextlib.suppress(FileNotFoundError):
-        if is_held(open_folder(folder)):
+        if is_locked(open_folder(folder)):
             return None
         shutil.rmtree(folder)  # from before a power cut
     folder.mkdir(mode=0o700)
-    fcntl.flock(lock := open_folder(folder), fcntl.LOCK_EX)  # this also keeps systemd from ageing it out of /tmp
+    lock = open_folder(folder)
+    fcntl.flock(lock, fcntl.LOCK_EX)  # this also keeps systemd from ageing it out of /tmp
     files = {name: base64.b64decode(content) for name, content in orders.files.items()}
     files |= {"orders": json.dumps(orders.plain()).encode(), "ray-token": orders.ray_token.encode()}
     try:

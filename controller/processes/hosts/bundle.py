@@ -89,7 +89,7 @@ def folder_on(survey: Survey) -> Path:
 @contextlib.contextmanager
 def _files_for(platform: Platform) -> Iterator[Files]:
     """Yield this machine's own libraries if they fit that platform, or else pip's builds of the same releases."""
-    local = Platform.own()
+    local = Platform.local()
     libraries = _libraries().values()
     fits_platform = local.abi == platform.abi and _minor(local.glibc) <= _minor(platform.glibc)
     if fits_platform and all(library.files for library in libraries):

@@ -49,5 +49,5 @@ def engine_python(request: Request, surveys: Mapping[str, Survey]) -> str | None
 
 
 def way_to_end(survey: Survey) -> str:
-    """Say how to end a deployment there, in words that are true for the orders of any version."""
+    """Say how to end the host's part of a deployment, which needs no controller."""
     return f"run this there: echo >> {shlex.quote(str(PurePath(survey.run_folder, 'stops')))}"

@@ -21,16 +21,19 @@ from tidegate.controller.processes.hosts.orders import Orders
 from tidegate.controller.processes.hosts.ssh import Session, Shell, port_forward
 from tidegate.workers.spec import Address
 
-RETRY_S, RETRY_AFTER_FAILURE_S = 3, 30
+RETRY_S = 3
+RETRY_AFTER_FAILURE_S = 30
 COPY_EVERY_S = 1
 STOP_PATIENCE_S = 45  # for a host that is out of reach
 
 
 class Link:
-    """To one host's agent, over as many sessions as it takes."""
+    """The link to one host's agent, over as many sessions as it takes."""
 
     def __init__(self, shell: Shell, orders: Orders, forwards: Sequence[str] = ()) -> None:
-        self.shell, self.orders, self._forwards = shell, orders, forwards
+        self.shell = shell
+        self.orders = orders
+        self._forwards = forwards
         self.attached = threading.Event()
         self._session: Session | None = None
         self._offset = self._stops = 0
@@ -48,14 +51,15 @@ class Link:
         sent = None
         while True:
             originals = gateway_copies.announced(admin) | dict(originals)
-            session, contents = self._session, gateway_copies.read(originals)
+            session = self._session
+            contents = gateway_copies.read(originals)
             if contents and session is not None and sent != (session, contents):
                 session.send({name: base64.b64encode(content).decode() for name, content in contents.items()})
                 sent = session, contents
             time.sleep(COPY_EVERY_S)
 
     def follow(self, start: bool) -> int | None:
-        """Returns the agent's status, or None if it has ended unseen. Raises if a stop cannot reach it."""
+        """Show the agent's output, and return its status, or None if it ended unseen. Raise if no stop reaches it."""
         lost = False
         while True:
             command = [self.orders.pythons[self.orders.index], "-I", "-m", f"{__package__}.attending"]
@@ -76,34 +80,39 @@ class Link:
                     self.attached.set()
                 else:
                     session.close()
-                    self._offset, self._fails = 0, False
-                    return status if isinstance(status := message.get("status"), int) else None
-            said = session.close()
+                    self._offset = 0
+                    self._fails = False
+                    status = message.get("status")
+                    return status if isinstance(status, int) else None
+            error = session.close()
             if time.monotonic() > self._give_up_at or (start and not session.ssh_failed):
-                raise ConnectionError(f"{self.shell.host}: {said}")
+                raise ConnectionError(f"{self.shell.host}: {error}")
             if not lost:
-                _say(f"{self.shell.host}: the SSH link is down, which serving does not need; trying again. {said}")
+                _say(f"{self.shell.host}: the SSH link is down, which serving does not need; trying again. {error}")
             lost = True
             time.sleep(RETRY_S)
 
     def _show(self, text: str) -> None:
         for line in text.splitlines(keepends=True):
-            self._fails |= line.startswith("error: ")
+            if line.startswith("error: "):
+                self._fails = True
             _say(f"{self.shell.host}: {line}" if self.orders.index else line, self._fails, end="")
 
 
 class Following:
     def __init__(self, shells: Sequence[Shell], orders: Orders, forwards: Sequence[str], is_new: bool) -> None:
-        self._first, self._is_new = Link(shells[0], orders, forwards), is_new
+        self._first = Link(shells[0], orders, forwards)
+        self._is_new = is_new
         shared = dataclasses.replace(orders, document={}, files={}, env={}, last_output="")
         self._others = [
             Link(shells[index], dataclasses.replace(shared, index=index)) for index in range(1, len(shells))
         ]
-        self._ended, self._failed = threading.Event(), False
+        self._ended = threading.Event()
+        self._failed = False
         self._copies_gateway_files = orders.copies_gateway_files
 
     def run(self, watched: Mapping[str, Path], admin: str) -> int:
-        """Returns the exit status. The first host's copies of the `watched` files are kept current meanwhile."""
+        """Follow the deployment and return its exit status. The first host's copies of `watched` are kept current."""
         if self._copies_gateway_files:
             threading.Thread(target=self._first.keep_copies, args=(watched, admin), daemon=True).start()
         for number in (signal.SIGINT, signal.SIGTERM):  # a hang-up ends only this process
@@ -114,8 +123,11 @@ class Following:
         try:
             status = self._first.follow(start=self._is_new)
         except ConnectionError as error:
-            runs_on = "\nThe deployment may still run. To follow or stop it, run this command again."
-            _say(f"error: {error}{runs_on * (self._first.attached.is_set() or not self._is_new)}", error=True)
+            message = f"error: {error}"
+            may_run_on = self._first.attached.is_set() or not self._is_new
+            if may_run_on:
+                message += "\nThe deployment may still run. To follow or stop it, run this command again."
+            _say(message, error=True)
             return 1
         self._ended.set()
         for link in self._others:
@@ -124,20 +136,22 @@ class Following:
             for thread in threads:
                 thread.join()
         if status is None:
-            said = f"the deployment has ended on {self._first.shell.host}, and how is not known here"
-            _say(f"error: {said}; its last output may be in {self._first.orders.last_output} there", error=True)
+            problem = f"the deployment has ended on {self._first.shell.host}, and how is not known here"
+            _say(f"error: {problem}; its last output may be in {self._first.orders.last_output} there", error=True)
         return 1 if status is None or self._failed else status
 
     def _keep(self, link: Link) -> None:
-        """A host that has lost its agent, as in a reboot, gets a new one."""
+        """Follow another host, and give it a new agent if it has lost its own, as in a reboot."""
         self._first.attached.wait()
         is_first_start = self._is_new
         while True:
             try:
                 status = link.follow(start=True)
             except ConnectionError as error:
-                gone = "; it ends its own processes once it finds the deployment gone" * self._ended.is_set()
-                _say(f"{'warning' if gone else 'error'}: {error}{gone}", error=True)
+                if self._ended.is_set():
+                    _say(f"warning: {error}; it ends its own processes once it finds the deployment gone", error=True)
+                else:
+                    _say(f"error: {error}", error=True)
                 status = 1
             if status and is_first_start and not self._ended.is_set():
                 self._failed = True

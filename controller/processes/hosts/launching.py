@@ -45,39 +45,44 @@ def serve(source: Source, hosts_option: str, own_command: str) -> NoReturn:
         # Or `tidegate stop` would end whichever deployment has that port.
         problems = [*request.problems, *filter(None, [taken.pop("admin.listen", None)])]
         if first is None or first.running is None:
-            orders, wiring = None, _check(request, inquiry, problems)
+            orders = None
+            wiring = _check(request, inquiry, problems)
         elif problems:
             raise Refusal(f"{request.config.deployment_name} is already running on {request.hosts[0]}", *problems)
         else:
-            orders, wiring = _running_orders(request, first, inquiry.surveys), []
+            orders = _running_orders(request, first, inquiry.surveys)
+            wiring = []
             print(f"{orders.name} is already running on these hosts. Following it; Ctrl-C stops it.")
             if not orders.digest:
                 print("An apply has changed its config. `tidegate apply --dry-run` shows how this one differs.")
     if orders is None:
-        for host, own in zip(request.hosts, wiring, strict=True):
-            print(f"{host}: {own.description}")
-        lacking = {host: own for host, own in inquiry.surveys.items() if bundle.needed_bytes(own)}
+        for host, host_wiring in zip(request.hosts, wiring, strict=True):
+            print(f"{host}: {host_wiring.description}")
+        lacking = {host: survey for host, survey in inquiry.surveys.items() if bundle.needed_bytes(survey)}
         for host, survey in lacking.items():
             print(f"{host}: putting Tidegate and Ray into {bundle.folder_on(survey)}", flush=True)
         bundle.install(inquiry.shells, lacking)
         orders = _new_orders(request, inquiry.surveys, wiring, own_command)
-    for said in taken.values():
-        print(f"warning: {said}", file=sys.stderr)
-    tidegate, admin = Path(orders.pythons[0]).with_name("tidegate"), request.config.admin.listen.reachable()
+    for problem in taken.values():
+        print(f"warning: {problem}", file=sys.stderr)
+    tidegate = Path(orders.pythons[0]).with_name("tidegate")
+    admin = request.config.admin.listen.reachable()
     stop = shlex.join([str(tidegate), "stop", "--admin", str(admin)])
     print(f"It serves on if this terminal closes. Then run this command again, or on {request.hosts[0]}: {stop}")
     _follow(request, inquiry.shells, orders, forwards, is_new=bool(wiring))
 
 
 def _check(request: Request, inquiry: Inquiry, known: Sequence[str]) -> list[fabric.Wiring]:
-    """Raises with every problem of every host."""
-    surveys, config, wiring = inquiry.surveys, request.config, []
-    needed_bytes = {host: bundle.needed_bytes(own) for host, own in surveys.items()}
+    """Choose each host's network, or raise with every problem of every host."""
+    surveys = inquiry.surveys
+    config = request.config
+    wiring = []
+    needed_bytes = {host: bundle.needed_bytes(survey) for host, survey in surveys.items()}
     problems = [*known, *inquiry.problems, *checks.problems(request, surveys, needed_bytes)]
-    if len({own.identity for own in surveys.values()}) == len(request.hosts):
+    if len({survey.identity for survey in surveys.values()}) == len(request.hosts):
         hosts = [
-            fabric.Host(name, own.interfaces, own.rdma, own.reached_at, own.resolved, own.settings)
-            for name, own in surveys.items()
+            fabric.Host(name, survey.interfaces, survey.rdma, survey.reached_at, survey.resolved, survey.settings)
+            for name, survey in surveys.items()
         ]
         try:
             variable = ENGINES[config.engine].address_variable
@@ -93,7 +98,7 @@ def _running_orders(request: Request, first: Survey, surveys: Mapping[str, Surve
     with contextlib.suppress(ValueError):
         orders = Orders.from_plain(first.running or {})
         in_place = all(
-            host not in surveys or address in (own.address for own in surveys[host].interfaces)
+            host not in surveys or address in (interface.address for interface in surveys[host].interfaces)
             for host, address in zip(request.hosts, orders.addresses, strict=True)
         )
         if orders.index == 0 and orders.digest in ("", request.digest()) and in_place:
@@ -107,26 +112,29 @@ def _running_orders(request: Request, first: Survey, surveys: Mapping[str, Surve
 def _new_orders(
     request: Request, surveys: Mapping[str, Survey], wiring: Sequence[fabric.Wiring], own_command: str
 ) -> Orders:
-    first, home, python = surveys[request.hosts[0]], str(Path.home()), checks.engine_python(request, surveys)
+    first = surveys[request.hosts[0]]
+    home = str(Path.home())
+    python = checks.engine_python(request, surveys)
     document, files = request.with_files(first.run_folder)
-    if copies_gateway_files := not is_this_machine(first):
+    copies_gateway_files = not is_this_machine(first)
+    if copies_gateway_files:
         contents = gateway_copies.read(gateway_copies.originals(document, request.folder))
         files |= {name: base64.b64encode(content).decode() for name, content in contents.items()}
         document = gateway_copies.pointed(document, request.folder, first.run_folder)
     orders = Orders(
         name=request.config.deployment_name,
         digest=request.digest(),
-        addresses=[own.address for own in wiring],
-        pythons=[str(bundle.folder_on(own) / "bin/python") for own in surveys.values()],
-        homes=[own.home for own in surveys.values()],
+        addresses=[host.address for host in wiring],
+        pythons=[str(bundle.folder_on(survey) / "bin/python") for survey in surveys.values()],
+        homes=[survey.home for survey in surveys.values()],
         ray_port=first.ports[0],
         beacon_port=first.ports[1],
         ray_token=secrets.token_hex(),
         in_container=request.config.container is not None,
         files=files,
         env={ADMIN_TOKEN_VARIABLE: os.environ.get(ADMIN_TOKEN_VARIABLE, "")},
-        stated_addresses=[own.stated.address for own in wiring],
-        found_env=[{name: own.env[name] for name in own.env if name not in own.stated.env} for own in wiring],
+        stated_addresses=[host.stated.address for host in wiring],
+        found_env=[{name: host.env[name] for name in host.env if name not in host.stated.env} for host in wiring],
         found_pythons={request.config.engine: python} if python and not request.config.python else {},
         foreign_home=home if homes.is_foreign(home, list(surveys.values())) else "",
         copies_gateway_files=copies_gateway_files,
@@ -139,15 +147,19 @@ def _new_orders(
 
 
 def _key_header_folder(request: Request) -> Path:
-    """On this machine, where `state_dir` may not exist."""
+    """Return the usual state folder, since `state_dir` may not exist on this machine."""
     return state_folder(request.config.model_copy(update={"state_dir": None}), request.folder)
 
 
 def _forwards(request: Request, first: Survey, shell: Shell) -> tuple[dict[str, Address], dict[str, str]]:
-    """By key: the first host's listeners to bring to this machine's loopback, and why the others cannot be."""
-    forwards, taken = dict[str, Address](), dict[str, str]()
-    for key, listen in () if is_this_machine(first) else request.listeners.items():
-        if re.fullmatch(r"127\.[\d.]+|::1|localhost", (address := listen.reachable()).host):
+    """Return, by key, the first host's listeners to bring to this machine's loopback, and why others cannot be."""
+    if is_this_machine(first):
+        return {}, {}
+    forwards = {}
+    taken = {}
+    for key, listen in request.listeners.items():
+        address = listen.reachable()
+        if re.fullmatch(r"127\.[\d.]+|::1|localhost", address.host):
             if not presence.is_shown(str(request.config.admin.listen)):
                 shell.cancel([port_forward(address)])  # that of a `serve` that was killed
             try:
@@ -161,7 +173,7 @@ def _forwards(request: Request, first: Survey, shell: Shell) -> tuple[dict[str, 
 def _follow(
     request: Request, shells: Mapping[str, Shell], orders: Orders, forwards: Mapping[str, Address], is_new: bool
 ) -> NoReturn:
-    """In a smaller process. The orders hold secrets, so they pass through a file that has no name."""
+    """Go on in a smaller process. The orders have secrets, so they pass through a file that has no name."""
     plan: dict[str, object] = {
         "shells": [dataclasses.asdict(shell) for shell in shells.values()],
         "orders": orders.plain(),

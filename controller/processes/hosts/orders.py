@@ -59,13 +59,13 @@ class Orders:
 
 
 def run_folder(name: str) -> Path:
-    """Short, since Ray's sockets lie in it. Hosts that are containers may share their /tmp."""
-    own = f"{os.getuid()} {Path('/proc/self/ns/net').readlink()} {name}"
-    return Path("/tmp", f"tidegate-{hashlib.sha256(own.encode()).hexdigest()[:12]}")
+    """Return a short path, since Ray's sockets lie in it. Hosts that are containers may share their /tmp."""
+    owner = f"{os.getuid()} {Path('/proc/self/ns/net').readlink()} {name}"
+    return Path("/tmp", f"tidegate-{hashlib.sha256(owner.encode()).hexdigest()[:12]}")
 
 
 def open_folder(folder: Path) -> int:
-    """Its name is known beforehand, so another user could have made it."""
+    """Open a run folder, if it is this user's. Its name is known beforehand, so another could have made it."""
     handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     if os.fstat(handle).st_uid != os.getuid():
         os.close(handle)
@@ -73,8 +73,8 @@ def open_folder(folder: Path) -> int:
     return handle
 
 
-def is_held(handle: int) -> bool:
-    """A run folder is locked until all of its deployment is gone from the host."""
+def is_locked(handle: int) -> bool:
+    """Tell whether a run folder is locked, as it is until all of its deployment is gone from the host."""
     try:
         fcntl.flock(handle, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -17,7 +17,8 @@ from typing import Any
 from tidegate.controller.processes.hosts.orders import TAG
 from tidegate.workers.spec import Address
 
-ANSWER_TIMEOUT_S, CLOSE_TIMEOUT_S = 180, 30
+ANSWER_TIMEOUT_S = 180
+CLOSE_TIMEOUT_S = 30
 _OPTIONS = (
     "BatchMode=yes",
     "ConnectTimeout=20",

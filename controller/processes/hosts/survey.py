@@ -16,10 +16,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tidegate.controller.processes.hosts.orders import is_held, open_folder, run_folder, say
+from tidegate.controller.processes.hosts.orders import is_locked, open_folder, run_folder, say
 from tidegate.workers.node.interfaces import GID_INDEX, GLOO, HCA, NCCL, Interface, RdmaPort, interfaces, rdma_ports
 
-CONNECT_TIMEOUT_S, COMMAND_TIMEOUT_S = 5, 60
+CONNECT_TIMEOUT_S = 5
+COMMAND_TIMEOUT_S = 60
 _HAS_MODULE = "import importlib.util, sys; sys.exit(importlib.util.find_spec(sys.argv[1]) is None)"
 
 
@@ -47,7 +48,7 @@ class Platform:
     glibc: str
 
     @classmethod
-    def own(cls) -> "Platform":
+    def local(cls) -> "Platform":
         python = ".".join(platform.python_version_tuple()[:2])
         return cls(python, platform.machine(), sysconfig.get_config_var("SOABI"), platform.libc_ver()[1])
 
@@ -102,7 +103,7 @@ def _survey(asked: Questions, ports: list[int]) -> Survey:
     problems = []
     running = None
     try:
-        if is_held(open_folder(folder)):
+        if is_locked(open_folder(folder)):
             running = json.loads((folder / "orders").read_bytes())
     except FileNotFoundError:
         pass
@@ -120,7 +121,7 @@ def _survey(asked: Questions, ports: list[int]) -> Survey:
     listing = _output(["nvidia-smi", "-L"])
     return Survey(
         identity=identity(),
-        platform=Platform.own(),
+        platform=Platform.local(),
         python=os.path.realpath(sys.executable),
         home=str(home),
         has_our_home=os.access(asked.home, os.X_OK),

@@ -20,7 +20,8 @@ def make(folder: Path) -> None:
 def keep_new_caches(folder: Path) -> None:
     for cache in _caches(folder):
         with contextlib.suppress(OSError):
-            if not (cache.is_symlink() or (usual := Path(tempfile.gettempdir(), cache.name)).exists()):
+            usual = Path(tempfile.gettempdir(), cache.name)
+            if not (cache.is_symlink() or usual.exists()):
                 shutil.move(cache, usual)
 
 

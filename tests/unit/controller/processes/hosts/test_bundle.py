@@ -11,7 +11,7 @@ from tidegate.controller.processes.hosts.survey import Platform
 
 
 def test_it_holds_tidegate_and_what_that_needs_and_nothing_else():
-    with bundle._files_for(Platform.own()) as files:
+    with bundle._files_for(Platform.local()) as files:
         tops = {name.partition("/")[0] for name in files}
     assert {"tidegate", "ray", "pydantic_core", "msgpack"} <= tops and not {"pytest", "mypy", "pip", ".."} & tops
     assert "tidegate/controller/processes/hosts/agent.py" in files and "ray/core/src/ray/raylet/raylet" in files
