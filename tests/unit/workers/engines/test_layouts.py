@@ -15,7 +15,7 @@ def config(engine, args="", **parallel):
 
 
 @pytest.mark.parametrize(
-    ("own", "ranks", "leading_nodes", "flags"),
+    ("configured", "ranks", "leading_nodes", "flags"),
     [
         (config("vllm", tp=2, dp=4, nodes=2), 8, [0, 0, 1, 1], {"--data-parallel-size=4"}),
         (config("vllm", tp=2, pp=3, nodes=3), 6, [0], {"--pipeline-parallel-size=3"}),
@@ -34,7 +34,7 @@ def test_pp_and_dp_mean_what_the_engines_flags_mean(configured, ranks, leading_n
 
 
 @pytest.mark.parametrize(
-    ("own", "line", "rank"),
+    ("configured", "line", "rank"),
     [
         (config("vllm", tp=2), "(Worker_TP1_DCP1 pid=7) loaded", 1),
         (config("vllm", tp=2, pp=2, dp=2), "(Worker_DP1_PP1_TP0_EP2 pid=7) loaded", 6),
