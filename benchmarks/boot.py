@@ -1,7 +1,7 @@
 """How long a boot takes with nothing set, and how large its KV cache is: stock, Tidegate's first boot and a later one.
 
-One engine runs at a time. On a GPU the model is the whole 8B Llama. On a CPU it is the tests' tiny one with a stated
-cache, since a stock engine would take most of the host.
+One engine runs at a time. On a GPU the model is the whole 8B Llama. On a CPU, where stock SGLang does not run, vLLM
+serves the tests' tiny one. Its cache is stated there, since stock would take most of the host.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from tests.support.serve import Served, prompt_of
 
 MOST_TIMES_STOCK = {"first": 1.3, "later": 1.1}
 PROMPT = prompt_of(64, "boot")
-CPU_CACHE = {"vllm": f"--kv-cache-memory-bytes={GIB // 4}", "sglang": "--max-total-tokens=65536"}
+CPU_CACHE_BYTES = GIB // 4
 _STOCK_CACHE = re.compile(r"(?:KV cache size: |max_total_num_tokens=)(\d[\d,]*)")
 
 
@@ -38,7 +38,7 @@ def config_for(engine: str, device: str) -> dict[str, Any]:
 
 
 def boot_stock(config: dict[str, Any]) -> Boot:
-    cache_args = [CPU_CACHE[config["engine"]]] if config.get("device") == "cpu" else []
+    cache_args = [f"--kv-cache-memory-bytes={CPU_CACHE_BYTES}"] if config.get("device") == "cpu" else []
     started = time.monotonic()
     with Stock(new_folder("boot-stock"), config, *cache_args) as stock:
         assert stock.boots(), "\n".join(stock.process.output()[-30:])
@@ -58,15 +58,13 @@ def boot_tidegate(config: dict[str, Any], state_folder: Path, has_profile: bool)
     assert used_profile == has_profile, f"see {served.folder}/serve.log"
     floor_bytes = next(item["bytes"] for item in rank["items"] if item["name"] == "floor")
     phases_s = {phase["name"]: round(phase["seconds"], 1) for phase in status["boot_phases"]}
-    return Boot(round(seconds, 1), status["kv_tokens"], floor_bytes * rank["kv_tokens"] // rank["kv_bytes"], phases_s)
+    floor_tokens = floor_bytes * rank["offered_tokens"] // rank["offered_bytes"]
+    return Boot(round(seconds, 1), status["kv_tokens"], floor_tokens, phases_s)
 
 
 def one_round(config: dict[str, Any], stock_first: bool) -> dict[str, Boot]:
     """Tidegate starts from an empty state folder. The rounds differ in who goes first, since a host's speed drifts."""
-    if config.get("device") == "cpu":
-        managed = config | {"memory": {"kv": GIB // 4 if config["engine"] == "vllm" else "65536 tokens"}}
-    else:
-        managed = config
+    managed = config | {"memory": {"kv": CPU_CACHE_BYTES}} if config.get("device") == "cpu" else config
     boots = {"stock": boot_stock(config)} if stock_first else {}
     state_folder = new_folder("boot-state")
     boots["first"] = boot_tidegate(managed, state_folder, has_profile=False)
@@ -99,7 +97,8 @@ def main() -> None:
     parser.add_argument("--compiled", action="store_true", help="leave out the first round, which only compiles")
     options = parser.parse_args()
     results = {}
-    for engine in options.only or DENSE:
+    engines = options.only or list(DENSE)
+    for engine in ["vllm"] if options.device == "cpu" else engines:
         config, rounds = config_for(engine, options.device), []
         if not options.compiled:
             one_round(config, stock_first=True)

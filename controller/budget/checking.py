@@ -33,7 +33,7 @@ def next_batch(history: Sequence[Measurement], reach: Reach, free_bytes: int, bo
     if history[0].error:
         return None
     plan = probe_plan.Plan(history, reach, free_bytes, bounds)
-    again = probe_plan.to_repeat(history, bounds.on_gpu) if history[-1].shape.width > 1 else None
+    again = probe_plan.to_repeat(history, bounds) if history[-1].shape.width > 1 else None
     return again or next(plan.batches(), None)
 
 

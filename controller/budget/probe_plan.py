@@ -22,7 +22,7 @@ class Bounds:
     max_chunk_tokens: int
     seconds: float  # after so long, it runs only the shapes without which nothing could be looked up
     too_large: tuple[ProbeShape, ...] = ()  # on these an earlier boot ran out of memory
-    on_gpu: bool = True  # then a slow step may have been compiling kernels, and steps are quick enough to refine
+    on_gpu: bool = True  # then steps are quick enough to repeat and to refine
     is_tight: bool = False  # whatever is free now, since the cache's size is pinned
 
 
@@ -32,7 +32,7 @@ def next_shape(history: Sequence[Measurement], reach: Reach, free_bytes: int, bo
         return first_shape(reach, bounds)
     if history[0].error:  # then it can run nothing
         return None
-    return to_repeat(history, bounds.on_gpu) or next(Plan(history, reach, free_bytes, bounds).shapes(), None)
+    return to_repeat(history, bounds) or next(Plan(history, reach, free_bytes, bounds).shapes(), None)
 
 
 def first_shape(reach: Reach, bounds: Bounds) -> ProbeShape:
@@ -44,12 +44,13 @@ def was_tight(probed: Probed, free_bytes: int) -> bool:
     return max(step.reserved_bytes for step in probed.measured) > free_bytes * CLEAR_DIFFERENCE
 
 
-def to_repeat(history: Sequence[Measurement], compiles: bool) -> ProbeShape | None:
+def to_repeat(history: Sequence[Measurement], bounds: Bounds) -> ProbeShape | None:
     """Return the last step if it seems to have compiled kernels: tuning them takes memory that no later step does."""
     *earlier, last = history
     if last.error or any(step.shape == last.shape for step in earlier):
         return None
-    if not earlier or (compiles and was_slow(last, earlier)):
+    is_worth_it = bounds.on_gpu or last.seconds > bounds.seconds  # a CPU's steps are slow, and their times vary
+    if not earlier or (is_worth_it and was_slow(last, earlier)):
         return last.shape
     return None
 

@@ -153,6 +153,18 @@ def test_the_tuner_lowers_by_the_ranks_and_raises_nothing_without_prometheus(ser
     served.set("floor_bytes=auto")
 
 
+def test_the_cache_grows_and_then_shrinks_on_both_ranks_and_keeps_its_warmest_prefix(served):
+    served.set(f"kv_tokens={2 * KV_TOKENS}")
+    assert served.metric("tidegate_kv_tokens") == {0: 2 * KV_TOKENS, 1: 2 * KV_TOKENS}
+    prompts = [prompt_of(2000, seed=f"resized {number}") for number in range(7)]  # more than the cache had at boot
+    answers = [served.complete(prompt, 8) for prompt in prompts]
+    served.set(f"kv_tokens={KV_TOKENS}")
+    assert served.metric("tidegate_kv_tokens") == {0: KV_TOKENS, 1: KV_TOKENS}
+    again = served.complete(prompts[-1], 8)
+    assert again["usage"]["prompt_tokens_details"]["cached_tokens"] > 1800
+    assert again["choices"][0]["text"] == answers[-1]["choices"][0]["text"]
+
+
 def test_plan_answers_from_the_saved_report(served):
     budget = served.json("budget")
     same = json.loads(run_tidegate("plan", budget["report_path"], "--json").stdout)["budget"]

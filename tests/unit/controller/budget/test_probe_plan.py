@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.samples import GIB, MIB, board, own_gpus, probed, reading, run_probe
 from tidegate.adapters.domain.cache import EngineFigures
-from tidegate.adapters.domain.steps import Gap, Measurement, ProbeShape, Reach
+from tidegate.adapters.domain.steps import Gap, Measurement, Probed, ProbeShape, Reach
 from tidegate.adapters.memory.probe import above_rest
 from tidegate.adapters.memory.profile import Profile
 from tidegate.adapters.protocol.messages import NextStep, Probing, Proceed
@@ -193,3 +193,13 @@ def test_where_small_steps_are_the_costly_ones_and_do_not_fit_an_engine_that_can
     budget = agree(own_gpus(1.6, probed=probed(cost, 8192), engine=figures), request)
     assert (budget.min_chunk_tokens, budget.gap) == (2048, Gap(256, 1024))
     assert agree(own_gpus(1.6, probed=probed(cost, 8192)), request).min_chunk_tokens == 256
+
+
+def test_a_compiler_on_a_cpu_neither_spends_the_probes_time_nor_counts_as_a_step():
+    history, bounds, compiling = [], Bounds(2048, 10, on_gpu=False), ProbeShape(2, 0, 2)
+    while shape := next_shape(history, Reach(16384, 16, 8), 8 * GIB, bounds):
+        compiles = shape == compiling and all(step.shape != shape for step in history)
+        size_bytes = GIB if compiles else MIB
+        history.append(Measurement(shape, size_bytes, size_bytes, 58 if compiles else 0.01))
+    table = Profile(Probed(tuple(history), 8, 0), 16).live
+    assert table.batch(8).bytes == MIB and not table.chunk(2048, 14000).extrapolated

@@ -2,9 +2,11 @@
 
 import itertools
 
+import pytest
+
 from tests.support.samples import GIB, MIB
 from tidegate.controller.tuning.chunk_schedule import ChunkSchedule
-from tidegate.controller.tuning.rule import Allowed, Needs, RankMemory, Readings, decide
+from tidegate.controller.tuning.rule import Allowed, Cache, Needs, RankMemory, Readings, decide
 
 NEEDS, FULL = Needs(GIB, 128 * MIB), None
 ROOMY, HALF, SHORT = (RankMemory(headroom, 2 * GIB + headroom, 0) for headroom in (2 * GIB, 664 * MIB, -GIB))
@@ -82,3 +84,17 @@ def test_pressure_that_keeps_coming_back_is_not_chased():
 def test_pressure_that_comes_back_after_a_long_calm_has_the_shortest_wait_again():
     relapses = ([(HALF,)] + [(ROOMY,)] * 30) * 3
     assert runs(reserves([*relapses, *[(ROOMY,)] * 200, (HALF,), *[(ROOMY,)] * 10]))[-2] == (LOWERED, 6)
+
+
+@pytest.mark.parametrize(
+    ("taken_mib", "cache_gib", "reserve_mib", "hold"),
+    [(300, 40, None, False), (10 << 10, 30, None, False), (33 << 10, 8, 1088, False), (35 << 10, 8, 0, True)],
+)
+def test_the_manuals_example_of_pressure(taken_mib, cache_gib, reserve_mib, hold):
+    tokens_in_gib, margin_bytes = 1024, 320 * MIB
+    full_tokens = 40 * tokens_in_gib
+    cache = Cache(full_tokens, 8 * tokens_in_gib, 1, MIB, 0, margin_bytes, full_tokens, full_tokens)
+    memory = RankMemory(2 * GIB + margin_bytes - taken_mib * MIB, 0, 0)
+    allowed, _ = decide(Allowed(full_tokens), 0, Readings({0: memory}), Needs(2 * GIB, 128 * MIB), cache)
+    assert (allowed.kv_tokens, allowed.hold) == (cache_gib * tokens_in_gib, hold)
+    assert allowed.reserve_bytes == (reserve_mib and reserve_mib * MIB)
