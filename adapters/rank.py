@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import os
 import threading
 import time
@@ -106,6 +107,8 @@ class Rank:
         lacks = tuple(Lack(*lack) for lack in lacks_of(problems, uses).items())
         self.terms = self._ask(Hello(self.number, os.getpid(), self._stack.engine_version, adapters, lacks), Terms)
         self._stack.apply(hooks, self.terms.idle_adapters)
+        if self.terms.budgets:  # a collection precedes each reading, and would walk all imported modules again
+            gc.freeze()
         self._takes_own_pulse = "knobs" in problems or "release" in problems  # or it would pass for stuck
         self._logits_bytes = self.terms.logits_bytes
         self._use_logits_budget(self._logits_bytes)
