@@ -74,3 +74,10 @@ def test_an_added_margin_halves_with_each_day_on_which_the_deployment_was_stoppe
 def test_lessons_of_version_1_end_by_the_age_of_their_file(tmp_path):
     (tmp_path / "lessons.json").write_bytes(STORED.read_bytes())
     assert Lessons(tmp_path, clock=lambda: time.time() + 30 * QUIET_S).precautions("b") == Precautions()
+
+
+def test_stored_lessons_of_version_2_open_whole(tmp_path):
+    (tmp_path / "lessons.json").write_bytes((SAMPLES / "lessons-v2.json").read_bytes())
+    too_large = Measurement(ProbeShape(2048, 262144), 3 * GIB, 3 * GIB, 0)
+    lessons = Lessons(tmp_path, clock=lambda: 1_798_850_000)
+    assert lessons.precautions("a") == Precautions(2048, 64, (too_large,), GIB // 2, 5 * GIB)

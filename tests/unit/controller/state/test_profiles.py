@@ -1,11 +1,12 @@
 """Stored profiles, and the check with which a launch takes one."""
 
 import dataclasses
+import json
 from types import SimpleNamespace
 
 import pytest
 
-from tests.support.samples import GIB, MIB, board, launch_spec, probed, reading
+from tests.support.samples import GIB, MIB, SAMPLES, board, launch_spec, probed, reading, write_files
 from tidegate.adapters.domain.steps import Measurement, ProbeShape, Reach
 from tidegate.adapters.protocol.messages import Hello, Loaded
 from tidegate.controller.boot.fingerprint import fingerprint
@@ -65,3 +66,11 @@ def test_a_stored_profile_is_checked_on_two_shapes_and_measured_anew_if_one_take
     profiling.probe()
     assert (profiling.stored is not None) == is_kept
     assert ([step.shape for step in history] == CHECKED) == is_kept
+
+
+def test_a_stored_profile_of_version_1_opens_whole(tmp_path):
+    """It is as a first boot of vLLM wrote it on a CPU."""
+    stored = (SAMPLES / "profile-v1.json").read_text()
+    write_files(tmp_path, {"profiles/first.json": stored})
+    Profiles(tmp_path).keep("second", Profiles(tmp_path).get("first"))
+    assert json.loads((tmp_path / "profiles/second.json").read_text()) == json.loads(stored)
