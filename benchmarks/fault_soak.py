@@ -77,8 +77,8 @@ def await_turn(served: Served, due: float) -> Status:
         ready_since = (ready_since or time.monotonic()) if now["state"] == "ready" else None
         return now if ready_since and time.monotonic() > max(due, ready_since + 10) else None
 
-    found: Status = eventually(turn, BOOT_TIMEOUT_S, every_s=2)
-    return found
+    status: Status = eventually(turn, BOOT_TIMEOUT_S, every_s=2)
+    return status
 
 
 def main() -> None:

@@ -46,8 +46,8 @@ def offers_of(count: int) -> dict[int, Offer]:
         steps = (
             dataclasses.replace(m, live_bytes=n, reserved_bytes=n) for m, n in zip(plan.measured, sizes, strict=True)
         )
-        own = dataclasses.replace(plan, measured=tuple(steps))
-        offers[rank] = offer(reading(40 - rank / 256, pool=f"gpu:{rank}"), probed=own)
+        probed_plan = dataclasses.replace(plan, measured=tuple(steps))
+        offers[rank] = offer(reading(40 - rank / 256, pool=f"gpu:{rank}"), probed=probed_plan)
     return offers
 
 
@@ -85,7 +85,7 @@ def measure(count: int, folder: str) -> dict[str, float]:
         agreeing.append(milliseconds(agreement))
 
     budget = agree(offers, REQUEST)
-    confirmations = {rank: confirmation(own, budget.kv_tokens) for rank, own in offers.items()}
+    confirmations = {rank: confirmation(rank_offer, budget.kv_tokens) for rank, rank_offer in offers.items()}
 
     def settle() -> None:
         final = warm_up.settle(offers, REQUEST, budget, confirmations, budget.chunk_tokens)
@@ -106,7 +106,7 @@ def measure(count: int, folder: str) -> dict[str, float]:
     for worker in workers:
         ray.kill(worker)
     times = {"agreement": agreeing, "after_warm_up": settling, "knob_change": setting}
-    return {f"{name}_ms": round(statistics.median(own)) for name, own in times.items()}
+    return {f"{name}_ms": round(statistics.median(samples_ms)) for name, samples_ms in times.items()}
 
 
 def main() -> None:

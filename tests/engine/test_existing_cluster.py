@@ -103,8 +103,8 @@ def test_the_next_serve_adopts_only_the_same_launch_and_a_stop_outlasts_its_kill
 
 
 def test_a_worker_that_raises_is_not_lost_and_one_of_an_older_release_is_refused(cluster, tiny_llama, tmp_path):
-    said = subprocess.check_output([sys.executable, "-m", "tests.support.faulty_workers"], text=True, cwd=ROOT)
-    assert said.splitlines()[-2:] == ["fails with OSError: [Errno 24] Too many open files", "answers again"]
+    output = subprocess.check_output([sys.executable, "-m", "tests.support.faulty_workers"], text=True, cwd=ROOT)
+    assert output.splitlines()[-2:] == ["fails with OSError: [Errno 24] Too many open files", "answers again"]
     with Served(tmp_path, {"name": "older", "model": tiny_llama}) as served:
         error = served.failure()
     assert "under an older release, and is left as it is" in error and placement_groups()
@@ -114,5 +114,5 @@ def test_a_worker_that_raises_is_not_lost_and_one_of_an_older_release_is_refused
 
 @pytest.mark.slow
 def test_a_worker_that_is_placed_by_name_follows_it_to_a_new_address(cluster):
-    said = subprocess.check_output([sys.executable, "-m", "tests.support.moving_node"], text=True, cwd=ROOT)
-    assert re.findall(r"placed on (\S+)", said) == ["127.0.0.2", "127.0.0.3"]
+    output = subprocess.check_output([sys.executable, "-m", "tests.support.moving_node"], text=True, cwd=ROOT)
+    assert re.findall(r"placed on (\S+)", output) == ["127.0.0.2", "127.0.0.3"]

@@ -134,8 +134,10 @@ def test_a_shrink_waits_for_running_requests_that_need_more_and_fails_none(serve
             eventually(lambda: max(sizes(served)) < KV_TOKENS, 10)
         slow.unlink()
     shrinking.result()
-    assert_right(served, [(index, own.result()[:NEW_TOKENS]) for index, own in zip(indices, running, strict=True)])
-    assert sizes(served) == {EIGHTH} and {len(own.result()) > 280 for own in running} == {True}
+    assert_right(
+        served, [(index, request.result()[:NEW_TOKENS]) for index, request in zip(indices, running, strict=True)]
+    )
+    assert sizes(served) == {EIGHTH} and {len(request.result()) > 280 for request in running} == {True}
 
 
 def test_the_tuners_first_answer_to_pressure_is_a_smaller_cache_which_comes_back(served):
@@ -155,10 +157,10 @@ def test_the_tuners_first_answer_to_pressure_is_a_smaller_cache_which_comes_back
 
 
 def test_seeded_resizes_under_load_change_no_token(served):
-    own = random.Random(14)
+    rng = random.Random(14)
     with resizing.under_load(served, PROMPTS, NEW_TOKENS) as answers, served.stub() as admin:
         for _ in range(20):
-            count, tokens = len(answers), own.randrange(EIGHTH, own.choice([3 * EIGHTH, 2 * KV_TOKENS]))
+            count, tokens = len(answers), rng.randrange(EIGHTH, rng.choice([3 * EIGHTH, 2 * KV_TOKENS]))
             admin.SetKnobs(pb.SetKnobsRequest(pin=pb.Knobs(kv_tokens=tokens)))
             (size,) = {rank.kv_tokens for rank in admin.GetStatus(pb.GetStatusRequest()).ranks}
             assert tokens <= size < tokens + 128

@@ -28,8 +28,8 @@ WAITS, FAILS = "import time; print('waiting', flush=True); time.sleep(3600)", "r
 @pytest.fixture(scope="module")
 def hosts(tmp_path_factory, sglang_python):
     shared = [tmp_path_factory.getbasetemp(), Path(sglang_python).parents[1]]
-    with SshHosts(tmp_path_factory.mktemp("ssh-hosts"), shared) as own:
-        yield own
+    with SshHosts(tmp_path_factory.mktemp("ssh-hosts"), shared) as ssh_hosts:
+        yield ssh_hosts
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def engines(hosts):
     """Waits until each host has one."""
 
     def of(host):
-        return [own for own in launchers(host.processes()) if own.name().startswith("python")]
+        return [process for process in launchers(host.processes()) if process.name().startswith("python")]
 
     return [eventually(lambda host=host: of(host), 240)[0] for host in hosts.both]
 
@@ -102,7 +102,7 @@ def test_it_is_wired_closed_and_lean_outlives_its_terminal_and_ends_on_ctrl_c(ho
         assert hosts.first.processes("ray.util.client") == []
         (server,) = hosts.first.processes("/gcs_server")
         token = Path(f"/proc/{server.pid}/root{server.environ()['RAY_AUTH_TOKEN_PATH']}").read_text()
-        assert token not in served.output + str([own.info for own in psutil.process_iter(["cmdline"])])
+        assert token not in served.output + str([process.info for process in psutil.process_iter(["cmdline"])])
         assert Path(f"/proc/{server.pid}/root{server.environ()['HOME']}/ray_bootstrap_config.yaml").exists()
         address = hosts.first.processes("processes.controller")[-1].environ()["RAY_ADDRESS"]
         ask = f"import ray; ray._raylet.GcsClient(address='{address}').internal_kv_keys(b'', None)"
@@ -223,14 +223,14 @@ def test_sglang_serves_through_the_loss_of_links_of_ray_and_of_an_agent(
         ranks = [rank["pid"] for rank in served.json("status")["ranks"]]
         assert served.chunks(ranks[1]) and served.metric("tidegate_memory_available_bytes").keys() == {0, 1}
 
-        kill_all([own for host in hosts.both for own in host.processes("sshd")])
+        kill_all([process for host in hosts.both for process in host.processes("sshd")])
         assert served.await_output("the SSH link is back", times=2).greedy(PROMPT, 8) == expected
         assert [rank["pid"] for rank in served.json("status")["ranks"]] == ranks
 
         for host, word in ((hosts.second, "/raylet/raylet"), (hosts.first, "/raylet/raylet"), (hosts.first, "/gcs_")):
             starts = served.output.count("Ray starts again")
             with served.undisturbed():
-                kill_all([own for own in host.processes(word) if own.name() in ("raylet", "gcs_server")])
+                kill_all([process for process in host.processes(word) if process.name() in ("raylet", "gcs_server")])
                 served.await_output("Ray starts again", times=starts + 1)
 
         hosts.second.processes("hosts.agent")[0].kill()

@@ -292,12 +292,12 @@ def test_cutting_the_link(job, given_up):
 
 def test_a_second_controller_is_refused_a_stop_leaves_nothing_and_every_command_of_the_guide_has_run(job, tmp_path):
     def ours():
-        found = []
+        processes = []
         for process in job.hosts.processes():
             with contextlib.suppress(psutil.Error):
                 if any(word in " ".join(process.cmdline()) for word in ("tidegate.", "sglang", "ray::Worker")):
-                    found.append(process)
-        return found
+                    processes.append(process)
+        return processes
 
     second = serve_beside(job, tmp_path)
     assert second.returncode == 2 and "another controller is running chat on this cluster" in second.stderr

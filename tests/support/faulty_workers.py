@@ -29,7 +29,7 @@ def watch_one_that_raises():
     group = Group({0: worker}, ["127.0.0.1"], Layout(), 1, reconnect=len)
     ray.get(worker.__ray_ready__.remote())
     print(group.check(len, 0).silent[0].reason)
-    print("answers again" * bool(group.check(len, 10).views))
+    print("answers again" if group.check(len, 10).views else "")
 
 
 def leave_an_older_one():

@@ -47,7 +47,7 @@ def grpcurl():
 
 def documented(start):
     """The one command in the operations guide that starts so."""
-    (command,) = (own for own in documented_commands() if own.startswith(start))
+    (command,) = (line for line in documented_commands() if line.startswith(start))
     return command
 
 

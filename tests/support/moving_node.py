@@ -35,11 +35,11 @@ def node(address):
     env = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
     with subprocess.Popen(["unshare", "--uts", sys.executable, "-c", _NAMED, NAME, *start], env=env) as ray:
         try:
-            eventually(lambda: address in (own.address for own in cluster_nodes()))
+            eventually(lambda: address in (node.address for node in cluster_nodes()))
             yield
         finally:
             kill_all([*psutil.Process(ray.pid).children(recursive=True), psutil.Process(ray.pid)])
-    eventually(lambda: address not in (own.address for own in cluster_nodes()), 120)
+    eventually(lambda: address not in (node.address for node in cluster_nodes()), 120)
 
 
 def plan(_):

@@ -32,10 +32,10 @@ MARK = "TIDEGATE_TEST_RUN"
 
 def eventually(probe, timeout_s=60, every_s=0.1):
     deadline = time.monotonic() + timeout_s
-    while not (found := probe()):
+    while not (result := probe()):
         assert time.monotonic() < deadline, f"still waiting after {timeout_s} s"
         time.sleep(every_s)
-    return found
+    return result
 
 
 def prompt_of(length, seed):
@@ -43,12 +43,12 @@ def prompt_of(length, seed):
 
 
 def launchers(processes):
-    found = []
+    matching = []
     for process in processes:
         with contextlib.suppress(psutil.Error):  # it has ended meanwhile
             if "sglang.launch_server" in process.cmdline():
-                found.append(process)
-    return found
+                matching.append(process)
+    return matching
 
 
 def agent_of(pid):
@@ -63,12 +63,12 @@ def engine_of(pid):
 
 
 def named(processes, start):
-    found = []
+    matching = []
     for process in processes:
         with contextlib.suppress(psutil.Error):  # it has ended meanwhile
             if process.name().startswith(start):
-                found.append(process)
-    return found
+                matching.append(process)
+    return matching
 
 
 def actors(processes):
@@ -288,11 +288,11 @@ class Served(Client):
         return marked(self._mark, self._seen)
 
     def listeners(self):
-        found = []
+        sockets = []
         for process in self.processes():
             with contextlib.suppress(psutil.NoSuchProcess):
-                found += [(process.name(), c.laddr.ip) for c in process.net_connections() if c.status == "LISTEN"]
-        return {(name, host.removeprefix("::ffff:")) for name, host in found}
+                sockets += [(process.name(), c.laddr.ip) for c in process.net_connections() if c.status == "LISTEN"]
+        return {(name, host.removeprefix("::ffff:")) for name, host in sockets}
 
     @contextlib.contextmanager
     def squeezed(self):

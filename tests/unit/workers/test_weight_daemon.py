@@ -41,10 +41,14 @@ BUILD = {
 
 @pytest.fixture
 def podman(monkeypatch, tmp_path):
-    with Podman() as own:
-        for name, value in {"PATH": own.path, "XDG_CACHE_HOME": tmp_path / "cache", "HF_HOME": tmp_path / "hf"}.items():
+    with Podman() as runtime:
+        for name, value in {
+            "PATH": runtime.path,
+            "XDG_CACHE_HOME": tmp_path / "cache",
+            "HF_HOME": tmp_path / "hf",
+        }.items():
             monkeypatch.setenv(name, str(value))
-        yield own
+        yield runtime
 
 
 def test_it_outlasts_the_engines_container_and_ends_with_the_worker(podman, tmp_path):
@@ -69,7 +73,10 @@ def test_it_outlasts_the_engines_container_and_ends_with_the_worker(podman, tmp_
 
     try:
         loaded = weights_of(first)
-        facts = [worker.inspect(dataclasses.replace(first, **own)) for own in ({"generation": 2}, {"env": {"A": "b"}})]
+        facts = [
+            worker.inspect(dataclasses.replace(first, **changes))
+            for changes in ({"generation": 2}, {"env": {"A": "b"}})
+        ]
         assert [(node.has_weight_daemon, node.has_weights) for node in facts] == [(True, True), (True, False)]
         assert weights_of(dataclasses.replace(first, generation=2, reloads=False)) == loaded
         assert weights_of(dataclasses.replace(first, generation=3)) != loaded
@@ -81,5 +88,5 @@ def test_it_outlasts_the_engines_container_and_ends_with_the_worker(podman, tmp_
         assert worker.inspect(first).reason_to_reload == "the image has changed"
     finally:
         worker.close()
-    said = (tmp_path / "weights-0.log").read_text()
-    assert podman.containers() == [] and "--weight-cache-transport=vmm_fd" in said and "--hf-token [secret]" in said
+    log = (tmp_path / "weights-0.log").read_text()
+    assert podman.containers() == [] and "--weight-cache-transport=vmm_fd" in log and "--hf-token [secret]" in log

@@ -22,7 +22,7 @@ def at(shape=None, chunk_tokens=8192, **more):
 
 
 @pytest.mark.parametrize(
-    ("progress", "said"),
+    ("progress", "description"),
     [
         (at(), "chunks of at most 2,048 tokens"),
         (at(ProbeShape(187, 0), 3000), "chunks of at most 512 tokens"),
@@ -36,8 +36,8 @@ def at(shape=None, chunk_tokens=8192, **more):
         (at(spare_kv_bytes=MIB, requests=256), "chunks of at most 2,048 tokens, at most 64 requests at once"),
     ],
 )
-def test_it_gives_up_what_ran_out(progress, said):
-    assert str(after_running_out(Precautions(), progress)) == said
+def test_it_gives_up_what_ran_out(progress, description):
+    assert str(after_running_out(Precautions(), progress)) == description
 
 
 def test_the_margin_doubles_until_the_cache_has_no_more_to_give():

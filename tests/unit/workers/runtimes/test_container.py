@@ -48,8 +48,8 @@ time.sleep(300)
 
 @pytest.fixture(scope="module")
 def store():
-    with Podman() as own:
-        yield own
+    with Podman() as runtime:
+        yield runtime
 
 
 @pytest.fixture(autouse=True)
@@ -109,14 +109,14 @@ def test_no_container_outlives_a_worker_that_is_killed(victims, args, podman, tm
 
 
 @pytest.mark.parametrize(
-    ("victim", "said"),
+    ("victim", "message"),
     [
         ("container", "lost its container: `podman run` exited with status 137"),
         ("client", "lost its container: `podman run` was killed by signal 9"),
         ("engine", "was killed by signal 9"),
     ],
 )
-def test_a_death_is_noticed_and_the_rest_is_cleared(victim, said, podman, tmp_path):
+def test_a_death_is_noticed_and_the_rest_is_cleared(victim, message, podman, tmp_path):
     engine = start(tmp_path, STUBBORN)
     pids = tree(*engine.pids())
     assert engine.ending() is None
@@ -124,7 +124,7 @@ def test_a_death_is_noticed_and_the_rest_is_cleared(victim, said, podman, tmp_pa
         podman("kill", *podman.containers())
     else:
         os.kill(engine.handle.session if victim == "client" else pids[1], signal.SIGKILL)
-    assert eventually(engine.ending).startswith(said)
+    assert eventually(engine.ending).startswith(message)
     assert engine.kill() and gone(pids)
 
 
@@ -171,8 +171,8 @@ def test_the_images_own_hook_runs_before_the_adapters_and_sees_that_it_is_off(po
 
 
 def test_the_images_variables_stay_and_few_of_the_hosts_come_in(podman, tmp_path, monkeypatch):
-    own = {"PYTHONPATH": "/fork", "LD_LIBRARY_PATH": "/cuda", "KEPT": "image", "STATED": "image"}
-    image = podman.make_image("localhost/variables:1", env=own)
+    image_env = {"PYTHONPATH": "/fork", "LD_LIBRARY_PATH": "/cuda", "KEPT": "image", "STATED": "image"}
+    image = podman.make_image("localhost/variables:1", env=image_env)
     host = {"PYTHONPATH": "/host", "LD_LIBRARY_PATH": "/host", "KEPT": "host", "AWS_SECRET": "host", "NAMED": "host"}
     for name, value in (host | {"NCCL_IB_HCA": "mlx5", "NCCL_HOME": "/host", "HF_TOKEN": "hf_token"}).items():
         monkeypatch.setenv(name, value)
@@ -220,15 +220,15 @@ def test_a_cache_that_the_image_or_the_operator_has_stays_where_it_is(podman, tm
     code = (
         "import os; print(*map(os.environ.get, 'TRITON_CACHE_DIR CUDA_CACHE_PATH HF_HUB_CACHE HF_TOKEN_PATH'.split()))"
     )
-    for args, found in (
+    for args, expected in (
         (["-v", ".:/cache", "-v", ".:/root/.cache/sglang"], "None None None None"),
         ([], "None /tidegate/kernels/cuda_cache_path /tidegate/hub /tidegate/token"),
     ):
-        assert printed(image_python(tmp_path, *args, image=image, model="some/model"), code) == found
+        assert printed(image_python(tmp_path, *args, image=image, model="some/model"), code) == expected
 
 
 @pytest.mark.parametrize(
-    ("changes", "said"),
+    ("changes", "message"),
     [
         ({"container": ContainerSpec("localhost/absent:1")}, "`podman pull localhost/absent:1`"),
         ({"container": ContainerSpec(IMAGE, "podman", ("--no-such=1",))}, "unknown flag: --no-such"),
@@ -238,21 +238,24 @@ def test_a_cache_that_the_image_or_the_operator_has_stays_where_it_is(podman, tm
         ({"model": "/absent"}, "/absent/config.json: No such file or directory (as the container sees it)"),
     ],
 )
-def test_the_preflight_looks_inside_the_image(changes, said, tmp_path):
+def test_the_preflight_looks_inside_the_image(changes, message, tmp_path):
     spec = launch_spec(**{"container": ContainerSpec(IMAGE, "podman"), "log_path": str(tmp_path / "log"), **changes})
     try:
         problems = inspect_node(spec, engine_env(spec)).problems
     except LaunchError as error:
         problems = [str(error)]
-    assert said in "\n".join(problems)
+    assert message in "\n".join(problems)
 
 
 def test_check_reads_a_model_that_is_only_in_the_image(podman, tmp_path):
     image = podman.make_image("localhost/baked:1", {"/baked/config.json": json.dumps(LLAMA).encode()})
-    for model, said in (("/baked", "does not divide the model's 32"), ("/other", f"{image} has no /other/config.json")):
+    for model, message in (
+        ("/baked", "does not divide the model's 32"),
+        ("/other", f"{image} has no /other/config.json"),
+    ):
         config = {"model": model, "container": {"image": image}, "parallel": {"tp": 3}}
         (tmp_path / "config.json").write_text(json.dumps(config))
-        assert said in run_tidegate("check", tmp_path / "config.json").stderr
+        assert message in run_tidegate("check", tmp_path / "config.json").stderr
 
 
 def test_an_images_layers_go_by_its_files(podman, tmp_path):
