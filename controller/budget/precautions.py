@@ -11,7 +11,6 @@ from tidegate.controller.config.units import show_bytes
 from tidegate.controller.errors import Refusal, TidegateError
 
 LEAST_REQUESTS = 8  # a narrower batch saves next to nothing
-QUIET_S = 24 * 3600  # of service, which halve what was added to the margin: a day has every kind of traffic
 
 
 @dataclass(frozen=True)
@@ -69,12 +68,6 @@ def with_doubled_margin(before: Precautions, memory_bytes: int, denied_bytes: in
     """
     most_bytes = max(round(memory_bytes * CLEAR_DIFFERENCE), denied_bytes, before.added_margin_bytes)
     return _with_more_margin(before, usual_margin_bytes(memory_bytes), denied_bytes, most_bytes)
-
-
-def after_quiet_service(before: Precautions, memory_bytes: int) -> Precautions:
-    """Halve the margin, down to the usual one."""
-    added_bytes = (before.added_margin_bytes - usual_margin_bytes(memory_bytes)) // 2
-    return replace(before, added_margin_bytes=max(0, added_bytes))
 
 
 def after_running_out(before: Precautions, at: Progress) -> Precautions | None:

@@ -31,8 +31,6 @@ class Announce:
 class Watch:
     """Look at the workers once."""
 
-    halves_margin: bool = False  # it has served quietly for long enough
-
 
 @dataclass(frozen=True)
 class Drain:

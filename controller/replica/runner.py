@@ -9,7 +9,7 @@ from tidegate.adapters.memory.exhaustion import denied_bytes
 from tidegate.adapters.protocol.messages import Knobs
 from tidegate.controller.boot.phases import Boot, Misfit
 from tidegate.controller.boot.settings import BootSettings, Carryover
-from tidegate.controller.budget.precautions import Precautions, Relaunch, after_quiet_service, with_doubled_margin
+from tidegate.controller.budget.precautions import Precautions, Relaunch, with_doubled_margin
 from tidegate.controller.cluster.group import Group
 from tidegate.controller.cluster.reservation import Reservation
 from tidegate.controller.errors import EngineFailure, Interrupted, TidegateError
@@ -99,8 +99,6 @@ class Runner:
                     return self._launch()
                 case actions.Watch():
                     assert self._watcher is not None
-                    if action.halves_margin:
-                        self._change_margin(after_quiet_service)
                     self._reservation.dismiss_strays()
                     return self._watcher.look()
                 case actions.Announce():
@@ -241,7 +239,7 @@ class Runner:
             if message:
                 self._board.events.add(kind, message)
         if action.doubles_margin:
-            self._change_margin(functools.partial(with_doubled_margin, denied_bytes=denied_bytes(action.failure)))
+            self._double_margin(denied_bytes(action.failure))
         self._withdraw("restarting" if self._board.snapshot.history.has_served else "starting", action.detail)
         self._reservation.stop_engines()
 
@@ -290,9 +288,9 @@ class Runner:
         self._board.withdraw(state, detail)
         self._handover.save()
 
-    def _change_margin(self, changed: Callable[[Precautions, int], Precautions]) -> None:
+    def _double_margin(self, failed_bytes: int) -> None:
         if budget := self._board.snapshot.budget:
-            self._keep(changed(self._precautions, budget.ranks[0].total_bytes))
+            self._keep(with_doubled_margin(self._precautions, budget.ranks[0].total_bytes, failed_bytes))
 
     def _keep(self, precautions: Precautions) -> None:
         self._parts.lessons.keep(self._settings.memory_fingerprint, precautions)

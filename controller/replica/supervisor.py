@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-from tidegate.controller.budget.precautions import QUIET_S
 from tidegate.controller.replica import retries
 from tidegate.controller.replica.actions import (
     Action,
@@ -43,7 +42,6 @@ class Supervisor:
     patience_s: float  # with an engine that does not answer, behind a worker that does not either
     serving_since: float = 0
     unanswered_since: float | None = None
-    quiet_spells: int = 0  # since then, for which the margin has been halved
 
 
 def begin(history: History, patience_s: float) -> Supervisor:
@@ -114,16 +112,11 @@ def _served(history: History) -> History:
 
 def _in_service(state: Supervisor, served_s: float) -> Supervisor:
     history = replace(state.history, failures=0) if served_s > STABLE_S else state.history
-    spells = int(served_s // QUIET_S)
-    return replace(
-        state, history=history, action=Watch(spells > state.quiet_spells), unanswered_since=None, quiet_spells=spells
-    )
+    return replace(state, history=history, action=Watch(), unanswered_since=None)
 
 
 def _in_silence(state: Supervisor, seen: Observation, silent: Silent) -> Supervisor:
     """Silence is not death. Only an engine that was asked, and for long did not answer either, is given up."""
-    if isinstance(state.action, Watch):
-        state = replace(state, action=Watch())
     if silent.engine_answers is not False:
         return replace(state, unanswered_since=None)
     if state.unanswered_since is None:

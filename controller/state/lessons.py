@@ -8,12 +8,13 @@ from typing import Literal
 from pydantic import Field
 
 from tidegate.adapters.memory.exhaustion import EMPTY_BYTES
-from tidegate.controller.budget.precautions import QUIET_S, Precautions
+from tidegate.controller.budget.precautions import Precautions
 from tidegate.controller.budget.stored import Amount, Bytes, PositiveCount, Stored, StoredStep
 from tidegate.controller.state.events import EventLog
 from tidegate.controller.state.learned_file import LearnedFile
 
 KEPT_CONFIGS = 50
+QUIET_S = 24 * 3600  # without running out of memory: a day has every kind of traffic
 
 
 class StoredPrecautions(Stored):
@@ -46,9 +47,8 @@ class StoredLessons(Stored):
 class Lessons:
     """Nothing here lasts for good, since another process may have been the cause.
 
-    An added margin also halves for each whole day that has passed when the file is opened. Otherwise it would never end
-    for a deployment that is stopped every night. Smaller sizes end after a day. If the next boot needs them again, they
-    last twice as long as they had been in force, so that ever fewer boots fail for trying.
+    An added margin halves for each day on which it has not been raised. Smaller sizes end after a day. If the next boot
+    needs them again, they last twice as long as they had been in force, so that ever fewer boots fail for trying.
     """
 
     def __init__(
@@ -56,20 +56,19 @@ class Lessons:
     ) -> None:
         self._file, self._clock = LearnedFile(StoredLessons, folder and folder / "lessons.json", events), clock
         stored = self._file.record or StoredLessons()
-        configs = stored.configs
+        self._configs = stored.configs
         if stored.version == 1:
-            configs = {stored.precautions_key: _dated(stored.precautions, self._file.saved_at)}
-        self._configs = {fingerprint: _with_aged_margin(lesson, clock()) for fingerprint, lesson in configs.items()}
+            self._configs = {stored.precautions_key: _dated(stored.precautions, self._file.saved_at)}
 
     def precautions(self, fingerprint: str) -> Precautions:
-        lesson = self._configs.get(fingerprint, StoredLesson())
+        lesson = self._lesson(fingerprint)
         precautions = lesson.restore(Precautions)
         if precautions.lowers_sizes and self._clock() >= lesson.sizes_end_at:
             return precautions.margin_only()
         return precautions
 
     def keep(self, fingerprint: str, precautions: Precautions) -> None:
-        now, before = self._clock(), self._configs.get(fingerprint, StoredLesson())
+        now, before = self._clock(), self._lesson(fingerprint)
         in_force = self.precautions(fingerprint)
         if precautions == in_force == before.restore(Precautions):
             return
@@ -84,6 +83,9 @@ class Lessons:
         self._configs = dict([*others, (fingerprint, lesson)][-KEPT_CONFIGS:])
         stored = self._file.record or StoredLessons()
         self._file.keep(stored.model_copy(update={"version": 2, "configs": self._configs}))
+
+    def _lesson(self, fingerprint: str) -> StoredLesson:
+        return _with_aged_margin(self._configs.get(fingerprint, StoredLesson()), self._clock())
 
 
 def _dated(precautions: Precautions | StoredPrecautions, set_at: float) -> StoredLesson:

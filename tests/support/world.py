@@ -70,7 +70,7 @@ class World:
         self.until = dict.fromkeys(LASTING, 0.0)
         self.engine = None  # or booting, unannounced, healthy, hung, dying, dead, out of memory
         self.worker_dead = self.operator_asked = False
-        self.checkpoint, self.config, self.lessons = History("cuda"), "first", Lessons()
+        self.checkpoint, self.config, self.lessons = History("cuda"), "first", Lessons(clock=lambda: self.now)
         self.launches = []  # each with its config, and what it took from earlier ones
 
     def run(self, monkeypatch):

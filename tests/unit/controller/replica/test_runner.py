@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.samples import CUSHION
 from tests.support.world import World
-from tidegate.controller.budget.precautions import QUIET_S
+from tidegate.controller.state.lessons import QUIET_S
 
 RUNS_OUT, RESTART = [("runs out",)], [("restart",)]
 
@@ -25,10 +25,10 @@ def test_sequences_of_faults_end_no_healthy_engine_never_run_two_and_come_to_res
     assert set(ends) == {"ready", "failed", "stopped"} and ends.count("ready") > sequences / 2
 
 
-def test_each_death_from_memory_doubles_the_margin_and_each_quiet_day_halves_it(monkeypatch):
+def test_each_death_from_memory_doubles_the_margin_and_each_quiet_day_halves_what_was_added(monkeypatch):
     day = [("time passes", QUIET_S)]
     seen = launches(monkeypatch, RUNS_OUT, RUNS_OUT, [("dies",)], day, [], RESTART, day, day, [], RESTART)
-    assert [margin for _, margin in seen] == [1, 2, 4, 4, 2, 1]
+    assert [margin for _, margin in seen] == [1, 2, 4, 4, 2.5, 1.375]
 
 
 def test_deaths_from_memory_do_not_follow_into_another_config(monkeypatch):

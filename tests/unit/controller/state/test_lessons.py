@@ -7,9 +7,9 @@ import pytest
 
 from tests.support.samples import GIB, SAMPLES
 from tidegate.adapters.domain.steps import Measurement, ProbeShape
-from tidegate.controller.budget.precautions import QUIET_S, Precautions
+from tidegate.controller.budget.precautions import Precautions
 from tidegate.controller.state.events import EventLog
-from tidegate.controller.state.lessons import Lessons
+from tidegate.controller.state.lessons import QUIET_S, Lessons
 
 STORED = SAMPLES / "lessons-v1.json"
 
