@@ -12,6 +12,7 @@ import sys
 from tidegate.adapters.access import rendezvous
 from tidegate.adapters.patching.stack import Stack
 from tidegate.adapters.protocol.settings import Settings
+from tidegate.adapters.waiting import build_locks, collectives
 
 
 def start(stage: str) -> None:
@@ -21,7 +22,9 @@ def start(stage: str) -> None:
         settings = Settings.from_env()
         entry = "entry" if settings.daemon_floor_bytes is None else "weight_daemon"
         stack = Stack(settings)
-        stack.add({}, optional=rendezvous.hooks())
+        stack.add(
+            {}, optional={**rendezvous.hooks(), **collectives.hooks(settings.step_timeout_s), **build_locks.hooks()}
+        )
         importlib.import_module(f"tidegate.adapters.{settings.engine}.{entry}").arm(stack)
 
 

@@ -44,6 +44,7 @@ class Launch:
             for rank in spec.ranks:  # or they would belong to a container's user, and be closed to the worker
                 Path(settings.steps_path(rank)).touch()
             self.env = {
+                "TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": str(spec.step_timeout_s),  # or NCCL's watchdog gets 8 minutes
                 **self.engine.default_env(spec, scratch.run),
                 **spec.compiler_env,
                 **python.env,

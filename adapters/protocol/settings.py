@@ -35,6 +35,7 @@ class Settings:
     levers: Levers = MANAGING  # if the build has every hook; the controller's `Terms` have the last word
     grid: tuple[int, ...] = (1, 1, 1)  # the sizes of DP, PP and TP
     resumes: bool = False  # whether there is a gateway to resume streams for
+    step_timeout_s: float = 0  # the least that a collective waits for the other ranks
     daemon_floor_bytes: int | None = None  # only in a weight daemon, which no controller tells its floor
 
     def knob_socket_path(self, dp_rank: int) -> str:

@@ -27,3 +27,23 @@ def test_a_seeded_draw_on_a_cpu_hashes_with_murmur3(sglang_python, tmp_path):
         for seed, position in zip(seeds, positions, strict=True)
     ]
     assert printed_by(sglang_python, "seed_hash.py", tmp_path, json.dumps([seeds, positions, columns])) == expected
+
+
+@pytest.fixture(scope="module")
+def waits(sglang_python, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("waits")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        return printed_by(sglang_python, "torch_waits.py", folder, folder)
+
+
+def test_a_rank_waits_in_a_collective_for_as_long_as_another_may_compile(waits):
+    assert (waits["stock"], waits["hooked"], waits["nccl_s"]) == (False, True, 3780)
+
+
+def test_the_lock_of_a_killed_build_is_taken_over(waits):
+    assert waits["killed before"] == waits["killed meanwhile"] == ["builds", "builds"]
+
+
+def test_the_lock_of_a_living_build_stays_with_or_without_tidegate_in_its_owner(waits):
+    assert waits["finishes"] == ["loads", "loads"]

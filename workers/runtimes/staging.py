@@ -110,4 +110,5 @@ def stage_for(spec: LaunchSpec, scratch: Scratch) -> Settings:
         spec.levers,
         spec.layout.grid,
         resumes=spec.gateway is not None,
+        step_timeout_s=spec.step_timeout_s,
     )
