@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tests.support import containers, hosts, older_builds, prometheus, vllm_builds
 from tests.support.models import CHAT_MODEL
+from tidegate.controller import version
 from tidegate.controller.config import models
 from tidegate.controller.config.loading import parse_config
 from tidegate.workers.engines import ENGINES, environments
@@ -23,8 +24,9 @@ def install_wheel():
     with tempfile.TemporaryDirectory() as scratch:
         for name in SOURCES:  # from a copy: setuptools would pack stale files from build/
             shutil.copytree(ROOT / name, Path(scratch, name))
-        for name in ("pyproject.toml", "README.md"):
+        for name in ("pyproject.toml", "setup.py", "README.md"):
             shutil.copy(ROOT / name, scratch)
+        version.stamp(Path(scratch, "controller"))
         subprocess.run([sys.executable, "-m", "venv", WHEEL_ENV], check=True)
         subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", scratch, scratch], check=True)
         (wheel,) = Path(scratch).glob("*.whl")

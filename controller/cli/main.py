@@ -1,6 +1,5 @@
 """The entry point. Commands import what is heavy only when they run."""
 
-import importlib.metadata
 import sys
 from typing import Annotated
 
@@ -8,6 +7,7 @@ import typer
 
 from tidegate.controller.cli import applying, checking, engines, importing, planning, remote, serving
 from tidegate.controller.errors import TidegateError
+from tidegate.controller.version import describe
 from tidegate.workers.spec import LaunchError
 
 app = typer.Typer(
@@ -37,13 +37,15 @@ app.command()(remote.stop)
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print(f"tidegate {importlib.metadata.version('tidegate')}")
+        print(f"tidegate {describe()}")
         raise typer.Exit
 
 
 @app.callback()
 def _options(
-    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the release and commit.")
+    ] = False,
 ) -> None:
     pass
 

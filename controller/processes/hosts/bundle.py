@@ -19,6 +19,7 @@ from packaging.utils import canonicalize_name
 import tidegate.adapters
 import tidegate.controller
 import tidegate.workers
+from tidegate.controller import version
 from tidegate.controller.errors import Refusal, TidegateError
 from tidegate.controller.processes.hosts import orders, unpacking
 from tidegate.controller.processes.hosts.ssh import Shell
@@ -92,13 +93,14 @@ def _files_for(platform: Platform) -> Iterator[Files]:
     local = Platform.local()
     libraries = _libraries().values()
     fits_platform = local.abi == platform.abi and _minor(local.glibc) <= _minor(platform.glibc)
-    if fits_platform and all(library.files for library in libraries):
-        paths = {str(path): Path(path.locate()) for library in libraries for path in library.files or ()}
-        yield _tidegate_files() | {name: path for name, path in paths.items() if _is_wanted(name, path)}
-        return
     with tempfile.TemporaryDirectory(prefix="tidegate-pip-") as scratch:
-        _download(platform, scratch)
-        yield _tidegate_files() | _files_in(Path(scratch), "")
+        if fits_platform and all(library.files for library in libraries):
+            paths = {str(path): Path(path.locate()) for library in libraries for path in library.files or ()}
+            files = {name: path for name, path in paths.items() if _is_wanted(name, path)}
+        else:
+            _download(platform, scratch)
+            files = _files_in(Path(scratch), "")
+        yield _tidegate_files() | files | {f"tidegate/controller/{version.STAMP}": version.stamp(Path(scratch))}
 
 
 def _download(platform: Platform, folder: str) -> None:
@@ -128,6 +130,7 @@ def _download(platform: Platform, folder: str) -> None:
 @functools.cache
 def _digest() -> str:
     digest = hashlib.sha256(repr(sorted((name, library.version) for name, library in _libraries().items())).encode())
+    digest.update(version.commit().encode())
     for name, path in sorted(_tidegate_files().items()):
         digest.update(name.encode() + path.read_bytes())
     return digest.hexdigest()
