@@ -9,12 +9,21 @@ from boltons.fileutils import atomic_save
 if TYPE_CHECKING:
     from pydantic import ValidationError
 
+EVENTS, POST_MORTEM = "events.jsonl", "post-mortem.json"  # in a state folder
+
 
 def save_json(path: Path, plain: object) -> None:
     """Whole or not at all, also after a power cut."""
     with atomic_save(str(path), overwrite_part=True) as file:
         assert file is not None
         file.write(json.dumps(plain, indent=1).encode() + b"\n")
+
+
+def save_private(path: Path, content: bytes) -> None:
+    """Save a file that only its owner may read, whole or not at all."""
+    with atomic_save(str(path), overwrite_part=True, file_perms=0o600) as file:
+        assert file is not None
+        file.write(content)
 
 
 def first_problem(error: "ValidationError") -> str:

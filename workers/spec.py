@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tidegate.adapters.memory.recorder import Step
@@ -196,6 +197,35 @@ class WorkerView:
     compiling: tuple[int, ...] = ()  # ranks
     stuck_s: dict[str, float] = field(default_factory=dict)  # for each other process: silent, or on one piece of work
     daemon: DaemonView | None = None
+
+
+@dataclass(frozen=True)
+class LogPage:
+    """Some lines of a worker's log."""
+
+    log_id: str  # a worker that is made anew has another
+    end: int  # how many lines that log had up to the end of this page
+    lines: tuple[str, ...]
+    missed_lines: int = 0  # before these: they were no longer kept when the reader asked
+
+    @property
+    def position(self) -> str:
+        return f"{self.log_id}:{self.end}"
+
+    def lines_read(self, positions: Sequence[str]) -> int | None:
+        """Return how far a reader with those positions has come in this log."""
+        count = dict(position.partition(":")[::2] for position in positions).get(self.log_id, "")
+        return int(count) if count.isdecimal() and len(count) < 20 else None
+
+
+@dataclass(frozen=True)
+class NodeRecord:
+    """A worker's part of a post-mortem."""
+
+    facts: dict[str, object]
+    log: LogPage  # its end
+    shareable_log: tuple[str, ...]  # the same, without all that may be a client's
+    daemon_output: tuple[str, ...]
 
 
 @dataclass(frozen=True)

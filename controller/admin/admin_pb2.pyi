@@ -781,18 +781,26 @@ class GetLogsRequest(google.protobuf.message.Message):
 
     RANK_FIELD_NUMBER: builtins.int
     LINES_FIELD_NUMBER: builtins.int
+    AFTER_FIELD_NUMBER: builtins.int
     rank: builtins.int
     """Unset: every node's output."""
     lines: builtins.int
-    """The last so many lines of each node, of the current generation. 0 means 200, and 10,000 are kept."""
+    """The last so many lines of each node. 0 means 200, and 10,000 are kept. A line marks where each generation starts."""
+    @property
+    def after(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """To follow the logs: the latest `position` of each node. The answer then has the lines after those, whatever
+        `lines` is. Positions outlast a restart of the engine and a new controller.
+        """
+
     def __init__(
         self,
         *,
         rank: builtins.int | None = ...,
         lines: builtins.int = ...,
+        after: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_rank", b"_rank", "rank", b"rank"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "lines", b"lines", "rank", b"rank"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "after", b"after", "lines", b"lines", "rank", b"rank"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
 
 Global___GetLogsRequest: typing_extensions.TypeAlias = GetLogsRequest
@@ -820,7 +828,15 @@ class NodeLog(google.protobuf.message.Message):
     NODE_FIELD_NUMBER: builtins.int
     RANKS_FIELD_NUMBER: builtins.int
     LINES_FIELD_NUMBER: builtins.int
+    POSITION_FIELD_NUMBER: builtins.int
+    MISSED_LINES_FIELD_NUMBER: builtins.int
+    SILENT_FIELD_NUMBER: builtins.int
     node: builtins.str
+    position: builtins.str
+    missed_lines: builtins.int
+    """Those between `after` and `lines`, which were no longer kept."""
+    silent: builtins.bool
+    """Its worker has not answered, so there are no lines and no position."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -831,10 +847,39 @@ class NodeLog(google.protobuf.message.Message):
         node: builtins.str = ...,
         ranks: collections.abc.Iterable[builtins.int] | None = ...,
         lines: collections.abc.Iterable[builtins.str] | None = ...,
+        position: builtins.str = ...,
+        missed_lines: builtins.int = ...,
+        silent: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["lines", b"lines", "node", b"node", "ranks", b"ranks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["lines", b"lines", "missed_lines", b"missed_lines", "node", b"node", "position", b"position", "ranks", b"ranks", "silent", b"silent"]) -> None: ...
 
 Global___NodeLog: typing_extensions.TypeAlias = NodeLog
+
+@typing.final
+class GetReportRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___GetReportRequest: typing_extensions.TypeAlias = GetReportRequest
+
+@typing.final
+class Report(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FILE_FIELD_NUMBER: builtins.int
+    file: builtins.bytes
+    """What `tidegate report` writes: JSON for people, with no secret and no text of a client's."""
+    def __init__(
+        self,
+        *,
+        file: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["file", b"file"]) -> None: ...
+
+Global___Report: typing_extensions.TypeAlias = Report
 
 @typing.final
 class SetKnobsRequest(google.protobuf.message.Message):

@@ -62,6 +62,11 @@ class AdminStub(object):
                 request_serializer=tidegate_dot_controller_dot_admin_dot_admin__pb2.GetLogsRequest.SerializeToString,
                 response_deserializer=tidegate_dot_controller_dot_admin_dot_admin__pb2.GetLogsResponse.FromString,
                 _registered_method=True)
+        self.GetReport = channel.unary_unary(
+                '/tidegate.admin.v1.Admin/GetReport',
+                request_serializer=tidegate_dot_controller_dot_admin_dot_admin__pb2.GetReportRequest.SerializeToString,
+                response_deserializer=tidegate_dot_controller_dot_admin_dot_admin__pb2.Report.FromString,
+                _registered_method=True)
         self.SetKnobs = channel.unary_unary(
                 '/tidegate.admin.v1.Admin/SetKnobs',
                 request_serializer=tidegate_dot_controller_dot_admin_dot_admin__pb2.SetKnobsRequest.SerializeToString,
@@ -117,6 +122,13 @@ class AdminServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GetLogs(self, request, context):
+        """FAILED_PRECONDITION until the workers are placed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetReport(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -186,6 +198,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.GetLogs,
                     request_deserializer=tidegate_dot_controller_dot_admin_dot_admin__pb2.GetLogsRequest.FromString,
                     response_serializer=tidegate_dot_controller_dot_admin_dot_admin__pb2.GetLogsResponse.SerializeToString,
+            ),
+            'GetReport': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetReport,
+                    request_deserializer=tidegate_dot_controller_dot_admin_dot_admin__pb2.GetReportRequest.FromString,
+                    response_serializer=tidegate_dot_controller_dot_admin_dot_admin__pb2.Report.SerializeToString,
             ),
             'SetKnobs': grpc.unary_unary_rpc_method_handler(
                     servicer.SetKnobs,
@@ -346,6 +363,33 @@ class Admin(object):
             '/tidegate.admin.v1.Admin/GetLogs',
             tidegate_dot_controller_dot_admin_dot_admin__pb2.GetLogsRequest.SerializeToString,
             tidegate_dot_controller_dot_admin_dot_admin__pb2.GetLogsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetReport(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tidegate.admin.v1.Admin/GetReport',
+            tidegate_dot_controller_dot_admin_dot_admin__pb2.GetReportRequest.SerializeToString,
+            tidegate_dot_controller_dot_admin_dot_admin__pb2.Report.FromString,
             options,
             channel_credentials,
             insecure,

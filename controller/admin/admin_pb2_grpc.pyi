@@ -105,6 +105,22 @@ _AdminGetLogsType = typing_extensions.TypeVar(
     ],
 )
 
+_AdminGetReportType = typing_extensions.TypeVar(
+    '_AdminGetReportType',
+    grpc.UnaryUnaryMultiCallable[
+        tidegate.controller.admin.admin_pb2.GetReportRequest,
+        tidegate.controller.admin.admin_pb2.Report,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        tidegate.controller.admin.admin_pb2.GetReportRequest,
+        tidegate.controller.admin.admin_pb2.Report,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        tidegate.controller.admin.admin_pb2.GetReportRequest,
+        tidegate.controller.admin.admin_pb2.Report,
+    ],
+)
+
 _AdminSetKnobsType = typing_extensions.TypeVar(
     '_AdminSetKnobsType',
     grpc.UnaryUnaryMultiCallable[
@@ -169,7 +185,7 @@ _AdminStopType = typing_extensions.TypeVar(
     ],
 )
 
-class AdminStub(typing.Generic[_AdminGetStatusType, _AdminGetBudgetType, _AdminGetBootReportType, _AdminListEventsType, _AdminGetLogsType, _AdminSetKnobsType, _AdminRestartType, _AdminApplyType, _AdminStopType]):
+class AdminStub(typing.Generic[_AdminGetStatusType, _AdminGetBudgetType, _AdminGetBootReportType, _AdminListEventsType, _AdminGetLogsType, _AdminGetReportType, _AdminSetKnobsType, _AdminRestartType, _AdminApplyType, _AdminStopType]):
     """Watches and steers one deployment. With a token, every call needs the header "authorization: Bearer TOKEN".
     With none, only the controller's own user and root may call anything but GetStatus and GetBudget.
     A request may have up to 4 MiB. While 64 calls of one method wait, the next gets RESOURCE_EXHAUSTED.
@@ -196,6 +212,10 @@ class AdminStub(typing.Generic[_AdminGetStatusType, _AdminGetBudgetType, _AdminG
         grpc.UnaryUnaryMultiCallable[
             tidegate.controller.admin.admin_pb2.GetLogsRequest,
             tidegate.controller.admin.admin_pb2.GetLogsResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            tidegate.controller.admin.admin_pb2.GetReportRequest,
+            tidegate.controller.admin.admin_pb2.Report,
         ],
         grpc.UnaryUnaryMultiCallable[
             tidegate.controller.admin.admin_pb2.SetKnobsRequest,
@@ -238,6 +258,10 @@ class AdminStub(typing.Generic[_AdminGetStatusType, _AdminGetBudgetType, _AdminG
             tidegate.controller.admin.admin_pb2.GetLogsResponse,
         ],
         grpc.aio.UnaryUnaryMultiCallable[
+            tidegate.controller.admin.admin_pb2.GetReportRequest,
+            tidegate.controller.admin.admin_pb2.Report,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
             tidegate.controller.admin.admin_pb2.SetKnobsRequest,
             tidegate.controller.admin.admin_pb2.SetKnobsResponse,
         ],
@@ -266,6 +290,9 @@ class AdminStub(typing.Generic[_AdminGetStatusType, _AdminGetBudgetType, _AdminG
     ListEvents: _AdminListEventsType
 
     GetLogs: _AdminGetLogsType
+    """FAILED_PRECONDITION until the workers are placed."""
+
+    GetReport: _AdminGetReportType
 
     SetKnobs: _AdminSetKnobsType
     """All or none. Returns once every rank has applied the change.
@@ -311,6 +338,10 @@ AdminAsyncStub: typing_extensions.TypeAlias = AdminStub[
     grpc.aio.UnaryUnaryMultiCallable[
         tidegate.controller.admin.admin_pb2.GetLogsRequest,
         tidegate.controller.admin.admin_pb2.GetLogsResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        tidegate.controller.admin.admin_pb2.GetReportRequest,
+        tidegate.controller.admin.admin_pb2.Report,
     ],
     grpc.aio.UnaryUnaryMultiCallable[
         tidegate.controller.admin.admin_pb2.SetKnobsRequest,
@@ -371,7 +402,15 @@ class AdminServicer(metaclass=abc.ABCMeta):
         self,
         request: tidegate.controller.admin.admin_pb2.GetLogsRequest,
         context: _ServicerContext,
-    ) -> typing.Union[tidegate.controller.admin.admin_pb2.GetLogsResponse, collections.abc.Awaitable[tidegate.controller.admin.admin_pb2.GetLogsResponse]]: ...
+    ) -> typing.Union[tidegate.controller.admin.admin_pb2.GetLogsResponse, collections.abc.Awaitable[tidegate.controller.admin.admin_pb2.GetLogsResponse]]:
+        """FAILED_PRECONDITION until the workers are placed."""
+
+    @abc.abstractmethod
+    def GetReport(
+        self,
+        request: tidegate.controller.admin.admin_pb2.GetReportRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tidegate.controller.admin.admin_pb2.Report, collections.abc.Awaitable[tidegate.controller.admin.admin_pb2.Report]]: ...
 
     @abc.abstractmethod
     def SetKnobs(

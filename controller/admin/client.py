@@ -14,7 +14,7 @@ from tidegate.controller.admin import admin_pb2_grpc
 from tidegate.controller.config.credentials import read_token
 from tidegate.controller.config.documents import read_file
 from tidegate.controller.config.units import parse_address
-from tidegate.controller.errors import Refusal, TidegateError
+from tidegate.controller.errors import NotReady, Refusal, TidegateError
 from tidegate.workers.spec import ADMIN_TOKEN_VARIABLE
 
 _OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
@@ -22,6 +22,10 @@ _OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -
 
 class Unreachable(TidegateError):
     pass
+
+
+class NobodyListens(Unreachable):
+    """The connection was refused, so it is no matter of TLS or of a link."""
 
 
 @dataclass(frozen=True)
@@ -62,12 +66,14 @@ def _explain(error: grpc.RpcError, address: str, tls: bool) -> TidegateError:
     code = error.code()
     details = error.details() or ""
     if code == grpc.StatusCode.UNAVAILABLE and "refused" in details:
-        return Unreachable(f"no controller answers at {address}; start one with `tidegate serve`, or pass --admin")
+        return NobodyListens(f"no controller answers at {address}; start one with `tidegate serve`, or pass --admin")
     if code == grpc.StatusCode.UNAVAILABLE:
         hint = "is --tls-ca right for it?" if tls else "if it uses TLS, pass --tls-ca"
         return Unreachable(f"no controller answers at {address}; {hint}\n{details}")
     if code == grpc.StatusCode.UNAUTHENTICATED:
         return Refusal(f"{address}: {details}; pass --token-file, or set {ADMIN_TOKEN_VARIABLE}")
+    if code == grpc.StatusCode.FAILED_PRECONDITION:
+        return NotReady(f"{address}: {details}")
     is_refusal = code in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.PERMISSION_DENIED)
     return Refusal(details) if is_refusal else TidegateError(f"{address}: {details}")
 

@@ -23,7 +23,7 @@ from tidegate.workers.node import network
 from tidegate.workers.spec import Address
 
 MAX_WAITING = 64
-_WAITING_METHODS = ("GetLogs", "SetKnobs", "Stop")
+_WAITING_METHODS = ("GetLogs", "GetReport", "SetKnobs", "Stop")
 THREADS = MAX_WAITING * (len(_WAITING_METHODS) + 1)  # each is made only when all others are busy
 DEFAULT_LOG_LINES = 200
 CHANGE_TIMEOUT_S = 300
@@ -104,7 +104,7 @@ class _Admin(admin_pb2_grpc.AdminServicer):
 
     def GetLogs(self, request: pb.GetLogsRequest, context: grpc.ServicerContext) -> pb.GetLogsResponse:
         now = self._board.snapshot
-        read_logs = self._commands.read_logs
+        workers = self._commands.workers
         with self._waiting("GetLogs", context), self._as_status(context):
             rank = request.rank if request.HasField("rank") else None
             layout = now.identity.layout
@@ -112,14 +112,16 @@ class _Admin(admin_pb2_grpc.AdminServicer):
                 raise Refusal(f"there is no rank {rank}; allowed: 0 to {layout.world_size - 1}")
             if request.lines < 0:
                 raise Refusal("lines cannot be negative")
-            if now.site is None or read_logs is None or self._commands.stopped.is_set():
+            if workers is None or workers.layout != layout or self._commands.stopped.is_set():
                 raise NotReady("no engine is running")
-            return pb.GetLogsResponse(
-                nodes=[
-                    pb.NodeLog(node=now.site.addresses[index], ranks=layout.ranks_of(index), lines=lines)
-                    for index, lines in read_logs(request.lines or DEFAULT_LOG_LINES, rank).items()
-                ]
-            )
+            nodes = workers.logs(request.lines or DEFAULT_LOG_LINES, rank, request.after)
+            return pb.GetLogsResponse(nodes=map(views.node_log, nodes))
+
+    def GetReport(self, request: pb.GetReportRequest, context: grpc.ServicerContext) -> pb.Report:
+        with self._waiting("GetReport", context), self._as_status(context):
+            if (report := self._commands.report) is None:
+                raise NotReady("there is nothing to report yet")
+            return pb.Report(file=report())
 
     def SetKnobs(self, request: pb.SetKnobsRequest, context: grpc.ServicerContext) -> pb.SetKnobsResponse:
         with self._waiting("SetKnobs", context), self._as_status(context):

@@ -17,6 +17,7 @@ from tidegate.controller.budget.reports import Report
 from tidegate.controller.state.commands import Applied
 from tidegate.controller.state.events import Event
 from tidegate.controller.state.incidents import Incident
+from tidegate.controller.state.post_mortem import NodeLog
 from tidegate.controller.state.snapshot import Snapshot, Tuning
 from tidegate.controller.tuning.knobs import KV_TOKENS, PARSERS
 from tidegate.workers.gateway.directions import GatewayView
@@ -102,6 +103,14 @@ def budget(agreed: Budget, report: Report, path: str = "", node_of: Callable[[in
 
 def event(logged: Event) -> pb.Event:
     return pb.Event(time=_time(logged.time), kind=logged.kind, message=logged.message)
+
+
+def node_log(log: NodeLog) -> pb.NodeLog:
+    if (page := log.page) is None:
+        return pb.NodeLog(node=log.node, ranks=log.ranks, silent=True)
+    return pb.NodeLog(
+        node=log.node, ranks=log.ranks, lines=page.lines, position=page.position, missed_lines=page.missed_lines
+    )
 
 
 def applied(result: Applied, generation: int) -> pb.ApplyResponse:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from tidegate.controller.cli import applying, checking, engines, importing, planning, remote, serving
+from tidegate.controller.cli import applying, checking, engines, examining, importing, planning, remote, serving
 from tidegate.controller.errors import TidegateError
 from tidegate.controller.version import describe
 from tidegate.workers.spec import LaunchError
@@ -24,8 +24,9 @@ for command in (
     planning.plan,
     remote.status,
     remote.budget,
-    remote.events,
-    remote.logs,
+    examining.events,
+    examining.logs,
+    examining.report,
 ):
     app.command()(command)
 app.command("import")(importing.import_recipe)

@@ -61,36 +61,6 @@ def budget(
         _show(as_json(client.GetBudget(pb.GetBudgetRequest(), timeout=READ_TIMEOUT_S)), json_output, render.budget)
 
 
-def events(
-    admin: Admin = DEFAULT_ADMIN_ADDRESS,
-    token_file: TokenFile = None,
-    tls_ca: TlsCa = None,
-    json_output: render.JsonFlag = False,
-) -> None:
-    """Show the controller's decisions with their reasons."""
-    with admin_client(Target(admin, token_file, tls_ca)) as client:
-        _show(as_json(client.ListEvents(pb.ListEventsRequest(), timeout=READ_TIMEOUT_S)), json_output, render.events)
-
-
-def logs(
-    rank: Annotated[
-        int | None, typer.Option(min=0, max=1 << 30, help="Only this rank's node, less other ranks' lines.")
-    ] = None,
-    lines: Annotated[
-        int, typer.Option("--lines", "-n", min=1, max=10_000, help="The last so many of each node.")
-    ] = 200,
-    admin: Admin = DEFAULT_ADMIN_ADDRESS,
-    token_file: TokenFile = None,
-    tls_ca: TlsCa = None,
-) -> None:
-    """Show the engine's output, from any node."""
-    with admin_client(Target(admin, token_file, tls_ca)) as client:
-        nodes = client.GetLogs(pb.GetLogsRequest(rank=rank, lines=lines), timeout=READ_TIMEOUT_S).nodes
-    for node in nodes:
-        heading = [f"==> {node.node}, rank {', '.join(map(str, node.ranks))} <=="] if len(nodes) > 1 else []
-        print("\n".join([*heading, *node.lines]))
-
-
 def set_knobs(
     assignments: Annotated[list[str], typer.Argument(metavar="KNOB=VALUE...", help="`auto` as the value unpins.")],
     admin: Admin = DEFAULT_ADMIN_ADDRESS,

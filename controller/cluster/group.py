@@ -1,7 +1,7 @@
 """Calls to the workers of one generation, each with a deadline."""
 
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,13 +13,15 @@ from tidegate.adapters.protocol.messages import Knobs, Message
 from tidegate.controller.cluster import causes
 from tidegate.controller.cluster.calls import gather, gist, is_cut_off
 from tidegate.controller.errors import EngineFailure, Lost
+from tidegate.controller.state.post_mortem import NodeLog
 from tidegate.workers.inspection import NodeFacts
-from tidegate.workers.spec import Address, EngineHandle, LaunchError, LaunchSpec, Layout, WorkerView
+from tidegate.workers.spec import Address, EngineHandle, LaunchError, LaunchSpec, Layout, NodeRecord, WorkerView
 
 START_TIMEOUT_S = 300
 CALL_TIMEOUT_S = 45
 QUICK_S = 1  # for a call that is simply made again
 SILENT_S = 5  # a busy host may be late for less
+RECORD_TIMEOUT_S = 2  # a restart waits for this
 SETTLE_S = 0.5  # for the other ranks to report a failure too
 
 
@@ -142,11 +144,18 @@ class Group:
         """Renew the lease of the hold on prefills, without waiting."""
         self._call(0, "renew_hold", self.generation)
 
-    def logs(self, lines: int, rank: int | None) -> dict[int, list[str]]:
-        """Return the last lines by worker: of all of them, or of the one that runs `rank`."""
+    def logs(self, lines: int, rank: int | None, after: Sequence[str]) -> list[NodeLog]:
+        """Read the logs of all workers, or of the one that runs `rank`."""
         indices = self._indices if rank is None else [self.layout.node_rank_of(rank)]
-        calls = {index: self._call(index, "logs", lines, rank) for index in indices}
-        return dict(zip(calls, self._get(calls), strict=True))
+        pages = self._ask(indices, SILENT_S, "read_log", lines, rank, tuple(after))
+        return [
+            NodeLog(self.addresses[index], tuple(self.layout.ranks_of(index)), pages.get(index)) for index in indices
+        ]
+
+    def records(self) -> dict[int, tuple[str, NodeRecord]]:
+        """Return, by worker, the address and the record of each that answers soon."""
+        records = self._ask(self._indices, RECORD_TIMEOUT_S, "record")
+        return {index: (self.addresses[index], record) for index, record in records.items()}
 
     def last_output(self, index: int) -> tuple[str, str]:
         """Return the engine's own error, if its output ends with one, and that end."""
@@ -229,6 +238,12 @@ class Group:
         if (actor := self._workers.get(index)) is None:
             raise Lost(f"the worker of {self.describe(index)} has no actor")
         return actor.call.remote(method, *arguments)
+
+    def _ask(self, indices: Iterable[int], timeout_s: float, method: str, *arguments: object) -> dict[int, Any]:
+        """Return the answers that come in time, by worker. A worker that is lost is only left out."""
+        actors = dict(self._workers)
+        calls = {index: actors[index].call.remote(method, *arguments) for index in indices if index in actors}
+        return {index: answer for index, answer in gather(calls, timeout_s).items() if not isinstance(answer, RayError)}
 
     def _call_leaders(self, method: str, *arguments: object) -> dict[int, Any]:
         leaders = dict.fromkeys(self.layout.leading_nodes)

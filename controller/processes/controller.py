@@ -35,9 +35,11 @@ def main(family: Family, facts: str, own_command: str) -> int:
         events.add("stopped", "nothing is left running")
         status = 0
     except (TidegateError, LaunchError) as error:
+        events.add("error", str(error), is_shown=False)
         _say(events.scrub(f"error: {error}"), error=True)
         status = error.exit_status if isinstance(error, TidegateError) else 1
     except Exception:
+        events.add("error", traceback.format_exc(), is_shown=False)
         _say(events.scrub(traceback.format_exc()), error=True)
         return 1
     family.tell(status=status)

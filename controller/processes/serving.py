@@ -17,9 +17,12 @@ from tidegate.controller.config.resolved import ResolvedConfig
 from tidegate.controller.errors import Refusal
 from tidegate.controller.processes import wiring
 from tidegate.controller.processes.family import HURRY_SIGNAL, RAY_IS_UP, Family, is_embedded
+from tidegate.controller.processes.recording import Recorder
 from tidegate.controller.replica.parts import Parts
+from tidegate.controller.state import last_folders
 from tidegate.controller.state.board import Board
 from tidegate.controller.state.commands import Commands
+from tidegate.controller.state.event_file import EventFile
 from tidegate.controller.state.events import EventLog
 from tidegate.controller.state.lessons import Lessons
 from tidegate.controller.state.profiles import Profiles
@@ -52,19 +55,24 @@ def serve(
         tuning = TuningService(wiring.tuning_settings(resolved), board, pins, profiles)
         model = facts.get("model") or _fetch_model(resolved, board)
         family.tell(model=model)
+        recorder = Recorder(board, commands, folder)
+        commands.report = recorder.report
         _catch_signals(commands)
         with (
             admin_server(config.admin.listen, resolved.credentials, board, commands, tuning),
             metrics_server(config.metrics.listen, board),
         ):
             try:
+                if not unwritable:
+                    events.store_with(EventFile(folder).append)
+                last_folders.remember(config.admin.listen, folder)
                 board.begin_phase("ray")
                 board.enter("starting", "starting Ray" if is_embedded() else "connecting to Ray")
                 from tidegate.controller.processes.takeover import keep_serving  # the admin API does not wait for Ray
 
                 with connected(_await_ray(family, facts)):
                     _catch_signals(commands)  # Ray has put in its own
-                    parts = Parts(board, commands, pins, lessons, profiles, tuning)
+                    parts = Parts(board, commands, pins, lessons, profiles, tuning, recorder.save)
                     keep_serving(resolved, model, parts, family, facts, unwritable, greet)
             finally:
                 commands.stopped.set()

@@ -4,6 +4,7 @@ import functools
 
 from tidegate.controller.boot.settings import BootSettings, StatedLogits
 from tidegate.controller.budget.fitting import BudgetRequest
+from tidegate.controller.config import spelling
 from tidegate.controller.config.resolved import ResolvedConfig
 from tidegate.controller.config.schema import Config
 from tidegate.controller.state.snapshot import Identity
@@ -13,8 +14,15 @@ from tidegate.workers.engines import ENGINES
 
 
 def identity(config: Config) -> Identity:
+    settings = dict(spelling.flatten("", config))
     return Identity(
-        config.deployment_name, config.engine, config.model, config.mode, config.layout, config.drain_timeout_s
+        config.deployment_name,
+        config.engine,
+        config.model,
+        config.mode,
+        config.layout,
+        config.drain_timeout_s,
+        settings,
     )
 
 

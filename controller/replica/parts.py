@@ -1,5 +1,6 @@
 """The parts of a controller that are there before Ray is, and last for all generations."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tidegate.controller.state.board import Board
@@ -18,3 +19,4 @@ class Parts:
     lessons: Lessons
     profiles: Profiles
     tuning: TuningService
+    save_post_mortem: Callable[[str], None] = lambda error: None  # with the error that ends the deployment, if any

@@ -52,6 +52,7 @@ class Runner:
             self._withdraw("failed", str(error).partition("\n")[0])
         elif self._board.snapshot.state != "stopping":
             self._withdraw("stopping", "ending the boot")
+        self._parts.save_post_mortem(str(error or ""))
         self._setups.note_stop()
         self._reservation.remove()
         return error
@@ -159,6 +160,7 @@ class Runner:
             self._reservation.ensure_workers(self._commands, self._say_waiting, patient, plan)
             handover.save(even_if_unchanged=True)  # for workers that are new
             group = self._reservation.group(self._settings.layout, history.generation + 1)
+            self._commands.workers = group
             if history.generation:
                 handover.engines = group.clear(handover.engines)
             self._relay.now()  # the gateway may have to give `listen` up
@@ -180,6 +182,7 @@ class Runner:
         handover = self._handover
         handover.engine_listen = self._specs[0].listen.reachable()
         self._use(group)
+        parts.save_post_mortem("")  # a host that freezes during the boot leaves nothing later
         history = self._board.snapshot.history
         carryover = Carryover(
             parts.lessons,
@@ -226,6 +229,7 @@ class Runner:
         self._board.enter("ready", f"serving at {site.endpoint}")
         self._parts.tuning.start()
         self._setups.note_serving()
+        self._parts.save_post_mortem("")
 
     def _drain(self, action: actions.Drain) -> None:
         if action.stopping:
@@ -242,6 +246,7 @@ class Runner:
             self._double_margin(denied_bytes(action.failure))
         self._withdraw("restarting" if self._board.snapshot.history.has_served else "starting", action.detail)
         self._reservation.stop_engines()
+        self._parts.save_post_mortem("")
 
     def _change_config(self, action: actions.Switch | actions.Revert) -> None:
         if isinstance(action, actions.Switch):
@@ -267,8 +272,7 @@ class Runner:
         listen = self._handover.engine_listen
         assert listen is not None
         self._board.post(site=Site(tuple(group.addresses), launcher.endpoint(group), listen), sized=None)
-        self._group = group
-        self._commands.read_logs = group.logs
+        self._group = self._commands.workers = group
         self._watcher = Watcher(
             self._board,
             group,

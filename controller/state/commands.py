@@ -1,13 +1,24 @@
 """What the operator asks of the supervisor, through the admin API or by a signal."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from tidegate.controller.config.changes import Change
 from tidegate.controller.errors import Interrupted
+from tidegate.controller.state.post_mortem import NodeLog
+from tidegate.workers.spec import Layout, NodeRecord
 
-ReadLogs = Callable[[int, int | None], dict[int, list[str]]]  # from the lines and the rank to the output by worker
+
+class Workers(Protocol):
+    """What the admin API and a post-mortem ask of the workers, from any thread."""
+
+    layout: Layout
+
+    def logs(self, lines: int, rank: int | None, after: Sequence[str]) -> list[NodeLog]: ...
+
+    def records(self) -> dict[int, tuple[str, NodeRecord]]: ...
 
 
 @dataclass(frozen=True)
@@ -35,7 +46,8 @@ class Commands:
         self.cold = threading.Event()  # for that restart
         self.change = threading.Event()  # a new config waits for its trial
         self.stopped = threading.Event()  # the answer to `stop`
-        self.read_logs: ReadLogs | None = None  # both once there are workers
+        self.report: Callable[[], bytes] | None = None
+        self.workers: Workers | None = None  # both once there are workers
         self.apply: Callable[[Wanted], Applied] | None = None
 
     def check_stop(self) -> None:

@@ -23,12 +23,21 @@ class EventLog:
     def __init__(self, show: Callable[[Event], None]) -> None:
         self._events: collections.deque[Event] = collections.deque(maxlen=KEPT_EVENTS)
         self._show = show
+        self._store: Callable[[Event], None] = lambda event: None
         self.scrub: Callable[[str], str] = str  # takes secrets out
 
-    def add(self, kind: str, message: str) -> None:
+    def store_with(self, store: Callable[[Event], None]) -> None:
+        """Pass every event to `store`, the ones so far too."""
+        self._store = store
+        for event in self.all():
+            store(event)
+
+    def add(self, kind: str, message: str, *, is_shown: bool = True) -> None:
         event = Event(time.time(), kind, self.scrub(message))
         self._events.append(event)
-        self._show(event)
+        self._store(event)
+        if is_shown:
+            self._show(event)
 
     def restore(self, earlier: Iterable[Event]) -> None:
         """Put the last controller's events before this one's."""

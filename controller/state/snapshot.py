@@ -26,6 +26,7 @@ class Identity:
     mode: str  # until the ranks have said what their build lacks
     layout: Layout
     drain_s: float = DRAIN_S
+    settings: Mapping[str, str] = field(default_factory=dict, repr=False)  # the config by dotted key, with its secrets
 
 
 @dataclass(frozen=True)

@@ -127,7 +127,7 @@ class World:
         )
 
     def _group(self, layout, generation):
-        return SimpleNamespace(generation=generation, addresses=(), logs=None, clear=self._clear, start=self._start)
+        return SimpleNamespace(generation=generation, addresses=(), clear=self._clear, start=self._start)
 
     def _save(self, even_if_unchanged=False):
         """A controller may die on either side of a checkpoint."""

@@ -5,18 +5,21 @@ import socket
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from tidegate.adapters.domain.steps import Measurement
-from tidegate.adapters.protocol.messages import Knobs, Message
+from tidegate.adapters.protocol.messages import Go, Knobs, Message
 from tidegate.workers import inspection
 from tidegate.workers.agent.gateway import Gateway
+from tidegate.workers.agent.records import record_node
 from tidegate.workers.engines import ENGINES, environments
 from tidegate.workers.gateway.directions import Directions, EngineKeys, GatewayView
 from tidegate.workers.launch import Launch, engine_env
 from tidegate.workers.node import home, memory, network
+from tidegate.workers.runtimes import worker_log
 from tidegate.workers.runtimes.process import clear_engine
-from tidegate.workers.spec import Address, EngineHandle, LaunchError, LaunchSpec, WorkerView
-from tidegate.workers.weight_daemon import WeightDaemon
+from tidegate.workers.spec import Address, EngineHandle, LaunchError, LaunchSpec, LogPage, NodeRecord, WorkerView
+from tidegate.workers.weight_daemon import SHOWN_LINES, WeightDaemon
 
 
 class Worker:
@@ -26,6 +29,8 @@ class Worker:
         self.gateway = Gateway()  # only the first worker's is ever started
         self._launch: Launch | None = None
         self._daemon: WeightDaemon | None = None
+        self._log = worker_log.WorkerLog()
+        self._facts: inspection.NodeFacts | None = None  # of the last preflight
         self._changing = threading.Lock()
         self._listener: socket.socket | None = None
 
@@ -40,6 +45,7 @@ class Worker:
             self.gateway.engine_keys = _engine_keys(spec, engine_env(spec), {})
         addresses = (self.gateway.listen, launch.spec.listen if launch and not launch.has_ended else None)
         facts = inspection.inspect_node(spec, engine_env(spec), [address.port for address in addresses if address])
+        self._facts = facts
         if (daemon := self._daemon) is None:
             return facts
         reason = daemon.reason_to_reload(facts.fill_in(spec))
@@ -77,7 +83,9 @@ class Worker:
             if spec.daemon_ports and self._daemon is None:
                 python = environments.for_launch(ENGINES[spec.engine], spec, engine_env(spec))
                 self._daemon = WeightDaemon(spec, python)
+            add_to_log = self._log.begin(spec.generation, Path(spec.log_path))
             self._launch = Launch(spec, self._daemon.place if self._daemon else None)
+            self._launch.process.copy_output_to(add_to_log)
             self.gateway.engine_keys = _engine_keys(spec, self._launch.env, self._launch.image_env)
             return [child.process.handle for child in (self._launch, self._daemon) if child]
 
@@ -96,7 +104,10 @@ class Worker:
         return dataclasses.replace(launch.view(), daemon=daemon.view() if daemon else None)
 
     def answer(self, generation: int, message: Message) -> None:
-        self._current(generation).rank_server.answer(message)
+        launch = self._current(generation)
+        if isinstance(message, Go):  # the engine opens its endpoint only after this
+            self._log.expect_requests()
+        launch.rank_server.answer(message)
 
     def deliver(self, generation: int, knobs: Knobs, timeout_s: float) -> None:
         """Give the knobs to this worker's scheduler, from which the engine carries them to all its ranks."""
@@ -117,14 +128,24 @@ class Worker:
     def renew_hold(self, generation: int) -> None:
         self._current(generation).lease.renew()
 
-    def logs(self, lines: int, rank: int | None = None) -> list[str]:
-        """Return the engine's last lines. With `rank`, leave out those that it has marked as another rank's."""
-        if (launch := self._launch) is None:
-            return []
-        rank_of = launch.engine.rank_of
-        layout = launch.spec.layout
-        kept = [line for line in launch.process.output() if rank is None or rank_of(line, layout) in (None, rank)]
-        return kept[-lines:]
+    def logs(self, lines: int) -> list[str]:
+        """Return the end of the present generation's output, which alone can hold the cause of its failure."""
+        launch = self._launch
+        return launch.process.output()[-lines:] if launch else []
+
+    def read_log(self, lines: int, rank: int | None, after: Sequence[str]) -> LogPage:
+        """Read across generations. With `rank`, leave out the lines that the engine has marked as another rank's."""
+        launch = self._launch
+
+        def is_wanted(line: str) -> bool:
+            return rank is None or launch is None or launch.engine.rank_of(line, launch.spec.layout) in (None, rank)
+
+        whole, _ = self._log.read()
+        return worker_log.select(whole, lines, after, is_wanted)
+
+    def record(self) -> NodeRecord:
+        daemon = self._daemon
+        return record_node(self._log, self._facts, daemon.process.output()[-SHOWN_LINES:] if daemon else ())
 
     def drain(self, for_good: bool = True) -> bool:
         """Admit no request, and have the engine finish those it has and leave. Call it again until it returns true."""

@@ -19,7 +19,9 @@ from tidegate.workers.runtimes.guard import KILL_TIMEOUT_S, Guarded
 from tidegate.workers.spec import EngineHandle
 
 KEPT_LINES = 10_000
-MAX_LINE_CHARS = 16_384
+MAX_LINE_CHARS = 16_384  # a longer line is split
+CONTINUED = "(continued) "
+MAX_SPLIT_CHARS = 1 << 20  # the rest of a line that is longer still is dropped
 LOG_FILE_BYTES = 32 << 20
 SEGMENTS_EVERY_S = 30
 OUTPUT_PIPE_BYTES = 1 << 20  # the engine blocks once this is full, as under a frozen agent
@@ -54,6 +56,8 @@ class EngineProcess:
         self._scrub = scrub
         self._file = _PrivateLog(log_path, maxBytes=LOG_FILE_BYTES, backupCount=1)
         self._lines: collections.deque[str] = collections.deque(maxlen=KEPT_LINES)
+        self._copy: Callable[[str], None] = lambda line: None
+        self._adding = threading.Lock()
         self._segments: frozenset[str] = frozenset()
         self._segments_due_at = 0.0
         self._guarded = Guarded(
@@ -89,6 +93,13 @@ class EngineProcess:
     def output(self) -> list[str]:
         return list(self._lines)
 
+    def copy_output_to(self, add: Callable[[str], None]) -> None:
+        """Pass every line to `add`, the ones so far too."""
+        with self._adding:
+            self._copy = add
+            for line in self._lines:
+                add(line)
+
     def terminate(self) -> None:
         """Ask the engine to finish its requests and leave."""
         if self._process.poll() is None:
@@ -114,10 +125,20 @@ class EngineProcess:
     def _read(self) -> None:
         assert self._process.stdout is not None
         with self._process.stdout as output:
-            while line := output.readline(MAX_LINE_CHARS):
-                if text := self._scrub(line.rstrip()):
-                    self._lines.append(text)
-                    self._file.handle(logging.makeLogRecord({"msg": text}))
+            while line := output.readline(MAX_SPLIT_CHARS):
+                text = self._scrub(line.rstrip())  # before it is split, which could cut a secret in two
+                if len(line) == MAX_SPLIT_CHARS and not line.endswith("\n"):
+                    text = text[:-MAX_LINE_CHARS] + " (cut)"  # it may end in the first half of a secret
+                    while (rest := output.readline(MAX_SPLIT_CHARS)) and not rest.endswith("\n"):
+                        pass
+                for start in range(0, len(text), MAX_LINE_CHARS):
+                    self._add((CONTINUED if start else "") + text[start : start + MAX_LINE_CHARS])
+
+    def _add(self, line: str) -> None:
+        with self._adding:
+            self._lines.append(line)
+            self._copy(line)
+        self._file.handle(logging.makeLogRecord({"msg": line}))
 
 
 def clear_engine(handle: EngineHandle) -> bool:

@@ -10,6 +10,12 @@ _NOT_SECRET = re.compile(r"true|false|none|auto|\d{1,6}", re.I)
 _URL_PASSWORD = re.compile(r"://(?:[^/:@\s]*:)?([^/@\s]+)@")
 
 _NAMED_VALUE = re.compile(r"""(?<![\w-])([\w-]+=|--[\w-]+[ \t]+)(?=("[^"]*"|'[^']*'|[^\s;&|"']+))""")
+_KEY_NAME = r"(?:api[-_]?keys?|(?:hf|auth|access|hub|admin)[-_]token|passw(?:or)?d|secret|authorization)"
+_BEHIND_SECRET_NAME = re.compile(
+    rf"""((?:--(?:\w+-)*{_KEY_NAME}(?:=|['",]* +)|{_KEY_NAME}['"]?(?:=|: +))(?:Bearer +)?|Bearer +)"""
+    r"""(?!None\b)(?:\[[^\]]*\]|'[^']*'|"[^"]*"|[^\s,)'"]+)""",
+    re.I,
+)
 
 
 class Secrets:
@@ -51,3 +57,12 @@ class Secrets:
         for form in self._forms:
             text = text.replace(form, HIDDEN)
         return text
+
+
+def is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name))
+
+
+def hide_named(text: str) -> str:
+    """Hide each value that stands behind the name of a secret, however short it is and wherever it comes from."""
+    return _BEHIND_SECRET_NAME.sub(rf"\1{HIDDEN}", text)

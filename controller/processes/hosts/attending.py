@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 
 from tidegate.controller.processes.family import program
-from tidegate.controller.processes.hosts import gateway_copies
+from tidegate.controller.processes.hosts import gateway_copies, last_state
 from tidegate.controller.processes.hosts.orders import Orders, is_locked, open_folder, run_folder, say
 
 POLL_S = 0.1
@@ -60,6 +60,8 @@ def main() -> None:
         agent_runs = is_locked(handle)
         if more := output.read():
             say({"text": decoder.decode(more), "offset": output.tell()})
+    if request.get("wants_state"):
+        say({"state": last_state.read(Path(orders.last_output).parent)})
     say({"status": json.loads(status.read() or "null")})
 
 

@@ -12,13 +12,14 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from tidegate.controller.processes import presence
-from tidegate.controller.processes.hosts import admin_forward, gateway_copies
+from tidegate.controller.processes.hosts import admin_forward, gateway_copies, last_state
 from tidegate.controller.processes.hosts.orders import Orders
 from tidegate.controller.processes.hosts.ssh import Session, Shell, port_forward
+from tidegate.controller.state import last_folders
 from tidegate.workers.spec import Address
 
 RETRY_S = 3
@@ -38,6 +39,7 @@ class Link:
         self._session: Session | None = None
         self._offset = self._stops = 0
         self._give_up_at = float("inf")
+        self.keep_state: Callable[[Mapping[str, str]], None] | None = None  # gets the host's post-mortem
         self._fails = False  # all from an error on goes to standard error
 
     def stop(self) -> None:
@@ -64,7 +66,8 @@ class Link:
         while True:
             command = [self.orders.pythons[self.orders.index], "-I", "-m", f"{__package__}.attending"]
             session = self.shell.start(command, self._forwards)
-            session.send({"orders": self.orders.plain(), "start": start and not self._stops, "offset": self._offset})
+            request = {"orders": self.orders.plain(), "start": start and not self._stops, "offset": self._offset}
+            session.send(request | {"wants_state": self.keep_state is not None})
             self._session = session
             session.send(self._stops)
             for message in session.messages():
@@ -73,6 +76,8 @@ class Link:
                     self._offset = message["offset"]
                 elif "warning" in message:
                     _say(f"warning: {self.shell.host}: {message['warning']}", error=True)
+                elif "state" in message and self.keep_state:
+                    self.keep_state(message["state"])
                 elif "attached" in message:
                     if lost:
                         _say(f"{self.shell.host}: the SSH link is back.")
@@ -110,6 +115,18 @@ class Following:
         self._ended = threading.Event()
         self._failed = False
         self._copies_gateway_files = orders.copies_gateway_files
+
+    def bring_state_to(self, folder: Path, admin: Address) -> None:
+        """Have `events`, `logs` and `report` work on this machine too, once the deployment has ended."""
+
+        def keep(texts: Mapping[str, str]) -> None:
+            try:
+                last_state.keep(texts, folder, admin)
+            except OSError as error:
+                _say(f"warning: the post-mortem is only on {self._first.shell.host}: {error}", error=True)
+
+        last_folders.forget(admin)  # if this command ends first, an earlier deployment must not pass for this one
+        self._first.keep_state = keep
 
     def run(self, watched: Mapping[str, Path], admin: str) -> int:
         """Follow the deployment and return its exit status. The first host's copies of `watched` are kept current."""
@@ -184,6 +201,8 @@ def main(handle: int) -> int:
             forwards += stack.enter_context(admin_forward.forwarding(admin))
         stack.callback(shells[0].cancel, forwards)
         following = Following(shells, Orders.from_plain(plan["orders"]), forwards, plan["is_new"])
+        if state := plan.get("state"):
+            following.bring_state_to(Path(state["folder"]), Address(*state["admin"]))
         return following.run(watched, plan["admin"])
 
 

@@ -138,7 +138,7 @@ def _new_orders(
         found_pythons={request.config.engine: python} if python and not request.config.python else {},
         foreign_home=home if homes.is_foreign(home, list(surveys.values())) else "",
         copies_gateway_files=copies_gateway_files,
-        key_header=str(_key_header_folder(request) / key_header.NAME),
+        key_header=str(_local_state_folder(request) / key_header.NAME),
         own_command=own_command,
         last_output=f"{first.state_folder}/serve.log",
     )
@@ -146,7 +146,7 @@ def _new_orders(
     return dataclasses.replace(orders, document=document, folder=folder)
 
 
-def _key_header_folder(request: Request) -> Path:
+def _local_state_folder(request: Request) -> Path:
     """Return the usual state folder, since `state_dir` may not exist on this machine."""
     return state_folder(request.config.model_copy(update={"state_dir": None}), request.folder)
 
@@ -180,8 +180,11 @@ def _follow(
     }
     watched = gateway_copies.originals(request.document, request.folder) if orders.copies_gateway_files else {}
     plan["watched"] = {name: str(path) for name, path in watched.items()}
+    if orders.copies_gateway_files:  # the first host is another machine
+        admin = dataclasses.astuple(request.config.admin.listen)
+        plan["state"] = {"folder": str(_local_state_folder(request)), "admin": admin}
     if key := key_header.client_key(request.config, request.folder, {}):
-        plan["key_header"] = str(key_header.save(key, _key_header_folder(request)) or "")
+        plan["key_header"] = str(key_header.save(key, _local_state_folder(request)) or "")
     with tempfile.TemporaryFile("w+") as file:
         addresses = {key: dataclasses.astuple(address) for key, address in forwards.items()}
         json.dump(plan | {"forwards": addresses, "is_new": is_new, "admin": str(request.config.admin.listen)}, file)
