@@ -17,6 +17,7 @@ from tidegate.workers.runtimes.container import passed_env
 from tidegate.workers.runtimes.lease import HoldLease
 from tidegate.workers.runtimes.rank_server import RankServer
 from tidegate.workers.runtimes.secrecy import Secrets
+from tidegate.workers.runtimes.usage import GpuWatch, HostUsage
 from tidegate.workers.spec import ADMIN_TOKEN_VARIABLE, LaunchError, LaunchSpec, Trouble, WorkerView
 
 
@@ -27,6 +28,7 @@ class Launch:
         self._serving = self._draining = self._gone = False
         self._oom = OomWatch(spec.floor_bytes)
         self._compilers = CompileWatch()
+        self._host_usage, self._gpus = HostUsage(), GpuWatch()
         self._asked_at = 0.0
         self.lease = HoldLease(self.deliver)
         python = environments.for_launch(self.engine, spec, engine_env(spec))
@@ -78,6 +80,10 @@ class Launch:
             oom_killed=self._oom.killed,
             log_path=self.spec.log_path,
             starved_bytes=self._oom.starved_bytes,
+            host_bytes=self._host_usage.size_bytes(self.process.launcher_pid()),
+            gpus=self._gpus.readings(
+                self.rank_server.pids(), {rank: sample.reading for rank, (sample, _) in view.samples.items()}
+            ),
             compiling=self._compilers.ranks(
                 self.rank_server.pids(), {rank: sample for rank, (sample, _) in view.samples.items()}
             ),
@@ -123,6 +129,7 @@ class Launch:
 
     def _clear(self) -> None:
         self.rank_server.close()
+        self._gpus.close()
         self._scratch.remove()
 
 

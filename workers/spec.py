@@ -184,6 +184,17 @@ class DaemonView:
 
 
 @dataclass(frozen=True)
+class GpuReading:
+    """What NVML says of a rank's GPU. A figure that it does not give is None."""
+
+    clock_mhz: int | None
+    max_clock_mhz: int | None
+    load_percent: int | None
+    throttled_by: tuple[str, ...] = ()
+    process_bytes: int | None = None  # all that the rank's process holds there
+
+
+@dataclass(frozen=True)
 class WorkerView:
     questions: dict[int, Question]  # not answered yet, by rank
     samples: dict[int, tuple[Sample, float]]  # the latest, with its age in seconds
@@ -197,6 +208,8 @@ class WorkerView:
     compiling: tuple[int, ...] = ()  # ranks
     stuck_s: dict[str, float] = field(default_factory=dict)  # for each other process: silent, or on one piece of work
     daemon: DaemonView | None = None
+    host_bytes: int | None = None  # what the engine's processes hold of the host's memory
+    gpus: dict[int, GpuReading] = field(default_factory=dict)  # by rank
 
 
 @dataclass(frozen=True)

@@ -86,6 +86,10 @@ class _DeploymentCollector(Collector):
             rank: max(0.0, sample.cache.returned_bytes) for rank, (sample, _) in samples.items() if sample.cache
         }
         yield family(RETURNED, "How far the KV cache is below its size at boot", returned)
+        clocks_hz = {rank: gpu.clock_mhz * 1e6 for rank, gpu in now.telemetry.gpus.items() if gpu.clock_mhz}
+        yield family("tidegate_gpu_clock_hertz", "The clock of the rank's GPU", clocks_hz)
+        slow = {rank: float(rank in now.slow_gpus) for rank in sorted({*clocks_hz, *now.slow_gpus})}
+        yield family("tidegate_gpu_slow", "1 if the rank's GPU has stayed at a low clock under load", slow)
         yield _budget_items(now)
         yield from self._whole_deployment(now)
 

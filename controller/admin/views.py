@@ -42,7 +42,7 @@ def status(now: Snapshot) -> pb.Status:
         levers=now.engine.terms.levers if now.engine.terms else (),
         kv_tokens=min(now.kv_tokens.values(), default=0),
         context_tokens=now.engine.context_tokens,
-        notes=filter(None, [now.silence, *now.engine.notes, *_gateway_notes(now)]),
+        notes=filter(None, [now.silence, *now.slow_gpus.values(), *now.engine.notes, *_gateway_notes(now)]),
         gateway=_gateway(now.gateway) if now.gateway else None,
         drain_timeout_s=identity.drain_s,
         restarts=sum(history.restarts.values()),

@@ -37,6 +37,7 @@ class Drain:
     """Let the running requests finish."""
 
     stopping: bool
+    reason: str = ""  # unless the operator has asked for it
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,13 @@ class BootFailed:
 
 
 @dataclass(frozen=True)
+class Leaking:
+    """The engine still serves, but its own growth keeps prefills held."""
+
+    description: str
+
+
+@dataclass(frozen=True)
 class Unfit:
     error: TidegateError
 
@@ -134,7 +142,7 @@ class Silent:
         return Failed(Lost(message), message)
 
 
-Outcome = Done | CutShort | Failed | BootFailed | Unfit | Silent
+Outcome = Done | CutShort | Failed | BootFailed | Leaking | Unfit | Silent
 
 
 @dataclass(frozen=True)

@@ -235,7 +235,7 @@ class Runner:
         if action.stopping:
             self._withdraw("stopping", "finishing the running requests; Ctrl-C again drops them")
         else:
-            self._withdraw("restarting", "finishing the running requests, as the operator asked")
+            self._withdraw("restarting", f"finishing the running requests, as {action.reason or 'the operator asked'}")
         self._reservation.drain(self._commands.hurry.is_set, self._board.snapshot.identity.drain_s, action.stopping)
 
     def _end_engine(self, action: actions.EndEngine) -> None:

@@ -13,6 +13,7 @@ from tidegate.controller.replica.actions import (
     EndEngine,
     Failed,
     Launch,
+    Leaking,
     Observation,
     Prepare,
     Revert,
@@ -24,7 +25,7 @@ from tidegate.controller.replica.actions import (
     Watch,
 )
 from tidegate.controller.state.checkpoint import History
-from tidegate.controller.state.incidents import OPERATOR, Incident
+from tidegate.controller.state.incidents import LEAK, OPERATOR, Incident
 
 MAX_BACK_OFF_S = 300
 STABLE_S = 600  # after serving this long, the next failure counts as a first one
@@ -83,6 +84,8 @@ def step(state: Supervisor, seen: Observation) -> Supervisor:
     match state.action, outcome:
         case (Adopt() | Watch(), Silent() as silent):
             return _in_silence(state, seen, silent)
+        case (Watch(), Leaking() as leaking):
+            return _end(_counted(state, LEAK), Drain(stopping=False, reason=leaking.description))
         case (Adopt() | Launch(), Done()):
             return Supervisor(_served(history), Announce(first=not history.has_served), state.patience_s, seen.now)
         case (Announce() | Watch(), _):

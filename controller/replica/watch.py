@@ -6,9 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tidegate.controller.cluster.group import SILENT_S, Group, Poll
+from tidegate.controller.config.units import show_bytes
 from tidegate.controller.errors import Lost, Stalled
-from tidegate.controller.replica import stalls
-from tidegate.controller.replica.actions import Done, Silent
+from tidegate.controller.replica import clocks, leaks, stalls
+from tidegate.controller.replica.actions import Done, Leaking, Silent
 from tidegate.controller.state.board import Board
 
 WATCH_EVERY_S = 0.25
@@ -33,6 +34,7 @@ class Watcher:
         self._timeouts = timeouts
         self._ask_engine = ask_engine
         self._watch = stalls.Watch(time.monotonic())
+        self._leaks, self._clocks = leaks.Watch(time.monotonic()), clocks.Clocks(time.monotonic())
         self._asked_at = -math.inf
         self._answers: bool | None = None
         self._lost_daemons: set[int] = set()  # by worker
@@ -43,15 +45,18 @@ class Watcher:
         outcome = self._silence(self._describe(poll))
         return Silent("a worker is late", None) if poll.silent and isinstance(outcome, Done) else outcome
 
-    def look(self) -> Done | Silent:
+    def look(self) -> Done | Leaking | Silent:
         """Look at the workers once, and raise if the engine has failed or is stuck."""
         poll = self._group.check(self._board.record, WATCH_EVERY_S)
         silent = self._describe(poll)
         self._note_daemons(poll)
+        self._note_clocks(poll)
         if silent.keys() & self._group.layout.leading_nodes:  # no question can reach the ranks
             self._watch = stalls.Watch(time.monotonic())
         elif len(silent) == len(poll.silent):
             self._judge(poll, silent)
+        if not poll.silent and (leaking := self._leaking(poll)):
+            return leaking
         return self._silence(silent)
 
     def _judge(self, poll: Poll, silent: dict[int, str]) -> None:
@@ -76,6 +81,33 @@ class Watcher:
             if silent:
                 raise Lost(", and ".join([*silent.values(), who + verdict.reason]))
             raise Stalled(who + verdict.reason)
+
+    def _leaking(self, poll: Poll) -> Leaking | None:
+        snapshot, untouched_bytes = self._board.snapshot, 0
+        if snapshot.history.device == "cpu" and (budget := snapshot.budget):
+            untouched_bytes = max(rank.kv_bytes * budget.kv_tokens // max(1, rank.kv_tokens) for rank in budget.ranks)
+        verdict = leaks.judge(self._leaks, time.monotonic(), poll.views.values(), untouched_bytes)
+        if isinstance(verdict, leaks.Watch):
+            self._leaks = verdict
+            return None
+        place = f"beside rank {verdict.rank} ({snapshot.node_of(verdict.rank)})"
+        return Leaking(f"the engine has leaked {show_bytes(verdict.size_bytes)} {place}, which keeps prefills held")
+
+    def _note_clocks(self, poll: Poll) -> None:
+        board, before = self._board, self._board.snapshot.slow_gpus
+        gpus = {rank: gpu for view in poll.views.values() for rank, gpu in view.gpus.items()}
+        self._clocks = clocks.judge(self._clocks, time.monotonic(), gpus)
+
+        def name(rank: int) -> str:
+            return f"the GPU of rank {rank} on {board.snapshot.node_of(rank)}"
+
+        slow_gpus = {rank: f"{name(rank)} {fault}" for rank, fault in sorted(self._clocks.slow_gpus.items())}
+        for rank in slow_gpus.keys() - before.keys():
+            board.events.add("warning", slow_gpus[rank])
+        for rank in before.keys() - slow_gpus.keys():
+            board.events.add("workers", f"{name(rank)} runs at speed again")
+        if slow_gpus != before:
+            board.post(slow_gpus=slow_gpus)
 
     def _note_daemons(self, poll: Poll) -> None:
         for index, view in poll.views.items():

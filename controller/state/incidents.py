@@ -7,7 +7,8 @@ from tidegate.adapters.protocol.messages import Sample
 from tidegate.controller.config.units import show_bytes
 from tidegate.controller.errors import EngineFailure, Lost, Stalled, TidegateError
 
-DIED, STALLED, LOST, OUT_OF_MEMORY, OPERATOR = CAUSES = ("died", "stalled", "lost", "out_of_memory", "operator")
+CAUSES = ("died", "stalled", "lost", "out_of_memory", "leak", "operator")
+DIED, STALLED, LOST, OUT_OF_MEMORY, LEAK, OPERATOR = CAUSES
 
 
 @dataclass(frozen=True)

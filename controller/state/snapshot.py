@@ -13,7 +13,7 @@ from tidegate.controller.budget.reports import Report
 from tidegate.controller.state.checkpoint import History
 from tidegate.controller.state.incidents import FailedRank
 from tidegate.workers.gateway.directions import GatewayView
-from tidegate.workers.spec import DRAIN_S, Address, Layout, WorkerView
+from tidegate.workers.spec import DRAIN_S, Address, GpuReading, Layout, WorkerView
 
 State = Literal["starting", "ready", "restarting", "stopping", "failed"]
 
@@ -70,17 +70,20 @@ class Telemetry:
     reports: Mapping[int, tuple[Sample, float]] = field(default_factory=dict)  # each rank's latest, and when it was
     steps: Mapping[int, tuple[Step, ...]] = field(default_factory=dict)
     compiling: frozenset[int] = frozenset()
+    gpus: Mapping[int, GpuReading] = field(default_factory=dict)
 
     def with_views(self, views: Iterable[WorkerView], now: float) -> "Telemetry":
         reports, steps, compiling = dict(self.reports), dict(self.steps), self.compiling
+        gpus = dict(self.gpus)
         for view in views:
+            gpus = {rank: gpu for rank, gpu in gpus.items() if rank not in view.steps} | view.gpus
             steps |= view.steps
             compiling = compiling.difference(view.steps).union(view.compiling)
             for rank, (sample, age_s) in view.samples.items():
                 # Two threads observe the workers, and the slower must not bring back older knobs, or an older size.
                 if rank not in reports or _order(sample) >= _order(reports[rank][0]):
                     reports[rank] = (sample, now - age_s)
-        return Telemetry(reports, steps, compiling)
+        return Telemetry(reports, steps, compiling, gpus)
 
 
 def _order(sample: Sample) -> tuple[int, int]:
@@ -137,6 +140,7 @@ class Snapshot:
     sized: Sized | None = None
     engine: Engine = field(default_factory=Engine)
     silence: str = ""  # which workers do not answer
+    slow_gpus: Mapping[int, str] = field(default_factory=dict)  # by rank: a sentence that names the node
     telemetry: Telemetry = field(default_factory=Telemetry)
     tuning: Tuning | None = None
     gateway: GatewayView | None = None  # if there is one, and its worker answers

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.engine
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     config = {"model": CHAT_MODEL, "device": "cpu", "memory": {"kv": "2k tokens"}}
-    config["engine_args"] = "--tool-call-parser qwen"
+    config["engine_args"] = "--tool-call-parser qwen --log-requests --log-requests-level 3"
     config["env"] = {"DSV41_PREFILL_EMPTY_CACHE_TOKENS": 4096, "DSV41_INDEXER_LOGITS_BUDGET_BYTES": 256 << 20}
     with Served(tmp_path_factory.mktemp("empty"), config, command=[WHEEL_ENV / "bin/tidegate"]) as served:
         yield served.ready()
@@ -49,6 +49,14 @@ def test_json_output_and_a_forced_tool_call_keep_to_their_schema(served):
     assert {json.loads(arguments)["city"] for arguments in (text, call.function.arguments)} <= {"Paris", "Rome"}
 
 
+def test_a_report_has_neither_a_prompt_nor_an_answer_that_the_engine_has_logged(served):
+    served.complete("The secret capital of Atlantis is")
+    assert "Atlantis" in served.cli("logs").stdout
+    report = served.cli("report", "-").stdout
+    assert "Atlantis" not in report and "Prefill batch, #new-seq: 1" in report
+    assert json.loads(report)["budget"]["kv_tokens"] == 2048
+
+
 def test_a_pinned_kv_size_is_the_one_allocated(served):
     assert served.json("status")["ranks"][0]["kv_tokens"] == 2048
 
@@ -78,3 +86,5 @@ def test_stop_returns_when_no_process_is_left(served):
     assert served.cli("stop").stdout == "Stopped smollm2-135m-instruct.\n"
     assert served.processes() == []
     assert served.process.wait(10) == 0
+    assert "nothing is left running" in served.cli("events").stdout and "Atlantis" in served.cli("logs").stdout
+    assert "Atlantis" not in (report := served.cli("report", "-").stdout) and "Prefill batch" in report

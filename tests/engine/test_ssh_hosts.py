@@ -1,5 +1,6 @@
 """`tidegate serve --hosts` against real sshd, on two emulated hosts. The tests share them."""
 
+import json
 import shutil
 import signal
 import subprocess
@@ -13,6 +14,7 @@ from tests.support.models import greedy_by_transformers
 from tests.support.serve import IN_ENGINE, eventually, launchers, prompt_of, run_tidegate
 from tests.support.ssh_hosts import CABLED, OWN_ADDRESS, SWITCHED, Launched, SshHosts
 from tests.support.users import tidegate_as_another_user
+from tidegate.controller import version
 from tidegate.workers.node.network import try_bind
 from tidegate.workers.runtimes.process import kill_all
 from tidegate.workers.runtimes.reaper import is_alive
@@ -130,7 +132,7 @@ def test_the_forwarded_admin_port_is_closed_to_other_users_and_the_hosts_copy_of
         engines(hosts)
         for command in ("stop", "logs"):
             assert "no controller answers" in run_tidegate(command, command=stranger).stderr
-        assert "waiting" in eventually(lambda: served.cli("logs").stdout.strip())
+        eventually(lambda: "waiting" in served.cli("logs").stdout)
 
         (copy,) = Path(f"/proc/{hosts.first.pid}/root/tmp").glob("tidegate-*/files/*/keys.yaml")
         keys.write_text("second: key-number-two")
@@ -144,6 +146,10 @@ def test_a_failed_boot_leaves_nothing_and_keeps_its_output(hosts, write):
     done = run_tidegate("serve", write(FAILS), "--hosts", hosts.names, env=hosts.env)
     assert done.returncode == 1 and "no such kernel" in done.stderr and hosts.leftovers() == []
     assert "no such kernel" in (hosts.first.home / ".local/state/tidegate/chat/serve.log").read_text()
+    events, logs, report = (run_tidegate(*command).stdout for command in (["events"], ["logs"], ["report", "-"]))
+    assert "no such kernel" in events and logs.count("--- generation 1 starts") == 2
+    assert f"==> {CABLED[1]}, rank 1 <==" in logs and "no such kernel" in logs
+    assert len(json.loads(report)["nodes"]) == 2 and version.commit() in json.loads(report)["versions"]["tidegate"]
 
 
 @pytest.mark.slow

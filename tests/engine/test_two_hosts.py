@@ -23,6 +23,7 @@ from tests.support.dashboard import panel_queries
 from tests.support.hosts import HEAD, OTHER, TwoHosts, documented, grpcurl
 from tests.support.job import STALL_S, Job
 from tests.support.serve import IN_ENGINE, actors, agent_of, engine_of, eventually, prompt_of
+from tidegate.controller import version
 from tidegate.workers.node import network
 from tidegate.workers.runtimes.process import kill_all
 from tidegate.workers.runtimes.reaper import is_alive
@@ -82,6 +83,10 @@ def test_it_serves_across_the_hosts_from_nodes_that_have_no_tidegate(job):
     assert len({os.stat(f"/proc/{rank['pid']}/ns/net").st_ino for rank in ranks}) == 2  # noqa: PTH116
     assert "tidegate" not in job.hosts.shell("pip list") and len(set(job.tokens)) > 1
     assert "libraries" not in psutil.Process(ranks[1]["pid"]).environ()["PYTHONPATH"]
+
+
+def test_the_packed_job_knows_its_commit(job):
+    assert version.commit() in json.loads(job.cli("report", "-").stdout)["versions"]["tidegate"]
 
 
 def test_ray_takes_no_job_without_its_token(job):
@@ -205,7 +210,8 @@ def test_after_running_out_of_memory_the_next_launch_is_more_careful(job):
 def test_no_secret_is_in_any_output(job):
     key = psutil.Process(job.status()["ranks"][0]["pid"]).environ()["TIDEGATE_KNOBS_KEY"]
     shown = [job.cli(*command).stdout for command in (["status", "--json"], ["events"], ["logs", "-n", 10_000])]
-    stored = [path.read_text() for path in (job.folder / "state/chat").iterdir()]
+    stored = [path.read_text() for path in (job.folder / "state/chat").rglob("*") if path.is_file()]
+    stored.append(job.cli("report", "-").stdout)
     served = [job.scrape(), json.dumps(job.request("/server_info"))]
     assert all("[secret]" in text for text in shown)  # the spy has printed it, and put it into its error
     for text in (*shown, *stored, *served, job.output):

@@ -25,6 +25,7 @@ pytestmark = pytest.mark.engine
 KV_TOKENS = 10240
 PROMETHEUS = f"127.0.0.1:{free_port()}"
 STALL_S = 40
+LOGS_REQUESTS = ("--enable-log-requests", "--enable-log-outputs")
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +38,7 @@ def served(tiny_llama, tmp_path_factory):
         "model": tiny_llama,
         "device": "cpu",
         "parallel": {"tp": 2, "nodes": 2},
-        "engine_args": ["--api-key", "sk-of-another-team", KEY, "--enable-prompt-tokens-details"],
+        "engine_args": ["--api-key", "sk-of-another-team", KEY, "--enable-prompt-tokens-details", *LOGS_REQUESTS],
         "env": {"SPY_FOLDER": str(folder)},
         "adapters": [{"file": "vllm_spy.py", "module": "vllm.v1.worker.gpu_worker"}],
         "memory": {"floor": "1GiB", "kv": f"{KV_TOKENS} tokens"},
@@ -163,6 +164,14 @@ def test_the_cache_grows_and_then_shrinks_on_both_ranks_and_keeps_its_warmest_pr
     again = served.complete(prompts[-1], 8)
     assert again["usage"]["prompt_tokens_details"]["cached_tokens"] > 1800
     assert again["choices"][0]["text"] == answers[-1]["choices"][0]["text"]
+
+
+def test_a_report_has_nothing_of_a_request_that_the_engine_has_logged(served):
+    served.complete([5, 6], stop=["Atlantis"])
+    assert "Atlantis" in served.cli("logs").stdout
+    report = served.cli("report", "-").stdout
+    assert "Atlantis" not in report and KEY not in report and "POST /v1/completions" in report
+    assert [bool(node["engine_version"]) for node in json.loads(report)["nodes"]] == [True, True]
 
 
 def test_plan_answers_from_the_saved_report(served):

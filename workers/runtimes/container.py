@@ -149,6 +149,9 @@ class ContainerProcess(EngineProcess):
     def pids(self) -> list[int]:
         return [self._lifeline.pid] if self._lifeline.pid else []
 
+    def launcher_pid(self) -> int | None:
+        return self._lifeline.pid or None
+
     def ending(self) -> str | None:
         ending = self._lifeline.ending
         if ending and ending.setup_command:

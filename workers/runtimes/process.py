@@ -90,6 +90,10 @@ class EngineProcess:
         """Return the ids of processes in the engine's cgroup that outlast its ranks."""
         return [os.getpid()]
 
+    def launcher_pid(self) -> int | None:
+        """Return the process from which all of the engine's descend, if it is known."""
+        return self._process.pid
+
     def output(self) -> list[str]:
         return list(self._lines)
 

@@ -53,8 +53,22 @@ groups:
         annotations:
           summary: "The governor in rank {{ $labels.rank }} of {{ $labels.deployment }} has had errors"
 
+      # The controller waits for 30 s of load, and keeps its verdict while the GPU is idle.
+      - alert: TidegateGpuSlow
+        expr: max by (deployment, node, rank) (tidegate_gpu_slow) == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The GPU of rank {{ $labels.rank }} on {{ $labels.node }} runs at a low clock, and slows {{ $labels.deployment }}"
+
   - name: tidegate-memory
     rules:
+      - alert: TidegateMemoryLeak
+        expr: sum by (deployment) (increase(tidegate_restarts_total{cause="leak"}[1h])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The engine of {{ $labels.deployment }} leaked memory and was restarted"
+
       - alert: TidegateOutOfMemory
         expr: sum by (deployment) (increase(tidegate_restarts_total{cause="out_of_memory"}[1h])) > 0
         labels: {severity: warning}

@@ -226,3 +226,24 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, deployment: v3.2}
             exp_annotations: {summary: The endpoint of v3.2 does not answer}
+
+  - name: a slow GPU is named with its node, and a restart for a leak is reported
+    interval: 1m
+    input_series:
+      - {series: 'tidegate_gpu_slow{deployment="v3.2", node="a", rank="0"}', values: 0x4 1 0x74}
+      - {series: 'tidegate_gpu_slow{deployment="v3.2", node="b", rank="1"}', values: 0x3 1x10 0x65}
+      - {series: 'tidegate_restarts_total{deployment="v3.2", cause="leak"}', values: 0x9 1x70}
+    alert_rule_test:
+      - alertname: TidegateGpuSlow
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, deployment: v3.2, node: b, rank: "1"}
+            exp_annotations: {summary: "The GPU of rank 1 on b runs at a low clock, and slows v3.2"}
+      - {alertname: TidegateGpuSlow, eval_time: 16m, exp_alerts: []}
+      - {alertname: TidegateMemoryLeak, eval_time: 9m, exp_alerts: []}
+      - alertname: TidegateMemoryLeak
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, deployment: v3.2}
+            exp_annotations: {summary: The engine of v3.2 leaked memory and was restarted}
+      - {alertname: TidegateMemoryLeak, eval_time: 71m, exp_alerts: []}
