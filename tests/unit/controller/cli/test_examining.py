@@ -198,7 +198,7 @@ def test_after_a_failed_first_boot_all_three_read_the_state_folder_and_say_so(de
 def test_a_report_has_what_a_bug_report_needs_and_no_secret_and_no_prompt(deployment):
     frame = '  File "/env/sglang/srt/managers/scheduler.py", line 7, in run_batch'
     with deployment.controller():
-        deployment.prints(f"server_args=ServerArgs(api_key='424242', token='{SECRET}', page_size=16)")
+        deployment.prints(f"server_args=ServerArgs(api_key='424242', token='{SECRET}', page_size=16)", "loaded")
         deployment.serve()
         deployment.prints(
             f"Receive: obj=GenerateReqInput(text='{PROMPT * 2000}')", PROMPT, frame, f"KeyError: {PROMPT}"
