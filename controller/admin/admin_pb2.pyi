@@ -757,8 +757,8 @@ class Event(google.protobuf.message.Message):
     KIND_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
     kind: builtins.str
-    """A state that was entered, such as ready; or adapters, adopted, apply, budget, failure, learned, mode,
-    observe, placement, progress, set, stopped, tuner, warning, weights or workers. Later releases may add kinds.
+    """A state that was entered, such as ready; or adapters, adopted, apply, budget, error, failure, learned,
+    mode, observe, placement, progress, set, stopped, tuner, warning, weights or workers. Later releases may add kinds.
     """
     message: builtins.str
     @property

@@ -51,5 +51,5 @@ def test_a_copy_inside_another_repository_does_not_take_that_ones_commit(checkou
 
 def test_the_command_and_the_hosts_name_the_same_commit():
     assert run_tidegate("--version").stdout.strip().endswith(f"(commit {version.commit() or 'unknown'})")
-    with bundle._files_for(Platform.own()) as files:
+    with bundle._files_for(Platform.local()) as files:
         assert files[f"tidegate/controller/{version.STAMP}"].read_text().strip() == version.commit()
