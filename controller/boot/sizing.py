@@ -93,12 +93,13 @@ class Sizing:
         """What earlier launches have left never refuses a boot by itself."""
         late = {} if late_bytes is None else dict.fromkeys(self.offers, late_bytes)
         requests = list(self._requests())
-        for self.request in requests:
+        for request in requests:
+            self.request = request  # a refusal's report has the last one that was tried
             with contextlib.suppress(Refusal):
-                budget = agree(self.offers, self.request, late, ceiling_tokens)
+                budget = agree(self.offers, request, late, ceiling_tokens)
                 break
         else:
-            budget = self._without_experience(ceiling_tokens)
+            budget = self._without_last_launch(ceiling_tokens)
         warnings = list(budget.warnings)
         if self.request.floor_bytes < requests[0].floor_bytes:
             warnings.append("no KV cache fits above the pinned floor_bytes, so prefills may be held")
@@ -115,7 +116,7 @@ class Sizing:
                 added_bytes //= 2
             yield dataclasses.replace(self._asked, floor_bytes=floor)
 
-    def _without_experience(self, ceiling_tokens: int | None) -> Budget:
+    def _without_last_launch(self, ceiling_tokens: int | None) -> Budget:
         probed = probed_by_all(self.offers)
         offers = with_probed(self.offers, probed and dataclasses.replace(probed, served=()))
         budget, self.offers = agree(offers, self.request, None, ceiling_tokens), offers
