@@ -35,12 +35,12 @@ def measure_tidegate(setup: str, config: dict[str, Any]) -> dict[str, Any]:
     log = folder / "steps.txt"
     spy = {"file": str(IN_ENGINE / "step_peaks.py"), "module": STEP_MODULES[config["engine"]]}
     memory = {"limit": LIMIT_BYTES, "floor": 0}
-    own = {
+    additions = {
         "memory": memory,
         "adapters": [spy],
         "env": config["env"] | {"STEP_PEAKS": str(log), "PYTHONPATH": str(ROOT)},
     }
-    with Served(folder, config | own) as served:
+    with Served(folder, config | additions) as served:
         budget = served.ready().json("budget")
         log.touch()
         for chunk_tokens in CHUNKS:

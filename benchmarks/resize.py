@@ -46,7 +46,7 @@ def pressed(endpoint: Endpoint, floor_bytes: int, is_held: Callable[[], float]) 
 
 
 def under_pressure(model: str) -> dict[str, Any]:
-    """The host is made to look full by a floor that leaves the steps their room and 256 MiB."""
+    """The host is made to look full by a floor that leaves the step reserve and 256 MiB."""
     config = device_config("vllm", "cpu") | {"model": model, "max_context_tokens": 2048, "parallel": {"tp": 2}}
     config |= {"prefill": {"max_chunk_tokens": 512}, "engine_args": ["--no-enable-prefix-caching"]}
     result: dict[str, Any] = {}
@@ -64,10 +64,10 @@ def under_pressure(model: str) -> dict[str, Any]:
             eventually(lambda: status().knobs.chunk_tokens == 512 and not status().held, 120)
             served.set(f"kv_tokens={size}", f"floor_bytes={(floor_bytes := available_bytes() - reserve_bytes)}")
             with sampling(lambda: status().kv_tokens) as sizes:
-                own = result[way] = pressed(served, floor_bytes, lambda: status().held)
+                figures = result[way] = pressed(served, floor_bytes, lambda: status().held)
                 eventually(lambda: status().kv_tokens == KV_TOKENS, 300)
-            own["back_after_s"] = round(time.monotonic() - own.pop("freed_at"), 1)
-            own["smallest_cache_mib"] = round(min(sizes) * resizing.TOKEN_BYTES / MIB)
+            figures["back_after_s"] = round(time.monotonic() - figures.pop("freed_at"), 1)
+            figures["smallest_cache_mib"] = round(min(sizes) * resizing.TOKEN_BYTES / MIB)
         result["moves"] = [move for move in served.moves() if "kv_tokens" in move]
         served.set("floor_bytes=auto")
         before_bytes, started = resizing.resident_bytes(served), time.monotonic()

@@ -62,7 +62,7 @@ def through_a_crash(served: Served) -> dict[str, Any]:
         "same_words_at_the_start": len([*itertools.takewhile(bool, map(str.__eq__, words, expected.split()))]),
         "first_words": " ".join(words[:6]),
         "generation": served.json("status")["generation"],
-        "budget_mib": {own["name"]: own["bytes"] // MIB for own in budget["items"]},
+        "budget_mib": {item["name"]: item["bytes"] // MIB for item in budget["items"]},
         "host_mib": sum(map(resident_bytes, served.processes())) // MIB,
         "said": [event["message"] for event in served.json("events")["events"] if event["kind"] == "weights"],
     }

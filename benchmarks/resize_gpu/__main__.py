@@ -58,12 +58,12 @@ def run(pairs: dict[str, Future[Pair]], parts: Sequence[Callable[[Pair], object]
     for part in parts:
         for name, pair in pairs.items():
             try:
-                found = part(pair.result())
+                figures = part(pair.result())
             except Exception as error:  # the others' figures still count
                 traceback.print_exc(limit=-2)
-                found = {"failed": repr(error)[-300:]}
-            if found is not None:
-                results[name][part.__name__] = found
+                figures = {"failed": repr(error)[-300:]}
+            if figures is not None:
+                results[name][part.__name__] = figures
                 publish("resize-gpu", results, quiet=True)
     publish("resize-gpu", results)
 

@@ -18,24 +18,26 @@ def decode(pair: Pair) -> None:
     """Small models are as fast as the cores that run their steps, so both engines of a pair get the same ones."""
     cores, stock = sorted(os.sched_getaffinity(0)), psutil.Process(pair.stock.process.handle.session)
     processes = (*pair.served.processes(), *stock.children(recursive=True))
-    loops = [(own, kind) for own in processes for kind, name in enumerate(_LOOPS) if own.name().startswith(name)]
+    loops = [
+        (process, kind) for process in processes for kind, name in enumerate(_LOOPS) if process.name().startswith(name)
+    ]
     for _ in range(PAIRS + (not pair.heats)):  # the first does not count
         number = len(pair.heats)
-        for own, kind in loops:
-            own.cpu_affinity([cores[(number + 3 * kind) % len(cores)]])
+        for process, kind in loops:
+            process.cpu_affinity([cores[(number + 3 * kind) % len(cores)]])
         heats = {engine: _heat(engine, number) for engine in (pair.served, pair.stock)[:: (-1) ** number]}
         pair.heats.append((heats[pair.served], heats[pair.stock]))
-    for own, _ in loops:
-        own.cpu_affinity(cores)
+    for process, _ in loops:
+        process.cpu_affinity(cores)
 
 
 def decoding(pair: Pair) -> Result:
-    own, stock = zip(*pair.heats[1:], strict=True)
+    managed, stock = zip(*pair.heats[1:], strict=True)
     return {
-        "steps": ratio(*([heat.whole_s - heat.start_s for heat in heats] for heats in (own, stock))),
-        "whole_requests": ratio(*([heat.whole_s for heat in heats] for heats in (own, stock))),
-        "start_ms": [round(1000 * statistics.median(heat.start_s for heat in heats), 1) for heats in (own, stock)],
-        "pairs": len(own),
+        "steps": ratio(*([heat.whole_s - heat.start_s for heat in heats] for heats in (managed, stock))),
+        "whole_requests": ratio(*([heat.whole_s for heat in heats] for heats in (managed, stock))),
+        "start_ms": [round(1000 * statistics.median(heat.start_s for heat in heats), 1) for heats in (managed, stock)],
+        "pairs": len(managed),
     }
 
 

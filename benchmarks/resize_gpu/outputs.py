@@ -32,7 +32,7 @@ def outputs(pair: Pair) -> Result:
         disturbed = [*map(output, prompts * 2)]
     with resizing.under_load(served, prompts, OUTPUT_TOKENS, clients=8) as answers, _resizing(pair, small, large):
         time.sleep(3)
-    others = [output(prompt_of(len(own) // 2, "other") + own[len(own) // 2 :]) for own in prompts]
+    others = [output(prompt_of(len(prompt) // 2, "other") + prompt[len(prompt) // 2 :]) for prompt in prompts]
     return {
         "with_another_first_half": _distance(others, expected),  # or a wrong cache would not show either
         "undisturbed": _distance(again, expected),
@@ -60,6 +60,6 @@ def _resizing(pair: Pair, *sizes: int) -> Iterator[None]:
 
 
 def _distance(ours: list[Result], theirs: list[Result]) -> Result:
-    same = [(own, other) for own, other in zip(ours, theirs, strict=True) if own["text"] == other["text"]]
-    apart = (abs(a - b) for own, other in same for a, b in zip(own["logprobs"], other["logprobs"], strict=True))
+    same = [(answer, other) for answer, other in zip(ours, theirs, strict=True) if answer["text"] == other["text"]]
+    apart = (abs(a - b) for answer, other in same for a, b in zip(answer["logprobs"], other["logprobs"], strict=True))
     return {"same_text": f"{len(same)} of {len(ours)}", "logprobs_off_by": max(apart, default=None)}

@@ -29,15 +29,15 @@ def full_cache(pair: Pair) -> list[Result] | None:
     if pair.boot_tokens > MOST_FILLED_TOKENS:
         return None
     pair.resize(pair.boot_tokens)
-    found = []
+    pauses = []
     for number in range(SHRINKS):
         pair.fill(pair.boot_tokens, f"full {number}")
-        found.append(_down_and_up(pair))
-    return found
+        pauses.append(_down_and_up(pair))
+    return pauses
 
 
 def _down_and_up(pair: Pair) -> Result:
-    found = {}
+    pauses = {}
     pair.served.complete(prompt_of(16, "warm"), 8)
     for way, tokens in (("shrink", max(pair.least_tokens, pair.boot_tokens // 8)), ("grow", pair.boot_tokens)):
         with _token_gaps(pair.served, STREAM_TOKENS[pair.status().engine]) as gaps_s:
@@ -45,13 +45,13 @@ def _down_and_up(pair: Pair) -> Result:
             calm = len(gaps_s)
             pair.resize(tokens)
             time.sleep(0.2)
-        found[way] = {
+        pauses[way] = {
             "longest_gap_ms": round(max(gaps_s[calm:]) * 1000),
             "usual_gap_ms": round(statistics.median(gaps_s[:calm]) * 1000, 1),
             "given_up_mib": (pair.status().kv_cache.returned_bytes - returned_bytes) // MIB,
             "driver_got_mib": used_mib - int(ask_gpu("memory.used")),
         }
-    return found
+    return pauses
 
 
 @contextlib.contextmanager

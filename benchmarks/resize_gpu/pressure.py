@@ -28,12 +28,12 @@ def under_pressure(pair: Pair) -> Result | None:
         outsider("leave", _free_bytes(pair) - pair.status().ranks[0].memory.workspace_bytes)
         pair.leave_to_tuner()
         with sampling(pair.status) as statuses:
-            found = _pressed(pair, pair.served, outsider)
+            figures = _pressed(pair, pair.served, outsider)
             with contextlib.suppress(AssertionError):
                 eventually(lambda: pair.status().kv_tokens >= pair.boot_tokens, 40)
-                found["back_after_s"] = round(time.monotonic() - pair.freed_at, 1)
+                figures["back_after_s"] = round(time.monotonic() - pair.freed_at, 1)
     pair.resize(pair.boot_tokens)
-    return found | {
+    return figures | {
         "held_s": sum(status.held for status in statuses) / 10,
         "smallest_chunk_tokens": min(status.knobs.chunk_tokens for status in statuses),
         "smallest_of_cache": round(min(status.kv_tokens for status in statuses) / pair.boot_tokens, 2),
@@ -52,7 +52,7 @@ def stock_under_pressure(pair: Pair) -> Result | None:
 
 
 def _free_bytes(pair: Pair) -> int:
-    """Each engine starts with the floor, the steps' room and a little more."""
+    """Each engine starts with the floor, the step reserve and a little more."""
     return FLOOR_BYTES + pair.reserve_bytes() + SPARE_BYTES
 
 
@@ -81,6 +81,6 @@ def _pressed(pair: Pair, endpoint: Endpoint, outsider: Callable[[str, int], int]
             over.set()
         outsider("take", 0)
         pair.freed_at = time.monotonic()
-    for own in clients:
-        own.result()
+    for running in clients:
+        running.result()
     return {"other_process_got_mib": f"{taken_bytes // MIB} of {wanted_bytes // MIB}", **requests}

@@ -111,7 +111,7 @@ def test_an_edge_anywhere_between_two_listed_sizes_is_found_by_running_it(edge_t
     assert 1 <= at_the_end(probed(cost, 32768), 2048, 32768).bytes / cost(edge_tokens, 0) <= 1.125
 
 
-def test_in_little_room_the_probe_goes_on_once_it_has_seen_the_tile_reach_its_budget():
+def test_in_little_memory_the_probe_goes_on_once_it_has_seen_the_tile_reach_its_budget():
     def measure(shape, earlier):
         size = min(4 * shape.chunk_tokens * shape.prefix_tokens, 795 * MIB) + 10 * KIB * shape.chunk_tokens
         size += 130 * shape.prefix_tokens

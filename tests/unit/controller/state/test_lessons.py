@@ -26,16 +26,16 @@ def test_stored_lessons_of_version_1_open_whole_and_count_only_for_their_setting
 
 
 @pytest.mark.parametrize(
-    ("text", "said"), [("cut {", "Expecting value"), ('{"version": 3}', "version: Input should be 1 or 2")]
+    ("text", "problem"), [("cut {", "Expecting value"), ('{"version": 3}', "version: Input should be 1 or 2")]
 )
-def test_lessons_that_cannot_be_read_or_saved_stop_nothing(tmp_path, text, said):
+def test_lessons_that_cannot_be_read_or_saved_stop_nothing(tmp_path, text, problem):
     (tmp_path / "lessons.json").write_text(text)
     (tmp_path / "lessons.json.part").mkdir()
     lessons = Lessons(tmp_path, events := EventLog(print))
     for tokens in (1024, 512):
         lessons.keep("a", Precautions(tokens))
     unread, unsaved = (event.message for event in events.all())
-    assert said in unread and "is not saved" in unsaved and lessons.precautions("a").max_chunk_tokens == 512
+    assert problem in unread and "is not saved" in unsaved and lessons.precautions("a").max_chunk_tokens == 512
 
 
 class Calendar:

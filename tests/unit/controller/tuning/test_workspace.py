@@ -26,7 +26,7 @@ class LeavesMetadata:
 
 
 def strands(front):
-    """A small tensor comes to lie behind `front` times the largest one, which then needs room behind it."""
+    """A small tensor comes to lie behind `front` times the largest one, which then needs memory behind it."""
 
     def step(malloc, free, chunk, prefix, cell_bytes):
         early, small = malloc(round(chunk * ROW * front)), malloc(chunk * ROW // 32)
