@@ -249,6 +249,7 @@ class EngineHandle:
     session: int
     started_ticks: int
     removal: tuple[str, ...] = ()  # the command that removes its container
+    scratch: str = ""  # its temporary folder
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import fcntl
 import io
 import logging.handlers
 import os
+import shutil
 import subprocess
 import threading
 import time
@@ -75,7 +76,8 @@ class EngineProcess:
         assert self._process.stdout is not None
         with contextlib.suppress(OSError):  # the host may allow less
             fcntl.fcntl(self._process.stdout, fcntl.F_SETPIPE_SZ, OUTPUT_PIPE_BYTES)
-        self.handle = EngineHandle(_host(), self._process.pid, reaper.started_ticks(self._process.pid) or 0, removal)
+        started_ticks = reaper.started_ticks(self._process.pid) or 0
+        self.handle = EngineHandle(_host(), self._process.pid, started_ticks, removal, str(scratch or ""))
         self._reader = threading.Thread(target=self._read, name="engine-output", daemon=True)
         self._reader.start()
 
@@ -149,6 +151,8 @@ def clear_engine(handle: EngineHandle) -> bool:
     """Kill an engine that another agent started. Its session's number may be someone else's by now."""
     ours = handle.host == _host() and reaper.started_ticks(handle.session) in (None, handle.started_ticks)
     gone = not ours or reaper.reap(handle.session, KILL_TIMEOUT_S)
+    if handle.scratch:  # its guard may have been killed too
+        shutil.rmtree(handle.scratch, ignore_errors=True)
     return (not handle.removal or clients.remove(handle.removal)) and gone
 
 
