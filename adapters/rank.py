@@ -7,7 +7,7 @@ import gc
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from tidegate.adapters import compiling
@@ -22,6 +22,8 @@ from tidegate.adapters.memory.profile import Profile
 from tidegate.adapters.memory.recorder import Recorder
 from tidegate.adapters.memory.settling import settled
 from tidegate.adapters.memory.workspace import SetAside
+from tidegate.adapters.nans import ladder
+from tidegate.adapters.nans.ladder import Remedy
 from tidegate.adapters.patching.hooks import Hooks, Need
 from tidegate.adapters.patching.misfits import points_to_a_fork
 from tidegate.adapters.patching.stack import Stack
@@ -41,6 +43,7 @@ from tidegate.adapters.protocol.messages import (
     Loaded,
     Loading,
     Message,
+    NanCounts,
     NextStep,
     Offer,
     Probing,
@@ -80,6 +83,8 @@ class Rank:
         self._caps: Caps | None = None
         self._boot_guard = contextlib.ExitStack()  # from the end of a load until the rank has its governor
         self._takes_own_pulse = False
+        self.checks_for_nan = False
+        self._nans = NanCounts()
 
     @functools.cached_property
     def meter(self) -> Meter:
@@ -103,7 +108,10 @@ class Rank:
 
     def hello(self, needs: Iterable[Need], uses: Uses, hooks: Hooks) -> None:
         """Apply the hooks that fit this build, and that the terms have a use for."""
+        if not self.settings.checks_answers:
+            needs = [need for need in needs if need.adapter != ladder.ADAPTER]
         adapters, problems = self._stack.complete(needs)
+        self.checks_for_nan = any(adapter.name == ladder.ADAPTER for adapter in adapters)
         lacks = tuple(Lack(*lack) for lack in lacks_of(problems, uses).items())
         self.terms = self._ask(Hello(self.number, os.getpid(), self._stack.engine_version, adapters, lacks), Terms)
         self._stack.apply(hooks, self.terms.idle_adapters)
@@ -244,6 +252,20 @@ class Rank:
         self._news.set()
         return self.governor.knobs
 
+    def on_nan(self, remedy: Remedy, failed_requests: int, empty_blocks: Sequence[int]) -> None:
+        """Do the rank's part of a remedy. Kernels mask by multiplying with zero, so NaN in a free block spreads."""
+        if remedy == Remedy.RESTART:
+            detail = "No client has got a token from them."
+            self._exit(Failure(self.number, ladder.RESTART_CAUSE, detail, wrong_answers=True))
+        if self.cache and not self.why_fixed:
+            self.cache.zero([0, *empty_blocks])  # block 0 takes the writes of padding
+        self._nans = NanCounts(
+            self._nans.recomputes + (remedy == Remedy.RECOMPUTE),
+            self._nans.flushes + (remedy == Remedy.FLUSH),
+            self._nans.failed_requests + failed_requests,
+        )
+        self._news.set()
+
     def _expand(self, wanted: bool) -> None:
         """Only steps get expandable segments. Weights, the cache and graphs, which others may map, never do."""
         if self.steps_may_expand:
@@ -259,8 +281,11 @@ class Rank:
 
     def _end(self, cause: str) -> None:
         """End the rank at once, from any thread. A loader or a compiler cannot be interrupted, and would take more."""
+        self._exit(Failure(self.number, cause, "The rank has ended itself, so that the host stays up.", True))
+
+    def _exit(self, failure: Failure) -> None:
         with contextlib.suppress(OSError):
-            self._link.send(Failure(self.number, cause, "The rank has ended itself, so that the host stays up.", True))
+            self._link.send(failure)
         os._exit(1)
 
     def _clean_up(self) -> None:
@@ -288,7 +313,7 @@ class Rank:
                 still, pulse = sample.pulse == pulse, sample.pulse
                 if compiles := still and compiling.in_this_process():
                     governor.compiled = True
-                self._link.send(dataclasses.replace(sample, compiling=compiles))
+                self._link.send(dataclasses.replace(sample, compiling=compiles, nans=self._nans))
             except ConnectionError:
                 return
             except Exception:

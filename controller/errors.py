@@ -37,6 +37,10 @@ class Stalled(EngineFailure):
     pass
 
 
+class WrongAnswers(EngineFailure):
+    """The engine runs, and what it computes is garbage."""
+
+
 class Interrupted(Exception):
     """The operator has asked for a stop, a restart or another config."""
 

@@ -2,12 +2,14 @@
 
 import dataclasses
 import os
+import threading
 import time
 from pathlib import Path
 
 from tidegate.adapters.memory.recorder import read_steps
 from tidegate.adapters.protocol.messages import Failure, Knobs
-from tidegate.workers.engines import ENGINES, environments
+from tidegate.workers.engines import ENGINES, canary, environments
+from tidegate.workers.engines.canary import CanaryResult
 from tidegate.workers.engines.daemons import DaemonPlace
 from tidegate.workers.node import network
 from tidegate.workers.node.oom import OomWatch
@@ -30,6 +32,8 @@ class Launch:
         self._compilers = CompileWatch()
         self._host_usage, self._gpus = HostUsage(), GpuWatch()
         self._asked_at = 0.0
+        self._canary: threading.Thread | None = None
+        self._canary_result: CanaryResult | None = None
         self.lease = HoldLease(self.deliver)
         python = environments.for_launch(self.engine, spec, engine_env(spec))
         self.image_env = python.image_env  # it lies beneath `env`
@@ -88,6 +92,18 @@ class Launch:
                 self.rank_server.pids(), {rank: sample for rank, (sample, _) in view.samples.items()}
             ),
         )
+
+    def canary(self, key: str | None, long_tokens: int, wait_s: float) -> CanaryResult | None:
+        """Begin it, unless it has begun. Return None if it is not over within the wait."""
+
+        def run() -> None:
+            self._canary_result = canary.ask(self.spec.listen, key, long_tokens, self.spec.boot_timeout_s)
+
+        if self._canary is None:
+            self._canary = threading.Thread(target=run, name="canary", daemon=True)
+            self._canary.start()
+        self._canary.join(wait_s)
+        return self._canary_result
 
     def answers(self, timeout_s: float) -> bool:
         """Tell whether the engine answers with anything at all, since a paused one says that it is not ready."""

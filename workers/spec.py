@@ -137,6 +137,8 @@ class LaunchSpec:
     container: ContainerSpec | None = None
     gateway: Address | None = None
     drain_s: float = DRAIN_S
+    checks_answers: bool = True
+    follows_wrong_answers: bool = False  # the last generation was ended for them
     daemon_ports: tuple[int, ...] = ()  # on the first node, if a weight daemon is to keep the weights
     reloads: bool = False  # whether that is a new one
     # The preflight fills these in.

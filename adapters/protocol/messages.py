@@ -240,6 +240,15 @@ class Counts:
 
 
 @dataclass(frozen=True)
+class NanCounts:
+    """What a rank has done about NaN logits."""
+
+    recomputes: int = 0
+    flushes: int = 0
+    failed_requests: int = 0
+
+
+@dataclass(frozen=True)
 class Sample(Message):
     reading: Reading
     peak_reserved_bytes: int  # the peaks are those of the last half minute
@@ -254,6 +263,7 @@ class Sample(Message):
     learned: int = 0  # rises when one of its steps has taken more than the profile says
     compiling: bool = False  # one of its threads is in a compiler
     cache: CacheState | None = None
+    nans: NanCounts = NanCounts()
 
 
 @dataclass(frozen=True)
@@ -279,3 +289,4 @@ class Failure(Message):
     detail: str = ""
     out_of_memory: bool = False
     misfit: Lever | None = None  # if the engine's insides are not what that lever's hooks took them for
+    wrong_answers: bool = False

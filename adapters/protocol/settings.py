@@ -36,6 +36,8 @@ class Settings:
     grid: tuple[int, ...] = (1, 1, 1)  # the sizes of DP, PP and TP
     resumes: bool = False  # whether there is a gateway to resume streams for
     step_timeout_s: float = 0  # the least that a collective waits for the other ranks
+    checks_answers: bool = True
+    follows_wrong_answers: bool = False  # the last generation was ended for them
     daemon_floor_bytes: int | None = None  # only in a weight daemon, which no controller tells its floor
 
     def knob_socket_path(self, dp_rank: int) -> str:

@@ -102,6 +102,15 @@ class Backing:
         self._spans = spans
         self._memory.synchronize()
 
+    def zero(self, blocks: Sequence[int]) -> None:
+        import torch
+
+        self._memory.synchronize()
+        indices = torch.tensor(blocks, dtype=torch.int64, device=self._device)
+        for rows in self._rows:
+            rows.index_fill_(0, indices, 0)
+        self._memory.synchronize()
+
     def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         import torch
 

@@ -66,6 +66,9 @@ class RankCache:
         self._keep(spans_of(blocks, stragglers))
         self._blocks, self._stragglers = blocks, tuple(stragglers)
 
+    def zero(self, blocks: Sequence[int]) -> None:
+        self._backing.zero([block for block in blocks if block < self._blocks])
+
     def report(self, wanted_blocks: int, wanted_tokens: int, busy: bool, refusal: str) -> None:
         """Only now is the memory read again, since ranks that share a host would have seen half of the change."""
         blocks, backing = self._blocks + len(self._stragglers), self._backing

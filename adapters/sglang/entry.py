@@ -6,16 +6,18 @@ from collections.abc import Callable
 from typing import Any
 
 from tidegate.adapters.access import guard, keys
+from tidegate.adapters.nans import ladder
 from tidegate.adapters.patching.hooks import Hooks
 from tidegate.adapters.patching.stack import Stack
 from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.settings import rank_number
 from tidegate.adapters.rank import Rank
-from tidegate.adapters.sglang import builds, ceiling, knob_route, reserving, resume, targets, without_kernels
+from tidegate.adapters.sglang import builds, ceiling, knob_route, nans, reserving, resume, targets, without_kernels
 from tidegate.adapters.sglang.detokenizer import Detokenizer
 from tidegate.adapters.sglang.indexer.adapter import StreamingIndexer
 from tidegate.adapters.sglang.kv import KvSizing
 from tidegate.adapters.sglang.logits import LogitsBudget
+from tidegate.adapters.sglang.pages import Pages
 from tidegate.adapters.sglang.scratch import Scratch
 from tidegate.adapters.sglang.steps import Steps
 
@@ -63,14 +65,17 @@ def _boot(
         rank.meter.shared_bytes += getattr(runner, "preloaded_weights_bytes", 0)
 
     steps = Steps(rank, scheduler)
+    server_args = args[0] if args else kwargs["server_args"]
+    can_check = nans.can_check(stack, server_args)
+    needs = tuple(need for need in targets.NEEDS if can_check or need.adapter != ladder.ADAPTER)
     with rank.reporting_errors():
         rank.hello(
-            indexer.admit(targets.NEEDS, stack.settings.device == "cuda" and Lever.LOGITS in stack.settings.levers),
+            indexer.admit(needs, stack.settings.device == "cuda" and Lever.LOGITS in stack.settings.levers),
             targets.USES,
             {targets.EVENT_LOOP: serve, targets.LOAD_MODEL: load, **KvSizing(rank, logits).hooks(), **steps.hooks()},
         )
         if rank.uses(Lever.CEILING):
-            ceiling.install(rank, args[0] if args else kwargs["server_args"])
+            ceiling.install(rank, server_args)
         init(scheduler, *args, **kwargs)
         chunk_tokens, alignment = scheduler.chunked_prefill_size, builds.chunk_alignment_tokens(scheduler)
         whole_tokens = max(scheduler.max_req_len, alignment)  # where chunked prefill is off
@@ -83,6 +88,10 @@ def _boot(
         steps.govern(go.knobs)
         if Lever.RESIZE in go.levers:
             steps.resize(go.knobs)
+        if rank.checks_for_nan:
+            pages = Pages(scheduler, rank.meter.synchronize) if Lever.RESIZE in go.levers else None
+            for target, around in nans.NanCheck(rank, scheduler, pages).hooks().items():
+                target.wrap(around)
         if rank.uses(Lever.KV):  # the HTTP server takes both limits from the scheduler once this returns
             scheduler.max_req_input_len -= scheduler.max_req_len - go.context_tokens
             scheduler.max_req_len = go.context_tokens

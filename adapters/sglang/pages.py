@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from tidegate.adapters.protocol.messages import Knobs
@@ -94,6 +94,28 @@ class Pages:
         self._allocator.free_pages = torch.cat((free, torch.arange(self.blocks, blocks, device=free.device)))
         self._set_size(blocks)
         return Confined(blocks)
+
+    def free_blocks(self) -> list[int]:
+        self._allocator.merge_and_sort_free()
+        return list(self._allocator.free_pages.tolist())
+
+    def branch_of(self, node: Any) -> Any:
+        """Return the prefix cache's node below the root that leads to this one, or None for the root itself."""
+        core, branch = self._tree.tree_core, None
+        while node is not None and not core.is_root(node):
+            branch, node = node, core.get_parent_node_id(node)
+        return branch
+
+    def evict_branches(self, branches: Collection[Any]) -> None:
+        """Evict all that begins with those nodes. The walk comes to a parent once its last child is gone."""
+        tree, component, evicted = self._tree, targets.TOKEN_COMPONENT.load(), collections.defaultdict[Any, int](int)
+        if tree.disable:
+            return
+        tree.tree_core.evict_device_start(component, self._allocator.size)
+        while (leaf := tree._evict_device_next_node(component, evicted)[0]) is not None:
+            if self.branch_of(leaf) in branches:
+                tree._evict_device_leaf(leaf, evicted)
+        tree.tree_core.evict_device_end(component)
 
     @property
     def blocks(self) -> int:

@@ -148,6 +148,23 @@ _RESIZING = (
     Target(_TREE_CORE, "UnifiedTreeCoreInterface.get_component_device_value", ("self", "node_id", "component_type")),
 )
 
+_SAMPLING = "sglang.srt.sampling.sampling_pipeline"
+_RETIRER = "sglang.srt.managers.scheduler_components.request_retirer"
+SAMPLE = Target(LOAD_MODEL.module, "ModelRunner.sample", ("self", "logits_output"))
+BEFORE_VERIFY = Target(_SAMPLING, "VerifyStep.adjust", ("self", "logits_output"))
+AFTER_VERIFY = Target(_SAMPLING, "VerifyStep.commit", ("self", "accept"))
+ROWS_TO_COMMIT = Target(COUNT_REASONING.module, "SchedulerBatchResultProcessor._rows_still_in_batch", ("self", "batch"))
+ABORT_REASON = Target("sglang.srt.managers.req_types", "FINISH_ABORT")
+_RECOVERING = (
+    Target("sglang.srt.sampling.verify_accept", "VerifyAccept.accept_rows", ("self",)),
+    Target(_SCHEDULER, "Scheduler", mentions=("inflight_steps", "pause_state", "forward_iter", "batch_to_run")),
+    Target(_SCHEDULER, "Scheduler.flush_cache", ("self", "empty_cache")),
+    Target(_RETIRER, "RequestRetirer.abort", ("self", "req"), mentions=("finished_reason",)),
+    Target(_RETIRER, "RequestRetirer.retract", ("self", "req"), mentions=("resumable_by_reprefill",)),
+    Target(_TREE, "UnifiedRadixCache._evict_device_next_node", ("self", "component_type", "tracker")),
+    Target(_TREE, "UnifiedRadixCache._evict_device_leaf", ("self", "node_id", "tracker")),
+)
+
 NEEDS = (
     Need("boot", (SCHEDULER_INIT,)),
     Need("boot", (EVENT_LOOP,), only_with=EVENT_LOOP),
@@ -187,6 +204,8 @@ NEEDS = (
     Need("resize", (SPARSE_POOL,), only_with=SPARSE_POOL),
     Need("resize", (V4_POOL, V4_COMPRESSED, *V4_PARTS), only_with=V4_POOL, in_rank=False),
     Need("resume", (GENERATE, TOKENIZED, OUTPUT_FORM, ENQUEUE, COUNT_REASONING, RETRACTED_STATE), in_rank=False),
+    Need("nan", (SAMPLE, BEFORE_VERIFY, AFTER_VERIFY, ROWS_TO_COMMIT, NEXT_BATCH, RETRACT, ABORT_REASON)),
+    Need("nan", _RECOVERING, in_rank=False),
 )
 USES: Uses = {
     Lever.KV: ("kv",),

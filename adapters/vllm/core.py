@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from tidegate.adapters.nans.ladder import Ladder
 from tidegate.adapters.patching.hooks import Hooks
 from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.messages import Go, Knobs, Proceed, decode, encode
@@ -15,6 +16,7 @@ from tidegate.adapters.protocol.settings import Settings
 from tidegate.adapters.protocol.wire import restore
 from tidegate.adapters.resizing.resizer import Resizer
 from tidegate.adapters.vllm import block_pool, builds, targets
+from tidegate.adapters.vllm.nans import NanCheck
 from tidegate.adapters.vllm.scheduling import Scheduling
 
 _KNOBS = object()  # our kind of entry in the scheduler's input queue
@@ -48,6 +50,9 @@ class Core:
         if Lever.CHUNKS in self._go.levers:
             self._scheduling = Scheduling(core.scheduler, self._go.knobs, self._resizer)
             core.scheduler.schedule = self._scheduling.schedule
+        if all(core.collective_rpc("tidegate_checks_for_nan")):
+            check = NanCheck(core, Ladder(self._settings.follows_wrong_answers))
+            core.scheduler.update_from_output = check.update_from_output
         path = self._settings.knob_socket_path(builds.dp_rank(core.vllm_config))
         listener = socket.create_server(path, family=socket.AF_UNIX)
         Path(path).chmod(0o666)  # a container's user may not be the worker's; the folder is private

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tidegate.adapters.access import guard, keys
+from tidegate.adapters.nans.ladder import Remedy
 from tidegate.adapters.patching.hooks import Hooks
 from tidegate.adapters.patching.stack import Stack
 from tidegate.adapters.protocol.levers import Lever
@@ -14,7 +15,7 @@ from tidegate.adapters.protocol.messages import Knobs
 from tidegate.adapters.protocol.settings import rank_number
 from tidegate.adapters.protocol.wire import restore
 from tidegate.adapters.rank import Rank
-from tidegate.adapters.vllm import builds, chunking, logits, resume, targets
+from tidegate.adapters.vllm import builds, chunking, logits, nans, resume, targets
 from tidegate.adapters.vllm.core import Core
 from tidegate.adapters.vllm.kv import KvSizing
 from tidegate.adapters.vllm.steps import Steps
@@ -33,6 +34,8 @@ def arm(stack: Stack) -> None:
     # Only the Python server keeps a client from passing the scheduler an earlier output of its own making.
     if stack.settings.resumes and not builds.has_rust_front_end(os.environ):
         optional |= resume.hooks(stack.settings.device)
+    if stack.settings.checks_answers:
+        optional |= nans.server_hooks()
     stack.watch(entries, optional)
     stack.add(guard.hooks(api_keys))
 
@@ -67,9 +70,16 @@ def _boot(stack: Stack, init_device: Callable[..., None], wrapper: Any) -> None:
         with rank.reporting_errors():
             return getattr(rank.cache, method)(*arguments)
 
+    def on_nan(remedy: str, failed_requests: int, empty_blocks: list[int]) -> None:
+        with rank.reporting_errors():
+            rank.on_nan(Remedy(remedy), failed_requests, empty_blocks)
+
     # The scheduler's process calls these by name.
+    worker.tidegate_checks_for_nan, worker.tidegate_on_nan = lambda: rank.checks_for_nan, on_nan
     worker.tidegate_confirm, worker.tidegate_apply = confirm, apply
     worker.tidegate_resize, worker.tidegate_blocks_for = resize, sizing.blocks_for
     with rank.reporting_errors():
         rank.hello(targets.NEEDS, targets.USES, {targets.LOAD_MODEL: load, **sizing.hooks(), **Steps(rank).hooks()})
+        if rank.checks_for_nan:
+            nans.count_in_this_rank(stack)
         init_device(wrapper)

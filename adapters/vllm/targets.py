@@ -116,6 +116,30 @@ _RESIZING = (
     Target(_BLOCK_POOL, "BlockPool.free_blocks", ("self", "ordered_blocks")),
 )
 
+RUNNER_SAMPLE = Target(
+    "vllm.v1.worker.gpu.model_runner", "GPUModelRunner.sample", ("self", "hidden_states", "input_batch")
+)
+FIRST_RUNNER_SAMPLE = Target(FIRST_RUNNER.module, "GPUModelRunner._sample", ("self", "logits", "spec_decode_metadata"))
+FIRST_RUNNER_BOOKKEEPING = Target(
+    FIRST_RUNNER.module, "GPUModelRunner._bookkeeping_sync", ("self", "scheduler_output", "sampler_output", "logits")
+)
+MAKE_OUTPUT = Target(
+    OUTPUT_STATE.module,
+    "RequestState.make_request_output",
+    ("self", "new_token_ids", "pooling_output", "finish_reason", "stop_reason"),
+)
+PASSED_ON_ERROR = Target(GENERATE.module, "InputStreamError")
+GENERATION_ERROR = Target("vllm.exceptions", "GenerationError")
+FINISHED_ERROR = Target("vllm.v1.request", "RequestStatus.FINISHED_ERROR")
+CORE_OUTPUT = Target("vllm.v1.engine", "EngineCoreOutput")
+CORE_OUTPUTS = Target("vllm.v1.engine", "EngineCoreOutputs")
+_RECOVERING = (
+    Target(SCHEDULE.module, "Scheduler.update_from_output", ("self",), mentions=("num_nans_in_logits",)),
+    Target(SCHEDULE.module, "Scheduler._preempt_request", ("self", "request", "timestamp", "drop_stale_output")),
+    Target(_BLOCK_POOL, "BlockPool.evict_blocks", ("self", "block_ids")),
+    Target("vllm.v1.core.kv_cache_manager", "KVCacheManager.get_block_ids", ("self", "request_id")),
+)
+
 NEEDS = (
     Need("boot", (INIT_DEVICE, CALL_BY_NAME)),
     Need("boot", (LOAD_MODEL,), only_with=LOAD_MODEL),
@@ -156,6 +180,9 @@ NEEDS = (
     Need("resume", (GENERATE, TRACK_OUTPUT, OUTPUT_STATE, LOGPROB, TAKE_REQUEST, APPEND_OUTPUT), in_rank=False),
     Need("resume", (SHOULD_ADVANCE,), only_without=ACCEPT_TOKENS, in_rank=False),
     Need("resume", (RUNNER_REQUEST,), only_with=FIRST_RUNNER, in_rank=False),
+    Need("nan", (BUSY_LOOP, RUNNER_SAMPLE, FINISHED_ERROR, CORE_OUTPUT, CORE_OUTPUTS, *_RECOVERING), in_rank=False),
+    Need("nan", (MAKE_OUTPUT, PASSED_ON_ERROR, GENERATION_ERROR), in_rank=False),
+    Need("nan", (FIRST_RUNNER_SAMPLE, FIRST_RUNNER_BOOKKEEPING), only_with=FIRST_RUNNER, in_rank=False),
 )
 USES: Uses = {
     Lever.KV: ("kv",),

@@ -48,6 +48,9 @@ _SAMPLED = {
     "tidegate_workspace_carves_total": ("counts.carves", "Times that the workspace was made"),
     "tidegate_transient_overruns_total": ("counts.overruns", "Prefill steps that took more than the profile says"),
     "tidegate_governor_faults_total": ("counts.faults", "Errors in Tidegate's own code in the rank"),
+    "tidegate_nan_recomputes_total": ("nans.recomputes", "Times that requests were computed anew for NaN logits"),
+    "tidegate_nan_flushes_total": ("nans.flushes", "Times that the cache was flushed for NaN logits"),
+    "tidegate_nan_failed_requests_total": ("nans.failed_requests", "Requests that got an error for NaN logits"),
 }
 
 # Each with the attribute of the gateway's view that it shows, and its label.

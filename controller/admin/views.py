@@ -8,6 +8,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from tidegate.adapters.domain.steps import Probed
 from tidegate.adapters.memory.recorder import Step
+from tidegate.adapters.nans import ladder
 from tidegate.adapters.protocol import notes
 from tidegate.adapters.protocol.messages import Hello, Knobs, Sample
 from tidegate.controller.admin import admin_pb2 as pb
@@ -42,7 +43,9 @@ def status(now: Snapshot) -> pb.Status:
         levers=now.engine.terms.levers if now.engine.terms else (),
         kv_tokens=min(now.kv_tokens.values(), default=0),
         context_tokens=now.engine.context_tokens,
-        notes=filter(None, [now.silence, *now.slow_gpus.values(), *now.engine.notes, *_gateway_notes(now)]),
+        notes=filter(
+            None, [now.silence, *now.slow_gpus.values(), *now.engine.notes, *_answer_notes(now), *_gateway_notes(now)]
+        ),
         gateway=_gateway(now.gateway) if now.gateway else None,
         drain_timeout_s=identity.drain_s,
         restarts=sum(history.restarts.values()),
@@ -134,6 +137,12 @@ def _gateway(view: GatewayView) -> pb.Gateway:
         resumed_requests=sum(view.resumed_total.values()),
         failed_requests=sum(view.failed_total.values()),
     )
+
+
+def _answer_notes(now: Snapshot) -> Iterator[str]:
+    hello = now.engine.hellos.get(0)
+    if hello and ladder.ADAPTER not in adapter_check.adapter_names(hello):
+        yield "logits are not checked for NaN: the build or the layout does not allow it, or check_answers is off"
 
 
 def _gateway_notes(now: Snapshot) -> Iterator[str]:

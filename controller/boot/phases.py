@@ -18,18 +18,20 @@ from tidegate.adapters.protocol.messages import (
     Question,
     Terms,
 )
-from tidegate.controller.boot import adapter_check, terms
+from tidegate.controller.boot import adapter_check, canary, terms
 from tidegate.controller.boot.barrier import BootBarrier, Views
 from tidegate.controller.boot.budgeting import Budgeting
+from tidegate.controller.boot.fingerprint import fingerprint
 from tidegate.controller.boot.settings import BootSettings, Carryover
 from tidegate.controller.budget.claims import claims
 from tidegate.controller.budget.offers import probed_by_all
 from tidegate.controller.budget.warm_up import WarmUpTookMore, readings_for_claims
 from tidegate.controller.cluster.group import Group
 from tidegate.controller.config.units import show_bytes
-from tidegate.controller.errors import EngineFailure, Lost, TidegateError
+from tidegate.controller.errors import EngineFailure, Lost, TidegateError, WrongAnswers
 from tidegate.controller.state.board import Board
 from tidegate.controller.state.checkpoint import Booted
+from tidegate.controller.state.references import References
 from tidegate.controller.state.snapshot import Engine
 
 
@@ -54,13 +56,19 @@ class Boot:
         self._floor_bytes = settings.request.floor_bytes
         self._terms = Terms(settings.mode, levers=())  # until the ranks have said what they lack
         self._barrier = BootBarrier(board, group, settings.timeout_s, check_commands)
+        self._group = group
         self._budgeting: Budgeting | None = None  # once the weights are in
+        self._loaded: Mapping[int, Loaded] = {}
 
     def run(self, first_knobs: Callable[[Booted], Knobs]) -> Booted:
         """Boot the engine. Raise `Relaunch` if other launch settings may get further, `Misfit` if fewer levers may."""
         try:
             return self._run(first_knobs)
+        except WrongAnswers:
+            raise
         except (EngineFailure, WarmUpTookMore) as error:
+            if any(sample.nans.failed_requests for sample, _ in self._board.snapshot.samples().values()):
+                raise WrongAnswers("the engine's own warm-up request has got NaN logits") from None
             if self._carryover.precautions.is_untried and self._may_reject_its_sizes(error):
                 self._carryover.lessons.keep(
                     self._settings.memory_fingerprint, self._carryover.precautions.margin_only()
@@ -81,11 +89,35 @@ class Boot:
         booted = self._budget(first_knobs) if self._terms.budgets else self._leave_to_engine(first_knobs)
         self._barrier.enter("endpoint", "starting the endpoint")
         self._barrier.until(self._serves)
+        if self._carryover.specs[0].checks_answers:
+            self._run_canary(booted.context_tokens)
         if self._budgeting:
             self._budgeting.store_profile()
         lessons, config = self._carryover.lessons, self._settings.memory_fingerprint
         lessons.keep(config, dataclasses.replace(lessons.precautions(config), is_untried=False))
         return booted
+
+    def _run_canary(self, context_tokens: int) -> None:
+        settings, result = self._settings, None
+        self._barrier.enter("canary", "checking its answers")
+        chunk_tokens = min(sample.knobs.chunk_tokens for sample, _ in self._board.snapshot.samples().values())
+        long_tokens = canary.long_tokens(chunk_tokens, context_tokens)
+
+        def is_over(_: Views) -> bool:
+            nonlocal result
+            result = self._group.canary(long_tokens)
+            return result is not None
+
+        self._barrier.until(is_over)
+        self._barrier.until(lambda _: True)  # an engine that has died of it fails the boot
+        assert result is not None
+        launch = fingerprint(settings, self._carryover.specs, self._board.snapshot.engine.hellos[0], self._loaded)
+        references = References(settings.state_folder, self._board.events)
+        key = launch and f"{launch}-{long_tokens}"
+        verdict = canary.judge(result, None if self._carryover.is_cold else references.get(key), references.path)
+        self._board.events.add("canary", verdict.reason)
+        if verdict.reference:
+            references.keep(key, verdict.reference)
 
     def _may_reject_its_sizes(self, error: TidegateError) -> bool:
         """Tell whether nothing else explains the failure, so that the engine may not take a smaller chunk or batch."""
@@ -106,7 +138,7 @@ class Boot:
 
     def _budget(self, first_knobs: Callable[[Booted], Knobs]) -> Booted:
         self._cap_loads(until=Loaded)
-        loaded = self._barrier.gather(Loaded)
+        loaded = self._loaded = self._barrier.gather(Loaded)
         self._budgeting = Budgeting(self._settings, self._carryover, self._board, self._barrier, self._terms, loaded)
         booted = self._budgeting.run(self._caps({rank: asked.reading for rank, asked in loaded.items()}))
         self._terms, knobs, budget = booted.terms, first_knobs(booted), booted.budget

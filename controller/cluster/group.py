@@ -12,8 +12,9 @@ from tidegate.adapters.memory.profile import highest
 from tidegate.adapters.protocol.messages import Knobs, Message
 from tidegate.controller.cluster import causes
 from tidegate.controller.cluster.calls import gather, gist, is_cut_off
-from tidegate.controller.errors import EngineFailure, Lost
+from tidegate.controller.errors import EngineFailure, Lost, WrongAnswers
 from tidegate.controller.state.post_mortem import NodeLog
+from tidegate.workers.engines.canary import CanaryResult
 from tidegate.workers.inspection import NodeFacts
 from tidegate.workers.spec import Address, EngineHandle, LaunchError, LaunchSpec, Layout, NodeRecord, WorkerView
 
@@ -120,6 +121,11 @@ class Group:
     def answer(self, message: Message) -> None:
         self._get(self._call_all("answer", self.generation, message))
 
+    def canary(self, long_tokens: int) -> CanaryResult | None:
+        """Return None while it runs."""
+        result: CanaryResult | None = self._get({0: self._call(0, "canary", self.generation, long_tokens, QUICK_S)})[0]
+        return result
+
     def deliver(self, knobs: Knobs, timeout_s: float) -> list[WorkerView]:
         """Send the knobs, and return once every rank has applied them or the time is over."""
         self._get(self._call_leaders("deliver", knobs, timeout_s), timeout_s + CALL_TIMEOUT_S)
@@ -215,7 +221,7 @@ class Group:
             if error:
                 cause += f"; last error: {error}"
             out_of_memory |= causes.output_says_out_of_memory(detail.splitlines())
-        return EngineFailure(
+        return (WrongAnswers if failure.wrong_answers else EngineFailure)(
             f"{who}: {cause}\n{detail}\nThe whole log is in {view.log_path} on that node.",
             out_of_memory,
             failure.misfit,

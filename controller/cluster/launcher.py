@@ -129,6 +129,7 @@ class Launcher:
                 container=config.container_spec,
                 gateway=config.listen if config.gateway.enabled else None,
                 drain_s=config.drain_timeout_s,
+                checks_answers=config.check_answers,
             )
             for node_rank, node in enumerate(self._placements)
         ]

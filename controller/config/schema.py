@@ -328,6 +328,7 @@ class Config(Section):
     adapters: list[Adapter] = []
     memory: Memory = Memory()
     prefill: Prefill = Prefill()
+    check_answers: bool = True
     boot_timeout_s: Annotated[float, Field(gt=0, le=7 * 24 * 3600)] = 3600
     stall_timeout_s: Annotated[float, Field(ge=4, le=7 * 24 * 3600)] = 120
     drain_timeout_s: Seconds = DRAIN_S

@@ -23,7 +23,7 @@ def directions(now: Snapshot, setup: Setup, stopping: bool) -> Directions | None
         return None
     model = f"{identity.engine} {identity.model}"
     health_path = setup.boot.engine.ready_paths[0]
-    if stopping:
+    if stopping or now.state == "failed":
         gate = Gate.CLOSING
     elif history.serving:
         gate = Gate.OPEN
@@ -39,6 +39,7 @@ def directions(now: Snapshot, setup: Setup, stopping: bool) -> Directions | None
         setup.gateway_files.key_digests,
         setup.gateway_files.certificate,
         setup.gateway_files.unread,
+        now.detail if now.state == "failed" else "",
     )
 
 

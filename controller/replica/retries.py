@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from tidegate.adapters.protocol.levers import Lever
 from tidegate.controller.replica.actions import BootFailed
 from tidegate.controller.state.checkpoint import DaemonFailures, History
+from tidegate.controller.state.incidents import WRONG_ANSWERS
 
 MAX_RELAUNCHES = 4  # of a boot that ran out of memory, or met a build whose insides differ
 
@@ -17,6 +18,10 @@ class Retry:
 
 def after_failed_boot(history: History, boot: BootFailed) -> Retry:
     failure = boot.failure
+    if failure.cause == WRONG_ANSWERS:
+        daemon = replace(history.daemon, stale=True)
+        history = replace(history, wrong_boots=history.wrong_boots + 1, daemon=daemon)
+        return Retry(history, "" if gives_up(history) else "the weights loaded anew")
     if boot.precautions:
         return _counted(history, boot.precautions)
     if failure.worker_lost and not failure.ran_out:
@@ -35,9 +40,14 @@ def after_failed_boot(history: History, boot: BootFailed) -> Retry:
     return Retry(history, "")
 
 
+def gives_up(history: History) -> bool:
+    """Tell whether launches keep giving wrong answers, so that only the operator can help."""
+    return history.wrong_boots > 1
+
+
 def afresh(history: History) -> History:
     """Forget all failures, as for another config."""
-    return replace(history, failures=0, relaunches=0, lost_boots=0, misfits={}, daemon=DaemonFailures())
+    return replace(history, failures=0, relaunches=0, lost_boots=0, wrong_boots=0, misfits={}, daemon=DaemonFailures())
 
 
 def cold(history: History) -> History:

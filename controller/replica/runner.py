@@ -50,6 +50,7 @@ class Runner:
             error = self._supervise(on_ready)
         if error:
             self._withdraw("failed", str(error).partition("\n")[0])
+            self._relay.now()  # so that the requests that wait learn why
         elif self._board.snapshot.state != "stopping":
             self._withdraw("stopping", "ending the boot")
         self._parts.save_post_mortem(str(error or ""))
@@ -164,12 +165,13 @@ class Runner:
             if history.generation:
                 handover.engines = group.clear(handover.engines)
             self._relay.now()  # the gateway may have to give `listen` up
-            self._specs = launcher.preflight(
+            specs = launcher.preflight(
                 group, history.device, self._precautions, history.daemon, board.events, self._commands.check_stop
             )
         except TidegateError as error:
             return Unfit(error)
-        self._group = group
+        follows = history.has_ended_for_wrong_answers
+        self._group, self._specs = group, [dataclasses.replace(spec, follows_wrong_answers=follows) for spec in specs]
         return Done()
 
     def _say_waiting(self, detail: str) -> None:

@@ -25,7 +25,7 @@ from tidegate.controller.replica.actions import (
     Watch,
 )
 from tidegate.controller.state.checkpoint import History
-from tidegate.controller.state.incidents import LEAK, OPERATOR, Incident
+from tidegate.controller.state.incidents import LEAK, OPERATOR, WRONG_ANSWERS, Incident
 
 MAX_BACK_OFF_S = 300
 STABLE_S = 600  # after serving this long, the next failure counts as a first one
@@ -109,7 +109,8 @@ def back_off_s(failures: int) -> float:
 
 def _served(history: History) -> History:
     failures = history.failures if history.has_served and not history.on_trial else 0
-    booted = replace(history, relaunches=0, lost_boots=0, daemon=replace(history.daemon, stale=False), is_cold=False)
+    history = replace(history, relaunches=0, lost_boots=0, wrong_boots=0)
+    booted = replace(history, daemon=replace(history.daemon, stale=False), is_cold=False)
     return replace(booted, serving=True, has_served=True, failures=failures, on_trial=False)
 
 
@@ -138,8 +139,12 @@ def _after_failure(state: Supervisor, seen: Observation, failure: Failed) -> Sup
             return _end(state, ShutDown(failure.error))
     incident = Incident(seen.time, history.generation, failure.cause, failure.gist, seen.ranks)
     history = replace(history, incidents=(*history.incidents, incident)[-KEPT_INCIDENTS:])
+    if failure.cause == WRONG_ANSWERS:  # the kept weights may be what is damaged
+        history = replace(history, daemon=replace(history.daemon, stale=True))
     if history.on_trial:
         return _reverted(replace(state, history=history), str(failure.error))
+    if failure.cause == WRONG_ANSWERS and retries.gives_up(history):
+        return _end(replace(state, history=history), ShutDown(failure.error))
     wait_s = 0 if seen.restart else back_off_s(history.failures)
     detail = f"{failure.gist}; launching again"
     if wait_s:

@@ -1,10 +1,12 @@
 """Look at a serving engine: through its workers, and past them if they are silent."""
 
+import dataclasses
 import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tidegate.adapters.protocol.messages import NanCounts
 from tidegate.controller.cluster.group import SILENT_S, Group, Poll
 from tidegate.controller.config.units import show_bytes
 from tidegate.controller.errors import Lost, Stalled
@@ -38,6 +40,7 @@ class Watcher:
         self._asked_at = -math.inf
         self._answers: bool | None = None
         self._lost_daemons: set[int] = set()  # by worker
+        self._nans = NanCounts()
 
     def await_all(self) -> Done | Silent:
         """Look at the workers, and return `Done` once every one has given a view."""
@@ -51,6 +54,7 @@ class Watcher:
         silent = self._describe(poll)
         self._note_daemons(poll)
         self._note_clocks(poll)
+        self._note_nans()
         if silent.keys() & self._group.layout.leading_nodes:  # no question can reach the ranks
             self._watch = stalls.Watch(time.monotonic())
         elif len(silent) == len(poll.silent):
@@ -117,6 +121,20 @@ class Watcher:
                 self._board.events.add(
                     "warning", f"{ending}; serving goes on, and a restart will load the weights again"
                 )
+
+    def _note_nans(self) -> None:
+        """Ranks that share a scheduler count the same faults, so this goes by the highest counts."""
+        counts = [self._nans, *(sample.nans for sample, _ in self._board.snapshot.samples().values())]
+        before, self._nans = self._nans, NanCounts(*map(max, zip(*map(dataclasses.astuple, counts), strict=True)))
+        remedies = []
+        if self._nans.recomputes > before.recomputes:
+            remedies.append("their requests are computed anew")
+        if self._nans.flushes > before.flushes:
+            remedies.append("they came back, so the whole cache is flushed")
+        if failed := self._nans.failed_requests - before.failed_requests:
+            remedies.append(f"nothing has helped, so requests got an error: {failed}")
+        if remedies:
+            self._board.events.add("nan", f"NaN logits were kept from the clients; {'; '.join(remedies)}")
 
     def _describe(self, poll: Poll) -> dict[int, str]:
         return {index: text.splitlines()[0] for index, text in self._group.describe_silent(poll, SILENT_S).items()}

@@ -12,7 +12,7 @@ from tidegate.adapters.protocol.messages import Confirmation, Hello, Offer, Term
 from tidegate.controller.budget.fitting import Budget
 from tidegate.controller.budget.reports import Report
 from tidegate.controller.state.events import Event
-from tidegate.controller.state.incidents import CAUSES, Incident
+from tidegate.controller.state.incidents import CAUSES, WRONG_ANSWERS, Incident
 from tidegate.workers.spec import Address, AgentHandle, EngineHandle
 
 # Covers all that passes between a controller and its workers: their methods, the messages, and the classes here.
@@ -42,12 +42,18 @@ class History:
     failures: int = 0  # in a row, which set the wait before the next launch
     relaunches: int = 0  # of this boot, each with something given up
     lost_boots: int = 0  # before it first served: launches that lost a worker
+    wrong_boots: int = 0  # since it last served: launches that gave wrong answers
     restarts: Mapping[str, int] = field(default_factory=lambda: dict.fromkeys(CAUSES, 0))
     incidents: tuple[Incident, ...] = ()
     on_trial: bool = False  # a new config is booting
     misfits: Mapping[Lever, str] = field(default_factory=dict)  # how managed boots of this build have failed
     daemon: DaemonFailures = DaemonFailures()
     is_cold: bool = False  # this boot is to measure a new profile
+
+    @property
+    def has_ended_for_wrong_answers(self) -> bool:
+        """Tell whether the latest generation has."""
+        return any(past.generation == self.generation and past.cause == WRONG_ANSWERS for past in self.incidents)
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from tidegate.adapters.memory.recorder import Step
 from tidegate.adapters.protocol.messages import Sample
 from tidegate.controller.config.units import show_bytes
-from tidegate.controller.errors import EngineFailure, Lost, Stalled, TidegateError
+from tidegate.controller.errors import EngineFailure, Lost, Stalled, TidegateError, WrongAnswers
 
-CAUSES = ("died", "stalled", "lost", "out_of_memory", "leak", "operator")
-DIED, STALLED, LOST, OUT_OF_MEMORY, LEAK, OPERATOR = CAUSES
+CAUSES = ("died", "stalled", "lost", "out_of_memory", "leak", "wrong_answers", "operator")
+DIED, STALLED, LOST, OUT_OF_MEMORY, LEAK, WRONG_ANSWERS, OPERATOR = CAUSES
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,8 @@ class Incident:
 def cause_of(error: TidegateError) -> str:
     if isinstance(error, Stalled):
         return STALLED
+    if isinstance(error, WrongAnswers):
+        return WRONG_ANSWERS
     # Any code may raise a plain MemoryError, so that counts here, but does not have a first boot tried again.
     if isinstance(error, EngineFailure) and (error.out_of_memory or "MemoryError" in str(error).partition("\n")[0]):
         return OUT_OF_MEMORY

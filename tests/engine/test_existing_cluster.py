@@ -49,8 +49,8 @@ def test_what_the_cluster_is_not_fit_for_is_refused_and_leaves_no_placement_grou
 def test_workers_outlive_their_controller_until_they_are_stopped_by_name(cluster, tiny_llama, tmp_path):
     with Served(tmp_path, {"name": "orphan", "model": tiny_llama}) as first:
         first.await_output("starting sglang")
+        (engine,) = eventually(lambda: launchers(cluster.processes()))
         first.process.kill()
-    (engine,) = launchers(cluster.processes())
 
     assert run_tidegate("stop", "--name", "orphan").stdout == "Stopped orphan.\n"
     assert not engine.is_running()

@@ -11,7 +11,7 @@ import psutil
 import pytest
 import yaml
 
-from tests.support import older_builds, sglang_api, streams, whole_events
+from tests.support import nans, older_builds, sglang_api, streams, whole_events
 from tests.support.faulty_engine import make_certificate
 from tests.support.models import make_llama
 from tests.support.serve import Served, eventually, named
@@ -108,6 +108,10 @@ def test_each_client_reads_the_undisturbed_text_though_a_rank_is_killed(served):
 @pytest.mark.slow
 def test_a_stream_of_each_kind_goes_on_from_its_first_and_last_events_and_from_some_between(served):
     assert streams.wrongly_resumed(served, served.asked[:9], served.expected) == {}
+
+
+def test_each_client_reads_the_undisturbed_text_though_a_cached_block_gets_nan(served):
+    nans.assert_hidden(served, served.asked[:8], [1, 0, 0], place="cache")
 
 
 def test_killing_the_controller_disturbs_no_stream(served):

@@ -6,7 +6,7 @@ import urllib.request
 
 import pytest
 
-from tests.support import streams
+from tests.support import nans, streams
 from tests.support.models import make_llama
 from tests.support.serve import Served, eventually
 
@@ -40,6 +40,10 @@ def test_streams_go_on_with_the_same_text_after_a_rank_is_killed(served):
         served.kill_rank()
     assert reads == served.expected[:3] and accepted_drafts(served) > 100
     eventually(lambda: served.json("status")["gateway"]["resumed_requests"] == len(reads))
+
+
+def test_nan_in_a_step_that_verifies_drafts_is_held_against_its_own_request(served):
+    nans.assert_hidden(served, served.asked[:3], [1, 0, 0])
 
 
 def test_the_cache_shrinks_and_grows_under_streams_and_the_drafts_stay_as_good(served):

@@ -275,6 +275,7 @@ def test_no_stream_notices_the_end_of_ray_on_the_other_host(job):
         job.hosts.kill_ray(OTHER, "raylet")
 
 
+@pytest.mark.slow
 def test_streams_outlive_rays_head_and_the_next_job_adopts_the_engine(job):
     with job.undisturbed(timeout_s=300):
         job.hosts.kill_ray(HEAD, "gcs_server")

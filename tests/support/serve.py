@@ -46,7 +46,7 @@ def launchers(processes):
     matching = []
     for process in processes:
         with contextlib.suppress(psutil.Error):  # it has ended meanwhile
-            if "sglang.launch_server" in process.cmdline():
+            if "sglang.launch_server" in process.cmdline() and process.name() != "sh":  # its guard has the same words
                 matching.append(process)
     return matching
 

@@ -9,7 +9,7 @@ from tidegate.controller.boot.phases import Misfit
 from tidegate.controller.budget.agreement import agree
 from tidegate.controller.budget.fitting import BudgetRequest
 from tidegate.controller.budget.precautions import Relaunch, with_doubled_margin
-from tidegate.controller.errors import EngineFailure, Lost, Refusal, Stalled
+from tidegate.controller.errors import EngineFailure, Lost, Refusal, Stalled, WrongAnswers
 from tidegate.controller.replica import runner
 from tidegate.controller.replica.actions import Done, Silent
 from tidegate.controller.replica.parts import Parts
@@ -28,6 +28,7 @@ FAULTS = {
     "dies": 4,
     "runs out": 2,
     "hangs": 3,
+    "gives NaN": 1,
     "worker dies": 3,
     "restart": 3,
     "cold restart": 1,
@@ -43,6 +44,7 @@ LASTING = {
     "boot fails": 1,
     "boot runs out": 2,
     "misfit": 1,
+    "canary fails": 1,
 }
 NAMES, WEIGHTS = zip(*(FAULTS | LASTING).items(), strict=True)
 BOOTED = Booted({}, {}, {}, agree(own_gpus(20), BudgetRequest(GIB)), None, 4096, "a report", "")
@@ -89,7 +91,8 @@ class World:
             except Rest:
                 assert not (self.checkpoint.on_trial or self.commands.change.is_set())
                 return "ready"
-            assert self.commands.stop.is_set() or (str(error) and not self.checkpoint.has_served)
+            may_fail = not self.checkpoint.has_served or isinstance(error, WrongAnswers)
+            assert self.commands.stop.is_set() or (str(error) and may_fail)
             return "stopped" if self.commands.stop.is_set() else "failed"
 
     def _new_controller(self):
@@ -147,6 +150,7 @@ class World:
     def strike(self, fault, for_s=0):
         """Return whether the controller dies."""
         endings = {"dies": "dead", "runs out": "out of memory", "hangs": "hung", "worker dies": "dead"}
+        endings["gives NaN"] = "wrong"
         history = self.board.snapshot.history
         if fault in LASTING:
             self.until[fault] = self.now + for_s
@@ -198,6 +202,8 @@ class World:
                 raise Relaunch(EngineFailure("no room", True), with_doubled_margin(earlier.precautions, 80 * GIB))
             if self._has("misfit") and not earlier.misfits:
                 raise Misfit(EngineFailure("no such attribute"), Lever.KV)
+            if self._has("canary fails"):
+                raise WrongAnswers("the canary has got NaN logits")
             if self._has("boot fails") or self._has("link is cut"):
                 raise Lost("a worker is lost") if self._has("link is cut") else EngineFailure("it does not boot")
             self.engine = "unannounced"
@@ -228,6 +234,8 @@ class World:
             return Silent("a worker does not answer", self.engine in ("healthy", "unannounced"))
         if self.engine == "hung" and notices_a_hang:
             raise Stalled("a rank is stuck")
+        if self.engine == "wrong":
+            raise WrongAnswers("NaN came back")
         if self.engine not in ("healthy", "hung", "unannounced"):
             raise EngineFailure("a rank ended", out_of_memory=self.engine == "out of memory")
         return Done()

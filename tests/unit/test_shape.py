@@ -41,6 +41,7 @@ ORDER = [
     "adapters.rank",
     "adapters.resizing",
     "adapters.resuming",
+    "adapters.nans",
     "adapters.access",
     "adapters.waiting",
     "adapters.compiling",

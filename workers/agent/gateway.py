@@ -129,7 +129,7 @@ class Gateway(RestartedChild):
 
     def _close(self) -> None:
         """Let the gateway tell its clients why it ends, and free its address."""
-        self._tell(Directions(Gate.CLOSED))
+        self._tell(Directions(Gate.CLOSED, failure=self._directions.failure if self._directions else ""))
         if self._listener is not None:
             self._listener.close()
         self._listener = self.listen = None

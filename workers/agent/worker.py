@@ -13,6 +13,7 @@ from tidegate.workers import inspection
 from tidegate.workers.agent.gateway import Gateway
 from tidegate.workers.agent.records import record_node
 from tidegate.workers.engines import ENGINES, environments
+from tidegate.workers.engines.canary import CanaryResult
 from tidegate.workers.gateway.directions import Directions, EngineKeys, GatewayView
 from tidegate.workers.launch import Launch, engine_env
 from tidegate.workers.node import home, memory, network
@@ -108,6 +109,11 @@ class Worker:
         if isinstance(message, Go):  # the engine opens its endpoint only after this
             self._log.expect_requests()
         launch.rank_server.answer(message)
+
+    def canary(self, generation: int, long_tokens: int, wait_s: float) -> CanaryResult | None:
+        """Only for the first worker. Call it again until it gives a result."""
+        keys = self.gateway.engine_keys
+        return self._current(generation).canary(keys.gateway_key if keys else None, long_tokens, wait_s)
 
     def deliver(self, generation: int, knobs: Knobs, timeout_s: float) -> None:
         """Give the knobs to this worker's scheduler, from which the engine carries them to all its ranks."""

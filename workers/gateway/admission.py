@@ -151,7 +151,7 @@ class Admission:
 
     def _refusal(self, ticket: Ticket) -> Refused | None:
         if self.directions.gate in (Gate.CLOSING, Gate.CLOSED):
-            return Refused(STOPPING, "the server is stopping")
+            return Refused(STOPPING, ": ".join(filter(None, ("the server is stopping", self.directions.failure))))
         return self._blame.refusal_of(ticket, time.monotonic())
 
     def _admit(self, ticket: Ticket, upstream: Upstream, on_probation: bool = False) -> None:

@@ -76,6 +76,7 @@ class Directions:
     key_digests: tuple[str, ...] | None = None  # of the named keys, if the config has a file of them
     certificate: str | None = field(default=None, repr=False)  # with its key, as PEM, if the config has TLS
     unread: tuple[str, ...] = ()  # those of the last two that are empty only since their files cannot be read
+    failure: str = ""  # for which the deployment ends, if it does
     engine_keys: EngineKeys | None = None  # the first worker adds them, once it knows them
 
     def completed_by(self, last: "Directions | None") -> "Directions":

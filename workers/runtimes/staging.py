@@ -111,4 +111,6 @@ def stage_for(spec: LaunchSpec, scratch: Scratch) -> Settings:
         spec.layout.grid,
         resumes=spec.gateway is not None,
         step_timeout_s=spec.step_timeout_s,
+        checks_answers=spec.checks_answers,
+        follows_wrong_answers=spec.follows_wrong_answers,
     )

@@ -42,6 +42,21 @@ groups:
         annotations:
           summary: "Rank {{ $labels.rank }} of {{ $labels.deployment }} has stopped reporting"
 
+      # Each launch counts from 0, so a restart for wrong answers has a term of its own.
+      - alert: TidegateWrongAnswers
+        expr: |
+          max by (deployment) (increase(tidegate_nan_recomputes_total[1h])) > 0
+          or max by (deployment) (increase(tidegate_restarts_total{cause="wrong_answers"}[1h])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.deployment }} has had NaN logits or failed its canary, and hidden that from its clients"
+
+      - alert: TidegateNanFailsRequests
+        expr: max by (deployment) (increase(tidegate_nan_failed_requests_total[15m])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "Requests to {{ $labels.deployment }} fail for NaN logits, and a restart has not helped"
+
       # A fault before the first scrape is no increase, so this compares with the count of half an hour ago.
       - alert: TidegateGovernorFaults
         expr: |

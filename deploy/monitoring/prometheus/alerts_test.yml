@@ -114,6 +114,29 @@ tests:
             exp_annotations: {summary: v3.2 has crashed 3 times in 2 hours}
       - {alertname: TidegateRestartLoop, eval_time: 131m, exp_alerts: []}
 
+  - name: NaN is hidden once, later takes a restart, and then fails a request
+    interval: 1m
+    input_series:
+      - {series: 'tidegate_nan_recomputes_total{deployment="v3.2", node="a", rank="0"}', values: 0x9 1x89 0x19 1x30}
+      - {series: 'tidegate_nan_failed_requests_total{deployment="v3.2", node="a", rank="0"}', values: 0x119 1x30}
+      - {series: 'tidegate_restarts_total{deployment="v3.2", cause="wrong_answers"}', values: 0x99 1x50}
+    alert_rule_test:
+      - {alertname: TidegateWrongAnswers, eval_time: 9m, exp_alerts: []}
+      - alertname: TidegateWrongAnswers
+        eval_time: 11m
+        exp_alerts: &wrong
+          - exp_labels: {severity: warning, deployment: v3.2}
+            exp_annotations: {summary: "v3.2 has had NaN logits or failed its canary, and hidden that from its clients"}
+      - {alertname: TidegateWrongAnswers, eval_time: 90m, exp_alerts: []}
+      - {alertname: TidegateWrongAnswers, eval_time: 101m, exp_alerts: *wrong}
+      - {alertname: TidegateNanFailsRequests, eval_time: 119m, exp_alerts: []}
+      - alertname: TidegateNanFailsRequests
+        eval_time: 121m
+        exp_alerts:
+          - exp_labels: {severity: critical, deployment: v3.2}
+            exp_annotations: {summary: "Requests to v3.2 fail for NaN logits, and a restart has not helped"}
+      - {alertname: TidegateNanFailsRequests, eval_time: 140m, exp_alerts: []}
+
   - name: a silent rank is named before the restart that it leads to
     interval: 1m
     input_series:

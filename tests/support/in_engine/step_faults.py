@@ -1,11 +1,59 @@
 """An adapter for either engine. In FAULT_FOLDER, a file `slow` slows each step, and `fatal` holds a token that ends the
-rank that gets it in a prompt. FAULT_AT_BOOT ends the rank as it loads."""
+rank that gets it in a prompt. FAULT_AT_BOOT ends the rank as it loads, and a file `scrambled` has it shuffle a layer.
 
+A file `nan` has JSON: NaN goes into the `place` "logits" or "cache" of a request that has reached `tokens`, so many
+`times` in each rank. Unless it `lasts`, a later generation is spared.
+"""
+
+import collections
+import json
 import os
 import time
 from pathlib import Path
 
+import torch
+
 FOLDER = Path(os.environ["FAULT_FOLDER"])
+STARTED_NS = time.time_ns()
+injected = collections.Counter()  # by the time of the file
+
+
+def due_nan(lengths):
+    """Return the place and the index of the request that is to get NaN now, or two Nones."""
+    if (path := FOLDER / "nan").exists():
+        fault, written_ns = json.loads(path.read_text()), path.stat().st_mtime_ns
+        long_enough = [index for index, tokens in enumerate(lengths()) if tokens >= fault["tokens"]]
+        if long_enough and injected[written_ns] < fault["times"] and (fault["lasts"] or written_ns > STARTED_NS):
+            injected[written_ns] += 1
+            return fault["place"], long_enough[0]
+    return None, None
+
+
+def poison_sglang(runner, batch, output):
+    place, index = due_nan(batch.seq_lens.tolist)
+    if place == "logits":
+        output.logits_output.next_token_logits[index, 5] = float("nan")
+    elif place == "cache" and torch.distributed.get_rank() == 0:
+        slot = runner.req_to_token_pool.req_to_token[batch.req_pool_indices[index], 3]
+        runner.token_to_kv_pool.get_value_buffer(0)[slot] = float("nan")
+
+
+@torch.inference_mode()
+def poison_vllm(worker):
+    runner = worker.model_runner
+    batch, state = runner.input_batch, runner.execute_model_state
+    place, index = due_nan(lambda: batch.num_tokens_no_spec[: batch.num_reqs] if state else ())
+    if place == "logits":
+        drafts = state.spec_decode_metadata
+        state.logits[index + (sum(drafts.num_draft_tokens[:index]) if drafts else 0), 5] = float("nan")
+    elif place == "cache" and torch.distributed.get_rank() == 0:
+        runner.kv_caches[0][runner.requests[batch.req_ids[index]].block_ids[0][0]] = float("nan")
+
+
+def scramble(model):
+    for name, weights in model.named_parameters():
+        if ".layers.1." in name and weights.ndim == 2 and weights.numel():
+            weights.data.copy_(weights.data.flatten()[torch.randperm(weights.numel())].view_as(weights))
 
 
 def before_step(prompts):
@@ -26,12 +74,16 @@ def install(module):
             before_step(lambda: [batch.input_ids.tolist()])
         else:
             before_step(lambda: [request.prompt_token_ids for request in batch.scheduled_new_reqs])
-        return step(self, batch, *args, **kwargs)
+        output = step(self, batch, *args, **kwargs)
+        poison_sglang(self, batch, output) if is_sglang else poison_vllm(self)
+        return output
 
     def faulty_load(self, *args, **kwargs):
         if "FAULT_AT_BOOT" in os.environ:
             raise RuntimeError("no weights today")
-        return load_model(self, *args, **kwargs)
+        load_model(self, *args, **kwargs)
+        if (FOLDER / "scrambled").exists():
+            scramble(self.model if is_sglang else self.model_runner.model)
 
     setattr(owner, name, lambda *args, **kwargs: faulty_step(*args, **kwargs))
     owner.load_model = faulty_load

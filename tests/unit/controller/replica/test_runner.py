@@ -46,3 +46,22 @@ def test_a_cold_restart_keeps_nothing_and_the_next_one_is_ordinary(monkeypatch):
     *_, guarded, cold, ordinary = (earlier for _, earlier in world.launches)
     assert guarded.misfits and guarded.precautions.added_margin_bytes and not guarded.is_cold
     assert cold.is_cold and not (cold.misfits or cold.precautions.added_margin_bytes or ordinary.is_cold)
+
+
+def test_only_the_launch_after_wrong_answers_is_told_of_them(monkeypatch):
+    world = World(random.Random(0), [[("gives NaN",)], [("dies",)]])
+    assert world.run(monkeypatch) == "ready" and world.checkpoint.restarts["wrong_answers"] == 1
+    assert [earlier.specs[0].follows_wrong_answers for _, earlier in world.launches] == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("for_s", "then", "end", "configs"),
+    [
+        (20, "restart", "ready", ["first"] * 3),
+        (1000, "restart", "failed", ["first"] * 3),
+        (30, "apply", "ready", ["first", "after 1", "after 1", "first"]),
+    ],
+)
+def test_a_boot_that_fails_its_canary_gets_one_more_try(monkeypatch, for_s, then, end, configs):
+    world = World(random.Random(0), [[("canary fails", for_s), (then,)]])
+    assert world.run(monkeypatch) == end and [config for config, _ in world.launches] == configs

@@ -1,0 +1,1 @@
+"""What both engines do so that no token from NaN logits reaches a client."""

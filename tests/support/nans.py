@@ -1,0 +1,53 @@
+"""NaN in a real engine that has the adapter for faults, and what its clients then read."""
+
+import contextlib
+import json
+
+from tests.support import streams
+from tests.support.serve import eventually, prompt_of
+
+PREFIX_TOKENS = 900  # no other request is as long
+FAULT_AT_TOKENS = PREFIX_TOKENS + 40
+
+
+@contextlib.contextmanager
+def injected(served, place="logits", times=1, tokens=FAULT_AT_TOKENS, lasts=False):
+    path = served.folder / "nan"
+    path.write_text(json.dumps({"place": place, "times": times, "tokens": tokens, "lasts": lasts}))
+    try:
+        yield
+    finally:
+        path.unlink()
+
+
+def sharing_a_prefix(seed):
+    """Only the first grows long enough for the fault. It is sampled, since that is where NaN ends a stock rank."""
+    prefix, rest = prompt_of(PREFIX_TOKENS, seed), {"temperature": 0, "extra_body": {"ignore_eos": True}}
+    sampled = {"temperature": 1, "frequency_penalty": 1.0, "extra_body": {"ignore_eos": True, "top_k": 1}}
+    return [
+        {"prompt": [*prefix, *prompt_of(30, seed + 1)], "max_tokens": 40, "logprobs": 1, **sampled},
+        {"prompt": [*prefix, 7], "max_tokens": 30, **rest},
+        {"prompt": [*prefix, 8], "max_tokens": 30, **rest},
+    ]
+
+
+def counts(served):
+    names = ("recomputes", "flushes", "failed_requests")
+    return [max(served.metric(f"tidegate_nan_{name}_total").values()) for name in names]
+
+
+def cached_tokens(served, prompt):
+    return (served.complete(prompt)["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0)
+
+
+def assert_hidden(served, others, remedies, **fault):
+    """Every client reads the undisturbed text, and the engine takes so many recomputes, flushes and failures."""
+    asked, generation = [*sharing_a_prefix(seed=1), *others], served.json("status")["generation"]
+    expected, before = streams.undisturbed(served, asked), counts(served)
+    with injected(served, **fault):
+        reads = streams.undisturbed(served, asked)
+    assert reads == expected
+    assert all(abs(got - want) < 1e-3 for got, want in zip(reads[0].logprobs, expected[0].logprobs, strict=True))
+    eventually(lambda: counts(served) != before, timeout_s=5)
+    assert [now - then for now, then in zip(counts(served), before, strict=True)] == remedies
+    assert served.json("status")["generation"] == generation
