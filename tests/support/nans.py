@@ -11,9 +11,10 @@ FAULT_AT_TOKENS = PREFIX_TOKENS + 40
 
 
 @contextlib.contextmanager
-def injected(served, place="logits", times=1, tokens=FAULT_AT_TOKENS, lasts=False):
+def injected(served, place="logits", times=1, tokens=FAULT_AT_TOKENS, until_tokens=1000, lasts=False):
+    """By default it spares the canary's long prompt."""
     path = served.folder / "nan"
-    path.write_text(json.dumps({"place": place, "times": times, "tokens": tokens, "lasts": lasts}))
+    path.write_text(json.dumps({"place": place, "times": times, "tokens": [tokens, until_tokens], "lasts": lasts}))
     try:
         yield
     finally:

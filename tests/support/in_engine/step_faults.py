@@ -1,8 +1,8 @@
 """An adapter for either engine. In FAULT_FOLDER, a file `slow` slows each step, and `fatal` holds a token that ends the
 rank that gets it in a prompt. FAULT_AT_BOOT ends the rank as it loads, and a file `scrambled` has it shuffle a layer.
 
-A file `nan` has JSON: NaN goes into the `place` "logits" or "cache" of a request that has reached `tokens`, so many
-`times` in each rank. Unless it `lasts`, a later generation is spared.
+A file `nan` has JSON: NaN goes into the `place` "logits" or "cache" of a request whose length is in the range `tokens`,
+so many `times` in each rank. Unless it `lasts`, a later generation is spared.
 """
 
 import collections
@@ -22,10 +22,10 @@ def due_nan(lengths):
     """Return the place and the index of the request that is to get NaN now, or two Nones."""
     if (path := FOLDER / "nan").exists():
         fault, written_ns = json.loads(path.read_text()), path.stat().st_mtime_ns
-        long_enough = [index for index, tokens in enumerate(lengths()) if tokens >= fault["tokens"]]
-        if long_enough and injected[written_ns] < fault["times"] and (fault["lasts"] or written_ns > STARTED_NS):
+        struck = [index for index, tokens in enumerate(lengths()) if tokens in range(*fault["tokens"])]
+        if struck and injected[written_ns] < fault["times"] and (fault["lasts"] or written_ns > STARTED_NS):
             injected[written_ns] += 1
-            return fault["place"], long_enough[0]
+            return fault["place"], struck[0]
     return None, None
 
 
