@@ -6,7 +6,7 @@ from tidegate.adapters.domain.cache import KvCost
 from tidegate.adapters.domain.readings import Reading
 from tidegate.adapters.domain.steps import Measurement, Probed, Reach
 from tidegate.adapters.protocol.levers import MANAGING
-from tidegate.adapters.protocol.messages import Confirmation, Knobs, Offer
+from tidegate.adapters.protocol.messages import AppliedAdapter, Confirmation, Hello, Knobs, Offer
 from tidegate.controller.budget.ledger import bytes_for
 from tidegate.controller.budget.probe_plan import Bounds, next_shape
 from tidegate.controller.budget.shares import shares
@@ -101,3 +101,8 @@ def write_files(root, files):
     for name, content in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(str(content))
+
+
+def hello(rank):
+    """Of a build that lacks nothing for which `status` has a note."""
+    return Hello(rank, 1, "1", tuple(AppliedAdapter(name, "a target", "a digest") for name in ("nan", "resume")))

@@ -3,14 +3,14 @@
 import dataclasses
 
 from tests.support.allocator import ModelGpu, prefill_step
-from tests.support.samples import GIB, board, run_probe
+from tests.support.samples import GIB, board, hello, run_probe
 from tidegate.adapters.domain.cache import KvCost
 from tidegate.adapters.memory import probe
 from tidegate.adapters.memory.admission import for_step, step_tokens
 from tidegate.adapters.memory.governor import Governor
 from tidegate.adapters.memory.profile import Profile, Span
 from tidegate.adapters.protocol.levers import MODES
-from tidegate.adapters.protocol.messages import Confirmation, Hello, Offer, Terms
+from tidegate.adapters.protocol.messages import Confirmation, Offer, Terms
 from tidegate.controller.budget.agreement import agree
 from tidegate.controller.budget.claims import claims
 from tidegate.controller.budget.fitting import BudgetRequest
@@ -69,7 +69,7 @@ class Simulation:
         self.resting = gpu.memory.reserved
 
         settings = TuningSettings(2 * GIB, min_chunk_tokens, has_indexer)
-        hellos, self.board, self.profiles = {0: Hello(0, 1, "1", ())}, board(), Profiles()
+        hellos, self.board, self.profiles = {0: hello(0)}, board(), Profiles()
         self.board.post(state="ready", history=History("cuda", self.generation), engine=Engine(hellos))
         confirmed = {0: self.confirmation(offers)}
         self.profiles.keep("simulated", KeptProfile(probed, None, 0))

@@ -3,8 +3,8 @@
 import dataclasses
 from types import SimpleNamespace
 
-from tests.support.samples import KNOBS, board
-from tidegate.adapters.protocol.messages import Counts, Hello, Sample
+from tests.support.samples import KNOBS, board, hello
+from tidegate.adapters.protocol.messages import Counts, Sample
 from tidegate.controller.cluster.group import Poll
 from tidegate.controller.replica import watch
 from tidegate.controller.state.checkpoint import History
@@ -25,7 +25,7 @@ class Watched:
         self.now, self._views, layout = 0, [], Layout(tp=2, nodes=2)
         monkeypatch.setattr(watch, "time", SimpleNamespace(monotonic=lambda: self.now))
         self.board = board(layout)
-        engine = Engine({rank: Hello(rank, 1, "1", ()) for rank in (0, 1)})
+        engine = Engine({rank: hello(rank) for rank in (0, 1)})
         self.board.post(history=History("cuda", 1), site=Site(NODES, ""), engine=engine)
         group = SimpleNamespace(layout=layout, check=self._check, describe_silent=lambda *_: {})
         self._watcher = watch.Watcher(self.board, group, lambda: watch.Timeouts(120, 3600), lambda: True)

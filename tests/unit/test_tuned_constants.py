@@ -8,8 +8,9 @@ from fractions import Fraction
 from tests.support.scripts import ROOT
 
 POLICY = ("adapters/domain", "adapters/memory", "controller/boot", "controller/budget", "controller/tuning")
+NOT_POLICY = ("stored.py", "canary.py")
 MODULES = [
-    *(path for folder in POLICY for path in sorted((ROOT / folder).glob("*.py")) if path.name != "stored.py"),
+    *(path for folder in POLICY for path in sorted((ROOT / folder).glob("*.py")) if path.name not in NOT_POLICY),
     ROOT / "adapters/rank.py",
     ROOT / "adapters/resizing/resizer.py",
     ROOT / "adapters/resizing/rank_cache.py",
