@@ -15,11 +15,15 @@ class Lever(StrEnum):
     HOLDS = "holds"  # size each step by its prefixes, and hold those that do not fit
     LOGITS = "logits"  # bound or stream an indexer's logits
     RESIZE = "resize"  # change the size of the KV cache while it serves
+    PAUSES = "pauses"  # size chunks by time while others decode or wait
+    SHARING = "sharing"  # give decoding its share of the time beside a long prompt
+    ORDERING = "ordering"  # let short prompts go first
 
 
 Levers = tuple[Lever, ...]
 Lacks = Mapping[Lever, str]  # with the reason
 
+SCHEDULING: Levers = (Lever.PAUSES, Lever.SHARING, Lever.ORDERING)
 MANAGING: Levers = tuple(lever for lever in Lever if lever != Lever.CEILING)
 GUARDING: Levers = tuple(lever for lever in Lever if lever not in (Lever.KV, Lever.PROBE, Lever.RESIZE))
 MODES: dict[str, Levers] = {"auto": MANAGING, "manage": MANAGING, "guard": GUARDING, "observe": (Lever.PROBE,)}
@@ -31,8 +35,8 @@ def sizes_cache(levers: Levers) -> bool:
 
 
 def against_managing(lacks: Lacks, probe: bool = True) -> Lacks:
-    """`manage` does without an indexer's lever, which most models have no use for, and with a cache of one size."""
-    needed = set(MANAGING) - {Lever.LOGITS, Lever.RESIZE, *([] if probe else [Lever.PROBE])}
+    """`manage` does without an indexer's lever, with a cache of one size, and with the engine's own scheduling."""
+    needed = set(MANAGING) - {Lever.LOGITS, Lever.RESIZE, *SCHEDULING, *([] if probe else [Lever.PROBE])}
     return {lever: reason for lever, reason in lacks.items() if lever in needed}
 
 

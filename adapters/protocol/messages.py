@@ -206,6 +206,9 @@ class Knobs(Message):
     split: Split | None = None
     reserve_bytes: int = 0  # what the limits allow a step to take
     workspace_bytes: int = 0  # the part of that which is to be one block; 0 if the rule has lowered the reserve
+    max_pause_s: float = 0  # 0 is auto
+    prefill_share: float = 1
+    chunk_sizes: tuple[int, ...] = ()  # that a chunk may be cut down to, from the largest down
 
 
 @dataclass(frozen=True)

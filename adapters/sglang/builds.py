@@ -83,3 +83,8 @@ def is_paused(scheduler: Any) -> bool:
 def chunk_alignment_tokens(scheduler: Any) -> int:
     state_grid = targets.STATE_GRID.load()(scheduler.tree_cache) if targets.STATE_GRID.exists() else 1
     return int(max(scheduler.page_size, getattr(scheduler, "truncation_align_size", None) or 1, state_grid))
+
+
+def prefix_tokens(request: Any) -> int:
+    """Return what a request that is between two chunks has computed."""
+    return int(request.prefix_len) if hasattr(request, "prefix_len") else len(request.prefix_indices)

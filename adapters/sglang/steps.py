@@ -7,11 +7,12 @@ from typing import Any
 from tidegate.adapters.memory.admission import chunk_at, for_step, is_held, step_tokens
 from tidegate.adapters.memory.profile import DECODING, Span
 from tidegate.adapters.patching.hooks import Hooks
-from tidegate.adapters.protocol.levers import Lever
+from tidegate.adapters.protocol.levers import SCHEDULING, Lever
 from tidegate.adapters.protocol.messages import Knobs, decode
 from tidegate.adapters.rank import Rank
 from tidegate.adapters.resizing.resizer import Resizer
 from tidegate.adapters.sglang import builds, pages, targets
+from tidegate.adapters.sglang.pacing import Pacing
 
 KNOBS_KEY = "tidegate:"  # the route takes only numbers as values, so the message travels in a key
 
@@ -36,6 +37,8 @@ class Steps:
         """A step is the whole call to the worker: a draft model and the sampler take memory too. Only a workspace
         must be made inside that call, on its stream; all else can happen around the batch, which every build has."""
         self._use_chunk(knobs)
+        if any(map(self._rank.uses, SCHEDULING)):
+            Pacing(self._scheduler, self._rank.terms.levers, lambda: self._knobs)
         self._governs_batches = not self._rank.uses(Lever.PROBE)
         if self._governs_batches:
             return

@@ -81,6 +81,22 @@ UNDO_MATCH = Target(_SCHEDULER, "Scheduler._drop_unadmitted_match", ("self", "re
 NEW_PREFILL = Target(_SCHEDULER, "Scheduler.get_new_batch_prefill", ("self",))
 RETRACT = Target(_SCHEDULER, "Scheduler._retract_batches", ("self", "batches"))
 
+BATCH_PLAN = Target(_SCHEDULER, "NextBatchPlan")
+BATCH_RESULT = Target(_SCHEDULER, "Scheduler.process_batch_result", ("self", "batch", "result"))
+ABORT_CHUNKED = Target(_SCHEDULER, "Scheduler._abort_chunked", ("self", "recv_req"))
+RANK_QUEUE = Target("sglang.srt.managers.schedule_policies.planner", "SchedulePlanner.calc_priority", ("self",))
+MATCH_PREFIX = Target("sglang.srt.mem_cache.common", "match_kv_cache", ("req", "tree_cache"))
+_PACING = (
+    Target(_SCHEDULER, NEW_PREFILL.name, ("self", "running_batch")),
+    Target(_SCHEDULER, "Scheduler", mentions=("chunked_req", "has_waiting_grammars", "is_mixed_chunk", "tp_cpu_group")),
+)
+_ORDERING = (
+    Target(_SCHEDULER, "Scheduler.chunked_req", mentions=("chunked_reqs",)),
+    Target(_SCHEDULER, "Scheduler.process_pending_chunked_abort", mentions=("_pending_chunked_abort_reason",)),
+    Target("sglang.srt.managers.scheduler_components.request_list", "IndexedReqList", mentions=("_abort",)),
+    Target(_ADMISSION, "PrefillAdder", mentions=("memory_budget", "total_offset")),
+)
+
 _ATTENTION = "sglang.srt.layers.attention"
 V41_LOGITS = Target(f"{_ATTENTION}.dsv4.v41_indexer.scoring", "_prefill_score_budget_bytes", ("default",))
 V41_TILE_ROWS = Target(
@@ -195,6 +211,10 @@ NEEDS = (
     Need("chunks", (CONTINUE_REQUEST, ADD_REQUEST, NOT_NOW, NEXT_REQUEST, UNDO_MATCH)),
     Need("chunks", (STATE_GRID,), only_with=STATE_GRID),
     Need("chunks", (NEW_PREFILL, RETRACT), only_with=RETRACT),
+    Need("pacing", (NEW_PREFILL, BATCH_PLAN, RUN_BATCH, BATCH_RESULT)),
+    Need("pacing", _PACING, in_rank=False),
+    Need("ordering", (ABORT_CHUNKED, RETRACT, RANK_QUEUE, MATCH_PREFIX)),
+    Need("ordering", _ORDERING, in_rank=False),
     Need("release", (RUN_BATCH,)),
     Need("release", (V4_SCRATCH,), optional=True),
     Need("logits", (V41_LOGITS, V41_TILE_ROWS, DSA_LOGITS, SHARED_LOGITS, V4_INDEXER), optional=True),
@@ -217,6 +237,9 @@ USES: Uses = {
     Lever.HOLDS: ("knobs", "chunks"),
     Lever.LOGITS: ("logits",),
     Lever.RESIZE: ("kv", "knobs", "chunks", "resize"),
+    Lever.PAUSES: ("knobs", "pacing"),
+    Lever.SHARING: ("knobs", "pacing"),
+    Lever.ORDERING: ("knobs", "chunks", "pacing", "ordering"),
 }
 NATIVE: dict[str, Target] = {}
 

@@ -75,7 +75,28 @@ def admit_only(scheduler: Any, allowed: Callable[[Any], bool], scheduling: Calla
         scheduler._handle_blocked_waiting_request = lambda request: is_ready(request) and allowed(request)
         return
     # Older builds ask only about a blocked request. Outside a step, the same question chooses a new request's queue.
-    blocked = scheduler._is_blocked_waiting_status
-    unblock = scheduler._try_promote_blocked_waiting_request
+    blocked, is_ready = scheduler._is_blocked_waiting_status, readiness(scheduler)
     scheduler._is_blocked_waiting_status = lambda status: scheduling() or blocked(status)
-    scheduler._try_promote_blocked_waiting_request = lambda r: (not blocked(r.status) or unblock(r)) and allowed(r)
+    scheduler._try_promote_blocked_waiting_request = lambda request: is_ready(request) and allowed(request)
+
+
+def readiness(scheduler: Any) -> Callable[[Any], bool]:
+    """Return the scheduler's own check that a waiting request needs nothing more, such as its grammar.
+
+    Call this before `admit_only`, which replaces that check.
+    """
+    if hasattr(scheduler, "_handle_blocked_waiting_request"):
+        is_ready: Callable[[Any], bool] = scheduler._handle_blocked_waiting_request
+        return is_ready
+    blocked, unblock = scheduler._is_blocked_waiting_status, scheduler._try_promote_blocked_waiting_request
+    return lambda request: not blocked(request.status) or unblock(request)
+
+
+def local_hit_tokens(scheduler: Any, request: Any) -> int:
+    """Return what the prefix cache has of a waiting request, without taking it. A connector may have more."""
+    manager = scheduler.kv_cache_manager
+    if hasattr(manager, "get_num_cached_tokens"):
+        return int(manager.get_num_cached_tokens(request))
+    if not manager.enable_caching or request.skip_reading_prefix_cache:
+        return 0
+    return int(manager.coordinator.find_longest_cache_hit(request.block_hashes, request.num_tokens - 1)[1])

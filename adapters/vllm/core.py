@@ -48,7 +48,7 @@ class Core:
             self._resizer = block_pool.resizer(core, self._go.knobs)
             self._resizer.step()  # an idle scheduler takes no step
         if Lever.CHUNKS in self._go.levers:
-            self._scheduling = Scheduling(core.scheduler, self._go.knobs, self._resizer)
+            self._scheduling = Scheduling(core.scheduler, self._go.knobs, self._resizer, self._go.levers)
             core.scheduler.schedule = self._scheduling.schedule
         if all(core.collective_rpc("tidegate_checks_for_nan")):
             check = NanCheck(core, Ladder(self._settings.follows_wrong_answers))

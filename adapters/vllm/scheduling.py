@@ -1,14 +1,17 @@
 """Size each of vLLM's steps by the prefixes in it, through the scheduler's token budget and its cap on admissions."""
 
+import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tidegate.adapters.domain.steps import LEAST_PREFILL_TOKENS, Gap
-from tidegate.adapters.memory.admission import for_step, is_held, mixed_step, step_tokens
+from tidegate.adapters.memory.admission import chunk_at, for_step, is_held, mixed_step, step_tokens
+from tidegate.adapters.protocol.levers import SCHEDULING, Levers
 from tidegate.adapters.protocol.messages import Knobs
 from tidegate.adapters.resizing.resizer import Resizer
 from tidegate.adapters.vllm import builds
+from tidegate.adapters.vllm.pacing import Pacing
 
 _QUEUES = (
     "kv_holding_waiting",
@@ -24,7 +27,7 @@ MAX_LOOKUPS = 8  # in the prefix cache, for one step
 class Scheduling:
     """Stands in for one scheduler's `schedule`. The chunk counts prefill alone, so it never slows decoding."""
 
-    def __init__(self, scheduler: Any, knobs: Knobs, resizer: Resizer | None = None) -> None:
+    def __init__(self, scheduler: Any, knobs: Knobs, resizer: Resizer | None = None, levers: Levers = ()) -> None:
         self.knobs = knobs
         self._resizer = resizer
         self._scheduler = scheduler
@@ -33,6 +36,7 @@ class Scheduling:
         self._cap = "max_num_active_reqs" if hasattr(scheduler, "max_num_active_reqs") else "max_num_running_reqs"
         self._queues = [getattr(scheduler, name) for name in _QUEUES if hasattr(scheduler, name)]
         self._prefilling = False
+        self.pacing = Pacing(scheduler, levers) if set(levers) & set(SCHEDULING) else None
         # It passes over a request that is not ready, and the next must not slip in unplanned.
         self._planned: set[str] = set()
         self._in_step = False
@@ -49,10 +53,14 @@ class Scheduling:
         if resizer:
             resizer.step()
         if not prompts_wait:
+            if self.pacing:
+                self.pacing.pacer.rest()
             return self._schedule(*args, **kwargs)
         most_requests = getattr(scheduler, self._cap)
         free_slots = most_requests - len(scheduler.running) if resizer is None or resizer.admits else 0
-        tokens, paused, planned = self._plan(min(free_slots, MAX_ADMISSIONS_WITH_GAP) if self.knobs.gap else free_slots)
+        started = [request for request in scheduler.running if request.is_prefill_chunk] if self._prefilling else []
+        tokens, continued, planned = self._plan(started, free_slots)
+        paused = [request for request in started if request not in continued]
         for request in paused:  # it stays in `running`, where it keeps its slot and its LoRA
             request.next_decode_eligible_step = scheduler.current_step + 2
         if tokens < self._ceiling_tokens or self.knobs.gap or self.knobs.split or self._whole_tokens:
@@ -61,8 +69,7 @@ class Scheduling:
             crowded_out = self._whole_tokens > max(0, self._ceiling_tokens - decode_tokens)
             scheduler.running.sort(key=lambda request: request.is_prefill_chunk != crowded_out)
             tokens = min(tokens + decode_tokens, self._ceiling_tokens)
-            prefills = (r for r in scheduler.running if r.is_prefill_chunk and r not in paused)
-            going_on = [r.num_tokens - r.num_computed_tokens for r in prefills]
+            going_on = [r.num_tokens - r.num_computed_tokens for r in continued]
             # A hit that is not known counts as none.
             new = (r.num_tokens - self._cached_tokens(r) or r.num_tokens for r in planned)
             count, tokens = mixed_step(self.knobs, tokens, decode_tokens, itertools.chain(going_on, new))
@@ -74,33 +81,45 @@ class Scheduling:
         setattr(scheduler, self._cap, min(most_requests, len(scheduler.running) + len(self._planned)))
         self._in_step = True
         try:
-            return self._schedule(*args, **kwargs)
+            step = self._schedule(*args, **kwargs)
         finally:
             self._in_step = False
             setattr(scheduler, self._cap, most_requests)
             scheduler.max_num_scheduled_tokens = self._ceiling_tokens
             if self._prefilling or self._planned:
                 self._prefilling = any(request.is_prefill_chunk for request in scheduler.running)
+        if self.pacing:
+            self.pacing.launched(step, (*continued, *planned))
+        return step
 
-    def _plan(self, free_slots: int) -> tuple[int, list[Any], list[Any]]:
-        """The chunk, the running prefills that sit this step out, and the requests that may be admitted."""
-        tokens, prefix, paused, logprobs, image_tokens = self.knobs.chunk_tokens, None, [], False, 0
-        alone = len(self._scheduler.running) + sum(map(len, self._queues)) == 1
-        for request in self._scheduler.running if self._prefilling else ():
-            if not request.is_prefill_chunk:
-                continue
+    def _plan(self, started: list[Any], free_slots: int) -> tuple[int, list[Any], list[Any]]:
+        """Return the chunk, the started prompts that go on in this step, and the requests that may be admitted."""
+        knobs, alone = self.knobs, len(self._scheduler.running) + sum(map(len, self._queues)) == 1
+        queued = itertools.chain(*self._queues) if free_slots > 0 else ()
+        waiting: Iterable[Any] = self._within_loras(request for request in queued if not self._is_held(request))
+        if self.pacing:
+            started = [request for request in started if self._may_go_on(request, alone)]
+            tokens, started, waiting = self.pacing.choose(knobs, started, waiting)
+            knobs = dataclasses.replace(knobs, chunk_tokens=tokens)
+        most_admissions = min(free_slots, MAX_ADMISSIONS_WITH_GAP) if knobs.gap else free_slots
+        return self._fit(knobs, started, itertools.islice(waiting, max(0, most_admissions)), alone)
+
+    def _fit(
+        self, step_knobs: Knobs, started: list[Any], waiting: Iterable[Any], alone: bool
+    ) -> tuple[int, list[Any], list[Any]]:
+        """Cut a plan down to what the memory allows."""
+        tokens, prefix, continued, logprobs, image_tokens = step_knobs.chunk_tokens, None, [], False, 0
+        for request in started:
             wants, done = logprobs or wants_prompt_logprobs(request.sampling_params), request.num_computed_tokens
-            if limit := step_tokens(for_step(self.knobs, wants, alone), prefix, done):
+            if limit := step_tokens(for_step(step_knobs, wants, alone), prefix, done):
                 image_tokens = self._image_tokens(request, done, done + limit) if prefix is None else image_tokens
                 tokens, prefix, logprobs = min(tokens, limit), (prefix or 0) + done, wants
-            else:
-                paused.append(request)
+                continued.append(request)
         planned: list[Any] = []
         lookups = 0
-        waiting = self._within_loras(r for r in itertools.chain(*self._queues) if not self._is_held(r))
-        for request in itertools.islice(waiting, max(0, free_slots)):
+        for request in waiting:
             wants = logprobs or wants_prompt_logprobs(request.sampling_params)
-            knobs, hit = for_step(self.knobs, wants, alone), request.num_tokens - 1  # at worst
+            knobs, hit = for_step(step_knobs, wants, alone), request.num_tokens - 1  # at worst
             limit = step_tokens(knobs, prefix, hit, request.num_tokens)
             if limit < tokens and (lookups := lookups + 1) <= MAX_LOOKUPS:
                 # It may also hit what the requests before it compute in this very step.
@@ -112,7 +131,7 @@ class Scheduling:
             tokens, prefix, logprobs = min(tokens, limit), (prefix or 0) + hit, wants
             planned.append(request)
         self._whole_tokens = image_tokens
-        return max(tokens, image_tokens), paused, planned
+        return max(tokens, image_tokens), continued, planned
 
     def _may_end_in(self, gap: Gap, tokens: int, decode_tokens: int, going_on_tokens: int, planned: list[Any]) -> bool:
         """Whether the step can come to a size in the gap, whichever of the planned requests are admitted."""
@@ -152,6 +171,10 @@ class Scheduling:
             if len(wanted := loras | {lora.lora_int_id for lora in [request.lora_request] if lora}) <= config.max_loras:
                 loras = wanted
                 yield request
+
+    def _may_go_on(self, request: Any, alone: bool) -> bool:
+        knobs = for_step(self.knobs, wants_prompt_logprobs(request.sampling_params), alone)
+        return chunk_at(knobs, request.num_computed_tokens) > 0
 
     def _is_held(self, request: Any) -> bool:
         return is_held(for_step(self.knobs, wants_prompt_logprobs(request.sampling_params)), request.num_tokens)

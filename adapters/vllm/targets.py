@@ -2,7 +2,7 @@
 
 from tidegate.adapters.patching.hooks import Need, Target
 from tidegate.adapters.patching.survey import Uses
-from tidegate.adapters.protocol.levers import Lever
+from tidegate.adapters.protocol.levers import SCHEDULING, Lever
 
 _CORE = "vllm.v1.engine.core"
 _GPU_WORKER = "vllm.v1.worker.gpu_worker"
@@ -59,6 +59,8 @@ SCHEDULE = Target("vllm.v1.core.sched.scheduler", "Scheduler.schedule", ("self",
 STEP_STATE = Target(
     "vllm.v1.core.sched.scheduler", "Scheduler", mentions=("is_prefill_chunk", "next_decode_eligible_step")
 )
+STEP_RESULT = Target("vllm.v1.core.sched.scheduler", "Scheduler.update_from_output", ("self", "scheduler_output"))
+FIND_HIT = Target("vllm.v1.core.kv_cache_manager", "KVCacheManager", mentions=("find_longest_cache_hit", "block_pool"))
 IS_BLOCKED = Target("vllm.v1.core.sched.scheduler", "Scheduler._is_blocked_waiting_status", ("status",))
 UNBLOCK = Target("vllm.v1.core.sched.scheduler", "Scheduler._try_promote_blocked_waiting_request", ("self", "request"))
 IS_READY = Target("vllm.v1.core.sched.scheduler", "Scheduler._handle_blocked_waiting_request", ("self", "request"))
@@ -168,6 +170,7 @@ NEEDS = (
     Need("chunks", (IS_BLOCKED, UNBLOCK), only_without=IS_READY),
     Need("chunks", (SPLIT_AT_BLOCKS, BATCH_DEFAULTS, LARGEST_IMAGE), optional=True),
     Need("chunks", (SKIPPED_ROWS,), only_with=SKIPPED_ROWS, optional=True),
+    Need("pacing", (STEP_RESULT, FIND_HIT), in_rank=False),
     Need("release", (EXECUTE,)),
     Need("release", (SAMPLE,), only_with=SAMPLE),
     Need("release", (SLEEP, WAKE), only_with=SLEEP),
@@ -194,5 +197,6 @@ USES: Uses = {
     Lever.HOLDS: ("knobs", "chunks"),
     Lever.LOGITS: ("logits",),
     Lever.RESIZE: ("kv", "knobs", "chunks", "resize"),
+    **dict.fromkeys(SCHEDULING, ("knobs", "chunks", "pacing")),
 }
 NATIVE = {"extensible KV": EXTEND_KV}

@@ -53,6 +53,8 @@ class Knobs(google.protobuf.message.Message):
     EMPTY_CACHE_SLACK_BYTES_FIELD_NUMBER: builtins.int
     LOGITS_BUDGET_BYTES_FIELD_NUMBER: builtins.int
     KV_TOKENS_FIELD_NUMBER: builtins.int
+    MAX_PAUSE_S_FIELD_NUMBER: builtins.int
+    PREFILL_SHARE_FIELD_NUMBER: builtins.int
     chunk_tokens: builtins.int
     """The most tokens in one prefill step."""
     empty_cache_tokens: builtins.int
@@ -65,6 +67,10 @@ class Knobs(google.protobuf.message.Message):
     """The most that one tile of a sparse-attention indexer's logits takes."""
     kv_tokens: builtins.int
     """The size of the KV cache, rounded up to whole pages. Unset where it cannot be resized."""
+    max_pause_s: builtins.float
+    """The longest that a prefill step may take while others decode or wait. Unset where the scheduler chooses it."""
+    prefill_share: builtins.float
+    """The part of the time that a long prompt gets while others decode. 1 turns sharing off."""
     def __init__(
         self,
         *,
@@ -74,9 +80,11 @@ class Knobs(google.protobuf.message.Message):
         empty_cache_slack_bytes: builtins.int | None = ...,
         logits_budget_bytes: builtins.int | None = ...,
         kv_tokens: builtins.int | None = ...,
+        max_pause_s: builtins.float | None = ...,
+        prefill_share: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_chunk_tokens", b"_chunk_tokens", "_empty_cache_slack_bytes", b"_empty_cache_slack_bytes", "_empty_cache_tokens", b"_empty_cache_tokens", "_floor_bytes", b"_floor_bytes", "_kv_tokens", b"_kv_tokens", "_logits_budget_bytes", b"_logits_budget_bytes", "chunk_tokens", b"chunk_tokens", "empty_cache_slack_bytes", b"empty_cache_slack_bytes", "empty_cache_tokens", b"empty_cache_tokens", "floor_bytes", b"floor_bytes", "kv_tokens", b"kv_tokens", "logits_budget_bytes", b"logits_budget_bytes"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_chunk_tokens", b"_chunk_tokens", "_empty_cache_slack_bytes", b"_empty_cache_slack_bytes", "_empty_cache_tokens", b"_empty_cache_tokens", "_floor_bytes", b"_floor_bytes", "_kv_tokens", b"_kv_tokens", "_logits_budget_bytes", b"_logits_budget_bytes", "chunk_tokens", b"chunk_tokens", "empty_cache_slack_bytes", b"empty_cache_slack_bytes", "empty_cache_tokens", b"empty_cache_tokens", "floor_bytes", b"floor_bytes", "kv_tokens", b"kv_tokens", "logits_budget_bytes", b"logits_budget_bytes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_chunk_tokens", b"_chunk_tokens", "_empty_cache_slack_bytes", b"_empty_cache_slack_bytes", "_empty_cache_tokens", b"_empty_cache_tokens", "_floor_bytes", b"_floor_bytes", "_kv_tokens", b"_kv_tokens", "_logits_budget_bytes", b"_logits_budget_bytes", "_max_pause_s", b"_max_pause_s", "_prefill_share", b"_prefill_share", "chunk_tokens", b"chunk_tokens", "empty_cache_slack_bytes", b"empty_cache_slack_bytes", "empty_cache_tokens", b"empty_cache_tokens", "floor_bytes", b"floor_bytes", "kv_tokens", b"kv_tokens", "logits_budget_bytes", b"logits_budget_bytes", "max_pause_s", b"max_pause_s", "prefill_share", b"prefill_share"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_chunk_tokens", b"_chunk_tokens", "_empty_cache_slack_bytes", b"_empty_cache_slack_bytes", "_empty_cache_tokens", b"_empty_cache_tokens", "_floor_bytes", b"_floor_bytes", "_kv_tokens", b"_kv_tokens", "_logits_budget_bytes", b"_logits_budget_bytes", "_max_pause_s", b"_max_pause_s", "_prefill_share", b"_prefill_share", "chunk_tokens", b"chunk_tokens", "empty_cache_slack_bytes", b"empty_cache_slack_bytes", "empty_cache_tokens", b"empty_cache_tokens", "floor_bytes", b"floor_bytes", "kv_tokens", b"kv_tokens", "logits_budget_bytes", b"logits_budget_bytes", "max_pause_s", b"max_pause_s", "prefill_share", b"prefill_share"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_chunk_tokens", b"_chunk_tokens"]) -> typing.Literal["chunk_tokens"] | None: ...
     @typing.overload
@@ -89,6 +97,10 @@ class Knobs(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_kv_tokens", b"_kv_tokens"]) -> typing.Literal["kv_tokens"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_logits_budget_bytes", b"_logits_budget_bytes"]) -> typing.Literal["logits_budget_bytes"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_max_pause_s", b"_max_pause_s"]) -> typing.Literal["max_pause_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_prefill_share", b"_prefill_share"]) -> typing.Literal["prefill_share"] | None: ...
 
 Global___Knobs: typing_extensions.TypeAlias = Knobs
 

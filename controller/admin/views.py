@@ -20,7 +20,7 @@ from tidegate.controller.state.events import Event
 from tidegate.controller.state.incidents import Incident
 from tidegate.controller.state.post_mortem import NodeLog
 from tidegate.controller.state.snapshot import Snapshot, Tuning
-from tidegate.controller.tuning.knobs import KV_TOKENS, PARSERS
+from tidegate.controller.tuning.knobs import KV_TOKENS, MAX_PAUSE, PARSERS
 from tidegate.workers.gateway.directions import GatewayView
 
 
@@ -70,7 +70,8 @@ def status(now: Snapshot) -> pb.Status:
 
 
 def knobs(values: Knobs) -> pb.Knobs:
-    return pb.Knobs(**{name: getattr(values, name) for name in PARSERS} | {KV_TOKENS: values.kv_tokens or None})
+    unset_if_zero = {name: getattr(values, name) or None for name in (KV_TOKENS, MAX_PAUSE)}
+    return pb.Knobs(**{name: getattr(values, name) for name in PARSERS} | unset_if_zero)
 
 
 def budget(agreed: Budget, report: Report, path: str = "", node_of: Callable[[int], str] = lambda _: "") -> pb.Budget:

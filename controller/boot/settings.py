@@ -37,6 +37,7 @@ class BootSettings:
     state_folder: Path
     fingerprint: Callable[[str], str]  # for that version of the engine
     memory_fingerprint: str
+    overridden: Lacks = field(default_factory=dict)  # by the operator's own scheduling flags
 
     def with_floor(self, floor_bytes: int) -> "BootSettings":
         """Put in the floor that the preflight has settled, since `auto` depends on the nodes."""
@@ -51,7 +52,7 @@ class Carryover:
     precautions: Precautions = field(default_factory=Precautions)
     profiles: Profiles = field(default_factory=Profiles)
     is_cold: bool = False  # the operator has asked for a new profile
-    pins: Mapping[str, int | None] = field(default_factory=dict)
+    pins: Mapping[str, float | None] = field(default_factory=dict)
     misfits: Lacks = field(default_factory=dict)  # how managed boots of this build have failed
     specs: Sequence[LaunchSpec] = ()  # as the preflight has filled them in
 

@@ -109,7 +109,7 @@ class Sizing:
         """Yield them from the most careful down, since a pinned size or a stated context may leave no memory over."""
         carryover = self._carryover if self._in_force else Carryover()
         floor_bytes, usual_bytes = self._asked.floor_bytes, usual_margin_bytes(0)
-        for floor in dict.fromkeys((max(carryover.pins.get("floor_bytes") or 0, floor_bytes), floor_bytes)):
+        for floor in dict.fromkeys((max(int(carryover.pins.get("floor_bytes") or 0), floor_bytes), floor_bytes)):
             added_bytes = carryover.precautions.added_margin_bytes
             while added_bytes >= usual_bytes:
                 yield dataclasses.replace(self._asked, floor_bytes=floor, added_margin_bytes=added_bytes)

@@ -21,7 +21,7 @@ def decide(settings: BootSettings, hellos: Mapping[int, Hello], misfits: Lacks) 
     if misfit := misfits.get(Lever.KV):
         lacks |= dict.fromkeys((Lever.KV, Lever.PROBE, Lever.RESIZE), f"a managed boot failed with {misfit}")
     lacks |= {lack.lever: lack.reason for hello in hellos.values() for lack in hello.lacks}
-    lacks |= engine.bars(settings.layout)
+    lacks |= {**settings.overridden, **engine.bars(settings.layout)}
     needed: dict[Lever, str] = {lever: why for lever, why in lacks.items() if stated and lever == Lever.LOGITS}
     if asked == "manage" and (needed := needed | dict(against_managing(lacks, settings.probe))):
         build = f"{engine.name} {hellos[0].engine_version}"

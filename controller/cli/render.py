@@ -31,7 +31,10 @@ def events(plain: Plain) -> str:
 def knobs(plain: Plain) -> str:
     shown = []
     for name, value in plain["knobs"].items():
-        setting = f"{name}={show_bytes(value) if name.endswith('_bytes') else value}"
+        if value is None:
+            setting = f"{name}=auto"
+        else:
+            setting = f"{name}={show_bytes(value) if name.endswith('_bytes') else value}"
         if name in plain["pinned"]:
             shown.append(f"{setting} (pinned)")
         elif name not in (*plain["idle_knobs"], "kv_tokens"):

@@ -35,6 +35,7 @@ MAX_RANKS = 4096
 CPU_CHUNK_TOKENS = 2048  # an engine's default is made for a GPU
 MAX_ENGINE_ARGS = 1000
 MAX_ENGINE_ARGS_CHARS = 128 << 10
+PAUSE_BOUNDS_S, SHARE_BOUNDS = (0.001, 3600), (0.01, 1)
 MAX_TEXT_CHARS = 4095  # the longest path
 AUTO_FLOOR_BYTES = 2 * units.GIB
 UNIFIED_FLOOR_PERCENT = 5
@@ -105,6 +106,15 @@ _context = _tokens_within(16, 1 << 27)
 
 def _kv_pin(value: Any) -> KvPin:
     return KvPin(tokens=_tokens(value)) if units.says_tokens(value) else KvPin(bytes=_size(value))
+
+
+def _number_within(low: float, high: float) -> Callable[[Any], float]:
+    def checked(value: Any) -> float:
+        if not low <= (number := units.parse_number(value)) <= high:
+            raise ValueError(f"it must be from {low} to {high}")
+        return number
+
+    return checked
 
 
 def _fraction(value: Any) -> float:
@@ -257,6 +267,9 @@ class Prefill(Section):
     max_chunk_tokens: Annotated[int | None, _or_auto(_chunk)] = None
     min_chunk_tokens: Annotated[int | None, _or_auto(_tokens)] = None
     max_logits_bytes: Annotated[int | None, _or_auto(_size)] = None
+    # These two say nothing about memory, so they stay out of its fingerprint.
+    max_pause_s: Annotated[float | None, _or_auto(_number_within(*PAUSE_BOUNDS_S)), Field(repr=False)] = None
+    share: Annotated[float, PlainValidator(_number_within(*SHARE_BOUNDS)), Field(repr=False)] = 0.5
 
     @model_validator(mode="after")
     def _in_order(self) -> Self:

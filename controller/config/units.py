@@ -37,6 +37,12 @@ def parse_tokens(text: object) -> int:
     return int(count)
 
 
+def parse_number(text: object) -> float:
+    if not re.fullmatch(r"\d{1,9}(\.\d*)?|\.\d+", str(text).strip()):
+        raise ValueError(f"{text!r} is not a number such as 0.5")
+    return float(str(text))
+
+
 def says_tokens(text: object) -> bool:
     return _TOKENS_WORD.search(str(text)) is not None
 

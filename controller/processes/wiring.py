@@ -31,6 +31,8 @@ def tuning_settings(resolved: ResolvedConfig) -> TuningSettings:
     return TuningSettings(
         engine_logits_bytes=ENGINES[config.engine].logits_bytes,
         min_chunk_tokens=config.prefill.min_chunk_tokens,
+        max_pause_s=config.prefill.max_pause_s,
+        prefill_share=config.prefill.share,
         has_indexer=resolved.model.shape.has_indexer,
         hand_tuning=resolved.hand_tuning,
         prometheus_url=config.metrics.prometheus_url,
@@ -62,6 +64,7 @@ def boot_settings(resolved: ResolvedConfig, device: str) -> BootSettings:
         state_folder=resolved.state_folder,
         fingerprint=functools.partial(resolved.fingerprint, device),
         memory_fingerprint=resolved.memory_fingerprint(device),
+        overridden=engine.overridden(config.engine_args),
     )
 
 

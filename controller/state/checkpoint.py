@@ -69,7 +69,7 @@ class Placed:
 class Checkpoint:
     history: History
     engines: tuple[tuple[str, EngineHandle], ...] = ()  # those that are not known to be gone, with their nodes
-    pins: Mapping[str, int | None] = field(default_factory=dict)
+    pins: Mapping[str, int | float | None] = field(default_factory=dict)
     events: tuple[Event, ...] = ()
     engine_listen: Address | None = None
     placed: Placed = field(default_factory=Placed)

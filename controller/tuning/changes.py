@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from tidegate.adapters.protocol.messages import Knobs
 from tidegate.controller.config.units import show_bytes
-from tidegate.controller.tuning.knobs import PARSERS
+from tidegate.controller.tuning.knobs import MAX_PAUSE, PARSERS
 
 
 def describe_hold(knobs: Knobs) -> str:
@@ -16,6 +16,8 @@ def describe_hold(knobs: Knobs) -> str:
 
 def describe_moves(before: Knobs, after: Knobs, idle_knobs: Collection[str]) -> list[str]:
     old, new = dataclasses.asdict(before), dataclasses.asdict(after)
+    for values in (old, new):
+        values[MAX_PAUSE] = values[MAX_PAUSE] or "auto"
     moves = [
         f"{name} {old[name]} -> {new[name]}" for name in PARSERS if old[name] != new[name] and name not in idle_knobs
     ]

@@ -14,7 +14,15 @@ from tidegate.controller.state.snapshot import Tuning
 from tidegate.controller.tuning import rule
 from tidegate.controller.tuning.cache_control import CacheControl, States
 from tidegate.controller.tuning.changes import describe_hold, describe_moves
-from tidegate.controller.tuning.knobs import KV_TOKENS, LOGITS, Range
+from tidegate.controller.tuning.knobs import (
+    KV_TOKENS,
+    LOGITS,
+    MAX_PAUSE,
+    PREFILL_SHARE,
+    SCHEDULING_RANGES,
+    Range,
+    Ranges,
+)
 from tidegate.controller.tuning.learning import Plan
 from tidegate.controller.tuning.pinned import Pinned
 from tidegate.controller.tuning.pins import Pins, Values
@@ -46,12 +54,19 @@ class KnobControl:
     ) -> None:
         self._stored, self._events, self._floor_bytes = stored, events, terms.floor_bytes
         self._cache, self._schedule = cache, plan[1]
-        self.ranges = ranges = self._with_sizes(plan[0])
+        self.ranges = ranges = self._all_ranges(plan[0])
+        self._largest_chunk_tokens = plan[0]["chunk_tokens"].high
+        self._configured = {MAX_PAUSE: settings.max_pause_s or 0, PREFILL_SHARE: settings.prefill_share}
         self._why_fixed = next((lack.reason for lack in terms.off if lack.lever == Lever.RESIZE), "the engine sizes it")
         self._undo: _Undo | None = None
         self._applies, self._observes = Lever.KNOBS in terms.levers, terms.mode == "observe"
         self._holds = Lever.HOLDS in terms.levers or self._observes
-        self._idle_knobs = () if settings.has_indexer else (LOGITS,)
+        in_use = {
+            LOGITS: settings.has_indexer,
+            MAX_PAUSE: Lever.PAUSES in terms.levers,
+            PREFILL_SHARE: Lever.SHARING in terms.levers,
+        }
+        self._idle_knobs = tuple(name for name, is_used in in_use.items() if not is_used)
         self._allowed = Allowed(cache.full_tokens if cache else 0)
         kept = {} if self._observes else stored.values
         self._pinned = Pinned.at_launch(kept, settings.hand_tuning, ranges)
@@ -62,7 +77,7 @@ class KnobControl:
         self.knobs = self._decided = self._wanted(VERSION_STEP)  # the two differ only where none is applied
 
     @property
-    def pins(self) -> Mapping[str, int]:
+    def pins(self) -> Mapping[str, float]:
         return self._pinned.in_force
 
     def resume(self, readings: Readings, running_version: int, states: States = NO_STATES) -> None:
@@ -74,7 +89,7 @@ class KnobControl:
             version = (running_version // VERSION_STEP + VERSIONS_IN_FLIGHT) * VERSION_STEP
             self.knobs = self._decided = self._wanted(version)
 
-    def pin(self, pin: Mapping[str, int], unpin: Sequence[str]) -> tuple[str, ...]:
+    def pin(self, pin: Mapping[str, float], unpin: Sequence[str]) -> tuple[str, ...]:
         """Make all of these changes or none, and return any warnings."""
         if not self._applies:
             why = "memory.mode is observe, which changes nothing" if self._observes else "this build has no hook for it"
@@ -134,7 +149,7 @@ class KnobControl:
             self.knobs = self._decided = self._wanted((running_version // VERSION_STEP + 1) * VERSION_STEP)
 
     def view(self, budget: Budget | None) -> Tuning:
-        pinned, largest_tokens = tuple(sorted(self.pins)), self.ranges["chunk_tokens"].high
+        pinned, largest_tokens = tuple(sorted(self.pins)), self._largest_chunk_tokens
         cache = self._cache.view(self._pinned_tokens is not None) if self._cache else None
         return Tuning(self.knobs, pinned, self._idle_knobs, tuple(self.notes()), largest_tokens, budget, cache)
 
@@ -155,7 +170,7 @@ class KnobControl:
 
     def _follow_rule(self, readings: Readings, now: float, states: States) -> str | None:
         cache = self._cache.for_rule(states) if self._cache and self._pinned_tokens is None else None
-        needs = self._schedule.needs(self.pins.get("chunk_tokens"))
+        needs = self._schedule.needs(self._whole_pin("chunk_tokens"))
         self._allowed, reason = rule.decide(self._allowed, now, readings, needs, cache)
         return reason
 
@@ -164,12 +179,15 @@ class KnobControl:
         if self._cache:
             self._allowed = replace(self._allowed, kv_tokens=min(kv_tokens, self._cache.full_tokens))
 
-    def _with_sizes(self, ranges: Mapping[str, Range]) -> Mapping[str, Range]:
-        return {**ranges, KV_TOKENS: self._cache.sizes} if self._cache else ranges
+    def _whole_pin(self, name: str) -> int | None:
+        return int(self.pins[name]) if name in self.pins else None
+
+    def _all_ranges(self, ranges: Mapping[str, Range]) -> Ranges:
+        return {**ranges, **SCHEDULING_RANGES, **({KV_TOKENS: self._cache.sizes} if self._cache else {})}
 
     @property
     def _pinned_tokens(self) -> int | None:
-        return self.pins.get(KV_TOKENS) or self._configured_tokens
+        return self._whole_pin(KV_TOKENS) or self._configured_tokens
 
     @property
     def _configured_tokens(self) -> int | None:
@@ -178,8 +196,9 @@ class KnobControl:
         return cache.full_tokens if cache and cache.pinned_in_config and not set_to_auto else None
 
     def _wanted(self, version: int) -> Knobs:
-        knobs = self._schedule.knobs(self._allowed, self.pins.get("chunk_tokens"))
-        values: dict[str, Any] = {"floor_bytes": self._floor_bytes, **self.pins}
+        knobs = self._schedule.knobs(self._allowed, self._whole_pin("chunk_tokens"))
+        values: dict[str, Any] = {"floor_bytes": self._floor_bytes, **self._configured, **self.pins}
+        values["chunk_sizes"] = self._schedule.sizes
         if self._cache:
             values[KV_TOKENS] = self._cache.in_pages(self._pinned_tokens or self._allowed.kv_tokens)
         return replace(knobs, version=version, hold=knobs.hold and self._holds, **values)

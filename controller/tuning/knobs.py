@@ -2,19 +2,24 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from tidegate.controller.config import units
 from tidegate.controller.config.hand_tuning import MAX_EMPTY_CACHE_TOKENS, UNBOUNDED_BYTES
+from tidegate.controller.config.schema import PAUSE_BOUNDS_S, SHARE_BOUNDS
 from tidegate.controller.errors import Refusal, suggest
 
 LOGITS, KV_TOKENS = "logits_budget_bytes", "kv_tokens"
-PARSERS: dict[str, Callable[[str], int]] = {
+MAX_PAUSE, PREFILL_SHARE = "max_pause_s", "prefill_share"
+PARSERS: dict[str, Callable[[str], float]] = {
     "chunk_tokens": units.parse_tokens,
     "empty_cache_tokens": units.parse_tokens,
     "empty_cache_slack_bytes": units.parse_bytes,
     "logits_budget_bytes": units.parse_bytes,
     "floor_bytes": units.parse_bytes,
     "kv_tokens": units.parse_tokens,
+    MAX_PAUSE: units.parse_number,
+    PREFILL_SHARE: units.parse_number,
 }
 
 
@@ -25,12 +30,30 @@ class Range:
     step: int = 1
     note: str = ""
 
-    def __contains__(self, value: int) -> bool:
-        return self.low <= value <= self.high and value % self.step == 0
+    def __contains__(self, value: float) -> bool:
+        return isinstance(value, int) and self.low <= value <= self.high and value % self.step == 0
 
     def __str__(self) -> str:
         multiple = f" in multiples of {self.step}" if self.step > 1 else ""
         return f"{self.low} to {self.high}{multiple}" + (f" ({self.note})" if self.note else "")
+
+
+@dataclass(frozen=True)
+class Interval:
+    """The range of a knob that need not be a whole number."""
+
+    low: float
+    high: float
+
+    def __contains__(self, value: float) -> bool:
+        return self.low <= value <= self.high
+
+    def __str__(self) -> str:
+        return f"{self.low} to {self.high}"
+
+
+Ranges = Mapping[str, Range | Interval]
+SCHEDULING_RANGES = {MAX_PAUSE: Interval(*PAUSE_BOUNDS_S), PREFILL_SHARE: Interval(*SHARE_BOUNDS)}
 
 
 def knob_ranges(
@@ -60,8 +83,8 @@ def knob_ranges(
 
 
 def repin(
-    pins: Mapping[str, int], pin: Mapping[str, int], unpin: Iterable[str], ranges: Mapping[str, Range]
-) -> dict[str, int]:
+    pins: Mapping[str, float], pin: Mapping[str, float], unpin: Iterable[str], ranges: Ranges
+) -> dict[str, float]:
     """Return the pins after these changes, or refuse all of them."""
     freed = set(unpin)
     problems = [unknown_knob(name) for name in sorted((freed - set(PARSERS)) | set(pin)) if name not in ranges]
@@ -76,9 +99,9 @@ def repin(
     return {name: value for name, value in {**pins, **pin}.items() if name not in freed}
 
 
-def parse_assignments(assignments: Iterable[str]) -> tuple[dict[str, int], list[str]]:
+def parse_assignments(assignments: Iterable[str]) -> tuple[dict[str, Any], list[str]]:
     """Turn the command line's `KNOB=VALUE`s into the knobs to pin and those to free."""
-    pin: dict[str, int] = {}
+    pin: dict[str, float] = {}
     unpin: list[str] = []
     for assignment in assignments:
         typed, equals, value = (part.strip() for part in assignment.partition("="))

@@ -77,7 +77,7 @@ class TuningLoop:
     def start(self, read: Callable[[], Readings]) -> None:
         self._spawn(functools.partial(self._run, read))
 
-    def submit(self, pin: Mapping[str, int], unpin: Sequence[str]) -> "Future[KnobChange]":
+    def submit(self, pin: Mapping[str, float], unpin: Sequence[str]) -> "Future[KnobChange]":
         """Ask for a change, from any thread. The answer comes once every rank has applied the change."""
         with self._admitting:
             if self._closed or self._board.snapshot.state != "ready":
@@ -132,7 +132,7 @@ class TuningLoop:
                 self._last_error = repr(error)
         self._fail(lambda _: True, "the engine is restarting; the pins stand, and the next launch takes them")
 
-    def _pin(self, pin: Mapping[str, int], unpin: Sequence[str], answer: "Future[KnobChange]") -> None:
+    def _pin(self, pin: Mapping[str, float], unpin: Sequence[str], answer: "Future[KnobChange]") -> None:
         try:
             warnings = self.control.pin(pin, unpin)
         except Exception as error:

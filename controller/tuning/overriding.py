@@ -4,12 +4,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tidegate.controller.config import hand_tuning
-from tidegate.controller.tuning.knobs import KV_TOKENS, LOGITS
+from tidegate.controller.tuning.knobs import KV_TOKENS, LOGITS, MAX_PAUSE, PREFILL_SHARE
 from tidegate.controller.tuning.pins import Values
 
 _KNOB_BY_KEY = {
     "prefill.max_chunk_tokens": "chunk_tokens",
     "prefill.max_logits_bytes": LOGITS,
+    "prefill.max_pause_s": MAX_PAUSE,
+    "prefill.share": PREFILL_SHARE,
     "memory.kv": KV_TOKENS,
     "memory.fraction": KV_TOKENS,
     "memory.floor": "floor_bytes",
@@ -22,7 +24,7 @@ _KNOB_BY_KEY = {
 @dataclass(frozen=True)
 class OverridingPin:
     knob: str
-    value: int | None  # None is `auto`, which hides the config's own pin
+    value: float | None  # None is `auto`, which hides the config's own pin
     key: str
 
     def __str__(self) -> str:

@@ -4,16 +4,14 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tidegate.controller.config.hand_tuning import HandTuning
-from tidegate.controller.tuning.knobs import Range, repin
+from tidegate.controller.tuning.knobs import Ranges, repin
 from tidegate.controller.tuning.pins import Values, reverted
-
-Ranges = Mapping[str, Range]
 
 
 @dataclass(frozen=True)
 class Pinned:
-    in_force: Mapping[str, int]
-    set_aside: Mapping[str, int]
+    in_force: Mapping[str, float]
+    set_aside: Mapping[str, float]
     variables: Mapping[str, str]  # by knob: the one in `env` that its pin comes from
 
     @classmethod
@@ -29,7 +27,7 @@ class Pinned:
         allowed = {name: value for name, value in self.set_aside.items() if value in ranges.get(name, ())}
         return replace(self, in_force={**self.in_force, **allowed}, set_aside=_without(self.set_aside, allowed))
 
-    def changed(self, pin: Mapping[str, int], unpin: Sequence[str], ranges: Ranges) -> "Pinned":
+    def changed(self, pin: Mapping[str, float], unpin: Sequence[str], ranges: Ranges) -> "Pinned":
         in_force = repin(self.in_force, pin, unpin, ranges)
         variables = {knob: name for knob, name in self.variables.items() if knob in in_force and knob not in pin}
         return Pinned(in_force, _without(self.set_aside, {*pin, *unpin}), variables)
@@ -46,7 +44,7 @@ class Pinned:
         return replace(self, in_force=in_force, set_aside={**self.set_aside, name: value})
 
     def set_aside_notes(self, ranges: Ranges) -> list[str]:
-        def why(name: str, value: int) -> str:
+        def why(name: str, value: float) -> str:
             allowed = ranges.get(name, ())
             return "it did not fit" if value in allowed else f"this launch allows {allowed or 'none'}"
 
@@ -54,5 +52,5 @@ class Pinned:
         return [f"the pin {name}={value} is kept but not applied; {why(name, value)}" for name, value in pins]
 
 
-def _without(pins: Mapping[str, int], names: Collection[str]) -> dict[str, int]:
+def _without(pins: Mapping[str, float], names: Collection[str]) -> dict[str, float]:
     return {name: value for name, value in pins.items() if name not in names}

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
-from pydantic import StrictInt, ValidationError
+from pydantic import StrictFloat, StrictInt, ValidationError
 
 from tidegate.controller import storage
 from tidegate.controller.budget.stored import Stored
@@ -19,13 +19,13 @@ VERSION = 1
 MAX_BYTES = 1 << 16
 
 Value = TypeVar("Value")
-Values = Mapping[str, int | None]
+Values = Mapping[str, float | None]
 
 
 class StoredPins(Stored):
     format: str = FORMAT
     version: int = VERSION
-    pins: dict[str, StrictInt]
+    pins: dict[str, StrictInt | StrictFloat]
 
 
 class Pins:
@@ -43,7 +43,7 @@ class Pins:
     def restore(self, values: Values) -> None:
         self.values = values
 
-    def update(self, pin: Mapping[str, int], unpin: Iterable[str]) -> tuple[str, ...]:
+    def update(self, pin: Mapping[str, float], unpin: Iterable[str]) -> tuple[str, ...]:
         """Change the pins, and return a warning if they are not saved."""
         return self._change(lambda values: {**values, **pin, **dict.fromkeys(unpin)})
 
@@ -74,7 +74,7 @@ def reverted(values: Mapping[str, Value], names: Collection[str], earlier: Mappi
     return {name: value for name, value in values.items() if name not in names} | restored
 
 
-def load(path: Path) -> dict[str, int]:
+def load(path: Path) -> dict[str, float]:
     way_out = "mend it, or move it away to start with no pins"
     try:
         with path.open("rb") as file:
@@ -90,4 +90,4 @@ def load(path: Path) -> dict[str, int]:
     try:
         return StoredPins.model_validate(plain).pins
     except ValidationError:
-        raise Refusal(f"{path}: `pins` must map knobs to whole numbers; {way_out}") from None
+        raise Refusal(f"{path}: `pins` must map knobs to numbers; {way_out}") from None

@@ -42,7 +42,7 @@ class TuningService:
         if loop is not None:
             loop.close()
 
-    def submit(self, pin: Mapping[str, int], unpin: Sequence[str]) -> "Future[KnobChange]":
+    def submit(self, pin: Mapping[str, float], unpin: Sequence[str]) -> "Future[KnobChange]":
         """Ask for a change, from any thread. With no engine, a pin can only be lifted: it may be why none boots."""
         if (loop := self._loop) is not None:
             return loop.submit(pin, unpin)

@@ -12,3 +12,5 @@ class TuningSettings:
     has_indexer: bool = True
     hand_tuning: HandTuning = field(default_factory=HandTuning)
     prometheus_url: str | None = None
+    max_pause_s: float | None = None  # None is auto
+    prefill_share: float = 1

@@ -39,6 +39,7 @@ ORDER = [
     "adapters.sglang",
     "adapters.vllm",
     "adapters.rank",
+    "adapters.scheduling",
     "adapters.resizing",
     "adapters.resuming",
     "adapters.nans",

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tidegate.adapters.access import keys
-from tidegate.adapters.protocol.levers import Lacks, Lever
+from tidegate.adapters.protocol.levers import SCHEDULING, Lacks, Lever, Levers
 from tidegate.adapters.protocol.messages import Knobs
 from tidegate.adapters.protocol.settings import rank_number
 from tidegate.workers.engines.daemons import DaemonKind
@@ -39,6 +39,7 @@ class Engine(ABC):
     reserved_flags: Mapping[str, str]  # groups of flags, each with what to do instead
     sizing_flags: Mapping[str, str]  # the same, while Tidegate sizes the KV cache
     sizing_env: Mapping[str, str]
+    scheduling_flags: Mapping[str, Levers]  # groups of flags, or of FLAG=VALUE, each with the levers that give way
     address_variable: str  # where a node is told its own address
     api_key_variable: str | None = None  # where it looks for a key if it has no flag for one
     requests_flag: str  # for the most requests that run at once
@@ -66,7 +67,21 @@ class Engine(ABC):
             return {}
         kind = "pipeline" if layout.pp > 1 else "data parallel"
         barred = (Lever.KV, Lever.PROBE, Lever.HOLDS, Lever.RESIZE)
-        return dict.fromkeys(barred, f"a {kind} layout is not probed or budgeted")
+        unpaced = SCHEDULING if layout.pp > 1 or layout.dp_within_tp else ()
+        return {
+            **dict.fromkeys(barred, f"a {kind} layout is not probed or budgeted"),
+            **dict.fromkeys(unpaced, "this layout has several batches in flight at once"),
+        }
+
+    def overridden(self, engine_args: Sequence[str]) -> Lacks:
+        """Return the levers that give way to the operator's own scheduling flags."""
+        lacks: dict[Lever, str] = {}
+        for given, value in with_values(engine_args):
+            for flags, levers in self.scheduling_flags.items():
+                for flag, _, only_value in (word.partition("=") for word in flags.split()):
+                    if means(given, flag) and only_value in ("", value):
+                        lacks |= dict.fromkeys(levers, f"your {flag} decides")
+        return lacks
 
     @abstractmethod
     def objections(self, model: ModelShape, layout: Layout, options: Options) -> Iterator[str]:

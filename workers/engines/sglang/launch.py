@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tidegate.adapters.access import keys
-from tidegate.adapters.protocol.levers import Lacks, Lever
+from tidegate.adapters.protocol.levers import SCHEDULING, Lacks, Lever, Levers
 from tidegate.adapters.protocol.messages import Knobs, encode
 from tidegate.adapters.sglang import builds, knob_route
 from tidegate.adapters.sglang.steps import KNOBS_KEY
@@ -48,6 +48,11 @@ _SIZING_FLAGS = {
     _FRACTION: OWN_FRACTION,
     "--max-total-tokens --enable-unified-memory": "it sizes the KV cache; to pin the size, set `memory.kv`",
 }
+_SCHEDULING_FLAGS: dict[str, Levers] = {
+    "--prefill-decode-interval --enable-prefill-delayer": (Lever.SHARING,),
+    "--schedule-policy --enable-hisparse": (Lever.ORDERING,),
+    "--disaggregation-mode=prefill --disaggregation-mode=decode --enable-pdmux --dllm-algorithm": SCHEDULING,
+}
 
 _CPU_DEFAULTS = {
     "--dtype": "float32",
@@ -73,6 +78,7 @@ class SGLang(Engine):
     weight_daemon = WeightCache()
     streamed_families = ("deepseek_v41",)
     sizing_flags = _SIZING_FLAGS
+    scheduling_flags = _SCHEDULING_FLAGS
     sizing_env: Mapping[str, str] = {
         "SGLANG_ENABLE_POST_CAPTURE_KV_SIZING": "it sizes the KV cache; to pin the size, set `memory.kv`"
     }

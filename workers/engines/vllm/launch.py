@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tidegate.adapters.access import keys
-from tidegate.adapters.protocol.levers import sizes_cache
+from tidegate.adapters.protocol.levers import SCHEDULING, Lever, Levers, sizes_cache
 from tidegate.adapters.protocol.link import Link
 from tidegate.adapters.protocol.messages import Knobs
 from tidegate.adapters.protocol.settings import Settings
@@ -60,6 +60,12 @@ _SIZING_ENV = {
     "VLLM_ENABLE_STARTUP_PLAN": _SIZES_KV,
     "VLLM_SPARSE_INDEXER_MAX_LOGITS_MB": "set `prefill.max_logits_bytes`",
 }
+_SCHEDULING_FLAGS: dict[str, Levers] = {
+    "--long-prefill-token-threshold": (Lever.PAUSES,),
+    "--prefill-schedule-interval": (Lever.SHARING,),
+    "--scheduling-policy=fcfs --cache-aware-admission-window": (Lever.ORDERING,),
+    "--scheduler-cls": SCHEDULING,
+}
 
 _CPU_DEFAULTS = {
     "--dtype": "float32",
@@ -74,6 +80,7 @@ class Vllm(Engine):
     kv_pin_unit = "bytes"
     reserved_flags = _RESERVED_FLAGS
     sizing_flags = _SIZING_FLAGS
+    scheduling_flags = _SCHEDULING_FLAGS
     sizing_env = _SIZING_ENV
     address_variable = "VLLM_HOST_IP"
     api_key_variable = API_KEY_VARIABLE

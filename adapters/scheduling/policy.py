@@ -1,0 +1,158 @@
+"""Choose the prompts of the next step, and its size. Pure, and a function of replicated state only.
+
+A prompt is short if all that it has left fits into one pause. Short prompts go first, several to a step. A long one
+gets a step to itself, and then owes the requests that decode their share of the time.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from tidegate.adapters.scheduling.step_times import StepTimes, Work, work_of
+
+OVERHEADS_PER_PAUSE = 10  # the automatic pause, in what one more step costs: so a prefill loses about a tenth
+AUTO_PAUSE_BOUNDS_S = (0.1, 2.0)  # nobody feels a shorter one, and a longer one looks like a hang
+MOST_PASSES = 3  # after so many steps for others, the prompt that has waited longest gets one
+STARTED_ADVANTAGE = 2  # a long prompt passes one that holds memory already only if it is so many times shorter
+
+
+class Prompt(NamedTuple):
+    request: Hashable
+    done_tokens: int  # computed or cached
+    left_tokens: int
+    is_started: bool = False
+    priority: int = 0  # the engine's own; the lowest goes first
+
+
+@dataclass(frozen=True)
+class Rules:
+    sizes: tuple[int, ...]  # of chunks, from the largest down
+    max_pause_s: float = 0  # 0 is auto
+    share: float = 1
+    cuts: bool = True  # whether chunks are sized by time
+    orders: bool = True  # or else prompts keep the order in which they are given
+    page_tokens: int = 1  # the engine charges each prompt of a step in multiples of this
+
+
+@dataclass(frozen=True)
+class State:
+    times: StepTimes = field(default_factory=StepTimes)
+    owed_s: float = 0  # by long prompts to all others; negative if a step has paid more than was owed
+    owes_step: bool = False  # the last step has left out the requests that decode
+    passes: int = 0  # the prefill steps since the oldest prompt had one
+    refusals: int = 0  # the turns in a row of which the engine has run no prompt
+
+
+@dataclass(frozen=True)
+class Turn:
+    reason: str
+    prompts: tuple[Prompt, ...] = ()  # with none, the step only decodes
+    tokens: int = 0
+    debt_rate: float = 0  # the seconds that each second of this step leaves owing
+    oldest: Hashable = None
+
+
+def next_turn(rules: Rules, state: State, prompts: Sequence[Prompt], others_decode: bool) -> Turn:
+    """`prompts` are in the order of their arrival, and without those that are held."""
+    if not prompts:
+        return Turn("no prompt waits")
+    if len(prompts) == 1 and not others_decode:
+        return Turn("a prompt is alone", tuple(prompts), rules.sizes[0], oldest=prompts[0].request)
+    shares = others_decode and rules.share < 1
+    if shares and state.owes_step:
+        return Turn("no stream waits for two prefill steps in a row")
+    in_debt = shares and state.owed_s > 0
+    long = {prompt.request for prompt in prompts if not _fits(rules, state.times, [prompt])}
+    oldest = min(prompts, key=lambda prompt: prompt.priority)
+    order = _in_order(rules, state, prompts, long, None if in_debt and oldest.request in long else oldest)
+    if order[0].request not in long:
+        batch = _batch(rules, state.times, order)
+        tokens = min(size for size in rules.sizes if size >= _charged_tokens(rules, batch))
+        return Turn("short prompts go first", batch, tokens if rules.cuts else rules.sizes[0], 0, oldest.request)
+    if in_debt:
+        return Turn("decoding has its share")
+    # Each further long prompt adds its weight, or a saturated engine would spend its time on small decode batches.
+    debt_rate = (1 - rules.share) / rules.share / len(long) if shares else 0
+    tokens = _chunk_tokens(rules, state.times, order[0].done_tokens)
+    return Turn("a long prompt has its share", (order[0],), tokens, debt_rate, oldest.request)
+
+
+def after_launch(state: State, turn: Turn, ran: Sequence[Hashable], work: Work) -> State:
+    """Account for the step that the engine has made of a turn. `ran` has its prompts.
+
+    Its time is not known before the next step is planned, so it is charged as expected until `after_step`.
+    """
+    if not ran:
+        refusals = state.refusals + bool(turn.prompts)
+        return replace(state, refusals=refusals, owes_step=False)
+    owed_s = state.owed_s + turn.debt_rate * state.times.seconds(work)
+    passes = 0 if turn.oldest in ran else state.passes + 1
+    return replace(state, owed_s=owed_s, owes_step=not work.decodes, passes=passes, refusals=0)
+
+
+def after_step(state: State, work: Work, debt_rate: float, expected_s: float, seconds: float) -> State:
+    """Account for the time that a step has taken. One that leaves no debt pays some off."""
+    if debt_rate:
+        # A step that compiles a kernel must not cost its prompt as much again.
+        owed_s = state.owed_s + debt_rate * (min(seconds, 2 * expected_s) - expected_s)
+    elif state.owed_s > 0:
+        owed_s = max(state.owed_s - seconds, -state.owed_s)
+    else:
+        owed_s = state.owed_s
+    return replace(state, times=state.times.after(work, seconds), owed_s=owed_s)
+
+
+def pause_s(rules: Rules, times: StepTimes, prefix_tokens: int) -> float:
+    least_s, most_s = AUTO_PAUSE_BOUNDS_S
+    return rules.max_pause_s or min(most_s, max(least_s, OVERHEADS_PER_PAUSE * times.overhead_s(prefix_tokens)))
+
+
+def _in_order(
+    rules: Rules, state: State, prompts: Sequence[Prompt], long: set[Hashable], oldest: Prompt | None
+) -> Sequence[Prompt]:
+    """While the engine refuses the first choice, as for lack of memory, the started prompts each get a try."""
+    started = [prompt for prompt in prompts if prompt.is_started]
+    if attempt := state.refusals % (len(started) + 1):
+        return [started[attempt - 1]]
+    if not rules.orders:
+        return prompts
+    overdue = oldest if state.passes >= MOST_PASSES else None
+
+    def rank(prompt: Prompt) -> tuple[int, bool, bool, float]:
+        left_s = state.times.seconds(work_of([(prompt.done_tokens, prompt.left_tokens)]))
+        weighted_s = left_s / STARTED_ADVANTAGE if prompt.is_started else left_s
+        return prompt.priority, prompt is not overdue, prompt.request in long, weighted_s
+
+    return sorted(prompts, key=rank)
+
+
+def _batch(rules: Rules, times: StepTimes, order: Sequence[Prompt]) -> tuple[Prompt, ...]:
+    count = 1
+    while count < len(order) and _fits(rules, times, order[: count + 1]):
+        count += 1
+    return tuple(order[:count])
+
+
+def _fits(rules: Rules, times: StepTimes, prompts: Sequence[Prompt]) -> bool:
+    """Tell whether these prompts can end in one step. The smallest chunk always may run, however long it takes."""
+    tokens = _charged_tokens(rules, prompts)
+    if tokens > rules.sizes[0]:
+        return False
+    if len(prompts) == 1 and tokens <= rules.sizes[-1]:
+        return True
+    work = work_of((prompt.done_tokens, prompt.left_tokens) for prompt in prompts)
+    return times.seconds(work) <= pause_s(rules, times, max(prompt.done_tokens for prompt in prompts))
+
+
+def _chunk_tokens(rules: Rules, times: StepTimes, prefix_tokens: int) -> int:
+    if not rules.cuts:
+        return rules.sizes[0]
+    if not times.is_measured:
+        return rules.sizes[-1]
+    most_s = pause_s(rules, times, prefix_tokens)
+    fitting = (size for size in rules.sizes if times.seconds(work_of([(prefix_tokens, size)])) <= most_s)
+    return next(fitting, rules.sizes[-1])
+
+
+def _charged_tokens(rules: Rules, prompts: Sequence[Prompt]) -> int:
+    return sum(prompt.left_tokens + -prompt.left_tokens % rules.page_tokens for prompt in prompts)

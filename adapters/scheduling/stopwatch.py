@@ -1,0 +1,36 @@
+"""Time an engine's steps from its scheduler, which launches one while the one before it still runs."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class _Launch(NamedTuple):
+    at: float
+    is_prefill: bool
+
+
+class Stopwatch:
+    """Its readings are one process's own. Steps end in the order in which they were launched."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._launches: dict[int, _Launch] = {}
+        self._busy_until = 0.0
+        self._decode_s = 0.0  # of the last decode step that no prefill followed
+
+    def launched(self, key: int, at: float, is_prefill: bool) -> None:
+        self._launches[key] = _Launch(at, is_prefill)
+
+    def stop(self, key: int) -> float:
+        """Return the seconds of the step whose result has just come."""
+        launch = self._launches.pop(key)
+        started_at = max(launch.at, self._busy_until)
+        seconds = self._clock() - started_at
+        if not launch.is_prefill:
+            if any(later.is_prefill for later in self._launches.values()):
+                # The launch of a prefill may block the scheduler until most of it has run.
+                seconds = min(seconds, self._decode_s)
+            else:
+                self._decode_s = seconds
+        self._busy_until = started_at + seconds
+        return seconds
