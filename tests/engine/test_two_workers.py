@@ -17,6 +17,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
+from tests.support import crowd
 from tests.support.keyed import KEY, ServedWithKey, open_routes
 from tests.support.models import greedy_by_transformers
 from tests.support.samples import launch_spec
@@ -39,6 +40,8 @@ DEFAULTS = {
     "floor_bytes": 1024 * MIB,
     "empty_cache_slack_bytes": 512 * MIB,
     "logits_budget_bytes": 2048 * MIB,
+    "max_pause_s": None,
+    "prefill_share": 0.5,
 }
 
 
@@ -152,6 +155,13 @@ def test_each_rank_releases_after_the_chunks_from_the_threshold_on(served, thres
     served.complete(prompt_of(8300, seed=threshold))  # the last two of nine chunks end at or past 8192
     eventually(lambda: served.metric("tidegate_prefill_steps_total") == {rank: n + 9 for rank, n in steps.items()})
     assert served.metric("tidegate_empty_cache_total") == {rank: n + releases for rank, n in released.items()}
+
+
+def test_a_stream_and_shorter_prompts_pass_a_long_one_and_all_keep_their_tokens(served):
+    outcome = crowd.share_the_engine(served, KEY)
+    assert outcome.wrong == [] and outcome.ended[-1] == "long" and outcome.pieces_meanwhile > 15, outcome
+    first, second = (served.chunks(rank["pid"]) for rank in served.json("status")["ranks"])
+    assert first == second and first.count(256) >= 6000 // 256 and 1024 in first
 
 
 def test_the_memory_metrics_are_each_ranks_own(served):

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.support import prometheus, streams, vllm_builds, whole_events
+from tests.support import crowd, prometheus, streams, vllm_builds, whole_events
 from tests.support.keyed import KEY, ServedWithKey, open_routes
 from tests.support.models import greedy_by_transformers
 from tests.support.serve import IN_ENGINE, eventually, prompt_of, run_tidegate
@@ -113,6 +113,11 @@ def test_a_chunk_change_in_mid_prefill_reaches_both_ranks_at_one_step_and_keeps_
     assert before >= 2 and ran[:-1] == [1024] * before + [300] * (len(ran) - before - 1)
     assert sum(ran) == len(prompt)
     assert tokens == greedy_by_transformers(sglang_python, tiny_llama, prompt, 16)
+
+
+def test_a_stream_and_shorter_prompts_pass_a_long_one_and_all_keep_their_tokens(served):
+    outcome = crowd.share_the_engine(served, KEY)
+    assert outcome.wrong == [] and outcome.ended[-1] == "long" and outcome.pieces_meanwhile > 15, outcome
 
 
 def test_each_rank_counts_its_prefills_and_releases_from_the_threshold_on(served):
