@@ -12,6 +12,8 @@ from tidegate.adapters.scheduling.step_times import StepTimes, Work, work_of
 
 OVERHEADS_PER_PAUSE = 10  # the automatic pause, in what one more step costs: so a prefill loses about a tenth
 AUTO_PAUSE_BOUNDS_S = (0.1, 2.0)  # nobody feels a shorter one, and a longer one looks like a hang
+AUTO_LEAST_TOKENS = 512  # attention over fewer rows leaves a GPU partly idle, so a smaller chunk is hardly quicker
+SATURATED_PROMPTS = 16  # with more of them waiting, throughput counts most, and the automatic pause is doubled
 MOST_PASSES = 3  # after so many steps for others, the prompt that has waited longest gets one
 STARTED_ADVANTAGE = 2  # a long prompt passes one that holds memory already only if it is so many times shorter
 
@@ -32,6 +34,7 @@ class Rules:
     cuts: bool = True  # whether chunks are sized by time
     orders: bool = True  # or else prompts keep the order in which they are given
     page_tokens: int = 1  # the engine charges each prompt of a step in multiples of this
+    is_saturated: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,7 @@ def next_turn(rules: Rules, state: State, prompts: Sequence[Prompt], others_deco
     shares = others_decode and rules.share < 1
     if shares and state.owes_step:
         return Turn("no stream waits for two prefill steps in a row")
+    rules = _in_force(rules, len(prompts))
     in_debt = shares and state.owed_s > 0
     long = {prompt.request for prompt in prompts if not _fits(rules, state.times, [prompt])}
     oldest = min(prompts, key=lambda prompt: prompt.priority)
@@ -102,9 +106,20 @@ def after_step(state: State, work: Work, debt_rate: float, expected_s: float, se
     return replace(state, times=state.times.after(work, seconds), owed_s=owed_s)
 
 
-def pause_s(rules: Rules, times: StepTimes, prefix_tokens: int) -> float:
+def _in_force(rules: Rules, prompts: int) -> Rules:
+    """Only the automatic pause gives way to speed."""
+    if rules.max_pause_s:
+        return rules
+    sizes = tuple(size for size in rules.sizes if size >= AUTO_LEAST_TOKENS) or rules.sizes[:1]
+    return replace(rules, sizes=sizes, is_saturated=prompts > SATURATED_PROMPTS)
+
+
+def _pause_s(rules: Rules, times: StepTimes, prefix_tokens: int) -> float:
+    if rules.max_pause_s:
+        return rules.max_pause_s
     least_s, most_s = AUTO_PAUSE_BOUNDS_S
-    return rules.max_pause_s or min(most_s, max(least_s, OVERHEADS_PER_PAUSE * times.overhead_s(prefix_tokens)))
+    auto_s = max(least_s, OVERHEADS_PER_PAUSE * times.overhead_s(prefix_tokens))
+    return min(most_s, 2 * auto_s if rules.is_saturated else auto_s)
 
 
 def _in_order(
@@ -141,7 +156,7 @@ def _fits(rules: Rules, times: StepTimes, prompts: Sequence[Prompt]) -> bool:
     if len(prompts) == 1 and tokens <= rules.sizes[-1]:
         return True
     work = work_of((prompt.done_tokens, prompt.left_tokens) for prompt in prompts)
-    return times.seconds(work) <= pause_s(rules, times, max(prompt.done_tokens for prompt in prompts))
+    return times.seconds(work) <= _pause_s(rules, times, max(prompt.done_tokens for prompt in prompts))
 
 
 def _chunk_tokens(rules: Rules, times: StepTimes, prefix_tokens: int) -> int:
@@ -149,7 +164,7 @@ def _chunk_tokens(rules: Rules, times: StepTimes, prefix_tokens: int) -> int:
         return rules.sizes[0]
     if not times.is_measured:
         return rules.sizes[-1]
-    most_s = pause_s(rules, times, prefix_tokens)
+    most_s = _pause_s(rules, times, prefix_tokens)
     fitting = (size for size in rules.sizes if times.seconds(work_of([(prefix_tokens, size)])) <= most_s)
     return next(fitting, rules.sizes[-1])
 

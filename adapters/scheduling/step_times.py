@@ -38,7 +38,7 @@ def work_of(chunks: Iterable[tuple[int, int]], decodes: int = 0) -> Work:
 
 Matrix = tuple[tuple[float, ...], ...]
 _TERMS = range(len(Work._fields))
-_FIRST_RATES = Work(0.01, 4e-5, 1.5e-9, 3e-8, 5e-5)  # roughly a small model on a large GPU
+_FIRST_RATES = Work(0.005, 4e-5, 1.5e-9, 3e-8, 5e-5)  # roughly a small model on a large GPU
 _FIRST_COVARIANCE = tuple(tuple(FIRST_VARIANCE * (1 + (row == column)) for column in _TERMS) for row in _TERMS)
 
 

@@ -1,10 +1,12 @@
 """vLLM's real scheduler with Tidegate in front of it, and no model behind. Prints a JSON line for each case."""
 
 import dataclasses
+import itertools
 import json
 import os
 import random
 import traceback
+import types
 
 import torch
 from vllm.config import LoRAConfig
@@ -21,16 +23,20 @@ from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import ModelRunnerOutput
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
 from tidegate.adapters.domain.steps import Gap, Split
+from tidegate.adapters.protocol.levers import SCHEDULING, Lever
 from tidegate.adapters.protocol.messages import ChunkLimit, Knobs
+from tidegate.adapters.scheduling.pacer import Pacer
 from tidegate.adapters.vllm.scheduling import Scheduling
 
 LAUNCH_TOKENS = 16384
 KNOBS = Knobs(2, 2048, 0, 0, 0, 0)
 LIMITS = dataclasses.replace(KNOBS, limits=(ChunkLimit(2048, 5000), ChunkLimit(512, 10_000)))
+PACED = dataclasses.replace(KNOBS, max_pause_s=0.03, prefill_share=0.5, chunk_sizes=(2048, 1024, 512, 256))
+STEP_S, TOKEN_S = 0.005, 4e-5  # of an emulated clock, by which that pause has room for 512 tokens
 type(current_platform).check_and_update_config = lambda *_: None  # that is for the workers, and wants their kernels
 CONFIG = EngineArgs(
     os.environ["MODEL"], max_num_batched_tokens=LAUNCH_TOKENS, max_num_seqs=256, max_model_len=16384, dtype="float32"
@@ -103,6 +109,35 @@ class Engine:
             chunks.append(self.step().get(name, 0))
             assert chunks[-1], f"{name} starves after {chunks}"
         return chunks
+
+
+class PacedEngine(Engine):
+    levers, now = SCHEDULING, 0
+
+    def new_scheduling(self, knobs):
+        scheduling = Scheduling(self.scheduler, knobs, levers=self.levers)
+        scheduling.pacing.pacer = Pacer(self.levers, scheduling.pacing._look_up, clock=lambda: self.now)
+        update = self.scheduler.update_from_output
+
+        def update_later(step, output):
+            self.now += STEP_S + TOKEN_S * step.total_num_scheduled_tokens
+            return update(step, output)
+
+        self.scheduler.update_from_output = update_later
+        return scheduling
+
+    def decoding(self, count):
+        for number in range(count):
+            self.add(f"d{number}", 8, 5000)
+        while self.scheduler.waiting:
+            self.step()
+
+    def steps_until_ended(self, *names):
+        steps = []
+        while any(name in self.scheduler.requests for name in names):
+            steps.append(self.step())
+            assert len(steps) < 3000, f"one of {names} starves"
+        return steps
 
 
 def knows_hits(engine):
@@ -244,6 +279,87 @@ def a_prompt_that_runs_alone_has_larger_chunks(kind):
     assert sum(engine.step().values()) == 512
 
 
+def row_42_a_short_prompt_behind_a_long_one_runs_within_two_steps(kind):
+    class WithThreshold(PacedEngine):
+        levers = (Lever.SHARING, Lever.ORDERING)
+
+    for chunk, threshold, decodes in itertools.product((2048, 1024, 512), (0, 1024), (0, 4)):
+        CONFIG.scheduler_config.long_prefill_token_threshold = threshold
+        try:
+            knobs = dataclasses.replace(PACED, chunk_tokens=chunk, max_pause_s=0)
+            engine = (WithThreshold if threshold else PacedEngine)(kind, knobs)
+            engine.decoding(decodes)
+            engine.add("long", 16_000)
+            engine.step()
+            for number in range(6):
+                engine.add(f"short{number}", 64)
+                assert len(engine.steps_until_ended(f"short{number}")) <= 2, (chunk, threshold, decodes)
+            assert engine.scheduler.requests["long"].is_prefill_chunk
+        finally:
+            CONFIG.scheduler_config.long_prefill_token_threshold = 0
+
+
+def decoding_has_steps_of_its_own_for_half_of_the_time(kind):
+    engine = PacedEngine(kind, PACED)
+    engine.decoding(4)
+    engine.add("long", 15_872)
+    started_at, steps = engine.now, engine.steps_until_ended("long")
+    chunks = [step["long"] for step in steps if "long" in step]
+    assert all(len(step) >= 4 for step in steps) and set(chunks) <= {256, 512} and 512 in chunks, chunks
+    assert 0.45 < sum(STEP_S + TOKEN_S * chunk for chunk in chunks) / (engine.now - started_at) < 0.55
+
+
+def a_cached_turn_passes_a_cold_prompt_even_while_its_grammar_is_compiled(kind):
+    engine = PacedEngine(kind, PACED)
+    engine.add("first", 8000, text="agent")
+    engine.steps_until_ended("first")
+    engine.add("cold", 15_000)
+    engine.step()
+    engine.add("turn", 9500, text="agent")
+    turn = engine.scheduler.requests["turn"]
+    turn.status = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
+    assert list(engine.step()) == ["cold"]
+    turn.structured_output_request = types.SimpleNamespace(grammar=object())
+    assert list(engine.step()) == ["turn"]
+    turn.structured_output_request = None
+    assert len(engine.steps_until_ended("turn")) < 9 and "cold" in engine.scheduler.requests
+
+
+def two_long_prompts_that_do_not_fit_together_preempt_nobody(kind):
+    engine = PacedEngine(kind, PACED, blocks=1050)
+    engine.add("long", 16_000)
+    engine.step()
+    engine.add("medium", 5000)
+    steps = engine.steps_until_ended("long", "medium")
+    assert sum(sum(step.values()) for step in steps) == 21_000 - 2048
+
+
+def no_request_starves_beside_images_loras_holds_and_a_hybrids_blocks(kind):
+    for seed in range(8):
+        rng, hybrid = random.Random(seed), seed % 2
+        knobs = dataclasses.replace(PACED, limits=LIMITS.limits, gap=None if hybrid else Gap(864, 1024))
+        engine = PacedEngine(kind, knobs, 528 if hybrid else 16, hybrid, loras=2, blocks=100 if hybrid else 2000)
+        scheduler = engine.scheduler
+        scheduler.max_num_encoder_input_tokens, scheduler.encoder_cache_manager = 4096, EncoderCacheManager(4096)
+        scheduler.scheduler_config.disable_chunked_mm_input = not hybrid
+        try:
+            for number in range(30):
+                length, more = int(14_000 ** rng.uniform(0.4, 1)), {}
+                if lora := rng.randrange(4):
+                    more["lora_request"] = LoRARequest(str(lora), lora, "path")
+                if length > 3000 and not hybrid and rng.random() < 0.5:
+                    place = PlaceholderRange(offset=300, length=2496)
+                    more["mm_features"] = [MultiModalFeatureSpec(None, "image", f"image{number}", place)]
+                engine.add(f"r{number}", length, rng.randint(1, 20), text=f"text{rng.randrange(10)}", **more)
+                engine.scheduling.knobs = dataclasses.replace(knobs, hold=rng.random() < 0.3)
+                for _ in range(rng.randrange(6)):
+                    engine.step()
+            engine.scheduling.knobs = knobs
+            engine.steps_until_ended(*scheduler.requests)
+        finally:
+            scheduler.scheduler_config.disable_chunked_mm_input = False
+
+
 def main():
     init_none_hash(sha256)
     for case in (
@@ -258,6 +374,11 @@ def main():
         a_step_of_short_and_long_prompts_takes_no_more_than_one_of_either_kind,
         a_prompt_that_runs_alone_has_larger_chunks,
         a_prompt_goes_on_when_decoding_alone_reaches_the_gap,
+        row_42_a_short_prompt_behind_a_long_one_runs_within_two_steps,
+        decoding_has_steps_of_its_own_for_half_of_the_time,
+        a_cached_turn_passes_a_cold_prompt_even_while_its_grammar_is_compiled,
+        two_long_prompts_that_do_not_fit_together_preempt_nobody,
+        no_request_starves_beside_images_loras_holds_and_a_hybrids_blocks,
     ):
         problems = []
         for kind in (Scheduler, AsyncScheduler):

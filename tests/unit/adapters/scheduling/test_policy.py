@@ -1,0 +1,130 @@
+"""The policy on an emulated engine. Its seconds are those of a formula, so no test here reads a clock."""
+
+import itertools
+import random
+
+import pytest
+
+from tests.support.simulated_scheduler import FAST, SIZES, SLOW_ATTENTION, SMALL_BOX, Engine, Request, with_knobs
+from tidegate.adapters.protocol.levers import SCHEDULING, Lever
+
+LONG_TOKENS = 100_000
+
+
+def alone_s(hardware, tokens=LONG_TOKENS):
+    Engine(hardware).serve([request := Request(0, tokens)])
+    return request.wait_s
+
+
+def beside_a_long_prompt(engine, short_every_s=None):
+    """Return a stream's longest gap and its part of its own speed, the long prompt's part, and the longest wait."""
+    stream, long = Request(0, 20, outputs=1 << 30), Request(1, LONG_TOKENS)
+    short = [Request(1.1 + short_every_s * number, 300) for number in range(300)] if short_every_s else []
+    engine.serve([stream, long, *short], until=long)
+    times = [at for at in stream.token_times if at > long.at]
+    gap_s = max(later - earlier for earlier, later in itertools.pairwise(times))
+    wait_s = max((request.wait_s for request in short if request.token_times), default=0)
+    return gap_s, len(times) * engine.hardware.decode_s / long.wait_s, alone_s(engine.hardware) / long.wait_s, wait_s
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize(
+    ("hardware", "mixes", "most_gap_s"), [(FAST, True, 0.25), (SLOW_ATTENTION, False, 0.5), (SMALL_BOX, True, 1.2)]
+)
+def test_with_nothing_set_a_stream_and_a_long_prompt_each_keep_their_part(hardware, mixes, most_gap_s, overlaps):
+    engine = Engine(hardware, mixes=mixes, overlaps=overlaps)
+    gap_s, stream_part, long_part, wait_s = beside_a_long_prompt(engine, short_every_s=100 * hardware.decode_s)
+    assert gap_s <= most_gap_s and wait_s <= 2 * most_gap_s and min(stream_part, long_part) >= 0.4
+
+
+@pytest.mark.parametrize("max_pause_s", [0.15, 0.4])
+def test_a_stated_pause_holds_at_every_prefix(max_pause_s):
+    gap_s, *_ = beside_a_long_prompt(engine := Engine(FAST, with_knobs(max_pause_s=max_pause_s)))
+    assert max_pause_s / 2 < gap_s < 1.2 * max_pause_s
+    assert len({chunks[0][1] for chunks, _ in engine.steps if chunks} & set(SIZES)) > 2
+
+
+@pytest.mark.parametrize("share", [0.2, 0.5, 0.8])
+def test_decoding_gets_what_the_share_leaves(share):
+    _, stream_part, *_ = beside_a_long_prompt(Engine(FAST, with_knobs(prefill_share=share)))
+    assert stream_part == pytest.approx(1 - share, abs=0.03)
+
+
+@pytest.mark.parametrize("settings", [{"knobs": with_knobs(prefill_share=1)}, {"levers": (Lever.PAUSES,)}])
+def test_without_sharing_no_decode_step_comes_between_chunks(settings):
+    (engine := Engine(FAST, **settings)).serve([Request(0, 20, outputs=500), Request(1, LONG_TOKENS)])
+    assert [is_prefill for is_prefill, _ in itertools.groupby(bool(chunks) for chunks, _ in engine.steps)].count(1) == 2
+
+
+def test_a_prompt_that_is_alone_keeps_the_full_chunk():
+    (engine := Engine(FAST)).serve([Request(0, 3 * SIZES[0])])
+    assert [chunks[0][1] for chunks, _ in engine.steps if chunks] == [SIZES[0]] * 3
+
+
+def test_a_cached_turn_of_several_chunks_passes_a_cold_prompt():
+    cold, turn = Request(0, LONG_TOKENS), Request(3, 64_000, done=60_000)
+    Engine(SLOW_ATTENTION).serve([Request(0, 20, outputs=2000), cold, turn])
+    assert turn.wait_s < cold.wait_s / 8
+
+
+def test_cold_prompts_of_a_like_length_keep_their_order():
+    first, second = Request(0, LONG_TOKENS), Request(1, 80_000)
+    Engine(FAST).serve([first, second])
+    assert first.wait_s < 1.2 * alone_s(FAST) < second.wait_s
+
+
+def test_a_higher_priority_goes_first_however_long_it_is():
+    urgent, short = Request(0, 30_000, priority=-1), Request(0.01, 100)
+    Engine(FAST).serve([urgent, short])
+    assert urgent.token_times[0] <= short.token_times[0]
+
+
+def test_without_ordering_prompts_keep_the_engines_order():
+    long, short = Request(0, 30_000), Request(0.01, 100)
+    Engine(FAST, levers=(Lever.PAUSES, Lever.SHARING)).serve([long, short])
+    assert long.token_times[0] <= short.token_times[0]
+
+
+@pytest.mark.parametrize("mixes", [False, True])
+@pytest.mark.parametrize("prompt_tokens", [300, 1000, 8000])
+def test_a_saturated_batch_keeps_its_throughput(prompt_tokens, mixes):
+    def seconds(levers):
+        (engine := Engine(FAST, levers=levers, mixes=mixes)).serve([Request(0, prompt_tokens, 256) for _ in range(128)])
+        return engine.now
+
+    assert seconds(()) / seconds(SCHEDULING) >= 0.9
+
+
+@pytest.mark.parametrize("cache_tokens", [1 << 30, 21_000])
+def test_a_flood_of_short_prompts_starves_no_long_one(cache_tokens):
+    """They come faster than they can be served. With the small cache, the long one needs nearly all of it."""
+    long, flood = Request(0.5, 20_000), [Request(number / 100, 1000, outputs=5) for number in range(1500)]
+    Engine(FAST, cache_tokens=cache_tokens).serve([long, *flood], until=long)
+    assert long.wait_s < 8
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_no_request_starves_and_no_ranks_diverge(seed):
+    """The engine checks at each step that ranks with clocks of their own make the same plan and the same collectives."""
+    rng = random.Random(seed)
+    knobs = with_knobs(max_pause_s=rng.choice([0, 0.02, 0.3, 100]), prefill_share=rng.choice([0.3, 0.5, 0.9, 1]))
+    levers = tuple(lever for lever in SCHEDULING if rng.random() < 0.8)
+    hardware, (mixes, overlaps) = rng.choice([FAST, SLOW_ATTENTION, SMALL_BOX]), rng.choices([False, True], k=2)
+    engine = Engine(hardware, knobs, levers, mixes, overlaps, 3, rng.choice([30_000, 1 << 30]), seed)
+    requests, at = [], 0
+    for _ in range(60):
+        tokens, at = int(30_000 ** rng.uniform(0.3, 1)), at + rng.expovariate(1) * 10 * hardware.decode_s
+        requests.append(Request(at, tokens, rng.randint(1, 30), done=rng.choice([0, rng.randrange(tokens)])))
+    work = [(request, request.tokens - request.done) for request in requests]
+    engine.serve(requests)
+
+    assert all(len(request.token_times) == request.outputs for request in requests)
+    assert all(pacer.state == engine.pacers[0].state for pacer in engine.pacers)
+    ends = {request.tokens for request in requests}
+    assert all(new in SIZES or done + new in ends for chunks, _ in engine.steps for done, new in chunks)
+    for index, (request, _) in enumerate(work):  # later ones get three steps for each that it or an earlier one needs
+        own_steps = sum(-(-left_tokens // SIZES[-1]) for _, left_tokens in work[: index + 1])
+        passed_in = {
+            later.token_times[0] for later in requests[index:] if later.token_times[0] < request.token_times[0]
+        }
+        assert len(passed_in) <= 4 * own_steps
