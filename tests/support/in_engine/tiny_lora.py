@@ -1,4 +1,4 @@
-"""Run by an engine's interpreter as `tiny_lora.py MODEL FOLDER...`; saves a random LoRA of that Llama in each folder."""
+"""`tiny_lora.py MODEL FOLDER...` saves a random LoRA of that Llama in each folder. An engine's interpreter runs it."""
 
 import json
 import sys

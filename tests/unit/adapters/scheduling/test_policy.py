@@ -105,7 +105,7 @@ def test_a_flood_of_short_prompts_starves_no_long_one(cache_tokens):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_no_request_starves_and_no_ranks_diverge(seed):
-    """The engine checks at each step that ranks with clocks of their own make the same plan and the same collectives."""
+    """The engine checks at each step that ranks with clocks of their own make the same plans and broadcasts."""
     rng = random.Random(seed)
     knobs = with_knobs(max_pause_s=rng.choice([0, 0.02, 0.3, 100]), prefill_share=rng.choice([0.3, 0.5, 0.9, 1]))
     levers = tuple(lever for lever in SCHEDULING if rng.random() < 0.8)
