@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tidegate.adapters.memory.admission import chunk_at, for_step, is_held
+from tidegate.adapters.patching.hooks import Hooks
 from tidegate.adapters.protocol.levers import Lever, Levers
 from tidegate.adapters.protocol.messages import Knobs
 from tidegate.adapters.scheduling.backlog import MOST_WAITING
@@ -17,25 +18,36 @@ from tidegate.adapters.sglang.started import StartedPrompts
 DEADLOCK_REFUSALS = 100  # with nothing running, so many mean that the started prompts hold each other's memory
 
 
+def install(scheduler: Any, levers: Levers, read_knobs: Callable[[], Knobs]) -> None:
+    pacing = Pacing(scheduler, levers, read_knobs, _first_ranks_figure(scheduler))
+    for target, around in pacing.hooks().items():
+        target.wrap(around)
+    if Lever.ORDERING in levers:
+        pacing.started.install()
+
+
 class Pacing:
     """Without the lever for ordering, it only sizes and defers the prefill steps that SGLang makes."""
 
-    def __init__(self, scheduler: Any, levers: Levers, read_knobs: Callable[[], Knobs]) -> None:
+    def __init__(
+        self, scheduler: Any, levers: Levers, read_knobs: Callable[[], Knobs], agree: Callable[[float], float]
+    ) -> None:
+        self.started = StartedPrompts(scheduler)
         self._scheduler, self._read_knobs = scheduler, read_knobs
-        self._match = targets.MATCH_PREFIX.load() if Lever.ORDERING in levers else None
-        self._new_plan = targets.BATCH_PLAN.load()
-        self._pacer = Pacer(levers, self._look_up, scheduler.page_size, _first_ranks_figure(scheduler))
+        self._pacer = Pacer(levers, self._look_up, scheduler.page_size, agree)
         self._planned: list[Any] = []
         self._eligible: list[Any] = []
         self._reserved_tokens = 0  # for the rest of the paused prompts, and not yet charged in this step
-        self._least_tokens = 0  # a smaller chunk was too small for the prompt that is next
-        targets.NEW_PREFILL.wrap(self._new_prefill)
-        targets.RUN_BATCH.wrap(self._run_batch)
-        targets.BATCH_RESULT.wrap(self._process_result)
-        if self._pacer.orders:
-            self._started = StartedPrompts(scheduler)
-            targets.RANK_QUEUE.wrap(self._rank_queue)
-            targets.ADD_REQUEST.wrap(self._add_request)
+        self._least_tokens = 0  # a smaller chunk was too small for the waiting prompt that is next
+
+    def hooks(self) -> Hooks:
+        ordering: Hooks = {targets.RANK_QUEUE: self._rank_queue, targets.ADD_REQUEST: self._add_request}
+        return {
+            targets.NEW_PREFILL: self._new_prefill,
+            targets.RUN_BATCH: self._run_batch,
+            targets.BATCH_RESULT: self._process_result,
+            **(ordering if self._pacer.orders else {}),
+        }
 
     def _new_prefill(self, original: Callable[..., Any], scheduler: Any, running_batch: Any) -> Any:
         has_grammars = scheduler.grammar_manager.has_waiting_grammars()  # the original moves them to the queue
@@ -44,12 +56,14 @@ class Pacing:
             return original(scheduler, running_batch)
         others_decode = not (running_batch.is_empty() or running_batch.is_prefill_only)
         turn = self._plan(running_batch, others_decode)
-        if others_decode and not turn.prompts and not (has_grammars and (self._pacer.orders or not self._eligible)):
-            return self._new_plan(batch_to_run=None, running_batch=running_batch)
+        polls_grammars = has_grammars and (self._pacer.orders or not self._eligible)  # without admitting anyone else
+        if others_decode and not turn.prompts and not polls_grammars:
+            return targets.BATCH_PLAN.load()(batch_to_run=None, running_batch=running_batch)
         full_tokens = scheduler.chunked_prefill_size
         if full_tokens and turn.prompts:
+            tokens = turn.tokens if turn.prompts[0].is_started else max(turn.tokens, self._least_tokens)
             mixed_tokens = len(running_batch.reqs) if scheduler.is_mixed_chunk else 0
-            scheduler.chunked_prefill_size = min(full_tokens, max(turn.tokens, self._least_tokens) + mixed_tokens)
+            scheduler.chunked_prefill_size = min(full_tokens, tokens + mixed_tokens)
         try:
             build = functools.partial(original, scheduler, running_batch)
             plan = self._in_order(turn, build) if self._pacer.orders else build()
@@ -64,7 +78,7 @@ class Pacing:
         if self._pacer.orders:
             is_stuck = self._pacer.state.refusals > DEADLOCK_REFUSALS and running_batch.is_empty()
             if is_stuck and len(scheduler.chunked_reqs) > 1:
-                self._started.retract_newest()
+                self.started.retract_newest()
             started = list(scheduler.chunked_reqs)
         else:
             started = [scheduler.chunked_req] if scheduler.chunked_req else []
@@ -81,8 +95,8 @@ class Pacing:
     def _in_order(self, turn: Turn, build: Callable[[], Any]) -> Any:
         """A step has room for one prompt that has started."""
         self._planned = [prompt.request for prompt in turn.prompts]
-        with self._started.showing(next((prompt.request for prompt in turn.prompts if prompt.is_started), None)):
-            self._reserved_tokens = sum(map(_left_tokens, self._started.paused))
+        with self.started.showing(next((prompt.request for prompt in turn.prompts if prompt.is_started), None)):
+            self._reserved_tokens = sum(map(_left_tokens, self.started.paused))
             return build()
 
     def _rank_queue(self, original: Callable[..., list[Any]], *args: Any, **kwargs: Any) -> list[Any]:
@@ -94,6 +108,9 @@ class Pacing:
         not_now = targets.NOT_NOW.load()
         if req not in self._planned and (adder.can_run_list or not self._planned or req not in self._eligible):
             return not_now
+        admitted = len(adder.running_batch.reqs) + len(adder.can_run_list)
+        if admitted < self._scheduler.get_admission_cap() <= admitted + len(self.started.paused):
+            return not_now  # the paused prompts need the places that are left
         adder.memory_budget.total_offset += self._reserved_tokens
         self._reserved_tokens = 0
         verdict = original(adder, req, *args, **kwargs)
@@ -119,13 +136,13 @@ class Pacing:
 
     def _look_up(self, request: Any) -> Prompt:
         tree_cache = self._scheduler.tree_cache
-        if self._match is None:  # only some of SGLang's own orders look it up
+        if not self._pacer.orders:  # only some of SGLang's own orders look it up
             if hit_tokens := getattr(request, "num_matched_prefix_tokens", 0):
                 return self._prompt(request, hit_tokens)
             return Prompt(request, builds.prompt_tokens(request), builds.prompt_tokens(request))  # the worst of both
         if tree_cache.disable:
             return self._prompt(request, 0)
-        self._match(request, tree_cache, probe_external=False)
+        targets.MATCH_PREFIX.load()(request, tree_cache, probe_external=False)
         return self._prompt(request, request.num_matched_prefix_tokens)
 
     def _prompt(self, request: Any, done_tokens: int, is_started: bool = False) -> Prompt:

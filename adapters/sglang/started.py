@@ -16,9 +16,12 @@ class StartedPrompts:
         self._scheduler = scheduler
         self.paused: list[Any] = []
         self._may_show_none = False
+
+    def install(self) -> None:
+        scheduler = self._scheduler
         type(scheduler).chunked_req = property(lambda _: self._current())
         targets.ABORT_CHUNKED.wrap(self._abort)
-        scheduler.chunked_reqs._abort = scheduler._abort_chunked
+        scheduler.chunked_reqs._abort = scheduler._abort_chunked  # it was bound before the hook
         targets.RETRACT.wrap(self._retract)
 
     @contextlib.contextmanager

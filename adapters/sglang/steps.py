@@ -11,8 +11,7 @@ from tidegate.adapters.protocol.levers import SCHEDULING, Lever
 from tidegate.adapters.protocol.messages import Knobs, decode
 from tidegate.adapters.rank import Rank
 from tidegate.adapters.resizing.resizer import Resizer
-from tidegate.adapters.sglang import builds, pages, targets
-from tidegate.adapters.sglang.pacing import Pacing
+from tidegate.adapters.sglang import builds, pacing, pages, targets
 
 KNOBS_KEY = "tidegate:"  # the route takes only numbers as values, so the message travels in a key
 
@@ -38,7 +37,7 @@ class Steps:
         must be made inside that call, on its stream; all else can happen around the batch, which every build has."""
         self._use_chunk(knobs)
         if any(map(self._rank.uses, SCHEDULING)):
-            Pacing(self._scheduler, self._rank.terms.levers, lambda: self._knobs)
+            pacing.install(self._scheduler, self._rank.terms.levers, lambda: self._knobs)
         self._governs_batches = not self._rank.uses(Lever.PROBE)
         if self._governs_batches:
             return

@@ -91,6 +91,7 @@ _PACING = (
     Target(_SCHEDULER, "Scheduler", mentions=("chunked_req", "has_waiting_grammars", "is_mixed_chunk", "tp_cpu_group")),
 )
 _ORDERING = (
+    Target(_SCHEDULER, "Scheduler.get_admission_cap", ("self",)),
     Target(_SCHEDULER, "Scheduler.chunked_req", mentions=("chunked_reqs",)),
     Target(_SCHEDULER, "Scheduler.process_pending_chunked_abort", mentions=("_pending_chunked_abort_reason",)),
     Target("sglang.srt.managers.scheduler_components.request_list", "IndexedReqList", mentions=("_abort",)),

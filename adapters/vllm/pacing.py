@@ -56,7 +56,9 @@ class Pacing:
         return prompt.done_tokens + prompt.left_tokens + sum(other.left_tokens for other in started) <= free_tokens
 
     def _look_up(self, request: Any) -> Prompt:
-        return self._prompt(request, request.num_computed_tokens or builds.local_hit_tokens(self._scheduler, request))
+        if request.num_computed_tokens:  # a connector has loaded them, so it holds blocks while it waits
+            return self._prompt(request, request.num_computed_tokens, is_started=True)
+        return self._prompt(request, builds.local_hit_tokens(self._scheduler, request))
 
     def _prompt(self, request: Any, done_tokens: int, is_started: bool = False) -> Prompt:
         """Within a priority, a request that was preempted comes back first: its stream stands still."""

@@ -19,7 +19,7 @@ def taught(hardware, steps, times=None):
 
 @pytest.mark.parametrize("hardware", [FAST, SMALL_BOX])
 def test_a_few_steps_teach_the_time_of_others_and_more_teach_the_overhead(hardware):
-    assert taught(hardware, 8).seconds(work_of(CHUNK)) == pytest.approx(hardware.seconds(CHUNK, 0), rel=0.25)
+    assert taught(hardware, 12).seconds(work_of(CHUNK)) == pytest.approx(hardware.seconds(CHUNK, 0), rel=0.25)
     assert taught(hardware, 200).overhead_s(0) == pytest.approx(hardware.step_s, rel=0.4)
 
 

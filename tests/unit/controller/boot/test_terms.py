@@ -7,7 +7,7 @@ from tests.support.samples import GIB
 from tidegate.adapters.domain.cache import Addresses
 from tidegate.adapters.domain.readings import Reading
 from tidegate.adapters.patching.survey import lacks_of
-from tidegate.adapters.protocol.levers import GUARDING, MANAGING, Lever
+from tidegate.adapters.protocol.levers import GUARDING, MANAGING, SCHEDULING, Lever
 from tidegate.adapters.protocol.messages import Confirmation, Hello, Lack, Terms, decode, encode
 from tidegate.adapters.sglang import targets as sglang
 from tidegate.adapters.vllm import targets as vllm
@@ -48,9 +48,9 @@ def test_a_whole_build_is_managed_by_default_with_nothing_to_say(settings):
     [
         ("sglang", "kv", set()),
         ("sglang", "probe", set()),
-        ("sglang", "chunks", {"holds"}),
-        ("vllm", "chunks", {"chunks", "holds"}),
-        ("vllm", "knobs", {"knobs", "chunks", "holds"}),
+        ("sglang", "chunks", {"holds", "ordering"}),
+        ("vllm", "chunks", {"chunks", "holds", *SCHEDULING}),
+        ("vllm", "knobs", {"knobs", "chunks", "holds", *SCHEDULING}),
         ("sglang", "release", {"release"}),
     ],
 )
@@ -79,6 +79,22 @@ def test_a_build_or_a_cache_that_cannot_be_resized_costs_only_that_lever(setting
     ]:
         assert (agreed.mode, set(MANAGING) - set(agreed.levers)) == ("manage", {"resize"})
         assert Engine(terms=agreed).notes == [f"no resize: {why}"]
+
+
+@pytest.mark.parametrize(
+    ("engine", "flags", "notes"),
+    [
+        ("vllm", "--long_prefill_token_threshold=1024", ["no pauses: your --long-prefill-token-threshold decides"]),
+        ("vllm", "--scheduling-policy fcfs", ["no ordering: your --scheduling-policy decides"]),
+        ("vllm", "--scheduling-policy priority", []),
+        ("sglang", "--schedule-policy lpm", ["no ordering: your --schedule-policy decides"]),
+        ("sglang", "--prefill-decode-interval 4", ["no sharing: your --prefill-decode-interval decides"]),
+        ("sglang", "--enable-priority-scheduling --enable-mixed-chunk", []),
+    ],
+)
+def test_the_operators_scheduling_flags_win_and_the_notes_say_so(settings, engine, flags, notes):
+    agreed = decide(settings(engine=engine, engine_args=flags, memory={"mode": "manage"}))
+    assert Engine(terms=agreed).notes == notes and len(agreed.levers) == len(MANAGING) - len(notes)
 
 
 def test_a_logits_budget_that_has_no_hook_is_refused_only_by_manage(settings):
@@ -112,11 +128,11 @@ def test_a_build_that_failed_to_make_a_resizable_cache_loses_only_that_lever(set
 @pytest.mark.parametrize(
     ("config", "lost"),
     [
-        ({"engine": "vllm", "parallel": {"pp": 2}}, {"holds"}),
+        ({"engine": "vllm", "parallel": {"pp": 2}}, {"holds", *SCHEDULING}),
         ({"engine": "vllm", "parallel": {"dp": 2}, "engine_args": "--gpu-memory-utilization 0.9 -ep"}, {"holds"}),
         ({"parallel": {"dp": 2}}, {"holds"}),
-        ({"parallel": {"pp": 2}, "engine_args": "--mem-fraction-static 0.9"}, {"holds", "chunks"}),
-        ({"parallel": {"tp": 2, "dp": 2}, "engine_args": "--enable-dp-attention"}, {"holds", "chunks"}),
+        ({"parallel": {"pp": 2}, "engine_args": "--mem-fraction-static 0.9"}, {"holds", "chunks", *SCHEDULING}),
+        ({"parallel": {"tp": 2, "dp": 2}, "engine_args": "--enable-dp-attention"}, {"holds", "chunks", *SCHEDULING}),
     ],
 )
 def test_pipeline_and_data_parallel_layouts_are_guarded_and_keep_their_own_sizing_flags(settings, config, lost):
