@@ -51,8 +51,8 @@ def test_a_fork_that_has_drifted_is_told_which_symbols(tmp_path):
 @pytest.mark.parametrize(
     ("build", "mode", "lacks"),
     [
-        ("sglang-0.5.20", "guard", {"kv", "probe", "holds", "resize"}),
-        ("sglang-0.5.23", "guard", {"probe", "holds", "resize"}),
+        ("sglang-0.5.20", "guard", {"kv", "probe", "holds", "resize", "ordering"}),
+        ("sglang-0.5.23", "guard", {"probe", "holds", "resize", "ordering"}),
         ("vllm-0.26.0", "guard", {"probe", "resize"}),
         ("vllm-0.30.0", "manage", set()),
         ("vllm-0.31.0", "manage", set()),

@@ -19,7 +19,8 @@ def taught(hardware, steps, times=None):
 
 @pytest.mark.parametrize("hardware", [FAST, SMALL_BOX])
 def test_a_few_steps_teach_the_time_of_others_and_more_teach_the_overhead(hardware):
-    assert taught(hardware, 12).seconds(work_of(CHUNK)) == pytest.approx(hardware.seconds(CHUNK, 0), rel=0.25)
+    for steps, error in ((8, 1 / 3), (50, 0.1)):
+        assert taught(hardware, steps).seconds(work_of(CHUNK)) == pytest.approx(hardware.seconds(CHUNK, 0), rel=error)
     assert taught(hardware, 200).overhead_s(0) == pytest.approx(hardware.step_s, rel=0.4)
 
 
