@@ -15,8 +15,10 @@ from benchmarks.harness import device_config, new_folder, publish
 from tests.support.samples import KNOBS
 from tests.support.serve import Served
 from tidegate.adapters.patching.hooks import Target
+from tidegate.adapters.protocol.levers import SCHEDULING
 from tidegate.adapters.sglang import steps as sglang_steps
 from tidegate.adapters.sglang import targets as sglang
+from tidegate.adapters.sglang.pacing import Pacing
 from tidegate.adapters.vllm import steps as vllm_steps
 from tidegate.adapters.vllm import targets as vllm
 from tidegate.adapters.vllm.scheduling import Scheduling
@@ -44,6 +46,12 @@ def decode_step_us() -> dict[str, float]:
     run_batch = hooked(sglang_hooks.hooks()[sglang.RUN_BATCH])
     step_worker = functools.partial(sglang_hooks._step, nothing)
     batch = SimpleNamespace(forward_mode=SimpleNamespace(name="DECODE"))
+    idle = SimpleNamespace(page_size=1, waiting_queue=(), chunked_req=None)
+    idle.grammar_manager = SimpleNamespace(has_waiting_grammars=bool)
+    pacing_hooks = Pacing(idle, SCHEDULING, lambda: KNOBS, float).hooks()
+    plan, launch, finish = (
+        hooked(pacing_hooks[target]) for target in (sglang.NEW_PREFILL, sglang.RUN_BATCH, sglang.BATCH_RESULT)
+    )
     execute, sample = (hooked(vllm_steps.Steps(rank).hooks()[target]) for target in (vllm.EXECUTE, vllm.SAMPLE))
     step = SimpleNamespace(
         finished_req_ids=(),
@@ -52,16 +60,20 @@ def decode_step_us() -> dict[str, float]:
         total_num_scheduled_tokens=REQUESTS,
         num_scheduled_tokens=dict.fromkeys(range(REQUESTS), 1),
     )
-    queues = {"running": [None] * REQUESTS, "waiting": [None] * REQUESTS, "max_num_active_reqs": REQUESTS}
-    schedule = Scheduling(
-        SimpleNamespace(
-            schedule=nothing, _handle_blocked_waiting_request=nothing, max_num_scheduled_tokens=2048, **queues
-        ),
-        KNOBS,
-    ).schedule
+    queues = {"running": [None] * REQUESTS, "waiting": [], "max_num_active_reqs": REQUESTS}
+    methods = dict.fromkeys(("schedule", "update_from_output", "_handle_blocked_waiting_request"), nothing)
+    scheduler = SimpleNamespace(max_num_scheduled_tokens=2048, **methods, **queues)
+    schedule = Scheduling(scheduler, KNOBS, levers=SCHEDULING).schedule
+
+    def sglang_step() -> None:
+        plan(idle, batch)
+        run_batch(None, batch)
+        step_worker(batch)
+        finish(None, batch, launch(None, batch))
+
     steps = {
-        "sglang": lambda: (run_batch(None, batch), step_worker(batch)),
-        "vllm": lambda: (schedule(), execute(None, step), sample()),
+        "sglang": sglang_step,
+        "vllm": lambda: (schedule(), execute(None, step), sample(), scheduler.update_from_output(step)),
     }
     return {name: round(min(timeit.repeat(run, number=10_000)) * 100, 2) for name, run in steps.items()}
 
