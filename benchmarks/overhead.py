@@ -60,9 +60,12 @@ def decode_step_us() -> dict[str, float]:
         total_num_scheduled_tokens=REQUESTS,
         num_scheduled_tokens=dict.fromkeys(range(REQUESTS), 1),
     )
-    queues = {"running": [None] * REQUESTS, "waiting": [], "max_num_active_reqs": REQUESTS}
-    methods = dict.fromkeys(("schedule", "update_from_output", "_handle_blocked_waiting_request"), nothing)
-    scheduler = SimpleNamespace(max_num_scheduled_tokens=2048, **methods, **queues)
+    requests = [SimpleNamespace(is_prefill_chunk=False)] * REQUESTS
+    queues = {"running": requests, "waiting": requests, "max_num_active_reqs": REQUESTS}
+    methods = dict.fromkeys(("update_from_output", "_handle_blocked_waiting_request"), nothing)
+    scheduler = SimpleNamespace(
+        schedule=lambda: step, lora_config=None, max_num_scheduled_tokens=2048, **methods, **queues
+    )
     schedule = Scheduling(scheduler, KNOBS, levers=SCHEDULING).schedule
 
     def sglang_step() -> None:
