@@ -1,6 +1,5 @@
 """Keep the policy's state for one scheduler, which calls `plan`, `launched` and `finished` for each step."""
 
-import dataclasses
 import time
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -48,8 +47,7 @@ class Pacer:
 
     def plan(self, knobs: Knobs, started: Iterable[Prompt], waiting: Iterable[Hashable], others_decode: bool) -> Turn:
         prompts = self._backlog.prompts(started, waiting, by_arrival=self.orders)
-        if not others_decode and self.state.owed_s:
-            self.state = dataclasses.replace(self.state, owed_s=0)
+        self.state = policy.before_turn(self.state, prompts, others_decode)
         self._turn = policy.next_turn(self._rules(knobs), self.state, prompts, others_decode)
         return self._turn
 

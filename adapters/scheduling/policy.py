@@ -14,6 +14,7 @@ OVERHEADS_PER_PAUSE = 10  # the automatic pause, in what one more step costs: so
 AUTO_PAUSE_BOUNDS_S = (0.1, 2.0)  # nobody feels a shorter one, and a longer one looks like a hang
 AUTO_LEAST_TOKENS = 512  # attention over fewer rows leaves a GPU partly idle, so a smaller chunk is hardly quicker
 SATURATED_PROMPTS = 16  # with more of them waiting, throughput counts most, and the automatic pause is doubled
+ALONE_AFTER_S = 10  # a prompt that has had company counts as alone after so long: an agent is back sooner from its tool
 MOST_PASSES = 3  # after so many steps for others, the prompt that has waited longest gets one
 STARTED_ADVANTAGE = 2  # a long prompt passes one that holds memory already only if it is so many times shorter
 
@@ -44,6 +45,7 @@ class State:
     owes_step: bool = False  # the last step has left out the requests that decode
     passes: int = 0  # the prefill steps since the oldest prompt had one
     refusals: int = 0  # the turns in a row of which the engine has run no prompt
+    expects_others_s: float = 0  # for so much more prefill, a lone prompt keeps to the pause
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ def next_turn(rules: Rules, state: State, prompts: Sequence[Prompt], others_deco
     """`prompts` are in the order of their arrival, and without those that are held."""
     if not prompts:
         return Turn("no prompt waits")
-    if len(prompts) == 1 and not others_decode:
+    if is_alone(prompts, others_decode) and state.expects_others_s <= 0:
         return Turn("a prompt is alone", tuple(prompts), rules.sizes[0], oldest=prompts[0].request)
     shares = others_decode and rules.share < 1
     if shares and state.owes_step:
@@ -79,6 +81,17 @@ def next_turn(rules: Rules, state: State, prompts: Sequence[Prompt], others_deco
     debt_rate = (1 - rules.share) / rules.share / len(long) if shares else 0
     tokens = _chunk_tokens(rules, state.times, order[0].done_tokens)
     return Turn("a long prompt has its share", (order[0],), tokens, debt_rate, oldest.request)
+
+
+def is_alone(prompts: Sequence[Prompt], others_decode: bool) -> bool:
+    return len(prompts) == 1 and not others_decode
+
+
+def before_turn(state: State, prompts: Sequence[Prompt], others_decode: bool) -> State:
+    """Note the company that a started prompt has. A debt lapses when nobody decodes."""
+    has_company = not is_alone(prompts, others_decode) and any(prompt.is_started for prompt in prompts)
+    expects_others_s = ALONE_AFTER_S if has_company else state.expects_others_s
+    return replace(state, owed_s=state.owed_s if others_decode else 0, expects_others_s=expects_others_s)
 
 
 def after_launch(state: State, turn: Turn, ran: Sequence[Hashable], work: Work) -> State:
@@ -103,7 +116,8 @@ def after_step(state: State, work: Work, debt_rate: float, expected_s: float, se
         owed_s = max(state.owed_s - seconds, -state.owed_s)
     else:
         owed_s = state.owed_s
-    return replace(state, times=state.times.after(work, seconds), owed_s=owed_s)
+    expects_others_s = max(0, state.expects_others_s - seconds)
+    return replace(state, times=state.times.after(work, seconds), owed_s=owed_s, expects_others_s=expects_others_s)
 
 
 def _in_force(rules: Rules, prompts: int) -> Rules:

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-LEAST_TOKENS = 128  # a smaller step reaches few of a model's experts, and says little about a chunk
+LEAST_TOKENS = 256  # a smaller step leaves much of a GPU idle and reaches few experts, so it says little about a chunk
 FIRST_VARIANCE = 1.0  # of each rate, and as much again of all together
 NOISE_VARIANCE = 0.01  # one step's time is off by about a tenth
 DRIFT_VARIANCE = 0.002  # what a rate's variance grows by with each step

@@ -61,6 +61,13 @@ def test_a_prompt_that_is_alone_keeps_the_full_chunk():
     assert [chunks[0][1] for chunks, _ in engine.steps if chunks] == [SIZES[0]] * 3
 
 
+def test_a_prompt_that_has_had_company_is_alone_again_only_after_a_while():
+    visitors = [Request(1, 100), Request(6, 100)]
+    (engine := Engine(SLOW_ATTENTION)).serve([Request(0, LONG_TOKENS), *visitors])
+    assert visitors[1].wait_s < 0.4 < visitors[0].wait_s
+    assert SIZES[0] in [chunks[0][1] for chunks, _ in engine.steps if chunks][-3:]
+
+
 def test_a_cached_turn_of_several_chunks_passes_a_cold_prompt():
     cold, turn = Request(0, LONG_TOKENS), Request(3, 64_000, done=60_000)
     Engine(SLOW_ATTENTION).serve([Request(0, 20, outputs=2000), cold, turn])
