@@ -42,19 +42,24 @@ class Pacer:
         self.clock = clock
         self._levers, self._page_tokens, self._agree = levers, page_tokens, agree
         self._backlog, self._stopwatch = Backlog(look_up), Stopwatch(clock)
-        self._turn = NO_TURN
+        self._turn = self._last_turn = NO_TURN
+        self._last_inputs: object = None
         self._in_flight: dict[int, _Step] = {}
 
     def plan(self, knobs: Knobs, started: Iterable[Prompt], waiting: Iterable[Hashable], others_decode: bool) -> Turn:
         prompts = self._backlog.prompts(started, waiting, by_arrival=self.orders)
         self.state = policy.before_turn(self.state, prompts, others_decode)
-        self._turn = policy.next_turn(self._rules(knobs), self.state, prompts, others_decode)
+        inputs = (self._rules(knobs), self.state, prompts, others_decode)
+        if inputs != self._last_inputs:  # a full engine asks the same before each of its decode steps
+            self._last_inputs, self._last_turn = inputs, policy.next_turn(*inputs)
+        self._turn = self._last_turn
         return self._turn
 
     def rest(self) -> None:
         """Call this in place of `plan` while there is no prompt."""
         if self._turn is not NO_TURN:
-            self._turn = NO_TURN
+            self._turn = self._last_turn = NO_TURN
+            self._last_inputs = None
             self._backlog.clear()
             self.state = State(self.state.times, owes_step=self.state.owes_step)
 

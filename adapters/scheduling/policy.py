@@ -89,9 +89,11 @@ def is_alone(prompts: Sequence[Prompt], others_decode: bool) -> bool:
 
 def before_turn(state: State, prompts: Sequence[Prompt], others_decode: bool) -> State:
     """Note the company that a started prompt has. A debt lapses when nobody decodes."""
-    has_company = not is_alone(prompts, others_decode) and any(prompt.is_started for prompt in prompts)
-    expects_others_s = ALONE_AFTER_S if has_company else state.expects_others_s
-    return replace(state, owed_s=state.owed_s if others_decode else 0, expects_others_s=expects_others_s)
+    if not any(prompt.is_started for prompt in prompts):
+        state = replace(state, refusals=0)  # there is no other prompt to try
+    elif not is_alone(prompts, others_decode):
+        state = replace(state, expects_others_s=ALONE_AFTER_S)
+    return state if others_decode else replace(state, owed_s=0)
 
 
 def after_launch(state: State, turn: Turn, ran: Sequence[Hashable], work: Work) -> State:
