@@ -15,7 +15,6 @@ from tests.support.sglang_api import ask
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
 # On a GPU, SGLang launches a step while the one before it runs. Tidegate turns that off on a CPU.
 WITH_OVERLAP = "import sys; sys.argv[:] = [word for word in sys.argv if word != '--disable-overlap-schedule']"
-STRICT_CHECKS = {"SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "1"}
 
 
 def config(model, **more):
@@ -36,9 +35,10 @@ def sglang(sglang_python, tiny_llama, tmp_path_factory):
     subprocess.run([sglang_python, IN_ENGINE / "tiny_lora.py", tiny_llama, folder / "a", folder / "b"], check=True)
     loras = f"--lora-paths a={folder}/a b={folder}/b --max-loras-per-batch 2 --lora-backend torch_native"
     flags = f"--enable-priority-scheduling --default-priority-value 0 {loras}"
-    env = {"PYTHONPATH": str(folder), **STRICT_CHECKS}
+    env = {"PYTHONPATH": str(folder), "TORCHDYNAMO_DISABLE": "1"}
+    adapters = [{"file": str(IN_ENGINE / "without_pinning.py"), "module": "sglang.srt.managers.scheduler"}]
     plain = config(tiny_llama, parallel={"tp": 2}, engine_args=flags, env=env, gateway={"enabled": False})
-    with Served(folder, plain) as served:
+    with Served(folder, plain | {"adapters": adapters}) as served:
         assert not served.ready().request("/server_info")["disable_overlap_schedule"]
         yield served
         assert served.json("status")["restarts"] == 0

@@ -51,7 +51,7 @@ def streaming(endpoint, prompt, count, key=None, **more):
 
 
 @contextlib.contextmanager
-def smallest_chunks(served, share=0.3):
+def smallest_chunks(served, share=0.2):
     """No chunk fits into this pause, so a prompt has the smallest ones whenever it is not alone."""
     with served.stub() as admin:
         admin.SetKnobs(pb.SetKnobsRequest(pin=pb.Knobs(max_pause_s=0.001, prefill_share=share)))

@@ -1,0 +1,18 @@
+"""A user's adapter that lets SGLang's LoRAs and its overlapped loop run on a CPU, where no memory can be pinned."""
+
+import functools
+
+
+def unpinned(make):
+    @functools.wraps(make)
+    def wrapper(*args, pin_memory=False, **kwargs):
+        return make(*args, **kwargs)
+
+    return wrapper
+
+
+def install(module):
+    torch = module.torch
+    torch.Tensor.pin_memory = lambda tensor, *_: tensor
+    for name in ("tensor", "zeros", "empty"):
+        setattr(torch, name, unpinned(getattr(torch, name)))
