@@ -27,7 +27,6 @@ def beside(endpoint: Endpoint, long_tokens: int, stream_tokens: int) -> dict[str
     long_prompt, shorts = prompt_of(long_tokens, "beside"), []
     with streaming(endpoint, prompt_of(20, "stream"), stream_tokens) as pieces, ThreadPoolExecutor(256) as pool:
         time.sleep(STREAM_ALONE_S)
-        rate_alone = (len(pieces) - 1) / (pieces[-1][0] - pieces[0][0])
         long = pool.submit(ask, endpoint, long_prompt, 1)
         for number in itertools.count():
             time.sleep(SHORT_EVERY_S)
@@ -35,13 +34,20 @@ def beside(endpoint: Endpoint, long_tokens: int, stream_tokens: int) -> dict[str
                 break
             shorts.append(pool.submit(ask, endpoint, prompt_of(SHORT_TOKENS, f"beside {number}"), 1))
         waits = [short.result().wait_s for short in shorts]
+        quiet_at = time.perf_counter()
+        time.sleep(STREAM_ALONE_S)
     times, answer = [at for at, _ in pieces], long.result()
-    assert times[-1] > answer.first_token_at, "the stream has ended before the long prompt"
-    meanwhile = sum(answer.sent_at < at < answer.first_token_at for at in times)
+    assert times[-1] > quiet_at + STREAM_ALONE_S, "the stream has ended too soon"
+
+    def rate(start: float, seconds: float) -> float:
+        return sum(start < at < start + seconds for at in times) / seconds
+
+    # A stream slows down as it grows, so its own speed is taken before and after.
+    rate_alone = statistics.mean(rate(start, STREAM_ALONE_S) for start in (times[0], quiet_at))
     return {
         "long_beside_s": answer.wait_s,
         "stream_gap_s": longest_gap_s(times),
-        "stream_speed": meanwhile / answer.wait_s / rate_alone,
+        "stream_speed": rate(answer.sent_at, answer.wait_s) / rate_alone,
         "short_median_s": statistics.median(waits),
         "short_longest_s": max(waits),
     }
