@@ -108,9 +108,8 @@ class Pacing:
         not_now = targets.NOT_NOW.load()
         if req not in self._planned and (adder.can_run_list or not self._planned or req not in self._eligible):
             return not_now
-        admitted = len(adder.running_batch.reqs) + len(adder.can_run_list)
-        if admitted < self._scheduler.get_admission_cap() <= admitted + len(self.started.paused):
-            return not_now  # the paused prompts need the places that are left
+        if self.started.need_all_places(len(adder.running_batch.reqs) + len(adder.can_run_list)):
+            return not_now
         adder.memory_budget.total_offset += self._reserved_tokens
         self._reserved_tokens = 0
         verdict = original(adder, req, *args, **kwargs)

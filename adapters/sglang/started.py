@@ -23,6 +23,7 @@ class StartedPrompts:
         targets.ABORT_CHUNKED.wrap(self._abort)
         scheduler.chunked_reqs._abort = scheduler._abort_chunked  # it was bound before the hook
         targets.RETRACT.wrap(self._retract)
+        targets.ADMITS_LORA.wrap(self._admits_lora)
 
     @contextlib.contextmanager
     def showing(self, request: Any) -> Iterator[None]:
@@ -34,6 +35,12 @@ class StartedPrompts:
         finally:
             self._may_show_none = False
 
+    def need_all_places(self, admitted: int) -> bool:
+        """Tell whether the paused prompts need what so many requests leave of a batch. A beam search may need any."""
+        if any(request.beam_group is not None for request in self.paused):
+            return True
+        return bool(admitted < self._scheduler.get_admission_cap() <= admitted + len(self.paused))
+
     def retract_newest(self) -> None:
         """Send it back to the queue. Its chunks so far stay in the prefix cache."""
         with self.showing(list(self._scheduler.chunked_reqs)[-1]):
@@ -43,6 +50,10 @@ class StartedPrompts:
         started = self._scheduler.chunked_reqs
         fallback = None if self._may_show_none else next(iter(started), None)
         return next((request for request in started if request not in self.paused), fallback)
+
+    def _admits_lora(self, admits: Callable[..., bool], scheduler: Any, request: Any, loras: set[Any]) -> bool:
+        """Loading a LoRA must not evict that of a paused prompt."""
+        return admits(scheduler, request, loras | {other.lora_id for other in self.paused})
 
     def _abort(self, abort: Callable[..., None], scheduler: Any, message: Any) -> None:
         """SGLang notes one abort for its next step. A paused prompt has no chunk in flight, so that ends at once."""

@@ -84,6 +84,7 @@ RETRACT = Target(_SCHEDULER, "Scheduler._retract_batches", ("self", "batches"))
 BATCH_PLAN = Target(_SCHEDULER, "NextBatchPlan")
 BATCH_RESULT = Target(_SCHEDULER, "Scheduler.process_batch_result", ("self", "batch", "result"))
 ABORT_CHUNKED = Target(_SCHEDULER, "Scheduler._abort_chunked", ("self", "recv_req"))
+ADMITS_LORA = Target(_SCHEDULER, "Scheduler.can_schedule_lora_req", ("self", "req", "running_loras"))
 RANK_QUEUE = Target("sglang.srt.managers.schedule_policies.planner", "SchedulePlanner.calc_priority", ("self",))
 MATCH_PREFIX = Target("sglang.srt.mem_cache.common", "match_kv_cache", ("req", "tree_cache"))
 _PACING = (
@@ -214,7 +215,7 @@ NEEDS = (
     Need("chunks", (NEW_PREFILL, RETRACT), only_with=RETRACT),
     Need("pacing", (NEW_PREFILL, BATCH_PLAN, RUN_BATCH, BATCH_RESULT)),
     Need("pacing", _PACING, in_rank=False),
-    Need("ordering", (ABORT_CHUNKED, RETRACT, RANK_QUEUE, MATCH_PREFIX)),
+    Need("ordering", (ABORT_CHUNKED, ADMITS_LORA, RETRACT, RANK_QUEUE, MATCH_PREFIX)),
     Need("ordering", _ORDERING, in_rank=False),
     Need("release", (RUN_BATCH,)),
     Need("release", (V4_SCRATCH,), optional=True),

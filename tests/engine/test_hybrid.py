@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import crowd
 from tests.support.samples import GIB, MIB
 from tests.support.serve import IN_ENGINE, Served, prompt_of
 from tidegate.controller.budget import reports
@@ -37,6 +38,8 @@ def test_states_and_kv_share_the_limit_and_nothing_of_the_probes_pool_stays(tiny
         budget = served.ready().json("budget")
         assert served.complete(prompt_of(4000, seed=1), 4)["usage"]["total_tokens"] == 4004
         (reserved_bytes,) = served.metric("tidegate_memory_reserved_bytes").values()
+        outcome = crowd.share_the_engine(served, long_tokens=4000)
+        assert outcome.wrong == [] and outcome.ended[-1] == "long"
         prompts = [prompt_of(1500, seed) for seed in (2, 3)]
         expected, least_tokens = (
             [served.greedy(prompt, 4) for prompt in prompts],
