@@ -10,7 +10,7 @@ from tidegate.adapters.scheduling import policy
 from tidegate.adapters.scheduling.backlog import Backlog
 from tidegate.adapters.scheduling.policy import Prompt, Rules, State, Turn
 from tidegate.adapters.scheduling.step_times import Work, work_of
-from tidegate.adapters.scheduling.stopwatch import Stopwatch
+from tidegate.adapters.scheduling.stopwatch import Stopwatch, pop_through
 
 NO_TURN = Turn("no prompt waits")
 _TAKEN = Turn("the last turn is over")
@@ -81,9 +81,9 @@ class Pacer:
         self._backlog.after_prefill(chunks)
 
     def finished(self, step: object) -> None:
-        if (launched := self._in_flight.pop(id(step), None)) is None:
+        if id(step) not in self._in_flight:
             return
-        seconds = self._stopwatch.stop(id(step))
+        launched, seconds = pop_through(self._in_flight, id(step)), self._stopwatch.stop(id(step))
         if launched is not _DECODE_STEP or self.state.owed_s > 0:
             self.state = policy.after_step(self.state, *launched, self._agree(seconds))
 

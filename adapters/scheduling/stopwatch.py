@@ -1,12 +1,21 @@
 """Time an engine's steps from its scheduler, which launches one while the one before it still runs."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+Value = TypeVar("Value")
 
 
 class _Launch(NamedTuple):
     at: float
     is_prefill: bool
+
+
+def pop_through(steps: dict[int, Value], key: int) -> Value:
+    """Take a step out, and with it the earlier ones, whose results the engine must have dropped."""
+    while (first := next(iter(steps))) != key:
+        del steps[first]
+    return steps.pop(key)
 
 
 class Stopwatch:
@@ -23,7 +32,7 @@ class Stopwatch:
 
     def stop(self, key: int) -> float:
         """Return the seconds of the step whose result has just come."""
-        launch = self._launches.pop(key)
+        launch = pop_through(self._launches, key)
         started_at = max(launch.at, self._busy_until)
         seconds = self._clock() - started_at
         if not launch.is_prefill:

@@ -51,3 +51,10 @@ def test_a_launch_that_blocks_counts_for_its_prefill_and_not_for_the_decode_step
     assert stopwatch.stop(1) == 5
     stopwatch.launched(3, 6, is_prefill=True)
     assert (stopwatch.stop(2), stopwatch.stop(3)) == (5, 100)
+
+
+def test_a_step_whose_result_never_comes_is_forgotten():
+    stopwatch = Stopwatch(iter([15]).__next__)
+    stopwatch.launched(1, 0, is_prefill=True)
+    stopwatch.launched(2, 10, is_prefill=False)
+    assert stopwatch.stop(2) == 5
