@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from tidegate.adapters.memory.recorder import Step
 from tidegate.adapters.protocol.levers import Levers
-from tidegate.adapters.protocol.messages import Failure, Question, Sample
+from tidegate.adapters.protocol.messages import Activity, Failure, Question, Sample
 
 DRAIN_S = 30  # how long running requests get to finish, unless the config says otherwise
 DRAIN_KEY = "drain_s"  # under which the agents remember it, for a stop with no controller
@@ -210,6 +210,7 @@ class WorkerView:
     compiling: tuple[int, ...] = ()  # ranks
     stuck_s: dict[str, float] = field(default_factory=dict)  # for each other process: silent, or on one piece of work
     daemon: DaemonView | None = None
+    activities: tuple[tuple[Activity, float], ...] = ()  # of its schedulers, each with its age in seconds
     host_bytes: int | None = None  # what the engine's processes hold of the host's memory
     gpus: dict[int, GpuReading] = field(default_factory=dict)  # by rank
 

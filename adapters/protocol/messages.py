@@ -18,6 +18,7 @@ from typing import ClassVar
 from tidegate.adapters.domain.cache import Addresses, CacheState, EngineFigures, FractionRule, KvCost
 from tidegate.adapters.domain.readings import Reading
 from tidegate.adapters.domain.steps import Gap, Measurement, Probed, ProbeShape, Reach, Split
+from tidegate.adapters.protocol.activity import Prefill, TokenCounts
 from tidegate.adapters.protocol.levers import MANAGING, Lever, Levers
 from tidegate.adapters.protocol.wire import restore
 
@@ -283,6 +284,26 @@ class Heartbeat(Message):
 
     process: str
     busy_s: float  # with one piece of work
+
+
+@dataclass(frozen=True)
+class Activity(Message):
+    """What one scheduler is working on. Each data-parallel group has one."""
+
+    rank: int  # the group's first
+    queued_requests: int = 0
+    queued_tokens: int = 0
+    longest_queued_s: float = 0
+    prefilling_requests: int = 0
+    decoding_requests: int = 0
+    prefill_left_tokens: int = 0
+    prefills: tuple[Prefill, ...] = ()  # the oldest
+    cache_usage: float | None = None  # the share of the KV cache that running requests hold
+    totals: TokenCounts = dataclasses.field(default_factory=TokenCounts)  # since the launch
+    prefill_tokens_per_s: float = 0
+    output_tokens_per_s: float = 0
+    recent_prompt_tokens: int = 0
+    recent_cached_tokens: int = 0
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ line, are the stream's journal.
 """
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -20,8 +21,15 @@ LAST = b"last"  # all that follows is of the last output, from which no request 
 FAILED = b"failed"  # all that follows is of an error
 VOID = b"void"  # this request cannot be resumed
 
+# The request's tokens so far follow this word. An answer that does not stream has them in this header.
+USAGE = b"usage "
+USAGE_HEADER = "x-tidegate-usage"
+
 # The scheduler's logprob for an earlier token. The journal's replaces it, so no client may ever see it.
 PLACEHOLDER_LOGPROB = -7654.328125
+
+_JSON_OF_NOTE = re.compile(rb" \[.*")
+_encode_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class Output(NamedTuple):
@@ -31,11 +39,30 @@ class Output(NamedTuple):
     cache_use: Mapping[str, Any] | None = None  # only in the first output: what the prompt took from the prefix cache
 
 
+class Usage(NamedTuple):
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+
+    def encode(self) -> bytes:
+        return b"%d %d %d" % self
+
+    @classmethod
+    def decode(cls, numbers: bytes | str) -> "Usage":
+        return cls(*map(int, numbers.split()))
+
+
 def note_of(output: Output) -> bytes:
-    numbers = " ".join(map(str, (output.chars, *output.token_ids)))
-    if output.logprobs is None and output.cache_use is None:
-        return numbers.encode()
-    return f"{numbers} {json.dumps([output.logprobs, output.cache_use], separators=(',', ':'))}".encode()
+    """This runs in the engine's server for each token."""
+    chars, token_ids, logprobs, cache_use = output
+    numbers = (b"%d" + b" %d" * len(token_ids)) % (chars, *token_ids)
+    if logprobs is None and cache_use is None:
+        return numbers
+    return b"%s %s" % (numbers, _encode_json([logprobs, cache_use]).encode())
+
+
+def count_tokens(journal: bytes | bytearray) -> int:
+    return _JSON_OF_NOTE.sub(b"", journal).count(b" ")
 
 
 def read_journal(journal: bytes) -> list[Output]:

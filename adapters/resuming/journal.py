@@ -6,10 +6,11 @@ from contextvars import ContextVar
 from typing import Any
 
 from tidegate.adapters.protocol import notes
-from tidegate.adapters.protocol.notes import Output
+from tidegate.adapters.protocol.notes import Output, Usage
 
 OUTPUT_KEY = "tidegate_output_ids"  # among a request's sampling parameters, on its way to the scheduler
 PLAYED_AT_ONCE = 64  # outputs; then the server's other requests get a turn
+_BETWEEN_NOTES = b"\n\n" + notes.PREFIX
 
 
 class Journal:
@@ -18,6 +19,8 @@ class Journal:
     def __init__(self, earlier: list[Output]) -> None:
         self.earlier = earlier
         self._unsent = [notes.BEGIN]
+        self._usages: dict[str, Usage] = {}  # by the engine's id, of which a request with several prompts has several
+        self._has_new_usage = False
         self._claimed = self._void = False
 
     @property
@@ -28,6 +31,13 @@ class Journal:
     def cache_use(self) -> Mapping[str, Any]:
         """What the prompt took from the prefix cache in the generation that began the stream."""
         return (self.earlier[0].cache_use if self.earlier else None) or {}
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(*map(sum, zip(*self._usages.values(), strict=True)))
+
+    def count(self, name: str, usage: Usage) -> None:
+        self._usages[name], self._has_new_usage = usage, True
 
     def claim(self, resumable: bool) -> bool:
         """Only a request that generates one sequence, once, has a journal."""
@@ -51,7 +61,10 @@ class Journal:
 
     def take_comments(self) -> bytes:
         unsent, self._unsent = self._unsent, []
-        return b"".join(b"%s%s\n\n" % (notes.PREFIX, note) for note in unsent)
+        if self._has_new_usage:
+            unsent.append(notes.USAGE + self.usage.encode())
+            self._has_new_usage = False
+        return notes.PREFIX + _BETWEEN_NOTES.join(unsent) + b"\n\n" if unsent else b""
 
 
 def check_vocabulary(token_ids: Sequence[int], vocab_size: int) -> None:

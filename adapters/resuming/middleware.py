@@ -76,9 +76,12 @@ def _with_notes(journal: Journal, send: Send) -> Send:
             headers = dict(message.get("headers", ()))
             is_plain = not headers.keys() & {b"content-encoding", b"content-length"}
             is_stream = is_plain and headers.get(b"content-type", b"").startswith(b"text/event-stream")
+            if not is_stream and any(usage := journal.usage):
+                usage_header = (notes.USAGE_HEADER.encode(), usage.encode())
+                message = message | {"headers": [*message.get("headers", ()), usage_header]}
         elif is_stream and (body := message.get("body")):
             if between_events:
-                message = message | {"body": journal.take_comments() + body}
+                message = {**message, "body": journal.take_comments() + body}
             between_events = bytes(body[-3:]).endswith((b"\n\n", b"\n\r\n"))
         await send(message)
 

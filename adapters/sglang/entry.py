@@ -12,7 +12,17 @@ from tidegate.adapters.patching.stack import Stack
 from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.settings import rank_number
 from tidegate.adapters.rank import Rank
-from tidegate.adapters.sglang import builds, ceiling, knob_route, nans, reserving, resume, targets, without_kernels
+from tidegate.adapters.sglang import (
+    activity,
+    builds,
+    ceiling,
+    knob_route,
+    nans,
+    reserving,
+    resume,
+    targets,
+    without_kernels,
+)
 from tidegate.adapters.sglang.detokenizer import Detokenizer
 from tidegate.adapters.sglang.indexer.adapter import StreamingIndexer
 from tidegate.adapters.sglang.kv import KvSizing
@@ -86,6 +96,7 @@ def _boot(
             scheduler.max_total_num_tokens, scheduler.max_req_len, chunk_tokens or whole_tokens, alignment
         )
         steps.govern(go.knobs)
+        activity.report(stack, rank.number, scheduler)
         if Lever.RESIZE in go.levers:
             steps.resize(go.knobs)
         if rank.checks_for_nan:

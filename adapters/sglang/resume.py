@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 from tidegate.adapters.patching.hooks import Hooks
 from tidegate.adapters.protocol import notes
-from tidegate.adapters.protocol.notes import PLACEHOLDER_LOGPROB, Output
+from tidegate.adapters.protocol.notes import PLACEHOLDER_LOGPROB, Output, Usage
 from tidegate.adapters.resuming import middleware
 from tidegate.adapters.resuming.journal import CURRENT, OUTPUT_KEY, PLAYED_AT_ONCE, Journal, check_vocabulary
 from tidegate.adapters.sglang import builds, targets
 
 _PER_TOKEN = ("output_token_logprobs", "output_top_logprobs")
 _CACHE_USE = ("cached_tokens", "cached_tokens_details")
+_USAGE = ("prompt_tokens", "cached_tokens", "completion_tokens")
 _ONLY_IN_FIRST_CHUNK = "response_sent_to_client_ts"
 # A request with one of these needs more of its earlier steps than their tokens.
 _NOT_RESUMABLE = (
@@ -37,6 +38,9 @@ class _Mark(NamedTuple):
     tokens: int = 0
 
 
+_START = _Mark()
+
+
 def hooks(device: str) -> Hooks:
     engine_hooks: Hooks = {targets.GENERATE: _generate, targets.TOKENIZED: _tokenized, targets.ENQUEUE: _enqueue}
     return {**middleware.hooks("sglang", device, targets.NEEDS), **engine_hooks}
@@ -44,10 +48,25 @@ def hooks(device: str) -> Hooks:
 
 def _generate(original: Callable[..., Any], manager: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
     chunks = original(manager, obj, *args, **kwargs)
-    if (journal := CURRENT.get()) is None or not journal.claim(manager.tokenizer is not None and _is_resumable(obj)):
+    if (journal := CURRENT.get()) is None:
         return chunks
-    obj.tidegate_output_ids = journal.earlier_ids
-    return _noted(journal, chunks, manager.incremental_streaming_output)
+    if journal.claim(manager.tokenizer is not None and _is_resumable(obj)):
+        obj.tidegate_output_ids = journal.earlier_ids
+        chunks = _noted(journal, chunks, manager.incremental_streaming_output)
+    return _counted(journal, chunks)
+
+
+async def _counted(journal: Journal, answers: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
+    """Tell the gateway each sequence's tokens with its first chunk, and with its last. A batch may come as a list."""
+    begun: set[str] = set()
+    async with contextlib.aclosing(answers):
+        async for answer in answers:
+            for chunk in answer if isinstance(answer, list) else (answer,):
+                meta = chunk["meta_info"]
+                if meta.get("finish_reason") or meta.get("id") not in begun:
+                    begun.add(meta.get("id"))
+                    journal.count(meta.get("id"), Usage(*(meta.get(key) or 0 for key in _USAGE)))
+            yield answer
 
 
 def _is_resumable(obj: Any) -> bool:
@@ -75,14 +94,14 @@ async def _noted(
     journal: Journal, chunks: AsyncGenerator[Chunk, None], incremental: bool
 ) -> AsyncGenerator[Chunk, None]:
     """Yields the earlier outputs again, and then the new ones, each with a note in the journal."""
-    unplayed, mark, whole, played = deque(journal.earlier), _Mark(), None, None
+    unplayed, mark, whole, played = deque(journal.earlier), _START, None, None
     earlier_tokens, earlier_logprobs = len(journal.earlier_ids), _earlier_logprobs(journal.earlier)
-    queued_tokens, is_first = earlier_tokens, not journal.earlier
+    queued_tokens, is_first, first_cache_use = earlier_tokens, not journal.earlier, journal.cache_use
     async with contextlib.aclosing(chunks):
         with journal.noting_errors():
             async for chunk in chunks:
                 meta = chunk["meta_info"]
-                meta.update(journal.cache_use)
+                meta.update(first_cache_use)
                 if unplayed:
                     meta.pop(_ONLY_IN_FIRST_CHUNK, None)
                     whole = _joined(whole, chunk) if whole and incremental else chunk
@@ -90,7 +109,7 @@ async def _noted(
                     while unplayed and _reaches(whole, end := _after(mark, unplayed[0])):
                         piece = _part(whole, mark, end)
                         if end.tokens > earlier_tokens:
-                            journal.note(notes.note_of(_since(_Mark(), piece, is_first=False)))
+                            journal.note(notes.note_of(_since(_START, piece, is_first=False)))
                         yield (played := _joined(played, piece) if played and not incremental else piece)
                         mark, _ = end, unplayed.popleft()
                         if not len(unplayed) % PLAYED_AT_ONCE:
@@ -101,9 +120,9 @@ async def _noted(
                         queued_tokens = meta["completion_tokens"]
                         continue
                     chunk = _part(whole, mark, None) if incremental else whole
-                elif not incremental:
+                elif earlier_logprobs and not incremental:
                     _restore_logprobs(chunk, earlier_logprobs)
-                output = _since(_Mark() if incremental else mark, chunk, is_first)
+                output = _since(_START if incremental else mark, chunk, is_first)
                 if reason := meta["finish_reason"]:
                     journal.note(notes.FAILED if reason["type"] == "abort" else notes.LAST)
                 else:
@@ -116,8 +135,10 @@ def _since(mark: _Mark, chunk: Chunk, is_first: bool) -> Output:
     """Its lists are the engine's own, and may have grown since the chunk was made."""
     meta = chunk["meta_info"]
     tokens = slice(mark.tokens, meta["completion_tokens"])
-    logprobs = {key: meta[key][tokens] for key in _PER_TOKEN if meta.get(key)}
-    cache_use = {key: meta[key] for key in _CACHE_USE if key in meta} if is_first else {}
+    logprobs = None
+    if "output_token_logprobs" in meta:
+        logprobs = {key: meta[key][tokens] for key in _PER_TOKEN if meta.get(key)}
+    cache_use = {key: meta[key] for key in _CACHE_USE if key in meta} if is_first else None
     return Output(len(chunk["text"]) - mark.chars, chunk["output_ids"][tokens], logprobs or None, cache_use or None)
 
 

@@ -15,7 +15,7 @@ from tidegate.adapters.protocol.messages import Knobs
 from tidegate.adapters.protocol.settings import rank_number
 from tidegate.adapters.protocol.wire import restore
 from tidegate.adapters.rank import Rank
-from tidegate.adapters.vllm import builds, chunking, logits, nans, resume, targets
+from tidegate.adapters.vllm import activity, builds, chunking, logits, nans, resume, targets
 from tidegate.adapters.vllm.core import Core
 from tidegate.adapters.vllm.kv import KvSizing
 from tidegate.adapters.vllm.steps import Steps
@@ -37,7 +37,7 @@ def arm(stack: Stack) -> None:
     if stack.settings.checks_answers:
         optional |= nans.server_hooks()
     stack.watch(entries, optional)
-    stack.add(guard.hooks(api_keys))
+    stack.add(guard.hooks(api_keys), activity.hooks(stack))
 
 
 def _boot(stack: Stack, init_device: Callable[..., None], wrapper: Any) -> None:

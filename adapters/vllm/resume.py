@@ -11,7 +11,7 @@ from typing import Any
 
 from tidegate.adapters.patching.hooks import Hooks
 from tidegate.adapters.protocol import notes
-from tidegate.adapters.protocol.notes import PLACEHOLDER_LOGPROB, Output
+from tidegate.adapters.protocol.notes import PLACEHOLDER_LOGPROB, Output, Usage
 from tidegate.adapters.resuming import middleware
 from tidegate.adapters.resuming.journal import CURRENT, OUTPUT_KEY, PLAYED_AT_ONCE, Journal, check_vocabulary
 from tidegate.adapters.vllm import builds, targets
@@ -40,14 +40,33 @@ def _generate(
     original: Callable[..., Any], engine: Any, prompt: Any, sampling_params: Any, *args: Any, **kwargs: Any
 ) -> Any:
     (sampling_params.extra_args or {}).pop(OUTPUT_KEY, None)  # a client can set these too
-    if (journal := CURRENT.get()) is None or not journal.claim(_is_resumable(prompt, sampling_params)):
+    if (journal := CURRENT.get()) is None:
         return original(engine, prompt, sampling_params, *args, **kwargs)
+    is_delta = sampling_params.output_kind.name == "DELTA"
+    if not journal.claim(_is_resumable(prompt, sampling_params)):
+        return _counted(journal, original(engine, prompt, sampling_params, *args, **kwargs), is_delta)
     if ids := journal.earlier_ids:
         check_vocabulary(ids, engine.model_config.get_vocab_size())
         if sampling_params.max_tokens is not None and len(ids) >= sampling_params.max_tokens:
             raise ValueError("its earlier output fills the context")
         sampling_params.extra_args = {**(sampling_params.extra_args or {}), OUTPUT_KEY: ids}
-    return _noted(journal, original(engine, prompt, sampling_params, *args, **kwargs))
+    return _counted(journal, _noted(journal, original(engine, prompt, sampling_params, *args, **kwargs)), is_delta)
+
+
+async def _counted(journal: Journal, results: AsyncGenerator[Any, None], is_delta: bool) -> AsyncGenerator[Any, None]:
+    """Tell the gateway the request's tokens with its first result, and with its last."""
+    output_tokens, is_first = 0, True
+    async with contextlib.aclosing(results):
+        async for result in results:
+            if not is_delta:
+                output_tokens = 0
+            for output in result.outputs:
+                output_tokens += len(output.token_ids)
+            if is_first or result.finished:
+                usage = Usage(len(result.prompt_token_ids or ()), result.num_cached_tokens or 0, output_tokens)
+                journal.count(result.request_id, usage)
+                is_first = False
+            yield result
 
 
 def _is_resumable(prompt: Any, sampling: Any) -> bool:
@@ -57,12 +76,13 @@ def _is_resumable(prompt: Any, sampling: Any) -> bool:
 
 async def _noted(journal: Journal, results: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
     unplayed, is_first = journal.earlier, not journal.earlier
+    first_cache_use = [(name, value) for name, value in journal.cache_use.items() if name in _CACHE_USE]
     async with contextlib.aclosing(results):
         with journal.noting_errors():
             async for result in results:
                 (output,) = result.outputs
-                for name in journal.cache_use.keys() & _CACHE_USE:
-                    setattr(result, name, journal.cache_use[name])
+                for name, value in first_cache_use:
+                    setattr(result, name, value)
                 if output.finish_reason in ("abort", "error"):
                     journal.note(notes.FAILED)
                 elif unplayed:

@@ -143,6 +143,7 @@ class Status(google.protobuf.message.Message):
     DRAIN_TIMEOUT_S_FIELD_NUMBER: builtins.int
     KV_CACHE_FIELD_NUMBER: builtins.int
     BOOT_PHASES_FIELD_NUMBER: builtins.int
+    ACTIVITY_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: Global___State.ValueType
     detail: builtins.str
@@ -208,6 +209,10 @@ class Status(google.protobuf.message.Message):
     def boot_phases(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___BootPhase]:
         """The phases that the latest boot has finished, in their order. Empty for an engine that was adopted."""
 
+    @property
+    def activity(self) -> Global___Activity:
+        """Unset while no scheduler reports."""
+
     def __init__(
         self,
         *,
@@ -236,11 +241,99 @@ class Status(google.protobuf.message.Message):
         drain_timeout_s: builtins.float = ...,
         kv_cache: Global___KvCache | None = ...,
         boot_phases: collections.abc.Iterable[Global___BootPhase] | None = ...,
+        activity: Global___Activity | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["gateway", b"gateway", "knobs", b"knobs", "kv_cache", b"kv_cache"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["boot_phases", b"boot_phases", "chunk_limits", b"chunk_limits", "context_tokens", b"context_tokens", "controller_pid", b"controller_pid", "detail", b"detail", "drain_timeout_s", b"drain_timeout_s", "endpoint", b"endpoint", "engine", b"engine", "failures", b"failures", "gateway", b"gateway", "generation", b"generation", "held", b"held", "idle_knobs", b"idle_knobs", "knobs", b"knobs", "kv_cache", b"kv_cache", "kv_tokens", b"kv_tokens", "levers", b"levers", "mode", b"mode", "model", b"model", "name", b"name", "notes", b"notes", "pinned", b"pinned", "ranks", b"ranks", "restarts", b"restarts", "state", b"state"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["activity", b"activity", "gateway", b"gateway", "knobs", b"knobs", "kv_cache", b"kv_cache"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["activity", b"activity", "boot_phases", b"boot_phases", "chunk_limits", b"chunk_limits", "context_tokens", b"context_tokens", "controller_pid", b"controller_pid", "detail", b"detail", "drain_timeout_s", b"drain_timeout_s", "endpoint", b"endpoint", "engine", b"engine", "failures", b"failures", "gateway", b"gateway", "generation", b"generation", "held", b"held", "idle_knobs", b"idle_knobs", "knobs", b"knobs", "kv_cache", b"kv_cache", "kv_tokens", b"kv_tokens", "levers", b"levers", "mode", b"mode", "model", b"model", "name", b"name", "notes", b"notes", "pinned", b"pinned", "ranks", b"ranks", "restarts", b"restarts", "state", b"state"]) -> None: ...
 
 Global___Status: typing_extensions.TypeAlias = Status
+
+@typing.final
+class Activity(google.protobuf.message.Message):
+    """What the engine is working on, over all its data-parallel groups."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    QUEUED_REQUESTS_FIELD_NUMBER: builtins.int
+    QUEUED_TOKENS_FIELD_NUMBER: builtins.int
+    LONGEST_QUEUED_S_FIELD_NUMBER: builtins.int
+    PREFILLING_REQUESTS_FIELD_NUMBER: builtins.int
+    DECODING_REQUESTS_FIELD_NUMBER: builtins.int
+    PREFILL_LEFT_TOKENS_FIELD_NUMBER: builtins.int
+    PREFILLS_FIELD_NUMBER: builtins.int
+    PREFILL_TOKENS_PER_S_FIELD_NUMBER: builtins.int
+    OUTPUT_TOKENS_PER_S_FIELD_NUMBER: builtins.int
+    CACHE_USAGE_FIELD_NUMBER: builtins.int
+    CACHE_HIT_RATE_FIELD_NUMBER: builtins.int
+    queued_requests: builtins.int
+    """Those that wait in the engine for their first step, or for memory after a preemption."""
+    queued_tokens: builtins.int
+    """Their whole prompts, cached or not."""
+    longest_queued_s: builtins.float
+    prefilling_requests: builtins.int
+    decoding_requests: builtins.int
+    prefill_left_tokens: builtins.int
+    """What the prompts that are being prefilled have yet to compute."""
+    prefill_tokens_per_s: builtins.float
+    """Both over the last 10 s. Cached tokens do not count."""
+    output_tokens_per_s: builtins.float
+    cache_usage: builtins.float
+    """The share of the KV cache that running requests hold, in the fullest group."""
+    cache_hit_rate: builtins.float
+    """The share of the last minute's prompt tokens that the prefix cache had. Unset if there were none."""
+    @property
+    def prefills(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Prefill]:
+        """Up to eight of each group, oldest first."""
+
+    def __init__(
+        self,
+        *,
+        queued_requests: builtins.int = ...,
+        queued_tokens: builtins.int = ...,
+        longest_queued_s: builtins.float = ...,
+        prefilling_requests: builtins.int = ...,
+        decoding_requests: builtins.int = ...,
+        prefill_left_tokens: builtins.int = ...,
+        prefills: collections.abc.Iterable[Global___Prefill] | None = ...,
+        prefill_tokens_per_s: builtins.float = ...,
+        output_tokens_per_s: builtins.float = ...,
+        cache_usage: builtins.float | None = ...,
+        cache_hit_rate: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_cache_hit_rate", b"_cache_hit_rate", "_cache_usage", b"_cache_usage", "cache_hit_rate", b"cache_hit_rate", "cache_usage", b"cache_usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_cache_hit_rate", b"_cache_hit_rate", "_cache_usage", b"_cache_usage", "cache_hit_rate", b"cache_hit_rate", "cache_usage", b"cache_usage", "decoding_requests", b"decoding_requests", "longest_queued_s", b"longest_queued_s", "output_tokens_per_s", b"output_tokens_per_s", "prefill_left_tokens", b"prefill_left_tokens", "prefill_tokens_per_s", b"prefill_tokens_per_s", "prefilling_requests", b"prefilling_requests", "prefills", b"prefills", "queued_requests", b"queued_requests", "queued_tokens", b"queued_tokens"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_cache_hit_rate", b"_cache_hit_rate"]) -> typing.Literal["cache_hit_rate"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_cache_usage", b"_cache_usage"]) -> typing.Literal["cache_usage"] | None: ...
+
+Global___Activity: typing_extensions.TypeAlias = Activity
+
+@typing.final
+class Prefill(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    DONE_TOKENS_FIELD_NUMBER: builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: builtins.int
+    AGE_S_FIELD_NUMBER: builtins.int
+    prompt_tokens: builtins.int
+    done_tokens: builtins.int
+    """Cached, computed, or in the step that runs now."""
+    cached_tokens: builtins.int
+    age_s: builtins.float
+    """Since it reached the scheduler."""
+    def __init__(
+        self,
+        *,
+        prompt_tokens: builtins.int = ...,
+        done_tokens: builtins.int = ...,
+        cached_tokens: builtins.int = ...,
+        age_s: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["age_s", b"age_s", "cached_tokens", b"cached_tokens", "done_tokens", b"done_tokens", "prompt_tokens", b"prompt_tokens"]) -> None: ...
+
+Global___Prefill: typing_extensions.TypeAlias = Prefill
 
 @typing.final
 class BootPhase(google.protobuf.message.Message):
@@ -249,7 +342,7 @@ class BootPhase(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     SECONDS_FIELD_NUMBER: builtins.int
     name: builtins.str
-    """ray, placement, imports, weights, profile, agreement, warm_up or endpoint. Later releases may add phases."""
+    """ray, placement, imports, weights, profile, agreement, warm_up, endpoint or canary. Later releases may add phases."""
     seconds: builtins.float
     """Over all launches of that boot."""
     def __init__(
@@ -306,6 +399,13 @@ class Gateway(google.protobuf.message.Message):
     KEPT_BYTES_FIELD_NUMBER: builtins.int
     RESUMED_REQUESTS_FIELD_NUMBER: builtins.int
     FAILED_REQUESTS_FIELD_NUMBER: builtins.int
+    ENGINE_ERRORS_FIELD_NUMBER: builtins.int
+    REJECTED_REQUESTS_FIELD_NUMBER: builtins.int
+    FIRST_TOKEN_MEDIAN_S_FIELD_NUMBER: builtins.int
+    FIRST_TOKEN_P95_S_FIELD_NUMBER: builtins.int
+    MEAN_GAP_S_FIELD_NUMBER: builtins.int
+    LONGEST_GAP_S_FIELD_NUMBER: builtins.int
+    KEYS_FIELD_NUMBER: builtins.int
     pid: builtins.int
     """On the first node. 0 while it does not answer."""
     running_requests: builtins.int
@@ -315,6 +415,20 @@ class Gateway(google.protobuf.message.Message):
     resumed_requests: builtins.int
     """These two count from the start of its process."""
     failed_requests: builtins.int
+    engine_errors: builtins.int
+    """The engine's answers with a 5xx, and its error events. It counts from the same start."""
+    rejected_requests: builtins.int
+    """The same for its answers with a 4xx."""
+    first_token_median_s: builtins.float
+    """These four are of the last minute's streams, and are unset if none has such a figure."""
+    first_token_p95_s: builtins.float
+    mean_gap_s: builtins.float
+    longest_gap_s: builtins.float
+    """A gap that has not ended yet counts too."""
+    @property
+    def keys(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___KeyUse]:
+        """Those with a request that is open or was in the last minute, from the largest share down."""
+
     def __init__(
         self,
         *,
@@ -324,10 +438,63 @@ class Gateway(google.protobuf.message.Message):
         kept_bytes: builtins.int = ...,
         resumed_requests: builtins.int = ...,
         failed_requests: builtins.int = ...,
+        engine_errors: builtins.int = ...,
+        rejected_requests: builtins.int = ...,
+        first_token_median_s: builtins.float | None = ...,
+        first_token_p95_s: builtins.float | None = ...,
+        mean_gap_s: builtins.float | None = ...,
+        longest_gap_s: builtins.float | None = ...,
+        keys: collections.abc.Iterable[Global___KeyUse] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["failed_requests", b"failed_requests", "held_requests", b"held_requests", "kept_bytes", b"kept_bytes", "pid", b"pid", "resumed_requests", b"resumed_requests", "running_requests", b"running_requests"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_first_token_median_s", b"_first_token_median_s", "_first_token_p95_s", b"_first_token_p95_s", "_longest_gap_s", b"_longest_gap_s", "_mean_gap_s", b"_mean_gap_s", "first_token_median_s", b"first_token_median_s", "first_token_p95_s", b"first_token_p95_s", "longest_gap_s", b"longest_gap_s", "mean_gap_s", b"mean_gap_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_first_token_median_s", b"_first_token_median_s", "_first_token_p95_s", b"_first_token_p95_s", "_longest_gap_s", b"_longest_gap_s", "_mean_gap_s", b"_mean_gap_s", "engine_errors", b"engine_errors", "failed_requests", b"failed_requests", "first_token_median_s", b"first_token_median_s", "first_token_p95_s", b"first_token_p95_s", "held_requests", b"held_requests", "kept_bytes", b"kept_bytes", "keys", b"keys", "longest_gap_s", b"longest_gap_s", "mean_gap_s", b"mean_gap_s", "pid", b"pid", "rejected_requests", b"rejected_requests", "resumed_requests", b"resumed_requests", "running_requests", b"running_requests"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_first_token_median_s", b"_first_token_median_s"]) -> typing.Literal["first_token_median_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_first_token_p95_s", b"_first_token_p95_s"]) -> typing.Literal["first_token_p95_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_longest_gap_s", b"_longest_gap_s"]) -> typing.Literal["longest_gap_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_mean_gap_s", b"_mean_gap_s"]) -> typing.Literal["mean_gap_s"] | None: ...
 
 Global___Gateway: typing_extensions.TypeAlias = Gateway
+
+@typing.final
+class KeyUse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    OPEN_REQUESTS_FIELD_NUMBER: builtins.int
+    REQUESTS_FIELD_NUMBER: builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: builtins.int
+    OUTPUT_TOKENS_FIELD_NUMBER: builtins.int
+    SHARE_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """From gateway.api_keys_file. Or "(unnamed)" for the engine's own keys, and "(none)" where no key is needed."""
+    open_requests: builtins.int
+    """Running or held."""
+    requests: builtins.int
+    """The rest is of the last minute."""
+    prompt_tokens: builtins.int
+    cached_tokens: builtins.int
+    output_tokens: builtins.int
+    share: builtins.float
+    """Its part of all tokens that were computed: those of prompts that were not cached, and the output."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        open_requests: builtins.int = ...,
+        requests: builtins.int = ...,
+        prompt_tokens: builtins.int = ...,
+        cached_tokens: builtins.int = ...,
+        output_tokens: builtins.int = ...,
+        share: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "name", b"name", "open_requests", b"open_requests", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens", "requests", b"requests", "share", b"share"]) -> None: ...
+
+Global___KeyUse: typing_extensions.TypeAlias = KeyUse
 
 @typing.final
 class Failure(google.protobuf.message.Message):
@@ -340,7 +507,7 @@ class Failure(google.protobuf.message.Message):
     RANKS_FIELD_NUMBER: builtins.int
     generation: builtins.int
     cause: builtins.str
-    """died, stalled, lost or out_of_memory."""
+    """died, stalled, lost, out_of_memory or wrong_answers."""
     message: builtins.str
     @property
     def time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
@@ -769,8 +936,8 @@ class Event(google.protobuf.message.Message):
     KIND_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
     kind: builtins.str
-    """A state that was entered, such as ready; or adapters, adopted, apply, budget, error, failure, learned,
-    mode, observe, placement, progress, set, stopped, tuner, warning, weights or workers. Later releases may add kinds.
+    """A state that was entered, such as ready; or adapters, adopted, apply, budget, canary, error, failure, learned, mode,
+    nan, observe, placement, progress, set, stopped, tuner, warning, weights or workers. Later releases may add kinds.
     """
     message: builtins.str
     @property

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, start_http_server
@@ -15,7 +15,7 @@ from tidegate.controller.state.board import Board
 from tidegate.controller.state.snapshot import Snapshot, State
 from tidegate.controller.tuning.knobs import PARSERS
 from tidegate.controller.tuning.readings import AGE, AVAILABLE, HEADROOM, KV_TOKENS, RETURNED
-from tidegate.workers.gateway.directions import FIRST_TOKEN_BUCKETS_S, GatewayView
+from tidegate.workers.gateway.directions import FIRST_TOKEN_BUCKETS_S, GAP_BUCKETS_S, GatewayView
 from tidegate.workers.spec import Address
 
 _LABELS = ("deployment", "node", "rank")
@@ -62,6 +62,30 @@ _OF_GATEWAY = {
     "tidegate_gateway_holds_total": ("held_total", "Requests that have had to wait for the engine", ""),
     "tidegate_gateway_resumed_total": ("resumed_total", "Cut requests that a later generation has taken up", "how"),
     "tidegate_gateway_failed_total": ("failed_total", "Requests that the gateway has ended with an error", "reason"),
+    "tidegate_gateway_engine_errors_total": ("engine_errors_total", "Errors that the engine has answered with", "kind"),
+}
+
+# Each with the attribute of a scheduler's activity that it shows.
+_OF_SCHEDULER = {
+    "tidegate_queued_requests": ("queued_requests", "Requests that wait in the engine's queue"),
+    "tidegate_queued_tokens": ("queued_tokens", "The tokens of their prompts"),
+    "tidegate_longest_queued_seconds": ("longest_queued_s", "The age of the oldest of them"),
+    "tidegate_prefilling_requests": ("prefilling_requests", "Requests that are being prefilled"),
+    "tidegate_prefill_left_tokens": ("prefill_left_tokens", "What those have yet to compute"),
+    "tidegate_decoding_requests": ("decoding_requests", "Requests that decode"),
+    "tidegate_kv_usage_ratio": ("cache_usage", "The share of the KV cache that running requests hold"),
+    "tidegate_prompt_tokens_total": ("totals.prompt_tokens", "Tokens of the prompts that have left the queue"),
+    "tidegate_cached_tokens_total": ("totals.cached_tokens", "The part of those that the prefix cache had"),
+    "tidegate_output_tokens_total": ("totals.output_tokens", "Tokens generated"),
+}
+
+# Each with the attribute of a key's view that it shows.
+_OF_KEY = {
+    "tidegate_key_open_requests": ("open_requests", "The key's requests that run or are held"),
+    "tidegate_key_requests_total": ("total.requests", "The key's requests"),
+    "tidegate_key_prompt_tokens_total": ("total.prompt_tokens", "The tokens of their prompts"),
+    "tidegate_key_cached_tokens_total": ("total.cached_tokens", "The part of those that the prefix cache had"),
+    "tidegate_key_output_tokens_total": ("total.output_tokens", "The tokens of their output"),
 }
 
 
@@ -82,6 +106,10 @@ class _DeploymentCollector(Collector):
 
         for metric, (attribute, description) in _SAMPLED.items():
             values = {rank: operator.attrgetter(attribute)(sample) for rank, (sample, _) in samples.items()}
+            yield family(metric, description, {rank: value for rank, value in values.items() if value is not None})
+        activities = now.activities()
+        for metric, (attribute, description) in _OF_SCHEDULER.items():
+            values = {activity.rank: operator.attrgetter(attribute)(activity) for activity in activities}
             yield family(metric, description, {rank: value for rank, value in values.items() if value is not None})
         yield family(AGE, "Time since the rank last reported", {rank: age_s for rank, (_, age_s) in samples.items()})
         yield family(KV_TOKENS, "The size of the rank's KV cache", dict(now.kv_tokens))
@@ -136,7 +164,10 @@ class _DeploymentCollector(Collector):
         gateway = now.gateway if is_up else None
         for metric, (attribute, description, label) in _OF_GATEWAY.items():
             yield family(metric, description, getattr(gateway, attribute, None), label)
-        yield _first_tokens(now.identity.name, gateway)
+        keys = gateway.keys if gateway else ()
+        for metric, (attribute, description) in _OF_KEY.items():
+            yield family(metric, description, {key.name: operator.attrgetter(attribute)(key) for key in keys}, "key")
+        yield from _histograms(now.identity.name, gateway or GatewayView())
 
 
 def _budget_items(now: Snapshot) -> Metric:
@@ -149,14 +180,25 @@ def _budget_items(now: Snapshot) -> Metric:
     return result
 
 
-def _first_tokens(name: str, gateway: GatewayView | None) -> Metric:
-    description = "Time from a stream's request to its first text, with any wait for the engine"
-    result = HistogramMetricFamily("tidegate_gateway_first_token_seconds", description, labels=["deployment"])
-    if gateway:
-        edges = [*(str(float(edge)) for edge in FIRST_TOKEN_BUCKETS_S), "+Inf"]
-        buckets = list(zip(edges, itertools.accumulate(gateway.first_tokens), strict=True))
-        result.add_metric([name], buckets, gateway.first_tokens_s)
-    return result
+def _histograms(name: str, gateway: GatewayView) -> Iterator[Metric]:
+    def histogram(
+        metric: str, description: str, edges_s: Sequence[float], counts: Sequence[int], sum_s: float
+    ) -> Metric:
+        result = HistogramMetricFamily(metric, description, labels=["deployment"])
+        if counts:
+            edges = [*(str(float(edge_s)) for edge_s in edges_s), "+Inf"]
+            result.add_metric([name], list(zip(edges, itertools.accumulate(counts), strict=True)), sum_s)
+        return result
+
+    yield histogram(
+        "tidegate_gateway_first_token_seconds",
+        "Time from a stream's request to its first text, with any wait for the engine",
+        FIRST_TOKEN_BUCKETS_S,
+        gateway.first_tokens,
+        gateway.first_tokens_s,
+    )
+    description = "Time between two outputs of a stream"
+    yield histogram("tidegate_gateway_gap_seconds", description, GAP_BUCKETS_S, gateway.gaps, gateway.gaps_s)
 
 
 def _kind(metric: str) -> type[CounterMetricFamily | GaugeMetricFamily]:

@@ -12,6 +12,7 @@ from tidegate.adapters.nans import ladder
 from tidegate.adapters.protocol import notes
 from tidegate.adapters.protocol.messages import Hello, Knobs, Sample
 from tidegate.controller.admin import admin_pb2 as pb
+from tidegate.controller.admin import traffic_views
 from tidegate.controller.boot import adapter_check
 from tidegate.controller.budget.fitting import Budget
 from tidegate.controller.budget.reports import Report
@@ -21,7 +22,6 @@ from tidegate.controller.state.incidents import Incident
 from tidegate.controller.state.post_mortem import NodeLog
 from tidegate.controller.state.snapshot import Snapshot, Tuning
 from tidegate.controller.tuning.knobs import KV_TOKENS, MAX_PAUSE, PARSERS
-from tidegate.workers.gateway.directions import GatewayView
 
 
 def status(now: Snapshot) -> pb.Status:
@@ -46,7 +46,8 @@ def status(now: Snapshot) -> pb.Status:
         notes=filter(
             None, [now.silence, *now.slow_gpus.values(), *now.engine.notes, *_answer_notes(now), *_gateway_notes(now)]
         ),
-        gateway=_gateway(now.gateway) if now.gateway else None,
+        gateway=traffic_views.gateway(now.gateway) if now.gateway else None,
+        activity=traffic_views.activity(now.activities()),
         drain_timeout_s=identity.drain_s,
         restarts=sum(history.restarts.values()),
         failures=map(_failure, history.incidents),
@@ -127,17 +128,6 @@ def _kv_cache(now: Snapshot, tuning: Tuning) -> pb.KvCache | None:
         return None
     returned_bytes = sum(max(0, sample.cache.returned_bytes) for sample, _ in now.samples().values() if sample.cache)
     return pb.KvCache(**dataclasses.asdict(tuning.cache), returned_bytes=returned_bytes)
-
-
-def _gateway(view: GatewayView) -> pb.Gateway:
-    return pb.Gateway(
-        pid=view.pid,
-        running_requests=view.running,
-        held_requests=view.held,
-        kept_bytes=view.kept_bytes,
-        resumed_requests=sum(view.resumed_total.values()),
-        failed_requests=sum(view.failed_total.values()),
-    )
 
 
 def _answer_notes(now: Snapshot) -> Iterator[str]:

@@ -23,6 +23,7 @@ for command in (
     engines.doctor,
     planning.plan,
     remote.status,
+    remote.top,
     remote.budget,
     examining.events,
     examining.logs,

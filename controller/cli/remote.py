@@ -45,9 +45,19 @@ def status(
     """Show the deployment's state, and each rank's memory and knobs."""
     read = functools.partial(_status, Target(admin, token_file, tls_ca))
     if watch:
-        live.watch(read, json_output)
+        live.watch(read, json_output, live.Picture().draw)
     else:
         _show(read(), json_output, render.status)
+
+
+def top(
+    admin: Admin = DEFAULT_ADMIN_ADDRESS,
+    token_file: TokenFile = None,
+    tls_ca: TlsCa = None,
+    json_output: render.JsonFlag = False,
+) -> None:
+    """Show the queue, the prefills, the speed, each key's share and the memory, live."""
+    live.watch(functools.partial(_status, Target(admin, token_file, tls_ca)), json_output, live.Picture().draw_top)
 
 
 def budget(

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from tidegate.adapters.protocol.levers import against_managing
+from tidegate.controller.cli import traffic
 from tidegate.controller.config.units import MIB, show_bytes, show_chunks
 from tidegate.controller.state.events import Event
 
@@ -58,9 +59,7 @@ def status(plain: Plain) -> str:
     if len(limits) > 1:
         steps = (f"{limit['chunk_tokens']:,} up to a prefix of {limit['prefix_tokens']:,}" for limit in limits)
         lines.append(f"Chunks    {'; '.join(steps)}")
-    if (gateway := plain["gateway"]) and gateway["pid"]:
-        counts = (f"{gateway[f'{kind}_requests']:,} {kind}" for kind in ("running", "held", "resumed", "failed"))
-        lines.append(f"Requests  {', '.join(counts)}")
+    lines += traffic.summary(plain)
     lines += [f"Note      {note}" for note in plain["notes"]]
     if plain["restarts"]:
         lines.append(f"Restarts  {plain['restarts']}")

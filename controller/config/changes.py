@@ -12,7 +12,7 @@ from tidegate.controller.config.schema import Config, locate
 from tidegate.workers.runtimes.secrecy import HIDDEN, Secrets
 
 _FIXED = re.compile(r"name|state_dir|admin\..*|metrics\.listen")
-_GATEWAY_FILES = ("gateway.api_keys_file", "gateway.tls.cert_file", "gateway.tls.key_file")
+_GATEWAY_FILES = ("gateway.api_keys_file", "gateway.tls.cert_file", "gateway.tls.key_file", "gateway.request_log")
 _ABSENT = "not set"
 
 

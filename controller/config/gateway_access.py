@@ -11,13 +11,15 @@ from tidegate.controller.errors import Refusal
 
 KEYS_SETTING = "gateway.api_keys_file"
 TLS_SETTING = "gateway.tls"
+LOG_SETTING = "gateway.request_log"
 _FORM = "write one `NAME: KEY` on each line"
 _PLAIN_NAME = re.compile(r"[\w.@ -]{1,24}")  # any other may be a key that has slipped into a name's place
 
 
 def access_problems(gateway: Gateway, folder: Path) -> Iterator[str]:
     if not gateway.enabled:
-        for setting, value in ((KEYS_SETTING, gateway.api_keys_file), (TLS_SETTING, gateway.tls)):
+        settings = {KEYS_SETTING: gateway.api_keys_file, TLS_SETTING: gateway.tls, LOG_SETTING: gateway.request_log}
+        for setting, value in settings.items():
             if value is not None:
                 yield f"{setting} needs the gateway, and gateway.enabled is false"
         return
@@ -54,9 +56,13 @@ def read_keys(path: Path) -> dict[str, str] | None:
         raise Refusal(f"{KEYS_SETTING}: {path} is not a map from names to keys; {_FORM}")
     for number, (name, key) in enumerate(document.items(), 1):
         if fault := _fault_of(key):
-            owner = name if _PLAIN_NAME.fullmatch(name) else f"entry {number}"
+            owner = shown_name(name, number)
             raise Refusal(f"{KEYS_SETTING}: {path}: the key of {owner} {fault}")
     return {name: key.strip() for name, key in document.items()}
+
+
+def shown_name(name: str, number: int) -> str:
+    return name if _PLAIN_NAME.fullmatch(name) else f"entry {number}"
 
 
 def read_certificate(tls: Tls, folder: Path) -> str:

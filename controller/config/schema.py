@@ -289,6 +289,7 @@ class Gateway(Section):
     enabled: bool = True
     api_keys_file: Text | None = None
     tls: Tls | None = None
+    request_log: Text | None = None
     hold_s: Seconds = Bounds.hold_s
     max_body_bytes: Annotated[int, PlainValidator(_size)] = Bounds.max_body_bytes
     max_held_requests: Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0, le=100_000)] = Bounds.max_held_requests

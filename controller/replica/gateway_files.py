@@ -46,11 +46,12 @@ class _Followed(Generic[Value]):
 
 class GatewayFiles:
     def __init__(self, gateway: Gateway, folder: Path) -> None:
-        self._keys: _Followed[tuple[str, ...]] | None = None
+        self._keys: _Followed[dict[str, str]] | None = None
         self._certificate: _Followed[str] | None = None
+        self.request_log = str(locate(gateway.request_log, folder)) if gateway.request_log else None
         if gateway.api_keys_file is not None:
             path = locate(gateway.api_keys_file, folder)
-            self._keys = _Followed(gateway_access.KEYS_SETTING, [path], functools.partial(_read_digests, path))
+            self._keys = _Followed(gateway_access.KEYS_SETTING, [path], functools.partial(_read_names, path))
         if (tls := gateway.tls) is not None:
             paths = [locate(tls.cert_file, folder), locate(tls.key_file, folder)]
             read = functools.partial(gateway_access.read_certificate, tls, folder)
@@ -67,7 +68,11 @@ class GatewayFiles:
 
     @property
     def key_digests(self) -> tuple[str, ...] | None:
-        return None if self._keys is None else self._keys.value or ()
+        return None if self._keys is None else tuple(self.key_names)
+
+    @property
+    def key_names(self) -> dict[str, str]:
+        return (self._keys.value if self._keys else None) or {}
 
     @property
     def certificate(self) -> str | None:
@@ -80,8 +85,10 @@ class GatewayFiles:
         return tuple(name for name, followed in fields.items() if followed and followed.value is None)
 
 
-def _read_digests(path: Path) -> tuple[str, ...]:
-    return tuple(map(digest_of, (gateway_access.read_keys(path) or {}).values()))
+def _read_names(path: Path) -> dict[str, str]:
+    """Return the keys' names by their digests."""
+    entries = enumerate((gateway_access.read_keys(path) or {}).items(), 1)
+    return {digest_of(key): gateway_access.shown_name(name, number) for number, (name, key) in entries}
 
 
 def _content_of(path: Path) -> bytes | None:

@@ -40,6 +40,8 @@ def directions(now: Snapshot, setup: Setup, stopping: bool) -> Directions | None
         setup.gateway_files.certificate,
         setup.gateway_files.unread,
         now.detail if now.state == "failed" else "",
+        key_names=setup.gateway_files.key_names,
+        request_log=setup.gateway_files.request_log,
     )
 
 

@@ -7,13 +7,15 @@ from typing import Literal
 
 from tidegate.adapters.memory.recorder import Step
 from tidegate.adapters.protocol.levers import describe
-from tidegate.adapters.protocol.messages import Hello, Knobs, Sample, Terms
+from tidegate.adapters.protocol.messages import Activity, Hello, Knobs, Sample, Terms
 from tidegate.controller.budget.fitting import Budget
 from tidegate.controller.budget.reports import Report
 from tidegate.controller.state.checkpoint import History
 from tidegate.controller.state.incidents import FailedRank
 from tidegate.workers.gateway.directions import GatewayView
 from tidegate.workers.spec import DRAIN_S, Address, GpuReading, Layout, WorkerView
+
+ACTIVITY_STALE_S = 10
 
 State = Literal["starting", "ready", "restarting", "stopping", "failed"]
 
@@ -71,19 +73,23 @@ class Telemetry:
     steps: Mapping[int, tuple[Step, ...]] = field(default_factory=dict)
     compiling: frozenset[int] = frozenset()
     gpus: Mapping[int, GpuReading] = field(default_factory=dict)
+    activities: Mapping[int, tuple[Activity, float]] = field(default_factory=dict)  # as `reports`
 
     def with_views(self, views: Iterable[WorkerView], now: float) -> "Telemetry":
         reports, steps, compiling = dict(self.reports), dict(self.steps), self.compiling
-        gpus = dict(self.gpus)
+        gpus, activities = dict(self.gpus), dict(self.activities)
         for view in views:
             gpus = {rank: gpu for rank, gpu in gpus.items() if rank not in view.steps} | view.gpus
+            for activity, age_s in view.activities:
+                if activity.rank not in activities or now - age_s > activities[activity.rank][1]:
+                    activities[activity.rank] = (activity, now - age_s)
             steps |= view.steps
             compiling = compiling.difference(view.steps).union(view.compiling)
             for rank, (sample, age_s) in view.samples.items():
                 # Two threads observe the workers, and the slower must not bring back older knobs, or an older size.
                 if rank not in reports or _order(sample) >= _order(reports[rank][0]):
                     reports[rank] = (sample, now - age_s)
-        return Telemetry(reports, steps, compiling, gpus)
+        return Telemetry(reports, steps, compiling, gpus, activities)
 
 
 def _order(sample: Sample) -> tuple[int, int]:
@@ -163,6 +169,11 @@ class Snapshot:
         """Each rank's latest sample, with its age in seconds."""
         now = time.monotonic()
         return {rank: (sample, now - at) for rank, (sample, at) in sorted(self.telemetry.reports.items())}
+
+    def activities(self) -> list[Activity]:
+        """What each scheduler is working on. One that has not reported lately is left out."""
+        since = time.monotonic() - ACTIVITY_STALE_S
+        return [activity for _, (activity, at) in sorted(self.telemetry.activities.items()) if at >= since]
 
     def node_of(self, rank: int) -> str:
         return self.site.addresses[self.identity.layout.node_rank_of(rank)] if self.site else ""

@@ -281,11 +281,77 @@ def restarts() -> list[Panel]:
     ]
 
 
+def rate_by(label: str, counter: str) -> str:
+    return f"sum by ({label}) (rate({counter}{{{DEPLOYMENT}}}[$__rate_interval]))"
+
+
+def total(metric: str) -> str:
+    return f"sum({metric}{{{DEPLOYMENT}}})"
+
+
+def quantile(share: float, buckets: str) -> str:
+    return f"histogram_quantile({share}, {rate_by('le', buckets)})"
+
+
+def work() -> list[Panel]:
+    prompts, hits = (rate_by("deployment", f"tidegate_{kind}_tokens_total") for kind in ("prompt", "cached"))
+    of_key = {kind: rate_by("key", f"tidegate_key_{kind}_tokens_total") for kind in ("prompt", "cached", "output")}
+    computed = f"({of_key['prompt']} - {of_key['cached']} + {of_key['output']})"
+    return [
+        steps(
+            "Queue",
+            "The engine's requests, by what they are doing.",
+            "none",
+            {
+                "waiting": total("tidegate_queued_requests"),
+                "prefilling": total("tidegate_prefilling_requests"),
+                "decoding": total("tidegate_decoding_requests"),
+            },
+            width=8,
+        ),
+        graph(
+            "Prompts to compute",
+            "The tokens that started prefills have left, and the whole prompts of the requests that wait.",
+            "locale",
+            {"left in prefills": total("tidegate_prefill_left_tokens"), "waiting": total("tidegate_queued_tokens")},
+            width=8,
+        ),
+        graph(
+            "Longest wait",
+            "The age of the oldest request in the engine's queue.",
+            "s",
+            {"longest wait": overall("tidegate_longest_queued_seconds")},
+            width=8,
+        ),
+        graph(
+            "Output rate",
+            "Tokens generated each second, over all requests.",
+            "suffix: tokens/s",
+            {"output": rate_by("deployment", "tidegate_output_tokens_total")},
+            width=8,
+        ),
+        graph(
+            "Cache use and hits",
+            "The share of the KV cache that running requests hold, and of prompt tokens that the prefix cache had.",
+            "percentunit",
+            {"in use": overall("tidegate_kv_usage_ratio"), "hit rate": f"{hits} / {prompts}"},
+            width=8,
+        ).max(1),
+        graph(
+            "Share of each key",
+            "Its part of the tokens that were computed: those of prompts that were not cached, and the output.",
+            "percentunit",
+            {"{{key}}": f"{computed} / scalar(sum{computed})"},
+            width=8,
+        ).max(1),
+    ]
+
+
 def requests() -> list[Panel]:
     def each_minute(counter: str, label: str) -> str:
-        return f"60 * sum by ({label}) (rate({counter}{{{DEPLOYMENT}}}[$__rate_interval]))"
+        return f"60 * {rate_by(label, counter)}"
 
-    buckets = f"sum by (le) (rate(tidegate_gateway_first_token_seconds_bucket{{{DEPLOYMENT}}}[$__rate_interval]))"
+    first_tokens, gaps = "tidegate_gateway_first_token_seconds_bucket", "tidegate_gateway_gap_seconds_bucket"
     return [
         steps(
             "Running and held",
@@ -295,24 +361,28 @@ def requests() -> list[Panel]:
                 "running": overall("tidegate_gateway_running_requests"),
                 "held": overall("tidegate_gateway_held_requests"),
             },
-            width=8,
         ),
         graph(
             "Resumed and failed",
-            "Cut requests that a later generation took up, and those that the gateway ended with an error.",
+            "Cut requests that a later generation took up, and the errors of the gateway and the engine.",
             "opm",
             {
                 "resumed: {{how}}": each_minute("tidegate_gateway_resumed_total", "how"),
                 "failed: {{reason}}": each_minute("tidegate_gateway_failed_total", "reason"),
+                "engine: {{kind}}": each_minute("tidegate_gateway_engine_errors_total", "kind"),
             },
-            width=8,
         ),
         graph(
             "Time to first token",
             "From a stream's request to its first text, with any wait for the engine.",
             "s",
-            {"median": f"histogram_quantile(0.5, {buckets})", "p99": f"histogram_quantile(0.99, {buckets})"},
-            width=8,
+            {"median": quantile(0.5, first_tokens), "p99": quantile(0.99, first_tokens)},
+        ),
+        graph(
+            "Gaps",
+            "The time between two outputs of a stream. A long prefill beside it shows in the upper lines.",
+            "s",
+            {"median": quantile(0.5, gaps), "p99": quantile(0.99, gaps), "longest, rounded up": quantile(1, gaps)},
         ),
     ]
 
@@ -349,13 +419,14 @@ def build() -> model.Dashboard:
         .with_variable(ranks)
     )
     rows = {
+        "Work": work(),
+        "Requests": requests(),
         "Memory": memory(),
         "Headroom": headroom(),
         "Prefill": prefill(),
         "Releases": releases(),
         "KV budget": budget(),
         "Restarts": restarts(),
-        "Requests": requests(),
     }
     ids = itertools.count(1)
     for title, panels in rows.items():

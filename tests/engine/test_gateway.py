@@ -11,7 +11,7 @@ import psutil
 import pytest
 import yaml
 
-from tests.support import nans, older_builds, sglang_api, streams, whole_events
+from tests.support import nans, older_builds, sglang_api, streams, traffic, whole_events
 from tests.support.faulty_engine import make_certificate
 from tests.support.models import make_llama
 from tests.support.serve import Served, eventually, named
@@ -31,6 +31,7 @@ def chat_llama(sglang_python, tmp_path_factory):
 def served(request, chat_llama, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     config = streams.config(request.param, chat_llama, folder, parallel={"tp": 2}, drain_timeout_s=0.5)
+    config["gateway"] = traffic.LOG
     with Served(folder, config) as served:
         prepare(served.ready(), request.param)
         yield served
@@ -93,6 +94,10 @@ def test_sglang_on_a_cpu_serves_every_request_parameter_and_route(served):
     assert sglang_api.failures(served) == [] and served.json("status")["generation"] == generation
     texts = [served.complete("the tide", 12, temperature=1, seed=seed)["choices"][0]["text"] for seed in (7, 7, 8)]
     assert texts[0] == texts[1] != texts[2]
+
+
+def test_a_prefill_shows_while_it_runs_and_its_tokens_are_counted_and_logged(served):
+    traffic.check_a_cold_and_a_cached_prompt(served, served.folder / "slow")
 
 
 def test_each_client_reads_the_undisturbed_text_though_a_rank_is_killed(served):

@@ -69,6 +69,8 @@ def test_an_older_build_serves_with_releases_and_metrics(serve, right_tokens, bu
         steps, releases = metric("prefill_steps_total"), metric("empty_cache_total")
         assert served.greedy(PROMPT, 8) == right_tokens
         eventually(lambda: (metric("prefill_steps_total") - steps, metric("empty_cache_total") - releases) == (6, 3))
+        eventually(lambda: served.metric("tidegate_prompt_tokens_total").get(0, 0) >= len(PROMPT), 10)
+        assert metric("output_tokens_total") > 0 and 0 <= metric("kv_usage_ratio") <= 1
         assert metric("memory_reserved_bytes") > 0 == metric("governor_faults_total")
         if config["engine"] == "sglang":
             with pytest.raises(urllib.error.HTTPError, match="401"):

@@ -11,8 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+import yaml
 
-from tests.support import crowd, prometheus, streams, vllm_builds, whole_events
+from tests.support import crowd, prometheus, streams, traffic, vllm_builds, whole_events
 from tests.support.keyed import KEY, ServedWithKey, open_routes
 from tests.support.models import greedy_by_transformers
 from tests.support.serve import IN_ENGINE, eventually, prompt_of, run_tidegate
@@ -31,7 +32,10 @@ LOGS_REQUESTS = ("--enable-log-requests", "--enable-log-outputs")
 @pytest.fixture(scope="module")
 def served(tiny_llama, tmp_path_factory):
     folder = tmp_path_factory.mktemp("vllm")
-    shutil.copy(IN_ENGINE / "vllm_spy.py", folder)
+    adapters = ("vllm_spy.py", "step_faults.py")
+    for file in adapters:
+        shutil.copy(IN_ENGINE / file, folder)
+    (folder / "faults").mkdir()
     config = {
         "engine": "vllm",
         "python": vllm_builds.cpu_python(),
@@ -39,8 +43,10 @@ def served(tiny_llama, tmp_path_factory):
         "device": "cpu",
         "parallel": {"tp": 2, "nodes": 2},
         "engine_args": ["--api-key", "sk-of-another-team", KEY, "--enable-prompt-tokens-details", *LOGS_REQUESTS],
-        "env": {"SPY_FOLDER": str(folder)},
-        "adapters": [{"file": "vllm_spy.py", "module": "vllm.v1.worker.gpu_worker"}],
+        "env": {"SPY_FOLDER": str(folder), "FAULT_FOLDER": str(folder / "faults")},
+        "adapters": [{"file": file, "module": "vllm.v1.worker.gpu_worker"} for file in adapters],
+        "gateway": traffic.LOG,
+        "drain_timeout_s": 0.5,
         "memory": {"floor": "1GiB", "kv": f"{KV_TOKENS} tokens"},
         "prefill": {"max_chunk_tokens": 1024},
         "stall_timeout_s": STALL_S,
@@ -129,6 +135,10 @@ def test_each_rank_counts_its_prefills_and_releases_from_the_threshold_on(served
     assert served.metric("tidegate_governor_faults_total") == {0: 0, 1: 0}
 
 
+def test_a_prefill_shows_while_it_runs_and_its_tokens_are_counted_and_logged(served):
+    traffic.check_a_cold_and_a_cached_prompt(served, served.folder / "faults/slow", KEY)
+
+
 def test_the_whole_advertised_context_is_served_and_a_longer_prompt_gets_a_400(served):
     assert served.request("/v1/models")["data"][0]["max_model_len"] == KV_TOKENS
     assert served.complete(prompt_of(KV_TOKENS - 4, seed=3), 4)["usage"]["total_tokens"] == KV_TOKENS
@@ -205,6 +215,30 @@ def test_a_frozen_process_above_the_ranks_is_noticed_though_they_report(served, 
     eventually(lambda: served.json("status")["state"] == "ready", 400, every_s=2)
     assert served.json("status")["failures"][-1]["cause"] == "stalled" and not rank.is_running()
     assert len(served.greedy(prompt_of(100, seed=6), 2)) == 2
+
+
+def test_an_apply_that_does_not_boot_is_rolled_back_and_the_stream_that_it_cut_goes_on(served):
+    config = yaml.safe_load((served.folder / "tidegate.yaml").read_text())
+    config["env"]["FAULT_AT_BOOT"] = "1"
+    (broken := served.folder / "broken.yaml").write_text(yaml.safe_dump(config))
+    request = {"prompt": prompt_of(100, seed=8), "max_tokens": 400, "temperature": 0, "logprobs": 1}
+    request["extra_body"] = {"ignore_eos": True}
+    before, slow = served.json("status"), served.folder / "faults/slow"
+    with streams.client(served, KEY) as client, ThreadPoolExecutor() as pool:
+        expected = streams.read(client, served.model, request)
+        slow.write_text("0.3")
+        reading = pool.submit(streams.read, client, served.model, request, got := streams.Read())
+        eventually(lambda: got.events >= 4)
+        applying = pool.submit(served.cli, "apply", broken)
+        eventually(lambda: served.json("status")["gateway"]["held_requests"] == 1, 120)
+        slow.unlink()
+        done = applying.result()
+        assert done.returncode == 1 and "the last one serves again" in done.stderr and "no weights today" in done.stderr
+        assert reading.result() == expected and len(got.ids) == 1
+    assert got.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
+    after = served.json("status")
+    assert after["generation"] == before["generation"] + 2
+    assert after["gateway"]["resumed_requests"] == before["gateway"]["resumed_requests"] + 1
 
 
 def test_stop_leaves_no_process(served):

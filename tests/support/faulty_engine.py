@@ -93,6 +93,7 @@ class FaultyEngine:
         response, stream_id = web.StreamResponse(headers={"Content-Type": "text/event-stream"}), uuid.uuid4().hex
         while self.late_headers and self.gate == 0:
             await asyncio.sleep(0.01)
+        usage = notes.Usage(len(asked["prompt"]), 1, asked["max_tokens"]).encode()
         if asked.get("stream"):
             await response.prepare(request)
             await response.write(self._note(notes.BEGIN))
@@ -100,7 +101,7 @@ class FaultyEngine:
         for token in range(asked["max_tokens"]):
             while token >= asked.get("gate", self.gate) and self.healthy:
                 await asyncio.sleep(0.01)
-            if not self.healthy:
+            if not self.healthy or token == asked.get("fails_at"):
                 return await self._fail(response)
             if token >= played and (pause_s := asked.get("pause_s")):
                 await asyncio.sleep(pause_s)
@@ -112,8 +113,10 @@ class FaultyEngine:
                 await response.write(b"%sdata: %s\n\n" % (note, json.dumps(event).encode()))
                 self.sent_tokens += 1
         if not response.prepared:
-            return web.json_response({"choices": [{"text": counted(asked["max_tokens"])}]})
-        await response.write(self._note(notes.LAST) + b"data: [DONE]\n\n")
+            return web.json_response(
+                {"choices": [{"text": counted(asked["max_tokens"])}]}, headers={notes.USAGE_HEADER: usage.decode()}
+            )
+        await response.write(self._note(notes.LAST) + self._note(notes.USAGE + usage) + b"data: [DONE]\n\n")
         return response
 
     async def _fail(self, response):

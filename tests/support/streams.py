@@ -120,8 +120,8 @@ class Read:
             )
 
 
-def client(served):
-    return openai.OpenAI(base_url=f"http://{served.listen}/v1", api_key="none", max_retries=0, timeout=400)
+def client(served, key="none"):
+    return openai.OpenAI(base_url=f"http://{served.listen}/v1", api_key=key, max_retries=0, timeout=400)
 
 
 def read(official, model, request, into=None):

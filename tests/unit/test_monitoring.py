@@ -76,7 +76,8 @@ def test_every_alert_fires_in_some_rule_test():
 
 
 def test_the_manual_lists_every_alert_with_its_severity():
-    assert table_of("monitoring.md") == {rule["alert"]: rule["labels"]["severity"] for rule in rules()}
+    alerts = {name: severity for name, severity in table_of("monitoring.md").items() if name.startswith("Tidegate")}
+    assert alerts == {rule["alert"]: rule["labels"]["severity"] for rule in rules()}
 
 
 def test_prometheus_scrapes_the_default_address_and_grafana_knows_how_often():

@@ -40,6 +40,7 @@ ORDER = [
     "adapters.vllm",
     "adapters.rank",
     "adapters.scheduling",
+    "adapters.activity",
     "adapters.resizing",
     "adapters.resuming",
     "adapters.nans",

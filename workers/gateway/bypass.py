@@ -6,6 +6,7 @@ gets all else, so it sees a valid answer with fewer chunks, and handles the end,
 
 import asyncio
 import contextlib
+import itertools
 import os
 from collections.abc import Callable
 
@@ -34,17 +35,20 @@ async def read_into(sink: Sink, answer: aiohttp.ClientResponse, poller: Poller) 
 def split_chunks(received: bytes) -> tuple[bytes, bytes] | None:
     """Returns the data of the whole chunks, and the start of the next one.
 
-    Returns None for all that is not plain: the last chunk, an extension, or data that has a CRLF in it.
+    Returns None for all that is not plain: the last chunk, an extension, or data that has a CR in it.
     """
-    lines = received.split(_CRLF)
-    if len(lines) == 3 and not lines[2] and lines[1] and lines[0] == b"%x" % len(lines[1]):  # by far the most common
-        return lines[1], b""
-    whole_lines = (len(lines) - 1) // 2 * 2
-    sizes, pieces = lines[0:whole_lines:2], lines[1:whole_lines:2]
-    true_sizes = b" ".join([b"%x"] * len(pieces)) % tuple(map(len, pieces))
-    if not pieces or not all(pieces) or b" ".join(sizes) != true_sizes:
+    lines = received.split(b"\r")  # this is twice as fast as a split at CRLF, and leaves each LF with the next line
+    if len(lines) == 3:  # by far the most common
+        size, line, rest = lines
+        if rest == b"\n" and line.startswith(b"\n") and size != b"0" and size == b"%x" % (len(line) - 1):
+            return line[1:], b""
+    ended_lines = len(lines) - 1 if lines[-1] else len(lines) - 2  # a CR at the very end has not got its LF yet
+    whole_lines = ended_lines // 2 * 2
+    pieces = list(map(bytes.removeprefix, lines[1:whole_lines:2], itertools.repeat(b"\n")))
+    sizes = b"".join(lines[0:whole_lines:2]) + lines[whole_lines][:1]
+    if not pieces or not all(pieces) or sizes != b"%x\n" * len(pieces) % tuple(map(len, pieces)):
         return None
-    return b"".join(pieces), _CRLF.join(lines[whole_lines:])
+    return b"".join(pieces), b"\r".join(lines[whole_lines:])[1:]
 
 
 class _Bypass:

@@ -1,12 +1,15 @@
 """What the gateway is told, and what it shows."""
 
 import hashlib
-from dataclasses import dataclass, field, replace
+import operator
+from dataclasses import astuple, dataclass, field, replace
 from enum import StrEnum
 
 from tidegate.workers.spec import Address
 
 FIRST_TOKEN_BUCKETS_S = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
+GAP_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+ENGINE_ERROR_KINDS = REJECTED, SERVER_ERROR, ERROR_EVENT = ("4xx", "5xx", "event")
 RESUMED_KINDS = SENT_AGAIN, CONTINUED = ("sent_again", "continued")
 FAILED_KINDS = TIMED_OUT, FULL, STOPPING, NOT_RESUMABLE, FATAL, BROKEN = (
     "timed_out",
@@ -78,6 +81,8 @@ class Directions:
     unread: tuple[str, ...] = ()  # those of the last two that are empty only since their files cannot be read
     failure: str = ""  # for which the deployment ends, if it does
     engine_keys: EngineKeys | None = None  # the first worker adds them, once it knows them
+    key_names: dict[str, str] = field(default_factory=dict)  # by digest
+    request_log: str | None = None  # a path on the gateway's node
 
     def completed_by(self, last: "Directions | None") -> "Directions":
         """Takes from the last directions what a new controller or worker does not know."""
@@ -88,6 +93,39 @@ class Directions:
 
 
 @dataclass(frozen=True)
+class Latencies:
+    """What the streams of the last minute have felt. None stands for a figure that none of them has."""
+
+    first_token_median_s: float | None = None
+    first_token_p95_s: float | None = None
+    mean_gap_s: float | None = None
+    longest_gap_s: float | None = None
+
+
+@dataclass(frozen=True)
+class KeyCounts:
+    requests: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+
+    @property
+    def computed_tokens(self) -> int:
+        return self.prompt_tokens - self.cached_tokens + self.output_tokens
+
+    def since(self, earlier: "KeyCounts") -> "KeyCounts":
+        return KeyCounts(*map(operator.sub, astuple(self), astuple(earlier)))
+
+
+@dataclass(frozen=True)
+class KeyView:
+    name: str
+    open_requests: int
+    total: KeyCounts
+    recent: KeyCounts  # of the last minute
+
+
+@dataclass(frozen=True)
 class GatewayView:
     pid: int = 0  # 0 if it does not answer
     listen: Address | None = None
@@ -95,6 +133,8 @@ class GatewayView:
     running: int = 0  # in the latest generation
     held: int = 0
     kept_bytes: int = 0
+    latencies: Latencies = field(default_factory=Latencies)
+    keys: tuple[KeyView, ...] = ()
     # These count from the start of its process.
     requests_total: int = 0
     held_total: int = 0
@@ -102,3 +142,6 @@ class GatewayView:
     failed_total: dict[str, int] = field(default_factory=dict)
     first_tokens: tuple[int, ...] = ()  # by bucket, and one for all that is slower
     first_tokens_s: float = 0
+    gaps: tuple[int, ...] = ()  # in the same form
+    gaps_s: float = 0
+    engine_errors_total: dict[str, int] = field(default_factory=dict)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import time
 from dataclasses import dataclass, field
 from http import HTTPStatus
@@ -15,7 +16,17 @@ from tidegate.workers.gateway import bypass, forwarding, model_list
 from tidegate.workers.gateway.admission import Admission
 from tidegate.workers.gateway.bodies import Body
 from tidegate.workers.gateway.cors import Cors
-from tidegate.workers.gateway.directions import BROKEN, CONTINUED, FULL, NOT_RESUMABLE, SENT_AGAIN, Upstream
+from tidegate.workers.gateway.directions import (
+    BROKEN,
+    CONTINUED,
+    ERROR_EVENT,
+    FULL,
+    NOT_RESUMABLE,
+    REJECTED,
+    SENT_AGAIN,
+    SERVER_ERROR,
+    Upstream,
+)
 from tidegate.workers.gateway.keys import Keys
 from tidegate.workers.gateway.liveness import Liveness
 from tidegate.workers.gateway.poller import Poller
@@ -24,6 +35,7 @@ from tidegate.workers.gateway.reply import SILENT_COMMENT_S, HungUp, Reply
 from tidegate.workers.gateway.stream import ABORTED, Diverged, Stream
 from tidegate.workers.gateway.tally import Tally
 from tidegate.workers.gateway.tickets import Ending, Ticket
+from tidegate.workers.gateway.traffic import ENGINE_ERROR, HUNG_UP, SERVED, Account, Traffic
 
 WHOLE_BYTES = 256 << 10  # an answer up to this size is read before the client gets any of it
 SETTLE_S = 1
@@ -46,6 +58,10 @@ class Shared:
     models: model_list.ModelList
     poller: Poller = field(default_factory=Poller)
 
+    @functools.cached_property
+    def traffic(self) -> Traffic:
+        return Traffic(self.tally)
+
 
 class _Cut(Exception):
     """The generation is over."""
@@ -65,26 +81,34 @@ class Exchange:
             progress=lambda: stream.progress,
             is_read=self._reply.is_read,
         )
-        self._arrived_at = time.monotonic()
-        self._is_held = self._was_held = self._was_dropped = self._has_first_token = False
-        self._counted_journal_bytes = 0
+        self._account = Account(request, shared.keys.name_of(key), shared.traffic)
+        self._is_held = self._was_held = self._was_dropped = False
+        self._counted_journal_bytes = self._counted_journal_tokens = 0
         self._model = ""  # that the client has got events from
 
     async def run(self) -> web.StreamResponse:
         self._tally.requests_total += 1
+        response: web.StreamResponse | None = None
         with contextlib.suppress(HungUp):
             try:
                 await self._body.read()
                 self._reply.keep_alive(lambda: self._is_held, self._may_commit_to_stream)
-                return await self._until_finished()
+                response = await self._until_finished()
+                if self._account.outcome != ENGINE_ERROR:
+                    self._account.outcome = SERVED
             except Refused as refusal:
                 if refusal.kind in self._tally.failed_total:
                     self._tally.failed_total[refusal.kind] += 1
-                return await self._reply.refuse(refusal)
+                if self._account.outcome == HUNG_UP:
+                    self._account.outcome = refusal.kind
+                response = await self._reply.refuse(refusal)
             finally:
+                response = self._reply.response if response is None else response
                 self._reply.close()
                 self._body.release()
-        return self._reply.response or web.Response()
+                self._count_tokens()
+                self._account.close(None if response is None else response.status)
+        return web.Response() if response is None else response
 
     async def _until_finished(self) -> web.StreamResponse:
         was_cut = False
@@ -97,6 +121,7 @@ class Exchange:
                 if self._stream.sent_events and upstream.model != self._model:
                     raise _not_resumable("another model or engine is served now")
                 self._tally.resumed_total[CONTINUED if self._stream.sent_events else SENT_AGAIN] += was_cut
+                self._account.resumptions += was_cut
                 return await self._send(upstream)
             except _Cut:
                 was_cut = True
@@ -118,11 +143,12 @@ class Exchange:
             raise Refused(FULL, "the engine is away, and the requests that wait for it fill gateway.max_held_bytes")
         self._tally.held_total += not self._was_held
         self._is_held = self._was_held = True
-        is_new = self._ticket.generation is None
+        is_new, held_at = self._ticket.generation is None, time.monotonic()
         try:
             upstream = await self._admission.wait_for_turn(self._ticket)
         finally:
             self._is_held = False
+            self._account.held_s += time.monotonic() - held_at
         if is_new:  # its key may have been revoked meanwhile
             self._ticket.ending = Ending.NOT_RUN
             self._key = self._shared.keys.check(self._request)
@@ -196,37 +222,50 @@ class Exchange:
             await reply.wait_for_room()
         if stream.in_doubt:
             await self._require_alive(upstream, SETTLE_S)
+            self._account.count_engine_error(ERROR_EVENT)
+            self._account.excuse_gap()
         else:
             self._ticket.ending = Ending.SERVED
         reply.close()
         rest = stream.finish()
-        self._count_first_token()
+        if rest and stream.has_text:
+            self._account.count_output()
         await reply.write(rest, is_last=True)
         assert reply.response is not None
         return reply.response
 
     def _relay_events(self, data: bytes) -> bool:
         """Runs for each read of a stream. Returns whether the client has room for more."""
-        events = self._stream.feed(data)
-        if not self._has_first_token:
-            self._count_first_token()
-        if len(self._stream.journal) >= self._counted_journal_bytes + JOURNAL_STEP_BYTES:
+        stream = self._stream
+        events = stream.feed(data)
+        has_room = self._reply.write_now(events)
+        if events and stream.has_text:
+            self._account.count_output()
+        if not has_room:
+            self._account.excuse_gap()
+        if stream.usage or len(stream.journal) >= self._counted_journal_bytes + JOURNAL_STEP_BYTES:
             self._count_journal()
-        return self._reply.write_now(events)
-
-    def _count_first_token(self) -> None:
-        if self._stream.has_text and not self._has_first_token:
-            self._has_first_token = True
-            self._tally.count_first_token(time.monotonic() - self._arrived_at)
+        return has_room
 
     def _count_journal(self) -> None:
         """A stream whose journal has no room runs on, but cannot be resumed."""
         journal_bytes = len(self._stream.journal)
         has_room = self._body.is_kept and self._body.count(journal_bytes - self._counted_journal_bytes)
-        self._counted_journal_bytes = journal_bytes
+        self._count_tokens()
         if not self._body.is_kept or (journal_bytes > ASSURED_JOURNAL_BYTES and not has_room):
             self._stream.drop_journal()
             self._body.give_up()
+            self._counted_journal_bytes = 0
+
+    def _count_tokens(self) -> None:
+        """The engine tells a stream's usage at its start and its end. In between, the journal shows its tokens."""
+        stream = self._stream
+        self._counted_journal_tokens += notes.count_tokens(stream.journal[self._counted_journal_bytes :])
+        self._counted_journal_bytes = len(stream.journal)
+        self._account.count_usage(notes.Usage(output_tokens=self._counted_journal_tokens))
+        if stream.usage:
+            self._account.count_usage(stream.usage)
+            stream.usage = None
 
     async def _relay_other(self, answer: aiohttp.ClientResponse, upstream: Upstream) -> web.StreamResponse:
         reply, headers = self._reply, forwarding.end_to_end(answer.headers)
@@ -235,6 +274,11 @@ class Exchange:
         may_be_aborted = ABORTED.search(whole) if is_small else not self._ticket.harmless
         if answer.status >= HTTPStatus.INTERNAL_SERVER_ERROR or may_be_aborted:
             await self._require_alive(upstream, 0)
+        if usage := headers.pop(notes.USAGE_HEADER, None):
+            self._account.count_usage(notes.Usage.decode(usage))
+        if not answer.ok:
+            is_rejected = answer.status < HTTPStatus.INTERNAL_SERVER_ERROR
+            self._account.count_engine_error(REJECTED if is_rejected else SERVER_ERROR)
         if answer.status < HTTPStatus.INTERNAL_SERVER_ERROR:
             self._ticket.ending = Ending.SERVED if answer.ok else Ending.NOT_RUN
         if reply.response is not None:  # a comment has gone out under a status of 200

@@ -8,6 +8,8 @@ from tidegate.adapters.access.guard import OPEN_PATHS
 from tidegate.workers.gateway.directions import Directions, EngineKeys, digest_of
 from tidegate.workers.gateway.refusals import Refused
 
+NO_KEY, UNNAMED_KEY = "(none)", "(unnamed)"
+
 
 def is_public(request: web.BaseRequest) -> bool:
     """These compute nothing, so they are passed on with no key and no body."""
@@ -20,6 +22,7 @@ class Keys:
         self._named: tuple[str, ...] | None = None
         self._accepted: frozenset[str] = frozenset()
         self._is_open = False
+        self._names: dict[str, str] = {}  # by digest
 
     def follow(self, directions: Directions) -> None:
         self._engine = engine = directions.engine_keys
@@ -28,6 +31,7 @@ class Keys:
         had_only_named_keys = engine is not None and engine.gateway_key is not None and not engine.api_keys
         if directions.key_digests is not None or not had_only_named_keys:
             self._named = directions.key_digests
+        self._names |= directions.key_names  # a new controller may not be able to read them
         self._accepted = frozenset((*(self._named or ()), *map(digest_of, engine_keys)))
         self._is_open = engine is not None and not (engine.api_keys or engine.gateway_key) and self._named is None
 
@@ -44,6 +48,9 @@ class Keys:
             raise Refused("away", "the engine has not been launched yet, so its keys are not known")
         message = "the API key is wrong or missing; send it as `Authorization: Bearer KEY`"
         raise Refused("unauthorized", message, HTTPStatus.UNAUTHORIZED)
+
+    def name_of(self, key: str | None) -> str:
+        return NO_KEY if key is None else self._names.get(digest_of(key), UNNAMED_KEY)
 
     def for_engine(self, client_key: str | None) -> str | None:
         """Returns the key to send for a request that has passed. With None, the client's headers stay as they are."""

@@ -1,4 +1,4 @@
-"""The gateway's process. It writes no log and no file, so that a prompt reaches neither."""
+"""The gateway's process. It logs no message of its own or of a library, since one could quote a prompt."""
 
 import asyncio
 import contextlib
@@ -106,6 +106,7 @@ class Gateway:
             return
         directions = directions.completed_by(self._admission.directions)
         shared.keys.follow(directions)
+        shared.traffic.log.use(directions.request_log)
         self._admission.follow(directions)
         try:
             self._listener.use(directions.certificate)
@@ -116,7 +117,9 @@ class Gateway:
         self._directed.set()
 
     def _view(self) -> GatewayView:
-        counts = dataclasses.asdict(self._shared.tally)
+        traffic, now = self._shared.traffic, asyncio.get_running_loop().time()
+        counts = dataclasses.asdict(traffic.tally)
+        counts.update(latencies=traffic.latencies(now), keys=traffic.keys(now))
         return GatewayView(
             os.getpid(), self._listen, running=len(self._admission.running), held=self._admission.held, **counts
         )

@@ -21,8 +21,8 @@ _BLOCK_END = re.compile(rb"\n\r?\n")  # a block is an event, a comment or a note
 
 # Nearly all of a stream is plain events, each with the note of its output or with none.
 _OUTPUT_NOTE = rb"%s(\d[^\n]*+\n)\n" % re.escape(notes.PREFIX)
-_NOT_PLAIN = b"|".join(map(re.escape, _ERRORS + _UNCOUNTED))
-_PLAIN_EVENT = re.compile(rb"(?:%s)?(?!%s)((?:event: [^\n]*+\n)?data: [^\n]*+\n\n)" % (_OUTPUT_NOTE, _NOT_PLAIN))
+_EVENT_START = rb'data: (?!\{"error")|event: (?!error|response\.failed|ping)[^\n]*+\ndata: '
+_PLAIN_EVENT = re.compile(rb"(?:%s|)((?:%s)[^\n]*+\n\n)" % (_OUTPUT_NOTE, _EVENT_START))
 
 
 class Diverged(Exception):
@@ -34,6 +34,7 @@ class Stream:
         self.journal = bytearray()  # up to the last event that the client has got
         self.sent_events = 0
         self.has_text = False
+        self.usage: notes.Usage | None = None  # the engine's latest, until someone takes it
         self._is_noted = self._is_void = self._is_journal_dropped = False
         self._noted_bytes = 0
         self._sent = Fingerprint()
@@ -77,8 +78,9 @@ class Stream:
         between, output_notes, events = parts[0::3], parts[1::3], parts[2::3]
         if events and not any(between) and (all(output_notes) or not ABORTED.search(data)):
             return self._take_events(events, b"".join(filter(None, output_notes)))
-        ends = [match.end() for match in _BLOCK_END.finditer(data)]
-        return b"".join(self._take_block(data[start:end]) for start, end in itertools.pairwise([0, *ends]))
+        ends = [0, *(match.end() for match in _BLOCK_END.finditer(data))]
+        self._unfinished[:0] = data[ends[-1] :]  # a surplus blank line
+        return b"".join(self._take_block(data[start:end]) for start, end in itertools.pairwise(ends))
 
     def finish(self) -> bytes:
         """Returns the rest, once it is known that the stream has not ended with its engine."""
@@ -118,6 +120,8 @@ class Stream:
         elif note == notes.VOID:  # more may follow what seemed to be the last output
             self._is_void = True
             return self._release_withheld()
+        elif note.startswith(notes.USAGE):
+            self.usage = notes.Usage.decode(note.removeprefix(notes.USAGE))
         elif self._withheld is None:
             self._pending_notes += note + b"\n"
         return b""

@@ -12,6 +12,7 @@ from pathlib import Path
 from tidegate.adapters.domain.steps import Measurement
 from tidegate.adapters.memory.profile import highest
 from tidegate.adapters.protocol.messages import (
+    Activity,
     Failure,
     Heartbeat,
     Hello,
@@ -36,6 +37,7 @@ class RankServer:
         self._hellos: dict[int, Hello] = {}  # by pid as this process sees it, which a container may not
         self._learned: dict[int, Learned] = {}
         self._alive_at: dict[str, float] = {}  # when each process that is no rank was last seen to make progress
+        self._activities: dict[int, tuple[Activity, float]] = {}
         self._troubles: list[Trouble] = []
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(str(path))
@@ -55,7 +57,10 @@ class RankServer:
         with self._changed:
             samples = {rank: (sample, time.monotonic() - at) for rank, (sample, at) in self._samples.items()}
             stuck_s = {process: time.monotonic() - at for process, at in list(self._alive_at.items())}
-            return WorkerView(dict(self._questions), samples, tuple(self._troubles), serving, stuck_s=stuck_s)
+            activities = tuple((activity, time.monotonic() - at) for activity, at in list(self._activities.values()))
+            return WorkerView(
+                dict(self._questions), samples, tuple(self._troubles), serving, stuck_s=stuck_s, activities=activities
+            )
 
     def pids(self) -> dict[int, int]:
         """Return the ranks' process ids, by rank."""
@@ -113,6 +118,8 @@ class RankServer:
                     self.report(message)
                 elif isinstance(message, Heartbeat):
                     self._alive_at[message.process] = time.monotonic() - message.busy_s
+                elif isinstance(message, Activity):
+                    self._activities[message.rank] = (message, time.monotonic())
                 elif hello is not None:
                     self._record(hello.rank, link, message)
         if hello is not None:

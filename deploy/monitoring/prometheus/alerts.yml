@@ -137,6 +137,12 @@ groups:
         annotations:
           summary: "The gateway of {{ $labels.deployment }} has ended requests with {{ $labels.reason }}"
 
+      - alert: TidegateEngineErrors
+        expr: sum by (deployment) (increase(tidegate_gateway_engine_errors_total{kind!="4xx"}[15m])) >= 5
+        labels: {severity: warning}
+        annotations:
+          summary: "The engine of {{ $labels.deployment }} keeps answering with errors"
+
       # A request waits for 30 minutes by default.
       - alert: TidegateRequestsHeld
         expr: max by (deployment) (tidegate_gateway_held_requests) > 0

@@ -270,3 +270,16 @@ tests:
           - exp_labels: {severity: warning, deployment: v3.2}
             exp_annotations: {summary: The engine of v3.2 leaked memory and was restarted}
       - {alertname: TidegateMemoryLeak, eval_time: 71m, exp_alerts: []}
+
+  - name: the engine's errors count, and the requests that it rejects do not
+    interval: 1m
+    input_series:
+      - {series: 'tidegate_gateway_engine_errors_total{deployment="v3.2", kind="4xx"}', values: 0+10x40}
+      - {series: 'tidegate_gateway_engine_errors_total{deployment="v3.2", kind="5xx"}', values: 0x20 1+1x19}
+    alert_rule_test:
+      - {alertname: TidegateEngineErrors, eval_time: 22m, exp_alerts: []}
+      - alertname: TidegateEngineErrors
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, deployment: v3.2}
+            exp_annotations: {summary: The engine of v3.2 keeps answering with errors}

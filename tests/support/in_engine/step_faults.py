@@ -1,11 +1,13 @@
-"""An adapter for either engine. In FAULT_FOLDER, a file `slow` slows each step, and `fatal` holds a token that ends the
-rank that gets it in a prompt. FAULT_AT_BOOT ends the rank as it loads, and a file `scrambled` has it shuffle a layer.
+"""An adapter for either engine. In FAULT_FOLDER, a file `slow` slows each step, by its seconds if it has any. `fatal`
+holds a token that ends the rank that gets it in a prompt. FAULT_AT_BOOT ends the rank as it loads, and a file
+`scrambled` has it shuffle a layer.
 
 A file `nan` has JSON: NaN goes into the `place` "logits" or "cache" of a request whose length is in the range `tokens`,
 so many `times` in each rank. Unless it `lasts`, a later generation is spared.
 """
 
 import collections
+import contextlib
 import json
 import os
 import time
@@ -57,8 +59,8 @@ def scramble(model):
 
 
 def before_step(prompts):
-    if (FOLDER / "slow").exists():
-        time.sleep(0.1)
+    with contextlib.suppress(FileNotFoundError):
+        time.sleep(float((FOLDER / "slow").read_text() or 0.1))
     fatal = FOLDER / "fatal"
     if fatal.exists() and any(int(fatal.read_text()) in prompt for prompt in prompts()):
         raise RuntimeError("the fatal token")

@@ -80,3 +80,11 @@ def test_an_error_is_reported_once_and_the_relay_goes_on(events):
     with relay.running():
         eventually(lambda: relay.tries >= 3)
     assert len(warnings(events)) == 1 and "too many open files" in warnings(events)[0]
+
+
+def test_the_gateway_learns_the_names_of_its_keys_but_none_that_may_be_a_key(tmp_path, events):
+    (tmp_path / "keys").write_text(f"ci: one\nsk-{'0' * 32}: two\n")
+    files = GatewayFiles(Gateway(api_keys_file="keys", request_log="log"), tmp_path)
+    files.refresh(events)
+    assert files.key_names == {digest_of("one"): "ci", digest_of("two"): "entry 2"}
+    assert files.request_log == str(tmp_path / "log")

@@ -97,3 +97,10 @@ def test_events_that_come_together_are_checked_like_those_that_came_one_by_one()
         with contextlib.nullcontext() if is_same else pytest.raises(Diverged):
             got = b"".join(stream.feed(block + b"\n\n") for block in playback)
             assert got == event(1, 300, "more").replace(b"call-1", b"call-2")  # that call is new
+
+
+@given(st.lists(st.sampled_from([b"data: 1", b"event: a", b": b", b"\n", b"\n\n", b"\r\n"])), st.integers(1, 40))
+def test_a_stream_of_any_form_passes_byte_for_byte(pieces, size):
+    stream, wire = Stream(), b"".join(pieces)
+    got = b"".join(stream.feed(wire[start : start + size]) for start in range(0, len(wire), size))
+    assert got + stream.finish() == wire

@@ -1,0 +1,1 @@
+"""What both engines' schedulers report of their queues, prefills and tokens."""
