@@ -33,6 +33,7 @@ from tidegate.adapters.protocol.messages import (
     Agreement,
     Allowance,
     Barrier,
+    Capabilities,
     Caps,
     Confirmation,
     Failure,
@@ -49,7 +50,6 @@ from tidegate.adapters.protocol.messages import (
     Probing,
     Proceed,
     Question,
-    Terms,
 )
 from tidegate.adapters.resizing.rank_cache import RankCache
 
@@ -61,9 +61,9 @@ Answer = TypeVar("Answer", bound=Message)
 
 class Rank:
     """An engine's hooks call `hello`, `loading`, `loaded`, `probe`, `offer`, `rehearse` and `confirm`, in that order,
-    on every rank. Under terms with no budget they call only `hello`, `loading` and `confirm`."""
+    on every rank. In a launch with no budget they call only `hello`, `loading` and `confirm`."""
 
-    terms: Terms
+    capabilities: Capabilities
 
     def __init__(self, stack: Stack, number: int, set_logits_budget: Callable[[int], None]) -> None:
         self.number = number
@@ -107,27 +107,29 @@ class Rank:
             raise
 
     def hello(self, needs: Iterable[Need], uses: Uses, hooks: Hooks) -> None:
-        """Apply the hooks that fit this build, and that the terms have a use for."""
+        """Apply the hooks that fit this build, and that the capabilities have a use for."""
         if not self.settings.checks_answers:
             needs = [need for need in needs if need.adapter != ladder.ADAPTER]
         adapters, problems = self._stack.complete(needs)
         self.checks_for_nan = any(adapter.name == ladder.ADAPTER for adapter in adapters)
         lacks = tuple(Lack(*lack) for lack in lacks_of(problems, uses).items())
-        self.terms = self._ask(Hello(self.number, os.getpid(), self._stack.engine_version, adapters, lacks), Terms)
-        self._stack.apply(hooks, self.terms.idle_adapters)
-        if self.terms.budgets:  # a collection precedes each reading, and would walk all imported modules again
+        self.capabilities = self._ask(
+            Hello(self.number, os.getpid(), self._stack.engine_version, adapters, lacks), Capabilities
+        )
+        self._stack.apply(hooks, self.capabilities.idle_adapters)
+        if self.capabilities.budgets:  # a collection precedes each reading, and would walk all imported modules again
             gc.freeze()
         self._takes_own_pulse = "knobs" in problems or "release" in problems  # or it would pass for stuck
-        self._logits_bytes = self.terms.logits_bytes
+        self._logits_bytes = self.capabilities.logits_bytes
         self._use_logits_budget(self._logits_bytes)
 
     def uses(self, lever: Lever) -> bool:
-        return lever in self.terms.levers
+        return lever in self.capabilities.levers
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
         """Guard the load of one model. In a pipeline, only some ranks load a draft model, so none waits then."""
-        if self._caps is None or self.terms.budgets:
+        if self._caps is None or self.capabilities.budgets:
             self._caps = self._ask(Loading(self.meter.read()), Caps)
             self._cap(self._caps.cap_bytes)
         self._boot_guard.close()
@@ -138,10 +140,12 @@ class Rank:
 
     def sizable_bytes(self, under_limit_bytes: int = 0) -> int:
         """Return the memory from which an engine may size its cache, if it is to stay so far under a limit."""
-        reading, floor_bytes = self.meter.read(), self.terms.floor_bytes
+        reading, floor_bytes = self.meter.read(), self.capabilities.floor_bytes
         if reading.limit_bytes is not None:
             reading = dataclasses.replace(reading, limit_bytes=reading.limit_bytes - under_limit_bytes)
-        return int(min(reading.usable_bytes - floor_bytes, (reading.available_bytes - floor_bytes) * self.terms.share))
+        return int(
+            min(reading.usable_bytes - floor_bytes, (reading.available_bytes - floor_bytes) * self.capabilities.share)
+        )
 
     def loaded(self, chunk_tokens: int) -> Allowance:
         self._step_tokens = chunk_tokens

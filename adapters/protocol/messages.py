@@ -2,10 +2,10 @@
 
 At each barrier of a boot, every rank asks a `Question` and blocks; the controller answers all of them at once:
 
-    Hello -> Terms,  Loading -> Caps,  Loaded -> Allowance,  Probing -> NextStep ... Proceed,  Offer -> Agreement,
-    Probing -> NextStep ... Proceed (only if the offer said that it rehearses),  Confirmation -> Go
+    Hello -> Capabilities,  Loading -> Caps,  Loaded -> Allowance,  Probing -> NextStep ... Proceed,
+    Offer -> Agreement,  Probing -> NextStep ... Proceed (only if the rank rehearses),  Confirmation -> Go
 
-Under terms with no budget, only Hello, Loading and Confirmation are left. After that a rank only sends `Sample`s and
+In a launch with no budget, only Hello, Loading and Confirmation are left. After that a rank only sends `Sample`s and
 what it has `Learned`. A `Barrier` or a `Failure` may come at any time.
 The values that the messages carry are in `domain`. No message is stored as it is.
 """
@@ -69,7 +69,7 @@ class Hello(Question):
 
 
 @dataclass(frozen=True)
-class Terms(Message):
+class Capabilities(Message):
     """What Tidegate does in this launch."""
 
     mode: str = "manage"
@@ -179,7 +179,7 @@ class Confirmation(Question):
     chunk_alignment_tokens: int
     expandable: bool = False
     addresses: Addresses | None = None
-    why_fixed: str = ""  # if the terms have that lever, and this kind of cache cannot be resized
+    why_fixed: str = ""  # if the capabilities have that lever, and this kind of cache cannot be resized
 
 
 @dataclass(frozen=True)

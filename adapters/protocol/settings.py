@@ -32,7 +32,7 @@ class Settings:
     adapters: tuple[UserAdapter, ...]
     limit_bytes: int | None
     answer_timeout_s: float
-    levers: Levers = MANAGING  # if the build has every hook; the controller's `Terms` have the last word
+    levers: Levers = MANAGING  # if the build has every hook; the controller's `Capabilities` have the last word
     grid: tuple[int, ...] = (1, 1, 1)  # the sizes of DP, PP and TP
     resumes: bool = False  # whether there is a gateway to resume streams for
     step_timeout_s: float = 0  # the least that a collective waits for the other ranks

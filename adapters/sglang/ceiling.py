@@ -20,9 +20,9 @@ def install(rank: Rank, server_args: Any) -> None:
         if module_name.startswith("sglang.") and getattr(module, "__dict__", {}).get(name) is original:
             setattr(module, name, hooked)
     if (limit_bytes := rank.settings.limit_bytes) and targets.ADD_PRELOADED.exists():
-        targets.ADD_PRELOADED.wrap(functools.partial(_add_preloaded, limit_bytes - rank.terms.floor_bytes))
-    if rank.terms.kv_tokens:
-        builds.set_argument(server_args, max_total_tokens=rank.terms.kv_tokens)
+        targets.ADD_PRELOADED.wrap(functools.partial(_add_preloaded, limit_bytes - rank.capabilities.floor_bytes))
+    if rank.capabilities.kv_tokens:
+        builds.set_argument(server_args, max_total_tokens=rank.capabilities.kv_tokens)
 
 
 def _add_preloaded(most_bytes: int, add: Callable[..., None], runner: Any, *args: Any, **kwargs: Any) -> None:

@@ -155,7 +155,7 @@ class KvSizing:
         least_tokens = REPLAY_TOKENS + scheduler.page_size if replays else 1
         if not self._rank.uses(Lever.PROBE):
             margin = 1 - targets.SCHEDULE.load()().mem_fraction_static
-            if self._rank.terms.fraction:  # what a small one leaves is for others, not for the steps
+            if self._rank.capabilities.fraction:  # what a small one leaves is for others, not for the steps
                 margin = min(margin, USUAL_MARGIN)
             return EngineFigures(margin_fraction=margin, min_chunk_tokens=least_tokens, max_requests=shape.max_requests)
         on_gpu, model = self._rank.settings.device == "cuda", scheduler.tp_worker.model_runner.model_config

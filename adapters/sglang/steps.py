@@ -37,7 +37,7 @@ class Steps:
         must be made inside that call, on its stream; all else can happen around the batch, which every build has."""
         self._use_chunk(knobs)
         if any(map(self._rank.uses, SCHEDULING)):
-            pacing.install(self._scheduler, self._rank.terms.levers, lambda: self._knobs)
+            pacing.install(self._scheduler, self._rank.capabilities.levers, lambda: self._knobs)
         self._governs_batches = not self._rank.uses(Lever.PROBE)
         if self._governs_batches:
             return

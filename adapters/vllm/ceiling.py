@@ -13,13 +13,13 @@ PLACEHOLDER_BYTES = 1 << 20  # as the size of the cache, it gets a CPU's worker 
 
 def cache_bytes(rank: Rank, profile: Callable[..., int], worker: Any) -> int:
     its_bytes = profile(worker)
-    fraction = rank.terms.fraction
+    fraction = rank.capabilities.fraction
     rule = fraction_rule(rank, worker, its_bytes) if fraction else None
     rank.meter.clean_up()
     # Only some builds count the graphs in the peak as well.
     step_bytes = sum(int(getattr(worker, name, 0)) for name in ("peak_activation_memory", "cudagraph_memory_estimate"))
     stated = getattr(worker.cache_config, "kv_cache_memory_bytes", None) not in (None, PLACEHOLDER_BYTES)
-    wanted_bytes = rank.terms.kv_bytes or its_bytes * stated
+    wanted_bytes = rank.capabilities.kv_bytes or its_bytes * stated
     # Its own margin is a part of the device, and does not help under a limit. The profile misses graphs and prefixes.
     margin_bytes = min(MAX_MARGIN_BYTES, round((rank.settings.limit_bytes or 0) * LIMIT_MARGIN))
     free_bytes = rank.sizable_bytes(0 if wanted_bytes else margin_bytes) - step_bytes

@@ -49,7 +49,7 @@ class KvSizing:
 
     def allocated_tokens(self, its_tokens: int) -> int:
         self._count_mapped_bytes()
-        return self._plan.tokens_in(self._agreed_blocks) if self._rank.terms.budgets else its_tokens
+        return self._plan.tokens_in(self._agreed_blocks) if self._rank.capabilities.budgets else its_tokens
 
     @property
     def _agreed_blocks(self) -> int:
@@ -62,7 +62,7 @@ class KvSizing:
     def _size(self, profile: Callable[..., int], worker: Any) -> int:
         rank = self._rank
         with rank.reporting_errors():
-            if not rank.terms.budgets:
+            if not rank.capabilities.budgets:
                 return ceiling.cache_bytes(rank, profile, worker)
             allowance = rank.loaded(worker.scheduler_config.max_num_batched_tokens)
             its_kv_bytes = profile(worker)

@@ -83,7 +83,7 @@ class _Admin(admin_pb2_grpc.AdminServicer):
         with self._as_status(context):
             now = self._board.snapshot
             if now.budget is None or now.sized is None:
-                unbudgeted = now.engine.terms and not now.engine.terms.budgets
+                unbudgeted = now.engine.capabilities and not now.engine.capabilities.budgets
                 raise NotReady(
                     "there is no budget: the engine sizes its own KV cache" if unbudgeted else "there is no budget yet"
                 )

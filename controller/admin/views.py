@@ -40,7 +40,7 @@ def status(now: Snapshot) -> pb.Status:
         model=identity.model,
         endpoint=now.site.endpoint if now.site else "",
         mode=now.mode,
-        levers=now.engine.terms.levers if now.engine.terms else (),
+        levers=now.engine.capabilities.levers if now.engine.capabilities else (),
         kv_tokens=min(now.kv_tokens.values(), default=0),
         context_tokens=now.engine.context_tokens,
         notes=filter(

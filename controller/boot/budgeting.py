@@ -7,8 +7,8 @@ from tidegate.adapters.memory.exhaustion import denied_bytes
 from tidegate.adapters.memory.profile import highest
 from tidegate.adapters.memory.table import is_clearly_more
 from tidegate.adapters.protocol.levers import Lever
-from tidegate.adapters.protocol.messages import Allowance, Confirmation, Loaded, Offer, Terms
-from tidegate.controller.boot import adapter_check, terms
+from tidegate.adapters.protocol.messages import Allowance, Capabilities, Confirmation, Loaded, Offer
+from tidegate.controller.boot import adapter_check, granting
 from tidegate.controller.boot.barrier import BootBarrier
 from tidegate.controller.boot.fingerprint import fingerprint
 from tidegate.controller.boot.probing import Prober
@@ -45,10 +45,10 @@ class Budgeting:
         carryover: Carryover,
         board: Board,
         barrier: BootBarrier,
-        agreed: Terms,
+        agreed: Capabilities,
         loaded: Mapping[int, Loaded],
     ) -> None:
-        self._settings, self._carryover, self._terms = settings, carryover, agreed
+        self._settings, self._carryover, self._capabilities = settings, carryover, agreed
         self._board, self._barrier = board, barrier
         self._hello = board.snapshot.engine.hellos[0]
         self._prober = Prober(barrier, board.events, settings.request.floor_bytes)
@@ -79,7 +79,7 @@ class Budgeting:
             is_tight=settings.request.kv is not None and settings.limited,
         )
         profiling = Profiling(self._prober, self._board.events, bounds, stored)
-        if Lever.PROBE in self._terms.levers:
+        if Lever.PROBE in self._capabilities.levers:
             self._barrier.enter("profile", "checking the stored profile" if stored else "probing what a prefill costs")
             profiling.probe()
             if self._stored and profiling.stored is None:
@@ -93,8 +93,8 @@ class Budgeting:
             budget, context_tokens = sizing.settle(confirmations)
         finally:  # a boot that fails here has measured what the next one must allow for
             self._after_warm_up(sizing, profiling)
-        settled = terms.for_cache(self._terms, confirmations)
-        if settled != self._terms:
+        settled = granting.for_cache(self._capabilities, confirmations)
+        if settled != self._capabilities:
             self._board.events.add("mode", f"the KV cache keeps its size: {settled.off[-1].reason}")
         return Booted(
             self._board.snapshot.engine.hellos,
@@ -135,7 +135,7 @@ class Budgeting:
         readings = {rank: asked.reading for rank, asked in loaded.items()}
         split = shares(readings, self._settings.request.floor_bytes)
         rank, share = min(split.items(), key=lambda item: item[1].free_bytes)
-        if share.free_bytes <= 0 and Lever.CAP in self._terms.levers:
+        if share.free_bytes <= 0 and Lever.CAP in self._capabilities.levers:
             raise Refusal(
                 f"with the weights loaded, rank {rank} is {show_bytes(-share.free_bytes)} past its floor: of "
                 f"{show_bytes(share.total_bytes)}, it holds {show_bytes(readings[rank].reserved_bytes)}, others hold "
@@ -170,7 +170,7 @@ class Budgeting:
 
     def _logits_budget(self) -> int | None:
         engine, model, adapters = self._settings.engine, self._settings.model, adapter_check.adapter_names(self._hello)
-        if "logits" not in adapters or Lever.LOGITS not in self._terms.levers:
+        if "logits" not in adapters or Lever.LOGITS not in self._capabilities.levers:
             return None
         if stated := self._settings.stated_logits:
             return stated.size_bytes

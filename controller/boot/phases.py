@@ -7,6 +7,7 @@ from tidegate.adapters.domain.readings import Reading
 from tidegate.adapters.memory.boot_guard import breach_after_load
 from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.messages import (
+    Capabilities,
     Caps,
     Claim,
     Confirmation,
@@ -16,9 +17,8 @@ from tidegate.adapters.protocol.messages import (
     Loaded,
     Loading,
     Question,
-    Terms,
 )
-from tidegate.controller.boot import adapter_check, canary, terms
+from tidegate.controller.boot import adapter_check, canary, granting
 from tidegate.controller.boot.barrier import BootBarrier, Views
 from tidegate.controller.boot.budgeting import Budgeting
 from tidegate.controller.boot.fingerprint import fingerprint
@@ -54,7 +54,7 @@ class Boot:
     ) -> None:
         self._settings, self._carryover, self._board = settings, carryover, board
         self._floor_bytes = settings.request.floor_bytes
-        self._terms = Terms(settings.mode, levers=())  # until the ranks have said what they lack
+        self._capabilities = Capabilities(settings.mode, levers=())  # until the ranks have said what they lack
         self._barrier = BootBarrier(board, group, settings.timeout_s, check_commands)
         self._group = group
         self._budgeting: Budgeting | None = None  # once the weights are in
@@ -73,7 +73,7 @@ class Boot:
                 self._carryover.lessons.keep(
                     self._settings.memory_fingerprint, self._carryover.precautions.margin_only()
                 )
-            if Lever.KV not in self._terms.levers:
+            if Lever.KV not in self._capabilities.levers:
                 raise
             if isinstance(error, EngineFailure) and not error.out_of_memory:
                 if error.misfit and (self._settings.mode == "auto" or error.misfit == Lever.RESIZE):
@@ -86,7 +86,7 @@ class Boot:
     def _run(self, first_knobs: Callable[[Booted], Knobs]) -> Booted:
         self._check_adapters()
         self._barrier.enter("weights", "loading the weights")
-        booted = self._budget(first_knobs) if self._terms.budgets else self._leave_to_engine(first_knobs)
+        booted = self._budget(first_knobs) if self._capabilities.budgets else self._leave_to_engine(first_knobs)
         self._barrier.enter("endpoint", "starting the endpoint")
         self._barrier.until(self._serves)
         if self._carryover.specs[0].checks_answers:
@@ -139,15 +139,19 @@ class Boot:
     def _budget(self, first_knobs: Callable[[Booted], Knobs]) -> Booted:
         self._cap_loads(until=Loaded)
         loaded = self._loaded = self._barrier.gather(Loaded)
-        self._budgeting = Budgeting(self._settings, self._carryover, self._board, self._barrier, self._terms, loaded)
+        self._budgeting = Budgeting(
+            self._settings, self._carryover, self._board, self._barrier, self._capabilities, loaded
+        )
         booted = self._budgeting.run(self._caps({rank: asked.reading for rank, asked in loaded.items()}))
-        self._terms, knobs, budget = booted.terms, first_knobs(booted), booted.budget
+        self._capabilities, knobs, budget = booted.capabilities, first_knobs(booted), booted.budget
         # A pinned floor that the budget has no memory for would put the allocator's cap under what a step needs.
         floor_bytes = min(knobs.floor_bytes, booted.report.request.floor_bytes) if booted.report else knobs.floor_bytes
         readings = readings_for_claims(booted.offers, booted.confirmations)
         rank_claims, probed = self._claims(readings, floor_bytes), probed_by_all(booted.offers)
         kv_tokens = budget.kv_tokens if budget else 0
-        self._barrier.answer(Go(knobs, booted.context_tokens, rank_claims, probed, booted.terms.levers, kv_tokens))
+        self._barrier.answer(
+            Go(knobs, booted.context_tokens, rank_claims, probed, booted.capabilities.levers, kv_tokens)
+        )
         return booted
 
     def _leave_to_engine(self, first_knobs: Callable[[Booted], Knobs]) -> Booted:
@@ -156,14 +160,14 @@ class Boot:
         readings = {rank: confirmed.reading for rank, confirmed in confirmations.items()}
         kv_tokens = min(confirmed.kv_tokens for confirmed in confirmations.values())
         context_tokens = min(confirmed.context_tokens for confirmed in confirmations.values())
-        terms.require_context(self._settings, self._terms, kv_tokens, context_tokens)
+        granting.require_context(self._settings, self._capabilities, kv_tokens, context_tokens)
         message = f"the engine has made a KV cache of {kv_tokens:,} tokens, for contexts of up to {context_tokens:,}"
         self._board.events.add("budget", message)
-        if (settled := terms.after_warm_up(self._terms, readings)) != self._terms:
+        if (settled := granting.after_warm_up(self._capabilities, readings)) != self._capabilities:
             kept = show_bytes(settled.floor_bytes)
             self._board.events.add("warning", f"it has left less than memory.floor, so the floor in force is {kept}")
         hellos, logits_bytes = self._board.snapshot.engine.hellos, settled.logits_bytes
-        booted = Booted(hellos, {}, confirmations, None, logits_bytes, context_tokens, None, "", terms=settled)
+        booted = Booted(hellos, {}, confirmations, None, logits_bytes, context_tokens, None, "", capabilities=settled)
         knobs = first_knobs(booted)
         rank_claims = self._claims(readings, min(knobs.floor_bytes, settled.floor_bytes))
         self._barrier.answer(Go(knobs, context_tokens, rank_claims, None, settled.levers))
@@ -173,15 +177,15 @@ class Boot:
         engine = self._settings.engine.name
         self._barrier.enter("imports", f"starting {engine} and loading the adapters")
         self._board.post(engine=Engine(hellos := self._barrier.gather(Hello)))
-        agreed = self._terms = terms.decide(self._settings, hellos, self._carryover.misfits)
+        agreed = self._capabilities = granting.decide(self._settings, hellos, self._carryover.misfits)
         hellos = {rank: adapter_check.without(hello, agreed.idle_adapters) for rank, hello in hellos.items()}
         adapter_check.require_alike(hellos, engine)
-        self._board.post(engine=Engine(hellos, terms=agreed))
+        self._board.post(engine=Engine(hellos, capabilities=agreed))
         names, version = adapter_check.adapter_names(hellos[0]), hellos[0].engine_version
         self._board.events.add("adapters", f"every rank of {engine} {version} applied {', '.join(names)}")
         for note in self._board.snapshot.engine.notes:
             self._board.events.add("mode", note)
-        for warning in terms.warnings(self._settings, agreed):
+        for warning in granting.warnings(self._settings, agreed):
             self._board.events.add("warning", warning)
         self._barrier.await_weight_daemons()
         self._barrier.answer(agreed)
@@ -193,7 +197,7 @@ class Boot:
 
     @property
     def _caps_ranks(self) -> bool:
-        return Lever.CAP in self._terms.levers
+        return Lever.CAP in self._capabilities.levers
 
     def _caps(self, readings: Mapping[int, Reading]) -> tuple[int | None, ...]:
         return tuple(claim.cap_bytes for claim in self._claims(readings, self._floor_bytes))

@@ -286,7 +286,9 @@ class Runner:
         """Publish what a boot has found and open its tuning, whether this controller or an earlier one ran it."""
         kv_tokens = {rank: confirmed.kv_tokens for rank, confirmed in booted.confirmations.items()}
         sized = Sized(booted.budget, booted.report, booted.report_path) if booted.budget and booted.report else None
-        self._board.post(engine=Engine(booted.hellos, kv_tokens, booted.context_tokens, booted.terms), sized=sized)
+        self._board.post(
+            engine=Engine(booted.hellos, kv_tokens, booted.context_tokens, booted.capabilities), sized=sized
+        )
         return self._parts.tuning.open(self._group, booted)
 
     def _withdraw(self, state: State, detail: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from pydantic import ConfigDict, TypeAdapter
 
 from tidegate.adapters.protocol.levers import Lever
-from tidegate.adapters.protocol.messages import Confirmation, Hello, Offer, Terms
+from tidegate.adapters.protocol.messages import Capabilities, Confirmation, Hello, Offer
 from tidegate.controller.budget.fitting import Budget
 from tidegate.controller.budget.reports import Report
 from tidegate.controller.state.events import Event
@@ -88,7 +88,7 @@ class Booted:
     report: Report | None
     report_path: str
     fingerprint: str = ""  # of its profile; empty if that cannot be stored
-    terms: Terms = field(default_factory=Terms)
+    capabilities: Capabilities = field(default_factory=Capabilities)
 
 
 def dumps(record: object) -> str:

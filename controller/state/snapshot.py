@@ -7,7 +7,7 @@ from typing import Literal
 
 from tidegate.adapters.memory.recorder import Step
 from tidegate.adapters.protocol.levers import describe
-from tidegate.adapters.protocol.messages import Activity, Hello, Knobs, Sample, Terms
+from tidegate.adapters.protocol.messages import Activity, Capabilities, Hello, Knobs, Sample
 from tidegate.controller.budget.fitting import Budget
 from tidegate.controller.budget.reports import Report
 from tidegate.controller.state.checkpoint import History
@@ -54,16 +54,16 @@ class Engine:
     hellos: Mapping[int, Hello] = field(default_factory=dict)
     kv_tokens: Mapping[int, int] = field(default_factory=dict)
     context_tokens: int = 0
-    terms: Terms | None = None
+    capabilities: Capabilities | None = None
 
     @property
     def notes(self) -> list[str]:
         """What is off, and why."""
-        if (terms := self.terms) is None:
+        if (capabilities := self.capabilities) is None:
             return []
-        notes = describe({lack.lever: lack.reason for lack in terms.off})
-        if terms.mode == "guard":
-            notes.insert(0, f"guard mode, with {', '.join(terms.levers)}; the engine sizes its own KV cache")
+        notes = describe({lack.lever: lack.reason for lack in capabilities.off})
+        if capabilities.mode == "guard":
+            notes.insert(0, f"guard mode, with {', '.join(capabilities.levers)}; the engine sizes its own KV cache")
         return notes
 
 
@@ -157,7 +157,7 @@ class Snapshot:
 
     @property
     def mode(self) -> str:
-        return (self.engine.terms or self.identity).mode
+        return (self.engine.capabilities or self.identity).mode
 
     @property
     def kv_tokens(self) -> dict[int, int]:

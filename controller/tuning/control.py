@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tidegate.adapters.protocol.levers import Lever
-from tidegate.adapters.protocol.messages import Knobs, Sample, Terms
+from tidegate.adapters.protocol.messages import Capabilities, Knobs, Sample
 from tidegate.controller.budget.fitting import Budget
 from tidegate.controller.errors import NotReady, Refusal
 from tidegate.controller.state.events import EventLog
@@ -46,25 +46,27 @@ class KnobControl:
     def __init__(
         self,
         settings: TuningSettings,
-        terms: Terms,
+        capabilities: Capabilities,
         plan: Plan,
         stored: Pins,
         events: EventLog,
         cache: CacheControl | None = None,
     ) -> None:
-        self._stored, self._events, self._floor_bytes = stored, events, terms.floor_bytes
+        self._stored, self._events, self._floor_bytes = stored, events, capabilities.floor_bytes
         self._cache, self._schedule = cache, plan[1]
         self.ranges = ranges = self._all_ranges(plan[0])
         self._largest_chunk_tokens = plan[0]["chunk_tokens"].high
         self._configured = {MAX_PAUSE: settings.max_pause_s or 0, PREFILL_SHARE: settings.prefill_share}
-        self._why_fixed = next((lack.reason for lack in terms.off if lack.lever == Lever.RESIZE), "the engine sizes it")
+        self._why_fixed = next(
+            (lack.reason for lack in capabilities.off if lack.lever == Lever.RESIZE), "the engine sizes it"
+        )
         self._undo: _Undo | None = None
-        self._applies, self._observes = Lever.KNOBS in terms.levers, terms.mode == "observe"
-        self._holds = Lever.HOLDS in terms.levers or self._observes
+        self._applies, self._observes = Lever.KNOBS in capabilities.levers, capabilities.mode == "observe"
+        self._holds = Lever.HOLDS in capabilities.levers or self._observes
         in_use = {
             LOGITS: settings.has_indexer,
-            MAX_PAUSE: Lever.PAUSES in terms.levers,
-            PREFILL_SHARE: Lever.SHARING in terms.levers,
+            MAX_PAUSE: Lever.PAUSES in capabilities.levers,
+            PREFILL_SHARE: Lever.SHARING in capabilities.levers,
         }
         self._idle_knobs = tuple(name for name, is_used in in_use.items() if not is_used)
         self._allowed = Allowed(cache.full_tokens if cache else 0)

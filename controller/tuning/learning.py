@@ -30,7 +30,7 @@ class Learning:
         self, settings: TuningSettings, booted: Booted, profiles: Profiles, cache: CacheControl | None
     ) -> None:
         self._settings, self._booted, self._profiles, self._cache = settings, booted, profiles, cache
-        self._in_force = Lever.KV in booted.terms.levers  # or the engine has not kept to the budget
+        self._in_force = Lever.KV in booted.capabilities.levers  # or the engine has not kept to the budget
         self._boot_profile = self._profile = profile_of(booted.offers)
         self._versions = dict.fromkeys(booted.offers, 0)
 
@@ -48,7 +48,7 @@ class Learning:
         if self._profile and self._profile.probed.expandable:  # the ranks turn that on only after they have confirmed
             expandable = True
         schedule = ChunkSchedule(None, 0, sizes, sizes[0], 0, logits_bytes, expandable=expandable)
-        if not self._booted.terms.budgets:
+        if not self._booted.capabilities.budgets:
             return ranges, self._guarded(schedule)
         if budget is None:  # observe mode, with an engine that Tidegate would not have booted
             return ranges, schedule
@@ -88,7 +88,7 @@ class Learning:
         if self.budget is not None and self._in_force:
             largest_tokens = min(largest_tokens, max(alignment, self.budget.chunk_tokens))
         least_tokens = min(largest_tokens, self._settings.min_chunk_tokens or 1)
-        if booted.terms.mode == "guard" and Lever.CHUNKS not in booted.terms.levers:
+        if booted.capabilities.mode == "guard" and Lever.CHUNKS not in booted.capabilities.levers:
             least_tokens, alignment = largest_tokens, 1
         return knob_ranges(
             largest_tokens,
@@ -107,7 +107,7 @@ class Learning:
     def _guarded(self, schedule: ChunkSchedule) -> ChunkSchedule:
         """The engine has left memory for its steps. Half of it may go to the allocator's cache."""
         readings = {rank: confirmed.reading for rank, confirmed in self._booted.confirmations.items()}
-        free_bytes = min(share.free_bytes for share in shares(readings, self._booted.terms.floor_bytes).values())
+        free_bytes = min(share.free_bytes for share in shares(readings, self._booted.capabilities.floor_bytes).values())
         half_bytes = max(0, free_bytes // 2)
         slack_bytes = 0 if schedule.expandable else max(SLACK_BYTES, half_bytes // MIB * MIB)
         reserve_bytes = min(half_bytes, UNMEASURED_RESERVE_BYTES)

@@ -28,7 +28,9 @@ class TuningService:
         can_resize = all(confirmed.addresses for confirmed in booted.confirmations.values())
         cache = CacheControl(booted) if can_resize else None
         learning = Learning(self.settings, booted, self._profiles, cache)
-        control = KnobControl(self.settings, booted.terms, learning.plan(), self._pins, self._board.events, cache)
+        control = KnobControl(
+            self.settings, booted.capabilities, learning.plan(), self._pins, self._board.events, cache
+        )
         self._loop = TuningLoop(self._board, workers, learning, control)
         return self._loop
 

@@ -10,7 +10,7 @@ from tidegate.adapters.memory.admission import for_step, step_tokens
 from tidegate.adapters.memory.governor import Governor
 from tidegate.adapters.memory.profile import Profile, Span
 from tidegate.adapters.protocol.levers import MODES
-from tidegate.adapters.protocol.messages import Confirmation, Offer, Terms
+from tidegate.adapters.protocol.messages import Capabilities, Confirmation, Offer
 from tidegate.controller.budget.agreement import agree
 from tidegate.controller.budget.claims import claims
 from tidegate.controller.budget.fitting import BudgetRequest
@@ -83,12 +83,12 @@ class Simulation:
             None,
             "",
             "simulated",
-            Terms(mode, MODES[mode], floor_bytes=self.floor),
+            Capabilities(mode, MODES[mode], floor_bytes=self.floor),
         )
         cache = CacheControl(self.booted) if confirmed[0].addresses else None
         learning = self.learning = Learning(settings, self.booted, self.profiles, cache)
         self.control = KnobControl(
-            settings, self.booted.terms, learning.plan(), pins or Pins(), self.board.events, cache
+            settings, self.booted.capabilities, learning.plan(), pins or Pins(), self.board.events, cache
         )
         self.loop = TuningLoop(self.board, self, learning, self.control, spawn=lambda work: work())
         (claim,) = claims({0: gpu.read()}, self.floor)

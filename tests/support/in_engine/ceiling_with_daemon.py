@@ -4,11 +4,11 @@ weights, a limit of 42 and a floor of 2. The daemon needs a GPU, so only SGLang'
 import json
 from types import SimpleNamespace
 
-from tidegate.adapters.protocol.messages import Terms
+from tidegate.adapters.protocol.messages import Capabilities
 from tidegate.adapters.sglang import ceiling, targets, without_kernels
 
 without_kernels.install()
-rank = SimpleNamespace(settings=SimpleNamespace(limit_bytes=42 << 30), terms=Terms(floor_bytes=2 << 30))
+rank = SimpleNamespace(settings=SimpleNamespace(limit_bytes=42 << 30), capabilities=Capabilities(floor_bytes=2 << 30))
 ceiling.install(rank, None)
 runners = [SimpleNamespace(pre_model_load_memory=room_gib) for room_gib in (40, 6)]
 for runner in runners:

@@ -10,7 +10,7 @@ import pytest
 from tests.support.serve import eventually
 from tidegate.adapters.domain.steps import ProbeShape, Reach
 from tidegate.adapters.patching.stack import LAUNCHER_VARIABLE, Stack
-from tidegate.adapters.protocol.messages import NextStep, Proceed, Terms
+from tidegate.adapters.protocol.messages import Capabilities, NextStep, Proceed
 from tidegate.adapters.protocol.settings import Settings
 from tidegate.adapters.rank import Rank
 from tidegate.workers.runtimes.rank_server import RankServer
@@ -41,7 +41,9 @@ def test_a_probe_that_raises_is_reported_with_its_rank_and_leaves_nothing_alloca
 
     with tempfile.TemporaryDirectory(dir="/tmp") as folder, ThreadPoolExecutor() as pool:
         server, booting = RankServer(Path(folder, "link"), range(3, 4)), pool.submit(boot)
-        for answer in [Terms()] if fault == "set-up" else [Terms(), Proceed(), NextStep(ProbeShape(256, 0))]:
+        for answer in (
+            [Capabilities()] if fault == "set-up" else [Capabilities(), Proceed(), NextStep(ProbeShape(256, 0))]
+        ):
             server.await_questions(10)
             server.answer(answer)
         assert isinstance(booting.exception(10), MemoryError | ZeroDivisionError)

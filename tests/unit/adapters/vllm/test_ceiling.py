@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.samples import GIB
 from tidegate.adapters.domain.readings import Reading
-from tidegate.adapters.protocol.messages import Terms
+from tidegate.adapters.protocol.messages import Capabilities
 from tidegate.adapters.rank import Rank
 from tidegate.adapters.vllm.ceiling import cache_bytes
 
@@ -15,9 +15,9 @@ def cache_gib(its_gib, limit_gib=None, stated=False, pin_gib=0, fraction=None, d
     rank, limit_bytes = Rank.__new__(Rank), limit_gib and limit_gib * GIB
     reading = Reading("cuda", "gpu", 80 * GIB, 25 * GIB, 55 * GIB, 55 * GIB, limit_bytes)
     rank.meter = SimpleNamespace(read=lambda: reading, clean_up=lambda: None, shared_bytes=daemon_gib * GIB)
-    rank.settings, rank.terms = (
+    rank.settings, rank.capabilities = (
         SimpleNamespace(limit_bytes=limit_bytes, device="cuda"),
-        Terms(floor_bytes=2 * GIB, kv_bytes=pin_gib * GIB, fraction=fraction),
+        Capabilities(floor_bytes=2 * GIB, kv_bytes=pin_gib * GIB, fraction=fraction),
     )
     cache = SimpleNamespace(kv_cache_memory_bytes=its_gib * GIB if stated else None)
     worker = SimpleNamespace(peak_activation_memory=3 * GIB, cudagraph_memory_estimate=GIB, cache_config=cache)

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.samples import GIB, MIB, board, confirmation, launch_spec, offer, reading
 from tidegate.adapters.domain.steps import Measurement, Probed, Reach
-from tidegate.adapters.protocol.messages import Hello, Loaded, NextStep, Probing, Terms
+from tidegate.adapters.protocol.messages import Capabilities, Hello, Loaded, NextStep, Probing
 from tidegate.controller.boot.budgeting import Budgeting
 from tidegate.controller.boot.settings import Carryover
 from tidegate.controller.config.resolved import examine
@@ -72,7 +72,7 @@ def boot(model_folder, tmp_path, monkeypatch):
         carryover = Carryover(profiles=Profiles(tmp_path), is_cold=is_cold, specs=specs)
         (posted := board()).post(engine=Engine({0: Hello(0, 1, "1", ())}))
         loaded = {0: Loaded(reading(rank.available_gib), CHUNK_TOKENS)}
-        budgeting = Budgeting(settings, carryover, posted, rank, Terms(), loaded)
+        budgeting = Budgeting(settings, carryover, posted, rank, Capabilities(), loaded)
         budget = budgeting.run((None,)).budget
         if serves:
             budgeting.store_profile()

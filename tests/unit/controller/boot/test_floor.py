@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from tests.support.samples import GIB, board, reading
 from tidegate.adapters.protocol.messages import Confirmation, Hello
-from tidegate.controller.boot import terms
+from tidegate.controller.boot import granting
 from tidegate.controller.budget.precautions import Precautions
 from tidegate.controller.cli.main import app
 from tidegate.controller.cluster.launcher import Launcher
@@ -75,9 +75,9 @@ def test_a_limit_that_the_auto_floor_takes_up_is_refused_in_the_preflight(resolv
 @pytest.mark.parametrize("mode", ["manage", "guard", "observe"])
 def test_a_controller_that_adopts_the_engine_keeps_the_floor_of_its_boot(resolve, mode):
     resolved, hellos = resolve(mode=mode), {0: Hello(0, 1, "1", ())}
-    agreed = terms.decide(wiring.boot_settings(resolved, "cuda").with_floor(6 * GIB), hellos, {})
+    agreed = granting.decide(wiring.boot_settings(resolved, "cuda").with_floor(6 * GIB), hellos, {})
     confirmations = {0: Confirmation(reading(20), 4096, 4096, 2048, 1)}
-    booted = checkpoint.Booted(hellos, {}, confirmations, None, None, 4096, None, "", terms=agreed)
+    booted = checkpoint.Booted(hellos, {}, confirmations, None, None, 4096, None, "", capabilities=agreed)
     restored = checkpoint.loads(checkpoint.Booted, checkpoint.dumps(booted))
     tuning = TuningService(wiring.tuning_settings(resolved), board(), Pins(), Profiles())
     assert tuning.open(SimpleNamespace(generation=1), restored).control.knobs.floor_bytes == 6 * GIB

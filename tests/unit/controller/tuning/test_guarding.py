@@ -5,7 +5,7 @@ import pytest
 from tests.support.samples import GIB, board
 from tidegate.adapters.domain.readings import Reading
 from tidegate.adapters.protocol.levers import GUARDING
-from tidegate.adapters.protocol.messages import Confirmation, Terms
+from tidegate.adapters.protocol.messages import Capabilities, Confirmation
 from tidegate.controller.config.hand_tuning import HandTuning
 from tidegate.controller.errors import NotReady, Refusal
 from tidegate.controller.state.checkpoint import Booted
@@ -17,11 +17,13 @@ from tidegate.controller.tuning.settings import TuningSettings
 
 
 def control(without=(), expandable=False, **settings):
-    terms = Terms("guard", tuple(lever for lever in GUARDING if lever not in without), False, floor_bytes=2 * GIB)
+    capabilities = Capabilities(
+        "guard", tuple(lever for lever in GUARDING if lever not in without), False, floor_bytes=2 * GIB
+    )
     confirmed = {
         0: Confirmation(Reading("cuda", "gpu", 80 * GIB, 10 * GIB, GIB, GIB), 100_000, 65536, 8192, 16, expandable)
     }
-    booted = Booted({}, {}, confirmed, None, None, 65536, None, "", terms=terms)
+    booted = Booted({}, {}, confirmed, None, None, 65536, None, "", capabilities=capabilities)
     return TuningService(TuningSettings(GIB, **settings), board(), Pins(), Profiles()).open(Idle, booted).control
 
 

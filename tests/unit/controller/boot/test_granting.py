@@ -8,10 +8,10 @@ from tidegate.adapters.domain.cache import Addresses
 from tidegate.adapters.domain.readings import Reading
 from tidegate.adapters.patching.survey import lacks_of
 from tidegate.adapters.protocol.levers import GUARDING, MANAGING, SCHEDULING, Lever
-from tidegate.adapters.protocol.messages import Confirmation, Hello, Lack, Terms, decode, encode
+from tidegate.adapters.protocol.messages import Capabilities, Confirmation, Hello, Lack, decode, encode
 from tidegate.adapters.sglang import targets as sglang
 from tidegate.adapters.vllm import targets as vllm
-from tidegate.controller.boot import terms
+from tidegate.controller.boot import granting
 from tidegate.controller.config.resolved import examine
 from tidegate.controller.config.source import Source
 from tidegate.controller.errors import Refusal
@@ -34,12 +34,17 @@ def decide(settings, *broken, misfits=()):
     """Only the second rank's build lacks those adapters."""
     lacks = lacks_of({name: f"{name} is missing" for name in broken}, USES[settings.engine.name])
     hellos = {0: Hello(0, 1, "0.1", ()), 1: Hello(1, 2, "0.1", (), tuple(Lack(*lack) for lack in lacks.items()))}
-    return terms.decide(settings, hellos, dict(misfits))
+    return granting.decide(settings, hellos, dict(misfits))
 
 
 def test_a_whole_build_is_managed_by_default_with_nothing_to_say(settings):
     agreed = decide(settings("cpu"))
-    assert (agreed.mode, agreed.levers, agreed.budgets, Engine(terms=agreed).notes) == ("manage", MANAGING, True, [])
+    assert (agreed.mode, agreed.levers, agreed.budgets, Engine(capabilities=agreed).notes) == (
+        "manage",
+        MANAGING,
+        True,
+        [],
+    )
     assert decode(encode(agreed)) == agreed
 
 
@@ -57,7 +62,7 @@ def test_a_whole_build_is_managed_by_default_with_nothing_to_say(settings):
 def test_a_missing_hook_costs_a_guarded_engine_only_its_own_levers(settings, engine, broken, lost):
     agreed = decide(settings(engine=engine), broken)
     assert (agreed.mode, set(agreed.levers), agreed.budgets) == ("guard", set(GUARDING) - lost, False)
-    assert Engine(terms=agreed).notes[1].endswith(f": {broken} is missing")
+    assert Engine(capabilities=agreed).notes[1].endswith(f": {broken} is missing")
     with pytest.raises(Refusal, match=rf"(?s)manage cannot be had on {engine} 0.1.*{broken} is missing"):
         decide(settings(engine=engine, memory={"mode": "manage"}), broken)
 
@@ -72,13 +77,13 @@ def test_a_build_or_a_cache_that_cannot_be_resized_costs_only_that_lever(setting
     resizable, windowed = (
         Confirmation(reading, 9, 9, 9, 1, False, *rest) for rest in ((Addresses(99, 1),), (None, "odd"))
     )
-    assert terms.for_cache(decide(managed), {0: resizable, 1: resizable}).levers == MANAGING
+    assert granting.for_cache(decide(managed), {0: resizable, 1: resizable}).levers == MANAGING
     for agreed, why in [
         (decide(managed, "resize"), "resize is missing"),
-        (terms.for_cache(decide(managed), {0: resizable, 1: windowed}), "odd"),
+        (granting.for_cache(decide(managed), {0: resizable, 1: windowed}), "odd"),
     ]:
         assert (agreed.mode, set(MANAGING) - set(agreed.levers)) == ("manage", {"resize"})
-        assert Engine(terms=agreed).notes == [f"no resize: {why}"]
+        assert Engine(capabilities=agreed).notes == [f"no resize: {why}"]
 
 
 @pytest.mark.parametrize(
@@ -94,13 +99,13 @@ def test_a_build_or_a_cache_that_cannot_be_resized_costs_only_that_lever(setting
 )
 def test_the_operators_scheduling_flags_win_and_the_notes_say_so(settings, engine, flags, notes):
     agreed = decide(settings(engine=engine, engine_args=flags, memory={"mode": "manage"}))
-    assert Engine(terms=agreed).notes == notes and len(agreed.levers) == len(MANAGING) - len(notes)
+    assert Engine(capabilities=agreed).notes == notes and len(agreed.levers) == len(MANAGING) - len(notes)
 
 
 def test_a_logits_budget_that_has_no_hook_is_refused_only_by_manage(settings):
     stated = {"prefill": {"max_logits_bytes": "1GiB"}}
     configured = settings(**stated)
-    (warning,) = terms.warnings(configured, decide(configured, "logits"))
+    (warning,) = granting.warnings(configured, decide(configured, "logits"))
     assert warning.startswith("prefill.max_logits_bytes is not applied")
     assert decide(settings(**stated, memory={"mode": "guard"})).logits_bytes == GIB
     with pytest.raises(Refusal, match="no logits"):
@@ -115,14 +120,14 @@ def test_observe_works_on_any_build(settings, broken, budgets, levers):
 
 def test_a_build_whose_managed_boot_has_failed_is_guarded(settings):
     agreed = decide(settings(), misfits={Lever.RESIZE: "TypeError: rows", Lever.KV: "AttributeError: pool"})
-    assert agreed.levers == GUARDING and "AttributeError: pool" in Engine(terms=agreed).notes[-1]
+    assert agreed.levers == GUARDING and "AttributeError: pool" in Engine(capabilities=agreed).notes[-1]
 
 
 @pytest.mark.parametrize("mode", ["auto", "manage"])
 def test_a_build_that_failed_to_make_a_resizable_cache_loses_only_that_lever(settings, mode):
     agreed = decide(settings(memory={"mode": mode}), misfits={Lever.RESIZE: "TypeError: rows"})
     assert (agreed.mode, set(MANAGING) - set(agreed.levers)) == ("manage", {Lever.RESIZE})
-    assert "TypeError: rows" in Engine(terms=agreed).notes[-1]
+    assert "TypeError: rows" in Engine(capabilities=agreed).notes[-1]
 
 
 @pytest.mark.parametrize(
@@ -154,7 +159,7 @@ def test_pipeline_and_data_parallel_layouts_are_guarded_and_keep_their_own_sizin
 def test_a_guarded_engine_gets_the_kv_pin_or_the_operator_a_warning(settings, engine, pin, passed):
     configured = settings(engine=engine, memory={"mode": "guard", "kv": pin})
     agreed = decide(configured)
-    assert (agreed.kv_tokens, agreed.kv_bytes) == passed and bool(list(terms.warnings(configured, agreed))) != any(
+    assert (agreed.kv_tokens, agreed.kv_bytes) == passed and bool(list(granting.warnings(configured, agreed))) != any(
         passed
     )
 
@@ -169,14 +174,14 @@ def test_cpu_ranks_share_their_host_and_leave_most_of_it_unless_told_otherwise(s
 @pytest.mark.parametrize(("free_gib", "floor_bytes"), [(3, 2 * GIB), (1, GIB // 2), (0, 0)])
 def test_an_engine_that_leaves_less_than_the_floor_still_has_room_for_steps(free_gib, floor_bytes):
     readings = {n: Reading("cuda", str(n), 80 * GIB, gib * GIB, GIB, GIB) for n, gib in enumerate((20, free_gib))}
-    assert terms.after_warm_up(Terms("guard", floor_bytes=2 * GIB), readings).floor_bytes == floor_bytes
+    assert granting.after_warm_up(Capabilities("guard", floor_bytes=2 * GIB), readings).floor_bytes == floor_bytes
 
 
 def test_a_guarded_engine_that_has_cut_a_stated_context_down_to_its_cache_is_refused(settings):
     guarded = settings(max_context_tokens=1024, memory={"mode": "guard"})
-    terms.require_context(guarded, decide(guarded), 1024, 1023)
+    granting.require_context(guarded, decide(guarded), 1024, 1023)
     with pytest.raises(Refusal, match="a KV cache of only 512 tokens, which cannot hold 1,024"):
-        terms.require_context(guarded, decide(guarded), 512, 511)
+        granting.require_context(guarded, decide(guarded), 512, 511)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from tidegate.adapters.domain.readings import Reading
 from tidegate.adapters.protocol.levers import MODES, Lacks, Lever, against_managing, describe, grant
-from tidegate.adapters.protocol.messages import Confirmation, Hello, Lack, Terms
+from tidegate.adapters.protocol.messages import Capabilities, Confirmation, Hello, Lack
 from tidegate.controller.boot.settings import BootSettings
 from tidegate.controller.budget.ledger import HOST_KV_SHARE
 from tidegate.controller.budget.shares import shares
@@ -13,7 +13,7 @@ from tidegate.controller.config.schema import KvPin
 from tidegate.controller.errors import Refusal
 
 
-def decide(settings: BootSettings, hellos: Mapping[int, Hello], misfits: Lacks) -> Terms:
+def decide(settings: BootSettings, hellos: Mapping[int, Hello], misfits: Lacks) -> Capabilities:
     engine, asked, stated = settings.engine, settings.mode, settings.stated_logits
     lacks: dict[Lever, str] = {}
     if misfit := misfits.get(Lever.RESIZE):
@@ -32,13 +32,13 @@ def decide(settings: BootSettings, hellos: Mapping[int, Hello], misfits: Lacks) 
         wanted.discard(Lever.LOGITS)
     off = tuple(Lack(lever, reason) for lever, reason in lacks.items() if lever in wanted)
     if mode == "manage" or (mode == "observe" and Lever.KV not in lacks):
-        return Terms(mode, levers, True, off, settings.request.floor_bytes, settings.request.fraction)
+        return Capabilities(mode, levers, True, off, settings.request.floor_bytes, settings.request.fraction)
     pin = settings.request.kv if Lever.CEILING in levers and settings.request.kv else KvPin()
     share = 1.0
     if settings.device == "cpu":
         is_bounded = settings.request.kv is not None or settings.limited
         share = (1 if is_bounded else HOST_KV_SHARE) / settings.layout.ranks_per_node
-    return Terms(
+    return Capabilities(
         mode,
         levers,
         False,
@@ -52,37 +52,37 @@ def decide(settings: BootSettings, hellos: Mapping[int, Hello], misfits: Lacks) 
     )
 
 
-def warnings(settings: BootSettings, terms: Terms) -> Iterator[str]:
-    """Settings that have no effect under these terms."""
-    if terms.mode == "guard" and settings.request.kv and not (terms.kv_tokens or terms.kv_bytes):
+def warnings(settings: BootSettings, capabilities: Capabilities) -> Iterator[str]:
+    """Settings that have no effect under these capabilities."""
+    if capabilities.mode == "guard" and settings.request.kv and not (capabilities.kv_tokens or capabilities.kv_bytes):
         engine = settings.engine
         yield f"memory.kv is not applied: a guarded {engine.name} takes it only in {engine.kv_pin_unit}"
-    if terms.mode != "observe" and settings.stated_logits and Lever.LOGITS not in terms.levers:
+    if capabilities.mode != "observe" and settings.stated_logits and Lever.LOGITS not in capabilities.levers:
         yield f"{settings.stated_logits.setting} is not applied: this build has no hook for the indexer's logits"
 
 
-def for_cache(terms: Terms, confirmations: Mapping[int, Confirmation]) -> Terms:
+def for_cache(capabilities: Capabilities, confirmations: Mapping[int, Confirmation]) -> Capabilities:
     """Only the cache that the engine has made shows whether it can be resized."""
-    if Lever.RESIZE not in terms.levers or all(confirmed.addresses for confirmed in confirmations.values()):
-        return terms
+    if Lever.RESIZE not in capabilities.levers or all(confirmed.addresses for confirmed in confirmations.values()):
+        return capabilities
     lack = Lack(Lever.RESIZE, max(confirmed.why_fixed for confirmed in confirmations.values()))
-    levers = tuple(lever for lever in terms.levers if lever != Lever.RESIZE)
-    return dataclasses.replace(terms, levers=levers, off=(*terms.off, lack))
+    levers = tuple(lever for lever in capabilities.levers if lever != Lever.RESIZE)
+    return dataclasses.replace(capabilities, levers=levers, off=(*capabilities.off, lack))
 
 
-def after_warm_up(terms: Terms, readings: Mapping[int, Reading]) -> Terms:
+def after_warm_up(capabilities: Capabilities, readings: Mapping[int, Reading]) -> Capabilities:
     """An engine that has sized its own cache may have left less than the floor. Steps then get half of what is left,
     or they would be held for memory that never comes."""
-    short_bytes = -min(share.free_bytes for share in shares(readings, terms.floor_bytes).values())
-    if terms.mode != "guard" or short_bytes < 0:
-        return terms
-    return dataclasses.replace(terms, floor_bytes=max(0, terms.floor_bytes - short_bytes) // 2)
+    short_bytes = -min(share.free_bytes for share in shares(readings, capabilities.floor_bytes).values())
+    if capabilities.mode != "guard" or short_bytes < 0:
+        return capabilities
+    return dataclasses.replace(capabilities, floor_bytes=max(0, capabilities.floor_bytes - short_bytes) // 2)
 
 
-def require_context(settings: BootSettings, terms: Terms, kv_tokens: int, context_tokens: int) -> None:
+def require_context(settings: BootSettings, capabilities: Capabilities, kv_tokens: int, context_tokens: int) -> None:
     """Refuse a guarded engine that has cut the stated context down to the cache that it has made, as SGLang does."""
     stated_tokens = settings.request.context_tokens or 0
-    if terms.mode == "guard" and max(kv_tokens, context_tokens) < stated_tokens:
+    if capabilities.mode == "guard" and max(kv_tokens, context_tokens) < stated_tokens:
         raise Refusal(
             f"max_context_tokens: the engine has made a KV cache of only {kv_tokens:,} tokens, which cannot hold "
             f"{stated_tokens:,}; lower the context, or leave the cache more memory"
