@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 
 from tidegate.adapters.domain.readings import Reading
 from tidegate.adapters.memory.boot_guard import breach_after_load
+from tidegate.adapters.nans import ladder
 from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.messages import (
     Capabilities,
@@ -67,7 +68,7 @@ class Boot:
         except WrongAnswers:
             raise
         except (EngineFailure, WarmUpTookMore) as error:
-            if any(sample.nans.failed_requests for sample, _ in self._board.snapshot.samples().values()):
+            if ladder.CLIENT_MESSAGE in str(error):  # SGLang ends itself with the answer that its warm-up has got
                 raise WrongAnswers("the engine's own warm-up request has got NaN logits") from None
             if self._carryover.precautions.is_untried and self._may_reject_its_sizes(error):
                 self._carryover.lessons.keep(

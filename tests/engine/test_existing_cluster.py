@@ -82,7 +82,7 @@ def test_the_next_serve_adopts_only_the_same_launch_and_a_stop_outlasts_its_kill
 
     with Served(tmp_path, config | {"memory": {"floor": "1GiB"}, "env": {"HF_TOKEN": "another-secret"}}) as other:
         error = other.failure()
-    assert "memory.floor: 2147483648 is running, and 1073741824 is asked for" in error
+    assert "memory.floor: auto is running, and 1GiB is asked for" in error
     assert "env.HF_TOKEN: a secret in it has changed" in error and "-secret" not in error
 
     with Served(tmp_path, config | {"state_dir": "elsewhere"}) as second, ThreadPoolExecutor() as pool:

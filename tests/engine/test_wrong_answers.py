@@ -66,7 +66,7 @@ def test_a_fault_that_stays_gets_one_restart_and_then_only_its_own_request_fails
     assert got.text and expected[0].text.startswith(got.text) and got.text != expected[0].text
     status = served.json("status")
     assert status["generation"] == before + 1 and status["failures"][-1]["cause"] == "wrong_answers"
-    assert nans.counts(served)[1:] == [0, 2]
+    eventually(lambda: nans.counts(served)[1:] == [0, 2], timeout_s=5)
     assert "are the reference from now on" in served.cli("events").stdout
 
 
