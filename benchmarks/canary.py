@@ -15,7 +15,7 @@ from tidegate.workers.engines import ENGINES, canary, environments
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=CHAT_MODEL)
-    parser.add_argument("--chunk", type=int, default=256)
+    parser.add_argument("--chunk", type=int, default=64)
     options = parser.parse_args()
     prompts = [canary.SHORT_PROMPT, canary.long_prompt(long_tokens(options.chunk, 1 << 20))]
     asked = json.dumps([options.model, prompts, canary.ANSWER_TOKENS, canary.TOP_TOKENS])

@@ -113,6 +113,7 @@ def device_config(engine: str, device: str, *gpu_args: str) -> dict[str, Any]:
 def publish(name: str, result: Mapping[str, Any], quiet: bool = False) -> None:
     hardware = {"gpu": ask_gpu("name")} if environments.local_device() == "cuda" else {"cores": os.cpu_count()}
     text = json.dumps({**hardware, **result}, indent=2)
+    RUNS.mkdir(parents=True, exist_ok=True)
     (RUNS / f"{name}.json").write_text(text)
     if not quiet:
         print(text)

@@ -43,7 +43,7 @@ def test_streams_go_on_with_the_same_text_after_a_rank_is_killed(served):
 
 
 def test_nan_in_a_step_that_verifies_drafts_is_held_against_its_own_request(served):
-    nans.assert_hidden(served, served.asked[:3], [1, 0, 0])
+    nans.assert_hidden(served, served.asked[:3], [1, 0, 0], temperature=0)  # on a CPU, top_k ends its verifier
 
 
 def test_the_cache_shrinks_and_grows_under_streams_and_the_drafts_stay_as_good(served):

@@ -21,10 +21,10 @@ def injected(served, place="logits", times=1, tokens=FAULT_AT_TOKENS, until_toke
         path.unlink()
 
 
-def sharing_a_prefix(seed):
+def sharing_a_prefix(seed, temperature=1):
     """Only the first grows long enough for the fault. It is sampled, since that is where NaN ends a stock rank."""
     prefix, rest = prompt_of(PREFIX_TOKENS, seed), {"temperature": 0, "extra_body": {"ignore_eos": True}}
-    sampled = {"temperature": 1, "frequency_penalty": 1.0, "extra_body": {"ignore_eos": True, "top_k": 1}}
+    sampled = {"temperature": temperature, "frequency_penalty": 1.0, "extra_body": {"ignore_eos": True, "top_k": 1}}
     return [
         {"prompt": [*prefix, *prompt_of(30, seed + 1)], "max_tokens": 40, "logprobs": 1, **sampled},
         {"prompt": [*prefix, 7], "max_tokens": 30, **rest},
@@ -41,9 +41,9 @@ def cached_tokens(served, prompt):
     return (served.complete(prompt)["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0)
 
 
-def assert_hidden(served, others, remedies, **fault):
+def assert_hidden(served, others, remedies, temperature=1, **fault):
     """Every client reads the undisturbed text, and the engine takes so many recomputes, flushes and failures."""
-    asked, generation = [*sharing_a_prefix(seed=1), *others], served.json("status")["generation"]
+    asked, generation = [*sharing_a_prefix(1, temperature), *others], served.json("status")["generation"]
     expected, before = streams.undisturbed(served, asked), counts(served)
     with injected(served, **fault):
         reads = streams.undisturbed(served, asked)

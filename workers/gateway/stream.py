@@ -5,6 +5,7 @@ checked and dropped, and the rest gets the ids that the client knows. This holds
 """
 
 import itertools
+import json
 import re
 from collections.abc import Sequence
 
@@ -22,6 +23,7 @@ _BLOCK_END = re.compile(rb"\n\r?\n")  # a block is an event, a comment or a note
 # Nearly all of a stream is plain events, each with the note of its output or with none.
 _OUTPUT_NOTE = rb"%s(\d[^\n]*+\n)\n" % re.escape(notes.PREFIX)
 _EVENT_START = rb'data: (?!\{"error")|event: (?!error|response\.failed|ping)[^\n]*+\ndata: '
+_ERROR_MESSAGE = re.compile(rb'"message": ?("(?:[^"\\]|\\.)*")')
 _PLAIN_EVENT = re.compile(rb"(?:%s|)((?:%s)[^\n]*+\n\n)" % (_OUTPUT_NOTE, _EVENT_START))
 
 
@@ -85,7 +87,8 @@ class Stream:
     def finish(self) -> bytes:
         """Returns the rest, once it is known that the stream has not ended with its engine."""
         if self.in_doubt and self._unplayed_events:
-            raise Diverged("the engine has turned it down")
+            reason = _ERROR_MESSAGE.search(b"".join(self._withheld or ()))
+            raise Diverged("the engine has turned it down" + (f": {json.loads(reason[1])}" if reason else ""))
         rest = self._release_withheld() + self._unfinished
         if self._unplayed_events:
             raise Diverged("the engine has ended it before the point where it was cut")

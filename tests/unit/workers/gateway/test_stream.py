@@ -57,7 +57,8 @@ def cut_after(events):
     [
         (generate(2, b"0 0\n0 1\n", ["", "other", "x"]), "other text"),
         (event(2, 0, ""), "ended it before"),
-        (b'data: {"error": {}}\n\ndata: [DONE]\n\n', "turned it down"),
+        (b'data: {"error": {}}\n\ndata: [DONE]\n\n', "turned it down$"),
+        (b'data: {"error": {"message": "It has \\"NaN\\""}}\n\ndata: [DONE]\n\n', 'turned it down: It has "NaN"'),
         (
             generate(2, b"0 0\n0 1\n", PIECES[:2])[:-14] + event(2, 2, "é", logprob=notes.PLACEHOLDER_LOGPROB),
             "logprobs",
