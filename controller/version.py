@@ -1,6 +1,7 @@
 """Tidegate's release and commit. The build runs this file too, so it keeps to the standard library."""
 
 import contextlib
+import functools
 import importlib.metadata
 import subprocess
 from pathlib import Path
@@ -8,7 +9,9 @@ from pathlib import Path
 STAMP = "commit.txt"  # beside this file, in a copy that was made from a checkout
 
 
+@functools.cache
 def describe() -> str:
+    """Return the first answer for good, since a checkout may move on under a running controller."""
     release = importlib.metadata.version("tidegate")
     return f"{release} (commit {commit() or 'unknown'})"
 

@@ -30,12 +30,12 @@ class Recorder:
         try:
             post_mortem.save(self._folder, self._gather(error))
             self._is_unsaved = False
-        except OSError as failure:
+        except Exception as failure:  # a record is no reason to give up the supervision
             with contextlib.suppress(OSError, Refusal):  # what an earlier deployment has left must not pass for ours
                 if (earlier := post_mortem.load(self._folder)) and earlier.is_final:
                     (self._folder / storage.POST_MORTEM).unlink()
             if not self._is_unsaved:
-                self._board.events.add("warning", f"`logs` and `report` will not outlast this controller: {failure}")
+                self._board.events.add("warning", f"`logs` and `report` will not outlast this controller: {failure!r}")
             self._is_unsaved = True
 
     def _gather(self, error: str) -> PostMortem:

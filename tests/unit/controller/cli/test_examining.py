@@ -247,3 +247,14 @@ def test_a_lost_worker_leaves_what_it_last_gave(deployment):
         assert "has not answered" in deployment.cli("logs").stderr
         deployment.ends("worker 0 is lost")
     assert "still here" in deployment.cli("logs").stdout
+
+
+def test_a_post_mortem_that_cannot_be_made_is_one_warning_and_an_earlier_one_does_not_pass_for_it(deployment):
+    with deployment.controller():
+        deployment.ends("an earlier deployment has failed")
+    with deployment.controller():
+        deployment.worker.record = None
+        deployment.recorder.save()
+        deployment.recorder.save()
+        assert [event.kind for event in deployment.board.events.all()] == ["warning"]
+    assert "error" not in json.loads(deployment.cli("report", "-").stdout)
