@@ -14,6 +14,7 @@ FIRST_VARIANCE = 1.0  # of each rate, and as much again of all together
 NOISE_VARIANCE = 0.01  # one step's time is off by about a tenth
 DRIFT_VARIANCE = 0.002  # what a rate's variance grows by with each step
 OUTLIER_DEVIATIONS = 3
+LEAST_PREFIX_ROWS = 64  # reading a prefix counts as so many rows of attention, since a rate near zero could never grow
 
 
 class Work(NamedTuple):
@@ -73,8 +74,9 @@ class StepTimes:
             error = math.copysign(most_error, error)
         else:
             scale = 1
-        rates = (scale * self.rates[term] * _factor(error * spread[term] / variance) for term in _TERMS)
-        return StepTimes(Work(*rates), _narrowed(self.covariance, spread, variance), True, is_slow)
+        rates = Work(*(scale * self.rates[term] * _factor(error * spread[term] / variance) for term in _TERMS))
+        rates = rates._replace(prefix_tokens=max(rates.prefix_tokens, LEAST_PREFIX_ROWS * rates.attended_pairs))
+        return StepTimes(rates, _narrowed(self.covariance, spread, variance), True, is_slow)
 
 
 def _narrowed(covariance: Matrix, spread: list[float], variance: float) -> Matrix:

@@ -21,12 +21,15 @@ class Hardware:
     token_s: float
     pair_s: float
     least_rows: int = 0  # attention takes as long for fewer
+    pads: bool = False  # attention computes the rows of the prefix too
 
     def seconds(self, chunks, decodes):
         decoding_s = decodes * self.decode_s / 200
         if not chunks:
             return self.decode_s + decoding_s
         attention_s = sum(max(new, self.least_rows) * (done + new / 2) for done, new in chunks) * self.pair_s
+        if self.pads:
+            attention_s += sum(done * done / 2 for done, _ in chunks) * self.pair_s
         return self.step_s + sum(new for _, new in chunks) * self.token_s + attention_s + decoding_s
 
 
