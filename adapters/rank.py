@@ -317,7 +317,7 @@ class Rank:
                 still, pulse = sample.pulse == pulse, sample.pulse
                 if compiles := still and compiling.in_this_process():
                     governor.compiled = True
-                self._link.send(dataclasses.replace(sample, compiling=compiles, nans=self._nans))
+                self._link.send(dataclasses.replace(sample, compiling=compiles, nans=self._nans, steps=governor.steps))
             except ConnectionError:
                 return
             except Exception:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from tidegate.adapters.activity.symptoms import SymptomCounter, Tokens
 from tidegate.adapters.protocol.activity import RATE_S, RECENT_S, Prefill, TokenCounts, Window
 from tidegate.adapters.protocol.link import Link
 from tidegate.adapters.protocol.messages import Activity
@@ -38,6 +39,8 @@ class Scheduler(Protocol):
 
     def progress_of(self, request: Any) -> Progress: ...
 
+    def tokens_of(self, request: Any) -> Tokens: ...
+
     def cache_usage(self) -> float | None:
         """Return the share of the KV cache that running requests hold."""
 
@@ -49,6 +52,8 @@ class _Counted:
     seen_at: float
     output_tokens: int  # a resumed request arrives with some
     done_tokens: int = 0
+    repeats: bool = False
+    has_ended: bool = False
 
 
 class Reporter:
@@ -57,6 +62,7 @@ class Reporter:
         self._arrivals: collections.deque[Any] = collections.deque(maxlen=MAX_ARRIVALS)
         self._last_seen: list[Any] = []
         self._totals: collections.Counter[str] = collections.Counter()
+        self._symptoms = SymptomCounter()
         self._rates = Window(RATE_S, time.monotonic(), TokenCounts())
         self._hits = Window(RECENT_S, time.monotonic(), TokenCounts())
 
@@ -78,6 +84,9 @@ class Reporter:
             self._count(request, progress, now)
         for request in gone.values():
             self._count(request, self._scheduler.progress_of(request), now)
+            if not request.tidegate_counted.has_ended:
+                request.tidegate_counted.has_ended = True
+                self._symptoms.note_end(self._scheduler.tokens_of(request))
 
         ages: dict[Stage, list[tuple[float, Progress]]] = {stage: [] for stage in Stage}
         for request, stage, progress in live:
@@ -104,6 +113,7 @@ class Reporter:
             output_tokens_per_s=(totals.output_tokens - before_rates.output_tokens) / rate_s,
             recent_prompt_tokens=totals.prompt_tokens - before_hits.prompt_tokens,
             recent_cached_tokens=totals.cached_tokens - before_hits.cached_tokens,
+            symptoms=self._symptoms.totals,
         )
 
     def _count(self, request: Any, progress: Progress, now: float) -> None:
@@ -113,12 +123,15 @@ class Reporter:
             if not counted.done_tokens:
                 self._totals["prompt_tokens"] += progress.prompt_tokens
                 self._totals["cached_tokens"] += progress.cached_tokens
+                tokens = self._scheduler.tokens_of(request)
+                self._symptoms.note_prompt(tokens, progress.cached_tokens, counted.seen_at, now)
             already_tokens = max(counted.done_tokens, progress.cached_tokens)
             self._totals["prefilled_tokens"] += max(0, progress.done_tokens - already_tokens)
             counted.done_tokens = progress.done_tokens
         if progress.output_tokens > counted.output_tokens:
             self._totals["output_tokens"] += progress.output_tokens - counted.output_tokens
             counted.output_tokens = progress.output_tokens
+            counted.repeats = counted.repeats or self._symptoms.note_run(self._scheduler.tokens_of(request))
 
     def _run(self, connect: Callable[[], Link]) -> None:
         with contextlib.suppress(OSError), contextlib.closing(connect()) as link:

@@ -26,6 +26,14 @@ class TokenCounts:
     output_tokens: int = 0
 
 
+@dataclass(frozen=True)
+class Symptoms:
+    repeating_answers: int = 0
+    empty_answers: int = 0
+    shared_prompts: int = 0  # that began as one did shortly before
+    shared_prompts_hit: int = 0  # those of them that found anything in the prefix cache
+
+
 class Window(Generic[Totals]):
     """Remembers rising totals for a while, so that their recent rise can be told. It is told the time."""
 

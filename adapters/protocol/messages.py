@@ -18,7 +18,7 @@ from typing import ClassVar
 from tidegate.adapters.domain.cache import Addresses, CacheState, EngineFigures, FractionRule, KvCost
 from tidegate.adapters.domain.readings import Reading
 from tidegate.adapters.domain.steps import Gap, Measurement, Probed, ProbeShape, Reach, Split
-from tidegate.adapters.protocol.activity import Prefill, TokenCounts
+from tidegate.adapters.protocol.activity import Prefill, Symptoms, TokenCounts
 from tidegate.adapters.protocol.levers import MANAGING, Lever, Levers
 from tidegate.adapters.protocol.wire import restore
 
@@ -268,6 +268,7 @@ class Sample(Message):
     compiling: bool = False  # one of its threads is in a compiler
     cache: CacheState | None = None
     nans: NanCounts = NanCounts()
+    steps: int = 0  # of any kind
 
 
 @dataclass(frozen=True)
@@ -304,6 +305,7 @@ class Activity(Message):
     output_tokens_per_s: float = 0
     recent_prompt_tokens: int = 0
     recent_cached_tokens: int = 0
+    symptoms: Symptoms = dataclasses.field(default_factory=Symptoms)  # since the launch
 
 
 @dataclass(frozen=True)

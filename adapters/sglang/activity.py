@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tidegate.adapters.activity.reporter import REPORT_EVERY_S, Progress, Reporter, Stage
+from tidegate.adapters.activity.symptoms import Tokens
 from tidegate.adapters.patching.hooks import AdapterError
 from tidegate.adapters.patching.stack import Stack
 from tidegate.adapters.sglang import builds, targets
@@ -55,6 +56,11 @@ class _Scheduler:
         prompt_tokens, output_tokens = len(request.origin_input_ids), len(request.output_ids)
         done_tokens = min(request.already_computed, prompt_tokens)
         return Progress(prompt_tokens, done_tokens, min(request.cached_tokens, done_tokens), output_tokens)
+
+    def tokens_of(self, request: Any) -> Tokens:
+        namespace = (getattr(request, "extra_key", None), getattr(request, "cache_salt", None))
+        has_stopped = type(request.finished_reason).__name__ == "FINISH_MATCHED_TOKEN"
+        return Tokens(request.origin_input_ids, request.output_ids, namespace, has_stopped)
 
     def cache_usage(self) -> float | None:
         return self._cache_usage

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tidegate.adapters.activity.reporter import Progress, Reporter, Stage
+from tidegate.adapters.activity.symptoms import Tokens
 from tidegate.adapters.patching.hooks import Hooks
 from tidegate.adapters.patching.stack import Stack
 from tidegate.adapters.protocol.settings import rank_number
@@ -50,6 +51,11 @@ class _Scheduler:
         done_tokens = min(request.num_computed_tokens, prompt_tokens)
         cached_tokens = getattr(request.tidegate_prefill_stats or request, "num_cached_tokens", 0)
         return Progress(prompt_tokens, done_tokens, min(max(0, cached_tokens), done_tokens), request.num_output_tokens)
+
+    def tokens_of(self, request: Any) -> Tokens:
+        namespace = (request.cache_salt, request.lora_request and request.lora_request.lora_int_id)
+        has_stopped = request.status.name == "FINISHED_STOPPED" and request.sampling_params is not None
+        return Tokens(request.prompt_token_ids or (), request.output_token_ids, namespace, has_stopped)
 
     def cache_usage(self) -> float:
         return float(self._scheduler.kv_cache_manager.usage)

@@ -77,6 +77,10 @@ _OF_SCHEDULER = {
     "tidegate_prompt_tokens_total": ("totals.prompt_tokens", "Tokens of the prompts that have left the queue"),
     "tidegate_cached_tokens_total": ("totals.cached_tokens", "The part of those that the prefix cache had"),
     "tidegate_output_tokens_total": ("totals.output_tokens", "Tokens generated"),
+    "tidegate_repeating_answers_total": ("symptoms.repeating_answers", "Answers with a long run of one token"),
+    "tidegate_empty_answers_total": ("symptoms.empty_answers", "Answers that stopped before any text"),
+    "tidegate_shared_prompts_total": ("symptoms.shared_prompts", "Prompts that began as one did shortly before"),
+    "tidegate_shared_prompts_hit_total": ("symptoms.shared_prompts_hit", "Those of them that hit the prefix cache"),
 }
 
 # Each with the attribute of a key's view that it shows.

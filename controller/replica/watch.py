@@ -10,7 +10,7 @@ from tidegate.adapters.protocol.messages import NanCounts
 from tidegate.controller.cluster.group import SILENT_S, Group, Poll
 from tidegate.controller.config.units import show_bytes
 from tidegate.controller.errors import Lost, Stalled
-from tidegate.controller.replica import clocks, leaks, stalls
+from tidegate.controller.replica import clocks, leaks, progress, stalls
 from tidegate.controller.replica.actions import Done, Leaking, Silent
 from tidegate.controller.state.board import Board
 
@@ -36,6 +36,7 @@ class Watcher:
         self._timeouts = timeouts
         self._ask_engine = ask_engine
         self._watch = stalls.Watch(time.monotonic())
+        self._progress = progress.Watch()
         self._leaks, self._clocks = leaks.Watch(time.monotonic()), clocks.Clocks(time.monotonic())
         self._asked_at = -math.inf
         self._answers: bool | None = None
@@ -59,6 +60,8 @@ class Watcher:
             self._watch = stalls.Watch(time.monotonic())
         elif len(silent) == len(poll.silent):
             self._judge(poll, silent)
+        if not poll.silent:
+            self._require_progress()
         if not poll.silent and (leaking := self._leaking(poll)):
             return leaking
         return self._silence(silent)
@@ -85,6 +88,21 @@ class Watcher:
             if silent:
                 raise Lost(", and ".join([*silent.values(), who + verdict.reason]))
             raise Stalled(who + verdict.reason)
+
+    def _require_progress(self) -> None:
+        snapshot = self._board.snapshot
+        verdict = progress.judge(
+            self._progress,
+            time.monotonic(),
+            snapshot.activities(),
+            [sample for sample, _ in snapshot.samples().values()],
+            snapshot.engine.context_tokens,
+            self._timeouts().stall_s,
+            bool(snapshot.telemetry.compiling),
+        )
+        if isinstance(verdict, str):
+            raise Stalled(verdict)
+        self._progress = verdict
 
     def _leaking(self, poll: Poll) -> Leaking | None:
         snapshot, untouched_bytes = self._board.snapshot, 0

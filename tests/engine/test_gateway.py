@@ -14,7 +14,7 @@ import yaml
 from tests.support import nans, older_builds, sglang_api, streams, traffic, whole_events
 from tests.support.faulty_engine import make_certificate
 from tests.support.models import make_llama
-from tests.support.serve import Served, eventually, named
+from tests.support.serve import Served, eventually, named, prompt_of
 from tidegate.workers.node import network
 from tidegate.workers.runtimes.process import kill_all
 
@@ -117,6 +117,18 @@ def test_a_stream_of_each_kind_goes_on_from_its_first_and_last_events_and_from_s
 
 def test_each_client_reads_the_undisturbed_text_though_a_cached_block_gets_nan(served):
     nans.assert_hidden(served, served.asked[:8], [1, 0, 0], place="cache")
+
+
+def test_a_long_run_an_empty_answer_and_a_shared_prompt_are_counted(served):
+    def counts():
+        names = ("repeating_answers", "empty_answers", "shared_prompts", "shared_prompts_hit")
+        return [served.metric(f"tidegate_{name}_total")[0] for name in names]
+
+    head, before = prompt_of(1100, seed=8), counts()
+    served.complete([*head, 5], 130, logit_bias={"40": 100})
+    eventually(lambda: counts()[0] == before[0] + 1, timeout_s=5)
+    served.complete([*head, 6], 5, logit_bias={"1": 100}, ignore_eos=False)
+    eventually(lambda: counts() == [count + 1 for count in before], timeout_s=5)
 
 
 def test_killing_the_controller_disturbs_no_stream(served):

@@ -57,6 +57,25 @@ groups:
         annotations:
           summary: "Requests to {{ $labels.deployment }} fail for NaN logits, and a restart has not helped"
 
+      - alert: TidegateSuspiciousAnswers
+        expr: |
+          sum by (deployment) (
+            increase(tidegate_repeating_answers_total[1h]) + increase(tidegate_empty_answers_total[1h])
+          ) > 2.5
+        labels: {severity: warning}
+        annotations:
+          summary: "Several answers of {{ $labels.deployment }} were empty, or repeated one token"
+
+      # A cache that has never hit in this launch is turned off, or has blocks that are longer than what prompts share.
+      - alert: TidegatePrefixCacheMisses
+        expr: |
+          sum by (deployment) (increase(tidegate_shared_prompts_total[15m])) >= 10
+          and sum by (deployment) (increase(tidegate_shared_prompts_hit_total[15m])) == 0
+          and sum by (deployment) (tidegate_shared_prompts_hit_total) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The prefix cache of {{ $labels.deployment }} has stopped hitting, though prompts share beginnings"
+
       # A fault before the first scrape is no increase, so this compares with the count of half an hour ago.
       - alert: TidegateGovernorFaults
         expr: |

@@ -137,6 +137,29 @@ tests:
             exp_annotations: {summary: "Requests to v3.2 fail for NaN logits, and a restart has not helped"}
       - {alertname: TidegateNanFailsRequests, eval_time: 140m, exp_alerts: []}
 
+  - name: answers go bad, and the prefix cache stops hitting where it is turned on
+    interval: 1m
+    input_series:
+      - {series: 'tidegate_repeating_answers_total{deployment="v3.2", node="a", rank="0"}', values: 0x69 1x9 2x70}
+      - {series: 'tidegate_empty_answers_total{deployment="v3.2", node="a", rank="0"}', values: 0x89 1x60}
+      - {series: 'tidegate_shared_prompts_total{deployment="v3.2", node="a", rank="0"}', values: 0+2x150}
+      - {series: 'tidegate_shared_prompts_hit_total{deployment="v3.2", node="a", rank="0"}', values: 0+2x60 120x90}
+      - {series: 'tidegate_shared_prompts_total{deployment="off", node="a", rank="0"}', values: 0+2x150}
+      - {series: 'tidegate_shared_prompts_hit_total{deployment="off", node="a", rank="0"}', values: 0x150}
+    alert_rule_test:
+      - {alertname: TidegateSuspiciousAnswers, eval_time: 85m, exp_alerts: []}
+      - alertname: TidegateSuspiciousAnswers
+        eval_time: 91m
+        exp_alerts:
+          - exp_labels: {severity: warning, deployment: v3.2}
+            exp_annotations: {summary: "Several answers of v3.2 were empty, or repeated one token"}
+      - {alertname: TidegatePrefixCacheMisses, eval_time: 70m, exp_alerts: []}
+      - alertname: TidegatePrefixCacheMisses
+        eval_time: 77m
+        exp_alerts:
+          - exp_labels: {severity: warning, deployment: v3.2}
+            exp_annotations: {summary: "The prefix cache of v3.2 has stopped hitting, though prompts share beginnings"}
+
   - name: a silent rank is named before the restart that it leads to
     interval: 1m
     input_series:

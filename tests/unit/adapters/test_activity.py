@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from tidegate.adapters.activity.reporter import Progress, Reporter, Stage
-from tidegate.adapters.protocol.activity import RECENT_S, Prefill, TokenCounts
+from tidegate.adapters.activity.symptoms import HEAD_KEPT_S, Tokens
+from tidegate.adapters.protocol.activity import RECENT_S, Prefill, Symptoms, TokenCounts
 from tidegate.adapters.protocol.messages import decode, encode
 
 
@@ -28,6 +29,9 @@ class Scheduler:
 
     def progress_of(self, request):
         return request.progress
+
+    def tokens_of(self, request):
+        return getattr(request, "tokens", Tokens((), (), None, False))
 
     def cache_usage(self):
         return 0.5
@@ -62,3 +66,28 @@ def test_each_token_counts_once_though_a_request_is_brief_or_resumed_or_preempte
     scheduler.live.clear()
     activity = scheduler.look(3)
     assert (activity.totals, activity.cache_usage) == (TokenCounts(110, 8, 102, 13), 0)
+
+
+def test_a_long_run_and_an_empty_answer_count_once_and_a_short_run_or_a_cut_answer_does_not():
+    scheduler = Scheduler()
+    for output_ids, has_stopped in (([5] + [0] * 128, False), ([0] * 127, True), ([1], True), ([9], False)):
+        scheduler.add(Stage.DECODING, 4, 4, 0, len(output_ids)).tokens = Tokens((), output_ids, None, has_stopped)
+        scheduler.reporter.note_arrival(scheduler.live[-1], output_tokens=0)
+    assert scheduler.look(1).symptoms == Symptoms(repeating_answers=1)
+    scheduler.live[0].progress = Progress(4, 4, 0, 500)
+    scheduler.live.clear()
+    assert scheduler.look(2).symptoms == scheduler.look(3).symptoms == Symptoms(1, empty_answers=1)
+
+
+def test_a_prompt_is_expected_to_hit_only_soon_after_one_with_its_beginning_and_its_salt():
+    scheduler, head = Scheduler(), list(range(1024))
+    for after_s, ids, salt, cached_tokens, expected in (
+        (1, [*head, 1], None, 0, (0, 0)),
+        (2, [*head, 2], None, 1024, (1, 1)),
+        (3, [*head, 3], None, 0, (2, 1)),
+        (4, [*head, 3], "another", 0, (2, 1)),
+        (5, [7, *head], None, 0, (2, 1)),
+        (5 + HEAD_KEPT_S, [*head, 4], None, 0, (2, 1)),
+    ):
+        scheduler.add(Stage.PREFILLING, len(ids), len(ids), cached_tokens, 0).tokens = Tokens(ids, (), salt, False)
+        assert scheduler.look(after_s).symptoms == Symptoms(0, 0, *expected)
