@@ -12,9 +12,8 @@ from typing import Annotated
 import typer
 
 from tidegate.controller.admin import admin_pb2 as pb
-from tidegate.controller.admin import views
 from tidegate.controller.admin.client import NobodyListens, Target, admin_client, as_json
-from tidegate.controller.cli import render, state_folder
+from tidegate.controller.cli import render
 from tidegate.controller.cli.remote import READ_TIMEOUT_S, Admin, TlsCa, TokenFile
 from tidegate.controller.config import DEFAULT_ADMIN_ADDRESS
 from tidegate.controller.config.units import parse_address
@@ -36,6 +35,8 @@ def events(
     json_output: render.JsonFlag = False,
 ) -> None:
     """Show the controller's decisions with their reasons."""
+    from tidegate.controller.admin import views
+    from tidegate.controller.cli import state_folder
 
     def stored(folder: Path) -> pb.ListEventsResponse:
         return pb.ListEventsResponse(events=map(views.event, event_file.read(folder)))
@@ -65,6 +66,8 @@ def logs(
     tls_ca: TlsCa = None,
 ) -> None:
     """Show the engine's output, from any node."""
+    from tidegate.controller.cli import state_folder
+
     reader = LogReader(Target(admin, token_file, tls_ca), lines, rank)
     if follow and state:
         raise Refusal("--follow needs a controller, and --state asks none")
@@ -88,6 +91,8 @@ def report(
     tls_ca: TlsCa = None,
 ) -> None:
     """Pack what a bug report needs into one file, with no secret and no prompt."""
+    from tidegate.controller.cli import state_folder
+
     if state:
         content = state_folder.report_of(state_folder.require(state))
     else:
@@ -120,7 +125,14 @@ class LogReader:
             return client.GetLogs(request, timeout=READ_TIMEOUT_S).nodes
 
     def show_folder(self, folder: Path) -> None:
-        self.show([views.node_log(node) for node in state_folder.logs(folder, self._lines, self._rank)])
+        from tidegate.controller.cli import state_folder
+
+        self._show_stored(state_folder.logs(folder, self._lines, self._rank))
+
+    def _show_stored(self, nodes: Sequence[post_mortem.NodeLog]) -> None:
+        from tidegate.controller.admin import views
+
+        self.show([views.node_log(node) for node in nodes])
 
     def show(self, nodes: Sequence[pb.NodeLog]) -> None:
         for node in nodes:
@@ -142,13 +154,15 @@ class LogReader:
 
     def follow(self) -> None:
         """Go on through restarts, and wait for a controller that is gone. At first, no answer may be a mistake."""
+        from tidegate.controller.cli import state_folder
+
         try:
             self.show(self.ask())
         except NotReady:
             pass
         except NobodyListens as error:
             if saved := post_mortem.load(state_folder.last_at(self._target.address, error)):
-                self.show([views.node_log(node) for node in state_folder.select(saved, self._lines, self._rank, ())])
+                self._show_stored(state_folder.select(saved, self._lines, self._rank, ()))
         is_waiting = False
         while True:
             time.sleep(FOLLOW_EVERY_S)
@@ -165,8 +179,9 @@ class LogReader:
 
     def _show_last_lines(self) -> None:
         """Show what the engine wrote between the last answer and the deployment's end."""
+        from tidegate.controller.cli import state_folder
+
         folder = last_folders.find(parse_address(self._target.address))
         saved = post_mortem.load(folder) if folder else None
         if saved and any(node.page and node.page.log_id in self._positions for node in saved.logs):
-            nodes = state_folder.select(saved, self._lines, self._rank, list(self._positions.values()))
-            self.show([views.node_log(node) for node in nodes])
+            self._show_stored(state_folder.select(saved, self._lines, self._rank, list(self._positions.values())))

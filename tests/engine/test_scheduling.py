@@ -7,14 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import crowd, older_builds, vllm_builds
+from tests.support import crowd, older_builds, streams, vllm_builds
 from tests.support.models import make_llama
 from tests.support.serve import IN_ENGINE, Served, eventually, prompt_of
 from tests.support.sglang_api import ask
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
-# On a GPU, SGLang launches a step while the one before it runs. Tidegate turns that off on a CPU.
-WITH_OVERLAP = "import sys; sys.argv[:] = [word for word in sys.argv if word != '--disable-overlap-schedule']"
 ADMIN_KEY = "operators-key"
 
 
@@ -32,11 +30,10 @@ def assert_shared(outcome):
 def sglang(sglang_python, tiny_llama, tmp_path_factory):
     """At TP2, with overlap, priorities and room for two of three LoRAs, of which the base model is one."""
     folder = tmp_path_factory.mktemp("scheduling")
-    (folder / "sitecustomize.py").write_text(WITH_OVERLAP)
     subprocess.run([sglang_python, IN_ENGINE / "tiny_lora.py", tiny_llama, folder / "a", folder / "b"], check=True)
     loras = f"--lora-paths a={folder}/a b={folder}/b --max-loras-per-batch 2 --lora-backend torch_native"
     flags = f"--enable-priority-scheduling --default-priority-value 0 {loras}"
-    env = {"PYTHONPATH": str(folder), "TORCHDYNAMO_DISABLE": "1", "SGLANG_ADMIN_API_KEY": ADMIN_KEY}
+    env = {**streams.with_overlap(folder), "TORCHDYNAMO_DISABLE": "1", "SGLANG_ADMIN_API_KEY": ADMIN_KEY}
     adapters = [{"file": str(IN_ENGINE / "without_pinning.py"), "module": "sglang.srt.managers.scheduler"}]
     plain = config(tiny_llama, parallel={"tp": 2}, engine_args=flags, env=env, gateway={"enabled": False})
     with Served(folder, plain | {"adapters": adapters}) as served:

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import nans, streams
 from tests.support.models import make_llama
-from tests.support.serve import Served, eventually, prompt_of
+from tests.support.serve import IN_ENGINE, Served, eventually, prompt_of
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
@@ -18,7 +18,14 @@ def chat_llama(sglang_python, tmp_path_factory):
 
 
 def serve(engine, model, folder):
-    return Served(folder, streams.config(engine, model, folder, parallel={"tp": 2}, drain_timeout_s=0.5))
+    """CI has SGLang without overlap."""
+    config = streams.config(engine, model, folder, parallel={"tp": 2}, drain_timeout_s=0.5)
+    if engine == "sglang":
+        config["env"] |= streams.with_overlap(folder)
+        config["adapters"] += [
+            {"file": str(IN_ENGINE / "without_pinning.py"), "module": "sglang.srt.managers.scheduler"}
+        ]
+    return Served(folder, config)
 
 
 @pytest.fixture(scope="module", params=["sglang", "vllm"])

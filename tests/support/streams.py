@@ -54,6 +54,15 @@ def config(engine, model, folder, **more):
     }
 
 
+def with_overlap(folder):
+    """Return the variables under which SGLang launches a step while the last one runs, as it does on a GPU."""
+    flag = "--disable-overlap-schedule"
+    (folder / "sitecustomize.py").write_text(
+        f"import sys; sys.argv[:] = [word for word in sys.argv if word != {flag!r}]"
+    )
+    return {"PYTHONPATH": str(folder)}
+
+
 def requests(engine, count=32):
     """By kind, one after the other."""
     emoji = {"regex": EMOJI} if engine == "sglang" else {"structured_outputs": {"regex": EMOJI}}
