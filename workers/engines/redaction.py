@@ -10,6 +10,8 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 
+from tidegate.adapters.nans.ladder import RESTART_CAUSE
+
 LEFT_OUT = "[left out]"
 
 _PACKAGES = "sglang|sgl_kernel|vllm|torch|triton|flashinfer|deep_gemm|tilelang|transformers|tidegate|zmq|uvicorn"
@@ -55,6 +57,7 @@ _FAULTS = (
 )
 # What Tidegate says of a failure, around the engine's words.
 _CAUSES = (
+    re.escape(RESTART_CAUSE),
     r"its process \(pid \d+\) ended",
     r"the engine (?:exited with status \d+|was killed by signal \d+ \([A-Za-z ]{1,30}\))",
     r"it has (?:sent no reading|made no progress|been compiling) for [\d.]+ s(?: \(\w+_timeout_s\))?",

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tidegate.adapters.nans.ladder import RESTART_CAUSE
 from tidegate.workers.engines.redaction import LEFT_OUT, condense, redact
 
 SGLANG, VLLM = "[2026-03-01 10:00:00 DP0 TP1] ", "(APIServer pid=41) INFO 03-01 10:00:00 [request_logger.py:63] "
@@ -46,6 +47,7 @@ def test_no_text_and_no_token_id_is_left(line, text):
         '(APIServer pid=41) INFO:     127.0.0.1:4000 - "POST /v1/chat/completions HTTP/1.1" 400 Bad Request',
         SGLANG + "Scheduler hit an exception: Traceback (most recent call last):",
         '  File "/opt/env/lib/python3.12/site-packages/sglang/srt/managers/scheduler.py", line 12, in run_batch',
+        f"{RESTART_CAUSE}; launching again in 5 s",
         "[rank1]: torch.AcceleratorError: CUDA error: an illegal memory access was encountered",
         "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity of "
         "79.19 GiB of which 1.02 GiB is free.",
