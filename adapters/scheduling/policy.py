@@ -134,6 +134,8 @@ def _pause_s(rules: Rules, times: StepTimes, prefix_tokens: int) -> float:
     if rules.max_pause_s:
         return rules.max_pause_s
     least_s, most_s = AUTO_PAUSE_BOUNDS_S
+    # Where even the smallest chunk is that slow, a larger one may take hardly longer, and must get its try.
+    most_s = max(most_s, 2 * times.seconds(work_of([(prefix_tokens, rules.sizes[-1])])))
     auto_s = max(least_s, OVERHEADS_PER_PAUSE * times.overhead_s(prefix_tokens))
     return min(most_s, 2 * auto_s if rules.is_saturated else auto_s)
 

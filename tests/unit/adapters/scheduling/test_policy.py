@@ -46,12 +46,14 @@ def test_with_nothing_set_a_stream_and_a_long_prompt_each_keep_their_part(hardwa
     assert gap_s <= most_gap_s and wait_s <= 2 * most_gap_s and min(stream_part, long_part) >= 0.4
 
 
-def test_the_automatic_pause_grows_where_a_step_costs_more_for_its_prefix_than_for_its_chunk():
-    engine = Engine(Hardware(0.004, 0.005, 3e-5, 1.4e-8, pads=True), with_knobs(chunk_tokens=2048))
+@pytest.mark.parametrize(("pair_s", "least_part"), [(1.4e-8, 0.4), (4e-8, 0.4), (2e-7, 0.35)])
+def test_the_automatic_pause_grows_where_a_step_costs_more_for_its_prefix_than_for_its_chunk(pair_s, least_part):
+    """In the last case, even the smallest chunk is far beyond the usual bound on the pause."""
+    engine = Engine(Hardware(0.004, 0.005, 3e-5, pair_s, pads=True), with_knobs(chunk_tokens=2048))
     engine.serve([lone := Request(0, 15_000)])
     long, short = Request(engine.now + 1, 15_000), [Request(engine.now + 1.1 + n / 2, 300) for n in range(100)]
     engine.serve([Request(engine.now, 20, outputs=1 << 30), long, *short], until=long)
-    assert lone.wait_s / long.wait_s >= 0.4
+    assert lone.wait_s / long.wait_s >= least_part
 
 
 @pytest.mark.parametrize("max_pause_s", [0.15, 0.4])
