@@ -21,7 +21,7 @@ def serve(engine, model, folder):
     """CI has SGLang without overlap."""
     config = streams.config(engine, model, folder, parallel={"tp": 2}, drain_timeout_s=0.5)
     if engine == "sglang":
-        config["env"] |= streams.with_overlap(folder)
+        config["env"] |= streams.with_overlap(folder) | {"RESIZES": "1"}
         config["adapters"] += [
             {"file": str(IN_ENGINE / "without_pinning.py"), "module": "sglang.srt.managers.scheduler"}
         ]
@@ -31,7 +31,7 @@ def serve(engine, model, folder):
 @pytest.fixture(scope="module", params=["sglang", "vllm"])
 def served(request, chat_llama, tmp_path_factory):
     with serve(request.param, chat_llama, tmp_path_factory.mktemp(request.param)) as served:
-        served.ready().asked = list(streams.requests(request.param, 8))
+        served.ready().engine, served.asked = request.param, list(streams.requests(request.param, 8))
         yield served
 
 
@@ -55,7 +55,8 @@ def test_a_fault_in_a_first_or_last_token_is_hidden_without_streaming_too(served
 
 def test_a_second_fault_flushes_the_cache(served):
     served.complete(bystander := prompt_of(600, seed=7))
-    nans.assert_hidden(served, served.asked, [1, 1, 0], times=2)
+    times = 3 if served.engine == "sglang" else 2  # the step that it has launched meanwhile takes one
+    nans.assert_hidden(served, served.asked, [1, 1, 0], times=times)
     assert nans.cached_tokens(served, bystander) == 0
 
 
