@@ -204,6 +204,10 @@ class Reservation:
         self._strays.dismiss(CALL_TIMEOUT_S)
         self._actors.remove()
 
+    def dismiss_unknown_agents(self) -> None:
+        """End those that no checkpoint names, as on a node that joined only after a job had started afresh."""
+        agents.ask_every_node(self._key, ANSWER_TIMEOUT_S, "dismiss")
+
     def survivors(self) -> list[AgentHandle]:
         """Return the agents that `remove` could not reach."""
         return [agent for agent in self._strays.agents if agents.lives(agent)]

@@ -43,7 +43,8 @@ def _keep_all(run: RunFolder, own_command: str, env: Mapping[str, str], signals:
     token_file = run.path / "ray-token"
     token_file.write_text(secrets.token_hex())
     settings = ray_env(token_file, spans_hosts=False)
-    controller = ControllerChild(run, own_command, {**env, **settings}, signals.count)
+    env = {name: value for name, value in env.items() if name != "RAY_AUTH_TOKEN"}  # it would win over the file
+    controller = ControllerChild(run, own_command, env | settings, signals.count)
     node = Node(is_hurried=lambda: signals.count() > 1)
 
     def wanted_ray() -> RayNode | None:

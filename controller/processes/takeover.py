@@ -54,6 +54,8 @@ def keep_serving(
         setups = Setups(setting_up.setup(resolved, model, history.device), parts, handover)
         parts.commands.apply = Applying(resolved, model, parts, family, reservation, setups).apply
         error = Runner(parts, reservation, handover, setups).run(on_ready)
+        if "ray_address" not in facts:
+            reservation.dismiss_unknown_agents()
         family.tell(nothing_left=True)
     if error:
         raise error

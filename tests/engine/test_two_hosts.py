@@ -197,13 +197,14 @@ def test_a_rank_that_hangs_in_a_step_is_noticed_while_the_endpoint_answers(job):
 
 
 @pytest.mark.slow
-def test_after_running_out_of_memory_the_next_launch_is_more_careful(job):
+def test_after_running_out_of_memory_the_next_launch_has_a_larger_margin(job):
+    def margin_bytes():
+        return next(item["bytes"] for item in job.json("budget")["ranks"][0]["items"] if item["name"] == "cushion")
+
+    before = margin_bytes()
     with recovering(job, "out_of_memory") as pids:
         harm_the_third_chunk(job, pids[1], "exhaust")
-    budget = job.json("budget")
-    (floor,) = (item["bytes"] for item in budget["ranks"][0]["items"] if item["name"] == "floor")
-    assert budget["chunk_tokens"] == 512 and 2 * floor > 1 << 30  # the two ranks split the machine's
-    assert "more careful after running out of memory" in job.cli("events").stdout
+    assert margin_bytes() > before and "an earlier launch ran out of memory" in job.cli("events").stdout
 
 
 @pytest.mark.slow

@@ -19,14 +19,26 @@ class AgentGone(Exception):
 
 def socket_name(key: str) -> str:
     """Containers on a host's network share these names, and each needs an agent of its own."""
-    return f"\0tidegate-agent-{os.getuid()}-{Path('/proc/self/ns/pid').stat().st_ino}-{key}"
+    return f"\0tidegate-agent-{os.getuid()}-{_pid_namespace('self')}-{key}"
 
 
 def is_ours(link: socket.socket) -> bool:
-    """Any user can connect to such a socket, or take its name. Nothing is read from another user's."""
+    """Any user can connect to such a socket, or take its name. So can a container on the host's network.
+
+    Nothing is read from either, since a call can run code.
+    """
     credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize(_CREDENTIALS))
-    _, uid, _ = struct.unpack(_CREDENTIALS, credentials)
-    return bool(uid == os.getuid())
+    pid, uid, _ = struct.unpack(_CREDENTIALS, credentials)
+    try:
+        return bool(uid == os.getuid() and _pid_namespace(pid) == _pid_namespace("self"))
+    except FileNotFoundError:  # it has ended, or this namespace cannot see it
+        raise ConnectionResetError from None
+    except OSError:
+        return False
+
+
+def _pid_namespace(process: int | str) -> int:
+    return Path(f"/proc/{process}/ns/pid").stat().st_ino
 
 
 def call(key: str, index: int | None, method: str, *arguments: object, timeout_s: float | None = None) -> Any:
@@ -36,7 +48,7 @@ def call(key: str, index: int | None, method: str, *arguments: object, timeout_s
         try:
             link.connect(socket_name(key))
             if not is_ours(link):
-                raise PermissionError("another user has taken the name of the agent's socket")
+                raise PermissionError("another user or a container has taken the name of the agent's socket")
             link.sendall(pickle.dumps((index, method, arguments)))
             with link.makefile("rb") as answer:
                 result, error = pickle.load(answer)

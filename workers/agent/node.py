@@ -109,7 +109,10 @@ class _Server(socketserver.ThreadingUnixStreamServer):
         self._node = node
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
-        return calls.is_ours(request)
+        try:
+            return calls.is_ours(request)
+        except ConnectionError:
+            return False
 
     def finish_request(self, request: Any, client_address: Any) -> None:
         outcome: tuple[object, Exception | None]

@@ -40,7 +40,7 @@ class Worker:
 
     def inspect(self, spec: LaunchSpec) -> inspection.NodeFacts:
         """Run this node's part of the preflight, which also works while an engine runs."""
-        spec = home.localized(spec)
+        spec = self._localized(spec)
         launch = self._launch
         if self.gateway.engine_keys is None:  # the gateway starts before the first launch
             self.gateway.engine_keys = _engine_keys(spec, engine_env(spec), {})
@@ -72,7 +72,7 @@ class Worker:
 
     def start(self, spec: LaunchSpec) -> list[EngineHandle]:
         """Start the engine in place of any earlier one, and a weight daemon if it is to have a new one."""
-        spec = home.localized(spec)
+        spec = self._localized(spec)
         with self._changing:
             self._stop_listening()
             if self._launch is not None:
@@ -187,6 +187,13 @@ class Worker:
             return False
         memory.await_memory()
         return True
+
+    def _localized(self, spec: LaunchSpec) -> LaunchSpec:
+        """Keep the GPUs of the last launch. A Ray that has started anew may name those of another deployment."""
+        last = self._launch.spec if self._launch else spec
+        if len(last.ranks) == len(spec.ranks) and last.visible_devices:
+            spec = dataclasses.replace(spec, visible_devices=last.visible_devices)
+        return home.localized(spec)
 
     def _end_daemon(self) -> bool:
         if self._daemon and self._daemon.end():

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from tidegate.workers.runtimes import clients, container_init, mounts, reaper, run_line, staging
-from tidegate.workers.runtimes.guard import describe_end, guarded
+from tidegate.workers.runtimes.guard import capture, describe_end, guarded
 from tidegate.workers.runtimes.interpreter import Interpreter
 from tidegate.workers.runtimes.lifeline import Ending, Lifeline
 from tidegate.workers.runtimes.process import EngineProcess
@@ -87,7 +87,7 @@ class ImagePython(Interpreter):
         command, lifeline, removal = self._prepare(arguments, self.env, scratch, stays=False, given=given)
         done = None
         try:
-            done = _capture(guarded(command, scratch.root, removal), self.timeout_s)
+            done = capture(guarded(command, scratch.root, removal), self.timeout_s)
         finally:
             lifeline.cut()
             if done is None or done.returncode:
@@ -173,28 +173,6 @@ class ContainerProcess(EngineProcess):
             self._process.wait(GRACE_S)
         gone = all([super().kill(), clients.remove(self.handle.removal)])
         return gone and not (reaper.is_alive(pid) and reaper.started_ticks(pid) == started_ticks)
-
-
-def _capture(command: Sequence[str], timeout_s: float) -> subprocess.CompletedProcess[str]:
-    """Run a `guarded` command to its end."""
-    reading, writing = os.pipe()
-    with (
-        os.fdopen(reading, "rb") as stdin,
-        os.fdopen(writing, "wb"),
-        subprocess.Popen(
-            command,
-            stdin=stdin,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            errors="replace",
-            start_new_session=True,
-        ) as client,
-    ):
-        try:
-            stdout, stderr = client.communicate(timeout=timeout_s)
-        finally:
-            reaper.reap(client.pid, GRACE_S)
-    return subprocess.CompletedProcess(command, client.returncode, stdout, stderr)
 
 
 def _remove_after_grace(lifeline: Lifeline, removal: Sequence[str]) -> None:

@@ -1,6 +1,7 @@
 """Start a process so that nothing is left of it once its starter has ended, even by SIGKILL."""
 
 import inspect
+import os
 import signal
 import subprocess
 import sys
@@ -31,6 +32,29 @@ def guarded(
     """
     reaping = [sys.executable, inspect.getsource(reaper), str(scratch or ""), "\n".join(cleanup)]
     return ["/bin/sh", "-c", _GUARD, "sh", *reaping, str(cleanup_timeout_s), *command]
+
+
+def capture(command: Sequence[str], timeout_s: float, **options: Any) -> subprocess.CompletedProcess[str]:
+    """Run a `guarded` command to its end. `options` are those of `Popen`."""
+    reading, writing = os.pipe()
+    with (
+        os.fdopen(reading, "rb") as stdin,
+        os.fdopen(writing, "wb"),
+        subprocess.Popen(
+            command,
+            stdin=stdin,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            errors="replace",
+            start_new_session=True,
+            **options,
+        ) as process,
+    ):
+        try:
+            stdout, stderr = process.communicate(timeout=timeout_s)
+        finally:
+            reaper.reap(process.pid, KILL_TIMEOUT_S)
+    return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
 
 
 class Guarded:

@@ -8,6 +8,7 @@ from pathlib import Path
 from types import ModuleType
 
 from tidegate.workers.runtimes import staging
+from tidegate.workers.runtimes.guard import capture, guarded
 from tidegate.workers.runtimes.process import EngineProcess
 from tidegate.workers.runtimes.staging import Scratch
 from tidegate.workers.spec import Image, LaunchError
@@ -74,15 +75,13 @@ class HostPython(Interpreter):
         return EngineProcess(command, self._with_paths(env, scratch), self._folder, log_path, scrub, scratch.root)
 
     def _run(self, arguments: Sequence[str], given: str, scratch: Scratch) -> subprocess.CompletedProcess[str]:
-        return subprocess.run(
-            [str(self._path), *arguments],
-            input=given,
-            cwd=self._folder if self._folder.is_dir() else None,
-            env=self._with_paths(self.env, scratch),
-            capture_output=True,
-            errors="replace",
-            timeout=self.timeout_s,
-        )
+        if not os.access(self._path, os.X_OK):  # behind a shell, this would pass for the program's own failure
+            raise OSError(f"{self._path} is missing, or is not executable")
+        (stdin := scratch.root / "stdin").write_text(given, errors="replace")
+        command = ["/bin/sh", "-c", 'exec "$@" <"$0"', str(stdin), str(self._path), *arguments]
+        folder = self._folder if self._folder.is_dir() else None
+        env = self._with_paths(self.env, scratch)
+        return capture(guarded(command, scratch.root, ()), self.timeout_s, cwd=folder, env=env)
 
     def _with_paths(self, env: Mapping[str, str], scratch: Scratch) -> dict[str, str]:
         first = {"PYTHONPATH": scratch.site, "PATH": self._path.parent}  # engines run ninja and the like from there

@@ -1,6 +1,7 @@
 """A real agent, started and called as an actor does it, with a stand-in for an engine."""
 
 import dataclasses
+import os
 import subprocess
 import sys
 import uuid
@@ -100,6 +101,26 @@ def test_an_engine_gets_the_gpus_of_its_own_actor(key, spec, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
     serving(key, spec)
     assert eventually(lambda: WorkerActor(key, 0).call("logs", 10))[-1] == "2,3"
+
+
+def test_a_relaunch_keeps_its_gpus_though_a_new_ray_names_others(key, spec, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    serving(key, spec)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    (engine,) = WorkerActor(key, 0).call("start", dataclasses.replace(spec, generation=2))
+    assert eventually(lambda: psutil.Process(engine.session).environ().get("CUDA_VISIBLE_DEVICES")) == "1"
+
+
+def test_a_container_on_the_hosts_network_gets_no_answer_though_it_has_the_same_user(key):
+    agent = WorkerActor(key, 0).ensure_agent(HOST)
+    script = (
+        "import pickle, socket, sys; link = socket.socket(socket.AF_UNIX); link.connect('\\0' + sys.argv[1]); "
+        "print('connected', flush=True); link.sendall(pickle.dumps((None, 'dismiss', ()))); print(len(link.recv(99)))"
+    )
+    as_root = ["--map-root-user"] if os.getuid() else []
+    command = ["unshare", *as_root, "--pid", "--fork", sys.executable, "-c", script, calls.socket_name(key)[1:]]
+    assert subprocess.run(command, capture_output=True, text=True).stdout in ("connected\n", "connected\n0\n")
+    assert not calls.call_if_there(key, "dismiss", "another agent's id") and is_alive(agent.pid)
 
 
 def test_a_frozen_agent_is_replaced_and_takes_its_children_along(key, spec, monkeypatch):
