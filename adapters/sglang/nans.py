@@ -18,10 +18,12 @@ STEPS_IN_FLIGHT = 4  # more than SGLang ever has
 
 
 def can_check(stack: Stack, server_args: Any) -> bool:
-    """A pipeline's earlier stages see no logits, and the other two cannot compute a request anew by themselves."""
-    _, stages, _ = stack.settings.grid
+    _, stages, _ = stack.settings.grid  # only the last sees the logits
+    speculation = str(getattr(server_args, "speculative_algorithm", None)).upper()
+    has_megakernel = getattr(server_args, "enable_nvidia_megakernel", False)
+    samples_by_itself = speculation == "UNO" or (speculation == "DFLASH" and has_megakernel)
     is_disaggregated = getattr(server_args, "disaggregation_mode", "null") != "null"
-    return stages == 1 and not is_disaggregated and not getattr(server_args, "dllm_algorithm", None)
+    return stages == 1 and not (samples_by_itself or is_disaggregated or getattr(server_args, "dllm_algorithm", None))
 
 
 class _Flags(NamedTuple):
@@ -51,12 +53,12 @@ class NanCheck:
         }
 
     def _sample(self, original: Callable[..., Any], runner: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
-        if not runner.is_draft_worker and (has_nan := _take_nan_out(output.next_token_logits)) is not None:
+        if not runner.is_draft_worker and (has_nan := _take_nan_out(output)) is not None:
             self._keep(has_nan)
         return original(runner, output, *args, **kwargs)
 
     def _before_verify(self, original: Callable[..., Any], step: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
-        self._verified_rows = _take_nan_out(output.next_token_logits)
+        self._verified_rows = _take_nan_out(output)
         return original(step, output, *args, **kwargs)
 
     def _after_verify(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -141,10 +143,13 @@ def _can_go_on(request: Any) -> bool:
     return bool(request.resumable_by_reprefill) and request.beam_group is None
 
 
-def _take_nan_out(logits: Any) -> Any:
+def _take_nan_out(output: Any) -> Any:
     """Return a flag for each row, or None if there are no logits. On NaN, a sampler would end the rank."""
+    logits, layout = output.next_token_logits, getattr(output, "next_token_logits_layout", None)
     if logits is None or not logits.numel():
         return None
     has_nan = rows.with_nan(logits)
     logits.nan_to_num_(nan=0, posinf=math.inf, neginf=-math.inf)
+    if layout is not None and layout.kind == "vocab":  # each rank has a part of the vocabulary
+        return layout.process_group().all_reduce(has_nan.float()) > 0
     return has_nan

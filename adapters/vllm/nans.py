@@ -21,11 +21,17 @@ def count_in_this_rank(stack: Stack) -> None:
 
     vllm.envs.VLLM_COMPUTE_NANS_IN_LOGITS = True
     hooks: Hooks = {
+        **dict.fromkeys(targets.COUNT_NANS, _count),
         targets.RUNNER_SAMPLE: _sample,
         targets.FIRST_RUNNER_SAMPLE: _sample_on_first_runner,
         targets.FIRST_RUNNER_BOOKKEEPING: _keep_books,
     }
     stack.add({}, hooks)
+
+
+def _count(original: Callable[..., Any], logits: Any) -> Any:
+    """vLLM's own kernel computes its offsets in 32 bits, which a wide batch with drafts outgrows."""
+    return rows.with_nan(logits).int()
 
 
 def _sample(

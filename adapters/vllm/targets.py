@@ -121,6 +121,10 @@ _RESIZING = (
 RUNNER_SAMPLE = Target(
     "vllm.v1.worker.gpu.model_runner", "GPUModelRunner.sample", ("self", "hidden_states", "input_batch")
 )
+COUNT_NANS = tuple(
+    Target(f"vllm.v1.worker.gpu.{module}", "get_num_nans", ("logits",))
+    for module in ("sample.sampler", "spec_decode.rejection_sampler")
+)
 FIRST_RUNNER_SAMPLE = Target(FIRST_RUNNER.module, "GPUModelRunner._sample", ("self", "logits", "spec_decode_metadata"))
 FIRST_RUNNER_BOOKKEEPING = Target(
     FIRST_RUNNER.module, "GPUModelRunner._bookkeeping_sync", ("self", "scheduler_output", "sampler_output", "logits")

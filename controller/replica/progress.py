@@ -4,6 +4,7 @@ A request advances with each token of its prompt or its output that is computed 
 preempted computes its tokens again, so prefills also count, until they have cost more than any request can need.
 """
 
+import operator
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
@@ -15,8 +16,8 @@ CONTEXTS_COMPUTED_AGAIN = 2
 @dataclass(frozen=True)
 class Watch:
     advanced_tokens: int = -1  # of all requests; these two as they were at the last advance
-    prefill_tokens_then: int = 0
-    prefill_tokens: int = 0  # these two as they were at the last look
+    prefill_tokens_then: tuple[int, ...] = ()  # by rank, since data-parallel groups count apart
+    prefill_tokens: tuple[int, ...] = ()  # these two as they were at the last look
     steps: int = 0
     stepped_at: float = 0
     fruitless_since: float | None = None  # the first of a run of steps that have brought nothing
@@ -34,13 +35,13 @@ def judge(
     """Return why the engine is stuck, or else the state for the next look. With no steps, `stalls` has the say."""
     requests = sum(group.queued_requests + group.prefilling_requests + group.decoding_requests for group in activities)
     advanced_tokens = sum(group.totals.prefilled_tokens + group.totals.output_tokens for group in activities)
-    prefill_tokens = max((sample.counts.prefill_tokens for sample in samples), default=0)
-    steps = max((sample.steps for sample in samples), default=0)
+    prefill_tokens = tuple(sample.counts.prefill_tokens for sample in samples)
+    steps = sum(sample.steps for sample in samples)
     is_excused = is_compiling or any(sample.knobs.hold for sample in samples)
     if not requests or is_excused or advanced_tokens != watch.advanced_tokens:
         return Watch(advanced_tokens, prefill_tokens, prefill_tokens, steps)
-    computes_again = prefill_tokens > watch.prefill_tokens
-    if computes_again and prefill_tokens - watch.prefill_tokens_then <= CONTEXTS_COMPUTED_AGAIN * context_tokens:
+    spent_tokens = max(map(operator.sub, prefill_tokens, watch.prefill_tokens_then), default=0)
+    if prefill_tokens != watch.prefill_tokens and spent_tokens <= CONTEXTS_COMPUTED_AGAIN * context_tokens:
         return replace(watch, prefill_tokens=prefill_tokens, steps=steps, fruitless_since=None)
     if steps == watch.steps:  # as while the engine is paused
         return watch

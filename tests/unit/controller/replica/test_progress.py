@@ -16,7 +16,10 @@ def stalled_after_s(requests=300, steps=lambda now: now // 5, output=lambda _: 0
     for now in range(7200):
         activity = Activity(0, queued_requests=requests, totals=TokenCounts(output_tokens=output(now)))
         sample = Sample(None, 0, 0, 0, 0, knobs, 0, Counts(prefill_tokens=prefill(now)), steps=steps(now))
-        watch = progress.judge(watch, now, [activity], [sample], CONTEXT_TOKENS, TIMEOUT_S, "compiling" in excuses)
+        idle_group = dataclasses.replace(sample, counts=Counts(prefill_tokens=10**9), steps=10**9)
+        watch = progress.judge(
+            watch, now, [activity], [sample, idle_group], CONTEXT_TOKENS, TIMEOUT_S, "compiling" in excuses
+        )
         if isinstance(watch, str):
             assert f"none of its {requests} requests" in watch
             return now
