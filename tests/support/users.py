@@ -28,5 +28,6 @@ def connection_of_another_user(address):
 def tidegate_as_another_user():
     """Return the command. It gives up root after its imports, since the checkout may be closed to other users."""
     require_another_user()
-    imports = "import os, rich.table, rich.console; from tidegate.controller.cli.main import main"
+    late = "rich.table, rich.console, tidegate.controller.cli.state_folder"
+    imports = f"import os, {late}; from tidegate.controller.cli.main import main"
     return [sys.executable, "-c", f"{imports}; os.setuid({NOBODY}); main()"]
