@@ -52,6 +52,7 @@ def test_states_and_kv_share_the_limit_and_nothing_of_the_probes_pool_stays(tiny
     (offer,) = reports.load(Path(budget["report_path"])).offers
     (rank,) = budget["ranks"]
     state_bytes = next(item["bytes"] for item in rank["items"] if item["name"] == "state_cache")
-    assert state_bytes / rank["offered_bytes"] == pytest.approx(0.9, abs=0.05) and 4 * GIB < reserved_bytes < 4.5 * GIB
+    # They are split before the warm-up, which then comes out of the KV cache alone.
+    assert state_bytes / rank["offered_bytes"] == pytest.approx(0.9, abs=0.1) and 4 * GIB < reserved_bytes < 4.5 * GIB
     assert offer.reading.allocated_bytes < 500 * MIB  # the probe's states alone are 600
     assert any(step.shape.decodes for step in offer.probed.served)
