@@ -45,7 +45,9 @@ class Stock(Endpoint):
         )
         env = {**self._engine.default_env(spec, Path(self._scratch.name)), **os.environ, **config.env}
         env["PATH"] = os.pathsep.join([str(Path(str(config.python)).parent), env["PATH"]])
-        command = [str(config.python), *self._engine.arguments(spec)]
+        # Left alone, vLLM runs a lone rank in the scheduler's process, which saves it a process's imports.
+        words = [word for word in self._engine.arguments(spec) if word != "--distributed-executor-backend=mp"]
+        command = [str(config.python), *words]
         self.process = EngineProcess(command, {"GLOO_SOCKET_IFNAME": "lo", **env}, folder, Path(spec.log_path))
 
     def __enter__(self) -> Self:

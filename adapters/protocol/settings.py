@@ -38,6 +38,7 @@ class Settings:
     step_timeout_s: float = 0  # the least that a collective waits for the other ranks
     checks_answers: bool = True
     follows_wrong_answers: bool = False  # the last generation was ended for them
+    local_ranks: tuple[int, ...] = ()  # those of this node
     daemon_floor_bytes: int | None = None  # only in a weight daemon, which no controller tells its floor
 
     def knob_socket_path(self, dp_rank: int) -> str:

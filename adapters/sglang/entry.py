@@ -16,6 +16,7 @@ from tidegate.adapters.sglang import (
     activity,
     builds,
     ceiling,
+    children,
     knob_route,
     nans,
     reserving,
@@ -30,6 +31,7 @@ from tidegate.adapters.sglang.logits import LogitsBudget
 from tidegate.adapters.sglang.pages import Pages
 from tidegate.adapters.sglang.scratch import Scratch
 from tidegate.adapters.sglang.steps import Steps
+from tidegate.adapters.spawning.parent import start_spares
 
 
 def arm(stack: Stack) -> None:
@@ -41,6 +43,7 @@ def arm(stack: Stack) -> None:
             stack.refuse(problem)
         keys.pass_to_launcher(api_keys)
         builds.pass_admin_key()
+        start_spares(children.expected(stack.settings))
     logits = LogitsBudget()
     indexer, scratch = StreamingIndexer(logits), Scratch()
     entries: Hooks = {targets.SCHEDULER_INIT: functools.partial(_boot, stack, logits, indexer, scratch)}

@@ -15,7 +15,8 @@ from tidegate.adapters.protocol.messages import Knobs
 from tidegate.adapters.protocol.settings import rank_number
 from tidegate.adapters.protocol.wire import restore
 from tidegate.adapters.rank import Rank
-from tidegate.adapters.vllm import activity, builds, chunking, logits, nans, resume, targets
+from tidegate.adapters.spawning.parent import start_spares
+from tidegate.adapters.vllm import activity, builds, children, chunking, logits, nans, resume, targets
 from tidegate.adapters.vllm.core import Core
 from tidegate.adapters.vllm.kv import KvSizing
 from tidegate.adapters.vllm.steps import Steps
@@ -28,6 +29,7 @@ def arm(stack: Stack) -> None:
             stack.refuse(problem)
         keys.pass_to_launcher(api_keys)
         builds.drop_unknown_flags()
+        start_spares(children.expected(stack.settings))
     core = Core(stack.settings)
     entries: Hooks = {targets.INIT_DEVICE: functools.partial(_boot, stack), targets.INIT_CACHES: core.init_caches}
     optional = {**core.knob_hooks(), **(chunking.hooks() if Lever.CHUNKS in stack.settings.levers else {})}

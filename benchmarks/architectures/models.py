@@ -49,13 +49,14 @@ def _deepseek_experts(active: int, scoring: str, scale: float, dense_layers: int
 
 
 def llama_8b() -> Config:
-    """Whole, but for its vocabulary."""
-    return {**_named("LlamaForCausalLM", "llama", 4096, 32, MILLION // 8), **_heads(32, 8), "intermediate_size": 14336}
+    """It is whole, with all its layers and its vocabulary."""
+    named = _named("LlamaForCausalLM", "llama", 4096, 32, MILLION // 8)
+    return {**named, **_heads(32, 8), "intermediate_size": 14336, "vocab_size": 128_256}
 
 
 def narrow_llama() -> Config:
     """With the KV cache of the 8B one."""
-    return {**llama_8b(), **_heads(16, 8), "hidden_size": 2048, "intermediate_size": 5632}
+    return {**llama_8b(), **_heads(16, 8), "hidden_size": 2048, "intermediate_size": 5632, "vocab_size": VOCABULARY}
 
 
 def glm_5_2() -> Config:
@@ -150,10 +151,18 @@ def deepseek_v4_1() -> Config:
     }
 
 
+def deepseek_v4_1_quantized() -> Config:
+    """Its dense layers are MXFP8 and its experts FP4, as they are published."""
+    fp8 = {**deepseek_v4()["quantization_config"], "weight_block_size": [32, 32]}
+    names = {"architectures": ["DeepseekV41ForCausalLM"], "expert_dtype": "fp4"}
+    return {**deepseek_v4_1(), **names, "quantization_config": fp8}
+
+
 def build(architecture: Callable[[], Config], parent: Path) -> str:
     """Its tokenizer spells token 17 as `w17`."""
     (folder := parent / architecture.__name__).mkdir(parents=True, exist_ok=True)
-    words = {"type": "WordLevel", "vocab": {f"w{number}": number for number in range(VOCABULARY)}, "unk_token": "w2"}
+    vocabulary = {f"w{number}": number for number in range(architecture()["vocab_size"])}
+    words = {"type": "WordLevel", "vocab": vocabulary, "unk_token": "w2"}
     tokenizer = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "WhitespaceSplit"}, "model": words}
     tokenizer |= dict.fromkeys(("truncation", "padding", "normalizer", "post_processor", "decoder"))
     files = {

@@ -25,7 +25,11 @@ _ARGS = {
 }
 _REQUESTS_FLAG = {"vllm": "--max-num-seqs", "sglang": "--max-running-requests"}
 _ENV = {
-    "vllm": {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_DEEP_GEMM_WARMUP": "skip"},
+    "vllm": {
+        "VLLM_USE_FLASHINFER_SAMPLER": "0",
+        "VLLM_DEEP_GEMM_WARMUP": "skip",
+        "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER": "0",
+    },
     "sglang": {
         "SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK": "1",
         "SGLANG_JIT_DEEPGEMM_PRECOMPILE": "0",

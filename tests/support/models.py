@@ -1,12 +1,13 @@
 """Models for the tests."""
 
 import json
+import os
 import subprocess
 from pathlib import Path
 
 from tests.support.serve import IN_ENGINE
 
-CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHAT_MODEL = os.environ.get("TIDEGATE_CHAT_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 def make_llama(python, folder, size="tiny"):

@@ -46,6 +46,7 @@ ORDER = [
     "adapters.nans",
     "adapters.access",
     "adapters.waiting",
+    "adapters.spawning",
     "adapters.compiling",
     "adapters.graphs",
     "adapters.memory",

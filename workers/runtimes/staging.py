@@ -113,4 +113,5 @@ def stage_for(spec: LaunchSpec, scratch: Scratch) -> Settings:
         step_timeout_s=spec.step_timeout_s,
         checks_answers=spec.checks_answers,
         follows_wrong_answers=spec.follows_wrong_answers,
+        local_ranks=tuple(spec.layout.ranks_of(spec.node_rank)),
     )

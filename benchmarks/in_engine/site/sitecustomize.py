@@ -8,3 +8,5 @@ if "ALLOCATOR_PORTS" in os.environ:
     importlib.import_module("allocator_port")
 if "COMPILATIONS" in os.environ:
     importlib.import_module("count_compilations")
+if "NAN_CHECK_TIMES" in os.environ:
+    importlib.import_module("time_nan_check")

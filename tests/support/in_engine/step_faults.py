@@ -31,10 +31,12 @@ def due_nan(lengths):
     return None, None
 
 
+@torch.inference_mode()
 def poison_sglang(runner, batch, output):
-    place, index = due_nan(batch.seq_lens.tolist)
+    place, index = due_nan(lambda: () if runner.is_draft_worker else batch.seq_lens.tolist())
     if place == "logits":
-        output.logits_output.next_token_logits[index, 5] = float("nan")
+        logits = output.logits_output.next_token_logits
+        logits[index * (len(logits) // len(batch.seq_lens)), 5] = float("nan")  # with drafts, each has several rows
     elif place == "cache" and torch.distributed.get_rank() == 0:
         slot = runner.req_to_token_pool.req_to_token[batch.req_pool_indices[index], 3]
         runner.token_to_kv_pool.get_value_buffer(0)[slot] = float("nan")
@@ -43,6 +45,22 @@ def poison_sglang(runner, batch, output):
 @torch.inference_mode()
 def poison_vllm(worker):
     runner = worker.model_runner
+    poison = poison_second_runner if hasattr(runner, "block_tables") else poison_first_runner
+    poison(runner)
+
+
+def poison_second_runner(runner):
+    """It computes the logits only when it samples."""
+    state = runner.execute_model_state
+    batch = state and state.input_batch
+    place, index = due_nan(lambda: batch.seq_lens[: batch.num_reqs].tolist() if batch else ())
+    if place == "logits":
+        state.hidden_states[batch.logits_indices[int(batch.cu_num_logits_np[index])], 5] = float("nan")
+    elif place == "cache" and torch.distributed.get_rank() == 0:
+        runner.kv_caches[0][int(runner.block_tables.input_block_tables[0][index, 0])] = float("nan")
+
+
+def poison_first_runner(runner):
     batch, state = runner.input_batch, runner.execute_model_state
     place, index = due_nan(lambda: batch.num_tokens_no_spec[: batch.num_reqs] if state else ())
     if place == "logits":
