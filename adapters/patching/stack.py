@@ -42,15 +42,15 @@ class Stack:
     def watch(self, entries: Hooks, optional: Hooks | None = None) -> None:
         """Arm the user's adapters, and the hooks through which a process finds out that it is a rank."""
         for adapter in self.settings.adapters:
-            self._on_import(adapter.module, functools.partial(self._install, adapter))
+            self.on_import(adapter.module, functools.partial(self._install, adapter))
         self.add(entries, optional)
 
     def add(self, required: Hooks, optional: Hooks | None = None) -> None:
         """Wrap each target once its module is imported. A later hook on a target goes around an earlier one."""
         for target, around in required.items():
-            self._on_import(target.module, functools.partial(_wrap, target, around))
+            self.on_import(target.module, functools.partial(_wrap, target, around))
         for target, around in (optional or {}).items():
-            self._on_import(target.module, functools.partial(_wrap_if_it_fits, target, around))
+            self.on_import(target.module, functools.partial(_wrap_if_it_fits, target, around))
 
     def complete(self, needs: Iterable[Need]) -> tuple[tuple[AppliedAdapter, ...], dict[str, str]]:
         """Apply the user's adapters that are not applied yet, so that a misfit shows before the weights load.
@@ -128,7 +128,7 @@ class Stack:
             with contextlib.closing(self.connect()) as link:
                 link.send(self.failure(None, error))
 
-    def _on_import(self, name: str, action: Callable[[ModuleType], None]) -> None:
+    def on_import(self, name: str, action: Callable[[ModuleType], None]) -> None:
         def guarded(module: ModuleType) -> None:
             # Raising here would not do: engines swallow import errors, and a rank does not know its number yet.
             try:

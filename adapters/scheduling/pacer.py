@@ -61,7 +61,7 @@ class Pacer:
             self._turn = self._last_turn = NO_TURN
             self._last_inputs = None
             self._backlog.clear()
-            self.state = State(self.state.times, owes_step=self.state.owes_step)
+            self.state = State(self.state.times, paused_s=self.state.paused_s)
 
     def refused(self) -> None:
         """Call this if the engine has run none of the turn's prompts."""
@@ -72,7 +72,7 @@ class Pacer:
         self._stopwatch.launched(id(step), at, bool(chunks))
         if not chunks:
             self._in_flight[id(step)] = _DECODE_STEP
-            if self._turn.prompts or self.state.owes_step:
+            if self._turn.prompts or self.state.paused_s:
                 self.refused()
             return
         work = work_of(chunks.values(), decodes)

@@ -1,9 +1,10 @@
 """Choose the prompts of the next step, and its size. Pure, and a function of replicated state only.
 
-A prompt is short if all that it has left fits into one pause. Short prompts go first, several to a step. A long one
+A prompt is short if all that it has left fits into one pause. Short prompts go first, and fill a step. A long one
 gets a step to itself, and then owes the requests that decode their share of the time.
 """
 
+import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -42,7 +43,7 @@ class Rules:
 class State:
     times: StepTimes = field(default_factory=StepTimes)
     owed_s: float = 0  # by long prompts to all others; negative if a step has paid more than was owed
-    owes_step: bool = False  # the last step has left out the requests that decode
+    paused_s: float = 0  # of prefill, since the requests that decode have had a step
     passes: int = 0  # the prefill steps since the oldest prompt had one
     refusals: int = 0  # the turns in a row of which the engine has run no prompt
     expects_others_s: float = 0  # for so much more prefill, a lone prompt keeps to the pause
@@ -63,17 +64,23 @@ def next_turn(rules: Rules, state: State, prompts: Sequence[Prompt], others_deco
         return Turn("no prompt waits")
     if is_alone(prompts, others_decode) and state.expects_others_s <= 0:
         return Turn("a prompt is alone", tuple(prompts), rules.sizes[0], oldest=prompts[0].request)
-    shares = others_decode and rules.share < 1
-    if shares and state.owes_step:
-        return Turn("no stream waits for two prefill steps in a row")
-    rules = _in_force(rules, len(prompts))
+    rules, shares = _in_force(rules, len(prompts)), others_decode and rules.share < 1
+    turn = _next_prefill(rules, state, prompts, shares)
+    if shares and state.paused_s and turn.prompts:
+        step_s = state.times.seconds(_work(turn.prompts, turn.tokens))
+        if state.paused_s + step_s > _pause_s(rules, state.times, turn.prompts[0].done_tokens):
+            return Turn("no stream waits for longer than a pause")
+    return turn
+
+
+def _next_prefill(rules: Rules, state: State, prompts: Sequence[Prompt], shares: bool) -> Turn:
     in_debt = shares and state.owed_s > 0
     long = {prompt.request for prompt in prompts if not _fits(rules, state.times, [prompt])}
     oldest = min(prompts, key=lambda prompt: prompt.priority)
     order = _in_order(rules, state, prompts, long, None if in_debt and oldest.request in long else oldest)
     if order[0].request not in long:
-        batch = _batch(rules, state.times, order)
-        tokens = min(size for size in rules.sizes if size >= _charged_tokens(rules, batch))
+        short = list(itertools.takewhile(lambda prompt: prompt.request not in long, order))
+        batch, tokens = _batch(rules, state.times, short)
         return Turn("short prompts go first", batch, tokens if rules.cuts else rules.sizes[0], 0, oldest.request)
     if in_debt:
         return Turn("decoding has its share")
@@ -93,7 +100,7 @@ def before_turn(state: State, prompts: Sequence[Prompt], others_decode: bool) ->
         state = replace(state, refusals=0)  # there is no other prompt to try
     elif not is_alone(prompts, others_decode):
         state = replace(state, expects_others_s=ALONE_AFTER_S)
-    return state if others_decode else replace(state, owed_s=0)
+    return state if others_decode else replace(state, owed_s=0, paused_s=0)
 
 
 def after_launch(state: State, turn: Turn, ran: Sequence[Hashable], work: Work) -> State:
@@ -103,10 +110,12 @@ def after_launch(state: State, turn: Turn, ran: Sequence[Hashable], work: Work) 
     """
     if not ran:
         refusals = state.refusals + bool(turn.prompts)
-        return replace(state, refusals=refusals, owes_step=False)
-    owed_s = state.owed_s + turn.debt_rate * state.times.seconds(work)
+        return replace(state, refusals=refusals, paused_s=0)
+    expected_s = state.times.seconds(work)
+    owed_s = state.owed_s + turn.debt_rate * expected_s
+    paused_s = 0 if work.decodes else state.paused_s + expected_s
     passes = 0 if turn.oldest in ran else state.passes + 1
-    return replace(state, owed_s=owed_s, owes_step=not work.decodes, passes=passes, refusals=0)
+    return replace(state, owed_s=owed_s, paused_s=paused_s, passes=passes, refusals=0)
 
 
 def after_step(state: State, work: Work, debt_rate: float, expected_s: float, seconds: float) -> State:
@@ -159,11 +168,28 @@ def _in_order(
     return sorted(prompts, key=rank)
 
 
-def _batch(rules: Rules, times: StepTimes, order: Sequence[Prompt]) -> tuple[Prompt, ...]:
+def _batch(rules: Rules, times: StepTimes, order: Sequence[Prompt]) -> tuple[tuple[Prompt, ...], int]:
+    """Return a step's prompts and its size. A part of the next prompt fills it, as it does in the stock engines."""
     count = 1
     while count < len(order) and _fits(rules, times, order[: count + 1]):
         count += 1
-    return tuple(order[:count])
+    whole_tokens = _charged_tokens(rules, order[:count])
+    if count < len(order) and not order[count].is_started:  # an engine would give a started one its tokens first
+        filled = tuple(order[: count + 1])
+        pause_s = _pause_s(rules, times, max(prompt.done_tokens for prompt in filled))
+        for size in rules.sizes:
+            if size >= whole_tokens + rules.sizes[-1] and times.seconds(_work(filled, size)) <= pause_s:
+                return filled, size
+    return tuple(order[:count]), min(size for size in rules.sizes if size >= whole_tokens)
+
+
+def _work(prompts: Sequence[Prompt], tokens: int) -> Work:
+    """Return the work of a step of that size, whose prompts take their tokens in turn."""
+    chunks = []
+    for prompt in prompts:
+        chunks.append((prompt.done_tokens, min(tokens, prompt.left_tokens)))
+        tokens = max(0, tokens - prompt.left_tokens)
+    return work_of(chunks)
 
 
 def _fits(rules: Rules, times: StepTimes, prompts: Sequence[Prompt]) -> bool:

@@ -11,12 +11,9 @@ _ENV = {
     "TRTLLM_ENABLE_PDL": "1",
 }
 _SCHEDULER = Child(("sglang.srt.managers.data_parallel_controller", "sglang.srt.managers.scheduler"), _ENV)
-_DETOKENIZER = Child(("sglang.srt.managers.detokenizer_manager",), _ENV)
 
 
 def expected(settings: Settings) -> list[Child]:
+    """The detokenizer's imports hold nothing up, since the weights load meanwhile."""
     data_parallel_groups, _, _ = settings.grid
-    if data_parallel_groups > 1:
-        return []
-    schedulers = [_SCHEDULER for _ in settings.local_ranks]
-    return [*schedulers, _DETOKENIZER] if 0 in settings.local_ranks else schedulers
+    return [] if data_parallel_groups > 1 else [_SCHEDULER for _ in settings.local_ranks]

@@ -1,14 +1,15 @@
 """Keep tokens from NaN logits inside SGLang: its scheduler passes over such a row, and computes the request anew."""
 
 import collections
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
 from tidegate.adapters.nans import rows
 from tidegate.adapters.nans.ladder import CLIENT_MESSAGE, Ladder, Remedy
-from tidegate.adapters.patching.hooks import Hooks
+from tidegate.adapters.patching.hooks import AdapterError, Hooks
 from tidegate.adapters.patching.stack import Stack
 from tidegate.adapters.rank import Rank
 from tidegate.adapters.sglang import targets
@@ -24,6 +25,21 @@ def can_check(stack: Stack, server_args: Any) -> bool:
     samples_by_itself = speculation == "UNO" or (speculation == "DFLASH" and has_megakernel)
     is_disaggregated = getattr(server_args, "disaggregation_mode", "null") != "null"
     return stages == 1 and not (samples_by_itself or is_disaggregated or getattr(server_args, "dllm_algorithm", None))
+
+
+@contextlib.contextmanager
+def ignoring() -> Iterator[None]:
+    """Let made-up steps sample whatever their logits are. It is the canary that judges a boot's answers."""
+
+    def sample(original: Callable[..., Any], owner: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
+        _take_nan_out(output)
+        return original(owner, output, *args, **kwargs)
+
+    with contextlib.ExitStack() as undoing:
+        for target in (targets.SAMPLE, targets.BEFORE_VERIFY):
+            with contextlib.suppress(AdapterError):  # an older build lacks it
+                undoing.callback(target.wrap(sample))
+        yield
 
 
 class _Flags(NamedTuple):

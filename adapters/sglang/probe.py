@@ -5,7 +5,7 @@ from typing import Any
 
 from tidegate.adapters.domain.steps import ProbeShape
 from tidegate.adapters.memory.probe import RunStep, prompts_of
-from tidegate.adapters.sglang import targets
+from tidegate.adapters.sglang import nans, targets
 
 DECODE_PROMPT_TOKENS = 2
 TOP_LOGPROBS = 5
@@ -49,7 +49,7 @@ class MadeUpSteps:
 
         runner = self._runner
         try:
-            with torch.no_grad():
+            with torch.no_grad(), nans.ignoring():
                 batch = self._batch(shape)
                 batch.prepare_for_extend()
                 runner.sampling_params_pool.write(batch.reqs)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from tidegate.adapters.access import guard, keys
@@ -30,6 +31,7 @@ def arm(stack: Stack) -> None:
         keys.pass_to_launcher(api_keys)
         builds.drop_unknown_flags()
         start_spares(children.expected(stack.settings))
+    stack.on_import("vllm.envs", functools.partial(_outlast_boot_timeout, stack.settings.answer_timeout_s))
     core = Core(stack.settings)
     entries: Hooks = {targets.INIT_DEVICE: functools.partial(_boot, stack), targets.INIT_CACHES: core.init_caches}
     optional = {**core.knob_hooks(), **(chunking.hooks() if Lever.CHUNKS in stack.settings.levers else {})}
@@ -40,6 +42,14 @@ def arm(stack: Stack) -> None:
         optional |= nans.server_hooks()
     stack.watch(entries, optional)
     stack.add(guard.hooks(api_keys), activity.hooks(stack))
+
+
+def _outlast_boot_timeout(boot_timeout_s: float, envs: ModuleType) -> None:
+    """Tidegate's own timeout says more, so it comes first. As a variable, this would change the key of the compiled
+    kernels' cache, and those that the stock engine has compiled would go unused."""
+    name = "VLLM_ENGINE_READY_TIMEOUT_S"
+    if name not in os.environ:
+        vars(envs)[name] = round(boot_timeout_s) + 60
 
 
 def _boot(stack: Stack, init_device: Callable[..., None], wrapper: Any) -> None:

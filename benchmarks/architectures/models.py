@@ -152,10 +152,17 @@ def deepseek_v4_1() -> Config:
 
 
 def deepseek_v4_1_quantized() -> Config:
-    """Its dense layers are MXFP8 and its experts FP4, as they are published."""
+    """Its dense layers are MXFP8 and its experts FP4, in the form of the published config."""
     fp8 = {**deepseek_v4()["quantization_config"], "weight_block_size": [32, 32]}
-    names = {"architectures": ["DeepseekV41ForCausalLM"], "expert_dtype": "fp4"}
-    return {**deepseek_v4_1(), **names, "quantization_config": fp8}
+    text = {name: value for name, value in deepseek_v4_1().items() if name != "architectures"}
+    return {
+        "architectures": ["DeepseekV41ForCausalLM"],
+        "model_type": "deepseek_v41",
+        "dtype": "bfloat16",
+        "vocab_size": VOCABULARY,
+        "quantization_config": {**fp8, "expert_dtype": "fp4"},
+        "text_config": text,
+    }
 
 
 def build(architecture: Callable[[], Config], parent: Path) -> str:

@@ -12,7 +12,7 @@ from tidegate.workers.engines.canary import long_prompt
 
 pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 
-LOGPROB_TOLERANCE = 0.1
+LOGPROB_TOLERANCE = 0.25  # two steps of bfloat16, for a logit between 16 and 32
 FLAGS = {
     "sglang": "--attention-backend=triton --sampling-backend=pytorch --grammar-backend=none --enable-cache-report "
     f"--disable-flashinfer-autotune --max-running-requests={MAX_REQUESTS}",

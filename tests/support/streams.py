@@ -48,7 +48,7 @@ def config(engine, model, folder, **more):
         "adapters": [{"file": "step_faults.py", "module": module}],
         "memory": {"floor": "1GiB", "kv": "16384 tokens", "probe": False},
         "max_context_tokens": 2048,
-        **({"python": vllm_builds.cpu_python()} if engine == "vllm" else {}),
+        **({"python": vllm_builds.cpu_python()} if engine == "vllm" and "python" not in more else {}),
         **more,
         "env": {"FAULT_FOLDER": str(folder), **more.get("env", {})},
     }

@@ -146,7 +146,6 @@ class Vllm(Engine):
             **self.access_env(spec),
             self.address_variable: spec.node_address,  # or it looks for a route to a public address
             "VLLM_NO_USAGE_STATS": "1",
-            "VLLM_ENGINE_READY_TIMEOUT_S": str(round(spec.boot_timeout_s) + 60),  # ours says more, so it comes first
             "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": str(spec.step_timeout_s),
             "VLLM_RPC_BASE_PATH": str(scratch),
             **({"VLLM_CPU_OMP_THREADS_BIND": "nobind"} if spec.device == "cpu" else {}),

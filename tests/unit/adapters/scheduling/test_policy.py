@@ -147,10 +147,29 @@ def test_no_request_starves_and_no_ranks_diverge(seed):
     assert all(len(request.token_times) == request.outputs for request in requests)
     assert all(pacer.state == engine.pacers[0].state for pacer in engine.pacers)
     ends = {request.tokens for request in requests}
-    assert all(new in SIZES or done + new in ends for chunks, _ in engine.steps for done, new in chunks)
+    for chunks, _ in engine.steps:  # a step that cuts a prompt has a size whose kernels are compiled
+        assert sum(new for _, new in chunks) in SIZES or all(done + new in ends for done, new in chunks)
     for index, (request, _) in enumerate(work):  # later ones get three steps for each that it or an earlier one needs
         own_steps = sum(-(-left_tokens // SIZES[-1]) for _, left_tokens in work[: index + 1])
         passed_in = {
             later.token_times[0] for later in requests[index:] if later.token_times[0] < request.token_times[0]
         }
         assert len(passed_in) <= 4 * own_steps
+
+
+@pytest.mark.parametrize("mixes", [False, True])
+@pytest.mark.parametrize("prompt_tokens", [700, 3000, 5000])
+def test_a_batch_on_a_host_that_sets_the_pace_takes_hardly_more_steps_than_its_tokens_need(prompt_tokens, mixes):
+    engine = Engine(Hardware(0.002, 0.025, 1e-7, 1e-12), mixes=mixes)
+    engine.serve([Request(0, prompt_tokens) for _ in range(64)])  # it learns the times
+    first = len(engine.steps)
+    engine.serve([Request(engine.now, prompt_tokens, 32) for _ in range(32)])
+    is_prefill = [bool(chunks) for chunks, decodes in engine.steps[first:] if chunks or decodes]
+    least_steps = -(-32 * prompt_tokens // SIZES[0])
+    assert sum(is_prefill) <= least_steps + 1 and len(is_prefill) <= 1.3 * least_steps + 32
+
+
+def test_a_stream_waits_for_one_pause_however_many_short_prompts_come():
+    stream = Request(0, 20, outputs=400)
+    Engine(FAST, with_knobs(max_pause_s=0.15)).serve([stream, *(Request(0.1 + n / 200, 400) for n in range(400))])
+    assert 0.1 < max(later - earlier for earlier, later in itertools.pairwise(stream.token_times)) < 0.18
