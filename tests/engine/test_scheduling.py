@@ -64,6 +64,17 @@ def test_sglang_shares_with_overlap(sglang):
     assert_shared(crowd.share_the_engine(sglang))
 
 
+def test_short_prompts_fill_their_steps_and_get_the_tokens_that_they_get_alone(sglang):
+    prompts = [(length, length) for length in range(1100, 1400, 25)]  # no two fit into a chunk of 2,048
+    with sglang.stub() as admin:
+        sglang.set("max_pause_s=100")
+        steps = crowd.prefill_steps(admin)
+        choices = sglang.complete([prompt_of(*prompt) for prompt in prompts], 4)["choices"]
+        sglang.set("max_pause_s=auto")
+        assert crowd.prefill_steps(admin) - steps <= 9
+    assert [choice["text"] for choice in choices] == alone(sglang, *prompts)
+
+
 def test_a_paused_prompt_keeps_its_lora_and_one_without_a_slot_waits(sglang):
     extras = {"long": {"lora_path": "a"}, "short": {"lora_path": "b"}}
     outcome = crowd.share_the_engine(sglang, extras=extras)
