@@ -10,6 +10,7 @@ DECODE_REQUEST_BYTES = 2 * MIB
 PREFILL_GRAPH_BYTES = 8 * MIB
 METADATA_BYTES = 512 * MIB
 LOGIT_BYTES = 4
+SCORE_COPIES = 3  # of an indexer's, while DeepSeek-V4.1 is captured: two stay in the graphs, and one is for the warm-up
 DRAFT_INPUT_STATES = 4  # hidden states of a chunk, which the target keeps for its draft model
 
 
@@ -20,8 +21,9 @@ def estimate_bytes(scheduler: Any) -> int:
     size_bytes = 0
     if graphs.decode.backend != "disabled":
         rows = graphs.decode.max_bs * (targets.DRAFT_TOKENS.load()() or 1)
-        scores_bytes = rows * model.context_len * LOGIT_BYTES if hasattr(model.hf_text_config, "index_topk") else 0
-        size_bytes += graphs.decode.max_bs * DECODE_REQUEST_BYTES + scores_bytes
+        size_bytes += graphs.decode.max_bs * DECODE_REQUEST_BYTES
+        if hasattr(model.hf_text_config, "index_topk"):
+            size_bytes += SCORE_COPIES * rows * model.context_len * LOGIT_BYTES
     if graphs.prefill.backend != "disabled":
         size_bytes += len(graphs.prefill.bs or ()) * PREFILL_GRAPH_BYTES
     if size_bytes:

@@ -23,6 +23,7 @@ from tidegate.adapters.sglang.pool_shape import GIB, PAGE_TABLE_ENTRY_BYTES, Poo
 from tidegate.adapters.sglang.probe import MadeUpSteps, ProbePool
 
 PROBE_REQUESTS = (32, 8, 1)  # the widest batch for which the small pool takes no more than half of the room
+MOST_UNSTATED_REQUESTS = 1024  # as vLLM has; their sampling fits into what SGLang's default fraction leaves free
 SPARE_PAGES = 3  # with fewer left over, SGLang may take a request and never run it
 INDEX_BYTES_PER_ROW = 64  # the free list and the eager runner's input buffers grow with the pool
 REPLAY_TOKENS = 128  # with bounded replay, a cache hit's first chunk runs so many again
@@ -42,7 +43,15 @@ class KvSizing:
             targets.INIT_POOLS: self._init_pools,
             targets.AVAILABLE_BYTES: lambda profile, *args: self._pool[0] if self._pool else profile(*args),
             targets.TOKEN_CONSTRAINTS: self._constrain,
+            targets.MAX_REQUESTS: self._max_requests,
         }
+
+    def _max_requests(self, resolve: Callable[..., int], *args: Any, **kwargs: Any) -> int:
+        """SGLang would run up to 4,096, and the memory for sampling them all at once would come out of the cache."""
+        requests = resolve(*args, **kwargs)
+        is_stated = targets.SCHEDULE.load()().max_running_requests is not None
+        is_managed = self._rank.capabilities.mode == "manage"
+        return min(requests, MOST_UNSTATED_REQUESTS) if is_managed and not is_stated else requests
 
     def _constrain(self, constrain: Callable[..., int], configurator: Any, rows: int) -> int:
         if self._sampling:  # in observe mode, the operator's own cap would hide the cost of a row

@@ -1,6 +1,7 @@
 """Run single steps on a vLLM worker before it has its real KV cache or graphs."""
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -28,6 +29,7 @@ class ProbeCache:
         self._drafts: int = getattr(config, "num_scheduled_spec_tokens", 0)
         # A separate draft model adds tokens of its own to each request's part of a step.
         self._draft_slots: int = getattr(config.speculative_config, "max_num_new_slots_for_drafting", 0)
+        self._decode_tokens = 1 + self._drafts + self._draft_slots
         self._step_tokens: int = config.scheduler_config.max_num_batched_tokens
         chunk_tokens = min(self._step_tokens, self._runner.max_model_len)
         edges = [*itertools.accumulate((self._count(chunk_tokens, group) + 1 for group in plan.groups), initial=1)]
@@ -36,7 +38,7 @@ class ProbeCache:
         self._undo = contextlib.ExitStack()
 
     def reach(self, context_tokens: int) -> Reach:
-        decode_tokens = 1 + self._drafts + self._draft_slots
+        decode_tokens = self._decode_tokens
         requests = max(1, min(self._config.scheduler_config.max_num_seqs, self._step_tokens // (decode_tokens + 1)))
         if self._pools:
             return Reach(context_tokens, self._plan.page_tokens, requests)
@@ -68,13 +70,9 @@ class ProbeCache:
         if prefixes and not shape.chunk_tokens:
             prefixes[0] = shape.prefix_tokens
         decoding = [self._request(f"d{n}", prefix, self._drafts + 2, shape) for n, prefix in enumerate(prefixes)]
-        prompts = prompts_of(shape, self._runner.max_model_len)
-        excess_tokens = max(0, shape.chunk_tokens + len(prompts) * self._draft_slots - self._step_tokens)
-        prefilling = []
-        for index, (prefix_tokens, new_tokens) in enumerate(prompts):
-            if index == 0:
-                new_tokens -= excess_tokens
-            prefilling.append(self._request(f"p{index}", prefix_tokens, max(1, new_tokens), shape))
+        free_tokens = self._step_tokens - shape.decodes * self._decode_tokens
+        prompts = prompts_within(shape, self._runner.max_model_len, free_tokens, self._draft_slots)
+        prefilling = [self._request(f"p{index}", *prompt, shape) for index, prompt in enumerate(prompts)]
         try:
             if decoding:
                 self._execute(self._step(decoding, ()))
@@ -147,6 +145,13 @@ class ProbeCache:
         if self._old_runner:
             return int(group.kv_cache_spec.max_num_blocks_per_req(self._config, tokens))
         return int(targets.BLOCK_COUNTER.load()(self._runner)(tokens, group))
+
+
+def prompts_within(shape: ProbeShape, context_tokens: int, free_tokens: int, draft_slots: int) -> list[tuple[int, int]]:
+    """Return the shape's prompts, cut as the scheduler would so that a draft model's slots fit into the step too."""
+    count = len(prompts_of(shape, context_tokens))
+    chunk_tokens = min(shape.chunk_tokens, max(count, free_tokens - count * draft_slots))
+    return prompts_of(dataclasses.replace(shape, chunk_tokens=chunk_tokens), context_tokens)
 
 
 def _round(ring: range, count: int) -> list[int]:

@@ -47,6 +47,8 @@ class Steps:
         return output
 
     def _sample(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._rank.governor is None:  # the probe goes on without a batch that fails
+            return original(*args, **kwargs)
         try:
             output = original(*args, **kwargs)
         except Exception:  # the draft model runs in here

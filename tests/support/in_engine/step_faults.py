@@ -57,7 +57,9 @@ def poison_second_runner(runner):
     if place == "logits":
         state.hidden_states[batch.logits_indices[int(batch.cu_num_logits_np[index])], 5] = float("nan")
     elif place == "cache" and torch.distributed.get_rank() == 0:
-        runner.kv_caches[0][int(runner.block_tables.input_block_tables[0][index, 0])] = float("nan")
+        block = runner.kv_caches[0][int(runner.block_tables.input_block_tables[0][index, 0])]
+        _, values = block.chunk(2, dim=-1)  # FlashAttention passes over a part whose keys give NaN
+        values.fill_(float("nan"))
 
 
 def poison_first_runner(runner):
