@@ -27,13 +27,28 @@ class Contest:
         self._repeats = repeats
         self._stock: Engines = {}  # by setup
         self.results: dict[str, dict[str, Result]] = {name: {} for name in names}
+        for name in names:  # writes the models before several boots want them
+            SETUPS[name].config()
 
     def run(self) -> None:
-        for name in self.results:  # writes the models before several boots want them
-            SETUPS[name].config()
         with contextlib.ExitStack() as self._to_the_end:
             self._round(self._unlimited, self._measure_unlimited)
             self._round(self._limited, self._measure_limited)
+
+    def run_under(self, limit_bytes: int) -> None:
+        """Race stock only against Tidegate under that limit, which takes two boots for a model in place of five."""
+
+        def boots(name: str) -> Boots:
+            return {
+                "stock": stock(f"{name}-stock", SETUPS[name], False),
+                "limited": tidegate(f"{name}-limited", SETUPS[name], limit_bytes),
+            }
+
+        def limited(name: str, engines: Engines) -> None:
+            self._race(name, engines, self._repeats)
+
+        with contextlib.ExitStack() as self._to_the_end:
+            self._round(boots, limited)
 
     def _unlimited(self, name: str) -> Boots:
         return {
@@ -168,9 +183,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", action="append", choices=SETUPS, help="together they need more than one H200")
     parser.add_argument("--repeats", type=int, default=3, help="long prompts, and more if their times are noisy")
+    parser.add_argument("--limit-mib", type=int, help="run only stock, and Tidegate under this limit")
     options = parser.parse_args()
     contest = Contest(options.only or list(SETUPS), options.repeats)
-    contest.run()
+    if options.limit_mib:
+        contest.run_under(options.limit_mib * MIB)
+    else:
+        contest.run()
     print("\n".join(table(contest.results)))
 
 

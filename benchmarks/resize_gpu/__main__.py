@@ -74,9 +74,10 @@ def main() -> None:
         "--only", action="append", choices=CASES, help="all four need about 125 GiB, and those of one engine 70"
     )
     parser.add_argument("--cache-gib", type=int, default=13)
+    parser.add_argument("--pressure", action="store_true", help="run only that part")
     options = parser.parse_args()
     with booted(options.only or [*CASES], options.cache_gib) as pairs:
-        run(pairs, PARTS)
+        run(pairs, PRESSURE if options.pressure else PARTS)
 
 
 if __name__ == "__main__":

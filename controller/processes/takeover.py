@@ -36,6 +36,7 @@ def keep_serving(
     config = resolved.config
     board = parts.board
     launcher = Launcher(resolved, model)
+    is_on_a_cluster = _is_on_a_cluster(facts)
 
     def on_ready(first: bool) -> None:
         if first:
@@ -54,14 +55,19 @@ def keep_serving(
         setups = Setups(setting_up.setup(resolved, model, history.device), parts, handover)
         parts.commands.apply = Applying(resolved, model, parts, family, reservation, setups).apply
         error = Runner(parts, reservation, handover, setups).run(on_ready)
-        if "ray_address" not in facts:
+        if is_on_a_cluster:
             reservation.dismiss_unknown_agents()
         family.tell(nothing_left=True)
     if error:
         raise error
-    if "ray_address" not in facts and (survivors := reservation.survivors()):  # other agents end with the first one
+    if is_on_a_cluster and (survivors := reservation.survivors()):  # other agents end with the first one
         places = "; ".join(f"`kill {agent.pid}` on {agent.beacon.host}" for agent in survivors)
         raise TidegateError(f"Ray cannot reach every node, so a part of the deployment runs on. To end it: {places}")
+
+
+def _is_on_a_cluster(facts: Mapping[str, Any]) -> bool:
+    """An agent that keeps a Ray of its own tells the controller its address."""
+    return "ray_address" not in facts
 
 
 def _take_charge(
@@ -85,7 +91,7 @@ def _take_charge(
         parts.commands.stop.wait(RETRY_S)
         parts.commands.check_stop()
 
-    reservation = Reservation(name, may_have_agents=succeeds or "ray_address" not in facts)
+    reservation = Reservation(name, may_have_agents=succeeds or _is_on_a_cluster(facts))
     handover = Handover(setting_up.launch_settings(resolved), reservation, run, board, parts.pins)
     try:
         if handover.restore(on_silence):

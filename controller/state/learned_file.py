@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -12,6 +13,13 @@ from tidegate.controller.budget.stored import Stored
 from tidegate.controller.state.events import EventLog
 
 Record = TypeVar("Record", bound=Stored)
+Entry = TypeVar("Entry")
+
+
+def with_latest(entries: Mapping[str, Entry], key: str, entry: Entry, most_entries: int) -> dict[str, Entry]:
+    """Return the entries with that one last, and without the oldest if there are too many."""
+    others = [item for item in entries.items() if item[0] != key]
+    return dict([*others, (key, entry)][-most_entries:])
 
 
 class LearnedFile(Generic[Record]):

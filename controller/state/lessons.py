@@ -11,7 +11,7 @@ from tidegate.adapters.memory.exhaustion import EMPTY_BYTES
 from tidegate.controller.budget.precautions import Precautions
 from tidegate.controller.budget.stored import Amount, Bytes, PositiveCount, Stored, StoredStep
 from tidegate.controller.state.events import EventLog
-from tidegate.controller.state.learned_file import LearnedFile
+from tidegate.controller.state.learned_file import LearnedFile, with_latest
 
 KEPT_CONFIGS = 50
 QUIET_S = 24 * 3600  # without running out of memory: a day has every kind of traffic
@@ -79,8 +79,7 @@ class Lessons:
             lesson = lesson.model_copy(update=before.model_dump(include={"sizes_set_at", "sizes_end_at"}))
         elif before.restore(Precautions).lowers_sizes:  # they have ended, and no boot has served without them
             lesson = lesson.model_copy(update={"sizes_end_at": now + 2 * max(QUIET_S, now - before.sizes_set_at)})
-        others = [entry for entry in self._configs.items() if entry[0] != fingerprint]
-        self._configs = dict([*others, (fingerprint, lesson)][-KEPT_CONFIGS:])
+        self._configs = with_latest(self._configs, fingerprint, lesson, KEPT_CONFIGS)
         stored = self._file.record or StoredLessons()
         self._file.keep(stored.model_copy(update={"version": 2, "configs": self._configs}))
 

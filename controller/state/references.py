@@ -8,7 +8,7 @@ from pydantic import Field
 
 from tidegate.controller.budget.stored import Stored
 from tidegate.controller.state.events import EventLog
-from tidegate.controller.state.learned_file import LearnedFile
+from tidegate.controller.state.learned_file import LearnedFile, with_latest
 from tidegate.workers.engines.canary import Answer
 
 KEPT_REFERENCES = 50
@@ -44,8 +44,7 @@ class References:
 
     def keep(self, key: str, reference: Reference) -> None:
         if key:
-            others = [entry for entry in self._stored.items() if entry[0] != key]
-            self._file.keep({"references": dict([*others, (key, reference)][-KEPT_REFERENCES:])})
+            self._file.keep({"references": with_latest(self._stored, key, reference, KEPT_REFERENCES)})
 
     @property
     def _stored(self) -> dict[str, StoredReference]:
