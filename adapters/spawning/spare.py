@@ -1,14 +1,15 @@
 """A spare interpreter does a child's imports ahead of time, and becomes that child if they would have gone alike."""
 
 import contextlib
+import ctypes
 import importlib
 import os
 import resource
 import socket
 import sys
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing import spawn
+from pathlib import Path
 from typing import Any
 
 from tidegate.adapters.patching.hooks import Target
@@ -16,11 +17,12 @@ from tidegate.adapters.spawning.messages import MOST_DESCRIPTORS, Handover, Prep
 from tidegate.adapters.spawning.parent import Spares
 
 UNCLAIMED_TIMEOUT_S = 120
-# Python cannot see who reads these: the loader, the interpreter, and libraries as they load.
+# Python cannot see who reads these: the interpreter, and libraries as they load.
 NATIVE_PREFIXES = (
-    *("LD_", "GLIBC_", "MALLOC_", "PYTHON", "LC_", "LANG", "TZ"),
+    *("GLIBC_", "MALLOC_", "PYTHON", "LC_", "LANG", "TZ"),
     *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "CUDA_", "HIP_", "ROCR_", "TORCH_", "PYTORCH_"),
 )
+_THREAD_ATTRIBUTES_BYTES = 256  # more than a pthread_attr_t has on any platform
 _READ_VARIABLE = Target("os", "_Environ.__getitem__", ("self", "key"))
 
 
@@ -41,8 +43,9 @@ def main() -> None:
     except BaseException:  # if the imports have failed, the engine's own child will say so
         os._exit(1)
     changes = changed_variables(env_at_start, os.environ, handover.env)
-    decisive_names = sorted(name for name in changes if name in read_names or name.startswith(NATIVE_PREFIXES))
-    objection = _objection(handover, decisive_names, cores, reserved)
+    decisive_names = {name for name in changes if name in read_names or name.startswith(NATIVE_PREFIXES)}
+    decisive_names |= {name for name, _ in _for_the_loader(env_at_start) ^ _for_the_loader(handover.env)}
+    objection = _objection(handover, sorted(decisive_names), cores, reserved)
     send(link, objection)
     link.close()
     if objection:
@@ -69,6 +72,16 @@ def changed_variables(
         for name in names
         if parents.get(name) not in (at_start.get(name), after_imports.get(name))
     }
+
+
+def _for_the_loader(env: Mapping[str, str]) -> set[tuple[str, str]]:
+    """The loader reads these only as a process starts, so it does not help that the spare's imports set them too.
+
+    OpenCV's import adds a folder to the path that has no libraries.
+    """
+    folders = env.get("LD_LIBRARY_PATH", "").split(os.pathsep)
+    path = os.pathsep.join(folder for folder in folders if folder and any(Path(folder).glob("*.so*")))
+    return {item for item in {**env, "LD_LIBRARY_PATH": path}.items() if item[0].startswith("LD_")}
 
 
 def _objection(handover: Handover, decisive_names: Sequence[str], cores: set[int], reserved: set[int]) -> str | None:
@@ -121,8 +134,16 @@ def _inherit_descriptors(received: Mapping[int, int], reserved: set[int]) -> Non
 
 def _inherit_limits(limits: Mapping[int, tuple[int, int]]) -> None:
     stack_bytes = limits[resource.RLIMIT_STACK][0]
-    if stack_bytes > resource.getrlimit(resource.RLIMIT_STACK)[0] > 0:
-        threading.stack_size(stack_bytes)  # libc has taken its default for threads from the limit at the start
+    if stack_bytes not in (resource.getrlimit(resource.RLIMIT_STACK)[0], resource.RLIM_INFINITY):
+        _set_thread_stacks(stack_bytes)
     for kind, limit in limits.items():
         if limit != resource.getrlimit(kind):
             resource.setrlimit(kind, limit)
+
+
+def _set_thread_stacks(size_bytes: int) -> None:
+    """libc takes the size of threads' stacks from the limit only as a process starts."""
+    libc, attributes = ctypes.CDLL(None), ctypes.create_string_buffer(_THREAD_ATTRIBUTES_BYTES)
+    libc.pthread_attr_init(attributes)
+    libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(size_bytes))
+    libc.pthread_setattr_default_np(attributes)

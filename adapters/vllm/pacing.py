@@ -12,6 +12,15 @@ from tidegate.adapters.scheduling.policy import Prompt, Turn
 from tidegate.adapters.vllm import builds
 
 
+def _in_queue_order(turn: Turn, queue: list[Any]) -> tuple[Prompt, ...]:
+    """vLLM admits in the order of its queue, so a prompt may fill the step only if it stands behind the others."""
+    *whole, last = turn.prompts
+    if not whole or last.request not in queue or sum(prompt.left_tokens for prompt in turn.prompts) <= turn.tokens:
+        return turn.prompts
+    behind = queue[queue.index(last.request) + 1 :]
+    return tuple(whole) if any(prompt.request in behind for prompt in whole) else turn.prompts
+
+
 class Pacing:
     def __init__(self, scheduler: Any, levers: Levers) -> None:
         self._scheduler = scheduler
@@ -30,7 +39,7 @@ class Pacing:
             return knobs.chunk_tokens, [], []
         if not self.pacer.orders:
             return turn.tokens, started, ready
-        chosen = {prompt.request for prompt in turn.prompts if self._has_room(prompt, turn, prompts)}
+        chosen = {prompt.request for prompt in _in_queue_order(turn, ready) if self._has_room(prompt, turn, prompts)}
         return turn.tokens, [r for r in started if r in chosen], [r for r in ready if r in chosen]
 
     def launched(self, step: Any, candidates: Iterable[Any]) -> None:

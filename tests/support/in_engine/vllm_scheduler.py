@@ -299,6 +299,18 @@ def row_42_a_short_prompt_behind_a_long_one_runs_within_two_steps(kind):
             CONFIG.scheduler_config.long_prefill_token_threshold = 0
 
 
+def short_prompts_fill_their_steps_and_the_filler_takes_nothing_from_a_shorter_one(kind):
+    engine = PacedEngine(kind, dataclasses.replace(PACED, max_pause_s=100))
+    for number in range(12):
+        engine.add(f"r{number}", 2040)
+    engine.add("turn", 50)
+    assert engine.step()["turn"] == 50
+    engine = PacedEngine(kind, dataclasses.replace(PACED, max_pause_s=100))
+    for number in range(12):
+        engine.add(f"r{number}", 1200)
+    assert [sum(engine.step().values()) for _ in range(3)] == [2048] * 3
+
+
 def decoding_has_steps_of_its_own_for_half_of_the_time(kind):
     engine = PacedEngine(kind, PACED)
     engine.decoding(4)

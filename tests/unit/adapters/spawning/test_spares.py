@@ -30,10 +30,18 @@ if __name__ == "__main__":
     print(json.dumps({**told, "is_spare": process.pid in spares, "status": process.exitcode, "left": left}))
 """
 CORE = """
-import multiprocessing, os, resource, sys, psutil
+import ctypes, multiprocessing, os, resource, sys, psutil
 import worker
 AT_IMPORT = os.environ.get("READ_AT_IMPORT"), os.environ.get("FORESEEN")
+if "ADDS_FOLDER" in os.environ:
+    os.environ["LD_LIBRARY_PATH"] = os.environ["ADDS_FOLDER"]
 KEPT_OPEN = [open(__file__) for _ in range(20)]
+
+def stack_bytes():
+    libc, attributes, size = ctypes.CDLL(None), ctypes.create_string_buffer(256), ctypes.c_size_t()
+    libc.pthread_getattr_default_np(attributes)
+    libc.pthread_attr_getstacksize(attributes, ctypes.byref(size))
+    return size.value
 
 def run(writer, lock):
     spares = [child.pid for child in psutil.Process().children()]
@@ -45,6 +53,7 @@ def run(writer, lock):
             "at_import": AT_IMPORT,
             "later": os.environ.get("READ_LATER"),
             "files": resource.getrlimit(resource.RLIMIT_NOFILE)[0],
+            "stack": stack_bytes(),
             "keeps_its_files": all(file.read().startswith("\\nimport") for file in KEPT_OPEN),
             "worker": [process.pid in spares, process.exitcode],
             "parent": os.getppid() == multiprocessing.parent_process().pid,
@@ -68,6 +77,19 @@ def test_spares_become_the_children_with_all_that_those_would_inherit(tmp_path):
     told, errors = launch(tmp_path, "os.environ['READ_LATER'] = 'x'; resource.setrlimit(7, (900, 900))")
     assert (told["is_spare"], told["worker"], errors) == (True, [True, 3], "")
     assert (told["at_import"], told["later"], told["files"]) == ([None, "1"], "x", 900)
+
+
+def test_threads_get_the_stacks_that_the_parent_has_allowed(tmp_path):
+    told, _ = launch(tmp_path, "resource.setrlimit(3, (4 << 20, resource.getrlimit(3)[1]))")
+    assert (told["is_spare"], told["stack"]) == (True, 4 << 20)
+
+
+@pytest.mark.parametrize(("file", "is_spare"), [("libcuda.so.1", False), ("notes.txt", True)])
+def test_libraries_that_an_import_puts_on_the_loaders_path_need_a_new_process(tmp_path, file, is_spare):
+    (tmp_path / "compat").mkdir()
+    (tmp_path / "compat" / file).touch()
+    told, errors = launch(tmp_path, ADDS_FOLDER=str(tmp_path / "compat"))
+    assert told["is_spare"] == is_spare == ("LD_LIBRARY_PATH" not in errors)
 
 
 @pytest.mark.parametrize(
