@@ -4,11 +4,13 @@ The engines' own plugin loaders would not do: they run after the engine's module
 and can be switched off.
 """
 
+import functools
 import importlib
 import importlib.machinery
 import importlib.util
 import sys
 
+from tidegate.adapters.aborting import aborts, clients
 from tidegate.adapters.access import rendezvous
 from tidegate.adapters.patching.stack import Stack
 from tidegate.adapters.protocol.settings import Settings
@@ -25,7 +27,15 @@ def start(stage: str) -> None:
         stack.add(
             {}, optional={**rendezvous.hooks(), **collectives.hooks(settings.step_timeout_s), **build_locks.hooks()}
         )
+        _arm_aborts(stack)
         importlib.import_module(f"tidegate.adapters.{settings.engine}.{entry}").arm(stack)
+
+
+def _arm_aborts(stack: Stack) -> None:
+    """This comes before the engine's other hooks, so that its middleware gets a body without the gateway's journal."""
+    aborting = importlib.import_module(f"tidegate.adapters.{stack.settings.engine}.aborting")
+    report = functools.partial(aborts.report_to_worker, stack.connect)
+    stack.add({}, optional={**clients.hooks(), **aborting.hooks(aborts.Aborts(report))})
 
 
 def _run_hidden_sitecustomize(stage: str) -> None:

@@ -213,6 +213,7 @@ class WorkerView:
     activities: tuple[tuple[Activity, float], ...] = ()  # of its schedulers, each with its age in seconds
     host_bytes: int | None = None  # what the engine's processes hold of the host's memory
     gpus: dict[int, GpuReading] = field(default_factory=dict)  # by rank
+    ignored_aborts_s: float = 0  # the longest that a request whose client had left went on after it was aborted
 
 
 @dataclass(frozen=True)

@@ -288,6 +288,13 @@ class Heartbeat(Message):
 
 
 @dataclass(frozen=True)
+class IgnoredAborts(Message):
+    """From the engine's HTTP server: a request whose client has left goes on, though it is aborted again and again."""
+
+    decoding_s: float  # the least time for which it has done so
+
+
+@dataclass(frozen=True)
 class Activity(Message):
     """What one scheduler is working on. Each data-parallel group has one."""
 

@@ -124,6 +124,16 @@ _TOKENIZER = "sglang.srt.managers.tokenizer_manager"
 GENERATE = Target(_TOKENIZER, "TokenizerManager.generate_request", ("self", "obj"))
 TOKENIZED = Target(_TOKENIZER, "TokenizerManager._create_tokenized_object", ("self", "obj"))
 OUTPUT_FORM = Target(_TOKENIZER, "TokenizerManager", mentions=("incremental_streaming_output",))
+OUTPUT_STATE = Target(_TOKENIZER, "ReqState")
+NEW_OUTPUT_STATE = Target(_TOKENIZER, "ReqState.__init__")  # of a dataclass, so the source does not show it
+HANDLE_OUTPUTS = Target(
+    _TOKENIZER,
+    "TokenizerManager._handle_batch_output",
+    ("self", "recv_obj"),
+    mentions=("rids", "finished_reasons", "rid_to_state"),
+)
+TO_SCHEDULER = Target(_TOKENIZER, "TokenizerManager._dispatch_to_scheduler", ("self", "obj"))
+ABORT_INPUT = Target(SET_STATE_INPUT.module, "AbortReq")
 ENQUEUE = Target(_SCHEDULER, "Scheduler._add_request_to_queue", ("self", "req"))
 COUNT_REASONING = Target(
     "sglang.srt.managers.scheduler_components.batch_result_processor",
@@ -226,6 +236,7 @@ NEEDS = (
     Need("resize", (SPARSE_POOL,), only_with=SPARSE_POOL),
     Need("resize", (V4_POOL, V4_COMPRESSED, *V4_PARTS), only_with=V4_POOL, in_rank=False),
     Need("resume", (GENERATE, TOKENIZED, OUTPUT_FORM, ENQUEUE, COUNT_REASONING, RETRACTED_STATE), in_rank=False),
+    Need("abort", (OUTPUT_STATE, HANDLE_OUTPUTS, TO_SCHEDULER, ABORT_INPUT), in_rank=False),
     Need("nan", (SAMPLE, BEFORE_VERIFY, AFTER_VERIFY, ROWS_TO_COMMIT, NEXT_BATCH, RETRACT, ABORT_REASON)),
     Need("nan", _RECOVERING, in_rank=False),
 )

@@ -85,6 +85,15 @@ OUTPUT_STATE = Target(
     "RequestState",
     mentions=("detokenizer", "sent_tokens_offset", "logprobs_processor"),
 )
+NEW_OUTPUT_STATE = Target(OUTPUT_STATE.module, "RequestState.__init__", ("self",), mentions=("parent_req",))
+PROCESS_OUTPUTS = Target(
+    OUTPUT_STATE.module,
+    "OutputProcessor.process_outputs",
+    ("self", "engine_core_outputs"),
+    mentions=("request_states",),
+)
+RELEASE_OUTPUTS = Target(OUTPUT_STATE.module, "OutputProcessor.abort_requests", ("self", "request_ids", "internal"))
+SEND_ABORTS = Target(GENERATE.module, "AsyncLLM", mentions=("reqs_to_abort",))
 LOGPROB = Target("vllm.logprobs", "Logprob")
 TAKE_REQUEST = Target(_CORE, "EngineCore.preprocess_add_request", ("self", "request"))
 APPEND_OUTPUT = Target("vllm.v1.request", "Request.append_output_token_ids", ("self",))
@@ -187,6 +196,7 @@ NEEDS = (
     Need("resume", (GENERATE, TRACK_OUTPUT, OUTPUT_STATE, LOGPROB, TAKE_REQUEST, APPEND_OUTPUT), in_rank=False),
     Need("resume", (SHOULD_ADVANCE,), only_without=ACCEPT_TOKENS, in_rank=False),
     Need("resume", (RUNNER_REQUEST,), only_with=FIRST_RUNNER, in_rank=False),
+    Need("abort", (NEW_OUTPUT_STATE, PROCESS_OUTPUTS, RELEASE_OUTPUTS, SEND_ABORTS), in_rank=False),
     Need("nan", (BUSY_LOOP, RUNNER_SAMPLE, FINISHED_ERROR, CORE_OUTPUT, CORE_OUTPUTS, *_RECOVERING), in_rank=False),
     Need("nan", (MAKE_OUTPUT, PASSED_ON_ERROR, GENERATION_ERROR), in_rank=False),
     Need("nan", (FIRST_RUNNER_SAMPLE, FIRST_RUNNER_BOOKKEEPING), only_with=FIRST_RUNNER, in_rank=False),

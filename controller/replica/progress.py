@@ -50,3 +50,10 @@ def judge(
     if now - watch.fruitless_since > timeout_s:
         return f"its steps go on, but none of its {requests} requests has advanced in {timeout_s:g} s (stall_timeout_s)"
     return replace(watch, steps=steps, stepped_at=now)
+
+
+def judge_aborts(ignored_s: float, timeout_s: float) -> str | None:
+    """Return why the engine is stuck, if it keeps a request that nobody reads. `judge` counts those tokens too."""
+    if ignored_s < timeout_s:
+        return None
+    return f"a request whose client has left still decodes after {timeout_s:g} s of aborts (stall_timeout_s)"

@@ -62,6 +62,7 @@ class Watcher:
             self._judge(poll, silent)
         if not poll.silent:
             self._require_progress()
+            self._require_aborts(poll)
         if not poll.silent and (leaking := self._leaking(poll)):
             return leaking
         return self._silence(silent)
@@ -103,6 +104,11 @@ class Watcher:
         if isinstance(verdict, str):
             raise Stalled(verdict)
         self._progress = verdict
+
+    def _require_aborts(self, poll: Poll) -> None:
+        ignored_s = max((view.ignored_aborts_s for view in poll.views.values()), default=0)
+        if reason := progress.judge_aborts(ignored_s, self._timeouts().stall_s):
+            raise Stalled(reason)
 
     def _leaking(self, poll: Poll) -> Leaking | None:
         snapshot, untouched_bytes = self._board.snapshot, 0

@@ -43,6 +43,7 @@ ORDER = [
     "adapters.activity",
     "adapters.resizing",
     "adapters.resuming",
+    "adapters.aborting",
     "adapters.nans",
     "adapters.access",
     "adapters.waiting",

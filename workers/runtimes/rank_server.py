@@ -16,6 +16,7 @@ from tidegate.adapters.protocol.messages import (
     Failure,
     Heartbeat,
     Hello,
+    IgnoredAborts,
     Learned,
     Message,
     Question,
@@ -38,6 +39,7 @@ class RankServer:
         self._learned: dict[int, Learned] = {}
         self._alive_at: dict[str, float] = {}  # when each process that is no rank was last seen to make progress
         self._activities: dict[int, tuple[Activity, float]] = {}
+        self._ignored_aborts_s = 0.0
         self._troubles: list[Trouble] = []
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(str(path))
@@ -59,7 +61,13 @@ class RankServer:
             stuck_s = {process: time.monotonic() - at for process, at in list(self._alive_at.items())}
             activities = tuple((activity, time.monotonic() - at) for activity, at in list(self._activities.values()))
             return WorkerView(
-                dict(self._questions), samples, tuple(self._troubles), serving, stuck_s=stuck_s, activities=activities
+                dict(self._questions),
+                samples,
+                tuple(self._troubles),
+                serving,
+                stuck_s=stuck_s,
+                activities=activities,
+                ignored_aborts_s=self._ignored_aborts_s,
             )
 
     def pids(self) -> dict[int, int]:
@@ -118,6 +126,8 @@ class RankServer:
                     self.report(message)
                 elif isinstance(message, Heartbeat):
                     self._alive_at[message.process] = time.monotonic() - message.busy_s
+                elif isinstance(message, IgnoredAborts):
+                    self._ignored_aborts_s = max(self._ignored_aborts_s, message.decoding_s)
                 elif isinstance(message, Activity):
                     self._activities[message.rank] = (message, time.monotonic())
                 elif hello is not None:
