@@ -3,7 +3,7 @@
 import contextlib
 import json
 
-from tests.support import streams
+from tests.support import faults, streams
 from tests.support.serve import eventually, prompt_of
 
 PREFIX_TOKENS = 900  # no other request is as long
@@ -13,12 +13,9 @@ FAULT_AT_TOKENS = PREFIX_TOKENS + 40
 @contextlib.contextmanager
 def injected(served, place="logits", times=1, tokens=FAULT_AT_TOKENS, until_tokens=1000, lasts=False):
     """By default it spares the canary's long prompt."""
-    path = served.folder / "nan"
-    path.write_text(json.dumps({"place": place, "times": times, "tokens": [tokens, until_tokens], "lasts": lasts}))
-    try:
+    fault = {"place": place, "times": times, "tokens": [tokens, until_tokens], "lasts": lasts}
+    with faults.injected(served, nan=json.dumps(fault)):
         yield
-    finally:
-        path.unlink()
 
 
 def sharing_a_prefix(seed, temperature=1):

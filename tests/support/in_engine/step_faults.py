@@ -1,6 +1,6 @@
 """An adapter for either engine. In FAULT_FOLDER, a file `slow` slows each step, by its seconds if it has any. `fatal`
 holds a token that ends the rank that gets it in a prompt. FAULT_AT_BOOT ends the rank as it loads, and a file
-`scrambled` has it shuffle a layer.
+`scrambled` has it shuffle a layer. A file `compiling` has the seconds for which rank 1 waits for a busy compiler, once.
 
 A file `nan` has JSON: NaN goes into the `place` "logits" or "cache" of a request whose length is in the range `tokens`,
 so many `times` in each rank. Unless it `lasts`, a later generation is spared.
@@ -10,6 +10,7 @@ import collections
 import contextlib
 import json
 import os
+import subprocess
 import time
 from pathlib import Path
 
@@ -22,7 +23,8 @@ injected = collections.Counter()  # by the time of the file
 
 def due_nan(lengths):
     """Return the place and the index of the request that is to get NaN now, or two Nones."""
-    if (path := FOLDER / "nan").exists():
+    path = FOLDER / "nan"
+    with contextlib.suppress(FileNotFoundError):
         fault, written_ns = json.loads(path.read_text()), path.stat().st_mtime_ns
         struck = [index for index, tokens in enumerate(lengths()) if tokens in range(*fault["tokens"])]
         if struck and injected[written_ns] < fault["times"] and (fault["lasts"] or written_ns > STARTED_NS):
@@ -76,7 +78,16 @@ def scramble(model):
             weights.data.copy_(weights.data.flatten()[torch.randperm(weights.numel())].view_as(weights))
 
 
+def compile_for(seconds):
+    (compiler := FOLDER / "cc1plus").unlink(missing_ok=True)
+    compiler.symlink_to("/bin/sh")
+    subprocess.run(["timeout", "--foreground", seconds, compiler, "-c", "while :; do :; done"], check=False)
+
+
 def before_step(prompts):
+    if (compiling := FOLDER / "compiling").exists() and torch.distributed.get_rank() == 1:
+        compile_for(compiling.read_text())
+        compiling.unlink()
     with contextlib.suppress(FileNotFoundError):
         time.sleep(float((FOLDER / "slow").read_text() or 0.1))
     fatal = FOLDER / "fatal"
