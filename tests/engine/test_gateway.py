@@ -248,9 +248,10 @@ def test_apply_turns_the_gateway_off_and_brings_it_back_at_another_address(serve
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["ray::Worker", "raylet", "gcs_server"])
 def test_no_stream_notices_the_end_of_a_process_of_ray(served, name):
-    with served.undisturbed(), streams.reading(served, served.asked) as reads:
+    """The stream of `undisturbed` takes one of the engine's 32 slots, and all must run at once."""
+    with served.undisturbed(), streams.reading(served, served.asked[:-1]) as reads:
         kill_all(named(served.processes(), name))
-    assert_undisturbed(served, reads)
+    assert reads == served.expected[:-1]
 
 
 @pytest.mark.slow
