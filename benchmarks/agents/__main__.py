@@ -18,6 +18,8 @@ BATCH_REQUESTS = {"cuda": 256, "cpu": 16}
 def measure(config: dict[str, Any], contestant: str, load: team.Load, seed: int) -> Figures:
     device = config.get("device", "cuda")
     with contestants.booted(config, contestant) as endpoint:
+        if contestant not in (STOCK, TIDEGATE):  # flags are compared only in the team, and a GPU's time is dear
+            return team.run(endpoint, load, seed)
         figures = trials.alone(endpoint, load.cold_tokens)
         figures |= trials.saturated(endpoint, BATCH_REQUESTS[device])
         figures |= trials.beside(endpoint, load.cold_tokens, STREAM_TOKENS[device])
@@ -26,8 +28,9 @@ def measure(config: dict[str, Any], contestant: str, load: team.Load, seed: int)
 
 def table(results: Mapping[str, Figures]) -> str:
     lines = [f"| | {' | '.join(results)} |", "|---" * (len(results) + 1) + "|"]
-    for name in next(iter(results.values())):
-        lines.append(f"| {name} | {' | '.join(f'{figures[name]:.3g}' for figures in results.values())} |")
+    for name in max(results.values(), key=len):
+        cells = (f"{figures[name]:.3g}" if name in figures else "" for figures in results.values())
+        lines.append(f"| {name} | {' | '.join(cells)} |")
     return "\n".join(lines)
 
 
