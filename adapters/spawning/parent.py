@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import importlib.util
 import os
 import resource
 import socket
@@ -9,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from multiprocessing import spawn
+from pathlib import Path
 from typing import Any
 
 from tidegate.adapters.patching.hooks import Target
@@ -89,5 +91,15 @@ class Spares:
 
 def start_spares(children: Sequence[Child]) -> None:
     """Call this in the engine's first process, before Python runs the module that `-m` names."""
+    children = [child for child in children if _is_in_this_build(child.modules[0])]
     if children and "-m" in sys.orig_argv:
         Spares(children, sys.orig_argv[sys.orig_argv.index("-m") + 1], sys.argv)
+
+
+def _is_in_this_build(module: str) -> bool:
+    """Look for its file, since finding a submodule would import the package."""
+    package, *parts = module.split(".")
+    spec = importlib.util.find_spec(package)
+    if spec is None or not parts:
+        return spec is not None
+    return any(Path(folder, *parts).with_suffix(".py").is_file() for folder in spec.submodule_search_locations or ())

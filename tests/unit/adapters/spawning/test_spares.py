@@ -110,10 +110,10 @@ def test_a_child_starts_anew_if_its_imports_might_have_gone_otherwise(tmp_path, 
     assert reason in errors
 
 
-@pytest.mark.parametrize("expected", ["worker", "missing"])
-def test_a_build_with_other_children_gets_them_as_usual_and_no_spare_stays(tmp_path, expected):
+@pytest.mark.parametrize(("expected", "starts"), [("json.decoder", True), ("json.missing", False), ("missing", False)])
+def test_a_build_with_other_children_gets_them_as_usual_and_no_spare_stays(tmp_path, expected, starts):
     told, errors = launch(tmp_path, EXPECTED=expected)
-    assert not told["is_spare"] and "no spare has imported it" in errors
+    assert not told["is_spare"] and ("no spare has imported it" in errors) == starts
 
 
 def test_what_the_same_import_sets_in_both_processes_is_no_change():
