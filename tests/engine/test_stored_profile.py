@@ -5,7 +5,7 @@ import pytest
 from tests.support.serve import Served, prompt_of
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
-PHASES = ["placement", "imports", "weights", "profile", "agreement", "warm_up", "endpoint"]
+PHASES = ["placement", "imports", "weights", "profile", "agreement", "warm_up", "endpoint", "canary"]
 
 
 def test_only_the_first_boot_and_a_cold_restart_probe(tiny_llama, tmp_path):
