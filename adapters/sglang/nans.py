@@ -60,7 +60,11 @@ class NanCheck:
         self._poisoned: list[Any] = []
 
     def hooks(self) -> Hooks:
+        # DeepSeek-V4.1 then computes only a chunk's last rows, and the others have any content.
+        attention = self._scheduler.tp_worker.model_runner.attn_backend
+        skips_rows = getattr(attention, "enable_decoder_swa_bounded_replay", False)
         return {
+            **({} if skips_rows else {targets.LAST_ROWS: _pass_nan_to_last_rows}),
             targets.SAMPLE: self._sample,
             targets.BEFORE_VERIFY: self._before_verify,
             targets.AFTER_VERIFY: self._after_verify,
@@ -103,8 +107,7 @@ class NanCheck:
                 flags.copied.synchronize()
             if any(by_request := flags.by_request.tolist()):
                 for request, has_nan, is_committed in zip(batch.reqs, by_request, commits, strict=False):
-                    gets_token = is_committed and request is not batch.chunked_req
-                    if has_nan and gets_token and request not in self._poisoned:
+                    if has_nan and is_committed and request not in self._poisoned:
                         self._poisoned.append(request)
         if not self._poisoned:
             return commits
@@ -157,6 +160,18 @@ class NanCheck:
 
 def _can_go_on(request: Any) -> bool:
     return bool(request.resumable_by_reprefill) and request.beam_group is None
+
+
+def _pass_nan_to_last_rows(
+    original: Callable[..., Any], processor: Any, hidden_states: Any, before_norm: Any, aux: Any, step: Any
+) -> Any:
+    """Give a chunk NaN logits if any of its tokens has NaN. So every rank learns of it, as it does of the logits."""
+    if step.forward_mode.name in ("EXTEND", "MIXED") and len(hidden_states):
+        ends = step.extend_seq_lens.cumsum(0)
+        has_nan = rows.by_request(rows.with_nan(hidden_states), ends - step.extend_seq_lens, step.extend_seq_lens)
+        first_column = hidden_states[:, 0]
+        first_column[ends - 1] = first_column[ends - 1].masked_fill(has_nan, math.nan)
+    return original(processor, hidden_states, before_norm, aux, step)
 
 
 def _take_nan_out(output: Any) -> Any:

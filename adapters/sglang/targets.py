@@ -179,6 +179,11 @@ _RESIZING = (
 _SAMPLING = "sglang.srt.sampling.sampling_pipeline"
 _RETIRER = "sglang.srt.managers.scheduler_components.request_retirer"
 SAMPLE = Target(LOAD_MODEL.module, "ModelRunner.sample", ("self", "logits_output"))
+LAST_ROWS = Target(
+    "sglang.srt.layers.logits_processor",
+    "LogitsProcessor._get_pruned_states",
+    ("self", "hidden_states", "hidden_states_before_norm", "aux_hidden_states", "logits_metadata"),
+)
 BEFORE_VERIFY = Target(_SAMPLING, "VerifyStep.adjust", ("self", "logits_output"))
 AFTER_VERIFY = Target(_SAMPLING, "VerifyStep.commit", ("self", "accept"))
 ROWS_TO_COMMIT = Target(COUNT_REASONING.module, "SchedulerBatchResultProcessor._rows_still_in_batch", ("self", "batch"))
@@ -237,7 +242,7 @@ NEEDS = (
     Need("resize", (V4_POOL, V4_COMPRESSED, *V4_PARTS), only_with=V4_POOL, in_rank=False),
     Need("resume", (GENERATE, TOKENIZED, OUTPUT_FORM, ENQUEUE, COUNT_REASONING, RETRACTED_STATE), in_rank=False),
     Need("abort", (OUTPUT_STATE, HANDLE_OUTPUTS, TO_SCHEDULER, ABORT_INPUT), in_rank=False),
-    Need("nan", (SAMPLE, BEFORE_VERIFY, AFTER_VERIFY, ROWS_TO_COMMIT, NEXT_BATCH, RETRACT, ABORT_REASON)),
+    Need("nan", (SAMPLE, LAST_ROWS, BEFORE_VERIFY, AFTER_VERIFY, ROWS_TO_COMMIT, NEXT_BATCH, RETRACT, ABORT_REASON)),
     Need("nan", _RECOVERING, in_rank=False),
 )
 USES: Uses = {

@@ -40,10 +40,20 @@ def _sample(
     """vLLM counts by row and reports by request, which are not the same once there are drafts."""
     result = original(runner, hidden_states, batch, *args, **kwargs)
     output = result[0]
-    if output.num_nans is not None and len(output.num_nans) != batch.num_reqs:
-        first_rows = batch.cu_num_logits[: batch.num_reqs]
-        output.num_nans = rows.by_request(output.num_nans > 0, first_rows, output.num_sampled).int()
+    if output.num_nans is None:
+        return result
+    logit_bounds = batch.cu_num_logits[: batch.num_reqs + 1]
+    if len(output.num_nans) != batch.num_reqs:
+        output.num_nans = rows.by_request(output.num_nans > 0, logit_bounds[:-1], output.num_sampled).int()
+    if batch.num_tokens > len(batch.logits_indices):
+        bounds = batch.query_start_loc[: batch.num_reqs + 1]
+        output.num_nans = output.num_nans + _in_prompts(hidden_states, bounds, logit_bounds.diff())
     return result
+
+
+def _in_prompts(hidden_states: Any, bounds: Any, logit_counts: Any) -> Any:
+    """Return a flag for each request, from its rows that give no logits."""
+    return rows.by_request(rows.with_nan(hidden_states), bounds[:-1], bounds.diff() - logit_counts)
 
 
 def _sample_on_first_runner(original: Callable[..., Any], runner: Any, logits: Any, drafts: Any) -> Any:
@@ -51,19 +61,26 @@ def _sample_on_first_runner(original: Callable[..., Any], runner: Any, logits: A
         return original(runner, logits, drafts)
     has_nan = rows.with_nan(logits)
     output = original(runner, logits, drafts)
+    output.tidegate_logit_counts = 1
     if drafts is not None:
         first_rows = drafts.cu_num_sampled_tokens.roll(1)
         first_rows[:1].zero_()
         has_nan = rows.by_request(has_nan, first_rows, (output.sampled_token_ids >= 0).sum(dim=1))
+        output.tidegate_logit_counts = drafts.cu_num_sampled_tokens - first_rows
     output.tidegate_has_nan = has_nan
     return output
 
 
-def _keep_books(original: Callable[..., Any], runner: Any, step: Any, output: Any, logits: Any, *args: Any) -> Any:
+def _keep_books(
+    original: Callable[..., Any], runner: Any, step: Any, output: Any, logits: Any, hidden_states: Any, *args: Any
+) -> Any:
     """The runner looks at these logits only for NaN, and takes their rows for requests."""
     if (has_nan := getattr(output, "tidegate_has_nan", None)) is not None:
+        if step.total_num_scheduled_tokens > len(logits):
+            bounds = runner.query_start_loc.gpu[: len(has_nan) + 1]
+            has_nan = has_nan | _in_prompts(hidden_states, bounds, output.tidegate_logit_counts)
         logits = has_nan.float().masked_fill(has_nan, float("nan")).unsqueeze(1)
-    return original(runner, step, output, logits, *args)
+    return original(runner, step, output, logits, hidden_states, *args)
 
 
 def _make_output(original: Callable[..., Any], state: Any, *args: Any, **kwargs: Any) -> Any:
@@ -101,14 +118,14 @@ class NanCheck:
         return outputs
 
     def _poisoned(self, result: Any) -> list[Any]:
-        """Return the requests that would get a token from NaN. A chunk in mid-prompt gives none."""
+        """Return the requests that have NaN in this step. In mid-prompt, it is in their blocks by now."""
         counts = result.num_nans_in_logits
         if not (counts and any(counts.values())):
             return []
         poisoned = []
-        for name, tokens in zip(result.req_ids, result.sampled_token_ids, strict=False):
+        for name in result.req_ids:
             request = self._scheduler.requests.get(name)
-            if request is None or request.is_finished() or not (tokens and counts.get(name)):
+            if request is None or request.is_finished() or not counts.get(name):
                 continue
             is_dropped_already = request.drop_stale_output and request.num_stale_output_tokens > 0
             if not is_dropped_already:

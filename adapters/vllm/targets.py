@@ -136,7 +136,9 @@ COUNT_NANS = tuple(
 )
 FIRST_RUNNER_SAMPLE = Target(FIRST_RUNNER.module, "GPUModelRunner._sample", ("self", "logits", "spec_decode_metadata"))
 FIRST_RUNNER_BOOKKEEPING = Target(
-    FIRST_RUNNER.module, "GPUModelRunner._bookkeeping_sync", ("self", "scheduler_output", "sampler_output", "logits")
+    FIRST_RUNNER.module,
+    "GPUModelRunner._bookkeeping_sync",
+    ("self", "scheduler_output", "sampler_output", "logits", "hidden_states"),
 )
 MAKE_OUTPUT = Target(
     OUTPUT_STATE.module,

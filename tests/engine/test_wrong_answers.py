@@ -53,6 +53,15 @@ def test_a_fault_in_a_first_or_last_token_is_hidden_without_streaming_too(served
     eventually(lambda: nans.counts(served)[0] == before + 1, timeout_s=5)
 
 
+@pytest.mark.parametrize("from_tokens", [400, 1300], ids=["in mid-prompt", "in the last chunk"])
+def test_nan_in_a_token_of_a_prompt_is_found_though_the_logits_have_none(served, from_tokens):
+    served.cli("set", "chunk_tokens=512")
+    try:
+        nans.assert_found_in_a_prompt(served, prompt_of(1300, seed=from_tokens), from_tokens)
+    finally:
+        served.cli("set", "chunk_tokens=auto")
+
+
 def test_a_second_fault_flushes_the_cache(served):
     served.complete(bystander := prompt_of(600, seed=7))
     times = 3 if served.engine == "sglang" else 2  # the step that it has launched meanwhile takes one

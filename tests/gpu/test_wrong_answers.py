@@ -63,10 +63,12 @@ def assert_hidden(served, asked, place):
 
 @pytest.mark.parametrize("has_drafts", [False, True], ids=["plain", "drafts"])
 @pytest.mark.parametrize("engine", FLAGS)
-def test_one_fault_in_the_logits_or_in_a_cached_block_is_hidden(engine, has_drafts, tmp_path):
+def test_one_fault_in_the_logits_a_cached_block_or_a_prompt_is_hidden(engine, has_drafts, tmp_path):
     with serve(engine, has_drafts, tmp_path) as served:
         for place in ("logits", "cache"):
             assert_hidden(served.ready(), sharing_a_prefix(has_drafts), place)
+        for from_tokens in (400, 1300):
+            nans.assert_found_in_a_prompt(served, [100 + from_tokens, *long_prompt(1299)], from_tokens)
         assert served.json("status")["restarts"] == 0
 
 

@@ -38,6 +38,16 @@ def cached_tokens(served, prompt):
     return (served.complete(prompt)["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0)
 
 
+def assert_found_in_a_prompt(served, prompt, from_tokens):
+    """The chunk that takes the prompt to that length has NaN in one token, and its logits have none."""
+    before = counts(served)
+    with injected(served, "prompt", tokens=from_tokens, until_tokens=len(prompt) + 1):
+        disturbed = served.complete(prompt, 8)
+    eventually(lambda: counts(served) != before, timeout_s=5)
+    assert counts(served) == [before[0] + 1, *before[1:]]
+    assert disturbed["choices"][0]["text"] == served.complete(prompt, 8)["choices"][0]["text"]
+
+
 def assert_hidden(served, others, remedies, temperature=1, **fault):
     """Every client reads the undisturbed text, and the engine takes so many recomputes, flushes and failures."""
     asked, generation = [*sharing_a_prefix(1, temperature), *others], served.json("status")["generation"]

@@ -2,8 +2,9 @@
 holds a token that ends the rank that gets it in a prompt. FAULT_AT_BOOT ends the rank as it loads, and a file
 `scrambled` has it shuffle a layer. A file `compiling` has the seconds for which rank 1 waits for a busy compiler, once.
 
-A file `nan` has JSON: NaN goes into the `place` "logits" or "cache" of a request whose length is in the range `tokens`,
-so many `times` in each rank. Unless it `lasts`, a later generation is spared.
+A file `nan` has JSON: NaN goes into the `place` "logits", "cache" or "prompt" of a request whose length is in the range
+`tokens`, so many `times` in each rank. Unless it `lasts`, a later generation is spared. In "prompt" it strikes a
+chunk's first token, and the later ones stay finite, as they do under an attention kernel that leaves NaN out.
 """
 
 import collections
@@ -21,13 +22,14 @@ STARTED_NS = time.time_ns()
 injected = collections.Counter()  # by the time of the file
 
 
-def due_nan(lengths):
+def due_nan(lengths, places=("logits", "cache", "prompt")):
     """Return the place and the index of the request that is to get NaN now, or two Nones."""
     path = FOLDER / "nan"
     with contextlib.suppress(FileNotFoundError):
         fault, written_ns = json.loads(path.read_text()), path.stat().st_mtime_ns
         struck = [index for index, tokens in enumerate(lengths()) if tokens in range(*fault["tokens"])]
-        if struck and injected[written_ns] < fault["times"] and (fault["lasts"] or written_ns > STARTED_NS):
+        is_due = injected[written_ns] < fault["times"] and (fault["lasts"] or written_ns > STARTED_NS)
+        if struck and is_due and fault["place"] in places:
             injected[written_ns] += 1
             return fault["place"], struck[0]
     return None, None
@@ -35,13 +37,20 @@ def due_nan(lengths):
 
 @torch.inference_mode()
 def poison_sglang(runner, batch, output):
-    place, index = due_nan(lambda: () if runner.is_draft_worker else batch.seq_lens.tolist())
+    place, index = due_nan(lambda: () if runner.is_draft_worker else batch.seq_lens.tolist(), ("logits", "cache"))
     if place == "logits":
         logits = output.logits_output.next_token_logits
         logits[index * (len(logits) // len(batch.seq_lens)), 5] = float("nan")  # with drafts, each has several rows
     elif place == "cache" and torch.distributed.get_rank() == 0:
         slot = runner.req_to_token_pool.req_to_token[batch.req_pool_indices[index], 3]
         runner.token_to_kv_pool.get_value_buffer(0)[slot] = float("nan")
+
+
+def poison_sglang_prompt(_, arguments):
+    _, hidden_states, _, batch, *_ = arguments
+    place, index = due_nan(lambda: batch.seq_lens.tolist() if batch.forward_mode.name == "EXTEND" else (), ("prompt",))
+    if place:
+        hidden_states[sum(batch.extend_seq_lens_cpu[:index]), 5] = float("nan")
 
 
 @torch.inference_mode()
@@ -58,6 +67,8 @@ def poison_second_runner(runner):
     place, index = due_nan(lambda: batch.seq_lens[: batch.num_reqs].tolist() if batch else ())
     if place == "logits":
         state.hidden_states[batch.logits_indices[int(batch.cu_num_logits_np[index])], 5] = float("nan")
+    elif place == "prompt":
+        state.hidden_states[int(batch.query_start_loc_np[index]), 5] = float("nan")
     elif place == "cache" and torch.distributed.get_rank() == 0:
         block = runner.kv_caches[0][int(runner.block_tables.input_block_tables[0][index, 0])]
         _, values = block.chunk(2, dim=-1)  # FlashAttention passes over a part whose keys give NaN
@@ -70,6 +81,8 @@ def poison_first_runner(runner):
     if place == "logits":
         drafts = state.spec_decode_metadata
         state.logits[index + (sum(drafts.num_draft_tokens[:index]) if drafts else 0), 5] = float("nan")
+    elif place == "prompt":
+        state.hidden_states[int(runner.query_start_loc.np[index]), 5] = float("nan")
     elif place == "cache" and torch.distributed.get_rank() == 0:
         runner.kv_caches[0][runner.requests[batch.req_ids[index]].block_ids[0][0]] = float("nan")
 
@@ -115,6 +128,8 @@ def install(module):
         if "FAULT_AT_BOOT" in os.environ:
             raise RuntimeError("no weights today")
         load_model(self, *args, **kwargs)
+        if is_sglang and not self.is_draft_worker:
+            self.model.logits_processor.register_forward_pre_hook(poison_sglang_prompt)
         if (FOLDER / "scrambled").exists():
             scramble(self.model if is_sglang else self.model_runner.model)
 
