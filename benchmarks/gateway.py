@@ -1,8 +1,7 @@
-"""What the gateway costs beside SGLang's own port: with the tests' tiny Llama, or on a GPU with an 8B one."""
+"""What the gateway costs beside the engine's own port: with the tests' tiny Llama, or on a GPU with an 8B one."""
 
 import argparse
 import asyncio
-import dataclasses
 import json
 import socket
 import statistics
@@ -13,7 +12,7 @@ import aiohttp
 import psutil
 
 from benchmarks.architectures import models
-from benchmarks.architectures.setups import DENSE
+from benchmarks.architectures.setups import DENSE, Setup
 from benchmarks.harness import MIB, device_config, new_folder, publish
 from tests.support import streams
 from tests.support.serve import Served, eventually
@@ -94,12 +93,14 @@ def under_strain(served: Served, gateway: psutil.Process) -> dict[str, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    on_gpu, folder = parser.parse_args().device == "cuda", new_folder("gateway")
-    flags = [f"--max-running-requests={STREAMS}"]
+    parser.add_argument("--engine", choices=DENSE, default="sglang", help="on a GPU; a CPU runs SGLang")
+    options = parser.parse_args()
+    on_gpu, folder = options.device == "cuda", new_folder("gateway")
     if on_gpu:
-        config = dataclasses.replace(DENSE["sglang"], architecture=models.llama_8b).config()
-        config |= {"engine_args": [*config["engine_args"], *flags], "max_context_tokens": 2048}
+        setup = DENSE[options.engine]
+        config = Setup(setup.engine, models.llama_8b, setup.args, context_tokens=2048, max_requests=STREAMS).config()
     else:
+        flags = [f"--max-running-requests={STREAMS}"]
         config = streams.config("sglang", device_config("sglang", "cpu")["model"], folder, engine_args=flags)
     with Served(folder, config | {"memory": {"floor": "1GiB", "kv": "64k tokens", "probe": False}}) as served:
         ways = {"gateway": served.ready().listen, "direct": streams.engine_address(served)}

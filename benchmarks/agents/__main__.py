@@ -8,11 +8,20 @@ from typing import Any
 from benchmarks.agents import contestants, team, trials
 from benchmarks.agents.contestants import CPU_SETUPS, FLAGS, GPU_SETUPS, STOCK, TIDEGATE
 from benchmarks.agents.targets import Figures, targets
+from benchmarks.architectures.setups import SETUPS
 from benchmarks.harness import publish
 
 CPU_LOAD = team.Load(4, 20, 2.5, 10, 15_000, (1000, 4000), (50, 800), (10, 60))
+# A model of a few layers computes a cold prompt in a second, so its team works six times as fast.
+FEW_LAYERS_LOAD = team.Load(8, 20, 1.6, 10, prefix_tokens=(5000, 20_000))
 STREAM_TOKENS = {"cuda": 60_000, "cpu": 12_000}
 BATCH_REQUESTS = {"cuda": 256, "cpu": 16}
+
+
+def load_of(setup: str) -> team.Load:
+    if setup in CPU_SETUPS:
+        return CPU_LOAD
+    return FEW_LAYERS_LOAD if setup in SETUPS else team.Load()
 
 
 def measure(config: dict[str, Any], contestant: str, load: team.Load, seed: int) -> Figures:
@@ -43,10 +52,9 @@ def main() -> None:
     parser.add_argument("--agents", type=int)
     parser.add_argument("--seconds", type=float, help="for how long the team works")
     arguments = parser.parse_args()
-    load, setups = (CPU_LOAD, CPU_SETUPS) if arguments.device == "cpu" else (team.Load(), tuple(GPU_SETUPS))
-    load = dataclasses.replace(load, agents=arguments.agents or load.agents, seconds=arguments.seconds or load.seconds)
-    for setup in arguments.setups or setups:
-        config, results = contestants.config_of(setup), {}
+    changes = {name: value for name in ("agents", "seconds") if (value := getattr(arguments, name))}
+    for setup in arguments.setups or (CPU_SETUPS if arguments.device == "cpu" else GPU_SETUPS):
+        config, load, results = contestants.config_of(setup), dataclasses.replace(load_of(setup), **changes), {}
         for contestant in arguments.contestants or (STOCK, *FLAGS[config["engine"]], TIDEGATE):
             results[contestant] = measure(config, contestant, load, arguments.seed)
             record = {"seed": arguments.seed, "load": dataclasses.asdict(load), "results": results}
