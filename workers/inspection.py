@@ -6,12 +6,13 @@ import os
 import socket
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tidegate.adapters.memory.host import kib_table
 from tidegate.adapters.protocol.levers import Lever
-from tidegate.workers.engines import ENGINES, compile_jobs, environments, looking
+from tidegate.workers.engines import ENGINES, compile_jobs, disk_folder, environments, looking
+from tidegate.workers.engines.disk_folder import DiskFacts
 from tidegate.workers.engines.flags import flags_in, loads_its_own_way
 from tidegate.workers.engines.inside import weights
 from tidegate.workers.engines.inside.look import Answer
@@ -46,6 +47,7 @@ class NodeFacts:
     origin: Origin | None = None
     compilers: compile_jobs.Resources | None = None
     cma_bytes: int = 0  # of the host's memory, which an integrated GPU cannot use
+    disk: DiskFacts = field(default_factory=DiskFacts)
 
     def fill_in(self, spec: LaunchSpec) -> LaunchSpec:
         """Return the spec with what a launch needs of these facts."""
@@ -102,6 +104,7 @@ def inspect_node(
         origin=_origin(answer, image, env) if answer.has_engine else None,
         compilers=compile_jobs.Resources(for_compilers_bytes, len(os.sched_getaffinity(0)), answer.settings),
         cma_bytes=cma_bytes,
+        disk=disk_folder.inspect(spec, env),
     )
 
 

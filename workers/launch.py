@@ -43,7 +43,10 @@ class Launch:
             except OSError as error:
                 raise LaunchError(f"listen: cannot serve on {spec.listen}: {error.strerror}") from error
 
-        self._scratch = scratch = staging.Scratch(borrowed=[daemon.folder] if daemon else [])
+        borrowed = [daemon.folder] if daemon else []
+        if spec.disk:
+            borrowed.append(Path(spec.disk.root))
+        self._scratch = scratch = staging.Scratch(borrowed=borrowed)
         self.rank_server = RankServer(scratch.run / staging.LINK, spec.ranks)
         try:
             self._settings = settings = staging.stage_for(spec, scratch)

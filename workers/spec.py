@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import PurePosixPath
 
 from tidegate.adapters.memory.recorder import Step
 from tidegate.adapters.protocol.levers import Levers
@@ -88,6 +89,20 @@ class ContainerSpec:
 
 
 @dataclass(frozen=True)
+class DiskSpec:
+    """`prefix_cache.disk`."""
+
+    path: str
+    size_bytes: int  # on each host
+    fingerprint: str = ""  # the preflight fills it in
+
+    @property
+    def root(self) -> str:
+        """Return the folder that has a folder for each fingerprint and rank."""
+        return str(PurePosixPath(self.path, "tidegate-prefixes", "launches"))
+
+
+@dataclass(frozen=True)
 class Image:
     id: str  # comparable only on one node, since it depends on the storage driver
     architecture: str
@@ -141,6 +156,8 @@ class LaunchSpec:
     follows_wrong_answers: bool = False  # the last generation was ended for them
     daemon_ports: tuple[int, ...] = ()  # on the first node, if a weight daemon is to keep the weights
     reloads: bool = False  # whether that is a new one
+    disk: DiskSpec | None = None
+    is_cold: bool = False  # the operator has asked to keep nothing
     # The preflight fills these in.
     engine_version: str | None = None
     origin: Origin | None = None
@@ -165,6 +182,12 @@ class LaunchSpec:
     @property
     def ranks(self) -> range:
         return self.layout.ranks_of(self.node_rank)
+
+    @property
+    def host_ranks(self) -> tuple[int, ...]:
+        """Return the ranks of all workers that share this one's address."""
+        nodes = (node for node, address in enumerate(self.node_addresses) if address == self.node_address)
+        return tuple(rank for node in nodes for rank in self.layout.ranks_of(node))
 
     @property
     def node_address(self) -> str:

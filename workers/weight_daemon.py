@@ -33,7 +33,7 @@ class WeightDaemon:
                 **python.env,
                 **self._kind.env(self.place),
             }
-            launcher = engine.arguments(dataclasses.replace(spec, model=python.path_of(spec.model)))
+            launcher = engine.arguments(dataclasses.replace(spec, model=python.path_of(spec.model), disk=None))
             arguments = self._kind.arguments(launcher, spec, self.place)
             scrub = (Secrets.among(env, launcher) | Secrets.in_commands(spec.setup)).scrub
             arguments, concealed = staging.conceal(arguments, scrub)

@@ -25,6 +25,16 @@ class UserAdapter:
 
 
 @dataclass(frozen=True)
+class DiskSettings:
+    root: str
+    size_bytes: int  # for all ranks of this host
+    fingerprint: str
+    host_ranks: tuple[int, ...]
+    is_cold: bool = False  # no file in the root is to be kept
+    distrusts_files: bool = False  # this fingerprint's are not
+
+
+@dataclass(frozen=True)
 class Settings:
     engine: str
     device: str
@@ -40,6 +50,7 @@ class Settings:
     follows_wrong_answers: bool = False  # the last generation was ended for them
     local_ranks: tuple[int, ...] = ()  # those of this node
     daemon_floor_bytes: int | None = None  # only in a weight daemon, which no controller tells its floor
+    disk: DiskSettings | None = None  # for prefixes
 
     def knob_socket_path(self, dp_rank: int) -> str:
         """Return where the knobs go, for an engine that has no route for live settings."""

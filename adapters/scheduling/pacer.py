@@ -80,6 +80,9 @@ class Pacer:
         self.state, self._turn = policy.after_launch(self.state, self._turn, list(chunks), work), _TAKEN
         self._backlog.after_prefill(chunks)
 
+    def look_up_again(self, requests: Iterable[Hashable]) -> None:
+        self._backlog.after_prefill(requests)
+
     def finished(self, step: object) -> None:
         if id(step) not in self._in_flight:
             return

@@ -32,7 +32,7 @@ class Blocks:
         self._watermark = getattr(scheduler.kv_cache_manager, "watermark_blocks", 0) / self.blocks
 
     def needed_blocks(self) -> int:
-        if not (running := self._scheduler.running):
+        if not (running := [*self._scheduler.running, *builds.restoring(self._scheduler)]):
             return 0
         groups = self._scheduler.kv_cache_manager.coordinator.single_type_managers
         blocks: int = self._pool.num_gpu_blocks - self._pool.get_num_free_blocks()

@@ -100,3 +100,15 @@ def local_hit_tokens(scheduler: Any, request: Any) -> int:
     if not manager.enable_caching or request.skip_reading_prefix_cache:
         return 0
     return int(manager.coordinator.find_longest_cache_hit(request.block_hashes, request.num_tokens - 1)[1])
+
+
+def is_result_stale(request: Any) -> bool:
+    """Tell whether the next result for this request is from a step that was launched before it was preempted."""
+    return bool(request.num_stale_output_tokens)
+
+
+def restoring(scheduler: Any) -> list[Any]:
+    """Return the waiting requests that hold blocks for a connector's load. Nothing can preempt those."""
+    if scheduler.connector is None:
+        return []
+    return [request for request in scheduler.kv_holding_waiting if not request.resumable]

@@ -16,6 +16,7 @@ from tidegate.adapters.protocol.settings import Settings
 from tidegate.adapters.protocol.wire import restore
 from tidegate.adapters.resizing.resizer import Resizer
 from tidegate.adapters.vllm import block_pool, builds, targets
+from tidegate.adapters.vllm.disk.tier import DiskTier
 from tidegate.adapters.vllm.nans import NanCheck
 from tidegate.adapters.vllm.scheduling import Scheduling
 
@@ -44,15 +45,18 @@ class Core:
         return caches
 
     def _run(self, busy_loop: Callable[..., None], core: Any) -> None:
+        disk = DiskTier(core) if self._settings.disk else None
         if Lever.RESIZE in self._go.levers:
             self._resizer = block_pool.resizer(core, self._go.knobs)
             self._resizer.step()  # an idle scheduler takes no step
         if Lever.CHUNKS in self._go.levers:
-            self._scheduling = Scheduling(core.scheduler, self._go.knobs, self._resizer, self._go.levers)
+            self._scheduling = Scheduling(core.scheduler, self._go.knobs, self._resizer, self._go.levers, disk)
             core.scheduler.schedule = self._scheduling.schedule
         if all(core.collective_rpc("tidegate_checks_for_nan")):
             check = NanCheck(core, Ladder(self._settings.follows_wrong_answers))
             core.scheduler.update_from_output = check.update_from_output
+        if disk:
+            disk.open()
         path = self._settings.knob_socket_path(builds.dp_rank(core.vllm_config))
         listener = socket.create_server(path, family=socket.AF_UNIX)
         Path(path).chmod(0o666)  # a container's user may not be the worker's; the folder is private

@@ -1,5 +1,6 @@
 """How a worker process of vLLM becomes a rank."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -19,6 +20,8 @@ from tidegate.adapters.rank import Rank
 from tidegate.adapters.spawning.parent import start_spares
 from tidegate.adapters.vllm import activity, builds, children, chunking, logits, nans, resume, targets
 from tidegate.adapters.vllm.core import Core
+from tidegate.adapters.vllm.disk import limits as disk_limits
+from tidegate.adapters.vllm.disk import rank as disk_rank
 from tidegate.adapters.vllm.kv import KvSizing
 from tidegate.adapters.vllm.steps import Steps
 
@@ -27,6 +30,8 @@ def arm(stack: Stack) -> None:
     api_keys = keys.of_this_engine(targets.API_KEY_VARIABLE)
     if stack.in_launcher:
         if problem := builds.front_end_problem(os.environ, has_key=bool(api_keys)):
+            stack.refuse(problem)
+        if stack.settings.disk and (problem := disk_limits.build_problem()):
             stack.refuse(problem)
         keys.pass_to_launcher(api_keys)
         builds.drop_unknown_flags()
@@ -40,6 +45,8 @@ def arm(stack: Stack) -> None:
         optional |= resume.hooks(stack.settings.device)
     if stack.settings.checks_answers:
         optional |= nans.server_hooks()
+    if stack.settings.disk:
+        optional[targets.VERIFY_CONNECTOR] = disk_limits.allow_expandable_segments
     stack.watch(entries, optional)
     stack.add(guard.hooks(api_keys), activity.hooks(stack))
 
@@ -79,8 +86,13 @@ def _boot(stack: Stack, init_device: Callable[..., None], wrapper: Any) -> None:
         rank.apply(restore(Knobs, knobs), work_waits)
 
     def resize(method: str, *arguments: object) -> object:
-        with rank.reporting_errors():
+        pause = disk_rank.during_resize(method) if stack.settings.disk else contextlib.nullcontext()
+        with rank.reporting_errors(), pause:
             return getattr(rank.cache, method)(*arguments)
+
+    def on_disk(method: str, *arguments: object) -> object:
+        with rank.reporting_errors(lever=None):
+            return disk_rank.answer(method, *arguments)
 
     def on_nan(remedy: str, failed_requests: int, empty_blocks: list[int]) -> None:
         with rank.reporting_errors():
@@ -90,8 +102,11 @@ def _boot(stack: Stack, init_device: Callable[..., None], wrapper: Any) -> None:
     worker.tidegate_checks_for_nan, worker.tidegate_on_nan = lambda: rank.checks_for_nan, on_nan
     worker.tidegate_confirm, worker.tidegate_apply = confirm, apply
     worker.tidegate_resize, worker.tidegate_blocks_for = resize, sizing.blocks_for
+    worker.tidegate_disk = on_disk
     with rank.reporting_errors():
         rank.hello(targets.NEEDS, targets.USES, {targets.LOAD_MODEL: load, **sizing.hooks(), **Steps(rank).hooks()})
+        if stack.settings.disk:
+            disk_rank.require_support(rank, worker.vllm_config)
         if rank.checks_for_nan:
             nans.count_in_this_rank(stack)
         init_device(wrapper)

@@ -19,6 +19,7 @@ from tidegate.adapters.rank import Rank
 from tidegate.adapters.resizing.rank_cache import RankCache
 from tidegate.adapters.vllm import ceiling, chunking, extensible, reserving, targets
 from tidegate.adapters.vllm.blocks import BlockPlan
+from tidegate.adapters.vllm.disk.rank import buffers_bytes
 from tidegate.adapters.vllm.probe import ProbeCache
 
 
@@ -56,6 +57,10 @@ class KvSizing:
         return self._blocks or int(self._worker.cache_config.num_gpu_blocks)
 
     @property
+    def _beside_cache_bytes(self) -> int:
+        return self._frontend_bytes + buffers_bytes(self._rank, self._plan.block_bytes)
+
+    @property
     def _extensible(self) -> bool:
         return reserving.is_extensible(self._worker)
 
@@ -74,7 +79,7 @@ class KvSizing:
             self._offer = Offer(
                 rank.measure(),
                 weights_bytes(*filter(None, (worker.get_model(), getattr(worker, "get_draft_model", list)()))),
-                plan.cost(backend_bytes + self._frontend_bytes),
+                plan.cost(backend_bytes + self._beside_cache_bytes),
                 worker.model_config.max_model_len,
                 probed,
                 figures,
@@ -153,7 +158,7 @@ class KvSizing:
                 graphs_bytes=max(0, reading.reserved_bytes - mapped_bytes - first.reading.reserved_bytes),
                 most_kv_tokens=plan.tokens_in(result.num_kv_blocks) if limited else None,
             )
-            cost = plan.cost(self._frontend_bytes - mapped_bytes)  # the blocks mapped so far become part of the cache
+            cost = plan.cost(self._beside_cache_bytes - mapped_bytes)  # the mapped blocks become part of the cache
             offer = dataclasses.replace(
                 first, reading=reading, kv=cost, engine=figures, provisional=False, warmed_up=True
             )

@@ -10,6 +10,7 @@ from tidegate.adapters.scheduling.backlog import MOST_WAITING
 from tidegate.adapters.scheduling.pacer import Pacer
 from tidegate.adapters.scheduling.policy import Prompt, Turn
 from tidegate.adapters.vllm import builds
+from tidegate.adapters.vllm.disk.tier import DiskTier
 
 
 def _in_queue_order(turn: Turn, queue: list[Any]) -> tuple[Prompt, ...]:
@@ -22,7 +23,8 @@ def _in_queue_order(turn: Turn, queue: list[Any]) -> tuple[Prompt, ...]:
 
 
 class Pacing:
-    def __init__(self, scheduler: Any, levers: Levers) -> None:
+    def __init__(self, scheduler: Any, levers: Levers, disk: DiskTier | None = None) -> None:
+        self._disk = disk
         self._scheduler = scheduler
         self.pacer = Pacer(levers, self._look_up)
         self._is_ready = builds.readiness(scheduler)
@@ -51,6 +53,8 @@ class Pacing:
             if (tokens := scheduled.get(request.request_id))
         }
         self.pacer.launched(step, self.pacer.clock(), chunks, len(scheduled) - len(chunks))
+        if self._disk is not None and (restoring := builds.restoring(self._scheduler)):
+            self.pacer.look_up_again(restoring)
 
     def _update_from_output(self, step: Any, *args: Any, **kwargs: Any) -> Any:
         self.pacer.finished(step)
@@ -67,7 +71,10 @@ class Pacing:
     def _look_up(self, request: Any) -> Prompt:
         if request.num_computed_tokens:  # a connector has loaded them, so it holds blocks while it waits
             return self._prompt(request, request.num_computed_tokens, is_started=True)
-        return self._prompt(request, builds.local_hit_tokens(self._scheduler, request))
+        hit_tokens = builds.local_hit_tokens(self._scheduler, request)
+        if self._disk is not None:  # or a load would wait its turn as a long prompt
+            hit_tokens = self._disk.likely_hit_tokens(request, hit_tokens)
+        return self._prompt(request, hit_tokens)
 
     def _prompt(self, request: Any, done_tokens: int, is_started: bool = False) -> Prompt:
         """Within a priority, a request that was preempted comes back first: its stream stands still."""

@@ -9,6 +9,7 @@ from tidegate.adapters.rank import Rank
 from tidegate.adapters.resizing.backing import Backing, Segment, why_no_reserve
 from tidegate.adapters.resizing.rank_cache import RankCache
 from tidegate.adapters.vllm.blocks import BlockPlan
+from tidegate.adapters.vllm.disk.limits import has_other_connector
 
 
 def allocate(
@@ -48,11 +49,11 @@ def steps_may_expand(config: Any) -> bool:
     """Tell whether no other process maps this rank's tensors, which expandable segments would not allow."""
     shares_node = getattr(config.parallel_config, "local_world_size", 0) != 1
     sleeps = getattr(config.model_config, "enable_sleep_mode", False)
-    return not (shares_node or sleeps or config.kv_transfer_config is not None)
+    return not (shares_node or sleeps or has_other_connector(config))
 
 
 def _unfit(config: Any, by_block: bool) -> str:
-    if config.kv_transfer_config is not None:
+    if has_other_connector(config):
         return "a KV connector reads this cache"
     if getattr(config.model_config, "enable_sleep_mode", False):
         return "sleep mode maps this cache itself"

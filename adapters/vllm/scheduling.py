@@ -11,6 +11,7 @@ from tidegate.adapters.protocol.levers import SCHEDULING, Levers
 from tidegate.adapters.protocol.messages import Knobs
 from tidegate.adapters.resizing.resizer import Resizer
 from tidegate.adapters.vllm import builds
+from tidegate.adapters.vllm.disk.tier import DiskTier
 from tidegate.adapters.vllm.pacing import Pacing
 
 _QUEUES = (
@@ -27,7 +28,15 @@ MAX_LOOKUPS = 8  # in the prefix cache, for one step
 class Scheduling:
     """Stands in for one scheduler's `schedule`. The chunk counts prefill alone, so it never slows decoding."""
 
-    def __init__(self, scheduler: Any, knobs: Knobs, resizer: Resizer | None = None, levers: Levers = ()) -> None:
+    def __init__(
+        self,
+        scheduler: Any,
+        knobs: Knobs,
+        resizer: Resizer | None = None,
+        levers: Levers = (),
+        disk: DiskTier | None = None,
+    ) -> None:
+        self._disk = disk
         self.knobs = knobs
         self._resizer = resizer
         self._scheduler = scheduler
@@ -36,7 +45,7 @@ class Scheduling:
         self._cap = "max_num_active_reqs" if hasattr(scheduler, "max_num_active_reqs") else "max_num_running_reqs"
         self._queues = [getattr(scheduler, name) for name in _QUEUES if hasattr(scheduler, name)]
         self._prefilling = False
-        self.pacing = Pacing(scheduler, levers) if set(levers) & set(SCHEDULING) else None
+        self.pacing = Pacing(scheduler, levers, disk) if set(levers) & set(SCHEDULING) else None
         # It passes over a request that is not ready, and the next must not slip in unplanned.
         self._planned: set[str] = set()
         self._in_step = False
@@ -57,7 +66,7 @@ class Scheduling:
                 self.pacing.pacer.rest()
             return self._schedule(*args, **kwargs)
         most_requests = getattr(scheduler, self._cap)
-        free_slots = most_requests - len(scheduler.running) if resizer is None or resizer.admits else 0
+        free_slots = most_requests - len(scheduler.running)
         started = [request for request in scheduler.running if request.is_prefill_chunk] if self._prefilling else []
         tokens, continued, planned = self._plan(started, free_slots)
         paused = [request for request in started if request not in continued]
@@ -95,7 +104,7 @@ class Scheduling:
     def _plan(self, started: list[Any], free_slots: int) -> tuple[int, list[Any], list[Any]]:
         """Return the chunk, the started prompts that go on in this step, and the requests that may be admitted."""
         knobs, alone = self.knobs, len(self._scheduler.running) + sum(map(len, self._queues)) == 1
-        queued = itertools.chain(*self._queues) if free_slots > 0 else ()
+        queued = self._admissible() if free_slots > 0 else ()
         waiting: Iterable[Any] = self._within_loras(request for request in queued if not self._is_held(request))
         if self.pacing:
             started = [request for request in started if self._may_go_on(request, alone)]
@@ -103,6 +112,12 @@ class Scheduling:
             knobs = dataclasses.replace(knobs, chunk_tokens=tokens)
         most_admissions = min(free_slots, MAX_ADMISSIONS_WITH_GAP) if knobs.gap else free_slots
         return self._fit(knobs, started, itertools.islice(waiting, max(0, most_admissions)), alone)
+
+    def _admissible(self) -> Iterable[Any]:
+        """A shrink keeps new requests out. It also waits for those that already hold blocks, so they must go on."""
+        if self._resizer is None or self._resizer.admits:
+            return itertools.chain(*self._queues)
+        return builds.restoring(self._scheduler)
 
     def _fit(
         self, step_knobs: Knobs, started: list[Any], waiting: Iterable[Any], alone: bool
@@ -156,6 +171,8 @@ class Scheduling:
         scheduler = self._scheduler
         if request.status.name != "WAITING" or getattr(scheduler, "cache_aware_window", 0):
             return False
+        if self._disk is not None:  # it may start a load instead
+            return False
         blocks = (request.num_tokens + tokens) // scheduler.cache_config.block_size + len(scheduler.running) + 2
         free_blocks: int = scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
         roomy = free_blocks >= 2 * blocks * len(scheduler.kv_cache_config.kv_cache_groups)
@@ -182,7 +199,7 @@ class Scheduling:
     def _cached_tokens(self, request: Any) -> int:
         """All of them, where the scheduler cannot tell without taking them."""
         scheduler, manager = self._scheduler, self._scheduler.kv_cache_manager
-        if scheduler.connector is not None:
+        if scheduler.connector is not None and self._disk is None:  # a load from the disk has a step of its own
             return int(request.num_tokens)
         if request.num_computed_tokens or not scheduler.cache_config.enable_prefix_caching:
             return int(request.num_computed_tokens)

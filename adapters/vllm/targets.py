@@ -157,6 +157,33 @@ _RECOVERING = (
     Target("vllm.v1.core.kv_cache_manager", "KVCacheManager.get_block_ids", ("self", "request_id")),
 )
 
+_CONNECTORS, _OFFLOAD = "vllm.distributed.kv_transfer.kv_connector.v1", "vllm.v1.kv_offload.base"
+_OFFLOADING = f"{_CONNECTORS}.offloading_connector"
+RANKS_CONNECTOR = Target("vllm.distributed.kv_transfer", "get_kv_transfer_group")
+GROUP_OF_KEY = Target(_OFFLOAD, "get_offload_group_idx", ("key",))
+VERIFY_CONNECTOR = Target("vllm.config.vllm", "VllmConfig._verify_kv_transfer_compat", ("self",))
+# Only a launch with `prefix_cache.disk` needs these, and its launcher checks them.
+DISK = (
+    RANKS_CONNECTOR,
+    GROUP_OF_KEY,
+    Target(f"{_CONNECTORS}.base", "KVConnectorBase_V1.get_transfer_results", ("self", "finished_req_ids")),
+    Target(_OFFLOADING, "OffloadingConnector", mentions=("connector_scheduler", "connector_worker", "create_spec")),
+    Target(_OFFLOADING, "OffloadingConnector.get_num_new_matched_tokens", ("self", "request", "num_computed_tokens")),
+    Target(_OFFLOADING, "OffloadingConnector.handle_preemptions", ("self", "kv_connector_metadata")),
+    Target(_OFFLOADING, "OffloadingConnector.register_kv_caches", ("self", "kv_caches")),
+    Target(
+        f"{_CONNECTORS}.offloading.worker",
+        "OffloadingConnectorWorker.handle_preemptions",
+        mentions=("_unsubmitted_store_jobs", "submit_store", "wait"),
+    ),
+    Target(_OFFLOAD, "OffloadingManager.get_load_source", ("self", "key", "req_context")),
+    Target(_OFFLOAD, "OffloadingManager.has_pending_work", ("self",)),
+    Target(_OFFLOAD, "OffloadPolicy.REQUEST_LEVEL"),
+    Target(SCHEDULE.module, "Scheduler", mentions=("kv_holding_waiting", "failed_recving", "num_stale_output_tokens")),
+    Target(SCHEDULE.module, "Scheduler.reset_prefix_cache", ("self", "reset_running_requests", "reset_connector")),
+    Target(_CORE, "EngineCore.collective_rpc", ("self", "method", "timeout", "args")),
+)
+
 NEEDS = (
     Need("boot", (INIT_DEVICE, CALL_BY_NAME)),
     Need("boot", (LOAD_MODEL,), only_with=LOAD_MODEL),

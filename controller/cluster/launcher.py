@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable
 
 from tidegate.controller.budget.precautions import Precautions
-from tidegate.controller.cluster import kept_weights, node_checks, placement
+from tidegate.controller.cluster import disk_prefixes, kept_weights, node_checks, placement
 from tidegate.controller.cluster.group import Group
 from tidegate.controller.cluster.nodes import cluster_nodes
 from tidegate.controller.cluster.reservation import Reservation
@@ -61,9 +61,12 @@ class Launcher:
         keeping = kept_weights.decide(self._config.memory.keep_weights, specs, facts, past)
         if keeping.message:
             events.add("weights", keeping.message)
+        disk_use = disk_prefixes.decide(specs, facts)
+        if disk_use.message:
+            events.add("prefixes", disk_use.message)
         ports = (group.free_port(), group.free_port()) if keeping.keeps else ()
         return [
-            dataclasses.replace(node.fill_in(spec), daemon_ports=ports, reloads=keeping.reloads)
+            dataclasses.replace(node.fill_in(spec), daemon_ports=ports, reloads=keeping.reloads, disk=disk_use.disk)
             for spec, node in zip(specs, facts, strict=True)
         ]
 
@@ -130,6 +133,7 @@ class Launcher:
                 gateway=config.listen if config.gateway.enabled else None,
                 drain_s=config.drain_timeout_s,
                 checks_answers=config.check_answers,
+                disk=config.disk_spec,
             )
             for node_rank, node in enumerate(self._placements)
         ]

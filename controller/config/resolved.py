@@ -107,6 +107,8 @@ class ResolvedConfig:
             unused["container"] = {"setup"}
         sizes = (config.max_context_tokens, config.launch_chunk_tokens(device), config.memory.probe, config.mode)
         launch = (config.model_dump(include=keys, exclude=unused), sizes, self.adapters, device, engine_version)
+        if config.prefix_cache.disk:  # an engine may lay its cache out in another way for a connector
+            return hashlib.sha256(repr((launch, "disk")).encode()).hexdigest()[:16]
         return hashlib.sha256(repr(launch).encode()).hexdigest()[:16]
 
     def memory_fingerprint(self, device: str) -> str:
@@ -189,6 +191,10 @@ def _contradictions(config: Config) -> Iterator[str]:
             yield f"engine_args: {problem}"
             break
     yield from (f"engine_args: {clash}" for clash in engine.clashes(config.engine_args, config.layout, sizes_kv))
+    if config.prefix_cache.disk:
+        yield from (f"prefix_cache.disk: {why}" for why in engine.disk_objections(config.layout, config.engine_args))
+        if not config.check_answers:
+            yield "prefix_cache.disk: it needs check_answers, or blocks with NaN could outlast every restart"
     if config.memory.mode == "manage" and config.barred:
         yield f"memory.mode: manage cannot be had, and auto would guard it; {describe(config.barred)[0]}"
     if config.parallel.dp not in (1, config.layout.dp):

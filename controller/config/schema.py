@@ -28,7 +28,7 @@ from tidegate.controller.errors import suggest
 from tidegate.workers.engines import ENGINES
 from tidegate.workers.engines.flags import has_any
 from tidegate.workers.gateway.directions import Bounds
-from tidegate.workers.spec import DRAIN_S, Address, ContainerSpec, Layout
+from tidegate.workers.spec import DRAIN_S, Address, ContainerSpec, DiskSpec, Layout
 
 FORMAT_VERSION = 1
 MAX_RANKS = 4096
@@ -280,6 +280,15 @@ class Prefill(Section):
         return self
 
 
+class Disk(Section):
+    path: Annotated[Text, _matching(r"/.*", "an absolute path, which it must be since each node has its own")]
+    size: Annotated[int, PlainValidator(_size)]
+
+
+class PrefixCache(Section):
+    disk: Disk | None = None
+
+
 class Tls(Section):
     cert_file: Text
     key_file: Text
@@ -342,6 +351,7 @@ class Config(Section):
     adapters: list[Adapter] = []
     memory: Memory = Memory()
     prefill: Prefill = Prefill()
+    prefix_cache: PrefixCache = PrefixCache()
     check_answers: bool = True
     boot_timeout_s: Annotated[float, Field(gt=0, le=7 * 24 * 3600)] = 3600
     stall_timeout_s: Annotated[float, Field(ge=4, le=7 * 24 * 3600)] = 120
@@ -396,6 +406,11 @@ class Config(Section):
         if (container := self.container) is None:
             return None
         return ContainerSpec(container.image, container.runtime, tuple(container.args), tuple(container.setup))
+
+    @property
+    def disk_spec(self) -> DiskSpec | None:
+        disk = self.prefix_cache.disk
+        return None if disk is None else DiskSpec(disk.path, disk.size)
 
     @property
     def deployment_name(self) -> str:

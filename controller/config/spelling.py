@@ -7,8 +7,18 @@ from tidegate.controller.config.schema import KvPin, Section
 from tidegate.controller.config.units import spell_bytes
 
 _WORD_LISTS = ("engine_args", "container.args")
-_SIZES = ("memory.floor", "memory.limit")
-_WITHOUT_AUTO = ("request_log", "container", "memory.limit", "memory.fraction", "_file", ".tls", "_url", ".address")
+_SIZES = ("memory.floor", "memory.limit", "prefix_cache.disk.size")
+_WITHOUT_AUTO = (
+    "request_log",
+    "container",
+    "memory.limit",
+    "memory.fraction",
+    "_file",
+    ".tls",
+    "_url",
+    ".address",
+    ".disk",
+)
 
 
 def flatten(key: str, value: object) -> Iterator[tuple[str, str]]:

@@ -171,7 +171,10 @@ class Runner:
         except TidegateError as error:
             return Unfit(error)
         follows = history.has_ended_for_wrong_answers
-        self._group, self._specs = group, [dataclasses.replace(spec, follows_wrong_answers=follows) for spec in specs]
+        self._group = group
+        self._specs = [
+            dataclasses.replace(spec, follows_wrong_answers=follows, is_cold=history.is_cold) for spec in specs
+        ]
         return Done()
 
     def _say_waiting(self, detail: str) -> None:

@@ -42,6 +42,7 @@ ORDER = [
     "adapters.scheduling",
     "adapters.activity",
     "adapters.resizing",
+    "adapters.disk",
     "adapters.resuming",
     "adapters.aborting",
     "adapters.nans",

@@ -88,6 +88,10 @@ class Engine(ABC):
         """Yield why the engine would refuse this layout, or compute wrong results with it."""
 
     @abstractmethod
+    def disk_objections(self, layout: Layout, engine_args: Sequence[str]) -> Iterator[str]:
+        """Yield why `prefix_cache.disk` cannot be had. What depends on the model is found at boot."""
+
+    @abstractmethod
     def arguments(self, spec: LaunchSpec) -> list[str]:
         """Return the launcher's command line, after the interpreter."""
 

@@ -9,6 +9,7 @@ import urllib.error
 from dataclasses import dataclass
 from typing import Any
 
+from tidegate.adapters.disk.orders import CANARY_SALT
 from tidegate.workers.node import network
 from tidegate.workers.spec import Address
 
@@ -42,7 +43,7 @@ class _HasNan(Exception):
 def ask(listen: Address, key: str | None, long_tokens: int, timeout_s: float) -> CanaryResult:
     def complete(prompt: str | list[int], **more: int) -> Any:
         sampling = {"max_tokens": ANSWER_TOKENS, "temperature": 0, "ignore_eos": True, **more}
-        body = {"prompt": prompt, "cache_salt": secrets.token_hex(16), **sampling}
+        body = {"prompt": prompt, "cache_salt": CANARY_SALT + secrets.token_hex(16), **sampling}
         try:
             return network.post_json(f"http://{listen.reachable()}/v1/completions", body, key or "", timeout_s)
         except urllib.error.HTTPError as error:

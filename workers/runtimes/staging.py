@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 
 import tidegate.adapters
-from tidegate.adapters.protocol.settings import Settings, UserAdapter
+from tidegate.adapters.protocol.settings import DiskSettings, Settings, UserAdapter
 from tidegate.workers.runtimes import reaper
 from tidegate.workers.spec import AdapterSource, LaunchSpec
 
@@ -114,4 +114,13 @@ def stage_for(spec: LaunchSpec, scratch: Scratch) -> Settings:
         checks_answers=spec.checks_answers,
         follows_wrong_answers=spec.follows_wrong_answers,
         local_ranks=tuple(spec.layout.ranks_of(spec.node_rank)),
+        disk=_disk_settings(spec),
+    )
+
+
+def _disk_settings(spec: LaunchSpec) -> DiskSettings | None:
+    if (disk := spec.disk) is None:
+        return None
+    return DiskSettings(
+        disk.root, disk.size_bytes, disk.fingerprint, spec.host_ranks, spec.is_cold, spec.follows_wrong_answers
     )

@@ -1,6 +1,7 @@
 """vLLM's command line, its environment, and the way to its scheduler."""
 
 import contextlib
+import json
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,6 +14,7 @@ from tidegate.adapters.protocol.messages import Knobs
 from tidegate.adapters.protocol.settings import Settings
 from tidegate.adapters.vllm import builds
 from tidegate.adapters.vllm.ceiling import PLACEHOLDER_BYTES
+from tidegate.adapters.vllm.disk.limits import TRANSFER_CONFIG
 from tidegate.adapters.vllm.targets import API_KEY_VARIABLE
 from tidegate.workers.engines.base import OWN_FRACTION, OWN_TLS, Engine, InstallStep
 from tidegate.workers.engines.flags import Options, above_one, command_line, has_any, without
@@ -67,6 +69,14 @@ _SCHEDULING_FLAGS: dict[str, Levers] = {
     "--scheduler-cls": SCHEDULING,
 }
 
+_NOT_WITH_DISK = {
+    "--kv-transfer-config": "it is vLLM's KV connector itself",
+    "--kv-offloading-size": "it is vLLM's KV connector itself",
+    "--no-enable-prefix-caching": "it extends the prefix cache",
+    "--enable-sleep-mode": "a sleep takes the cache's memory away under its transfers",
+    "--scheduler-cls": "it relies on how vLLM's own scheduler treats a failed load",
+}
+
 _CPU_DEFAULTS = {
     "--dtype": "float32",
     "--enforce-eager": True,
@@ -112,6 +122,14 @@ class Vllm(Engine):
     def objections(self, model: ModelShape, layout: Layout, options: Options) -> Iterator[str]:
         return objections(model, layout, options)
 
+    def disk_objections(self, layout: Layout, engine_args: Sequence[str]) -> Iterator[str]:
+        for key, size in {"dcp": layout.dcp, "pp": layout.pp, "dp": layout.dp}.items():
+            if size > 1:
+                yield f"it has not been shown to give the right answers with parallel.{key}, only with tp"
+        for flag, reason in _NOT_WITH_DISK.items():
+            if has_any(flag, engine_args):
+                yield f"it clashes with {flag}: {reason}"
+
     def arguments(self, spec: LaunchSpec) -> list[str]:
         front = (
             {"--host": spec.listen.host, "--port": spec.listen.port} if spec.node_rank == 0 else {"--headless": True}
@@ -136,6 +154,7 @@ class Vllm(Engine):
             "--kv-cache-memory-bytes": PLACEHOLDER_BYTES if takes_placeholder else None,
             "--gpu-memory-utilization": spec.fraction,
             "--shutdown-timeout": math.ceil(spec.drain_s),
+            "--kv-transfer-config": json.dumps(TRANSFER_CONFIG) if spec.disk else None,
             **(_CPU_DEFAULTS if spec.device == "cpu" else {}),
         }
         words = command_line(flags, without(keys.FLAG, spec.engine_args))
