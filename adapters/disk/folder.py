@@ -79,12 +79,12 @@ class Folder:
         self._make_room(len(slot))
         if self._spare_bytes() < len(slot):
             raise OSError(errno.ENOSPC, "the drive is nearly full", str(self._root))
+        self.path.mkdir(0o700, exist_ok=True)  # the operator may have deleted it
         draft = self._path_of(key) + _DRAFT
         try:
             block_file.write(draft, self._name_of(key), slot, block_bytes)
         except OSError:
             _delete(draft)
-            self.path.mkdir(0o700, exist_ok=True)  # someone may have emptied the drive
             raise
         self._used_bytes += len(slot)
 

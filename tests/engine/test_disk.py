@@ -13,7 +13,6 @@ import pytest
 from tests.support import disk, nans
 from tests.support.disk import ServedWithDisk
 from tests.support.serve import eventually, prompt_of
-from tidegate.adapters.disk.index import BACKOFF_S
 
 pytestmark = pytest.mark.engine
 PROMPT_TOKENS = 1300
@@ -111,7 +110,7 @@ def test_a_flush_reaches_the_disk(served):
 def test_blocks_that_were_computed_from_nan_do_not_come_back(served):
     prompt = prompt_of(PROMPT_TOKENS, "poisoned")
     expected, before = served.answer(prompt, cache_salt="reference"), nans.counts(served)
-    with nans.injected(served, place="cache", tokens=500, until_tokens=PROMPT_TOKENS - 100):
+    with nans.injected(served, place="cache", tokens=500, until_tokens=PROMPT_TOKENS + 1):
         assert_close(served.answer(prompt), expected)
     served.await_writes()
     served.crowd_out()
@@ -131,7 +130,8 @@ def test_a_prefix_from_disk_that_gives_nan_is_not_read_again(served):
     before = nans.counts(served)
     disk.forge(files[3], struct.pack("f", math.nan))
     assert_close(served.answer(prompt), expected)
-    served.await_writes()
+    served.crowd_out()
+    assert_close(served.answer(prompt), expected)
     served.crowd_out()
     assert served.answer(prompt) == expected and nans.counts(served) == [before[0] + 1, *before[1:]]
 
@@ -145,7 +145,8 @@ def test_a_folder_that_is_deleted_costs_prefills(served):
     computed = served.answer(prompt)
     assert_close(computed, expected)
     assert computed.cached_tokens == 0
-    eventually(lambda: served.complete(prompt) and files[0].exists(), timeout_s=BACKOFF_S + 30, every_s=2)
+    served.crowd_out()
+    assert served.answer(prompt) == expected
 
 
 @pytest.mark.slow

@@ -22,3 +22,10 @@ def test_the_real_scheduler_starves_and_throttles_nothing_under_any_chunk(failed
 
 def test_no_resize_frees_a_block_in_use_or_leaves_the_ranks_at_different_sizes(failed_in):
     assert failed_in("vllm_resizes") == {}
+
+
+@pytest.mark.slow
+def test_no_block_comes_back_from_the_disk_with_other_content(failed_in, request):
+    if "0.30.0" in request.node.name:
+        pytest.skip("prefix_cache.disk refuses this build")
+    assert failed_in("vllm_disk") == {}

@@ -45,7 +45,7 @@ CONFIG = EngineArgs(
 
 def cache_groups(block, hybrid, window):
     attention = {"block_size": block, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
-    states = {"block_size": block, "shapes": ((1,),), "dtypes": (torch.float32,)}
+    states = {"block_size": block, "shapes": ((1,),), "dtypes": (torch.float32,), "page_size_padded": block * 8}
     CONFIG.cache_config.mamba_block_size = block if hybrid else None
     if hasattr(specs, "KVCacheGroupSpec"):  # the CPU build
         CONFIG.cache_config.mamba_cache_mode = "align" if hybrid else "none"
