@@ -112,3 +112,10 @@ def restoring(scheduler: Any) -> list[Any]:
     if scheduler.connector is None:
         return []
     return [request for request in scheduler.kv_holding_waiting if not request.resumable]
+
+
+def drop_reservation(scheduler: Any, request: Any) -> None:
+    """Stop keeping room for the rest of a waiting request's prompt."""
+    scheduler._inflight_prefills.discard(request)
+    if hasattr(scheduler, "_unreserve_parked"):
+        scheduler._unreserve_parked(request)

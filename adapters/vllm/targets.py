@@ -179,7 +179,8 @@ DISK = (
     Target(_OFFLOAD, "OffloadingManager.get_load_source", ("self", "key", "req_context")),
     Target(_OFFLOAD, "OffloadingManager.has_pending_work", ("self",)),
     Target(_OFFLOAD, "OffloadPolicy.REQUEST_LEVEL"),
-    Target(SCHEDULE.module, "Scheduler", mentions=("kv_holding_waiting", "failed_recving", "num_stale_output_tokens")),
+    IS_READY,
+    Target(SCHEDULE.module, "Scheduler", mentions=("kv_holding_waiting", "failed_recving", "_inflight_prefills")),
     Target(SCHEDULE.module, "Scheduler.reset_prefix_cache", ("self", "reset_running_requests", "reset_connector")),
     Target(_CORE, "EngineCore.collective_rpc", ("self", "method", "timeout", "args")),
 )

@@ -28,6 +28,8 @@ def log(message: str) -> None:
 
 
 class DiskTier:
+    """Make it before any other hook of the scheduler, and open it after them all."""
+
     def __init__(self, core: Any) -> None:
         self._core = core
         self._scheduler = core.scheduler
@@ -35,11 +37,13 @@ class DiskTier:
         self._call_ranks: Callable[..., Any] = core.collective_rpc
         self._reset_prefixes: Callable[..., bool] = core.scheduler.reset_prefix_cache
         self._has_new_weights = False
+        self._is_ready = builds.readiness(core.scheduler)
+        core.scheduler._handle_blocked_waiting_request = self._handle_blocked_waiting_request
         groups = core.scheduler.kv_cache_manager.coordinator.single_type_managers
         self._kinds = [type(group).__name__ for group in groups]
 
     def open(self) -> None:
-        """Call this last before the first step, so that it sees a step's result before any other hook does."""
+        """From now on it is the first to see a step's result."""
         if problem := limits.cache_problem(self._kinds):
             self._on_ranks("refuse", problem)
         listings, file_bytes = zip(*self._on_ranks("open"), strict=True)
@@ -60,6 +64,15 @@ class DiskTier:
         if limits.FULL_ATTENTION not in self._kinds:
             return cached_tokens
         return int(self._manager.likely_hit_tokens(request, self._kinds.index(limits.FULL_ATTENTION), cached_tokens))
+
+    def _handle_blocked_waiting_request(self, request: Any) -> bool:
+        """After a failed load, vLLM keeps room for the request and counts on admitting it next. Tidegate may choose
+        another prompt, whose load would wait for that room for ever."""
+        was_loading = request.status.name == "WAITING_FOR_REMOTE_KVS"
+        is_ready = self._is_ready(request)
+        if was_loading and is_ready and not request.num_computed_tokens:
+            builds.drop_reservation(self._scheduler, request)
+        return is_ready
 
     def _update_from_output(self, step: Any, result: Any) -> Any:
         if with_nan := [name for name, count in (result.num_nans_in_logits or {}).items() if count]:

@@ -263,22 +263,95 @@ class Run:
         assert self.engine.scheduler.kv_cache_manager.block_pool.get_num_free_blocks() == LEAST - 1
 
 
+def after_a_restart(run, lengths):
+    """Put a prompt of each length on the disk, and return each one's files. The KV cache is empty afterwards."""
+    files = {}
+    for text, length in lengths.items():
+        before = set(run.files())
+        run.engine.add(text, length)
+        run.engine.drain()
+        files[text] = set(run.files()) - before
+    run.engine.crash()
+    run.engine = run.boot()
+    return files
+
+
+def begin_loads(run, lengths):
+    """The loads stay in flight until the caller's next step."""
+    with run.engine.ranks[0].connector.worker.transfers.paused():
+        for text, length in lengths.items():
+            run.engine.add(text, length)
+        for _ in range(2 * len(lengths)):
+            run.engine.step()
+    assert run.counts["loads"] == len(lengths)
+
+
+def failed_loads_keep_no_other_load_waiting(run):
+    files = after_a_restart(run, {"a": 410, "b": 410, "short": 200})
+    run.engine.resize(LEAST)
+    for path in files["a"] | files["b"]:
+        path.unlink()
+    begin_loads(run, {"a": 410, "b": 410})
+    time.sleep(0.2)
+    run.engine.add("short", 200)
+    run.engine.drain()
+    assert run.counts["loads"] == 3
+
+
+def a_shrink_lets_the_prompts_that_are_being_loaded_finish(run):
+    after_a_restart(run, {"a": 600, "b": 600})
+    begin_loads(run, {"a": 700, "b": 700})
+    run.engine.resize(LEAST)
+    run.engine.drain()
+    assert not run.counts["failed loads"] and run.engine.scheduler.kv_cache_manager.block_pool.num_gpu_blocks == LEAST
+
+
+def a_prompt_on_disk_does_not_wait_for_a_cold_one(run):
+    after_a_restart(run, {"on disk": 700})
+    run.engine.add("cold", 600)
+    run.engine.step()
+    run.engine.add("on disk", 700)
+    for _ in range(3):
+        run.engine.step()
+    assert run.counts["loads"] == 1 and run.engine.scheduler.requests["cold"].is_prefill_chunk
+
+
+def a_prompt_that_is_aborted_before_its_token_leaves_no_file(run):
+    run.engine.add("aborted", 600)
+    for _ in range(5):
+        run.engine.step()
+    assert run.files()
+    run.engine.scheduler.finish_requests(["aborted"], RequestStatus.FINISHED_ABORTED)
+    run.engine.drain()
+    assert not run.files()
+
+
+def report(name, play, cache_kind, seeds, events=()):
+    problems, counts = [], collections.Counter()
+    for kind, seed in itertools.product((Scheduler, AsyncScheduler), range(seeds)):
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as root:
+            try:
+                play(run := Run(kind, cache_kind, seed, root))
+                counts += run.counts
+            except Exception:
+                problems.append(f"{kind.__name__}, seed {seed}: {traceback.format_exc(limit=-4)}")
+    problems += [f"it had no {event}" for event in events if not counts[event]]
+    print(json.dumps({"case": name, "problems": problems, "counts": counts}), flush=True)
+
+
 def main():
     init_none_hash(sha256)
     CONFIG.kv_transfer_config = KVTransferConfig(**TRANSFER_CONFIG)
     CONFIG.parallel_config.tensor_parallel_size = CONFIG.parallel_config.world_size = 2
+    for case in (
+        failed_loads_keep_no_other_load_waiting,
+        a_shrink_lets_the_prompts_that_are_being_loaded_finish,
+        a_prompt_on_disk_does_not_wait_for_a_cold_one,
+        a_prompt_that_is_aborted_before_its_token_leaves_no_file,
+    ):
+        report(case.__name__, case, "full", seeds=1)
     for cache_kind in ("full", "window", "states"):
-        problems, counts = [], collections.Counter()
-        for kind, seed in itertools.product((Scheduler, AsyncScheduler), range(int(os.environ.get("SEEDS", 2)))):
-            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as root:
-                try:
-                    run = Run(kind, cache_kind, seed, root)
-                    run.play()
-                    counts += run.counts
-                except Exception:
-                    problems.append(f"{kind.__name__}, seed {seed}: {traceback.format_exc(limit=-4)}")
-        problems += [f"it had no {event}" for event in ("loads", "failed loads", "NaN") if not counts[event]]
-        print(json.dumps({"case": cache_kind, "problems": problems, "counts": counts}), flush=True)
+        report(cache_kind, Run.play, cache_kind, int(os.environ.get("SEEDS", 4)), ("loads", "failed loads", "NaN"))
 
 
 if __name__ == "__main__":
