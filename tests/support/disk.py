@@ -31,6 +31,11 @@ def config(model, folder, *flags, size="1GiB", **more):
 
 
 class ServedWithDisk(Served):
+    def __init__(self, folder, config):
+        super().__init__(folder, config)
+        self._root = Path(config["prefix_cache"]["disk"]["path"], "tidegate-prefixes/launches")
+        self._crowds = 0
+
     def answer(self, prompt, **sampling):
         reply = self.complete(prompt, 8, logprobs=5, **sampling)
         return Answer(reply["choices"][0]["logprobs"], reply["usage"]["prompt_tokens_details"]["cached_tokens"])
@@ -46,18 +51,22 @@ class ServedWithDisk(Served):
         return answer
 
     def await_writes(self):
-        self.complete([7], 4)
-        eventually(lambda: not self.files("*.draft"))
+        def is_quiet():
+            files = self.files()
+            self.complete([7], 4)
+            return files == self.files() and not self.files("*.draft")
+
+        eventually(is_quiet)
 
     def crowd_out(self):
         """Fill the KV cache with other prompts."""
-        self._crowds = getattr(self, "_crowds", 0) + 1
+        self._crowds += 1
         for number in range(2 * KV_TOKENS // CONTEXT_TOKENS):
             self.complete(prompt_of(CONTEXT_TOKENS - 8, f"crowd {self._crowds} {number}"))
         self.await_writes()
 
     def files(self, pattern="*", rank="*"):
-        return set(Path(self.folder, "kv/tidegate-prefixes/launches").glob(f"*.rank-{rank}/{pattern}"))
+        return set(self._root.glob(f"*.rank-{rank}/{pattern}"))
 
     def engine_metric(self, pattern):
         with self.open("/metrics") as response:

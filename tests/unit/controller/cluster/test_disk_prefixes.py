@@ -1,0 +1,81 @@
+import dataclasses
+import stat
+
+import pytest
+
+from tests.support.samples import GIB, launch_spec
+from tidegate.controller.cluster.disk_prefixes import decide
+from tidegate.workers.engines import ENGINES, disk_folder
+from tidegate.workers.engines.disk_folder import DiskFacts
+from tidegate.workers.inspection import NodeFacts
+from tidegate.workers.spec import VARIABLES_PART, AdapterSource, DiskSpec, Layout, Origin
+
+ORIGIN = Origin({"a file of the model": "1", VARIABLES_PART: "1"})
+FACTS = NodeFacts((), "1", None, 500 * GIB, 400 * GIB, False, None, origin=ORIGIN)
+DISK = DiskSpec("/nvme/kv", 200 * GIB)
+
+
+def use(second=None, **changes):
+    """`second` has what differs on the second node."""
+    spec = launch_spec(**{"engine": "vllm", "disk": DISK, **changes})
+    return decide([spec] * 2, [FACTS, dataclasses.replace(FACTS, **second or {})])
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"second": {"origin": Origin({"a file of the model": "2"})}},
+        {"second": {"disk": DiskFacts(variables="other")}},
+        {"engine_args": ("--dtype=float16",)},
+        {"layout": Layout(tp=8)},
+        {"context_tokens": 12345},
+        {"adapters": (AdapterSource("a", "b", b""),)},
+    ],
+)
+def test_what_may_change_a_block_changes_the_fingerprint(changes):
+    assert use(**changes).disk.fingerprint != use().disk.fingerprint
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"second": {"origin": Origin(ORIGIN.parts | {VARIABLES_PART: "another shell"})}},
+        {"engine_args": ("--api-key", "rotated")},
+        {"disk": DiskSpec("/nvme/kv", GIB), "generation": 7, "floor_bytes": GIB, "max_chunk_tokens": 256},
+    ],
+)
+def test_other_changes_keep_the_files(changes):
+    assert use(**changes).disk.fingerprint == use().disk.fingerprint
+
+
+@pytest.mark.parametrize("second", [{"origin": Origin(doubts=("the cause",))}, {"disk": DiskFacts("the cause")}])
+def test_one_node_in_doubt_turns_the_disk_off_for_all_and_says_why(second):
+    assert use(second).disk is None and "is off" in use(second).message and "the cause" in use(second).message
+
+
+def test_without_the_key_nothing_is_said_and_vllm_gets_no_connector():
+    assert dataclasses.astuple(use(disk=None)) == (None, "")
+    assert "kv-transfer" not in str(ENGINES["vllm"].arguments(launch_spec(engine="vllm")))
+
+
+def inspected(path, **env):
+    return disk_folder.inspect(launch_spec(engine="vllm", disk=DiskSpec(str(path), GIB)), env)
+
+
+def test_a_node_makes_a_private_folder_and_leaves_the_operators_as_it_is(tmp_path):
+    (path := tmp_path / "a, b:$(c)").mkdir()
+    path.chmod(0o755)
+    assert inspected(path).problem == ""
+    modes = [stat.S_IMODE(folder.stat().st_mode) for folder in (path, path / "tidegate-prefixes")]
+    assert modes == [0o755, 0o700] and not list(path.glob("*/*/*"))
+
+
+def test_a_node_takes_no_link_for_its_private_folder(tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "tidegate-prefixes").symlink_to(tmp_path / "elsewhere")
+    assert "it is a link" in inspected(tmp_path).problem
+
+
+def test_only_the_engines_own_variables_count(tmp_path):
+    assert inspected(tmp_path, SSH_TTY="1", VLLM_API_KEY="rotated") == inspected(tmp_path)
+    assert inspected(tmp_path, VLLM_BATCH_INVARIANT="1") != inspected(tmp_path)
