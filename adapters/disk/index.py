@@ -19,6 +19,7 @@ BACKOFF_S = 30  # without reads after a slow one, and without writes after a slo
 class Prefill:
     """One pass of a request over its prompt. A request that is preempted makes another."""
 
+    tokens: int = 0
     may_load: bool = True
     may_store: bool = True
     is_sound: bool = False  # it has given a token without NaN

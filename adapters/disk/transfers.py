@@ -22,6 +22,7 @@ SPARE_BUFFERS = 7  # for blocks that must leave the cache before the writer gets
 HOST_BUFFERS = READERS + SPARE_BUFFERS + 1
 LEAST_READ_BYTES_PER_S = 20 << 20
 LEAST_WRITE_BYTES_PER_S = 2 << 20
+LOAD_TIMEOUT_S = 60
 OPEN_TIMEOUT_S = 60
 CLEAR_TIMEOUT_S = 2
 
@@ -51,6 +52,7 @@ class _Job:
     is_load: bool
     await_steps: Callable[[], None]  # those launched before it, which may still use its blocks
     batches: set[_Batch] = field(default_factory=set)  # that are not done
+    started_at: float = field(default_factory=time.monotonic)
     is_over: bool = False
 
 
@@ -124,11 +126,13 @@ class Transfers:
         return self._cache_lock
 
     def take_outcomes(self) -> list[Outcome]:
-        """Also give up the jobs of a direction that is too slow."""
+        """Also give up the jobs of a direction that is too slow, and loads that have taken too long."""
+        now = time.monotonic()
         for is_load in (True, False):
             jobs = self._jobs_of(is_load)
-            if jobs and self._pace_of(is_load).is_too_slow(time.monotonic()):
-                for job in jobs:
+            crawls = bool(jobs) and self._pace_of(is_load).is_too_slow(now)
+            for job in jobs:
+                if crawls or (is_load and now - job.started_at > LOAD_TIMEOUT_S):
                     self._end(job, Fault.SLOW)
         return [self._outcomes.get() for _ in range(self._outcomes.qsize())]
 

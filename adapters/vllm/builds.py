@@ -119,3 +119,13 @@ def drop_reservation(scheduler: Any, request: Any) -> None:
     scheduler._inflight_prefills.discard(request)
     if hasattr(scheduler, "_unreserve_parked"):
         scheduler._unreserve_parked(request)
+
+
+def awaits_only_loads(scheduler: Any) -> bool:
+    """Tell whether no request runs, and one waits for a load that is still under way."""
+    loading = (request for request in restoring(scheduler) if is_loading(request))
+    return not scheduler.running and any(r.request_id not in scheduler.finished_recving_kv_req_ids for r in loading)
+
+
+def is_loading(request: Any) -> bool:
+    return bool(request.status.name == "WAITING_FOR_REMOTE_KVS")

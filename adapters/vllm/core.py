@@ -73,7 +73,9 @@ class Core:
             self._resizer.apply(request)
         # The call queues up with the steps, so every rank takes it between the same two.
         paused = hasattr(core, "is_scheduler_paused") and core.is_scheduler_paused()  # as in sleep
-        work_waits = core.scheduler.has_unfinished_requests() and not paused
+        # A load from the disk has its own deadline, and must not pass for a stall.
+        awaits_disk = self._settings.disk is not None and builds.awaits_only_loads(core.scheduler)
+        work_waits = core.scheduler.has_unfinished_requests() and not (paused or awaits_disk)
         core.collective_rpc("tidegate_apply", args=(dataclasses.asdict(request), work_waits))
 
 

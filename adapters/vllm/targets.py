@@ -178,6 +178,7 @@ DISK = (
     ),
     Target(_OFFLOAD, "OffloadingManager.get_load_source", ("self", "key", "req_context")),
     Target(_OFFLOAD, "OffloadingManager.has_pending_work", ("self",)),
+    Target(_OFFLOAD, "ReqContext.get_offload_key_position", ("self", "key")),
     Target(_OFFLOAD, "OffloadPolicy.REQUEST_LEVEL"),
     IS_READY,
     Target(SCHEDULE.module, "Scheduler", mentions=("kv_holding_waiting", "failed_recving", "_inflight_prefills")),

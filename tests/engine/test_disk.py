@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import disk, nans
+from tests.support import disk, nans, streams
 from tests.support.disk import ServedWithDisk
 from tests.support.serve import eventually, prompt_of
 
@@ -53,6 +53,12 @@ def test_an_evicted_prefix_comes_back_exactly_and_a_damaged_one_is_computed_anew
     served.crowd_out()
     assert served.answer(prompt) == expected
     assert served.json("status")["generation"] == 1
+
+
+def test_a_prompt_that_ends_with_a_block_comes_back_as_an_ordinary_hit_does(served):
+    expected = served.ordinary_hit(prompt := prompt_of(1280, "whole blocks"))
+    served.crowd_out()
+    assert served.answer(prompt) == expected
 
 
 @pytest.mark.slow
@@ -167,14 +173,17 @@ def test_a_read_that_hangs_costs_a_prefill_and_holds_up_no_stream(served):
 
 
 @pytest.mark.slow
-def test_prefixes_outlast_a_crash_if_every_rank_has_them(served):
+def test_prefixes_outlast_a_crash_if_every_rank_has_them_and_a_cut_stream_uses_its_own(served):
     whole, partial = (prompt_of(PROMPT_TOKENS, seed) for seed in ("whole", "partial"))
     expected = served.ordinary_hit(whole)
     _, files = written_by(served, partial)
     for file in files:
         file.unlink()
-    served.kill_rank()
-    eventually(lambda: (status := served.json("status"))["generation"] == 2 and status["state"] == "ready", 300, 1)
+    asked = [{"prompt": prompt_of(PROMPT_TOKENS, "cut"), "max_tokens": 80, "temperature": 0}]
+    undisturbed = streams.undisturbed(served, asked)
+    with streams.reading(served, asked) as reads:
+        served.kill_rank()
+    assert reads == undisturbed and served.json("status")["generation"] == 2 and served.loaded_bytes() > 0
     assert served.answer(whole) == expected
     loaded_bytes = served.loaded_bytes()
     assert served.answer(partial).cached_tokens == 0 and served.loaded_bytes() == loaded_bytes

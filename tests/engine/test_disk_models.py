@@ -14,6 +14,8 @@ from tests.support.serve import IN_ENGINE, prompt_of
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
 PROMPT = prompt_of(1300, "on disk")
+PROBED = {"floor": "1GiB", "kv": f"{disk.KV_TOKENS} tokens"}
+GUARDED = {"floor": "1GiB", "kv": "8MiB", "mode": "guard"}
 
 
 def speculation(**settings):
@@ -34,7 +36,8 @@ def assert_comes_back(served):
         pytest.param("windows", (), {"parallel": {"tp": 2, "nodes": 2}}, id="window on two workers"),
         pytest.param("hybrid", ("--dtype=bfloat16", "--max-num-seqs=4"), {}, id="hybrid"),
         pytest.param("tiny", (speculation(method="draft_model", model="MODEL"),), {}, id="draft model"),
-        pytest.param("tiny", (speculation(method="ngram", prompt_lookup_max=2),), {}, id="ngram"),
+        pytest.param("tiny", (), {"memory": PROBED}, id="after a probe"),
+        pytest.param("tiny", (), {"memory": GUARDED}, id="guarded"),
     ],
 )
 def test_a_prefix_comes_back_exactly_and_damage_in_any_group_is_caught(sglang_python, tmp_path, kind, flags, more):
@@ -86,11 +89,13 @@ def test_prefixes_outlast_a_container(tiny_llama, tmp_path, monkeypatch):
 
 
 def test_a_build_that_is_too_old_is_refused(tiny_llama, tmp_path):
-    with ServedWithDisk(tmp_path, disk.config(tiny_llama, tmp_path, **older_builds.config("vllm-0.30.0"))) as served:
+    config = disk.config(tiny_llama, tmp_path, env=older_builds.config("vllm-0.30.0")["env"])
+    with ServedWithDisk(tmp_path, config) as served:
         assert "prefix_cache.disk needs vLLM 0.32 or later" in served.failure()
 
 
-def test_a_kind_of_cache_that_has_not_been_shown_right_is_refused(tiny_llama, tmp_path):
-    config = disk.config(tiny_llama, tmp_path, "--prefix-caching-hash-algo=xxhash")
+def test_what_has_not_been_shown_right_is_refused_before_the_weights_load(tiny_llama, tmp_path):
+    config = disk.config(tiny_llama, tmp_path, speculation(method="ngram", prompt_lookup_max=2))
     with ServedWithDisk(tmp_path, config) as served:
-        assert "prefix_cache.disk needs hashes that outlast a restart" in served.failure()
+        assert "right answers with speculation by ngram" in served.failure()
+        assert "loading the weights" not in served.output

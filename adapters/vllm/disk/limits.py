@@ -10,7 +10,7 @@ from tidegate.adapters.vllm import targets
 
 FULL_ATTENTION = "FullAttentionManager"
 _KINDS_OF_CACHE = (FULL_ATTENTION, "SlidingWindowManager", "MambaManager")
-_KINDS_OF_SPECULATION = ("ngram", "draft_model")
+_KINDS_OF_SPECULATION = ("draft_model",)
 _KV_TYPES = ("auto", "float16", "bfloat16")
 _KEY = "prefix_cache.disk"
 

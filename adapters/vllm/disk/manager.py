@@ -65,7 +65,7 @@ class Manager(OffloadingManager):  # type: ignore[misc]
         earlier = self._prefills.get(request.request_id)
         if earlier is not None:
             self._index.end(earlier)
-        self._prefills[request.request_id] = Prefill(may_load=earlier is None or earlier.may_load)
+        self._prefills[request.request_id] = Prefill(request.num_tokens, may_load=earlier is None or earlier.may_load)
 
     def on_token(self, request_id: str) -> None:
         prefill = self._prefills.get(request_id)
@@ -110,8 +110,11 @@ class Manager(OffloadingManager):  # type: ignore[misc]
     def lookup(self, key: Key, req_context: Any) -> Any:
         """A block that is still being written is a miss, so that no request waits for a write."""
         prefill = self._prefills.get(req_context.req_id)
-        is_hit = prefill is not None and prefill.may_load and self._index.has(key)
-        return LookupResult.HIT if is_hit else LookupResult.MISS
+        if prefill is None or not (prefill.may_load and self._index.has(key)):
+            return LookupResult.MISS
+        # As in an ordinary hit, the block with the last token is computed, since that token gives the logits.
+        has_last_token = (req_context.get_offload_key_position(key) or 0) >= prefill.tokens
+        return LookupResult.MISS if has_last_token else LookupResult.HIT
 
     def get_load_source(self, key: Key, req_context: Any) -> Any:
         return CacheHitSource.DISK

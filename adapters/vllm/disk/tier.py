@@ -68,7 +68,7 @@ class DiskTier:
     def _handle_blocked_waiting_request(self, request: Any) -> bool:
         """After a failed load, vLLM keeps room for the request and counts on admitting it next. Tidegate may choose
         another prompt, whose load would wait for that room for ever."""
-        was_loading = request.status.name == "WAITING_FOR_REMOTE_KVS"
+        was_loading = builds.is_loading(request)
         is_ready = self._is_ready(request)
         if was_loading and is_ready and not request.num_computed_tokens:
             builds.drop_reservation(self._scheduler, request)

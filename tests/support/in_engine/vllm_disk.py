@@ -39,7 +39,7 @@ from tidegate.adapters.protocol.messages import Claim
 from tidegate.adapters.protocol.settings import DiskSettings, Settings
 from tidegate.adapters.resizing.backing import Backing, Segment
 from tidegate.adapters.resizing.rank_cache import RankCache
-from tidegate.adapters.vllm import block_pool
+from tidegate.adapters.vllm import block_pool, builds
 from tidegate.adapters.vllm.disk import rank as disk_rank
 from tidegate.adapters.vllm.disk.connector import DiskConnector
 from tidegate.adapters.vllm.disk.limits import TRANSFER_CONFIG
@@ -277,12 +277,13 @@ def after_a_restart(run, lengths):
 
 
 def begin_loads(run, lengths):
-    """The loads stay in flight until the caller's next step."""
+    """The loads are still in flight at the end, for all that the scheduler knows."""
     with run.engine.ranks[0].connector.worker.transfers.paused():
         for text, length in lengths.items():
             run.engine.add(text, length)
         for _ in range(2 * len(lengths)):
             run.engine.step()
+        assert builds.awaits_only_loads(run.engine.scheduler)
     assert run.counts["loads"] == len(lengths)
 
 

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from tests.support.serve import eventually
-from tidegate.adapters.disk import block_file, pace
+from tidegate.adapters.disk import block_file
 from tidegate.adapters.disk.folder import Folder
 from tidegate.adapters.disk.orders import Fault
 from tidegate.adapters.disk.transfers import SPARE_BUFFERS, Run, Transfers
@@ -99,11 +99,13 @@ def test_a_store_that_the_buffers_cannot_hold_is_dropped_at_once(rank):
     assert [outcome.fault for outcome in transfers.take_outcomes()] == [Fault.DROPPED]
 
 
-def test_a_load_that_hangs_is_given_up_and_never_touches_the_cache(rank, monkeypatch):
+@pytest.mark.parametrize("limit", ["pace.WINDOW_S", "transfers.LOAD_TIMEOUT_S"])
+def test_a_load_that_hangs_is_given_up_and_never_touches_the_cache(rank, monkeypatch, limit):
     cache, drive, transfers = rank
     transfers.store(1, runs(4, 10))
     assert fault_of(transfers) is None
-    monkeypatch.setattr(pace, "WINDOW_S", 0.05)
+    monkeypatch.setattr("tidegate.adapters.disk.pace.WINDOW_S", 3600)
+    monkeypatch.setattr(f"tidegate.adapters.disk.{limit}", 0.05)
     drive.answers.clear()
     transfers.load(2, runs(4, 50))
     assert fault_of(transfers) == Fault.SLOW
