@@ -1,5 +1,7 @@
 """The short, fixed list of chunk sizes. The probe runs each, so the boot has compiled its kernels. Pure."""
 
+import itertools
+
 from tidegate.adapters.memory.table import CLEAR_DIFFERENCE
 
 SMALLEST_CHUNK_TOKENS = 256  # below this, prefill slows down much and saves little
@@ -16,15 +18,14 @@ def halves(launch_tokens: int, page_tokens: int = 1) -> list[int]:
 
 
 def fine_sizes(launch_tokens: int, page_tokens: int = 1) -> list[int]:
-    """Return the sizes between the launch size and its half, so that a small shortage does not cost half of the chunk.
+    """Return sizes between the three largest halves, so that a shortage does not cost half of the chunk.
 
-    The first is only just clearly smaller, and each next cut is twice as deep. The probe runs them if memory is tight.
+    The first is only just clearly smaller than the launch size. The probe runs them if memory is tight.
     """
-    sizes, cut_share = [], CLEAR_DIFFERENCE
-    while cut_share < 1 / 2:
-        sizes.append(_in_pages(int(launch_tokens * (1 - cut_share)), page_tokens))
-        cut_share *= 2
-    return [size for size in sizes if SMALLEST_CHUNK_TOKENS < size < launch_tokens]
+    middles = ((larger + smaller) // 2 for larger, smaller in itertools.pairwise(halves(launch_tokens)))
+    sizes = (int(launch_tokens * (1 - CLEAR_DIFFERENCE)), *itertools.islice(middles, 2))
+    in_pages = (_in_pages(size, page_tokens) for size in sizes)
+    return [size for size in in_pages if SMALLEST_CHUNK_TOKENS < size < launch_tokens]
 
 
 def chunk_sizes(launch_tokens: int, page_tokens: int, least_tokens: int, measured: list[int]) -> list[int]:

@@ -1,5 +1,6 @@
 """The hooks that send each of SGLang's selections down the streamed path or its own."""
 
+import contextlib
 import functools
 import os
 import sys
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from tidegate.adapters.sglang.indexer.selections import Selection
 
 SWITCH_VARIABLE = "TIDEGATE_STREAMING_INDEXER"
+LEAST_RETRIED_BYTES = 64 << 20  # a step's other tensors are larger, and would find no room either
 
 
 class StreamingIndexer:
@@ -69,11 +71,29 @@ class StreamingIndexer:
         if self._logits.filling and tiling.stock_rows(batch, gpu, stock, budget_bytes) < batch.rows:
             # From the size at which a batch is cut up, one shape may take the whole budget and its neighbour half.
             torch.empty(budget_bytes + selection.result_bytes(), dtype=torch.uint8, device=keys.device)
-        choice = tiling.choose(batch, gpu, stock, stream, budget_bytes)
-        if isinstance(choice, tiling.Tiling):
-            return selection.stream(choice)
-        with self._logits.lowered(choice.logits_bytes):
-            return original(*args, **kwargs)
+
+        def select_within(budget_bytes: int) -> Any:
+            choice = tiling.choose(batch, gpu, stock, stream, budget_bytes)
+            if isinstance(choice, tiling.Tiling):
+                return selection.stream(choice)
+            with self._logits.lowered(choice.logits_bytes):
+                return original(*args, **kwargs)
+
+        if self._logits.filling:  # the probe must see the whole cost
+            return select_within(budget_bytes)
+        return _in_smaller_tiles_if_need_be(select_within, budget_bytes)
+
+
+def _in_smaller_tiles_if_need_be(select_within: Callable[[int], Any], budget_bytes: int) -> Any:
+    """Tensors that outlive their step can leave the workspace no gap for a whole tile, which may be larger than the
+    floor too. A selection changes no state and has no collective, so one rank can do it again in smaller tiles."""
+    import torch
+
+    while budget_bytes > LEAST_RETRIED_BYTES:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return select_within(budget_bytes)
+        budget_bytes //= 2
+    return select_within(budget_bytes)
 
 
 def _require_same(selection: "Selection", original: Callable[..., Any]) -> None:

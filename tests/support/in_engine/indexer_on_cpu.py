@@ -15,6 +15,7 @@ without_kernels.install()
 
 from tests.support.in_engine import indexer_kernels as fakes  # noqa: E402
 from tests.support.in_engine import indexer_rig as rig  # noqa: E402
+from tidegate.adapters.sglang.indexer import adapter  # noqa: E402
 
 KINDS = ("full", "publish", "publish-ascending", "consume")
 K, KEPT_BLOCKS, BUDGET_BYTES = 16, 10, 160_000
@@ -78,6 +79,25 @@ def within_budget(kind, requests, budget_bytes, streams):
 
     problems = rig.differences(chosen, run)
     assert seen["streamed"] == streams and budget_bytes // 4 < seen["scratch"] <= budget_bytes, seen
+    return problems
+
+
+def without_a_gap_for_a_tile(kind):
+    """The allocator's largest gap is a quarter of what the logits take in one piece."""
+    chosen, score, refused = make(kind, [(32, 1500)]), fakes._score, []
+
+    def score_if_it_fits(*operands):
+        if (logits := score(*operands)).nbytes > 32 * 1500:
+            refused.append(logits.nbytes)
+            raise torch.OutOfMemoryError
+        return logits
+
+    def run(selection):
+        with mock.patch.object(fakes, "_score", score_if_it_fits), mock.patch.object(adapter, "LEAST_RETRIED_BYTES", 0):
+            return rig.hooked(selection, 8 * BUDGET_BYTES)
+
+    problems = rig.differences(chosen, run)
+    assert refused
     return problems
 
 
@@ -155,6 +175,7 @@ def main():
         rig.report(f"{kind}: ragged", ragged, kind, seed)
         rig.report(f"{kind}: streams within the budget", within_budget, kind, [(8, 1500)], BUDGET_BYTES, True)
         rig.report(f"{kind}: stock within the budget", within_budget, kind, [(64, 900)], 2 * 330_000, False)
+        rig.report(f"{kind}: without a gap for a tile", without_a_gap_for_a_tile, kind)
     for case in (probe_sees_the_budget, left_to_the_engine):
         rig.report(case.__name__, case)
     fakes.install(widens=False)

@@ -20,12 +20,12 @@ def knobs_for(cost, usable_bytes, largest_chunk, context_tokens):
 def test_chunks_shrink_as_the_prefix_grows_and_the_first_on_a_cached_prefix_too():
     knobs = knobs_for(lambda chunk, prefix: chunk * prefix, 1280 * MIB, 4096, 1 << 20)
     assert step_tokens(knobs, None, 100_000) == 4096
-    assert step_tokens(knobs, None, 800_000) == step_tokens(knobs, None, 800_000, new_prompt_tokens=810_000) == 1024
+    assert step_tokens(knobs, None, 800_000) == step_tokens(knobs, None, 800_000, new_prompt_tokens=810_000) == 1536
 
 
 def test_an_empty_cache_is_no_sign_that_a_large_chunk_is_safe():
     knobs = knobs_for(lambda chunk, prefix: 40 * 1024 * chunk, 288 * MIB, 16384, 65536)
-    assert step_tokens(knobs, None, 0, new_prompt_tokens=20_000) == 4096
+    assert step_tokens(knobs, None, 0, new_prompt_tokens=20_000) == 6144
 
 
 def test_the_prefixes_in_one_batch_add_up():
@@ -42,7 +42,7 @@ def test_whatever_the_reserve_every_chunk_is_one_that_the_probe_has_run():
     for reserve_bytes in range(0, 4 * GIB, 100 * MIB):
         knobs = schedule.knobs(Allowed(reserve_bytes=reserve_bytes), None)
         seen |= {knobs.chunk_tokens, *(limit.chunk_tokens for limit in knobs.limits)}
-    assert seen == set(profile.live.sizes) == {8192, 7168, 6144, 4096, 2048, 1024, 512, 256}
+    assert seen == set(profile.live.sizes) == {8192, 7168, 6144, 4096, 3072, 2048, 1024, 512, 256}
 
 
 @given(st.sampled_from([1, 16, 256, 4352]), st.integers(1, 64), st.integers(1, 64))
