@@ -36,6 +36,10 @@ class Journal:
     def usage(self) -> Usage:
         return Usage(*map(sum, zip(*self._usages.values(), strict=True)))
 
+    @property
+    def has_output(self) -> bool:
+        return bool(self._usages)
+
     def count(self, name: str, usage: Usage) -> None:
         self._usages[name], self._has_new_usage = usage, True
 

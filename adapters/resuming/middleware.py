@@ -12,11 +12,14 @@ from tidegate.adapters.patching.sources import Sources
 from tidegate.adapters.patching.survey import misfits, survey
 from tidegate.adapters.protocol import notes
 from tidegate.adapters.resuming.journal import CURRENT, Journal
+from tidegate.adapters.resuming.writes import EventRate, Writer
 
 
 def hooks(engine: str, device: str, needs: Iterable[Need]) -> Hooks:
     def build(original: Callable[..., Any], app: Any) -> Any:
-        return functools.partial(_serve, original(app)) if _fits(engine, device, needs) else original(app)
+        if not _fits(engine, device, needs):
+            return original(app)
+        return functools.partial(_serve, original(app), EventRate())
 
     return {asgi.BUILD_APP: build}
 
@@ -28,7 +31,7 @@ def _fits(engine: str, device: str, needs: Iterable[Need]) -> bool:
     return not misfits(survey(relevant, lambda _, target: sources.check(target)))
 
 
-async def _serve(app: App, scope: Message, receive: Receive, send: Send) -> None:
+async def _serve(app: App, rate: EventRate, scope: Message, receive: Receive, send: Send) -> None:
     headers = dict(scope.get("headers", ()))
     if scope["type"] != "http" or (size := headers.get(notes.HEADER.encode())) is None:
         await app(scope, receive, send)
@@ -44,10 +47,11 @@ async def _serve(app: App, scope: Message, receive: Receive, send: Send) -> None
     except ValueError as error:
         await asgi.answer(send, HTTPStatus.BAD_REQUEST, {"error": f"the journal cannot be read: {error}"})
         return
-    token = CURRENT.set(journal)
+    token, writer = CURRENT.set(journal), Writer(send, rate)
     try:
-        await app(scope | {"headers": kept}, receive, _with_notes(journal, send))
+        await app(scope | {"headers": kept}, receive, _with_notes(journal, send, writer))
     finally:
+        writer.close()
         CURRENT.reset(token)
 
 
@@ -67,11 +71,11 @@ async def _split_off(size_bytes: int, receive: Receive) -> tuple[bytes, Receive]
     return bytes(start[:size_bytes]), receive_rest
 
 
-def _with_notes(journal: Journal, send: Send) -> Send:
-    is_stream, between_events = False, True
+def _with_notes(journal: Journal, send: Send, writer: Writer) -> Send:
+    is_stream, between_events, has_begun = False, True, False
 
     async def noted(message: Message) -> None:
-        nonlocal is_stream, between_events
+        nonlocal is_stream, between_events, has_begun
         if message["type"] == "http.response.start":
             headers = dict(message.get("headers", ()))
             is_plain = not headers.keys() & {b"content-encoding", b"content-length"}
@@ -79,10 +83,16 @@ def _with_notes(journal: Journal, send: Send) -> Send:
             if not is_stream and any(usage := journal.usage):
                 usage_header = (notes.USAGE_HEADER.encode(), usage.encode())
                 message = message | {"headers": [*message.get("headers", ()), usage_header]}
-        elif is_stream and (body := message.get("body")):
-            if between_events:
-                message = {**message, "body": journal.take_comments() + body}
-            between_events = bytes(body[-3:]).endswith((b"\n\n", b"\n\r\n"))
+        elif is_stream and message["type"] == "http.response.body":
+            body = bytes(message.get("body", b""))
+            comments = journal.take_comments() if body and between_events else b""
+            if body:
+                between_events = body.endswith((b"\n\n", b"\n\r\n"))
+            # Only an output's first event has comments, and the first output never waits.
+            may_wait, has_begun = has_begun and bool(comments), has_begun or journal.has_output
+            if not (message.get("more_body") and writer.hold(comments + body, may_wait)):
+                await writer.write(message, comments + body)
+            return
         await send(message)
 
     return noted
