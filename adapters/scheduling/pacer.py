@@ -44,6 +44,7 @@ class Pacer:
         self._backlog, self._stopwatch = Backlog(look_up), Stopwatch(clock)
         self._turn = self._last_turn = NO_TURN
         self._last_inputs: object = None
+        self._last_debt_rate = 0.0
         self._in_flight: dict[int, _Step] = {}
 
     def plan(self, knobs: Knobs, started: Iterable[Prompt], waiting: Iterable[Hashable], others_decode: bool) -> Turn:
@@ -84,6 +85,8 @@ class Pacer:
         if id(step) not in self._in_flight:
             return
         launched, seconds = pop_through(self._in_flight, id(step)), self._stopwatch.stop(id(step))
+        seconds -= (1 + self._last_debt_rate) * self._stopwatch.spilled_s  # that part pays nothing, and owes
+        self._last_debt_rate = launched.debt_rate
         if launched is not _DECODE_STEP or self.state.owed_s > 0:
             self.state = policy.after_step(self.state, *launched, self._agree(seconds))
 

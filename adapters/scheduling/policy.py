@@ -1,7 +1,7 @@
 """Choose the prompts of the next step, and its size. Pure, and a function of replicated state only.
 
-A prompt is short if all that it has left fits into one pause. Short prompts go first, and fill a step. A long one
-gets a step to itself, and then owes the requests that decode their share of the time.
+A prompt is short if all that it has left fits into one pause. Short prompts go first, and fill a step. Any other gets
+a step to itself. It is long if it needs more than a full chunk, and then owes decoding its share of the time.
 """
 
 import itertools
@@ -9,11 +9,11 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from tidegate.adapters.scheduling.step_times import StepTimes, Work, work_of
+from tidegate.adapters.scheduling.step_times import BUSY_ROWS, StepTimes, Work, work_of
 
 OVERHEADS_PER_PAUSE = 10  # the automatic pause, in what one more step costs: so a prefill loses about a tenth
-AUTO_PAUSE_BOUNDS_S = (0.1, 2.0)  # nobody feels a shorter one, and a longer one looks like a hang
-AUTO_LEAST_TOKENS = 512  # attention over fewer rows leaves a GPU partly idle, so a smaller chunk is hardly quicker
+AUTO_PAUSE_BOUNDS_S = (0.05, 2.0)  # nobody feels a shorter one, and a longer one looks like a hang
+AUTO_BATCH_PAUSE_S = 0.25  # the least for a run of short prompts, where each interruption costs throughput
 SATURATED_PROMPTS = 16  # with more of them waiting, throughput counts most, and the automatic pause is doubled
 ALONE_AFTER_S = 10  # a prompt that has had company counts as alone after so long: an agent is back sooner from its tool
 MOST_PASSES = 3  # after so many steps for others, the prompt that has waited longest gets one
@@ -43,6 +43,7 @@ class Rules:
 class State:
     times: StepTimes = field(default_factory=StepTimes)
     owed_s: float = 0  # by long prompts to all others; negative if a step has paid more than was owed
+    debtors: frozenset[Hashable] = frozenset()  # the prompts that have run as long ones, which they stay
     paused_s: float = 0  # of prefill, since the requests that decode have had a step
     passes: int = 0  # the prefill steps since the oldest prompt had one
     refusals: int = 0  # the turns in a row of which the engine has run no prompt
@@ -68,25 +69,29 @@ def next_turn(rules: Rules, state: State, prompts: Sequence[Prompt], others_deco
     turn = _next_prefill(rules, state, prompts, shares)
     if shares and state.paused_s and turn.prompts:
         step_s = state.times.seconds(_work(turn.prompts, turn.tokens))
-        if state.paused_s + step_s > _pause_s(rules, state.times, turn.prompts[0].done_tokens):
+        pause_s = _pause_s(rules, state.times, turn.prompts[0].done_tokens)
+        if state.paused_s + step_s > (rules.max_pause_s or max(pause_s, AUTO_BATCH_PAUSE_S)):
             return Turn("no stream waits for longer than a pause")
     return turn
 
 
 def _next_prefill(rules: Rules, state: State, prompts: Sequence[Prompt], shares: bool) -> Turn:
     in_debt = shares and state.owed_s > 0
-    long = {prompt.request for prompt in prompts if not _fits(rules, state.times, [prompt])}
+    cut = {prompt.request for prompt in prompts if not _fits(rules, state.times, [prompt])}
+    long = (cut & state.debtors) | {prompt.request for prompt in prompts if prompt.left_tokens > rules.sizes[0]}
     oldest = min(prompts, key=lambda prompt: prompt.priority)
-    order = _in_order(rules, state, prompts, long, None if in_debt and oldest.request in long else oldest)
-    if order[0].request not in long:
-        short = list(itertools.takewhile(lambda prompt: prompt.request not in long, order))
+    order = _in_order(rules, state, prompts, cut, None if in_debt and oldest.request in long else oldest)
+    if order[0].request not in cut:
+        short = list(itertools.takewhile(lambda prompt: prompt.request not in cut, order))
         batch, tokens = _batch(rules, state.times, short)
         return Turn("short prompts go first", batch, tokens if rules.cuts else rules.sizes[0], 0, oldest.request)
+    tokens = _chunk_tokens(rules, state.times, order[0].done_tokens)
+    if order[0].request not in long:
+        return Turn("a prompt of one chunk is cut into pauses", (order[0],), tokens, 0, oldest.request)
     if in_debt:
         return Turn("decoding has its share")
     # Each further long prompt adds its weight, or a saturated engine would spend its time on small decode batches.
     debt_rate = (1 - rules.share) / rules.share / len(long) if shares else 0
-    tokens = _chunk_tokens(rules, state.times, order[0].done_tokens)
     return Turn("a long prompt has its share", (order[0],), tokens, debt_rate, oldest.request)
 
 
@@ -96,6 +101,8 @@ def is_alone(prompts: Sequence[Prompt], others_decode: bool) -> bool:
 
 def before_turn(state: State, prompts: Sequence[Prompt], others_decode: bool) -> State:
     """Note the company that a started prompt has. A debt lapses when nobody decodes."""
+    if state.debtors:
+        state = replace(state, debtors=state.debtors & {prompt.request for prompt in prompts})
     if not any(prompt.is_started for prompt in prompts):
         state = replace(state, refusals=0)  # there is no other prompt to try
     elif not is_alone(prompts, others_decode):
@@ -115,11 +122,12 @@ def after_launch(state: State, turn: Turn, ran: Sequence[Hashable], work: Work) 
     owed_s = state.owed_s + turn.debt_rate * expected_s
     paused_s = 0 if work.decodes else state.paused_s + expected_s
     passes = 0 if turn.oldest in ran else state.passes + 1
-    return replace(state, owed_s=owed_s, paused_s=paused_s, passes=passes, refusals=0)
+    debtors = state.debtors.union(ran) if turn.debt_rate else state.debtors
+    return replace(state, owed_s=owed_s, debtors=debtors, paused_s=paused_s, passes=passes, refusals=0)
 
 
 def after_step(state: State, work: Work, debt_rate: float, expected_s: float, seconds: float) -> State:
-    """Account for the time that a step has taken. One that leaves no debt pays some off."""
+    """Account for the time that a step has taken. One that leaves no debt pays some off, or adds to it if negative."""
     if debt_rate:
         # A step that compiles a kernel must not cost its prompt as much again.
         owed_s = state.owed_s + debt_rate * (min(seconds, 2 * expected_s) - expected_s)
@@ -127,7 +135,7 @@ def after_step(state: State, work: Work, debt_rate: float, expected_s: float, se
         owed_s = max(state.owed_s - seconds, -state.owed_s)
     else:
         owed_s = state.owed_s
-    expects_others_s = max(0, state.expects_others_s - seconds)
+    expects_others_s = max(0, state.expects_others_s - abs(seconds))
     return replace(state, times=state.times.after(work, seconds), owed_s=owed_s, expects_others_s=expects_others_s)
 
 
@@ -135,7 +143,7 @@ def _in_force(rules: Rules, prompts: int) -> Rules:
     """Only the automatic pause gives way to speed."""
     if rules.max_pause_s:
         return rules
-    sizes = tuple(size for size in rules.sizes if size >= AUTO_LEAST_TOKENS) or rules.sizes[:1]
+    sizes = tuple(size for size in rules.sizes if size >= BUSY_ROWS) or rules.sizes[:1]
     return replace(rules, sizes=sizes, is_saturated=prompts > SATURATED_PROMPTS)
 
 
@@ -146,11 +154,11 @@ def _pause_s(rules: Rules, times: StepTimes, prefix_tokens: int) -> float:
     # Where even the smallest chunk is that slow, a larger one may take hardly longer, and must get its try.
     most_s = max(most_s, 2 * times.seconds(work_of([(prefix_tokens, rules.sizes[-1])])))
     auto_s = max(least_s, OVERHEADS_PER_PAUSE * times.overhead_s(prefix_tokens))
-    return min(most_s, 2 * auto_s if rules.is_saturated else auto_s)
+    return min(most_s, 2 * max(auto_s, AUTO_BATCH_PAUSE_S) if rules.is_saturated else auto_s)
 
 
 def _in_order(
-    rules: Rules, state: State, prompts: Sequence[Prompt], long: set[Hashable], oldest: Prompt | None
+    rules: Rules, state: State, prompts: Sequence[Prompt], cut: set[Hashable], oldest: Prompt | None
 ) -> Sequence[Prompt]:
     """While the engine refuses the first choice, as for lack of memory, the started prompts each get a try."""
     started = [prompt for prompt in prompts if prompt.is_started]
@@ -163,7 +171,7 @@ def _in_order(
     def rank(prompt: Prompt) -> tuple[int, bool, bool, float]:
         left_s = state.times.seconds(work_of([(prompt.done_tokens, prompt.left_tokens)]))
         weighted_s = left_s / STARTED_ADVANTAGE if prompt.is_started else left_s
-        return prompt.priority, prompt is not overdue, prompt.request in long, weighted_s
+        return prompt.priority, prompt is not overdue, prompt.request in cut, weighted_s
 
     return sorted(prompts, key=rank)
 

@@ -1,6 +1,6 @@
 """How long a prefill step takes, as learned from real steps. Pure.
 
-A step's time is a sum of five terms, each a rate times an amount of work. A Kalman filter follows the rates in relative
+A step's time is a sum of six terms, each a rate times an amount of work. A Kalman filter follows the rates in relative
 terms, so they stay positive. It uses only arithmetic that rounds alike on every host, since all ranks must agree.
 """
 
@@ -14,32 +14,35 @@ FIRST_VARIANCE = 1.0  # of each rate, and as much again of all together
 NOISE_VARIANCE = 0.01  # one step's time is off by about a tenth
 DRIFT_VARIANCE = 0.002  # what a rate's variance grows by with each step
 OUTLIER_DEVIATIONS = 3
+BUSY_ROWS = 512  # attention over fewer leaves a GPU partly idle, and with some kernels takes just as long
 LEAST_PREFIX_ROWS = 64  # reading a prefix counts as so many rows of attention, since a rate near zero could never grow
 
 
 class Work(NamedTuple):
-    """What a step does. The same five fields hold the seconds that one of each takes."""
+    """What a step does. The same fields hold the seconds that one of each takes."""
 
     steps: float = 0
     tokens: float = 0
     attended_pairs: float = 0
     prefix_tokens: float = 0  # these are read in each step, however small its chunk is
     decodes: float = 0  # the requests that decode in the same step
+    idle_pairs: float = 0  # of the rows that its chunks lack to keep a GPU busy
 
 
 def work_of(chunks: Iterable[tuple[int, int]], decodes: int = 0) -> Work:
     """Add up a step from the prefix and the new tokens of each of its prompts."""
-    tokens = attended_pairs = prefix_tokens = 0
+    tokens = attended_pairs = prefix_tokens = idle_pairs = 0
     for done_tokens, new_tokens in chunks:
         tokens += new_tokens
         attended_pairs += new_tokens * (done_tokens + new_tokens // 2)
         prefix_tokens += done_tokens
-    return Work(1, tokens, attended_pairs, prefix_tokens, decodes)
+        idle_pairs += max(0, BUSY_ROWS - new_tokens) * done_tokens
+    return Work(1, tokens, attended_pairs, prefix_tokens, decodes, idle_pairs)
 
 
 Matrix = tuple[tuple[float, ...], ...]
 _TERMS = range(len(Work._fields))
-_FIRST_RATES = Work(0.005, 4e-5, 1.5e-9, 3e-8, 5e-5)  # roughly a small model on a large GPU
+_FIRST_RATES = Work(0.005, 4e-5, 1.5e-9, 3e-8, 5e-5, 7e-10)  # roughly a small model on a large GPU
 _FIRST_COVARIANCE = tuple(tuple(FIRST_VARIANCE * (1 + (row == column)) for column in _TERMS) for row in _TERMS)
 
 

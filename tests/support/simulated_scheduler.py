@@ -22,6 +22,7 @@ class Hardware:
     pair_s: float
     least_rows: int = 0  # attention takes as long for fewer
     pads: bool = False  # attention computes the rows of the prefix too
+    draft_share: float = 0  # of a prefill step, which runs after its tokens have come back
 
     def seconds(self, chunks, decodes):
         decoding_s = decodes * self.decode_s / 200
@@ -124,7 +125,7 @@ class Engine:
         for request in sampled:
             request.launched_outputs += 1
         self._decoding = [request for request in self._decoding if request.launched_outputs < request.outputs]
-        self._in_flight.append((sampled, self._busy_until))
+        self._in_flight.append((sampled, self._busy_until - bool(chunks) * self.hardware.draft_share * seconds))
         return True
 
     def _chunks(self):

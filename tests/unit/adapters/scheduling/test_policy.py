@@ -1,5 +1,6 @@
 """The policy on an emulated engine. Its seconds are those of a formula, so no test here reads a clock."""
 
+import dataclasses
 import itertools
 import random
 
@@ -46,7 +47,7 @@ def test_with_nothing_set_a_stream_and_a_long_prompt_each_keep_their_part(hardwa
     assert gap_s <= most_gap_s and wait_s <= 2 * most_gap_s and min(stream_part, long_part) >= 0.4
 
 
-@pytest.mark.parametrize(("pair_s", "least_part"), [(1.4e-8, 0.4), (4e-8, 0.4), (2e-7, 0.35)])
+@pytest.mark.parametrize(("pair_s", "least_part"), [(1.4e-8, 0.4), (4e-8, 0.4), (2e-7, 0.3)])
 def test_the_automatic_pause_grows_where_a_step_costs_more_for_its_prefix_than_for_its_chunk(pair_s, least_part):
     """In the last case, even the smallest chunk is far beyond the usual bound on the pause."""
     engine = Engine(Hardware(0.004, 0.005, 3e-5, pair_s, pads=True), with_knobs(chunk_tokens=2048))
@@ -73,6 +74,26 @@ def test_decoding_gets_what_the_share_leaves(share):
 def test_without_sharing_no_decode_step_comes_between_chunks(settings):
     (engine := Engine(FAST, **settings)).serve([Request(0, 20, outputs=500), Request(1, LONG_TOKENS)])
     assert [is_prefill for is_prefill, _ in itertools.groupby(bool(chunks) for chunks, _ in engine.steps)].count(1) == 2
+
+
+def test_a_draft_models_part_of_a_prefill_does_not_count_as_decoding():
+    engine = Engine(dataclasses.replace(FAST, draft_share=0.25), mixes=True)
+    _, stream_part, long_part, _ = beside_a_long_prompt(engine)
+    assert stream_part >= 0.5 and long_part >= 0.4
+
+
+def test_a_turn_of_less_than_a_full_chunk_is_cut_into_pauses_but_owes_decoding_nothing():
+    stream, turn = Request(0, 20, outputs=1000), Request(2, 56_000, done=50_000)
+    Engine(FAST, mixes=True).serve([stream, Request(0.5, 10_000), turn])
+    assert turn.wait_s < 1.25 * FAST.seconds([(50_000, 6000)], 0)
+    assert max(later - earlier for earlier, later in itertools.pairwise(stream.token_times)) < 0.1
+
+
+def test_small_turns_that_take_as_long_as_larger_ones_do_not_stretch_the_pause():
+    rng, stream = random.Random(0), Request(0, 20, outputs=1 << 30)
+    turns = [Request(number, 40_000 + rng.randrange(260, 1000), done=40_000) for number in range(1, 90)]
+    Engine(SLOW_ATTENTION).serve([stream, *turns, cold := Request(30, LONG_TOKENS)], until=cold)
+    assert max(later - earlier for earlier, later in itertools.pairwise(stream.token_times)) < 0.4
 
 
 def test_a_prompt_that_is_alone_keeps_the_full_chunk():
