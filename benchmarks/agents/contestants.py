@@ -1,13 +1,12 @@
 """The engines that are compared: stock, stock with scheduling flags, and Tidegate with nothing set."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.architectures import models
-from benchmarks.architectures.setups import DENSE, SETUPS
+from benchmarks.architectures.setups import DENSE, SETUPS, Setup
 from benchmarks.harness import GIB, ROOT, device_config, new_folder
 from benchmarks.stock import Stock
 from tests.support.serve import Endpoint, Served
@@ -16,7 +15,7 @@ STOCK, TIDEGATE = "stock", "tidegate"
 CPU_CONTEXT_TOKENS, CPU_KV_TOKENS = 16_000, 1 << 17
 GPU_SETUPS = {
     **{
-        f"llama-8b-{engine}": dataclasses.replace(setup, architecture=models.llama_8b, max_requests=256)
+        f"llama-8b-{engine}": Setup(engine, models.llama_8b, setup.args, context_tokens=None, max_requests=None)
         for engine, setup in DENSE.items()
     },
     **{name: SETUPS[name] for name in ("glm-5.2-mtp", "qwen3-next-mtp", "qwen3-next-sglang")},
