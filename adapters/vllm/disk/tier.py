@@ -66,13 +66,22 @@ class DiskTier:
         return int(self._manager.likely_hit_tokens(request, self._kinds.index(limits.FULL_ATTENTION), cached_tokens))
 
     def _handle_blocked_waiting_request(self, request: Any) -> bool:
-        """After a failed load, vLLM keeps room for the request and counts on admitting it next. Tidegate may choose
-        another prompt, whose load would wait for that room for ever."""
+        """vLLM asks this before it starts a request's load, and again until the load has ended."""
         was_loading = builds.is_loading(request)
         is_ready = self._is_ready(request)
-        if was_loading and is_ready and not request.num_computed_tokens:
-            builds.drop_reservation(self._scheduler, request)
+        if not was_loading:
+            request.tidegate_status_before_load = request.status
+        elif is_ready:
+            self._after_load(request)
         return is_ready
+
+    def _after_load(self, request: Any) -> None:
+        # vLLM goes by the count of preemptions. A resumed stream has one, though no rank has seen it yet.
+        request.status = request.tidegate_status_before_load
+        # After a failed load, vLLM keeps room for the request and counts on admitting it next. Tidegate may choose
+        # another prompt, whose load would wait for that room for ever.
+        if not request.num_computed_tokens:
+            builds.drop_reservation(self._scheduler, request)
 
     def _update_from_output(self, step: Any, result: Any) -> Any:
         if with_nan := [name for name, count in (result.num_nans_in_logits or {}).items() if count]:

@@ -100,6 +100,7 @@ class Generation(Engine):
         CONFIG.scheduler_config.async_scheduling = kind is AsyncScheduler
         self.cache_kind, self.counts = cache_kind, counts
         self.steps_in_flight, self.depth = collections.deque(), 2 if kind is AsyncScheduler else 1
+        self.introduced = set()
         self.aggregator = KVOutputAggregator(2)
         self.nan_is_due = False
         self.has_unhandled_nan = False  # until its result is in, other steps may read what it has left in the cache
@@ -138,6 +139,8 @@ class Generation(Engine):
             for copy in step.kv_cache_block_copies or ():
                 rank.slots[copy.dst_block_id] = rank.slots[copy.src_block_id]
         names = list(step.num_scheduled_tokens)
+        self.introduced.update(request.req_id for request in step.scheduled_new_reqs)
+        assert self.introduced.issuperset(names), "the ranks get a request that they have never seen"
         nans = {name: self.forward(name, tokens) for name, tokens in step.num_scheduled_tokens.items()}
         sampled = [[] if self.scheduler.requests[name].is_prefill_chunk else [5] for name in names]
         answer = {"sampled_token_ids": sampled, "num_nans_in_logits": nans}
@@ -211,9 +214,9 @@ class Run:
         rng = self.random
         prompt = random.Random(rng.randrange(6)).choices(range(3, 500), k=rng.choice([100, 200, rng.randrange(1, 300)]))
         sampling = SamplingParams(max_tokens=rng.randrange(1, 12), ignore_eos=True)
-        self.engine.scheduler.add_request(
-            Request(next(self.names), prompt, sampling, None, block_hasher=self.engine._hasher)
-        )
+        request = Request(next(self.names), prompt, sampling, None, block_hasher=self.engine._hasher)
+        request.num_preemptions = rng.choice([0, 0, 1])  # as a stream that the gateway resumes has
+        self.engine.scheduler.add_request(request)
 
     def damage(self):
         for path in self.random.sample(files := self.files(), min(3, len(files))):
