@@ -24,6 +24,7 @@ def config(model, folder, *flags, size="1GiB", **more):
         "engine_args": ["--enable-prompt-tokens-details", "--enable-prefix-caching", *flags],
         "memory": {"floor": "1GiB", "kv": f"{KV_TOKENS} tokens", "probe": False},
         "prefill": {"max_chunk_tokens": 512},
+        "drain_timeout_s": 0.5,
         "prefix_cache": {"disk": {"path": str(folder / "kv"), "size": size}},
         "env": {"VLLM_SERVER_DEV_MODE": "1", **more.pop("env", {})},
     }
