@@ -129,3 +129,13 @@ def awaits_only_loads(scheduler: Any) -> bool:
 
 def is_loading(request: Any) -> bool:
     return bool(request.status.name == "WAITING_FOR_REMOTE_KVS")
+
+
+def start_over(scheduler: Any, request: Any) -> None:
+    """Have a restoring request give up its blocks, as after a failed load. One that still loads does so afterwards."""
+    if is_loading(request):
+        scheduler._handle_failed_recving({request.request_id})
+        return
+    scheduler.kv_cache_manager.free(request)
+    request.num_computed_tokens = 0
+    drop_reservation(scheduler, request)

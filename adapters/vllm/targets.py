@@ -181,6 +181,7 @@ DISK = (
     Target(_OFFLOAD, "ReqContext.get_offload_key_position", ("self", "key")),
     Target(_OFFLOAD, "OffloadPolicy.REQUEST_LEVEL"),
     IS_READY,
+    Target(SCHEDULE.module, "Scheduler._handle_failed_recving", ("self", "failed_req_ids")),
     Target(SCHEDULE.module, "Scheduler", mentions=("kv_holding_waiting", "failed_recving", "_inflight_prefills")),
     Target(SCHEDULE.module, "Scheduler.reset_prefix_cache", ("self", "reset_running_requests", "reset_connector")),
     Target(_CORE, "EngineCore.collective_rpc", ("self", "method", "timeout", "args")),

@@ -34,7 +34,7 @@ def assert_comes_back(served):
     ("kind", "flags", "more"),
     [
         pytest.param("windows", (), {"parallel": {"tp": 2, "nodes": 2}}, id="window on two workers"),
-        pytest.param("hybrid", ("--dtype=bfloat16", "--max-num-seqs=4"), {}, id="hybrid"),
+        pytest.param("hybrid", ("--dtype=bfloat16", "--max-num-seqs=4"), {"parallel": {"tp": 2}}, id="hybrid"),
         pytest.param("tiny", (speculation(method="draft_model", model="MODEL"),), {}, id="draft model"),
         pytest.param("tiny", (), {"memory": PROBED}, id="after a probe"),
         pytest.param("tiny", (), {"memory": GUARDED}, id="guarded"),
@@ -91,7 +91,7 @@ def test_prefixes_outlast_a_container(tiny_llama, tmp_path, monkeypatch):
 def test_a_build_that_is_too_old_is_refused(tiny_llama, tmp_path):
     config = disk.config(tiny_llama, tmp_path, env=older_builds.config("vllm-0.30.0")["env"])
     with ServedWithDisk(tmp_path, config) as served:
-        assert "prefix_cache.disk needs vLLM 0.32 or later" in served.failure()
+        assert "prefix_cache.disk needs the offloading connector of vLLM 0.32 to 0.35" in served.failure()
 
 
 def test_what_has_not_been_shown_right_is_refused(tiny_llama, tmp_path):

@@ -43,7 +43,7 @@ def build_problem() -> str:
         for target in targets.DISK:
             sources.check(target)
     except AdapterError as error:
-        return f"{_KEY} needs vLLM 0.32 or later, with its offloading connector as it is there: {error}"
+        return f"{_KEY} needs the offloading connector of vLLM 0.32 to 0.35: {error}"
     return ""
 
 

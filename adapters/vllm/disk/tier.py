@@ -1,7 +1,7 @@
 """In the scheduler's process: open the disk, and tell it of all that its connector does not see."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tidegate.adapters.disk.index import Index
@@ -85,13 +85,19 @@ class DiskTier:
 
     def _update_from_output(self, step: Any, result: Any) -> Any:
         if with_nan := [name for name, count in (result.num_nans_in_logits or {}).items() if count]:
-            self._manager.on_nan(with_nan)
+            self._on_nan(with_nan)
         else:
             for name, tokens in zip(result.req_ids, result.sampled_token_ids or (), strict=False):
                 request = self._scheduler.requests.get(name)
                 if tokens and request is not None and not builds.is_result_stale(request):
                     self._manager.on_token(name)
         return self._update(step, result)
+
+    def _on_nan(self, request_ids: Sequence[str]) -> None:
+        """The remedy preempts the running requests that share a block in doubt. One that is being restored may too."""
+        self._manager.on_nan(request_ids)
+        for request in builds.restoring(self._scheduler):
+            builds.start_over(self._scheduler, request)
 
     def _reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
         """Every flush reaches the disk. Left alone, vLLM flushes a connector only if the client asks for that too."""
@@ -100,7 +106,7 @@ class DiskTier:
     def _collective_rpc(self, method: Any, timeout: Any = None, args: Any = (), *more: Any, **kwargs: Any) -> Any:
         """Only such a call can move blocks or change weights between two steps."""
         if method == "tidegate_on_nan":
-            self._manager.on_nan(())
+            self._on_nan(())
         elif method == "tidegate_resize" and args[0] == "settle":
             self._manager.stop_storing()
         elif not (self._has_new_weights or str(method).startswith(_KEEP_THE_WEIGHTS)):

@@ -260,6 +260,7 @@ class Run:
             self.act()
         self.engine.resize(LEAST)
         self.engine.drain()
+        self.engine.resize(LEAST)  # the controller repeats its knobs to an idle engine
         files = self.files()
         assert sum(path.stat().st_size for path in files) <= DISK_BYTES
         assert not [path for path in files if path.suffix == ".draft"]
@@ -330,6 +331,19 @@ def a_prompt_that_is_aborted_before_its_token_leaves_no_file(run):
     assert not run.files()
 
 
+def a_prompt_that_is_being_loaded_gives_up_the_blocks_of_a_step_with_nan(run):
+    """The second prompt hits what the first computes in that step, and loads the rest."""
+    after_a_restart(run, {"shared": 400})
+    engine = run.engine
+    engine.add("first", 17, text="shared", logprobs=1)  # for which it reads no cache
+    engine.add("second", 400, text="shared")
+    engine.nan_is_due = True
+    engine.step()
+    assert run.counts["loads"] == run.counts["NaN"] == 1
+    engine.settle_nan()
+    engine.drain()
+
+
 def report(name, play, cache_kind, seeds, events=()):
     problems, counts = [], collections.Counter()
     for kind, seed in itertools.product((Scheduler, AsyncScheduler), range(seeds)):
@@ -351,6 +365,7 @@ def main():
         failed_loads_keep_no_other_load_waiting,
         a_shrink_lets_the_prompts_that_are_being_loaded_finish,
         a_prompt_on_disk_does_not_wait_for_a_cold_one,
+        a_prompt_that_is_being_loaded_gives_up_the_blocks_of_a_step_with_nan,
         a_prompt_that_is_aborted_before_its_token_leaves_no_file,
     ):
         report(case.__name__, case, "full", seeds=1)
