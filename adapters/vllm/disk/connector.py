@@ -44,7 +44,12 @@ class DiskConnector(OffloadingConnector):  # type: ignore[misc]
         return manager
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> Any:
+        """A request sits one step out after a preemption. vLLM 0.32 fails on a step that has both that and its load,
+        as the step after a remedy for NaN may."""
         self.manager.begin_prefill(request)
+        if request.num_preemptions > getattr(request, "tidegate_preemptions_seen", 0):
+            request.tidegate_preemptions_seen = request.num_preemptions
+            return None, False
         return super().get_num_new_matched_tokens(request, num_computed_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Any:

@@ -344,6 +344,18 @@ def a_prompt_that_is_being_loaded_gives_up_the_blocks_of_a_step_with_nan(run):
     engine.drain()
 
 
+def a_request_that_nan_has_preempted_may_load_at_once(run):
+    after_a_restart(run, {"bystander": 400})
+    engine = run.engine
+    engine.add("bystander", 400, outputs=50)
+    while not engine.scheduler.running:
+        engine.step()
+    engine.settle_nan()
+    NanCheck(types.SimpleNamespace(scheduler=engine.scheduler), None)._drop_blocks(engine.scheduler.running, False)
+    engine.drain()
+    assert run.counts["loads"] == 2
+
+
 def report(name, play, cache_kind, seeds, events=()):
     problems, counts = [], collections.Counter()
     for kind, seed in itertools.product((Scheduler, AsyncScheduler), range(seeds)):
@@ -365,6 +377,7 @@ def main():
         failed_loads_keep_no_other_load_waiting,
         a_shrink_lets_the_prompts_that_are_being_loaded_finish,
         a_prompt_on_disk_does_not_wait_for_a_cold_one,
+        a_request_that_nan_has_preempted_may_load_at_once,
         a_prompt_that_is_being_loaded_gives_up_the_blocks_of_a_step_with_nan,
         a_prompt_that_is_aborted_before_its_token_leaves_no_file,
     ):
