@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shutil
 import subprocess
 import urllib.parse
@@ -13,6 +14,7 @@ from tests.support.serve import eventually
 from tidegate.workers.node import network
 
 UNPACKED = Path(__file__).parents[2] / "build/prometheus"
+ALERTS = Path(__file__).parents[2] / "deploy/monitoring/prometheus/alerts.yml"
 
 
 def program():
@@ -39,11 +41,23 @@ def query(listen, promql):
         return json.load(answer)["data"]["result"]
 
 
+def faster_alerts(speedup: int) -> str:
+    """Return the shipped rules, with each duration in minutes or hours divided by `speedup`."""
+
+    def shorten(duration: re.Match[str]) -> str:
+        seconds = int(duration[1]) * {"m": 60, "h": 3600}[duration[2]]
+        return f"{seconds * 1000 // speedup}ms"
+
+    return re.sub(r"\b(\d+)([mh])\b", shorten, ALERTS.read_text())
+
+
 @contextlib.contextmanager
-def running(folder, listen, target):
-    """Scrapes `target` every second."""
+def running(folder, listen, target, rules=""):
+    """Scrapes `target` and evaluates `rules` every second."""
     job = {"job_name": "tidegate", "scrape_interval": "1s", "static_configs": [{"targets": [target]}]}
-    (folder / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+    config = {"global": {"evaluation_interval": "1s"}, "rule_files": ["rules.yml"], "scrape_configs": [job]}
+    (folder / "rules.yml").write_text(rules)
+    (folder / "prometheus.yml").write_text(json.dumps(config))
     flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=prometheus-data", f"--web.listen-address={listen}"]
     with subprocess.Popen([program(), *flags, "--log.level=warn"], cwd=folder) as server:
         try:

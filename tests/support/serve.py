@@ -295,10 +295,10 @@ class Served(Client):
         return {(name, host.removeprefix("::ffff:")) for name, host in sockets}
 
     @contextlib.contextmanager
-    def squeezed(self):
-        """Another process really takes the memory down to 1 GiB under the floor."""
+    def squeezed(self, size_bytes=2 << 30):
+        """Another process really takes that much memory, of which only the first GiB is above the floor."""
         floor = int(min(self.metric("tidegate_memory_available_bytes").values())) - (1 << 30)
         self.set(f"floor_bytes={floor}")
-        hold = "import sys; held = b'x' * (2 << 30); sys.stdin.read()"
+        hold = f"import sys; held = b'x' * {size_bytes}; sys.stdin.read()"
         with subprocess.Popen([sys.executable, "-c", hold], stdin=subprocess.PIPE):
             yield
