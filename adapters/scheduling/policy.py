@@ -36,6 +36,7 @@ class Rules:
     cuts: bool = True  # whether chunks are sized by time
     orders: bool = True  # or else prompts keep the order in which they are given
     page_tokens: int = 1  # the engine charges each prompt of a step in multiples of this
+    is_batch: bool = False  # the prompts that are not long would fill more than a chunk
     is_saturated: bool = False
 
 
@@ -65,7 +66,7 @@ def next_turn(rules: Rules, state: State, prompts: Sequence[Prompt], others_deco
         return Turn("no prompt waits")
     if is_alone(prompts, others_decode) and state.expects_others_s <= 0:
         return Turn("a prompt is alone", tuple(prompts), rules.sizes[0], oldest=prompts[0].request)
-    rules, shares = _in_force(rules, len(prompts)), others_decode and rules.share < 1
+    rules, shares = _in_force(rules, prompts), others_decode and rules.share < 1
     turn = _next_prefill(rules, state, prompts, shares)
     if shares and state.paused_s and turn.prompts:
         step_s = state.times.seconds(_work(turn.prompts, turn.tokens))
@@ -139,12 +140,13 @@ def after_step(state: State, work: Work, debt_rate: float, expected_s: float, se
     return replace(state, times=state.times.after(work, seconds), owed_s=owed_s, expects_others_s=expects_others_s)
 
 
-def _in_force(rules: Rules, prompts: int) -> Rules:
+def _in_force(rules: Rules, prompts: Sequence[Prompt]) -> Rules:
     """Only the automatic pause gives way to speed."""
     if rules.max_pause_s:
         return rules
     sizes = tuple(size for size in rules.sizes if size >= BUSY_ROWS) or rules.sizes[:1]
-    return replace(rules, sizes=sizes, is_saturated=prompts > SATURATED_PROMPTS)
+    batch_tokens = sum(prompt.left_tokens for prompt in prompts if prompt.left_tokens <= sizes[0])
+    return replace(rules, sizes=sizes, is_batch=batch_tokens > sizes[0], is_saturated=len(prompts) > SATURATED_PROMPTS)
 
 
 def _pause_s(rules: Rules, times: StepTimes, prefix_tokens: int) -> float:
@@ -154,7 +156,9 @@ def _pause_s(rules: Rules, times: StepTimes, prefix_tokens: int) -> float:
     # Where even the smallest chunk is that slow, a larger one may take hardly longer, and must get its try.
     most_s = max(most_s, 2 * times.seconds(work_of([(prefix_tokens, rules.sizes[-1])])))
     auto_s = max(least_s, OVERHEADS_PER_PAUSE * times.overhead_s(prefix_tokens))
-    return min(most_s, 2 * max(auto_s, AUTO_BATCH_PAUSE_S) if rules.is_saturated else auto_s)
+    if rules.is_batch or rules.is_saturated:
+        auto_s = max(auto_s, AUTO_BATCH_PAUSE_S)
+    return min(most_s, 2 * auto_s if rules.is_saturated else auto_s)
 
 
 def _in_order(

@@ -14,7 +14,7 @@ FIRST_VARIANCE = 1.0  # of each rate, and as much again of all together
 NOISE_VARIANCE = 0.01  # one step's time is off by about a tenth
 DRIFT_VARIANCE = 0.002  # what a rate's variance grows by with each step
 OUTLIER_DEVIATIONS = 3
-BUSY_ROWS = 512  # attention over fewer leaves a GPU partly idle, and with some kernels takes just as long
+BUSY_ROWS = 512  # attention over fewer leaves a GPU partly idle, and some kernels work in waves of about so many
 LEAST_PREFIX_ROWS = 64  # reading a prefix counts as so many rows of attention, since a rate near zero could never grow
 
 
@@ -26,7 +26,7 @@ class Work(NamedTuple):
     attended_pairs: float = 0
     prefix_tokens: float = 0  # these are read in each step, however small its chunk is
     decodes: float = 0  # the requests that decode in the same step
-    idle_pairs: float = 0  # of the rows that its chunks lack to keep a GPU busy
+    idle_pairs: float = 0  # of the rows that its chunks lack to a multiple of BUSY_ROWS
 
 
 def work_of(chunks: Iterable[tuple[int, int]], decodes: int = 0) -> Work:
@@ -36,7 +36,7 @@ def work_of(chunks: Iterable[tuple[int, int]], decodes: int = 0) -> Work:
         tokens += new_tokens
         attended_pairs += new_tokens * (done_tokens + new_tokens // 2)
         prefix_tokens += done_tokens
-        idle_pairs += max(0, BUSY_ROWS - new_tokens) * done_tokens
+        idle_pairs += -new_tokens % BUSY_ROWS * done_tokens
     return Work(1, tokens, attended_pairs, prefix_tokens, decodes, idle_pairs)
 
 

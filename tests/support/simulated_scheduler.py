@@ -20,7 +20,7 @@ class Hardware:
     step_s: float
     token_s: float
     pair_s: float
-    least_rows: int = 0  # attention takes as long for fewer
+    wave_rows: int = 1  # attention takes as long for a part of so many
     pads: bool = False  # attention computes the rows of the prefix too
     draft_share: float = 0  # of a prefill step, which runs after its tokens have come back
 
@@ -28,14 +28,14 @@ class Hardware:
         decoding_s = decodes * self.decode_s / 200
         if not chunks:
             return self.decode_s + decoding_s
-        attention_s = sum(max(new, self.least_rows) * (done + new / 2) for done, new in chunks) * self.pair_s
+        attention_s = sum((new + -new % self.wave_rows) * (done + new / 2) for done, new in chunks) * self.pair_s
         if self.pads:
             attention_s += sum(done * done / 2 for done, _ in chunks) * self.pair_s
         return self.step_s + sum(new for _, new in chunks) * self.token_s + attention_s + decoding_s
 
 
 FAST = Hardware(0.0045, 0.005, 2.2e-5, 8e-10)  # 100,000 tokens take 6 s
-SLOW_ATTENTION = Hardware(0.0045, 0.01, 2.2e-5, 3.9e-9, least_rows=512)  # and 22 s
+SLOW_ATTENTION = Hardware(0.0045, 0.01, 2.2e-5, 3.9e-9, wave_rows=512)  # and 22 s
 SMALL_BOX = Hardware(0.04, 0.06, 4.2e-4, 2e-9)  # 8,192 tokens take 3.5 s
 
 

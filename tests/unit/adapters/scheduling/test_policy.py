@@ -89,9 +89,9 @@ def test_a_turn_of_less_than_a_full_chunk_is_cut_into_pauses_but_owes_decoding_n
     assert max(later - earlier for earlier, later in itertools.pairwise(stream.token_times)) < 0.1
 
 
-def test_small_turns_that_take_as_long_as_larger_ones_do_not_stretch_the_pause():
+def test_turns_that_take_as_long_as_larger_ones_do_not_stretch_the_pause():
     rng, stream = random.Random(0), Request(0, 20, outputs=1 << 30)
-    turns = [Request(number, 40_000 + rng.randrange(260, 1000), done=40_000) for number in range(1, 90)]
+    turns = [Request(number, 40_000 + rng.randrange(260, 1700), done=40_000) for number in range(1, 90)]
     Engine(SLOW_ATTENTION).serve([stream, *turns, cold := Request(30, LONG_TOKENS)], until=cold)
     assert max(later - earlier for earlier, later in itertools.pairwise(stream.token_times)) < 0.4
 
@@ -188,6 +188,11 @@ def test_a_batch_on_a_host_that_sets_the_pace_takes_hardly_more_steps_than_its_t
     is_prefill = [bool(chunks) for chunks, decodes in engine.steps[first:] if chunks or decodes]
     least_steps = -(-32 * prompt_tokens // SIZES[0])
     assert sum(is_prefill) <= least_steps + 1 and len(is_prefill) <= 1.3 * least_steps + 32
+
+
+def test_a_few_prompts_that_come_together_fill_whole_chunks():
+    (engine := Engine(FAST)).serve([Request(0, 20_000), *(Request(5, 3000) for _ in range(11))])
+    assert [sum(new for _, new in chunks) for chunks, _ in engine.steps if chunks][3:6] == [SIZES[0]] * 3
 
 
 def test_a_stream_waits_for_one_pause_however_many_short_prompts_come():
