@@ -12,7 +12,7 @@ from tidegate.workers.spec import WorkerView
 
 BASELINE_S = 30  # the median of so long leaves out the steps that were running
 LEAST_LEAK_BYTES = 256 << 20
-LEAK_SHARE = 3 / 4  # of what the pool has lost
+LEAK_SHARE = 1 / 2  # of what the pool has lost, so the engine has taken more than all others together
 HELD_FOR_S = 60
 
 

@@ -52,7 +52,7 @@ def test_a_leak_that_holds_prefills_for_a_minute_is_named_with_its_node(monkeypa
 
 
 def test_a_leak_is_found_beside_the_drift_of_other_processes_and_under_a_limit_whatever_they_take(monkeypatch):
-    assert restart_after(monkeypatch, lambda taken: {"heap": taken, "neighbour": taken // 10})
+    assert restart_after(monkeypatch, lambda taken: {"heap": taken, "neighbour": taken // 2})
     assert restart_after(monkeypatch, lambda taken: {"tensors": taken, "neighbour": taken, "limited": True})
 
 
