@@ -937,7 +937,8 @@ class Event(google.protobuf.message.Message):
     MESSAGE_FIELD_NUMBER: builtins.int
     kind: builtins.str
     """A state that was entered, such as ready; or adapters, adopted, apply, budget, canary, error, failure, learned, mode,
-    nan, observe, placement, progress, set, stopped, tuner, warning, weights or workers. Later releases may add kinds.
+    nan, observe, placement, progress, restart, set, stopped, tuner, warning, weights or workers.
+    Later releases may add kinds.
     """
     message: builtins.str
     @property

@@ -104,7 +104,7 @@ class Runner:
                     self._reservation.dismiss_strays()
                     return self._watcher.look()
                 case actions.Announce():
-                    self._announce()
+                    self._announce(action)
                 case actions.Drain():
                     self._drain(action)
                 case actions.EndEngine():
@@ -223,11 +223,13 @@ class Runner:
             daemon_was_new=spec.reloads,
         )
 
-    def _announce(self) -> None:
+    def _announce(self, action: actions.Announce) -> None:
         site = self._board.snapshot.site
         assert site is not None
         self._relay.now()
         self._board.begin_phase("")
+        if "ending" in (phases := self._board.snapshot.phases).seconds and not action.first:
+            self._board.events.add("restart", f"the restart took {phases}")
         self._board.enter("ready", f"serving at {site.endpoint}")
         self._parts.tuning.start()
         self._setups.note_serving()
@@ -244,6 +246,7 @@ class Runner:
         for kind, message in (("failure", action.failure), ("warning", action.warning)):
             if message:
                 self._board.events.add(kind, message)
+        self._board.begin_phase("ending")
         if action.doubles_margin:
             self._double_margin(denied_bytes(action.failure))
         self._withdraw("restarting" if self._board.snapshot.history.has_served else "starting", action.detail)

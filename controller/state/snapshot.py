@@ -131,6 +131,10 @@ class Phases:
         spent_s = self.seconds.get(self.running, 0) + now - self.since
         return Phases({**self.seconds, self.running: spent_s}, phase, now)
 
+    def __str__(self) -> str:
+        parts = ", ".join(f"{name} {seconds:.1f}" for name, seconds in self.seconds.items())
+        return f"{sum(self.seconds.values()):.1f} s: {parts}"
+
 
 @dataclass(frozen=True)
 class Snapshot:

@@ -14,3 +14,8 @@ def sglang_python():
 @pytest.fixture(scope="session")
 def tiny_llama(sglang_python, tmp_path_factory):
     return make_llama(sglang_python, tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(scope="session")
+def chat_llama(sglang_python, tmp_path_factory):
+    return make_llama(sglang_python, tmp_path_factory.mktemp("chat-llama"), "chat")

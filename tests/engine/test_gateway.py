@@ -13,18 +13,12 @@ import yaml
 
 from tests.support import nans, older_builds, sglang_api, streams, traffic, whole_events
 from tests.support.faulty_engine import make_certificate
-from tests.support.models import make_llama
 from tests.support.serve import Served, eventually, named, prompt_of
 from tidegate.workers.node import network
 from tidegate.workers.runtimes.process import kill_all
 
 pytestmark = pytest.mark.engine
 FATAL_TOKEN = 511
-
-
-@pytest.fixture(scope="module")
-def chat_llama(sglang_python, tmp_path_factory):
-    return make_llama(sglang_python, tmp_path_factory.mktemp("chat-llama"), "chat")
 
 
 @pytest.fixture(scope="module", params=["sglang", pytest.param("vllm", marks=pytest.mark.slow)])

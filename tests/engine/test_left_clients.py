@@ -6,17 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support import faults, leaving, streams
-from tests.support.models import make_llama
 from tests.support.serve import BOOT_TIMEOUT_S, Served, eventually
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
 STEP_S = 0.03
 STALL_S = 12
-
-
-@pytest.fixture(scope="module")
-def chat_llama(sglang_python, tmp_path_factory):
-    return make_llama(sglang_python, tmp_path_factory.mktemp("chat-llama"), "chat")
 
 
 @pytest.fixture(scope="module", params=["sglang", "vllm"])

@@ -1,5 +1,7 @@
 """A restart takes the profile that the first boot has stored, unless it is to be cold."""
 
+import re
+
 import pytest
 
 from tests.support.serve import Served, prompt_of
@@ -17,7 +19,9 @@ def test_only_the_first_boot_and_a_cold_restart_probe(tiny_llama, tmp_path):
         assert [phase["name"] for phase in served.json("status")["boot_phases"]] == ["ray", *PHASES]
         restart = served.cli("restart")
         assert "checking the stored profile" in restart.stdout + restart.stderr and "measures anew" not in served.output
-        assert [phase["name"] for phase in served.json("status")["boot_phases"]] == PHASES
+        assert [phase["name"] for phase in served.json("status")["boot_phases"]] == ["ending", *PHASES]
+        (took,) = (event["message"] for event in served.json("events")["events"] if event["kind"] == "restart")
+        assert re.fullmatch(r"the restart took [\d.]+ s: ending [\d.]+(, \w+ [\d.]+){8}", took)
         assert served.json("budget")["probe"] == first["probe"]
         assert served.complete(prompt_of(2000, seed=1))["usage"]["prompt_tokens"] == 2000
         cold = served.cli("restart", "--cold")

@@ -6,15 +6,9 @@ import openai
 import pytest
 
 from tests.support import nans, streams
-from tests.support.models import make_llama
 from tests.support.serve import IN_ENGINE, Served, eventually, prompt_of
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
-
-
-@pytest.fixture(scope="module")
-def chat_llama(sglang_python, tmp_path_factory):
-    return make_llama(sglang_python, tmp_path_factory.mktemp("chat-llama"), "chat")
 
 
 def serve(engine, model, folder):
