@@ -10,20 +10,20 @@ import time
 
 from tidegate.adapters.patching.asgi import Message, Send
 
-BUSY_EVENTS_PER_S = 4000  # they take about a fifth of a quick core, and half of a slow one
-WRITE_EVERY_S = 0.04  # for each stream of a busy server, which a reader still sees as a steady flow
+WRITES_PER_S = 2000  # of all streams, which take a few per cent of a core
+MOST_WAIT_S = 0.1  # for an event, so a reader still sees a steady flow
 
 
 class EventRate:
     """Of all streams of one server."""
 
     def __init__(self) -> None:
-        self._since, self._events, self.is_busy = 0.0, 0, False
+        self._since, self._events, self.events_per_write = 0.0, 0, 0
 
     def count(self, now: float) -> None:
         self._events += 1
-        if now - self._since >= WRITE_EVERY_S:
-            self.is_busy = self._events >= BUSY_EVENTS_PER_S * (now - self._since)
+        if now - self._since >= MOST_WAIT_S:
+            self.events_per_write = int(self._events / (now - self._since) / WRITES_PER_S)
             self._since, self._events = now, 0
 
 
@@ -40,12 +40,13 @@ class Writer:
     def hold(self, body: bytes, may_wait: bool) -> bool:
         """Return whether it has taken the event. One that follows a held one may always wait."""
         self._rate.count(now := time.monotonic())
-        if not (self._rate.is_busy and (may_wait or self._held)) or now - self._written_at >= WRITE_EVERY_S:
+        is_due = len(self._held) + 1 >= self._rate.events_per_write or now - self._written_at >= MOST_WAIT_S
+        if is_due or not (may_wait or self._held):
             return False
         if self._late_write is not None:  # the reader may be slow, and must be able to hold the stream up
             return False
         if not self._held:
-            self._timer = asyncio.get_running_loop().call_later(WRITE_EVERY_S, self._write_late)
+            self._timer = asyncio.get_running_loop().call_later(MOST_WAIT_S, self._write_late)
         self._held.append(body)
         return True
 

@@ -52,7 +52,7 @@ def _generate(original: Callable[..., Any], manager: Any, obj: Any, *args: Any, 
         return chunks
     if journal.claim(manager.tokenizer is not None and _is_resumable(obj)):
         obj.tidegate_output_ids = journal.earlier_ids
-        chunks = _noted(journal, chunks, manager.incremental_streaming_output)
+        return _noted(journal, chunks, manager.incremental_streaming_output)
     return _counted(journal, chunks)
 
 
@@ -65,8 +65,12 @@ async def _counted(journal: Journal, answers: AsyncGenerator[Any, None]) -> Asyn
                 meta = chunk["meta_info"]
                 if meta.get("finish_reason") or meta.get("id") not in begun:
                     begun.add(meta.get("id"))
-                    journal.count(meta.get("id"), Usage(*(meta.get(key) or 0 for key in _USAGE)))
+                    _count(journal, meta)
             yield answer
+
+
+def _count(journal: Journal, meta: dict[str, Any]) -> None:
+    journal.count(meta.get("id", ""), Usage(*(meta.get(key) or 0 for key in _USAGE)))
 
 
 def _is_resumable(obj: Any) -> bool:
@@ -102,6 +106,8 @@ async def _noted(
             async for chunk in chunks:
                 meta = chunk["meta_info"]
                 meta.update(first_cache_use)
+                if meta["finish_reason"] or not journal.has_output:
+                    _count(journal, meta)
                 if unplayed:
                     meta.pop(_ONLY_IN_FIRST_CHUNK, None)
                     whole = _joined(whole, chunk) if whole and incremental else chunk

@@ -55,7 +55,7 @@ def test_sglangs_notes_have_only_the_ids_that_each_chunk_counts():
 
 def noted(journal):
     _, *outputs = journal.take_comments().replace(notes.PREFIX, b"").split(b"\n\n")[:-1]
-    return notes.read_journal(b"\n".join(outputs))
+    return notes.read_journal(b"\n".join(note for note in outputs if not note.startswith(notes.USAGE)))
 
 
 @pytest.mark.parametrize("incremental", [False, True])

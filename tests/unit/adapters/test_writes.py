@@ -13,14 +13,14 @@ START = {"type": "http.response.start", "status": 200, "headers": [(b"content-ty
 
 
 class Rate:
-    def __init__(self, is_busy):
-        self.is_busy = is_busy
+    def __init__(self, events_per_write):
+        self.events_per_write = events_per_write
 
     def count(self, now):
         pass
 
 
-def serve(script, is_busy=True, reader_s=0):
+def serve(script, events_per_write=3, reader_s=0):
     """`script` gets a way to send an output's events, and the list of writes so far, with the events of each."""
     written = []
 
@@ -41,7 +41,7 @@ def serve(script, is_busy=True, reader_s=0):
         await send({"type": "http.response.body"})
 
     scope = {"type": "http", "headers": [(notes.HEADER.encode(), b"0")]}
-    asyncio.run(middleware._serve(app, Rate(is_busy), scope, None, send))
+    asyncio.run(middleware._serve(app, Rate(events_per_write), scope, None, send))
     return written
 
 
@@ -51,15 +51,15 @@ async def four_outputs(output, _):
 
 
 def test_a_busy_server_joins_events_but_holds_back_neither_the_first_output_nor_the_end(monkeypatch):
-    monkeypatch.setattr(writes, "WRITE_EVERY_S", 60)
-    assert serve(four_outputs) == [[0], [1], [2, 3, 4, 5]]
+    monkeypatch.setattr(writes, "MOST_WAIT_S", 60)
+    assert serve(four_outputs) == [[0], [1], [2, 3, 4], [5]]
 
 
 def test_a_server_that_is_not_busy_writes_each_event():
-    assert serve(four_outputs, is_busy=False) == [[number] for number in range(6)]
+    assert serve(four_outputs, events_per_write=1) == [[number] for number in range(6)]
 
 
-@pytest.mark.parametrize("reader_s", [0, 0.1])
+@pytest.mark.parametrize("reader_s", [0, 0.2])
 def test_events_come_in_order_when_their_stream_stands_still(reader_s):
     async def script(output, written):
         await output(0)
@@ -68,16 +68,16 @@ def test_events_come_in_order_when_their_stream_stands_still(reader_s):
             await asyncio.sleep(0.01)
         for number in range(2, 8):
             await output(number)
-            await asyncio.sleep(number % 2 * 1.5 * writes.WRITE_EVERY_S)
+            await asyncio.sleep(number % 2 * 1.5 * writes.MOST_WAIT_S)
 
     assert [number for write in serve(script, reader_s=reader_s) for number in write] == list(range(8))
 
 
-@pytest.mark.parametrize(("events_per_s", "is_busy"), [(200, False), (3000, False), (6000, True)])
-def test_the_rate_of_events_says_whether_the_server_is_busy(events_per_s, is_busy):
+@pytest.mark.parametrize(("events_per_s", "events_per_write"), [(200, 0), (3900, 1), (15_000, 7)])
+def test_the_more_events_a_server_has_the_more_share_a_write(events_per_s, events_per_write):
     rate = writes.EventRate()
     for number in range(events_per_s):
         rate.count(100 + number / events_per_s)
-    assert rate.is_busy == is_busy
+    assert rate.events_per_write == events_per_write
     rate.count(200)
-    assert not rate.is_busy
+    assert rate.events_per_write == 0
