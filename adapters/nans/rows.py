@@ -6,10 +6,17 @@ answer is wrong but finite. So every token of a prompt is checked in the step th
 
 from typing import Any
 
+COLUMNS_READ = 32
+
 
 def with_nan(rows: Any) -> Any:
     """Return a flag for each row. A maximum passes NaN on, and reads the rows only once."""
     return rows.amax(dim=-1).isnan()
+
+
+def all_nan(hidden_states: Any) -> Any:
+    """Return a flag for each token. The last norm spreads NaN over its whole row, which stray bytes hardly ever do."""
+    return hidden_states[:, :COLUMNS_READ].isnan().all(dim=-1)
 
 
 def by_request(row_has_nan: Any, first_rows: Any, row_counts: Any) -> Any:

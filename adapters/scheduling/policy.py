@@ -81,7 +81,7 @@ def _next_prefill(rules: Rules, state: State, prompts: Sequence[Prompt], shares:
     cut = {prompt.request for prompt in prompts if not _fits(rules, state.times, [prompt])}
     long = (cut & state.debtors) | {prompt.request for prompt in prompts if prompt.left_tokens > rules.sizes[0]}
     oldest = min(prompts, key=lambda prompt: prompt.priority)
-    order = _in_order(rules, state, prompts, cut, None if in_debt and oldest.request in long else oldest)
+    order = _in_order(rules, state, prompts, oldest, cut, resting=long if in_debt else set())
     if order[0].request not in cut:
         short = list(itertools.takewhile(lambda prompt: prompt.request not in cut, order))
         batch, tokens = _batch(rules, state.times, short)
@@ -162,7 +162,7 @@ def _pause_s(rules: Rules, times: StepTimes, prefix_tokens: int) -> float:
 
 
 def _in_order(
-    rules: Rules, state: State, prompts: Sequence[Prompt], cut: set[Hashable], oldest: Prompt | None
+    rules: Rules, state: State, prompts: Sequence[Prompt], oldest: Prompt, cut: set[Hashable], resting: set[Hashable]
 ) -> Sequence[Prompt]:
     """While the engine refuses the first choice, as for lack of memory, the started prompts each get a try."""
     started = [prompt for prompt in prompts if prompt.is_started]
@@ -172,10 +172,10 @@ def _in_order(
         return prompts
     overdue = oldest if state.passes >= MOST_PASSES else None
 
-    def rank(prompt: Prompt) -> tuple[int, bool, bool, float]:
+    def rank(prompt: Prompt) -> tuple[int, bool, bool, bool, float]:
         left_s = state.times.seconds(work_of([(prompt.done_tokens, prompt.left_tokens)]))
         weighted_s = left_s / STARTED_ADVANTAGE if prompt.is_started else left_s
-        return prompt.priority, prompt is not overdue, prompt.request in cut, weighted_s
+        return prompt.priority, prompt.request in resting, prompt is not overdue, prompt.request in cut, weighted_s
 
     return sorted(prompts, key=rank)
 

@@ -60,9 +60,7 @@ class NanCheck:
         self._poisoned: list[Any] = []
 
     def hooks(self) -> Hooks:
-        # DeepSeek-V4.1 then computes only a chunk's last rows, and the others have any content.
-        attention = self._scheduler.tp_worker.model_runner.attn_backend
-        skips_rows = getattr(attention, "enable_decoder_swa_bounded_replay", False)
+        skips_rows = _leaves_rows_unwritten(self._scheduler.tp_worker.model_runner)
         return {
             **({} if skips_rows else {targets.LAST_ROWS: _pass_nan_to_last_rows}),
             targets.SAMPLE: self._sample,
@@ -162,13 +160,19 @@ def _can_go_on(request: Any) -> bool:
     return bool(request.resumable_by_reprefill) and request.beam_group is None
 
 
+def _leaves_rows_unwritten(runner: Any) -> bool:
+    """DeepSeek-V4.1 and Muse Spark finish only a chunk's last rows, and the others have any content."""
+    replays_tail = getattr(runner.attn_backend, "enable_decoder_swa_bounded_replay", False)
+    return bool(replays_tail) or any(hasattr(module, "rows_out") for module in runner.model.modules())
+
+
 def _pass_nan_to_last_rows(
     original: Callable[..., Any], processor: Any, hidden_states: Any, before_norm: Any, aux: Any, step: Any
 ) -> Any:
     """Give a chunk NaN logits if any of its tokens has NaN. So every rank learns of it, as it does of the logits."""
     if step.forward_mode.name in ("EXTEND", "MIXED") and len(hidden_states):
         ends = step.extend_seq_lens.cumsum(0)
-        has_nan = rows.by_request(rows.with_nan(hidden_states), ends - step.extend_seq_lens, step.extend_seq_lens)
+        has_nan = rows.by_request(rows.all_nan(hidden_states), ends - step.extend_seq_lens, step.extend_seq_lens)
         first_column = hidden_states[:, 0]
         first_column[ends - 1] = first_column[ends - 1].masked_fill(has_nan, math.nan)
     return original(processor, hidden_states, before_norm, aux, step)

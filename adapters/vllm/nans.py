@@ -53,7 +53,7 @@ def _sample(
 
 def _in_prompts(hidden_states: Any, bounds: Any, logit_counts: Any) -> Any:
     """Return a flag for each request, from its rows that give no logits."""
-    return rows.by_request(rows.with_nan(hidden_states), bounds[:-1], bounds.diff() - logit_counts)
+    return rows.by_request(rows.all_nan(hidden_states), bounds[:-1], bounds.diff() - logit_counts)
 
 
 def _sample_on_first_runner(original: Callable[..., Any], runner: Any, logits: Any, drafts: Any) -> Any:

@@ -50,7 +50,7 @@ def poison_sglang_prompt(_, arguments):
     _, hidden_states, _, batch, *_ = arguments
     place, index = due_nan(lambda: batch.seq_lens.tolist() if batch.forward_mode.name == "EXTEND" else (), ("prompt",))
     if place:
-        hidden_states[sum(batch.extend_seq_lens_cpu[:index]), 5] = float("nan")
+        hidden_states[sum(batch.extend_seq_lens_cpu[:index])] = float("nan")
 
 
 @torch.inference_mode()
@@ -68,7 +68,7 @@ def poison_second_runner(runner):
     if place == "logits":
         state.hidden_states[batch.logits_indices[int(batch.cu_num_logits_np[index])], 5] = float("nan")
     elif place == "prompt":
-        state.hidden_states[int(batch.query_start_loc_np[index]), 5] = float("nan")
+        state.hidden_states[int(batch.query_start_loc_np[index])] = float("nan")
     elif place == "cache" and torch.distributed.get_rank() == 0:
         block = runner.kv_caches[0][int(runner.block_tables.input_block_tables[0][index, 0])]
         _, values = block.chunk(2, dim=-1)  # FlashAttention passes over a part whose keys give NaN
@@ -82,7 +82,7 @@ def poison_first_runner(runner):
         drafts = state.spec_decode_metadata
         state.logits[index + (sum(drafts.num_draft_tokens[:index]) if drafts else 0), 5] = float("nan")
     elif place == "prompt":
-        state.hidden_states[int(runner.query_start_loc.np[index]), 5] = float("nan")
+        state.hidden_states[int(runner.query_start_loc.np[index])] = float("nan")
     elif place == "cache" and torch.distributed.get_rank() == 0:
         runner.kv_caches[0][runner.requests[batch.req_ids[index]].block_ids[0][0]] = float("nan")
 

@@ -17,6 +17,7 @@ from tests.support.simulated_scheduler import (
     with_knobs,
 )
 from tidegate.adapters.protocol.levers import SCHEDULING, Lever
+from tidegate.adapters.scheduling import policy
 
 LONG_TOKENS = 100_000
 
@@ -87,6 +88,12 @@ def test_a_turn_of_less_than_a_full_chunk_is_cut_into_pauses_but_owes_decoding_n
     Engine(FAST, mixes=True).serve([stream, Request(0.5, 10_000), turn])
     assert turn.wait_s < 1.25 * FAST.seconds([(50_000, 6000)], 0)
     assert max(later - earlier for earlier, later in itertools.pairwise(stream.token_times)) < 0.1
+
+
+def test_a_turn_does_not_wait_for_a_long_prompt_to_pay_its_debt():
+    cold, turn = policy.Prompt("cold", 50_000, 7000, is_started=True), policy.Prompt("turn", 60_000, 4000)
+    state = policy.State(owed_s=0.1, debtors=frozenset({"cold"}))
+    assert policy.next_turn(policy.Rules(SIZES, share=0.5), state, [cold, turn], others_decode=True).prompts == (turn,)
 
 
 def test_turns_that_take_as_long_as_larger_ones_do_not_stretch_the_pause():
