@@ -246,7 +246,6 @@ class Runner:
         for kind, message in (("failure", action.failure), ("warning", action.warning)):
             if message:
                 self._board.events.add(kind, message)
-        self._board.begin_phase("ending")
         if action.doubles_margin:
             self._double_margin(denied_bytes(action.failure))
         self._withdraw("restarting" if self._board.snapshot.history.has_served else "starting", action.detail)
@@ -296,6 +295,8 @@ class Runner:
 
     def _withdraw(self, state: State, detail: str) -> None:
         self._parts.tuning.close()
+        if state == "restarting":
+            self._board.begin_phase("ending")
         self._board.withdraw(state, detail)
         self._handover.save()
 
