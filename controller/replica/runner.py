@@ -104,7 +104,7 @@ class Runner:
                     self._reservation.dismiss_strays()
                     return self._watcher.look()
                 case actions.Announce():
-                    self._announce()
+                    self._announce(action)
                 case actions.Drain():
                     self._drain(action)
                 case actions.EndEngine():
@@ -226,11 +226,13 @@ class Runner:
             daemon_was_new=spec.reloads,
         )
 
-    def _announce(self) -> None:
+    def _announce(self, action: actions.Announce) -> None:
         site = self._board.snapshot.site
         assert site is not None
         self._relay.now()
         self._board.begin_phase("")
+        if "ending" in (phases := self._board.snapshot.phases).seconds and not action.first:
+            self._board.events.add("restart", f"the restart took {phases}")
         self._board.enter("ready", f"serving at {site.endpoint}")
         self._parts.tuning.start()
         self._setups.note_serving()
@@ -296,6 +298,8 @@ class Runner:
 
     def _withdraw(self, state: State, detail: str) -> None:
         self._parts.tuning.close()
+        if state == "restarting":
+            self._board.begin_phase("ending")
         self._board.withdraw(state, detail)
         self._handover.save()
 
