@@ -31,12 +31,18 @@ def test_they_are_switched_only_on_a_discrete_gpu_whose_allocator_the_operator_h
 
 @pytest.mark.parametrize(
     ("ranks_on_node", "sleeps", "connector", "may_expand"),
-    [(1, False, None, True), (2, False, None, False), (1, True, None, False), (1, False, "nixl", False)],
+    [
+        (1, False, None, True),
+        (2, False, None, False),
+        (1, True, None, False),
+        (1, False, "NixlConnector", False),
+        (1, False, "DiskConnector", True),
+    ],
 )
 def test_vllm_gets_them_only_where_no_other_process_maps_its_tensors(ranks_on_node, sleeps, connector, may_expand):
     config = SimpleNamespace(
         parallel_config=SimpleNamespace(local_world_size=ranks_on_node),
         model_config=SimpleNamespace(enable_sleep_mode=sleeps),
-        kv_transfer_config=connector,
+        kv_transfer_config=connector and SimpleNamespace(kv_connector=connector),
     )
     assert steps_may_expand(config) == may_expand
