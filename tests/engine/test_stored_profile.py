@@ -17,13 +17,13 @@ def test_only_the_first_boot_and_a_cold_restart_probe(tiny_llama, tmp_path):
     ) as served:
         first = served.ready().json("budget")
         assert [phase["name"] for phase in served.json("status")["boot_phases"]] == ["ray", *PHASES]
-        restart = served.cli("restart")
-        assert "checking the stored profile" in restart.stdout + restart.stderr and "measures anew" not in served.output
+        assert served.cli("restart").returncode == 0
+        assert "checking the stored profile" in served.output and "measures anew" not in served.output
         assert [phase["name"] for phase in served.json("status")["boot_phases"]] == ["ending", *PHASES]
         (took,) = (event["message"] for event in served.json("events")["events"] if event["kind"] == "restart")
         assert re.fullmatch(r"the restart took [\d.]+ s: ending [\d.]+(, \w+ [\d.]+){8}", took)
         assert served.json("budget")["probe"] == first["probe"]
         assert served.complete(prompt_of(2000, seed=1))["usage"]["prompt_tokens"] == 2000
-        cold = served.cli("restart", "--cold")
-        assert "probing what a prefill costs" in cold.stdout + cold.stderr
+        assert served.cli("restart", "--cold").returncode == 0
+        assert served.output.count("  probing what a prefill costs") == 2
     assert len(list(served.folder.glob("state/*/profiles/*.json"))) == 1
