@@ -90,8 +90,9 @@ def _with_notes(journal: Journal, send: Send, writer: Writer) -> Send:
                 between_events = body.endswith((b"\n\n", b"\n\r\n"))
             # Only an output's first event has comments, and the first output never waits.
             may_wait, has_begun = has_begun and bool(comments), has_begun or journal.has_output
-            if not (message.get("more_body") and writer.hold(comments + body, may_wait)):
-                await writer.write(message, comments + body)
+            noted_body = comments + body
+            if not (message.get("more_body") and writer.hold(noted_body, may_wait)):
+                await writer.write(message, noted_body)
             return
         await send(message)
 

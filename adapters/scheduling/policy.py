@@ -86,11 +86,11 @@ def _next_prefill(rules: Rules, state: State, prompts: Sequence[Prompt], shares:
         short = list(itertools.takewhile(lambda prompt: prompt.request not in cut, order))
         batch, tokens = _batch(rules, state.times, short)
         return Turn("short prompts go first", batch, tokens if rules.cuts else rules.sizes[0], 0, oldest.request)
+    if in_debt and order[0].request in long:
+        return Turn("decoding has its share")
     tokens = _chunk_tokens(rules, state.times, order[0].done_tokens)
     if order[0].request not in long:
         return Turn("a prompt of one chunk is cut into pauses", (order[0],), tokens, 0, oldest.request)
-    if in_debt:
-        return Turn("decoding has its share")
     # Each further long prompt adds its weight, or a saturated engine would spend its time on small decode batches.
     debt_rate = (1 - rules.share) / rules.share / len(long) if shares else 0
     return Turn("a long prompt has its share", (order[0],), tokens, debt_rate, oldest.request)

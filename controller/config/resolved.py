@@ -107,9 +107,9 @@ class ResolvedConfig:
             unused["container"] = {"setup"}
         sizes = (config.max_context_tokens, config.launch_chunk_tokens(device), config.memory.probe, config.mode)
         launch = (config.model_dump(include=keys, exclude=unused), sizes, self.adapters, device, engine_version)
-        if config.prefix_cache.disk:  # an engine may lay its cache out in another way for a connector
-            return hashlib.sha256(repr((launch, "disk")).encode()).hexdigest()[:16]
-        return hashlib.sha256(repr(launch).encode()).hexdigest()[:16]
+        # An engine may lay its cache out in another way for a connector.
+        described = (launch, "disk") if config.prefix_cache.disk else launch
+        return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
 
     def memory_fingerprint(self, device: str) -> str:
         """Two boots with the same one run out of memory in the same place, if they find as much of it."""
