@@ -1,7 +1,7 @@
 """Find NaN in a step's rows. The results stay on the device, so nothing here waits for it.
 
-The logits do not show all of it. Where FlashAttention 3 splits a context, it leaves out a part that has NaN, and the
-answer is wrong but finite. So every token of a prompt is checked in the step that writes it to the cache.
+A prompt's logits need not show NaN in an earlier token, which sparse attention may pass over. So every token of a
+prompt is checked in the step that writes it to the cache.
 """
 
 from typing import Any

@@ -58,10 +58,13 @@ class NanCheck:
         self._flags: collections.deque[_Flags] = collections.deque(maxlen=STEPS_IN_FLIGHT)
         self._verified_rows: Any = None
         self._poisoned: list[Any] = []
+        self._scheduled: Any = None
 
     def hooks(self) -> Hooks:
-        skips_rows = _leaves_rows_unwritten(self._scheduler.tp_worker.model_runner)
+        runner = self._scheduler.tp_worker.model_runner
+        skips_rows = _leaves_rows_unwritten(runner)
         return {
+            **({targets.FORWARD: self._with_key_check()} if self._pages and hides_nan(runner) else {}),
             **({} if skips_rows else {targets.LAST_ROWS: _pass_nan_to_last_rows}),
             targets.SAMPLE: self._sample,
             targets.BEFORE_VERIFY: self._before_verify,
@@ -69,6 +72,20 @@ class NanCheck:
             targets.ROWS_TO_COMMIT: self._rows_to_commit,
             targets.NEXT_BATCH: self._next_batch,
         }
+
+    def _with_key_check(self) -> Callable[..., Any]:
+        from tidegate.adapters.sglang.keys import KeyCheck  # it needs Triton
+
+        check = KeyCheck(self._scheduler)
+
+        def forward(original: Callable[..., Any], runner: Any, step: Any, *args: Any, **kwargs: Any) -> Any:
+            output = original(runner, step, *args, **kwargs)
+            logits = getattr(output.logits_output, "next_token_logits", None)
+            if logits is not None and logits.numel() and not runner.is_draft_worker:
+                check.mark(logits, step, self._scheduled)
+            return output
+
+        return forward
 
     def _sample(self, original: Callable[..., Any], runner: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
         if not runner.is_draft_worker and (has_nan := _take_nan_out(output)) is not None:
@@ -112,13 +129,15 @@ class NanCheck:
         return [commit and request not in self._poisoned for request, commit in zip(batch.reqs, commits, strict=True)]
 
     def _next_batch(self, original: Callable[..., Any], scheduler: Any, *args: Any, **kwargs: Any) -> Any:
-        if not self._poisoned:
+        if self._poisoned:
+            self._recover()
+            plan = original(scheduler, running_batch=scheduler.running_batch, last_batch=None)
+        else:
             plan = original(scheduler, *args, **kwargs)
-            if plan.batch_to_run is not None:
-                self._ladder.count_step()
-            return plan
-        self._recover()
-        return original(scheduler, running_batch=scheduler.running_batch, last_batch=None)
+        self._scheduled = plan.batch_to_run
+        if self._scheduled is not None:
+            self._ladder.count_step()
+        return plan
 
     def _recover(self) -> None:
         """Retract all requests, as a pause does. The sound ones find their prompts in the prefix cache again."""
@@ -158,6 +177,10 @@ class NanCheck:
 
 def _can_go_on(request: Any) -> bool:
     return bool(request.resumable_by_reprefill) and request.beam_group is None
+
+
+def hides_nan(runner: Any) -> bool:
+    return bool({"fa3", "fa4"} & {runner.prefill_attention_backend_str, runner.decode_attention_backend_str})
 
 
 def _leaves_rows_unwritten(runner: Any) -> bool:

@@ -76,6 +76,8 @@ def _boot(stack: Stack, init_device: Callable[..., None], wrapper: Any) -> None:
     def confirm(its_kv_tokens: int) -> dict[str, Any]:
         with rank.reporting_errors():
             builds.prepare_cpu_stage(worker)
+            if rank.checks_for_nan:
+                nans.check_keys(worker.model_runner)
             # vLLM takes a token budget of any size, and aligns a hybrid model's chunks itself.
             ceiling = worker.vllm_config.scheduler_config.max_num_batched_tokens
             return dataclasses.asdict(

@@ -29,6 +29,14 @@ def count_in_this_rank(stack: Stack) -> None:
     stack.add({}, hooks)
 
 
+def check_keys(runner: Any) -> None:
+    """Call it once the runner has its final KV cache."""
+    if runner.device.type == "cuda" and hasattr(runner, "block_tables"):  # the first runner has none
+        from tidegate.adapters.vllm.keys import KeyCheck  # it needs Triton
+
+        runner.tidegate_keys = KeyCheck(runner)
+
+
 def _count(original: Callable[..., Any], logits: Any) -> Any:
     """vLLM's own kernel computes its offsets in 32 bits, which a wide batch with drafts outgrows."""
     return rows.with_nan(logits).int()
@@ -38,6 +46,8 @@ def _sample(
     original: Callable[..., Any], runner: Any, hidden_states: Any, batch: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """vLLM counts by row and reports by request, which are not the same once there are drafts."""
+    if keys := getattr(runner, "tidegate_keys", None):
+        keys.mark(hidden_states, batch)
     result = original(runner, hidden_states, batch, *args, **kwargs)
     output = result[0]
     if output.num_nans is None:

@@ -7,6 +7,7 @@ import pytest
 from tests.support import nans, streams
 from tests.support.gpu import MAX_REQUESTS, engine_python
 from tests.support.models import CHAT_MODEL
+from tests.support.scripts import failed_cases
 from tests.support.serve import Served, eventually
 from tidegate.workers.engines.canary import long_prompt
 
@@ -61,12 +62,28 @@ def assert_hidden(served, asked, place):
     assert nans.counts(served) == [recomputes + 1, *others]
 
 
+def assert_found_in_an_idle_prefix(served):
+    """One number goes bad in a request's last step, and the next turn finds the prefix in the cache."""
+    prompt, recomputes = [200, *long_prompt(nans.FAULT_AT_TOKENS)], nans.counts(served)[0]
+    expected = served.complete(prompt, 8)["choices"][0]["text"]
+    with nans.injected(served, "number", tokens=len(prompt)):
+        served.complete(prompt, 1)
+    assert served.complete(prompt, 8)["choices"][0]["text"] == expected
+    eventually(lambda: nans.counts(served)[0] == recomputes + 1, timeout_s=5)
+
+
+@pytest.mark.parametrize("engine", FLAGS)
+def test_the_scan_finds_nan_in_a_requests_own_keys_and_nowhere_else(engine):
+    assert failed_cases(engine_python(engine), "tests.support.in_engine.key_scan") == {}
+
+
 @pytest.mark.parametrize("has_drafts", [False, True], ids=["plain", "drafts"])
 @pytest.mark.parametrize("engine", FLAGS)
 def test_one_fault_in_the_logits_a_cached_block_or_a_prompt_is_hidden(engine, has_drafts, tmp_path):
     with serve(engine, has_drafts, tmp_path) as served:
-        for place in ("logits", "cache"):
+        for place in ("logits", "cache", "keys"):
             assert_hidden(served.ready(), sharing_a_prefix(has_drafts), place)
+        assert_found_in_an_idle_prefix(served)
         for from_tokens in (400, 1300):
             nans.assert_found_in_a_prompt(served, [100 + from_tokens, *long_prompt(1299)], from_tokens)
         assert served.json("status")["restarts"] == 0

@@ -4,11 +4,13 @@ holds a token that ends the rank that gets it in a prompt. FAULT_AT_BOOT ends th
 
 A file `nan` has JSON: NaN goes into the `place` "logits", "cache" or "prompt" of a request whose length is in the range
 `tokens`, so many `times` in each rank. Unless it `lasts`, a later generation is spared. In "prompt" it strikes a
-chunk's first token, and the later ones stay finite, as they do under an attention kernel that leaves NaN out.
+chunk's first token, and the later ones stay finite, as they do under an attention kernel that leaves NaN out. On a
+GPU, "keys" is an early token's keys alone, and "number" is one number of those.
 """
 
 import collections
 import contextlib
+import importlib
 import json
 import os
 import subprocess
@@ -19,10 +21,11 @@ import torch
 
 FOLDER = Path(os.environ["FAULT_FOLDER"])
 STARTED_NS = time.time_ns()
+IN_CACHE = ("cache", "keys", "number")
 injected = collections.Counter()  # by the time of the file
 
 
-def due_nan(lengths, places=("logits", "cache", "prompt")):
+def due_nan(lengths, places=("logits", "prompt", *IN_CACHE)):
     """Return the place and the index of the request that is to get NaN now, or two Nones."""
     path = FOLDER / "nan"
     with contextlib.suppress(FileNotFoundError):
@@ -37,13 +40,14 @@ def due_nan(lengths, places=("logits", "cache", "prompt")):
 
 @torch.inference_mode()
 def poison_sglang(runner, batch, output):
-    place, index = due_nan(lambda: () if runner.is_draft_worker else batch.seq_lens.tolist(), ("logits", "cache"))
+    place, index = due_nan(lambda: () if runner.is_draft_worker else batch.seq_lens.tolist(), ("logits", *IN_CACHE))
     if place == "logits":
         logits = output.logits_output.next_token_logits
         logits[index * (len(logits) // len(batch.seq_lens)), 5] = float("nan")  # with drafts, each has several rows
-    elif place == "cache" and torch.distributed.get_rank() == 0:
-        slot = runner.req_to_token_pool.req_to_token[batch.req_pool_indices[index], 3]
-        runner.token_to_kv_pool.get_value_buffer(0)[slot] = float("nan")
+    elif place and torch.distributed.get_rank() == 0:
+        slot = int(runner.req_to_token_pool.req_to_token[batch.req_pool_indices[index], 3])
+        keys, values = runner.token_to_kv_pool.get_kv_buffer(0)
+        {"cache": values[slot], "keys": keys[slot], "number": keys[slot, -1, 37:38]}[place].fill_(float("nan"))
 
 
 def poison_sglang_prompt(_, arguments):
@@ -69,10 +73,10 @@ def poison_second_runner(runner):
         state.hidden_states[batch.logits_indices[int(batch.cu_num_logits_np[index])], 5] = float("nan")
     elif place == "prompt":
         state.hidden_states[int(batch.query_start_loc_np[index])] = float("nan")
-    elif place == "cache" and torch.distributed.get_rank() == 0:
+    elif place and torch.distributed.get_rank() == 0:
         block = runner.kv_caches[0][int(runner.block_tables.input_block_tables[0][index, 0])]
-        _, values = block.chunk(2, dim=-1)  # FlashAttention passes over a part whose keys give NaN
-        values.fill_(float("nan"))
+        keys, _ = block.chunk(2, dim=-1)
+        {"cache": block, "keys": keys[:, 3], "number": keys[-1, 3, 37:38]}[place].fill_(float("nan"))
 
 
 def poison_first_runner(runner):
@@ -113,6 +117,8 @@ def before_step(prompts):
 def install(module):
     is_sglang = module.__name__.startswith("sglang")
     owner, name = (module.ModelRunner, "forward") if is_sglang else (module.Worker, "execute_model")
+    if is_sglang and torch.cuda.is_available():  # the tests' attention is Triton's, and the scan must run all the same
+        importlib.import_module("tidegate.adapters.sglang.nans").hides_nan = lambda runner: True
     step, load_model = getattr(owner, name), owner.load_model
 
     def faulty_step(self, batch, *args, **kwargs):
