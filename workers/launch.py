@@ -22,6 +22,8 @@ from tidegate.workers.runtimes.secrecy import Secrets
 from tidegate.workers.runtimes.usage import GpuWatch, HostUsage
 from tidegate.workers.spec import ADMIN_TOKEN_VARIABLE, LaunchError, LaunchSpec, Trouble, WorkerView
 
+READY_POLL_S = 0.2  # no more often, since the engine logs every request
+
 
 class Launch:
     def __init__(self, spec: LaunchSpec, daemon: DaemonPlace | None = None) -> None:
@@ -117,8 +119,8 @@ class Launch:
         return self.engine.ready_url(self.spec.listen)
 
     def _is_serving(self) -> bool:
-        if self.spec.node_rank == 0 and not self._serving and time.monotonic() > self._asked_at + 1:
-            self._asked_at = time.monotonic()  # the engine logs every request
+        if self.spec.node_rank == 0 and not self._serving and time.monotonic() > self._asked_at + READY_POLL_S:
+            self._asked_at = time.monotonic()
             self._serving = self.engine.is_ready(self.spec.listen)
         return self._serving
 

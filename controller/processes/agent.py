@@ -24,6 +24,7 @@ from tidegate.workers.runtimes.guard import Guarded
 from tidegate.workers.spec import Address
 
 JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
+MOST_WORKERS = 64  # on one machine without a GPU, where each takes one of Ray's CPUs, which limit nothing
 STOP_SIGNAL_S = 3  # `ray job stop` may end the shell that has started this process just before it signals this one
 
 
@@ -38,7 +39,7 @@ def main(own_command: str) -> int:
 
 
 def _keep_all(run: RunFolder, own_command: str, env: Mapping[str, str], signals: StopSignals) -> int:
-    """Keep Ray, the engine and the controller. Ray starts once the controller has found the config sound."""
+    """Keep Ray, the engine and the controller. Ray starts while the controller reads the config."""
     head = Address("127.0.0.1", network.free_port())
     token_file = run.path / "ray-token"
     token_file.write_text(secrets.token_hex())
@@ -47,11 +48,10 @@ def _keep_all(run: RunFolder, own_command: str, env: Mapping[str, str], signals:
     controller = ControllerChild(run, own_command, env | settings, signals.count)
     node = Node(is_hurried=lambda: signals.count() > 1)
 
-    def wanted_ray() -> RayNode | None:
-        if "workers" not in controller.facts:
-            return None
-        node.listen(detached.key_of(controller.facts["deployment"], str(head)))
-        return RayNode(head.host, head, cpus=controller.facts["workers"])
+    def wanted_ray() -> RayNode:
+        if "deployment" in controller.facts:
+            node.listen(detached.key_of(controller.facts["deployment"], str(head)))
+        return RayNode(head.host, head, cpus=MOST_WORKERS)
 
     def exit_status() -> int | None:
         if ray.failure:

@@ -22,8 +22,12 @@ START_TIMEOUT_S = 300
 RETRY_S = 1
 SHOWN_LINES = 6
 OBJECT_STORE_BYTES = 80 << 20  # Ray's minimum; only small messages pass through it
-# Where it finds gRPC, `ray start` also runs a server for Ray Client, on a fixed port. No flag turns that off.
-_RAY = "import sys; sys.modules['grpc'] = None; from ray.scripts.scripts import main; main()"
+# No flag turns these two off: a server for Ray Client, on a fixed port, which `ray start` runs where it finds gRPC,
+# and the dashboard's process, for which it waits even when there is no dashboard.
+_RAY = (
+    "import sys; sys.modules['grpc'] = None; from ray.scripts.scripts import main; from ray._private.node import Node; "
+    "Node.start_api_server = lambda *args, **kwargs: None; main()"
+)
 
 
 def ray_env(token_file: Path, spans_hosts: bool) -> dict[str, str]:

@@ -46,7 +46,7 @@ def serve(
     with _alone_in(folder) as unwritable:
         if unwritable and is_embedded() and not succeeds:  # there can be no engine to adopt
             raise unwritable
-        family.tell(deployment=config.deployment_name, workers=config.parallel.nodes)
+        family.tell(deployment=config.deployment_name)
         board = Board(wiring.identity(config), events)
         commands = Commands()
         pins = Pins(folder, events, strict=not succeeds)
