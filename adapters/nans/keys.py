@@ -15,9 +15,9 @@ import triton.language as tl
 
 SLIVER = 16  # numbers of one key, about the least that a GPU fetches
 SPARSEST_TOKENS = 16  # each step reads a sliver from every run of so many tokens, so from every block
-FREE_SLIVERS = 4096  # in a layer; so many take no longer than the launch itself
-SLIVERS_PER_LOAD = 256
-PROGRAMS_PER_LAYER = 32  # they keep a GPU busy, however few the requests
+FREE_SLIVERS = 2048  # in a layer; so many take no longer than the launch itself
+LAYERS_PER_LOAD, SLIVERS_PER_LOAD = 32, 8
+PROGRAMS = 1024  # they keep a GPU busy, however few the requests
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
@@ -64,13 +64,13 @@ class KeyScan:
             self._read(batch, range(request, request + 1), 0, 1, marks, mark_rows)
 
     def _read(self, batch: Batch, requests: range, first_sliver: int, every: int, marks: Any, mark_rows: Any) -> None:
-        keys, parts = self._keys, triton.cdiv(PROGRAMS_PER_LAYER, len(requests))
-        _scan[len(requests), len(self._offsets), parts](
+        keys, layers = self._keys, len(self._offsets)
+        _scan[len(requests), triton.cdiv(layers, LAYERS_PER_LOAD), triton.cdiv(PROGRAMS, len(requests))](
             *(keys, self._offsets, batch.table, batch.table_rows, batch.lengths, marks, mark_rows),
             *(batch.table.stride(0), marks.stride(0), batch.draft_tokens, requests.start, first_sliver, every),
-            *(keys.shape[1], keys.shape[3], *keys.stride()[:3], *self._layout),
+            *(layers, keys.shape[1], keys.shape[3], *keys.stride()[:3], *self._layout),
             *(self._head_slivers, self._token_slivers, self._magnitude_mask, self._largest_bits),
-            *(SLIVER, SLIVERS_PER_LOAD),
+            *(SLIVER, LAYERS_PER_LOAD, SLIVERS_PER_LOAD),
         )
 
 
@@ -100,6 +100,7 @@ def _scan(
     first_request: int,
     first_sliver: int,
     every: int,
+    layers: tl.constexpr,
     block_tokens: tl.constexpr,
     head_size: tl.constexpr,
     block_stride: tl.constexpr,
@@ -113,15 +114,17 @@ def _scan(
     magnitude_mask: tl.constexpr,
     largest_bits: tl.constexpr,
     sliver_size: tl.constexpr,
+    layers_per_load: tl.constexpr,
     slivers_per_load: tl.constexpr,
 ) -> None:
-    """Read every so many slivers of one request's keys in one layer. The programs of the last axis share them."""
+    """Read every so many slivers of one request's keys in some layers. The programs of the last axis share them."""
     request = first_request + tl.program_id(0)
     table_row = request
     if table_rows is not None:
         table_row = tl.load(table_rows + request)
     entries = table + table_row.to(tl.int64) * table_stride
-    layer = keys + tl.multiple_of(tl.load(layer_offsets + tl.program_id(1)), 8)
+    layer = tl.program_id(1) * layers_per_load + tl.arange(0, layers_per_load)
+    offsets = tl.multiple_of(tl.load(layer_offsets + layer, mask=layer < layers, other=0), 8)
 
     length = tl.load(lengths + request).to(tl.int32)
     end_token = tl.maximum(length - draft_tokens, 0)
@@ -133,7 +136,7 @@ def _scan(
     start = start_token * token_slivers + first_sliver
     count = tl.cdiv(end_token * token_slivers - start, every)
 
-    worst = tl.zeros((slivers_per_load, sliver_size), tl.int32)
+    worst = tl.zeros((layers_per_load, slivers_per_load, sliver_size), tl.int32)
     for loaded in range(tl.program_id(2) * slivers_per_load, count, tl.num_programs(2) * slivers_per_load):
         turns = loaded + tl.arange(0, slivers_per_load)
         slivers = start + turns * every
@@ -144,7 +147,8 @@ def _scan(
         heads += (in_token // head_slivers).to(tl.int64) * head_stride
         numbers = (in_token % head_slivers * sliver_size)[:, None] + tl.arange(0, sliver_size)[None, :]
         is_read = (entry > 0)[:, None] & (numbers < head_size)  # entry 0 takes the writes of padding
-        bits = tl.load(layer + heads[:, None] + numbers, mask=is_read, other=0)
+        places = offsets[:, None, None] + (heads[:, None] + numbers)[None, :, :]
+        bits = tl.load(keys + places, mask=(layer < layers)[:, None, None] & is_read[None, :, :], other=0)
         worst = tl.maximum(worst, bits.to(tl.int32) & magnitude_mask)
     if tl.max(worst) > largest_bits:
         tl.store(marks + tl.load(mark_rows + request).to(tl.int64) * mark_stride, float("nan"))

@@ -83,7 +83,7 @@ class Scheduling:
             new = (r.num_tokens - self._cached_tokens(r) or r.num_tokens for r in planned)
             count, tokens = mixed_step(self.knobs, tokens, decode_tokens, itertools.chain(going_on, new))
             planned = planned if count is None else planned[: max(0, count - len(going_on))]
-            if (gap := self.knobs.gap) and self._may_end_in(gap, tokens, decode_tokens, sum(going_on), planned):
+            if (gap := self.knobs.gap) and self._may_end_in(gap, tokens, decode_tokens, continued, planned):
                 tokens = max(min(tokens, gap.low_tokens), decode_tokens + LEAST_PREFILL_TOKENS)
         self._planned = {request.request_id for request in planned}
         scheduler.max_num_scheduled_tokens, self._advanced = min(tokens, self._ceiling_tokens), False
@@ -148,16 +148,18 @@ class Scheduling:
         self._whole_tokens = image_tokens
         return max(tokens, image_tokens), continued, planned
 
-    def _may_end_in(self, gap: Gap, tokens: int, decode_tokens: int, going_on_tokens: int, planned: list[Any]) -> bool:
+    def _may_end_in(self, gap: Gap, tokens: int, decode_tokens: int, continued: list[Any], planned: list[Any]) -> bool:
         """Whether the step can come to a size in the gap, whichever of the planned requests are admitted."""
         if tokens < gap.high_tokens:
             return True
-        certain = decode_tokens + going_on_tokens
+        certain = decode_tokens + sum(r.num_tokens - r.num_computed_tokens for r in continued)
         if certain >= gap.high_tokens or certain + sum(r.num_tokens for r in planned) <= gap.low_tokens:
             return False
+        totals = itertools.accumulate(self._certain_tokens(continued, planned, tokens))
+        if any(certain + total >= gap.high_tokens for total in totals):
+            return False
         if gap.cut(certain) != certain:
-            first = planned[0] if planned and self._surely_admitted(planned[0], tokens) else None
-            return first is None or decode_tokens + first.num_tokens - self._cached_tokens(first) < gap.high_tokens
+            return True
         small: list[int] = []
         for request in planned:
             new_tokens = request.num_tokens - (hit := self._cached_tokens(request))
@@ -165,6 +167,15 @@ class Scheduling:
             if new_tokens - sum(small) + certain < gap.high_tokens:
                 small.append(request.num_tokens if hit == request.num_tokens else new_tokens)
         return certain + sum(small) > gap.low_tokens
+
+    def _certain_tokens(self, continued: list[Any], planned: list[Any], tokens: int) -> Iterator[int]:
+        """Yield the least that each planned request adds to the step, for as long as it is surely admitted."""
+        in_step = {block for request in continued for block in request.block_hashes}
+        for request in itertools.takewhile(lambda request: self._surely_admitted(request, tokens), planned):
+            shared_blocks = sum(block in in_step for block in request.block_hashes)
+            hit_tokens = max(self._cached_tokens(request), shared_blocks * self._scheduler.block_size)
+            yield max(0, request.num_tokens - hit_tokens)
+            in_step.update(request.block_hashes)
 
     def _surely_admitted(self, request: Any, tokens: int) -> bool:
         """It waits for nothing but its turn, and the cache has twice the room that it and the running ones need."""
@@ -197,14 +208,13 @@ class Scheduling:
         return is_held(for_step(self.knobs, wants_prompt_logprobs(request.sampling_params)), request.num_tokens)
 
     def _cached_tokens(self, request: Any) -> int:
-        """All of them, where the scheduler cannot tell without taking them."""
-        scheduler, manager = self._scheduler, self._scheduler.kv_cache_manager
+        """All of them, where a connector may have more than the prefix cache."""
+        scheduler = self._scheduler
         if scheduler.connector is not None and self._disk is None:  # a load from the disk has a step of its own
             return int(request.num_tokens)
         if request.num_computed_tokens or not scheduler.cache_config.enable_prefix_caching:
             return int(request.num_computed_tokens)
-        look_up = getattr(manager, "get_num_cached_tokens", None)
-        return int(look_up(request) if look_up else request.num_tokens)
+        return builds.local_hit_tokens(scheduler, request)
 
     def _decode_tokens(self, request: Any) -> int:
         if request.is_prefill_chunk or self._scheduler.current_step + 1 < request.next_decode_eligible_step:

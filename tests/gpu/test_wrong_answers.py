@@ -63,11 +63,11 @@ def assert_hidden(served, asked, place):
 
 
 def assert_found_in_an_idle_prefix(served):
-    """One number goes bad in a request's last step, and the next turn finds the prefix in the cache."""
+    """One number goes bad as a request ends, and the next turn finds the prefix in the cache."""
     prompt, recomputes = [200, *long_prompt(nans.FAULT_AT_TOKENS)], nans.counts(served)[0]
     expected = served.complete(prompt, 8)["choices"][0]["text"]
     with nans.injected(served, "number", tokens=len(prompt) + 1):
-        served.complete(prompt, 2)
+        served.complete(prompt, 6)
     assert served.complete(prompt, 8)["choices"][0]["text"] == expected
     eventually(lambda: nans.counts(served)[0] == recomputes + 1, timeout_s=5)
 

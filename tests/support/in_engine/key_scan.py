@@ -13,16 +13,17 @@ BLOCKS, HEADS, HEAD_SIZE, BLOCK_TOKENS = 12, 2, 24, 16
 TABLE = [[3, 7, 1, 9], [5, 2, 11, 0]]
 LENGTHS = [60, 41]
 LONG_CONTEXT = 10**6  # the step's slivers are then at their sparsest
-keys.PROGRAMS_PER_LAYER, keys.SLIVERS_PER_LOAD = 2, 64  # the interpreter runs one program after another
+if DEVICE == "cpu":  # the interpreter runs one program after another
+    keys.PROGRAMS, keys.LAYERS_PER_LOAD, keys.SLIVERS_PER_LOAD = 2, 2, 64
 
 
 class Cache:
-    """Two layers with keys beside values, as vLLM lays them out. All values are NaN, and so is block 0."""
+    """Three layers with keys beside values, as vLLM lays them out. All values are NaN, and so is block 0."""
 
     def __init__(self, dtype=torch.bfloat16, **layout):
         shape = (BLOCKS, HEADS, BLOCK_TOKENS, 2 * HEAD_SIZE)
         self.layers = []
-        for _ in range(2):
+        for _ in range(3):
             numbers = torch.randn(shape, device=DEVICE).sign() * torch.finfo(dtype).max
             numbers[..., HEAD_SIZE:] = numbers[0] = float("nan")
             self.layers.append(numbers.to(dtype).transpose(1, 2)[..., :HEAD_SIZE])
@@ -30,7 +31,7 @@ class Cache:
 
     def damage(self, request, token, head=slice(None), number=slice(None), value="nan"):
         block, place = TABLE[request][token // BLOCK_TOKENS], token % BLOCK_TOKENS
-        self.layers[1][block, place, head, number] = torch.tensor(float(value)).to(self.layers[1].dtype)
+        self.layers[2][block, place, head, number] = torch.tensor(float(value)).to(self.layers[2].dtype)
         return self
 
     def marked(self, starting=(), total_tokens=LONG_CONTEXT, draft_tokens=0, lengths=LENGTHS, table_rows=None):

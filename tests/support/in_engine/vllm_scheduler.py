@@ -140,10 +140,6 @@ class PacedEngine(Engine):
         return steps
 
 
-def knows_hits(engine):
-    return hasattr(engine.scheduler.kv_cache_manager, "get_num_cached_tokens")
-
-
 def a_small_chunk_does_not_throttle_decoding(kind):
     engine = Engine(kind, dataclasses.replace(KNOBS, chunk_tokens=128))
     engine.decoding(200)
@@ -204,7 +200,7 @@ def a_first_chunk_is_sized_for_the_real_cache_hit(kind):
     engine = Engine(kind, LIMITS)
     engine.add("cold", 9000, text="shared")
     chunks = engine.chunks_of("cold")
-    assert chunks[0] == 2048 or not knows_hits(engine), chunks
+    assert chunks[0] == 2048, chunks
     assert chunks[-2] == 512, chunks
     engine.add("warm", 10_000, text="shared")
     assert engine.step() == {"warm": 512}
@@ -237,7 +233,7 @@ def no_step_has_a_size_in_the_gap_and_most_stay_large(kind):
     assert all(gap.cut(size) == size for size in sizes), sorted(sizes)
     engine.add("first", 2048 + 900)
     engine.add("second", 5000)
-    assert [sum(engine.step().values()) for _ in range(2)][1] == 2048 or not knows_hits(engine)
+    assert [sum(engine.step().values()) for _ in range(2)][1] == 2048
     engine.chunks_of("second")
     engine.add("long", 5 * 2048 + 900)
     chunks = engine.chunks_of("long")
@@ -261,6 +257,16 @@ def a_step_of_short_and_long_prompts_takes_no_more_than_one_of_either_kind(kind)
     for number in range(40):
         engine.add(f"short{number}", 200)
     assert len(engine.step()) == 40
+
+
+def prompts_that_are_each_under_the_gap_share_a_step_above_it(kind):
+    gap = Gap(512, 1025)
+    for texts, least_tokens in (("abcdefgh", 4000), ("aaaaaaaa", 500), ("aabbccdd", 2000)):
+        engine = Engine(kind, dataclasses.replace(KNOBS, chunk_tokens=8192, gap=gap))
+        for number, text in enumerate(texts):
+            engine.add(f"r{number}", 500, text=text)
+        size = sum(engine.step().values())
+        assert size >= least_tokens and gap.cut(size) == size, (texts, size)
 
 
 def a_prompt_goes_on_when_decoding_alone_reaches_the_gap(kind):
@@ -385,6 +391,7 @@ def main():
         no_step_has_a_size_in_the_gap_and_most_stay_large,
         a_step_of_short_and_long_prompts_takes_no_more_than_one_of_either_kind,
         a_prompt_that_runs_alone_has_larger_chunks,
+        prompts_that_are_each_under_the_gap_share_a_step_above_it,
         a_prompt_goes_on_when_decoding_alone_reaches_the_gap,
         row_42_a_short_prompt_behind_a_long_one_runs_within_two_steps,
         decoding_has_steps_of_its_own_for_half_of_the_time,
