@@ -124,12 +124,13 @@ def unreachable(addresses: Sequence[Address]) -> dict[str, str]:
 
 def _local_problems(spec: LaunchSpec, own_ports: Collection[int]) -> Iterator[str]:
     if spec.node_rank == 0:
-        listen = spec.gateway or spec.listen
+        gateway = None if spec.replica else spec.gateway
+        listen = gateway or spec.listen
         try:
             network.try_bind(Address(listen.host, 0) if listen.port in own_ports else listen)
         except OSError as error:
             yield f"listen: cannot serve on {listen}: {error.strerror}"
-        if spec.gateway and not importlib.util.find_spec("aiohttp"):
+        if gateway and not importlib.util.find_spec("aiohttp"):
             yield "gateway: Ray's Python has no aiohttp; install ray[default] there, or set gateway.enabled: false"
     try:
         open_log(Path(spec.log_path)).close()

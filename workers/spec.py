@@ -15,6 +15,15 @@ DRAIN_KEY = "drain_s"  # under which the agents remember it, for a stop with no 
 ADMIN_TOKEN_VARIABLE = "TIDEGATE_ADMIN_TOKEN"
 
 
+def memo_key(replica: int, key: str) -> str:
+    """Return the key under which an agent remembers something of one replica."""
+    return f"{replica}.{key}" if replica else key
+
+
+def replica_of_memo(key: str) -> int:
+    return int(key.rpartition(".")[0] or 0)
+
+
 class LaunchError(Exception):
     """The engine cannot be set up or started here. The message says what to do about it."""
 
@@ -158,6 +167,7 @@ class LaunchSpec:
     reloads: bool = False  # whether that is a new one
     disk: DiskSpec | None = None
     is_cold: bool = False  # the operator has asked to keep nothing
+    replica: int = 0  # the first one's node has the gateway
     # The preflight fills these in.
     engine_version: str | None = None
     origin: Origin | None = None

@@ -108,9 +108,17 @@ Global___Knobs: typing_extensions.TypeAlias = Knobs
 class GetStatusRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    REPLICA_FIELD_NUMBER: builtins.int
+    replica: builtins.int
+    """Unset: the deployment's state and activity, with the first replica's engine. Else all is of that replica."""
     def __init__(
         self,
+        *,
+        replica: builtins.int | None = ...,
     ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_replica", b"_replica", "replica", b"replica"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_replica", b"_replica", "replica", b"replica"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_replica", b"_replica"]) -> typing.Literal["replica"] | None: ...
 
 Global___GetStatusRequest: typing_extensions.TypeAlias = GetStatusRequest
 
@@ -144,6 +152,9 @@ class Status(google.protobuf.message.Message):
     KV_CACHE_FIELD_NUMBER: builtins.int
     BOOT_PHASES_FIELD_NUMBER: builtins.int
     ACTIVITY_FIELD_NUMBER: builtins.int
+    REPLICAS_FIELD_NUMBER: builtins.int
+    WANTED_REPLICAS_FIELD_NUMBER: builtins.int
+    ROLLOUT_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: Global___State.ValueType
     detail: builtins.str
@@ -167,6 +178,10 @@ class Status(google.protobuf.message.Message):
     """On the controller's machine. Its parent is `tidegate serve`."""
     drain_timeout_s: builtins.float
     """How long running requests get to finish on a restart, an apply or a stop."""
+    wanted_replicas: builtins.int
+    """How many the config asks for."""
+    rollout: builtins.str
+    """What is being done to the replicas, if there are several. For people."""
     @property
     def knobs(self) -> Global___Knobs:
         """What the controller asks for. Each rank lists what it applied."""
@@ -213,6 +228,10 @@ class Status(google.protobuf.message.Message):
     def activity(self) -> Global___Activity:
         """Unset while no scheduler reports."""
 
+    @property
+    def replicas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Replica]:
+        """Every replica that there is now, by number."""
+
     def __init__(
         self,
         *,
@@ -242,11 +261,72 @@ class Status(google.protobuf.message.Message):
         kv_cache: Global___KvCache | None = ...,
         boot_phases: collections.abc.Iterable[Global___BootPhase] | None = ...,
         activity: Global___Activity | None = ...,
+        replicas: collections.abc.Iterable[Global___Replica] | None = ...,
+        wanted_replicas: builtins.int = ...,
+        rollout: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["activity", b"activity", "gateway", b"gateway", "knobs", b"knobs", "kv_cache", b"kv_cache"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["activity", b"activity", "boot_phases", b"boot_phases", "chunk_limits", b"chunk_limits", "context_tokens", b"context_tokens", "controller_pid", b"controller_pid", "detail", b"detail", "drain_timeout_s", b"drain_timeout_s", "endpoint", b"endpoint", "engine", b"engine", "failures", b"failures", "gateway", b"gateway", "generation", b"generation", "held", b"held", "idle_knobs", b"idle_knobs", "knobs", b"knobs", "kv_cache", b"kv_cache", "kv_tokens", b"kv_tokens", "levers", b"levers", "mode", b"mode", "model", b"model", "name", b"name", "notes", b"notes", "pinned", b"pinned", "ranks", b"ranks", "restarts", b"restarts", "state", b"state"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["activity", b"activity", "boot_phases", b"boot_phases", "chunk_limits", b"chunk_limits", "context_tokens", b"context_tokens", "controller_pid", b"controller_pid", "detail", b"detail", "drain_timeout_s", b"drain_timeout_s", "endpoint", b"endpoint", "engine", b"engine", "failures", b"failures", "gateway", b"gateway", "generation", b"generation", "held", b"held", "idle_knobs", b"idle_knobs", "knobs", b"knobs", "kv_cache", b"kv_cache", "kv_tokens", b"kv_tokens", "levers", b"levers", "mode", b"mode", "model", b"model", "name", b"name", "notes", b"notes", "pinned", b"pinned", "ranks", b"ranks", "replicas", b"replicas", "restarts", b"restarts", "rollout", b"rollout", "state", b"state", "wanted_replicas", b"wanted_replicas"]) -> None: ...
 
 Global___Status: typing_extensions.TypeAlias = Status
+
+@typing.final
+class Replica(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    DETAIL_FIELD_NUMBER: builtins.int
+    GENERATION_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
+    NODES_FIELD_NUMBER: builtins.int
+    ENGINE_ENDPOINT_FIELD_NUMBER: builtins.int
+    KV_TOKENS_FIELD_NUMBER: builtins.int
+    RESTARTS_FIELD_NUMBER: builtins.int
+    RUNNING_REQUESTS_FIELD_NUMBER: builtins.int
+    SENT_REQUESTS_FIELD_NUMBER: builtins.int
+    ACTIVITY_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    state: Global___State.ValueType
+    detail: builtins.str
+    generation: builtins.int
+    revision: builtins.str
+    """The same for replicas that were launched alike."""
+    engine_endpoint: builtins.str
+    """The engine's own. The first replica's is on its node's loopback, and the others ask for a key."""
+    kv_tokens: builtins.int
+    restarts: builtins.int
+    running_requests: builtins.int
+    """These two are the gateway's counts, and the second is of this generation."""
+    sent_requests: builtins.int
+    @property
+    def nodes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """By node rank."""
+
+    @property
+    def activity(self) -> Global___Activity:
+        """Unset while no scheduler reports."""
+
+    def __init__(
+        self,
+        *,
+        number: builtins.int = ...,
+        state: Global___State.ValueType = ...,
+        detail: builtins.str = ...,
+        generation: builtins.int = ...,
+        revision: builtins.str = ...,
+        nodes: collections.abc.Iterable[builtins.str] | None = ...,
+        engine_endpoint: builtins.str = ...,
+        kv_tokens: builtins.int = ...,
+        restarts: builtins.int = ...,
+        running_requests: builtins.int = ...,
+        sent_requests: builtins.int = ...,
+        activity: Global___Activity | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["activity", b"activity"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["activity", b"activity", "detail", b"detail", "engine_endpoint", b"engine_endpoint", "generation", b"generation", "kv_tokens", b"kv_tokens", "nodes", b"nodes", "number", b"number", "restarts", b"restarts", "revision", b"revision", "running_requests", b"running_requests", "sent_requests", b"sent_requests", "state", b"state"]) -> None: ...
+
+Global___Replica: typing_extensions.TypeAlias = Replica
 
 @typing.final
 class Activity(google.protobuf.message.Message):
@@ -707,9 +787,17 @@ Global___Memory: typing_extensions.TypeAlias = Memory
 class GetBudgetRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    REPLICA_FIELD_NUMBER: builtins.int
+    replica: builtins.int
+    """Which replica. Unset: the first, whose number is 0."""
     def __init__(
         self,
+        *,
+        replica: builtins.int | None = ...,
     ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_replica", b"_replica", "replica", b"replica"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_replica", b"_replica", "replica", b"replica"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_replica", b"_replica"]) -> typing.Literal["replica"] | None: ...
 
 Global___GetBudgetRequest: typing_extensions.TypeAlias = GetBudgetRequest
 
@@ -878,9 +966,17 @@ Global___BudgetItem: typing_extensions.TypeAlias = BudgetItem
 class GetBootReportRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    REPLICA_FIELD_NUMBER: builtins.int
+    replica: builtins.int
+    """Which replica. Unset: the first, whose number is 0."""
     def __init__(
         self,
+        *,
+        replica: builtins.int | None = ...,
     ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_replica", b"_replica", "replica", b"replica"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_replica", b"_replica", "replica", b"replica"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_replica", b"_replica"]) -> typing.Literal["replica"] | None: ...
 
 Global___GetBootReportRequest: typing_extensions.TypeAlias = GetBootReportRequest
 
@@ -937,7 +1033,7 @@ class Event(google.protobuf.message.Message):
     MESSAGE_FIELD_NUMBER: builtins.int
     kind: builtins.str
     """A state that was entered, such as ready; or adapters, adopted, apply, budget, canary, error, failure, learned, mode,
-    nan, observe, placement, progress, restart, set, stopped, tuner, warning, weights or workers.
+    nan, observe, placement, progress, replicas, restart, set, stopped, tuner, warning, weights or workers.
     Later releases may add kinds.
     """
     message: builtins.str
@@ -962,10 +1058,13 @@ class GetLogsRequest(google.protobuf.message.Message):
     RANK_FIELD_NUMBER: builtins.int
     LINES_FIELD_NUMBER: builtins.int
     AFTER_FIELD_NUMBER: builtins.int
+    REPLICA_FIELD_NUMBER: builtins.int
     rank: builtins.int
     """Unset: every node's output."""
     lines: builtins.int
     """The last so many lines of each node. 0 means 200, and 10,000 are kept. A line marks where each generation starts."""
+    replica: builtins.int
+    """Which replica. Unset: the first, whose number is 0."""
     @property
     def after(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """To follow the logs: the latest `position` of each node. The answer then has the lines after those, whatever
@@ -978,10 +1077,14 @@ class GetLogsRequest(google.protobuf.message.Message):
         rank: builtins.int | None = ...,
         lines: builtins.int = ...,
         after: collections.abc.Iterable[builtins.str] | None = ...,
+        replica: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_rank", b"_rank", "rank", b"rank"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "after", b"after", "lines", b"lines", "rank", b"rank"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_rank", b"_rank", "_replica", b"_replica", "rank", b"rank", "replica", b"replica"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "_replica", b"_replica", "after", b"after", "lines", b"lines", "rank", b"rank", "replica", b"replica"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_replica", b"_replica"]) -> typing.Literal["replica"] | None: ...
 
 Global___GetLogsRequest: typing_extensions.TypeAlias = GetLogsRequest
 
@@ -1039,9 +1142,17 @@ Global___NodeLog: typing_extensions.TypeAlias = NodeLog
 class GetReportRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    REPLICA_FIELD_NUMBER: builtins.int
+    replica: builtins.int
+    """Which replica. Unset: the first, whose number is 0."""
     def __init__(
         self,
+        *,
+        replica: builtins.int | None = ...,
     ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_replica", b"_replica", "replica", b"replica"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_replica", b"_replica", "replica", b"replica"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_replica", b"_replica"]) -> typing.Literal["replica"] | None: ...
 
 Global___GetReportRequest: typing_extensions.TypeAlias = GetReportRequest
 
@@ -1122,14 +1233,20 @@ class RestartRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     COLD_FIELD_NUMBER: builtins.int
+    REPLICA_FIELD_NUMBER: builtins.int
     cold: builtins.bool
     """Keep nothing: load the weights again, measure a new profile, and forget what running out of memory has taught."""
+    replica: builtins.int
+    """Unset: every replica, one after another, and the first one last."""
     def __init__(
         self,
         *,
         cold: builtins.bool = ...,
+        replica: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cold", b"cold"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_replica", b"_replica", "replica", b"replica"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_replica", b"_replica", "cold", b"cold", "replica", b"replica"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_replica", b"_replica"]) -> typing.Literal["replica"] | None: ...
 
 Global___RestartRequest: typing_extensions.TypeAlias = RestartRequest
 
@@ -1139,7 +1256,7 @@ class RestartResponse(google.protobuf.message.Message):
 
     GENERATION_FIELD_NUMBER: builtins.int
     generation: builtins.int
-    """The restart is over once the deployment is ready at this generation or a later one."""
+    """The restart is over once that replica, or else the first, is ready at this generation or a later one."""
     def __init__(
         self,
         *,
@@ -1203,9 +1320,12 @@ class ApplyResponse(google.protobuf.message.Message):
     RESTARTS_FIELD_NUMBER: builtins.int
     GENERATION_FIELD_NUMBER: builtins.int
     NOTES_FIELD_NUMBER: builtins.int
+    PAUSES_FIELD_NUMBER: builtins.int
     restarts: builtins.bool
     """Whether the changes take a new launch of the engine."""
     generation: builtins.int
+    pauses: builtins.bool
+    """Whether requests wait meanwhile, since no replica serves."""
     @property
     def changes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Change]: ...
     @property
@@ -1219,8 +1339,9 @@ class ApplyResponse(google.protobuf.message.Message):
         restarts: builtins.bool = ...,
         generation: builtins.int = ...,
         notes: collections.abc.Iterable[builtins.str] | None = ...,
+        pauses: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["changes", b"changes", "generation", b"generation", "notes", b"notes", "restarts", b"restarts"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["changes", b"changes", "generation", b"generation", "notes", b"notes", "pauses", b"pauses", "restarts", b"restarts"]) -> None: ...
 
 Global___ApplyResponse: typing_extensions.TypeAlias = ApplyResponse
 

@@ -1,6 +1,7 @@
 """The Prometheus metrics."""
 
 import contextlib
+import functools
 import itertools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,6 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from tidegate.controller.errors import TidegateError
+from tidegate.controller.fleet.roster import Roster, state_of
 from tidegate.controller.state.board import Board
 from tidegate.controller.state.snapshot import Snapshot, State
 from tidegate.controller.tuning.knobs import PARSERS
@@ -65,6 +67,12 @@ _OF_GATEWAY = {
     "tidegate_gateway_engine_errors_total": ("engine_errors_total", "Errors that the engine has answered with", "kind"),
 }
 
+# Each with the attribute of the gateway's view of a replica that it shows.
+_OF_REPLICA = {
+    "tidegate_replica_running_requests": ("running", "Requests that the gateway has on the replica"),
+    "tidegate_replica_requests_total": ("requests_total", "Requests that it has sent to the replica's generation"),
+}
+
 # Each with the attribute of a scheduler's activity that it shows.
 _OF_SCHEDULER = {
     "tidegate_queued_requests": ("queued_requests", "Requests that wait in the engine's queue"),
@@ -94,11 +102,24 @@ _OF_KEY = {
 
 
 class _DeploymentCollector(Collector):
-    def __init__(self, board: Board) -> None:
+    def __init__(self, board: Board, roster: Roster) -> None:
         self._board = board
+        self._roster = roster
 
     def collect(self) -> Iterator[Metric]:
-        now = self._board.snapshot
+        """A replica's series have the label `replica`, unless the config has only the first."""
+        snapshots = self._roster.snapshots(self._board.snapshot)
+        families: dict[str, Metric] = {}
+        for number, now in snapshots.items():
+            for family in (*self._of_ranks(now), *self._of_engine(now)):
+                for sample in family.samples if number or now.identity.replicas > 1 else ():
+                    sample.labels["replica"] = str(number)
+                if families.setdefault(family.name, family) is not family:
+                    families[family.name].samples += family.samples
+        yield from families.values()
+        yield from self._of_deployment(snapshots)
+
+    def _of_ranks(self, now: Snapshot) -> Iterator[Metric]:
         name = now.identity.name
         samples = now.samples()
 
@@ -126,28 +147,12 @@ class _DeploymentCollector(Collector):
         slow = {rank: float(rank in now.slow_gpus) for rank in sorted({*clocks_hz, *now.slow_gpus})}
         yield family("tidegate_gpu_slow", "1 if the rank's GPU has stayed at a low clock under load", slow)
         yield _budget_items(now)
-        yield from self._whole_deployment(now)
 
-    def _whole_deployment(self, now: Snapshot) -> Iterator[Metric]:
+    def _of_engine(self, now: Snapshot) -> Iterator[Metric]:
         tuning = now.tuning
         cache = tuning.cache if tuning else None
         history = now.history
-
-        def family(
-            metric: str, description: str, values: float | Mapping[str, float] | None, label: str = ""
-        ) -> Metric:
-            """Make a family with one value, or with one for each value of the label. None leaves it empty."""
-            result = _kind(metric)(metric, description, labels=["deployment", label] if label else ["deployment"])
-            if isinstance(values, Mapping):
-                for key, value in values.items():
-                    result.add_metric([now.identity.name, key], value)
-            elif values is not None:
-                result.add_metric([now.identity.name], values)
-            return result
-
-        states = {state: state == now.state for state in get_args(State)}
-        yield family("tidegate_ready", "1 while the deployment serves", states["ready"])
-        yield family("tidegate_state", "1 for the state that the deployment is in", states, "state")
+        family = functools.partial(_family, now.identity.name)
         yield family("tidegate_generation", "Launches of the engine", history.generation)
         # Zeros before a new controller has read the checkpoint would make the old restarts count again.
         restarts = history.restarts if history.device else {}
@@ -163,15 +168,42 @@ class _DeploymentCollector(Collector):
         if cache:
             pinned["kv_tokens"] = cache.pinned
         yield family("tidegate_knob_pinned", "1 for a knob that the tuner leaves alone", pinned, "knob")
+
+    def _of_deployment(self, snapshots: Mapping[int, Snapshot]) -> Iterator[Metric]:
+        now = snapshots[0]
+        family = functools.partial(_family, now.identity.name)
+        states = {state: state == state_of(snapshots) for state in get_args(State)}
+        yield family("tidegate_ready", "1 while the deployment serves", states["ready"])
+        yield family("tidegate_state", "1 for the state that the deployment is in", states, "state")
+        yield family("tidegate_wanted_replicas", "How many replicas the config asks for", now.identity.replicas)
+        ready = {str(number): replica.state == "ready" for number, replica in snapshots.items()}
+        yield family("tidegate_replica_ready", "1 while the replica serves", ready, "replica")
         is_up = now.gateway.pid != 0 if now.gateway else None
         yield family("tidegate_gateway_up", "1 while the gateway answers", is_up)
         gateway = now.gateway if is_up else None
         for metric, (attribute, description, label) in _OF_GATEWAY.items():
             yield family(metric, description, getattr(gateway, attribute, None), label)
+        replicas = gateway.replicas if gateway else ()
+        for metric, (attribute, description) in _OF_REPLICA.items():
+            values = {str(replica.replica): getattr(replica, attribute) for replica in replicas}
+            yield family(metric, description, values, "replica")
         keys = gateway.keys if gateway else ()
         for metric, (attribute, description) in _OF_KEY.items():
             yield family(metric, description, {key.name: operator.attrgetter(attribute)(key) for key in keys}, "key")
         yield from _histograms(now.identity.name, gateway or GatewayView())
+
+
+def _family(
+    deployment: str, metric: str, description: str, values: float | Mapping[str, float] | None, label: str = ""
+) -> Metric:
+    """Make a family with one value, or with one for each value of the label. None leaves it empty."""
+    result = _kind(metric)(metric, description, labels=["deployment", label] if label else ["deployment"])
+    if isinstance(values, Mapping):
+        for key, value in values.items():
+            result.add_metric([deployment, key], value)
+    elif values is not None:
+        result.add_metric([deployment], values)
+    return result
 
 
 def _budget_items(now: Snapshot) -> Metric:
@@ -209,16 +241,16 @@ def _kind(metric: str) -> type[CounterMetricFamily | GaugeMetricFamily]:
     return CounterMetricFamily if metric.endswith("_total") else GaugeMetricFamily
 
 
-def make_registry(board: Board) -> CollectorRegistry:
+def make_registry(board: Board, roster: Roster | None = None) -> CollectorRegistry:
     registry = CollectorRegistry()
-    registry.register(_DeploymentCollector(board))
+    registry.register(_DeploymentCollector(board, roster or Roster()))
     return registry
 
 
 @contextlib.contextmanager
-def metrics_server(listen: Address, board: Board) -> Iterator[None]:
+def metrics_server(listen: Address, board: Board, roster: Roster) -> Iterator[None]:
     try:
-        server, _ = start_http_server(listen.port, listen.host, make_registry(board))
+        server, _ = start_http_server(listen.port, listen.host, make_registry(board, roster))
     except OSError as error:
         raise TidegateError(f"metrics.listen: cannot listen on {listen}: {error.strerror}") from error
     try:

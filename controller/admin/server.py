@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,10 +12,12 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from tidegate.controller.admin import admin_pb2 as pb
-from tidegate.controller.admin import admin_pb2_grpc, views
+from tidegate.controller.admin import admin_pb2_grpc, fleet_views, views
 from tidegate.controller.admin.guards import SERVICE, RequireOwnUser, RequireToken
 from tidegate.controller.config.credentials import Credentials
 from tidegate.controller.errors import NotReady, Refusal, TidegateError
+from tidegate.controller.fleet.pinning import set_on_all
+from tidegate.controller.fleet.roster import Roster, state_of
 from tidegate.controller.state.board import Board
 from tidegate.controller.state.commands import Commands, Wanted
 from tidegate.controller.tuning.service import TuningService
@@ -35,21 +37,32 @@ _CODES = {Refusal: grpc.StatusCode.INVALID_ARGUMENT, NotReady: grpc.StatusCode.F
 
 @contextlib.contextmanager
 def admin_server(
-    listen: Address, credentials: Credentials, board: Board, commands: Commands, tuning: TuningService
+    listen: Address,
+    credentials: Credentials,
+    board: Board,
+    commands: Commands,
+    tuning: TuningService,
+    roster: Roster | None = None,
 ) -> Iterator[None]:
     """Health is SERVING for the admin service while the controller runs, and for "" while the model is served."""
+    roster = roster or Roster()
     options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_REQUEST_BYTES)]
     guard = RequireToken(credentials.token) if credentials.token else RequireOwnUser(listen.port)
     server = grpc.server(ThreadPoolExecutor(THREADS), interceptors=[guard], options=options)
-    admin_pb2_grpc.add_AdminServicer_to_server(_Admin(board, commands, tuning), server)
+    admin_pb2_grpc.add_AdminServicer_to_server(_Admin(board, commands, tuning, roster), server)
     checker = health.HealthServicer()
     checker.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
 
-    def publish(state: str) -> None:
-        answer = health_pb2.HealthCheckResponse
-        checker.set("", answer.SERVING if state == "ready" else answer.NOT_SERVING)
+    publishing = threading.Lock()
 
-    board.on_state(publish)
+    def publish() -> None:
+        answer = health_pb2.HealthCheckResponse
+        with publishing:
+            is_ready = state_of(roster.snapshots(board.snapshot)) == "ready"
+            checker.set("", answer.SERVING if is_ready else answer.NOT_SERVING)
+
+    roster.on_state = publish
+    board.on_state(lambda _: publish())
     health_pb2_grpc.add_HealthServicer_to_server(checker, server)
     reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     try:
@@ -69,19 +82,29 @@ def admin_server(
         server.stop(grace=2).wait()
 
 
+def _require_replica(number: int, numbers: Collection[int]) -> None:
+    if number not in numbers:
+        raise Refusal(f"there is no replica {number}; allowed: {', '.join(map(str, sorted(numbers)))}")
+
+
 class _Admin(admin_pb2_grpc.AdminServicer):
-    def __init__(self, board: Board, commands: Commands, tuning: TuningService) -> None:
+    def __init__(self, board: Board, commands: Commands, tuning: TuningService, roster: Roster) -> None:
+        self._roster = roster
         self._board = board
         self._commands = commands
         self._tuning = tuning
         self._slots = {method: threading.Semaphore(MAX_WAITING) for method in _WAITING_METHODS}
 
     def GetStatus(self, request: pb.GetStatusRequest, context: grpc.ServicerContext) -> pb.Status:
-        return views.status(self._board.snapshot)
+        with self._as_status(context):
+            snapshots = self._roster.snapshots(self._board.snapshot)
+            _require_replica(request.replica, snapshots)
+            asked = request.replica if request.HasField("replica") else None
+            return fleet_views.status(snapshots, self._roster.rollout, asked)
 
     def GetBudget(self, request: pb.GetBudgetRequest, context: grpc.ServicerContext) -> pb.Budget:
         with self._as_status(context):
-            now = self._board.snapshot
+            now = self._replica(request.replica)[0].snapshot
             if now.budget is None or now.sized is None:
                 unbudgeted = now.engine.capabilities and not now.engine.capabilities.budgets
                 raise NotReady(
@@ -91,7 +114,7 @@ class _Admin(admin_pb2_grpc.AdminServicer):
 
     def GetBootReport(self, request: pb.GetBootReportRequest, context: grpc.ServicerContext) -> pb.BootReport:
         with self._as_status(context):
-            sized = self._board.snapshot.sized
+            sized = self._replica(request.replica)[0].snapshot.sized
             if sized is None or not sized.report_path:
                 raise NotReady("it has saved no boot report; an engine that sizes its own KV cache has none")
             try:
@@ -103,9 +126,10 @@ class _Admin(admin_pb2_grpc.AdminServicer):
         return pb.ListEventsResponse(events=map(views.event, self._board.events.all()))
 
     def GetLogs(self, request: pb.GetLogsRequest, context: grpc.ServicerContext) -> pb.GetLogsResponse:
-        now = self._board.snapshot
-        workers = self._commands.workers
         with self._waiting("GetLogs", context), self._as_status(context):
+            board, commands = self._replica(request.replica)
+            now = board.snapshot
+            workers = commands.workers
             rank = request.rank if request.HasField("rank") else None
             layout = now.identity.layout
             if rank is not None and rank not in range(layout.world_size):
@@ -119,14 +143,14 @@ class _Admin(admin_pb2_grpc.AdminServicer):
 
     def GetReport(self, request: pb.GetReportRequest, context: grpc.ServicerContext) -> pb.Report:
         with self._waiting("GetReport", context), self._as_status(context):
-            if (report := self._commands.report) is None:
+            if (report := self._replica(request.replica)[1].report) is None:
                 raise NotReady("there is nothing to report yet")
             return pb.Report(file=report())
 
     def SetKnobs(self, request: pb.SetKnobsRequest, context: grpc.ServicerContext) -> pb.SetKnobsResponse:
         with self._waiting("SetKnobs", context), self._as_status(context):
             pin = {field.name: value for field, value in request.pin.ListFields()}
-            change = self._tuning.submit(pin, list(request.unpin)).result(CHANGE_TIMEOUT_S)
+            change = set_on_all(self._tuning, self._roster.others, pin, list(request.unpin), CHANGE_TIMEOUT_S)
             tuning = self._board.snapshot.tuning
             return pb.SetKnobsResponse(
                 knobs=views.knobs(change.knobs) if change.knobs else None,
@@ -137,12 +161,16 @@ class _Admin(admin_pb2_grpc.AdminServicer):
 
     def Restart(self, request: pb.RestartRequest, context: grpc.ServicerContext) -> pb.RestartResponse:
         with self._as_status(context):
-            now = self._board.snapshot
+            board, commands = self._replica(request.replica)
+            now = board.snapshot
+            if now.state == "failed" and request.replica:
+                raise NotReady(f"replica {request.replica} has given up; a restart of all starts it anew")
             if now.state in ("stopping", "failed") or not now.history.device:
                 raise NotReady("there is nothing to restart")
-            if request.cold:
-                self._commands.cold.set()
-            self._commands.restart.set()
+            if self._roster.restart_all and not request.HasField("replica"):
+                self._roster.restart_all(request.cold)
+            else:
+                commands.ask_restart(request.cold)
             return pb.RestartResponse(generation=now.history.generation + 1)
 
     def Apply(self, request: pb.ApplyRequest, context: grpc.ServicerContext) -> pb.ApplyResponse:
@@ -159,6 +187,11 @@ class _Admin(admin_pb2_grpc.AdminServicer):
             if not self._commands.stopped.wait(timeout_s):
                 context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, f"still stopping after {timeout_s:g} s")
         return pb.StopResponse(pid=os.getppid())
+
+    def _replica(self, number: int) -> tuple[Board, Commands]:
+        others = self._roster.others
+        _require_replica(number, {0, *others})
+        return (others[number].board, others[number].commands) if number else (self._board, self._commands)
 
     @contextlib.contextmanager
     def _waiting(self, method: str, context: grpc.ServicerContext) -> Iterator[None]:

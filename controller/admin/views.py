@@ -20,7 +20,7 @@ from tidegate.controller.state.commands import Applied
 from tidegate.controller.state.events import Event
 from tidegate.controller.state.incidents import Incident
 from tidegate.controller.state.post_mortem import NodeLog
-from tidegate.controller.state.snapshot import Snapshot, Tuning
+from tidegate.controller.state.snapshot import Snapshot, State, Tuning
 from tidegate.controller.tuning.knobs import KV_TOKENS, MAX_PAUSE, PARSERS
 
 
@@ -33,7 +33,7 @@ def status(now: Snapshot) -> pb.Status:
         detail += f"; compiling kernels on rank {', '.join(map(str, compiling))}"
     message = pb.Status(
         name=identity.name,
-        state=pb.State.Value(f"STATE_{now.state.upper()}"),
+        state=state(now.state),
         detail=detail,
         generation=history.generation,
         engine=identity.engine,
@@ -68,6 +68,10 @@ def status(now: Snapshot) -> pb.Status:
             )
         )
     return message
+
+
+def state(name: State) -> pb.State.ValueType:
+    return pb.State.Value(f"STATE_{name.upper()}")
 
 
 def knobs(values: Knobs) -> pb.Knobs:
@@ -120,7 +124,9 @@ def node_log(log: NodeLog) -> pb.NodeLog:
 
 def applied(result: Applied, generation: int) -> pb.ApplyResponse:
     changes = [pb.Change(**dataclasses.asdict(change)) for change in result.changes]
-    return pb.ApplyResponse(changes=changes, restarts=result.restarts, generation=generation, notes=result.notes)
+    return pb.ApplyResponse(
+        changes=changes, restarts=result.restarts, generation=generation, notes=result.notes, pauses=result.pauses
+    )
 
 
 def _kv_cache(now: Snapshot, tuning: Tuning) -> pb.KvCache | None:

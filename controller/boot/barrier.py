@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from tidegate.adapters.protocol.messages import Barrier, Message, Proceed, Question
+from tidegate.controller.budget import neighbours
 from tidegate.controller.cluster import causes
 from tidegate.controller.cluster.group import Group, Poll
 from tidegate.controller.errors import EngineFailure, Lost
@@ -47,7 +48,7 @@ class BootBarrier:
         if astray := sorted(set(asked) - set(wanted)):
             sent = type(asked[astray[0]]).__name__
             raise EngineFailure(f"rank {astray[0]} is out of step: it sent {sent}, not {kind.__name__}")
-        return wanted
+        return neighbours.without_promised(wanted, self._board.snapshot.promised_bytes)
 
     def await_weight_daemons(self) -> None:
         """Wait until the weight daemons have loaded, if the launch has any. The ranks wait for an answer meanwhile."""

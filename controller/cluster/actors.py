@@ -17,16 +17,19 @@ from tidegate.workers.agent.actor import WorkerActor
 
 ACTOR_THREADS = 16
 NAME_TIMEOUT_S = 10
+ROOM_TIMEOUT_S = 2
+REPLICA_INFIX = "/replica-"
 
 
 class Actors:
     """They have no state, so any of them can be replaced while the engine serves."""
 
-    def __init__(self, name: str, key: str) -> None:
+    def __init__(self, name: str, key: str, replica: int = 0) -> None:
         """Start with those that an earlier controller has left."""
-        self._name = name
+        self._name = f"{name}{REPLICA_INFIX}{replica}" if replica else name
+        self._replica = replica
         self._key = key
-        self._placement = find_placement(name)
+        self._placement = find_placement(self._name)
         self.bundles: Bundles = self._placement.bundle_specs if self._placement else []
         self.handles: dict[int, Any] = {}  # by worker; the same dict for good, since a `Group` shares it
         logging.getLogger("ray._private.function_manager").disabled = True  # it logs a class that it cannot load
@@ -83,7 +86,7 @@ class Actors:
         )
         while True:
             try:
-                return actor.remote(self._key, index)
+                return actor.remote(self._key, index, self._replica)
             except ValueError as error:  # the last one has not given the name up yet
                 if time.monotonic() > deadline:
                     raise Lost(f"worker {index} did not start: {error}") from None
@@ -96,6 +99,22 @@ class Actors:
 
     def _actor_name(self, index: int) -> str:
         return f"{self._name}/worker-{index}"
+
+
+def placed_replicas(name: str) -> set[int]:
+    """Return the numbers of the deployment's further replicas that Ray has a placement group for."""
+    groups = ray.util.placement_group_table().values()
+    names = (group["name"].partition(REPLICA_INFIX) for group in groups if group["state"] != "REMOVED")
+    return {int(number) for deployment, _, number in names if deployment == name and number.isdecimal()}
+
+
+def has_room(bundles: Bundles) -> bool:
+    """Tell whether Ray can place the bundles now."""
+    trial = ray.util.placement_group(bundles, "SPREAD")
+    try:
+        return bool(trial.wait(ROOM_TIMEOUT_S))
+    finally:
+        ray.util.remove_placement_group(trial)
 
 
 def find_placement(name: str) -> PlacementGroup | None:

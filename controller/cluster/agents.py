@@ -37,10 +37,11 @@ def lives(agent: AgentHandle) -> bool:
 
 
 class Strays:
-    """The agents on nodes that the deployment has left. Each is dismissed as soon as Ray can reach it."""
+    """The agents on nodes that a replica has left. Each is told so as soon as Ray can reach it."""
 
-    def __init__(self, key: str) -> None:
+    def __init__(self, key: str, replica: int = 0) -> None:
         self._key = key
+        self._replica = replica
         self._calls: dict[AgentHandle, Any] = {}  # None while Ray cannot reach it
         self._due_at = 0.0
 
@@ -60,7 +61,8 @@ class Strays:
         self._due_at = time.monotonic() + DISMISS_EVERY_S
         for agent, call in self._calls.items():
             if call is None and (node_id := nodes.id_at(agent.beacon.host)):
-                self._calls[agent] = nodes.start_on(node_id, calls.call_if_there, self._key, "dismiss", agent.id)
+                release = ("release", self._replica, agent.id)
+                self._calls[agent] = nodes.start_on(node_id, calls.call_if_there, self._key, *release)
         asked = [agent for agent, call in self._calls.items() if call is not None]
         outcomes = gather({index: self._calls[agent] for index, agent in enumerate(asked)}, wait_s)
         for index, outcome in outcomes.items():

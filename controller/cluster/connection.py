@@ -14,6 +14,7 @@ NAMESPACE = "tidegate"
 def connected(address: str) -> Iterator[None]:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ["RAY_IGNORE_UNHANDLED_ERRORS"] = "1"  # of the calls that nobody waits for
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a thread that outlives the connection would start a Ray
     import ray
 
     try:

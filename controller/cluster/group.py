@@ -97,6 +97,10 @@ class Group:
         started = self._get(self._call_each("start", specs), START_TIMEOUT_S)
         return [(node, handle) for node, handles in zip(self.addresses, started, strict=True) for handle in handles]
 
+    def engine_key(self) -> str | None:
+        key: str | None = self._get({0: self._call(0, "engine_key")})[0]
+        return key
+
     def check(self, record: Callable[[list[WorkerView]], None], wait_s: float) -> Poll:
         """Observe all workers, and raise if one is dead or its engine has failed. For one thread only."""
         poll = self._poll(wait_s)

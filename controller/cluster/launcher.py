@@ -29,7 +29,15 @@ class Launcher:
     def choose_device(self) -> str:
         device = self._config.device or placement.choose_device(cluster_nodes())
         self._resolved.require_legal_on(device)
+        self.require_room(device)
         return device
+
+    def require_room(self, device: str) -> None:
+        """Refuse a count of replicas that the cluster cannot hold."""
+        config = self._config
+        placement.require_room(cluster_nodes(), config.layout, device, config.replicas)
+        if config.replicas > 1 and device == "cpu" and config.mode != "manage":
+            raise Refusal(f"replicas: on a CPU they share memory, which Tidegate cannot divide in {config.mode} mode")
 
     def bundles(self, device: str, first_address: str | None = None) -> placement.Bundles:
         """Return a bundle for each worker. The first goes to `first_address` if it is free to, and fits there."""
@@ -76,7 +84,10 @@ class Launcher:
         facts = [dataclasses.replace(node, available_bytes=node.total_bytes) for node in group.inspect(specs)]
         self._require_fit(self._with_floor(specs, facts), facts, [{}] * len(specs))
 
-    def endpoint(self, group: Group) -> str:
+    def endpoint(self, group: Group, engine_listen: Address) -> str:
+        """Return the deployment's for the first replica, and the engine's own for any other."""
+        if self._resolved.replica:
+            return f"http://{engine_listen}"
         scheme = "https" if self._config.gateway.tls else "http"
         return f"{scheme}://{self._config.listen.reachable(group.addresses[0])}"
 
@@ -99,7 +110,9 @@ class Launcher:
         resolved = self._resolved
         config = self._config
         port = group.free_port()
-        listen = Address("127.0.0.1", group.free_port()) if config.gateway.enabled else config.listen
+        replica = resolved.replica
+        host = group.addresses[0] if replica else "127.0.0.1"  # the gateway is on the first replica's first node
+        listen = Address(host, group.free_port()) if config.gateway.enabled else config.listen
         env = config.env | resolved.hand_tuning.engine_env
         return [
             LaunchSpec(
@@ -128,12 +141,13 @@ class Launcher:
                 stall_timeout_s=config.stall_timeout_s,
                 floor_bytes=config.memory.floor_bytes(),
                 fraction=config.memory.fraction,
-                needs_key=config.gateway.api_keys_file is not None,
+                needs_key=config.gateway.api_keys_file is not None or replica > 0,
                 container=config.container_spec,
                 gateway=config.listen if config.gateway.enabled else None,
                 drain_s=config.drain_timeout_s,
                 checks_answers=config.check_answers,
-                disk=config.disk_spec,
+                disk=resolved.disk_spec,
+                replica=replica,
             )
             for node_rank, node in enumerate(self._placements)
         ]

@@ -20,9 +20,20 @@ def choose_device(nodes: Sequence[Node]) -> str:
     return "cuda" if any(node.resources.get("GPU") for node in nodes) else "cpu"
 
 
+def require_room(nodes: Sequence[Node], layout: Layout, device: str, replicas: int) -> None:
+    """Refuse more replicas than the whole cluster holds. `bundles` refuses a layout that does not fit even once."""
+    resource, amount = _of_a_worker(layout, device)
+    most = sum(int(node.resources.get(resource, 0) // amount) for node in nodes) // layout.nodes
+    if 0 < most < replicas:
+        raise Refusal(
+            f"replicas: each of {replicas} needs {amount * layout.nodes} of the cluster's {resource}s, "
+            f"and it has room for {most}"
+        )
+
+
 def bundles(nodes: Sequence[Node], layout: Layout, device: str, wanted: Sequence[str | None]) -> Bundles:
     """Return a bundle for each worker. `wanted` has a node's address or name for each that must run on it."""
-    resource, amount = ("GPU", layout.ranks_per_node) if device == "cuda" else ("CPU", 1)
+    resource, amount = _of_a_worker(layout, device)
     free_slots = {node.address: 0 for node in nodes}
     for node in nodes:
         free_slots[node.address] += int(node.resources.get(resource, 0) // amount)
@@ -57,6 +68,10 @@ def on_nodes(free: Bundles, addresses: Sequence[str]) -> Bundles:
     if len(free) != len(addresses):
         return free
     return [_on_node(bundle, address) for bundle, address in zip(free, addresses, strict=True)]
+
+
+def _of_a_worker(layout: Layout, device: str) -> tuple[str, int]:
+    return ("GPU", layout.ranks_per_node) if device == "cuda" else ("CPU", 1)
 
 
 def _on_node(bundle: dict[str, float], address: str) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""A deployment's place on the cluster: the agents on its nodes, and the actors through which they are reached."""
+"""A replica's place on the cluster: the agents on its nodes, and the actors through which they are reached."""
 
 import contextlib
 import time
@@ -9,7 +9,7 @@ import ray
 from ray.exceptions import RayError
 
 from tidegate.controller.cluster import agents, nodes, placement
-from tidegate.controller.cluster.actors import Actors, find_placement
+from tidegate.controller.cluster.actors import Actors, find_placement, placed_replicas
 from tidegate.controller.cluster.calls import gather, gist, is_cut_off
 from tidegate.controller.cluster.group import CALL_TIMEOUT_S, QUICK_S, SILENT_S, Group
 from tidegate.controller.cluster.placement import Bundles
@@ -19,7 +19,7 @@ from tidegate.controller.state.commands import Commands
 from tidegate.workers.agent import detached
 from tidegate.workers.gateway.directions import Directions, GatewayView
 from tidegate.workers.node import network
-from tidegate.workers.spec import DRAIN_KEY, DRAIN_S, AgentHandle, Layout
+from tidegate.workers.spec import DRAIN_KEY, DRAIN_S, AgentHandle, Layout, memo_key
 
 PLACEMENT_TIMEOUT_S = 30
 FIRST_START_TIMEOUT_S = 600  # Ray may have a runtime environment to set up
@@ -50,12 +50,14 @@ def claim(name: str) -> Iterator[None]:
 
 
 class Reservation:
-    def __init__(self, name: str, may_have_agents: bool = True) -> None:
+    def __init__(self, name: str, may_have_agents: bool = True, replica: int = 0) -> None:
         """Start with what Ray has of that name, which may be nothing. Refuses the workers of an older release."""
         self._key = detached.key_of(name, str(ray.get_runtime_context().gcs_address))
         self._may_have_agents = may_have_agents
-        self._actors = Actors(name, self._key)
-        self._strays = agents.Strays(self._key)
+        self._name = name
+        self._replica = replica
+        self._actors = Actors(name, self._key, replica)
+        self._strays = agents.Strays(self._key, replica)
         self._agents: tuple[AgentHandle, ...] = ()  # by worker
         self._directing: Any = None  # a call that is still open
         self._reconnect_at = 0.0
@@ -97,6 +99,8 @@ class Reservation:
         A patient call waits for lost nodes as long as it takes, and asks `plan` meanwhile: a node that is placed by
         its name may come back under another address.
         """
+        if self._replica and not self._actors.is_placed:  # the first is placed before its supervisor starts
+            self.reserve(plan(None))
         self._await_nodes(commands, say, patient, plan)
         actors = self._actors
         indices = range(len(self._actors.bundles))
@@ -117,7 +121,9 @@ class Reservation:
         self._agents = tuple(_started(calls))
         self._strays.update(former, in_use=self._agents)
         self._strays.dismiss()
-        _started({index: self._call_node(index, "assign", self._sharing_with(index)) for index in indices})
+        _started(
+            {index: self._call_node(index, "assign", self._sharing_with(index), self._replica) for index in indices}
+        )
 
     def reconnect(self, cut_off: Collection[int]) -> None:
         """Give new actors to the workers that are cut off from their agents, as soon as Ray has all their nodes.
@@ -148,14 +154,16 @@ class Reservation:
     def remember(self, key: str, version: int, memo: object) -> None:
         """Have every agent keep the memo, without waiting."""
         for index in list(self._actors.handles):
-            self._call_node(index, "remember", key, version, memo)
+            self._call_node(index, "remember", memo_key(self._replica, key), version, memo)
 
     def remember_in_first(self, key: str, version: int, memo: object) -> None:
+        key = memo_key(self._replica, key)
         if gather({0: self._call_node(0, "remember", key, version, memo)}, CALL_TIMEOUT_S) != {0: None}:
             raise Lost("the first worker did not take the record of the boot")
 
     def recall(self, key: str) -> tuple[list[tuple[int, Any]], bool]:
         """Return what the agents have, with its version, and whether any that may still live has not answered."""
+        key = memo_key(self._replica, key)
         calls = {index: self._call_node(index, "recall", key) for index in list(self._actors.handles)}
         answers = gather(calls, ANSWER_TIMEOUT_S).values()
         memos = [answer for answer in answers if isinstance(answer, tuple)]
@@ -183,11 +191,10 @@ class Reservation:
             self._directing = None
         return view if isinstance(view, GatewayView) else None
 
-    def drain(self, hurry: Callable[[], bool], timeout_s: float, for_good: bool) -> None:
-        deadline = time.monotonic() + timeout_s
+    def drain(self, is_over: Callable[[], bool]) -> None:
         with contextlib.suppress(RayError, KeyError):
-            while time.monotonic() < deadline and not hurry():
-                if ray.get(self._actors.handles[0].call.remote("drain", for_good), timeout=ANSWER_TIMEOUT_S):
+            while not is_over():
+                if ray.get(self._actors.handles[0].call.remote("drain"), timeout=ANSWER_TIMEOUT_S):
                     return
 
     def stop_engines(self) -> None:
@@ -197,7 +204,7 @@ class Reservation:
 
     def remove(self) -> None:
         """End all that Ray can reach. This does not fail."""
-        calls = {index: self._call_node(index, "dismiss") for index in list(self._actors.handles)}
+        calls = {index: self._call_node(index, "release", self._replica) for index in list(self._actors.handles)}
         outcomes = gather(calls, CALL_TIMEOUT_S)
         unsure = [agent for index, agent in enumerate(self._agents) if outcomes.get(index) is not True]
         self._strays.update(unsure, in_use=())
@@ -218,6 +225,8 @@ class Reservation:
         _, drain_s = max(memos, default=(0, DRAIN_S))
         agents.ask_every_node(self._key, drain_s + CALL_TIMEOUT_S, "finish_requests")
         was_there = bool(agents.ask_every_node(self._key, CALL_TIMEOUT_S, "dismiss") or self._actors.is_placed)
+        for replica in placed_replicas(self._name):
+            Actors(self._name, self._key, replica).remove()
         self._actors.remove()
         return was_there
 

@@ -1,5 +1,6 @@
 """The difference between the running config and another. Pure."""
 
+import hashlib
 import re
 import shlex
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from tidegate.workers.runtimes.secrecy import HIDDEN, Secrets
 
 _FIXED = re.compile(r"name|state_dir|admin\..*|metrics\.listen")
 _GATEWAY_FILES = ("gateway.api_keys_file", "gateway.tls.cert_file", "gateway.tls.key_file", "gateway.request_log")
+_OF_A_NODE = re.compile(r"placement\[(\d+)\]")
 _ABSENT = "not set"
 
 
@@ -32,9 +34,22 @@ class Change:
         return bool(_FIXED.fullmatch(self.key))
 
 
+@dataclass(frozen=True)
+class Revision:
+    """It is the same for two configs of one replica, unless a change between them takes a new launch."""
+
+    shared: str  # with the other replicas
+    placement: str = ""
+
+
 def changes(running: ResolvedConfig, wanted: ResolvedConfig) -> list[Change]:
     old, new = _looked_up(running), _looked_up(wanted)
-    at_launch = {*running.launch_settings(), *wanted.launch_settings()}
+    staying_nodes = min(running.config.replicas, wanted.config.replicas) * wanted.config.parallel.nodes
+    at_launch = {
+        key
+        for key in (*running.launch_settings(), *wanted.launch_settings())
+        if not (node := _OF_A_NODE.match(key)) or int(node[1]) < staying_nodes
+    }
     secrets = running.secrets | wanted.secrets
     old_words, new_words = _word_lists(running.config), _word_lists(wanted.config)
 
@@ -45,6 +60,16 @@ def changes(running: ResolvedConfig, wanted: ResolvedConfig) -> list[Change]:
 
     differing = sorted(key for key in {*old, *new} if old.get(key) != new.get(key))
     return [Change(key, *shown(key), live=key not in at_launch) for key in differing]
+
+
+def revision_of(resolved: ResolvedConfig) -> Revision:
+    settings = _looked_up(resolved)
+
+    def digest(is_of_nodes: bool) -> str:
+        keys = sorted(key for key in resolved.launch_settings() if bool(_OF_A_NODE.match(key)) == is_of_nodes)
+        return hashlib.sha256(repr([(key, settings[key]) for key in keys]).encode()).hexdigest()[:16]
+
+    return Revision(digest(is_of_nodes=False), digest(is_of_nodes=True))
 
 
 def _word_lists(config: Config) -> dict[str, list[str]]:

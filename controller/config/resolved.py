@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +30,12 @@ from tidegate.workers.engines.base import OWN_SIZING
 from tidegate.workers.engines.flags import Options, has_any
 from tidegate.workers.runtimes.run_args import read_args
 from tidegate.workers.runtimes.secrecy import Secrets
-from tidegate.workers.spec import AdapterSource
+from tidegate.workers.spec import AdapterSource, DiskSpec
 
 _LONGER_CONTEXT_SWITCHES = ("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN", "VLLM_ALLOW_LONG_MAX_MODEL_LEN")
 MAX_NAME_BYTES = 255
 _NOT_OF_THE_LAUNCH = re.compile(
-    r"version|name|state_dir|\w+_timeout_s|parallel\.check|(admin|metrics)\..*|gateway\.(?!enabled|api_keys_file).*"
+    r"version|name|replicas|state_dir|\w+_timeout_s|parallel\.check|(admin|metrics)\..*|gateway\.(?!enabled|api_keys_file).*"
 )
 _MODEL_OVERRIDE_FLAGS = "--json-model-override-args --hf-overrides --rope-scaling"
 
@@ -52,6 +52,13 @@ class ResolvedConfig:
     hand_tuning: HandTuning
     credentials: Credentials
     problems: tuple[str, ...]
+    replica: int = 0
+
+    def of_replica(self, replica: int) -> "ResolvedConfig":
+        """Return the config with only that replica's part of `placement`, and with folders of its own."""
+        nodes = self.config.parallel.nodes
+        placement = list(self.document.get("placement") or ())[replica * nodes : (replica + 1) * nodes]
+        return replace(self, document=self.document | {"placement": placement}, replica=replica)
 
     @functools.cached_property
     def config(self) -> Config:
@@ -93,7 +100,13 @@ class ResolvedConfig:
 
     @property
     def state_folder(self) -> Path:
-        return state_folder(self.config, self.folder)
+        folder = state_folder(self.config, self.folder)
+        return folder / f"replica-{self.replica}" if self.replica else folder
+
+    @property
+    def disk_spec(self) -> DiskSpec | None:
+        disk = self.config.disk_spec
+        return replace(disk, path=f"{disk.path}/replica-{self.replica}") if disk and self.replica else disk
 
     def fingerprint(self, device: str, engine_version: str) -> str:
         """Two boots with the same one take the same memory in graph capture and warm-up."""
@@ -208,14 +221,18 @@ def _contradictions(config: Config) -> Iterator[str]:
         if name in engine.sizing_env and sizes_kv:
             yield f"env: {name} clashes with Tidegate: {engine.sizing_env[name]}; {OWN_SIZING}"
     for env in [config.env | node.env for node in config.placement] or [config.env]:
-        has_key = config.gateway.api_keys_file is not None or bool(engine.api_keys(config.engine_args, env))
+        gets_key = config.gateway.api_keys_file is not None or config.replicas > 1
+        has_key = gets_key or bool(engine.api_keys(config.engine_args, env))
         if problem := engine.front_end_problem(env, has_key):
             yield f"env: {problem}"
             break
     if too_long := [part for part in Path(config.state_dir or "").parts if len(os.fsencode(part)) > MAX_NAME_BYTES]:
         yield f"state_dir: {too_long[0][:40]}... is too long for a folder's name"
-    if config.placement and len(config.placement) != config.parallel.nodes:
-        yield f"placement: it lists {len(config.placement)} nodes, and parallel.nodes is {config.parallel.nodes}"
+    listed, nodes = len(config.placement), config.parallel.nodes
+    if listed % nodes or (listed > nodes and not config.is_replicated):
+        yield f"placement: it lists {listed} nodes, and parallel.nodes is {nodes}"
+    if config.replicas > 1 and not config.gateway.enabled:
+        yield "replicas: more than one needs the gateway, which chooses among them; remove gateway.enabled: false"
     listeners = {"listen": config.listen, "admin.listen": config.admin.listen, "metrics.listen": config.metrics.listen}
     for address in set(listeners.values()):
         keys = [key for key, other in listeners.items() if other == address]
@@ -232,7 +249,8 @@ def _contradictions(config: Config) -> Iterator[str]:
 
 def _shares_an_address(config: Config, variable: str) -> bool:
     """Tell whether several machines would get one address. Workers on one machine may share it."""
-    placements = config.placement or [Placement()] * config.parallel.nodes
+    unplaced = config.parallel.nodes * config.replicas - len(config.placement)
+    placements = [*config.placement, *[Placement()] * unplaced]
     nodes = [node for node in placements if variable not in node.env]
     address = config.env.get(variable)
     if len(nodes) < 2 or not address:

@@ -32,6 +32,7 @@ from tidegate.workers.spec import DRAIN_S, Address, ContainerSpec, DiskSpec, Lay
 
 FORMAT_VERSION = 1
 MAX_RANKS = 4096
+MAX_REPLICAS = 256
 CPU_CHUNK_TOKENS = 2048  # an engine's default is made for a GPU
 MAX_ENGINE_ARGS = 1000
 MAX_ENGINE_ARGS_CHARS = 128 << 10
@@ -340,6 +341,7 @@ class Config(Section):
     model: Text
     device: Annotated[str | None, _or_auto(_one_of("auto", "cpu", "cuda"))] = None
     parallel: Parallel = Parallel()
+    replicas: Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1, le=MAX_REPLICAS)] = 1
     placement: list[Placement] = []
     max_context_tokens: Annotated[int | None, _or_auto(_context)] = None
     listen: Listen = Address("127.0.0.1", 8000)
@@ -383,6 +385,11 @@ class Config(Section):
         if prefill.max_chunk_tokens is None and device == "cpu":
             return max(CPU_CHUNK_TOKENS, prefill.min_chunk_tokens or 0)
         return prefill.max_chunk_tokens
+
+    @property
+    def is_replicated(self) -> bool:
+        """Tell whether the config states `replicas`, and so lets the deployment take room for more than one."""
+        return "replicas" in self.model_fields_set
 
     @property
     def barred(self) -> Lacks:

@@ -4,12 +4,14 @@ import copy
 import dataclasses
 import functools
 import os
+import re
 import threading
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tidegate.controller.cluster.actors import has_room
 from tidegate.controller.cluster.launcher import Launcher
 from tidegate.controller.cluster.reservation import Reservation
 from tidegate.controller.config import models
@@ -22,14 +24,14 @@ from tidegate.controller.config.resolved import ResolvedConfig, examine_document
 from tidegate.controller.config.schema import locate
 from tidegate.controller.config.units import is_loopback
 from tidegate.controller.errors import EngineFailure, NotReady, Refusal
-from tidegate.controller.processes import kept_config, setting_up
+from tidegate.controller.fleet.keeper import Keeper, Target
+from tidegate.controller.processes import kept_config, rolling, setting_up
 from tidegate.controller.processes.family import Family, is_embedded
 from tidegate.controller.processes.fit_check import require_fit
 from tidegate.controller.processes.hosts import gateway_copies
 from tidegate.controller.processes.hosts import request as hosts
 from tidegate.controller.processes.hosts.orders import Orders
 from tidegate.controller.replica.parts import Parts
-from tidegate.controller.replica.setups import Setup, Setups
 from tidegate.controller.state.commands import Applied, Wanted
 from tidegate.controller.tuning.overriding import overriding_pins
 
@@ -37,6 +39,8 @@ CHECK_VALID_S = 60  # the command line has a dry run first, and a check can take
 
 
 class Applying:
+    keeper: Keeper  # it is made with this one's first target
+
     def __init__(
         self,
         running: ResolvedConfig,
@@ -44,7 +48,6 @@ class Applying:
         parts: Parts,
         family: Family,
         reservation: Reservation,
-        setups: Setups,
     ) -> None:
         self._running = running
         self._model = model
@@ -52,7 +55,6 @@ class Applying:
         self._commands = parts.commands
         self._family = family
         self._reservation = reservation
-        self._setups = setups
         self._pins = parts.pins
         self._secrets = running.secrets
         self._applying = threading.Lock()
@@ -60,7 +62,7 @@ class Applying:
 
     def apply(self, wanted: Wanted) -> Applied:
         """Check the config and, unless this is a dry run, put it in force. Any thread may call this."""
-        if not self._board.snapshot.history.has_served or self._commands.stop.is_set():
+        if not self.keeper.has_been_whole or self._commands.stop.is_set():
             raise NotReady("a config can be applied only between the end of the first boot and a stop")
         if not self._applying.acquire(blocking=False):
             raise NotReady("another config is being applied; `tidegate restart` aborts its boot")
@@ -80,18 +82,26 @@ class Applying:
         notes = [*opening, *map(str, lifted)]
         if restarts:
             notes += [*require_fit(new, keys, self._board.snapshot), *self._check(new)]
-        applied = Applied(tuple(changed), restarts, tuple(notes))
+        if new.config.replicas > 1:
+            Launcher(new.of_replica(0), new.model.source).require_room(self._board.snapshot.history.device)
+        way = rolling.Way()
+        if restarts:
+            way = rolling.choose(self._running.config, new.config, functools.partial(self._lack_of_room, new))
+        applied = Applied(tuple(changed), restarts, (*notes, *way.notes), way.pauses)
         if dry_run or not changed:
             return applied
         self._checked = None
         self._board.events.add("apply", "; ".join(map(str, (*changed, *lifted))))
         if restarts:
-            self._setups.try_out(self._setup(new, self._fetch(new)), [pin.knob for pin in lifted]).result()
+            target = self.target(new, self._fetch(new))
+            wanted = dataclasses.replace(target.wanted, extra=way.extra, frees_first=way.frees_first)
+            target = Target(target.setup_of, wanted, [pin.knob for pin in lifted])
         else:
             document = _with_whole_paths(new)
-            sections = {key: document.get(key) for key in (change.key.partition(".")[0] for change in changed)}
+            sections = {key: document.get(key) for key in (re.split(r"[.\[]", change.key)[0] for change in changed)}
             kept = dataclasses.replace(self._running, document=self._running.document | sections)  # with its paths
-            self._setups.change_live(self._setup(kept, self._model))
+            target = self.target(kept, self._model)
+        self.keeper.roll_out(target).result()
         return applied
 
     def _opening(self, new: ResolvedConfig) -> list[str]:
@@ -139,7 +149,7 @@ class Applying:
         if self._checked and self._checked[0] == new and time.monotonic() < self._checked[1]:
             return self._checked[2]
         history = self._board.snapshot.history
-        launcher = Launcher(new, new.model.source)
+        launcher = Launcher(new.of_replica(0), new.model.source)
         device = new.config.device or history.device
         if device != history.device:
             raise Refusal(f"device: {history.device} -> {device}; to change it, stop the deployment and serve again")
@@ -165,9 +175,20 @@ class Applying:
             return new.model.source
         return models.fetch(new.model, new.config.engine_args)
 
-    def _setup(self, new: ResolvedConfig, model: str) -> Setup:
+    def _lack_of_room(self, new: ResolvedConfig, replica: int) -> str:
+        """Say why that replica cannot boot beside those that run, or return an empty text."""
         device = self._board.snapshot.history.device
-        return setting_up.setup(new, model, device, functools.partial(self._keep, new, model))
+        try:
+            bundles = Launcher(new.of_replica(replica), new.model.source).bundles(device)
+        except Refusal as refusal:
+            return refusal.problems[0]
+        if not has_room(bundles):
+            return f"the cluster has no free {'CPUs' if device == 'cpu' else 'GPUs'} for it"
+        return self.keeper.lack_of_memory() if device == "cpu" else ""
+
+    def target(self, config: ResolvedConfig, model: str) -> Target:
+        device = self._board.snapshot.history.device
+        return setting_up.target(config, model, device, functools.partial(self._keep, config, model))
 
     def _keep(self, new: ResolvedConfig, model: str) -> None:
         self._running = new

@@ -15,6 +15,7 @@ from tidegate.controller.cluster.connection import connected
 from tidegate.controller.config import models
 from tidegate.controller.config.resolved import ResolvedConfig
 from tidegate.controller.errors import Refusal
+from tidegate.controller.fleet.roster import Roster
 from tidegate.controller.processes import wiring
 from tidegate.controller.processes.family import HURRY_SIGNAL, RAY_IS_UP, Family, is_embedded
 from tidegate.controller.processes.recording import Recorder
@@ -47,7 +48,7 @@ def serve(
         if unwritable and is_embedded() and not succeeds:  # there can be no engine to adopt
             raise unwritable
         family.tell(deployment=config.deployment_name)
-        board = Board(wiring.identity(config), events)
+        board = Board(wiring.identity(resolved.of_replica(0)), events)
         commands = Commands()
         pins = Pins(folder, events, strict=not succeeds)
         lessons = Lessons(folder, events)
@@ -57,10 +58,11 @@ def serve(
         family.tell(model=model)
         recorder = Recorder(board, commands, folder)
         commands.report = recorder.report
+        roster = Roster()
         _catch_signals(commands)
         with (
-            admin_server(config.admin.listen, resolved.credentials, board, commands, tuning),
-            metrics_server(config.metrics.listen, board),
+            admin_server(config.admin.listen, resolved.credentials, board, commands, tuning, roster),
+            metrics_server(config.metrics.listen, board, roster),
         ):
             try:
                 if not unwritable:
@@ -73,7 +75,7 @@ def serve(
                 with connected(_await_ray(family, facts)):
                     _catch_signals(commands)  # Ray has put in its own
                     parts = Parts(board, commands, pins, lessons, profiles, tuning, recorder.save)
-                    keep_serving(resolved, model, parts, family, facts, unwritable, greet)
+                    keep_serving(resolved, model, parts, roster, family, facts, unwritable, greet)
             finally:
                 commands.stopped.set()
 

@@ -1,23 +1,26 @@
-"""Take charge of the workers that are there, or of a new reservation, and run the supervisor on them."""
+"""Take charge of the workers that are there, or of a new reservation, and keep the fleet on them."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from tidegate.controller.cluster.actors import placed_replicas
 from tidegate.controller.cluster.launcher import Launcher
 from tidegate.controller.cluster.nodes import cluster_nodes
 from tidegate.controller.cluster.reservation import Reservation, claim
 from tidegate.controller.config.resolved import ResolvedConfig
 from tidegate.controller.errors import Interrupted, Lost, Refusal, TidegateError
-from tidegate.controller.processes import setting_up
+from tidegate.controller.fleet.keeper import Keeper
+from tidegate.controller.fleet.member import Member
+from tidegate.controller.fleet.roster import Roster
+from tidegate.controller.processes import enlisting, setting_up
 from tidegate.controller.processes.applying import Applying
 from tidegate.controller.processes.family import Family
 from tidegate.controller.processes.hosts.orders import JOIN_TIMEOUT_S, Orders
 from tidegate.controller.replica.handover import Handover
 from tidegate.controller.replica.parts import Parts
-from tidegate.controller.replica.runner import Runner
-from tidegate.controller.replica.setups import Setups
 from tidegate.controller.state.run_folder import RunFolder
 from tidegate.controller.state.snapshot import Snapshot
 
@@ -28,6 +31,7 @@ def keep_serving(
     resolved: ResolvedConfig,
     model: str,
     parts: Parts,
+    roster: Roster,
     family: Family,
     facts: Mapping[str, Any],
     unwritable: Refusal | None,
@@ -35,32 +39,38 @@ def keep_serving(
 ) -> None:
     config = resolved.config
     board = parts.board
-    launcher = Launcher(resolved, model)
+    first_config = resolved.of_replica(0)
+    run = RunFolder(family.folder)
     is_on_a_cluster = _is_on_a_cluster(facts)
 
-    def on_ready(first: bool) -> None:
-        if first:
-            family.tell(served=True)
+    def on_ready(is_whole: bool) -> None:
+        family.tell(served=True)
+        if is_whole:
             greet(board.snapshot)
 
     board.on_state(lambda state: family.tell(stopping=True) if state == "stopping" else None)
     with claim(config.deployment_name):
-        taken = _take_charge(resolved, parts, launcher, RunFolder(family.folder), facts, unwritable)
+        taken = _take_charge(first_config, parts, Launcher(first_config, model), run, facts, unwritable)
         if taken is None:
             return
         reservation, handover = taken
         history = board.snapshot.history
         family.tell(name=config.deployment_name, served=history.has_served)
-        parts.pins.on_change = handover.save
-        setups = Setups(setting_up.setup(resolved, model, history.device), parts, handover)
-        parts.commands.apply = Applying(resolved, model, parts, family, reservation, setups).apply
-        error = Runner(parts, reservation, handover, setups).run(on_ready)
+        left_running = {*handover.others, *placed_replicas(config.deployment_name)}
+        enlist = functools.partial(enlisting.enlist, parts, run, set(left_running))
+        applying = Applying(resolved, model, parts, family, reservation)
+        target = applying.target(resolved, model)
+        applying.keeper = keeper = Keeper(
+            Member(0, parts, reservation, handover, target.setup_of(0)), target, enlist, roster
+        )
+        parts.commands.apply = applying.apply
+        error = keeper.run(left_running, on_ready)
         if is_on_a_cluster:
             reservation.dismiss_unknown_agents()
         family.tell(nothing_left=True)
     if error:
         raise error
-    if is_on_a_cluster and (survivors := reservation.survivors()):  # other agents end with the first one
+    if is_on_a_cluster and (survivors := keeper.survivors()):  # other agents end with the first one
         places = "; ".join(f"`kill {agent.pid}` on {agent.beacon.host}" for agent in survivors)
         raise TidegateError(f"Ray cannot reach every node, so a part of the deployment runs on. To end it: {places}")
 

@@ -5,15 +5,16 @@ import functools
 from tidegate.controller.boot.settings import BootSettings, StatedLogits
 from tidegate.controller.budget.fitting import BudgetRequest
 from tidegate.controller.config import spelling
+from tidegate.controller.config.changes import revision_of
 from tidegate.controller.config.resolved import ResolvedConfig
-from tidegate.controller.config.schema import Config
 from tidegate.controller.state.snapshot import Identity
 from tidegate.controller.tuning.knobs import LOGITS
 from tidegate.controller.tuning.settings import TuningSettings
 from tidegate.workers.engines import ENGINES
 
 
-def identity(config: Config) -> Identity:
+def identity(resolved: ResolvedConfig) -> Identity:
+    config = resolved.config
     settings = dict(spelling.flatten("", config))
     return Identity(
         config.deployment_name,
@@ -23,6 +24,9 @@ def identity(config: Config) -> Identity:
         config.layout,
         config.drain_timeout_s,
         settings,
+        resolved.replica,
+        config.replicas,
+        revision_of(resolved).shared,
     )
 
 

@@ -17,7 +17,6 @@ from tidegate.controller.replica import actions, supervisor
 from tidegate.controller.replica.actions import Action, BootFailed, CutShort, Done, Failed, Observation, Outcome, Unfit
 from tidegate.controller.replica.handover import Handover
 from tidegate.controller.replica.parts import Parts
-from tidegate.controller.replica.relay import Relay
 from tidegate.controller.replica.setups import Setups
 from tidegate.controller.replica.watch import WATCH_EVERY_S, Watcher
 from tidegate.controller.state.checkpoint import Booted
@@ -27,18 +26,26 @@ from tidegate.controller.tuning.loop import TuningLoop
 from tidegate.workers.spec import LaunchSpec
 
 
+@dataclasses.dataclass(frozen=True)
+class Gate:
+    """What a replica needs of the gateway."""
+
+    now: Callable[[], None]  # tells it the state at once
+    drain: Callable[[Callable[[], bool]], None]  # waits until it has no request here, or that function says true
+
+
 class Runner:
     _group: Group
     _specs: list[LaunchSpec]
 
-    def __init__(self, parts: Parts, reservation: Reservation, handover: Handover, setups: Setups) -> None:
+    def __init__(self, parts: Parts, reservation: Reservation, handover: Handover, setups: Setups, gate: Gate) -> None:
         self._parts = parts
         self._board = parts.board
         self._commands = parts.commands
         self._reservation = reservation
         self._handover = handover
         self._setups = setups
-        self._relay = Relay(parts, reservation, setups)
+        self._relay = gate
         history = parts.board.snapshot.history
         self._may_be_misplaced = history.generation > 0 and not history.serving  # as for another config
         self._watcher: Watcher | None = None
@@ -46,8 +53,7 @@ class Runner:
 
     def run(self, on_ready: Callable[[bool], None]) -> TidegateError | None:
         """Supervise to the end, and return the failure, or None after a stop. If this raises, the engine runs on."""
-        with self._relay.running():
-            error = self._supervise(on_ready)
+        error = self._supervise(on_ready)
         if error:
             self._withdraw("failed", str(error).partition("\n")[0])
             self._relay.now()  # so that the requests that wait learn why
@@ -204,6 +210,7 @@ class Runner:
 
         try:
             handover.engines = tuple(dict.fromkeys((*handover.engines, *group.start(self._specs))))
+            handover.engine_key = group.engine_key() if self._specs[0].replica else None
             handover.save()
             settings = self._settings.with_floor(self._specs[0].floor_bytes)
             booted = Boot(settings, carryover, self._board, group, self._commands.check).run(first_knobs)
@@ -243,7 +250,13 @@ class Runner:
             self._withdraw("stopping", "finishing the running requests; Ctrl-C again drops them")
         else:
             self._withdraw("restarting", f"finishing the running requests, as {action.reason or 'the operator asked'}")
-        self._reservation.drain(self._commands.hurry.is_set, self._board.snapshot.identity.drain_s, action.stopping)
+        deadline = time.monotonic() + self._board.snapshot.identity.drain_s
+
+        def is_over() -> bool:
+            return self._commands.hurry.is_set() or time.monotonic() >= deadline
+
+        self._relay.drain(is_over)
+        self._reservation.drain(is_over)
 
     def _end_engine(self, action: actions.EndEngine) -> None:
         for kind, message in (("failure", action.failure), ("warning", action.warning)):
@@ -278,7 +291,7 @@ class Runner:
         launcher = self._setups.current.launcher
         listen = self._handover.engine_listen
         assert listen is not None
-        self._board.post(site=Site(tuple(group.addresses), launcher.endpoint(group), listen), sized=None)
+        self._board.post(site=Site(tuple(group.addresses), launcher.endpoint(group, listen), listen), sized=None)
         self._group = self._commands.workers = group
         self._watcher = Watcher(
             self._board,

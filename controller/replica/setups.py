@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from tidegate.controller.boot.settings import BootSettings
 from tidegate.controller.cluster.launcher import Launcher
+from tidegate.controller.config.changes import Revision
 from tidegate.controller.errors import TidegateError
 from tidegate.controller.replica.gateway_files import GatewayFiles
 from tidegate.controller.replica.handover import Handover, LaunchSettings
@@ -31,6 +32,7 @@ class Setup:
     bounds: Bounds
     gateway_files: GatewayFiles
     config_id: str  # it differs between any two configs
+    revision: Revision
     keep: Callable[[], None]  # makes it the config of the next controller
 
 
@@ -46,9 +48,14 @@ class Setups:
         self._lifted_pins: Collection[str] = ()
         self._pins_before = parts.pins.values
 
+    @property
+    def confirmed(self) -> Setup:
+        """The last config that has booted, or else the first."""
+        return self._good
+
     def change_live(self, setup: Setup) -> None:
         self._use(setup)
-        if site := self._parts.board.snapshot.site:
+        if (site := self._parts.board.snapshot.site) and not setup.identity.replica:
             scheme = "https" if setup.gateway_files.has_tls else "http"
             self._parts.board.post(site=replace(site, endpoint=f"{scheme}://{site.endpoint.partition('://')[2]}"))
         self.confirm()

@@ -16,7 +16,7 @@ from tidegate.controller.state.incidents import CAUSES, WRONG_ANSWERS, Incident
 from tidegate.workers.spec import Address, AgentHandle, EngineHandle
 
 # Covers all that passes between a controller and its workers: their methods, the messages, and the classes here.
-PROTOCOL = 14
+PROTOCOL = 15
 KEPT_EVENTS = 100
 
 Record = TypeVar("Record")
@@ -73,6 +73,8 @@ class Checkpoint:
     events: tuple[Event, ...] = ()
     engine_listen: Address | None = None
     placed: Placed = field(default_factory=Placed)
+    engine_key: str | None = field(default=None, repr=False)
+    others: tuple[int, ...] = ()  # in the first replica's: the numbers of the others
 
 
 @dataclass(frozen=True)

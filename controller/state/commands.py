@@ -36,6 +36,7 @@ class Applied:
     changes: tuple[Change, ...]
     restarts: bool
     notes: tuple[str, ...]
+    pauses: bool = False  # no replica serves meanwhile
 
 
 class Commands:
@@ -64,6 +65,11 @@ class Commands:
         self.check_config()
         if self.restart.is_set():
             raise Interrupted
+
+    def ask_restart(self, is_cold: bool) -> None:
+        if is_cold:
+            self.cold.set()
+        self.restart.set()
 
     def take_restart(self) -> bool:
         if asked := self.restart.is_set():

@@ -1,5 +1,6 @@
 """What is kept of a failure."""
 
+import re
 from dataclasses import dataclass
 
 from tidegate.adapters.memory.recorder import Step
@@ -9,6 +10,8 @@ from tidegate.controller.errors import EngineFailure, Lost, Stalled, TidegateErr
 
 CAUSES = ("died", "stalled", "lost", "out_of_memory", "leak", "wrong_answers", "operator")
 DIED, STALLED, LOST, OUT_OF_MEMORY, LEAK, WRONG_ANSWERS, OPERATOR = CAUSES
+# How a worker tells of a process that is gone and has sent no error.
+_SILENT_END = re.compile(r"ranks? [\d to]+ on \S+: (its process \(pid \d+\) ended|the engine was killed by signal 9 )")
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,11 @@ class Incident:
     cause: str
     message: str
     ranks: tuple[FailedRank, ...] = ()
+
+    @property
+    def is_unexplained(self) -> bool:
+        """Tell whether a process has just gone, as when someone kills it. A request's harm shows as an error."""
+        return self.cause == DIED and _SILENT_END.match(self.message) is not None
 
     def __str__(self) -> str:
         return "\n  ".join([f"generation {self.generation} failed: {self.message}", *map(str, self.ranks)])

@@ -17,8 +17,11 @@ class RunFolder:
         try:
             storage.save_json(self.path / f"{key}.json", plain)
         except OSError:
-            with contextlib.suppress(OSError):  # what is out of date must not pass for the latest
-                (self.path / f"{key}.json").unlink()
+            self.remove(key)  # what is out of date must not pass for the latest
+
+    def remove(self, key: str) -> None:
+        with contextlib.suppress(OSError):
+            (self.path / f"{key}.json").unlink()
 
     def read(self, key: str) -> Any:
         with contextlib.suppress(OSError, ValueError):

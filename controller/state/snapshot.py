@@ -29,6 +29,9 @@ class Identity:
     layout: Layout
     drain_s: float = DRAIN_S
     settings: Mapping[str, str] = field(default_factory=dict, repr=False)  # the config by dotted key, with its secrets
+    replica: int = 0
+    replicas: int = 1  # how many the config asks for
+    revision: str = ""
 
 
 @dataclass(frozen=True)
@@ -138,8 +141,8 @@ class Phases:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The tuning loop owns `tuning` and the relay `gateway`. The supervisor's thread owns the rest, but for
-    `telemetry`, which the tuning loop adds to, and `identity`, which an apply changes."""
+    """The tuning loop owns `tuning` and the fleet `gateway` and `promised_bytes`. The supervisor's thread owns the
+    rest, but for `telemetry`, which the tuning loop adds to, and `identity`, which an apply changes."""
 
     identity: Identity
     state: State = "starting"
@@ -153,7 +156,8 @@ class Snapshot:
     slow_gpus: Mapping[int, str] = field(default_factory=dict)  # by rank: a sentence that names the node
     telemetry: Telemetry = field(default_factory=Telemetry)
     tuning: Tuning | None = None
-    gateway: GatewayView | None = None  # if there is one, and its worker answers
+    gateway: GatewayView | None = None  # if there is one, and its worker answers; only the first replica's has it
+    promised_bytes: Mapping[str, int] = field(default_factory=dict)  # by pool: what other replicas may still take
 
     @property
     def budget(self) -> Budget | None:

@@ -32,7 +32,10 @@ def reader(board: Board, prometheus_url: str | None) -> Callable[[], Readings]:
         return from_snapshot(board.snapshot)
 
     warn = functools.partial(board.events.add, "warning")
-    return Prometheus(prometheus_url, board.snapshot.identity.name, reported, warn).read if prometheus_url else reported
+    identity = board.snapshot.identity
+    return (
+        Prometheus(prometheus_url, identity.name, reported, warn, identity.replica).read if prometheus_url else reported
+    )
 
 
 def from_snapshot(snapshot: Snapshot) -> Readings:
@@ -54,10 +57,11 @@ class Prometheus:
     """It is asked in a thread of its own, so that a server which hangs delays no reaction to the ranks' readings."""
 
     def __init__(
-        self, url: str, deployment: str, reported: Callable[[], Readings], warn: Callable[[str], None]
+        self, url: str, deployment: str, reported: Callable[[], Readings], warn: Callable[[str], None], replica: int = 0
     ) -> None:
         self._url, self._reported, self._warn = url.rstrip("/"), reported, warn
-        self._selector = f"{{deployment={json.dumps(deployment)}}}"
+        labels = replica or "0|"  # a sole replica's series have no such label
+        self._selector = f'{{deployment={json.dumps(deployment)},replica=~"{labels}"}}'
         self._started = time.monotonic()
         self._asking: threading.Thread | None = None
         self._answer: tuple[Mapping[int, RankMemory], float] = ({}, self._started)  # with when it came

@@ -175,7 +175,7 @@ class Rig:
             self.engine.kill()
 
     def view(self):
-        state = (self.gate, self.listen, self.bounds, self.upstream, self.deaths)
+        state = (self.gate, self.listen, self.bounds, (self.upstream,) if self.upstream else (), self.deaths)
         return self.link.direct(Directions(*state, **self.more))
 
     def boot(self, model="m", **options):

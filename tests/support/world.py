@@ -1,6 +1,5 @@
 """A model of a cluster with faults, for the real runner and supervisor to act on. It has a clock of its own."""
 
-import contextlib
 from types import SimpleNamespace
 
 from tests.support.samples import GIB, board, launch_spec, own_gpus
@@ -78,9 +77,8 @@ class World:
     def run(self, monkeypatch):
         """Return where it has come to rest."""
         clock = SimpleNamespace(monotonic=lambda: self.now, time=lambda: self.now, sleep=self._sleep)
-        relay = SimpleNamespace(running=contextlib.nullcontext, now=nothing)
         watcher = SimpleNamespace(look=self._watch, await_all=lambda: self._look(notices_a_hang=False))
-        for name, stand_in in {"time": clock, "Boot": self._boot, "Relay": lambda *_: relay}.items():
+        for name, stand_in in {"time": clock, "Boot": self._boot}.items():
             monkeypatch.setattr(runner, name, stand_in)
         monkeypatch.setattr(runner, "Watcher", lambda *_: watcher)
         while True:
@@ -114,11 +112,11 @@ class World:
             remove=self._end_engine,
         )
         self.setups = Setups(self._setup(self.config), parts, handover)
-        return runner.Runner(parts, reservation, handover, self.setups)
+        return runner.Runner(parts, reservation, handover, self.setups, runner.Gate(nothing, nothing))
 
     def _setup(self, config):
         boot = SimpleNamespace(layout=None, memory_fingerprint=config, with_floor=lambda _: config)
-        launcher = SimpleNamespace(bundles=nothing, preflight=self._preflight, endpoint=lambda _: "an endpoint")
+        launcher = SimpleNamespace(bundles=nothing, preflight=self._preflight, endpoint=lambda *_: "an endpoint")
         return SimpleNamespace(
             identity=self.board.snapshot.identity,
             launcher=launcher,

@@ -18,9 +18,9 @@ START_TIMEOUT_S = 60
 class WorkerActor:
     """A plain class, which the controller wraps in a Ray actor with several threads."""
 
-    def __init__(self, key: str, index: int) -> None:
+    def __init__(self, key: str, index: int, replica: int = 0) -> None:
         self._key = key
-        self._index = index
+        self._worker = (replica, index)
 
     def ping(self) -> bool:
         return True
@@ -28,7 +28,7 @@ class WorkerActor:
     def call(self, method: str, *arguments: object) -> Any:
         """Call a method of this actor's `Worker`."""
         filled = [_with_rays_part(argument) if isinstance(argument, LaunchSpec) else argument for argument in arguments]
-        return calls.call(self._key, self._index, method, *filled)
+        return calls.call(self._key, self._worker, method, *filled)
 
     def call_node(self, method: str, *arguments: object) -> Any:
         """Call a method of the agent's `Node`."""

@@ -41,15 +41,17 @@ def _pid_namespace(process: int | str) -> int:
     return Path(f"/proc/{process}/ns/pid").stat().st_ino
 
 
-def call(key: str, index: int | None, method: str, *arguments: object, timeout_s: float | None = None) -> Any:
-    """Call a method of the worker with that index, or of the node if there is none. Its error is raised here."""
+def call(
+    key: str, worker: tuple[int, int] | None, method: str, *arguments: object, timeout_s: float | None = None
+) -> Any:
+    """Call a method of the worker of that replica and index, or else of the node. Its error is raised here."""
     with socket.socket(socket.AF_UNIX) as link:
         link.settimeout(timeout_s)
         try:
             link.connect(socket_name(key))
             if not is_ours(link):
                 raise PermissionError("another user or a container has taken the name of the agent's socket")
-            link.sendall(pickle.dumps((index, method, arguments)))
+            link.sendall(pickle.dumps((worker, method, arguments)))
             with link.makefile("rb") as answer:
                 result, error = pickle.load(answer)
         except (ConnectionError, EOFError, pickle.UnpicklingError):

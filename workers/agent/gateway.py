@@ -61,11 +61,11 @@ class Gateway(RestartedChild):
             has_answered = self._conversation.wait_for(lambda: self._answered >= asked, ANSWER_TIMEOUT_S)
             return self._view if has_answered else GatewayView(listen=directions.listen)
 
-    def drain(self, for_good: bool) -> bool:
+    def drain(self) -> bool:
         """Admit nothing more. Return whether no request runs."""
         if (directions := self._directions) is None or directions.listen is None:
             return True
-        view = self.direct(dataclasses.replace(directions, gate=Gate.CLOSING if for_good else Gate.HOLDING))
+        view = self.direct(dataclasses.replace(directions, gate=Gate.CLOSING))
         return view.listen is None or (view.pid != 0 and view.running == 0)
 
     def tend(self) -> None:

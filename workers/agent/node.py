@@ -14,7 +14,9 @@ from typing import Any
 
 from tidegate.workers.agent import beacon, calls
 from tidegate.workers.agent.worker import Worker
-from tidegate.workers.spec import DRAIN_KEY, DRAIN_S, Address, AgentHandle, LaunchError
+from tidegate.workers.spec import DRAIN_KEY, DRAIN_S, Address, AgentHandle, LaunchError, replica_of_memo
+
+DRAIN_LOOK_S = 0.1
 
 
 class Node:
@@ -23,7 +25,7 @@ class Node:
     def __init__(self, is_hurried: Callable[[], bool] = lambda: False) -> None:
         self._is_hurried = is_hurried
         self._id = secrets.token_hex(8)
-        self._workers: dict[int, Worker] = {}
+        self._workers: dict[tuple[int, int], Worker] = {}  # by replica and index
         self._memos: dict[str, tuple[float, Any]] = {}
         self._beacons: dict[str, Address] = {}
         self._assigning = threading.RLock()
@@ -49,11 +51,11 @@ class Node:
     def is_in_use(self) -> bool:
         return any(worker.is_in_use() for worker in list(self._workers.values()))
 
-    def answer(self, index: int | None, method: str, arguments: tuple[object, ...]) -> object:
+    def answer(self, worker: tuple[int, int] | None, method: str, arguments: tuple[object, ...]) -> object:
         self.called_at = time.monotonic()
-        target = self if index is None else self._workers.get(index)
+        target = self if worker is None else self._workers.get(worker)
         if target is None:
-            raise LaunchError(f"its agent does not have worker {index}")
+            raise LaunchError(f"its agent does not have worker {worker and worker[1]}")
         return getattr(target, method)(*arguments)
 
     # The controller calls the rest. One of another release calls `recall`, `finish_requests` and `dismiss` too.
@@ -65,13 +67,17 @@ class Node:
                 self._beacons[host] = beacon.start(Address(host, 0), lambda: self._id)
             return AgentHandle(self._id, os.getpid(), self._beacons[host])
 
-    def assign(self, indices: Collection[int]) -> None:
-        """Have those workers, and end any other with all that it runs. The controller then sends a new checkpoint."""
+    def assign(self, indices: Collection[int], replica: int = 0) -> None:
+        """Have those workers of the replica, and end its others. The controller then sends a new checkpoint."""
         with self._assigning:
-            for index in self._workers.keys() - indices:
-                self._workers[index].close()
-            self._workers = {index: self._workers.get(index) or Worker() for index in indices}
-            self._memos = {}
+            wanted = {(replica, index) for index in indices}
+            unwanted = [place for place in self._workers if place[0] == replica and place not in wanted]
+            leaving = [self._workers.pop(place) for place in unwanted]
+            self._workers |= {place: Worker() for place in wanted - self._workers.keys()}
+            with self._remembering:
+                self._memos = {key: memo for key, memo in self._memos.items() if replica_of_memo(key) != replica}
+            for worker in leaving:
+                worker.close()
 
     def remember(self, key: str, version: float, memo: Any) -> None:
         """Keep something for the next controller. An older version that comes late is dropped."""
@@ -83,21 +89,29 @@ class Node:
         return self._memos.get(key)
 
     def finish_requests(self) -> None:
-        """Drain the engine for as long as the last controller would have, if its endpoint is here."""
-        _, drain_s = self.recall(DRAIN_KEY) or (0, DRAIN_S)
-        deadline = time.monotonic() + drain_s
-        first = self._workers.get(0)
-        while first and time.monotonic() < deadline and not self._is_hurried():
-            if first.drain():
+        """Drain the gateway and the engines whose endpoints are here, for as long as the last controller would have."""
+        memos = [memo for key, memo in self._memos.copy().items() if key.endswith(DRAIN_KEY)]
+        deadline = time.monotonic() + max((drain_s for _, drain_s in memos), default=DRAIN_S)
+        leaders = [worker for (_, index), worker in self._workers.copy().items() if index == 0]
+        while time.monotonic() < deadline and not self._is_hurried():
+            if not all(worker.gateway.drain() for worker in leaders):
+                time.sleep(DRAIN_LOOK_S)
+            elif all([worker.drain() for worker in leaders]):
                 return
+
+    def release(self, replica: int, agent_id: str | None = None) -> bool:
+        """End all that runs here of the replica, unless `agent_id` is another agent's. Return whether it has."""
+        if agent_id not in (None, self._id):
+            return False
+        with self._assigning:
+            self.assign((), replica)
+            self.is_dismissed = not self._workers
+        return True
 
     def dismiss(self, agent_id: str | None = None) -> bool:
         """End all that runs here, unless `agent_id` is another agent's. Return whether it has."""
-        if agent_id not in (None, self._id):
-            return False
-        self.assign(())
-        self.is_dismissed = True
-        return True
+        replicas = {0, *(replica for replica, _ in self._workers.copy())}
+        return all(self.release(replica, agent_id) for replica in sorted(replicas, reverse=True))
 
 
 class _Server(socketserver.ThreadingUnixStreamServer):

@@ -3,7 +3,6 @@
 import dataclasses
 import socket
 import threading
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -27,7 +26,7 @@ class Worker:
     """A call that names another generation than the running one is refused."""
 
     def __init__(self) -> None:
-        self.gateway = Gateway()  # only the first worker's is ever started
+        self.gateway = Gateway()  # only that of the first replica's first worker is ever started
         self._launch: Launch | None = None
         self._daemon: WeightDaemon | None = None
         self._log = worker_log.WorkerLog()
@@ -112,8 +111,7 @@ class Worker:
 
     def canary(self, generation: int, long_tokens: int, wait_s: float) -> CanaryResult | None:
         """Only for the first worker. Call it again until it gives a result."""
-        keys = self.gateway.engine_keys
-        return self._current(generation).canary(keys.gateway_key if keys else None, long_tokens, wait_s)
+        return self._current(generation).canary(self.engine_key(), long_tokens, wait_s)
 
     def deliver(self, generation: int, knobs: Knobs, timeout_s: float) -> None:
         """Give the knobs to this worker's scheduler, from which the engine carries them to all its ranks."""
@@ -153,11 +151,13 @@ class Worker:
         daemon = self._daemon
         return record_node(self._log, self._facts, daemon.process.output()[-SHOWN_LINES:] if daemon else ())
 
-    def drain(self, for_good: bool = True) -> bool:
-        """Admit no request, and have the engine finish those it has and leave. Call it again until it returns true."""
-        if not self.gateway.drain(for_good):
-            time.sleep(0.1)
-            return False
+    def engine_key(self) -> str | None:
+        """Return the key that the latest launch takes from the gateway."""
+        keys = self.gateway.engine_keys
+        return keys.gateway_key if keys else None
+
+    def drain(self) -> bool:
+        """Have the engine finish the requests that it has, and leave. Call it again until it returns true."""
         return self._launch is None or self._launch.drain()
 
     def is_in_use(self) -> bool:

@@ -1,13 +1,14 @@
-"""Which requests go to the engine now, and which wait. No request's coming or going looks at all the others."""
+"""Which requests go to which replica now, and which wait. No request's coming or going looks at all the others."""
 
 import asyncio
 import collections
+import dataclasses
 import itertools
 import time
 
 from tidegate.workers.gateway.blame import Blame
-from tidegate.workers.gateway.directions import FULL, STOPPING, TIMED_OUT, Directions, Gate, Upstream
-from tidegate.workers.gateway.probation import Probation
+from tidegate.workers.gateway.directions import FULL, STOPPING, TIMED_OUT, Death, Directions, Gate, Upstream
+from tidegate.workers.gateway.lanes import Lane, choose
 from tidegate.workers.gateway.refusals import Refused
 from tidegate.workers.gateway.tickets import Ending, Ticket
 
@@ -18,20 +19,21 @@ PROBATION_LOOK_S = 0.05
 class Admission:
     def __init__(self, directions: Directions) -> None:
         self.directions = directions
+        self.lanes: dict[int, Lane] = {}  # by replica
+        self._open_lanes: list[Lane] = []
         self._waiting: dict[Ticket, asyncio.Future[Upstream]] = {}
-        # Each that waits is in one of these two.
-        self._suspects: set[Ticket] = set()
+        # Each that waits is in this line, or in the line or among the suspects of one lane.
         self._line: collections.OrderedDict[Ticket, None] = collections.OrderedDict()
-        self._running: set[Ticket] = set()
-        self._blame, self._probation = Blame(), Probation()
+        self._waits_for: dict[Ticket, Lane] = {}
+        self._running: dict[Ticket, Lane] = {}
+        self._blame = Blame()
         self._admitting: asyncio.Task[None] | None = None
-        self._unreachable: Upstream | None = None  # the controller may not know yet
+        self._update_lanes()
 
     @property
     def upstream(self) -> Upstream | None:
-        """The engine, if it takes requests."""
-        upstream = self.directions.upstream
-        return upstream if self.directions.gate == Gate.OPEN and upstream != self._unreachable else None
+        """The first replica that takes requests, if any does."""
+        return self._open_lanes[0].upstream if self._open_lanes else None
 
     @property
     def held(self) -> int:
@@ -40,41 +42,46 @@ class Admission:
     @property
     def running(self) -> list[Ticket]:
         """Not those of an earlier generation, whose clients have yet to read what it gave."""
-        upstream = self.directions.upstream
-        return [ticket for ticket in self._running if upstream and ticket.generation == upstream.generation]
+        return [ticket for lane in self.lanes.values() for ticket in lane.running]
 
     def follow(self, directions: Directions) -> None:
         last, self.directions = self.directions, directions
-        if directions == last:
-            return
-        if directions.config_id != last.config_id:
-            self._blame = Blame()
-        judged = {death.generation for death in last.deaths}
-        for death in directions.deaths:
-            if death.counts and death.generation not in judged:
-                self._blame.judge(death, self._running, time.monotonic())
-        if directions.upstream != last.upstream:
-            self._blame.forget_runs()
-            self._probation = Probation()
-        self._line_up()
+        if dataclasses.replace(last, loads=directions.loads) != directions:
+            if directions.config_id != last.config_id:
+                self._blame = Blame()
+            judged = {death.launch for death in last.deaths}
+            for death in directions.deaths:
+                if death.launch not in judged:
+                    self._note_death(death)
+            self._update_lanes()
+            self._line_up()
+        for load in directions.loads:
+            self.lanes[load.replica].load = load
 
-    def set_unreachable(self, upstream: Upstream | None) -> None:
-        self._unreachable = upstream
+    def lane_of(self, upstream: Upstream) -> Lane | None:
+        """Return None once another generation has taken its place."""
+        lane = self.lanes.get(upstream.replica)
+        return lane if lane and lane.upstream == upstream else None
+
+    def set_reachable(self, lane: Lane, is_reachable: bool) -> None:
+        lane.is_reachable = is_reachable
+        self._update_lanes()
         self._line_up()
 
     def enter_at_once(self, ticket: Ticket) -> Upstream | None:
-        upstream, now = self.upstream, time.monotonic()
-        if upstream is None:
-            return None
-        must_wait = self._line or self._probation.holds_others(now) or self._blame.suspicion_of(ticket, now)
-        if must_wait and not ticket.harmless:
-            return None
-        self._admit(ticket, upstream)
-        return upstream
+        now = time.monotonic()
+        lanes = self._open_lanes
+        if lanes and not ticket.harmless:
+            if self._line or self._blame.suspicion_of(ticket, now):
+                return None
+            lanes = self._free_lanes(now)
+            if home := self._home_of(ticket, now):
+                lanes = [home] if home in lanes else []
+        return self._admit(ticket, choose(lanes, ticket)) if lanes else None
 
     async def wait_for_turn(self, ticket: Ticket) -> Upstream:
         """A request that has already run is not turned away for lack of room, and none by an engine that serves."""
-        bounds, is_new = self.directions.bounds, ticket.generation is None
+        bounds, is_new = self.directions.bounds, ticket.launch is None
         if refusal := self._refusal(ticket):
             raise refusal
         if is_new and self.upstream is None and self.held >= bounds.max_held_requests:
@@ -86,8 +93,9 @@ class Admission:
             self._enqueue(ticket)
             self._start_admitting()
             await asyncio.wait([turn], timeout=bounds.hold_s)
-            if not turn.done() and (upstream := self.upstream):
-                self._admit(ticket, upstream)
+            home = self._waits_for.get(ticket)
+            if not turn.done() and (lanes := [lane for lane in self._open_lanes if home in (None, lane)]):
+                self._admit(ticket, choose(lanes, ticket))
         finally:
             self._dequeue(ticket)
         if not turn.done():
@@ -96,67 +104,122 @@ class Admission:
 
     def leave(self, ticket: Ticket) -> None:
         """This may be called for a request that never got its turn."""
-        if ticket in self._running:
-            self._running.remove(ticket)
-            self._probation.leave(ticket)
+        if lane := self._running.pop(ticket, None):
+            lane.leave(ticket)
             self._blame.note_end(ticket, time.monotonic())
 
+    def _note_death(self, death: Death) -> None:
+        """Only the first replica is sure to be on this host. Another may have gone with its own, and closed nothing."""
+        if death.counts:
+            self._blame.judge(death, self._running, time.monotonic())
+        lane = self.lanes.get(death.replica)
+        if death.replica and lane and lane.upstream.launch == death.launch:
+            for ticket in lane.running:
+                ticket.cut()
+
+    def _update_lanes(self) -> None:
+        directions = self.directions
+        lanes = {upstream.replica: self.lane_of(upstream) or Lane(upstream) for upstream in directions.upstreams}
+        for replica, lane in self.lanes.items():
+            if lanes.get(replica) is not lane:
+                self._blame.forget_runs(replica)
+        away = set(directions.away)
+        for replica, lane in lanes.items():
+            lane.is_serving = directions.gate == Gate.OPEN and replica not in away
+        self.lanes = lanes
+        self._open_lanes = [lane for lane in lanes.values() if lane.is_open]
+
+    def _free_lanes(self, now: float) -> list[Lane]:
+        return [lane for lane in self._open_lanes if not lane.probation.holds_others(now)]
+
+    def _home_of(self, ticket: Ticket, now: float) -> Lane | None:
+        """Return the one replica that the request may go to, if it may have killed that one."""
+        if len(self.lanes) < 2:
+            return None
+        if ticket.ending is Ending.CUT and ticket.launch and not ticket.has_progressed:
+            lane = self.lanes.get(ticket.launch.replica)
+            awaits_cause = lane and lane.upstream.launch == ticket.launch and lane.is_serving
+            if awaits_cause:
+                return lane
+        if (launch := self._blame.confinement_of(ticket, now)) is None:
+            return None
+        deaths = (death for death in self.directions.deaths if death.replica == launch.replica)
+        has_failed_without_it = any(death.generation > launch.generation for death in deaths)
+        return None if has_failed_without_it else self.lanes.get(launch.replica)
+
     def _line_up(self) -> None:
-        """Sorts all that wait anew, after a change of the engine's state."""
-        self._line.clear()
-        self._suspects.clear()
+        """Sorts all that wait anew, after a change of an engine's state."""
+        for ticket in self._waiting:
+            self._leave_line(ticket)
         for ticket in sorted(self._waiting, key=lambda ticket: ticket.arrival):
             if refusal := self._refusal(ticket):
                 self._waiting.pop(ticket).set_exception(refusal)
-            elif ticket.harmless and (upstream := self.upstream):
-                self._admit(ticket, upstream)
+            elif ticket.harmless and self._open_lanes:
+                self._admit(ticket, self._open_lanes[0])
             else:
                 self._enqueue(ticket)
         self._start_admitting()
 
     def _enqueue(self, ticket: Ticket) -> None:
-        if self._blame.suspicion_of(ticket, time.monotonic()):
-            self._suspects.add(ticket)
+        now = time.monotonic()
+        home = self._home_of(ticket, now)
+        if self._blame.suspicion_of(ticket, now) and (home or self._open_lanes):
+            self._waits_for[ticket] = home = home or self._open_lanes[-1]
+            home.suspects.add(ticket)
+        elif home:
+            self._waits_for[ticket] = home
+            home.line[ticket] = None
         else:
             self._line[ticket] = None
 
-    def _dequeue(self, ticket: Ticket) -> asyncio.Future[Upstream] | None:
-        self._suspects.discard(ticket)
+    def _leave_line(self, ticket: Ticket) -> None:
         self._line.pop(ticket, None)
+        if lane := self._waits_for.pop(ticket, None):
+            lane.suspects.discard(ticket)
+            lane.line.pop(ticket, None)
+
+    def _dequeue(self, ticket: Ticket) -> asyncio.Future[Upstream] | None:
+        self._leave_line(ticket)
         return self._waiting.pop(ticket, None)
 
     def _start_admitting(self) -> None:
-        if self.upstream and (self._admitting is None or self._admitting.done()):
+        if self._open_lanes and (self._admitting is None or self._admitting.done()):
             self._admitting = asyncio.create_task(self._admit_waiting())
 
     async def _admit_waiting(self) -> None:
-        while (upstream := self.upstream) and (self._waiting or self._probation.is_running):
-            now = time.monotonic()
-            self._probation.end_if_passed(now)
-            if self._suspects and not self._probation.is_running:
-                self._start_probation(upstream, now)
-            batch = [] if self._probation.holds_others(now) else list(itertools.islice(self._line, BATCH_REQUESTS))
-            for ticket in batch:
-                self._admit(ticket, upstream)
-            await asyncio.sleep(0 if batch else PROBATION_LOOK_S)
+        while self._open_lanes and (self._waiting or any(lane.probation.is_running for lane in self._open_lanes)):
+            now, held = time.monotonic(), self.held
+            for lane in self._open_lanes:
+                lane.probation.end_if_passed(now)
+                if lane.suspects and not lane.probation.is_running:
+                    self._start_probation(lane, now)
+            if lanes := self._free_lanes(now):
+                for lane in lanes:
+                    for ticket in list(itertools.islice(lane.line, BATCH_REQUESTS)):
+                        self._admit(ticket, lane)
+                for ticket in list(itertools.islice(self._line, BATCH_REQUESTS)):
+                    self._admit(ticket, choose(lanes, ticket))
+            await asyncio.sleep(0 if self.held < held else PROBATION_LOOK_S)
 
-    def _start_probation(self, upstream: Upstream, now: float) -> None:
-        records = {ticket: record for ticket in self._suspects if (record := self._blame.suspicion_of(ticket, now))}
-        if len(records) < len(self._suspects):  # a copy of some has been served meanwhile
+    def _start_probation(self, lane: Lane, now: float) -> None:
+        records = {ticket: record for ticket in lane.suspects if (record := self._blame.suspicion_of(ticket, now))}
+        if len(records) < len(lane.suspects):  # a copy of some has been served meanwhile
             self._line_up()
         if records:
-            engine_is_idle = all(ticket.harmless for ticket in self.running)
-            for ticket in self._probation.start(records, engine_is_idle, now):
-                self._admit(ticket, upstream, on_probation=True)
+            engine_is_idle = all(ticket.harmless for ticket in lane.running)
+            for ticket in lane.probation.start(records, engine_is_idle, now):
+                self._admit(ticket, lane, on_probation=True)
 
     def _refusal(self, ticket: Ticket) -> Refused | None:
         if self.directions.gate in (Gate.CLOSING, Gate.CLOSED):
             return Refused(STOPPING, ": ".join(filter(None, ("the server is stopping", self.directions.failure))))
         return self._blame.refusal_of(ticket, time.monotonic())
 
-    def _admit(self, ticket: Ticket, upstream: Upstream, on_probation: bool = False) -> None:
-        ticket.generation, ticket.on_probation = upstream.generation, on_probation
+    def _admit(self, ticket: Ticket, lane: Lane, on_probation: bool = False) -> Upstream:
+        ticket.launch, ticket.on_probation = lane.upstream.launch, on_probation
         ticket.progress_before, ticket.ending = ticket.progress(), Ending.GIVEN_UP
-        self._running.add(ticket)
+        self._running[ticket] = lane
+        lane.enter(ticket, remembers_prefix=len(self.lanes) > 1)
         if turn := self._dequeue(ticket):
-            turn.set_result(upstream)
+            turn.set_result(lane.upstream)
+        return lane.upstream

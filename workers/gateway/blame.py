@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from http import HTTPStatus
 
-from tidegate.workers.gateway.directions import FATAL, Death
+from tidegate.workers.gateway.directions import FATAL, Death, LaunchId
 from tidegate.workers.gateway.refusals import Refused
 from tidegate.workers.gateway.tickets import Ending, Ticket
 
@@ -19,32 +19,33 @@ GIVEN_UP_S = 180  # the engine may die of a request, or be found stuck, this lon
 
 @dataclass
 class Record:
-    deaths: set[int] = field(default_factory=set)  # their generations
+    deaths: set[LaunchId] = field(default_factory=set)
     expires_at: float = 0
     on_probation: bool = False  # in the last of them
     late_deaths: int = 0  # those that came after it had passed a probation
     unnoticed_s: float = 0  # of the last of them
     was_accused: bool = False  # of the last of them
+    confined_by: LaunchId | None = None  # the last of them, if it must not be tried on another replica
     verdict: str = ""
 
 
 @dataclass(frozen=True)
 class _Run:
     content: bytes
-    generation: int | None
+    launch: LaunchId | None
     on_probation: bool
     has_progressed: bool
 
     @classmethod
     def of(cls, ticket: Ticket) -> "_Run":
-        return cls(ticket.content, ticket.generation, ticket.on_probation, ticket.has_progressed)
+        return cls(ticket.content, ticket.launch, ticket.on_probation, ticket.has_progressed)
 
 
 class Blame:
     def __init__(self) -> None:
         self._records: dict[bytes, Record] = {}
         self._records_until = self._suspects_until = 0.0  # after these, no request is hashed to look for one
-        self._cut: dict[int, _Run] = {}  # by arrival
+        self._cut: dict[tuple[int, LaunchId | None], _Run] = {}  # by arrival; it may go on before the death is told
         self._given_up: collections.deque[tuple[float, _Run]] = collections.deque()
 
     def suspicion_of(self, ticket: Ticket, now: float) -> Record | None:
@@ -54,6 +55,13 @@ class Blame:
         record = self._records.get(ticket.content)
         return record if record and now < record.expires_at and len(record.deaths) >= SUSPECT_DEATHS else None
 
+    def confinement_of(self, ticket: Ticket, now: float) -> LaunchId | None:
+        """Returns the death that ties the request to one replica, so that it cannot kill the others too."""
+        if ticket.harmless or now >= self._records_until:
+            return None
+        record = self._records.get(ticket.content)
+        return record.confined_by if record and now < record.expires_at else None
+
     def refusal_of(self, ticket: Ticket, now: float) -> Refused | None:
         record = self.suspicion_of(ticket, now)
         return Refused(FATAL, record.verdict, HTTPStatus.INTERNAL_SERVER_ERROR) if record and record.verdict else None
@@ -61,9 +69,9 @@ class Blame:
     def note_end(self, ticket: Ticket, now: float) -> None:
         if ticket.harmless:
             return
-        self._cut.pop(ticket.arrival, None)
+        self._cut.pop((ticket.arrival, ticket.launch), None)
         if ticket.ending is Ending.CUT:
-            self._cut[ticket.arrival] = _Run.of(ticket)
+            self._cut[ticket.arrival, ticket.launch] = _Run.of(ticket)
         elif ticket.ending is Ending.GIVEN_UP:
             self._forget_given_up(now)
             self._given_up.append((now, _Run.of(ticket)))
@@ -76,11 +84,12 @@ class Blame:
         """Holds a death against every request that was in it, and convicts one if the evidence is enough."""
         self._forget_given_up(now)
         unfinished = (ticket for ticket in running if ticket.ending in (Ending.CUT, Ending.GIVEN_UP))
-        live = self._cut | {ticket.arrival: _Run.of(ticket) for ticket in unfinished if not ticket.harmless}
-        runs = [run for run in live.values() if run.generation == death.generation]
+        uncut = {(ticket.arrival, ticket.launch): _Run.of(ticket) for ticket in unfinished if not ticket.harmless}
+        live = self._cut | uncut
+        runs = [run for run in live.values() if run.launch == death.launch]
         # A stream that gave tokens ends when its client leaves, but the client may have left an engine that was stuck.
         may_have_caused = (run for _, run in self._given_up if death.unnoticed_s or not run.has_progressed)
-        given_up = {run.content: run for run in may_have_caused if run.generation == death.generation}
+        given_up = {run.content: run for run in may_have_caused if run.launch == death.launch}
         runs += [given_up[content] for content in given_up.keys() - {run.content for run in runs}]
         # Of several copies of one request, one that was on probation stands for all.
         by_content = {run.content: run for run in sorted(runs, key=lambda run: run.on_probation)}
@@ -94,16 +103,22 @@ class Blame:
                 self._convict(record, death)
             record.was_accused = content == accused
 
-    def forget_runs(self) -> None:
-        """A new generation serves, so the last one's end has been judged."""
-        self._cut.clear()
-        self._given_up.clear()
+    def forget_runs(self, replica: int) -> None:
+        """The replica has a new generation, so the last one's end has been judged."""
+
+        def is_elsewhere(run: _Run) -> bool:
+            return run.launch is not None and run.launch.replica != replica
+
+        self._cut = {key: run for key, run in self._cut.items() if is_elsewhere(run)}
+        self._given_up = collections.deque((at, run) for at, run in self._given_up if is_elsewhere(run))
 
     def _charge(self, run: _Run, death: Death, now: float) -> None:
         record = self._records.setdefault(run.content, Record())
         if len(record.deaths) >= SUSPECT_DEATHS and not run.on_probation:
             record.late_deaths += 1
-        record.deaths.add(death.generation)
+        record.deaths.add(death.launch)
+        is_likely_cause = not (run.has_progressed or death.is_unexplained)
+        record.confined_by = death.launch if is_likely_cause or len(record.deaths) >= SUSPECT_DEATHS else None
         record.expires_at, record.on_probation, record.unnoticed_s = (
             now + REMEMBERED_S,
             run.on_probation,
@@ -134,6 +149,8 @@ class Blame:
         for record in self._records.values():
             if not record.verdict:
                 record.deaths -= culprit.deaths
+                if record.confined_by in culprit.deaths:
+                    record.confined_by = None
 
     def _forget_given_up(self, now: float) -> None:
         while self._given_up and self._given_up[0][0] < now - GIVEN_UP_S:

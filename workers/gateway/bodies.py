@@ -9,7 +9,7 @@ from http import HTTPStatus
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from tidegate.workers.gateway import content
+from tidegate.workers.gateway import content, prefixes
 from tidegate.workers.gateway.directions import Bounds
 from tidegate.workers.gateway.refusals import Refused
 from tidegate.workers.gateway.tally import Tally
@@ -65,6 +65,9 @@ class Body:
         if self.is_kept:
             return content.digest(self._request.rel_url.raw_path, self._data)
         return self._digest or os.urandom(32)
+
+    def marks(self) -> list[prefixes.Mark]:
+        return prefixes.marks_of(self._data)
 
     def length(self, prefix: bytes) -> int | None:
         return len(prefix) + len(self._data) if self.is_kept else self._request.content_length

@@ -1,9 +1,11 @@
 """What the gateway is told, and what it shows."""
 
+import bisect
 import hashlib
 import operator
 from dataclasses import astuple, dataclass, field, replace
 from enum import StrEnum
+from typing import NamedTuple
 
 from tidegate.workers.spec import Address
 
@@ -41,14 +43,35 @@ class Bounds:
     max_held_bytes: int = 256 << 20
 
 
+class LaunchId(NamedTuple):
+    replica: int
+    generation: int
+
+
 @dataclass(frozen=True)
 class Upstream:
-    """The latest generation of the engine."""
+    """The latest generation of one replica."""
 
     generation: int
     address: Address
     health_path: str
     model: str  # a stream goes on only where this is the same
+    replica: int = 0
+    revision: str = ""  # the same for replicas that were launched alike
+    key: str | None = field(default=None, repr=False)  # of its launch; the first replica's is in `EngineKeys`
+
+    @property
+    def launch(self) -> LaunchId:
+        return LaunchId(self.replica, self.generation)
+
+
+@dataclass(frozen=True)
+class Load:
+    """What a replica's schedulers have last reported."""
+
+    replica: int
+    queued_requests: int = 0
+    cache_usage: float = 0  # the share of its KV cache that running requests hold
 
 
 @dataclass(frozen=True)
@@ -57,6 +80,12 @@ class Death:
     reason: str
     counts: bool = True  # a request can have caused it
     unnoticed_s: float = 0  # for how long the engine may have been stuck by then
+    replica: int = 0
+    is_unexplained: bool = False  # a process has ended with no error, as when someone kills it
+
+    @property
+    def launch(self) -> LaunchId:
+        return LaunchId(self.replica, self.generation)
 
 
 @dataclass(frozen=True, repr=False)
@@ -73,8 +102,8 @@ class Directions:
     gate: Gate
     listen: Address | None = None
     bounds: Bounds = field(default_factory=Bounds)
-    upstream: Upstream | None = None
-    deaths: tuple[Death, ...] = ()  # the latest
+    upstreams: tuple[Upstream, ...] = ()
+    deaths: tuple[Death, ...] = ()  # the latest of each replica
     config_id: str = ""  # it changes with each apply
     key_digests: tuple[str, ...] | None = None  # of the named keys, if the config has a file of them
     certificate: str | None = field(default=None, repr=False)  # with its key, as PEM, if the config has TLS
@@ -83,6 +112,8 @@ class Directions:
     engine_keys: EngineKeys | None = None  # the first worker adds them, once it knows them
     key_names: dict[str, str] = field(default_factory=dict)  # by digest
     request_log: str | None = None  # a path on the gateway's node
+    away: tuple[int, ...] = ()  # the replicas that get no new request, though the gate is open
+    loads: tuple[Load, ...] = ()  # only where there is a choice
 
     def completed_by(self, last: "Directions | None") -> "Directions":
         """Takes from the last directions what a new controller or worker does not know."""
@@ -126,15 +157,23 @@ class KeyView:
 
 
 @dataclass(frozen=True)
+class ReplicaView:
+    replica: int
+    running: int
+    requests_total: int  # of its latest generation
+
+
+@dataclass(frozen=True)
 class GatewayView:
     pid: int = 0  # 0 if it does not answer
     listen: Address | None = None
     problem: str = ""
-    running: int = 0  # in the latest generation
+    running: int = 0  # in the replicas' latest generations
     held: int = 0
     kept_bytes: int = 0
     latencies: Latencies = field(default_factory=Latencies)
     keys: tuple[KeyView, ...] = ()
+    replicas: tuple[ReplicaView, ...] = ()
     # These count from the start of its process.
     requests_total: int = 0
     held_total: int = 0
@@ -145,3 +184,9 @@ class GatewayView:
     gaps: tuple[int, ...] = ()  # in the same form
     gaps_s: float = 0
     engine_errors_total: dict[str, int] = field(default_factory=dict)
+
+    def of_replica(self, replica: int) -> ReplicaView:
+        """The replicas are in the order of their numbers."""
+        index = bisect.bisect_left(self.replicas, replica, key=operator.attrgetter("replica"))
+        is_there = index < len(self.replicas) and self.replicas[index].replica == replica
+        return self.replicas[index] if is_there else ReplicaView(replica, 0, 0)

@@ -78,13 +78,13 @@ class Exchange:
         self._ticket = Ticket(
             harmless=request.method in ("GET", "HEAD", "OPTIONS"),
             digest=self._body.digest,
+            find_marks=self._body.marks,
             progress=lambda: stream.progress,
             is_read=self._reply.is_read,
         )
         self._account = Account(request, shared.keys.name_of(key), shared.traffic)
         self._is_held = self._was_held = self._was_dropped = False
         self._counted_journal_bytes = self._counted_journal_tokens = 0
-        self._model = ""  # that the client has got events from
 
     async def run(self) -> web.StreamResponse:
         self._tally.requests_total += 1
@@ -118,13 +118,15 @@ class Exchange:
                 if upstream is None and (remembered := self._remembered_answer()) is not None:
                     return remembered
                 upstream = upstream or await self._wait()
-                if self._stream.sent_events and upstream.model != self._model:
+                if (begun := self._ticket.begun_on) and upstream.model != begun.model:
                     raise _not_resumable("another model or engine is served now")
                 self._tally.resumed_total[CONTINUED if self._stream.sent_events else SENT_AGAIN] += was_cut
                 self._account.resumptions += was_cut
-                return await self._send(upstream)
+                return await self._send_until_cut(upstream)
             except _Cut:
                 was_cut = True
+                if self._stream.sent_events:
+                    self._ticket.begun_on = upstream
                 self._require_resumable()
             finally:
                 self._admission.leave(self._ticket)
@@ -134,7 +136,7 @@ class Exchange:
         request, shared = self._request, self._shared
         if not model_list.is_asked_for(request):
             return shared.cors.repeat_preflight(request)
-        response = shared.models.answer(request, self._admission.directions.upstream)
+        response = shared.models.answer(request, next(iter(self._admission.directions.upstreams), None))
         response.headers.update(shared.cors.headers_for(request))
         return response
 
@@ -143,7 +145,7 @@ class Exchange:
             raise Refused(FULL, "the engine is away, and the requests that wait for it fill gateway.max_held_bytes")
         self._tally.held_total += not self._was_held
         self._is_held = self._was_held = True
-        is_new, held_at = self._ticket.generation is None, time.monotonic()
+        is_new, held_at = self._ticket.launch is None, time.monotonic()
         try:
             upstream = await self._admission.wait_for_turn(self._ticket)
         finally:
@@ -168,9 +170,28 @@ class Exchange:
         if not self._stream.resumable:
             raise _not_resumable("this engine gives no token ids to go on from for such a request")
 
+    async def _send_until_cut(self, upstream: Upstream) -> web.StreamResponse:
+        ticket = self._ticket
+
+        def cut() -> None:
+            if ticket.ending is not Ending.SERVED and not deadline.expired():
+                deadline.reschedule(0)
+
+        try:
+            async with asyncio.timeout(None) as deadline:
+                ticket.cut = cut
+                return await self._send(upstream)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            ticket.ending = Ending.CUT
+            raise _Cut from None
+        finally:
+            ticket.cut = lambda: None
+
     async def _send(self, upstream: Upstream) -> web.StreamResponse:
         request, journal = self._request, bytes(self._stream.journal)
-        headers = forwarding.headers_for_engine(request, self._shared.keys.for_engine(self._key))
+        headers = forwarding.headers_for_engine(request, self._shared.keys.for_engine(self._key, upstream))
         if request.method == "POST":
             headers[notes.HEADER] = str(len(journal))
         if request.body_exists and (length := self._body.length(journal)) is not None:
@@ -213,7 +234,7 @@ class Exchange:
             self._ticket.ending = Ending.GIVEN_UP
 
     async def _relay_stream(self, answer: aiohttp.ClientResponse, upstream: Upstream) -> web.StreamResponse:
-        stream, reply, self._model = self._stream, self._reply, upstream.model
+        stream, reply = self._stream, self._reply
         await reply.start(answer.status, answer.reason, forwarding.end_to_end(answer.headers), is_stream=True)
         stream.begin()
         async for data in answer.content.iter_any():

@@ -5,7 +5,7 @@ from http import HTTPStatus
 from aiohttp import web
 
 from tidegate.adapters.access.guard import OPEN_PATHS
-from tidegate.workers.gateway.directions import Directions, EngineKeys, digest_of
+from tidegate.workers.gateway.directions import Directions, EngineKeys, Upstream, digest_of
 from tidegate.workers.gateway.refusals import Refused
 
 NO_KEY, UNNAMED_KEY = "(none)", "(unnamed)"
@@ -52,8 +52,10 @@ class Keys:
     def name_of(self, key: str | None) -> str:
         return NO_KEY if key is None else self._names.get(digest_of(key), UNNAMED_KEY)
 
-    def for_engine(self, client_key: str | None) -> str | None:
+    def for_engine(self, client_key: str | None, upstream: Upstream) -> str | None:
         """Returns the key to send for a request that has passed. With None, the client's headers stay as they are."""
         if self._engine is None or self._is_open:
-            return None
-        return client_key if client_key in self._engine.admin_keys else self._engine.gateway_key
+            return upstream.key
+        if client_key in self._engine.admin_keys:
+            return client_key
+        return upstream.key if upstream.replica else self._engine.gateway_key

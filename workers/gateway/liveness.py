@@ -10,6 +10,7 @@ import aiohttp
 from tidegate.workers.gateway import forwarding
 from tidegate.workers.gateway.admission import Admission
 from tidegate.workers.gateway.directions import Gate, Upstream
+from tidegate.workers.gateway.lanes import Lane
 
 PROBE_TIMEOUT_S = 2
 PROBE_EVERY_S = 0.25
@@ -26,16 +27,14 @@ class Liveness:
     def __init__(self, admission: Admission, session: aiohttp.ClientSession) -> None:
         """`session` must keep no connections, since one that the engine has closed says nothing of its health."""
         self._admission, self._session = admission, session
-        self._probe: asyncio.Task[_Health] | None = None
-        self._watch: asyncio.Task[None] | None = None
+        self._probes: dict[Upstream, asyncio.Task[_Health]] = {}  # those that run
+        self._watches: set[asyncio.Task[None]] = set()
 
     async def lives_on(self, upstream: Upstream, after_s: float = 0) -> bool:
         """`after_s` gives a dying engine the time to show it."""
         started = time.monotonic()
         while self._is_current(upstream):
-            if self._probe is None or self._probe.done():
-                self._probe = asyncio.create_task(self._ask(upstream))
-            health, waited_s = await asyncio.shield(self._probe), time.monotonic() - started
+            health, waited_s = await asyncio.shield(self._probe(upstream)), time.monotonic() - started
             if health is _Health.GONE:
                 self._hold_until_reachable(upstream)
                 return False
@@ -44,25 +43,32 @@ class Liveness:
             await asyncio.sleep(PROBE_EVERY_S)
         return False
 
+    def _probe(self, upstream: Upstream) -> asyncio.Task[_Health]:
+        """All requests that doubt one engine at the same time share a probe."""
+        if upstream not in self._probes:
+            self._probes[upstream] = asyncio.create_task(self._ask(upstream))
+            self._probes[upstream].add_done_callback(lambda _: self._probes.pop(upstream))
+        return self._probes[upstream]
+
     def _is_current(self, upstream: Upstream) -> bool:
         """An engine that drains still is."""
         directions = self._admission.directions
-        has_died = any(death.generation == upstream.generation for death in directions.deaths)
-        return directions.upstream == upstream and not has_died and directions.gate != Gate.CLOSED
+        has_died = any(death.launch == upstream.launch for death in directions.deaths)
+        return self._admission.lane_of(upstream) is not None and not has_died and directions.gate != Gate.CLOSED
 
     def _hold_until_reachable(self, upstream: Upstream) -> None:
-        async def watch() -> None:
-            while self._admission.directions.upstream == upstream:
+        async def watch(lane: Lane) -> None:
+            while self._admission.lane_of(upstream) is lane:
                 await asyncio.sleep(PROBE_EVERY_S)
                 if await self._ask(upstream) is _Health.WELL:
-                    break
-            self._admission.set_unreachable(None)
+                    self._admission.set_reachable(lane, True)
+                    return
 
-        if self._admission.upstream == upstream:
-            self._admission.set_unreachable(upstream)
-            if self._watch is not None:
-                self._watch.cancel()
-            self._watch = asyncio.create_task(watch())
+        lane = self._admission.lane_of(upstream)
+        if lane is not None and lane.is_open:
+            self._admission.set_reachable(lane, False)
+            self._watches.add(watching := asyncio.create_task(watch(lane)))
+            watching.add_done_callback(self._watches.discard)
 
     async def _ask(self, upstream: Upstream) -> _Health:
         url = f"http://{upstream.address}{upstream.health_path}"

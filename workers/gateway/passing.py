@@ -2,18 +2,23 @@
 
 import asyncio
 import contextlib
+from collections.abc import Sequence
 from http import HTTPStatus
 
 import aiohttp
 from aiohttp import WSCloseCode, WSMsgType, web
 
 from tidegate.workers.gateway import forwarding
+from tidegate.workers.gateway.admission import Admission
+from tidegate.workers.gateway.directions import Upstream
 from tidegate.workers.gateway.exchange import Shared
 from tidegate.workers.gateway.refusals import Refused
 from tidegate.workers.gateway.tickets import Ticket
 
 HEALTH_PATHS = ("/health", "/health_generate", "/liveness", "/ping", "/ready")
-DRAINING_PATHS = ("/metrics", "/metrics/", "/abort_request")  # these go to an engine that admits nothing, too
+ASKED_FOR_HEALTH = 2  # replicas; one may have died without the gateway knowing yet
+ABORT_PATH = "/abort_request"
+DRAINING_PATHS = ("/metrics", "/metrics/", ABORT_PATH)  # these go to an engine that admits nothing, too
 MAX_BODY_BYTES = 1 << 20
 BODY_TIMEOUT_S = 10
 
@@ -23,13 +28,32 @@ Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 async def ask_now(request: web.BaseRequest, shared: Shared, key: str | None, is_allowed: bool) -> web.StreamResponse:
     """A request that is not allowed is passed on with no key of the gateway's, and its body is not read."""
     admission = shared.admission
-    upstream = admission.upstream if request.path in HEALTH_PATHS else admission.directions.upstream
     if admission.upstream is None and (preflight := shared.cors.repeat_preflight(request)) is not None:
         return preflight
-    if upstream is None:
+    upstreams = _addressees(request, admission)
+    if not upstreams:
         raise _away()
     body = await _read_body(request) if is_allowed else b""
-    headers = forwarding.headers_for_engine(request, shared.keys.for_engine(key) if is_allowed else None)
+    keys = [shared.keys.for_engine(key, upstream) if is_allowed else None for upstream in upstreams]
+    asking = (_ask(request, body, shared, *addressee) for addressee in zip(upstreams, keys, strict=True))
+    answers = [answer for answer in await asyncio.gather(*asking) if answer is not None]
+    if not answers:
+        raise _away()
+    return min(answers, key=lambda answer: answer.status)
+
+
+def _addressees(request: web.BaseRequest, admission: Admission) -> Sequence[Upstream]:
+    """An abort goes to every replica, and the deployment is healthy if any that serves is."""
+    if request.path in HEALTH_PATHS:
+        return [lane.upstream for lane in admission.lanes.values() if lane.is_open][:ASKED_FOR_HEALTH]
+    upstreams = admission.directions.upstreams
+    return upstreams if request.path == ABORT_PATH else upstreams[:1]
+
+
+async def _ask(
+    request: web.BaseRequest, body: bytes, shared: Shared, upstream: Upstream, key: str | None
+) -> web.Response | None:
+    headers = forwarding.headers_for_engine(request, key)
     headers.popall("Content-Length", None)
     try:
         async with shared.session.request(
@@ -43,7 +67,7 @@ async def ask_now(request: web.BaseRequest, shared: Shared, key: str | None, is_
             kept = forwarding.end_to_end(answer.headers)
             return web.Response(status=answer.status, reason=answer.reason, headers=kept, body=await answer.read())
     except aiohttp.ClientError:
-        raise _away() from None
+        return None
 
 
 async def _read_body(request: web.BaseRequest) -> bytes:
@@ -59,7 +83,7 @@ async def connect_socket(request: web.BaseRequest, shared: Shared, key: str | No
     admission, ticket = shared.admission, Ticket(harmless=True)
     if (upstream := admission.enter_at_once(ticket)) is None:
         raise _away()
-    passed = forwarding.headers_for_engine(request, shared.keys.for_engine(key))
+    passed = forwarding.headers_for_engine(request, shared.keys.for_engine(key, upstream))
     headers = [(name, value) for name, value in passed.items() if not name.lower().startswith("sec-websocket-")]
     offered = [name.strip() for value in passed.getall("Sec-WebSocket-Protocol", ()) for name in value.split(",")]
     url, limit = forwarding.url_on(upstream, request), admission.directions.bounds.max_body_bytes

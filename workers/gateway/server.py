@@ -19,7 +19,7 @@ from tidegate.workers.gateway import control, forwarding, keys, passing
 from tidegate.workers.gateway.admission import Admission
 from tidegate.workers.gateway.connection import Connection
 from tidegate.workers.gateway.cors import Cors
-from tidegate.workers.gateway.directions import BROKEN, Directions, Gate, GatewayView
+from tidegate.workers.gateway.directions import BROKEN, Directions, Gate, GatewayView, ReplicaView
 from tidegate.workers.gateway.exchange import Exchange, Shared
 from tidegate.workers.gateway.listener import Listener
 from tidegate.workers.gateway.liveness import Liveness
@@ -113,15 +113,18 @@ class Gateway:
         except OSError as error:
             shared.tally.problem = f"it cannot load the certificate of gateway.tls: {error}"
         if upstream := self._admission.upstream:
-            shared.models.fetch(upstream, shared.keys.for_engine(None))
+            shared.models.fetch(upstream, shared.keys.for_engine(None, upstream))
         self._directed.set()
 
     def _view(self) -> GatewayView:
         traffic, now = self._shared.traffic, asyncio.get_running_loop().time()
         counts = dataclasses.asdict(traffic.tally)
         counts.update(latencies=traffic.latencies(now), keys=traffic.keys(now))
+        lanes = self._admission.lanes.items()
+        replicas = tuple(ReplicaView(replica, len(lane.running), lane.requests_total) for replica, lane in lanes)
+        running = sum(replica.running for replica in replicas)
         return GatewayView(
-            os.getpid(), self._listen, running=len(self._admission.running), held=self._admission.held, **counts
+            os.getpid(), self._listen, running=running, held=self._admission.held, replicas=replicas, **counts
         )
 
 

@@ -6,6 +6,9 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from tidegate.workers.gateway.directions import LaunchId, Upstream
+from tidegate.workers.gateway.prefixes import Mark
+
 _arrivals = itertools.count()
 
 
@@ -24,11 +27,14 @@ class Ticket:
 
     harmless: bool = False  # it runs no model
     digest: Callable[[], bytes] = bytes
+    find_marks: Callable[[], list[Mark]] = list
     progress: Callable[[], int] = lambda: 0  # it rises with each token that its client gets
     is_read: Callable[[], bool] = lambda: True  # its client takes what it is sent
+    cut: Callable[[], None] = lambda: None  # ends its present run
     arrival: int = field(default_factory=lambda: next(_arrivals))
+    begun_on: Upstream | None = None  # its client has got events from there
     # These are of its latest run.
-    generation: int | None = None
+    launch: LaunchId | None = None
     progress_before: int = 0
     on_probation: bool = False
     ending: Ending = Ending.GIVEN_UP  # as it would be if the run ended now
@@ -37,6 +43,11 @@ class Ticket:
     def content(self) -> bytes:
         """This is the same for a request that is sent anew. Few requests are ever asked for it."""
         return self.digest()
+
+    @functools.cached_property
+    def marks(self) -> list[Mark]:
+        """Only a choice between replicas needs these."""
+        return self.find_marks()
 
     @property
     def has_progressed(self) -> bool:

@@ -181,14 +181,23 @@ def admin_by_names(config: Config) -> list[str]:
 
 
 def spread(config: Config, document: dict[str, Any], count: int) -> dict[str, Any]:
-    """Return the document with a node for each host. A config that states no count takes any that divides its ranks."""
+    """Return the document with a node for each host, or with the hosts divided among its replicas.
+
+    A config that states no count of nodes takes any that divides its ranks.
+    """
     named = f"--hosts names {count} {'hosts' if count > 1 else 'host'}"
-    if "nodes" in config.parallel.model_fields_set and config.parallel.nodes != count:
-        raise Refusal(f"{named}, and parallel.nodes is {config.parallel.nodes}")
+    nodes = max(1, count // config.replicas)
+    if "nodes" in config.parallel.model_fields_set:
+        nodes = config.parallel.nodes
+        if count % nodes or (count > nodes and not config.is_replicated):
+            raise Refusal(f"{named}, and parallel.nodes is {nodes}")
+    elif count > config.replicas and count % config.replicas:
+        raise Refusal(f"{named}, which {config.replicas} replicas cannot share evenly; set parallel.nodes")
     if config.placement and len(config.placement) != count:
         raise Refusal(f"{named}, and placement lists {len(config.placement)}")
     ranks = config.layout.world_size
-    if ranks % count:
+    if ranks % nodes:
         noun = "ranks" if ranks > 1 else "rank"
-        raise Refusal(f"{named}, and the layout's {ranks} {noun} cannot be shared evenly among them")
-    return document | {"parallel": (document.get("parallel") or {}) | {"nodes": count}}
+        among = "them" if nodes == count else f"{nodes} of them"
+        raise Refusal(f"{named}, and the layout's {ranks} {noun} cannot be shared evenly among {among}")
+    return document | {"parallel": (document.get("parallel") or {}) | {"nodes": nodes}}

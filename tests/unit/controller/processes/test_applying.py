@@ -31,16 +31,18 @@ class Deployment:
         sized = None if guarded else Sized(agree(offers, request), report, "")
         self.board.post(history=History("cuda", 1, True, True), sized=sized, engine=Engine(kv_tokens={0: 90_000}))
         parts = SimpleNamespace(board=self.board, commands=Commands(), pins=self.pins)
-        self._applying = Applying(resolved, "m", parts, None, None, self)
+        self._applying = Applying(resolved, "m", parts, None, None)
+        self._applying.keeper, self.has_been_whole = self, True
+        self.revisions = self._applying.target(resolved, "m").wanted.revisions
         self._applying._check = lambda new: ()
 
-    def try_out(self, setup, lifted_pins):
-        self.trials.append((setup, lifted_pins))
+    def roll_out(self, target):
+        if target.wanted.revisions == self.revisions:
+            self.live_setup = target.setup_of(0)
+        else:
+            self.trials.append((target.setup_of(0), target.lifted_pins))
         (outcome := Future()).set_result(None)
         return outcome
-
-    def change_live(self, setup):
-        self.live_setup = setup
 
     def apply(self, document=None, **changes):
         text = json.dumps((document or self.document) | changes)

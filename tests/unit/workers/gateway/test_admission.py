@@ -32,7 +32,7 @@ class Line:
 
     def _directions(self, gate, generation):
         upstream = Upstream(generation, Address("127.0.0.1", 1), "/health", "m")
-        return Directions(gate, None, self._bounds, upstream, self.deaths[-5:])
+        return Directions(gate, None, self._bounds, (upstream,), self.deaths[-5:])
 
     def send(self, content, **fields):
         ticket = Ticket(digest=str(content).encode, **fields)
@@ -189,7 +189,7 @@ def test_the_work_of_a_death_grows_in_line_with_the_streams(deaths):
             if len(line.deaths) < deaths:
                 await line.until_none_waits()
         for ticket in tickets:  # they end one at a time, while others still wait
-            await line.until(lambda ticket=ticket: ticket.generation == deaths + 1)
+            await line.until(lambda ticket=ticket: ticket.launch.generation == deaths + 1)
             line.admission.leave(ticket)
             await asyncio.sleep(0)
         assert not line.refused

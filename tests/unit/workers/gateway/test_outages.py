@@ -237,13 +237,14 @@ def test_a_drain_admits_nothing_and_ends_with_the_last_request(pool):
         engine = rig.boot(gate=4)
         running = pool.submit(rig.stream, "running")
         eventually(lambda: engine.running)
-        assert not rig.link.drain(for_good=False)
+        rig.gate = Gate.HOLDING
+        assert rig.view().running == 1
         rig.gate, late = Gate.HOLDING, pool.submit(rig.complete, "late")
         eventually(lambda: rig.view().held)
         assert (rig.ask("/health")[0], rig.ask("/metrics")[0]) == (503, 200)
-        assert not rig.link.drain(for_good=True) and late.result()[0] == 503
+        assert not rig.link.drain() and late.result()[0] == 503
         engine.gate = 10
-        assert running.result()[0] == counted(10) and eventually(lambda: rig.link.drain(for_good=True))
+        assert running.result()[0] == counted(10) and eventually(lambda: rig.link.drain())
         assert engine.arrivals == ["running"]
 
 

@@ -7,8 +7,9 @@ import pytest
 from tests.support.faulty_engine import make_certificate
 from tests.support.serve import eventually
 from tidegate.controller.config.schema import Gateway
+from tidegate.controller.fleet.relay import Relay
+from tidegate.controller.fleet.table import death_of
 from tidegate.controller.replica.gateway_files import GatewayFiles
-from tidegate.controller.replica.relay import Relay, death_of
 from tidegate.controller.state.events import EventLog
 from tidegate.controller.state.incidents import Incident
 from tidegate.workers.gateway.directions import digest_of
@@ -76,7 +77,7 @@ def test_an_error_is_reported_once_and_the_relay_goes_on(events):
             self.tries += 1
             raise OSError("too many open files")
 
-    relay = Failing(SimpleNamespace(board=SimpleNamespace(events=events), commands=None), None, None)
+    relay = Failing(SimpleNamespace(parts=SimpleNamespace(board=SimpleNamespace(events=events))), None, None)
     with relay.running():
         eventually(lambda: relay.tries >= 3)
     assert len(warnings(events)) == 1 and "too many open files" in warnings(events)[0]

@@ -1,0 +1,98 @@
+"""One replica of the fleet: its supervisor in a thread, and what the fleet has asked of it."""
+
+import threading
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
+
+from tidegate.controller.cluster.reservation import Reservation
+from tidegate.controller.config.changes import Revision
+from tidegate.controller.errors import TidegateError
+from tidegate.controller.fleet import table
+from tidegate.controller.fleet.promises import Promise
+from tidegate.controller.fleet.step import Phase, Replica
+from tidegate.controller.replica.handover import Handover
+from tidegate.controller.replica.parts import Parts
+from tidegate.controller.replica.runner import Gate, Runner
+from tidegate.controller.replica.setups import Setup, Setups
+
+
+class Member:
+    def __init__(self, number: int, parts: Parts, reservation: Reservation, handover: Handover, setup: Setup) -> None:
+        self.number = number
+        self.parts = parts
+        self.reservation = reservation
+        self.handover = handover
+        self.setups = Setups(setup, parts, handover)
+        self.ending: Future[TidegateError | None] = Future()  # an exception in it is the controller's own
+        self.promises: dict[int, Promise] = {}  # by rank
+        self.owes_restart = self.is_cold = False
+        self.refused: Revision | None = None
+        self._trial: tuple[Future[None], Revision] | None = None  # with its revision
+        self._restarted_generation = -1
+        parts.pins.on_change = handover.save
+
+    def start(self, gate: Gate, on_ready: Callable[[bool], None]) -> None:
+        runner = Runner(self.parts, self.reservation, self.handover, self.setups, gate)
+
+        def supervise() -> None:
+            try:
+                self.ending.set_result(runner.run(on_ready))
+            except BaseException as error:
+                self.ending.set_exception(error)
+
+        threading.Thread(target=supervise, name=f"replica {self.number}", daemon=True).start()
+
+    def change(self, setup: Setup, lifted_pins: Collection[str]) -> "Future[None]":
+        outcome = self.setups.try_out(setup, lifted_pins)
+        self._trial = outcome, setup.revision
+        return outcome
+
+    def take_failed_trial(self) -> BaseException | None:
+        """Return, once, why its last change has failed."""
+        if self._trial is None or not self._trial[0].done():
+            return None
+        outcome, revision = self._trial
+        self._trial = None
+        if error := outcome.exception():
+            self.refused = revision
+        return error
+
+    def restart(self) -> None:
+        self._restarted_generation = self.parts.board.snapshot.history.generation
+        self.parts.commands.ask_restart(self.is_cold)
+        self.owes_restart = self.is_cold = False
+
+    def forget_restart(self) -> None:
+        """A new config takes its place."""
+        self.owes_restart = self.is_cold = False
+        self._restarted_generation = -1
+
+    @property
+    def seen(self) -> Replica:
+        return Replica(self.number, self.setups.confirmed.revision, self.phase, self.refused, self.owes_restart)
+
+    @property
+    def phase(self) -> Phase:
+        now = self.parts.board.snapshot
+        serves = now.history.serving and now.state == "ready"
+        if self.parts.commands.stop.is_set():
+            return Phase.RETIRING
+        if self.ending.done():
+            return Phase.FAILED
+        if self._trial is not None:
+            return Phase.CHANGING
+        if self._restarted_generation >= 0:
+            if not serves or now.history.generation <= self._restarted_generation:
+                return Phase.CHANGING
+            self._restarted_generation = -1
+        if serves:
+            return Phase.SERVING
+        return Phase.DOWN if now.history.has_served else Phase.BOOTING
+
+    @property
+    def is_on_trial(self) -> bool:
+        return self._trial is not None
+
+    @property
+    def entry(self) -> table.Entry:
+        return table.Entry(self.number, self.parts.board.snapshot, self.setups.current, self.handover.engine_key)
