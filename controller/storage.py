@@ -12,6 +12,11 @@ if TYPE_CHECKING:
 EVENTS, POST_MORTEM = "events.jsonl", "post-mortem.json"  # in a state folder
 
 
+def replica_folder(folder: Path, replica: int | None) -> Path:
+    """Return a replica's part of a deployment's folder. The first replica has the folder itself."""
+    return folder / f"replica-{replica}" if replica else folder
+
+
 def save_json(path: Path, plain: object) -> None:
     """Whole or not at all, also after a power cut."""
     with atomic_save(str(path), overwrite_part=True) as file:

@@ -73,8 +73,9 @@ def _follow(target: Target, request: pb.ApplyRequest, show: bool) -> dict[str, A
             call = client.Apply.future(request)
             while not call.done():
                 status = client.GetStatus(pb.GetStatusRequest(), timeout=remote.READ_TIMEOUT_S)
-                if show and status.state != pb.STATE_READY and status.detail != shown:
-                    shown = status.detail
+                progress = status.rollout if status.state == pb.STATE_READY else status.detail
+                if show and progress not in ("", shown):
+                    shown = progress
                     print(shown, flush=True)
                 time.sleep(remote.POLL_S / 4)
             return as_json(call.result())

@@ -14,11 +14,12 @@ import typer
 from tidegate.controller.admin import admin_pb2 as pb
 from tidegate.controller.admin.client import NobodyListens, Target, admin_client, as_json
 from tidegate.controller.cli import render
-from tidegate.controller.cli.remote import READ_TIMEOUT_S, Admin, TlsCa, TokenFile
+from tidegate.controller.cli.remote import READ_TIMEOUT_S, Admin, Replica, TlsCa, TokenFile
 from tidegate.controller.config import DEFAULT_ADMIN_ADDRESS
 from tidegate.controller.config.units import parse_address
 from tidegate.controller.errors import NotReady, Refusal, TidegateError
 from tidegate.controller.state import event_file, last_folders, post_mortem
+from tidegate.controller.storage import replica_folder
 
 FOLLOW_EVERY_S = 0.5
 
@@ -60,6 +61,7 @@ def logs(
         int, typer.Option("--lines", "-n", min=1, max=10_000, help="The last so many of each node.")
     ] = 200,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on showing new lines, until Ctrl-C.")] = False,
+    replica: Replica = None,
     state: State = None,
     admin: Admin = DEFAULT_ADMIN_ADDRESS,
     token_file: TokenFile = None,
@@ -68,7 +70,7 @@ def logs(
     """Show the engine's output, from any node."""
     from tidegate.controller.cli import state_folder
 
-    reader = LogReader(Target(admin, token_file, tls_ca), lines, rank)
+    reader = LogReader(Target(admin, token_file, tls_ca), lines, rank, replica)
     if follow and state:
         raise Refusal("--follow needs a controller, and --state asks none")
     if follow:
@@ -85,6 +87,7 @@ def logs(
 
 def report(
     file: Annotated[Path | None, typer.Argument(help="Where to write it; - is standard output.")] = None,
+    replica: Replica = None,
     state: State = None,
     admin: Admin = DEFAULT_ADMIN_ADDRESS,
     token_file: TokenFile = None,
@@ -94,13 +97,13 @@ def report(
     from tidegate.controller.cli import state_folder
 
     if state:
-        content = state_folder.report_of(state_folder.require(state))
+        content = state_folder.report_of(replica_folder(state_folder.require(state), replica))
     else:
         try:
             with admin_client(Target(admin, token_file, tls_ca)) as client:
-                content = client.GetReport(pb.GetReportRequest(), timeout=READ_TIMEOUT_S).file
+                content = client.GetReport(pb.GetReportRequest(replica=replica), timeout=READ_TIMEOUT_S).file
         except NobodyListens as error:
-            content = state_folder.report_of(state_folder.last_at(admin, error))
+            content = state_folder.report_of(replica_folder(state_folder.last_at(admin, error), replica))
     if file == Path("-"):
         sys.stdout.buffer.write(content)
         return
@@ -113,21 +116,24 @@ def report(
 
 
 class LogReader:
-    def __init__(self, target: Target, lines: int, rank: int | None) -> None:
+    def __init__(self, target: Target, lines: int, rank: int | None, replica: int | None = None) -> None:
+        self._replica = replica
         self._target, self._lines, self._rank = target, lines, rank
         self._positions: dict[str, str] = {}  # by log
         self._heading = ""
         self._silent_nodes: set[str] = set()
 
     def ask(self) -> Sequence[pb.NodeLog]:
-        request = pb.GetLogsRequest(rank=self._rank, lines=self._lines, after=self._positions.values())
+        request = pb.GetLogsRequest(
+            rank=self._rank, lines=self._lines, after=self._positions.values(), replica=self._replica
+        )
         with admin_client(self._target) as client:
             return client.GetLogs(request, timeout=READ_TIMEOUT_S).nodes
 
     def show_folder(self, folder: Path) -> None:
         from tidegate.controller.cli import state_folder
 
-        self._show_stored(state_folder.logs(folder, self._lines, self._rank))
+        self._show_stored(state_folder.logs(replica_folder(folder, self._replica), self._lines, self._rank))
 
     def _show_stored(self, nodes: Sequence[post_mortem.NodeLog]) -> None:
         from tidegate.controller.admin import views
@@ -161,7 +167,8 @@ class LogReader:
         except NotReady:
             pass
         except NobodyListens as error:
-            if saved := post_mortem.load(state_folder.last_at(self._target.address, error)):
+            folder = state_folder.last_at(self._target.address, error)
+            if saved := post_mortem.load(replica_folder(folder, self._replica)):
                 self._show_stored(state_folder.select(saved, self._lines, self._rank, ()))
         is_waiting = False
         while True:
@@ -182,6 +189,6 @@ class LogReader:
         from tidegate.controller.cli import state_folder
 
         folder = last_folders.find(parse_address(self._target.address))
-        saved = post_mortem.load(folder) if folder else None
+        saved = post_mortem.load(replica_folder(folder, self._replica)) if folder else None
         if saved and any(node.page and node.page.log_id in self._positions for node in saved.logs):
             self._show_stored(state_folder.select(saved, self._lines, self._rank, list(self._positions.values())))

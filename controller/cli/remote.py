@@ -31,19 +31,23 @@ POLL_S = 1
 Admin = Annotated[str, typer.Option(metavar="HOST:PORT", envvar="TIDEGATE_ADMIN", help="The controller's admin API.")]
 TokenFile = Annotated[Path | None, typer.Option(help=f"Contains the admin token; by default, {ADMIN_TOKEN_VARIABLE}.")]
 TlsCa = Annotated[Path | None, typer.Option(envvar="TIDEGATE_ADMIN_TLS_CA", help="Use TLS, and trust this PEM file.")]
+Replica = Annotated[
+    int | None, typer.Option(min=0, max=1 << 30, metavar="NUMBER", help="Only this replica. The first is 0.")
+]
 
 
 def status(
     watch: Annotated[
         bool, typer.Option("--watch", "-w", help="Keep showing it; with --json, as a line each second.")
     ] = False,
+    replica: Replica = None,
     admin: Admin = DEFAULT_ADMIN_ADDRESS,
     token_file: TokenFile = None,
     tls_ca: TlsCa = None,
     json_output: render.JsonFlag = False,
 ) -> None:
     """Show the deployment's state, and each rank's memory and knobs."""
-    read = functools.partial(_status, Target(admin, token_file, tls_ca))
+    read = functools.partial(_status, Target(admin, token_file, tls_ca), replica)
     if watch:
         live.watch(read, json_output, live.Picture().draw)
     else:
@@ -51,16 +55,20 @@ def status(
 
 
 def top(
+    replica: Replica = None,
     admin: Admin = DEFAULT_ADMIN_ADDRESS,
     token_file: TokenFile = None,
     tls_ca: TlsCa = None,
     json_output: render.JsonFlag = False,
 ) -> None:
     """Show the queue, the prefills, the speed, each key's share and the memory, live."""
-    live.watch(functools.partial(_status, Target(admin, token_file, tls_ca)), json_output, live.Picture().draw_top)
+    live.watch(
+        functools.partial(_status, Target(admin, token_file, tls_ca), replica), json_output, live.Picture().draw_top
+    )
 
 
 def budget(
+    replica: Replica = None,
     admin: Admin = DEFAULT_ADMIN_ADDRESS,
     token_file: TokenFile = None,
     tls_ca: TlsCa = None,
@@ -68,7 +76,11 @@ def budget(
 ) -> None:
     """Show where each rank's memory goes, what it offered for the KV cache, and which rank set the limit."""
     with admin_client(Target(admin, token_file, tls_ca)) as client:
-        _show(as_json(client.GetBudget(pb.GetBudgetRequest(), timeout=READ_TIMEOUT_S)), json_output, render.budget)
+        _show(
+            as_json(client.GetBudget(pb.GetBudgetRequest(replica=replica), timeout=READ_TIMEOUT_S)),
+            json_output,
+            render.budget,
+        )
 
 
 def set_knobs(
@@ -94,6 +106,7 @@ def set_knobs(
 def restart(
     wait: Annotated[bool, typer.Option(help="Return only once it serves again.")] = True,
     cold: Annotated[bool, typer.Option("--cold", help="Keep nothing: load the weights and measure anew.")] = False,
+    replica: Replica = None,
     admin: Admin = DEFAULT_ADMIN_ADDRESS,
     token_file: TokenFile = None,
     tls_ca: TlsCa = None,
@@ -101,18 +114,19 @@ def restart(
     """Let running requests finish, then launch the engine again, with the same config and pins. Aborts a boot."""
     target = Target(admin, token_file, tls_ca)
     shown = ""
-    known = _status(target)["failures"]
+    known = _status(target, replica or 0)["failures"]
     with admin_client(target) as client:
-        wanted = client.Restart(pb.RestartRequest(cold=cold), timeout=READ_TIMEOUT_S).generation
+        wanted = client.Restart(pb.RestartRequest(cold=cold, replica=replica), timeout=READ_TIMEOUT_S).generation
     while wait:
-        now = _status(target)
+        now = _status(target, replica or 0)  # the first is the last to restart
         if now["state"] == "ready" and now["generation"] >= wanted:
             print(f"Generation {now['generation']} is {now['detail']}.")
             return
         if now["failures"] != known:
             raise TidegateError(f"{now['failures'][-1]['message']}\nIt is tried again; `tidegate events` has more")
-        if now["state"] != "ready" and now["detail"] != shown:
-            shown = now["detail"]
+        progress = now["rollout"] if now["state"] == "ready" else now["detail"]
+        if progress not in ("", shown):
+            shown = progress
             print(shown, flush=True)
         time.sleep(POLL_S)
     print("Restarting.")
@@ -145,9 +159,9 @@ def stop(
     print(f"Stopped {running}.")
 
 
-def _status(target: Target) -> dict[str, Any]:
+def _status(target: Target, replica: int | None = None) -> dict[str, Any]:
     with admin_client(target) as client:
-        return as_json(client.GetStatus(pb.GetStatusRequest(), timeout=READ_TIMEOUT_S))
+        return as_json(client.GetStatus(pb.GetStatusRequest(replica=replica), timeout=READ_TIMEOUT_S))
 
 
 def _show(plain: dict[str, Any], json_output: bool, as_text: Callable[[dict[str, Any]], str]) -> None:

@@ -63,6 +63,7 @@ def status(plain: Plain) -> str:
     lines += [f"Note      {note}" for note in plain["notes"]]
     if plain["restarts"]:
         lines.append(f"Restarts  {plain['restarts']}")
+    lines += replicas(plain)
     if rows := [_rank_row(rank) for rank in ranks if rank["memory"]]:
         heading = "rank node pid reserved allocated available headroom chunk prefills releases"
         lines += ["", table(heading.split(), rows)]
@@ -79,7 +80,49 @@ def changes(plain: Plain) -> str:
         line = f"{change['key']}: {change['old']} -> {change['new']}"
         lines.append(f"{line} (live)" if change["live"] else line)
     lines += [f"Note: {note}" for note in plain["notes"]]
-    return "\n".join([*lines, "This takes a restart of the engine." if plain["restarts"] else "This takes no restart."])
+    if not plain["restarts"]:
+        lines.append("This takes no restart.")
+    elif plain["pauses"]:
+        lines += ["Requests will pause until it serves again.", "This takes a restart of the engine."]
+    else:
+        lines.append("This restarts one replica after another, with no pause.")
+    return "\n".join(lines)
+
+
+def replicas(plain: Plain) -> list[str]:
+    """Return the lines of their table, if there are several."""
+    if len(plain["replicas"]) < 2:
+        return []
+    rows = []
+    notes = [plain["rollout"]] if plain["rollout"] else []
+    for replica in plain["replicas"]:
+        activity = replica["activity"] or {}
+        shares = (activity.get(name) for name in ("cache_usage", "cache_hit_rate"))
+        counts = (replica["generation"], replica["kv_tokens"], replica["running_requests"])
+        place = (str(replica["number"]), replica["state"], ", ".join(dict.fromkeys(replica["nodes"])))
+        rows.append(
+            [
+                *place,
+                replica["revision"][:7],
+                *(f"{count:,}" for count in (*counts, activity.get("queued_requests", 0))),
+                *("" if share is None else f"{share:.0%}" for share in shares),
+            ]
+        )
+        if replica["state"] != "ready":
+            notes.append(f"replica {replica['number']}: {replica['detail']}")
+    heading = [
+        "replica",
+        "state",
+        "nodes",
+        "revision",
+        "generation",
+        "KV tokens",
+        "running",
+        "queued",
+        "in use",
+        "hits",
+    ]
+    return ["", table(heading, rows), *notes]
 
 
 def budget(plain: Plain) -> str:

@@ -25,6 +25,7 @@ from tidegate.controller.config.schema import Adapter, Config, Placement, locate
 from tidegate.controller.config.source import Source
 from tidegate.controller.config.units import is_loopback
 from tidegate.controller.errors import Refusal
+from tidegate.controller.storage import replica_folder
 from tidegate.workers.engines import ENGINES
 from tidegate.workers.engines.base import OWN_SIZING
 from tidegate.workers.engines.flags import Options, has_any
@@ -100,13 +101,12 @@ class ResolvedConfig:
 
     @property
     def state_folder(self) -> Path:
-        folder = state_folder(self.config, self.folder)
-        return folder / f"replica-{self.replica}" if self.replica else folder
+        return replica_folder(state_folder(self.config, self.folder), self.replica)
 
     @property
     def disk_spec(self) -> DiskSpec | None:
         disk = self.config.disk_spec
-        return replace(disk, path=f"{disk.path}/replica-{self.replica}") if disk and self.replica else disk
+        return replace(disk, path=str(replica_folder(Path(disk.path), self.replica))) if disk and self.replica else disk
 
     def fingerprint(self, device: str, engine_version: str) -> str:
         """Two boots with the same one take the same memory in graph capture and warm-up."""

@@ -107,7 +107,8 @@ def test_workers_need_neither_the_controller_nor_ray():
 
 def test_decisions_import_no_ray_torch_or_grpc():
     modules = "budget.probe_plan budget.warm_up config.layout cluster.node_checks cluster.placement cluster.causes "
-    modules += "tuning.chunk_schedule tuning.control replica.supervisor fleet.step fleet.roster replica.stalls boot.adapter_check"
+    modules += "tuning.chunk_schedule tuning.control replica.supervisor replica.stalls boot.adapter_check"
+    modules += " fleet.step fleet.roster"
     code = f"import sys, {', '.join(f'tidegate.controller.{name}' for name in modules.split())}; print(*sys.modules)"
     assert not {"ray", "torch", "grpc"} & set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
 

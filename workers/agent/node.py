@@ -96,7 +96,9 @@ class Node:
         while time.monotonic() < deadline and not self._is_hurried():
             if not all(worker.gateway.drain() for worker in leaders):
                 time.sleep(DRAIN_LOOK_S)
-            elif all([worker.drain() for worker in leaders]):
+                continue
+            draining = [worker for worker in leaders if not worker.drain()]
+            if not draining:
                 return
 
     def release(self, replica: int, agent_id: str | None = None) -> bool:
