@@ -105,13 +105,15 @@ class Keeper:
         """Restart the replicas one after another. During a rollout, abort that instead."""
         with self._changing:
             if on_trial := [member for member in self._members.values() if member.is_on_trial]:
-                on_trial[0].parts.commands.ask_restart(is_cold)
-            elif self._rollout:
+                on_trial[0].abort_trial(is_cold)
+            elif self._rollout and not self._rollout.failure:
                 self._go_back("the operator has aborted it")
             else:
                 self._drop(member for member in self._others if member.phase is Phase.FAILED)
                 for member in self._members.values():
-                    member.owes_restart, member.is_cold = True, is_cold
+                    member.owes_restart = True
+                    member.is_cold = is_cold
+                    member.refused = None
                 if not self._others:
                     self.first.restart()
             self._woken.set()
@@ -224,7 +226,9 @@ class Keeper:
             self._drop([member])
 
     def _go_back(self, cause: str) -> None:
-        if self._rollout and not self._rollout.failure:
+        if self._rollout and self._rollout.failure:
+            self._rollout.failure += f"\nOn the way back to the last config: {cause}"
+        elif self._rollout:
             self._rollout.failure = cause
             if len(self._members) > 1:
                 self._events.add("replicas", f"going back to the last config: {cause.splitlines()[0]}")

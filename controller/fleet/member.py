@@ -27,7 +27,8 @@ class Member:
         self.promises: dict[int, Promise] = {}  # by rank
         self.owes_restart = self.is_cold = False
         self.refused: Revision | None = None
-        self._trial: tuple[Future[None], Revision] | None = None  # with its revision
+        self._trial: Future[None] | None = None
+        self._tried: Revision | None = None  # what it refuses if that fails
         self._restarted_generation = -1
         parts.pins.on_change = handover.save
 
@@ -43,18 +44,23 @@ class Member:
         threading.Thread(target=supervise, name=f"replica {self.number}", daemon=True).start()
 
     def change(self, setup: Setup, lifted_pins: Collection[str]) -> "Future[None]":
-        outcome = self.setups.try_out(setup, lifted_pins)
-        self._trial = outcome, setup.revision
-        return outcome
+        self._tried = setup.revision
+        self._trial = self.setups.try_out(setup, lifted_pins)
+        return self._trial
+
+    def abort_trial(self, is_cold: bool) -> None:
+        """That says nothing against its config."""
+        self._tried = None
+        self.parts.commands.ask_restart(is_cold)
 
     def take_failed_trial(self) -> BaseException | None:
         """Return, once, why its last change has failed."""
-        if self._trial is None or not self._trial[0].done():
+        if self._trial is None or not self._trial.done():
             return None
-        outcome, revision = self._trial
+        error = self._trial.exception()
         self._trial = None
-        if error := outcome.exception():
-            self.refused = revision
+        if error:
+            self.refused = self._tried
         return error
 
     def restart(self) -> None:

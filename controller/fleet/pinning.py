@@ -16,11 +16,12 @@ def set_on_all(
     before = next((parts.pins.values for parts in others.values()), {})
     change = first.submit(pin, unpin).result(timeout_s)
     changed = [first]
+    down = []
     for number, parts in sorted(others.items()):
         try:
             parts.tuning.submit(pin, unpin).result(timeout_s)
         except NotReady:
-            parts.pins.update(pin, unpin)
+            down.append(parts)
         except Refusal as refusal:
             old_pins = {name: value for name in (*pin, *unpin) if (value := before.get(name)) is not None}
             for tuning in changed:
@@ -30,4 +31,6 @@ def set_on_all(
             change = replace(change, warnings=(*change.warnings, f"replica {number}: {error}"))
         else:
             changed.append(parts.tuning)
+    for parts in down:
+        parts.pins.update(pin, unpin)
     return change

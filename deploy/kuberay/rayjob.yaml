@@ -1,4 +1,4 @@
-# Two nodes of eight GPUs under KubeRay 1.5.1 or later. This has not been run on Kubernetes.
+# Two replicas, each on two nodes of eight GPUs, under KubeRay 1.5.1 or later. This has not been run on Kubernetes.
 #
 # Make these first:
 # - An image with Ray, the engine and Tidegate.
@@ -15,7 +15,8 @@ data:
     engine: vllm
     model: /models/DeepSeek-V3.2
     parallel: {tp: 16, dcp: 4, nodes: 2}
-    placement: [{address: chat-first}, {}]   # by name, since a new pod has a new address
+    replicas: 2   # the group `others` needs a pod for every node but the first
+    placement: [{address: chat-first}, {}]   # of the first replica; by name, since a new pod has a new address
     listen: 0.0.0.0:8000
     state_dir: /state
     admin: {listen: 0.0.0.0:50051, token_file: /secret/admin-token}
@@ -86,9 +87,9 @@ spec:
               - {name: state, emptyDir: {}}
               - {name: shared-memory, emptyDir: {medium: Memory}}
       - groupName: others
-        replicas: 1
-        minReplicas: 1
-        maxReplicas: 1
+        replicas: 3
+        minReplicas: 3
+        maxReplicas: 3
         rayStartParams: {object-store-memory: "83886080"}
         template:
           metadata:

@@ -15,7 +15,8 @@ Panel = timeseries.Panel | stat.Panel | bargauge.Panel
 SOURCE = look.DataSourceRef(type_val="prometheus", uid="${datasource}")
 # `=`, never `=~`: a dot in a deployment's name is a dot.
 DEPLOYMENT = 'deployment="$deployment"'
-RANKS = f'{DEPLOYMENT}, rank=~"$rank"'
+REPLICA = f'{DEPLOYMENT}, replica=~"$replica|"'  # a sole replica's series have no such label
+RANKS = f'{REPLICA}, rank=~"$rank"'
 EACH_RANK = "rank {{rank}}"
 FULL_WIDTH = 24
 
@@ -40,6 +41,10 @@ def per_minute(counter: str) -> str:
 
 def overall(metric: str) -> str:
     return f"max({metric}{{{DEPLOYMENT}}})"
+
+
+def of_replica(metric: str) -> str:
+    return f"max({metric}{{{REPLICA}}})"
 
 
 def stroke(color: str, dashed: bool = False, fill: int = 0) -> list[model.DynamicConfigValue]:
@@ -153,7 +158,7 @@ def prefill() -> list[Panel]:
             "Chunk size",
             "The largest chunk allowed, in tokens. A long prefix may get a smaller one.",
             "locale",
-            {"allowed": overall("tidegate_chunk_tokens"), "full speed": overall("tidegate_max_chunk_tokens")},
+            {"allowed": overall("tidegate_chunk_tokens"), "full speed": of_replica("tidegate_max_chunk_tokens")},
             width=8,
         ).override_by_name("full speed", stroke("text", dashed=True)),
         steps(
@@ -229,16 +234,16 @@ def budget() -> list[Panel]:
         .with_target(latest(f"sort_desc(max by (rank, item) (tidegate_budget_bytes{{{RANKS}}}) > 0)", "{{item}}"))
     )
     return [
-        figure("KV cache", "Its present size, in tokens.", f"min(tidegate_kv_tokens{{{DEPLOYMENT}}})"),
-        figure("Context", "The most tokens that one request may have.", overall("tidegate_context_tokens")),
+        figure("KV cache", "Its present size, in tokens.", f"min(tidegate_kv_tokens{{{REPLICA}}})"),
+        figure("Context", "The most tokens that one request may have.", of_replica("tidegate_context_tokens")),
         steps(
             "KV cache size",
             "In tokens, with the sizes that can be set.",
             "locale",
             {
-                "size": f"min(tidegate_kv_tokens{{{DEPLOYMENT}}})",
-                "least": overall("tidegate_kv_min_tokens"),
-                "most": overall("tidegate_kv_max_tokens"),
+                "size": f"min(tidegate_kv_tokens{{{REPLICA}}})",
+                "least": of_replica("tidegate_kv_min_tokens"),
+                "most": of_replica("tidegate_kv_max_tokens"),
             },
         ),
         steps(
@@ -256,12 +261,12 @@ def restarts() -> list[Panel]:
     state = figure("State", "What the deployment is doing now.", f"{states} == 1", "{{state}}")
     return [
         state.text_mode(look.BigValueTextMode.NAME).no_value("no controller"),
-        figure("Launches", "How often the engine has been launched.", overall("tidegate_generation")),
+        figure("Launches", "How often the engine has been launched.", of_replica("tidegate_generation")),
         steps(
             "Restarts",
             "The running total for each cause.",
             "none",
-            {"{{cause}}": f"max by (cause) (tidegate_restarts_total{{{DEPLOYMENT}}})"},
+            {"{{cause}}": f"max by (cause) (tidegate_restarts_total{{{REPLICA}}})"},
             width=8,
         ),
         steps(
@@ -387,6 +392,33 @@ def requests() -> list[Panel]:
     ]
 
 
+def replicas() -> list[Panel]:
+    def each(kind: str, metric: str) -> dict[str, str]:
+        return {"replica {{replica}}": f"{kind} by (replica) ({metric}{{{DEPLOYMENT}}})"}
+
+    prompts, hits = (rate_by("replica", f"tidegate_{kind}_tokens_total") for kind in ("prompt", "cached"))
+    counts = {"serving": f"sum(tidegate_replica_ready{{{DEPLOYMENT}}})", "wanted": overall("tidegate_wanted_replicas")}
+    running = each("max", "tidegate_replica_running_requests")
+    return [
+        steps("Replicas", "One more than is wanted serves during a rolling change.", "none", counts, width=6),
+        steps("Requests by replica", "Those that the gateway has there now.", "none", running, width=6),
+        graph(
+            "Cache use by replica",
+            "The share of the KV cache that running requests hold.",
+            "percentunit",
+            each("max", "tidegate_kv_usage_ratio"),
+            width=6,
+        ),
+        graph(
+            "Hits by replica",
+            "The share of prompt tokens that the prefix cache had.",
+            "percentunit",
+            {"replica {{replica}}": f"{hits} / {prompts}"},
+            width=6,
+        ),
+    ]
+
+
 def choice(label: str, series: str) -> dashboard.QueryVariable:
     return (
         dashboard.QueryVariable(label)
@@ -416,11 +448,15 @@ def build() -> model.Dashboard:
         .tooltip(model.DashboardCursorSync.CROSSHAIR)
         .with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
         .with_variable(choice("deployment", "tidegate_ready").sort(model.VariableSort.ALPHABETICAL_ASC))
+        .with_variable(
+            choice("replica", f"tidegate_replica_ready{{{DEPLOYMENT}}}").sort(model.VariableSort.NUMERICAL_ASC)
+        )
         .with_variable(ranks)
     )
     rows = {
         "Work": work(),
         "Requests": requests(),
+        "Replicas": replicas(),
         "Memory": memory(),
         "Headroom": headroom(),
         "Prefill": prefill(),

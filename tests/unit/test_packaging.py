@@ -64,7 +64,7 @@ def test_the_kuberay_job_holds_a_config_that_loads(tmp_path):
         load_config(Source(str(tmp_path / "chat.yaml")))[0],
         job["spec"]["rayClusterSpec"]["workerGroupSpecs"],
     )
-    assert config.parallel.nodes == sum(group["replicas"] for group in groups)
+    assert config.parallel.nodes * config.replicas == sum(group["replicas"] for group in groups)
     pods, selector = [group["template"] for group in groups], service["spec"]["selector"].items()
     (selected,) = (pod for pod in pods if selector <= pod["metadata"]["labels"].items())
     assert selected["spec"]["hostname"] == config.placement[0].address

@@ -26,6 +26,15 @@ groups:
         annotations:
           summary: "{{ $labels.deployment }} has not served for 40 minutes"
 
+      - alert: TidegateReplicaDown
+        expr: |
+          sum by (deployment) (tidegate_replica_ready) < max by (deployment) (tidegate_wanted_replicas)
+          and on (deployment) tidegate_ready == 1
+        for: 40m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.deployment }} has served with too few replicas for 40 minutes"
+
       # Three slow boots fit in the range. `increase` extrapolates, hence the rounding.
       - alert: TidegateRestartLoop
         expr: round(sum by (deployment) (increase(tidegate_restarts_total{cause!="operator"}[2h]))) >= 3
@@ -36,8 +45,9 @@ groups:
       # At 60 s, half of the default stall_timeout_s, the controller restarts the engine and the series ends.
       - alert: TidegateRankSilent
         expr: |
-          max by (deployment, node, rank) (tidegate_sample_age_seconds) > 20
+          max by (deployment, replica, node, rank) (tidegate_sample_age_seconds) > 20
           and on (deployment) tidegate_ready == 1
+          unless on (deployment, replica) tidegate_replica_ready == 0
         labels: {severity: warning}
         annotations:
           summary: "Rank {{ $labels.rank }} of {{ $labels.deployment }} has stopped reporting"
@@ -79,7 +89,7 @@ groups:
       # A fault before the first scrape is no increase, so this compares with the count of half an hour ago.
       - alert: TidegateGovernorFaults
         expr: |
-          max by (deployment, node, rank) (
+          max by (deployment, replica, node, rank) (
             tidegate_governor_faults_total > 0
             unless tidegate_governor_faults_total == last_over_time(tidegate_governor_faults_total[10m] offset 30m)
           )
@@ -89,7 +99,7 @@ groups:
 
       # The controller waits for 30 s of load, and keeps its verdict while the GPU is idle.
       - alert: TidegateGpuSlow
-        expr: max by (deployment, node, rank) (tidegate_gpu_slow) == 1
+        expr: max by (deployment, replica, node, rank) (tidegate_gpu_slow) == 1
         for: 2m
         labels: {severity: warning}
         annotations:
@@ -111,8 +121,9 @@ groups:
 
       - alert: TidegateUnderFloor
         expr: |
-          max by (deployment, node, rank) (tidegate_memory_floor_bytes - tidegate_memory_available_bytes) > 0
+          max by (deployment, replica, node, rank) (tidegate_memory_floor_bytes - tidegate_memory_available_bytes) > 0
           and on (deployment) tidegate_ready == 1
+          unless on (deployment, replica) tidegate_replica_ready == 0
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -128,7 +139,8 @@ groups:
       # Half, because the engine's alignment alone can keep the chunk a little under the budget's.
       - alert: TidegateChunkThrottled
         expr: |
-          max by (deployment) (tidegate_chunk_tokens) <= max by (deployment) (tidegate_max_chunk_tokens) / 2
+          max by (deployment, replica) (tidegate_chunk_tokens)
+          <= max by (deployment, replica) (tidegate_max_chunk_tokens) / 2
           and on (deployment) tidegate_ready == 1
           unless on (deployment) tidegate_knob_pinned{knob="chunk_tokens"} == 1
         for: 30m

@@ -306,3 +306,20 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, deployment: v3.2}
             exp_annotations: {summary: The engine of v3.2 keeps answering with errors}
+
+  - name: one of two replicas does not come back, and its boots raise nothing else
+    interval: 1m
+    input_series:
+      - {series: 'tidegate_ready{deployment="v3.2"}', values: 1x60}
+      - {series: 'tidegate_wanted_replicas{deployment="v3.2"}', values: 2x60}
+      - {series: 'tidegate_replica_ready{deployment="v3.2", replica="0"}', values: 1x60}
+      - {series: 'tidegate_replica_ready{deployment="v3.2", replica="1"}', values: 1x9 0x50}
+      - {series: 'tidegate_sample_age_seconds{deployment="v3.2", replica="1", node="b", rank="0"}', values: 0.2x9 90x50}
+    alert_rule_test:
+      - {alertname: TidegateReplicaDown, eval_time: 45m, exp_alerts: []}
+      - {alertname: TidegateRankSilent, eval_time: 45m, exp_alerts: []}
+      - alertname: TidegateReplicaDown
+        eval_time: 55m
+        exp_alerts:
+          - exp_labels: {deployment: v3.2, severity: warning}
+            exp_annotations: {summary: v3.2 has served with too few replicas for 40 minutes}

@@ -1,0 +1,119 @@
+"""Two replicas on a CPU: the pause of streams when one is killed, and the hit rate beside one with the whole cache.
+
+With `scale`, the controller's and the gateway's time and memory by the number of replicas, which are simulated.
+"""
+
+import argparse
+import asyncio
+import dataclasses
+import json
+import random
+import tempfile
+import time
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import psutil
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks.agents import contestants, team
+from benchmarks.harness import MIB, device_config, new_folder, publish
+from tests.support.fleet import Fleet
+from tests.support.serve import Served, prompt_of
+from tests.support.team import Team
+from tidegate.workers.gateway import prefixes
+from tidegate.workers.gateway.admission import Admission
+from tidegate.workers.gateway.directions import Directions
+from tidegate.workers.gateway.tickets import Ticket
+
+STREAMS, PROMPT_TOKENS, ANSWER_TOKENS = 32, 100, 100
+WHOLE_KV_TOKENS = 1 << 16
+AGENTS_LOAD = team.Load(8, 60, 4, 30, 4000, (1000, 4000), (50, 400), (10, 60))
+COUNTS = (4, 16, 64)
+IDLE_S = 5
+REQUESTS, PROMPT_BYTES = 500, 100_000
+
+
+def config_of(engine: str, replicas: int) -> dict[str, Any]:
+    sizes = {"max_context_tokens": contestants.CPU_CONTEXT_TOKENS, "replicas": replicas}
+    memory = {"kv": f"{WHOLE_KV_TOKENS // replicas} tokens", "probe": False}
+    return device_config(engine, "cpu") | sizes | {"memory": memory, "env": {"OMP_NUM_THREADS": "1"}}
+
+
+def kill(served: Served) -> dict[str, float]:
+    """The cut streams' prefills are timed on the survivor: as many cold prompts, of the longest that a stream gets."""
+    clients = Team(served, STREAMS, PROMPT_TOKENS, ANSWER_TOKENS)
+    calm_s = max(answer.longest_wait_s for answer in clients.ask_once())
+    victim = served.json("status")["ranks"][0]["pid"]
+    with clients.working():
+        psutil.Process(victim).kill()
+    cut = served.json("status")["gateway"]["resumed_requests"]
+    started_at = time.perf_counter()
+    with ThreadPoolExecutor(cut) as pool:
+        list(pool.map(served.complete, (prompt_of(PROMPT_TOKENS + ANSWER_TOKENS, f"cold {n}") for n in range(cut))))
+    return {
+        "cut_streams": cut,
+        "their_prefills_s": time.perf_counter() - started_at,
+        "longest_pause_s": max(answer.longest_wait_s for answers in clients.answers for answer in answers),
+        "longest_pause_with_no_kill_s": calm_s,
+    }
+
+
+def agents(served: Served) -> dict[str, float]:
+    figures = team.run(served, AGENTS_LOAD, seed=0)
+    time.sleep(1)  # for the schedulers' last reports
+    families = text_string_to_metric_families(served.scrape())
+    totals = {family.name: sum(sample.value for sample in family.samples) for family in families}
+    return figures | {"hit_rate": totals["tidegate_cached_tokens"] / totals["tidegate_prompt_tokens"]}
+
+
+def scale(count: int) -> dict[str, float]:
+    """The controller looks at each replica four times a second, as it does with real ones."""
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as monkeypatch:
+        tracemalloc.start()
+        with Fleet(monkeypatch, Path(folder), count, look_s=0.25) as fleet:
+            fleet.await_rest()
+            memory_bytes, _ = tracemalloc.get_traced_memory()
+            tracemalloc.stop()
+            before_s = time.process_time()
+            time.sleep(IDLE_S)
+            idle_share = (time.process_time() - before_s) / IDLE_S
+            directions = fleet.directions
+    routing = asyncio.run(_route(directions))
+    return {"controller_mib": memory_bytes / MIB, "controller_cpu_share": idle_share, **routing}
+
+
+async def _route(directions: Directions) -> dict[str, float]:
+    rng = random.Random(0)
+    bodies = [json.dumps({"prompt": rng.randbytes(PROMPT_BYTES // 2).hex()}).encode() for _ in range(REQUESTS)]
+    admission = Admission(directions)
+    before_s = time.process_time()
+    for body in bodies:
+        ticket = Ticket(find_marks=lambda body=body: prefixes.marks_of(body))  # type: ignore[misc]
+        admission.enter_at_once(ticket)
+        admission.leave(ticket)
+    return {"routing_ms": (time.process_time() - before_s) / REQUESTS * 1000}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=("engines", "scale"))
+    parser.add_argument("--engine", choices=contestants.CPU_SETUPS, default="sglang")
+    arguments = parser.parse_args()
+    if arguments.part == "scale":
+        publish("replicas-scale", {str(count): scale(count) for count in COUNTS})
+        return
+    results: dict[str, Any] = {"load": dataclasses.asdict(AGENTS_LOAD)}
+    for replicas in (2, 1):
+        with Served(new_folder("replicas"), config_of(arguments.engine, replicas)) as served:
+            results[f"agents_on_{replicas}"] = agents(served.ready())
+            if replicas > 1:
+                results["kill"] = kill(served)
+        publish(f"replicas-{arguments.engine}", results)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,131 @@
+"""The fleet's step, carried out by the real keeper and supervisors on simulated engines."""
+
+import functools
+import random
+import time
+
+import pytest
+
+from tests.support.fleet import Fleet
+from tests.support.serve import eventually
+from tidegate.controller.errors import TidegateError
+
+
+@pytest.fixture
+def fleet_of(monkeypatch, tmp_path):
+    return functools.partial(Fleet, monkeypatch, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("count", "new_count", "has_room", "order"),
+    [
+        (1, 1, True, [1, 0]),
+        (3, 3, True, [3, 2, 1, 0]),
+        (3, 3, False, [2, 1, 0]),
+        (2, 1, False, [0]),
+        (1, 2, True, [1, 0]),
+    ],
+)
+def test_a_new_config_rolls_through_the_replicas_with_no_pause(fleet_of, count, new_count, has_room, order):
+    with fleet_of(count) as fleet:
+        fleet.await_rest()
+        fleet.apply("new", new_count, has_room).result(60)
+        assert fleet.await_rest() == ("new", new_count) and fleet.pauses == 0
+        assert [replica for name, replica in fleet.launches if name == "new"] == order
+
+
+def test_a_sole_replica_with_no_room_pauses(fleet_of):
+    with fleet_of(1) as fleet:
+        fleet.await_rest()
+        fleet.apply("new", 1, has_room=False).result(60)
+        assert fleet.await_rest() == ("new", 1) and fleet.pauses == 1
+
+
+@pytest.mark.parametrize("broken", [3, 2, 0])
+def test_a_config_that_fails_on_any_replica_is_rolled_back_on_all(fleet_of, broken):
+    with fleet_of(3) as fleet:
+        fleet.await_rest()
+        fleet.broken.add(("new", broken))
+        with pytest.raises(TidegateError, match=f"(?s)replica {broken}.*it does not boot"):
+            fleet.apply("new", 3).result(60)
+        assert fleet.await_rest() == ("first", 3) and fleet.pauses == 0
+
+
+def test_the_count_changes_with_no_restart_and_a_replica_that_does_not_boot_undoes_it(fleet_of):
+    with fleet_of(2) as fleet:
+        fleet.await_rest()
+        for count in (4, 1):
+            fleet.apply("first", count).result(60)
+            assert fleet.await_rest() == ("first", count)
+        fleet.broken.add(("first", 2))
+        with pytest.raises(TidegateError, match="replica 2 did not boot"):
+            fleet.apply("first", 3).result(60)
+        assert fleet.await_rest() == ("first", 1) and fleet.launches.count(("first", 0)) == 1
+
+
+def test_a_replica_that_fails_its_first_boot_ends_the_deployment_with_its_error(fleet_of):
+    fleet = fleet_of(3)
+    fleet.broken.add(("first", 2))
+    with fleet:
+        fleet.ending.result(60)
+    assert str(fleet.error) == "replica 2: it does not boot"
+
+
+def test_a_restart_takes_the_replicas_in_turn(fleet_of):
+    with fleet_of(3) as fleet:
+        fleet.await_rest()
+        fleet.launches.clear()
+        fleet.keeper.restart_all(is_cold=False)
+        eventually(lambda: len(fleet.launches) == 3)
+        fleet.await_rest()
+        assert [replica for _, replica in fleet.launches] == [2, 1, 0] and fleet.pauses == 0
+
+
+def test_a_new_controller_adopts_every_replica_with_its_key(fleet_of):
+    with fleet_of(3) as fleet:
+        fleet.await_rest()
+        before = fleet.directions.upstreams
+        fleet.replace_controller()
+        fleet.await_rest()
+        assert fleet.directions.upstreams == before and before[2].key == "key of 2" and len(fleet.launches) == 3
+
+
+@pytest.mark.parametrize("sequences", [25, pytest.param(500, marks=pytest.mark.slow)])
+def test_sequences_of_faults_leave_one_config_on_every_replica(fleet_of, sequences):
+    """`Fleet` asserts that no replica has two engines, and that a stop leaves none."""
+    for seed in range(sequences):
+        rng, rollout = random.Random(seed), None
+        with fleet_of(rng.randint(1, 4), look_s=0.002) as fleet:
+            fleet.await_rest()
+            for step in range(rng.randint(1, 6)):
+                fault = rng.choice(["death", "death", "apply", "bad apply", "count", "restart", "controller"])
+                is_free = rollout is None or rollout.done()
+                if fault == "death":
+                    fleet.kill(rng.randrange(4))
+                elif fault == "restart":
+                    fleet.keeper.restart_all(is_cold=False)
+                elif fault == "controller":
+                    fleet.replace_controller()
+                    rollout = None
+                elif is_free:
+                    name = fleet.kept[0] if fault == "count" else f"config {step}"
+                    fleet.broken |= {(name, rng.randrange(4))} if fault == "bad apply" else set()
+                    rollout = fleet.apply(name, rng.randint(1, 4), has_room=rng.random() < 0.5)
+                time.sleep(rng.choice([0, 0.005, 0.03]))
+            if rollout:
+                rollout.exception(60)
+            name, count = fleet.kept
+            if not any((name, replica) in fleet.broken for replica in range(count)):
+                assert fleet.await_rest() == (name, count), seed
+
+
+@pytest.mark.slow
+def test_64_replicas_of_8_ranks_agree_roll_and_recover(fleet_of):
+    with fleet_of(64, look_s=0.05) as fleet:
+        fleet.await_rest()
+        fleet.apply("new", 64).result(600)
+        for replica in range(0, 64, 2):
+            fleet.kill(replica)
+        fleet.await_rest()
+        fleet.replace_controller()
+        assert fleet.await_rest() == ("new", 64) and fleet.pauses == 0 and len(fleet.launches) == 64 + 65 + 32
