@@ -1,8 +1,8 @@
 """Carry out the fleet's steps, from the first boot to the stop."""
 
 import collections
-import concurrent.futures
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future
@@ -14,6 +14,7 @@ from tidegate.controller.fleet.member import Member
 from tidegate.controller.fleet.relay import Relay
 from tidegate.controller.fleet.roster import Roster
 from tidegate.controller.fleet.step import Decision, Phase, Verb
+from tidegate.controller.replica.runner import Gate
 from tidegate.controller.replica.setups import Setup
 from tidegate.controller.tuning.pins import Values, reverted
 from tidegate.workers.spec import AgentHandle
@@ -79,10 +80,6 @@ class Keeper:
                     self._step()
                 self._woken.wait(STEP_EVERY_S)
             error = self.first.ending.result()
-        self._stop_others()
-        self.first.parts.commands.hurry.set()  # their requests have ended with the gateway
-        for ending in concurrent.futures.as_completed(member.ending for member in self._members.values()):
-            ending.result()
         self._finish_rollout("the deployment has stopped")
         return error or self._error
 
@@ -179,7 +176,10 @@ class Keeper:
         for member in (*also, *added):
             member.parts.board.on_state(self._note_state)
             member.ending.add_done_callback(self._note_state)
-            member.start(self._relay.gate_of(member.number), self._note_ready)
+            gate = Gate(self._relay.now, functools.partial(self._relay.drain, member.number))
+            if member is self.first:
+                gate = dataclasses.replace(gate, leave=self._end_others)
+            member.start(gate, self._note_ready)
 
     def _drop(self, members: Iterable[Member]) -> None:
         gone = {member.number for member in members}
@@ -252,6 +252,14 @@ class Keeper:
             if member.setups.current is not setup and member.setups.current.revision == setup.revision:
                 member.setups.change_live(setup)
         rollout.outcome.set_result(None)
+
+    def _end_others(self) -> None:
+        """The gateway ends with the first replica, so that waits for the others to finish their requests."""
+        with self._changing:
+            self.first.parts.commands.stop.set()
+            self._stop_others()
+        for member in self._others:
+            member.ending.result()
 
     def _stop_others(self) -> None:
         for member in self._others:

@@ -1,14 +1,12 @@
 """Keep the gateway told of the replicas' states, and the first replica's board of the gateway's."""
 
 import contextlib
-import functools
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
 from tidegate.controller.fleet import table
 from tidegate.controller.fleet.member import Member
-from tidegate.controller.replica.runner import Gate
 from tidegate.workers.gateway.directions import Directions, GatewayView
 
 RELAY_S = 0.25
@@ -26,9 +24,6 @@ class Relay:
         self._last = GatewayView()  # of one that answered
         self._told: Directions | None = None
         self._problem = ""
-
-    def gate_of(self, replica: int) -> Gate:
-        return Gate(self.now, functools.partial(self._drain, replica))
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -66,16 +61,14 @@ class Relay:
                 self._tell_of(view)
             self._board.post(gateway=view if wanted.listen else None)
 
-    def _drain(self, replica: int, is_over: Callable[[], bool]) -> None:
-        """Wait until the gateway has no request on the replica. It ends with the first, whose stop waits for all."""
+    def drain(self, replica: int, is_over: Callable[[], bool]) -> None:
+        """Wait until the gateway has no request on the replica."""
         answered_at = time.monotonic()
         while self._first.setups.current.gateway and not is_over() and time.monotonic() < answered_at + SILENT_S:
             self.now()
             if (view := self._board.snapshot.gateway) is not None:
                 answered_at = time.monotonic()
-                is_last = replica == 0 and self._first.parts.commands.stop.is_set()
-                running = view.running if is_last else view.of_replica(replica).running
-                if view.listen is None or (view.pid and not running):
+                if view.listen is None or (view.pid and not view.of_replica(replica).running):
                     return
             time.sleep(DRAIN_LOOK_S)
 

@@ -13,6 +13,7 @@ from tidegate.controller.admin.metrics import metrics_server
 from tidegate.controller.admin.server import admin_server
 from tidegate.controller.cluster.connection import connected
 from tidegate.controller.config import models
+from tidegate.controller.config.changes import revision_of
 from tidegate.controller.config.resolved import ResolvedConfig
 from tidegate.controller.errors import Refusal
 from tidegate.controller.fleet.roster import Roster
@@ -48,7 +49,7 @@ def serve(
         if unwritable and is_embedded() and not succeeds:  # there can be no engine to adopt
             raise unwritable
         family.tell(deployment=config.deployment_name)
-        board = Board(wiring.identity(resolved.of_replica(0)), events)
+        board = Board(wiring.identity(config, revision=revision_of(resolved).shared), events)
         commands = Commands()
         pins = Pins(folder, events, strict=not succeeds)
         lessons = Lessons(folder, events)

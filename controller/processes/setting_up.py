@@ -34,8 +34,9 @@ def launch_settings(resolved: ResolvedConfig) -> LaunchSettings:
 
 def _setup(resolved: ResolvedConfig, model: str, device: str, config_id: str, keep: Callable[[], None]) -> Setup:
     config = resolved.config
+    revision = revision_of(resolved)
     return Setup(
-        wiring.identity(resolved),
+        wiring.identity(config, resolved.replica, revision.shared),
         Launcher(resolved, model),
         launch_settings(resolved),
         wiring.boot_settings(resolved, device),
@@ -45,6 +46,6 @@ def _setup(resolved: ResolvedConfig, model: str, device: str, config_id: str, ke
         config.gateway.bounds,
         GatewayFiles(config.gateway, resolved.folder),
         config_id,
-        revision_of(resolved),
+        revision,
         keep,
     )

@@ -5,16 +5,15 @@ import functools
 from tidegate.controller.boot.settings import BootSettings, StatedLogits
 from tidegate.controller.budget.fitting import BudgetRequest
 from tidegate.controller.config import spelling
-from tidegate.controller.config.changes import revision_of
 from tidegate.controller.config.resolved import ResolvedConfig
+from tidegate.controller.config.schema import Config
 from tidegate.controller.state.snapshot import Identity
 from tidegate.controller.tuning.knobs import LOGITS
 from tidegate.controller.tuning.settings import TuningSettings
 from tidegate.workers.engines import ENGINES
 
 
-def identity(resolved: ResolvedConfig) -> Identity:
-    config = resolved.config
+def identity(config: Config, replica: int = 0, revision: str = "") -> Identity:
     settings = dict(spelling.flatten("", config))
     return Identity(
         config.deployment_name,
@@ -24,9 +23,9 @@ def identity(resolved: ResolvedConfig) -> Identity:
         config.layout,
         config.drain_timeout_s,
         settings,
-        resolved.replica,
+        replica,
         config.replicas,
-        revision_of(resolved).shared,
+        revision,
     )
 
 

@@ -32,6 +32,7 @@ class Gate:
 
     now: Callable[[], None]  # tells it the state at once
     drain: Callable[[Callable[[], bool]], None]  # waits until it has no request here, or that function says true
+    leave: Callable[[], None] = lambda: None  # waits until no other replica needs this one's workers
 
 
 class Runner:
@@ -61,6 +62,7 @@ class Runner:
             self._withdraw("stopping", "ending the boot")
         self._parts.save_post_mortem(str(error or ""))
         self._setups.note_stop()
+        self._relay.leave()
         self._reservation.remove()
         return error
 

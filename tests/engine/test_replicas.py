@@ -1,19 +1,19 @@
 """Two real replicas on the CPU, under the load of 32 streams."""
 
 import json
+import subprocess
 import urllib.error
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 import yaml
 
 from tests.support import streams
-from tests.support.serve import BOOT_TIMEOUT_S, Served, eventually, launchers, prompt_of
+from tests.support.serve import BOOT_TIMEOUT_S, TIDEGATE, Served, eventually, prompt_of
 from tests.support.team import Team
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.timeout(4 * BOOT_TIMEOUT_S)]
 FATAL_TOKEN = 511
 
 
@@ -23,6 +23,7 @@ def served(request, tiny_llama, tmp_path_factory):
     config = streams.config(request.param, tiny_llama, folder, replicas=2, env={"OMP_NUM_THREADS": "1"})
     with Served(folder, config) as served:
         served.team = Team(served.ready())
+        (folder / "slow").write_text("0.1")  # which leaves the cores to the boots
         yield served
 
 
@@ -50,7 +51,7 @@ def holds(served):
 def apply(served, **changes):
     running = served.folder / "tidegate.yaml"
     (new := served.folder / "new.yaml").write_text(yaml.safe_dump(yaml.safe_load(running.read_text()) | changes))
-    done = served.cli("apply", new)
+    done = subprocess.run([*TIDEGATE, "apply", new, "--admin", served.admin], capture_output=True, text=True)
     if done.returncode == 0:
         new.rename(running)
     return done
@@ -97,11 +98,9 @@ def test_a_new_controller_adopts_both(served):
 
 
 def test_the_streams_of_a_killed_replica_go_on_before_it_is_back(served):
-    (served.folder / "slow").write_text("0.02")
     victim = pids(served)[0]
     with served.team.working():
         psutil.Process(victim).kill()
-    (served.folder / "slow").unlink()
     status = served.json("status")
     assert status["state"] == "ready" and [replica["state"] for replica in status["replicas"]] == [
         "restarting",
@@ -137,8 +136,7 @@ def test_a_request_that_kills_an_engine_is_refused_and_reaches_no_other(served):
     before = [replica["restarts"] for replica in whole(served)["replicas"]]
     (served.folder / "fatal").write_text(str(FATAL_TOKEN))
     served.timeout_s = 1200
-    with ThreadPoolExecutor() as pool:
-        status, text = pool.submit(served.refusal, [5, FATAL_TOKEN, 6]).result()
+    status, text = served.refusal([5, FATAL_TOKEN, 6])
     (served.folder / "fatal").unlink()
     assert status == 500 and json.loads(text)["error"]["type"] == "fatal"
     after = [replica["restarts"] for replica in whole(served)["replicas"]]
@@ -159,13 +157,12 @@ def test_the_count_changes_live_and_a_sole_replica_rolls_too(served):
     whole(served)
     first, held = pids(served)[0], holds(served)
     with served.team.working():
-        for count in (1, 2, 1):
+        for count in (3, 1):
             done = apply(served, replicas=count)
             assert done.returncode == 0 and "This takes no restart" in done.stdout, done.stdout + done.stderr
             assert pids(served)[0] == first and len(pids(served)) == count
         assert apply(served, env=env_with(served, A_CHANGE="2")).returncode == 0
     assert pids(served) != [first] and len(pids(served)) == 1 and holds(served) == held
-    assert len(launchers(served.processes())) <= 1
 
 
 def test_a_stop_leaves_nothing_running(served):

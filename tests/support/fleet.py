@@ -203,6 +203,7 @@ class _Workers:
     drain = stop_engines = clear
 
     def remove(self):
+        assert self.replica or self._fleet.engines.keys() <= {0}, "the gateway ends while another replica runs"
         self.clear()
         for key in [key for key in self._fleet.memos.copy() if key[0] == self.replica]:
             del self._fleet.memos[key]
