@@ -116,3 +116,15 @@ def test_a_worker_that_raises_is_not_lost_and_one_of_an_older_release_is_refused
 def test_a_worker_that_is_placed_by_name_follows_it_to_a_new_address(cluster):
     output = subprocess.check_output([sys.executable, "-m", "tests.support.moving_node"], text=True, cwd=ROOT)
     assert re.findall(r"placed on (\S+)", output) == ["127.0.0.2", "127.0.0.3"]
+
+
+@pytest.mark.slow
+def test_replicas_beyond_the_cluster_are_refused_and_a_stop_by_name_ends_them_all(cluster, tiny_llama, tmp_path):
+    config = {"name": "several", "model": tiny_llama, "memory": {"probe": False}}
+    with Served(tmp_path, config | {"replicas": 3}) as too_many:
+        assert "it has room for 2" in too_many.failure()
+    with Served(tmp_path, config | {"replicas": 2}) as served:
+        served.await_output("replica 1: starting sglang")
+        served.process.kill()
+    assert run_tidegate("stop", "--name", "several").stdout == "Stopped several.\n"
+    assert launchers(cluster.processes()) == [] and placement_groups() == []

@@ -13,6 +13,7 @@ import yaml
 from tests.support.models import greedy_by_transformers
 from tests.support.serve import IN_ENGINE, eventually, launchers, prompt_of, run_tidegate
 from tests.support.ssh_hosts import CABLED, OWN_ADDRESS, SWITCHED, Launched, SshHosts
+from tests.support.team import Team
 from tests.support.users import tidegate_as_another_user
 from tidegate.controller import version
 from tidegate.workers.node.network import try_bind
@@ -247,3 +248,19 @@ def test_sglang_serves_through_the_loss_of_links_of_ray_and_of_an_agent(
         stay = ("torchinductor_", "sglang_loads_")  # a cache, and what SGLang leaves whenever it ends itself
         assert [one for one in hosts.leftovers() if not (isinstance(one, Path) and one.name.startswith(stay))] == []
         assert served.process.wait(60) == 0
+
+
+@pytest.mark.slow
+def test_a_replica_on_each_host_serves_through_the_first_hosts_gateway(hosts, write, tiny_llama):
+    sizes = {"memory": {"kv": "16384 tokens", "probe": False}, "max_context_tokens": 2048}
+    with Launched(hosts, write(parallel={"tp": 1}, replicas=2, **sizes), tiny_llama) as served:
+        team = Team(served.await_output("Look around"), clients=8, answer_tokens=300)
+        replicas = served.json("status")["replicas"]
+        assert [replica["nodes"] for replica in replicas] == [[CABLED[0]], [CABLED[1]]]
+        assert replicas[1]["engine_endpoint"].startswith(f"http://{CABLED[1]}:") and replicas[1]["sent_requests"]
+        doomed = engines(hosts)[1]
+        with team.working():
+            kill_all([doomed, *doomed.children(recursive=True)])
+        assert served.json("status")["gateway"]["resumed_requests"] > 0
+        assert served.cli("stop").returncode == 0 and served.process.wait(60) == 0
+    assert hosts.leftovers() == []
