@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from tests.support.models import greedy_by_transformers
-from tests.support.serve import IN_ENGINE, eventually, launchers, prompt_of, run_tidegate
+from tests.support.serve import IN_ENGINE, eventually, launchers, named, prompt_of, run_tidegate
 from tests.support.ssh_hosts import CABLED, OWN_ADDRESS, SWITCHED, Launched, SshHosts
 from tests.support.team import Team
 from tests.support.users import tidegate_as_another_user
@@ -258,9 +258,9 @@ def test_a_replica_on_each_host_serves_through_the_first_hosts_gateway(hosts, wr
         replicas = served.json("status")["replicas"]
         assert [replica["nodes"] for replica in replicas] == [[CABLED[0]], [CABLED[1]]]
         assert replicas[1]["engine_endpoint"].startswith(f"http://{CABLED[1]}:") and replicas[1]["sent_requests"]
-        doomed = engines(hosts)[1]
+        (doomed,) = named(engines(hosts)[1].children(recursive=True), "sglang::sched")
         with team.working():
-            kill_all([doomed, *doomed.children(recursive=True)])
+            doomed.kill()
         assert served.json("status")["gateway"]["resumed_requests"] > 0
         assert served.cli("stop").returncode == 0 and served.process.wait(60) == 0
     assert hosts.leftovers() == []
