@@ -13,6 +13,7 @@ from typing import TypeVar
 from tidegate.adapters import compiling
 from tidegate.adapters.domain.readings import Reading
 from tidegate.adapters.domain.steps import Measurement, Probed, Reach
+from tidegate.adapters.keeping.kept_cache import KeptCache
 from tidegate.adapters.memory import boot_guard
 from tidegate.adapters.memory.exhaustion import is_out_of_memory
 from tidegate.adapters.memory.governor import Governor
@@ -80,6 +81,7 @@ class Rank:
         self._page_tokens = 1
         self.steps_may_expand = False  # whether this engine's steps are known to be safe in expandable segments
         self._news = threading.Event()
+        self.kept = KeptCache(self.settings, number, lambda: self.meter, self._news.set)
         self._caps: Caps | None = None
         self._boot_guard = contextlib.ExitStack()  # from the end of a load until the rank has its governor
         self._takes_own_pulse = False
@@ -149,8 +151,12 @@ class Rank:
 
     def loaded(self, chunk_tokens: int) -> Allowance:
         self._step_tokens = chunk_tokens
+        self.kept.test_node()
         self._clean_up()
-        allowance = self._ask(Loaded(self.meter.read(), chunk_tokens, self.meter.description), Allowance)
+        loaded = Loaded(self.meter.read(), chunk_tokens, self.meter.description, self.kept.held_bytes)
+        allowance = self._ask(loaded, Allowance)
+        if self.uses(Lever.PROBE) and allowance.stored is None:
+            self.kept.start_cold("the probe needs its memory for a new profile")
         self._cap(allowance.cap_bytes)
         self._logits_bytes = allowance.logits_budget_bytes
         self._use_logits_budget(self._logits_bytes)
@@ -220,7 +226,7 @@ class Rank:
         return settled(self.meter.read)
 
     def offer(self, offer: Offer) -> Agreement:
-        agreement = self._ask(offer, Agreement)
+        agreement = self._ask(dataclasses.replace(offer, held_bytes=self.kept.held_bytes), Agreement)
         self._page_tokens = offer.kv.page_tokens
         self.meter.release()
         return agreement
@@ -229,7 +235,10 @@ class Rank:
         """Pass the last barrier. Sampling starts only now, since a thread's CUDA call can spoil a graph capture."""
         sizes = (kv_tokens, context_tokens, max_chunk_tokens, chunk_alignment_tokens)
         addresses = self.cache.addresses if self.cache and not self.why_fixed else None
-        go = self._ask(Confirmation(self.measure(), *sizes, self.meter.expandable, addresses, self.why_fixed), Go)
+        kept = (self.kept.held_bytes, self.cache.unmapped_bytes if self.cache else 0)
+        go = self._ask(
+            Confirmation(self.measure(), *sizes, self.meter.expandable, addresses, self.why_fixed, *kept), Go
+        )
         self._boot_guard.close()
         claim = go.claims[self.number]
         if claim.cap_bytes is not None:
@@ -317,7 +326,8 @@ class Rank:
                 still, pulse = sample.pulse == pulse, sample.pulse
                 if compiles := still and compiling.in_this_process():
                     governor.compiled = True
-                self._link.send(dataclasses.replace(sample, compiling=compiles, nans=self._nans, steps=governor.steps))
+                sample = dataclasses.replace(sample, compiling=compiles, nans=self._nans, steps=governor.steps)
+                self._link.send(dataclasses.replace(sample, kept=self.kept.state))
             except ConnectionError:
                 return
             except Exception:

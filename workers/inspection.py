@@ -3,16 +3,17 @@
 import hashlib
 import importlib.util
 import os
+import re
 import socket
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tidegate.adapters.memory.host import kib_table
+from tidegate.adapters.protocol.keeping import CacheLabel
 from tidegate.adapters.protocol.levers import Lever
 from tidegate.workers.engines import ENGINES, compile_jobs, disk_folder, environments, looking
-from tidegate.workers.engines.disk_folder import DiskFacts
 from tidegate.workers.engines.flags import flags_in, loads_its_own_way
 from tidegate.workers.engines.inside import weights
 from tidegate.workers.engines.inside.look import Answer
@@ -22,6 +23,7 @@ from tidegate.workers.spec import VARIABLES_PART, Address, Image, LaunchError, L
 
 CONNECT_TIMEOUT_S = 5
 _RESIZING_FLAGS = ("--quantization", "-q", "--dtype", "--cpu-offload", "--offload", "--hf-overrides", "--json-model")
+_SAYS_NOTHING_OF_RESULTS = re.compile(r"\w*(_KEY|_TOKEN|_HOST_IP|_PORT|_LOGGING_\w+)")
 _POOLS_REMEDY = (
     "its NVIDIA driver keeps the memory that the GPU frees, so a smaller cache or an ended engine would give none "
     "back. Put `options nvidia NVreg_EnableSystemMemoryPools=0` into /etc/modprobe.d/nvidia-pools.conf, run "
@@ -47,7 +49,9 @@ class NodeFacts:
     origin: Origin | None = None
     compilers: compile_jobs.Resources | None = None
     cma_bytes: int = 0  # of the host's memory, which an integrated GPU cannot use
-    disk: DiskFacts = field(default_factory=DiskFacts)
+    variables: str = ""  # a digest of those that may bear on what the engine computes
+    disk_problem: str = ""
+    cache_labels: tuple[CacheLabel | None, ...] = ()  # for each of its ranks, if the agent holds prefixes
 
     def fill_in(self, spec: LaunchSpec) -> LaunchSpec:
         """Return the spec with what a launch needs of these facts."""
@@ -104,8 +108,16 @@ def inspect_node(
         origin=_origin(answer, image, env) if answer.has_engine else None,
         compilers=compile_jobs.Resources(for_compilers_bytes, len(os.sched_getaffinity(0)), answer.settings),
         cma_bytes=cma_bytes,
-        disk=disk_folder.inspect(spec, env),
+        variables=variables_digest(spec, env),
+        disk_problem=disk_folder.problem(spec),
     )
+
+
+def variables_digest(spec: LaunchSpec, env: Mapping[str, str]) -> str:
+    """`env` is the engine's, of which much differs from one `serve` to the next."""
+    names = (name for name in env if name in spec.env or name.startswith(f"{spec.engine.upper()}_"))
+    variables = sorted((name, env[name]) for name in names if not _SAYS_NOTHING_OF_RESULTS.fullmatch(name))
+    return hashlib.sha256(repr(variables).encode()).hexdigest()
 
 
 def unreachable(addresses: Sequence[Address]) -> dict[str, str]:

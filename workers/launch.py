@@ -70,6 +70,10 @@ class Launch:
             self._clear()
             raise LaunchError(f"cannot start the engine: {error}") from error
 
+    @property
+    def holder_path(self) -> str:
+        return self._settings.holder_path
+
     def deliver(self, knobs: Knobs, timeout_s: float = 60) -> None:
         self.engine.deliver(self.spec, self.env, knobs, timeout_s)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from tidegate.adapters.memory.recorder import Step
+from tidegate.adapters.protocol.keeping import Keep
 from tidegate.adapters.protocol.levers import Levers
 from tidegate.adapters.protocol.messages import Activity, Failure, Question, Sample
 
@@ -159,6 +160,7 @@ class LaunchSpec:
     disk: DiskSpec | None = None
     is_cold: bool = False  # the operator has asked to keep nothing
     # The preflight fills these in.
+    keep: Keep = field(default_factory=Keep)
     engine_version: str | None = None
     origin: Origin | None = None
     compiler_env: dict[str, str] = field(default_factory=dict)  # the node's and the operator's variables win

@@ -19,6 +19,7 @@ from tidegate.adapters.domain.cache import Addresses, CacheState, EngineFigures,
 from tidegate.adapters.domain.readings import Reading
 from tidegate.adapters.domain.steps import Gap, Measurement, Probed, ProbeShape, Reach, Split
 from tidegate.adapters.protocol.activity import Prefill, Symptoms, TokenCounts
+from tidegate.adapters.protocol.keeping import KeptState
 from tidegate.adapters.protocol.levers import MANAGING, Lever, Levers
 from tidegate.adapters.protocol.wire import restore
 
@@ -120,6 +121,7 @@ class Loaded(Question):
     reading: Reading
     chunk_tokens: int  # the largest step that the engine was launched for
     device: str = ""  # its model, and the options of its allocator
+    held_bytes: int = 0  # of a kept cache that the rank is yet to map
 
 
 @dataclass(frozen=True)
@@ -157,6 +159,7 @@ class Offer(Question):
     provisional: bool = False  # the engine will warm up under this ceiling, and the rank will offer again
     warmed_up: bool = False
     fraction_rule: FractionRule | None = None  # None in a report from before version 3
+    held_bytes: int = 0  # as in `Loaded`
 
 
 @dataclass(frozen=True)
@@ -180,6 +183,8 @@ class Confirmation(Question):
     expandable: bool = False
     addresses: Addresses | None = None
     why_fixed: str = ""  # if the capabilities have that lever, and this kind of cache cannot be resized
+    held_bytes: int = 0  # as in `Loaded`
+    unmapped_bytes: int = 0  # what its cache will take once it has adopted that
 
 
 @dataclass(frozen=True)
@@ -269,6 +274,7 @@ class Sample(Message):
     cache: CacheState | None = None
     nans: NanCounts = NanCounts()
     steps: int = 0  # of any kind
+    kept: KeptState | None = None
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from tidegate.adapters.protocol.keeping import Keep
 from tidegate.adapters.protocol.levers import MANAGING, Levers
 from tidegate.adapters.protocol.wire import restore
 
@@ -51,6 +52,12 @@ class Settings:
     local_ranks: tuple[int, ...] = ()  # those of this node
     daemon_floor_bytes: int | None = None  # only in a weight daemon, which no controller tells its floor
     disk: DiskSettings | None = None  # for prefixes
+    keep: Keep = dataclasses.field(default_factory=Keep)
+
+    @property
+    def holder_path(self) -> str:
+        """Return where the agent takes the memory that it is to hold."""
+        return f"{self.socket_path}.holder"
 
     def knob_socket_path(self, dp_rank: int) -> str:
         """Return where the knobs go, for an engine that has no route for live settings."""

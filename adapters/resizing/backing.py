@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tidegate.adapters.protocol.holding import Shelf
 from tidegate.adapters.resizing.cuda_driver import Driver
 from tidegate.adapters.resizing.device_memory import DeviceMemory, DeviceRegion
 from tidegate.adapters.resizing.host_memory import HostMemory, HostRegion
@@ -27,7 +28,7 @@ def why_no_reserve(device: str) -> str:
         return "`ulimit -v` leaves no addresses to reserve"
     if device == "cuda":
         try:
-            _driver()
+            open_driver()
         except OSError as error:
             return f"the CUDA driver cannot map memory in parts: {error}"
     elif (policy := Path("/proc/sys/vm/overcommit_memory")).exists() and policy.read_text().strip() == "2":
@@ -35,19 +36,23 @@ def why_no_reserve(device: str) -> str:
     return ""
 
 
-def _driver() -> Driver:
+def open_driver(exports: bool = False) -> Driver:
     import torch
 
-    return Driver(torch.cuda.current_device())
+    return Driver(torch.cuda.current_device(), exports)
 
 
 class Backing:
-    def __init__(self, most_blocks: int, device: str = "cpu") -> None:
-        self.most_blocks, self._device = most_blocks, device
-        self._memory = DeviceMemory(_driver()) if device == "cuda" else HostMemory()
+    """With a shelf, the node's agent holds the memory too, so that it outlives this process."""
+
+    def __init__(self, most_blocks: int, device: str = "cpu", shelf: Shelf | None = None) -> None:
+        self.most_blocks, self._device, self._shelf = most_blocks, device, shelf
+        self._memory = DeviceMemory(open_driver(shelf is not None), shelf) if device == "cuda" else HostMemory(shelf)
+        self.tensors: list[tuple[Any, Sequence[Segment]]] = []  # of bytes, by region
+        self._tables: list[Any] = []
         self._regions: list[tuple[DeviceRegion | HostRegion, Sequence[Segment]]] = []
         self._rows: list[Any] = []  # by segment
-        self._spans: Sequence[range] = ()
+        self.spans: Sequence[range] = ()
 
     @property
     def block_bytes(self) -> int:
@@ -66,9 +71,16 @@ class Backing:
         """Return a tensor of so many bytes. `address` is that of the engine's own reservation on a GPU."""
         self._regions.append((region := self._memory.region(size_bytes, address), segments))
         whole = region.tensor()
+        self.tensors.append((whole, segments))
         for offset_bytes, block_bytes in segments:
             self._rows.append(whole.narrow(0, offset_bytes, self.most_blocks * block_bytes).view(self.most_blocks, -1))
         return whole
+
+    def add_table(self, row_bytes: int) -> Any:
+        """Return a row of bytes for each block, which is moved and zeroed with it, and zeroed when it is given up."""
+        self.add(self.most_blocks * row_bytes, [Segment(0, row_bytes)])
+        self._tables.append(self._rows[-1])
+        return self._rows[-1]
 
     def in_place_of_zeros(
         self, segments_of: Callable[[Any], Sequence[Segment]]
@@ -91,15 +103,33 @@ class Backing:
 
     def keep(self, spans: Sequence[range]) -> None:
         """Back these blocks and no others. Those that are new read as zeros. If it raises, keep the old ones again."""
+        for span in without(self.spans, spans):  # a granule or a page may outlast some of its blocks
+            for table in self._tables:
+                table[span.start : span.stop].zero_()
         self._memory.synchronize()
         for region, segments in self._regions:
             region.keep(
                 joined(range(at + span.start * size, at + span.stop * size) for at, size in segments for span in spans)
             )
-        for span in without(spans, self._spans):
+        for span in without(spans, self.spans):
             for rows in self._rows:
                 rows[span.start : span.stop].zero_()
-        self._spans = spans
+        self.spans = spans
+        self._memory.synchronize()
+
+    def restore(self) -> None:
+        """Map what an earlier process has left on the shelf, in place of the first `keep`. Any block may have any
+        content then, and the next `keep` zeroes none."""
+        assert self._shelf is not None and not self.spans
+        self._memory.synchronize()
+        self._memory.wipe_fillers()
+        for slab, descriptor in self._shelf.slabs():
+            self._regions[slab.region][0].restore(slab, descriptor)
+        for region, _ in self._regions:
+            region.finish_restoring()
+        self.spans = [range(self.most_blocks)]
+
+    def synchronize(self) -> None:
         self._memory.synchronize()
 
     def zero(self, blocks: Sequence[int]) -> None:

@@ -3,7 +3,7 @@
 import ctypes
 from ctypes import byref, c_int, c_size_t, c_uint64
 
-_DEVICE = _NON_MIGRATABLE = 1
+_DEVICE = _NON_MIGRATABLE = _FILE_DESCRIPTOR = 1
 _READ_WRITE, _OUT_OF_MEMORY, _HAS_VIRTUAL_MEMORY = 3, 2, 102
 
 
@@ -15,11 +15,12 @@ class _Allocation(ctypes.Structure):
 
 
 class Driver:
-    """The calling thread must have used the device. A block of memory lives while it has a handle or a mapping."""
+    """The calling thread must have used the device. A block of memory lives while it has a handle, a mapping or an
+    exported descriptor."""
 
-    def __init__(self, device: int) -> None:
+    def __init__(self, device: int, exports: bool = False) -> None:
         self._library, self.device = ctypes.CDLL("libcuda.so.1"), device
-        self._allocation = _Allocation(_NON_MIGRATABLE, 0, _DEVICE, device)
+        self._allocation = _Allocation(_NON_MIGRATABLE, _FILE_DESCRIPTOR if exports else 0, _DEVICE, device)
         self._access = (c_int * 3)(_DEVICE, device, _READ_WRITE)
         supported, granule = c_int(), c_size_t()
         self._call("cuDeviceGetAttribute", byref(supported), _HAS_VIRTUAL_MEMORY, device)
@@ -34,6 +35,16 @@ class Driver:
 
     def create(self, size_bytes: int) -> int:
         self._call("cuMemCreate", byref(handle := c_uint64()), size_bytes, byref(self._allocation), 0)
+        return handle.value
+
+    def export(self, handle: int) -> int:
+        """Return a file descriptor for the memory, which the caller must close."""
+        self._call("cuMemExportToShareableHandle", byref(descriptor := c_int(-1)), handle, _FILE_DESCRIPTOR, 0)
+        return descriptor.value
+
+    def take(self, descriptor: int) -> int:
+        """Return a handle for exported memory. The descriptor stays open."""
+        self._call("cuMemImportFromShareableHandle", byref(handle := c_uint64()), descriptor, _FILE_DESCRIPTOR)
         return handle.value
 
     def release(self, handle: int) -> None:
@@ -54,6 +65,12 @@ class Driver:
 
     def copy(self, target: int, source: int, size_bytes: int) -> None:
         self._call("cuMemcpyDtoD_v2", target, source, size_bytes)
+
+    def upload(self, address: int, content: bytes) -> None:
+        self._call("cuMemcpyHtoD_v2", address, content, len(content))
+
+    def download(self, address: int, into: ctypes.Array[ctypes.c_char]) -> None:
+        self._call("cuMemcpyDtoH_v2", into, address, len(into))
 
     def synchronize(self) -> None:
         self._call("cuCtxSynchronize")

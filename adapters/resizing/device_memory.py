@@ -6,11 +6,14 @@ Ranges here count the driver's granules. Any call of the driver may fail: a chan
 
 import bisect
 import contextlib
+import itertools
+import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+from tidegate.adapters.protocol.holding import Shelf, Slab
 from tidegate.adapters.resizing.cuda_driver import Driver
 from tidegate.adapters.resizing.spans import joined, without
 
@@ -30,20 +33,24 @@ def _insist(call: Callable[..., None], *arguments: object) -> None:
 
 
 class DeviceMemory:
-    """What the regions of one rank share."""
+    """What the regions of one rank share. With a shelf, the agent holds a descriptor for each of their slabs."""
 
-    def __init__(self, driver: Driver) -> None:
+    def __init__(self, driver: Driver, shelf: Shelf | None = None) -> None:
+        self.shelf, self._numbers = shelf, itertools.count()
         self.driver, granule_bytes = driver, driver.granule_bytes
         self.granule_bytes = granule_bytes
         self.staging = driver.reserve(SLAB_GRANULES * granule_bytes)
         self.fillers = {length: driver.create(length * granule_bytes) for length in (FILLER_GRANULES, 1)}
         self.overhead_bytes = sum(self.fillers) * granule_bytes
+        self.wipe_fillers()
+
+    def wipe_fillers(self) -> None:
         for length, handle in self.fillers.items():
-            self.prepare(handle, length * granule_bytes)
+            self.prepare(handle, length * self.granule_bytes)
 
     def region(self, size_bytes: int, address: int | None = None) -> "DeviceRegion":
         """`address` is that of someone else's reservation, with nothing mapped."""
-        return DeviceRegion(self, size_bytes, address)
+        return DeviceRegion(self, size_bytes, address, next(self._numbers))
 
     def synchronize(self) -> None:
         _insist(self.driver.synchronize)
@@ -66,7 +73,8 @@ class DeviceMemory:
 class DeviceRegion:
     """The device must be idle while it changes."""
 
-    def __init__(self, memory: DeviceMemory, size_bytes: int, address: int | None) -> None:
+    def __init__(self, memory: DeviceMemory, size_bytes: int, address: int | None, number: int) -> None:
+        self._number = number
         self._memory, self._driver, self._size_bytes = memory, memory.driver, size_bytes
         self._granule_bytes = memory.driver.granule_bytes
         whole = range(-(-size_bytes // self._granule_bytes))
@@ -88,6 +96,23 @@ class DeviceRegion:
     @property
     def size_bytes(self) -> int:
         return sum(map(len, (*self._slabs, *self._displaced))) * self._granule_bytes
+
+    def restore(self, slab: Slab, descriptor: int) -> None:
+        """Map what an earlier process has put on the shelf. After the last slab, call `finish_restoring`."""
+        start = slab.offset_bytes // self._granule_bytes
+        span = range(start, start + slab.size_bytes // self._granule_bytes)
+        if slab != self._slab(span) or span.stop > self._whole.stop:
+            raise OSError(f"the kept {slab} does not fit this cache")
+        handle = self._driver.take(descriptor)
+        try:
+            self._unfill(span)
+            self._map({span: handle})
+        finally:
+            _insist(self._driver.release, handle)
+        bisect.insort(self._slabs, span, key=lambda other: other.start)
+
+    def finish_restoring(self) -> None:
+        self._mend()
 
     def keep(self, byte_spans: Sequence[range]) -> None:
         """Back those bytes. A slab that the driver fails to give up or to make smaller stays as it is.
@@ -116,7 +141,25 @@ class DeviceRegion:
 
     def _drop(self, run: range) -> None:
         self._driver.unmap(*self._place(run))
+        if shelf := self._memory.shelf:
+            for slab in (slab for slab in self._slabs if slab.start in run):
+                shelf.drop(self._slab(slab))
         self._slabs = [slab for slab in self._slabs if slab.start not in run]
+
+    def _put_on_shelf(self, slab: range, handle: int) -> None:
+        shelf = self._memory.shelf
+        if shelf is None or shelf.problem:
+            return
+        try:
+            descriptor = self._driver.export(handle)
+        except _DRIVER_ERRORS as error:
+            shelf.abandon(f"the driver has not exported a slab: {error}")
+            return
+        shelf.put(self._slab(slab), descriptor)
+        os.close(descriptor)
+
+    def _slab(self, span: range) -> Slab:
+        return Slab(self._number, span.start * self._granule_bytes, len(span) * self._granule_bytes)
 
     def _displace(self, slab: range, needed: range) -> None:
         """Copy the needed part into a smaller slab, and give up the larger one."""
@@ -133,6 +176,7 @@ class DeviceRegion:
         for slab in list(self._displaced):
             _insist(self._map, {slab: self._displaced[slab]})
             bisect.insort(self._slabs, slab, key=lambda other: other.start)
+            self._put_on_shelf(slab, self._displaced[slab])
             _insist(self._driver.release, self._displaced.pop(slab))
 
     def _back(self, span: range) -> None:
@@ -146,6 +190,8 @@ class DeviceRegion:
             self._map(handles)
             self._slabs = sorted([*self._slabs, *handles], key=lambda slab: slab.start)
             _insist(self._driver.zero, *self._place(span))
+            for slab, handle in handles.items():
+                self._put_on_shelf(slab, handle)
 
     def _unfill(self, span: range) -> None:
         """Unmap every filler that reaches into the span."""
@@ -153,7 +199,8 @@ class DeviceRegion:
         fillers = [self._fillers[start] for start in near if start in self._fillers]
         for run in joined(filler for filler in fillers if filler.stop > span.start):
             self._driver.unmap(*self._place(run))
-            self._fillers = {start: filler for start, filler in self._fillers.items() if start not in run}
+            for filler in (filler for filler in fillers if filler.start in run):
+                del self._fillers[filler.start]
 
     def _mend(self) -> None:
         """Map a filler at every address that has nothing."""

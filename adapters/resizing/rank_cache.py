@@ -1,7 +1,7 @@
 """A rank's side of a resize. Every rank gets the same calls between the same two steps."""
 
 import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from tidegate.adapters.domain.cache import Addresses, CacheState
 from tidegate.adapters.memory.governor import Governor
@@ -20,13 +20,24 @@ class RankCache:
     _governor: Governor
     _on_news: Callable[[], None]
 
-    def __init__(self, rank: int, meter: Meter, backing: Backing, blocks: int, tokens_in: Callable[[int], int]) -> None:
+    def __init__(
+        self,
+        rank: int,
+        meter: Meter,
+        backing: Backing,
+        blocks: int,
+        tokens_in: Callable[[int], int],
+        adopts: bool = False,
+    ) -> None:
+        """One that `adopts` has no memory of its own until `restore` and `adopt`."""
         self._rank, self._backing, self._tokens_in = rank, backing, tokens_in
-        backing.keep(spans_of(blocks))
+        if not adopts:
+            backing.keep(spans_of(blocks))
+        self.unmapped_bytes = backing.bytes_for(blocks) - backing.size_bytes if adopts else 0
         for count in WARM_UP_BLOCKS:
             backing.move([0] * count, [0] * count)
         self._blocks, self._stragglers = blocks, tuple[int, ...]()
-        self._full_bytes = backing.size_bytes
+        self._full_bytes = backing.size_bytes + self.unmapped_bytes
         meter.count_mapped(backing.size_bytes)
         self._meter, self._reports, self._unreturned_bytes = meter, 0, 0
 
@@ -43,7 +54,25 @@ class RankCache:
         if full_tokens != tokens:
             blocks = bisect.bisect_left(range(self._backing.most_blocks), full_tokens, key=self._tokens_in)
             self._full_bytes = self._backing.bytes_for(blocks)
-        governor.cache = CacheState(tokens, tokens, returned_bytes=self._full_bytes - self._backing.size_bytes)
+        returned_bytes = self._full_bytes - self._backing.size_bytes - self.unmapped_bytes
+        governor.cache = CacheState(tokens, tokens, returned_bytes=returned_bytes)
+
+    def restore(self) -> None:
+        """Map the memory that an earlier generation has left."""
+        self._governor.before_resize()
+        self._backing.restore()
+
+    def adopt(self, kept: Collection[int], sources: Sequence[int], targets: Sequence[int]) -> None:
+        """Bring the restored memory to this cache's size. All blocks but the kept ones become zeros."""
+        backing = self._backing
+        if sources:
+            backing.keep(spans_of(self._blocks, sources))
+            backing.move(sources, targets)
+        backing.keep(spans_of(self._blocks))
+        backing.zero(sorted(set(range(self._blocks)).difference(kept)))
+        self.unmapped_bytes = 0
+        assert self._governor.cache is not None
+        self._governor.after_resize(self._governor.cache, backing.size_bytes)
 
     def check(self, blocks: int, floor_bytes: int) -> str:
         more_bytes = self._more_bytes(blocks)

@@ -3,8 +3,10 @@ the running requests' blocks, so those stay where they are until their requests 
 
 import functools
 import math
+from collections.abc import Mapping
 from typing import Any
 
+from tidegate.adapters.keeping.entries import Entry
 from tidegate.adapters.protocol.messages import Knobs
 from tidegate.adapters.resizing.resizer import HEADWAY_TOKENS, Confined, Resizer
 from tidegate.adapters.vllm import builds
@@ -76,6 +78,14 @@ class Blocks:
         pool.free_blocks(sorted([*self._take_free(), *new], key=lambda block: block.block_hash is not None))
         self.blocks, self._stragglers = blocks, [block for block in self._stragglers if block.block_id >= blocks]
         return self._confined()
+
+    def cache(self, entries: Mapping[int, Entry]) -> None:
+        """Put blocks that already have their content into the empty prefix cache. They come the coldest first."""
+        pool = self._pool
+        empty = [block for block in self._take_free() if block.block_id not in entries]
+        for block, entry in entries.items():
+            pool._insert_block_hash(entry.key, pool.blocks[block], entry.prefix_tokens)
+        pool.free_blocks([*empty, *(pool.blocks[block] for block in entries)])
 
     def _take_free(self) -> list[Any]:
         """Take all free blocks, the coldest first."""

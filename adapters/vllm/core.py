@@ -17,6 +17,7 @@ from tidegate.adapters.protocol.wire import restore
 from tidegate.adapters.resizing.resizer import Resizer
 from tidegate.adapters.vllm import block_pool, builds, targets
 from tidegate.adapters.vllm.disk.tier import DiskTier
+from tidegate.adapters.vllm.keeping import adoption
 from tidegate.adapters.vllm.nans import NanCheck
 from tidegate.adapters.vllm.scheduling import Scheduling
 
@@ -45,6 +46,8 @@ class Core:
         return caches
 
     def _run(self, busy_loop: Callable[..., None], core: Any) -> None:
+        if not self._settings.keep.why_not and Lever.RESIZE in self._go.levers:
+            adoption.adopt(core)
         disk = DiskTier(core) if self._settings.disk else None
         if Lever.RESIZE in self._go.levers:
             self._resizer = block_pool.resizer(core, self._go.knobs)

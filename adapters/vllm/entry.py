@@ -22,6 +22,7 @@ from tidegate.adapters.vllm import activity, builds, children, chunking, logits,
 from tidegate.adapters.vllm.core import Core
 from tidegate.adapters.vllm.disk import limits as disk_limits
 from tidegate.adapters.vllm.disk import rank as disk_rank
+from tidegate.adapters.vllm.keeping import rank as keeping_rank
 from tidegate.adapters.vllm.kv import KvSizing
 from tidegate.adapters.vllm.steps import Steps
 
@@ -94,6 +95,10 @@ def _boot(stack: Stack, init_device: Callable[..., None], wrapper: Any) -> None:
         with rank.reporting_errors(lever=None):
             return disk_rank.answer(method, *arguments)
 
+    def on_kept(method: str, *arguments: object) -> object:
+        with rank.reporting_errors(lever=None):
+            return getattr(rank.kept, method)(*arguments)
+
     def on_nan(remedy: str, failed_requests: int, empty_blocks: list[int]) -> None:
         with rank.reporting_errors():
             rank.on_nan(Remedy(remedy), failed_requests, empty_blocks)
@@ -102,9 +107,10 @@ def _boot(stack: Stack, init_device: Callable[..., None], wrapper: Any) -> None:
     worker.tidegate_checks_for_nan, worker.tidegate_on_nan = lambda: rank.checks_for_nan, on_nan
     worker.tidegate_confirm, worker.tidegate_apply = confirm, apply
     worker.tidegate_resize, worker.tidegate_blocks_for = resize, sizing.blocks_for
-    worker.tidegate_disk = on_disk
+    worker.tidegate_disk, worker.tidegate_kept = on_disk, on_kept
     with rank.reporting_errors():
         rank.hello(targets.NEEDS, targets.USES, {targets.LOAD_MODEL: load, **sizing.hooks(), **Steps(rank).hooks()})
+        rank.kept.open(lambda: keeping_rank.problem(rank, worker.vllm_config))
         if stack.settings.disk:
             disk_rank.require_support(rank, worker.vllm_config)
         if rank.checks_for_nan:

@@ -6,12 +6,12 @@ from typing import Any
 from tidegate.adapters.resizing.backing import Backing, Segment
 
 
-def take_over(worker: Any) -> Backing:
+def take_over(worker: Any, new_backing: Callable[[int], Backing]) -> Backing:
     """Take over vLLM's extensible cache. Its addresses stay, and so do the layers' views of all reserved blocks."""
     cache = worker.model_runner.extensible_kv_cache
     cache.release_physical()  # this lifts its cap on the allocator too, which is made for one size
     cache.commit = cache.committed_views = cache.free = lambda *args, **kwargs: None
-    backing = Backing(cache.capacity_blocks, "cuda")
+    backing = new_backing(cache.capacity_blocks)
     backing.add(cache.size, list(map(Segment, cache.segment_offsets, cache.segment_strides)), cache.buffer.base_ptr)
     return backing
 

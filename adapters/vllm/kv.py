@@ -16,7 +16,6 @@ from tidegate.adapters.patching.hooks import Hooks
 from tidegate.adapters.protocol.levers import Lever, sizes_cache
 from tidegate.adapters.protocol.messages import Offer
 from tidegate.adapters.rank import Rank
-from tidegate.adapters.resizing.rank_cache import RankCache
 from tidegate.adapters.vllm import ceiling, chunking, extensible, reserving, targets
 from tidegate.adapters.vllm.blocks import BlockPlan
 from tidegate.adapters.vllm.disk.rank import buffers_bytes
@@ -108,7 +107,8 @@ class KvSizing:
             return
         with rank.reporting_errors(lever=Lever.RESIZE):
             self._blocks = blocks
-            rank.cache = RankCache(rank.number, rank.meter, extensible.take_over(worker), blocks, self._plan.tokens_in)
+            backing = extensible.take_over(worker, rank.kept.new_backing)
+            rank.cache = rank.kept.new_cache(backing, blocks, self._plan.tokens_in)
             extensible.finish(extend, worker, blocks)
 
     def _engine_figures(self, its_kv_bytes: int, probed: Probed | None) -> EngineFigures:
@@ -152,11 +152,12 @@ class KvSizing:
                 return result
             mapped_bytes, first, plan = self._count_mapped_bytes(), self._offer, self._plan
             reading = self._rank.measure()
-            limited = result.num_kv_blocks < self._agreed_blocks  # or that is just our own ceiling
+            its_blocks = self._rank.kept.measured_blocks(result.num_kv_blocks)
+            limited = its_blocks < self._agreed_blocks  # or that is just our own ceiling
             figures = dataclasses.replace(
                 first.engine,
                 graphs_bytes=max(0, reading.reserved_bytes - mapped_bytes - first.reading.reserved_bytes),
-                most_kv_tokens=plan.tokens_in(result.num_kv_blocks) if limited else None,
+                most_kv_tokens=plan.tokens_in(its_blocks) if limited else None,
             )
             cost = plan.cost(self._beside_cache_bytes - mapped_bytes)  # the mapped blocks become part of the cache
             offer = dataclasses.replace(

@@ -6,17 +6,18 @@ from collections.abc import Callable
 from typing import Any
 
 from tidegate.adapters.rank import Rank
-from tidegate.adapters.resizing.backing import Backing, Segment, why_no_reserve
-from tidegate.adapters.resizing.rank_cache import RankCache
+from tidegate.adapters.resizing.backing import Segment, why_no_reserve
 from tidegate.adapters.vllm.blocks import BlockPlan
 from tidegate.adapters.vllm.disk.limits import has_other_connector
+from tidegate.adapters.vllm.keeping.rank import layout_digest
 
 
 def allocate(
     rank: Rank, plan: BlockPlan, most_tokens: int, original: Callable[..., None], worker: Any, agreed: Any
 ) -> None:
     """An extensible cache only reserves addresses now, and is taken over after its warm-up."""
-    most = plan.cache_config(max(agreed.num_blocks, plan.blocks_for(most_tokens)))
+    wanted_blocks = max(agreed.num_blocks, plan.blocks_for(most_tokens))
+    most = plan.cache_config(rank.kept.choose_addresses(wanted_blocks, agreed.num_blocks))
     segments = segments_of(most)
     extensible = is_extensible(worker)
     on_device = not any(getattr(tensor, "host_resident", False) for tensor in most.kv_cache_tensors)
@@ -24,21 +25,24 @@ def allocate(
         rank.settings.device
     )
     if rank.why_fixed:
+        rank.kept.give_up(f"the cache cannot be resized: {rank.why_fixed}")
         original(worker, agreed)
         return
     reserved = dataclasses.replace(agreed, num_blocks=most.num_blocks, kv_cache_tensors=most.kv_cache_tensors)
+    if not rank.kept.why_not:
+        rank.kept.choose_layout(layout_digest(rank, worker, reserved))
     if extensible:
         original(worker, reserved)
         cache = worker.model_runner.extensible_kv_cache
         cache.warmup_committable_blocks = min(cache.warmup_committable_blocks, agreed.num_blocks)
         return
-    backing = Backing(most.num_blocks, rank.settings.device)
+    backing = rank.kept.new_backing(most.num_blocks)
     size_bytes = most.kv_cache_tensors[0].size
     with backing.in_place_of_zeros(lambda tensor: segments if tensor.nbytes == size_bytes else ()):
         original(worker, reserved)
     if not backing.block_bytes:
         raise NotImplementedError("this build does not allocate its KV cache as one tensor of zeros")
-    rank.cache = RankCache(rank.number, rank.meter, backing, agreed.num_blocks, plan.tokens_in)
+    rank.cache = rank.kept.new_cache(backing, agreed.num_blocks, plan.tokens_in)
 
 
 def is_extensible(worker: Any) -> bool:

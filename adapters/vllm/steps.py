@@ -34,11 +34,14 @@ class Steps:
             self._prompts.pop(name, None)
         if step.total_num_scheduled_tokens:  # while prefills are held, it sends empty steps
             governor.steps += 1
-            if _has_prefill(step):
+            if has_prefill(step):
                 self._unsampled = True
                 governor.before_prefill(lambda: self._spans(step))
         try:
+            self._rank.kept.require_memory()
             output = original(worker, step, *args, **kwargs)
+            if published := getattr(step, "tidegate_published", None):  # a GPU is busy with the step meanwhile
+                self._rank.kept.publish(*published)
         except Exception:
             with self._rank.reporting_errors():  # on all ranks but one vLLM only logs it, and the others hang
                 raise
@@ -88,7 +91,7 @@ class Steps:
         return spans
 
 
-def _has_prefill(step: Any) -> bool:
+def has_prefill(step: Any) -> bool:
     """A last chunk of one token passes for decoding."""
     drafts = sum(map(len, step.scheduled_spec_decode_tokens.values()))
     return bool(step.scheduled_new_reqs or step.total_num_scheduled_tokens > len(step.num_scheduled_tokens) + drafts)

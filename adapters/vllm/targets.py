@@ -187,6 +187,23 @@ DISK = (
     Target(_CORE, "EngineCore.collective_rpc", ("self", "method", "timeout", "args")),
 )
 
+GROUP_OF_HASH = Target(_KV_UTILS, "get_group_id", ("key",))
+# Without these a launch keeps no KV cache for the next.
+KEEPING = (
+    GROUP_OF_HASH,
+    Target(_KV_UTILS, "resolve_none_hash_seed"),  # without it, each process has hashes of its own
+    Target(_BLOCK_POOL, "BlockPool", mentions=("hash_block_size", "block_hash_num_tokens")),
+    Target(
+        _BLOCK_POOL,
+        "BlockPool.cache_full_blocks",
+        ("self", "request", "blocks", "num_cached_blocks", "num_full_blocks", "block_size"),
+    ),
+    Target(_BLOCK_POOL, "BlockPool._insert_block_hash", ("self", "block_hash_with_group_id", "block", "num_tokens")),
+    Target(_BLOCK_POOL, "BlockPool._remove_cached_block_hashes", ("self", "block")),
+    Target(_BLOCK_POOL, "BlockPool._maybe_evict_cached_block", mentions=("_remove_cached_block_hashes",)),
+    Target(_BLOCK_POOL, "BlockPool.reset_prefix_cache", ("self",)),
+)
+
 NEEDS = (
     Need("boot", (INIT_DEVICE, CALL_BY_NAME)),
     Need("boot", (LOAD_MODEL,), only_with=LOAD_MODEL),

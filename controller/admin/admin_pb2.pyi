@@ -144,6 +144,7 @@ class Status(google.protobuf.message.Message):
     KV_CACHE_FIELD_NUMBER: builtins.int
     BOOT_PHASES_FIELD_NUMBER: builtins.int
     ACTIVITY_FIELD_NUMBER: builtins.int
+    KEPT_CACHE_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: Global___State.ValueType
     detail: builtins.str
@@ -213,6 +214,10 @@ class Status(google.protobuf.message.Message):
     def activity(self) -> Global___Activity:
         """Unset while no scheduler reports."""
 
+    @property
+    def kept_cache(self) -> Global___KeptCache:
+        """Unset until the ranks report."""
+
     def __init__(
         self,
         *,
@@ -242,11 +247,38 @@ class Status(google.protobuf.message.Message):
         kv_cache: Global___KvCache | None = ...,
         boot_phases: collections.abc.Iterable[Global___BootPhase] | None = ...,
         activity: Global___Activity | None = ...,
+        kept_cache: Global___KeptCache | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["activity", b"activity", "gateway", b"gateway", "knobs", b"knobs", "kv_cache", b"kv_cache"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["activity", b"activity", "boot_phases", b"boot_phases", "chunk_limits", b"chunk_limits", "context_tokens", b"context_tokens", "controller_pid", b"controller_pid", "detail", b"detail", "drain_timeout_s", b"drain_timeout_s", "endpoint", b"endpoint", "engine", b"engine", "failures", b"failures", "gateway", b"gateway", "generation", b"generation", "held", b"held", "idle_knobs", b"idle_knobs", "knobs", b"knobs", "kv_cache", b"kv_cache", "kv_tokens", b"kv_tokens", "levers", b"levers", "mode", b"mode", "model", b"model", "name", b"name", "notes", b"notes", "pinned", b"pinned", "ranks", b"ranks", "restarts", b"restarts", "state", b"state"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["activity", b"activity", "gateway", b"gateway", "kept_cache", b"kept_cache", "knobs", b"knobs", "kv_cache", b"kv_cache"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["activity", b"activity", "boot_phases", b"boot_phases", "chunk_limits", b"chunk_limits", "context_tokens", b"context_tokens", "controller_pid", b"controller_pid", "detail", b"detail", "drain_timeout_s", b"drain_timeout_s", "endpoint", b"endpoint", "engine", b"engine", "failures", b"failures", "gateway", b"gateway", "generation", b"generation", "held", b"held", "idle_knobs", b"idle_knobs", "kept_cache", b"kept_cache", "knobs", b"knobs", "kv_cache", b"kv_cache", "kv_tokens", b"kv_tokens", "levers", b"levers", "mode", b"mode", "model", b"model", "name", b"name", "notes", b"notes", "pinned", b"pinned", "ranks", b"ranks", "restarts", b"restarts", "state", b"state"]) -> None: ...
 
 Global___Status: typing_extensions.TypeAlias = Status
+
+@typing.final
+class KeptCache(google.protobuf.message.Message):
+    """What a restart would keep of the KV cache."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: builtins.int
+    WHY_NOT_FIELD_NUMBER: builtins.int
+    ADOPTED_TOKENS_FIELD_NUMBER: builtins.int
+    tokens: builtins.int
+    """Of finished prefixes."""
+    why_not: builtins.str
+    """Why it would keep nothing. For people."""
+    adopted_tokens: builtins.int
+    """What the running generation took over from the last."""
+    def __init__(
+        self,
+        *,
+        tokens: builtins.int = ...,
+        why_not: builtins.str = ...,
+        adopted_tokens: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adopted_tokens", b"adopted_tokens", "tokens", b"tokens", "why_not", b"why_not"]) -> None: ...
+
+Global___KeptCache: typing_extensions.TypeAlias = KeptCache
 
 @typing.final
 class Activity(google.protobuf.message.Message):

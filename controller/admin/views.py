@@ -48,6 +48,7 @@ def status(now: Snapshot) -> pb.Status:
         ),
         gateway=traffic_views.gateway(now.gateway) if now.gateway else None,
         activity=traffic_views.activity(now.activities()),
+        kept_cache=_kept_cache(now),
         drain_timeout_s=identity.drain_s,
         restarts=sum(history.restarts.values()),
         failures=map(_failure, history.incidents),
@@ -128,6 +129,17 @@ def _kv_cache(now: Snapshot, tuning: Tuning) -> pb.KvCache | None:
         return None
     returned_bytes = sum(max(0, sample.cache.returned_bytes) for sample, _ in now.samples().values() if sample.cache)
     return pb.KvCache(**dataclasses.asdict(tuning.cache), returned_bytes=returned_bytes)
+
+
+def _kept_cache(now: Snapshot) -> pb.KeptCache | None:
+    states = [sample.kept for sample, _ in now.samples().values() if sample.kept]
+    if not states:
+        return None
+    return pb.KeptCache(
+        tokens=min(state.tokens for state in states),
+        why_not=next((state.why_not for state in states if state.why_not), ""),
+        adopted_tokens=min(state.adoption.tokens if state.adoption else 0 for state in states),
+    )
 
 
 def _answer_notes(now: Snapshot) -> Iterator[str]:

@@ -17,6 +17,7 @@ from tidegate.controller.boot.settings import BootSettings, Carryover
 from tidegate.controller.boot.sizing import Sizing
 from tidegate.controller.budget import logits, reports
 from tidegate.controller.budget.agreement import state_blocks
+from tidegate.controller.budget.held import as_if_cold
 from tidegate.controller.budget.ledger import usual_margin_bytes
 from tidegate.controller.budget.offers import probed_by_all, with_probed
 from tidegate.controller.budget.precautions import (
@@ -30,7 +31,7 @@ from tidegate.controller.budget.probe_plan import GPU_PROBE_S, PROBE_S, Bounds, 
 from tidegate.controller.budget.shares import shares
 from tidegate.controller.budget.warm_up import WarmUpTookMore
 from tidegate.controller.config.units import show_bytes
-from tidegate.controller.errors import Refusal, TidegateError
+from tidegate.controller.errors import EngineFailure, Refusal, TidegateError
 from tidegate.controller.state.board import Board
 from tidegate.controller.state.checkpoint import Booted
 from tidegate.controller.state.profiles import KeptProfile
@@ -84,11 +85,15 @@ class Budgeting:
             profiling.probe()
             if self._stored and profiling.stored is None:
                 self._forget_stored_profile()
+                if self._carryover.adopts_cache:
+                    raise EngineFailure(
+                        "the stored profile no longer holds, and a new one needs the kept cache's memory"
+                    )
         sizing = self._agree(profiling)
         self._barrier.enter("warm_up", "allocating the KV cache and warming up")
         if sizing.offers[0].engine.rehearses and (probed := probed_by_all(sizing.offers)):
             sizing.rehearsed(profiling.rehearse(probed, sizing.agreed, sizing.capture_tokens))
-        confirmations = self._barrier.gather(Confirmation)
+        confirmations = as_if_cold(self._barrier.gather(Confirmation))
         try:
             budget, context_tokens = sizing.settle(confirmations)
         finally:  # a boot that fails here has measured what the next one must allow for
@@ -187,7 +192,7 @@ class Budgeting:
         sizing = Sizing(settings, self._carryover, self._board, self._request, self._new_report())
         late_bytes = self._stored.late_bytes if self._stored else None
         while True:
-            offers = self._barrier.gather(Offer)
+            offers = as_if_cold(self._barrier.gather(Offer))
             probed = profiling.result(probed_by_all(offers))
             if probed and self._stored and offers[0].engine.rehearses:  # it runs more requests in more memory
                 probed = dataclasses.replace(probed, max_requests=offers[0].engine.max_requests or probed.max_requests)

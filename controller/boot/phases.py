@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from tidegate.adapters.domain.readings import Reading
 from tidegate.adapters.memory.boot_guard import breach_after_load
 from tidegate.adapters.nans import ladder
+from tidegate.adapters.protocol.keeping import KeptState
 from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.messages import (
     Capabilities,
@@ -19,12 +20,13 @@ from tidegate.adapters.protocol.messages import (
     Loading,
     Question,
 )
-from tidegate.controller.boot import adapter_check, canary, granting
+from tidegate.controller.boot import adapter_check, adoption, canary, granting
 from tidegate.controller.boot.barrier import BootBarrier, Views
 from tidegate.controller.boot.budgeting import Budgeting
 from tidegate.controller.boot.fingerprint import fingerprint
 from tidegate.controller.boot.settings import BootSettings, Carryover
 from tidegate.controller.budget.claims import claims
+from tidegate.controller.budget.held import as_if_cold
 from tidegate.controller.budget.offers import probed_by_all
 from tidegate.controller.budget.warm_up import WarmUpTookMore, readings_for_claims
 from tidegate.controller.cluster.group import Group
@@ -70,6 +72,8 @@ class Boot:
         except (EngineFailure, WarmUpTookMore) as error:
             if ladder.CLIENT_MESSAGE in str(error):  # SGLang ends itself with the answer that its warm-up has got
                 raise WrongAnswers("the engine's own warm-up request has got NaN logits") from None
+            if self._carryover.adopts_cache:  # it had less memory than a cold boot, so nothing follows for those
+                raise
             if self._carryover.precautions.is_untried and self._may_reject_its_sizes(error):
                 self._carryover.lessons.keep(
                     self._settings.memory_fingerprint, self._carryover.precautions.margin_only()
@@ -90,6 +94,8 @@ class Boot:
         booted = self._budget(first_knobs) if self._capabilities.budgets else self._leave_to_engine(first_knobs)
         self._barrier.enter("endpoint", "starting the endpoint")
         self._barrier.until(self._serves)
+        if self._carryover.adopts_cache:
+            self._report_adoption()
         if self._carryover.specs[0].checks_answers:
             self._run_canary(booted.context_tokens)
         if self._budgeting:
@@ -97,6 +103,13 @@ class Boot:
         lessons, config = self._carryover.lessons, self._settings.memory_fingerprint
         lessons.keep(config, dataclasses.replace(lessons.precautions(config), is_untried=False))
         return booted
+
+    def _report_adoption(self) -> None:
+        def states() -> list[KeptState]:
+            return [sample.kept for sample, _ in self._board.snapshot.samples().values() if sample.kept]
+
+        self._barrier.until(lambda _: all(state.adoption or state.why_not for state in states()))
+        self._board.events.add("prefixes", adoption.describe(states()))
 
     def _run_canary(self, context_tokens: int) -> None:
         settings, result = self._settings, None
@@ -141,7 +154,7 @@ class Boot:
         self._cap_loads(until=Loaded)
         loaded = self._loaded = self._barrier.gather(Loaded)
         self._budgeting = Budgeting(
-            self._settings, self._carryover, self._board, self._barrier, self._capabilities, loaded
+            self._settings, self._carryover, self._board, self._barrier, self._capabilities, as_if_cold(loaded)
         )
         booted = self._budgeting.run(self._caps({rank: asked.reading for rank, asked in loaded.items()}))
         self._capabilities, knobs, budget = booted.capabilities, first_knobs(booted), booted.budget

@@ -59,3 +59,7 @@ class Carryover:
     @property
     def has_daemon(self) -> bool:
         return any(spec.daemon_ports for spec in self.specs)
+
+    @property
+    def adopts_cache(self) -> bool:
+        return any(spec.keep.adopts for spec in self.specs)

@@ -5,14 +5,14 @@ import dataclasses
 from collections.abc import Callable
 
 from tidegate.controller.budget.precautions import Precautions
-from tidegate.controller.cluster import disk_prefixes, kept_weights, node_checks, placement
+from tidegate.controller.cluster import disk_prefixes, kept_cache, kept_weights, node_checks, placement
 from tidegate.controller.cluster.group import Group
 from tidegate.controller.cluster.nodes import cluster_nodes
 from tidegate.controller.cluster.reservation import Reservation
 from tidegate.controller.config.resolved import ResolvedConfig
 from tidegate.controller.config.schema import Placement
 from tidegate.controller.errors import Refusal
-from tidegate.controller.state.checkpoint import DaemonFailures
+from tidegate.controller.state.checkpoint import History
 from tidegate.controller.state.events import EventLog
 from tidegate.workers.engines import ENGINES
 from tidegate.workers.inspection import NodeFacts
@@ -44,7 +44,7 @@ class Launcher:
         group: Group,
         device: str,
         precautions: Precautions,
-        past: DaemonFailures,
+        history: History,
         events: EventLog,
         check_stop: Callable[[], None],
     ) -> list[LaunchSpec]:
@@ -58,15 +58,20 @@ class Launcher:
         for spec, node in zip(specs, facts, strict=True):
             for note in node.notes:
                 events.add("placement", f"node {spec.node_address}: {note}")
-        keeping = kept_weights.decide(self._config.memory.keep_weights, specs, facts, past)
+        keeping = kept_weights.decide(self._config.memory.keep_weights, specs, facts, history.daemon)
         if keeping.message:
             events.add("weights", keeping.message)
         disk_use = disk_prefixes.decide(specs, facts)
         if disk_use.message:
             events.add("prefixes", disk_use.message)
+        cache = kept_cache.decide(self._config.prefix_cache.keep, specs, facts, history)
+        if cache.message:
+            events.add("prefixes", cache.message)
         ports = (group.free_port(), group.free_port()) if keeping.keeps else ()
         return [
-            dataclasses.replace(node.fill_in(spec), daemon_ports=ports, reloads=keeping.reloads, disk=disk_use.disk)
+            dataclasses.replace(
+                node.fill_in(spec), daemon_ports=ports, reloads=keeping.reloads, disk=disk_use.disk, keep=cache.keep
+            )
             for spec, node in zip(specs, facts, strict=True)
         ]
 

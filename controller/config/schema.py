@@ -286,6 +286,7 @@ class Disk(Section):
 
 
 class PrefixCache(Section):
+    keep: bool = True
     disk: Disk | None = None
 
 

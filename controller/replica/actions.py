@@ -116,6 +116,7 @@ class BootFailed:
     misfit: Lever | None = None  # whose hooks met other insides than they took the build to have
     had_daemon: bool = False
     daemon_was_new: bool = False
+    had_kept_cache: bool = False
 
 
 @dataclass(frozen=True)

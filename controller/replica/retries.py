@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from tidegate.adapters.protocol.levers import Lever
 from tidegate.controller.replica.actions import BootFailed
-from tidegate.controller.state.checkpoint import DaemonFailures, History
+from tidegate.controller.state.checkpoint import CacheFailures, DaemonFailures, History
 from tidegate.controller.state.incidents import WRONG_ANSWERS
 
 MAX_RELAUNCHES = 4  # of a boot that ran out of memory, or met a build whose insides differ
@@ -18,6 +18,7 @@ class Retry:
 
 def after_failed_boot(history: History, boot: BootFailed) -> Retry:
     failure = boot.failure
+    history = doubting_cache(history, "a boot has failed since it was kept")
     if failure.cause == WRONG_ANSWERS:
         daemon = replace(history.daemon, stale=True)
         history = replace(history, wrong_boots=history.wrong_boots + 1, daemon=daemon)
@@ -26,6 +27,11 @@ def after_failed_boot(history: History, boot: BootFailed) -> Retry:
         return _counted(history, boot.precautions)
     if failure.worker_lost and not failure.ran_out:
         return Retry(history, "")
+    # If a boot without the kept cache fails too, that was not to blame.
+    is_blamed = boot.had_kept_cache and failure.ran_out
+    history = replace(history, cache=replace(history.cache, failure=failure.gist if is_blamed else ""))
+    if boot.had_kept_cache:  # the next launch has none, so this try does not count
+        return Retry(history, "an empty KV cache")
     if boot.misfit == Lever.RESIZE:
         return _counted(_with_misfit(history, boot), "a KV cache of one size")
     # Whatever it was, the engine alone may not meet it. These tries end by themselves, so they do not count.
@@ -40,6 +46,11 @@ def after_failed_boot(history: History, boot: BootFailed) -> Retry:
     return Retry(history, "")
 
 
+def doubting_cache(history: History, doubt: str) -> History:
+    """Have the next launch start with an empty KV cache."""
+    return replace(history, cache=replace(history.cache, doubt=history.cache.doubt or doubt))
+
+
 def gives_up(history: History) -> bool:
     """Tell whether launches keep giving wrong answers, so that only the operator can help."""
     return history.wrong_boots > 1
@@ -47,6 +58,7 @@ def gives_up(history: History) -> bool:
 
 def afresh(history: History) -> History:
     """Forget all failures, as for another config."""
+    history = replace(history, cache=CacheFailures(doubt=history.cache.doubt))
     return replace(history, failures=0, relaunches=0, lost_boots=0, wrong_boots=0, misfits={}, daemon=DaemonFailures())
 
 

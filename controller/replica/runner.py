@@ -166,7 +166,7 @@ class Runner:
                 handover.engines = group.clear(handover.engines)
             self._relay.now()  # the gateway may have to give `listen` up
             specs = launcher.preflight(
-                group, history.device, self._precautions, history.daemon, board.events, self._commands.check_stop
+                group, history.device, self._precautions, history, board.events, self._commands.check_stop
             )
         except TidegateError as error:
             return Unfit(error)
@@ -224,6 +224,7 @@ class Runner:
             misfit=error.lever if isinstance(error, Misfit) else None,
             had_daemon=bool(spec.daemon_ports),
             daemon_was_new=spec.reloads,
+            had_kept_cache=spec.keep.adopts,
         )
 
     def _announce(self, action: actions.Announce) -> None:

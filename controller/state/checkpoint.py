@@ -16,7 +16,7 @@ from tidegate.controller.state.incidents import CAUSES, WRONG_ANSWERS, Incident
 from tidegate.workers.spec import Address, AgentHandle, EngineHandle
 
 # Covers all that passes between a controller and its workers: their methods, the messages, and the classes here.
-PROTOCOL = 14
+PROTOCOL = 15
 KEPT_EVENTS = 100
 
 Record = TypeVar("Record")
@@ -29,6 +29,14 @@ class DaemonFailures:
 
     failure: str = ""  # of a boot with a new one
     stale: bool = False  # the one that runs is not to be used again
+
+
+@dataclass(frozen=True)
+class CacheFailures:
+    """What speaks against the kept KV cache under this config."""
+
+    failure: str = ""  # of a boot that ran out of memory beside it; none is kept from then on
+    doubt: str = ""  # why the one that is held now is not to be adopted
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,7 @@ class History:
     on_trial: bool = False  # a new config is booting
     misfits: Mapping[Lever, str] = field(default_factory=dict)  # how managed boots of this build have failed
     daemon: DaemonFailures = DaemonFailures()
+    cache: CacheFailures = CacheFailures()
     is_cold: bool = False  # this boot is to measure a new profile
 
     @property

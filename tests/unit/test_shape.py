@@ -41,6 +41,7 @@ ORDER = [
     "adapters.rank",
     "adapters.scheduling",
     "adapters.activity",
+    "adapters.keeping",
     "adapters.resizing",
     "adapters.disk",
     "adapters.resuming",

@@ -8,9 +8,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tidegate.adapters.domain.steps import Measurement
+from tidegate.adapters.protocol.keeping import CacheLabel, cache_shelf
 from tidegate.adapters.protocol.messages import Go, Knobs, Message
+from tidegate.adapters.protocol.wire import restore
 from tidegate.workers import inspection
 from tidegate.workers.agent.gateway import Gateway
+from tidegate.workers.agent.holder import Holder
 from tidegate.workers.agent.records import record_node
 from tidegate.workers.engines import ENGINES, environments
 from tidegate.workers.engines.canary import CanaryResult
@@ -30,6 +33,7 @@ class Worker:
         self.gateway = Gateway()  # only the first worker's is ever started
         self._launch: Launch | None = None
         self._daemon: WeightDaemon | None = None
+        self._holder = Holder()
         self._log = worker_log.WorkerLog()
         self._facts: inspection.NodeFacts | None = None  # of the last preflight
         self._changing = threading.Lock()
@@ -47,6 +51,10 @@ class Worker:
         addresses = (self.gateway.listen, launch.spec.listen if launch and not launch.has_ended else None)
         facts = inspection.inspect_node(spec, engine_env(spec), [address.port for address in addresses if address])
         self._facts = facts
+        labels = tuple(restore(CacheLabel, self._holder.label(cache_shelf(rank))) for rank in spec.ranks)
+        facts = dataclasses.replace(facts, cache_labels=labels)
+        if any(self._holder.size_bytes(cache_shelf(rank)) for rank in spec.ranks):  # as for a daemon's, below
+            facts = dataclasses.replace(facts, available_bytes=facts.total_bytes)
         if (daemon := self._daemon) is None:
             return facts
         reason = daemon.reason_to_reload(facts.fill_in(spec))
@@ -77,6 +85,9 @@ class Worker:
             self._stop_listening()
             if self._launch is not None:
                 self._launch.end()
+            self._holder.stop_listening()
+            if not spec.keep.adopts and self._holder.clear() and spec.device != "cpu":
+                memory.await_memory()
             if self._daemon and (spec.reloads or not spec.daemon_ports):
                 if not self._end_daemon():
                     raise LaunchError("the last weight daemon is killed, and has not ended")
@@ -87,6 +98,8 @@ class Worker:
             add_to_log = self._log.begin(spec.generation, Path(spec.log_path))
             self._launch = Launch(spec, self._daemon.place if self._daemon else None)
             self._launch.process.copy_output_to(add_to_log)
+            if not spec.keep.why_not:  # no rank comes before the controller has answered its `Hello`
+                self._holder.listen(self._launch.holder_path)
             self.gateway.engine_keys = _engine_keys(spec, self._launch.env, self._launch.image_env)
             return [child.process.handle for child in (self._launch, self._daemon) if child]
 
@@ -169,15 +182,17 @@ class Worker:
         return spec.node_rank == 0 or not inspection.unreachable([rendezvous])
 
     def close(self) -> None:
-        """End the engine, the weight daemon and the gateway."""
+        """End the engine, the weight daemon and the gateway, and give a kept cache back."""
         self.end_engine()
         with self._changing:
             self._stop_listening()
             self._end_daemon()
+            self._holder.stop_listening()
+            self._holder.clear()
         self.gateway.end()
 
     def end_engine(self) -> bool:
-        """Return whether every process is gone. The weight daemon stays."""
+        """Return whether every process is gone. The weight daemon and a kept cache stay."""
         with self._changing:
             return self._launch is None or self._launch.end()
 

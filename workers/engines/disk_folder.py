@@ -2,39 +2,23 @@
 
 import contextlib
 import errno
-import hashlib
 import os
-import re
 import stat
-from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from tidegate.workers.spec import LaunchSpec
 
-_SAYS_NOTHING_OF_RESULTS = re.compile(r"\w*(_KEY|_TOKEN|_HOST_IP|_PORT|_LOGGING_\w+)")
 
-
-@dataclass(frozen=True)
-class DiskFacts:
-    problem: str = ""
-    variables: str = ""  # a digest of those that may bear on what the engine computes
-
-
-def inspect(spec: LaunchSpec, env: Mapping[str, str]) -> DiskFacts:
-    """Make the folder, and try it. `env` is the engine's, of which much differs from one `serve` to the next."""
+def problem(spec: LaunchSpec) -> str:
+    """Make the folder, try it, and say why it cannot be used."""
     if spec.disk is None:
-        return DiskFacts()
+        return ""
     root = Path(spec.disk.root)
     try:
         _make(root)
     except OSError as error:
-        return DiskFacts(f"{error.filename or root} cannot be used: {error.strerror}")
-    if not _has_direct_io(root):
-        return DiskFacts(f"the file system of {spec.disk.path} has no direct I/O")
-    names = (name for name in env if name in spec.env or name.startswith(f"{spec.engine.upper()}_"))
-    variables = sorted((name, env[name]) for name in names if not _SAYS_NOTHING_OF_RESULTS.fullmatch(name))
-    return DiskFacts(variables=hashlib.sha256(repr(variables).encode()).hexdigest())
+        return f"{error.filename or root} cannot be used: {error.strerror}"
+    return "" if _has_direct_io(root) else f"the file system of {spec.disk.path} has no direct I/O"
 
 
 def _make(root: Path) -> None:

@@ -115,6 +115,7 @@ def stage_for(spec: LaunchSpec, scratch: Scratch) -> Settings:
         follows_wrong_answers=spec.follows_wrong_answers,
         local_ranks=tuple(spec.layout.ranks_of(spec.node_rank)),
         disk=_disk_settings(spec),
+        keep=spec.keep,
     )
 
 

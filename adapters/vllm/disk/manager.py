@@ -17,7 +17,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from tidegate.adapters.disk.index import Index, Prefill
 from tidegate.adapters.disk.orders import Key, Orders, Outcome, Ticket
-from tidegate.adapters.vllm.disk import limits
+from tidegate.adapters.vllm import reuse
 
 
 @dataclasses.dataclass
@@ -60,7 +60,7 @@ class Manager(OffloadingManager):  # type: ignore[misc]
 
     def begin_prefill(self, request: Any) -> None:
         """vLLM looks a request up each time that it tries to admit it from the start."""
-        if not (self._is_on and limits.may_use_disk(request)):
+        if not (self._is_on and reuse.may_outlast(request)):
             return
         earlier = self._prefills.get(request.request_id)
         if earlier is not None:
@@ -90,7 +90,7 @@ class Manager(OffloadingManager):  # type: ignore[misc]
     def likely_hit_tokens(self, request: Any, group_id: int, cached_tokens: int) -> int:
         """Return where the request's hit would end, by one group of full attention. Another group may have less."""
         prefill = self._prefills.get(request.request_id, Prefill())
-        if not (self._is_on and prefill.may_load and limits.may_use_disk(request)):
+        if not (self._is_on and prefill.may_load and reuse.may_outlast(request)):
             return cached_tokens
         block_tokens = next(group.tokens_per_block for group in self._config.groups if group.group_id == group_id)
         hashes_per_block = block_tokens // self._config.cache.tokens_per_hash

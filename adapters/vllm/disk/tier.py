@@ -5,22 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tidegate.adapters.disk.index import Index
-from tidegate.adapters.vllm import builds, targets
+from tidegate.adapters.vllm import builds, reuse, targets
 from tidegate.adapters.vllm.disk import limits
-
-# The calls to the ranks that are known to leave the weights as they are. An extension's may do anything.
-_KEEP_THE_WEIGHTS = (
-    "tidegate_",
-    "get_",
-    "has_",
-    "list_",
-    "compute_weight_checksums",
-    "init_weight_transfer_engine",
-    "shutdown_weight_transfer_engine",
-    "release_late_interaction_query_cache",
-    "synchronize_device",
-    "update_max_model_len",
-)
 
 
 def log(message: str) -> None:
@@ -39,8 +25,7 @@ class DiskTier:
         self._has_new_weights = False
         self._is_ready = builds.readiness(core.scheduler)
         core.scheduler._handle_blocked_waiting_request = self._handle_blocked_waiting_request
-        groups = core.scheduler.kv_cache_manager.coordinator.single_type_managers
-        self._kinds = [type(group).__name__ for group in groups]
+        self._kinds = reuse.kinds_of_cache(core.scheduler)
 
     def open(self) -> None:
         """From now on it is the first to see a step's result."""
@@ -61,9 +46,9 @@ class DiskTier:
 
     def likely_hit_tokens(self, request: Any, cached_tokens: int) -> int:
         """Return where a waiting request's hit is likely to end, if the KV cache has so many tokens of it."""
-        if limits.FULL_ATTENTION not in self._kinds:
+        if reuse.FULL_ATTENTION not in self._kinds:
             return cached_tokens
-        return int(self._manager.likely_hit_tokens(request, self._kinds.index(limits.FULL_ATTENTION), cached_tokens))
+        return int(self._manager.likely_hit_tokens(request, self._kinds.index(reuse.FULL_ATTENTION), cached_tokens))
 
     def _handle_blocked_waiting_request(self, request: Any) -> bool:
         """vLLM asks this before it starts a request's load, and again until the load has ended."""
@@ -109,7 +94,7 @@ class DiskTier:
             self._on_nan(())
         elif method == "tidegate_resize" and args[0] == "settle":
             self._manager.stop_storing()
-        elif not (self._has_new_weights or str(method).startswith(_KEEP_THE_WEIGHTS)):
+        elif not self._has_new_weights and reuse.may_change_weights(method):
             self._has_new_weights = True
             self._manager.turn_off()
             log(f"it is emptied, and off until the next restart: the call {method!s:.80} may change the weights")

@@ -70,7 +70,7 @@ class Run(Engine):
             sums = torch.tensor([*itertools.accumulate(request.all_token_ids[:end], lambda a, b: (a * 31 + b) % 99991)])
             slots = (torch.tensor(groups[0])[:, None] * BLOCK + torch.arange(BLOCK)).flatten()[:end]
             for rank in self.ranks:
-                backed = {block for span in rank.backing._spans for block in span}
+                backed = {block for span in rank.backing.spans for block in span}
                 assert backed.issuperset(itertools.chain(*groups)), f"{name} has a block with no memory"
                 assert (rank.slots[slots[: end - count]] == sums[: end - count, None] + 1).all(), f"{name} lost its KV"
                 rank.slots[slots] = sums[:, None] + 1

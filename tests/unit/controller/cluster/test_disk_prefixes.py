@@ -6,8 +6,7 @@ import pytest
 from tests.support.samples import GIB, launch_spec
 from tidegate.controller.cluster.disk_prefixes import decide
 from tidegate.workers.engines import ENGINES, disk_folder
-from tidegate.workers.engines.disk_folder import DiskFacts
-from tidegate.workers.inspection import NodeFacts
+from tidegate.workers.inspection import NodeFacts, variables_digest
 from tidegate.workers.spec import VARIABLES_PART, AdapterSource, DiskSpec, Layout, Origin
 
 ORIGIN = Origin({"a file of the model": "1", VARIABLES_PART: "1"})
@@ -25,7 +24,7 @@ def use(second=None, **changes):
     "changes",
     [
         {"second": {"origin": Origin({"a file of the model": "2"})}},
-        {"second": {"disk": DiskFacts(variables="other")}},
+        {"second": {"variables": "other"}},
         {"engine_args": ("--dtype=float16",)},
         {"layout": Layout(tp=8)},
         {"context_tokens": 12345},
@@ -48,7 +47,7 @@ def test_other_changes_keep_the_files(changes):
     assert use(**changes).disk.fingerprint == use().disk.fingerprint
 
 
-@pytest.mark.parametrize("second", [{"origin": Origin(doubts=("the cause",))}, {"disk": DiskFacts("the cause")}])
+@pytest.mark.parametrize("second", [{"origin": Origin(doubts=("the cause",))}, {"disk_problem": "the cause"}])
 def test_one_node_in_doubt_turns_the_disk_off_for_all_and_says_why(second):
     assert use(second).disk is None and "is off" in use(second).message and "the cause" in use(second).message
 
@@ -58,14 +57,14 @@ def test_without_the_key_nothing_is_said_and_vllm_gets_no_connector():
     assert "kv-transfer" not in str(ENGINES["vllm"].arguments(launch_spec(engine="vllm")))
 
 
-def inspected(path, **env):
-    return disk_folder.inspect(launch_spec(engine="vllm", disk=DiskSpec(str(path), GIB)), env)
+def problem(path):
+    return disk_folder.problem(launch_spec(engine="vllm", disk=DiskSpec(str(path), GIB)))
 
 
 def test_a_node_makes_a_private_folder_and_leaves_the_operators_as_it_is(tmp_path):
     (path := tmp_path / "a, b:$(c)").mkdir()
     path.chmod(0o755)
-    assert inspected(path).problem == ""
+    assert problem(path) == ""
     modes = [stat.S_IMODE(folder.stat().st_mode) for folder in (path, path / "tidegate-prefixes")]
     assert modes == [0o755, 0o700] and not list(path.glob("*/*/*"))
 
@@ -73,9 +72,11 @@ def test_a_node_makes_a_private_folder_and_leaves_the_operators_as_it_is(tmp_pat
 def test_a_node_takes_no_link_for_its_private_folder(tmp_path):
     (tmp_path / "elsewhere").mkdir()
     (tmp_path / "tidegate-prefixes").symlink_to(tmp_path / "elsewhere")
-    assert "it is a link" in inspected(tmp_path).problem
+    assert "it is a link" in problem(tmp_path)
 
 
-def test_only_the_engines_own_variables_count(tmp_path):
-    assert inspected(tmp_path, SSH_TTY="1", VLLM_API_KEY="rotated") == inspected(tmp_path)
-    assert inspected(tmp_path, VLLM_BATCH_INVARIANT="1") != inspected(tmp_path)
+def test_only_the_engines_own_variables_count():
+    def digest(**env):
+        return variables_digest(launch_spec(engine="vllm"), env)
+
+    assert digest(SSH_TTY="1", VLLM_API_KEY="rotated") == digest() != digest(VLLM_BATCH_INVARIANT="1")

@@ -1,0 +1,168 @@
+"""A rank's side of the kept KV cache, from the boot's first steps to the blocks that it publishes.
+
+A boot that is to adopt leaves the kept memory alone until its end. Meanwhile its cache has only filler behind it.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from tidegate.adapters.keeping import slab_test
+from tidegate.adapters.keeping.entries import ENTRY_BYTES
+from tidegate.adapters.keeping.index import Index, Listing, can_index
+from tidegate.adapters.memory.host import kib_table
+from tidegate.adapters.memory.meter import Meter
+from tidegate.adapters.memory.settling import settled
+from tidegate.adapters.protocol.holding import Shelf
+from tidegate.adapters.protocol.keeping import Adoption, CacheLabel, KeptState, cache_shelf
+from tidegate.adapters.protocol.settings import Settings
+from tidegate.adapters.protocol.wire import restore
+from tidegate.adapters.resizing.backing import Backing, open_driver
+from tidegate.adapters.resizing.rank_cache import RankCache
+
+
+class KeptCache:
+    """A boot calls `open`, `test_node`, `choose_addresses`, `choose_layout`, `new_backing` and `new_cache`, in that
+    order. The scheduler then calls `find` and `adopt`. Any of them may end in `start_cold` or `give_up`."""
+
+    _cache: RankCache
+
+    def __init__(self, settings: Settings, rank: int, meter: Callable[[], Meter], on_news: Callable[[], None]) -> None:
+        self._settings, self._rank, self._meter, self._on_news = settings, rank, meter, on_news
+        self._shelf: Shelf | None = None
+        self._index: Index | None = None
+        self._waiting: CacheLabel | None = None  # of the memory that is yet to be adopted
+        self._label = CacheLabel(settings.keep.fingerprint, "", 0)
+        self._is_labelled = self._is_tested = False
+        self._why_cold, self._tokens = "", 0
+        self._adoption: Adoption | None = None
+
+    @property
+    def why_not(self) -> str:
+        return self._shelf.problem if self._shelf else self._settings.keep.why_not
+
+    @property
+    def state(self) -> KeptState:
+        return KeptState(0 if self.why_not else self._tokens, self.why_not, self._adoption)
+
+    @property
+    def held_bytes(self) -> int:
+        """Return the memory that the agent holds for this rank, and that the rank has not mapped yet."""
+        return self._shelf.size_bytes() if self._shelf and self._waiting else 0
+
+    def open(self, find_problem: Callable[[], str]) -> None:
+        """`find_problem` says why this engine's cache cannot be kept. Its memory then goes back before the load."""
+        if self.why_not:
+            return
+        self._shelf = Shelf(self._settings.holder_path, cache_shelf(self._rank))
+        if problem := find_problem():
+            self._shelf.abandon(problem)
+        elif self._settings.keep.adopts and (label := self._shelf.label()):
+            self._label = self._waiting = restore(CacheLabel, label)
+            self._is_labelled = self._is_tested = True
+
+    def test_node(self) -> None:
+        if self._shelf is None or self.why_not or self._is_tested:
+            return
+        self._is_tested = True
+        if problem := self._slab_problem(self._shelf):
+            self.give_up(f"the self-test of rank {self._rank} has failed: {problem}")
+
+    def choose_addresses(self, wanted_blocks: int, least_blocks: int) -> int:
+        """Return the blocks to reserve addresses for. Kept memory fits only into as many as it had."""
+        if self._waiting and self._waiting.most_blocks < least_blocks:
+            self.start_cold("the new cache is larger than the kept one could grow")
+        most_blocks = self._waiting.most_blocks if self._waiting else wanted_blocks
+        self._label = dataclasses.replace(self._label, most_blocks=most_blocks)
+        return most_blocks
+
+    def choose_layout(self, digest: str) -> None:
+        if self._waiting and self._waiting.layout != digest:
+            self.start_cold("the engine has laid its cache out in another way")
+        self._label = dataclasses.replace(self._label, layout=digest)
+
+    def measured_blocks(self, its_blocks: int) -> int:
+        """Correct an engine's own measurement of what fits, which takes the held memory for another process's."""
+        if not self._waiting:
+            self._label = dataclasses.replace(self._label, measured_blocks=its_blocks)
+        return self._label.measured_blocks
+
+    def new_backing(self, most_blocks: int) -> Backing:
+        return Backing(most_blocks, self._settings.device, None if self.why_not else self._shelf)
+
+    def new_cache(self, backing: Backing, blocks: int, tokens_in: Callable[[int], int]) -> RankCache:
+        if not self.why_not and not can_index(backing):
+            self.give_up("this cache's blocks are not made of whole words")
+        if not self.why_not:
+            self._index = Index(backing)
+        self._cache = RankCache(self._rank, self._meter(), backing, blocks, tokens_in, bool(self._waiting))
+        if self._index:  # a GPU loads a kernel on its first use, which would delay a step
+            self._index.publish([0], bytes(ENTRY_BYTES))
+            self._index.withdraw_all_but([])
+        return self._cache
+
+    def start_cold(self, reason: str) -> None:
+        """Give the kept memory back, before the cache is made. This generation's is still kept for the next."""
+        if self._shelf and self._waiting:
+            self._waiting, self._is_labelled, self._why_cold = None, False, reason
+            self._shelf.clear()
+            settled(self._meter().read)
+
+    def give_up(self, reason: str) -> None:
+        """Keep nothing of this generation. Call this before the cache is made, or after `adopt`."""
+        self.start_cold(reason)
+        if self._index:
+            self._index.withdraw_all_but([])
+        if self._shelf:
+            self._shelf.abandon(reason)
+        self._on_news()
+
+    def find(self) -> tuple[Listing, str]:
+        """Map the kept memory. Return its blocks, and why this rank keeps nothing if it does not."""
+        if not (self._waiting and self._index):
+            return Listing({}, []), self.why_not
+        self._cache.restore()
+        return self._index.read(), self.why_not
+
+    def adopt(self, blocks: Sequence[int], sources: Sequence[int], targets: Sequence[int], outcome: Adoption) -> None:
+        """Keep the content of those blocks, once the sources are moved to their targets. All others become zeros."""
+        if self._waiting:
+            self._cache.adopt(blocks, sources, targets)
+            self._waiting = None
+        self._adoption, self._tokens = dataclasses.replace(outcome, why_cold=self._why_cold), outcome.tokens
+        self._on_news()
+
+    def require_memory(self) -> None:
+        if self._waiting:
+            raise RuntimeError("the engine is about to serve, and has not mapped the memory of its KV cache")
+
+    def publish(self, blocks: Sequence[int], entries: bytes, tokens: int) -> None:
+        """Add blocks that earlier steps have finished. `tokens` counts all that is published."""
+        import torch
+
+        if self._shelf is None or self._index is None or self.why_not:
+            return
+        self._tokens = tokens
+        if not blocks:
+            return
+        with contextlib.suppress(torch.OutOfMemoryError):  # they are then computed again after a restart
+            self._index.publish(blocks, entries)
+        if not self._is_labelled:
+            self._is_labelled = True
+            self._shelf.set_label(dataclasses.asdict(self._label))
+
+    def withdraw_all_but(self, blocks: Sequence[int], tokens: int) -> None:
+        if self._index:
+            self._index.withdraw_all_but(blocks)
+        self._tokens = tokens
+        self._on_news()
+
+    def _slab_problem(self, shelf: Shelf) -> str:
+        if self._settings.device == "cpu":  # the kernel counts a memfd exactly, and free pages only with a delay
+            return slab_test.problem(slab_test.HostSlabs(), shelf, lambda: -kib_table(Path("/proc/meminfo"))["Shmem"])
+        try:
+            slabs = slab_test.DeviceSlabs(open_driver(exports=True))
+        except OSError as error:
+            return f"the CUDA driver cannot export memory: {error}"
+        return slab_test.problem(slabs, shelf, lambda: self._meter().read().available_bytes)

@@ -1,0 +1,42 @@
+"""In a rank: whether its cache can be kept, and how that is laid out."""
+
+import hashlib
+from typing import Any
+
+from tidegate.adapters.patching.hooks import AdapterError
+from tidegate.adapters.patching.sources import Sources
+from tidegate.adapters.protocol.levers import Lever
+from tidegate.adapters.rank import Rank
+from tidegate.adapters.vllm import reuse, targets
+from tidegate.adapters.vllm.disk.limits import has_other_connector
+
+
+def problem(rank: Rank, vllm_config: Any) -> str:
+    if not rank.uses(Lever.RESIZE):
+        return "the cache cannot be resized"
+    if has_other_connector(vllm_config):
+        return "a KV connector reads this cache"
+    if vllm_config.scheduler_config.scheduler_cls is not None:
+        return "a scheduler of your own may treat blocks in another way"
+    sources = Sources.of("vllm")
+    try:
+        for target in targets.KEEPING:
+            sources.check(target)
+    except AdapterError as error:
+        return f"it needs the block pool of vLLM 0.32 to 0.35: {error}"
+    unproven = reuse.engine_problem(vllm_config, rank.checks_for_nan)
+    return unproven and f"it {unproven}"
+
+
+def layout_digest(rank: Rank, worker: Any, config: Any) -> str:
+    """Cover what vLLM has chosen for this device, which the launch's fingerprint cannot know."""
+    tensors = [
+        (tensor.size, tensor.layers, tensor.offset, tensor.layer_stride, tensor.block_stride)
+        for tensor in config.kv_cache_tensors
+    ]
+    groups = [group.layer_names for group in config.kv_cache_groups]
+    layers = worker.vllm_config.compilation_config.static_forward_context
+    kernels = [(name, type(getattr(layer, "impl", layer)).__name__) for name, layer in sorted(layers.items())]
+    sizes = (worker.cache_config.block_size, getattr(config, "hash_block_size", None))
+    described = (rank.meter.read().pool, getattr(config, "kv_cache_layout", None), sizes, tensors, groups, kernels)
+    return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
