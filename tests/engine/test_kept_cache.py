@@ -59,6 +59,7 @@ def test_a_kill_in_a_prefill_keeps_its_chunks_and_all_prefixes_but_a_damaged_one
     }
 
 
+@pytest.mark.slow
 def test_a_shrink_gives_the_agents_memory_back_and_a_kill_among_resizes_changes_no_text(served):
     sizes, full_bytes = served.json("status")["kv_cache"], served.held_bytes()
     prompt = prompt_of(PROMPT_TOKENS, "moved")

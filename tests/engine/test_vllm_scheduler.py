@@ -24,6 +24,12 @@ def test_no_resize_frees_a_block_in_use_or_leaves_the_ranks_at_different_sizes(f
     assert failed_in("vllm_resizes") == {}
 
 
+def test_no_block_is_adopted_with_other_content_than_it_was_published_with(failed_in, request):
+    if "0.30.0" in request.node.name:
+        pytest.skip("this build keeps no cache")
+    assert failed_in("vllm_kept") == {}
+
+
 @pytest.mark.slow
 def test_no_block_comes_back_from_the_disk_with_other_content(failed_in, request):
     if "0.30.0" in request.node.name:

@@ -19,7 +19,7 @@ from tidegate.controller.config.source import Source
 from tidegate.controller.errors import Refusal
 from tidegate.controller.processes import wiring
 from tidegate.controller.state import checkpoint
-from tidegate.controller.state.checkpoint import DaemonFailures
+from tidegate.controller.state.checkpoint import History
 from tidegate.controller.state.profiles import Profiles
 from tidegate.controller.tuning.pins import Pins
 from tidegate.controller.tuning.service import TuningService
@@ -48,7 +48,7 @@ def floors_after_preflight(resolved, sizes_gib, unified):
         describe=str,
     )
     launcher = Launcher(resolved, "m")
-    specs = launcher.preflight(group, "cuda", Precautions(), DaemonFailures(), board().events, lambda: None)
+    specs = launcher.preflight(group, "cuda", Precautions(), History(), board().events, lambda: None)
     return [spec.floor_bytes for spec in specs]
 
 

@@ -37,7 +37,7 @@ def test_it_needs_an_absolute_path_and_a_size(model_folder, disk):
 
 def test_adding_it_takes_a_new_launch(model_folder):
     without, with_disk = examined(model_folder), examined(model_folder, **DISK)
-    assert with_disk.problems == () and "prefix_cache" not in str(without.settings())
+    assert with_disk.problems == () and "prefix_cache.disk" not in str(without.settings())
     assert [(str(change), change.live) for change in changes(without, with_disk)] == [
         ("prefix_cache.disk.path: not set -> /nvme/kv", False),
         ("prefix_cache.disk.size: not set -> 200GiB", False),
