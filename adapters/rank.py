@@ -306,7 +306,8 @@ class Rank:
         self._ask(Barrier(), Proceed)
 
     def _ask(self, question: Question, kind: type[Answer]) -> Answer:
-        answer = self._link.ask(question)
+        ask = self._link.ask_patiently if isinstance(question, Hello) else self._link.ask
+        answer = ask(question)
         assert isinstance(answer, kind), f"{answer} is no answer to {question}"
         return answer
 

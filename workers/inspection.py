@@ -153,7 +153,7 @@ def _origin(answer: Answer, image: Image | None, env: Mapping[str, str]) -> Orig
     """`env` also has the node's variables, and those of an `--env-file`."""
     variables = hashlib.sha256(repr(sorted(env.items())).encode()).hexdigest()
     parts = {"the image": image.id if image else "", VARIABLES_PART: variables, **answer.origin}
-    return Origin(parts, tuple(answer.doubts), answer.hub_written_ns)
+    return Origin(parts, tuple(answer.doubts), answer.hub_written_ns, answer.named_files)
 
 
 def _available_to_compilers(spec: LaunchSpec, answer: Answer, available_bytes: int, unified: bool) -> int:

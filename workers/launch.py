@@ -6,8 +6,9 @@ import threading
 import time
 from pathlib import Path
 
+from tidegate.adapters.memory.host import driver_pool, host_pool
 from tidegate.adapters.memory.recorder import read_steps
-from tidegate.adapters.protocol.messages import Failure, Knobs
+from tidegate.adapters.protocol.messages import Capabilities, Failure, Knobs, Message
 from tidegate.workers.engines import ENGINES, canary, environments
 from tidegate.workers.engines.canary import CanaryResult
 from tidegate.workers.engines.daemons import DaemonPlace
@@ -19,7 +20,7 @@ from tidegate.workers.runtimes.container import passed_env
 from tidegate.workers.runtimes.lease import HoldLease
 from tidegate.workers.runtimes.rank_server import RankServer
 from tidegate.workers.runtimes.secrecy import Secrets
-from tidegate.workers.runtimes.usage import GpuWatch, HostUsage
+from tidegate.workers.runtimes.usage import GpuWatch, HostUsage, tree_bytes
 from tidegate.workers.spec import ADMIN_TOKEN_VARIABLE, LaunchError, LaunchSpec, Trouble, WorkerView
 
 READY_POLL_S = 0.2  # no more often, since the engine logs every request
@@ -34,6 +35,7 @@ class Launch:
         self._compilers = CompileWatch()
         self._host_usage, self._gpus = HostUsage(), GpuWatch()
         self._asked_at = 0.0
+        self._imports_bytes: int | None = None
         self._canary: threading.Thread | None = None
         self._canary_result: CanaryResult | None = None
         self.lease = HoldLease(self.deliver)
@@ -79,21 +81,37 @@ class Launch:
     def deliver(self, knobs: Knobs, timeout_s: float = 60) -> None:
         self.engine.deliver(self.spec, self.env, knobs, timeout_s)
 
-    def view(self) -> WorkerView:
+    def take_over(self, spec: LaunchSpec) -> None:
+        """Become the launch of that spec, for which this one has stood by."""
+        self.spec, self._oom = spec, OomWatch(spec.floor_bytes)
+        self.process.move_log(Path(spec.log_path))
+
+    def answer(self, message: Message) -> None:
+        if isinstance(message, Capabilities):  # the first answer of a boot
+            self._imports_bytes = tree_bytes(self.process.launcher_pid())
+        self.rank_server.answer(message)
+
+    def check(self) -> None:
+        """Report the processes that have ended."""
         self.rank_server.check_ranks()
         if ending := self.process.ending():
             self.rank_server.report(Failure(None, f"the engine {ending}"))
+
+    def view(self) -> WorkerView:
+        self.check()
         view = self.rank_server.view(self._is_serving())
         self._oom.look([*self.process.pids(), *self.rank_server.pids().values()], healthy=not view.troubles)
         return dataclasses.replace(
             view,
-            troubles=tuple(map(self._without_secrets, view.troubles)),
+            troubles=tuple(map(self.without_secrets, view.troubles)),
             generation=self.spec.generation,
             steps={rank: read_steps(self._settings.steps_path(rank)) for rank in self.spec.ranks},
             oom_killed=self._oom.killed,
             log_path=self.spec.log_path,
             starved_bytes=self._oom.starved_bytes,
             host_bytes=self._host_usage.size_bytes(self.process.launcher_pid()),
+            imports_bytes=self._imports_bytes,
+            host_available_bytes=min(host_pool().available_bytes, driver_pool().available_bytes),
             gpus=self._gpus.readings(
                 self.rank_server.pids(), {rank: sample.reading for rank, (sample, _) in view.samples.items()}
             ),
@@ -147,7 +165,7 @@ class Launch:
             self._clear()
         return self._gone
 
-    def _without_secrets(self, trouble: Trouble) -> Trouble:
+    def without_secrets(self, trouble: Trouble) -> Trouble:
         failure = trouble.failure
         cause, detail = self._scrub(failure.cause), self._scrub(failure.detail)
         return Trouble(trouble.time, dataclasses.replace(failure, cause=cause, detail=detail))

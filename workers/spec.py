@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 
 from tidegate.adapters.memory.recorder import Step
@@ -120,6 +120,23 @@ class Origin:
     parts: dict[str, str] = field(default_factory=dict)  # a digest of each, by its name in an event
     doubts: tuple[str, ...] = ()  # why a part cannot be known
     hub_written_ns: int = 0  # when the hub's cache last got weights or a config of these models
+    named_files: str = ""  # a digest of the other files in the flags, such as a chat template
+
+    def change_since(self, before: "Origin", read_at_ns: int) -> str:
+        """Say what may differ from the files that were read at that time. Return nothing if they are the same."""
+        if doubts := self.doubts or before.doubts:
+            return doubts[0]
+        if changed := [name for name in self.parts | before.parts if self.parts.get(name) != before.parts.get(name)]:
+            return f"{changed[0]} has changed"
+        return "a file in the hub's cache has changed" if self.hub_written_ns > read_at_ns else ""
+
+
+@dataclass(frozen=True)
+class Ports:
+    """Those of one launch, on its first node."""
+
+    listen: int
+    rendezvous: int
 
 
 @dataclass(frozen=True)
@@ -168,6 +185,13 @@ class LaunchSpec:
     visible_devices: dict[str, str] = field(default_factory=dict)  # the variables by which Ray has given it GPUs
     ray_kills_at_bytes: int | None = None
 
+    @property
+    def ports(self) -> Ports:
+        return Ports(self.listen.port, self.rendezvous_port)
+
+    def with_ports(self, ports: Ports) -> "LaunchSpec":
+        return replace(self, listen=Address(self.listen.host, ports.listen), rendezvous_port=ports.rendezvous)
+
     def node_env(self) -> dict[str, str]:
         """Return this process's variables, with the GPUs that are this worker's."""
         return {**os.environ, **self.visible_devices}
@@ -211,6 +235,12 @@ class DaemonView:
 
 
 @dataclass(frozen=True)
+class StandbyView:
+    is_ready: bool = False  # its ranks have done their imports
+    failure: str = ""
+
+
+@dataclass(frozen=True)
 class GpuReading:
     """What NVML says of a rank's GPU. A figure that it does not give is None."""
 
@@ -239,6 +269,9 @@ class WorkerView:
     host_bytes: int | None = None  # what the engine's processes hold of the host's memory
     gpus: dict[int, GpuReading] = field(default_factory=dict)  # by rank
     ignored_aborts_s: float = 0  # the longest that a request whose client had left went on after it was aborted
+    standby: StandbyView | None = None
+    imports_bytes: int | None = None  # `host_bytes` when the ranks had done their imports
+    host_available_bytes: int = 0
 
 
 @dataclass(frozen=True)

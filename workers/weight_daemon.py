@@ -50,15 +50,10 @@ class WeightDaemon:
         origin = spec.origin
         if loaded_from is None or origin is None:
             return "the preflight has not found where they come from"
-        if doubts := origin.doubts or loaded_from.doubts:
-            return doubts[0]
-        before = _settings(self._spec) | loaded_from.parts
-        now = _settings(spec) | origin.parts
-        if changed := [name for name in now | before if before.get(name) != now.get(name)]:
+        before = _settings(self._spec)
+        if changed := [name for name, value in _settings(spec).items() if value != before[name]]:
             return f"{changed[0]} has changed"
-        if origin.hub_written_ns > self._ready_at_ns:
-            return "a file in the hub's cache has changed"
-        return ""
+        return origin.change_since(loaded_from, self._ready_at_ns)
 
     def view(self) -> DaemonView:
         if ending := self.process.ending():

@@ -26,6 +26,15 @@ class Link:
             raise ConnectionError("the link was closed")
         return decode(line)
 
+    def ask_patiently(self, question: Message) -> Message:
+        """Ask with no deadline, as a standby does. The controller has one for a boot."""
+        timeout_s = self._socket.gettimeout()
+        self._socket.settimeout(None)
+        try:
+            return self.ask(question)
+        finally:
+            self._socket.settimeout(timeout_s)
+
     def close(self) -> None:
         self._lines.close()
         self._socket.close()

@@ -145,6 +145,7 @@ class Status(google.protobuf.message.Message):
     BOOT_PHASES_FIELD_NUMBER: builtins.int
     ACTIVITY_FIELD_NUMBER: builtins.int
     KEPT_CACHE_FIELD_NUMBER: builtins.int
+    STANDBY_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: Global___State.ValueType
     detail: builtins.str
@@ -218,6 +219,10 @@ class Status(google.protobuf.message.Message):
     def kept_cache(self) -> Global___KeptCache:
         """Unset until the ranks report."""
 
+    @property
+    def standby(self) -> Global___Standby:
+        """Unset while no generation serves."""
+
     def __init__(
         self,
         *,
@@ -248,11 +253,34 @@ class Status(google.protobuf.message.Message):
         boot_phases: collections.abc.Iterable[Global___BootPhase] | None = ...,
         activity: Global___Activity | None = ...,
         kept_cache: Global___KeptCache | None = ...,
+        standby: Global___Standby | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["activity", b"activity", "gateway", b"gateway", "kept_cache", b"kept_cache", "knobs", b"knobs", "kv_cache", b"kv_cache"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["activity", b"activity", "boot_phases", b"boot_phases", "chunk_limits", b"chunk_limits", "context_tokens", b"context_tokens", "controller_pid", b"controller_pid", "detail", b"detail", "drain_timeout_s", b"drain_timeout_s", "endpoint", b"endpoint", "engine", b"engine", "failures", b"failures", "gateway", b"gateway", "generation", b"generation", "held", b"held", "idle_knobs", b"idle_knobs", "kept_cache", b"kept_cache", "knobs", b"knobs", "kv_cache", b"kv_cache", "kv_tokens", b"kv_tokens", "levers", b"levers", "mode", b"mode", "model", b"model", "name", b"name", "notes", b"notes", "pinned", b"pinned", "ranks", b"ranks", "restarts", b"restarts", "state", b"state"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["activity", b"activity", "gateway", b"gateway", "kept_cache", b"kept_cache", "knobs", b"knobs", "kv_cache", b"kv_cache", "standby", b"standby"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["activity", b"activity", "boot_phases", b"boot_phases", "chunk_limits", b"chunk_limits", "context_tokens", b"context_tokens", "controller_pid", b"controller_pid", "detail", b"detail", "drain_timeout_s", b"drain_timeout_s", "endpoint", b"endpoint", "engine", b"engine", "failures", b"failures", "gateway", b"gateway", "generation", b"generation", "held", b"held", "idle_knobs", b"idle_knobs", "kept_cache", b"kept_cache", "knobs", b"knobs", "kv_cache", b"kv_cache", "kv_tokens", b"kv_tokens", "levers", b"levers", "mode", b"mode", "model", b"model", "name", b"name", "notes", b"notes", "pinned", b"pinned", "ranks", b"ranks", "restarts", b"restarts", "standby", b"standby", "state", b"state"]) -> None: ...
 
 Global___Status: typing_extensions.TypeAlias = Status
+
+@typing.final
+class Standby(google.protobuf.message.Message):
+    """The next generation, started while this one serves."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    READY_FIELD_NUMBER: builtins.int
+    WHY_NONE_FIELD_NUMBER: builtins.int
+    ready: builtins.bool
+    """Whether it has done its imports."""
+    why_none: builtins.str
+    """Empty while one starts or is ready. For people."""
+    def __init__(
+        self,
+        *,
+        ready: builtins.bool = ...,
+        why_none: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ready", b"ready", "why_none", b"why_none"]) -> None: ...
+
+Global___Standby: typing_extensions.TypeAlias = Standby
 
 @typing.final
 class KeptCache(google.protobuf.message.Message):
@@ -969,7 +997,7 @@ class Event(google.protobuf.message.Message):
     MESSAGE_FIELD_NUMBER: builtins.int
     kind: builtins.str
     """A state that was entered, such as ready; or adapters, adopted, apply, budget, canary, error, failure, learned, mode,
-    nan, observe, placement, progress, restart, set, stopped, tuner, warning, weights or workers.
+    nan, observe, placement, prefixes, progress, restart, set, standby, stopped, tuner, warning, weights or workers.
     Later releases may add kinds.
     """
     message: builtins.str

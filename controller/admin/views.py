@@ -49,6 +49,7 @@ def status(now: Snapshot) -> pb.Status:
         gateway=traffic_views.gateway(now.gateway) if now.gateway else None,
         activity=traffic_views.activity(now.activities()),
         kept_cache=_kept_cache(now),
+        standby=pb.Standby(ready=now.standby.is_ready, why_none=now.standby.why_none) if now.standby else None,
         drain_timeout_s=identity.drain_s,
         restarts=sum(history.restarts.values()),
         failures=map(_failure, history.incidents),

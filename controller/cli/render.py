@@ -56,6 +56,9 @@ def status(plain: Plain) -> str:
     if kept := plain["kept_cache"]:
         what = f"no prefixes: {kept['why_not']}" if kept["why_not"] else f"{kept['tokens']:,} tokens of prefixes"
         lines.append(f"Kept      a restart would keep {what}")
+    if standby := plain["standby"]:
+        progress = "ready" if standby["ready"] else "doing its imports"
+        lines.append(f"Standby   none: {standby['why_none']}" if standby["why_none"] else f"Standby   {progress}")
     if plain["knobs"]:
         lines.append(f"Knobs     {knobs(plain)}")
     limits = plain["chunk_limits"]

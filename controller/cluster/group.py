@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
@@ -16,7 +16,7 @@ from tidegate.controller.errors import EngineFailure, Lost, WrongAnswers
 from tidegate.controller.state.post_mortem import NodeLog
 from tidegate.workers.engines.canary import CanaryResult
 from tidegate.workers.inspection import NodeFacts
-from tidegate.workers.spec import Address, EngineHandle, LaunchError, LaunchSpec, Layout, NodeRecord, WorkerView
+from tidegate.workers.spec import Address, EngineHandle, LaunchError, LaunchSpec, Layout, NodeRecord, Ports, WorkerView
 
 START_TIMEOUT_S = 300
 CALL_TIMEOUT_S = 45
@@ -96,6 +96,21 @@ class Group:
         """Start the engine, and return what now runs, with its node."""
         started = self._get(self._call_each("start", specs), START_TIMEOUT_S)
         return [(node, handle) for node, handles in zip(self.addresses, started, strict=True) for handle in handles]
+
+    def start_standby(self) -> None:
+        ports = Ports(self.free_port(), self.free_port())
+        self._get(self._call_all("start_standby", self.generation, ports), START_TIMEOUT_S)
+
+    def end_standby(self) -> None:
+        self._get(self._call_all("end_standby"), START_TIMEOUT_S)
+
+    def standby_for(self, specs: Sequence[LaunchSpec]) -> Ports | str:
+        """Return the standby's ports if it can be that launch on all workers, or else why not, if there is one."""
+        answers = self._get(self._call_each("standby_for", specs))
+        objections = [answer for answer in answers if answer and isinstance(answer, str)]
+        if objections or len(set(answers)) > 1:
+            return objections[0] if objections else "a worker has no part of it"
+        return cast(Ports | str, answers[0])
 
     def check(self, record: Callable[[list[WorkerView]], None], wait_s: float) -> Poll:
         """Observe all workers, and raise if one is dead or its engine has failed. For one thread only."""

@@ -35,7 +35,7 @@ from tidegate.workers.spec import AdapterSource
 _LONGER_CONTEXT_SWITCHES = ("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN", "VLLM_ALLOW_LONG_MAX_MODEL_LEN")
 MAX_NAME_BYTES = 255
 _NOT_OF_THE_LAUNCH = re.compile(
-    r"version|name|state_dir|\w+_timeout_s|parallel\.check|(admin|metrics)\..*|gateway\.(?!enabled|api_keys_file).*"
+    r"version|name|state_dir|standby|\w+_timeout_s|parallel\.check|(admin|metrics)\..*|gateway\.(?!enabled|api_keys_file).*"
 )
 _MODEL_OVERRIDE_FLAGS = "--json-model-override-args --hf-overrides --rope-scaling"
 

@@ -353,6 +353,7 @@ class Config(Section):
     memory: Memory = Memory()
     prefill: Prefill = Prefill()
     prefix_cache: PrefixCache = PrefixCache()
+    standby: Annotated[bool | None, _or_auto(_switch)] = None
     check_answers: bool = True
     boot_timeout_s: Annotated[float, Field(gt=0, le=7 * 24 * 3600)] = 3600
     stall_timeout_s: Annotated[float, Field(ge=4, le=7 * 24 * 3600)] = 120

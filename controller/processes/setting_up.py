@@ -26,6 +26,7 @@ def setup(resolved: ResolvedConfig, model: str, device: str, keep: Callable[[], 
         GatewayFiles(config.gateway, resolved.folder),
         hashlib.sha256(repr(sorted(resolved.settings().items())).encode()).hexdigest(),
         keep,
+        config.standby,
     )
 
 

@@ -117,6 +117,7 @@ class BootFailed:
     had_daemon: bool = False
     daemon_was_new: bool = False
     had_kept_cache: bool = False
+    was_standby: bool = False
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,8 @@ def after_failed_boot(history: History, boot: BootFailed) -> Retry:
         return _counted(history, boot.precautions)
     if failure.worker_lost and not failure.ran_out:
         return Retry(history, "")
+    if boot.was_standby:  # its ports or its files may have gone while it waited, so nothing else is blamed
+        return Retry(history, "new processes")
     # If a boot without the kept cache fails too, that was not to blame.
     is_blamed = boot.had_kept_cache and failure.ran_out
     history = replace(history, cache=replace(history.cache, failure=failure.gist if is_blamed else ""))

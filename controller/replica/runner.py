@@ -19,17 +19,19 @@ from tidegate.controller.replica.handover import Handover
 from tidegate.controller.replica.parts import Parts
 from tidegate.controller.replica.relay import Relay
 from tidegate.controller.replica.setups import Setups
+from tidegate.controller.replica.standby import StandbyKeeper
 from tidegate.controller.replica.watch import WATCH_EVERY_S, Watcher
 from tidegate.controller.state.checkpoint import Booted
 from tidegate.controller.state.snapshot import Engine, Site, Sized, State
 from tidegate.controller.tuning import readings
 from tidegate.controller.tuning.loop import TuningLoop
-from tidegate.workers.spec import LaunchSpec
+from tidegate.workers.spec import LaunchSpec, Ports
 
 
 class Runner:
     _group: Group
     _specs: list[LaunchSpec]
+    _uses_standby: bool
 
     def __init__(self, parts: Parts, reservation: Reservation, handover: Handover, setups: Setups) -> None:
         self._parts = parts
@@ -168,13 +170,19 @@ class Runner:
             specs = launcher.preflight(
                 group, history.device, self._precautions, history, board.events, self._commands.check_stop
             )
+            follows = history.has_ended_for_wrong_answers
+            specs = [
+                dataclasses.replace(spec, follows_wrong_answers=follows, is_cold=history.is_cold) for spec in specs
+            ]
+            standby = group.standby_for(specs) if history.has_served else ""
         except TidegateError as error:
             return Unfit(error)
-        follows = history.has_ended_for_wrong_answers
-        self._group = group
-        self._specs = [
-            dataclasses.replace(spec, follows_wrong_answers=follows, is_cold=history.is_cold) for spec in specs
-        ]
+        self._group, self._specs, self._uses_standby = group, specs, isinstance(standby, Ports)
+        if isinstance(standby, Ports):
+            self._specs = [spec.with_ports(standby) for spec in specs]
+            board.events.add("standby", "the standby takes over")
+        elif standby:
+            board.events.add("standby", f"the standby is not used: {standby}")
         return Done()
 
     def _say_waiting(self, detail: str) -> None:
@@ -224,6 +232,7 @@ class Runner:
             misfit=error.lever if isinstance(error, Misfit) else None,
             had_daemon=bool(spec.daemon_ports),
             daemon_was_new=spec.reloads,
+            was_standby=self._uses_standby,
             had_kept_cache=spec.keep.adopts,
         )
 
@@ -286,6 +295,7 @@ class Runner:
             group,
             lambda: self._setups.current.timeouts,
             lambda: launcher.engine_answers(self._reservation, listen),
+            StandbyKeeper(self._board, group, lambda: self._setups.current.standby).tend,
         )
 
     def _put_in_service(self, booted: Booted) -> TuningLoop:

@@ -32,6 +32,7 @@ class Setup:
     gateway_files: GatewayFiles
     config_id: str  # it differs between any two configs
     keep: Callable[[], None]  # makes it the config of the next controller
+    standby: bool | None = None  # None is auto
 
 
 class Setups:

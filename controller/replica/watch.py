@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from tidegate.adapters.protocol.messages import NanCounts
@@ -13,6 +13,7 @@ from tidegate.controller.errors import Lost, Stalled
 from tidegate.controller.replica import clocks, leaks, progress, stalls
 from tidegate.controller.replica.actions import Done, Leaking, Silent
 from tidegate.controller.state.board import Board
+from tidegate.workers.spec import WorkerView
 
 WATCH_EVERY_S = 0.25
 ASK_EVERY_S = 3
@@ -26,15 +27,21 @@ class Timeouts:
 
 
 class Watcher:
-    """`ask_engine` goes to its endpoint, with no worker in between."""
+    """`ask_engine` goes to its endpoint, with no worker in between. `on_views` gets those of a sound engine."""
 
     def __init__(
-        self, board: Board, group: Group, timeouts: Callable[[], Timeouts], ask_engine: Callable[[], bool | None]
+        self,
+        board: Board,
+        group: Group,
+        timeouts: Callable[[], Timeouts],
+        ask_engine: Callable[[], bool | None],
+        on_views: Callable[[Mapping[int, WorkerView]], None],
     ) -> None:
         self._board = board
         self._group = group
         self._timeouts = timeouts
         self._ask_engine = ask_engine
+        self._on_views = on_views
         self._watch = stalls.Watch(time.monotonic())
         self._progress = progress.Watch()
         self._leaks, self._clocks = leaks.Watch(time.monotonic()), clocks.Clocks(time.monotonic())
@@ -63,6 +70,7 @@ class Watcher:
         if not poll.silent:
             self._require_progress()
             self._require_aborts(poll)
+            self._on_views(poll.views)
         if not poll.silent and (leaking := self._leaking(poll)):
             return leaking
         return self._silence(silent)

@@ -51,7 +51,7 @@ class Board:
     def withdraw(self, state: State, detail: str) -> None:
         """The running generation is over, and whatever else comes from it is ignored."""
         self.enter(state, detail)
-        self.post(engine=Engine(), silence="", slow_gpus={}, telemetry=Telemetry(), tuning=None)
+        self.post(engine=Engine(), silence="", slow_gpus={}, standby=None, telemetry=Telemetry(), tuning=None)
 
     def post_tuning(self, generation: int, tuning: Tuning) -> None:
         with self._posting:

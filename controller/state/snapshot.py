@@ -137,6 +137,12 @@ class Phases:
 
 
 @dataclass(frozen=True)
+class StandbyState:
+    is_ready: bool
+    why_none: str  # nothing while one starts or stands by
+
+
+@dataclass(frozen=True)
 class Snapshot:
     """The tuning loop owns `tuning` and the relay `gateway`. The supervisor's thread owns the rest, but for
     `telemetry`, which the tuning loop adds to, and `identity`, which an apply changes."""
@@ -151,6 +157,7 @@ class Snapshot:
     engine: Engine = field(default_factory=Engine)
     silence: str = ""  # which workers do not answer
     slow_gpus: Mapping[int, str] = field(default_factory=dict)  # by rank: a sentence that names the node
+    standby: StandbyState | None = None  # while a generation serves
     telemetry: Telemetry = field(default_factory=Telemetry)
     tuning: Tuning | None = None
     gateway: GatewayView | None = None  # if there is one, and its worker answers

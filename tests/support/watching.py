@@ -28,7 +28,9 @@ class Watched:
         engine = Engine({rank: hello(rank) for rank in (0, 1)})
         self.board.post(history=History("cuda", 1), site=Site(NODES, ""), engine=engine)
         group = SimpleNamespace(layout=layout, check=self._check, describe_silent=lambda *_: {})
-        self._watcher = watch.Watcher(self.board, group, lambda: watch.Timeouts(120, 3600), lambda: True)
+        self._watcher = watch.Watcher(
+            self.board, group, lambda: watch.Timeouts(120, 3600), lambda: True, lambda views: None
+        )
 
     def look(self, views):
         """Let a second pass, in which every rank runs a step."""

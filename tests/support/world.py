@@ -20,6 +20,7 @@ from tidegate.controller.state.commands import Commands
 from tidegate.controller.state.lessons import Lessons
 from tidegate.controller.state.profiles import Profiles
 from tidegate.controller.tuning.pins import Pins
+from tidegate.workers.spec import Ports
 
 PATIENCE_S = 10
 MAX_LOOKS = 3000
@@ -71,7 +72,8 @@ class World:
         self.script, self.faults_left = faults, 0 if faults else rng.randint(1, 8)
         self.until = dict.fromkeys(LASTING, 0.0)
         self.engine = None  # or booting, unannounced, healthy, hung, dying, dead, out of memory
-        self.worker_dead = self.operator_asked = False
+        self.worker_dead = self.operator_asked = self.has_served_since = False
+        self.script_is_given = bool(faults)
         self.checkpoint, self.config, self.lessons = History("cuda"), "first", Lessons(clock=lambda: self.now)
         self.launches = []  # each with its config, and what it took from earlier ones
 
@@ -130,7 +132,9 @@ class World:
         )
 
     def _group(self, layout, generation):
-        return SimpleNamespace(generation=generation, addresses=(), clear=self._clear, start=self._start)
+        return SimpleNamespace(
+            generation=generation, addresses=(), clear=self._clear, start=self._start, standby_for=self._standby_for
+        )
 
     def _save(self, even_if_unchanged=False):
         """A controller may die on either side of a checkpoint."""
@@ -186,6 +190,11 @@ class World:
             raise Refusal("a node is not fit")
         return [launch_spec()]
 
+    def _standby_for(self, specs):
+        """One stands by after some of the generations that have served."""
+        has_standby, self.has_served_since = self.has_served_since and self.rng.random() < 0.5, False
+        return Ports(2, 3) if has_standby and not self.script_is_given else ""
+
     def _start(self, specs):
         assert self.engine is None, "two engines at once"
         commands = self.commands
@@ -214,6 +223,7 @@ class World:
 
     def _watch(self):
         self.engine = "healthy" if self.engine == "unannounced" else self.engine
+        self.has_served_since = True
         commands, is_calm = self.commands, not self.faults_left and self.now > max(self.until.values())
         is_asked = any(asked.is_set() for asked in (commands.stop, commands.restart, commands.change))
         if is_calm and self.engine == "healthy" and not (self.worker_dead or is_asked):

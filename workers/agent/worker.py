@@ -22,7 +22,8 @@ from tidegate.workers.launch import Launch, engine_env
 from tidegate.workers.node import home, memory, network
 from tidegate.workers.runtimes import worker_log
 from tidegate.workers.runtimes.process import clear_engine
-from tidegate.workers.spec import Address, EngineHandle, LaunchError, LaunchSpec, LogPage, NodeRecord, WorkerView
+from tidegate.workers.spec import Address, EngineHandle, LaunchError, LaunchSpec, LogPage, NodeRecord, Ports, WorkerView
+from tidegate.workers.standby import Standby
 from tidegate.workers.weight_daemon import SHOWN_LINES, WeightDaemon
 
 
@@ -32,6 +33,7 @@ class Worker:
     def __init__(self) -> None:
         self.gateway = Gateway()  # only the first worker's is ever started
         self._launch: Launch | None = None
+        self._standby: Standby | None = None
         self._daemon: WeightDaemon | None = None
         self._holder = Holder()
         self._log = worker_log.WorkerLog()
@@ -53,7 +55,8 @@ class Worker:
         self._facts = facts
         labels = tuple(restore(CacheLabel, self._holder.label(cache_shelf(rank))) for rank in spec.ranks)
         facts = dataclasses.replace(facts, cache_labels=labels)
-        if any(self._holder.size_bytes(cache_shelf(rank)) for rank in spec.ranks):  # as for a daemon's, below
+        holds_cache = any(self._holder.size_bytes(cache_shelf(rank)) for rank in spec.ranks)
+        if holds_cache or self._standby:  # as for a daemon's, below
             facts = dataclasses.replace(facts, available_bytes=facts.total_bytes)
         if (daemon := self._daemon) is None:
             return facts
@@ -79,12 +82,18 @@ class Worker:
         return inspection.unreachable(addresses)
 
     def start(self, spec: LaunchSpec) -> list[EngineHandle]:
-        """Start the engine in place of any earlier one, and a weight daemon if it is to have a new one."""
+        """Start the engine in place of any earlier one, and a weight daemon if it is to have a new one.
+
+        The standby becomes the engine if the spec has its ports, and ends otherwise.
+        """
         spec = self._localized(spec)
         with self._changing:
             self._stop_listening()
             if self._launch is not None:
                 self._launch.end()
+            standby = self._standby if self._standby and self._standby.launch.spec.ports == spec.ports else None
+            if standby is None:
+                self._end_standby()
             self._holder.stop_listening()
             if not spec.keep.adopts and self._holder.clear() and spec.device != "cpu":
                 memory.await_memory()
@@ -96,12 +105,32 @@ class Worker:
                 python = environments.for_launch(ENGINES[spec.engine], spec, engine_env(spec))
                 self._daemon = WeightDaemon(spec, python)
             add_to_log = self._log.begin(spec.generation, Path(spec.log_path))
-            self._launch = Launch(spec, self._daemon.place if self._daemon else None)
+            if standby is None:
+                self._launch = Launch(spec, self._daemon.place if self._daemon else None)
+            else:
+                self._launch, self._standby = standby.launch, None
+                self._launch.take_over(spec)
             self._launch.process.copy_output_to(add_to_log)
             if not spec.keep.why_not:  # no rank comes before the controller has answered its `Hello`
                 self._holder.listen(self._launch.holder_path)
             self.gateway.engine_keys = _engine_keys(spec, self._launch.env, self._launch.image_env)
             return [child.process.handle for child in (self._launch, self._daemon) if child]
+
+    def start_standby(self, generation: int, ports: Ports) -> None:
+        with self._changing:
+            launch = self._current(generation)
+            if self._standby is None and not launch.has_ended:
+                self._standby = Standby(launch.spec, ports, self._daemon.place if self._daemon else None)
+
+    def end_standby(self) -> None:
+        with self._changing:
+            self._end_standby()
+
+    def standby_for(self, spec: LaunchSpec) -> Ports | str:
+        """Return the standby's ports if it can be that launch, or else why not, which is nothing if there is none."""
+        if (standby := self._standby) is None:
+            return ""
+        return standby.objection(self._localized(spec)) or standby.launch.spec.ports
 
     def daemon_handle(self) -> EngineHandle | None:
         daemon = self._daemon
@@ -114,14 +143,16 @@ class Worker:
             launch.rank_server.await_questions(wait_s)
         else:
             launch.rank_server.await_knobs(knobs_version, wait_s)
-        daemon = self._daemon
-        return dataclasses.replace(launch.view(), daemon=daemon.view() if daemon else None)
+        daemon, standby = self._daemon, self._standby
+        return dataclasses.replace(
+            launch.view(), daemon=daemon.view() if daemon else None, standby=standby.view() if standby else None
+        )
 
     def answer(self, generation: int, message: Message) -> None:
         launch = self._current(generation)
         if isinstance(message, Go):  # the engine opens its endpoint only after this
             self._log.expect_requests()
-        launch.rank_server.answer(message)
+        launch.answer(message)
 
     def canary(self, generation: int, long_tokens: int, wait_s: float) -> CanaryResult | None:
         """Only for the first worker. Call it again until it gives a result."""
@@ -182,17 +213,18 @@ class Worker:
         return spec.node_rank == 0 or not inspection.unreachable([rendezvous])
 
     def close(self) -> None:
-        """End the engine, the weight daemon and the gateway, and give a kept cache back."""
+        """End the engine, its standby, the weight daemon and the gateway, and give a kept cache back."""
         self.end_engine()
         with self._changing:
             self._stop_listening()
+            self._end_standby()
             self._end_daemon()
             self._holder.stop_listening()
             self._holder.clear()
         self.gateway.end()
 
     def end_engine(self) -> bool:
-        """Return whether every process is gone. The weight daemon and a kept cache stay."""
+        """Return whether every process is gone. The standby, the weight daemon and a kept cache stay."""
         with self._changing:
             return self._launch is None or self._launch.end()
 
@@ -209,6 +241,11 @@ class Worker:
         if len(last.ranks) == len(spec.ranks) and last.visible_devices:
             spec = dataclasses.replace(spec, visible_devices=last.visible_devices)
         return home.localized(spec)
+
+    def _end_standby(self) -> None:
+        standby, self._standby = self._standby, None
+        if standby is not None:
+            standby.launch.end()
 
     def _end_daemon(self) -> bool:
         if self._daemon and self._daemon.end():

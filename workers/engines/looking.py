@@ -29,6 +29,7 @@ def ask(python: Interpreter, spec: LaunchSpec) -> look.Answer:
         download_dir=last_value("--download-dir", spec.engine_args),
         loads_its_own_way=loads_its_own_way(spec.engine_args),
         other_models=other_models(spec.engine_args),
+        values=list(_options(spec.engine_args).values()),
         device=spec.device,
         container_started_ns=time.time_ns() if spec.container else None,
     )
@@ -46,13 +47,17 @@ def last_value(flag: str, engine_args: Sequence[str]) -> str | None:
 
 def other_models(engine_args: Sequence[str]) -> list[tuple[str, str | None]]:
     """Return each value that may name more weights, with the revision that stands beside it."""
-    options = dict(pair for flag, value in with_values(engine_args) for pair in _flattened(flag, value))
+    options = _options(engine_args)
     models = []
     for key, value in options.items():
         if ending := _NAMES_WEIGHTS.search(key):
             revision_keys = (f"{key[: ending.start()]}revision", f"{key.removesuffix('-path')}-revision")
             models.append((value, next(filter(None, map(options.get, revision_keys)), None)))
     return models
+
+
+def _options(engine_args: Sequence[str]) -> dict[str, str]:
+    return dict(pair for flag, value in with_values(engine_args) for pair in _flattened(flag, value))
 
 
 def _flattened(key: str, value: object) -> Iterator[tuple[str, str]]:

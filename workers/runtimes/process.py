@@ -106,6 +106,15 @@ class EngineProcess:
             for line in self._lines:
                 add(line)
 
+    def move_log(self, path: Path) -> None:
+        """Write to that file from now on, the lines so far too."""
+        with self._adding, contextlib.suppress(OSError):  # a full disk
+            former, self._file = self._file, _PrivateLog(path, maxBytes=LOG_FILE_BYTES, backupCount=1)
+            for line in self._lines:
+                self._file.handle(logging.makeLogRecord({"msg": line}))
+            former.close()
+            Path(former.baseFilename).unlink()
+
     def terminate(self) -> None:
         """Ask the engine to finish its requests and leave."""
         if self._process.poll() is None:
@@ -144,7 +153,7 @@ class EngineProcess:
         with self._adding:
             self._lines.append(line)
             self._copy(line)
-        self._file.handle(logging.makeLogRecord({"msg": line}))
+            self._file.handle(logging.makeLogRecord({"msg": line}))
 
 
 def clear_engine(handle: EngineHandle) -> bool:

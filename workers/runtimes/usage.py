@@ -27,7 +27,7 @@ class HostUsage:
         """Return the memory of the launcher and its descendants that the kernel cannot drop, if it is known."""
         if time.monotonic() - self._looked_at >= LOOK_EVERY_S:
             self._looked_at = time.monotonic()
-            self._size_bytes = _tree_bytes(launcher_pid) if launcher_pid else None
+            self._size_bytes = tree_bytes(launcher_pid)
         return self._size_bytes
 
 
@@ -66,7 +66,9 @@ class GpuWatch:
                 self._closed.wait(LOOK_EVERY_S)
 
 
-def _tree_bytes(pid: int) -> int | None:
+def tree_bytes(pid: int | None) -> int | None:
+    if pid is None:
+        return None
     try:
         launcher = psutil.Process(pid)
         processes = [launcher, *launcher.children(recursive=True)]

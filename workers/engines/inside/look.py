@@ -29,6 +29,7 @@ class Question:
     download_dir: str | None
     loads_its_own_way: bool
     other_models: list[tuple[str, str | None]]  # words of the flags that may name a draft model, with their revisions
+    values: list[str]  # of all flags
     device: str
     container_started_ns: int | None  # None on the host
 
@@ -43,9 +44,10 @@ class Answer:
     files_bytes: int = 0  # of the weights, with a draft model's; 0 if that is not known
     cgroup_available_bytes: int | None = None
     settings: dict[str, str] = field(default_factory=dict)  # of NCCL and the compilers
-    origin: dict[str, str] = field(default_factory=dict)  # as in `spec.Origin`, and so are the next two
+    origin: dict[str, str] = field(default_factory=dict)  # as in `spec.Origin`, and so are the next three
     doubts: list[str] = field(default_factory=list)
     hub_written_ns: int = 0
+    named_files: str = ""
 
 
 def look(question: Question) -> Answer:
@@ -72,6 +74,7 @@ def look(question: Question) -> Answer:
         for name, revision in dict([*question.other_models, (question.model, question.revision)]).items():
             _add_model(answer, question, name, revision, stamps)
         answer.origin["the engine's build"] = stamps.of_build(folders)
+        answer.named_files = stamps.digest(filter(os.path.isfile, question.values))
     except OSError as error:
         answer.doubts.append(f"the files cannot be compared: {error}")
     return answer

@@ -33,7 +33,7 @@ class Stamps:
         """
         staged = os.environ.get("PYTHONPATH", "").partition(os.pathsep)[0]
         roots = dict.fromkeys([*(root for root in sys.path if root != staged), *engine_folders, *_editable_projects()])
-        return self._digest(path for root in roots for path in self._walk(root, _is_package, _is_code))
+        return self.digest(path for root in roots for path in self._walk(root, _is_package, _is_code))
 
     def of_model(self, root: str) -> str:
         """Cover the files at the top of a folder, and the weights below. `root` may also be one file."""
@@ -41,9 +41,9 @@ class Stamps:
         def counts(path: str) -> bool:
             return Path(path).parent == Path(root) or path.endswith((*WEIGHT_SUFFIXES, "config.json"))
 
-        return self._digest(self._walk(root, lambda name: not name.startswith("."), counts))
+        return self.digest(self._walk(root, lambda name: not name.startswith("."), counts))
 
-    def _digest(self, paths: Iterable[str]) -> str:
+    def digest(self, paths: Iterable[str]) -> str:
         digest = hashlib.sha256()
         for path in sorted(set(paths)):
             with contextlib.suppress(FileNotFoundError, PermissionError):  # the engine cannot read it either
