@@ -19,7 +19,7 @@ def served(request, chat_llama, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     (folder / "chat.jinja").write_text(TEMPLATE)
     config = streams.config(request.param, chat_llama, folder, standby=True, parallel={"tp": 2, "nodes": 2})
-    config["engine_args"] = [*config["engine_args"], "--chat-template=chat.jinja"]
+    config["engine_args"] += " --chat-template=chat.jinja"
     with Served(folder, config | {"drain_timeout_s": 0.5}) as served:
         yield served.ready()
         assert served.cli("stop").returncode == 0
