@@ -115,8 +115,8 @@ def test_a_restart_keeps_what_came_after_a_flush_and_a_cold_one_keeps_nothing(se
 @pytest.mark.slow
 def test_a_call_that_may_change_the_weights_gives_the_memory_back_at_once(served):
     served.ordinary_hit(prompt := prompt_of(PROMPT_TOKENS, "old weights"))
-    served.post("/collective_rpc", {"method": "reset_mm_cache"})
-    eventually(lambda: "reset_mm_cache may have changed the weights" in served.kept()["why_not"], 5)
+    served.post("/collective_rpc", {"method": "reload_weights"})
+    eventually(lambda: "reload_weights may have changed the weights" in served.kept()["why_not"], 5)
     assert not served.held_files() and served.answer(prompt).cached_tokens > 0
     served.restart()
     assert served.answer(prompt).cached_tokens == 0 and "holds no prefixes" in served.last_event()
