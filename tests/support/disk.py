@@ -19,13 +19,16 @@ class Answer(NamedTuple):
 
 
 def config(model, folder, *flags, size="1GiB", **more):
-    """The files go to `folder/kv`. vLLM's routes for flushes and calls to the ranks are open."""
+    """The files go to `folder/kv`. vLLM's routes for flushes and calls to the ranks are open.
+
+    The KV cache is not kept, so that a hit after a restart can only have come from the disk.
+    """
     settings = {
         "engine_args": ["--enable-prompt-tokens-details", "--enable-prefix-caching", *flags],
         "memory": {"floor": "1GiB", "kv": f"{KV_TOKENS} tokens", "probe": False},
         "prefill": {"max_chunk_tokens": 512},
         "drain_timeout_s": 0.5,
-        "prefix_cache": {"disk": {"path": str(folder / "kv"), "size": size}},
+        "prefix_cache": {"keep": False, "disk": {"path": str(folder / "kv"), "size": size}},
         "env": {"VLLM_SERVER_DEV_MODE": "1", **more.pop("env", {})},
     }
     return streams.config("vllm", model, folder, **settings | more)

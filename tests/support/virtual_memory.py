@@ -2,14 +2,16 @@
 
 import functools
 import itertools
+import os
+import select
 
 
 def _may_fail(method):
     @functools.wraps(method)
-    def call(driver, *arguments):
+    def call(driver, *arguments, **named):
         if error := driver.fault(method.__name__):
             raise error
-        return method(driver, *arguments)
+        return method(driver, *arguments, **named)
 
     return call
 
@@ -21,6 +23,7 @@ class Driver:
         self.free_granules, self._numbers, self._next_address = free_granules, itertools.count(1), 1 << 20
         self._blocks, self._handles, self._mappings, self._allowed = {}, set(), {}, set()
         self.fault = lambda name: None  # gives the error with which a call of that name fails, having done nothing
+        self._exported = {}  # the handle for the writing end of a pipe, whose other end stands for the memory
 
     @_may_fail
     def reserve(self, size_bytes):
@@ -38,9 +41,36 @@ class Driver:
         return handle
 
     @_may_fail
+    def export(self, handle):
+        assert handle in self._handles
+        descriptor, watcher = os.pipe()
+        self._exported[watcher] = handle
+        return descriptor
+
+    @_may_fail
+    def take(self, descriptor):
+        inode = os.fstat(descriptor).st_ino
+        (handle,) = (handle for watcher, handle in self._exported.items() if os.fstat(watcher).st_ino == inode)
+        self._handles.add(handle)
+        return handle
+
+    @_may_fail
     def release(self, handle):
         self._handles.remove(handle)
-        self._collect()
+        self.collect()
+
+    def end_process(self):
+        """Only exported memory outlives it."""
+        self._handles, self._mappings, self._allowed = set(), {}, set()
+        self.collect()
+
+    @_may_fail
+    def upload(self, address, content):
+        self.write(address, content)
+
+    @_may_fail
+    def download(self, address, into):
+        into.raw = self.read(address)
 
     @_may_fail
     def map(self, address, size_bytes, handle):
@@ -58,7 +88,7 @@ class Driver:
         for granule in self._whole_mappings(address, size_bytes):
             del self._mappings[granule]
             self._allowed.discard(granule)
-        self._collect()
+        self.collect()
 
     @_may_fail
     def zero(self, address, size_bytes):
@@ -97,6 +127,14 @@ class Driver:
         assert first == 0 and last == len(self._blocks[handle]) - 1
         return granules
 
-    def _collect(self):
-        for handle in self._blocks.keys() - self._handles - {handle for handle, _ in self._mappings.values()}:
+    def collect(self):
+        """Free the memory that has no handle, no mapping and no open descriptor in any process."""
+        poll = select.poll()
+        for watcher in self._exported:
+            poll.register(watcher, select.POLLERR)
+        for watcher, _ in poll.poll(0):
+            del self._exported[watcher]
+            os.close(watcher)
+        used = {*self._handles, *self._exported.values(), *(handle for handle, _ in self._mappings.values())}
+        for handle in self._blocks.keys() - used:
             self.free_granules += len(self._blocks.pop(handle))

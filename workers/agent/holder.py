@@ -88,7 +88,8 @@ class Holder:
                     finally:
                         if received is not None:
                             os.close(received)
-                    send(link, [answer, refusal], descriptor)
+                    with contextlib.suppress(BrokenPipeError):  # one that has stopped waiting has sent a `clear` too
+                        send(link, [answer, refusal], descriptor)
 
     def _answer(
         self, link: socket.socket, method: str, name: str, arguments: list[Any], received: int | None

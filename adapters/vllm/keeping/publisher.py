@@ -67,7 +67,9 @@ class Publisher:
             (self._scheduler, "update_from_output"),
             (self._core, "collective_rpc"),
         ):
-            setattr(owner, name, functools.partial(getattr(self, f"_{name.lstrip('_')}"), getattr(owner, name)))
+            original = getattr(owner, name)
+            hook = functools.partial(getattr(self, f"_{name.lstrip('_')}"), original)
+            setattr(owner, name, functools.update_wrapper(hook, original))  # vLLM reads a utility's signature
 
     def _cache_full_blocks(
         self,

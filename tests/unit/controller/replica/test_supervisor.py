@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.world import PATIENCE_S
 from tidegate.controller.budget.precautions import Precautions
-from tidegate.controller.errors import EngineFailure, Lost, Refusal, Stalled
+from tidegate.controller.errors import EngineFailure, Lost, Refusal, Stalled, WrongAnswers
 from tidegate.controller.replica import supervisor
 from tidegate.controller.replica.actions import BootFailed, CutShort, Done, Failed, Observation, Silent, Unfit
 from tidegate.controller.state.checkpoint import History
@@ -143,3 +143,27 @@ def test_relaunches_for_memory_use_up_none_of_the_tries_for_a_lost_worker_and_br
 def test_earlier_deaths_use_up_none_of_a_boots_relaunches():
     names, state = play(OK, OK, DIED, RESTART, OK, RAN_OUT, history=replace(SERVING, failures=6))
     assert names.endswith("Launch EndEngine") and state.action.detail.startswith("launching again with chunks")
+
+
+BESIDE_KEPT_CACHE = BootFailed(RAN_OUT.failure, had_kept_cache=True)
+
+
+@pytest.mark.parametrize(
+    ("script", "doubt", "failure"),
+    [
+        ([DIED], "", ""),
+        ([RAN_OUT.failure], "ran out of memory", ""),
+        ([Failed(WrongAnswers("NaN"), "NaN")], "wrong answers", ""),
+        ([DIED, OK, OK, BootFailed(DIED, had_kept_cache=True)], "a boot has failed", ""),
+        ([DIED, OK, OK, BESIDE_KEPT_CACHE, OK, OK, OK], "", "no room"),
+        ([DIED, OK, OK, BESIDE_KEPT_CACHE, OK, OK, BootFailed(DIED)], "a boot has failed", ""),
+    ],
+    ids=["it dies", "it runs out", "NaN", "the boot dies", "only a cold boot fits", "a cold boot fails too"],
+)
+def test_what_speaks_against_the_kept_cache(script, doubt, failure):
+    cache = play(OK, OK, *script, history=SERVING)[1].history.cache
+    assert doubt in cache.doubt and bool(doubt) == bool(cache.doubt) and cache.failure == failure
+
+
+def test_a_boot_that_fails_beside_the_kept_cache_is_launched_again_at_once():
+    assert play(OK, OK, DIED, OK, OK, BESIDE_KEPT_CACHE, OK, history=SERVING)[0].endswith("Launch EndEngine Prepare")
