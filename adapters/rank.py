@@ -240,6 +240,8 @@ class Rank:
             Confirmation(self.measure(), *sizes, self.meter.expandable, addresses, self.why_fixed, *kept), Go
         )
         self._boot_guard.close()
+        if Lever.RESIZE not in go.levers:
+            self.kept.give_up("the cache cannot be resized")
         claim = go.claims[self.number]
         if claim.cap_bytes is not None:
             self.meter.cap(claim.cap_bytes)

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
@@ -64,6 +64,12 @@ class Layout:
     @property
     def ranks_per_node(self) -> int:
         return self.world_size // self.nodes
+
+    def objections_to_reuse(self) -> Iterator[str]:
+        """Yield why a later generation may not take over this layout's KV cache, from memory or from disk."""
+        for key, size in {"dcp": self.dcp, "pp": self.pp, "dp": self.dp}.items():
+            if size > 1:
+                yield f"it has not been shown to give the right answers with parallel.{key}, only with tp"
 
     def ranks_of(self, node_rank: int) -> range:
         return range(node_rank * self.ranks_per_node, (node_rank + 1) * self.ranks_per_node)

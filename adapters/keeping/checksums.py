@@ -2,10 +2,10 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tidegate.adapters.resizing.backing import Segment
+from tidegate.adapters.resizing.backing import Backing, Segment
 
 WORD_BYTES = 8
 MOST_PIECE_BYTES = 4096
@@ -20,17 +20,21 @@ def odd_weights(count: int, seed: str, device: Any) -> Any:
     return (words | 1).to(device)
 
 
-def piece_bytes(segments: Sequence[Segment]) -> int:
+def piece_bytes(segments: Iterable[Segment]) -> int:
     return math.gcd(MOST_PIECE_BYTES, *(size for segment in segments for size in segment))
 
 
-class RegionChecksum:
+def has_whole_words(backing: Backing) -> bool:
+    return piece_bytes(segment for _, segments in backing.tensors for segment in segments) >= WORD_BYTES
+
+
+class Checksum:
     """A block's checksum is the sum of its words modulo 2**64, each with a weight for its place.
 
-    The region is read as rows of one size, so that a single call gathers the block's pieces from all layers.
+    The memory is read as rows of one size, so that a single call gathers the block's pieces from all layers.
     """
 
-    def __init__(self, whole: Any, segments: Sequence[Segment], seed: str) -> None:
+    def __init__(self, whole: Any, segments: Sequence[Segment]) -> None:
         import torch
 
         size = piece_bytes(segments)
@@ -42,7 +46,7 @@ class RegionChecksum:
         ]
         self._first_rows, self._row_steps = torch.tensor(of_first_block, device=whole.device).T.contiguous()
         self._word_weights = odd_weights(size // WORD_BYTES, "words", whole.device)
-        self._piece_weights = odd_weights(len(of_first_block), seed, whole.device)
+        self._piece_weights = odd_weights(len(of_first_block), "pieces", whole.device)
         self._blocks_at_once = max(1, GATHERED_BYTES // (len(of_first_block) * size))
 
     def of(self, blocks: Any) -> Any:
@@ -53,4 +57,4 @@ class RegionChecksum:
     def _of_few(self, blocks: Any) -> Any:
         rows = (blocks[:, None] * self._row_steps).add_(self._first_rows)
         by_piece = self._pieces.index_select(0, rows.view(-1)).mul_(self._word_weights).sum(dim=1)
-        return by_piece.view(len(blocks), -1).mul_(self._piece_weights).sum(dim=1)
+        return by_piece.view_as(rows).mul_(self._piece_weights).sum(dim=1)

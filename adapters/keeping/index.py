@@ -1,55 +1,60 @@
 """A rank's index of finished blocks. It lies in the cache's own memory, with a row for each block.
 
 A row has an entry, and a checksum of that entry and the block. So nothing needs to be withdrawn before a block is used
-again: a row whose block has changed, or that was only half written, no longer holds.
+again: a row whose block has changed, or that was only half written, no longer holds. What an entry's words mean is up
+to the engine's package, but for the first two in a linked index: an id, and the id of the block before.
 """
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tidegate.adapters.keeping.checksums import WORD_BYTES, RegionChecksum, odd_weights, piece_bytes
-from tidegate.adapters.keeping.entries import ENTRY_BYTES
+from tidegate.adapters.keeping.checksums import WORD_BYTES, Checksum, odd_weights
 from tidegate.adapters.resizing.backing import Backing
 
-_ENTRY_WORDS = ENTRY_BYTES // WORD_BYTES
+ID, PARENT_ID = 0, 1
 
 
 class Listing(NamedTuple):
-    entries: dict[int, bytes]  # by block
-    changed: list[int]  # the blocks whose rows no longer hold
+    """Tensors on the host."""
 
-
-def can_index(backing: Backing) -> bool:
-    return all(piece_bytes(segments) >= WORD_BYTES for _, segments in backing.tensors)
+    blocks: Any
+    entries: Any  # a row of words for each of those
+    changed: Any  # the blocks whose rows no longer hold
 
 
 class Index:
     """Make it once the backing has all of the engine's tensors."""
 
-    def __init__(self, backing: Backing) -> None:
+    def __init__(self, backing: Backing, entry_words: int) -> None:
         import torch
 
-        self._checksums = [RegionChecksum(*tensor, f"region {number}") for number, tensor in enumerate(backing.tensors)]
-        self._backing = backing
-        self._rows = backing.add_table(ENTRY_BYTES + WORD_BYTES).view(torch.int64)
-        self._entry_weights = odd_weights(_ENTRY_WORDS, "entries", self._rows.device)
+        self._backing, self._of_blocks = backing, Checksum(*backing.whole())
+        self._rows = backing.add_table((entry_words + 1) * WORD_BYTES).view(torch.int64)
+        self._entry_weights = odd_weights(entry_words, "entries", self._rows.device)
 
-    def publish(self, blocks: Sequence[int], entries: bytes) -> None:
-        """Queue this behind the steps so far. `entries` has a packed one for each block."""
+    def warm_up(self) -> None:
+        """A GPU loads a kernel on its first use, which would delay a step."""
+        import torch
+
+        first = torch.zeros(1, dtype=torch.int64, device="cpu")
+        self.publish(first, first.new_zeros(1, len(self._entry_weights)), first)
+        self.withdraw_all_but([])
+
+    def publish(self, blocks: Any, entries: Any, parents: Any = None) -> None:
+        """Queue this behind the steps so far. With `parents`, each entry gets the id in the row of that block."""
         import torch
 
         with torch.inference_mode():
-            words = torch.frombuffer(bytearray(entries), dtype=torch.int64).view(len(blocks), _ENTRY_WORDS)
-            on_host = torch.cat([torch.tensor(blocks, device="cpu")[:, None], words], dim=1)
-            if self._rows.is_cuda:
-                on_host = on_host.pin_memory()
-            on_device = on_host.to(self._rows.device, non_blocking=True)
-            indices, words = on_device[:, 0], on_device[:, 1:]
-            self._rows.index_copy_(0, indices, torch.cat([words, self._checksum(indices, words)[:, None]], dim=1))
+            blocks, entries = self._on_device(blocks), self._on_device(entries)
+            if parents is not None:
+                self._rows[:, ID].index_copy_(0, blocks, entries[:, ID])  # a parent may be among these blocks
+                entries[:, PARENT_ID] = self._rows.index_select(0, self._on_device(parents))[:, ID]
+            self._rows.index_copy_(0, blocks, torch.cat([entries, self._checksum(blocks, entries)[:, None]], dim=1))
 
     def withdraw_all_but(self, blocks: Sequence[int]) -> None:
         import torch
 
+        self._backing.synchronize()
         with torch.inference_mode():
             indices = torch.tensor(blocks, dtype=torch.int64, device=self._rows.device)
             staying = self._rows.index_select(0, indices)
@@ -63,17 +68,15 @@ class Index:
         import torch
 
         with torch.inference_mode():
-            indices = self._rows.any(dim=1).nonzero().flatten()
-            if not len(indices):
-                return Listing({}, [])
-            rows = self._rows.index_select(0, indices)
-            holds = self._checksum(indices, rows[:, :-1]) == rows[:, -1]
-            entries = rows[holds, :-1].cpu().numpy()
-            sound = {block: entry.tobytes() for block, entry in zip(indices[holds].tolist(), entries, strict=True)}
-            return Listing(sound, indices[~holds].tolist())
+            blocks = self._rows[:, -1].nonzero().flatten()
+            rows = self._rows.index_select(0, blocks)
+            holds = self._checksum(blocks, rows[:, :-1]) == rows[:, -1]
+            return Listing(blocks[holds].cpu(), rows[holds, :-1].cpu(), blocks[~holds].cpu())
+
+    def _on_device(self, words: Any) -> Any:
+        """Only a copy from pinned memory does not wait."""
+        is_upload = self._rows.is_cuda and not words.is_cuda
+        return words.pin_memory().to(self._rows.device, non_blocking=True) if is_upload else words
 
     def _checksum(self, blocks: Any, entries: Any) -> Any:
-        total = (entries * self._entry_weights).sum(dim=1)
-        for checksum in self._checksums:
-            total += checksum.of(blocks)
-        return total
+        return (entries * self._entry_weights).sum(dim=1) + self._of_blocks.of(blocks)

@@ -7,10 +7,11 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from tidegate.adapters.keeping import slab_test
-from tidegate.adapters.keeping.entries import ENTRY_BYTES
-from tidegate.adapters.keeping.index import Index, Listing, can_index
+from tidegate.adapters.keeping.checksums import has_whole_words
+from tidegate.adapters.keeping.index import Index, Listing
 from tidegate.adapters.memory.host import kib_table
 from tidegate.adapters.memory.meter import Meter
 from tidegate.adapters.memory.settling import settled
@@ -26,12 +27,11 @@ class KeptCache:
     """A boot calls `open`, `test_node`, `choose_addresses`, `choose_layout`, `new_backing` and `new_cache`, in that
     order. The scheduler then calls `find` and `adopt`. Any of them may end in `start_cold` or `give_up`."""
 
-    _cache: RankCache
-
     def __init__(self, settings: Settings, rank: int, meter: Callable[[], Meter], on_news: Callable[[], None]) -> None:
         self._settings, self._rank, self._meter, self._on_news = settings, rank, meter, on_news
         self._shelf: Shelf | None = None
         self._index: Index | None = None
+        self._cache: RankCache | None = None
         self._waiting: CacheLabel | None = None  # of the memory that is yet to be adopted
         self._label = CacheLabel(settings.keep.fingerprint, "", 0)
         self._is_labelled = self._is_tested = False
@@ -91,26 +91,27 @@ class KeptCache:
     def new_backing(self, most_blocks: int) -> Backing:
         return Backing(most_blocks, self._settings.device, None if self.why_not else self._shelf)
 
-    def new_cache(self, backing: Backing, blocks: int, tokens_in: Callable[[int], int]) -> RankCache:
-        if not self.why_not and not can_index(backing):
+    def new_cache(self, backing: Backing, blocks: int, tokens_in: Callable[[int], int], entry_words: int) -> RankCache:
+        if not self.why_not and not has_whole_words(backing):
             self.give_up("this cache's blocks are not made of whole words")
         if not self.why_not:
-            self._index = Index(backing)
+            self._index = Index(backing, entry_words)
         self._cache = RankCache(self._rank, self._meter(), backing, blocks, tokens_in, bool(self._waiting))
-        if self._index:  # a GPU loads a kernel on its first use, which would delay a step
-            self._index.publish([0], bytes(ENTRY_BYTES))
-            self._index.withdraw_all_but([])
+        if self._index:
+            self._index.warm_up()
         return self._cache
 
     def start_cold(self, reason: str) -> None:
-        """Give the kept memory back, before the cache is made. This generation's is still kept for the next."""
+        """Give the kept memory back. This generation's is still kept for the next."""
         if self._shelf and self._waiting:
             self._waiting, self._is_labelled, self._why_cold = None, False, reason
             self._shelf.clear()
             settled(self._meter().read)
 
     def give_up(self, reason: str) -> None:
-        """Keep nothing of this generation. Call this before the cache is made, or after `adopt`."""
+        """Keep nothing of this generation."""
+        if self.why_not:
+            return
         self.start_cold(reason)
         if self._index:
             self._index.withdraw_all_but([])
@@ -118,44 +119,45 @@ class KeptCache:
             self._shelf.abandon(reason)
         self._on_news()
 
-    def find(self) -> tuple[Listing, str]:
-        """Map the kept memory. Return its blocks, and why this rank keeps nothing if it does not."""
-        if not (self._waiting and self._index):
-            return Listing({}, []), self.why_not
+    def find(self) -> Listing | None:
+        """Map the kept memory, if this rank has any, and return its blocks."""
+        if not (self._cache and self._cache.unmapped_bytes and self._index):
+            return None
         self._cache.restore()
-        return self._index.read(), self.why_not
+        return self._index.read()
 
     def adopt(self, blocks: Sequence[int], sources: Sequence[int], targets: Sequence[int], outcome: Adoption) -> None:
         """Keep the content of those blocks, once the sources are moved to their targets. All others become zeros."""
-        if self._waiting:
+        if self._cache and self._cache.unmapped_bytes:
             self._cache.adopt(blocks, sources, targets)
-            self._waiting = None
+        self._waiting = None
         self._adoption, self._tokens = dataclasses.replace(outcome, why_cold=self._why_cold), outcome.tokens
         self._on_news()
 
     def require_memory(self) -> None:
-        if self._waiting:
+        if self._cache and self._cache.unmapped_bytes:
             raise RuntimeError("the engine is about to serve, and has not mapped the memory of its KV cache")
 
-    def publish(self, blocks: Sequence[int], entries: bytes, tokens: int) -> None:
-        """Add blocks that earlier steps have finished. `tokens` counts all that is published."""
+    def publish(self, blocks: Any, entries: Any, parents: Any = None) -> None:
+        """Add blocks that earlier steps have finished, as `Index.publish` does."""
         import torch
 
         if self._shelf is None or self._index is None or self.why_not:
             return
-        self._tokens = tokens
-        if not blocks:
-            return
         with contextlib.suppress(torch.OutOfMemoryError):  # they are then computed again after a restart
-            self._index.publish(blocks, entries)
+            self._index.publish(blocks, entries, parents)
         if not self._is_labelled:
             self._is_labelled = True
             self._shelf.set_label(dataclasses.asdict(self._label))
 
+    def count(self, tokens: int) -> None:
+        """Note what a restart would keep."""
+        self._tokens = tokens
+
     def withdraw_all_but(self, blocks: Sequence[int], tokens: int) -> None:
         if self._index:
             self._index.withdraw_all_but(blocks)
-        self._tokens = tokens
+        self.count(tokens)
         self._on_news()
 
     def _slab_problem(self, shelf: Shelf) -> str:

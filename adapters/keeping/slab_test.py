@@ -1,5 +1,6 @@
 """Prove with one small slab that this node can keep memory, map it again, and give it back."""
 
+import contextlib
 import ctypes
 import functools
 import mmap
@@ -88,7 +89,8 @@ def _keeps(slabs: Slabs, shelf: Shelf, size_bytes: int) -> bool:
     descriptor = slabs.make(size_bytes, mark)
     shelf.put(Slab(0, 0, size_bytes), descriptor)
     os.close(descriptor)
-    return [slabs.read_mark(held, size_bytes, len(mark)) for _, held in shelf.slabs()] == [mark]
+    with contextlib.closing(shelf.slabs()) as held:
+        return [slabs.read_mark(descriptor, size_bytes, len(mark)) for _, descriptor in held] == [mark]
 
 
 def _gives_back(shelf: Shelf, free_bytes: Callable[[], int], size_bytes: int) -> bool:

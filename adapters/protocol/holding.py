@@ -9,7 +9,7 @@ import contextlib
 import json
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import Any, NamedTuple
 
 MAX_PACKET_BYTES = 1 << 16
@@ -76,7 +76,7 @@ class Shelf:
     def clear(self) -> None:
         self._try("clear")
 
-    def slabs(self) -> Iterator[tuple[Slab, int]]:
+    def slabs(self) -> Generator[tuple[Slab, int], None, None]:
         """Yield each slab with a descriptor, which is open until the next one is asked for."""
         if self.problem:
             raise OSError(self.problem)

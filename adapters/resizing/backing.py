@@ -76,6 +76,13 @@ class Backing:
             self._rows.append(whole.narrow(0, offset_bytes, self.most_blocks * block_bytes).view(self.most_blocks, -1))
         return whole
 
+    def whole(self) -> tuple[Any, list[Segment]]:
+        """Return one tensor over all regions, and their segments in it. What lies between them must not be read."""
+        first = min(tensor.data_ptr() for tensor, _ in self.tensors)
+        end = max(tensor.data_ptr() + len(tensor) for tensor, _ in self.tensors)
+        places = ((tensor.data_ptr() - first, segment) for tensor, segments in self.tensors for segment in segments)
+        return self._memory.tensor(first, end - first), [Segment(at + offset, size) for at, (offset, size) in places]
+
     def add_table(self, row_bytes: int) -> Any:
         """Return a row of bytes for each block, which is moved and zeroed with it, and zeroed when it is given up."""
         self.add(self.most_blocks * row_bytes, [Segment(0, row_bytes)])

@@ -52,6 +52,12 @@ class DeviceMemory:
         """`address` is that of someone else's reservation, with nothing mapped."""
         return DeviceRegion(self, size_bytes, address, next(self._numbers))
 
+    def tensor(self, address: int, size_bytes: int) -> Any:
+        import torch
+
+        interface = {"shape": (size_bytes,), "typestr": "|u1", "data": (address, False), "version": 3}
+        return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=f"cuda:{self.driver.device}")
+
     def synchronize(self) -> None:
         _insist(self.driver.synchronize)
 
@@ -86,12 +92,7 @@ class DeviceRegion:
         self._mend()
 
     def tensor(self) -> Any:
-        import torch
-
-        interface = {"shape": (self._size_bytes,), "typestr": "|u1", "data": (self.address, False), "version": 3}
-        return torch.as_tensor(
-            SimpleNamespace(__cuda_array_interface__=interface), device=f"cuda:{self._driver.device}"
-        )
+        return self._memory.tensor(self.address, self._size_bytes)
 
     @property
     def size_bytes(self) -> int:

@@ -22,6 +22,11 @@ class HostMemory:
     def region(self, size_bytes: int, address: int | None = None) -> "HostRegion":
         return HostRegion(size_bytes, self._shelf, next(self._numbers))
 
+    def tensor(self, address: int, size_bytes: int) -> Any:
+        import torch
+
+        return torch.frombuffer((ctypes.c_char * size_bytes).from_address(address), dtype=torch.uint8)
+
     def synchronize(self) -> None:
         """A step on a CPU is over when it returns."""
 

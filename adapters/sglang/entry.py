@@ -26,6 +26,7 @@ from tidegate.adapters.sglang import (
 )
 from tidegate.adapters.sglang.detokenizer import Detokenizer
 from tidegate.adapters.sglang.indexer.adapter import StreamingIndexer
+from tidegate.adapters.sglang.keeping import adoption, limits
 from tidegate.adapters.sglang.kv import KvSizing
 from tidegate.adapters.sglang.logits import LogitsBudget
 from tidegate.adapters.sglang.pages import Pages
@@ -87,6 +88,7 @@ def _boot(
             targets.USES,
             {targets.EVENT_LOOP: serve, targets.LOAD_MODEL: load, **KvSizing(rank, logits).hooks(), **steps.hooks()},
         )
+        rank.kept.open(lambda: limits.launch_problem(rank, server_args))
         if rank.uses(Lever.CEILING):
             ceiling.install(rank, server_args)
         init(scheduler, *args, **kwargs)
@@ -98,13 +100,20 @@ def _boot(
         go = rank.confirm(
             scheduler.max_total_num_tokens, scheduler.max_req_len, chunk_tokens or whole_tokens, alignment
         )
+        publisher = None
+        if Lever.RESIZE in go.levers and not stack.settings.keep.why_not:
+            publisher = adoption.adopt(rank.kept, scheduler)
+        rank.kept.require_memory()
+        for target, around in (publisher.hooks() if publisher else {}).items():
+            target.wrap(around)
         steps.govern(go.knobs)
         activity.report(stack, rank.number, scheduler)
         if Lever.RESIZE in go.levers:
             steps.resize(go.knobs)
         if rank.checks_for_nan:
             pages = Pages(scheduler, rank.meter.synchronize) if Lever.RESIZE in go.levers else None
-            for target, around in nans.NanCheck(rank, scheduler, pages).hooks().items():
+            check = nans.NanCheck(rank, scheduler, pages, publisher.on_nan if publisher else lambda: None)
+            for target, around in check.hooks().items():
                 target.wrap(around)
         if rank.uses(Lever.KV):  # the HTTP server takes both limits from the scheduler once this returns
             scheduler.max_req_input_len -= scheduler.max_req_len - go.context_tokens

@@ -8,9 +8,9 @@ from typing import Any
 
 from tidegate.adapters.patching.hooks import Target, hooked
 from tidegate.adapters.rank import Rank
-from tidegate.adapters.resizing.backing import Backing, Segment, why_no_reserve
-from tidegate.adapters.resizing.rank_cache import RankCache
+from tidegate.adapters.resizing.backing import Segment, why_no_reserve
 from tidegate.adapters.sglang import targets, windowed
+from tidegate.adapters.sglang.keeping import limits, runs
 from tidegate.adapters.sglang.pool_shape import GIB
 
 _ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator", "SWATokenToKVPoolAllocator")
@@ -30,12 +30,15 @@ def pools(rank: Rank, scheduler: Any, runners: Sequence[Any], kv_tokens: int, mo
     """Around their making. `runners` are those of the target model and of any draft models."""
     rank.why_fixed = _unfit(scheduler) or why_no_reserve(rank.settings.device)
     if rank.why_fixed:
+        rank.kept.give_up(f"the cache cannot be resized: {rank.why_fixed}")
         yield
         return
     page_tokens = runners[0].kv_cache_configurator.page_size
     has_windows = runners[0].is_hybrid_swa
     most_tokens = min(most_tokens, windowed.MOST_GROWTH * kv_tokens) if has_windows else most_tokens
-    backing = Backing(most_tokens // page_tokens + 1, rank.settings.device)  # page 0 is for padding
+    blocks = kv_tokens // page_tokens + 1  # page 0 is for padding
+    backing = rank.kept.new_backing(rank.kept.choose_addresses(most_tokens // page_tokens + 1, blocks))
+    most_tokens = (backing.most_blocks - 1) * page_tokens
     plain = [*targets.NEW_POOLS, *filter(Target.exists, [targets.SPARSE_POOL])]
     enlarged: list[Any] = []
 
@@ -62,9 +65,13 @@ def pools(rank: Rank, scheduler: Any, runners: Sequence[Any], kv_tokens: int, mo
     more = windowed.WindowedPools(backing, kv_tokens, page_tokens, enlarged).hooks() if has_windows else {}
     with hooked({**{target: functools.partial(enlarge, target) for target in plain}, **more}):
         yield
+    if not rank.kept.why_not and (problem := limits.pool_problem(runners[0])):
+        rank.kept.give_up(problem)
+    if not rank.kept.why_not:
+        rank.kept.choose_layout(limits.layout_digest(rank, runners[0], backing))
     if backing.block_bytes:
-        blocks = kv_tokens // page_tokens + 1
-        rank.cache = RankCache(rank.number, rank.meter, backing, blocks, lambda blocks: (blocks - 1) * page_tokens)
+        entry_words = runs.entry_words(page_tokens)
+        rank.cache = rank.kept.new_cache(backing, blocks, lambda blocks: (blocks - 1) * page_tokens, entry_words)
     for whole in (runner.token_to_kv_pool for runner in runners):
         pool = whole.full_kv_pool if type(whole).__name__ in _PAIRS else whole
         known = rank.cache and any(pool is enlarged_pool for enlarged_pool in enlarged)

@@ -176,6 +176,22 @@ _RESIZING = (
     Target(_TREE_CORE, "UnifiedTreeCoreInterface.get_component_device_value", ("self", "node_id", "component_type")),
 )
 
+TREE_KEY = Target("sglang.srt.mem_cache.radix_cache", "RadixKey")
+INSERTION = Target(EVICTION.module, "InsertParams")
+LOOK_UP = Target(EVICTION.module, "MatchPrefixParams")
+CACHE_REQUEST = Target(_TREE, "UnifiedRadixCache._checkpoint_into_tree", ("self", "req"), mentions=("insert",))
+INSERT = Target(_TREE, "UnifiedRadixCache.insert", ("self", "params"))
+RESET_TREE = Target(_TREE, "UnifiedRadixCache.reset", ("self",))
+DISPATCH = Target("sglang.srt.utils.common", "TypeBasedDispatcher.__call__", ("self", "obj"))
+# Without these a launch keeps no KV cache for the next.
+KEEPING = (
+    *(TREE_KEY, INSERTION, LOOK_UP, CACHE_REQUEST, INSERT, RESET_TREE, DISPATCH),
+    Target(TREE_KEY.module, "RadixKey.raw_token_ids", ("self",)),
+    Target(_TREE, "UnifiedRadixCache.path_device_indices", ("self", "node")),
+    Target(_TREE, "UnifiedRadixCache", mentions=("_components_tuple", "bidir_prefix_len", "cache_protected_len")),
+    Target(_SCHEDULER, "Scheduler", mentions=("_request_dispatcher", "forward_ct")),
+)
+
 _SAMPLING = "sglang.srt.sampling.sampling_pipeline"
 _RETIRER = "sglang.srt.managers.scheduler_components.request_retirer"
 SAMPLE = Target(LOAD_MODEL.module, "ModelRunner.sample", ("self", "logits_output"))

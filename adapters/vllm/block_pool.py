@@ -6,10 +6,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from tidegate.adapters.keeping.entries import Entry
 from tidegate.adapters.protocol.messages import Knobs
 from tidegate.adapters.resizing.resizer import HEADWAY_TOKENS, Confined, Resizer
 from tidegate.adapters.vllm import builds
+from tidegate.adapters.vllm.keeping.entries import Entry
 
 
 def resizer(core: Any, knobs: Knobs) -> Resizer:

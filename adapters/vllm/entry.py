@@ -81,9 +81,8 @@ def _boot(stack: Stack, init_device: Callable[..., None], wrapper: Any) -> None:
                 nans.check_keys(worker.model_runner)
             # vLLM takes a token budget of any size, and aligns a hybrid model's chunks itself.
             ceiling = worker.vllm_config.scheduler_config.max_num_batched_tokens
-            return dataclasses.asdict(
-                rank.confirm(sizing.allocated_tokens(its_kv_tokens), worker.model_config.max_model_len, ceiling, 1)
-            )
+            go = rank.confirm(sizing.allocated_tokens(its_kv_tokens), worker.model_config.max_model_len, ceiling, 1)
+            return dataclasses.asdict(go)
 
     def apply(knobs: dict[str, Any], work_waits: bool) -> None:
         rank.apply(restore(Knobs, knobs), work_waits)
@@ -99,7 +98,7 @@ def _boot(stack: Stack, init_device: Callable[..., None], wrapper: Any) -> None:
 
     def on_kept(method: str, *arguments: object) -> object:
         with rank.reporting_errors(lever=None):
-            return getattr(rank.kept, method)(*arguments)
+            return keeping_rank.answer(rank.kept, method, *arguments)
 
     def on_nan(remedy: str, failed_requests: int, empty_blocks: list[int]) -> None:
         with rank.reporting_errors():

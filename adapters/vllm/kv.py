@@ -19,6 +19,7 @@ from tidegate.adapters.rank import Rank
 from tidegate.adapters.vllm import ceiling, chunking, extensible, reserving, targets
 from tidegate.adapters.vllm.blocks import BlockPlan
 from tidegate.adapters.vllm.disk.rank import buffers_bytes
+from tidegate.adapters.vllm.keeping.entries import ENTRY_WORDS
 from tidegate.adapters.vllm.probe import ProbeCache
 
 
@@ -108,7 +109,7 @@ class KvSizing:
         with rank.reporting_errors(lever=Lever.RESIZE):
             self._blocks = blocks
             backing = extensible.take_over(worker, rank.kept.new_backing)
-            rank.cache = rank.kept.new_cache(backing, blocks, self._plan.tokens_in)
+            rank.cache = rank.kept.new_cache(backing, blocks, self._plan.tokens_in, ENTRY_WORDS)
             extensible.finish(extend, worker, blocks)
 
     def _engine_figures(self, its_kv_bytes: int, probed: Probed | None) -> EngineFigures:

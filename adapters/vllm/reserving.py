@@ -9,6 +9,7 @@ from tidegate.adapters.rank import Rank
 from tidegate.adapters.resizing.backing import Segment, why_no_reserve
 from tidegate.adapters.vllm.blocks import BlockPlan
 from tidegate.adapters.vllm.disk.limits import has_other_connector
+from tidegate.adapters.vllm.keeping.entries import ENTRY_WORDS
 from tidegate.adapters.vllm.keeping.rank import layout_digest
 
 
@@ -42,7 +43,7 @@ def allocate(
         original(worker, reserved)
     if not backing.block_bytes:
         raise NotImplementedError("this build does not allocate its KV cache as one tensor of zeros")
-    rank.cache = rank.kept.new_cache(backing, agreed.num_blocks, plan.tokens_in)
+    rank.cache = rank.kept.new_cache(backing, agreed.num_blocks, plan.tokens_in, ENTRY_WORDS)
 
 
 def is_extensible(worker: Any) -> bool:

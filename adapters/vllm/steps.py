@@ -7,6 +7,7 @@ from tidegate.adapters.memory.profile import DECODING, Span
 from tidegate.adapters.patching.hooks import Hooks
 from tidegate.adapters.rank import Rank
 from tidegate.adapters.vllm import targets
+from tidegate.adapters.vllm.keeping.rank import publish
 from tidegate.adapters.vllm.scheduling import wants_prompt_logprobs
 
 
@@ -41,7 +42,7 @@ class Steps:
             self._rank.kept.require_memory()
             output = original(worker, step, *args, **kwargs)
             if published := getattr(step, "tidegate_published", None):  # a GPU is busy with the step meanwhile
-                self._rank.kept.publish(*published)
+                publish(self._rank.kept, *published)
         except Exception:
             with self._rank.reporting_errors():  # on all ranks but one vLLM only logs it, and the others hang
                 raise

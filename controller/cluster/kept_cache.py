@@ -7,7 +7,6 @@ from tidegate.adapters.protocol.keeping import Keep
 from tidegate.adapters.protocol.levers import Lever
 from tidegate.controller.cluster import prefix_fingerprint
 from tidegate.controller.state.checkpoint import History
-from tidegate.workers.engines import ENGINES
 from tidegate.workers.inspection import NodeFacts
 from tidegate.workers.spec import LaunchSpec
 
@@ -37,7 +36,7 @@ def _starts_cold(reason: str) -> str:
 
 def _cannot(specs: Sequence[LaunchSpec], facts: Sequence[NodeFacts], history: History) -> str:
     spec = specs[0]
-    if objection := ENGINES[spec.engine].kept_cache_objection(spec.layout):
+    if objection := next(spec.layout.objections_to_reuse(), ""):
         return objection
     if Lever.RESIZE not in spec.levers or history.misfits:
         return "the cache cannot be resized"

@@ -4,6 +4,7 @@ import json
 import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.support import kept, vllm_builds
@@ -37,14 +38,15 @@ def assert_outlasts_a_kill(served):
 )
 def test_a_prefix_outlasts_a_kill_exactly(sglang_python, tmp_path, kind, flags, more):
     model = make_llama(sglang_python, tmp_path / "model", kind)
-    config = kept.config(model, tmp_path, *(flag.replace("MODEL", model) for flag in flags), **more)
+    config = kept.config("vllm", model, tmp_path, *(flag.replace("MODEL", model) for flag in flags), **more)
     with ServedWithKeptCache(tmp_path, config) as served:
         assert_outlasts_a_kill(served)
 
 
 def test_real_weights_keep_their_prefix_and_their_budget_and_the_agents_death_frees_all(tmp_path):
     """With no size stated, the cache takes a share of what is available, which the held memory must not lower."""
-    with ServedWithKeptCache(tmp_path, kept.config(CHAT_MODEL, tmp_path, memory={"floor": "14GiB"})) as served:
+    memory = {"floor": f"{(psutil.virtual_memory().available >> 20) - 5120}MiB"}
+    with ServedWithKeptCache(tmp_path, kept.config("vllm", CHAT_MODEL, tmp_path, memory=memory)) as served:
         first = served.ready().json("budget")
         assert_outlasts_a_kill(served)
         assert served.json("budget")["kv_tokens"] == pytest.approx(first["kv_tokens"], rel=0.15)
@@ -59,7 +61,7 @@ def test_it_works_beside_the_disk_and_a_lora_is_left_out(sglang_python, tiny_lla
     subprocess.run([sglang_python, IN_ENGINE / "tiny_lora.py", tiny_llama, tmp_path / "lora"], check=True)
     flags = ("--enable-lora", "--dtype=bfloat16", f"--lora-modules=tuned={tmp_path / 'lora'}")
     disk = {"disk": {"path": str(tmp_path / "kv"), "size": "1GiB"}}
-    with ServedWithKeptCache(tmp_path, kept.config(tiny_llama, tmp_path, *flags, prefix_cache=disk)) as served:
+    with ServedWithKeptCache(tmp_path, kept.config("vllm", tiny_llama, tmp_path, *flags, prefix_cache=disk)) as served:
         served.ready().answer(PROMPT, model="tuned")
         assert served.answer(PROMPT, model="tuned").cached_tokens > 0 and served.kept()["tokens"] == 0
         assert_outlasts_a_kill(served)
@@ -72,13 +74,13 @@ def test_the_memory_outlasts_a_container(tiny_llama, tmp_path, monkeypatch):
     with Podman() as podman:
         monkeypatch.setenv("PATH", podman.path)
         with ServedWithKeptCache(
-            tmp_path, kept.config(tiny_llama, tmp_path, container=container, adapters=[])
+            tmp_path, kept.config("vllm", tiny_llama, tmp_path, container=container, adapters=[])
         ) as served:
             assert_outlasts_a_kill(served)
 
 
 def test_what_has_not_been_shown_right_serves_and_holds_no_memory(tiny_llama, tmp_path):
-    config = kept.config(tiny_llama, tmp_path, speculation(method="ngram", prompt_lookup_max=2))
+    config = kept.config("vllm", tiny_llama, tmp_path, speculation(method="ngram", prompt_lookup_max=2))
     with ServedWithKeptCache(tmp_path, config) as served:
         assert "keep no prefixes: it has not been shown" in served.ready().cli("status").stdout
         assert served.answer(PROMPT).cached_tokens == 0 and not served.held_files()

@@ -1,4 +1,4 @@
-"""Real vLLM whose KV cache is kept, and what a client, an operator and the kernel can see of that."""
+"""A real engine whose KV cache is kept, and what a client, an operator and the kernel can see of that."""
 
 import contextlib
 import os
@@ -13,18 +13,19 @@ from tests.support.serve import Served, eventually
 KV_TOKENS = 8192
 MEMFD = "/memfd:tidegate-kv-cache"
 PAGE_BYTES = 4096
+FLAGS = {"sglang": ["--enable-cache-report"], "vllm": ["--enable-prompt-tokens-details", "--enable-prefix-caching"]}
 
 
-def config(model, folder, *flags, **more):
+def config(engine, model, folder, *flags, **more):
     """vLLM's routes for flushes and calls to the ranks are open."""
     settings = {
-        "engine_args": ["--enable-prompt-tokens-details", "--enable-prefix-caching", *flags],
+        "engine_args": [*FLAGS[engine], *flags],
         "memory": {"floor": "1GiB", "kv": f"{KV_TOKENS} tokens", "probe": False},
         "prefill": {"max_chunk_tokens": 256},
         "drain_timeout_s": 0.5,
         "env": {"VLLM_SERVER_DEV_MODE": "1", **more.pop("env", {})},
     }
-    return streams.config("vllm", model, folder, **settings | more)
+    return streams.config(engine, model, folder, **settings | more)
 
 
 class ServedWithKeptCache(Served):
@@ -44,8 +45,17 @@ class ServedWithKeptCache(Served):
     def kept(self):
         return self.json("status")["kept_cache"]
 
-    def post(self, route, body=None):
-        self.open(route, body or {"unused": True}).close()
+    def flush(self):
+        self.open("/reset_prefix_cache" if self._is_vllm() else "/flush_cache", {"unused": True}).close()
+
+    def load_weights_again(self):
+        if self._is_vllm():
+            self.open("/collective_rpc", {"method": "reload_weights"}).close()
+        else:
+            self.open("/update_weights_from_disk", {"model_path": self.model, "flush_cache": False}).close()
+
+    def _is_vllm(self):
+        return self.json("status")["engine"] == "vllm"
 
     def last_event(self):
         return [event["message"] for event in self.json("events")["events"] if event["kind"] == "prefixes"][-1]
@@ -79,7 +89,7 @@ class ServedWithKeptCache(Served):
         return sum(file.stat().st_blocks * 512 for file in self.held_files())
 
     def pages(self):
-        """Return the content of the last rank's largest memfd, by file and offset."""
+        """Return the content of one of the last rank's largest memfds, by file and offset."""
         maps = Path(f"/proc/{self.json('status')['ranks'][-1]['pid']}/maps").read_text().splitlines()
         inodes = {int(line.split()[4]) for line in maps if MEMFD in line}
         ours = (file for file in self.held_files() if file.stat().st_ino in inodes)

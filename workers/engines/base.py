@@ -92,10 +92,6 @@ class Engine(ABC):
         """Yield why `prefix_cache.disk` cannot be had. What depends on the model is found at boot."""
 
     @abstractmethod
-    def kept_cache_objection(self, layout: Layout) -> str:
-        """Say why its KV cache cannot be kept over a restart, or nothing. The ranks look at the model."""
-
-    @abstractmethod
     def arguments(self, spec: LaunchSpec) -> list[str]:
         """Return the launcher's command line, after the interpreter."""
 

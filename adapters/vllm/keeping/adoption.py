@@ -2,22 +2,22 @@
 
 from typing import Any
 
-from tidegate.adapters.keeping import entries
 from tidegate.adapters.protocol.keeping import Adoption
 from tidegate.adapters.vllm import reuse
 from tidegate.adapters.vllm.block_pool import Blocks
+from tidegate.adapters.vllm.keeping import entries
 from tidegate.adapters.vllm.keeping.publisher import Publisher, Tally, on_ranks
 
 
 def adopt(core: Any) -> None:
     """Call this before the first step, and before any other hook of the scheduler is set."""
-    listings, problems = zip(*on_ranks(core, "find"), strict=True)
+    listings, changed, problems = zip(*on_ranks(core, "find"), strict=True)
     unproven = reuse.cache_problem(reuse.kinds_of_cache(core.scheduler))
     problem = next(filter(None, problems), unproven and f"it {unproven}")
-    found = {} if problem else entries.on_all_ranks([listing.entries for listing in listings])
+    found = {} if problem else entries.on_all_ranks(listings)
     pool = Blocks(core.scheduler)
     placement = entries.place(found, pool.blocks)
-    changed_blocks = len(set().union(*(listing.changed for listing in listings)))
+    changed_blocks = len(set().union(*changed))
     outcome = Adoption(sum(map(Tally(core.scheduler).tokens_of, placement.entries.values())), changed_blocks)
     on_ranks(core, "adopt", list(placement.entries), placement.sources, placement.targets, outcome)
     if problem:

@@ -10,8 +10,8 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tidegate.adapters.keeping.entries import LINK_BYTES, Entry
 from tidegate.adapters.vllm import reuse, targets
+from tidegate.adapters.vllm.keeping.entries import LINK_BYTES, Entry
 from tidegate.adapters.vllm.steps import has_prefill
 
 DECODE_STEPS = 16  # decoding finishes few blocks, so only one step in so many pays for their checksums

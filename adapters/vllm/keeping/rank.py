@@ -1,8 +1,9 @@
-"""In a rank: whether its cache can be kept, and how that is laid out."""
+"""In a rank: whether its cache can be kept, how that is laid out, and the scheduler's calls about it."""
 
 import hashlib
 from typing import Any
 
+from tidegate.adapters.keeping.kept_cache import KeptCache
 from tidegate.adapters.patching.hooks import AdapterError
 from tidegate.adapters.patching.sources import Sources
 from tidegate.adapters.protocol.levers import Lever
@@ -40,3 +41,22 @@ def layout_digest(rank: Rank, worker: Any, config: Any) -> str:
     sizes = (worker.cache_config.block_size, getattr(config, "hash_block_size", None))
     described = (rank.meter.read().pool, getattr(config, "kv_cache_layout", None), sizes, tensors, groups, kernels)
     return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
+
+
+def answer(kept: KeptCache, method: str, *arguments: object) -> object:
+    if method != "find":
+        return getattr(kept, method)(*arguments)
+    if (listing := kept.find()) is None:
+        return {}, [], kept.why_not
+    packed = (entry.tobytes() for entry in listing.entries.numpy())
+    return dict(zip(listing.blocks.tolist(), packed, strict=True)), listing.changed.tolist(), kept.why_not
+
+
+def publish(kept: KeptCache, blocks: list[int], entries: bytes, tokens: int) -> None:
+    """`entries` has a packed one for each block, and `tokens` counts all that is published."""
+    import torch
+
+    kept.count(tokens)
+    if blocks:
+        words = torch.frombuffer(bytearray(entries), dtype=torch.int64).view(len(blocks), -1)
+        kept.publish(torch.tensor(blocks, device="cpu"), words)

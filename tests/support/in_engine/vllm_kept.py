@@ -33,6 +33,8 @@ from tidegate.adapters.resizing.backing import Segment
 from tidegate.adapters.resizing.resizer import Resizer
 from tidegate.adapters.vllm.block_pool import Blocks
 from tidegate.adapters.vllm.keeping import adoption
+from tidegate.adapters.vllm.keeping import rank as keeping_rank
+from tidegate.adapters.vllm.keeping.entries import ENTRY_WORDS
 from tidegate.adapters.vllm.nans import NanCheck
 from tidegate.adapters.vllm.scheduling import Scheduling
 from tidegate.workers.agent.holder import Holder
@@ -61,7 +63,7 @@ class Rank:
         size = BLOCK * WIDTH * 8
         whole = self.backing.add(LAYERS * MOST * size, [Segment(layer * MOST * size, size) for layer in range(LAYERS)])
         self.slots = whole.view(torch.int64).view(LAYERS, MOST * BLOCK, WIDTH)
-        self.cache = self.kept.new_cache(self.backing, blocks, tokens_in)
+        self.cache = self.kept.new_cache(self.backing, blocks, tokens_in, ENTRY_WORDS)
         if self.cache.unmapped_bytes:
             self.slots.fill_(NAN)  # as a warm-up may
         self.cache.serve(Governor(self.gpu, knobs, Claim(1 << 30)), lambda: None, tokens_in(blocks))
@@ -125,7 +127,7 @@ class Generation(Engine):
             return rank.cache.zero([0, *args[2]])
         if method == "tidegate_kept":
             self.run.count("moves at adoption", args[0] == "adopt" and args[2])
-            return getattr(rank.kept, args[0])(*args[1:])
+            return keeping_rank.answer(rank.kept, *args)
         return getattr(rank.cache, args[0])(*args[1:]) if method == "tidegate_resize" else None
 
     def step(self):
@@ -147,7 +149,7 @@ class Generation(Engine):
         for rank in self.ranks:
             rank.queue.append(functools.partial(self.forward, rank, writes, nans))
             if published := getattr(step, "tidegate_published", None):
-                rank.queue.append(functools.partial(rank.kept.publish, *published))
+                rank.queue.append(functools.partial(keeping_rank.publish, rank.kept, *published))
         self.ranks[0].catch_up()
         names = list(step.num_scheduled_tokens)
         answer = {"sampled_token_ids": [[] if self.scheduler.requests[n].is_prefill_chunk else [5] for n in names]}

@@ -105,9 +105,6 @@ class SGLang(Engine):
     def disk_objections(self, layout: Layout, engine_args: Sequence[str]) -> Iterator[str]:
         yield "it works only with `engine: vllm`; Tidegate has no backend for SGLang's hierarchical cache"
 
-    def kept_cache_objection(self, layout: Layout) -> str:
-        return "it works only with `engine: vllm`"
-
     def arguments(self, spec: LaunchSpec) -> list[str]:
         # The other nodes serve a health route of their own, which must not take the endpoint's port.
         listen = spec.listen if spec.node_rank == 0 else Address("127.0.0.1", network.free_port())

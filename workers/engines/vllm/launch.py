@@ -123,13 +123,10 @@ class Vllm(Engine):
         return objections(model, layout, options)
 
     def disk_objections(self, layout: Layout, engine_args: Sequence[str]) -> Iterator[str]:
-        yield from _beyond_tp(layout)
+        yield from layout.objections_to_reuse()
         for flag, reason in _NOT_WITH_DISK.items():
             if has_any(flag, engine_args):
                 yield f"it clashes with {flag}: {reason}"
-
-    def kept_cache_objection(self, layout: Layout) -> str:
-        return next(_beyond_tp(layout), "")
 
     def arguments(self, spec: LaunchSpec) -> list[str]:
         front = (
@@ -182,9 +179,3 @@ class Vllm(Engine):
                     link.ask(knobs)
         except OSError as error:
             raise LaunchError(f"the engine did not take the knobs: {error}") from error
-
-
-def _beyond_tp(layout: Layout) -> Iterator[str]:
-    for key, size in {"dcp": layout.dcp, "pp": layout.pp, "dp": layout.dp}.items():
-        if size > 1:
-            yield f"it has not been shown to give the right answers with parallel.{key}, only with tp"

@@ -2,6 +2,7 @@
 
 import os
 import random
+from pathlib import Path
 
 import pytest
 
@@ -81,7 +82,9 @@ def test_a_process_of_the_last_launch_can_no_longer_change_a_shelf(launch, holde
 
 def test_no_child_of_the_agent_inherits_a_descriptor(launch):
     (shelf := launch()).put(Slab(0, 0, 1), 0)
-    held = [int(name) for name in os.listdir("/proc/self/fd") if int(name) >= holder_module.LOW_DESCRIPTORS]
+    held = [
+        int(link.name) for link in Path("/proc/self/fd").iterdir() if int(link.name) >= holder_module.LOW_DESCRIPTORS
+    ]
     assert held and not any(map(os.get_inheritable, held))
     assert [os.get_inheritable(descriptor) for _, descriptor in shelf.slabs()] == [False]
 

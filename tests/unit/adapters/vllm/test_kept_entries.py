@@ -1,4 +1,4 @@
-from tidegate.adapters.keeping.entries import KEY_BYTES, LINK_BYTES, Entry, on_all_ranks, place
+from tidegate.adapters.vllm.keeping.entries import KEY_BYTES, LINK_BYTES, Entry, on_all_ranks, place
 
 
 def entry(name, parent, serial):

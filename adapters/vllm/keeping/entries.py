@@ -5,9 +5,11 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from tidegate.adapters.keeping.checksums import WORD_BYTES
+
 KEY_BYTES, LINK_BYTES = 36, 8
 _FORMAT = struct.Struct(f"<{KEY_BYTES}sI{LINK_BYTES}sQ")
-ENTRY_BYTES = _FORMAT.size
+ENTRY_WORDS = _FORMAT.size // WORD_BYTES
 
 
 class Entry(NamedTuple):

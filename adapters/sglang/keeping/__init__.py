@@ -1,0 +1,1 @@
+"""The kept KV cache on SGLang."""
