@@ -10,8 +10,8 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tidegate.adapters.keeping.entries import LINK_BYTES, Entry
 from tidegate.adapters.vllm import reuse, targets
+from tidegate.adapters.vllm.keeping.entries import LINK_BYTES, Entry
 from tidegate.adapters.vllm.steps import has_prefill
 
 DECODE_STEPS = 16  # decoding finishes few blocks, so only one step in so many pays for their checksums
@@ -67,7 +67,9 @@ class Publisher:
             (self._scheduler, "update_from_output"),
             (self._core, "collective_rpc"),
         ):
-            setattr(owner, name, functools.partial(getattr(self, f"_{name.lstrip('_')}"), getattr(owner, name)))
+            original = getattr(owner, name)
+            hook = functools.partial(getattr(self, f"_{name.lstrip('_')}"), original)
+            setattr(owner, name, functools.update_wrapper(hook, original))  # vLLM reads a utility's signature
 
     def _cache_full_blocks(
         self,
