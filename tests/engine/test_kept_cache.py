@@ -16,7 +16,7 @@ pytestmark = pytest.mark.engine
 PROMPT_TOKENS = 1300
 
 
-@pytest.fixture(scope="module", params=["vllm", "sglang"])
+@pytest.fixture(scope="module", params=["vllm", pytest.param("sglang", marks=pytest.mark.slow)])
 def served(request, tiny_llama, tmp_path_factory):
     """SGLang launches a step while the last one runs, as it does on a GPU."""
     folder = tmp_path_factory.mktemp("kept")

@@ -79,8 +79,8 @@ def test_the_memory_outlasts_a_container(tiny_llama, tmp_path, monkeypatch):
             assert_outlasts_a_kill(served)
 
 
-def test_what_has_not_been_shown_right_serves_and_holds_no_memory(tiny_llama, tmp_path):
-    config = kept.config("vllm", tiny_llama, tmp_path, speculation(method="ngram", prompt_lookup_max=2))
+def test_an_engine_whose_cache_cannot_be_kept_serves_and_no_memory_is_held(tiny_llama, tmp_path):
+    config = kept.config("vllm", tiny_llama, tmp_path, "--no-enable-prefix-caching")
     with ServedWithKeptCache(tmp_path, config) as served:
-        assert "keep no prefixes: it has not been shown" in served.ready().cli("status").stdout
+        assert "keep no prefixes: it needs vLLM's prefix cache" in served.ready().cli("status").stdout
         assert served.answer(PROMPT).cached_tokens == 0 and not served.held_files()

@@ -10,7 +10,9 @@ import weakref
 from types import SimpleNamespace
 from unittest import mock
 
+from tidegate.adapters.keeping.kept_cache import KeptCache
 from tidegate.adapters.patching.hooks import hooked
+from tidegate.adapters.protocol.settings import Settings
 from tidegate.adapters.sglang import pages, reserving, without_kernels
 from tidegate.adapters.sglang.scratch import Scratch
 
@@ -76,7 +78,10 @@ def reserved(page_tokens, dcp_size=1, has_windows=False, draft=None):
     settings = SimpleNamespace(enable_memory_saver=False, disaggregation_mode="null", dcp_size=dcp_size)
     scheduler = SimpleNamespace(server_args=settings, enable_hierarchical_cache=False, enable_hisparse=False)
     meter = SimpleNamespace(count_mapped=lambda size_bytes: None)
-    rank = SimpleNamespace(number=0, settings=SimpleNamespace(device="cpu"), meter=meter, cache=None)
+    launch = Settings("sglang", "cpu", "", (), None, 0)
+    rank = SimpleNamespace(
+        number=0, settings=launch, cache=None, kept=KeptCache(launch, 0, lambda: meter, lambda: None)
+    )
     runner = SimpleNamespace(kv_cache_configurator=SimpleNamespace(page_size=page_tokens), is_hybrid_swa=has_windows)
     with reserving.pools(
         rank, scheduler, [runner, *filter(None, [draft])], KV_PAGES * page_tokens, MOST_PAGES * page_tokens
