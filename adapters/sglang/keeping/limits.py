@@ -59,7 +59,7 @@ def layout_digest(rank: Rank, runner: Any, backing: Backing) -> str:
     pool = runner.token_to_kv_pool
     tensors = [(len(tensor), segments) for tensor, segments in backing.tensors]
     kernels = [getattr(runner, f"{phase}_attention_backend_str", None) for phase in ("prefill", "decode")]
-    described = (rank.meter.read().pool, pool.page_size, pool.dtype, kernels, tensors)
+    described = (rank.meter.read().host, pool.page_size, pool.dtype, kernels, tensors)
     return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
 
 

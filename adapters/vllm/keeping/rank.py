@@ -39,7 +39,7 @@ def layout_digest(rank: Rank, worker: Any, config: Any) -> str:
     layers = worker.vllm_config.compilation_config.static_forward_context
     kernels = [(name, type(getattr(layer, "impl", layer)).__name__) for name, layer in sorted(layers.items())]
     sizes = (worker.cache_config.block_size, getattr(config, "hash_block_size", None))
-    described = (rank.meter.read().pool, getattr(config, "kv_cache_layout", None), sizes, tensors, groups, kernels)
+    described = (rank.meter.read().host, getattr(config, "kv_cache_layout", None), sizes, tensors, groups, kernels)
     return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
 
 
