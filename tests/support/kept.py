@@ -3,6 +3,7 @@
 import contextlib
 import os
 from pathlib import Path
+from types import MappingProxyType
 
 import psutil
 
@@ -13,22 +14,25 @@ from tests.support.serve import Served, eventually
 KV_TOKENS = 8192
 MEMFD = "/memfd:tidegate-kv-cache"
 PAGE_BYTES = 4096
+ADMIN_KEY = "the-operators-key"
 FLAGS = {"sglang": ["--enable-cache-report"], "vllm": ["--enable-prompt-tokens-details", "--enable-prefix-caching"]}
 
 
 def config(engine, model, folder, *flags, **more):
-    """vLLM's routes for flushes and calls to the ranks are open."""
+    """The routes for flushes and new weights are open on vLLM, and take the admin key on SGLang."""
     settings = {
         "engine_args": [*FLAGS[engine], *flags],
         "memory": {"floor": "1GiB", "kv": f"{KV_TOKENS} tokens", "probe": False},
         "prefill": {"max_chunk_tokens": 256},
         "drain_timeout_s": 0.5,
-        "env": {"VLLM_SERVER_DEV_MODE": "1", **more.pop("env", {})},
+        "env": {"VLLM_SERVER_DEV_MODE": "1", "SGLANG_ADMIN_API_KEY": ADMIN_KEY, **more.pop("env", {})},
     }
     return streams.config(engine, model, folder, **settings | more)
 
 
 class ServedWithKeptCache(Served):
+    headers = MappingProxyType({**Served.headers, "Authorization": f"Bearer {ADMIN_KEY}"})
+
     def answer(self, prompt, **sampling):
         reply = self.complete(prompt, 8, logprobs=5, **sampling)
         details = reply["usage"]["prompt_tokens_details"] or {}
