@@ -1,6 +1,10 @@
 """Files that Tidegate keeps for itself, as JSON."""
 
+import contextlib
+import fcntl
 import json
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,10 +17,14 @@ EVENTS, POST_MORTEM = "events.jsonl", "post-mortem.json"  # in a state folder
 
 
 def save_json(path: Path, plain: object) -> None:
+    save_whole(path, json.dumps(plain, indent=1).encode() + b"\n")
+
+
+def save_whole(path: Path, content: bytes) -> None:
     """Whole or not at all, also after a power cut."""
     with atomic_save(str(path), overwrite_part=True) as file:
         assert file is not None
-        file.write(json.dumps(plain, indent=1).encode() + b"\n")
+        file.write(content)
 
 
 def save_private(path: Path, content: bytes) -> None:
@@ -24,6 +32,18 @@ def save_private(path: Path, content: bytes) -> None:
     with atomic_save(str(path), overwrite_part=True, file_perms=0o600) as file:
         assert file is not None
         file.write(content)
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Make a private folder and keep other writers out of it. Where that cannot be done, the body runs all the same."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            handle = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, handle)
+            fcntl.flock(handle, fcntl.LOCK_EX)
+        yield
 
 
 def first_problem(error: "ValidationError") -> str:

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.support import containers, hosts, older_builds, prometheus, vllm_builds
+from tests.support import containers, hosts, older_builds, prometheus, systemd, vllm_builds
 from tests.support.models import CHAT_MODEL
 from tidegate.controller import version
 from tidegate.controller.config import models
@@ -41,6 +41,7 @@ if __name__ == "__main__":
     prometheus.install()
     containers.install()
     hosts.install()
+    systemd.install()
     vllm_builds.cpu_python()
     vllm_builds.unpack_official_wheel()
     older_builds.install()

@@ -3,17 +3,20 @@
 import json
 import sys
 import time
-from typing import Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from tidegate.controller.admin import admin_pb2 as pb
 from tidegate.controller.admin.client import Target, Unreachable, admin_client, as_json
 from tidegate.controller.cli import remote, render
+from tidegate.controller.cli.finding import Admin, Name, admin_address
 from tidegate.controller.cli.sources import Arguments, ConfigOrModel, Service, source_of
-from tidegate.controller.config import DEFAULT_ADMIN_ADDRESS
-from tidegate.controller.config.source import Source
 from tidegate.controller.errors import Refusal, TidegateError
+
+if TYPE_CHECKING:
+    from tidegate.controller.config.schema import Config
 
 CHECK_TIMEOUT_S = 900
 
@@ -23,14 +26,19 @@ def apply(
     arguments: Arguments = None,
     service: Service = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the difference and check it, and stop.")] = False,
-    admin: remote.Admin = DEFAULT_ADMIN_ADDRESS,
+    name: Name = None,
+    admin: Admin = None,
     token_file: remote.TokenFile = None,
     tls_ca: remote.TlsCa = None,
     json_output: render.JsonFlag = False,
 ) -> None:
     """Bring the running deployment to this config. If that does not boot, go back to the last one that did."""
-    target = Target(admin, token_file, tls_ca)
-    request = _request(source_of(config_or_model, service, arguments), admin)
+    from tidegate.controller.config.loading import load_config
+
+    source = source_of(config_or_model, service, arguments)
+    config, folder, document = load_config(source, lambda note: print(f"Note: {note}", file=sys.stderr))
+    target = Target(admin_address(admin, name, config.deployment_name), token_file, tls_ca)
+    request = _request(config, folder, document, target.address)
     with admin_client(target) as client:
         result = as_json(client.Apply(request, timeout=CHECK_TIMEOUT_S))
     if not json_output:
@@ -44,13 +52,11 @@ def apply(
         print(json.dumps(result, indent=2))
 
 
-def _request(source: Source, admin: str) -> pb.ApplyRequest:
+def _request(config: "Config", folder: Path, document: dict[str, Any], admin: str) -> pb.ApplyRequest:
     from tidegate.controller.config.documents import read_file
-    from tidegate.controller.config.loading import load_config
     from tidegate.controller.config.schema import locate
     from tidegate.controller.processes.hosts import gateway_copies
 
-    config, folder, document = load_config(source, lambda note: print(f"Note: {note}", file=sys.stderr))
     files = {
         adapter.file: read_file(locate(adapter.file, folder), f"adapters[{index}].file")
         for index, adapter in enumerate(config.adapters)

@@ -14,8 +14,8 @@ import typer
 from tidegate.controller.admin import admin_pb2 as pb
 from tidegate.controller.admin.client import NobodyListens, Target, admin_client, as_json
 from tidegate.controller.cli import render
-from tidegate.controller.cli.remote import READ_TIMEOUT_S, Admin, TlsCa, TokenFile
-from tidegate.controller.config import DEFAULT_ADMIN_ADDRESS
+from tidegate.controller.cli.finding import Admin, Name, admin_address
+from tidegate.controller.cli.remote import READ_TIMEOUT_S, TlsCa, TokenFile
 from tidegate.controller.config.units import parse_address
 from tidegate.controller.errors import NotReady, Refusal, TidegateError
 from tidegate.controller.state import event_file, last_folders, post_mortem
@@ -29,7 +29,8 @@ State = Annotated[
 
 def events(
     state: State = None,
-    admin: Admin = DEFAULT_ADMIN_ADDRESS,
+    name: Name = None,
+    admin: Admin = None,
     token_file: TokenFile = None,
     tls_ca: TlsCa = None,
     json_output: render.JsonFlag = False,
@@ -44,6 +45,7 @@ def events(
     if state:
         listed = stored(state_folder.require(state))
     else:
+        admin = admin_address(admin, name)
         try:
             with admin_client(Target(admin, token_file, tls_ca)) as client:
                 listed = client.ListEvents(pb.ListEventsRequest(), timeout=READ_TIMEOUT_S)
@@ -61,13 +63,15 @@ def logs(
     ] = 200,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on showing new lines, until Ctrl-C.")] = False,
     state: State = None,
-    admin: Admin = DEFAULT_ADMIN_ADDRESS,
+    name: Name = None,
+    admin: Admin = None,
     token_file: TokenFile = None,
     tls_ca: TlsCa = None,
 ) -> None:
     """Show the engine's output, from any node."""
     from tidegate.controller.cli import state_folder
 
+    admin = "" if state else admin_address(admin, name)
     reader = LogReader(Target(admin, token_file, tls_ca), lines, rank)
     if follow and state:
         raise Refusal("--follow needs a controller, and --state asks none")
@@ -86,7 +90,8 @@ def logs(
 def report(
     file: Annotated[Path | None, typer.Argument(help="Where to write it; - is standard output.")] = None,
     state: State = None,
-    admin: Admin = DEFAULT_ADMIN_ADDRESS,
+    name: Name = None,
+    admin: Admin = None,
     token_file: TokenFile = None,
     tls_ca: TlsCa = None,
 ) -> None:
@@ -96,6 +101,7 @@ def report(
     if state:
         content = state_folder.report_of(state_folder.require(state))
     else:
+        admin = admin_address(admin, name)
         try:
             with admin_client(Target(admin, token_file, tls_ca)) as client:
                 content = client.GetReport(pb.GetReportRequest(), timeout=READ_TIMEOUT_S).file

@@ -5,7 +5,17 @@ from typing import Annotated
 
 import typer
 
-from tidegate.controller.cli import applying, checking, engines, examining, importing, planning, remote, serving
+from tidegate.controller.cli import (
+    applying,
+    checking,
+    engines,
+    examining,
+    importing,
+    planning,
+    remote,
+    service,
+    serving,
+)
 from tidegate.controller.errors import TidegateError
 from tidegate.controller.version import describe
 from tidegate.workers.spec import LaunchError
@@ -35,6 +45,7 @@ app.command("set")(remote.set_knobs)
 app.command()(applying.apply)
 app.command()(remote.restart)
 app.command()(remote.stop)
+app.add_typer(service.app, name="service")
 
 
 def _show_version(wanted: bool) -> None:

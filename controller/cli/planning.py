@@ -12,7 +12,8 @@ import typer
 from tidegate.controller.admin import admin_pb2 as pb
 from tidegate.controller.admin.client import Target, admin_client, as_json
 from tidegate.controller.cli import remote, render
-from tidegate.controller.config import DEFAULT_ADMIN_ADDRESS, units
+from tidegate.controller.cli.finding import Admin, Name, admin_address
+from tidegate.controller.config import units
 from tidegate.controller.errors import Refusal
 
 if TYPE_CHECKING:
@@ -28,7 +29,8 @@ def plan(
     context: Annotated[str | None, typer.Option(metavar="TOKENS", help="As max_context_tokens; may be auto.")] = None,
     chunk: Annotated[str | None, typer.Option(metavar="TOKENS", help="Exactly this chunk size.")] = None,
     floor: Annotated[str | None, typer.Option(metavar="SIZE", help="As memory.floor.")] = None,
-    admin: remote.Admin = DEFAULT_ADMIN_ADDRESS,
+    name: Name = None,
+    admin: Admin = None,
     token_file: remote.TokenFile = None,
     tls_ca: remote.TlsCa = None,
     json_output: render.JsonFlag = False,
@@ -40,7 +42,7 @@ def plan(
     with tempfile.NamedTemporaryFile(prefix="boot-", suffix=".json") as copy:
         if report is None:
             report = Path(copy.name)
-            report.write_bytes(_running_report(Target(admin, token_file, tls_ca)))
+            report.write_bytes(_running_report(Target(admin_address(admin, name), token_file, tls_ca)))
         loaded = reports.load(report)
     changes: dict[str, Any] = {}
     if kv is not None:

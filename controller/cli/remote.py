@@ -15,10 +15,13 @@ import typer
 from tidegate.controller.admin import admin_pb2 as pb
 from tidegate.controller.admin.client import Target, Unreachable, admin_client, as_json
 from tidegate.controller.cli import live, render
+from tidegate.controller.cli.finding import Admin, Name, address_by_name, admin_address
 from tidegate.controller.config import DEFAULT_ADMIN_ADDRESS
 from tidegate.controller.errors import TidegateError
 from tidegate.controller.processes import presence
 from tidegate.controller.processes.finishing import stop_without_controller
+from tidegate.controller.processes.service import units
+from tidegate.controller.state.leases import service_file
 from tidegate.controller.tuning.knobs import parse_assignments
 from tidegate.workers.runtimes.process import await_end
 from tidegate.workers.spec import ADMIN_TOKEN_VARIABLE
@@ -28,7 +31,6 @@ CHANGE_TIMEOUT_S = 360
 EXIT_TIMEOUT_S = 20
 POLL_S = 1
 
-Admin = Annotated[str, typer.Option(metavar="HOST:PORT", envvar="TIDEGATE_ADMIN", help="The controller's admin API.")]
 TokenFile = Annotated[Path | None, typer.Option(help=f"Contains the admin token; by default, {ADMIN_TOKEN_VARIABLE}.")]
 TlsCa = Annotated[Path | None, typer.Option(envvar="TIDEGATE_ADMIN_TLS_CA", help="Use TLS, and trust this PEM file.")]
 
@@ -37,13 +39,14 @@ def status(
     watch: Annotated[
         bool, typer.Option("--watch", "-w", help="Keep showing it; with --json, as a line each second.")
     ] = False,
-    admin: Admin = DEFAULT_ADMIN_ADDRESS,
+    name: Name = None,
+    admin: Admin = None,
     token_file: TokenFile = None,
     tls_ca: TlsCa = None,
     json_output: render.JsonFlag = False,
 ) -> None:
     """Show the deployment's state, and each rank's memory and knobs."""
-    read = functools.partial(_status, Target(admin, token_file, tls_ca))
+    read = functools.partial(_status, Target(admin_address(admin, name), token_file, tls_ca))
     if watch:
         live.watch(read, json_output, live.Picture().draw)
     else:
@@ -51,35 +54,39 @@ def status(
 
 
 def top(
-    admin: Admin = DEFAULT_ADMIN_ADDRESS,
+    name: Name = None,
+    admin: Admin = None,
     token_file: TokenFile = None,
     tls_ca: TlsCa = None,
     json_output: render.JsonFlag = False,
 ) -> None:
     """Show the queue, the prefills, the speed, each key's share and the memory, live."""
-    live.watch(functools.partial(_status, Target(admin, token_file, tls_ca)), json_output, live.Picture().draw_top)
+    target = Target(admin_address(admin, name), token_file, tls_ca)
+    live.watch(functools.partial(_status, target), json_output, live.Picture().draw_top)
 
 
 def budget(
-    admin: Admin = DEFAULT_ADMIN_ADDRESS,
+    name: Name = None,
+    admin: Admin = None,
     token_file: TokenFile = None,
     tls_ca: TlsCa = None,
     json_output: render.JsonFlag = False,
 ) -> None:
     """Show where each rank's memory goes, what it offered for the KV cache, and which rank set the limit."""
-    with admin_client(Target(admin, token_file, tls_ca)) as client:
+    with admin_client(Target(admin_address(admin, name), token_file, tls_ca)) as client:
         _show(as_json(client.GetBudget(pb.GetBudgetRequest(), timeout=READ_TIMEOUT_S)), json_output, render.budget)
 
 
 def set_knobs(
     assignments: Annotated[list[str], typer.Argument(metavar="KNOB=VALUE...", help="`auto` as the value unpins.")],
-    admin: Admin = DEFAULT_ADMIN_ADDRESS,
+    name: Name = None,
+    admin: Admin = None,
     token_file: TokenFile = None,
     tls_ca: TlsCa = None,
 ) -> None:
     """Pin knobs, all or none. Returns once every rank has applied them."""
     pin, unpin = parse_assignments(assignments)
-    with admin_client(Target(admin, token_file, tls_ca)) as client:
+    with admin_client(Target(admin_address(admin, name), token_file, tls_ca)) as client:
         result = as_json(
             client.SetKnobs(pb.SetKnobsRequest(pin=pb.Knobs(**pin), unpin=unpin), timeout=CHANGE_TIMEOUT_S)
         )
@@ -94,12 +101,13 @@ def set_knobs(
 def restart(
     wait: Annotated[bool, typer.Option(help="Return only once it serves again.")] = True,
     cold: Annotated[bool, typer.Option("--cold", help="Keep nothing: load the weights and measure anew.")] = False,
-    admin: Admin = DEFAULT_ADMIN_ADDRESS,
+    name: Name = None,
+    admin: Admin = None,
     token_file: TokenFile = None,
     tls_ca: TlsCa = None,
 ) -> None:
     """Let running requests finish, then launch the engine again, with the same config and pins. Aborts a boot."""
-    target = Target(admin, token_file, tls_ca)
+    target = Target(admin_address(admin, name), token_file, tls_ca)
     shown = ""
     known = _status(target)["failures"]
     with admin_client(target) as client:
@@ -120,11 +128,14 @@ def restart(
 
 def stop(
     name: Annotated[str | None, typer.Option(help="Stop this deployment, even if its controller is gone.")] = None,
-    admin: Admin = DEFAULT_ADMIN_ADDRESS,
+    admin: Admin = None,
     token_file: TokenFile = None,
     tls_ca: TlsCa = None,
 ) -> None:
     """Let running requests finish, then take the deployment down."""
+    if name is not None and admin is None:
+        admin = address_by_name(name) or DEFAULT_ADMIN_ADDRESS
+    admin = admin_address(admin, None)
     try:
         with admin_client(Target(admin, token_file, tls_ca)) as client:
             now = client.GetStatus(pb.GetStatusRequest(), timeout=READ_TIMEOUT_S)
@@ -143,6 +154,8 @@ def stop(
         stop_without_controller(name, str(error))
         running = name
     print(f"Stopped {running}.")
+    if service_file(running).exists():
+        print(f"Its service starts it at the next reboot, or with `systemctl --user start {units.name_of(running)}`.")
 
 
 def _status(target: Target) -> dict[str, Any]:

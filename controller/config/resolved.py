@@ -216,9 +216,8 @@ def _contradictions(config: Config) -> Iterator[str]:
         yield f"state_dir: {too_long[0][:40]}... is too long for a folder's name"
     if config.placement and len(config.placement) != config.parallel.nodes:
         yield f"placement: it lists {len(config.placement)} nodes, and parallel.nodes is {config.parallel.nodes}"
-    listeners = {"listen": config.listen, "admin.listen": config.admin.listen, "metrics.listen": config.metrics.listen}
-    for address in set(listeners.values()):
-        keys = [key for key, other in listeners.items() if other == address]
+    for address in set(config.listeners.values()):
+        keys = [key for key, other in config.listeners.items() if other == address]
         if len(keys) > 1:
             yield f"{' and '.join(keys)} are both {address}"
     first_at: dict[Adapter, int] = {}

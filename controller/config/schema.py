@@ -385,6 +385,10 @@ class Config(Section):
         return prefill.max_chunk_tokens
 
     @property
+    def listeners(self) -> dict[str, Address]:
+        return {"listen": self.listen, "admin.listen": self.admin.listen, "metrics.listen": self.metrics.listen}
+
+    @property
     def barred(self) -> Lacks:
         return ENGINES[self.engine].bars(self.layout)
 

@@ -21,13 +21,14 @@ from tidegate.controller.config.loading import bind, parse_config
 from tidegate.controller.config.resolved import ResolvedConfig, examine_document
 from tidegate.controller.config.schema import locate
 from tidegate.controller.config.units import is_loopback
-from tidegate.controller.errors import EngineFailure, NotReady, Refusal
-from tidegate.controller.processes import kept_config, setting_up
+from tidegate.controller.errors import EngineFailure, NotReady, Refusal, TidegateError
+from tidegate.controller.processes import kept_config, ports, setting_up
 from tidegate.controller.processes.family import Family, is_embedded
 from tidegate.controller.processes.fit_check import require_fit
 from tidegate.controller.processes.hosts import gateway_copies
 from tidegate.controller.processes.hosts import request as hosts
 from tidegate.controller.processes.hosts.orders import Orders
+from tidegate.controller.processes.service import record
 from tidegate.controller.replica.parts import Parts
 from tidegate.controller.replica.setups import Setup, Setups
 from tidegate.controller.state.commands import Applied, Wanted
@@ -57,6 +58,8 @@ class Applying:
         self._secrets = running.secrets
         self._applying = threading.Lock()
         self._checked: tuple[ResolvedConfig, float, tuple[str, ...]] | None = None
+        self._assigned_ports: dict[str, int] = {}  # for the config that is being applied
+        self._unkept = ""  # why the service has not got the last config
 
     def apply(self, wanted: Wanted) -> Applied:
         """Check the config and, unless this is a dry run, put it in force. Any thread may call this."""
@@ -84,6 +87,7 @@ class Applying:
         if dry_run or not changed:
             return applied
         self._checked = None
+        self._unkept = ""
         self._board.events.add("apply", "; ".join(map(str, (*changed, *lifted))))
         if restarts:
             self._setups.try_out(self._setup(new, self._fetch(new)), [pin.knob for pin in lifted]).result()
@@ -92,6 +96,8 @@ class Applying:
             sections = {key: document.get(key) for key in (change.key.partition(".")[0] for change in changed)}
             kept = dataclasses.replace(self._running, document=self._running.document | sections)  # with its paths
             self._setups.change_live(self._setup(kept, self._model))
+        if self._unkept:
+            raise TidegateError(f"the new config serves, but {self._unkept}")
         return applied
 
     def _opening(self, new: ResolvedConfig) -> list[str]:
@@ -115,6 +121,8 @@ class Applying:
         if not folder.is_absolute():
             raise Refusal(f"the config's folder must be an absolute path, not {folder}")
         document = bind(document, os.environ)
+        self._assigned_ports = ports.kept(parse_config(document), self._running)
+        document = ports.filled(document, self._assigned_ports)
         if orders := Orders.of_this_process():
             document = gateway_copies.refresh(document, folder, wanted.files, orders)
             document, folder = self._for_hosts(document, folder, orders)
@@ -173,6 +181,12 @@ class Applying:
         self._running = new
         self._model = model
         kept_config.replace(self._family, new, model)
+        ports.renew(new, self._family.folder, self._assigned_ports)
+        try:
+            record.keep_config(new, self._family.folder)
+        except TidegateError as error:
+            self._unkept = f"a reboot will bring an earlier config back: {error}"
+            self._board.events.add("warning", self._unkept)
 
 
 def _with_whole_paths(resolved: ResolvedConfig) -> dict[str, Any]:

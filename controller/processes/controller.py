@@ -11,9 +11,10 @@ from pathlib import Path
 from tidegate.controller.config.resolved import ResolvedConfig, examine, examine_document
 from tidegate.controller.config.source import Source
 from tidegate.controller.errors import TidegateError
-from tidegate.controller.processes import greeting, kept_config
+from tidegate.controller.processes import greeting, kept_config, ports
 from tidegate.controller.processes.family import Family
 from tidegate.controller.processes.hosts.orders import Orders
+from tidegate.controller.processes.service.record import Service
 from tidegate.controller.processes.serving import serve
 from tidegate.controller.state.events import EventLog
 from tidegate.workers.spec import LaunchError
@@ -47,14 +48,26 @@ def main(family: Family, facts: str, own_command: str) -> int:
 
 
 def _resolve(family: Family) -> ResolvedConfig:
-    if kept := kept_config.load(family):
+    if kept := kept_config.load(family.folder):
         return kept
-    if orders := Orders.of_this_process():
+    orders = Orders.of_this_process()
+    if service := Service.of_this_process():
+        resolved = examine_document(service.document_in(family.folder), Path(service.folder), service.adapter_sources)
+    elif orders:
         resolved = examine_document(orders.document, Path(orders.folder))
     else:
-        resolved = examine(Source.take_from_env(), lambda note: _say(f"Note: {note}"))
-    kept_config.save(family, resolved.require_sound())
+        resolved = examine(Source.take_from_env(), _note)
+    resolved.require_sound()
+    if orders:  # the command has chosen the ports
+        ports.renew(resolved, family.folder, orders.assigned_ports)
+    else:
+        resolved = ports.assign(resolved, family.folder, _note)
+    kept_config.save(family, resolved)
     return resolved
+
+
+def _note(sentence: str) -> None:
+    _say(f"Note: {sentence}")
 
 
 def _say(text: str, error: bool = False) -> None:

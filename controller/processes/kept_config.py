@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from pathlib import Path
 
 from tidegate.controller import storage
 from tidegate.controller.config.resolved import ResolvedConfig
@@ -11,9 +12,9 @@ from tidegate.controller.state import checkpoint
 from tidegate.controller.state.run_folder import RunFolder
 
 
-def load(family: Family) -> ResolvedConfig | None:
+def load(run_folder: Path) -> ResolvedConfig | None:
     with contextlib.suppress(ValueError):
-        return checkpoint.loads(ResolvedConfig, RunFolder(family.folder).read("config") or "")
+        return checkpoint.loads(ResolvedConfig, RunFolder(run_folder).read("config") or "")
     return None
 
 

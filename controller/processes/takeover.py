@@ -1,6 +1,8 @@
 """Take charge of the workers that are there, or of a new reservation, and run the supervisor on them."""
 
 import dataclasses
+import math
+import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,6 +16,7 @@ from tidegate.controller.processes import setting_up
 from tidegate.controller.processes.applying import Applying
 from tidegate.controller.processes.family import Family
 from tidegate.controller.processes.hosts.orders import JOIN_TIMEOUT_S, Orders
+from tidegate.controller.processes.service import record
 from tidegate.controller.replica.handover import Handover
 from tidegate.controller.replica.parts import Parts
 from tidegate.controller.replica.runner import Runner
@@ -116,7 +119,8 @@ def _take_charge(
 
 def _await_hosts(addresses: Sequence[str], parts: Parts) -> bool:
     """Wait for Ray on every host. Return false if a stop has come meanwhile."""
-    deadline = time.monotonic() + JOIN_TIMEOUT_S
+    is_service = record.VARIABLE in os.environ  # after a power cut, a host may come back at any time
+    deadline = math.inf if is_service else time.monotonic() + JOIN_TIMEOUT_S
     while missing := ", ".join(sorted(set(addresses) - {node.address for node in cluster_nodes()})):
         if time.monotonic() > deadline:
             raise Lost(f"Ray on {missing} has not joined in {JOIN_TIMEOUT_S} s")

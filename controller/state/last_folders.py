@@ -1,9 +1,9 @@
 """The state folder of the deployment that last listened at each admin address, as links in the user's own state."""
 
 import contextlib
-import os
 from pathlib import Path
 
+from tidegate.controller.state.leases import user_folder
 from tidegate.workers.spec import Address
 
 
@@ -31,5 +31,4 @@ def find(admin: Address) -> Path | None:
 def _link(admin: Address) -> Path:
     is_here = admin.reachable().host in ("127.0.0.1", "::1", "localhost")
     name = str(Address("localhost", admin.port) if is_here else admin)
-    states = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "tidegate")
-    return states / ".admin" / name
+    return user_folder() / ".admin" / name

@@ -6,6 +6,7 @@ It needs no SSH link.
 import fcntl
 import os
 import resource
+import secrets
 import sys
 import threading
 import time
@@ -15,8 +16,9 @@ from pathlib import Path
 from tidegate.controller.processes.controller_child import ControllerChild
 from tidegate.controller.processes.family import program
 from tidegate.controller.processes.hosts import clearing, temporary
-from tidegate.controller.processes.hosts.orders import ORDERS_VARIABLE, Orders
+from tidegate.controller.processes.hosts.orders import ENDING, ORDERS_VARIABLE, Orders
 from tidegate.controller.processes.ray_child import RayChild, RayNode, ray_env
+from tidegate.controller.processes.service import record
 from tidegate.controller.state.run_folder import RunFolder
 from tidegate.workers.agent import beacon, detached
 from tidegate.workers.agent.children import StopSignals, keep, say
@@ -38,13 +40,19 @@ class FirstHost:
         self._read_beacon = read_beacon
         self._clock = clock
         self._heard_at = self._unrefused_at = clock()
-        self.epoch = ""  # of its Ray, once that is up
+        self.epoch = ""  # of its Ray, once that is up: AGENT-STARTS
         self.is_gone = False
 
     def ask(self) -> None:
         """Refusals come from a host that is up and has no agent."""
         try:
-            self.epoch = self._read_beacon() or self.epoch
+            epoch = self._read_beacon() or self.epoch
+            # A service's next agent has the same beacon, and knows nothing of the engine that runs here.
+            is_another_agent = self.epoch and epoch.rpartition("-")[0] != self.epoch.rpartition("-")[0]
+            if epoch == ENDING or is_another_agent:
+                self.is_gone = True
+                return
+            self.epoch = epoch
             self._heard_at = self._unrefused_at = self._clock()
         except ConnectionRefusedError:
             pass
@@ -80,7 +88,15 @@ class HostAgent:
         orders = self._orders
         folder = self._folder
         ray = self._ray(lambda: RayNode(self._host, self._head))
-        beacon.start(self._beacon, lambda: f"{os.getpid()}-{ray.endings}" if ray.is_up else "")
+        agent = secrets.token_hex(8)  # a process id may be the same after a reboot
+        has_ended = False
+
+        def epoch() -> str:
+            if has_ended:
+                return ENDING
+            return f"{agent}-{ray.endings}" if ray.is_up else ""
+
+        beacon.start(self._beacon, epoch)
         env = os.environ | self._ray_env | orders.env
         env |= {"RAY_ADDRESS": str(self._head), ORDERS_VARIABLE: str(folder)}
         env |= {"TMPDIR": str(folder / "tmp"), "PYTHONIOENCODING": "utf-8"}
@@ -90,7 +106,11 @@ class HostAgent:
         def exit_status() -> int | None:
             return controller.final.status if controller.final else None
 
-        return keep([ray, self._node, controller], lambda: _status_of(ray) or exit_status())
+        status = keep([ray, self._node, controller], lambda: _status_of(ray) or exit_status())
+        if record.VARIABLE in os.environ:  # no command follows a service and passes its end on to the other hosts
+            has_ended = True
+            time.sleep(2 * ASK_EVERY_S)
+        return status
 
     def _keep_other_host(self) -> int:
         first = FirstHost(lambda: beacon.read(self._beacon))
@@ -121,7 +141,7 @@ def _status_of(ray: RayChild) -> int | None:
     return 1
 
 
-def main(folder: Path, lock: int) -> None:
+def main(folder: Path, lock: int) -> int:
     """The guard has the folder's lock too, on a descriptor that its shell leaves alone."""
     guards_lock = fcntl.fcntl(lock, fcntl.F_DUPFD_CLOEXEC, 10)
     cleanup = [*program("hosts.clearing"), str(folder)]
@@ -137,7 +157,8 @@ def main(folder: Path, lock: int) -> None:
     (folder / "status").write_text(str(status))
     clearing.clear(folder)
     guard.kill()
+    return status
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    sys.exit(main(Path(sys.argv[1]), int(sys.argv[2])))

@@ -16,6 +16,7 @@ import threading
 import time
 from pathlib import Path
 
+from tidegate.controller.errors import TidegateError
 from tidegate.controller.processes.family import program
 from tidegate.controller.processes.hosts import gateway_copies, last_state
 from tidegate.controller.processes.hosts.orders import Orders, is_locked, open_folder, run_folder, say
@@ -27,7 +28,7 @@ def main() -> None:
     request = json.loads(sys.stdin.buffer.readline())
     orders = Orders.from_plain(request["orders"])
     folder = run_folder(orders.name)
-    lock = _claim(folder, orders) if request["start"] else None
+    lock = claim(folder, orders) if request["start"] else None
     try:  # all are opened now, since the folder is removed at the end
         handle = open_folder(folder)
         stops = os.open(folder / "stops", os.O_WRONLY)
@@ -51,7 +52,7 @@ def main() -> None:
             )
         os.close(lock)
     say({"attached": True})
-    threading.Thread(target=_take_messages, args=(stops, folder), daemon=True).start()
+    threading.Thread(target=_take_messages, args=(stops, orders.name), daemon=True).start()
     output.seek(request["offset"])
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     agent_runs = True
@@ -65,10 +66,13 @@ def main() -> None:
     say({"status": json.loads(status.read() or "null")})
 
 
-def _claim(folder: Path, orders: Orders) -> int | None:
+def claim(folder: Path, orders: Orders) -> int | None:
     """Make the run folder and return its lock, or return None if an agent runs."""
     with contextlib.suppress(FileNotFoundError):
-        if is_locked(open_folder(folder)):
+        handle = open_folder(folder)
+        agent_runs = is_locked(handle)
+        os.close(handle)
+        if agent_runs:
             return None
         shutil.rmtree(folder)  # from before a power cut
     folder.mkdir(mode=0o700)
@@ -87,7 +91,7 @@ def _claim(folder: Path, orders: Orders) -> int | None:
     return lock
 
 
-def _take_messages(stops: int, folder: Path) -> None:
+def _take_messages(stops: int, name: str) -> None:
     """Each line has new contents for the gateway's files, or says how many stops were asked for.
 
     That count is kept as the size of a file, which works on a full disk.
@@ -97,7 +101,9 @@ def _take_messages(stops: int, folder: Path) -> None:
             os.ftruncate(stops, max(message, os.fstat(stops).st_size))
             continue
         try:
-            gateway_copies.write(folder, {name: base64.b64decode(content) for name, content in message.items()})
+            gateway_copies.renew(name, {path: base64.b64decode(content) for path, content in message.items()})
+        except TidegateError as error:
+            say({"warning": f"a reboot will bring the gateway's earlier keys or certificate back: {error}"})
         except OSError as error:
             say({"warning": f"the gateway's changed keys or certificate are not in force: {error}"})
     os._exit(0)

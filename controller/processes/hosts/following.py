@@ -5,7 +5,6 @@ The deployment does not depend on this process. It imports little, since it may 
 
 import base64
 import contextlib
-import dataclasses
 import json
 import os
 import signal
@@ -108,10 +107,7 @@ class Following:
     def __init__(self, shells: Sequence[Shell], orders: Orders, forwards: Sequence[str], is_new: bool) -> None:
         self._first = Link(shells[0], orders, forwards)
         self._is_new = is_new
-        shared = dataclasses.replace(orders, document={}, files={}, env={}, last_output="")
-        self._others = [
-            Link(shells[index], dataclasses.replace(shared, index=index)) for index in range(1, len(shells))
-        ]
+        self._others = [Link(shells[index], orders.for_other_host(index)) for index in range(1, len(shells))]
         self._ended = threading.Event()
         self._failed = False
         self._copies_gateway_files = orders.copies_gateway_files

@@ -11,6 +11,7 @@ from typing import Any
 
 from tidegate.controller.processes import presence
 from tidegate.controller.processes.hosts.orders import Orders, run_folder
+from tidegate.controller.processes.service import record
 
 MAX_BYTES = 1 << 20
 
@@ -58,6 +59,12 @@ def write(host_folder: Path, contents: Mapping[str, bytes]) -> None:
         part.replace(path)
 
 
+def renew(name: str, contents: Mapping[str, bytes]) -> None:
+    """On the first host: put new contents in force for that deployment, also for after a reboot."""
+    write(run_folder(name), contents)
+    record.keep_files(name, contents)
+
+
 def refresh(document: dict[str, Any], folder: Path, sent: Mapping[str, bytes], orders: Orders) -> dict[str, Any]:
     """On the first host, for an apply: keep the files that came with the document, and point it to them.
 
@@ -70,7 +77,7 @@ def refresh(document: dict[str, Any], folder: Path, sent: Mapping[str, bytes], o
     for section, key in places(document):
         path = str(section[key]).strip()
         if path in sent:
-            write(host_folder, {_name(path, folder): sent[path]})
+            renew(orders.name, {_name(path, folder): sent[path]})
             section[key] = str(host_folder / _name(path, folder))
     return document
 

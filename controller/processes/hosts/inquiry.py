@@ -15,6 +15,7 @@ from tidegate.controller.processes.hosts import orders, survey
 from tidegate.controller.processes.hosts.request import Request
 from tidegate.controller.processes.hosts.ssh import Session, Shell
 from tidegate.controller.processes.hosts.survey import Platform, Survey
+from tidegate.controller.state import leases
 from tidegate.workers.node import interfaces, network
 from tidegate.workers.spec import Address
 
@@ -75,7 +76,7 @@ class Inquiry:
         # This machine's version first, since its libraries fit that. An engine's interpreter will do too.
         pythons = [f"python{version or Platform.local().python}", *_NAMES, *self._request.pythons]
         for host in hosts:
-            self._sessions[host] = self.shells[host].run_modules(pythons, interfaces, orders, survey)
+            self._sessions[host] = self.shells[host].run_modules(pythons, interfaces, orders, leases, survey)
             self._sessions[host].send(asdict(self._request.questions(self._request.hosts.index(host))))
         return {host: self._sessions[host].answer() for host in hosts}
 

@@ -13,6 +13,7 @@ import signal
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
@@ -22,7 +23,7 @@ from tidegate.controller.config.source import Source
 from tidegate.controller.errors import Refusal
 from tidegate.controller.processes import key_header, presence
 from tidegate.controller.processes.family import program
-from tidegate.controller.processes.hosts import bundle, checks, gateway_copies, homes
+from tidegate.controller.processes.hosts import bundle, checks, first_ports, gateway_copies, homes
 from tidegate.controller.processes.hosts.inquiry import Inquiry, is_this_machine
 from tidegate.controller.processes.hosts.orders import Orders
 from tidegate.controller.processes.hosts.request import Request, fit_to_hosts, read_request
@@ -33,15 +34,44 @@ from tidegate.workers.node import network
 from tidegate.workers.spec import ADMIN_TOKEN_VARIABLE, Address
 
 
+@dataclass(frozen=True)
+class Prepared:
+    """Hosts that have Tidegate and are fit to serve, or that serve already."""
+
+    request: Request  # with all its ports
+    shells: Mapping[str, Shell]
+    surveys: Mapping[str, Survey]
+    orders: Orders
+    is_new: bool
+    forwards: Mapping[str, Address]
+
+
 def serve(source: Source, hosts_option: str, own_command: str) -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    request = read_request(source, hosts_option, lambda note: print(f"Note: {note}"))
+    ready = prepare(read_request(source, hosts_option, _note), own_command, forwards_ports=True)
+    request, orders = ready.request, ready.orders
+    if not ready.is_new:
+        print(f"{orders.name} is already running on these hosts. Following it; Ctrl-C stops it.")
+        if not orders.digest:
+            print("An apply has changed its config. `tidegate apply --dry-run` shows how this one differs.")
+    tidegate = Path(orders.pythons[0]).with_name("tidegate")
+    admin = request.config.admin.listen.reachable()
+    stop = shlex.join([str(tidegate), "stop", "--admin", str(admin)])
+    print(f"It serves on if this terminal closes. Then run this command again, or on {request.hosts[0]}: {stop}")
+    _follow(request, ready.shells, orders, ready.forwards, ready.is_new)
+
+
+def prepare(request: Request, own_command: str, forwards_ports: bool) -> Prepared:
     if not shutil.which("ssh"):
         raise Refusal("--hosts needs `ssh` on the PATH")
     print(f"Checking {', '.join(request.hosts)}.", flush=True)
+    forwards: dict[str, Address] = {}
+    taken: dict[str, str] = {}
     with Inquiry(request) as inquiry:
-        first = inquiry.surveys.get(request.hosts[0])
-        forwards, taken = _forwards(request, first, inquiry.shells[request.hosts[0]]) if first else ({}, {})
+        if first := inquiry.surveys.get(request.hosts[0]):
+            request = first_ports.assign(request, first, _note)
+            if forwards_ports:
+                forwards, taken = _forwards(request, first, inquiry.shells[request.hosts[0]])
         # Or `tidegate stop` would end whichever deployment has that port.
         problems = [*request.problems, *filter(None, [taken.pop("admin.listen", None)])]
         if first is None or first.running is None:
@@ -52,9 +82,6 @@ def serve(source: Source, hosts_option: str, own_command: str) -> NoReturn:
         else:
             orders = _running_orders(request, first, inquiry.surveys)
             wiring = []
-            print(f"{orders.name} is already running on these hosts. Following it; Ctrl-C stops it.")
-            if not orders.digest:
-                print("An apply has changed its config. `tidegate apply --dry-run` shows how this one differs.")
     if orders is None:
         for host, host_wiring in zip(request.hosts, wiring, strict=True):
             print(f"{host}: {host_wiring.description}")
@@ -65,11 +92,11 @@ def serve(source: Source, hosts_option: str, own_command: str) -> NoReturn:
         orders = _new_orders(request, inquiry.surveys, wiring, own_command)
     for problem in taken.values():
         print(f"warning: {problem}", file=sys.stderr)
-    tidegate = Path(orders.pythons[0]).with_name("tidegate")
-    admin = request.config.admin.listen.reachable()
-    stop = shlex.join([str(tidegate), "stop", "--admin", str(admin)])
-    print(f"It serves on if this terminal closes. Then run this command again, or on {request.hosts[0]}: {stop}")
-    _follow(request, inquiry.shells, orders, forwards, is_new=bool(wiring))
+    return Prepared(request, inquiry.shells, inquiry.surveys, orders, bool(wiring), forwards)
+
+
+def _note(sentence: str) -> None:
+    print(f"Note: {sentence}")
 
 
 def _check(request: Request, inquiry: Inquiry, known: Sequence[str]) -> list[fabric.Wiring]:
@@ -136,6 +163,7 @@ def _new_orders(
         stated_addresses=[host.stated.address for host in wiring],
         found_env=[{name: host.env[name] for name in host.env if name not in host.stated.env} for host in wiring],
         found_pythons={request.config.engine: python} if python and not request.config.python else {},
+        assigned_ports=request.assigned_ports,
         foreign_home=home if homes.is_foreign(home, list(surveys.values())) else "",
         copies_gateway_files=copies_gateway_files,
         key_header=str(_local_state_folder(request) / key_header.NAME),
@@ -157,7 +185,7 @@ def _forwards(request: Request, first: Survey, shell: Shell) -> tuple[dict[str, 
         return {}, {}
     forwards = {}
     taken = {}
-    for key, listen in request.listeners.items():
+    for key, listen in request.config.listeners.items():
         address = listen.reachable()
         if re.fullmatch(r"127\.[\d.]+|::1|localhost", address.host):
             if not presence.is_shown(str(request.config.admin.listen)):

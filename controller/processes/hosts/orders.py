@@ -4,7 +4,7 @@ import fcntl
 import hashlib
 import json
 import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ VERSION = 1
 TAG = "tidegate-says:"  # a login script may print to the same stream
 ORDERS_VARIABLE = "TIDEGATE_ORDERS"
 JOIN_TIMEOUT_S = 300
+ENDING = "ending"  # on the first host's beacon, once the deployment is over
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,15 @@ class Orders:
     stated_addresses: list[str | None] = field(default_factory=list)  # by host: that of its entry in `placement`
     found_env: list[dict[str, str]] = field(default_factory=list)  # by host: what was chosen for its network
     found_pythons: dict[str, str] = field(default_factory=dict)  # by engine
+    assigned_ports: dict[str, int] = field(default_factory=dict)  # by the keys that the config has left open
     foreign_home: str = ""  # the operator's, if the hosts do not have it
     copies_gateway_files: bool = False  # or else the first host is the operator's machine
     key_header: str = ""  # the file on the operator's machine that the printed `curl` takes its key from
     own_command: str = "tidegate"
     last_output: str = ""  # where the output is kept after the end
+
+    def for_other_host(self, index: int) -> "Orders":
+        return replace(self, index=index, document={}, files={}, env={}, last_output="")
 
     def plain(self) -> dict[str, Any]:
         return {"version": VERSION, **asdict(self)}

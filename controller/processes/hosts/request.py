@@ -8,7 +8,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,11 @@ from tidegate.controller.config.resolved import examine_document
 from tidegate.controller.config.schema import Config, Placement, locate
 from tidegate.controller.config.source import Source
 from tidegate.controller.errors import Refusal
+from tidegate.controller.processes import ports
 from tidegate.controller.processes.hosts import homes
 from tidegate.controller.processes.hosts.orders import Orders
 from tidegate.controller.processes.hosts.survey import Questions
 from tidegate.workers.runtimes.run_args import read_args
-from tidegate.workers.spec import Address
 
 _DESTINATION = re.compile(r"(ssh://)?(\w[\w.+@-]*@)?[\w\[][\w.:%\[\]+-]*", re.ASCII)
 
@@ -35,6 +35,7 @@ class Request:
     document: dict[str, Any]
     folder: Path
     problems: Sequence[str]  # those that show without the hosts
+    assigned_ports: dict[str, int] = field(default_factory=dict)  # by key, once the first host has answered
 
     @property
     def placements(self) -> list[Placement]:
@@ -45,11 +46,6 @@ class Request:
         """Return the operator's variables for all nodes."""
         container = self.config.container
         return (read_args(container.args, self.folder).variables if container else {}) | self.config.env
-
-    @property
-    def listeners(self) -> dict[str, Address]:
-        config = self.config
-        return {"listen": config.listen, "admin.listen": config.admin.listen, "metrics.listen": config.metrics.listen}
 
     @property
     def pythons(self) -> list[str]:
@@ -66,6 +62,7 @@ class Request:
         config = self.config
         container = config.container
         env = config.env | self.placements[index].env
+        listeners = ports.stated(config) if index == 0 else {}
         return Questions(
             name=config.deployment_name,
             home=str(Path.home()),
@@ -77,7 +74,7 @@ class Request:
             runtimes=[container.runtime] if container and container.runtime else ["docker", "podman"],
             model_folder=self._model_folder(),
             state_folder=self._on_hosts(config.state_dir) if config.state_dir else None,
-            listeners={key: (address.host, address.port) for key, address in self.listeners.items() if index == 0},
+            listeners={key: (address.host, address.port) for key, address in listeners.items()},
             names=[node.address for node in self.placements if node.address],
         )
 

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from tidegate.controller.processes.hosts.orders import is_locked, open_folder, run_folder, say
+from tidegate.controller.state.leases import Lease, busy_ports, read_leases, user_folder
 from tidegate.workers.node.interfaces import GID_INDEX, GLOO, HCA, NCCL, Interface, RdmaPort, interfaces, rdma_ports
 
 CONNECT_TIMEOUT_S = 5
@@ -36,7 +37,7 @@ class Questions:
     runtimes: list[str]  # one of them must have the image
     model_folder: str | None
     state_folder: str | None  # None for the default
-    listeners: dict[str, tuple[str, int]]  # by config key
+    listeners: dict[str, tuple[str, int]]  # those that the config sets, by key
     names: list[str]  # to look up
 
 
@@ -75,6 +76,8 @@ class Survey:
     resolved: dict[str, str]
     settings: dict[str, str]  # the host's own for NCCL and gloo
     ports: list[int]  # free ones, which take connections until the survey ends
+    leases: list[Lease]
+    busy_ports: list[int]  # among those that could be assigned
     problems: list[str]
 
 
@@ -98,8 +101,7 @@ def _survey(asked: Questions, ports: list[int]) -> Survey:
     home = Path.home()
     folder = run_folder(asked.name)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache", "tidegate")
-    states = Path(os.environ.get("XDG_STATE_HOME") or home / ".local/state", "tidegate")
-    state = Path(_expanded(asked.state_folder, asked) if asked.state_folder else states, asked.name)
+    state = Path(_expanded(asked.state_folder, asked) if asked.state_folder else user_folder(), asked.name)
     problems = []
     running = None
     try:
@@ -144,6 +146,8 @@ def _survey(asked: Questions, ports: list[int]) -> Survey:
         resolved=resolved,
         settings=_settings(asked),
         ports=ports,
+        leases=read_leases(),
+        busy_ports=busy_ports(),
         problems=[*problems, *_lacks(asked)],
     )
 

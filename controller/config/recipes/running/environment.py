@@ -13,7 +13,7 @@ _OF_A_LOGIN = re.compile(
     r"(SSH|SUDO|DBUS|GPG|VSCODE|SYSTEMD|MEMORY_PRESSURE|BASH_FUNC|NVM|_CE|CONDA)_.*|XDG_(?!CACHE_HOME)\w+|INVOCATION_ID|"
     r"JOURNAL_STREAM|NOTIFY_SOCKET|MANAGERPID|VIRTUAL_ENV\w*|container|NVIDIA_CTK_\w+"
 )
-_FOR_AN_ENGINE = re.compile(
+FOR_AN_ENGINE = re.compile(
     r"(VLLM|SGL|NCCL|GLOO|UCX|NVSHMEM|CUDA|CUBLAS|CUDNN|NVIDIA|(PY)?TORCH|TRITON|FLASH|DG_|DEEP|TILELANG|HF_|HUGGING|"
     r"TRANSFORMERS|TOKENIZERS|SAFETENSORS|TIKTOKEN|OMP_|MKL_|KMP_|MALLOC_|LD_|PYTHON|LMCACHE|MOONCAKE|MAX_JOBS|"
     r"DO_NOT_TRACK|XDG_CACHE_HOME).*"
@@ -28,7 +28,7 @@ def stated_variables(
     def is_inherited(name: str) -> bool:
         if image_env is not None:
             return image_env.get(name) == env[name] and name not in KEY_VARIABLES
-        return shell_env.get(name) == env[name] and not _FOR_AN_ENGINE.fullmatch(name)
+        return shell_env.get(name) == env[name] and not FOR_AN_ENGINE.fullmatch(name)
 
     def is_noise(name: str) -> bool:
         is_a_moved_home = name == "HOME" and image_env is not None and env[name] not in ("/root", "/")

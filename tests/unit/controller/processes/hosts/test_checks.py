@@ -9,11 +9,12 @@ from pydantic import TypeAdapter
 from tests.unit.controller.processes.hosts.test_request import request
 from tidegate.controller.processes.hosts import checks, orders, survey
 from tidegate.controller.processes.hosts.ssh import Shell
+from tidegate.controller.state import leases
 from tidegate.workers.node import interfaces
 
 
 def surveyed(asked):
-    session = Shell("here", direct=True).run_modules([sys.executable], interfaces, orders, survey)
+    session = Shell("here", direct=True).run_modules([sys.executable], interfaces, orders, leases, survey)
     session.send(dataclasses.asdict(dataclasses.replace(asked.questions(0), listeners={})))
     answer, error = session.answer(), session.close()
     assert answer, error
