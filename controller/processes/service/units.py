@@ -18,7 +18,9 @@ class Timeouts:
 
 
 def name_of(label: str) -> str:
-    return f"tidegate-{label}.service"
+    """No deployment's own unit can have the name of another host's, and `systemd-analyze` trips over a colon."""
+    name, _, host_number = label.partition(":")
+    return f"tidegate_host{host_number}-{name}.service" if host_number else f"tidegate-{name}.service"
 
 
 def text(label: str, command: Sequence[str], is_first: bool, timeouts: Timeouts, machine_id: str) -> str:
