@@ -32,7 +32,10 @@ def admin_address(admin: str | None, name: str | None, configs_name: str | None 
     # One whose config sets another admin address is never guessed: a `stop` for an ended one must not reach it.
     usual = [lease for lease in known if ADMIN in lease.assigned or lease.addresses[ADMIN] == DEFAULT_ADMIN_ADDRESS]
     if configs_name in {lease.name for lease in usual}:
-        return admin_address(None, configs_name)
+        address = admin_address(None, configs_name)
+        if not any(lease.is_running and lease.name == configs_name for lease in known):
+            _show(_listing(known))
+        return address
     running = {lease.addresses[ADMIN] for lease in usual if lease.is_running}
     if len(running) > 1:
         raise Refusal("this machine has several deployments", *_listing(known))
@@ -40,8 +43,7 @@ def admin_address(admin: str | None, name: str | None, configs_name: str | None 
         return running.pop()
     if USUAL_PORTS[ADMIN] in busy_ports():  # such as another user's
         return DEFAULT_ADMIN_ADDRESS
-    for line in _listing(known):
-        print(line, file=sys.stderr)
+    _show(_listing(known))
     has_ended_last = usual and address_by_name(usual[-1].name)
     return has_ended_last or DEFAULT_ADMIN_ADDRESS
 
@@ -59,6 +61,11 @@ def address_by_name(name: str) -> str | None:
 
 def _with_admin() -> list[Lease]:
     return [lease for lease in read_leases() if ADMIN in lease.addresses]
+
+
+def _show(lines: Sequence[str]) -> None:
+    for line in lines:
+        print(line, file=sys.stderr)
 
 
 def _listing(known: Sequence[Lease]) -> list[str]:

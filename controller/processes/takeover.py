@@ -15,7 +15,7 @@ from tidegate.controller.errors import Interrupted, Lost, Refusal, TidegateError
 from tidegate.controller.processes import setting_up
 from tidegate.controller.processes.applying import Applying
 from tidegate.controller.processes.family import Family
-from tidegate.controller.processes.hosts.orders import JOIN_TIMEOUT_S, Orders
+from tidegate.controller.processes.hosts.orders import AWAITING_HOSTS, JOIN_TIMEOUT_S, Orders
 from tidegate.controller.processes.service import record
 from tidegate.controller.replica.handover import Handover
 from tidegate.controller.replica.parts import Parts
@@ -124,7 +124,7 @@ def _await_hosts(addresses: Sequence[str], parts: Parts) -> bool:
     while missing := ", ".join(sorted(set(addresses) - {node.address for node in cluster_nodes()})):
         if time.monotonic() > deadline:
             raise Lost(f"Ray on {missing} has not joined in {JOIN_TIMEOUT_S} s")
-        parts.board.booting(f"waiting for Ray on {missing}")
+        parts.board.booting(f"{AWAITING_HOSTS} {missing}")
         if parts.commands.stop.wait(RETRY_S / 4):
             return False
     return True

@@ -6,6 +6,7 @@ A host's survey reads them before Tidegate is there, so this keeps to the standa
 import contextlib
 import json
 import os
+import re
 import socket
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,8 @@ ADMIN = "admin.listen"
 USUAL_PORTS = {"listen": 8000, ADMIN: 50051, "metrics.listen": 9400}  # by config key
 SPAN = 64  # how many ports, from a usual one on, may be assigned
 LOOPBACK = "127.0.0.1"
+# A row of the kernel's table: on all addresses or on loopback, which IPv6 may map, and in the state LISTEN.
+_LISTENER = re.compile(r"\d: (?:0+|(?:0+FFFF0000)?0100007F):(\w{4}) \S+ 0A ")
 
 
 @dataclass(frozen=True)
@@ -88,14 +91,9 @@ def stamp(pid: int) -> str | None:
 
 
 def busy_ports() -> list[int]:
-    """Return the ports that could be assigned, but that some program has on loopback."""
-    busy = []
-    for usual in USUAL_PORTS.values():
-        for port in range(usual, usual + SPAN):
-            with socket.socket() as probe:
-                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                try:
-                    probe.bind((LOOPBACK, port))  # it does not listen, so no server that starts now is kept out
-                except OSError:
-                    busy.append(port)
-    return busy
+    """Return the ports at which some program takes connections to 127.0.0.1."""
+    ports = set()
+    for table in ("tcp", "tcp6"):
+        with contextlib.suppress(OSError):  # the kernel may have no IPv6
+            ports |= {int(port, 16) for port in _LISTENER.findall(Path("/proc/net", table).read_text())}
+    return sorted(ports)

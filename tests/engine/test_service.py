@@ -1,4 +1,4 @@
-"""Two services on one machine, with no port set. The machine's systemd is emulated."""
+"""Two deployments or services on one machine, with no port set. The machine's systemd is emulated."""
 
 import json
 import os
@@ -9,11 +9,20 @@ import pytest
 import yaml
 
 from tests.support import systemd
-from tests.support.serve import BOOT_TIMEOUT_S, MARK, Endpoint, eventually, marked, require_isolation, run_tidegate
+from tests.support.serve import (
+    BOOT_TIMEOUT_S,
+    MARK,
+    TIDEGATE,
+    Endpoint,
+    eventually,
+    marked,
+    require_isolation,
+    run_tidegate,
+)
 from tidegate.workers.node import network
 from tidegate.workers.runtimes.process import kill_all
 
-pytestmark = [pytest.mark.engine, pytest.mark.slow]
+pytestmark = pytest.mark.engine
 
 
 class Machine:
@@ -63,6 +72,7 @@ def model_at(port):
     return endpoint.model
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(1200)
 def test_each_comes_back_on_its_own_ports_in_any_order_with_what_was_last_applied(machine):
     for name in ("chat", "code"):
@@ -94,6 +104,23 @@ def test_each_comes_back_on_its_own_ports_in_any_order_with_what_was_last_applie
         assert machine.tidegate("service", "remove", "--name", name).returncode == 0
     eventually(lambda: not machine.processes(), 10)
     assert systemd.units_in(machine.home) == [] and not systemd.lingers(machine.home)
+
+
+def test_two_that_start_at_once_are_told_apart_by_name(machine):
+    def status(*words):
+        return json.loads(machine.tidegate("status", "--json", *words).stdout or "{}")
+
+    serves = {
+        name: subprocess.Popen([*TIDEGATE, "serve", machine.write(name)], env=machine.env, start_new_session=True)
+        for name in ("chat", "code")
+    }
+    for name in serves:
+        assert eventually(lambda name=name: status("--name", name), every_s=1)["name"] == name
+    unsure = machine.tidegate("stop")
+    assert unsure.returncode == 2 and "127.0.0.1:8000" in unsure.stderr and "127.0.0.1:8001" in unsure.stderr
+    assert machine.tidegate("stop", "--name", "chat").returncode == serves["chat"].wait(60) == 0
+    assert status()["name"] == "code" and "stopped" in machine.tidegate("events", "--name", "chat").stdout
+    assert machine.tidegate("stop").returncode == serves["code"].wait(60) == 0
 
 
 def test_a_port_that_is_set_and_taken_fails_the_install_and_leaves_no_service(machine):

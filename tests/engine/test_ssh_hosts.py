@@ -142,6 +142,25 @@ def test_the_forwarded_admin_port_is_closed_to_other_users_and_the_hosts_copy_of
 
 
 @pytest.mark.slow
+def test_two_on_the_same_hosts_get_ports_of_their_own_and_keep_them(hosts, write, tmp_path, monkeypatch):
+    monkeypatch.setitem(hosts.env, "XDG_STATE_HOME", str(tmp_path / "state"))
+
+    def tidegate(*words):
+        return run_tidegate(*words, env=hosts.env)
+
+    with Launched(hosts, write(WAITS)) as chat:
+        chat.await_output("on cpu: rank 0")
+        with Launched(hosts, write(WAITS, name="code")) as code:
+            assert "listen gets port 8001" in code.await_output("on cpu: rank 0").output
+        with Launched(hosts, write(WAITS, name="code")) as again:
+            again.await_output("Following it").await_output("on cpu: rank 0")
+            assert "--name code  (serves on 127.0.0.1:8001" in tidegate("status").stderr
+            assert tidegate("stop", "--name", "chat").returncode == chat.process.wait(60) == 0
+            assert tidegate("stop").stdout == "Stopped code.\n" and again.process.wait(60) == 0
+    assert hosts.leftovers() == []
+
+
+@pytest.mark.slow
 def test_a_failed_boot_leaves_nothing_and_keeps_its_output(hosts, write):
     done = run_tidegate("serve", write(FAILS), "--hosts", hosts.names, env=hosts.env)
     assert done.returncode == 1 and "no such kernel" in done.stderr and hosts.leftovers() == []

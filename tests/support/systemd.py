@@ -45,6 +45,7 @@ def journal(home):
 
 def verify(unit, log_level="info"):
     """Return what the real systemd says of a user's unit, which is nothing if it is sound."""
+    install()
     libraries = [*SYSTEMD.glob("**/lib/*-linux-gnu"), *SYSTEMD.glob("**/lib/*-linux-gnu/systemd")]
     with tempfile.TemporaryDirectory() as scratch:
         env = {

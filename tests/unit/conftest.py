@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from tests.support.leases import Machine
+
 LLAMA = {
     "model_type": "llama",
     "num_attention_heads": 32,
@@ -18,3 +20,15 @@ def model_folder(tmp_path):
     (tmp_path / "model").mkdir()
     (tmp_path / "model/config.json").write_text(json.dumps(LLAMA))
     return tmp_path / "model"
+
+
+@pytest.fixture
+def machine(model_folder):
+    with Machine(model_folder) as machine:
+        yield machine
+
+
+@pytest.fixture(autouse=True)
+def own_state(tmp_path_factory, monkeypatch):
+    """No test finds, or changes, the leases and services of the user who runs it."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))

@@ -12,6 +12,7 @@ VERSION = 1
 TAG = "tidegate-says:"  # a login script may print to the same stream
 ORDERS_VARIABLE = "TIDEGATE_ORDERS"
 JOIN_TIMEOUT_S = 300
+AWAITING_HOSTS = "waiting for Ray on"  # how the controller's status starts meanwhile
 ENDING = "ending"  # on the first host's beacon, once the deployment is over
 
 

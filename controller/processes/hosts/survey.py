@@ -77,7 +77,7 @@ class Survey:
     settings: dict[str, str]  # the host's own for NCCL and gloo
     ports: list[int]  # free ones, which take connections until the survey ends
     leases: list[Lease]
-    busy_ports: list[int]  # among those that could be assigned
+    busy_ports: list[int]  # on its loopback
     problems: list[str]
 
 

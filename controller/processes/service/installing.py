@@ -21,7 +21,7 @@ from tidegate.controller.processes.hosts import launching
 from tidegate.controller.processes.hosts.request import read_request
 from tidegate.controller.processes.service import places, units, variables
 from tidegate.controller.processes.service.places import Link, Place
-from tidegate.controller.processes.service.record import Service
+from tidegate.controller.processes.service.record import VARIABLE, Service
 from tidegate.controller.state.leases import lease_of, read_leases, service_file
 
 
@@ -34,16 +34,22 @@ def install_here(source: Source, own_command: str) -> None:
     passed_names = variables.passed_names(resolved.config, resolved.folder)
     env = shell_env = variables.kept(os.environ, passed_names)
     running_in = ""
+    is_started_by_hand = False
     if (lease := lease_of(resolved.state_folder)) and lease.is_running:
         running_in = lease.run_folder
         _require_same_config(resolved, Path(running_in))
         with contextlib.suppress(psutil.Error):  # it may have been started in another terminal, with a key
-            env = variables.kept(psutil.Process(lease.pid).environ(), passed_names)
+            agents_env = psutil.Process(lease.pid).environ()
+            env = variables.kept(agents_env, passed_names)
+            is_started_by_hand = VARIABLE not in agents_env
     if differing := sorted(variable for variable in shell_env if shell_env[variable] != env.get(variable)):
         _note(f"the service keeps {', '.join(differing)} as {name} has them now, and not as this shell has")
     service = Service(name, str(resolved.state_folder / "serve.log"), own_command, env).with_config(resolved)
     _install({Place.here(name): service}, resolved.config, resolved.folder, running_in)
     _say_installed(name, bool(running_in))
+    if is_started_by_hand:
+        start = f"systemctl --user start {units.name_of(name)}"
+        print(f"Until then it ends with its `serve`. To hand it to systemd now, stop it and run `{start}`.")
     print(f"Look at it with `{own_command} status --name {name}`.")
 
 

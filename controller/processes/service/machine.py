@@ -20,7 +20,7 @@ from tidegate.controller import storage
 from tidegate.controller.errors import TidegateError
 from tidegate.controller.processes import kept_config
 from tidegate.controller.processes.family import program
-from tidegate.controller.processes.hosts.orders import say
+from tidegate.controller.processes.hosts.orders import AWAITING_HOSTS, JOIN_TIMEOUT_S, say
 from tidegate.controller.processes.service import systemd, units, variables
 from tidegate.controller.processes.service.record import Service
 from tidegate.controller.state.leases import service_file, user_folder
@@ -121,13 +121,13 @@ def _completed(service: Service, passed_names: list[str], running_in: str) -> Se
     return service.with_running_config(running, Path(running_in))
 
 
-def _boot(unit: str, log: Path, patience_s: float) -> None:
+def _boot(unit: str, log: Path, boot_timeout_s: float) -> None:
     """Start the unit, and pass its output on until it serves. If it ends first, keep systemd from trying again."""
     systemd.systemctl("stop", unit)  # it may be between two tries of an earlier config
     log.unlink(missing_ok=True)
     systemd.systemctl("start", unit)
     shown = 0
-    deadline = time.monotonic() + patience_s
+    deadline = time.monotonic() + 2 * boot_timeout_s
     while time.monotonic() < deadline:
         has_command_ended = select.select([sys.stdin], [], [], POLL_S)[0]
         if has_command_ended:
@@ -138,14 +138,15 @@ def _boot(unit: str, log: Path, patience_s: float) -> None:
             say({"line": line})
             if is_running and _READY_EVENT.match(line):
                 return
-            deadline = time.monotonic() + 2 * patience_s  # a boot's own timeout comes first
+            # A service waits for its hosts with no end. In any other phase, the boot's own timeout comes first.
+            deadline = time.monotonic() + (JOIN_TIMEOUT_S if AWAITING_HOSTS in line else 2 * boot_timeout_s)
         shown = len(lines)
         if not is_running:
             systemd.systemctl("stop", unit)
             hint = "" if lines else f"; `journalctl --user -u {unit}` says why"
             raise TidegateError(f"the service ended before it served{hint}")
     systemd.systemctl("stop", unit)
-    raise TidegateError("the service has made no progress within boot_timeout_s")
+    raise TidegateError(f"the service has got no further; each machine has its own output, as in {log}")
 
 
 def _step(action: Callable[[], None]) -> bool:

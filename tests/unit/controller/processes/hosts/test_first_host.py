@@ -3,6 +3,7 @@
 import pytest
 
 from tidegate.controller.processes.hosts.agent import FirstHost
+from tidegate.controller.processes.hosts.orders import ENDING
 
 REFUSED, SILENT = ConnectionRefusedError(), TimeoutError()
 
@@ -41,3 +42,9 @@ def test_only_lasting_refusals_or_an_hour_of_silence_end_a_host(spells, is_gone)
 
 def test_the_epoch_of_the_heads_ray_stands_while_that_is_down():
     assert [after(("a", 1), ("", 5)).epoch, after(("a", 1), ("", 5), ("b", 1)).epoch] == ["a", "b"]
+
+
+@pytest.mark.parametrize(("later", "is_gone"), [("a-1", False), ("b-0", True), (ENDING, True)])
+def test_a_host_ends_with_the_first_ones_agent_but_not_with_its_ray(later, is_gone):
+    first = after(("a-0", 1), (SILENT, 5), ("", 1), (later, 1))
+    assert (first.is_gone, first.epoch) == (is_gone, "a-0" if is_gone else later)
