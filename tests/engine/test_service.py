@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from tests.support import systemd
+from tests.support.namespaces import Client as SshClient
 from tests.support.serve import (
     BOOT_TIMEOUT_S,
     MARK,
@@ -104,6 +105,19 @@ def test_each_comes_back_on_its_own_ports_in_any_order_with_what_was_last_applie
         assert machine.tidegate("service", "remove", "--name", name).returncode == 0
     eventually(lambda: not machine.processes(), 10)
     assert systemd.units_in(machine.home) == [] and not systemd.lingers(machine.home)
+
+
+@pytest.mark.slow
+def test_this_machine_may_be_the_first_host(machine, tmp_path):
+    machine.env |= {"PATH": f"{SshClient(tmp_path / 'ssh').bin}:{machine.env['PATH']}", "XDG_CACHE_HOME": str(tmp_path)}
+    for outcome in ("It serves", "runs on undisturbed"):
+        done = machine.tidegate("service", "install", machine.write("chat"), "--hosts", "127.0.0.1")
+        assert done.returncode == 0 and outcome in done.stdout, done.stdout + done.stderr
+    assert model_at(8000) == json.loads(machine.tidegate("status", "--json").stdout)["name"] == "chat"
+    assert "is installed on 127.0.0.1" in machine.tidegate("service", "install", machine.write("chat")).stderr
+    assert machine.tidegate("service", "remove").stdout == "Removed the service chat.\n"
+    assert not [*machine.home.glob(".config/systemd"), *machine.home.glob(".local/state/tidegate/.services")]
+    eventually(lambda: not machine.processes(), 10)
 
 
 def test_two_that_start_at_once_are_told_apart_by_name(machine):

@@ -15,7 +15,7 @@ import yaml
 from tests.support import systemd
 from tests.support.namespaces import PLAIN_PATH
 from tests.support.serve import BOOT_TIMEOUT_S, IN_ENGINE, TIDEGATE, Endpoint, eventually, launchers, run_tidegate
-from tests.support.ssh_hosts import SWITCHED, Launched, SshHosts
+from tests.support.ssh_hosts import CABLED, SWITCHED, Launched, SshHosts
 from tidegate.workers.node import network
 from tidegate.workers.runtimes.process import kill_all
 
@@ -155,6 +155,17 @@ def test_what_was_last_applied_outlasts_a_reboot_of_either_host_and_a_stop_stays
     installed.cut_power(1)
     installed.on(1, "systemctl boot")
     eventually(lambda: json.loads(installed.on_first("status", "--json"))["generation"] > 1, 300, 2)
+    assert installed.await_answer() == expected
+
+    for index in (0, 1):
+        installed.cut_power(index)
+    hosts.first.ip(f"address del {CABLED[0]}/24 dev fast")
+    installed.on(0, "systemctl boot")
+    eventually(lambda: f"Waiting for this host's address {CABLED[0]}" in systemd.journal(hosts.first.home))
+    hosts.first.plug("fast", CABLED[0])
+    eventually(lambda: not hosts.first.processes("service.starting") and hosts.first.processes("/raylet/raylet"))
+    eventually(lambda: f"waiting for Ray on {CABLED[1]}" in installed.on_first("status"), 120, 1)
+    installed.on(1, "systemctl boot")
     assert installed.await_answer() == expected
 
     assert "next reboot" in installed.on_first("stop")

@@ -18,6 +18,7 @@ from tidegate.workers.runtimes.reaper import is_alive
 ROOT = Path(__file__).parents[2]
 OPENSSH = ROOT / "build/openssh"
 PLAIN_PATH = f"{sys.base_prefix}/bin:/usr/bin:/bin"
+IP = shutil.which("ip") or "/usr/sbin/ip"
 USER_ID, PORT = 1234, 2222
 
 
@@ -27,7 +28,7 @@ def install():
 
 
 def ip(command, within=()):
-    subprocess.run([*within, shutil.which("ip") or "/usr/sbin/ip", *command.split()], check=True)
+    subprocess.run([*within, IP, *command.split()], check=True)
 
 
 class Client:
@@ -85,6 +86,9 @@ class Host:
     def plug(self, interface, address):
         for command in ("link set lo up", f"address add {address}/24 dev {interface}", f"link set {interface} up"):
             self.ip(command)
+
+    def is_up(self, interface):
+        return b"state UP" in subprocess.check_output([*self.enter, IP, "link", "show", interface])
 
     def start_sshd(self, client, user="operator", path=PLAIN_PATH):
         """Any user but root is one with no privileges, in a user namespace."""

@@ -25,7 +25,8 @@ from tidegate.workers.node.network import free_port
 from tidegate.workers.runtimes.process import kill_all
 
 IN_ENGINE = Path(__file__).parent / "in_engine"
-TIDEGATE = [sys.executable, "-c", "from tidegate.controller.cli.main import main; main()"]
+# Without -P, an editable install's egg-info in the working folder would hide the metadata that `--hosts` sends.
+TIDEGATE = [sys.executable, "-P", "-c", "from tidegate.controller.cli.main import main; main()"]
 BOOT_TIMEOUT_S = 480
 MARK = "TIDEGATE_TEST_RUN"
 

@@ -43,6 +43,8 @@ class SshHosts:
                 add_rdma_port(host.folder / "sysfs", f"roce{index}", interface="fast")
                 subprocess.run([*host.enter, "mount", "--bind", host.folder / "sysfs", "/sys/class"], check=True)
                 host.start_sshd(self.ssh, users[index], paths[index])
+            for host in self.both:  # the kernel takes a moment, and `--hosts` would go over the switch
+                eventually(lambda host=host: host.is_up("fast"))
             self._stack = stack.pop_all()
 
     def __enter__(self):
