@@ -1,5 +1,6 @@
 """`tidegate service`."""
 
+import signal
 from typing import Annotated
 
 import typer
@@ -17,6 +18,7 @@ def install(
     """Serve now, and after every reboot, with the config that was last applied. Returns once it serves."""
     from tidegate.controller.processes.service import installing
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     source = source_of(config_or_model, service, arguments)
     if hosts is None:
         installing.install_here(source, own_command())

@@ -97,7 +97,7 @@ def test_after_a_power_cut_the_units_alone_bring_serving_back_and_remove_leaves_
     command = [*TIDEGATE, *installed.command("service", "install")]
     with subprocess.Popen(command, env=installed.env, stdout=subprocess.PIPE, text=True) as install:
         assert any("connecting to Ray" in line for line in install.stdout)
-        install.send_signal(signal.SIGINT)  # which spares this test a boot
+        install.terminate()  # which spares this test a boot
         assert "The service stays" in install.stdout.read()
     for host in hosts.both:
         (unit,) = systemd.units_in(host.home)
