@@ -152,6 +152,8 @@ class Status(google.protobuf.message.Message):
     KV_CACHE_FIELD_NUMBER: builtins.int
     BOOT_PHASES_FIELD_NUMBER: builtins.int
     ACTIVITY_FIELD_NUMBER: builtins.int
+    KEPT_CACHE_FIELD_NUMBER: builtins.int
+    STANDBY_FIELD_NUMBER: builtins.int
     REPLICAS_FIELD_NUMBER: builtins.int
     WANTED_REPLICAS_FIELD_NUMBER: builtins.int
     ROLLOUT_FIELD_NUMBER: builtins.int
@@ -229,6 +231,14 @@ class Status(google.protobuf.message.Message):
         """Unset while no scheduler reports."""
 
     @property
+    def kept_cache(self) -> Global___KeptCache:
+        """Unset until the ranks report."""
+
+    @property
+    def standby(self) -> Global___Standby:
+        """Unset while no generation serves."""
+
+    @property
     def replicas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Replica]:
         """Every replica that there is now, by number."""
 
@@ -261,12 +271,14 @@ class Status(google.protobuf.message.Message):
         kv_cache: Global___KvCache | None = ...,
         boot_phases: collections.abc.Iterable[Global___BootPhase] | None = ...,
         activity: Global___Activity | None = ...,
+        kept_cache: Global___KeptCache | None = ...,
+        standby: Global___Standby | None = ...,
         replicas: collections.abc.Iterable[Global___Replica] | None = ...,
         wanted_replicas: builtins.int = ...,
         rollout: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["activity", b"activity", "gateway", b"gateway", "knobs", b"knobs", "kv_cache", b"kv_cache"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["activity", b"activity", "boot_phases", b"boot_phases", "chunk_limits", b"chunk_limits", "context_tokens", b"context_tokens", "controller_pid", b"controller_pid", "detail", b"detail", "drain_timeout_s", b"drain_timeout_s", "endpoint", b"endpoint", "engine", b"engine", "failures", b"failures", "gateway", b"gateway", "generation", b"generation", "held", b"held", "idle_knobs", b"idle_knobs", "knobs", b"knobs", "kv_cache", b"kv_cache", "kv_tokens", b"kv_tokens", "levers", b"levers", "mode", b"mode", "model", b"model", "name", b"name", "notes", b"notes", "pinned", b"pinned", "ranks", b"ranks", "replicas", b"replicas", "restarts", b"restarts", "rollout", b"rollout", "state", b"state", "wanted_replicas", b"wanted_replicas"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["activity", b"activity", "gateway", b"gateway", "kept_cache", b"kept_cache", "knobs", b"knobs", "kv_cache", b"kv_cache", "standby", b"standby"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["activity", b"activity", "boot_phases", b"boot_phases", "chunk_limits", b"chunk_limits", "context_tokens", b"context_tokens", "controller_pid", b"controller_pid", "detail", b"detail", "drain_timeout_s", b"drain_timeout_s", "endpoint", b"endpoint", "engine", b"engine", "failures", b"failures", "gateway", b"gateway", "generation", b"generation", "held", b"held", "idle_knobs", b"idle_knobs", "kept_cache", b"kept_cache", "knobs", b"knobs", "kv_cache", b"kv_cache", "kv_tokens", b"kv_tokens", "levers", b"levers", "mode", b"mode", "model", b"model", "name", b"name", "notes", b"notes", "pinned", b"pinned", "ranks", b"ranks", "replicas", b"replicas", "restarts", b"restarts", "rollout", b"rollout", "standby", b"standby", "state", b"state", "wanted_replicas", b"wanted_replicas"]) -> None: ...
 
 Global___Status: typing_extensions.TypeAlias = Status
 
@@ -327,6 +339,54 @@ class Replica(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["activity", b"activity", "detail", b"detail", "engine_endpoint", b"engine_endpoint", "generation", b"generation", "kv_tokens", b"kv_tokens", "nodes", b"nodes", "number", b"number", "restarts", b"restarts", "revision", b"revision", "running_requests", b"running_requests", "sent_requests", b"sent_requests", "state", b"state"]) -> None: ...
 
 Global___Replica: typing_extensions.TypeAlias = Replica
+
+@typing.final
+class Standby(google.protobuf.message.Message):
+    """The next generation, started while this one serves."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    READY_FIELD_NUMBER: builtins.int
+    WHY_NONE_FIELD_NUMBER: builtins.int
+    ready: builtins.bool
+    """Whether it has done its imports."""
+    why_none: builtins.str
+    """Empty while one starts or is ready. For people."""
+    def __init__(
+        self,
+        *,
+        ready: builtins.bool = ...,
+        why_none: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ready", b"ready", "why_none", b"why_none"]) -> None: ...
+
+Global___Standby: typing_extensions.TypeAlias = Standby
+
+@typing.final
+class KeptCache(google.protobuf.message.Message):
+    """What a restart would keep of the KV cache."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: builtins.int
+    WHY_NOT_FIELD_NUMBER: builtins.int
+    ADOPTED_TOKENS_FIELD_NUMBER: builtins.int
+    tokens: builtins.int
+    """Of finished prefixes."""
+    why_not: builtins.str
+    """Why it would keep nothing. For people."""
+    adopted_tokens: builtins.int
+    """What the running generation took over from the last."""
+    def __init__(
+        self,
+        *,
+        tokens: builtins.int = ...,
+        why_not: builtins.str = ...,
+        adopted_tokens: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adopted_tokens", b"adopted_tokens", "tokens", b"tokens", "why_not", b"why_not"]) -> None: ...
+
+Global___KeptCache: typing_extensions.TypeAlias = KeptCache
 
 @typing.final
 class Activity(google.protobuf.message.Message):
@@ -1033,7 +1093,7 @@ class Event(google.protobuf.message.Message):
     MESSAGE_FIELD_NUMBER: builtins.int
     kind: builtins.str
     """A state that was entered, such as ready; or adapters, adopted, apply, budget, canary, error, failure, learned, mode,
-    nan, observe, placement, progress, replicas, restart, set, stopped, tuner, warning, weights or workers.
+    nan, observe, placement, prefixes, progress, replicas, restart, set, standby, stopped, tuner, warning, weights or workers.
     Later releases may add kinds.
     """
     message: builtins.str

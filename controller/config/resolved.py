@@ -36,7 +36,7 @@ from tidegate.workers.spec import AdapterSource, DiskSpec
 _LONGER_CONTEXT_SWITCHES = ("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN", "VLLM_ALLOW_LONG_MAX_MODEL_LEN")
 MAX_NAME_BYTES = 255
 _NOT_OF_THE_LAUNCH = re.compile(
-    r"version|name|replicas|state_dir|\w+_timeout_s|parallel\.check|(admin|metrics)\..*|gateway\.(?!enabled|api_keys_file).*"
+    r"version|name|replicas|state_dir|standby|\w+_timeout_s|parallel\.check|(admin|metrics)\..*|gateway\.(?!enabled|api_keys_file).*"
 )
 _MODEL_OVERRIDE_FLAGS = "--json-model-override-args --hf-overrides --rope-scaling"
 
@@ -233,9 +233,8 @@ def _contradictions(config: Config) -> Iterator[str]:
         yield f"placement: it lists {listed} nodes, and parallel.nodes is {nodes}"
     if config.replicas > 1 and not config.gateway.enabled:
         yield "replicas: more than one needs the gateway, which chooses among them; remove gateway.enabled: false"
-    listeners = {"listen": config.listen, "admin.listen": config.admin.listen, "metrics.listen": config.metrics.listen}
-    for address in set(listeners.values()):
-        keys = [key for key, other in listeners.items() if other == address]
+    for address in set(config.listeners.values()):
+        keys = [key for key, other in config.listeners.items() if other == address]
         if len(keys) > 1:
             yield f"{' and '.join(keys)} are both {address}"
     first_at: dict[Adapter, int] = {}

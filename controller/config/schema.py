@@ -287,6 +287,7 @@ class Disk(Section):
 
 
 class PrefixCache(Section):
+    keep: bool = True
     disk: Disk | None = None
 
 
@@ -354,6 +355,7 @@ class Config(Section):
     memory: Memory = Memory()
     prefill: Prefill = Prefill()
     prefix_cache: PrefixCache = PrefixCache()
+    standby: Annotated[bool | None, _or_auto(_switch)] = None
     check_answers: bool = True
     boot_timeout_s: Annotated[float, Field(gt=0, le=7 * 24 * 3600)] = 3600
     stall_timeout_s: Annotated[float, Field(ge=4, le=7 * 24 * 3600)] = 120
@@ -390,6 +392,10 @@ class Config(Section):
     def is_replicated(self) -> bool:
         """Tell whether the config states `replicas`, and so lets the deployment take room for more than one."""
         return "replicas" in self.model_fields_set
+
+    @property
+    def listeners(self) -> dict[str, Address]:
+        return {"listen": self.listen, "admin.listen": self.admin.listen, "metrics.listen": self.metrics.listen}
 
     @property
     def barred(self) -> Lacks:

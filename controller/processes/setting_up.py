@@ -48,4 +48,5 @@ def _setup(resolved: ResolvedConfig, model: str, device: str, config_id: str, ke
         config_id,
         revision,
         keep,
+        config.standby,
     )

@@ -34,6 +34,7 @@ class Setup:
     config_id: str  # it differs between any two configs
     revision: Revision
     keep: Callable[[], None]  # makes it the config of the next controller
+    standby: bool | None = None  # None is auto
 
 
 class Setups:

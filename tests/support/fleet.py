@@ -182,6 +182,9 @@ class _Workers:
         self._fleet.engines[self.replica] = specs[0].served_name
         return []
 
+    def standby_for(self, specs):
+        return ""
+
     def engine_key(self):
         return f"key of {self.replica}"
 

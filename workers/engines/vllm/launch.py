@@ -123,9 +123,7 @@ class Vllm(Engine):
         return objections(model, layout, options)
 
     def disk_objections(self, layout: Layout, engine_args: Sequence[str]) -> Iterator[str]:
-        for key, size in {"dcp": layout.dcp, "pp": layout.pp, "dp": layout.dp}.items():
-            if size > 1:
-                yield f"it has not been shown to give the right answers with parallel.{key}, only with tp"
+        yield from layout.objections_to_reuse()
         for flag, reason in _NOT_WITH_DISK.items():
             if has_any(flag, engine_args):
                 yield f"it clashes with {flag}: {reason}"
