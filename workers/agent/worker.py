@@ -15,6 +15,7 @@ from tidegate.workers import inspection
 from tidegate.workers.agent.gateway import Gateway
 from tidegate.workers.agent.holder import Holder
 from tidegate.workers.agent.records import record_node
+from tidegate.workers.agent.standby import Standby
 from tidegate.workers.engines import ENGINES, environments
 from tidegate.workers.engines.canary import CanaryResult
 from tidegate.workers.gateway.directions import Directions, EngineKeys, GatewayView
@@ -23,7 +24,6 @@ from tidegate.workers.node import home, memory, network
 from tidegate.workers.runtimes import worker_log
 from tidegate.workers.runtimes.process import clear_engine
 from tidegate.workers.spec import Address, EngineHandle, LaunchError, LaunchSpec, LogPage, NodeRecord, Ports, WorkerView
-from tidegate.workers.standby import Standby
 from tidegate.workers.weight_daemon import SHOWN_LINES, WeightDaemon
 
 
