@@ -84,6 +84,20 @@ def test_two_containers_serve_a_model_that_their_setup_adds_and_one_that_is_kill
 
 
 @pytest.mark.slow
+def test_a_standby_is_a_second_container_which_takes_over_and_ends_with_the_rest(on_path, podman, image, tmp_path):
+    config = {"model": "/made", "container": {"image": image, "setup": ["cp -r /baked /made"]}, "standby": True}
+    with Served(tmp_path, config | {"memory": {"probe": False, "kv": "4096 tokens"}}) as served:
+        expected, (first,) = served.ready().greedy(prompt_of(40, 1), 4), podman.containers()
+        eventually(lambda: (served.json("status")["standby"] or {}).get("ready"), BOOT_TIMEOUT_S, 1)
+        (second,) = set(podman.containers()) - {first}
+        podman("kill", first)
+        assert served.greedy(prompt_of(40, 1), 4) == expected
+        assert "the standby takes over" in served.output and second in podman.containers()
+        eventually(lambda: len(podman.containers()) == 2)
+    assert podman.containers() == []
+
+
+@pytest.mark.slow
 def test_vllm_serves_a_folder_of_the_host_as_another_user_and_takes_knobs(
     on_path, podman, tiny_llama, sglang_python, tmp_path
 ):

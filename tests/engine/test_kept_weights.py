@@ -31,7 +31,7 @@ def test_the_weights_load_once_for_a_crash_and_a_restart_and_anew_if_they_must(s
         {"file": str(IN_ENGINE / "weight_daemon_on_cpu.py"), "module": f"sglang.srt.{module}"} for module in PATCHED
     ]
     emulated = {"adapters": adapters, "engine_args": "--weight-cache-transport torch_ipc"}
-    emulated |= {"parallel": {"tp": 2, "nodes": 2}, "placement": [{"address": "127.0.0.1"}] * 2}
+    emulated |= {"parallel": {"tp": 2, "nodes": 2}, "placement": [{"address": "127.0.0.1"}] * 2, "standby": True}
 
     def loaders():
         assert served.greedy(PROMPT, 8) == expected
@@ -42,9 +42,11 @@ def test_the_weights_load_once_for_a_crash_and_a_restart_and_anew_if_they_must(s
         daemons = loaders()
         assert len(daemons) == 2 and not set(daemons) & set(ranks)
 
+        eventually(lambda: (served.json("status")["standby"] or {}).get("ready"), 300, every_s=1)
         psutil.Process(ranks[1]).kill()
         eventually(lambda: served.json("status")["generation"] == 2)
         assert loaders() == daemons and weight_events(served)[-1] == "the weight daemon still has the weights"
+        assert "the standby takes over" in served.output
 
         psutil.Process(served.json("status")["controller_pid"]).kill()
         eventually(lambda: "took over generation 2" in served.output)
