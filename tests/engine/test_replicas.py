@@ -21,6 +21,7 @@ FATAL_TOKEN = 511
 def served(request, tiny_llama, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     config = streams.config(request.param, tiny_llama, folder, replicas=2, env={"OMP_NUM_THREADS": "1"})
+    config["engine_args"] = "--enforce-eager" if request.param == "vllm" else ""  # no parsers, which need a chat model
     with Served(folder, config) as served:
         served.team = Team(served.ready())
         (folder / "slow").write_text("0.1")  # which leaves the cores to the boots
