@@ -145,7 +145,7 @@ def test_apply_changes_live_what_it_can_and_refuses_before_it_touches_the_engine
     for changes, message in [
         ({"name": "other"}, "stop it and serve again"),
         ({"parallel": {"tp": 3}}, "parallel"),
-        ({"parallel": {"tp": 2, "nodes": 2}}, "the cluster has 1"),
+        ({"placement": [{"address": "elsewhere"}]}, "elsewhere is not in the cluster"),
         ({"model": "./nowhere"}, "there is no folder"),
         ({"engine_args": "--no-such-flag", "adapters": []}, "--no-such-flag"),
     ]:
