@@ -70,8 +70,9 @@ def test_the_cache_goes_down_to_an_eighth_and_back_under_load_and_resident_memor
         served.set(f"kv_tokens={EIGHTH}")
         small, count = resizing.resident_bytes(served), len(answers)
         assert sizes(served) == {EIGHTH} and served.metric("tidegate_kv_tokens") == {0: EIGHTH, 1: EIGHTH}
-        assert sum(served.metric("tidegate_kv_returned_bytes").values()) == given_up_bytes
-        assert "16,384 at boot; 224 MiB returned" in served.cli("status").stdout
+        returned_bytes = sum(served.metric("tidegate_kv_returned_bytes").values())
+        assert given_up_bytes <= returned_bytes < 1.01 * given_up_bytes  # with their rows of the kept cache's index
+        assert re.search("16,384 at boot; 22[45] MiB returned", served.cli("status").stdout)
         eventually(lambda: len(answers) > count + 6, 300)
         served.set(f"kv_tokens={KV_TOKENS}")
         large, count = resizing.resident_bytes(served), len(answers)
