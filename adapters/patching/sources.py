@@ -3,7 +3,7 @@
 import ast
 import hashlib
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from tidegate.adapters.patching.hooks import AdapterError, Target
@@ -27,6 +27,15 @@ class Sources:
 
     def exists(self, target: Target) -> bool:
         return self._find(target) is not None
+
+    def first_problem(self, targets: Iterable[Target]) -> str:
+        """Say why the first of those that does not fit does not, or nothing if all do."""
+        try:
+            for target in targets:
+                self.check(target)
+        except AdapterError as error:
+            return str(error)
+        return ""
 
     def check(self, target: Target) -> None:
         """Raises what `Target.check` would, and if the code is not the one with the target's digest."""

@@ -3,7 +3,6 @@
 import hashlib
 from typing import Any
 
-from tidegate.adapters.patching.hooks import AdapterError
 from tidegate.adapters.patching.sources import Sources
 from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.rank import Rank
@@ -19,12 +18,8 @@ def launch_problem(rank: Rank, server_args: Any) -> str:
         return "the cache cannot be resized"
     if not rank.checks_for_nan:
         return "it needs the check for NaN, which the build or the layout does not allow"
-    sources = Sources.of("sglang")
-    try:
-        for target in targets.KEEPING:
-            sources.check(target)
-    except AdapterError as error:
-        return f"it needs the prefix cache of SGLang 1.0.1: {error}"
+    if misfit := Sources.of("sglang").first_problem(targets.KEEPING):
+        return f"it needs the prefix cache of SGLang 1.0.1: {misfit}"
     if server_args.speculative_algorithm:
         return _unproven("speculation")
     if server_args.kv_cache_dtype not in _KV_TYPES:

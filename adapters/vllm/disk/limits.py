@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tidegate.adapters.patching.hooks import AdapterError
 from tidegate.adapters.patching.sources import Sources
 from tidegate.adapters.vllm import reuse, targets
 
@@ -33,12 +32,8 @@ def allow_expandable_segments(verify: Callable[..., None], vllm_config: Any) -> 
 
 
 def build_problem() -> str:
-    sources = Sources.of("vllm")
-    try:
-        for target in targets.DISK:
-            sources.check(target)
-    except AdapterError as error:
-        return f"{_KEY} needs the offloading connector of vLLM 0.32 to 0.35: {error}"
+    if misfit := Sources.of("vllm").first_problem(targets.DISK):
+        return f"{_KEY} needs the offloading connector of vLLM 0.32 to 0.35: {misfit}"
     return ""
 
 

@@ -4,7 +4,6 @@ import hashlib
 from typing import Any
 
 from tidegate.adapters.keeping.kept_cache import KeptCache
-from tidegate.adapters.patching.hooks import AdapterError
 from tidegate.adapters.patching.sources import Sources
 from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.rank import Rank
@@ -19,12 +18,8 @@ def problem(rank: Rank, vllm_config: Any) -> str:
         return "a KV connector reads this cache"
     if vllm_config.scheduler_config.scheduler_cls is not None:
         return "a scheduler of your own may treat blocks in another way"
-    sources = Sources.of("vllm")
-    try:
-        for target in targets.KEEPING:
-            sources.check(target)
-    except AdapterError as error:
-        return f"it needs the block pool of vLLM 0.32 to 0.35: {error}"
+    if misfit := Sources.of("vllm").first_problem(targets.KEEPING):
+        return f"it needs the block pool of vLLM 0.32 to 0.35: {misfit}"
     unproven = reuse.engine_problem(vllm_config, rank.checks_for_nan)
     return unproven and f"it {unproven}"
 
