@@ -12,14 +12,13 @@ from tidegate.adapters.patching.sources import Sources
 from tidegate.adapters.patching.survey import misfits, survey
 from tidegate.adapters.protocol import notes
 from tidegate.adapters.resuming.journal import CURRENT, Journal
-from tidegate.adapters.resuming.writes import EventRate, Writer
 
 
 def hooks(engine: str, device: str, needs: Iterable[Need]) -> Hooks:
     def build(original: Callable[..., Any], app: Any) -> Any:
         if not _fits(engine, device, needs):
             return original(app)
-        return functools.partial(_serve, original(app), EventRate())
+        return functools.partial(_serve, original(app))
 
     return {asgi.BUILD_APP: build}
 
@@ -31,7 +30,7 @@ def _fits(engine: str, device: str, needs: Iterable[Need]) -> bool:
     return not misfits(survey(relevant, lambda _, target: sources.check(target)))
 
 
-async def _serve(app: App, rate: EventRate, scope: Message, receive: Receive, send: Send) -> None:
+async def _serve(app: App, scope: Message, receive: Receive, send: Send) -> None:
     headers = dict(scope.get("headers", ()))
     if scope["type"] != "http" or (size := headers.get(notes.HEADER.encode())) is None:
         await app(scope, receive, send)
@@ -47,11 +46,10 @@ async def _serve(app: App, rate: EventRate, scope: Message, receive: Receive, se
     except ValueError as error:
         await asgi.answer(send, HTTPStatus.BAD_REQUEST, {"error": f"the journal cannot be read: {error}"})
         return
-    token, writer = CURRENT.set(journal), Writer(send, rate)
+    token = CURRENT.set(journal)
     try:
-        await app(scope | {"headers": kept}, receive, _with_notes(journal, send, writer))
+        await app(scope | {"headers": kept}, receive, _with_notes(journal, send))
     finally:
-        writer.close()
         CURRENT.reset(token)
 
 
@@ -71,11 +69,11 @@ async def _split_off(size_bytes: int, receive: Receive) -> tuple[bytes, Receive]
     return bytes(start[:size_bytes]), receive_rest
 
 
-def _with_notes(journal: Journal, send: Send, writer: Writer) -> Send:
-    is_stream, between_events, has_begun = False, True, False
+def _with_notes(journal: Journal, send: Send) -> Send:
+    is_stream, between_events = False, True
 
     async def noted(message: Message) -> None:
-        nonlocal is_stream, between_events, has_begun
+        nonlocal is_stream, between_events
         if message["type"] == "http.response.start":
             headers = dict(message.get("headers", ()))
             is_plain = not headers.keys() & {b"content-encoding", b"content-length"}
@@ -83,17 +81,10 @@ def _with_notes(journal: Journal, send: Send, writer: Writer) -> Send:
             if not is_stream and any(usage := journal.usage):
                 usage_header = (notes.USAGE_HEADER.encode(), usage.encode())
                 message = message | {"headers": [*message.get("headers", ()), usage_header]}
-        elif is_stream and message["type"] == "http.response.body":
-            body = bytes(message.get("body", b""))
-            comments = journal.take_comments() if body and between_events else b""
-            if body:
-                between_events = body.endswith((b"\n\n", b"\n\r\n"))
-            # Only an output's first event has comments, and the first output never waits.
-            may_wait, has_begun = has_begun and bool(comments), has_begun or journal.has_output
-            noted_body = comments + body
-            if not (message.get("more_body") and writer.hold(noted_body, may_wait)):
-                await writer.write(message, noted_body)
-            return
+        elif is_stream and (body := bytes(message.get("body", b""))):
+            if between_events:
+                message = message | {"body": journal.take_comments() + body}
+            between_events = body.endswith((b"\n\n", b"\n\r\n"))
         await send(message)
 
     return noted

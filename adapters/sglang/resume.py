@@ -12,6 +12,7 @@ from tidegate.adapters.protocol import notes
 from tidegate.adapters.protocol.notes import PLACEHOLDER_LOGPROB, Output, Usage
 from tidegate.adapters.resuming import middleware
 from tidegate.adapters.resuming.journal import CURRENT, OUTPUT_KEY, PLAYED_AT_ONCE, Journal, check_vocabulary
+from tidegate.adapters.resuming.throttle import THROTTLE
 from tidegate.adapters.sglang import builds, targets
 
 _PER_TOKEN = ("output_token_logprobs", "output_top_logprobs")
@@ -135,6 +136,8 @@ async def _noted(
                     journal.note(notes.note_of(output))
                 mark, is_first = _after(mark, output), False
                 yield chunk
+                if not reason and (pause_s := THROTTLE.pause_s()):
+                    await asyncio.sleep(pause_s)
 
 
 def _since(mark: _Mark, chunk: Chunk, is_first: bool) -> Output:

@@ -14,6 +14,7 @@ from tidegate.adapters.protocol import notes
 from tidegate.adapters.protocol.notes import PLACEHOLDER_LOGPROB, Output, Usage
 from tidegate.adapters.resuming import middleware
 from tidegate.adapters.resuming.journal import CURRENT, OUTPUT_KEY, PLAYED_AT_ONCE, Journal, check_vocabulary
+from tidegate.adapters.resuming.throttle import THROTTLE
 from tidegate.adapters.vllm import builds, targets
 
 GRAMMAR_POLL_S = 0.002
@@ -94,6 +95,8 @@ async def _noted(journal: Journal, results: AsyncGenerator[Any, None]) -> AsyncG
                 journal.note(notes.LAST if result.finished else notes.note_of(_output_of(result, is_first)))
                 is_first = False
                 yield result
+                if not result.finished and (pause_s := THROTTLE.pause_s()):
+                    await asyncio.sleep(pause_s)
 
 
 def _output_of(result: Any, is_first: bool) -> Output:
