@@ -2,8 +2,8 @@
 
 FlashAttention 3 splits a long context, and leaves out a part whose keys give NaN. The answer is then wrong but finite.
 To read all keys in each step would cost half of what attention does. So a request's keys are read whole before its
-first token, and each later step reads slivers of them, other ones each time. A find puts NaN into the request's
-logits, and from there on it is a fault like any other.
+first token. Each later step reads the new keys whole, and slivers of the others, other ones each time. A find puts
+NaN into the request's logits, and from there on it is a fault like any other.
 """
 
 from collections.abc import Sequence
@@ -36,16 +36,20 @@ class Batch(NamedTuple):
     table_rows: Any  # by request, or None where the table has them in order
     lengths: Any  # by request
     draft_tokens: int  # so many at a request's end may be padding
+    new_tokens: int  # so many before those may have been written since the last step
     total_tokens: int  # of all requests, roughly
     starting: Sequence[int]  # the requests whose prompt ends in this step
 
 
 class KeyScan:
-    def __init__(self, layers: Sequence[Any], layout: Layout) -> None:
-        """Each layer's keys are [block, token, head, number], and all have the same shape, strides and type."""
+    def __init__(self, layers: Sequence[Any], layout: Layout, entry_map: Any = None) -> None:
+        """Each layer's keys are [block, token, head, number], and all have the same shape, strides and type.
+
+        `entry_map` leads from the table's entries to those of these layers, where they have a pool of their own.
+        """
         first = layers[0]
         integer = _INTEGERS[first.element_size()]
-        self._keys, self._layout, self._steps = first.view(integer), layout, 0
+        self._keys, self._layout, self._entry_map, self._steps = first.view(integer), layout, entry_map, 0
         offsets = [(keys.data_ptr() - first.data_ptr()) // first.element_size() for keys in layers]
         self._offsets = torch.tensor(offsets, dtype=torch.int64, device=first.device)
         largest = torch.tensor(torch.finfo(first.dtype).max, device="cpu").to(first.dtype)
@@ -66,23 +70,24 @@ class KeyScan:
     def _read(self, batch: Batch, requests: range, first_sliver: int, every: int, marks: Any, mark_rows: Any) -> None:
         keys, layers = self._keys, len(self._offsets)
         _scan[len(requests), triton.cdiv(layers, LAYERS_PER_LOAD), triton.cdiv(PROGRAMS, len(requests))](
-            *(keys, self._offsets, batch.table, batch.table_rows, batch.lengths, marks, mark_rows),
-            *(batch.table.stride(0), marks.stride(0), batch.draft_tokens, requests.start, first_sliver, every),
+            *(keys, self._offsets, batch.table, batch.table_rows, self._entry_map, batch.lengths, marks, mark_rows),
+            *(batch.table.stride(0), marks.stride(0), batch.draft_tokens, batch.new_tokens),
+            *(requests.start, first_sliver, every),
             *(layers, keys.shape[1], keys.shape[3], *keys.stride()[:3], *self._layout),
             *(self._head_slivers, self._token_slivers, self._magnitude_mask, self._largest_bits),
             *(SLIVER, LAYERS_PER_LOAD, SLIVERS_PER_LOAD),
         )
 
 
-def scans_of(layers: Sequence[Any], layout: Layout) -> list[KeyScan]:
+def scans_of(layers: Sequence[Any], layout: Layout, entry_map: Any = None) -> list[KeyScan]:
     """Return a scan for each kind of keys among these layers."""
     kinds: dict[object, list[Any]] = {}
     for keys in layers:
         kinds.setdefault((keys.shape, keys.stride(), keys.dtype), []).append(keys)
-    return [KeyScan(alike, layout) for alike in kinds.values()]
+    return [KeyScan(alike, layout, entry_map) for alike in kinds.values()]
 
 
-_VARYING = ["table_stride", "mark_stride", "draft_tokens", "first_request", "first_sliver", "every"]
+_VARYING = ["table_stride", "mark_stride", "draft_tokens", "new_tokens", "first_request", "first_sliver", "every"]
 
 
 @triton.jit(do_not_specialize=_VARYING, do_not_specialize_on_alignment=["table_rows", "lengths", "marks", "mark_rows"])
@@ -91,12 +96,14 @@ def _scan(
     layer_offsets: tl.tensor,
     table: tl.tensor,
     table_rows: tl.tensor,
+    entry_map: tl.tensor,
     lengths: tl.tensor,
     marks: tl.tensor,
     mark_rows: tl.tensor,
     table_stride: int,
     mark_stride: int,
     draft_tokens: int,
+    new_tokens: int,
     first_request: int,
     first_sliver: int,
     every: int,
@@ -117,7 +124,10 @@ def _scan(
     layers_per_load: tl.constexpr,
     slivers_per_load: tl.constexpr,
 ) -> None:
-    """Read every so many slivers of one request's keys in some layers. The programs of the last axis share them."""
+    """Read every so many slivers of one request's keys in some layers, and all of the new ones.
+
+    The programs of the last axis share that work.
+    """
     request = first_request + tl.program_id(0)
     table_row = request
     if table_rows is not None:
@@ -134,14 +144,18 @@ def _scan(
     if window_tokens > 0:
         start_token = tl.maximum(length - window_tokens, 0)
     start = start_token * token_slivers + first_sliver
-    count = tl.cdiv(end_token * token_slivers - start, every)
+    new_start = tl.maximum(end_token - new_tokens, start_token) * token_slivers
+    sampled = tl.maximum(tl.cdiv(new_start - start, every), 0)
+    count = sampled + end_token * token_slivers - new_start
 
     worst = tl.zeros((layers_per_load, slivers_per_load, sliver_size), tl.int32)
     for loaded in range(tl.program_id(2) * slivers_per_load, count, tl.num_programs(2) * slivers_per_load):
         turns = loaded + tl.arange(0, slivers_per_load)
-        slivers = start + turns * every
+        slivers = tl.where(turns < sampled, start + turns * every, new_start + turns - sampled)
         tokens, in_token = slivers // token_slivers, slivers % token_slivers
         entry = tl.load(entries + tokens // entry_tokens, mask=turns < count, other=0).to(tl.int64)
+        if entry_map is not None:
+            entry = tl.load(entry_map + entry).to(tl.int64)
         slots = entry * entry_tokens + tokens % entry_tokens
         heads = slots // block_tokens * block_stride + slots % block_tokens * token_stride
         heads += (in_token // head_slivers).to(tl.int64) * head_stride

@@ -1,23 +1,27 @@
-"""Scan the keys of SGLang's pool for full attention, where its attention hides NaN."""
+"""Scan the keys of SGLang's pools, where its attention hides NaN."""
 
 from typing import Any
 
-from tidegate.adapters.nans.keys import Batch, Layout, scans_of
+from tidegate.adapters.nans.keys import Batch, KeyScan, Layout, scans_of
 
 _BUFFERS = {"MHATokenToKVPool": "k_buffer", "MLATokenToKVPool": "kv_buffer"}  # others are packed, or sparse
+# With others, and under DCP, the requests' table does not hold the pool's own slots.
+_ALLOCATORS = (
+    *("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator"),
+    *("SWATokenToKVPoolAllocator", "PureSWATokenToKVPoolAllocator"),
+)
 
 
 class KeyCheck:
-    """For a cache whose requests' table holds the pool's own slots."""
-
     def __init__(self, scheduler: Any) -> None:
         import torch
 
         self._scheduler, runner = scheduler, scheduler.tp_worker.model_runner
         self._table = table = runner.req_to_token_pool.req_to_token
-        self._scans = scans_of(_keys_of(runner.token_to_kv_pool), Layout(entry_tokens=1))
+        self._scans = scans_for(runner)
+        self._new_tokens: int = getattr(runner.server_args, "speculative_num_draft_tokens", None) or 1
         self._numbers = torch.arange(len(table), device=table.device)
-        nothing = Batch(table, self._numbers[:1], self._numbers[:1], 0, 0, ())
+        nothing = Batch(table, self._numbers[:1], self._numbers[:1], 0, 0, 0, ())
         for scan in self._scans:  # to compile it
             scan.mark(nothing, torch.zeros(1, device=table.device), self._numbers)
 
@@ -30,7 +34,7 @@ class KeyCheck:
             return
         starting = self._starting(scheduled) if step.forward_mode.name in ("EXTEND", "MIXED") else ()
         total_tokens = sum(request.seqlen for request in scheduled.reqs)
-        batch = Batch(self._table, step.req_pool_indices, step.seq_lens, 0, total_tokens, starting)
+        batch = Batch(self._table, step.req_pool_indices, step.seq_lens, 0, self._new_tokens, total_tokens, starting)
         first_logits = logits[:: len(logits) // requests, 0]
         group = self._scheduler.attn_tp_group
         marks = first_logits if group.world_size == 1 else torch.zeros(requests, device=logits.device)
@@ -44,8 +48,19 @@ class KeyCheck:
         return [number for number, request in enumerate(scheduled.reqs) if request not in others]
 
 
-def _keys_of(whole_pool: Any) -> list[Any]:
+def scans_for(runner: Any) -> list[KeyScan]:
+    is_sharded = runner.server_args.dcp_size > 1
+    if is_sharded or type(runner.token_to_kv_pool_allocator).__name__ not in _ALLOCATORS:
+        return []
+    pool = runner.token_to_kv_pool
+    scans = scans_of(_keys_of(getattr(pool, "full_kv_pool", pool)), Layout(entry_tokens=1))
+    if window_keys := _keys_of(getattr(pool, "swa_kv_pool", None)):
+        layout = Layout(entry_tokens=1, window_tokens=(runner.sliding_window_size or -1) + 1)
+        scans += scans_of(window_keys, layout, pool.full_to_swa_index_mapping)
+    return scans
+
+
+def _keys_of(pool: Any) -> list[Any]:
     """Return each layer's as [slot, 1, head, number]."""
-    pool = getattr(whole_pool, "full_kv_pool", whole_pool)
     layers = getattr(pool, _BUFFERS.get(type(pool).__name__, ""), ())
     return [keys.view(pool.dtype).unsqueeze(1) for keys in layers if keys.ndim == 3]

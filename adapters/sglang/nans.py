@@ -65,7 +65,7 @@ class NanCheck:
         runner = self._scheduler.tp_worker.model_runner
         skips_rows = _leaves_rows_unwritten(runner)
         return {
-            **({targets.FORWARD: self._with_key_check()} if self._pages and hides_nan(runner) else {}),
+            **({targets.FORWARD: self._with_key_check()} if hides_nan(runner) else {}),
             **({} if skips_rows else {targets.LAST_ROWS: _pass_nan_to_last_rows}),
             targets.SAMPLE: self._sample,
             targets.BEFORE_VERIFY: self._before_verify,

@@ -34,10 +34,10 @@ class KeyCheck:
             first_rows = first_rows[step.cu_num_logits[:requests]]
         ends = step.num_computed_prefill_tokens_np + step.num_scheduled_tokens
         (starting,) = (step.is_prefilling_np & (ends >= step.prefill_len_np)).nonzero()
-        total_tokens = int(step.num_computed_tokens_np.sum())
+        total_tokens, drafts = int(step.num_computed_tokens_np.sum()), self._draft_tokens
         for number, scan in self._scans:
             table, lengths = self._tables.input_block_tables[number], step.seq_lens[:requests]
-            batch = Batch(table, None, lengths, self._draft_tokens, total_tokens, starting.tolist())
+            batch = Batch(table, None, lengths, drafts, drafts + 1, total_tokens, starting.tolist())
             scan.mark(batch, hidden_states, first_rows)
 
     def _compile(self, runner: Any) -> None:
@@ -46,7 +46,7 @@ class KeyCheck:
         lengths = torch.zeros(1, dtype=torch.int32, device=runner.device)
         hidden_states = torch.zeros(1, 1, dtype=runner.dtype, device=runner.device)
         for number, scan in self._scans:
-            batch = Batch(self._tables.input_block_tables[number], None, lengths, 0, 0, ())
+            batch = Batch(self._tables.input_block_tables[number], None, lengths, 0, 0, 0, ())
             scan.mark(batch, hidden_states, lengths.long())
 
 

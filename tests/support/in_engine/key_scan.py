@@ -20,25 +20,25 @@ if DEVICE == "cpu":  # the interpreter runs one program after another
 class Cache:
     """Three layers with keys beside values, as vLLM lays them out. All values are NaN, and so is block 0."""
 
-    def __init__(self, dtype=torch.bfloat16, **layout):
+    def __init__(self, dtype=torch.bfloat16, entry_map=None, **layout):
         shape = (BLOCKS, HEADS, BLOCK_TOKENS, 2 * HEAD_SIZE)
         self.layers = []
         for _ in range(3):
             numbers = torch.randn(shape, device=DEVICE).sign() * torch.finfo(dtype).max
             numbers[..., HEAD_SIZE:] = numbers[0] = float("nan")
             self.layers.append(numbers.to(dtype).transpose(1, 2)[..., :HEAD_SIZE])
-        self.scan = KeyScan(self.layers, Layout(BLOCK_TOKENS, **layout))
+        self.scan = KeyScan(self.layers, Layout(BLOCK_TOKENS, **layout), entry_map)
 
     def damage(self, request, token, head=slice(None), number=slice(None), value="nan"):
         block, place = TABLE[request][token // BLOCK_TOKENS], token % BLOCK_TOKENS
         self.layers[2][block, place, head, number] = torch.tensor(float(value)).to(self.layers[2].dtype)
         return self
 
-    def marked(self, starting=(), total_tokens=LONG_CONTEXT, draft_tokens=0, lengths=LENGTHS, table_rows=None):
+    def marked(self, starting=(), total_tokens=LONG_CONTEXT, drafts=0, new=0, lengths=LENGTHS, table_rows=None):
         table, lengths, rows = (torch.tensor(numbers, device=DEVICE) for numbers in (TABLE, lengths, [2, 0]))
         table_rows = table_rows and torch.tensor(table_rows, device=DEVICE)
         marks = torch.zeros(3, 2, device=DEVICE)
-        self.scan.mark(Batch(table.int(), table_rows, lengths, draft_tokens, total_tokens, starting), marks, rows)
+        self.scan.mark(Batch(table.int(), table_rows, lengths, drafts, new, total_tokens, starting), marks, rows)
         assert not marks[1].any() and not marks[:, 1].any()
         return marks[rows, 0].isnan().nonzero().flatten().tolist()
 
@@ -69,9 +69,22 @@ def the_steps_come_to_every_number():
     assert [cache.marked() for _ in range(16 * HEADS * 2)].count([0]) == 1
 
 
+def one_number_of_a_new_token_is_found_in_its_step():
+    assert Cache().damage(0, 59, 1, 23).damage(1, 39, 1, 23).marked(new=1) == [0]
+    assert Cache().damage(0, 58, 1, 23).damage(1, 36, 1, 23).marked(drafts=2, new=3) == [1]
+    assert Cache().marked(new=3, lengths=[1, 0]) == []
+
+
+def a_window_may_have_a_pool_of_its_own():
+    entry_map = torch.zeros(BLOCKS, dtype=torch.int64, device=DEVICE)
+    entry_map[TABLE[1][2]] = TABLE[0][0]
+    assert Cache(entry_map=entry_map).damage(1, 33).marked(starting=[0, 1]) == []
+    assert Cache(entry_map=entry_map).damage(0, 1).marked(starting=[0, 1]) == [1]
+
+
 def what_the_request_has_not_written_is_not_read():
     assert Cache().damage(0, 60).damage(1, 41).marked(starting=[0, 1]) == []
-    assert Cache().damage(0, 58).damage(1, 38).marked(starting=[0, 1], draft_tokens=2) == [1]
+    assert Cache().damage(0, 58).damage(1, 38).marked(starting=[0, 1], drafts=2) == [1]
     assert Cache(window_tokens=20).damage(0, 39).damage(1, 21).marked(starting=[0, 1]) == [1]
     assert Cache(shards=2).damage(0, 16).damage(1, 15).marked(starting=[0, 1]) == [1]
     assert Cache().marked(starting=[0, 1], lengths=[0, 64]) == []
@@ -86,6 +99,8 @@ CASES = (
     a_whole_block_is_found_by_every_step,
     a_token_is_found_at_once_in_a_short_context_and_within_16_steps_in_a_long_one,
     the_steps_come_to_every_number,
+    one_number_of_a_new_token_is_found_in_its_step,
+    a_window_may_have_a_pool_of_its_own,
     what_the_request_has_not_written_is_not_read,
     a_request_may_have_any_row_of_the_table,
 )
