@@ -9,7 +9,7 @@ from tidegate.adapters.protocol.messages import Capabilities, Confirmation, Hell
 from tidegate.controller.boot.settings import BootSettings
 from tidegate.controller.budget.ledger import HOST_KV_SHARE
 from tidegate.controller.budget.shares import shares
-from tidegate.controller.config.schema import KvPin
+from tidegate.controller.config.values import KvPin
 from tidegate.controller.errors import Refusal
 
 

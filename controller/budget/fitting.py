@@ -19,8 +19,8 @@ from tidegate.controller.budget.ledger import (
     whole_pages,
 )
 from tidegate.controller.budget.reserve import Workload
-from tidegate.controller.config.schema import KvPin
 from tidegate.controller.config.units import show_bytes
+from tidegate.controller.config.values import KvPin
 from tidegate.controller.errors import Refusal
 
 MIN_CONTEXT_TOKENS = 2 * WARM_UP_TOKENS  # the engine's own warm-up prompt must fit, with its output

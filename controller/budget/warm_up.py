@@ -19,8 +19,8 @@ from tidegate.controller.budget.ledger import (
     usual_margin_bytes,
 )
 from tidegate.controller.budget.offers import profile_of
-from tidegate.controller.config.schema import KvPin
 from tidegate.controller.config.units import show_bytes
+from tidegate.controller.config.values import KvPin
 from tidegate.controller.errors import Refusal
 
 WHOLE, HALF, NONE = KEPT_SHARES

@@ -4,10 +4,10 @@ import hashlib
 import re
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from tidegate.controller.config import spelling
+from tidegate.controller.config import entries, spelling
 from tidegate.controller.config.resolved import ResolvedConfig
 from tidegate.controller.config.schema import Config, locate
 from tidegate.workers.runtimes.secrecy import HIDDEN, Secrets
@@ -43,6 +43,20 @@ class Revision:
 
 
 def changes(running: ResolvedConfig, wanted: ResolvedConfig) -> list[Change]:
+    """Both must have `models`, or neither."""
+    found = own_changes(running, wanted)
+    old, new = ({entry.model_name: entry for entry in config.entries} for config in (running, wanted))
+    for name in {**old, **new}:
+        if name in old and name in new:
+            found += (replace(one, key=entries.with_prefix(name, one.key)) for one in own_changes(old[name], new[name]))
+        else:
+            before, after = (side[name].config.model if name in side else _ABSENT for side in (old, new))
+            found.append(Change(f"models[{name}]", before, after, live=name in old))
+    return found
+
+
+def own_changes(running: ResolvedConfig, wanted: ResolvedConfig) -> list[Change]:
+    """Compare two configs, or two entries, and leave their entries out."""
     old, new = _looked_up(running), _looked_up(wanted)
     staying_nodes = min(running.config.replicas, wanted.config.replicas) * wanted.config.parallel.nodes
     at_launch = {
@@ -106,10 +120,11 @@ def _looked_up(resolved: ResolvedConfig) -> dict[str, str]:
     source = resolved.model.source
     settings = resolved.settings()
     files = {key: str(locate(settings[key], resolved.folder)) for key in _GATEWAY_FILES if key in settings}
-    return settings | {
+    looked_up = {
         **files,
         "name": config.deployment_name,
         "model": source if source == config.model else f"{config.model} ({source})",
         "python": resolved.python or "auto",
         "state_dir": str(resolved.state_folder.parent),
     }
+    return settings | {key: value for key, value in looked_up.items() if key in settings}

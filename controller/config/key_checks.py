@@ -1,7 +1,7 @@
 """Find the keys of a config that would leave its endpoint open, be easy to guess, or never match."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from tidegate.controller.config import typesetting
@@ -20,8 +20,18 @@ _WRITE_A_REFERENCE = "would be a variable's name and not its value; write ${NAME
 
 def has_key(config: Config, folder: Path) -> bool:
     """Tell whether the config itself makes the endpoint ask clients for a key."""
-    env = _container_variables(config, folder) | config.env | (config.placement or [Placement()])[0].env
-    return config.gateway.api_keys_file is not None or bool(ENGINES[config.engine].api_keys(config.engine_args, env))
+    return config.gateway.api_keys_file is not None or bool(stated_keys(config, folder))
+
+
+def stated_keys(config: Config, folder: Path) -> tuple[str, ...]:
+    """Return the keys that the config gives the engine."""
+    return ENGINES[config.engine].api_keys(config.engine_args, first_nodes_env(config, folder, {}))
+
+
+def first_nodes_env(config: Config, folder: Path, inherited: Mapping[str, str]) -> dict[str, str]:
+    """`inherited` are the variables that an engine outside a container starts from."""
+    beneath = _container_variables(config, folder) if config.container else inherited
+    return {**beneath, **config.env, **(config.placement or [Placement()])[0].env}
 
 
 def key_problems(config: Config, folder: Path) -> Iterator[str]:

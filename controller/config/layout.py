@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tidegate.controller.config.schema import MAX_RANKS
+from tidegate.controller.config.values import MAX_RANKS
 from tidegate.controller.errors import Refusal
 from tidegate.workers.engines.base import Engine
 from tidegate.workers.engines.flags import Options

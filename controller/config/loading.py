@@ -7,21 +7,26 @@ import shlex
 import typing
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
-from tidegate.controller.config import references
+from tidegate.controller.config import entries, references
 from tidegate.controller.config.documents import parse_document, read_text
+from tidegate.controller.config.entries import Listing
 from tidegate.controller.config.recipes.formats import Imported, import_recipe, is_recipe
-from tidegate.controller.config.schema import Arguments, Config, Variables
+from tidegate.controller.config.schema import Config
 from tidegate.controller.config.source import Source
+from tidegate.controller.config.values import Arguments, Variables
 from tidegate.controller.errors import Refusal, suggest
+
+Parsed = TypeVar("Parsed", bound=BaseModel)
 
 MAX_PROBLEMS = 30
 MAX_PROBLEM_CHARS = 400
 _FILE_SUFFIXES = (".yaml", ".yml", ".json", ".sh")
+_OF_MODELS = ("models", *(key for key in Listing.model_fields if key != "name"))
 _PLAIN_WORDS = {
     "missing": "this key is required",
     "model_type": "it must be a mapping of keys to values",
@@ -80,7 +85,7 @@ def bind(document: dict[str, Any], environment: Mapping[str, str]) -> dict[str, 
 
     `engine_args` is split into words first, so that a variable's value stays one word whatever it contains.
     """
-    config = parse_config(document)
+    parse_config(document)
     problems = []
 
     def bound(key: str, text: str) -> str:
@@ -91,18 +96,24 @@ def bind(document: dict[str, Any], environment: Mapping[str, str]) -> dict[str, 
             return text
 
     def with_bound_env(section: dict[str, Any], prefix: str) -> dict[str, Any]:
-        env = TypeAdapter(Variables).validate_python(section.get("env") or {})
+        stated = section.get("env") or {}  # in an entry, null removes a default
+        env = TypeAdapter(Variables).validate_python({name: text for name, text in stated.items() if text is not None})
         if not env:
             return section
-        return section | {"env": {name: bound(f"{prefix}env.{name}", value) for name, value in env.items()}}
+        return section | {"env": stated | {name: bound(f"{prefix}env.{name}", value) for name, value in env.items()}}
 
-    document = with_bound_env(document, "")
-    if config.placement:
-        nodes = enumerate(document["placement"])
-        document = document | {"placement": [with_bound_env(node, f"placement[{index}].") for index, node in nodes]}
-    if any("${" in word for word in config.engine_args):
-        words = TypeAdapter(Arguments).validate_python(document["engine_args"])
-        document = document | {"engine_args": shlex.join(bound("engine_args", word) for word in words)}
+    def with_bound_keys(section: dict[str, Any], prefix: str) -> dict[str, Any]:
+        section = with_bound_env(section, prefix)
+        if nodes := list(enumerate(section.get("placement") or ())):
+            section = section | {"placement": [with_bound_env(node, f"{prefix}placement[{at}].") for at, node in nodes]}
+        words = TypeAdapter(Arguments).validate_python(section.get("engine_args") or [])
+        if any("${" in word for word in words):
+            section = section | {"engine_args": shlex.join(bound(f"{prefix}engine_args", word) for word in words)}
+        return section
+
+    document = with_bound_keys(document, "")
+    if listed := list(enumerate(document.get("models") or ())):
+        document = document | {"models": [with_bound_keys(entry, f"models[{index}].") for index, entry in listed]}
     if problems:
         raise Refusal(*dict.fromkeys(problems))
     return document
@@ -117,8 +128,47 @@ def _naming(path: Path) -> Iterator[None]:
 
 
 def parse_config(data: dict[str, Any]) -> Config:
+    """With `models`, check every entry, and return a config that has only the deployment's own keys."""
+    listed = parse_entries(data)
+    return _parse(Config, entries.of_deployment(data, listed) if listed else _without_models(data))
+
+
+def parse_entries(data: dict[str, Any]) -> list[tuple[Listing, Config]]:
+    """Return nothing for a config without `models`."""
+    pairs = entries.split(data)
+    if not pairs:
+        return []
+    _require_sound_defaults({key: value for key, value in data.items() if key not in _OF_MODELS})
+    listed = []
+    problems: list[str] = []
+    for index, (listing, document) in enumerate(pairs):
+        try:
+            listed.append((_parse(Listing, listing), _parse(Config, document)))
+        except Refusal as refusal:
+            problems += (f"models[{index}]{'' if text.startswith(':') else '.'}{text}" for text in refusal.problems)
+    if problems := problems or list(entries.clashes(listed)):
+        raise Refusal(*problems[:MAX_PROBLEMS])
+    return listed
+
+
+def _require_sound_defaults(defaults: dict[str, Any]) -> None:
+    """Tell of a wrong default once, and even if every entry has its own. What is missing may be in the entries."""
     try:
-        return Config.model_validate(data)
+        _parse(Config, defaults)
+    except Refusal as refusal:
+        if problems := [problem for problem in refusal.problems if not problem.endswith(_PLAIN_WORDS["missing"])]:
+            raise Refusal(*problems) from None
+
+
+def _without_models(data: dict[str, Any]) -> dict[str, Any]:
+    if misplaced := [key for key in _OF_MODELS if data.get(key) is not None]:
+        raise Refusal(*(f"{key}: this is for an entry of `models`, which may be the only one" for key in misplaced))
+    return {key: value for key, value in data.items() if key not in _OF_MODELS}
+
+
+def _parse(kind: type[Parsed], data: dict[str, Any]) -> Parsed:
+    try:
+        return kind.model_validate(data)
     except ValidationError as error:
         errors = error.errors()
         problems = list(dict.fromkeys(shortened(_explain(details)) for details in errors[:MAX_PROBLEMS]))
@@ -160,7 +210,7 @@ def _near_miss(place: list[int | str]) -> str:
                 return f"put {inner_key} under {name}"
         if word in Config.model_fields:
             return f"put {word} at the top level"
-    return suggest(word, section.model_fields)
+    return suggest(word, [*section.model_fields, *(_OF_MODELS if section is Config else ())])
 
 
 def _section(parent: type[BaseModel], name: str) -> type[BaseModel] | None:

@@ -1,206 +1,49 @@
 """The config's keys, and the values that each may have."""
 
-import contextlib
 import os
 import re
-import shlex
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     PlainValidator,
-    TypeAdapter,
     ValidationInfo,
     field_validator,
     model_validator,
 )
 
 from tidegate.adapters.protocol.levers import MODES, Lacks, Levers, grant
-from tidegate.controller.config import DEFAULT_ADMIN_ADDRESS, references, units
-from tidegate.controller.errors import suggest
+from tidegate.controller.config import DEFAULT_ADMIN_ADDRESS, units, values
+from tidegate.controller.config.values import (
+    Arguments,
+    Commands,
+    Count,
+    EngineArguments,
+    Env,
+    KvPin,
+    Listen,
+    Seconds,
+    Section,
+    Text,
+    matching,
+    one_of,
+    or_auto,
+)
 from tidegate.workers.engines import ENGINES
 from tidegate.workers.engines.flags import has_any
 from tidegate.workers.gateway.directions import Bounds
 from tidegate.workers.spec import DRAIN_S, Address, ContainerSpec, DiskSpec, Layout
 
 FORMAT_VERSION = 1
-MAX_RANKS = 4096
 MAX_REPLICAS = 256
 CPU_CHUNK_TOKENS = 2048  # an engine's default is made for a GPU
-MAX_ENGINE_ARGS = 1000
-MAX_ENGINE_ARGS_CHARS = 128 << 10
 PAUSE_BOUNDS_S, SHARE_BOUNDS = (0.001, 3600), (0.01, 1)
-MAX_TEXT_CHARS = 4095  # the longest path
 AUTO_FLOOR_BYTES = 2 * units.GIB
 UNIFIED_FLOOR_PERCENT = 5
-
-
-@dataclass(frozen=True)
-class KvPin:
-    """A pinned KV size: per rank in bytes, or in tokens."""
-
-    bytes: int | None = None
-    tokens: int | None = None
-
-
-def _or_auto(parse: Callable[[Any], Any]) -> PlainValidator:
-    return PlainValidator(lambda value: None if value is None or str(value).strip().lower() == "auto" else parse(value))
-
-
-def _positive(parse: Callable[[Any], int]) -> Callable[[Any], int]:
-    def checked(value: Any) -> int:
-        if (number := parse(value)) == 0:
-            raise ValueError("it must be more than 0")
-        return number
-
-    return checked
-
-
-def _one_of(*options: str) -> Callable[[Any], str]:
-    def checked(value: Any) -> str:
-        if (word := str(value).strip().lower()) not in options:
-            raise ValueError(f"{value!r} is not known; {suggest(word, options)}")
-        return word
-
-    return checked
-
-
-def _switch(value: Any) -> bool:
-    try:
-        return TypeAdapter(bool).validate_python(value)
-    except ValueError:
-        raise ValueError(f"{value!r} is not auto, true or false") from None
-
-
-def _matching(pattern: str, expected: str) -> AfterValidator:
-    def checked(value: str) -> str:
-        if not re.fullmatch(pattern, value):
-            raise ValueError(f"{value!r} is not {expected}")
-        return value
-
-    return AfterValidator(checked)
-
-
-_size = _positive(units.parse_bytes)
-_tokens = _positive(units.parse_tokens)
-
-
-def _tokens_within(low: int, high: int) -> Callable[[Any], int]:
-    def checked(value: Any) -> int:
-        if not low <= (tokens := _tokens(value)) <= high:
-            raise ValueError(f"it must be from {low} to {high:,} tokens")
-        return tokens
-
-    return checked
-
-
-_chunk = _tokens_within(1, 1 << 24)
-_context = _tokens_within(16, 1 << 27)
-
-
-def _kv_pin(value: Any) -> KvPin:
-    return KvPin(tokens=_tokens(value)) if units.says_tokens(value) else KvPin(bytes=_size(value))
-
-
-def _number_within(low: float, high: float) -> Callable[[Any], float]:
-    def checked(value: Any) -> float:
-        if not low <= (number := units.parse_number(value)) <= high:
-            raise ValueError(f"it must be from {low} to {high}")
-        return number
-
-    return checked
-
-
-def _fraction(value: Any) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 < (fraction := float(str(value))) <= 1:
-            return fraction
-    raise ValueError(f"{value!r} is not a number above 0 and up to 1, such as 0.85")
-
-
-def _word(value: Any) -> Any:
-    if isinstance(value, str) and "\0" in value:
-        raise ValueError("it has a NUL character")
-    if isinstance(value, str) and (half := re.search("[\ud800-\udc7f\udd00-\udfff]", value)):  # others stand for bytes
-        raise ValueError(f"it has {half[0]!a}, which is half of a character")
-    if isinstance(value, bool):
-        return str(value).lower()
-    return str(value) if isinstance(value, int | float) else value
-
-
-def _not_a_flag(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("it must be a whole number")
-    return value
-
-
-def _shell_words(text: str) -> list[str]:
-    """Split the text as a shell does.
-
-    A backslash joins two lines. Before a flag it also does once YAML has folded them into one.
-    """
-
-    def joined(match: re.Match[str]) -> str:
-        return match[0] if match[0][0] == "'" else re.sub(r"(?s)\\\r?\n|(\\.)", r"\1", match[0])
-
-    pieces = r"""(?s)(?P<folded>(?<!\S)\\\s+(?=-))|'[^']*'|"(?:\\.|[^"\\])*"|\\\r\n|\\."""
-    return shlex.split(re.sub(pieces, lambda match: "" if match["folded"] else joined(match), text))
-
-
-def _split_arguments(value: Any) -> Any:
-    """Takes one string, a list of words, or a list of `--flag value` lines."""
-    if not isinstance(value, str | list):
-        return value
-    items = [] if isinstance(value, str) else value
-    if sum(len(item) for item in items or [value] if isinstance(item, str)) > MAX_ENGINE_ARGS_CHARS:
-        raise ValueError(f"it is longer than the limit of {MAX_ENGINE_ARGS_CHARS:,} characters")
-    words: list[Any] = [*_shell_words(value)] if isinstance(value, str) else []
-    for item in items:
-        if isinstance(item, str) and (pair := re.fullmatch(r"(--?[\w.-]+)\s+(\S.*)", item, re.DOTALL)):
-            words += [pair[1], pair[2]] if pair[2][0] in "{[" else _shell_words(item)  # JSON keeps its quotes
-        else:
-            words.append(item)
-    if len(words) > MAX_ENGINE_ARGS:
-        raise ValueError(f"it has more than the limit of {MAX_ENGINE_ARGS:,} words")
-    return words
-
-
-def _line(value: str) -> str:
-    line = value.strip()
-    if len(line) > MAX_TEXT_CHARS:
-        raise ValueError(f"it is longer than the limit of {MAX_TEXT_CHARS:,} characters")
-    return line
-
-
-Word = Annotated[str, BeforeValidator(_word)]
-Text = Annotated[Word, AfterValidator(_line), _matching(r"[^\n]+", "one line of text")]
-Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1, le=MAX_RANKS)]
-Seconds = Annotated[float, Field(ge=0, le=24 * 3600)]
-Arguments = Annotated[list[Word], BeforeValidator(_split_arguments)]
-Listen = Annotated[Address, PlainValidator(units.parse_address)]
-Variables = dict[Annotated[str, _matching(r"[A-Za-z_][\w.]*", "a variable's name")], Word]
-# By the time that a config is parsed, `loading.bind` has replaced its references, and only their escapes are left.
-Env = Annotated[Variables, AfterValidator(lambda env: {name: references.unescape(env[name]) for name in env})]
-EngineArguments = Annotated[Arguments, AfterValidator(lambda words: [references.unescape(word) for word in words])]
-Commands = Annotated[list[Word], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _empty_means_default(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
 
 
 class Parallel(Section):
@@ -213,8 +56,8 @@ class Parallel(Section):
 
 
 class Container(Section):
-    image: Annotated[Text, _matching(r"[A-Za-z0-9][^\s]*", "an image's name")]
-    runtime: Annotated[str | None, _or_auto(_one_of("auto", "docker", "podman"))] = None
+    image: Annotated[Text, matching(r"[A-Za-z0-9][^\s]*", "an image's name")]
+    runtime: Annotated[str | None, or_auto(one_of("auto", "docker", "podman"))] = None
     args: Arguments = []
     setup: Commands = []
 
@@ -226,17 +69,17 @@ class Placement(Section):
 
 class Adapter(Section):
     file: Text
-    module: Annotated[Text, _matching(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*", "a module's dotted name")]
+    module: Annotated[Text, matching(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*", "a module's dotted name")]
 
 
 class Memory(Section):
-    mode: Annotated[str, PlainValidator(_one_of(*MODES))] = "auto"
-    floor: Annotated[int | None, _or_auto(units.parse_bytes)] = None
-    limit: Annotated[int | None, _or_auto(_size)] = None
-    kv: Annotated[KvPin | None, _or_auto(_kv_pin)] = None
-    fraction: Annotated[float | None, _or_auto(_fraction)] = None
+    mode: Annotated[str, PlainValidator(one_of(*MODES))] = "auto"
+    floor: Annotated[int | None, or_auto(units.parse_bytes)] = None
+    limit: Annotated[int | None, or_auto(values.size_bytes)] = None
+    kv: Annotated[KvPin | None, or_auto(values.kv_pin)] = None
+    fraction: Annotated[float | None, or_auto(values.fraction)] = None
     probe: bool = True
-    keep_weights: Annotated[bool | None, _or_auto(_switch)] = None
+    keep_weights: Annotated[bool | None, or_auto(values.switch)] = None
 
     def __repr_args__(self) -> Iterator[tuple[str, object]]:
         """Stored lessons go by the repr, so it must stay the same for a config that uses no newer key."""
@@ -265,12 +108,12 @@ class Memory(Section):
 
 
 class Prefill(Section):
-    max_chunk_tokens: Annotated[int | None, _or_auto(_chunk)] = None
-    min_chunk_tokens: Annotated[int | None, _or_auto(_tokens)] = None
-    max_logits_bytes: Annotated[int | None, _or_auto(_size)] = None
+    max_chunk_tokens: Annotated[int | None, or_auto(values.chunk_tokens)] = None
+    min_chunk_tokens: Annotated[int | None, or_auto(values.token_count)] = None
+    max_logits_bytes: Annotated[int | None, or_auto(values.size_bytes)] = None
     # These two say nothing about memory, so they stay out of its fingerprint.
-    max_pause_s: Annotated[float | None, _or_auto(_number_within(*PAUSE_BOUNDS_S)), Field(repr=False)] = None
-    share: Annotated[float, PlainValidator(_number_within(*SHARE_BOUNDS)), Field(repr=False)] = 0.5
+    max_pause_s: Annotated[float | None, or_auto(values.number_within(*PAUSE_BOUNDS_S)), Field(repr=False)] = None
+    share: Annotated[float, PlainValidator(values.number_within(*SHARE_BOUNDS)), Field(repr=False)] = 0.5
 
     @model_validator(mode="after")
     def _in_order(self) -> Self:
@@ -282,8 +125,8 @@ class Prefill(Section):
 
 
 class Disk(Section):
-    path: Annotated[Text, _matching(r"/.*", "an absolute path, which it must be since each node has its own")]
-    size: Annotated[int, PlainValidator(_size)]
+    path: Annotated[Text, matching(r"/.*", "an absolute path, which it must be since each node has its own")]
+    size: Annotated[int, PlainValidator(values.size_bytes)]
 
 
 class PrefixCache(Section):
@@ -302,9 +145,11 @@ class Gateway(Section):
     tls: Tls | None = None
     request_log: Text | None = None
     hold_s: Seconds = Bounds.hold_s
-    max_body_bytes: Annotated[int, PlainValidator(_size)] = Bounds.max_body_bytes
-    max_held_requests: Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0, le=100_000)] = Bounds.max_held_requests
-    max_held_bytes: Annotated[int, PlainValidator(_size)] = Bounds.max_held_bytes
+    max_body_bytes: Annotated[int, PlainValidator(values.size_bytes)] = Bounds.max_body_bytes
+    max_held_requests: Annotated[int, BeforeValidator(values.not_a_flag), Field(ge=0, le=100_000)] = (
+        Bounds.max_held_requests
+    )
+    max_held_bytes: Annotated[int, PlainValidator(values.size_bytes)] = Bounds.max_held_bytes
 
     @property
     def bounds(self) -> Bounds:
@@ -335,16 +180,16 @@ class Metrics(Section):
 class Config(Section):
     version: int = FORMAT_VERSION
     name: (
-        Annotated[Text, _matching(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}", "up to 63 letters, digits, '.', '_' and '-'")]
+        Annotated[Text, matching(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}", "up to 63 letters, digits, '.', '_' and '-'")]
         | None
     ) = None
-    engine: Annotated[str, PlainValidator(_one_of(*ENGINES))] = "sglang"
+    engine: Annotated[str, PlainValidator(one_of(*ENGINES))] = "sglang"
     model: Text
-    device: Annotated[str | None, _or_auto(_one_of("auto", "cpu", "cuda"))] = None
+    device: Annotated[str | None, or_auto(one_of("auto", "cpu", "cuda"))] = None
     parallel: Parallel = Parallel()
-    replicas: Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1, le=MAX_REPLICAS)] = 1
+    replicas: Annotated[int, BeforeValidator(values.not_a_flag), Field(ge=1, le=MAX_REPLICAS)] = 1
     placement: list[Placement] = []
-    max_context_tokens: Annotated[int | None, _or_auto(_context)] = None
+    max_context_tokens: Annotated[int | None, or_auto(values.context_tokens)] = None
     listen: Listen = Address("127.0.0.1", 8000)
     gateway: Gateway = Gateway()
     python: Text | None = None
@@ -355,7 +200,7 @@ class Config(Section):
     memory: Memory = Memory()
     prefill: Prefill = Prefill()
     prefix_cache: PrefixCache = PrefixCache()
-    standby: Annotated[bool | None, _or_auto(_switch)] = None
+    standby: Annotated[bool | None, or_auto(values.switch)] = None
     check_answers: bool = True
     boot_timeout_s: Annotated[float, Field(gt=0, le=7 * 24 * 3600)] = 3600
     stall_timeout_s: Annotated[float, Field(ge=4, le=7 * 24 * 3600)] = 120
@@ -427,7 +272,11 @@ class Config(Section):
 
     @property
     def deployment_name(self) -> str:
-        return self.name or re.sub(r"[^a-z0-9_.]+", "-", Path(self.model).name.lower()).strip("-.")[:63] or "model"
+        return self.name or as_file_name(Path(self.model).name)
+
+
+def as_file_name(text: str) -> str:
+    return re.sub(r"[^a-z0-9_.]+", "-", text.lower()).strip("-.")[:63] or "model"
 
 
 def state_folder(config: Config, base: Path) -> Path:

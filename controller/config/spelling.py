@@ -3,8 +3,8 @@
 import shlex
 from collections.abc import Iterator, Sequence
 
-from tidegate.controller.config.schema import KvPin, Section
 from tidegate.controller.config.units import spell_bytes
+from tidegate.controller.config.values import KvPin, Section
 
 _WORD_LISTS = ("engine_args", "container.args")
 _SIZES = ("memory.floor", "memory.limit", "prefix_cache.disk.size")

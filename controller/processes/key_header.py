@@ -5,20 +5,17 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tidegate.controller.config.gateway_access import read_keys
+from tidegate.controller.config.key_checks import first_nodes_env
 from tidegate.controller.config.schema import Config, locate
 from tidegate.controller.errors import Refusal
 from tidegate.workers.engines import ENGINES
-from tidegate.workers.runtimes.run_args import read_args
 
 NAME = "authorization"
 
 
 def client_key(config: Config, folder: Path, inherited: Mapping[str, str]) -> str | None:
     """Return a key that the endpoint takes. `inherited` are the variables that the first node's engine starts from."""
-    if config.container:
-        inherited = read_args(config.container.args, folder).variables
-    env = {**inherited, **config.env, **(config.placement[0].env if config.placement else {})}
-    keys = list(ENGINES[config.engine].api_keys(config.engine_args, env))
+    keys = list(ENGINES[config.engine].api_keys(config.engine_args, first_nodes_env(config, folder, inherited)))
     if config.gateway.api_keys_file:
         with contextlib.suppress(Refusal):
             keys += (read_keys(locate(config.gateway.api_keys_file, folder)) or {}).values()

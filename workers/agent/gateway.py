@@ -117,7 +117,8 @@ class Gateway(RestartedChild):
                     directions = self._directions
                     asked = self._asked
                 assert directions is not None
-                link.sendall(control.encode(dataclasses.replace(directions, engine_keys=self.engine_keys)))
+                engine_keys = directions.engine_keys or self.engine_keys
+                link.sendall(control.encode(dataclasses.replace(directions, engine_keys=engine_keys)))
                 view = control.decode(GatewayView, answers.readline())
                 with self._conversation:
                     self._view = view

@@ -7,7 +7,16 @@ import itertools
 import time
 
 from tidegate.workers.gateway.blame import Blame
-from tidegate.workers.gateway.directions import FULL, STOPPING, TIMED_OUT, Death, Directions, Gate, Upstream
+from tidegate.workers.gateway.directions import (
+    FULL,
+    MODEL_FAILED,
+    STOPPING,
+    TIMED_OUT,
+    Death,
+    Directions,
+    Gate,
+    Upstream,
+)
 from tidegate.workers.gateway.lanes import Lane, choose
 from tidegate.workers.gateway.refusals import Refused
 from tidegate.workers.gateway.tickets import Ending, Ticket
@@ -213,6 +222,8 @@ class Admission:
     def _refusal(self, ticket: Ticket) -> Refused | None:
         if self.directions.gate in (Gate.CLOSING, Gate.CLOSED):
             return Refused(STOPPING, ": ".join(filter(None, ("the server is stopping", self.directions.failure))))
+        if self.directions.failure:
+            return Refused(MODEL_FAILED, self.directions.failure)
         return self._blame.refusal_of(ticket, time.monotonic())
 
     def _admit(self, ticket: Ticket, lane: Lane, on_probation: bool = False) -> Upstream:

@@ -9,7 +9,7 @@ from http import HTTPStatus
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from tidegate.workers.gateway import content, prefixes
+from tidegate.workers.gateway import content, naming, prefixes
 from tidegate.workers.gateway.directions import Bounds
 from tidegate.workers.gateway.refusals import Refused
 from tidegate.workers.gateway.tally import Tally
@@ -19,15 +19,13 @@ SLOWEST_BYTES_PER_S = 4 << 10
 PIECE_BYTES = 64 << 10
 
 _STREAM_KEY = re.compile(rb'"stream"\s*:\s*true')
-_STRING_OR_BRACE = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[{}]', re.DOTALL)
-_DEPTH_CHANGES = {ord("{"): 1, ord("}"): -1}
 
 
 class Body:
     def __init__(self, request: web.BaseRequest, bounds: Bounds, tally: Tally) -> None:
         self._request, self._bounds, self._tally = request, bounds, tally
         self._data = bytearray()
-        self._read_bytes = self._counted_bytes = 0
+        self._read_bytes = self._counted_bytes = self._added_bytes = 0
         self._patience_s = float(SILENT_S)
         self.is_kept = False  # or else there was no room, and it can be sent only once
         self.refusal: Refused | None = None  # of the part that is not kept
@@ -70,7 +68,10 @@ class Body:
         return prefixes.marks_of(self._data)
 
     def length(self, prefix: bytes) -> int | None:
-        return len(prefix) + len(self._data) if self.is_kept else self._request.content_length
+        if self.is_kept:
+            return len(prefix) + len(self._data)
+        stated_bytes = self._request.content_length
+        return stated_bytes and stated_bytes + self._added_bytes
 
     def after(self, prefix: bytes) -> bytes | AsyncIterator[bytes] | None:
         if not self._request.body_exists:
@@ -79,16 +80,15 @@ class Body:
 
     async def asks_for_stream(self) -> bool:
         """Looks for `stream` among the outermost keys. Parsing the JSON would take many times its size."""
-        depth, data = 0, self._data
-        if not _STREAM_KEY.search(data):
-            return False
-        for count, token in enumerate(_STRING_OR_BRACE.finditer(data)):
-            depth += _DEPTH_CHANGES.get(data[token.start()], 0)
-            if depth == 1 and _STREAM_KEY.match(data, token.start()):
-                return True
-            if count % 1000 == 999:
-                await asyncio.sleep(0)
-        return False
+        return bool(_STREAM_KEY.search(self._data) and await naming.find_outermost(_STREAM_KEY, self._data))
+
+    async def named_model(self) -> naming.Named | None:
+        return await naming.find_model(self._data, self._request.content_type, self.is_kept)
+
+    def rename_model(self, named: naming.Named, name: str) -> None:
+        spelling = named.spelling_of(name)
+        self._data = self._data[: named.start] + spelling + self._data[named.end :]
+        self._added_bytes += len(spelling) - (named.end - named.start)
 
     async def _pieces(self, prefix: bytes) -> AsyncIterator[bytes]:
         yield prefix

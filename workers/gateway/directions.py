@@ -13,13 +13,14 @@ FIRST_TOKEN_BUCKETS_S = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 
 GAP_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 ENGINE_ERROR_KINDS = REJECTED, SERVER_ERROR, ERROR_EVENT = ("4xx", "5xx", "event")
 RESUMED_KINDS = SENT_AGAIN, CONTINUED = ("sent_again", "continued")
-FAILED_KINDS = TIMED_OUT, FULL, STOPPING, NOT_RESUMABLE, FATAL, BROKEN = (
+FAILED_KINDS = TIMED_OUT, FULL, STOPPING, NOT_RESUMABLE, FATAL, BROKEN, MODEL_FAILED = (
     "timed_out",
     "full",
     "stopping",
     "not_resumable",
     "fatal",
     "broken",
+    "model_failed",
 )
 
 
@@ -96,6 +97,19 @@ class EngineKeys:
 
 
 @dataclass(frozen=True)
+class Listed:
+    """One model under `models`."""
+
+    name: str
+    replicas: tuple[int, ...] = ()
+    aliases: tuple[str, ...] = ()
+    engine_names: tuple[str, ...] = ()  # those that its engine is launched with; any other becomes the first
+    is_idle: bool = False  # it boots when a request waits for it
+    failure: str = ""  # why it will not serve
+    is_removed: bool = False  # it only finishes its requests
+
+
+@dataclass(frozen=True)
 class Directions:
     """Each replaces the last one whole, so any of them may be lost."""
 
@@ -109,11 +123,12 @@ class Directions:
     certificate: str | None = field(default=None, repr=False)  # with its key, as PEM, if the config has TLS
     unread: tuple[str, ...] = ()  # those of the last two that are empty only since their files cannot be read
     failure: str = ""  # for which the deployment ends, if it does
-    engine_keys: EngineKeys | None = None  # the first worker adds them, once it knows them
+    engine_keys: EngineKeys | None = None  # without `models`, the first worker adds them once it knows them
     key_names: dict[str, str] = field(default_factory=dict)  # by digest
     request_log: str | None = None  # a path on the gateway's node
     away: tuple[int, ...] = ()  # the replicas that get no new request, though the gate is open
     loads: tuple[Load, ...] = ()  # only where there is a choice
+    models: tuple[Listed, ...] = ()  # with none, every request is for the one model, whatever it names
 
     def completed_by(self, last: "Directions | None") -> "Directions":
         """Takes from the last directions what a new controller or worker does not know."""
@@ -164,6 +179,14 @@ class ReplicaView:
 
 
 @dataclass(frozen=True)
+class ModelView:
+    name: str
+    open_requests: int = 0  # running or held
+    held: int = 0
+    requests_total: int = 0
+
+
+@dataclass(frozen=True)
 class GatewayView:
     pid: int = 0  # 0 if it does not answer
     listen: Address | None = None
@@ -174,6 +197,7 @@ class GatewayView:
     latencies: Latencies = field(default_factory=Latencies)
     keys: tuple[KeyView, ...] = ()
     replicas: tuple[ReplicaView, ...] = ()
+    models: tuple[ModelView, ...] = ()
     # These count from the start of its process.
     requests_total: int = 0
     held_total: int = 0
@@ -190,3 +214,6 @@ class GatewayView:
         index = bisect.bisect_left(self.replicas, replica, key=operator.attrgetter("replica"))
         is_there = index < len(self.replicas) and self.replicas[index].replica == replica
         return self.replicas[index] if is_there else ReplicaView(replica, 0, 0)
+
+    def of_model(self, name: str) -> ModelView:
+        return next((model for model in self.models if model.name == name), ModelView(name))

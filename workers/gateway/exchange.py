@@ -13,7 +13,6 @@ from aiohttp import web
 
 from tidegate.adapters.protocol import notes
 from tidegate.workers.gateway import bypass, forwarding, model_list
-from tidegate.workers.gateway.admission import Admission
 from tidegate.workers.gateway.bodies import Body
 from tidegate.workers.gateway.cors import Cors
 from tidegate.workers.gateway.directions import (
@@ -28,10 +27,10 @@ from tidegate.workers.gateway.directions import (
     Upstream,
 )
 from tidegate.workers.gateway.keys import Keys
-from tidegate.workers.gateway.liveness import Liveness
 from tidegate.workers.gateway.poller import Poller
 from tidegate.workers.gateway.refusals import Refused, engine_error
 from tidegate.workers.gateway.reply import SILENT_COMMENT_S, HungUp, Reply
+from tidegate.workers.gateway.routes import Routes
 from tidegate.workers.gateway.stream import ABORTED, Diverged, Stream
 from tidegate.workers.gateway.tally import Tally
 from tidegate.workers.gateway.tickets import Ending, Ticket
@@ -49,13 +48,11 @@ EVENT_PATHS = (  # other routes stream in other forms, or pass over a request's 
 
 @dataclass(frozen=True)
 class Shared:
-    admission: Admission
-    liveness: Liveness
+    routes: Routes
     session: aiohttp.ClientSession
     tally: Tally
     keys: Keys
     cors: Cors
-    models: model_list.ModelList
     poller: Poller = field(default_factory=Poller)
 
     @functools.cached_property
@@ -71,8 +68,10 @@ class Exchange:
     def __init__(self, request: web.BaseRequest, shared: Shared, key: str | None) -> None:
         """`key` is the client's, and has been checked."""
         self._key = key
-        self._request, self._shared, self._admission, self._tally = request, shared, shared.admission, shared.tally
-        self._body = Body(request, shared.admission.directions.bounds, shared.tally)
+        self._request, self._shared, self._tally = request, shared, shared.tally
+        self._route = shared.routes.whole
+        self._admission = self._route.admission
+        self._body = Body(request, self._admission.directions.bounds, shared.tally)
         self._reply, self._stream = Reply(request, shared.cors), Stream()
         stream = self._stream
         self._ticket = Ticket(
@@ -93,7 +92,7 @@ class Exchange:
             try:
                 await self._body.read()
                 self._reply.keep_alive(lambda: self._is_held, self._may_commit_to_stream)
-                response = await self._until_finished()
+                response = await (self._through_its_route() if self._shared.routes.by_model else self._until_finished())
                 if self._account.outcome != ENGINE_ERROR:
                     self._account.outcome = SERVED
             except Refused as refusal:
@@ -109,6 +108,28 @@ class Exchange:
                 self._count_tokens()
                 self._account.close(None if response is None else response.status)
         return web.Response() if response is None else response
+
+    async def _through_its_route(self) -> web.StreamResponse:
+        request, routes = self._request, self._shared.routes
+        if model_list.is_asked_for(request):
+            response = routes.answer_list(request)
+            response.headers.update(self._shared.cors.headers_for(request))
+            return response
+        if request.method == "OPTIONS":  # a browser's question names no model, so any engine answers it
+            return await self._until_finished()
+        named = await self._body.named_model()
+        if not (named or self._body.is_kept or "model" in request.query):
+            raise Refused(FULL, "gateway.max_held_bytes has no room to read the request as far as its `model`")
+        route = self._route = routes.choose(named.name if named else request.query.get("model"))
+        self._admission = route.admission
+        if named and (name := route.name_for_engine(named.name or route.listed.name)) != named.name:
+            self._body.rename_model(named, name)
+        route.requests_total += 1
+        route.open_requests += 1
+        try:
+            return await self._until_finished()
+        finally:
+            route.open_requests -= 1
 
     async def _until_finished(self) -> web.StreamResponse:
         was_cut = False
@@ -136,7 +157,7 @@ class Exchange:
         request, shared = self._request, self._shared
         if not model_list.is_asked_for(request):
             return shared.cors.repeat_preflight(request)
-        response = shared.models.answer(request, next(iter(self._admission.directions.upstreams), None))
+        response = self._route.engines_list.answer(request, next(iter(self._admission.directions.upstreams), None))
         response.headers.update(shared.cors.headers_for(request))
         return response
 
@@ -228,7 +249,7 @@ class Exchange:
 
     async def _require_alive(self, upstream: Upstream, after_s: float, has_run: bool = True) -> None:
         self._ticket.ending = Ending.CUT if has_run else Ending.NOT_RUN  # the client may hang up before that is known
-        if not await self._shared.liveness.lives_on(upstream, after_s):
+        if not await self._route.liveness.lives_on(upstream, after_s):
             raise _Cut
         if has_run:
             self._ticket.ending = Ending.GIVEN_UP

@@ -27,6 +27,12 @@ class ModelList:
         self._model = ""  # of the engine that gave the list
         self._list: dict[str, Any] | None = None
 
+    @property
+    def cards(self) -> dict[str, dict[str, Any]]:
+        """The engine's description of each model that it has listed, by its name."""
+        listed = self._list.get("data", ()) if self._list else ()
+        return {card["id"]: card for card in listed if isinstance(card, dict) and isinstance(card.get("id"), str)}
+
     def fetch(self, upstream: Upstream, key: str | None) -> None:
         """Asks each generation once, since no client may have done so by the time that it is gone."""
         if upstream != self._asked:

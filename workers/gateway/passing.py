@@ -27,10 +27,16 @@ Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
 async def ask_now(request: web.BaseRequest, shared: Shared, key: str | None, is_allowed: bool) -> web.StreamResponse:
     """A request that is not allowed is passed on with no key of the gateway's, and its body is not read."""
-    admission = shared.admission
+    routes = shared.routes
+    is_for_one = is_allowed and routes.by_model and "model" in request.query
+    route = routes.choose(request.query["model"]) if is_for_one else routes.whole
+    admission = route.admission
     if admission.upstream is None and (preflight := shared.cors.repeat_preflight(request)) is not None:
         return preflight
     upstreams = _addressees(request, admission)
+    would_boot = route.listed.is_idle if is_for_one else routes.has_idle_model
+    if not upstreams and request.path in HEALTH_PATHS and would_boot:
+        return web.Response(headers=shared.cors.headers_for(request))
     if not upstreams:
         raise _away()
     body = await _read_body(request) if is_allowed else b""
@@ -47,7 +53,9 @@ def _addressees(request: web.BaseRequest, admission: Admission) -> Sequence[Upst
     if request.path in HEALTH_PATHS:
         return [lane.upstream for lane in admission.lanes.values() if lane.is_open][:ASKED_FOR_HEALTH]
     upstreams = admission.directions.upstreams
-    return upstreams if request.path == ABORT_PATH else upstreams[:1]
+    if request.path == ABORT_PATH:
+        return upstreams
+    return [admission.upstream] if admission.directions.models and admission.upstream else upstreams[:1]
 
 
 async def _ask(
@@ -80,9 +88,13 @@ async def _read_body(request: web.BaseRequest) -> bytes:
 
 async def connect_socket(request: web.BaseRequest, shared: Shared, key: str | None) -> web.StreamResponse:
     """It ends with its generation."""
-    admission, ticket = shared.admission, Ticket(harmless=True)
+    routes = shared.routes
+    route = routes.choose(request.query.get("model")) if routes.by_model else routes.whole
+    admission, ticket = route.admission, Ticket(harmless=True)
+    route.requests_total += 1
     if (upstream := admission.enter_at_once(ticket)) is None:
         raise _away()
+    route.open_requests += 1
     passed = forwarding.headers_for_engine(request, shared.keys.for_engine(key, upstream))
     headers = [(name, value) for name, value in passed.items() if not name.lower().startswith("sec-websocket-")]
     offered = [name.strip() for value in passed.getall("Sec-WebSocket-Protocol", ()) for name in value.split(",")]
@@ -98,6 +110,7 @@ async def connect_socket(request: web.BaseRequest, shared: Shared, key: str | No
     except aiohttp.ClientError:
         raise _away() from None
     finally:
+        route.open_requests -= 1
         admission.leave(ticket)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
 import resource
@@ -16,15 +17,13 @@ from typing import cast
 from aiohttp import web
 
 from tidegate.workers.gateway import control, forwarding, keys, passing
-from tidegate.workers.gateway.admission import Admission
 from tidegate.workers.gateway.connection import Connection
 from tidegate.workers.gateway.cors import Cors
 from tidegate.workers.gateway.directions import BROKEN, Directions, Gate, GatewayView, ReplicaView
 from tidegate.workers.gateway.exchange import Exchange, Shared
 from tidegate.workers.gateway.listener import Listener
-from tidegate.workers.gateway.liveness import Liveness
-from tidegate.workers.gateway.model_list import ModelList
 from tidegate.workers.gateway.refusals import Refused
+from tidegate.workers.gateway.routes import Routes
 from tidegate.workers.gateway.tally import Tally
 from tidegate.workers.spec import Address
 
@@ -34,7 +33,7 @@ MAX_DIRECTIONS_BYTES = 16 << 20
 
 class Gateway:
     def __init__(self, listen: Address, shared: Shared) -> None:
-        self._listen, self._shared, self._admission = listen, shared, shared.admission
+        self._listen, self._shared, self._admission = listen, shared, shared.routes.whole.admission
         self._directed = asyncio.Event()
         self._server = web.Server(self._handle, handler_cancellation=True)
         self._listener = Listener(self._server)
@@ -45,7 +44,7 @@ class Gateway:
         accepting.cancel()
         await asyncio.wait([accepting])
         listening.close()
-        self._admission.follow(dataclasses.replace(self._admission.directions, gate=Gate.CLOSED))
+        self._shared.routes.close(dataclasses.replace(self._admission.directions, gate=Gate.CLOSED))
         self._server.pre_shutdown()
         await self._server.shutdown(LAST_WORDS_S)
 
@@ -102,36 +101,37 @@ class Gateway:
     def _follow(self, directions: Directions) -> None:
         shared = self._shared
         if directions.gate == Gate.CLOSED:
-            self._admission.follow(directions)
+            shared.routes.close(directions)
             return
         directions = directions.completed_by(self._admission.directions)
         shared.keys.follow(directions)
         shared.traffic.log.use(directions.request_log)
-        self._admission.follow(directions)
+        shared.routes.follow(directions, functools.partial(shared.keys.for_engine, None))
         try:
             self._listener.use(directions.certificate)
         except OSError as error:
             shared.tally.problem = f"it cannot load the certificate of gateway.tls: {error}"
-        if upstream := self._admission.upstream:
-            shared.models.fetch(upstream, shared.keys.for_engine(None, upstream))
         self._directed.set()
 
     def _view(self) -> GatewayView:
         traffic, now = self._shared.traffic, asyncio.get_running_loop().time()
         counts = dataclasses.asdict(traffic.tally)
         counts.update(latencies=traffic.latencies(now), keys=traffic.keys(now))
-        lanes = self._admission.lanes.items()
-        replicas = tuple(ReplicaView(replica, len(lane.running), lane.requests_total) for replica, lane in lanes)
+        routes = self._shared.routes
+        lanes = {replica: lane for route in routes.in_use for replica, lane in route.admission.lanes.items()}
+        replicas = tuple(
+            ReplicaView(replica, len(lane.running), lane.requests_total) for replica, lane in lanes.items()
+        )
+        held = sum(route.admission.held for route in routes.in_use)
         running = sum(replica.running for replica in replicas)
         return GatewayView(
-            os.getpid(), self._listen, running=running, held=self._admission.held, replicas=replicas, **counts
+            os.getpid(), self._listen, running=running, held=held, replicas=replicas, models=routes.views(), **counts
         )
 
 
 async def main(listener: str, link: str, host: str, port: str) -> None:
-    admission = Admission(Directions(Gate.HOLDING))
     async with forwarding.new_session(True) as session, forwarding.new_session(False) as fresh:
-        shared = Shared(admission, Liveness(admission, fresh), session, Tally(), keys.Keys(), Cors(), ModelList(fresh))
+        shared = Shared(Routes(fresh), session, Tally(), keys.Keys(), Cors())
         gateway = Gateway(Address(host, int(port)), shared)
         await gateway.run(socket.socket(fileno=int(listener)), socket.socket(fileno=int(link)))
 

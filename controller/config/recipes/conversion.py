@@ -16,7 +16,7 @@ from tidegate.controller.config.recipes.nodes import NodeLaunch
 from tidegate.controller.config.recipes.parallel import parallel_of
 from tidegate.controller.config.recipes.text import known, references_in, refuse_gaps
 from tidegate.controller.config.recipes.tls import tls_of
-from tidegate.controller.config.schema import Arguments
+from tidegate.controller.config.values import Arguments
 from tidegate.controller.errors import Refusal
 from tidegate.workers.engines import ENGINES
 

@@ -9,7 +9,7 @@ import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from tidegate.controller.config.recipes.text import Place, Word
-from tidegate.controller.config.schema import Arguments
+from tidegate.controller.config.values import Arguments
 from tidegate.controller.errors import Refusal
 
 

@@ -1,6 +1,7 @@
 """Tell which kind of recipe a file is, and import it."""
 
 import contextlib
+import functools
 import re
 import signal
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from tidegate.controller.config.recipes.conversion import to_config
 from tidegate.controller.config.recipes.document import Document, as_mapping
 from tidegate.controller.config.recipes.findings import Findings, Launch
 from tidegate.controller.config.recipes.launchers import MENTIONS_A_LAUNCH
+from tidegate.controller.config.recipes.llama_swap import is_llama_swap, read_llama_swap
 from tidegate.controller.config.recipes.options_file import flags_of
 from tidegate.controller.config.recipes.pasting import as_typed
 from tidegate.controller.config.recipes.shell.scope import Scope
@@ -33,7 +35,8 @@ _MANIFEST = re.compile(r"""(?m)^(  )?"?apiVersion"?:""")
 _TAKES_ARGUMENTS = re.compile(r"\$\{?[1-9@*#]|\bgetopts\b|\bfor \w+ *(;|\n|do)|(?m:^\s*(source|\.) )")
 _FIRST_LINE = re.compile(r"(?m)^[ \t]*[^#\s].*")
 _YAML = re.compile(r"""\s*(---|%YAML|\{\s*(["']|\w+:|$)|["']?[\w.-]+["']?[ \t]*:(\s|$))""")
-_OURS_ALONE = Config.model_fields.keys() - {"model", "device", "name", "container", "env", "version"}
+_OURS = {*Config.model_fields, "models"}
+_OURS_ALONE = _OURS - {"model", "device", "name", "container", "env", "version"}
 _ENGINE_OPTION = re.compile(
     r"(tensor|pipeline|data)-parallel-size|max-model-len|gpu-memory-utilization|served-model-name|max-num-.*|"
     r"trust-remote-code|kv-cache-dtype|enable-.*|enforce-eager|.*-(parser|config)|model-path|mem-fraction-static"
@@ -56,7 +59,8 @@ def is_recipe(text: str, path: Path) -> bool:
     if IS_A_UNIT.match(text) or (_is_yaml(text) and _MANIFEST.search(text)):
         return True
     if _is_yaml(text):
-        return _reader(as_mapping(parse_document(text, path))) is not None
+        data = as_mapping(parse_document(text, path))
+        return is_llama_swap(data) or _reader(data) is not None
     return path.suffix == ".sh" or text.startswith("#!") or bool(MENTIONS_A_LAUNCH.search(re.sub("(?m)^#.*", "", text)))
 
 
@@ -66,18 +70,41 @@ def import_recipe(
     """Return the recipe's config. Only the main thread may call this, since a signal bounds its time."""
     typed, pasting_notes = as_typed(text)
 
-    def read(findings: Findings) -> None:
-        findings.notes += pasting_notes
-        findings.look_for_secrets(typed)
-        _read(Word(typed, Place()), path, arguments, findings)
+    def imported_by(read_launch: Callable[[Findings], None]) -> Imported:
+        def read(findings: Findings) -> None:
+            findings.notes += pasting_notes
+            findings.look_for_secrets(typed)
+            read_launch(findings)
 
-    findings = Findings(path.absolute(), environment, service)
-    imported = convert(read, findings)
-    unwritten_secrets = [secret for secret in findings.spelled_secrets if secret not in typed]
-    if variables := keys.variables_behind(unwritten_secrets, findings.borrowed):
-        findings = Findings(path.absolute(), environment, service, key_variables={*KEY_VARIABLES, *variables})
-        return convert(read, findings)
-    return imported
+        findings = Findings(path.absolute(), environment, service)
+        imported = convert(read, findings)
+        unwritten_secrets = [secret for secret in findings.spelled_secrets if secret not in typed]
+        if variables := keys.variables_behind(unwritten_secrets, findings.borrowed):
+            findings = Findings(path.absolute(), environment, service, key_variables={*KEY_VARIABLES, *variables})
+            return convert(read, findings)
+        return imported
+
+    def imported_if_ours(read_command: Callable[[Findings], None]) -> Imported | None:
+        try:
+            return imported_by(functools.partial(_require_launch, read_command))
+        except _OtherServer:
+            return None
+
+    whole = Word(typed, Place())
+    may_have_models = _is_yaml(typed) and "cmd" in typed and not (_MANIFEST.search(typed) or service or arguments)
+    if may_have_models and is_llama_swap(data := as_mapping(parse_document(typed, path))):
+        return Imported(*read_llama_swap(Document(whole, data), imported_if_ours))
+    return imported_by(functools.partial(_read, whole, path, arguments))
+
+
+class _OtherServer(Exception):
+    """A command of llama-swap starts neither engine."""
+
+
+def _require_launch(read_command: Callable[[Findings], None], findings: Findings) -> None:
+    read_command(findings)
+    if not findings.launches:
+        raise _OtherServer
 
 
 def convert(read: Callable[[Findings], None], findings: Findings) -> Imported:
@@ -124,7 +151,7 @@ def _read(text: Word, path: Path, arguments: Sequence[str], findings: Findings) 
         Commands(findings).script(text, Scope(findings, str(findings.folder), arguments=list(arguments)))
     elif reader:
         reader(Document(text, data), findings)
-    elif "model" in data and data.keys() <= Config.model_fields.keys():
+    elif isinstance(data.get("models"), list) or ("model" in data and data.keys() <= _OURS):
         raise Refusal(f"{start}: this is a config of Tidegate's already, and needs no import")
     if not findings.launches:
         _refuse_for_no_launch(start, findings)
@@ -141,13 +168,6 @@ def _refuse_for_no_launch(start: Place, findings: Findings) -> None:
     raise Refusal(f"{place}: {problem}; expected {_KINDS}" + (f". Or {TRY_RUNNING}" if program else ""))
 
 
-def _refuse_llama_swap(document: Document, findings: Findings) -> None:
-    raise Refusal(
-        f"{document.place('models')}: this is a config of llama-swap, and a config of Tidegate's is for one model; "
-        "put that model's `cmd` into a file of its own"
-    )
-
-
 def _is_yaml(text: str) -> bool:
     first = _FIRST_LINE.search(text)
     return bool(first and _YAML.match(first[0]))
@@ -162,8 +182,6 @@ def _reader(data: Mapping[str, Any], is_asked: bool = False) -> Reader | None:
     """Unless an import `is_asked` for, a file that may be a config with a mistake in it is no recipe."""
     if "recipe_version" in data:
         return read_spark_recipe
-    if any("cmd" in as_mapping(model) for model in as_mapping(data.get("models")).values()):
-        return _refuse_llama_swap
     if _OURS_ALONE & data.keys() or isinstance(data.get("container"), dict):
         return None
     if isinstance(data.get("services"), dict):

@@ -5,7 +5,7 @@ from typing import Any
 
 from tidegate.controller.config.recipes.findings import Findings
 from tidegate.controller.config.recipes.nodes import NodeLaunch
-from tidegate.controller.config.schema import MAX_RANKS
+from tidegate.controller.config.values import MAX_RANKS
 from tidegate.controller.errors import Refusal
 from tidegate.workers.engines import ENGINES
 from tidegate.workers.spec import Layout

@@ -14,7 +14,7 @@ from tidegate.adapters.protocol.messages import Claim
 from tidegate.controller.budget import claims
 from tidegate.controller.budget.agreement import agree
 from tidegate.controller.budget.fitting import BudgetRequest
-from tidegate.controller.config.schema import KvPin
+from tidegate.controller.config.values import KvPin
 from tidegate.controller.tuning.rule import Allowed, Needs, RankMemory, Readings, decide
 
 

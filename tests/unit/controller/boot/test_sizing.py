@@ -12,8 +12,8 @@ from tidegate.controller.budget import plans, reports
 from tidegate.controller.budget.fitting import BudgetRequest
 from tidegate.controller.budget.precautions import Precautions
 from tidegate.controller.config.resolved import examine
-from tidegate.controller.config.schema import KvPin
 from tidegate.controller.config.source import Source
+from tidegate.controller.config.values import KvPin
 from tidegate.controller.errors import Refusal
 from tidegate.controller.processes.wiring import boot_settings
 

@@ -12,7 +12,7 @@ from tidegate.adapters.memory.settling import settled
 from tidegate.controller.budget.agreement import agree
 from tidegate.controller.budget.fitting import BudgetRequest
 from tidegate.controller.budget.logits import logits_budget
-from tidegate.controller.config.schema import KvPin
+from tidegate.controller.config.values import KvPin
 from tidegate.controller.errors import Refusal
 from tidegate.controller.tuning.knobs import knob_ranges
 

@@ -8,7 +8,7 @@ from tests.support.samples import GIB, MIB, own_gpus, probed
 from tidegate.adapters.domain.cache import EngineFigures, StateCost
 from tidegate.controller.budget.agreement import agree, state_blocks
 from tidegate.controller.budget.fitting import BudgetRequest
-from tidegate.controller.config.schema import KvPin
+from tidegate.controller.config.values import KvPin
 from tidegate.controller.errors import Refusal
 
 FLAT = probed(lambda chunk, prefix: MIB * chunk, 65536, chunk_tokens=16384)

@@ -9,7 +9,7 @@ from tidegate.adapters.domain.cache import Addresses, EngineFigures, FractionRul
 from tidegate.controller.budget import plans, reports, warm_up
 from tidegate.controller.budget.agreement import agree
 from tidegate.controller.budget.fitting import BudgetRequest
-from tidegate.controller.config.schema import KvPin
+from tidegate.controller.config.values import KvPin
 from tidegate.controller.errors import Refusal
 
 RULE, TOKENS_IN_GIB = FractionRule(80 * GIB, 12 * GIB), 16384

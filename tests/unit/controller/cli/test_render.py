@@ -12,7 +12,7 @@ from tidegate.controller.budget.agreement import agree
 from tidegate.controller.budget.fitting import BudgetRequest
 from tidegate.controller.budget.warm_up import late_bytes, settle
 from tidegate.controller.cli import render
-from tidegate.controller.config.schema import KvPin
+from tidegate.controller.config.values import KvPin
 
 
 def shown(request):

@@ -6,8 +6,8 @@ import yaml
 from tests.support.samples import SAMPLES, launch_spec
 from tidegate.controller.config.loading import load_config, parse_config
 from tidegate.controller.config.resolved import examine
-from tidegate.controller.config.schema import KvPin
 from tidegate.controller.config.source import Source
+from tidegate.controller.config.values import KvPin
 from tidegate.controller.errors import Refusal
 from tidegate.workers.engines import ENGINES
 

@@ -10,7 +10,7 @@ from tests.support.resizing_simulation import PAGE_TOKENS, ResizingSimulation
 from tests.support.samples import GIB, MIB
 from tests.support.simulation import TOKEN_BYTES, Simulation
 from tidegate.controller.admin import views
-from tidegate.controller.config.schema import KvPin
+from tidegate.controller.config.values import KvPin
 from tidegate.controller.errors import EngineFailure, Refusal
 from tidegate.controller.tuning import loop
 from tidegate.controller.tuning.pins import Pins

@@ -186,7 +186,6 @@ def test_a_recipe_of_sparkrun_fills_in_its_command_or_makes_one(imported):
         ("# ours\nmodel: m\nengine: vllm", "line 2: this is a config of Tidegate's already"),
         ("kind: Pod\nspec: {}", "line 1: no launch"),
         ("apiVersion: v1\nkind: Pod\n---\napiVersion: v1\nkind: Service", "line 1: Kubernetes manifests are not read"),
-        ("ttl: 9\nmodels:\n  a: {cmd: 'vllm serve m --port ${PORT}'}", "line 2: this is a config of llama-swap"),
         ("services:\n  a: {image: lab/llm, command: /opt/go.sh}", "is in the image, where it cannot be read"),
         ("docker run -e MODEL=m lab/llm", "`tidegate import --running`"),
         ("recipe_version: '2'\nmodel: m\ncommand_a: x\ncommand_b: y", "line 3: the recipe has command_a and command_b"),
