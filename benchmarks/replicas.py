@@ -95,7 +95,23 @@ async def _route(directions: Directions) -> dict[str, float]:
         ticket = Ticket(find_marks=lambda body=body: prefixes.marks_of(body))  # type: ignore[misc]
         admission.enter_at_once(ticket)
         admission.leave(ticket)
-    return {"routing_ms": (time.process_time() - before_s) / REQUESTS * 1000}
+    routing_ms = (time.process_time() - before_s) / REQUESTS * 1000
+    return {"routing_ms": routing_ms, "gateway_mib": _most_routing_bytes(directions) / MIB}
+
+
+def _most_routing_bytes(directions: Directions) -> int:
+    """Return what the gateway holds once it remembers all the prefixes that it can of every replica."""
+    tracemalloc.start()
+    admission = Admission(directions)
+    for lane in admission.lanes.values():
+        sizes = range(1 << 10, (1 << 10) + prefixes.KEPT_MARKS)
+        marks = [prefixes.Mark(size_bytes, random.getrandbits(32)) for size_bytes in sizes]
+        ticket = Ticket(find_marks=marks.copy)
+        lane.enter(ticket, remembers_prefix=True)
+        lane.leave(ticket)
+    held_bytes, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return held_bytes
 
 
 def main() -> None:

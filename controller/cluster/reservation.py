@@ -146,6 +146,18 @@ class Reservation:
     def dismiss_strays(self) -> None:
         self._strays.dismiss()
 
+    def add_strays(self, left: Collection[AgentHandle]) -> None:
+        self._strays.update(left, in_use=self._agents)
+
+    def take_strays(self) -> tuple[AgentHandle, ...]:
+        """After `remove`, leave the agents that it could not reach to the caller."""
+        left, self._strays = self._strays.agents, self.strays_of(self._replica)
+        return left
+
+    def strays_of(self, replica: int) -> agents.Strays:
+        """Return an empty set of strays for any replica of this deployment."""
+        return agents.Strays(self._key, replica)
+
     def group(self, layout: Layout, generation: int) -> Group:
         if len(self._agents) != layout.nodes:
             raise Lost("the workers are not placed for this layout")

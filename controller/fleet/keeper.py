@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from tidegate.controller.errors import TidegateError
 from tidegate.controller.fleet import promises, step, table
+from tidegate.controller.fleet.leftovers import Leftovers
 from tidegate.controller.fleet.member import Member
 from tidegate.controller.fleet.relay import Relay
 from tidegate.controller.fleet.roster import Roster
@@ -49,6 +50,7 @@ class Keeper:
         self.has_been_whole = first.parts.board.snapshot.history.has_served
         self._members = {0: first}  # replaced as a whole
         self._reservations = {0: first.reservation}  # the latest of each number
+        self._leftovers = Leftovers(first)
         self._target = self._good = target
         self._enlist = enlist
         self._roster = roster
@@ -125,7 +127,8 @@ class Keeper:
 
     def survivors(self) -> set[AgentHandle]:
         """Return the agents that the stop could not reach."""
-        return {agent for reservation in self._reservations.values() for agent in reservation.survivors()}
+        agents = {agent for reservation in self._reservations.values() for agent in reservation.survivors()}
+        return agents | self._leftovers.survivors()
 
     @property
     def _others(self) -> list[Member]:
@@ -134,7 +137,9 @@ class Keeper:
     def _step(self) -> None:
         for member in self._others:
             if member.ending.done():
+                self._leftovers.take_from(member)
                 self._note_end(member, member.ending.result())
+        self._leftovers.dismiss()
         if self.first.parts.commands.stop.is_set():
             self._stop_others()
             return
@@ -171,6 +176,8 @@ class Keeper:
         self._record({*self._members, *numbers})
         pins = reverted(self.first.parts.pins.values, self._target.lifted_pins, {})
         added = [self._enlist(number, self._target.setup_of(number), pins) for number in numbers]
+        for member in added:
+            self._leftovers.hand_to(member)
         self._set_members([*self._members.values(), *added])
         self._reservations |= {member.number: member.reservation for member in added}
         for member in (*also, *added):
@@ -178,13 +185,14 @@ class Keeper:
             member.ending.add_done_callback(self._note_state)
             gate = Gate(self._relay.now, functools.partial(self._relay.drain, member.number))
             if member is self.first:
-                gate = dataclasses.replace(gate, leave=self._end_others)
+                gate = dataclasses.replace(gate, leave=self._end_others, is_needed=self._has_living_others)
             member.start(gate, self._note_ready)
 
     def _drop(self, members: Iterable[Member]) -> None:
         gone = {member.number for member in members}
         if gone:
             for number in gone:
+                self._leftovers.take_from(self._members[number])
                 self._members[number].handover.forget()
             self._set_members(member for member in self._members.values() if member.number not in gone)
             self._record(self._members)
@@ -252,6 +260,9 @@ class Keeper:
             if member.setups.current is not setup and member.setups.current.revision == setup.revision:
                 member.setups.change_live(setup)
         rollout.outcome.set_result(None)
+
+    def _has_living_others(self) -> bool:
+        return any(not member.ending.done() for member in self._others)
 
     def _end_others(self) -> None:
         """The gateway ends with the first replica, so that waits for the others to finish their requests."""

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from tidegate.controller.fleet import table
+from tidegate.controller.fleet.deputy import Deputy
 from tidegate.controller.fleet.member import Member
 from tidegate.workers.gateway.directions import Directions, GatewayView
 
@@ -20,6 +21,7 @@ class Relay:
         self._board = first.parts.board
         self._members = members
         self._wanted_model = wanted_model
+        self._deputy = Deputy(first)
         self._relaying = threading.Lock()
         self._last = GatewayView()  # of one that answered
         self._told: Directions | None = None
@@ -58,6 +60,10 @@ class Relay:
                 return
             if (view := first.reservation.direct_gateway(wanted)) is not None:
                 self._told = wanted
+                self._deputy.relieve(self._members(), wanted)
+            else:
+                view = self._deputy.stand_in(self._members(), wanted)
+            if view is not None:
                 self._tell_of(view)
             self._board.post(gateway=view if wanted.listen else None)
 

@@ -157,3 +157,4 @@ class Observation:
     ranks: tuple[FailedRank, ...] = ()
     change: bool = False  # seen until the switch
     cold: bool = False  # with a restart
+    is_needed: bool = False  # other replicas would end with this one

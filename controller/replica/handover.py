@@ -14,7 +14,7 @@ from tidegate.controller.state.events import Event
 from tidegate.controller.state.run_folder import RunFolder
 from tidegate.controller.tuning.pins import Pins
 from tidegate.workers.runtimes.secrecy import Secrets
-from tidegate.workers.spec import DRAIN_KEY, Address, EngineHandle, memo_key
+from tidegate.workers.spec import DRAIN_KEY, Address, AgentHandle, EngineHandle, memo_key
 
 CHECKPOINT_KEY = "checkpoint"  # a controller of any other protocol reads only `protocol` in it, and refuses
 BOOT_KEY = "boot"
@@ -40,6 +40,7 @@ class Handover:
         self.engine_listen: Address | None = None
         self.engine_key: str | None = None  # of a replica whose port is not the gateway's neighbour
         self.others: tuple[int, ...] = ()  # in the first replica's: the numbers of the others
+        self.leftovers: Mapping[int, tuple[AgentHandle, ...]] = {}  # and the strays of ended ones
         self.engines: tuple[tuple[str, EngineHandle], ...] = ()  # not known to be gone, with their nodes
         self._file = memo_key(board.snapshot.identity.replica, CHECKPOINT_KEY)
         self._version = 0
@@ -61,6 +62,7 @@ class Handover:
                 placed,
                 self.engine_key,
                 self.others,
+                self.leftovers,
             )
             if current == self._saved and not even_if_unchanged:
                 return
@@ -106,6 +108,7 @@ class Handover:
         self.engine_listen = restored.engine_listen
         self.engine_key = restored.engine_key
         self.others = restored.others
+        self.leftovers = restored.leftovers
         self._reservation.resume(restored.placed)
         self._pins.restore(restored.pins)
         self._board.post(history=replace(restored.history, on_trial=True) if is_outdated else restored.history)

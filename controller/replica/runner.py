@@ -34,6 +34,7 @@ class Gate:
     now: Callable[[], None]  # tells it the state at once
     drain: Callable[[Callable[[], bool]], None]  # waits until it has no request here, or that function says true
     leave: Callable[[], None] = lambda: None  # waits until no other replica needs this one's workers
+    is_needed: Callable[[], bool] = lambda: False  # tells whether another still does
 
 
 class Runner:
@@ -89,6 +90,7 @@ class Runner:
             seen = Observation(
                 outcome, time.monotonic(), time.time(), commands.stop.is_set(), restart, ranks, change, cold
             )
+            seen = dataclasses.replace(seen, is_needed=self._relay.is_needed())
             state = supervisor.step(dataclasses.replace(state, patience_s=self._patience_s), seen)
             self._note_trouble(outcome, state.action)
         return state.action.error

@@ -146,7 +146,7 @@ def _after_failure(state: Supervisor, seen: Observation, failure: Failed) -> Sup
         history = retries.doubting_cache(history, "the last generation ran out of memory")
     if history.on_trial:
         return _reverted(replace(state, history=history), str(failure.error))
-    if failure.cause == WRONG_ANSWERS and retries.gives_up(history):
+    if failure.cause == WRONG_ANSWERS and retries.gives_up(history) and not seen.is_needed:
         return _end(replace(state, history=history), ShutDown(failure.error))
     wait_s = 0 if seen.restart else back_off_s(history.failures)
     detail = f"{failure.gist}; launching again"

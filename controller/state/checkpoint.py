@@ -84,6 +84,7 @@ class Checkpoint:
     placed: Placed = field(default_factory=Placed)
     engine_key: str | None = field(default=None, repr=False)
     others: tuple[int, ...] = ()  # in the first replica's: the numbers of the others
+    leftovers: Mapping[int, tuple[AgentHandle, ...]] = field(default_factory=dict)  # and the strays of ended ones
 
 
 @dataclass(frozen=True)

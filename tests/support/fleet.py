@@ -14,7 +14,7 @@ from tidegate.controller.budget.agreement import agree
 from tidegate.controller.budget.fitting import BudgetRequest
 from tidegate.controller.config.changes import Revision
 from tidegate.controller.config.schema import Gateway
-from tidegate.controller.errors import EngineFailure
+from tidegate.controller.errors import EngineFailure, Lost, WrongAnswers
 from tidegate.controller.fleet import keeper, relay
 from tidegate.controller.fleet.member import Member
 from tidegate.controller.fleet.roster import Roster
@@ -34,7 +34,7 @@ from tidegate.controller.state.run_folder import RunFolder
 from tidegate.controller.tuning.pins import Pins
 from tidegate.workers.gateway.directions import Bounds, Gate, GatewayView
 from tidegate.workers.runtimes.secrecy import Secrets
-from tidegate.workers.spec import Address
+from tidegate.workers.spec import Address, AgentHandle
 
 RANKS = 8
 LISTEN = Address("127.0.0.1", 8000)
@@ -42,13 +42,17 @@ BOOTED = Booted({}, {}, {}, None, None, 4096, None, "")
 
 
 class Fleet:
-    """A config is a name. `broken` has the pairs of a name and a replica that do not boot."""
+    """A config is a name. `broken` has the pairs of a name and a replica that do not boot.
+
+    `wrong` has the replicas that fail their canary, and `lost` those whose node cannot be reached.
+    """
 
     def __init__(self, monkeypatch, folder, count, look_s=0.005):
         self.engines = {}  # by replica: its config's name, or None once it has died
         self.changing = threading.Lock()
         self.memos = {}  # by replica and key, as the agents have them
-        self.broken, self.launches = set(), []
+        self.broken, self.wrong, self.lost, self.launches = set(), set(), set(), []
+        self.deputies = {}  # the directions of the gateways on other nodes than the first, by replica
         self.kept, self.directions, self.pauses = ("first", count), None, 0
         self.look_s, self._folder = look_s, folder
         monkeypatch.setattr(runner, "Boot", lambda *arguments: SimpleNamespace(run=lambda _: self._boot(*arguments)))
@@ -148,6 +152,8 @@ class Fleet:
         check_commands()
         if (name, group.replica) in self.broken:
             raise EngineFailure("it does not boot")
+        if group.replica in self.wrong:
+            raise WrongAnswers("it fails the canary")
         assert agree(own_gpus(*range(20, 20 + RANKS)), BudgetRequest(GIB)).limited_by == 0
         self.launches.append((name, group.replica))
         return BOOTED
@@ -156,11 +162,30 @@ class Fleet:
 class _Workers:
     """One replica's reservation, group and watcher. All of a dead controller's calls fail."""
 
-    addresses, placed = ("127.0.0.1",), Placed()
-    fit = ensure_workers = dismiss_strays = resume = nothing
+    addresses = ("127.0.0.1",)
+    fit = dismiss_strays = resume = nothing
 
     def __init__(self, fleet, replica, is_dead):
         self._fleet, self.replica, self._is_dead = fleet, replica, is_dead
+        self.placed = Placed(agents=(AgentHandle(f"agent {replica}", 1, Address(f"node {replica}", 1)),))
+        self._left = ()
+
+    def ensure_workers(self, commands, *_):
+        while self.replica in self._fleet.lost:
+            commands.check_config()
+            self._require_controller()
+            time.sleep(self._fleet.look_s)
+
+    def strays_of(self, replica):
+        return _Strays(self._fleet, replica)
+
+    def take_strays(self):
+        left, self._left = self._left, ()
+        return left
+
+    def add_strays(self, left):
+        """It is placed on the same node, whose next launch ends what runs there."""
+        self._fleet.engines.pop(self.replica, None)
 
     def group(self, layout, generation):
         self.generation = generation
@@ -191,6 +216,8 @@ class _Workers:
     def look(self):
         time.sleep(self._fleet.look_s)
         self._require_controller()
+        if self.replica in self._fleet.lost:
+            raise Lost("its node is lost")
         if not self._fleet.engines.get(self.replica):
             raise EngineFailure("a rank ended")
         return Done()
@@ -200,7 +227,8 @@ class _Workers:
     def clear(self, *_):
         self._require_controller()
         with self._fleet.changing:
-            self._fleet.engines.pop(self.replica, None)
+            if self.replica not in self._fleet.lost:
+                self._fleet.engines.pop(self.replica, None)
         return ()
 
     drain = stop_engines = clear
@@ -208,12 +236,19 @@ class _Workers:
     def remove(self):
         assert self.replica or self._fleet.engines.keys() <= {0}, "the gateway ends while another replica runs"
         self.clear()
+        self._left = self.placed.agents if self.replica in self._fleet.lost else ()
         for key in [key for key in self._fleet.memos.copy() if key[0] == self.replica]:
             del self._fleet.memos[key]
 
     def direct_gateway(self, directions):
         fleet = self._fleet
-        if not self._is_dead.is_set():
+        if self.replica in fleet.lost:
+            return None
+        if self.replica and directions.listen:
+            fleet.deputies[self.replica] = directions
+        elif self.replica:
+            fleet.deputies.pop(self.replica, None)
+        elif not self._is_dead.is_set():
             was_open = fleet.directions and fleet.directions.gate == Gate.OPEN
             fleet.pauses += bool(was_open and directions.gate == Gate.HOLDING)
             fleet.directions = directions
@@ -222,3 +257,16 @@ class _Workers:
     def _require_controller(self):
         if self._is_dead.is_set():
             raise Crash
+
+
+class _Strays:
+    def __init__(self, fleet, replica):
+        self._fleet, self._replica, self.agents = fleet, replica, ()
+
+    def update(self, left, in_use):
+        self.agents = (*self.agents, *left)
+
+    def dismiss(self):
+        if self.agents and self._replica not in self._fleet.lost:
+            self._fleet.engines.pop(self._replica, None)
+            self.agents = ()

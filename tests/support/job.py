@@ -13,9 +13,9 @@ STALL_S = 24
 
 
 class Job(Client):
-    """SGLang at TP2, with a rank on each host."""
+    """SGLang at TP2, with a rank on each host, unless `changes` to the config say otherwise."""
 
-    def __init__(self, hosts, folder, python, model):
+    def __init__(self, hosts, folder, python, model, **changes):
         self.hosts, self.folder, self.model = hosts, folder, model
         self.listen, self.admin, self.metrics_address = f"{HEAD}:8000", f"{HEAD}:50051", "127.0.0.1:9400"
         self.token, self.secret = secrets.token_hex(), secrets.token_hex()
@@ -35,7 +35,7 @@ class Job(Client):
             "stall_timeout_s": STALL_S,
             "state_dir": str(folder / "state"),
             "admin": {"listen": self.admin, "token_file": str(self.token_file)},
-        }
+        } | changes
         hosts.shell(documented("mkdir job"))
         shutil.copy(IN_ENGINE / "sglang_spy.py", folder / "job")
         (folder / "job/chat.yaml").write_text(yaml.safe_dump(self.config))

@@ -133,19 +133,29 @@ class Admission:
         return [lane for lane in self._open_lanes if not lane.probation.holds_others(now)]
 
     def _home_of(self, ticket: Ticket, now: float) -> Lane | None:
-        """Return the one replica that the request may go to, if it may have killed that one."""
+        """Return the one replica that the request may go to, if it may have killed an engine.
+
+        A stream that has had tokens and is cut for the first time goes anywhere at once. It may be the killer, but
+        nearly all such streams are not, and each would stand still for a whole restart.
+        """
         if len(self.lanes) < 2:
             return None
-        if ticket.ending is Ending.CUT and ticket.launch and not ticket.has_progressed:
+        is_doubtful = ticket.follows_cut or not ticket.has_progressed
+        if ticket.ending is Ending.CUT and ticket.launch and is_doubtful:
             lane = self.lanes.get(ticket.launch.replica)
             awaits_cause = lane and lane.upstream.launch == ticket.launch and lane.is_serving
             if awaits_cause:
                 return lane
-        if (launch := self._blame.confinement_of(ticket, now)) is None:
+        record = self._blame.confinement_of(ticket, now)
+        if record is None or (launch := record.confined_by) is None:
             return None
         deaths = (death for death in self.directions.deaths if death.replica == launch.replica)
         has_failed_without_it = any(death.generation > launch.generation for death in deaths)
-        return None if has_failed_without_it else self.lanes.get(launch.replica)
+        home = None if has_failed_without_it else self.lanes.get(launch.replica)
+        can_spare_one = len(self._open_lanes) > 1
+        if home and not home.is_open and record.has_second_chance and can_spare_one:
+            return self._open_lanes[-1]  # the same for all, so that copies of a killer take only one
+        return home
 
     def _line_up(self) -> None:
         """Sorts all that wait anew, after a change of an engine's state."""
@@ -216,6 +226,7 @@ class Admission:
         return self._blame.refusal_of(ticket, time.monotonic())
 
     def _admit(self, ticket: Ticket, lane: Lane, on_probation: bool = False) -> Upstream:
+        ticket.follows_cut |= ticket.ending is Ending.CUT
         ticket.launch, ticket.on_probation = lane.upstream.launch, on_probation
         ticket.progress_before, ticket.ending = ticket.progress(), Ending.GIVEN_UP
         self._running[ticket] = lane

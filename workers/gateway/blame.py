@@ -26,6 +26,7 @@ class Record:
     unnoticed_s: float = 0  # of the last of them
     was_accused: bool = False  # of the last of them
     confined_by: LaunchId | None = None  # the last of them, if it must not be tried on another replica
+    has_second_chance: bool = False  # the evidence is weak, so a replica that can be spared may take that one's place
     verdict: str = ""
 
 
@@ -55,12 +56,12 @@ class Blame:
         record = self._records.get(ticket.content)
         return record if record and now < record.expires_at and len(record.deaths) >= SUSPECT_DEATHS else None
 
-    def confinement_of(self, ticket: Ticket, now: float) -> LaunchId | None:
-        """Returns the death that ties the request to one replica, so that it cannot kill the others too."""
+    def confinement_of(self, ticket: Ticket, now: float) -> Record | None:
+        """Returns the request's record if a death ties it to one replica, so that it cannot kill the others too."""
         if ticket.harmless or now >= self._records_until:
             return None
         record = self._records.get(ticket.content)
-        return record.confined_by if record and now < record.expires_at else None
+        return record if record and record.confined_by and now < record.expires_at else None
 
     def refusal_of(self, ticket: Ticket, now: float) -> Refused | None:
         record = self.suspicion_of(ticket, now)
@@ -117,15 +118,16 @@ class Blame:
         if len(record.deaths) >= SUSPECT_DEATHS and not run.on_probation:
             record.late_deaths += 1
         record.deaths.add(death.launch)
-        is_likely_cause = not (run.has_progressed or death.is_unexplained)
-        record.confined_by = death.launch if is_likely_cause or len(record.deaths) >= SUSPECT_DEATHS else None
+        is_suspect = len(record.deaths) >= SUSPECT_DEATHS
+        record.confined_by = death.launch if is_suspect or not run.has_progressed else None
+        record.has_second_chance = death.is_unexplained and not is_suspect
         record.expires_at, record.on_probation, record.unnoticed_s = (
             now + REMEMBERED_S,
             run.on_probation,
             death.unnoticed_s,
         )
         self._records_until = record.expires_at
-        if len(record.deaths) >= SUSPECT_DEATHS:
+        if is_suspect:
             self._suspects_until = record.expires_at
 
     def _accuse(self, runs: list[_Run]) -> bytes | None:

@@ -33,6 +33,7 @@ class Ticket:
     cut: Callable[[], None] = lambda: None  # ends its present run
     arrival: int = field(default_factory=lambda: next(_arrivals))
     begun_on: Upstream | None = None  # its client has got events from there
+    follows_cut: bool = False  # a run before its latest was cut
     # These are of its latest run.
     launch: LaunchId | None = None
     progress_before: int = 0

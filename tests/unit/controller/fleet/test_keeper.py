@@ -9,6 +9,7 @@ import pytest
 from tests.support.fleet import Fleet
 from tests.support.serve import eventually
 from tidegate.controller.errors import TidegateError
+from tidegate.workers.gateway.directions import Gate
 
 
 @pytest.fixture
@@ -90,6 +91,56 @@ def test_a_new_controller_adopts_every_replica_with_its_key(fleet_of):
         assert fleet.directions.upstreams == before and before[2].key == "key of 2" and len(fleet.launches) == 3
 
 
+def test_the_first_replica_gives_up_only_once_no_other_is_left(fleet_of):
+    with fleet_of(2) as fleet:
+        fleet.await_rest()
+        fleet.wrong.add(0)
+        fleet.kill(0)
+        eventually(lambda: fleet.keeper.first.parts.board.snapshot.history.wrong_boots > 3)
+        assert (fleet.directions.gate, fleet.directions.away) == (Gate.OPEN, (0,))
+        fleet.wrong.clear()
+        fleet.await_rest()
+        fleet.wrong |= {0, 1}
+        fleet.kill(0)
+        fleet.kill(1)
+        assert "canary" in str(fleet.ending.result(60))
+
+
+@pytest.mark.parametrize("has_new_controller", [False, True])
+def test_another_node_has_the_gateway_while_the_first_is_lost(fleet_of, has_new_controller):
+    with fleet_of(3) as fleet:
+        fleet.await_rest()
+        for lost in (0, 1):
+            fleet.lost.add(lost)
+            directions = eventually(functools.partial(fleet.deputies.get, lost + 1))
+            assert directions.gate == Gate.OPEN and [upstream.replica for upstream in directions.upstreams] == [1, 2]
+        if has_new_controller:
+            fleet.replace_controller()
+        fleet.lost.clear()
+        fleet.await_rest()
+        eventually(lambda: not fleet.deputies)
+
+
+@pytest.mark.parametrize("then", ["nothing", "a new controller", "a new replica of its number"])
+def test_a_replica_that_is_retired_out_of_reach_ends_once_its_node_is_back(fleet_of, then):
+    with fleet_of(2) as fleet:
+        fleet.await_rest()
+        fleet.lost.add(1)
+        fleet.apply("first", 1).result(60)
+        assert fleet.engines[1] == "first" and list(fleet.keeper.first.handover.leftovers) == [1]
+        if then == "a new controller":
+            fleet.replace_controller()
+        elif then == "a new replica of its number":
+            rollout = fleet.apply("first", 2)
+            eventually(lambda: fleet.roster.others)
+            assert not fleet.keeper.first.handover.leftovers
+            fleet.lost.clear()
+            rollout.result(60)
+        fleet.lost.clear()
+        fleet.await_rest()
+        eventually(lambda: not fleet.keeper.first.handover.leftovers)
+
+
 @pytest.mark.parametrize("sequences", [25, pytest.param(500, marks=pytest.mark.slow)])
 def test_sequences_of_faults_leave_one_config_on_every_replica(fleet_of, sequences):
     """`Fleet` asserts that no replica has two engines, and that a stop leaves none."""
@@ -98,10 +149,12 @@ def test_sequences_of_faults_leave_one_config_on_every_replica(fleet_of, sequenc
         with fleet_of(rng.randint(1, 4), look_s=0.002) as fleet:
             fleet.await_rest()
             for step in range(rng.randint(1, 6)):
-                fault = rng.choice(["death", "death", "apply", "bad apply", "count", "restart", "controller"])
+                fault = rng.choice(["death", "death", "apply", "bad apply", "count", "restart", "controller", "node"])
                 is_free = rollout is None or rollout.done()
                 if fault == "death":
                     fleet.kill(rng.randrange(4))
+                elif fault == "node":
+                    fleet.lost.add(rng.randrange(1, 4))
                 elif fault == "restart":
                     fleet.keeper.restart_all(is_cold=False)
                 elif fault == "controller":
@@ -112,6 +165,7 @@ def test_sequences_of_faults_leave_one_config_on_every_replica(fleet_of, sequenc
                     fleet.broken |= {(name, rng.randrange(4))} if fault == "bad apply" else set()
                     rollout = fleet.apply(name, rng.randint(1, 4), has_room=rng.random() < 0.5)
                 time.sleep(rng.choice([0, 0.005, 0.03]))
+            fleet.lost.clear()
             if rollout:
                 rollout.exception(60)
             name, count = fleet.kept

@@ -76,8 +76,7 @@ def test_a_stream_goes_on_when_its_replicas_host_has_gone_silent(rig, pool):
     assert stream.result(30)[::2] == (counted(10), None)
 
 
-@pytest.mark.parametrize("death", [{"counts": False}, {"is_unexplained": True}])
-def test_a_request_with_no_token_yet_moves_if_nothing_speaks_against_it(rig, pool, death):
+def test_a_request_with_no_token_yet_moves_if_its_node_was_lost(rig, pool):
     first = rig.launch(0, gate=0)
     answer = pool.submit(rig.complete)
     eventually(lambda: first.arrivals)
@@ -85,11 +84,42 @@ def test_a_request_with_no_token_yet_moves_if_nothing_speaks_against_it(rig, poo
     rig.engines.pop(0).kill()
     eventually(lambda: rig.view().held)
     assert other.arrivals == []
-    rig.tell_death(0, **death)
+    rig.tell_death(0, counts=False)
     assert answer.result(30)[0] == 200
 
 
-def test_a_killer_and_its_copies_reach_only_one_replica_while_the_other_serves(rig, pool):
+def test_after_a_death_with_no_error_a_suspect_and_its_copies_move_to_one_replica_that_can_be_spared(rig, pool):
+    first = rig.launch(0, gate=0)
+    answers = [pool.submit(rig.complete, "killer") for _ in range(3)]
+    eventually(lambda: len(first.arrivals) == 3)
+    last = rig.launch(1)
+    rig.engines.pop(0).kill()
+    rig.tell_death(0, is_unexplained=True)
+    eventually(lambda: rig.view().held == 3)
+    assert rig.complete("harmless")[0] == 200
+    spare = rig.launch(2)
+    assert [answer.result(30)[0] for answer in answers] == [200] * 3
+    assert last.arrivals == ["harmless"] and spare.arrivals[0] == "killer"
+
+
+def test_a_stream_that_is_cut_twice_reaches_no_third_replica(rig, pool):
+    first = rig.launch(0, gate=2)
+    stream = pool.submit(rig.stream)
+    eventually(lambda: first.sent_tokens == 2 and rig.view().first_tokens_s)
+    second = rig.launch(1, gate=5)
+    rig.engines.pop(0).kill()
+    eventually(lambda: second.sent_tokens == 5 and rig.view().gaps_s)
+    third = rig.launch(2)
+    rig.engines.pop(1).kill()
+    eventually(lambda: rig.view().held)
+    for replica in (0, 1):
+        rig.tell_death(replica, is_unexplained=True)
+    rig.launch(1)
+    assert stream.result(30)[::2] == (counted(10), None) and third.arrivals == []
+
+
+@pytest.mark.parametrize("is_unexplained", [False, True])
+def test_a_killer_and_its_copies_reach_only_one_replica_while_the_other_serves(rig, pool, is_unexplained):
     victim = rig.launch(0, gate=0)
     answer = pool.submit(rig.complete, "killer")
     eventually(lambda: victim.arrivals)
@@ -97,7 +127,7 @@ def test_a_killer_and_its_copies_reach_only_one_replica_while_the_other_serves(r
     for _ in range(3):
         eventually(lambda: rig.engines[0].arrivals)
         rig.engines.pop(0).kill()
-        rig.tell_death(0)
+        rig.tell_death(0, is_unexplained=is_unexplained)
         assert rig.complete("harmless")[0] == 200
         rig.launch(0, gate=0)
     for status, _, body in (answer.result(30), rig.complete("killer")):
