@@ -32,6 +32,8 @@ class _StateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumType
     STATE_STOPPING: _State.ValueType  # 3
     STATE_FAILED: _State.ValueType  # 4
     STATE_RESTARTING: _State.ValueType  # 5
+    STATE_IDLE: _State.ValueType  # 6
+    """Only of a model that starts on demand."""
 
 class State(_State, metaclass=_StateEnumTypeWrapper): ...
 
@@ -41,6 +43,8 @@ STATE_READY: State.ValueType  # 2
 STATE_STOPPING: State.ValueType  # 3
 STATE_FAILED: State.ValueType  # 4
 STATE_RESTARTING: State.ValueType  # 5
+STATE_IDLE: State.ValueType  # 6
+"""Only of a model that starts on demand."""
 Global___State: typing_extensions.TypeAlias = State
 
 @typing.final
@@ -109,15 +113,19 @@ class GetStatusRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     REPLICA_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
     replica: builtins.int
     """Unset: the deployment's state and activity, with the first replica's engine. Else all is of that replica."""
+    model: builtins.str
+    """Which entry of `models`. Empty: the deployment as a whole, with no engine."""
     def __init__(
         self,
         *,
         replica: builtins.int | None = ...,
+        model: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_replica", b"_replica", "replica", b"replica"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_replica", b"_replica", "replica", b"replica"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_replica", b"_replica", "model", b"model", "replica", b"replica"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_replica", b"_replica"]) -> typing.Literal["replica"] | None: ...
 
 Global___GetStatusRequest: typing_extensions.TypeAlias = GetStatusRequest
@@ -157,6 +165,7 @@ class Status(google.protobuf.message.Message):
     REPLICAS_FIELD_NUMBER: builtins.int
     WANTED_REPLICAS_FIELD_NUMBER: builtins.int
     ROLLOUT_FIELD_NUMBER: builtins.int
+    MODELS_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: Global___State.ValueType
     detail: builtins.str
@@ -242,6 +251,10 @@ class Status(google.protobuf.message.Message):
     def replicas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Replica]:
         """Every replica that there is now, by number."""
 
+    @property
+    def models(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Model]:
+        """The entries of `models`, unless one was asked for."""
+
     def __init__(
         self,
         *,
@@ -276,11 +289,55 @@ class Status(google.protobuf.message.Message):
         replicas: collections.abc.Iterable[Global___Replica] | None = ...,
         wanted_replicas: builtins.int = ...,
         rollout: builtins.str = ...,
+        models: collections.abc.Iterable[Global___Model] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["activity", b"activity", "gateway", b"gateway", "kept_cache", b"kept_cache", "knobs", b"knobs", "kv_cache", b"kv_cache", "standby", b"standby"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["activity", b"activity", "boot_phases", b"boot_phases", "chunk_limits", b"chunk_limits", "context_tokens", b"context_tokens", "controller_pid", b"controller_pid", "detail", b"detail", "drain_timeout_s", b"drain_timeout_s", "endpoint", b"endpoint", "engine", b"engine", "failures", b"failures", "gateway", b"gateway", "generation", b"generation", "held", b"held", "idle_knobs", b"idle_knobs", "kept_cache", b"kept_cache", "knobs", b"knobs", "kv_cache", b"kv_cache", "kv_tokens", b"kv_tokens", "levers", b"levers", "mode", b"mode", "model", b"model", "name", b"name", "notes", b"notes", "pinned", b"pinned", "ranks", b"ranks", "replicas", b"replicas", "restarts", b"restarts", "rollout", b"rollout", "standby", b"standby", "state", b"state", "wanted_replicas", b"wanted_replicas"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["activity", b"activity", "boot_phases", b"boot_phases", "chunk_limits", b"chunk_limits", "context_tokens", b"context_tokens", "controller_pid", b"controller_pid", "detail", b"detail", "drain_timeout_s", b"drain_timeout_s", "endpoint", b"endpoint", "engine", b"engine", "failures", b"failures", "gateway", b"gateway", "generation", b"generation", "held", b"held", "idle_knobs", b"idle_knobs", "kept_cache", b"kept_cache", "knobs", b"knobs", "kv_cache", b"kv_cache", "kv_tokens", b"kv_tokens", "levers", b"levers", "mode", b"mode", "model", b"model", "models", b"models", "name", b"name", "notes", b"notes", "pinned", b"pinned", "ranks", b"ranks", "replicas", b"replicas", "restarts", b"restarts", "rollout", b"rollout", "standby", b"standby", "state", b"state", "wanted_replicas", b"wanted_replicas"]) -> None: ...
 
 Global___Status: typing_extensions.TypeAlias = Status
+
+@typing.final
+class Model(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    DETAIL_FIELD_NUMBER: builtins.int
+    ON_DEMAND_FIELD_NUMBER: builtins.int
+    REPLICAS_FIELD_NUMBER: builtins.int
+    HELD_REQUESTS_FIELD_NUMBER: builtins.int
+    REQUESTS_FIELD_NUMBER: builtins.int
+    ACTIVITY_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    state: Global___State.ValueType
+    """The best of its replicas'."""
+    detail: builtins.str
+    on_demand: builtins.bool
+    held_requests: builtins.int
+    """These two are the gateway's counts, and the second is from the start of its process."""
+    requests: builtins.int
+    @property
+    def replicas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Replica]: ...
+    @property
+    def activity(self) -> Global___Activity:
+        """Over all its replicas. Unset while no scheduler reports."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        state: Global___State.ValueType = ...,
+        detail: builtins.str = ...,
+        on_demand: builtins.bool = ...,
+        replicas: collections.abc.Iterable[Global___Replica] | None = ...,
+        held_requests: builtins.int = ...,
+        requests: builtins.int = ...,
+        activity: Global___Activity | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["activity", b"activity"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["activity", b"activity", "detail", b"detail", "held_requests", b"held_requests", "name", b"name", "on_demand", b"on_demand", "replicas", b"replicas", "requests", b"requests", "state", b"state"]) -> None: ...
+
+Global___Model: typing_extensions.TypeAlias = Model
 
 @typing.final
 class Replica(google.protobuf.message.Message):
@@ -848,15 +905,19 @@ class GetBudgetRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     REPLICA_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
     replica: builtins.int
     """Which replica. Unset: the first, whose number is 0."""
+    model: builtins.str
+    """Which entry of `models`. It may be empty if there is only one."""
     def __init__(
         self,
         *,
         replica: builtins.int | None = ...,
+        model: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_replica", b"_replica", "replica", b"replica"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_replica", b"_replica", "replica", b"replica"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_replica", b"_replica", "model", b"model", "replica", b"replica"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_replica", b"_replica"]) -> typing.Literal["replica"] | None: ...
 
 Global___GetBudgetRequest: typing_extensions.TypeAlias = GetBudgetRequest
@@ -1027,15 +1088,19 @@ class GetBootReportRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     REPLICA_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
     replica: builtins.int
     """Which replica. Unset: the first, whose number is 0."""
+    model: builtins.str
+    """Which entry of `models`. It may be empty if there is only one."""
     def __init__(
         self,
         *,
         replica: builtins.int | None = ...,
+        model: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_replica", b"_replica", "replica", b"replica"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_replica", b"_replica", "replica", b"replica"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_replica", b"_replica", "model", b"model", "replica", b"replica"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_replica", b"_replica"]) -> typing.Literal["replica"] | None: ...
 
 Global___GetBootReportRequest: typing_extensions.TypeAlias = GetBootReportRequest
@@ -1093,7 +1158,7 @@ class Event(google.protobuf.message.Message):
     MESSAGE_FIELD_NUMBER: builtins.int
     kind: builtins.str
     """A state that was entered, such as ready; or adapters, adopted, apply, budget, canary, error, failure, learned, mode,
-    nan, observe, placement, prefixes, progress, replicas, restart, set, standby, stopped, tuner, warning, weights or workers.
+    models, nan, observe, placement, prefixes, progress, replicas, restart, set, standby, stopped, tuner, warning, weights or workers.
     Later releases may add kinds.
     """
     message: builtins.str
@@ -1119,12 +1184,15 @@ class GetLogsRequest(google.protobuf.message.Message):
     LINES_FIELD_NUMBER: builtins.int
     AFTER_FIELD_NUMBER: builtins.int
     REPLICA_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
     rank: builtins.int
     """Unset: every node's output."""
     lines: builtins.int
     """The last so many lines of each node. 0 means 200, and 10,000 are kept. A line marks where each generation starts."""
     replica: builtins.int
     """Which replica. Unset: the first, whose number is 0."""
+    model: builtins.str
+    """Which entry of `models`. It may be empty if there is only one."""
     @property
     def after(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """To follow the logs: the latest `position` of each node. The answer then has the lines after those, whatever
@@ -1138,9 +1206,10 @@ class GetLogsRequest(google.protobuf.message.Message):
         lines: builtins.int = ...,
         after: collections.abc.Iterable[builtins.str] | None = ...,
         replica: builtins.int | None = ...,
+        model: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_rank", b"_rank", "_replica", b"_replica", "rank", b"rank", "replica", b"replica"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "_replica", b"_replica", "after", b"after", "lines", b"lines", "rank", b"rank", "replica", b"replica"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "_replica", b"_replica", "after", b"after", "lines", b"lines", "model", b"model", "rank", b"rank", "replica", b"replica"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
     @typing.overload
@@ -1203,15 +1272,19 @@ class GetReportRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     REPLICA_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
     replica: builtins.int
     """Which replica. Unset: the first, whose number is 0."""
+    model: builtins.str
+    """Which entry of `models`. Empty: the deployment as a whole."""
     def __init__(
         self,
         *,
         replica: builtins.int | None = ...,
+        model: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_replica", b"_replica", "replica", b"replica"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_replica", b"_replica", "replica", b"replica"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_replica", b"_replica", "model", b"model", "replica", b"replica"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_replica", b"_replica"]) -> typing.Literal["replica"] | None: ...
 
 Global___GetReportRequest: typing_extensions.TypeAlias = GetReportRequest
@@ -1238,6 +1311,9 @@ class SetKnobsRequest(google.protobuf.message.Message):
 
     PIN_FIELD_NUMBER: builtins.int
     UNPIN_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    """Which entry of `models`. It may be empty if there is only one."""
     @property
     def pin(self) -> Global___Knobs: ...
     @property
@@ -1249,9 +1325,10 @@ class SetKnobsRequest(google.protobuf.message.Message):
         *,
         pin: Global___Knobs | None = ...,
         unpin: collections.abc.Iterable[builtins.str] | None = ...,
+        model: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["pin", b"pin"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["pin", b"pin", "unpin", b"unpin"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "pin", b"pin", "unpin", b"unpin"]) -> None: ...
 
 Global___SetKnobsRequest: typing_extensions.TypeAlias = SetKnobsRequest
 
@@ -1294,18 +1371,22 @@ class RestartRequest(google.protobuf.message.Message):
 
     COLD_FIELD_NUMBER: builtins.int
     REPLICA_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
     cold: builtins.bool
     """Keep nothing: load the weights again, measure a new profile, and forget what running out of memory has taught."""
     replica: builtins.int
     """Unset: every replica, one after another, and the first one last."""
+    model: builtins.str
+    """Which entry of `models`. Empty: all."""
     def __init__(
         self,
         *,
         cold: builtins.bool = ...,
         replica: builtins.int | None = ...,
+        model: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_replica", b"_replica", "replica", b"replica"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_replica", b"_replica", "cold", b"cold", "replica", b"replica"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_replica", b"_replica", "cold", b"cold", "model", b"model", "replica", b"replica"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_replica", b"_replica"]) -> typing.Literal["replica"] | None: ...
 
 Global___RestartRequest: typing_extensions.TypeAlias = RestartRequest

@@ -5,9 +5,49 @@ from collections.abc import Mapping
 
 from tidegate.controller.admin import admin_pb2 as pb
 from tidegate.controller.admin import traffic_views, views
-from tidegate.controller.fleet.roster import state_of
+from tidegate.controller.fleet.roster import by_model, label_of, state_of, state_of_model
 from tidegate.controller.state.snapshot import Snapshot
 from tidegate.workers.gateway.directions import GatewayView
+
+
+def of_model(replicas: Mapping[int, Snapshot], front: Snapshot, rollout: str, asked: int | None) -> pb.Status:
+    """Return the status that the model would have as a deployment of its own."""
+    message = status({**replicas, 0: dataclasses.replace(replicas[0], gateway=front.gateway)}, rollout, asked)
+    endpoint = front.site.endpoint if front.site else ""
+    message.detail = message.detail.replace(message.endpoint, endpoint) if message.endpoint else message.detail
+    message.endpoint = endpoint
+    return message
+
+
+def of_all_models(snapshots: Mapping[int, Snapshot], rollout: str) -> pb.Status:
+    front, gateway = snapshots[0], snapshots[0].gateway or GatewayView()
+    message = views.status(front)
+    message.engine = message.mode = ""
+    message.rollout = rollout
+    message.state = views.state(state_of(snapshots))
+    for name, replicas in by_model(snapshots).items():
+        state, counts = state_of_model(replicas), gateway.of_model(name)
+        message.models.add(
+            name=name,
+            state=views.state(state),
+            detail=next((now.detail for now in replicas.values() if now.state == state != "ready"), ""),
+            on_demand=any(now.identity.is_on_demand for now in replicas.values()),
+            replicas=[_replica(index, now, gateway) for index, now in replicas.items()],
+            held_requests=counts.held,
+            requests=counts.requests_total,
+            activity=traffic_views.activity([group for now in replicas.values() for group in now.activities()]),
+        )
+    if front.state != "stopping":
+        serving = sum(model.state == pb.STATE_READY for model in message.models)
+        place = f" at {message.endpoint}" if message.endpoint else ""
+        message.detail = f"{serving} of {len(message.models)} models serving{place}"
+    if activity := traffic_views.activity([group for now in snapshots.values() for group in now.activities()]):
+        message.activity.CopyFrom(activity)
+    for now in snapshots.values():
+        message.restarts += sum(now.history.restarts.values())
+        troubles = filter(None, (now.silence, *now.slow_gpus.values()))
+        message.notes.extend(f"{label_of(now.identity)}: {trouble}" for trouble in troubles)
+    return message
 
 
 def status(snapshots: Mapping[int, Snapshot], rollout: str, asked: int | None) -> pb.Status:
@@ -35,7 +75,7 @@ def status(snapshots: Mapping[int, Snapshot], rollout: str, asked: int | None) -
 
 def _replica(number: int, now: Snapshot, gateway: GatewayView) -> pb.Replica:
     site = now.site
-    counts = gateway.of_replica(number)
+    counts = gateway.of_replica(now.identity.replica)
     return pb.Replica(
         number=number,
         state=views.state(now.state),

@@ -11,8 +11,9 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from tidegate.controller.config.entries import index_of
 from tidegate.controller.errors import TidegateError
-from tidegate.controller.fleet.roster import Roster, state_of
+from tidegate.controller.fleet.roster import Roster, by_model, state_of, state_of_model
 from tidegate.controller.state.board import Board
 from tidegate.controller.state.snapshot import Snapshot, State
 from tidegate.controller.tuning.knobs import PARSERS
@@ -73,6 +74,12 @@ _OF_REPLICA = {
     "tidegate_replica_requests_total": ("requests_total", "Requests that it has sent to the replica's generation"),
 }
 
+# Each with the attribute of the gateway's view of a model that it shows.
+_OF_MODEL = {
+    "tidegate_model_held_requests": ("held", "Requests that wait for the model"),
+    "tidegate_model_requests_total": ("requests_total", "Requests that have named the model"),
+}
+
 # Each with the attribute of a scheduler's activity that it shows.
 _OF_SCHEDULER = {
     "tidegate_queued_requests": ("queued_requests", "Requests that wait in the engine's queue"),
@@ -107,17 +114,22 @@ class _DeploymentCollector(Collector):
         self._roster = roster
 
     def collect(self) -> Iterator[Metric]:
-        """A replica's series have the label `replica`, unless the config has only the first."""
+        """A replica's series have the label `replica` unless it is the only one, and `model` under `models`."""
         snapshots = self._roster.snapshots(self._board.snapshot)
         families: dict[str, Metric] = {}
         for number, now in snapshots.items():
-            for family in (*self._of_ranks(now), *self._of_engine(now)):
-                for sample in family.samples if number or now.identity.replicas > 1 else ():
-                    sample.labels["replica"] = str(number)
+            labels = {"model": now.identity.model_name} if now.identity.model_name else {}
+            if index_of(number) or now.identity.replicas > 1:
+                labels["replica"] = str(index_of(number))
+            for family in () if now.identity.models else (*self._of_ranks(now), *self._of_engine(now)):
+                for sample in family.samples if labels else ():
+                    sample.labels.update(labels)
                 if families.setdefault(family.name, family) is not family:
                     families[family.name].samples += family.samples
         yield from families.values()
         yield from self._of_deployment(snapshots)
+        yield from _of_replicas(snapshots)
+        yield from _of_models(snapshots)
 
     def _of_ranks(self, now: Snapshot) -> Iterator[Metric]:
         name = now.identity.name
@@ -172,25 +184,59 @@ class _DeploymentCollector(Collector):
     def _of_deployment(self, snapshots: Mapping[int, Snapshot]) -> Iterator[Metric]:
         now = snapshots[0]
         family = functools.partial(_family, now.identity.name)
-        states = {state: state == state_of(snapshots) for state in get_args(State)}
+        states = {state: state == state_of(snapshots) for state in get_args(State) if state != "idle"}
         yield family("tidegate_ready", "1 while the deployment serves", states["ready"])
         yield family("tidegate_state", "1 for the state that the deployment is in", states, "state")
-        yield family("tidegate_wanted_replicas", "How many replicas the config asks for", now.identity.replicas)
-        ready = {str(number): replica.state == "ready" for number, replica in snapshots.items()}
-        yield family("tidegate_replica_ready", "1 while the replica serves", ready, "replica")
         is_up = now.gateway.pid != 0 if now.gateway else None
         yield family("tidegate_gateway_up", "1 while the gateway answers", is_up)
         gateway = now.gateway if is_up else None
         for metric, (attribute, description, label) in _OF_GATEWAY.items():
             yield family(metric, description, getattr(gateway, attribute, None), label)
-        replicas = gateway.replicas if gateway else ()
-        for metric, (attribute, description) in _OF_REPLICA.items():
-            values = {str(replica.replica): getattr(replica, attribute) for replica in replicas}
-            yield family(metric, description, values, "replica")
         keys = gateway.keys if gateway else ()
         for metric, (attribute, description) in _OF_KEY.items():
             yield family(metric, description, {key.name: operator.attrgetter(attribute)(key) for key in keys}, "key")
         yield from _histograms(now.identity.name, gateway or GatewayView())
+
+
+def _of_replicas(snapshots: Mapping[int, Snapshot]) -> Iterator[Metric]:
+    """A model that is stopped for lack of demand is not missed."""
+    first = snapshots[0]
+    wanted = {
+        number: now
+        for number, now in snapshots.items()
+        if not now.identity.models and (now.state == "failed" or not now.is_idle)
+    }
+
+    def family(metric: str, description: str, values: Mapping[int, float]) -> Metric:
+        labels = ["deployment", "replica", *(["model"] if first.identity.models else [])]
+        result = _kind(metric)(metric, description, labels=labels)
+        for number, value in values.items():
+            model_name = snapshots[number].identity.model_name if number in snapshots else ""
+            result.add_metric([first.identity.name, str(index_of(number)), model_name][: len(labels)], value)
+        return result
+
+    count = sum(now.identity.replicas for number, now in wanted.items() if index_of(number) == 0)
+    yield _family(first.identity.name, "tidegate_wanted_replicas", "How many replicas the config asks for", count)
+    ready = {number: now.state == "ready" for number, now in wanted.items()}
+    yield family("tidegate_replica_ready", "1 while the replica serves", ready)
+    views = first.gateway.replicas if first.gateway and first.gateway.pid else ()
+    for metric, (attribute, description) in _OF_REPLICA.items():
+        known = (view for view in views if view.replica in snapshots)
+        yield family(metric, description, {view.replica: getattr(view, attribute) for view in known})
+
+
+def _of_models(snapshots: Mapping[int, Snapshot]) -> Iterator[Metric]:
+    first = snapshots[0]
+    name = first.identity.name
+    metric = "tidegate_model_state"
+    states = GaugeMetricFamily(metric, "1 for the state that the model is in", labels=["deployment", "model", "state"])
+    for model, replicas in by_model(snapshots).items():
+        for state in get_args(State):
+            states.add_metric([name, model, state], state == state_of_model(replicas))
+    yield states
+    views = first.gateway.models if first.gateway else ()
+    for metric, (attribute, description) in _OF_MODEL.items():
+        yield _family(name, metric, description, {view.name: getattr(view, attribute) for view in views}, "model")
 
 
 def _family(

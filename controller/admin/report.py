@@ -39,7 +39,9 @@ def build(
         budget = as_json(views.budget(now.budget, now.sized.report, now.sized.report_path, now.node_of))
     story = {"error": error, "status": as_json(views.status(now)), "events": _plain_events(events)}
     has_gateway = now.identity.settings.get("gateway.enabled") == "true"
-    if now.history.has_served or not has_gateway:  # the gateway lets no request near an engine's first boot
+    if (
+        now.history.has_served or now.identity.models or not has_gateway
+    ):  # the gateway lets no request near an engine's first boot
         story = _map_texts(story, without_quotes)
     report = {
         **empty(),

@@ -15,9 +15,11 @@ from tidegate.controller.admin import admin_pb2 as pb
 from tidegate.controller.admin import admin_pb2_grpc, fleet_views, views
 from tidegate.controller.admin.guards import SERVICE, RequireOwnUser, RequireToken
 from tidegate.controller.config.credentials import Credentials
+from tidegate.controller.config.entries import base_of, base_of_name, index_of
 from tidegate.controller.errors import NotReady, Refusal, TidegateError
 from tidegate.controller.fleet.pinning import set_on_all
 from tidegate.controller.fleet.roster import Roster, state_of
+from tidegate.controller.replica.parts import Parts
 from tidegate.controller.state.board import Board
 from tidegate.controller.state.commands import Commands, Wanted
 from tidegate.controller.tuning.service import TuningService
@@ -98,13 +100,18 @@ class _Admin(admin_pb2_grpc.AdminServicer):
     def GetStatus(self, request: pb.GetStatusRequest, context: grpc.ServicerContext) -> pb.Status:
         with self._as_status(context):
             snapshots = self._roster.snapshots(self._board.snapshot)
-            _require_replica(request.replica, snapshots)
             asked = request.replica if request.HasField("replica") else None
+            if snapshots[0].identity.models and not (request.model or request.replica):
+                return fleet_views.of_all_models(snapshots, self._roster.rollout)
+            if replicas := {index: parts.board.snapshot for index, parts in self._of_model(request.model).items()}:
+                _require_replica(request.replica, replicas)
+                return fleet_views.of_model(replicas, snapshots[0], self._roster.rollout, asked)
+            _require_replica(request.replica, snapshots)
             return fleet_views.status(snapshots, self._roster.rollout, asked)
 
     def GetBudget(self, request: pb.GetBudgetRequest, context: grpc.ServicerContext) -> pb.Budget:
         with self._as_status(context):
-            now = self._replica(request.replica)[0].snapshot
+            now = self._replica(request.replica, request.model)[0].snapshot
             if now.budget is None or now.sized is None:
                 unbudgeted = now.engine.capabilities and not now.engine.capabilities.budgets
                 raise NotReady(
@@ -114,7 +121,7 @@ class _Admin(admin_pb2_grpc.AdminServicer):
 
     def GetBootReport(self, request: pb.GetBootReportRequest, context: grpc.ServicerContext) -> pb.BootReport:
         with self._as_status(context):
-            sized = self._replica(request.replica)[0].snapshot.sized
+            sized = self._replica(request.replica, request.model)[0].snapshot.sized
             if sized is None or not sized.report_path:
                 raise NotReady("it has saved no boot report; an engine that sizes its own KV cache has none")
             try:
@@ -127,7 +134,7 @@ class _Admin(admin_pb2_grpc.AdminServicer):
 
     def GetLogs(self, request: pb.GetLogsRequest, context: grpc.ServicerContext) -> pb.GetLogsResponse:
         with self._waiting("GetLogs", context), self._as_status(context):
-            board, commands = self._replica(request.replica)
+            board, commands = self._replica(request.replica, request.model)
             now = board.snapshot
             workers = commands.workers
             rank = request.rank if request.HasField("rank") else None
@@ -143,15 +150,21 @@ class _Admin(admin_pb2_grpc.AdminServicer):
 
     def GetReport(self, request: pb.GetReportRequest, context: grpc.ServicerContext) -> pb.Report:
         with self._waiting("GetReport", context), self._as_status(context):
-            if (report := self._replica(request.replica)[1].report) is None:
+            is_of_all = not (request.model or request.replica)
+            commands = self._commands if is_of_all else self._replica(request.replica, request.model)[1]
+            if (report := commands.report) is None:
                 raise NotReady("there is nothing to report yet")
             return pb.Report(file=report())
 
     def SetKnobs(self, request: pb.SetKnobsRequest, context: grpc.ServicerContext) -> pb.SetKnobsResponse:
         with self._waiting("SetKnobs", context), self._as_status(context):
             pin = {field.name: value for field, value in request.pin.ListFields()}
-            change = set_on_all(self._tuning, self._roster.others, pin, list(request.unpin), CHANGE_TIMEOUT_S)
-            tuning = self._board.snapshot.tuning
+            board, first, others = self._board, self._tuning, dict(self._roster.others)
+            if replicas := self._of_model(request.model):
+                lead = replicas.pop(0)
+                board, first, others = lead.board, lead.tuning, replicas
+            change = set_on_all(first, others, pin, list(request.unpin), CHANGE_TIMEOUT_S)
+            tuning = board.snapshot.tuning
             return pb.SetKnobsResponse(
                 knobs=views.knobs(change.knobs) if change.knobs else None,
                 pinned=change.pinned,
@@ -161,14 +174,19 @@ class _Admin(admin_pb2_grpc.AdminServicer):
 
     def Restart(self, request: pb.RestartRequest, context: grpc.ServicerContext) -> pb.RestartResponse:
         with self._as_status(context):
-            board, commands = self._replica(request.replica)
+            is_of_one = request.HasField("replica")
+            if self._board.snapshot.identity.models and not is_of_one:
+                return self._restart_models(request)
+            board, commands = self._replica(request.replica, request.model)
             now = board.snapshot
-            if now.state == "failed" and request.replica:
+            if now.is_idle:
+                raise NotReady(f"{now.identity.model_name} is stopped, and boots for its next request")
+            if now.state == "failed" and now.identity.replica:
                 raise NotReady(f"replica {request.replica} has given up; a restart of all starts it anew")
             if now.state in ("stopping", "failed") or not now.history.device:
                 raise NotReady("there is nothing to restart")
-            if self._roster.restart_all and not request.HasField("replica"):
-                self._roster.restart_all(request.cold)
+            if self._roster.restart_all and not is_of_one:
+                self._roster.restart_all(request.cold, None)
             else:
                 commands.ask_restart(request.cold)
             return pb.RestartResponse(generation=now.history.generation + 1)
@@ -188,7 +206,34 @@ class _Admin(admin_pb2_grpc.AdminServicer):
                 context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, f"still stopping after {timeout_s:g} s")
         return pb.StopResponse(pid=os.getppid())
 
-    def _replica(self, number: int) -> tuple[Board, Commands]:
+    def _restart_models(self, request: pb.RestartRequest) -> pb.RestartResponse:
+        if self._roster.restart_all is None or self._commands.stop.is_set():
+            raise NotReady("there is nothing to restart")
+        first = self._of_model(request.model)[0].board.snapshot if request.model else None
+        self._roster.restart_all(request.cold, first.identity.replica if first else None)
+        return pb.RestartResponse(generation=first.history.generation + 1 if first and first.state != "failed" else 1)
+
+    def _of_model(self, name: str) -> dict[int, Parts]:
+        """Return the replicas of an entry of `models` by their own numbers. Without `models`, return none."""
+        names = self._board.snapshot.identity.models
+        if name and not names:
+            raise Refusal(f"there is no model {name}, since the config has no `models`")
+        if not names:
+            return {}
+        if not name and len(names) > 1:
+            raise Refusal(f"this is for one model; name one with --model: {', '.join(names)}")
+        base = base_of_name(name or names[0])
+        replicas = {index_of(number): parts for number, parts in self._roster.others.items() if base_of(number) == base}
+        if 0 in replicas:
+            return replicas
+        if name and name not in names:
+            raise Refusal(f"there is no model {name}; known: {', '.join(names)}")
+        raise NotReady(f"{name or names[0]} is not placed yet")
+
+    def _replica(self, number: int, model: str) -> tuple[Board, Commands]:
+        if replicas := self._of_model(model):
+            _require_replica(number, replicas)
+            return replicas[number].board, replicas[number].commands
         others = self._roster.others
         _require_replica(number, {0, *others})
         return (others[number].board, others[number].commands) if number else (self._board, self._commands)

@@ -62,6 +62,16 @@ class BootBarrier:
 
         self.until(ready)
 
+    def pause(self, is_over: Callable[[], bool]) -> None:
+        """Leave the ranks at their question. That time does not count towards the boot's deadline."""
+        paused_at = time.monotonic()
+        while not is_over():
+            self._check_commands()
+            self._group.check(self._board.record, 0)
+            time.sleep(POLL_S / 2)
+        self._started += time.monotonic() - paused_at
+        self._reported = time.monotonic()
+
     def answer(self, message: Message) -> None:
         self._group.answer(message)
 

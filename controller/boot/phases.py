@@ -201,6 +201,7 @@ class Boot:
             self._board.events.add("mode", note)
         for warning in granting.warnings(self._settings, agreed):
             self._board.events.add("warning", warning)
+        self._carryover.await_turn(self._barrier.pause)
         self._barrier.await_weight_daemons()
         self._barrier.answer(agreed)
 
@@ -217,5 +218,5 @@ class Boot:
         return tuple(claim.cap_bytes for claim in self._claims(readings, self._floor_bytes))
 
     def _claims(self, readings: Mapping[int, Reading], floor_bytes: int) -> tuple[Claim, ...]:
-        capped = claims(readings, floor_bytes)
+        capped = claims(readings, floor_bytes, self._board.snapshot.lendable_bytes)
         return capped if self._caps_ranks else tuple(dataclasses.replace(claim, cap_bytes=None) for claim in capped)

@@ -13,6 +13,8 @@ from tidegate.workers.engines.base import Engine
 from tidegate.workers.engines.model import ModelShape
 from tidegate.workers.spec import LaunchSpec, Layout
 
+Pause = Callable[[Callable[[], bool]], None]  # holds the boot until that function says true
+
 
 @dataclass(frozen=True)
 class StatedLogits:
@@ -55,6 +57,7 @@ class Carryover:
     pins: Mapping[str, float | None] = field(default_factory=dict)
     misfits: Lacks = field(default_factory=dict)  # how managed boots of this build have failed
     specs: Sequence[LaunchSpec] = ()  # as the preflight has filled them in
+    await_turn: Callable[[Pause], None] = lambda pause: None  # for memory that models share; the imports are done
 
     @property
     def has_daemon(self) -> bool:

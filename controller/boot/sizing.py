@@ -61,7 +61,7 @@ class Sizing:
             max(rank.item("transient").bytes for rank in budget.ranks),
             self.capture_tokens,
             budget.state_slots,
-            claims.address_tokens(budget, offers),
+            claims.address_tokens(budget, offers, self._board.snapshot.lendable_bytes),
         )
 
     def rehearsed(self, probed: Probed) -> None:

@@ -12,7 +12,7 @@ from tidegate.controller.budget.shares import shares
 from tidegate.controller.config.units import show_bytes
 
 
-def claims(readings: Mapping[int, Reading], floor_bytes: int) -> tuple[Claim, ...]:
+def claims(readings: Mapping[int, Reading], floor_bytes: int, lendable_bytes: int = 0) -> tuple[Claim, ...]:
     """A discrete GPU that runs out raises an error by itself. Unified memory would freeze the host instead."""
     limited = shares(readings, floor_bytes)
     pools = shares({rank: dataclasses.replace(r, limit_bytes=None) for rank, r in readings.items()}, floor_bytes)
@@ -21,7 +21,7 @@ def claims(readings: Mapping[int, Reading], floor_bytes: int) -> tuple[Claim, ..
         caps = [reading.limit_bytes] if reading.limit_bytes is not None else []
         if reading.free_bytes is not None:
             caps.append(pools[rank].free_bytes + reading.reserved_bytes)
-        ceiling_bytes = limited[rank].free_bytes + reading.reserved_bytes
+        ceiling_bytes = limited[rank].free_bytes + reading.reserved_bytes + lendable_bytes
         result.append(Claim(ceiling_bytes, sharers[reading.pool], min(caps, default=None)))
     return tuple(result)
 
@@ -32,13 +32,35 @@ def most_kv_tokens(budget: Budget, offers: Mapping[int, Offer]) -> int:
     return max(budget.kv_tokens, min(sizes))
 
 
-def address_tokens(budget: Budget, offers: Mapping[int, Offer]) -> int:
-    """Return the size to reserve addresses for. Until warm-up is over, a token's bytes and the graphs are estimates."""
+def address_tokens(budget: Budget, offers: Mapping[int, Offer], lendable_bytes: int = 0) -> int:
+    """Return the size to reserve addresses for. Until warm-up is over, a token's bytes and the graphs are estimates.
+
+    `lendable_bytes` is what other models may give each rank later.
+    """
     most_tokens = most_kv_tokens(budget, offers)
     if budget.pinned or any(rank.item("left_to_host").bytes for rank in budget.ranks):
         return most_tokens
     page_tokens = max(offer.kv.page_tokens for offer in offers.values())
-    return most_tokens + most_tokens // 2 // page_tokens * page_tokens
+    lendable_tokens = min(tokens_in(lendable_bytes, offer.kv) for offer in offers.values())
+    return most_tokens + max(most_tokens // 2, lendable_tokens) // page_tokens * page_tokens
+
+
+def most_granted_tokens(budget: Budget, offers: Mapping[int, Offer]) -> int | None:
+    """Return what bounds the cache however much other models give up, or None if only its addresses do.
+
+    On unified memory that is its size at boot, since the allocator's cap is set then.
+    """
+    bounds = []
+    for rank in budget.ranks:
+        reading, cost = offers[rank.rank].reading, offers[rank.rank].kv
+        if rank.item("left_to_host").bytes or reading.free_bytes is not None:
+            return budget.kv_tokens
+        if rank.fraction_bytes is not None:
+            bounds.append(tokens_in(rank.fraction_bytes, cost))
+        if reading.limit_bytes is not None:
+            taken_bytes = sum(item.bytes for item in rank.items) - rank.sum_of("non_torch", "beyond_fraction")
+            bounds.append(tokens_in(reading.limit_bytes - taken_bytes, cost))
+    return max(budget.kv_tokens, min(bounds)) if bounds else None
 
 
 def page_cache_warnings(offers: Mapping[int, Offer], kv_tokens: int) -> Iterator[str]:

@@ -47,19 +47,22 @@ def apply(
         request.dry_run = False
         result = _follow(target, request, show=not json_output)
         if not json_output:
-            print(f"Applied. Generation {result['generation']} serves." if result["restarts"] else "Applied.")
+            has_new_generation = result["restarts"] and not document.get("models")
+            print(f"Applied. Generation {result['generation']} serves." if has_new_generation else "Applied.")
     if json_output:
         print(json.dumps(result, indent=2))
 
 
 def _request(config: "Config", folder: Path, document: dict[str, Any], admin: str) -> pb.ApplyRequest:
     from tidegate.controller.config.documents import read_file
+    from tidegate.controller.config.loading import parse_entries
     from tidegate.controller.config.schema import locate
     from tidegate.controller.processes.hosts import gateway_copies
 
     files = {
         adapter.file: read_file(locate(adapter.file, folder), f"adapters[{index}].file")
-        for index, adapter in enumerate(config.adapters)
+        for model in [own for _, own in parse_entries(document)] or [config]
+        for index, adapter in enumerate(model.adapters)
     }
     for section, key in gateway_copies.places(document):  # under --hosts the controller has only copies of these
         path = str(section[key]).strip()

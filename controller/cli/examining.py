@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import json
+import re
 import sys
 import time
 from collections.abc import Sequence
@@ -15,11 +16,10 @@ from tidegate.controller.admin import admin_pb2 as pb
 from tidegate.controller.admin.client import NobodyListens, Target, admin_client, as_json
 from tidegate.controller.cli import render
 from tidegate.controller.cli.finding import Admin, Name, admin_address
-from tidegate.controller.cli.remote import READ_TIMEOUT_S, Replica, TlsCa, TokenFile
+from tidegate.controller.cli.remote import READ_TIMEOUT_S, Model, Replica, TlsCa, TokenFile
 from tidegate.controller.config.units import parse_address
 from tidegate.controller.errors import NotReady, Refusal, TidegateError
 from tidegate.controller.state import event_file, last_folders, post_mortem
-from tidegate.controller.storage import replica_folder
 
 FOLLOW_EVERY_S = 0.5
 
@@ -29,6 +29,7 @@ State = Annotated[
 
 
 def events(
+    model: Model = "",
     state: State = None,
     name: Name = None,
     admin: Admin = None,
@@ -52,6 +53,9 @@ def events(
                 listed = client.ListEvents(pb.ListEventsRequest(), timeout=READ_TIMEOUT_S)
         except NobodyListens as error:
             listed = stored(state_folder.last_at(admin, error))
+    if model:
+        about_it = re.compile(rf"model {re.escape(model)}(: |, replica )")
+        listed = pb.ListEventsResponse(events=[event for event in listed.events if about_it.match(event.message)])
     print(json.dumps(as_json(listed), indent=2) if json_output else render.events(as_json(listed)))
 
 
@@ -63,6 +67,7 @@ def logs(
         int, typer.Option("--lines", "-n", min=1, max=10_000, help="The last so many of each node.")
     ] = 200,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on showing new lines, until Ctrl-C.")] = False,
+    model: Model = "",
     replica: Replica = None,
     state: State = None,
     name: Name = None,
@@ -74,7 +79,7 @@ def logs(
     from tidegate.controller.cli import state_folder
 
     admin = "" if state else admin_address(admin, name)
-    reader = LogReader(Target(admin, token_file, tls_ca), lines, rank, replica)
+    reader = LogReader(Target(admin, token_file, tls_ca), lines, rank, replica, model)
     if follow and state:
         raise Refusal("--follow needs a controller, and --state asks none")
     if follow:
@@ -91,6 +96,7 @@ def logs(
 
 def report(
     file: Annotated[Path | None, typer.Argument(help="Where to write it; - is standard output.")] = None,
+    model: Model = "",
     replica: Replica = None,
     state: State = None,
     name: Name = None,
@@ -102,14 +108,16 @@ def report(
     from tidegate.controller.cli import state_folder
 
     if state:
-        content = state_folder.report_of(replica_folder(state_folder.require(state), replica))
+        content = state_folder.report_of(state_folder.part_of(state_folder.require(state), model, replica))
     else:
         admin = admin_address(admin, name)
         try:
             with admin_client(Target(admin, token_file, tls_ca)) as client:
-                content = client.GetReport(pb.GetReportRequest(replica=replica), timeout=READ_TIMEOUT_S).file
+                content = client.GetReport(
+                    pb.GetReportRequest(replica=replica, model=model), timeout=READ_TIMEOUT_S
+                ).file
         except NobodyListens as error:
-            content = state_folder.report_of(replica_folder(state_folder.last_at(admin, error), replica))
+            content = state_folder.report_of(state_folder.part_of(state_folder.last_at(admin, error), model, replica))
     if file == Path("-"):
         sys.stdout.buffer.write(content)
         return
@@ -122,8 +130,10 @@ def report(
 
 
 class LogReader:
-    def __init__(self, target: Target, lines: int, rank: int | None, replica: int | None = None) -> None:
-        self._replica = replica
+    def __init__(
+        self, target: Target, lines: int, rank: int | None, replica: int | None = None, model: str = ""
+    ) -> None:
+        self._replica, self._model = replica, model
         self._target, self._lines, self._rank = target, lines, rank
         self._positions: dict[str, str] = {}  # by log
         self._heading = ""
@@ -131,7 +141,7 @@ class LogReader:
 
     def ask(self) -> Sequence[pb.NodeLog]:
         request = pb.GetLogsRequest(
-            rank=self._rank, lines=self._lines, after=self._positions.values(), replica=self._replica
+            rank=self._rank, lines=self._lines, after=self._positions.values(), replica=self._replica, model=self._model
         )
         with admin_client(self._target) as client:
             return client.GetLogs(request, timeout=READ_TIMEOUT_S).nodes
@@ -139,7 +149,9 @@ class LogReader:
     def show_folder(self, folder: Path) -> None:
         from tidegate.controller.cli import state_folder
 
-        self._show_stored(state_folder.logs(replica_folder(folder, self._replica), self._lines, self._rank))
+        self._show_stored(
+            state_folder.logs(state_folder.engines_part_of(folder, self._model, self._replica), self._lines, self._rank)
+        )
 
     def _show_stored(self, nodes: Sequence[post_mortem.NodeLog]) -> None:
         from tidegate.controller.admin import views
@@ -174,7 +186,7 @@ class LogReader:
             pass
         except NobodyListens as error:
             folder = state_folder.last_at(self._target.address, error)
-            if saved := post_mortem.load(replica_folder(folder, self._replica)):
+            if saved := post_mortem.load(state_folder.engines_part_of(folder, self._model, self._replica)):
                 self._show_stored(state_folder.select(saved, self._lines, self._rank, ()))
         is_waiting = False
         while True:
@@ -195,6 +207,6 @@ class LogReader:
         from tidegate.controller.cli import state_folder
 
         folder = last_folders.find(parse_address(self._target.address))
-        saved = post_mortem.load(replica_folder(folder, self._replica)) if folder else None
+        saved = post_mortem.load(state_folder.engines_part_of(folder, self._model, self._replica)) if folder else None
         if saved and any(node.page and node.page.log_id in self._positions for node in saved.logs):
             self._show_stored(state_folder.select(saved, self._lines, self._rank, list(self._positions.values())))

@@ -17,8 +17,8 @@ Recipe = Annotated[
     str | None,
     typer.Argument(
         metavar="FILE",
-        help="A launch script, a compose file, a systemd unit or a recipe. - is standard input. "
-        "With --running, a process id or a container.",
+        help="A launch script, a compose file, a systemd unit, a recipe or a config of llama-swap. "
+        "- is standard input. With --running, a process id or a container.",
     ),
 ]
 Running = Annotated[bool, typer.Option("--running", help="Read an engine that runs now, in place of a file.")]

@@ -36,7 +36,16 @@ class Picture:
             *traffic.summary(status, has_tables=True),
         ]
         lines += [f"Note      {note}" for note in status["notes"]]
-        return "\n".join([*lines, *render.replicas(status), *_prefills(status), *_keys(status), *self._memory(status)])
+        return "\n".join(
+            [
+                *lines,
+                *render.models(status),
+                *render.replicas(status),
+                *_prefills(status),
+                *_keys(status),
+                *self._memory(status),
+            ]
+        )
 
     def _memory(self, status: Plain) -> list[str]:
         rows = []

@@ -29,6 +29,7 @@ def plan(
     context: Annotated[str | None, typer.Option(metavar="TOKENS", help="As max_context_tokens; may be auto.")] = None,
     chunk: Annotated[str | None, typer.Option(metavar="TOKENS", help="Exactly this chunk size.")] = None,
     floor: Annotated[str | None, typer.Option(metavar="SIZE", help="As memory.floor.")] = None,
+    model: remote.Model = "",
     name: Name = None,
     admin: Admin = None,
     token_file: remote.TokenFile = None,
@@ -38,11 +39,14 @@ def plan(
     """Say whether a KV cache, context, chunk or floor would fit, from a boot's report. Exits 2 if not."""
     from tidegate.controller.admin import views
     from tidegate.controller.budget import plans, reports
+    from tidegate.controller.cli import state_folder
 
     with tempfile.NamedTemporaryFile(prefix="boot-", suffix=".json") as copy:
         if report is None:
             report = Path(copy.name)
-            report.write_bytes(_running_report(Target(admin_address(admin, name), token_file, tls_ca)))
+            report.write_bytes(_running_report(Target(admin_address(admin, name), token_file, tls_ca), model))
+        elif model and report.is_dir():
+            report = state_folder.part_of(report, model, None)
         loaded = reports.load(report)
     changes: dict[str, Any] = {}
     if kv is not None:
@@ -64,9 +68,9 @@ def plan(
     print(json.dumps(result, indent=2) if json_output else f"It fits.\n\n{render.budget(plain)}")
 
 
-def _running_report(target: Target) -> bytes:
+def _running_report(target: Target, model: str) -> bytes:
     with admin_client(target) as client:
-        return client.GetBootReport(pb.GetBootReportRequest(), timeout=remote.READ_TIMEOUT_S).file
+        return client.GetBootReport(pb.GetBootReportRequest(model=model), timeout=remote.READ_TIMEOUT_S).file
 
 
 def _memory(key: str, text: str) -> "Memory":

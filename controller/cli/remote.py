@@ -36,12 +36,14 @@ TlsCa = Annotated[Path | None, typer.Option(envvar="TIDEGATE_ADMIN_TLS_CA", help
 Replica = Annotated[
     int | None, typer.Option(min=0, max=1 << 30, metavar="NUMBER", help="Only this replica. The first is 0.")
 ]
+Model = Annotated[str, typer.Option(metavar="NAME", show_default=False, help="Only this entry of `models`.")]
 
 
 def status(
     watch: Annotated[
         bool, typer.Option("--watch", "-w", help="Keep showing it; with --json, as a line each second.")
     ] = False,
+    model: Model = "",
     replica: Replica = None,
     name: Name = None,
     admin: Admin = None,
@@ -50,7 +52,7 @@ def status(
     json_output: render.JsonFlag = False,
 ) -> None:
     """Show the deployment's state, and each rank's memory and knobs."""
-    read = functools.partial(_status, Target(admin_address(admin, name), token_file, tls_ca), replica)
+    read = functools.partial(_status, Target(admin_address(admin, name), token_file, tls_ca), replica, model)
     if watch:
         live.watch(read, json_output, live.Picture().draw)
     else:
@@ -58,6 +60,7 @@ def status(
 
 
 def top(
+    model: Model = "",
     replica: Replica = None,
     name: Name = None,
     admin: Admin = None,
@@ -67,10 +70,11 @@ def top(
 ) -> None:
     """Show the queue, the prefills, the speed, each key's share and the memory, live."""
     target = Target(admin_address(admin, name), token_file, tls_ca)
-    live.watch(functools.partial(_status, target, replica), json_output, live.Picture().draw_top)
+    live.watch(functools.partial(_status, target, replica, model), json_output, live.Picture().draw_top)
 
 
 def budget(
+    model: Model = "",
     replica: Replica = None,
     name: Name = None,
     admin: Admin = None,
@@ -80,12 +84,13 @@ def budget(
 ) -> None:
     """Show where each rank's memory goes, what it offered for the KV cache, and which rank set the limit."""
     with admin_client(Target(admin_address(admin, name), token_file, tls_ca)) as client:
-        agreed = client.GetBudget(pb.GetBudgetRequest(replica=replica), timeout=READ_TIMEOUT_S)
+        agreed = client.GetBudget(pb.GetBudgetRequest(replica=replica, model=model), timeout=READ_TIMEOUT_S)
     _show(as_json(agreed), json_output, render.budget)
 
 
 def set_knobs(
     assignments: Annotated[list[str], typer.Argument(metavar="KNOB=VALUE...", help="`auto` as the value unpins.")],
+    model: Model = "",
     name: Name = None,
     admin: Admin = None,
     token_file: TokenFile = None,
@@ -95,7 +100,7 @@ def set_knobs(
     pin, unpin = parse_assignments(assignments)
     with admin_client(Target(admin_address(admin, name), token_file, tls_ca)) as client:
         result = as_json(
-            client.SetKnobs(pb.SetKnobsRequest(pin=pb.Knobs(**pin), unpin=unpin), timeout=CHANGE_TIMEOUT_S)
+            client.SetKnobs(pb.SetKnobsRequest(pin=pb.Knobs(**pin), unpin=unpin, model=model), timeout=CHANGE_TIMEOUT_S)
         )
     for warning in result["warnings"]:
         print(f"warning: {warning}", file=sys.stderr)
@@ -108,6 +113,7 @@ def set_knobs(
 def restart(
     wait: Annotated[bool, typer.Option(help="Return only once it serves again.")] = True,
     cold: Annotated[bool, typer.Option("--cold", help="Keep nothing: load the weights and measure anew.")] = False,
+    model: Model = "",
     replica: Replica = None,
     name: Name = None,
     admin: Admin = None,
@@ -117,15 +123,26 @@ def restart(
     """Let running requests finish, then launch the engine again, with the same config and pins. Aborts a boot."""
     target = Target(admin_address(admin, name), token_file, tls_ca)
     shown = ""
-    known = _status(target, replica or 0)["failures"]
+    before = _status(target, replica or 0, model)
+    known = before["failures"]
     with admin_client(target) as client:
-        wanted = client.Restart(pb.RestartRequest(cold=cold, replica=replica), timeout=READ_TIMEOUT_S).generation
+        wanted = client.Restart(
+            pb.RestartRequest(cold=cold, replica=replica, model=model), timeout=READ_TIMEOUT_S
+        ).generation
+    if wait and before["models"] and replica is None:
+        _await_models(target, before)
+        return
     while wait:
-        now = _status(target, replica or 0)  # the first is the last to restart
+        now = _status(target, replica or 0, model)  # the first is the last to restart
+        if now["state"] == "idle":
+            print(f"{model} is stopped, and boots for its next request.")
+            return
+        if now["state"] == "failed":
+            raise TidegateError(now["detail"])
         if now["state"] == "ready" and now["generation"] >= wanted:
             print(f"Generation {now['generation']} is {now['detail']}.")
             return
-        if now["failures"] != known:
+        if now["failures"] and now["failures"] != known:
             raise TidegateError(f"{now['failures'][-1]['message']}\nIt is tried again; `tidegate events` has more")
         progress = now["rollout"] if now["state"] == "ready" else now["detail"]
         if progress not in ("", shown):
@@ -133,6 +150,29 @@ def restart(
             print(shown, flush=True)
         time.sleep(POLL_S)
     print("Restarting.")
+
+
+def _await_models(target: Target, before: dict[str, Any]) -> None:
+    """Wait until every model has been restarted. That of an idle one takes nothing."""
+    known = {model["name"]: _status(target, None, model["name"])["failures"] for model in before["models"]}
+    shown = ""
+    while True:
+        time.sleep(POLL_S)
+        now = _status(target)
+        for model in (model for model in now["models"] if model["state"] == "restarting"):
+            failures = _status(target, None, model["name"])["failures"]
+            if failures and failures != known.get(model["name"]):
+                raise TidegateError(
+                    f"{model['name']}: {failures[-1]['message']}\nIt is tried again; `tidegate events` has more"
+                )
+        if not now["rollout"]:
+            break
+        if now["rollout"] != shown:
+            shown = now["rollout"]
+            print(shown, flush=True)
+    if failed := [f"{model['name']}: {model['detail']}" for model in now["models"] if model["state"] == "failed"]:
+        raise TidegateError("\n".join(failed))
+    print(f"Restarted: {now['detail']}.")
 
 
 def stop(
@@ -167,9 +207,9 @@ def stop(
         print(f"Its service starts it at the next reboot, or with `systemctl --user start {units.name_of(running)}`.")
 
 
-def _status(target: Target, replica: int | None = None) -> dict[str, Any]:
+def _status(target: Target, replica: int | None = None, model: str = "") -> dict[str, Any]:
     with admin_client(target) as client:
-        return as_json(client.GetStatus(pb.GetStatusRequest(replica=replica), timeout=READ_TIMEOUT_S))
+        return as_json(client.GetStatus(pb.GetStatusRequest(replica=replica, model=model), timeout=READ_TIMEOUT_S))
 
 
 def _show(plain: dict[str, Any], json_output: bool, as_text: Callable[[dict[str, Any]], str]) -> None:

@@ -44,7 +44,10 @@ def knobs(plain: Plain) -> str:
 
 
 def status(plain: Plain) -> str:
-    lines = [f"{plain['name']} is {plain['state']}: {plain['detail']}", f"Model     {plain['model']}"]
+    lines = [
+        f"{plain['name']} is {plain['state']}: {plain['detail']}",
+        *([] if plain["models"] else [f"Model     {plain['model']}"]),
+    ]
     if ranks := plain["ranks"]:
         lines.append(f"Engine    {plain['engine']} {ranks[0]['engine_version']}, generation {plain['generation']}")
         lines.append(f"Mode      {plain['mode']}")
@@ -69,7 +72,7 @@ def status(plain: Plain) -> str:
     lines += [f"Note      {note}" for note in plain["notes"]]
     if plain["restarts"]:
         lines.append(f"Restarts  {plain['restarts']}")
-    lines += replicas(plain)
+    lines += [*models(plain), *replicas(plain)]
     if rows := [_rank_row(rank) for rank in ranks if rank["memory"]]:
         heading = "rank node pid reserved allocated available headroom chunk prefills releases"
         lines += ["", table(heading.split(), rows)]
@@ -88,11 +91,36 @@ def changes(plain: Plain) -> str:
     lines += [f"Note: {note}" for note in plain["notes"]]
     if not plain["restarts"]:
         lines.append("This takes no restart.")
+    elif any(change["key"].startswith("models[") for change in plain["changes"]):
+        waiting = " Requests for one that restarts will wait." if plain["pauses"] else ""
+        lines.append(f"This launches the models that are new or changed, and the others serve on.{waiting}")
     elif plain["pauses"]:
         lines += ["Requests will pause until it serves again.", "This takes a restart of the engine."]
     else:
         lines.append("This restarts one replica after another, with no pause.")
     return "\n".join(lines)
+
+
+def models(plain: Plain) -> list[str]:
+    """Return the lines of their table, if the config has `models`."""
+    rows = []
+    notes = [plain["rollout"]] if plain["rollout"] else []
+    for model in plain["models"]:
+        activity, replicas = model["activity"] or {}, model["replicas"]
+        serving = f"{sum(replica['state'] == 'ready' for replica in replicas)} of {len(replicas)}"
+        counts = [sum(replica[name] for replica in replicas) for name in ("kv_tokens", "running_requests")]
+        counts += [activity.get("queued_requests", 0), model["held_requests"]]
+        words = [model["name"], model["state"], "on demand" if model["on_demand"] else "always", serving]
+        rows.append([*words, *(f"{count:,}" for count in counts), *_cache_shares(activity)])
+        if model["state"] not in ("ready", "idle"):
+            notes.append(f"{model['name']}: {model['detail']}")
+    heading = ["model", "state", "start", "replicas", "KV tokens", "running", "queued", "held", "in use", "hits"]
+    return ["", table(heading, rows), *notes] if rows else []
+
+
+def _cache_shares(activity: Plain) -> list[str]:
+    shares = (activity.get(name) for name in ("cache_usage", "cache_hit_rate"))
+    return ["" if share is None else f"{share:.0%}" for share in shares]
 
 
 def replicas(plain: Plain) -> list[str]:
@@ -103,7 +131,6 @@ def replicas(plain: Plain) -> list[str]:
     notes = [plain["rollout"]] if plain["rollout"] else []
     for replica in plain["replicas"]:
         activity = replica["activity"] or {}
-        shares = (activity.get(name) for name in ("cache_usage", "cache_hit_rate"))
         counts = (replica["generation"], replica["kv_tokens"], replica["running_requests"])
         place = (str(replica["number"]), replica["state"], ", ".join(dict.fromkeys(replica["nodes"])))
         rows.append(
@@ -111,7 +138,7 @@ def replicas(plain: Plain) -> list[str]:
                 *place,
                 replica["revision"][:7],
                 *(f"{count:,}" for count in (*counts, activity.get("queued_requests", 0))),
-                *("" if share is None else f"{share:.0%}" for share in shares),
+                *_cache_shares(activity),
             ]
         )
         if replica["state"] != "ready":
@@ -183,10 +210,14 @@ def doctor(plain: Plain) -> str:
 
 
 def checked(plain: Plain) -> str:
-    layout = ", ".join(f"{key} {value}" for key, value in plain["parallel"].items())
-    legal = "; ".join(f"{key} {', '.join(map(str, values))}" for key, values in plain["legal"].items())
-    heading = f"OK: {plain['model']} ({plain['attention'].upper()}) on {plain['engine']} with {layout}"
-    return "\n".join([heading, f"Legal: {legal}", *(f"Note: {note}" for note in plain["notes"])])
+    lines = []
+    for model in plain.get("models", [plain]):
+        layout = ", ".join(f"{key} {value}" for key, value in model["parallel"].items())
+        legal = "; ".join(f"{key} {', '.join(map(str, values))}" for key, values in model["legal"].items())
+        name = "" if model is plain else f"{model['name']} is "
+        lines.append(f"OK: {name}{model['model']} ({model['attention'].upper()}) on {model['engine']} with {layout}")
+        lines.append(f"Legal: {legal}")
+    return "\n".join([*lines, *(f"Note: {note}" for note in plain["notes"])])
 
 
 def table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

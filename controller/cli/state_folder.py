@@ -10,6 +10,7 @@ from pathlib import Path
 from tidegate.controller import storage
 from tidegate.controller.admin import report
 from tidegate.controller.admin.client import NobodyListens
+from tidegate.controller.config.entries import folder_of_name
 from tidegate.controller.config.units import parse_address
 from tidegate.controller.errors import Refusal
 from tidegate.controller.state import event_file, last_folders, post_mortem
@@ -35,6 +36,22 @@ def last_at(admin: str, error: NobodyListens) -> Path:
         raise NobodyListens(f"{error}. For a deployment that has ended, pass --state") from None
     print(f"No controller answers at {admin}. This is what the last one has left in {folder}.", file=sys.stderr)
     return folder
+
+
+def part_of(folder: Path, model: str, replica: int | None) -> Path:
+    if model and not (folder / folder_of_name(model)).is_dir():
+        raise Refusal(f"{folder} has nothing of a model {model}")
+    return storage.replica_folder(folder / folder_of_name(model) if model else folder, replica)
+
+
+def engines_part_of(folder: Path, model: str, replica: int | None) -> Path:
+    """Return a folder with an engine's logs, which under `models` the deployment's own is not."""
+    saved = None if model else post_mortem.load(folder)
+    if saved and (names := [entry["name"] for entry in saved.report.get("models", ())]):
+        if len(names) > 1:
+            raise Refusal(f"this is for one model; name one with --model: {', '.join(names)}")
+        model = names[0]
+    return part_of(folder, model, replica)
 
 
 def logs(folder: Path, lines: int, rank: int | None) -> list[NodeLog]:

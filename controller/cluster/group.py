@@ -75,6 +75,10 @@ class Group:
                 raise EngineFailure(f"the old processes of {self.describe(index)} are killed, and have not ended")
         return tuple((node, handle) for node, handle in engines if handle in kept or node not in self.addresses)
 
+    def close(self) -> None:
+        """End the engine, and all that is kept for its next generation."""
+        self._get(self._call_all("close"), START_TIMEOUT_S)
+
     def inspect(self, specs: Sequence[LaunchSpec], check_stop: Callable[[], None] = lambda: None) -> list[NodeFacts]:
         """Inspect every node. A container's setup may take as long as a boot, so `check_stop` is called meanwhile."""
         calls = self._call_each("inspect", specs)

@@ -9,10 +9,13 @@ from tidegate.controller.cluster import disk_prefixes, kept_cache, kept_weights,
 from tidegate.controller.cluster.group import Group
 from tidegate.controller.cluster.nodes import cluster_nodes
 from tidegate.controller.cluster.reservation import Reservation
+from tidegate.controller.cluster.seating import GPUS_VARIABLE, Seating, Wish
+from tidegate.controller.config import entries
+from tidegate.controller.config.models import Download
 from tidegate.controller.config.resolved import ResolvedConfig
 from tidegate.controller.config.schema import Placement
 from tidegate.controller.errors import Refusal
-from tidegate.controller.state.checkpoint import History
+from tidegate.controller.state.checkpoint import History, Seat
 from tidegate.controller.state.events import EventLog
 from tidegate.workers.engines import ENGINES
 from tidegate.workers.inspection import NodeFacts
@@ -20,15 +23,23 @@ from tidegate.workers.spec import Address, LaunchSpec
 
 
 class Launcher:
-    def __init__(self, resolved: ResolvedConfig, model: str) -> None:
+    def __init__(
+        self, resolved: ResolvedConfig, model: str, seating: Seating | None = None, download: Download | None = None
+    ) -> None:
+        """An entry of `models` runs where the `seating` puts it, and is downloaded at its first preflight."""
+        self._download = download
         self._resolved = resolved
         self._model = model
+        self._seating = seating
+        self.weights_bytes: int | None = None  # on each rank, as the last preflight has found them
         self._config = config = resolved.config
         self._placements = config.placement or [Placement()] * config.parallel.nodes
 
     def choose_device(self) -> str:
         device = self._config.device or placement.choose_device(cluster_nodes())
-        self._resolved.require_legal_on(device)
+        for model in self._resolved.models:
+            with entries.naming(model.model_name):
+                model.require_legal_on(device)
         self.require_room(device)
         return device
 
@@ -42,10 +53,24 @@ class Launcher:
     def bundles(self, device: str, first_address: str | None = None) -> placement.Bundles:
         """Return a bundle for each worker. The first goes to `first_address` if it is free to, and fits there."""
         layout = self._config.layout
+        if seat := self.seat(device):
+            return placement.on_nodes([{} for _ in seat], [devices.address for devices in seat])
         (first, *others) = [node.address for node in self._placements]
         with contextlib.suppress(Refusal):
             return placement.bundles(cluster_nodes(), layout, device, [first or first_address, *others])
         return placement.bundles(cluster_nodes(), layout, device, [first, *others])
+
+    def seat(self, device: str) -> Seat:
+        """Return where an entry of `models` runs. Any other replica has no seat, and Ray places it."""
+        if self._seating is None:
+            return ()
+        gpus = self._config.layout.ranks_per_node if device == "cuda" else 0
+        wishes = []
+        for node in self._placements:
+            named_ids = filter(None, (self._config.env | node.env).get(GPUS_VARIABLE, "").replace(" ", "").split(","))
+            address = node.address and placement.address_of(cluster_nodes(), node.address)
+            wishes.append(Wish(gpus, address, tuple(named_ids)[:gpus]))
+        return self._seating.take(self._resolved.replica, wishes)
 
     def preflight(
         self,
@@ -57,11 +82,14 @@ class Launcher:
         check_stop: Callable[[], None],
     ) -> list[LaunchSpec]:
         """Check that every node is fit for the launch, and return what the workers are to start."""
+        if self._download:
+            self._model = self._download.result(check_stop)
         specs = self._specs(group, device, precautions)
         unreachable = group.unreachable(specs[0].rendezvous_port)
         facts = group.inspect(specs, check_stop)
         specs = self._with_floor(specs, facts)
         self._require_fit(specs, facts, unreachable)
+        self.weights_bytes = facts[0].weights_bytes and facts[0].weights_bytes // specs[0].layout.world_size
         events.add("placement", f"on {device}: {'; '.join(map(group.describe, range(len(specs))))}")
         for spec, node in zip(specs, facts, strict=True):
             for note in node.notes:
@@ -119,11 +147,12 @@ class Launcher:
         host = group.addresses[0] if replica else "127.0.0.1"  # the gateway is on the first replica's first node
         listen = Address(host, group.free_port()) if config.gateway.enabled else config.listen
         env = config.env | resolved.hand_tuning.engine_env
+        seat = self.seat(device) if device == "cuda" else ()
         return [
             LaunchSpec(
                 engine=config.engine,
                 model=self._model,
-                served_name=config.model,
+                served_name=resolved.listing.served_name if resolved.listing else config.model,
                 device=device,
                 layout=config.layout,
                 node_rank=node_rank,
@@ -153,6 +182,7 @@ class Launcher:
                 checks_answers=config.check_answers,
                 disk=resolved.disk_spec,
                 replica=replica,
+                visible_devices={GPUS_VARIABLE: ",".join(seat[node_rank].ids)} if seat else {},
             )
             for node_rank, node in enumerate(self._placements)
         ]

@@ -63,6 +63,19 @@ def bundles(nodes: Sequence[Node], layout: Layout, device: str, wanted: Sequence
     return result
 
 
+def whole_nodes(nodes: Sequence[Node], device: str) -> Bundles:
+    """Return a bundle for each node that has such devices, with all of them."""
+    resource, _ = _of_a_worker(Layout(), device)
+    useful = [node for node in nodes if node.resources.get(resource)]
+    if not useful:
+        raise Refusal(f"device: the cluster has no {resource}s")
+    return [_on_node({resource: node.resources[resource]}, node.address) for node in useful]
+
+
+def address_of(nodes: Sequence[Node], name: str) -> str:
+    return next((node.address for node in nodes if name in (node.address, node.hostname)), name)
+
+
 def on_nodes(free: Bundles, addresses: Sequence[str]) -> Bundles:
     """Tie each bundle to its worker's node, unless it names one. With another count of nodes, none is tied."""
     if len(free) != len(addresses):

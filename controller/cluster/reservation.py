@@ -14,7 +14,7 @@ from tidegate.controller.cluster.calls import gather, gist, is_cut_off
 from tidegate.controller.cluster.group import CALL_TIMEOUT_S, QUICK_S, SILENT_S, Group
 from tidegate.controller.cluster.placement import Bundles
 from tidegate.controller.errors import Lost, Refusal
-from tidegate.controller.state.checkpoint import Placed
+from tidegate.controller.state.checkpoint import Devices, Placed
 from tidegate.controller.state.commands import Commands
 from tidegate.workers.agent import detached
 from tidegate.workers.gateway.directions import Directions, GatewayView
@@ -142,6 +142,18 @@ class Reservation:
         elif reachable >= set(self._addresses) and None not in addresses:  # Ray has moved a bundle to a spare node
             self._actors.place(placement.on_nodes(self._actors.bundles, self._addresses))
         self._reconnect_at = time.monotonic() + QUICK_S
+
+    def has_lost_workers(self) -> bool:
+        """Tell whether an actor or an agent is known to be gone. One that is only silent is not."""
+        handles = dict(self._actors.handles)
+        outcomes = gather({index: actor.call.remote("free_port") for index, actor in handles.items()}, QUICK_S)
+        has_error = any(isinstance(outcome, RayError) for outcome in outcomes.values())
+        return has_error or len(handles) < len(self._actors.bundles)
+
+    def devices(self) -> list[Devices]:
+        """Return what Ray has given each worker."""
+        answers = _started({index: actor.gpu_ids.remote() for index, actor in sorted(self._actors.handles.items())})
+        return [Devices(address, ids) for address, ids in zip(self._addresses, answers, strict=True)]
 
     def dismiss_strays(self) -> None:
         self._strays.dismiss()

@@ -12,7 +12,7 @@ from tidegate.controller.config.resolved import ResolvedConfig
 from tidegate.controller.config.schema import Config, locate
 from tidegate.workers.runtimes.secrecy import HIDDEN, Secrets
 
-_FIXED = re.compile(r"name|state_dir|admin\..*|metrics\.listen")
+_FIXED = re.compile(r"name|models|state_dir|admin\..*|metrics\.listen")
 _GATEWAY_FILES = ("gateway.api_keys_file", "gateway.tls.cert_file", "gateway.tls.key_file", "gateway.request_log")
 _OF_A_NODE = re.compile(r"placement\[(\d+)\]")
 _ABSENT = "not set"
@@ -43,7 +43,9 @@ class Revision:
 
 
 def changes(running: ResolvedConfig, wanted: ResolvedConfig) -> list[Change]:
-    """Both must have `models`, or neither."""
+    if bool(running.entries) != bool(wanted.entries):
+        before, after = ("a list" if config.entries else _ABSENT for config in (running, wanted))
+        return [Change("models", before, after, live=False)]
     found = own_changes(running, wanted)
     old, new = ({entry.model_name: entry for entry in config.entries} for config in (running, wanted))
     for name in {**old, **new}:

@@ -1,13 +1,15 @@
 """`models:`. Each entry, with the defaults from the top level, is the config of one model. Pure."""
 
+import contextlib
+import re
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
-from tidegate.controller.config.schema import Config, as_file_name
-from tidegate.controller.config.values import Section, Text, matching, one_of
+from tidegate.controller.config.schema import Config, Section, as_file_name
+from tidegate.controller.config.values import Text, matching, one_of
 from tidegate.controller.errors import Refusal
 from tidegate.workers.engines.flags import listed_after
 
@@ -17,16 +19,18 @@ DEPLOYMENT_KEYS = ("version", "name", "listen", "gateway", "device", "state_dir"
 # A replica's number is its model's base and its own. The base follows from the name, so it outlasts any `apply`.
 NUMBERS_PER_MODEL = 1000
 _BASES = 2_000_000  # the admin API's numbers have 31 bits
+_BEGINS_WITH_A_KEY = re.compile(r"[a-z_][\w.\[\]]*(:|$)")
 
 Document = dict[str, Any]
 Name = Annotated[Text, matching(r"[^\x00-\x1f\x7f\ud800-\udfff]{1,200}", "a name of up to 200 printable characters")]
+Names = Annotated[list[Name], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
 class Listing(Section):
     """The keys that only an entry has."""
 
     name: Name
-    aliases: Annotated[list[Name], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = []
+    aliases: Names = Field(default_factory=list)
     start: Annotated[str, PlainValidator(one_of("always", "on_demand"))] = "always"
     idle_stop_s: Annotated[float, Field(gt=0, le=365 * 24 * 3600)] | None = None
 
@@ -105,8 +109,11 @@ def of_deployment(document: Mapping[str, Any], listed: Sequence[tuple[Listing, C
     """Return a config with only the deployment's own keys. No engine is ever launched from it."""
     stated = {key: document[key] for key in DEPLOYMENT_KEYS if document.get(key) is not None}
     names = ", ".join(listing.name for listing, _ in listed)
-    drain_s = max(config.drain_timeout_s for _, config in listed)
-    return {"name": DEFAULT_NAME, **stated, "model": names[:1000], "drain_timeout_s": drain_s}
+    timeouts = {
+        "drain_timeout_s": max(config.drain_timeout_s for _, config in listed),
+        "boot_timeout_s": max(config.boot_timeout_s for _, config in listed),
+    }
+    return {"name": DEFAULT_NAME, **stated, "model": names[:1000], **timeouts}
 
 
 def clashes(listed: Sequence[tuple[Listing, Config]]) -> Iterator[str]:
@@ -124,7 +131,18 @@ def clashes(listed: Sequence[tuple[Listing, Config]]) -> Iterator[str]:
 
 
 def with_prefix(name: str, problem: str) -> str:
-    return f"models[{name}].{problem}"
+    if not name:
+        return problem
+    return f"models[{name}].{problem}" if _BEGINS_WITH_A_KEY.match(problem) else f"models[{name}]: {problem}"
+
+
+@contextlib.contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Say in a refusal which entry it is about, unless the name is empty."""
+    try:
+        yield
+    except Refusal as refusal:
+        raise Refusal(*(with_prefix(name, problem) for problem in refusal.problems)) from None
 
 
 def _problems_of_form(document: Mapping[str, Any]) -> Iterator[str]:

@@ -1,9 +1,12 @@
 """Find a model, in a folder or on the Hugging Face hub."""
 
+import functools
 import json
 import os
 import posixpath
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -65,6 +68,31 @@ def fetch(model: Model, engine_args: Sequence[str]) -> str:
     folder, *others = folders
     is_usable = not others and any(Path(folder).glob("*.safetensors"))  # the engine knows the other formats
     return folder if is_usable else model.source
+
+
+class Download:
+    """A `fetch` that the replicas of one model share. One that has failed is tried again for the next who asks."""
+
+    def __init__(self, model: Model, engine_args: Sequence[str]) -> None:
+        self._fetch = functools.partial(fetch, model, engine_args)
+        self._starting = threading.Lock()
+        self._outcome: Future[str] | None = None
+
+    def result(self, check_stop: Callable[[], None]) -> str:
+        with self._starting:
+            if self._outcome is None or (self._outcome.done() and self._outcome.exception()):
+                self._outcome = Future()
+                threading.Thread(target=self._run, args=(self._outcome,), name="download", daemon=True).start()
+            outcome = self._outcome
+        while not wait([outcome], timeout=1).done:
+            check_stop()
+        return outcome.result()
+
+    def _run(self, outcome: "Future[str]") -> None:
+        try:
+            outcome.set_result(self._fetch())
+        except Exception as error:
+            outcome.set_exception(error)
 
 
 def _shape_in_image(

@@ -3,6 +3,7 @@
 import ast
 import functools
 import hashlib
+import itertools
 import os
 import re
 import shutil
@@ -203,7 +204,7 @@ def examine_document(
     listings = [listing for listing, _ in parse_entries(document)]
     documents = [own_document for _, own_document in entries.split(document)]
     models = []
-    for listing, own_document in list(zip(listings, documents, strict=True)) or [(None, document)]:
+    for listing, own_document in itertools.zip_longest(listings, documents or [document]):
         try:
             models.append(_examine_model(own_document, folder, sources or {}, credentials, listing))
             own_problems = models[-1].problems

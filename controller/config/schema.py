@@ -4,11 +4,13 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
+    BaseModel,
     BeforeValidator,
+    ConfigDict,
     Field,
     PlainValidator,
     ValidationInfo,
@@ -27,7 +29,6 @@ from tidegate.controller.config.values import (
     KvPin,
     Listen,
     Seconds,
-    Section,
     Text,
     matching,
     one_of,
@@ -44,6 +45,17 @@ CPU_CHUNK_TOKENS = 2048  # an engine's default is made for a GPU
 PAUSE_BOUNDS_S, SHARE_BOUNDS = (0.001, 3600), (0.01, 1)
 AUTO_FLOOR_BYTES = 2 * units.GIB
 UNIFIED_FLOOR_PERCENT = 5
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_means_default(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
 
 
 class Parallel(Section):

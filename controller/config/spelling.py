@@ -3,8 +3,9 @@
 import shlex
 from collections.abc import Iterator, Sequence
 
+from tidegate.controller.config.schema import Section
 from tidegate.controller.config.units import spell_bytes
-from tidegate.controller.config.values import KvPin, Section
+from tidegate.controller.config.values import KvPin
 
 _WORD_LISTS = ("engine_args", "container.args")
 _SIZES = ("memory.floor", "memory.limit", "prefix_cache.disk.size")

@@ -9,13 +9,10 @@ from typing import Annotated, Any
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     PlainValidator,
     TypeAdapter,
-    model_validator,
 )
 
 from tidegate.controller.config import references, units
@@ -176,14 +173,3 @@ Variables = dict[Annotated[str, matching(r"[A-Za-z_][\w.]*", "a variable's name"
 Env = Annotated[Variables, AfterValidator(lambda env: {name: references.unescape(env[name]) for name in env})]
 EngineArguments = Annotated[Arguments, AfterValidator(lambda words: [references.unescape(word) for word in words])]
 Commands = Annotated[list[Word], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _empty_means_default(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}

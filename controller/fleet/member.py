@@ -1,19 +1,24 @@
 """One replica of the fleet: its supervisor in a thread, and what the fleet has asked of it."""
 
+import dataclasses
 import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
 
 from tidegate.controller.cluster.reservation import Reservation
 from tidegate.controller.config.changes import Revision
+from tidegate.controller.config.entries import base_of, index_of
 from tidegate.controller.errors import TidegateError
 from tidegate.controller.fleet import table
 from tidegate.controller.fleet.promises import Promise
+from tidegate.controller.fleet.roster import label_of
 from tidegate.controller.fleet.step import Phase, Replica
+from tidegate.controller.replica.front import Front
 from tidegate.controller.replica.handover import Handover
 from tidegate.controller.replica.parts import Parts
 from tidegate.controller.replica.runner import Gate, Runner
 from tidegate.controller.replica.setups import Setup, Setups
+from tidegate.controller.replica.turn import Turn
 
 
 class Member:
@@ -30,10 +35,18 @@ class Member:
         self._trial: Future[None] | None = None
         self._tried: Revision | None = None  # what it refuses if that fails
         self._restarted_generation = -1
+        self.turn = Turn(parts.board) if setup.listing else None
+        self.follows_failure = False  # the last of its number has given up
+        self.ended_at: float | None = None
         parts.pins.on_change = handover.save
 
     def start(self, gate: Gate, on_ready: Callable[[bool], None]) -> None:
-        runner = Runner(self.parts, self.reservation, self.handover, self.setups, gate)
+        runner: Front | Runner
+        if self.is_front:
+            runner = Front(self.parts, self.reservation, self.handover, self.setups, gate)
+        else:
+            gate = dataclasses.replace(gate, turn=self.turn)
+            runner = Runner(self.parts, self.reservation, self.handover, self.setups, gate)
 
         def supervise() -> None:
             try:
@@ -74,8 +87,23 @@ class Member:
         self._restarted_generation = -1
 
     @property
+    def base(self) -> int:
+        """The number of its model's first replica."""
+        return base_of(self.number)
+
+    @property
+    def is_front(self) -> bool:
+        return bool(self.setups.current.identity.models)
+
+    @property
+    def label(self) -> str:
+        return label_of(self.setups.current.identity)
+
+    @property
     def seen(self) -> Replica:
-        return Replica(self.number, self.setups.confirmed.revision, self.phase, self.refused, self.owes_restart)
+        return Replica(
+            index_of(self.number), self.setups.confirmed.revision, self.phase, self.refused, self.owes_restart
+        )
 
     @property
     def phase(self) -> Phase:
@@ -85,8 +113,13 @@ class Member:
             return Phase.RETIRING
         if self.ending.done():
             return Phase.FAILED
+        if self.is_front:
+            return Phase.SERVING
         if self._trial is not None:
             return Phase.CHANGING
+        if self.turn and not self.turn.is_wanted:
+            self.forget_restart()
+            return Phase.RESTING
         if self._restarted_generation >= 0:
             if not serves or now.history.generation <= self._restarted_generation:
                 return Phase.CHANGING

@@ -3,11 +3,12 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from tidegate.controller.fleet import table
 from tidegate.controller.fleet.deputy import Deputy
 from tidegate.controller.fleet.member import Member
+from tidegate.controller.replica.setups import Setup
 from tidegate.workers.gateway.directions import Directions, GatewayView
 
 RELAY_S = 0.25
@@ -16,11 +17,13 @@ SILENT_S = 10  # a drain waits so long for a worker that does not tell what the 
 
 
 class Relay:
-    def __init__(self, first: Member, members: Callable[[], Sequence[Member]], wanted_model: Callable[[], str]) -> None:
+    def __init__(
+        self, first: Member, members: Callable[[], Sequence[Member]], wanted: Callable[[], Mapping[int, Setup]]
+    ) -> None:
         self._first = first
         self._board = first.parts.board
         self._members = members
-        self._wanted_model = wanted_model
+        self._wanted = wanted
         self._deputy = Deputy(first)
         self._relaying = threading.Lock()
         self._last = GatewayView()  # of one that answered
@@ -55,7 +58,7 @@ class Relay:
             first = self._first
             first.setups.current.gateway_files.refresh(self._board.events)
             entries = [member.entry for member in self._members()]
-            wanted = table.directions(entries, self._wanted_model(), first.parts.commands.stop.is_set())
+            wanted = table.directions(entries, self._wanted(), first.parts.commands.stop.is_set())
             if wanted is None or (wanted.listen is None and wanted == self._told):
                 return
             if (view := first.reservation.direct_gateway(wanted)) is not None:

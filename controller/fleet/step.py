@@ -2,6 +2,7 @@
 
 A replica keeps its number, and with it its nodes and its folder. So a change of config restarts each replica in its
 place, the highest number first, while an extra one stands in. The first replica, whose node has the gateway, is last.
+Under `models`, each model takes this step for itself.
 """
 
 import enum
@@ -16,6 +17,7 @@ class Phase(enum.Enum):
     SERVING = enum.auto()
     DOWN = enum.auto()  # its supervisor is bringing it back
     CHANGING = enum.auto()  # the fleet has restarted it, and it does not serve again yet
+    RESTING = enum.auto()  # it starts on demand, and there is none
     RETIRING = enum.auto()
     FAILED = enum.auto()  # its supervisor has given up
 
@@ -65,6 +67,8 @@ def step(wanted: Wanted, replicas: Sequence[Replica]) -> Decision:
     useless = [replica for replica in excess if replica.phase is not Phase.SERVING and replica.number != wanted.extra]
     if leaving := excess if wanted.frees_first else useless:
         return _act(Verb.RETIRE, [replica.number for replica in leaving])
+    if resting := [replica.number for replica in outdated if replica.phase is Phase.RESTING]:  # to be started anew
+        return _act(Verb.RETIRE, resting)
     if stuck := [replica.number for replica in kept if replica.owes_restart and replica.phase is not Phase.SERVING]:
         return _act(Verb.RESTART, stuck)
     if busy := [replica for replica in replicas if replica.phase in (Phase.BOOTING, Phase.CHANGING, Phase.RETIRING)]:

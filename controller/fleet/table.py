@@ -1,12 +1,13 @@
 """What the gateway is told of the replicas. Pure."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from tidegate.controller.config.entries import base_of
 from tidegate.controller.replica.setups import Setup
 from tidegate.controller.state.incidents import LOST, STALLED, Incident
 from tidegate.controller.state.snapshot import Snapshot
-from tidegate.workers.gateway.directions import Death, Directions, Gate, Load, Upstream
+from tidegate.workers.gateway.directions import Death, Directions, Gate, Listed, Load, Upstream
 
 
 @dataclass(frozen=True)
@@ -25,19 +26,21 @@ def model_of(setup: Setup) -> str:
     return f"{setup.identity.engine} {setup.identity.model}"
 
 
-def directions(entries: Sequence[Entry], wanted_model: str, stopping: bool) -> Directions | None:
+def directions(entries: Sequence[Entry], wanted: Mapping[int, Setup], stopping: bool) -> Directions | None:
     """Return the gateway's directions, or None until a preflight has passed or every running engine has been found.
 
-    The first entry is the first replica's, whose config is the gateway's. While a change brings another model, new
-    requests go to that as soon as it serves, so that a model's name does not work by chance.
+    The first entry is the first replica's, whose config is the gateway's. `wanted` has each model's, by its base. While
+    a change brings other weights, new requests go to those as soon as they serve, so that no name works by chance.
     """
     first = entries[0]
     setup = first.setup
     is_adopting = any(entry.now.history.serving and entry.now.site is None for entry in entries)
     if not first.now.history.generation or (is_adopting and not stopping):
         return None
-    serving = [entry for entry in entries if entry.now.history.serving]
-    serving = [entry for entry in serving if entry.model == wanted_model] or serving
+    by_base: dict[int, list[Entry]] = {base: [] for base in wanted}
+    for entry in entries:
+        by_base.setdefault(base_of(entry.number), []).append(entry)
+    serving = [entry for base, replicas in by_base.items() for entry in _serving(replicas, wanted.get(base))]
     if stopping or first.now.state == "failed":
         gate = Gate.CLOSING
     elif serving:
@@ -46,6 +49,7 @@ def directions(entries: Sequence[Entry], wanted_model: str, stopping: bool) -> D
         gate = Gate.HOLDING
     upstreams = [upstream for upstream in map(_upstream, entries) if upstream]
     serving_numbers = {entry.number for entry in serving}
+    has_choice = len(serving) > len({base_of(number) for number in serving_numbers})
     return Directions(
         gate,
         setup.gateway,
@@ -61,10 +65,34 @@ def directions(entries: Sequence[Entry], wanted_model: str, stopping: bool) -> D
         setup.gateway_files.certificate,
         setup.gateway_files.unread,
         first.now.detail if first.now.state == "failed" else "",
+        engine_keys=setup.client_keys,
         key_names=setup.gateway_files.key_names,
         request_log=setup.gateway_files.request_log,
         away=tuple(upstream.replica for upstream in upstreams if upstream.replica not in serving_numbers),
-        loads=tuple(_load(entry) for entry in serving if entry.now.site) if len(serving) > 1 else (),
+        loads=tuple(_load(entry) for entry in serving if entry.now.site) if has_choice else (),
+        models=tuple(_listed(replicas, wanted.get(base)) for base, replicas in by_base.items() if base),
+    )
+
+
+def _serving(replicas: Sequence[Entry], wanted: Setup | None) -> list[Entry]:
+    serving = [entry for entry in replicas if entry.now.history.serving]
+    return [entry for entry in serving if wanted and entry.model == model_of(wanted)] or serving
+
+
+def _listed(replicas: Sequence[Entry], wanted: Setup | None) -> Listed:
+    """The names for clients are the wanted config's at once. Those for the engine are of the one that runs."""
+    running = min(replicas, key=lambda entry: not entry.now.history.serving).setup if replicas else wanted
+    assert running is not None and running.listing is not None
+    listing = (wanted and wanted.listing) or running.listing
+    has_failed = bool(replicas) and all(entry.now.state == "failed" for entry in replicas)
+    return Listed(
+        listing.name,
+        tuple(entry.number for entry in replicas),
+        tuple(listing.aliases),
+        running.engine_names,
+        is_idle=listing.is_on_demand and not has_failed,
+        failure=f"{listing.name} cannot be served: {replicas[0].now.detail}" if has_failed else "",
+        is_removed=wanted is None,
     )
 
 

@@ -7,15 +7,16 @@ import os
 import re
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tidegate.controller.cluster.actors import has_room
 from tidegate.controller.cluster.launcher import Launcher
 from tidegate.controller.cluster.reservation import Reservation
+from tidegate.controller.cluster.seating import Seating
 from tidegate.controller.config import models
-from tidegate.controller.config.changes import changes, with_fixed_keys
+from tidegate.controller.config.changes import Change, changes, with_fixed_keys
 from tidegate.controller.config.documents import parse_document
 from tidegate.controller.config.engine_parser import parse_engine_args
 from tidegate.controller.config.key_checks import has_key
@@ -24,19 +25,20 @@ from tidegate.controller.config.resolved import ResolvedConfig, examine_document
 from tidegate.controller.config.schema import locate
 from tidegate.controller.config.units import is_loopback
 from tidegate.controller.errors import EngineFailure, NotReady, Refusal, TidegateError
-from tidegate.controller.fleet.keeper import Keeper, Target
-from tidegate.controller.processes import kept_config, ports, rolling, setting_up
+from tidegate.controller.fleet.keeper import Keeper
+from tidegate.controller.fleet.roster import Roster
+from tidegate.controller.fleet.target import Target
+from tidegate.controller.processes import kept_config, ports, reserving, rolling, setting_up
 from tidegate.controller.processes.family import Family, is_embedded
 from tidegate.controller.processes.fit_check import require_fit
 from tidegate.controller.processes.hosts import gateway_copies
 from tidegate.controller.processes.hosts import request as hosts
 from tidegate.controller.processes.hosts.orders import Orders
+from tidegate.controller.processes.model_changes import CHECK_VALID_S, ModelChanges
 from tidegate.controller.processes.service import record
 from tidegate.controller.replica.parts import Parts
 from tidegate.controller.state.commands import Applied, Wanted
 from tidegate.controller.tuning.overriding import overriding_pins
-
-CHECK_VALID_S = 60  # the command line has a dry run first, and a check can take half a minute
 
 
 class Applying:
@@ -49,7 +51,11 @@ class Applying:
         parts: Parts,
         family: Family,
         reservation: Reservation,
+        roster: Roster | None = None,
+        seating: Seating | None = None,
     ) -> None:
+        self._roster = roster or Roster()
+        self._seating = seating
         self._running = running
         self._model = model
         self._board = parts.board
@@ -60,6 +66,7 @@ class Applying:
         self._secrets = running.secrets
         self._applying = threading.Lock()
         self._checked: tuple[ResolvedConfig, float, tuple[str, ...]] | None = None
+        self._model_changes = ModelChanges()
         self._assigned_ports: dict[str, int] = {}  # for the config that is being applied
         self._unkept = ""  # why the service has not got the last config
 
@@ -79,6 +86,8 @@ class Applying:
         if fixed := [str(change) for change in changed if change.is_fixed]:
             raise Refusal(*fixed, "these last as long as the deployment; to change them, stop it and serve again")
         opening = self._opening(new)
+        if self._seating:
+            return self._apply_models(new, changed, opening, self._seating, dry_run)
         restarts = not all(change.live for change in changed)
         keys = [change.key for change in changed if not change.live]
         lifted = overriding_pins(keys, self._pins.values)
@@ -94,7 +103,6 @@ class Applying:
         if dry_run or not changed:
             return applied
         self._checked = None
-        self._unkept = ""
         self._board.events.add("apply", "; ".join(map(str, (*changed, *lifted))))
         if restarts:
             target = self.target(new, self._fetch(new))
@@ -105,15 +113,32 @@ class Applying:
             sections = {key: document.get(key) for key in (re.split(r"[.\[]", change.key)[0] for change in changed)}
             kept = dataclasses.replace(self._running, document=self._running.document | sections)  # with its paths
             target = self.target(kept, self._model)
+        self._roll_out(target)
+        return applied
+
+    def _apply_models(
+        self, new: ResolvedConfig, changed: Sequence[Change], notes: Sequence[str], seating: Seating, dry_run: bool
+    ) -> Applied:
+        device = self._board.snapshot.history.device
+        _require_device(new, device)
+        reserving.require_seats(new, seating.seats, device)
+        plan = self._model_changes.plan(self._running, new, self._roster.others, device)
+        applied = Applied(tuple(changed), plan.restarts, (*notes, *plan.notes), plan.pauses)
+        if changed and not dry_run:
+            self._board.events.add("apply", "; ".join(map(str, changed)))
+            self._roll_out(plan.with_lifted_pins(self.target(new, self._model)))
+        return applied
+
+    def _roll_out(self, target: Target) -> None:
+        self._unkept = ""
         self.keeper.roll_out(target).result()
         if self._unkept:
             raise TidegateError(f"the new config serves, but {self._unkept}")
-        return applied
 
     def _opening(self, new: ResolvedConfig) -> list[str]:
         """Return a note if the endpoint loses its keys. A recipe cannot name a file of keys, so it may not drop one."""
         running = self._running
-        if has_key(new.config, new.folder) or not has_key(running.config, running.folder):
+        if has_key(new.models[0].config, new.folder) or not has_key(running.models[0].config, running.folder):
             return []
         is_unmentioned = "api_keys_file" not in (new.document.get("gateway") or {})
         if running.config.gateway.api_keys_file and is_unmentioned and not is_loopback(new.config.listen.host):
@@ -134,6 +159,7 @@ class Applying:
         self._assigned_ports = ports.kept(parse_config(document), self._running)
         document = ports.filled(document, self._assigned_ports)
         if orders := Orders.of_this_process():
+            hosts.require_one_model(document)
             document = gateway_copies.refresh(document, folder, wanted.files, orders)
             document, folder = self._for_hosts(document, folder, orders)
         new = examine_document(
@@ -158,9 +184,8 @@ class Applying:
             return self._checked[2]
         history = self._board.snapshot.history
         launcher = Launcher(new.of_replica(0), new.model.source)
-        device = new.config.device or history.device
-        if device != history.device:
-            raise Refusal(f"device: {history.device} -> {device}; to change it, stop the deployment and serve again")
+        device = history.device
+        _require_device(new, device)
         new.require_legal_on(device)
         stays = self._reservation.has_nodes_of(functools.partial(launcher.bundles, device))
         parsed = parse_engine_args(new)
@@ -196,7 +221,7 @@ class Applying:
 
     def target(self, config: ResolvedConfig, model: str) -> Target:
         device = self._board.snapshot.history.device
-        return setting_up.target(config, model, device, functools.partial(self._keep, config, model))
+        return setting_up.target(config, model, device, functools.partial(self._keep, config, model), self._seating)
 
     def _keep(self, new: ResolvedConfig, model: str) -> None:
         self._running = new
@@ -208,6 +233,11 @@ class Applying:
         except TidegateError as error:
             self._unkept = f"a reboot will bring an earlier config back: {error}"
             self._board.events.add("warning", self._unkept)
+
+
+def _require_device(new: ResolvedConfig, device: str) -> None:
+    if new.config.device not in (None, device):
+        raise Refusal(f"device: {device} -> {new.config.device}; to change it, stop the deployment and serve again")
 
 
 def _with_whole_paths(resolved: ResolvedConfig) -> dict[str, Any]:

@@ -4,7 +4,9 @@ import dataclasses
 from pathlib import Path
 
 from tidegate.controller.cluster.reservation import Reservation
+from tidegate.controller.config.entries import index_of
 from tidegate.controller.fleet.member import Member
+from tidegate.controller.fleet.roster import label_of
 from tidegate.controller.processes.recording import Recorder
 from tidegate.controller.replica.handover import Handover
 from tidegate.controller.replica.parts import Parts
@@ -36,14 +38,18 @@ def enlist(first: Parts, run: RunFolder, left_running: set[int], number: int, se
 def _parts(first: Parts, number: int, setup: Setup, pin_values: Values) -> Parts:
     folder = setup.boot.state_folder
     all_events = first.board.events
-    events = EventLog(lambda event: all_events.add(event.kind, f"replica {number}: {event.message}"))
+    label = label_of(setup.identity)
+    events = EventLog(lambda event: all_events.add(event.kind, f"{label}: {event.message}"))
     events.scrub = lambda text: all_events.scrub(text)  # an apply replaces that function
     _make(folder, events)
     board = Board(setup.identity, events)
     commands = Commands()
     commands.hurry = first.commands.hurry
-    pins = Pins()  # the first replica stores them
-    pins.restore(pin_values)
+    if index_of(number):
+        pins = Pins()  # its model's first replica stores them
+        pins.restore(pin_values)
+    else:
+        pins = Pins(folder, events, strict=False)
     profiles = Profiles(folder, events)
     recorder = Recorder(board, commands, folder)
     commands.report = recorder.report
@@ -53,6 +59,7 @@ def _parts(first: Parts, number: int, setup: Setup, pin_values: Values) -> Parts
 
 def _make(folder: Path, events: EventLog) -> None:
     try:
-        folder.mkdir(mode=0o700, exist_ok=True)
+        for path in (folder.parent, folder):
+            path.mkdir(mode=0o700, exist_ok=True)
     except OSError as error:
         events.add("warning", f"state_dir: cannot write to {folder}: {error.strerror}; its reports are not saved")

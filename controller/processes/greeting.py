@@ -16,10 +16,11 @@ from tidegate.workers.engines.flags import values_of
 
 def text(resolved: ResolvedConfig, now: Snapshot, own_command: str, private_folder: Path) -> str:
     """Write the greeting, whose commands work as printed on the machine where the operator has run `serve`."""
-    assert now.site is not None and now.tuning is not None
+    assert now.site is not None
     config = resolved.config
     orders = Orders.of_this_process()
-    model = next(reversed(values_of("--served-model-name", config.engine_args)), config.model)
+    first = resolved.models[0]
+    model = first.model_name or next(reversed(values_of("--served-model-name", config.engine_args)), config.model)
     body = json.dumps({"model": model, "messages": [{"role": "user", "content": "What is a tide?"}], "max_tokens": 64})
     endpoint = now.site.endpoint
     if orders:  # the first host's address may be on a cable between the hosts, and its loopback is forwarded
@@ -27,12 +28,16 @@ def text(resolved: ResolvedConfig, now: Snapshot, own_command: str, private_fold
     curl = [f"curl {shlex.quote(f'{endpoint}/v1/chat/completions')}"]
     if config.gateway.tls:
         curl.append("--insecure")  # the certificate is seldom made out to this address
-    if key := key_header.client_key(config, resolved.folder, os.environ):
+    if key := key_header.client_key(first.config, resolved.folder, os.environ):
         header_file = orders.key_header if orders else key_header.save(key, private_folder)
         curl.append(f"-H {shlex.quote(f'@{header_file}')}" if header_file else '-H "Authorization: Bearer $API_KEY"')
     curl.append(f"-H 'Content-Type: application/json' -d {shlex.quote(body)}")
     options = _admin_options(resolved, has_operators_files=orders is None)
-    commands = ("status", "budget", "events", "logs", f"set chunk_tokens={now.tuning.max_chunk_tokens}", "stop")
+    if now.tuning:
+        commands = ["status", "budget", "events", "logs", f"set chunk_tokens={now.tuning.max_chunk_tokens}", "stop"]
+    else:
+        of_first = shlex.quote(f"--model={model}")
+        commands = ["status", f"budget {of_first}", "events", f"logs {of_first}", "stop"]
     lines = [
         "",
         "Try it:",

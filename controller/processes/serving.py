@@ -49,7 +49,7 @@ def serve(
         if unwritable and is_embedded() and not succeeds:  # there can be no engine to adopt
             raise unwritable
         family.tell(deployment=config.deployment_name)
-        board = Board(wiring.identity(config, revision=revision_of(resolved).shared), events)
+        board = Board(wiring.identity_in_fleet(resolved, revision_of(resolved).shared), events)
         commands = Commands()
         pins = Pins(folder, events, strict=not succeeds)
         lessons = Lessons(folder, events)
@@ -57,9 +57,9 @@ def serve(
         tuning = TuningService(wiring.tuning_settings(resolved), board, pins, profiles)
         model = facts.get("model") or _fetch_model(resolved, board)
         family.tell(model=model)
-        recorder = Recorder(board, commands, folder)
-        commands.report = recorder.report
         roster = Roster()
+        recorder = Recorder(board, commands, folder, roster)
+        commands.report = recorder.report
         _catch_signals(commands)
         with (
             admin_server(config.admin.listen, resolved.credentials, board, commands, tuning, roster),
@@ -90,7 +90,7 @@ def _await_ray(family: Family, facts: Mapping[str, Any]) -> str:
 
 def _fetch_model(resolved: ResolvedConfig, board: Board) -> str:
     config = resolved.config
-    if not is_embedded():  # each node's engine downloads for itself
+    if resolved.entries or not is_embedded():  # each entry downloads for itself, and so does each node's engine
         return resolved.model.source
     board.enter("starting", f"getting {config.model}")
     return models.fetch(resolved.model, config.engine_args)

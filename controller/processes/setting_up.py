@@ -2,42 +2,67 @@
 
 import functools
 import hashlib
+import os
 from collections.abc import Callable
 
 from tidegate.controller.cluster.launcher import Launcher
+from tidegate.controller.cluster.seating import Seating
 from tidegate.controller.config.changes import revision_of
+from tidegate.controller.config.key_checks import first_nodes_env
+from tidegate.controller.config.models import Download
 from tidegate.controller.config.resolved import ResolvedConfig
-from tidegate.controller.fleet.keeper import Target
 from tidegate.controller.fleet.step import Wanted
+from tidegate.controller.fleet.target import Target
 from tidegate.controller.processes import wiring
+from tidegate.controller.processes.family import is_embedded
 from tidegate.controller.replica.gateway_files import GatewayFiles
 from tidegate.controller.replica.handover import LaunchSettings
 from tidegate.controller.replica.setups import Setup
 from tidegate.controller.replica.watch import Timeouts
+from tidegate.workers.engines import ENGINES
+from tidegate.workers.gateway.directions import EngineKeys
 
 
-def target(resolved: ResolvedConfig, model: str, device: str, keep: Callable[[], None] = lambda: None) -> Target:
-    """`keep` is called once the first replica has the config."""
-    config_id = hashlib.sha256(repr(sorted(resolved.settings().items())).encode()).hexdigest()
+def target(
+    resolved: ResolvedConfig,
+    model: str,
+    device: str,
+    keep: Callable[[], None] = lambda: None,
+    seating: Seating | None = None,
+) -> Target:
+    """`keep` is called once the first replica has the config. `model` is what was fetched of a sole one."""
+    all_settings = [sorted(config.settings().items()) for config in (resolved, *resolved.entries)]
+    config_id = hashlib.sha256(repr(all_settings).encode()).hexdigest()
+    downloads = {entry.model_name: Download(entry.model, entry.config.engine_args) for entry in resolved.entries}
 
     @functools.cache
     def setup_of(replica: int) -> Setup:
-        return _setup(resolved.of_replica(replica), model, device, config_id, (lambda: None) if replica else keep)
+        own = resolved.of_replica(replica)
+        launcher = Launcher(own, model)
+        if own.listing:
+            launcher = Launcher(own, own.model.source, seating, downloads[own.model_name] if is_embedded() else None)
+        return _setup(own, launcher, device, config_id, (lambda: None) if replica else keep)
 
-    revisions = tuple(setup_of(replica).revision for replica in range(resolved.config.replicas))
-    return Target(setup_of, Wanted(revisions, boots_singly=device == "cpu"))
+    def wanted(config: ResolvedConfig) -> Wanted:
+        revisions = tuple(setup_of(replica).revision for replica in config.numbers)
+        return Wanted(revisions, boots_singly=device == "cpu" and not config.listing)  # entries take turns anyway
+
+    models = {entry.numbers.start: Target(setup_of, wanted(entry)) for entry in resolved.entries}
+    return Target(setup_of, wanted(resolved), models=models)
 
 
 def launch_settings(resolved: ResolvedConfig) -> LaunchSettings:
     return LaunchSettings(resolved.launch_settings(), resolved.launch_secrets)
 
 
-def _setup(resolved: ResolvedConfig, model: str, device: str, config_id: str, keep: Callable[[], None]) -> Setup:
+def _setup(
+    resolved: ResolvedConfig, launcher: Launcher, device: str, config_id: str, keep: Callable[[], None]
+) -> Setup:
     config = resolved.config
     revision = revision_of(resolved)
     return Setup(
-        wiring.identity(config, resolved.replica, revision.shared),
-        Launcher(resolved, model),
+        wiring.identity_in_fleet(resolved, revision.shared),
+        launcher,
         launch_settings(resolved),
         wiring.boot_settings(resolved, device),
         wiring.tuning_settings(resolved),
@@ -49,4 +74,19 @@ def _setup(resolved: ResolvedConfig, model: str, device: str, config_id: str, ke
         revision,
         keep,
         config.standby,
+        resolved.listing,
+        tuple(resolved.listing.engine_names(config)) if resolved.listing else (),
+        _client_keys(resolved) if resolved.entries else None,
     )
+
+
+def _client_keys(resolved: ResolvedConfig) -> EngineKeys:
+    """Return the keys that any of the engines would ask for. The gateway needs them before any has been launched."""
+    api_keys: list[str] = []
+    admin_keys: list[str] = []
+    for entry in resolved.entries:
+        config, engine = entry.config, ENGINES[entry.config.engine]
+        env = first_nodes_env(config, entry.folder, os.environ)
+        api_keys += engine.api_keys(config.engine_args, env)
+        admin_keys += engine.admin_keys(env)
+    return EngineKeys(tuple(dict.fromkeys(api_keys)), tuple(dict.fromkeys(admin_keys)))

@@ -17,7 +17,7 @@ from tidegate.controller.errors import Interrupted, Lost, Refusal, TidegateError
 from tidegate.controller.fleet.keeper import Keeper
 from tidegate.controller.fleet.member import Member
 from tidegate.controller.fleet.roster import Roster
-from tidegate.controller.processes import enlisting, setting_up
+from tidegate.controller.processes import enlisting, reserving, setting_up
 from tidegate.controller.processes.applying import Applying
 from tidegate.controller.processes.family import Family
 from tidegate.controller.processes.hosts.orders import AWAITING_HOSTS, JOIN_TIMEOUT_S, Orders
@@ -60,11 +60,19 @@ def keep_serving(
         history = board.snapshot.history
         family.tell(name=config.deployment_name, served=history.has_served)
         left_running = {*handover.others, *placed_replicas(config.deployment_name)}
+        for number in [number for number in left_running if not resolved.of_replica(number).replica]:
+            Reservation(config.deployment_name, replica=number).remove()  # its model is not in this config
+            left_running.remove(number)
+        try:
+            seating = reserving.seating(parts, reservation, handover) if resolved.entries else None
+        except Interrupted:
+            reservation.remove()
+            return
         enlist = functools.partial(enlisting.enlist, parts, run, set(left_running))
-        applying = Applying(resolved, model, parts, family, reservation)
+        applying = Applying(resolved, model, parts, family, reservation, roster, seating)
         target = applying.target(resolved, model)
         applying.keeper = keeper = Keeper(
-            Member(0, parts, reservation, handover, target.setup_of(0)), target, enlist, roster
+            Member(0, parts, reservation, handover, target.setup_of(0)), target, enlist, roster, seating
         )
         parts.commands.apply = applying.apply
         error = keeper.run(left_running, on_ready)
@@ -121,7 +129,7 @@ def _take_charge(
     if (orders := Orders.of_this_process()) and not _await_hosts(orders.addresses, parts):
         return None
     device = launcher.choose_device()
-    bundles = launcher.bundles(device)
+    bundles = reserving.bundles(resolved, device) if resolved.entries else launcher.bundles(device)
     board.post(history=dataclasses.replace(board.snapshot.history, device=device))
     reservation.reserve(bundles)
     return reservation, handover

@@ -1,5 +1,6 @@
 """From the config to the few settings that each part needs."""
 
+import dataclasses
 import functools
 
 from tidegate.controller.boot.settings import BootSettings, StatedLogits
@@ -13,7 +14,20 @@ from tidegate.controller.tuning.settings import TuningSettings
 from tidegate.workers.engines import ENGINES
 
 
-def identity(config: Config, replica: int = 0, revision: str = "") -> Identity:
+def identity_in_fleet(resolved: ResolvedConfig, revision: str) -> Identity:
+    plain = identity(resolved.config)
+    return dataclasses.replace(
+        plain,
+        settings=resolved.settings() if resolved.entries else plain.settings,
+        replica=resolved.replica,
+        revision=revision,
+        model_name=resolved.model_name,
+        is_on_demand=resolved.listing is not None and resolved.listing.is_on_demand,
+        models=tuple(entry.model_name for entry in resolved.entries),
+    )
+
+
+def identity(config: Config) -> Identity:
     settings = dict(spelling.flatten("", config))
     return Identity(
         config.deployment_name,
@@ -23,9 +37,7 @@ def identity(config: Config, replica: int = 0, revision: str = "") -> Identity:
         config.layout,
         config.drain_timeout_s,
         settings,
-        replica,
-        config.replicas,
-        revision,
+        replicas=config.replicas,
     )
 
 

@@ -38,6 +38,7 @@ class Drain:
 
     stopping: bool
     reason: str = ""  # unless the operator has asked for it
+    gives_way: bool = False  # to other models
 
 
 @dataclass(frozen=True)
@@ -68,13 +69,18 @@ class Wait:
 
 
 @dataclass(frozen=True)
+class Rest:
+    """Run nothing, until the model is wanted."""
+
+
+@dataclass(frozen=True)
 class ShutDown:
     """Remove the workers, with whatever they run. The last action."""
 
     error: TidegateError | None = None
 
 
-Action = Adopt | Prepare | Launch | Announce | Watch | Drain | EndEngine | Switch | Revert | Wait | ShutDown
+Action = Adopt | Prepare | Launch | Announce | Watch | Drain | EndEngine | Switch | Revert | Wait | Rest | ShutDown
 
 
 @dataclass(frozen=True)
@@ -133,6 +139,11 @@ class Unfit:
 
 
 @dataclass(frozen=True)
+class Unwanted:
+    """The model starts on demand, and there is none."""
+
+
+@dataclass(frozen=True)
 class Silent:
     """Some worker gives no view, and is not known to be dead."""
 
@@ -144,7 +155,7 @@ class Silent:
         return Failed(Lost(message), message)
 
 
-Outcome = Done | CutShort | Failed | BootFailed | Leaking | Unfit | Silent
+Outcome = Done | CutShort | Failed | BootFailed | Leaking | Unfit | Unwanted | Silent
 
 
 @dataclass(frozen=True)
@@ -158,3 +169,4 @@ class Observation:
     change: bool = False  # seen until the switch
     cold: bool = False  # with a restart
     is_needed: bool = False  # other replicas would end with this one
+    leaving_reason: str = ""  # why it is to give up a memory that models share; seen until it has

@@ -9,7 +9,7 @@ from tidegate.controller.cluster.reservation import Reservation
 from tidegate.controller.errors import Refusal
 from tidegate.controller.state import checkpoint
 from tidegate.controller.state.board import Board
-from tidegate.controller.state.checkpoint import KEPT_EVENTS, PROTOCOL, Booted, Checkpoint
+from tidegate.controller.state.checkpoint import KEPT_EVENTS, PROTOCOL, Booted, Checkpoint, Seats
 from tidegate.controller.state.events import Event
 from tidegate.controller.state.run_folder import RunFolder
 from tidegate.controller.tuning.pins import Pins
@@ -41,6 +41,7 @@ class Handover:
         self.engine_key: str | None = None  # of a replica whose port is not the gateway's neighbour
         self.others: tuple[int, ...] = ()  # in the first replica's: the numbers of the others
         self.leftovers: Mapping[int, tuple[AgentHandle, ...]] = {}  # and the strays of ended ones
+        self.seats = Seats()
         self.engines: tuple[tuple[str, EngineHandle], ...] = ()  # not known to be gone, with their nodes
         self._file = memo_key(board.snapshot.identity.replica, CHECKPOINT_KEY)
         self._version = 0
@@ -63,6 +64,7 @@ class Handover:
                 self.engine_key,
                 self.others,
                 self.leftovers,
+                self.seats,
             )
             if current == self._saved and not even_if_unchanged:
                 return
@@ -109,6 +111,7 @@ class Handover:
         self.engine_key = restored.engine_key
         self.others = restored.others
         self.leftovers = restored.leftovers
+        self.seats = restored.seats
         self._reservation.resume(restored.placed)
         self._pins.restore(restored.pins)
         self._board.post(history=replace(restored.history, on_trial=True) if is_outdated else restored.history)

@@ -1,5 +1,6 @@
 """Carry out the supervisor's actions on the cluster, and tell it what they found."""
 
+import contextlib
 import dataclasses
 import functools
 import time
@@ -19,6 +20,7 @@ from tidegate.controller.replica.handover import Handover
 from tidegate.controller.replica.parts import Parts
 from tidegate.controller.replica.setups import Setups
 from tidegate.controller.replica.standby import StandbyKeeper
+from tidegate.controller.replica.turn import Turn
 from tidegate.controller.replica.watch import WATCH_EVERY_S, Watcher
 from tidegate.controller.state.checkpoint import Booted
 from tidegate.controller.state.snapshot import Engine, Site, Sized, State
@@ -35,6 +37,7 @@ class Gate:
     drain: Callable[[Callable[[], bool]], None]  # waits until it has no request here, or that function says true
     leave: Callable[[], None] = lambda: None  # waits until no other replica needs this one's workers
     is_needed: Callable[[], bool] = lambda: False  # tells whether another still does
+    turn: Turn | None = None  # under `models`
 
 
 class Runner:
@@ -50,6 +53,8 @@ class Runner:
         self._handover = handover
         self._setups = setups
         self._relay = gate
+        self._turn = gate.turn
+        self._prepared_ns = 0
         history = parts.board.snapshot.history
         self._may_be_misplaced = history.generation > 0 and not history.serving  # as for another config
         self._watcher: Watcher | None = None
@@ -90,7 +95,8 @@ class Runner:
             seen = Observation(
                 outcome, time.monotonic(), time.time(), commands.stop.is_set(), restart, ranks, change, cold
             )
-            seen = dataclasses.replace(seen, is_needed=self._relay.is_needed())
+            leaving_reason = self._turn.leaving_reason if self._turn else ""
+            seen = dataclasses.replace(seen, is_needed=self._relay.is_needed(), leaving_reason=leaving_reason)
             state = supervisor.step(dataclasses.replace(state, patience_s=self._patience_s), seen)
             self._note_trouble(outcome, state.action)
         return state.action.error
@@ -125,6 +131,8 @@ class Runner:
                     self._change_config(action)
                 case actions.Wait():
                     self._wait(action)
+                case actions.Rest():
+                    self._rest()
         except Interrupted:
             return CutShort()
         except EngineFailure as error:  # any other error is the controller's own, and no reason to end an engine
@@ -163,6 +171,7 @@ class Runner:
         handover = self._handover
         history = self._board.snapshot.history
         launcher = self._setups.current.launcher
+        turn = self._turn
         patient = history.generation > 0 and not history.on_trial
         plan = functools.partial(launcher.bundles, history.device)
         board.begin_phase("placement")
@@ -174,8 +183,12 @@ class Runner:
             handover.save(even_if_unchanged=True)  # for workers that are new
             group = self._reservation.group(self._settings.layout, history.generation + 1)
             self._commands.workers = group
-            if history.generation:
+            if turn and history.generation and (turn.leaving_reason or not turn.holds_memory):
+                self._give_up_memory(group, turn)
+            elif history.generation:
                 handover.engines = group.clear(handover.engines)
+            if turn and not turn.may_launch and self._prepared_ns:  # the first preflight shows mistakes early
+                return actions.Unwanted()
             self._relay.now()  # the gateway may have to give `listen` up
             specs = launcher.preflight(
                 group, history.device, self._precautions, history, board.events, self._commands.check_stop
@@ -186,7 +199,12 @@ class Runner:
             ]
             standby = group.standby_for(specs) if history.has_served else ""
         except TidegateError as error:
+            if turn and turn.holds_memory and turn.has_neighbours:
+                turn.leave("it cannot launch")
             return Unfit(error)
+        self._prepared_ns = time.time_ns()
+        if turn and not turn.may_launch:
+            return actions.Unwanted()
         self._group, self._specs, self._uses_standby = group, specs, isinstance(standby, Ports)
         if isinstance(standby, Ports):
             self._specs = [spec.with_ports(standby) for spec in specs]
@@ -216,6 +234,8 @@ class Runner:
             history.misfits,
             self._specs,
         )
+        if turn := self._turn:
+            carryover = dataclasses.replace(carryover, await_turn=lambda pause: turn.wait(pause, self._staleness))
 
         def first_knobs(booted: Booted) -> Knobs:
             return self._put_in_service(booted).control.knobs
@@ -227,10 +247,22 @@ class Runner:
             settings = self._settings.with_floor(self._specs[0].floor_bytes)
             booted = Boot(settings, carryover, self._board, group, self._commands.check).run(first_knobs)
         except TidegateError as error:
-            return self._after_failed_boot(error)
+            cause = error.cause if isinstance(error, Relaunch) else error
+            return CutShort() if turn and turn.tries_again_after(cause) else self._after_failed_boot(error)
         handover.save_boot(group.generation, booted)
         self._setups.confirm()
         return Done()
+
+    def _staleness(self) -> str:
+        """Say why this launch, which has stood by, may differ from one that starts now."""
+        for spec, node in zip(self._specs, self._group.inspect(self._specs, self._commands.check_stop), strict=True):
+            if spec.origin is None or node.origin is None:
+                return "the preflight has not found where its files come from"
+            if change := node.origin.change_since(spec.origin, self._prepared_ns):
+                return change
+            if node.origin.named_files != spec.origin.named_files:
+                return "a file that engine_args names has changed"
+        return ""
 
     def _after_failed_boot(self, error: TidegateError) -> BootFailed:
         spec = self._specs[0]
@@ -256,6 +288,8 @@ class Runner:
             self._board.events.add("restart", f"the restart took {phases}")
         self._board.enter("ready", f"serving at {site.endpoint}")
         self._parts.tuning.start()
+        if self._turn:
+            self._turn.is_booting = False
         self._setups.note_serving()
         self._parts.save_post_mortem("")
 
@@ -264,13 +298,18 @@ class Runner:
             self._withdraw("stopping", "finishing the running requests; Ctrl-C again drops them")
         else:
             self._withdraw("restarting", f"finishing the running requests, as {action.reason or 'the operator asked'}")
+        setup = self._setups.current
+        if action.gives_way:  # a request that is cut at the end of every turn would never finish
+            latest = time.monotonic() + setup.bounds.hold_s / 2
+            self._relay.drain(lambda: self._commands.stop.is_set() or time.monotonic() >= latest)
         deadline = time.monotonic() + self._board.snapshot.identity.drain_s
 
         def is_over() -> bool:
             return self._commands.hurry.is_set() or time.monotonic() >= deadline
 
         self._relay.drain(is_over)
-        self._reservation.drain(is_over)
+        if not action.gives_way or "prefix_cache.disk.path" in setup.identity.settings:  # another model waits
+            self._reservation.drain(is_over)
 
     def _end_engine(self, action: actions.EndEngine) -> None:
         for kind, message in (("failure", action.failure), ("warning", action.warning)):
@@ -281,6 +320,18 @@ class Runner:
         self._withdraw("restarting" if self._board.snapshot.history.has_served else "starting", action.detail)
         self._reservation.stop_engines()
         self._parts.save_post_mortem("")
+        if turn := self._turn:
+            if turn.has_neighbours and (turn.is_booting or action.wait_s):  # they must not wait for its next launch
+                with contextlib.suppress(TidegateError):
+                    self._give_up_memory(self._group, turn)
+            turn.is_booting = False
+
+    def _give_up_memory(self, group: Group, turn: Turn) -> None:
+        try:
+            group.close()
+            self._handover.engines = group.clear(self._handover.engines)
+        finally:  # what a lost worker holds counts like any other process's memory
+            turn.note_empty()
 
     def _change_config(self, action: actions.Switch | actions.Revert) -> None:
         if isinstance(action, actions.Switch):
@@ -290,6 +341,8 @@ class Runner:
             failure = f"the new config did not boot: {action.cause}"
             self._end_engine(actions.EndEngine("going back to the last config", failure=failure))
             self._setups.revert(action.cause)
+        if self._turn and self._turn.has_neighbours:  # what it has held says nothing of the other config
+            self._turn.leave("its config changes")
         self._board.post(site=None, sized=None)
         self._may_be_misplaced = True
 
@@ -300,6 +353,14 @@ class Runner:
         while time.monotonic() < deadline:
             self._commands.check()
             time.sleep(WATCH_EVERY_S)
+
+    def _rest(self) -> None:
+        assert self._turn is not None
+        self._board.begin_phase("")
+        self._board.enter("idle", "it boots for its next request")
+        while not self._turn.may_launch:
+            self._commands.check()
+            time.sleep(WATCH_EVERY_S / 2)
 
     def _use(self, group: Group) -> None:
         launcher = self._setups.current.launcher
@@ -312,8 +373,13 @@ class Runner:
             group,
             lambda: self._setups.current.timeouts,
             lambda: launcher.engine_answers(self._reservation, listen),
-            StandbyKeeper(self._board, group, lambda: self._setups.current.standby).tend,
+            StandbyKeeper(self._board, group, self._wants_standby).tend,
         )
+
+    def _wants_standby(self) -> bool | None:
+        """A model that starts on demand stands by while it is stopped instead."""
+        setup = self._setups.current
+        return False if setup.identity.is_on_demand else setup.standby
 
     def _put_in_service(self, booted: Booted) -> TuningLoop:
         """Publish what a boot has found and open its tuning, whether this controller or an earlier one ran it."""
@@ -328,7 +394,7 @@ class Runner:
         self._parts.tuning.close()
         if state == "restarting":
             self._board.begin_phase("ending")
-        self._board.withdraw(state, detail)
+        self._board.withdraw("idle" if state != "failed" and self._board.snapshot.is_idle else state, detail)
         self._handover.save()
 
     def _double_margin(self, failed_bytes: int) -> None:

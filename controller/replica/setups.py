@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from tidegate.controller.boot.settings import BootSettings
 from tidegate.controller.cluster.launcher import Launcher
 from tidegate.controller.config.changes import Revision
+from tidegate.controller.config.entries import Listing
 from tidegate.controller.errors import TidegateError
 from tidegate.controller.replica.gateway_files import GatewayFiles
 from tidegate.controller.replica.handover import Handover, LaunchSettings
@@ -14,7 +15,7 @@ from tidegate.controller.replica.parts import Parts
 from tidegate.controller.replica.watch import Timeouts
 from tidegate.controller.state.snapshot import Identity
 from tidegate.controller.tuning.settings import TuningSettings
-from tidegate.workers.gateway.directions import Bounds
+from tidegate.workers.gateway.directions import Bounds, EngineKeys
 from tidegate.workers.spec import Address
 
 
@@ -35,6 +36,10 @@ class Setup:
     revision: Revision
     keep: Callable[[], None]  # makes it the config of the next controller
     standby: bool | None = None  # None is auto
+    # These are only under `models`.
+    listing: Listing | None = None
+    engine_names: tuple[str, ...] = ()
+    client_keys: EngineKeys | None = None  # in the deployment's own
 
 
 class Setups:

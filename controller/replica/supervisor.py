@@ -8,6 +8,7 @@ from tidegate.controller.replica.actions import (
     Adopt,
     Announce,
     BootFailed,
+    CutShort,
     Done,
     Drain,
     EndEngine,
@@ -16,11 +17,13 @@ from tidegate.controller.replica.actions import (
     Leaking,
     Observation,
     Prepare,
+    Rest,
     Revert,
     ShutDown,
     Silent,
     Switch,
     Unfit,
+    Unwanted,
     Wait,
     Watch,
 )
@@ -81,7 +84,13 @@ def step(state: Supervisor, seen: Observation) -> Supervisor:
     if seen.restart and not history.on_trial and (history.serving or isinstance(state.action, Launch)):
         aborted = EndEngine("the boot is aborted, as the operator asked")
         return _end(_counted(state, OPERATOR), Drain(stopping=False) if history.serving else aborted)
+    if seen.leaving_reason and history.serving:
+        return _end(state, Drain(stopping=False, reason=seen.leaving_reason, gives_way=True))
     match state.action, outcome:
+        case (Launch(), CutShort()) if seen.leaving_reason:
+            return replace(state, action=EndEngine(f"ending this launch: {seen.leaving_reason}"))
+        case (Prepare(), Unwanted()):
+            return replace(state, action=Rest())
         case (Adopt() | Watch(), Silent() as silent):
             return _in_silence(state, seen, silent)
         case (Watch(), Leaking() as leaking):
@@ -97,7 +106,7 @@ def step(state: Supervisor, seen: Observation) -> Supervisor:
             return replace(state, action=waiting if history.generation else ShutDown(unfit.error))
         case (EndEngine(wait_s=wait_s), _) if wait_s and not seen.restart:
             return replace(state, action=Wait(wait_s))
-        case (EndEngine() | Drain() | Switch() | Revert() | Wait(), _):
+        case (EndEngine() | Drain() | Switch() | Revert() | Wait() | Rest(), _):
             return replace(state, action=Prepare())
     raise AssertionError(f"{outcome} is no outcome of {state.action}")
 

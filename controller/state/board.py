@@ -41,7 +41,8 @@ class Board:
             self.begin_phase(phase)
         now = self._snapshot
         if self.events.scrub(detail) != now.detail:
-            self.enter("restarting" if now.history.has_served else "starting", detail)
+            is_restart = now.history.has_served and not now.identity.is_on_demand
+            self.enter("idle" if now.is_idle else "restarting" if is_restart else "starting", detail)
 
     def begin_phase(self, phase: str) -> None:
         """End the boot's running phase. An empty name begins none, and the first phase after that begins a new boot."""

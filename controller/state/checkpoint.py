@@ -75,6 +75,23 @@ class Placed:
 
 
 @dataclass(frozen=True)
+class Devices:
+    address: str
+    ids: tuple[str, ...]  # as in CUDA_VISIBLE_DEVICES; on a CPU, one empty id stands for the host's memory
+
+
+Seat = tuple[Devices, ...]  # by worker
+
+
+@dataclass(frozen=True)
+class Seats:
+    """Under `models`: the devices that the deployment has reserved, and those on which each replica runs."""
+
+    reserved: tuple[Devices, ...] = ()
+    taken: Mapping[int, Seat] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     history: History
     engines: tuple[tuple[str, EngineHandle], ...] = ()  # those that are not known to be gone, with their nodes
@@ -85,6 +102,7 @@ class Checkpoint:
     engine_key: str | None = field(default=None, repr=False)
     others: tuple[int, ...] = ()  # in the first replica's: the numbers of the others
     leftovers: Mapping[int, tuple[AgentHandle, ...]] = field(default_factory=dict)  # and the strays of ended ones
+    seats: Seats = field(default_factory=Seats)
 
 
 @dataclass(frozen=True)

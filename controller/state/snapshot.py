@@ -17,7 +17,7 @@ from tidegate.workers.spec import DRAIN_S, Address, GpuReading, Layout, WorkerVi
 
 ACTIVITY_STALE_S = 10
 
-State = Literal["starting", "ready", "restarting", "stopping", "failed"]
+State = Literal["starting", "ready", "restarting", "stopping", "failed", "idle"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,9 @@ class Identity:
     replica: int = 0
     replicas: int = 1  # how many the config asks for
     revision: str = ""
+    model_name: str = ""  # under `models`, its entry's
+    is_on_demand: bool = False
+    models: tuple[str, ...] = ()  # under `models`, the deployment's own has their names, and no engine
 
 
 @dataclass(frozen=True)
@@ -107,6 +110,8 @@ class CacheView:
     max_tokens: int
     boot_tokens: int
     pinned: bool
+    most_granted_tokens: int = 0  # what it could have with the memory of other models
+    token_bytes: float = 0  # on each rank
 
 
 @dataclass(frozen=True)
@@ -147,7 +152,7 @@ class StandbyState:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The tuning loop owns `tuning` and the fleet `gateway` and `promised_bytes`. The supervisor's thread owns the
+    """The tuning loop owns `tuning` and the fleet all from `gateway` on. The supervisor's thread owns the
     rest, but for `telemetry`, which the tuning loop adds to, and `identity`, which an apply changes."""
 
     identity: Identity
@@ -165,6 +170,9 @@ class Snapshot:
     tuning: Tuning | None = None
     gateway: GatewayView | None = None  # if there is one, and its worker answers; only the first replica's has it
     promised_bytes: Mapping[str, int] = field(default_factory=dict)  # by pool: what other replicas may still take
+    lendable_bytes: int = 0  # for each rank: what other models held at its boot, and may give it later
+    granted_tokens: int | None = None  # the size of its KV cache, where models share a memory
+    is_idle: bool = False  # it starts on demand, and there is none
 
     @property
     def budget(self) -> Budget | None:

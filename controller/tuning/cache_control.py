@@ -1,6 +1,7 @@
 """The sizes that one generation's KV cache can have, and the size that it has."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from tidegate.adapters.domain.cache import CacheState
 from tidegate.controller.budget import claims
@@ -8,7 +9,7 @@ from tidegate.controller.budget.ledger import usual_margin_bytes, whole_pages
 from tidegate.controller.state.checkpoint import Booted
 from tidegate.controller.state.snapshot import CacheView
 from tidegate.controller.tuning.knobs import Range
-from tidegate.controller.tuning.rule import Cache
+from tidegate.controller.tuning.rule import Cache, RankMemory, Readings
 
 States = Mapping[int, CacheState]  # by rank
 
@@ -18,7 +19,8 @@ class CacheControl:
         budget, costs = booted.budget, [offer.kv for offer in booted.offers.values()]
         addresses = [confirmed.addresses for confirmed in booted.confirmations.values() if confirmed.addresses]
         assert budget is not None
-        self.full_tokens, self.pinned_in_config = budget.kv_tokens, budget.pinned
+        self.boot_tokens, self.pinned_in_config = budget.kv_tokens, budget.pinned
+        self.full_tokens = self.boot_tokens  # where models share a memory, it is what this one is granted
         self._cost = max(costs, key=lambda cost: cost.page_tokens)
         self._bytes_per_token = min(reserved.bytes_per_token for reserved in addresses)
         self._granule_bytes = max(reserved.granule_bytes for reserved in addresses)
@@ -30,20 +32,47 @@ class CacheControl:
         note = "the least holds one request of the full context, and the most leaves the steps their reserve"
         if any(rank.is_limited_by_fraction for rank in budget.ranks):
             note = "the least holds one request of the full context, and the most is what memory.fraction allows"
-        self.sizes = Range(least_tokens, min(offered_tokens, *(ranks.most_tokens for ranks in addresses)), note=note)
+        address_tokens = min(ranks.most_tokens for ranks in addresses)
+        self.sizes = Range(least_tokens, min(offered_tokens, address_tokens), note=note)
+        self._most_granted_tokens = min(
+            address_tokens, claims.most_granted_tokens(budget, booted.offers) or address_tokens
+        )
+
+    def grant(self, kv_tokens: int) -> None:
+        """Make that the full size, within the bounds."""
+        in_pages = min(kv_tokens, self._most_granted_tokens) // self._cost.page_tokens * self._cost.page_tokens
+        self.full_tokens = max(self.sizes.low, in_pages)
+
+    def from_full_size(self, readings: Readings) -> Readings:
+        """The ranks count what they have returned from the size at boot."""
+        if self.full_tokens == self.boot_tokens:
+            return readings
+
+        def shifted(ranks: Mapping[int, RankMemory]) -> dict[int, RankMemory]:
+            return {
+                rank: replace(memory, returned_bytes=memory.returned_bytes - self._lent_bytes)
+                for rank, memory in ranks.items()
+            }
+
+        # Prometheus has them from before the last grant, and never under 0.
+        return replace(readings, ranks=shifted(readings.ranks), scraped={})
+
+    @property
+    def _lent_bytes(self) -> int:
+        return round((self.boot_tokens - self.full_tokens) * self._bytes_per_token)
 
     @property
     def can_give_bytes(self) -> int:
         """What the tuner may take from it for the steps."""
         if self.pinned_in_config:
             return 0
-        return max(0, round((self.full_tokens - self.sizes.low) * self._bytes_per_token) - self._granule_bytes)
+        return max(0, round((self.boot_tokens - self.sizes.low) * self._bytes_per_token) - self._granule_bytes)
 
     def in_pages(self, kv_tokens: int) -> int:
         return whole_pages(kv_tokens, self._cost)
 
     def for_rule(self, states: States) -> Cache:
-        ranks = list(states.values()) or [CacheState(self.full_tokens, self.full_tokens)]
+        ranks = list(states.values()) or [CacheState(self.boot_tokens, self.boot_tokens)]
         return Cache(
             self.full_tokens,
             self.sizes.low,
@@ -54,9 +83,11 @@ class CacheControl:
             present_tokens=max(state.kv_tokens for state in ranks),
             wanted_tokens=max(state.wanted_tokens for state in ranks),
             is_busy=any(state.busy for state in ranks),
-            returned_bytes=min(state.returned_bytes for state in ranks),
+            returned_bytes=min(state.returned_bytes for state in ranks) - self._lent_bytes,
             unreturned_bytes=max(state.unreturned_bytes for state in ranks),
         )
 
     def view(self, pinned: bool) -> CacheView:
-        return CacheView(self.sizes.low, self.sizes.high, self.full_tokens, pinned)
+        return CacheView(
+            self.sizes.low, self.sizes.high, self.boot_tokens, pinned, self._most_granted_tokens, self._bytes_per_token
+        )

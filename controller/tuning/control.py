@@ -143,6 +143,18 @@ class KnobControl:
         is_current = all(sample.knobs.kv_tokens == self.knobs.kv_tokens for sample in samples.values())
         return is_current and all(state.kv_tokens == state.wanted_tokens for state in states)
 
+    def grant(self, kv_tokens: int) -> None:
+        """Go by the size that the models' common ledger gives this cache. That has allowed for any pressure."""
+        if (cache := self._cache) is None or self._pinned_tokens is not None:
+            return
+        before_tokens = cache.full_tokens
+        cache.grant(kv_tokens)
+        if cache.full_tokens != before_tokens:
+            is_growth = cache.full_tokens > before_tokens
+            allowed_tokens = cache.full_tokens if is_growth else min(self._allowed.kv_tokens, cache.full_tokens)
+            self._allowed = replace(self._allowed, kv_tokens=allowed_tokens)
+            self._decide("models", "that is its part of the memory that the models share")
+
     def tick(self, readings: Readings, now: float, running_version: int, states: States = NO_STATES) -> None:
         reason = self._follow_rule(readings, now, states)
         if reason and self._wanted(self._decided.version) != self._decided:
@@ -173,6 +185,7 @@ class KnobControl:
     def _follow_rule(self, readings: Readings, now: float, states: States) -> str | None:
         cache = self._cache.for_rule(states) if self._cache and self._pinned_tokens is None else None
         needs = self._schedule.needs(self._whole_pin("chunk_tokens"))
+        readings = self._cache.from_full_size(readings) if self._cache else readings
         self._allowed, reason = rule.decide(self._allowed, now, readings, needs, cache)
         return reason
 
@@ -195,7 +208,7 @@ class KnobControl:
     def _configured_tokens(self) -> int | None:
         """`memory.kv` pins the size at boot, until the operator sets `auto`."""
         cache, set_to_auto = self._cache, self._stored.values.get(KV_TOKENS, 0) is None
-        return cache.full_tokens if cache and cache.pinned_in_config and not set_to_auto else None
+        return cache.boot_tokens if cache and cache.pinned_in_config and not set_to_auto else None
 
     def _wanted(self, version: int) -> Knobs:
         knobs = self._schedule.knobs(self._allowed, self._whole_pin("chunk_tokens"))

@@ -94,6 +94,8 @@ class TuningLoop:
 
     def resume(self, readings: Readings) -> None:
         """Take over running ranks. Call this before `start`."""
+        if self._board.snapshot.identity.model_name and (caches := self._caches()):  # it has what it was granted
+            self.control.grant(min(state.wanted_tokens for state in caches.values()))
         self.control.resume(readings, max(self._versions().values()), self._caches())
         self._post()
 
@@ -103,6 +105,8 @@ class TuningLoop:
             self._workers.renew_hold()
         if plan := self._learning.news(self._board.snapshot.samples(), self._workers.steps):
             self.control.follow(plan)
+        if granted_tokens := self._board.snapshot.granted_tokens:
+            self.control.grant(granted_tokens)
         self.control.tick(readings, now, max(self._versions().values(), default=0), self._caches())
         self._sent_version = 0
         self.work_off()

@@ -9,6 +9,7 @@ import time
 import urllib.parse
 from collections.abc import Callable, Iterable, Mapping
 
+from tidegate.controller.config.entries import index_of
 from tidegate.controller.state.board import Board
 from tidegate.controller.state.snapshot import Snapshot
 from tidegate.controller.tuning.rule import RankMemory, Readings
@@ -33,9 +34,11 @@ def reader(board: Board, prometheus_url: str | None) -> Callable[[], Readings]:
 
     warn = functools.partial(board.events.add, "warning")
     identity = board.snapshot.identity
-    return (
-        Prometheus(prometheus_url, identity.name, reported, warn, identity.replica).read if prometheus_url else reported
-    )
+    if not prometheus_url:
+        return reported
+    return Prometheus(
+        prometheus_url, identity.name, reported, warn, index_of(identity.replica), identity.model_name
+    ).read
 
 
 def from_snapshot(snapshot: Snapshot) -> Readings:
@@ -57,11 +60,18 @@ class Prometheus:
     """It is asked in a thread of its own, so that a server which hangs delays no reaction to the ranks' readings."""
 
     def __init__(
-        self, url: str, deployment: str, reported: Callable[[], Readings], warn: Callable[[str], None], replica: int = 0
+        self,
+        url: str,
+        deployment: str,
+        reported: Callable[[], Readings],
+        warn: Callable[[str], None],
+        replica: int = 0,
+        model: str = "",
     ) -> None:
         self._url, self._reported, self._warn = url.rstrip("/"), reported, warn
         labels = replica or "0|"  # a sole replica's series have no such label
-        self._selector = f'{{deployment={json.dumps(deployment)},replica=~"{labels}"}}'
+        of_model = f",model={json.dumps(model, ensure_ascii=False)}" if model else ""
+        self._selector = f'{{deployment={json.dumps(deployment)},replica=~"{labels}"{of_model}}}'
         self._started = time.monotonic()
         self._asking: threading.Thread | None = None
         self._answer: tuple[Mapping[int, RankMemory], float] = ({}, self._started)  # with when it came

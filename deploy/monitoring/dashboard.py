@@ -15,7 +15,8 @@ Panel = timeseries.Panel | stat.Panel | bargauge.Panel
 SOURCE = look.DataSourceRef(type_val="prometheus", uid="${datasource}")
 # `=`, never `=~`: a dot in a deployment's name is a dot.
 DEPLOYMENT = 'deployment="$deployment"'
-REPLICA = f'{DEPLOYMENT}, replica=~"$replica|"'  # a sole replica's series have no such label
+MODEL = f'{DEPLOYMENT}, model="$model"'  # without `models` it is empty, as is the label
+REPLICA = f'{MODEL}, replica=~"$replica|"'  # a sole replica's series have no such label
 RANKS = f'{REPLICA}, rank=~"$rank"'
 EACH_RANK = "rank {{rank}}"
 FULL_WIDTH = 24
@@ -394,9 +395,9 @@ def requests() -> list[Panel]:
 
 def replicas() -> list[Panel]:
     def each(kind: str, metric: str) -> dict[str, str]:
-        return {"replica {{replica}}": f"{kind} by (replica) ({metric}{{{DEPLOYMENT}}})"}
+        return {"replica {{replica}}": f"{kind} by (replica) ({metric}{{{MODEL}}})"}
 
-    prompts, hits = (rate_by("replica", f"tidegate_{kind}_tokens_total") for kind in ("prompt", "cached"))
+    prompts, hits = (rate_by("model, replica", f"tidegate_{kind}_tokens_total") for kind in ("prompt", "cached"))
     counts = {"serving": f"sum(tidegate_replica_ready{{{DEPLOYMENT}}})", "wanted": overall("tidegate_wanted_replicas")}
     running = each("max", "tidegate_replica_running_requests")
     return [
@@ -413,9 +414,24 @@ def replicas() -> list[Panel]:
             "Hits by replica",
             "The share of prompt tokens that the prefix cache had.",
             "percentunit",
-            {"replica {{replica}}": f"{hits} / {prompts}"},
+            {"{{model}} replica {{replica}}": f"{hits} / {prompts}"},
             width=6,
         ),
+    ]
+
+
+def models() -> list[Panel]:
+    def each(metric: str, labels: str = "") -> dict[str, str]:
+        return {"{{model}}": f"max by (model) ({metric}{{{DEPLOYMENT}{labels}}})"}
+
+    asked = {"{{model}}": f"60 * {rate_by('model', 'tidegate_model_requests_total')}"}
+    return [
+        steps("Models", "1 while it serves.", "none", each("tidegate_model_state", ', state="ready"'), width=6),
+        graph("Requests by model", "Those that have named it.", "opm", asked, width=6),
+        steps(
+            "Held by model", "Requests that wait for its boot.", "none", each("tidegate_model_held_requests"), width=6
+        ),
+        steps("KV cache by model", "In tokens. It follows the load.", "none", each("tidegate_kv_tokens"), width=6),
     ]
 
 
@@ -449,6 +465,9 @@ def build() -> model.Dashboard:
         .with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
         .with_variable(choice("deployment", "tidegate_ready").sort(model.VariableSort.ALPHABETICAL_ASC))
         .with_variable(
+            choice("model", f"tidegate_model_state{{{DEPLOYMENT}}}").sort(model.VariableSort.ALPHABETICAL_ASC)
+        )
+        .with_variable(
             choice("replica", f"tidegate_replica_ready{{{DEPLOYMENT}}}").sort(model.VariableSort.NUMERICAL_ASC)
         )
         .with_variable(ranks)
@@ -456,6 +475,7 @@ def build() -> model.Dashboard:
     rows = {
         "Work": work(),
         "Requests": requests(),
+        "Models": models(),
         "Replicas": replicas(),
         "Memory": memory(),
         "Headroom": headroom(),

@@ -12,7 +12,7 @@ def panel_queries(deployment: str) -> list[tuple[str, str]]:
     board = json.loads(DASHBOARD.read_text())
     variables = {variable["name"]: variable for variable in board["templating"]["list"]}
     values = {"deployment": deployment, "rank": variables["rank"]["allValue"], "__rate_interval": "20s"}
-    values["replica"] = "0"
+    values |= {"model": "", "replica": "0"}
     return [
         (panel["title"], Template(target["expr"]).substitute(values))
         for panel in board["panels"]

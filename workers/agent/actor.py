@@ -25,6 +25,9 @@ class WorkerActor:
     def ping(self) -> bool:
         return True
 
+    def gpu_ids(self) -> tuple[str, ...]:
+        return tuple(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")))
+
     def call(self, method: str, *arguments: object) -> Any:
         """Call a method of this actor's `Worker`."""
         filled = [_with_rays_part(argument) if isinstance(argument, LaunchSpec) else argument for argument in arguments]
@@ -54,9 +57,10 @@ class WorkerActor:
 
 
 def _with_rays_part(spec: LaunchSpec) -> LaunchSpec:
-    """Add what only a process of Ray's can know."""
+    """Add what only a process of Ray's can know. GPUs that the spec names are the deployment's, and not the actor's."""
+    from_ray = {name: value for name, value in os.environ.items() if name.endswith("_VISIBLE_DEVICES")}
     return dataclasses.replace(
         spec,
-        visible_devices={name: value for name, value in os.environ.items() if name.endswith("_VISIBLE_DEVICES")},
+        visible_devices=spec.visible_devices or from_ray,
         ray_kills_at_bytes=ray_kills_at_bytes(psutil.virtual_memory().total),
     )

@@ -40,7 +40,8 @@ def is_llama_swap(data: Mapping[str, Any]) -> bool:
 def read_llama_swap(document: Document, convert: Convert) -> Converted:
     data = document.data
     config: dict[str, Any] = {"listen": LISTEN}
-    entries, notes, others = [], [], []
+    notes: list[str] = []
+    entries, others = [], []
     for name, model in as_mapping(data["models"]).items():
         try:
             converted = convert(functools.partial(_read_command, document, name))

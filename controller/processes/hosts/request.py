@@ -14,6 +14,7 @@ from typing import Any
 
 from tidegate.controller.config import references
 from tidegate.controller.config.documents import read_file
+from tidegate.controller.config.entries import has_models
 from tidegate.controller.config.loading import load_config, parse_config
 from tidegate.controller.config.resolved import examine_document
 from tidegate.controller.config.schema import Config, Placement, locate
@@ -116,6 +117,7 @@ class Request:
 def read_request(source: Source, hosts_option: str, note: Callable[[str], None]) -> Request:
     hosts = parse_hosts(hosts_option)
     config, folder, document = load_config(source, note)
+    require_one_model(document)
     document = spread(config, document, len(hosts))
     try:
         problems = examine_document(document, folder).problems
@@ -124,6 +126,11 @@ def read_request(source: Source, hosts_option: str, note: Callable[[str], None])
     # These two need be only on the hosts.
     local_problems = [problem for problem in problems if not problem.startswith(("model: ", "python: "))]
     return Request(hosts, parse_config(document), document, folder, local_problems)
+
+
+def require_one_model(document: dict[str, Any]) -> None:
+    if has_models(document):
+        raise Refusal("--hosts serves one `model`; for `models` on several hosts, start Ray there and set RAY_ADDRESS")
 
 
 def parse_hosts(option: str) -> list[str]:

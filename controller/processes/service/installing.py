@@ -31,7 +31,7 @@ def install_here(source: Source, own_command: str) -> None:
     resolved = examine(source, _note).require_sound()
     name = resolved.config.deployment_name
     _require_same_hosts(name, [])
-    passed_names = variables.passed_names(resolved.config, resolved.folder)
+    passed_names = [name for model in resolved.models for name in variables.passed_names(model.config, model.folder)]
     env = shell_env = variables.kept(os.environ, passed_names)
     running_in = ""
     is_started_by_hand = False
@@ -45,7 +45,7 @@ def install_here(source: Source, own_command: str) -> None:
     if differing := sorted(variable for variable in shell_env if shell_env[variable] != env.get(variable)):
         _note(f"the service keeps {', '.join(differing)} as {name} has them now, and not as this shell has")
     service = Service(name, str(resolved.state_folder / "serve.log"), own_command, env).with_config(resolved)
-    _install({Place.here(name): service}, resolved.config, resolved.folder, running_in)
+    _install({Place.here(name): service}, resolved.config, passed_names, running_in)
     _say_installed(name, bool(running_in))
     if is_started_by_hand:
         start = f"systemctl --user start {units.name_of(name)}"
@@ -78,7 +78,8 @@ def install_on_hosts(source: Source, hosts_option: str, own_command: str) -> Non
     earlier_hosts = places.remembered_hosts(name)
     places.remember_hosts(name, list(services))  # first, so that `remove` finds what an interrupted install has left
     try:
-        _install(services, request.config, request.folder, "" if ready.is_new else first.run_folder)
+        passed_names = variables.passed_names(request.config, request.folder)
+        _install(services, request.config, passed_names, "" if ready.is_new else first.run_folder)
     except Undone:
         places.remember_hosts(name, earlier_hosts)
         raise
@@ -125,11 +126,11 @@ class Unfit(Undone, Refusal):
     """A machine cannot have a service."""
 
 
-def _install(services: Mapping[Place, Service], config: Config, folder: Path, running_in: str) -> None:
+def _install(services: Mapping[Place, Service], config: Config, passed_names: list[str], running_in: str) -> None:
     """Install on all machines, or on none. `running_in` is the run folder on the first, if the deployment runs."""
     shared = {
         "timeouts": dataclasses.asdict(units.Timeouts(config.boot_timeout_s, config.drain_timeout_s)),
-        "passed_names": variables.passed_names(config, folder),
+        "passed_names": passed_names,
     }
     with contextlib.ExitStack() as stack:
         links = []

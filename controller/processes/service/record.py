@@ -54,7 +54,9 @@ class Service:
         return moved
 
     def with_config(self, resolved: "ResolvedConfig") -> "Service":
-        sources = zip(resolved.config.adapters, resolved.adapters, strict=True)
+        sources = [
+            pair for model in resolved.models for pair in zip(model.config.adapters, model.adapters, strict=True)
+        ]
         adapters = _encoded({adapter.file: read.source for adapter, read in sources})
         return dataclasses.replace(self, document=resolved.document, folder=str(resolved.folder), adapters=adapters)
 

@@ -45,9 +45,9 @@ groups:
       # At 60 s, half of the default stall_timeout_s, the controller restarts the engine and the series ends.
       - alert: TidegateRankSilent
         expr: |
-          max by (deployment, replica, node, rank) (tidegate_sample_age_seconds) > 20
+          max by (deployment, model, replica, node, rank) (tidegate_sample_age_seconds) > 20
           and on (deployment) tidegate_ready == 1
-          unless on (deployment, replica) tidegate_replica_ready == 0
+          unless on (deployment, model, replica) tidegate_replica_ready == 0
         labels: {severity: warning}
         annotations:
           summary: "Rank {{ $labels.rank }} of {{ $labels.deployment }} has stopped reporting"
@@ -89,7 +89,7 @@ groups:
       # A fault before the first scrape is no increase, so this compares with the count of half an hour ago.
       - alert: TidegateGovernorFaults
         expr: |
-          max by (deployment, replica, node, rank) (
+          max by (deployment, model, replica, node, rank) (
             tidegate_governor_faults_total > 0
             unless tidegate_governor_faults_total == last_over_time(tidegate_governor_faults_total[10m] offset 30m)
           )
@@ -99,7 +99,7 @@ groups:
 
       # The controller waits for 30 s of load, and keeps its verdict while the GPU is idle.
       - alert: TidegateGpuSlow
-        expr: max by (deployment, replica, node, rank) (tidegate_gpu_slow) == 1
+        expr: max by (deployment, model, replica, node, rank) (tidegate_gpu_slow) == 1
         for: 2m
         labels: {severity: warning}
         annotations:
@@ -121,9 +121,9 @@ groups:
 
       - alert: TidegateUnderFloor
         expr: |
-          max by (deployment, replica, node, rank) (tidegate_memory_floor_bytes - tidegate_memory_available_bytes) > 0
+          max by (deployment, model, replica, node, rank) (tidegate_memory_floor_bytes - tidegate_memory_available_bytes) > 0
           and on (deployment) tidegate_ready == 1
-          unless on (deployment, replica) tidegate_replica_ready == 0
+          unless on (deployment, model, replica) tidegate_replica_ready == 0
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -139,8 +139,8 @@ groups:
       # Half, because the engine's alignment alone can keep the chunk a little under the budget's.
       - alert: TidegateChunkThrottled
         expr: |
-          max by (deployment, replica) (tidegate_chunk_tokens)
-          <= max by (deployment, replica) (tidegate_max_chunk_tokens) / 2
+          max by (deployment, model, replica) (tidegate_chunk_tokens)
+          <= max by (deployment, model, replica) (tidegate_max_chunk_tokens) / 2
           and on (deployment) tidegate_ready == 1
           unless on (deployment) tidegate_knob_pinned{knob="chunk_tokens"} == 1
         for: 30m

@@ -1,0 +1,234 @@
+"""Carry out the models' turns and the division of their memory, from what their boards and the gateway show."""
+
+import collections
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tidegate.adapters.memory.governor import IDLE_S
+from tidegate.adapters.memory.table import CLEAR_DIFFERENCE
+from tidegate.controller.cluster.seating import Place, Seating, places_of
+from tidegate.controller.fleet import dividing, holdings, turns
+from tidegate.controller.fleet.dividing import Appetite
+from tidegate.controller.fleet.holdings import Holding
+from tidegate.controller.fleet.ledger import Ledger
+from tidegate.controller.fleet.member import Member
+from tidegate.controller.fleet.turns import Stage, Tenant
+from tidegate.controller.replica.turn import Turn
+from tidegate.workers.gateway.directions import GatewayView
+
+MOST_STANDBYS = 2  # under `standby: auto`; each takes a few GiB of the host's memory
+ADOPTED_BOOT_S = 60  # stands for a boot that the last controller has timed
+UNMEASURED_WEIGHTS = 2  # a model that has never booted is taken to need so many times its weights
+
+
+@dataclass
+class _Record:
+    """What is remembered of one replica."""
+
+    member: Member
+    turn: Turn
+    stage: Stage = Stage.EMPTY
+    stage_at: float = 0
+    active_at: float = -math.inf
+    requests_total: int = 0
+    written_when_idle: int = 0
+    granted_at: float | None = None
+    granted_bytes: float = 0  # what was free then
+    boot_s: float = ADOPTED_BOOT_S
+    revision: object = None  # the rest is of that one
+    need_bytes: float | None = None
+    can_grow: bool = False
+    too_little_bytes: float = 0
+    places: frozenset[Place] = field(default_factory=frozenset)
+
+
+class Tenancy:
+    """Only the keeper's thread calls it."""
+
+    def __init__(self, seating: Seating) -> None:
+        self.seating = seating
+        self._records: dict[int, _Record] = {}
+        self._ledger = Ledger()
+
+    def idle_s(self, member: Member, now: float) -> float:
+        return now - self._records[member.number].active_at if member.number in self._records else math.inf
+
+    def tend(self, members: Sequence[Member], gateway: GatewayView | None, now: float) -> None:
+        self._follow(members, gateway, now)
+        held = self._holdings(now)
+        tenants = [self._tenant(record, held.get(number), now) for number, record in self._records.items()]
+        decision = turns.decide(tenants, holdings.room_bytes(held))
+        for number, reason in decision.leaving.items():
+            self._records[number].turn.leave(reason)
+        unsettled = [tenant for tenant in tenants if tenant.stage is Stage.MOVING or tenant.holds_memory]
+        frozen = {place for tenant in unsettled for place in tenant.places}
+        frozen |= {place for number in decision.leaving for place in self._records[number].places}
+        for number, others_could_leave in decision.admitted.items():
+            self._admit(self._records[number], held, others_could_leave, now)
+            frozen |= self._records[number].places
+        sharing = [number for number, record in self._records.items() if _is_in_the_ledger(record)]
+        self._grant(self._ledger.grants(held, sharing, frozen, now))
+
+    def _follow(self, members: Sequence[Member], gateway: GatewayView | None, now: float) -> None:
+        records = {}
+        for member in members:
+            if member.turn is not None:
+                known = self._records.get(member.number)
+                record = known if known and known.member is member else _Record(member, member.turn)
+                record.places = frozenset(places_of(self.seating.seats.taken.get(member.number, ())))
+                records[member.number] = record
+        self._records = records
+        sharers = collections.Counter(place for record in records.values() for place in record.places)
+        for record in records.values():
+            record.turn.has_neighbours = any(sharers[place] > 1 for place in record.places)
+            self._follow_demand(record, gateway, now)
+        stopped = [record for record in records.values() if not (record.turn.is_wanted or record.member.ending.done())]
+        stopped.sort(key=lambda record: -record.active_at)
+        automatic = [record for record in stopped if _stands_by_if_likely(record.member)][:MOST_STANDBYS]
+        for record in records.values():
+            is_chosen = any(record is other for other in automatic)
+            record.turn.may_stand_by = is_chosen or record.member.setups.current.standby is True
+
+    def _follow_demand(self, record: _Record, gateway: GatewayView | None, now: float) -> None:
+        """While the gateway is silent, nothing is known to be idle."""
+        member, turn = record.member, record.turn
+        board = member.parts.board
+        identity = board.snapshot.identity
+        is_asked_for = turn.is_wanted and not turn.leaving_reason
+        if gateway and gateway.pid:
+            view = gateway.of_model(identity.model_name)
+            is_asked_for = view.held > 0
+            if view.open_requests or view.requests_total != record.requests_total:
+                record.active_at = now
+            record.requests_total = view.requests_total
+        else:
+            record.active_at = max(record.active_at, now if turn.holds_memory else -math.inf)
+        stays = turn.holds_memory and not turn.leaving_reason
+        turn.is_wanted = not identity.is_on_demand or is_asked_for or stays or member.is_on_trial
+        if board.snapshot.is_idle == turn.is_wanted:
+            board.post(is_idle=not turn.is_wanted)
+
+    def _holdings(self, now: float) -> dict[int, Holding]:
+        held = {}
+        for number, record in self._records.items():
+            snapshot = record.member.parts.board.snapshot
+            if not _serves(record):
+                record.written_when_idle = 0
+                continue
+            if now - record.active_at >= IDLE_S:
+                appetite, record.written_when_idle = Appetite.IDLE, holdings.written_tokens(snapshot)
+            else:
+                appetite = Appetite.HUNGRY if holdings.is_hungry(snapshot, record.written_when_idle) else Appetite.BUSY
+            if holding := holdings.holding_of(snapshot, self.seating.seats.taken.get(number, ()), appetite):
+                held[number] = holding
+        return held
+
+    def _tenant(self, record: _Record, holding: Holding | None, now: float) -> Tenant:
+        member, turn = record.member, record.turn
+        setup = member.setups.current
+        self._learn(record, holding, now)
+        if member.ending.done():
+            stage = Stage.EMPTY
+        elif turn.is_asking:
+            stage = Stage.ASKING
+        elif holding:
+            stage = Stage.SERVING
+        else:
+            stage = Stage.MOVING if turn.holds_memory else Stage.EMPTY
+        if stage is not record.stage:
+            record.stage, record.stage_at = stage, now
+        listing = setup.listing
+        assert listing is not None
+        return Tenant(
+            member.number,
+            listing.name,
+            record.places,
+            stage,
+            now - record.stage_at,
+            listing.is_on_demand and not member.is_on_trial,
+            None if member.is_on_trial else listing.idle_stop_s,
+            now - record.active_at,
+            record.boot_s,
+            stage is Stage.ASKING and turn.holds_memory,
+            self._need_bytes(record),
+            holding.fixed_bytes if holding else {},
+        )
+
+    def _learn(self, record: _Record, holding: Holding | None, now: float) -> None:
+        revision = record.member.setups.current.revision
+        if revision != record.revision:
+            record.revision, record.need_bytes, record.can_grow, record.too_little_bytes = revision, None, False, 0
+        if record.turn.was_short:
+            record.turn.was_short = False
+            record.need_bytes, record.too_little_bytes = math.inf, max(record.too_little_bytes, record.granted_bytes)
+        if holding:
+            record.need_bytes, record.can_grow = holding.need_bytes, holding.can_grow
+        if holding and record.active_at == -math.inf:  # it is adopted
+            record.active_at = now
+        if holding and record.granted_at is not None:
+            record.boot_s, record.granted_at, record.active_at = now - record.granted_at, None, now
+
+    def _need_bytes(self, record: _Record) -> float:
+        """After a boot that was short of memory, the next gets all there is, and later ones more than that had."""
+        if record.need_bytes is not None:
+            return max(record.need_bytes, record.too_little_bytes * (1 + CLEAR_DIFFERENCE))
+        setup = record.member.setups.current
+        ranks_in_a_memory = setup.identity.layout.world_size / max(1, len(record.places))
+        pin = setup.boot.request.kv
+        rank_bytes = UNMEASURED_WEIGHTS * (setup.launcher.weights_bytes or 0) + ((pin and pin.bytes) or 0)
+        return rank_bytes * ranks_in_a_memory
+
+    def _admit(self, record: _Record, held: Mapping[int, Holding], others_could_leave: bool, now: float) -> None:
+        """Shrink the neighbours' caches, and let it boot once they have shrunk.
+
+        A cache that can grow later needs only its smallest size now. Any other gets all that the neighbours can spare.
+        """
+        near = {number: holding for number, holding in held.items() if record.places & holding.spare_bytes.keys()}
+        wish_bytes = self._need_bytes(record) if record.can_grow else math.inf
+        caches, free = holdings.caches_of(near), holdings.free_bytes(held)
+        free_bytes = min((free[place] for place in record.places if place in free), default=math.inf)
+        can_shrink = any(cache.present_tokens > cache.least_tokens for cache in caches.values())
+        if can_shrink and free_bytes < wish_bytes and not record.turn.holds_memory:
+            capacity = holdings.capacity_bytes(held)
+            taken_bytes = min(wish_bytes * (1 + CLEAR_DIFFERENCE), max(capacity.values()))
+            left = {place: size - taken_bytes * (place in record.places) for place, size in capacity.items()}
+            granted = dividing.divide(holdings.caches_of(held), left, left, is_exact=True)
+            self._grant({number: min(granted[number], cache.granted_tokens) for number, cache in caches.items()})
+            return
+        lendable_bytes = max((self._lendable_bytes(near, place) for place in record.places), default=0)
+        board = record.member.parts.board
+        board.post(lendable_bytes=round(lendable_bytes), granted_tokens=None)
+        is_in_its_own_memory = record.turn.holds_memory and bool(near)
+        if record.turn.grant(is_crowded=others_could_leave or can_shrink or is_in_its_own_memory):
+            record.granted_at = now
+            record.granted_bytes = free_bytes if math.isfinite(free_bytes) and not is_in_its_own_memory else 0
+
+    def _lendable_bytes(self, near: Mapping[int, Holding], place: Place) -> float:
+        """Return all that the neighbours have there, since an `apply` may remove any of them."""
+        caches = holdings.caches_of(near)
+        beyond_least = {number: cache.present_tokens - cache.least_tokens for number, cache in caches.items()}
+        fixed_bytes = sum(holding.fixed_bytes.get(place, 0) for holding in near.values())
+        return fixed_bytes + dividing.taken_bytes(caches, beyond_least).get(place, 0)
+
+    def _grant(self, tokens: Mapping[int, int]) -> None:
+        for number, granted_tokens in tokens.items():
+            self._records[number].member.parts.board.post(granted_tokens=granted_tokens)
+
+
+def _serves(record: _Record) -> bool:
+    snapshot = record.member.parts.board.snapshot
+    is_ready = snapshot.history.serving and snapshot.state == "ready"
+    return is_ready and not (record.turn.is_booting or record.turn.leaving_reason)
+
+
+def _is_in_the_ledger(record: _Record) -> bool:
+    """A model that has always had its memories to itself is left to its own tuner."""
+    snapshot = record.member.parts.board.snapshot
+    return bool(record.turn.has_neighbours or snapshot.lendable_bytes or snapshot.granted_tokens)
+
+
+def _stands_by_if_likely(member: Member) -> bool:
+    """On a CPU, its imports would slow the others down."""
+    is_on_gpu = member.parts.board.snapshot.history.device == "cuda"
+    return member.setups.current.standby is None and is_on_gpu and not member.follows_failure
