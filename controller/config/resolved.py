@@ -123,7 +123,7 @@ class ResolvedConfig:
     def launch_settings(self) -> dict[str, str]:
         """Return the settings that cannot change without a new launch."""
         if self.entries:
-            return {"models": "a list"}
+            return {}
         return {key: value for key, value in self.settings().items() if not _NOT_OF_THE_LAUNCH.fullmatch(key)}
 
     @property

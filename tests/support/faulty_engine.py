@@ -33,6 +33,7 @@ class FaultyEngine:
         self.key, self.late_headers = key, late_headers
         self.address, self.gate, self.notes = Address("127.0.0.1", free_port()), gate, notes
         self.arrivals, self.running, self.sent_tokens, self.healthy = [], set(), 0, True
+        self.models = []  # as the requests have named them
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         self._do(self._start())
@@ -83,6 +84,7 @@ class FaultyEngine:
         if "refusal" in asked:
             return web.json_response(asked["refusal"], status=400)
         self.arrivals.append(name := asked["prompt"][:20])
+        self.models.append(asked.get("model"))
         self.running.add(name)
         try:
             return await self._complete(request, asked, len(notes.read_journal(body[:size])))

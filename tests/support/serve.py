@@ -235,7 +235,7 @@ class Client(Endpoint):
 class Served(Client):
     def __init__(self, folder, config, command=TIDEGATE, env=None):
         require_isolation()
-        self.folder, self.command, self.model = folder, command, str(config["model"])
+        self.folder, self.command, self.model = folder, command, str(config.get("model", ""))
         self.listen, self.admin, self.metrics_address = (f"127.0.0.1:{free_port()}" for _ in range(3))
         self.listen = config.get("listen", self.listen)
         metrics = {"listen": self.metrics_address, **config.get("metrics", {})}
