@@ -63,7 +63,8 @@ class Deputy:
         assert self._host is not None
         upstreams = tuple(upstream for upstream in wanted.upstreams if upstream.replica)
         loads = tuple(load for load in wanted.loads if load.replica)
-        return self._host.reservation.direct_gateway(dataclasses.replace(wanted, upstreams=upstreams, loads=loads))
+        directions = dataclasses.replace(wanted, upstreams=upstreams, loads=loads, is_deputy=True)
+        return self._host.reservation.direct_gateway(directions)
 
 
 def _serves(member: Member) -> bool:

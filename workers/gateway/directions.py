@@ -114,6 +114,7 @@ class Directions:
     request_log: str | None = None  # a path on the gateway's node
     away: tuple[int, ...] = ()  # the replicas that get no new request, though the gate is open
     loads: tuple[Load, ...] = ()  # only where there is a choice
+    is_deputy: bool = False  # it runs beside a further replica, which has a key even if clients need none
 
     def completed_by(self, last: "Directions | None") -> "Directions":
         """Takes from the last directions what a new controller or worker does not know."""

@@ -1,5 +1,6 @@
 """Which requests may pass, and the key under which they reach the engine."""
 
+import dataclasses
 from http import HTTPStatus
 
 from aiohttp import web
@@ -25,7 +26,10 @@ class Keys:
         self._names: dict[str, str] = {}  # by digest
 
     def follow(self, directions: Directions) -> None:
-        self._engine = engine = directions.engine_keys
+        engine = directions.engine_keys
+        if engine and directions.is_deputy:
+            engine = dataclasses.replace(engine, gateway_key=None)
+        self._engine = engine
         engine_keys = (*engine.api_keys, *engine.admin_keys) if engine else ()
         # An apply drops the named keys before its launch tells whether a key of the engine takes their place.
         had_only_named_keys = engine is not None and engine.gateway_key is not None and not engine.api_keys

@@ -1,5 +1,6 @@
 """The choice of a replica, and what becomes of requests when one dies: a real gateway before stand-in engines."""
 
+import dataclasses
 import json
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ import pytest
 from tests.support.faulty_engine import FaultyEngine, Rig, counted
 from tests.support.serve import eventually
 from tidegate.workers.gateway import prefixes
-from tidegate.workers.gateway.directions import Death, Directions, Gate, Load, Upstream
+from tidegate.workers.gateway.directions import Death, Directions, EngineKeys, Gate, Load, Upstream, digest_of
 from tidegate.workers.gateway.lanes import Lane, choose
 from tidegate.workers.gateway.tickets import Ticket
 
@@ -27,7 +28,7 @@ class Replicas(Rig):
     def view(self):
         upstreams = tuple(upstream for _, upstream in sorted(self.upstreams.items()))
         directions = Directions(self.gate, self.listen, self.bounds, upstreams, self.deaths, away=tuple(self.away))
-        return self.link.direct(directions)
+        return self.link.direct(dataclasses.replace(directions, **self.more))
 
     def launch(self, replica, revision="a", **options):
         key = f"key of {replica}" if replica else None
@@ -157,6 +158,18 @@ def test_a_replica_that_drains_finishes_its_requests_and_gets_no_new_one(rig, po
     assert rig.view().of_replica(0).running == 1 and rig.complete("new")[0] == rig.ask("/health")[0] == 200
     draining.gate = 10
     assert stream.result(30)[0] == counted(10) and other.arrivals == ["new"] and rig.view().held_total == 0
+
+
+@pytest.mark.parametrize(
+    ("api_keys", "key_digests", "status"), [((), None, 200), (("team",), None, 401), ((), (digest_of("team"),), 401)]
+)
+def test_a_gateway_that_stands_in_asks_for_a_key_only_if_the_first_does(rig, api_keys, key_digests, status):
+    rig.link.engine_keys = EngineKeys(api_keys, gateway_key="key of 1")
+    rig.more = {"is_deputy": True, "key_digests": key_digests}
+    rig.launch(1)
+    assert rig.complete()[0] == status
+    rig.headers = {"Authorization": "Bearer team"}
+    assert rig.complete()[0] == 200
 
 
 def lanes_of(count):
