@@ -1,4 +1,33 @@
-"""CUDA graphs for generation code whose kernels depend on the position. Public; see docs/decode-graphs.md."""
+"""CUDA graphs for generation code whose kernels depend on the position. Public; see docs/decode-graphs.md.
+
+A sequence is replayed if it has no more steps than there are graphs, and starts as the captured one did. One that is
+longer, or has another prompt length, shape, dtype or non-tensor argument, is captured in place of the old graphs. To
+tell, the cache captures each sequence's first step and compares its operations, which costs several eager steps' time.
+A sequence that stops early leaves only the graphs that it reached, so run the first one to its end.
+
+Tensors may be nested in tuples, lists and dicts. Results are copies that stay valid, and have no gradient. A prefill
+may go through the cache, after `begin_sequence(None)`.
+
+`forward` must:
+
+- Work on the current CUDA device, under PyTorch's native allocator, from one thread at a time.
+- Keep device state in tensors that it writes in place. Otherwise the results are right, but nothing is replayed.
+- Keep host-side state in attributes, closures, its module's globals, lists, dicts, sets or deques, which no other
+  thread changes during a call. The inside of an iterator, an array or a C extension's object cannot be put back.
+- Take as an argument any host value that changes only later steps, or goes only to a kernel that is launched directly,
+  as Triton's are. Or else call `invalidate` when it changes.
+
+A sequence goes on eagerly if a capture fails or passes `max_bytes`, or if a call in a replay differs from the captured
+one or was not announced. After passing `max_bytes`, or two failed captures, like sequences stay eager until
+`invalidate`.
+
+`max_bytes` covers the pool, the static inputs and the driver's memory for the graphs. The call that passes it stays
+over it until it returns. On older versions of PyTorch, freeing the pool frees cuBLAS's buffers of all streams, so no
+other thread may be running a matmul then.
+
+Inside a Tidegate rank that is under its floor, the governor frees the graphs. A replaying sequence keeps them until its
+last announced step, so call `begin_sequence(None)` after one that stops early.
+"""
 
 import operator
 from collections.abc import Callable

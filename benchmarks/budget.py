@@ -1,5 +1,9 @@
 """How good is the budget? Under an 8 GiB limit: the predicted transient against the measured one, and the KV size
-against the largest with which the stock engine survives the worst case."""
+against the largest with which the stock engine survives the worst case.
+
+The largest cache is found by bisection over boots of the stock engine, which must serve 32 sampled requests at once and
+then the longest prompt. The model is a two-layer Llama as wide as an 8B one, and the floor is 0.
+"""
 
 import argparse
 from concurrent.futures import ThreadPoolExecutor

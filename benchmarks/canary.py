@@ -1,4 +1,8 @@
-"""How far rounding, and a scrambled layer, move the canary's answers: a real model in transformers, on a CPU."""
+"""How far rounding, and a scrambled layer, move the canary's answers: a real model in transformers, on a CPU.
+
+The sound runs have two attention kernels, each with whole prompts and two sizes of chunk. The emulation of FP8 and INT8
+rounds the input of each linear layer, and spares the weights, the routers and the head.
+"""
 
 import argparse
 import itertools

@@ -1,6 +1,10 @@
 """Stock, stock with expandable_segments and Tidegate on real architectures, at the same KV size.
 
 The engines of a round boot together, and stock stays up through all rounds. Later limits come from the first's peaks.
+
+Tidegate runs unlimited, limited to the peak of expandable_segments plus a floor of 1 GiB, and with half of what the
+tensors take above rest. Times are medians of 1 or 2 prompts and 5 to 8 batches. With random weights, even a wrong cache
+gives stock's tokens. So outputs are compared by logprobs, beside a control that shares only the prompt's end.
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""Run the clients, strike with each fault in turn, and fail if a stream has not read the undisturbed text."""
+"""Run the clients, strike with each fault in turn, and fail if a stream has not read the undisturbed text.
+
+Text after a tool call is not compared, since SGLang's parser passes it on or drops it depending on how a busy server
+has joined the tokens. The GPUs are a stand-in for NVML. A real Prometheus evaluates the alerts, 20 times as fast.
+"""
 
 import argparse
 import threading

@@ -1,4 +1,9 @@
-"""Boot each model under Tidegate and in stock, side by side on one GPU, and give them their turns."""
+"""Boot each model under Tidegate and in stock, side by side on one GPU, and give them their turns.
+
+Pauses are those of one stream while the cache goes to an eighth and back, and grow with the number of prefixes that are
+dropped. Speeds are medians of pairs on the same cores. Boots differ by more than their error, so they cannot show a
+difference of 1%. On a card of 80 GiB, run one engine's two models at a time, with `--only`.
+"""
 
 import argparse
 import contextlib

@@ -1,6 +1,9 @@
 """Which requests were in which deaths of the engine, and which one has caused them. It is told the time.
 
 Requests are known by their content, so one that is sent anew has the same record.
+
+From its third death on, a request is the killer if the engine dies with it alone, or if it is the likeliest suspect in
+two deaths in a row. One whose client has just left counts too, if it had no token yet or the engine has stalled.
 """
 
 import collections
