@@ -129,6 +129,7 @@ class Directions:
     away: tuple[int, ...] = ()  # the replicas that get no new request, though the gate is open
     loads: tuple[Load, ...] = ()  # only where there is a choice
     models: tuple[Listed, ...] = ()  # with none, every request is for the one model, whatever it names
+    is_deputy: bool = False  # it runs beside a further replica, which has a key even if clients need none
 
     def completed_by(self, last: "Directions | None") -> "Directions":
         """Takes from the last directions what a new controller or worker does not know."""
