@@ -135,7 +135,14 @@ def _kv_cache(now: Snapshot, tuning: Tuning) -> pb.KvCache | None:
     if tuning.cache is None:
         return None
     returned_bytes = sum(max(0, sample.cache.returned_bytes) for sample, _ in now.samples().values() if sample.cache)
-    return pb.KvCache(**dataclasses.asdict(tuning.cache), returned_bytes=returned_bytes)
+    cache = tuning.cache
+    return pb.KvCache(
+        min_tokens=cache.min_tokens,
+        max_tokens=cache.max_tokens,
+        boot_tokens=cache.boot_tokens,
+        pinned=cache.pinned,
+        returned_bytes=returned_bytes,
+    )
 
 
 def _kept_cache(now: Snapshot) -> pb.KeptCache | None:

@@ -218,5 +218,5 @@ class Boot:
         return tuple(claim.cap_bytes for claim in self._claims(readings, self._floor_bytes))
 
     def _claims(self, readings: Mapping[int, Reading], floor_bytes: int) -> tuple[Claim, ...]:
-        capped = claims(readings, floor_bytes, self._board.snapshot.lendable_bytes)
+        capped = claims(readings, floor_bytes, self._board.snapshot.neighbours.lendable_bytes)
         return capped if self._caps_ranks else tuple(dataclasses.replace(claim, cap_bytes=None) for claim in capped)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from tidegate.adapters.domain.steps import Probed
 from tidegate.adapters.protocol.messages import Agreement, Confirmation, Offer
 from tidegate.controller.boot.settings import BootSettings, Carryover
-from tidegate.controller.budget import claims, reports, warm_up
+from tidegate.controller.budget import claims, neighbours, reports, warm_up
 from tidegate.controller.budget.agreement import agree
 from tidegate.controller.budget.fitting import Budget, BudgetRequest
 from tidegate.controller.budget.ledger import bytes_for, usual_margin_bytes
@@ -61,7 +61,7 @@ class Sizing:
             max(rank.item("transient").bytes for rank in budget.ranks),
             self.capture_tokens,
             budget.state_slots,
-            claims.address_tokens(budget, offers, self._board.snapshot.lendable_bytes),
+            claims.address_tokens(budget, offers, self._board.snapshot.neighbours.lendable_bytes),
         )
 
     def rehearsed(self, probed: Probed) -> None:
@@ -83,6 +83,7 @@ class Sizing:
             return None, context_tokens
         if self._in_force:
             budget = self._after_warm_up(budget, confirmations, context_tokens)
+            budget = self._with_room_for_others(budget)
             context_tokens = budget.context_tokens
         self._save_report()
         chunks = show_chunks(budget.chunk_tokens, budget.min_chunk_tokens)
@@ -145,6 +146,14 @@ class Sizing:
             late_bytes = max(self.late_bytes.values())
             cause = f"warm-up took {show_bytes(late_bytes)} more" if late_bytes > 0 else "rehearsed steps took more"
             self._board.events.add("warning", f"{cause} than planned, which lowers {', '.join(given_up)}")
+        return budget
+
+    def _with_room_for_others(self, budget: Budget) -> Budget:
+        tokens = neighbours.shared_context_tokens(budget, self._board.snapshot.neighbours)
+        if self.request.context_tokens or budget.pinned or tokens == budget.context_tokens:
+            return budget
+        self._tell("take", "a shorter context, which leaves room for the other models; max_context_tokens sets another")
+        self._record(budget := dataclasses.replace(budget, context_tokens=tokens))
         return budget
 
     def _tell(self, verb: str, message: str) -> None:

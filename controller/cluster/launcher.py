@@ -31,7 +31,9 @@ class Launcher:
         self._resolved = resolved
         self._model = model
         self._seating = seating
-        self.weights_bytes: int | None = None  # on each rank, as the last preflight has found them
+        # The last preflight has found these.
+        self.weights_bytes: int | None = None  # on each rank
+        self.has_unified_memory = False
         self._config = config = resolved.config
         self._placements = config.placement or [Placement()] * config.parallel.nodes
 
@@ -89,6 +91,7 @@ class Launcher:
         facts = group.inspect(specs, check_stop)
         specs = self._with_floor(specs, facts)
         self._require_fit(specs, facts, unreachable)
+        self.has_unified_memory = any(node.unified for node in facts)
         self.weights_bytes = facts[0].weights_bytes and facts[0].weights_bytes // specs[0].layout.world_size
         events.add("placement", f"on {device}: {'; '.join(map(group.describe, range(len(specs))))}")
         for spec, node in zip(specs, facts, strict=True):

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 
 from tidegate.adapters.memory.governor import IDLE_S
 from tidegate.adapters.memory.table import CLEAR_DIFFERENCE
+from tidegate.controller.budget.neighbours import Neighbours
 from tidegate.controller.cluster.seating import Place, Seating, places_of
-from tidegate.controller.fleet import dividing, holdings, turns
+from tidegate.controller.fleet import holdings, turns
 from tidegate.controller.fleet.dividing import Appetite
 from tidegate.controller.fleet.holdings import Holding
 from tidegate.controller.fleet.ledger import Ledger
+from tidegate.controller.fleet.making_room import make_room
 from tidegate.controller.fleet.member import Member
 from tidegate.controller.fleet.turns import Stage, Tenant
 from tidegate.controller.replica.turn import Turn
@@ -173,47 +175,49 @@ class Tenancy:
         """After a boot that was short of memory, the next gets all there is, and later ones more than that had."""
         if record.need_bytes is not None:
             return max(record.need_bytes, record.too_little_bytes * (1 + CLEAR_DIFFERENCE))
-        setup = record.member.setups.current
-        ranks_in_a_memory = setup.identity.layout.world_size / max(1, len(record.places))
-        pin = setup.boot.request.kv
-        rank_bytes = UNMEASURED_WEIGHTS * (setup.launcher.weights_bytes or 0) + ((pin and pin.bytes) or 0)
-        return rank_bytes * ranks_in_a_memory
+        return _guessed_need_bytes(record)
 
     def _admit(self, record: _Record, held: Mapping[int, Holding], others_could_leave: bool, now: float) -> None:
-        """Shrink the neighbours' caches, and let it boot once they have shrunk.
-
-        A cache that can grow later needs only its smallest size now. Any other gets all that the neighbours can spare.
-        """
-        near = {number: holding for number, holding in held.items() if record.places & holding.spare_bytes.keys()}
-        wish_bytes = self._need_bytes(record) if record.can_grow else math.inf
-        caches, free = holdings.caches_of(near), holdings.free_bytes(held)
-        free_bytes = min((free[place] for place in record.places if place in free), default=math.inf)
-        can_shrink = any(cache.present_tokens > cache.least_tokens for cache in caches.values())
-        if can_shrink and free_bytes < wish_bytes and not record.turn.holds_memory:
-            capacity = holdings.capacity_bytes(held)
-            taken_bytes = min(wish_bytes * (1 + CLEAR_DIFFERENCE), max(capacity.values()))
-            left = {place: size - taken_bytes * (place in record.places) for place, size in capacity.items()}
-            granted = dividing.divide(holdings.caches_of(held), left, left, is_exact=True)
-            self._grant({number: min(granted[number], cache.granted_tokens) for number, cache in caches.items()})
+        """Shrink the neighbours' caches, and let it boot once they have shrunk."""
+        neighbours = [other for other in self._records.values() if other is not record and other.places & record.places]
+        serving = sum(other.member.number in held for other in neighbours)
+        if record.member.setups.current.launcher.has_unified_memory:  # there a cache never outgrows its size at boot
+            part = 1.0
+        else:  # one that can grow later needs only its smallest size now
+            part = 0 if record.can_grow else 1 / (1 + serving)
+        room = make_room(record.places, held, self._need_bytes(record), part)
+        is_restart = record.turn.holds_memory  # in its own memory, so the others stay as they are
+        if room.grants and not is_restart:
+            self._grant(room.grants)
             return
-        lendable_bytes = max((self._lendable_bytes(near, place) for place in record.places), default=0)
-        board = record.member.parts.board
-        board.post(lendable_bytes=round(lendable_bytes), granted_tokens=None)
-        is_in_its_own_memory = record.turn.holds_memory and bool(near)
-        if record.turn.grant(is_crowded=others_could_leave or can_shrink or is_in_its_own_memory):
+        coming = self._coming(record, neighbours)
+        beside = Neighbours(round(room.lendable_bytes), len(coming), round(sum(coming)))
+        record.member.parts.board.post(neighbours=beside, granted_tokens=None)
+        if record.turn.grant(is_crowded=others_could_leave or room.could_be_more or (is_restart and serving > 0)):
             record.granted_at = now
-            record.granted_bytes = free_bytes if math.isfinite(free_bytes) and not is_in_its_own_memory else 0
+            record.granted_bytes = room.free_bytes if serving and not is_restart else 0
 
-    def _lendable_bytes(self, near: Mapping[int, Holding], place: Place) -> float:
-        """Return all that the neighbours have there, since an `apply` may remove any of them."""
-        caches = holdings.caches_of(near)
-        beyond_least = {number: cache.present_tokens - cache.least_tokens for number, cache in caches.items()}
-        fixed_bytes = sum(holding.fixed_bytes.get(place, 0) for holding in near.values())
-        return fixed_bytes + dividing.taken_bytes(caches, beyond_least).get(place, 0)
+    def _coming(self, record: _Record, neighbours: Sequence[_Record]) -> list[float]:
+        """Return what those need that are yet to boot beside it. Those that start on demand can take turns."""
+        absent = [other for other in neighbours if not (other.turn.holds_memory or other.member.ending.done())]
+        always = [_guessed_need_bytes(other) for other in absent if not _is_on_demand(other)]
+        on_demand = [_guessed_need_bytes(other) for other in absent if _is_on_demand(other)]
+        return always if _is_on_demand(record) else always + sorted(on_demand)[-1:]
 
     def _grant(self, tokens: Mapping[int, int]) -> None:
         for number, granted_tokens in tokens.items():
             self._records[number].member.parts.board.post(granted_tokens=granted_tokens)
+
+
+def _guessed_need_bytes(record: _Record) -> float:
+    setup = record.member.setups.current
+    ranks_in_a_memory = setup.identity.layout.world_size / max(1, len(record.places))
+    pin = setup.boot.request.kv
+    return ranks_in_a_memory * (UNMEASURED_WEIGHTS * (setup.launcher.weights_bytes or 0) + ((pin and pin.bytes) or 0))
+
+
+def _is_on_demand(record: _Record) -> bool:
+    return record.member.setups.current.identity.is_on_demand
 
 
 def _serves(record: _Record) -> bool:
@@ -225,7 +229,7 @@ def _serves(record: _Record) -> bool:
 def _is_in_the_ledger(record: _Record) -> bool:
     """A model that has always had its memories to itself is left to its own tuner."""
     snapshot = record.member.parts.board.snapshot
-    return bool(record.turn.has_neighbours or snapshot.lendable_bytes or snapshot.granted_tokens)
+    return bool(record.turn.has_neighbours or snapshot.neighbours.lendable_bytes or snapshot.granted_tokens)
 
 
 def _stands_by_if_likely(member: Member) -> bool:

@@ -9,6 +9,7 @@ from tidegate.adapters.memory.recorder import Step
 from tidegate.adapters.protocol.levers import describe
 from tidegate.adapters.protocol.messages import Activity, Capabilities, Hello, Knobs, Sample
 from tidegate.controller.budget.fitting import Budget
+from tidegate.controller.budget.neighbours import Neighbours
 from tidegate.controller.budget.reports import Report
 from tidegate.controller.state.checkpoint import History
 from tidegate.controller.state.incidents import FailedRank
@@ -170,7 +171,7 @@ class Snapshot:
     tuning: Tuning | None = None
     gateway: GatewayView | None = None  # if there is one, and its worker answers; only the first replica's has it
     promised_bytes: Mapping[str, int] = field(default_factory=dict)  # by pool: what other replicas may still take
-    lendable_bytes: int = 0  # for each rank: what other models held at its boot, and may give it later
+    neighbours: Neighbours = Neighbours()  # as of its latest boot
     granted_tokens: int | None = None  # the size of its KV cache, where models share a memory
     is_idle: bool = False  # it starts on demand, and there is none
 

@@ -19,7 +19,7 @@ SMALL = {"device": "cpu", "max_context_tokens": 2048, "memory": {"probe": False}
 def entries(sglang_python, tiny_llama, tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     broken = shutil.copytree(tiny_llama, folder / "broken")
-    (broken / "model.safetensors").write_bytes(b"no weights")
+    (broken / "model.safetensors").unlink()
     return [
         {"name": "broken", "model": str(broken)},
         {"name": "first", "model": tiny_llama, "aliases": ["gpt-4o"]},
@@ -40,7 +40,7 @@ def test_each_request_reaches_its_model_and_one_that_cannot_boot_disturbs_no_oth
     status, text = served["third"].refusal(PROMPT)
     assert status == 404 and "first, gpt-4o, org/second:1b" in text
     status, text = served["broken"].refusal(PROMPT)
-    assert status == 503 and "model.safetensors" in text
+    assert status == 503 and "has no weights" in text
 
     first = served["first"].greedy(PROMPT, 8)
     with served["gpt-4o"].streaming():
