@@ -15,6 +15,7 @@ from tidegate.controller.fleet.holdings import Holding
 from tidegate.controller.fleet.ledger import Ledger
 from tidegate.controller.fleet.making_room import make_room
 from tidegate.controller.fleet.member import Member
+from tidegate.controller.fleet.step import Phase
 from tidegate.controller.fleet.turns import Stage, Tenant
 from tidegate.controller.replica.turn import Turn
 from tidegate.workers.gateway.directions import GatewayView
@@ -62,6 +63,7 @@ class Tenancy:
         tenants = [self._tenant(record, held.get(number), now) for number, record in self._records.items()]
         decision = turns.decide(tenants, holdings.room_bytes(held))
         for number, reason in decision.leaving.items():
+            _want(self._records[number], False)
             self._records[number].turn.leave(reason)
         unsettled = [tenant for tenant in tenants if tenant.stage is Stage.MOVING or tenant.holds_memory]
         frozen = {place for tenant in unsettled for place in tenant.places}
@@ -95,8 +97,7 @@ class Tenancy:
     def _follow_demand(self, record: _Record, gateway: GatewayView | None, now: float) -> None:
         """While the gateway is silent, nothing is known to be idle."""
         member, turn = record.member, record.turn
-        board = member.parts.board
-        identity = board.snapshot.identity
+        identity = member.parts.board.snapshot.identity
         is_asked_for = turn.is_wanted and not turn.leaving_reason
         if gateway and gateway.pid:
             view = gateway.of_model(identity.model_name)
@@ -107,9 +108,7 @@ class Tenancy:
         else:
             record.active_at = max(record.active_at, now if turn.holds_memory else -math.inf)
         stays = turn.holds_memory and not turn.leaving_reason
-        turn.is_wanted = not identity.is_on_demand or is_asked_for or stays or member.is_on_trial
-        if board.snapshot.is_idle == turn.is_wanted:
-            board.post(is_idle=not turn.is_wanted)
+        _want(record, not identity.is_on_demand or is_asked_for or stays or member.is_on_trial)
 
     def _holdings(self, now: float) -> dict[int, Holding]:
         held = {}
@@ -132,7 +131,7 @@ class Tenancy:
         self._learn(record, holding, now)
         if member.ending.done():
             stage = Stage.EMPTY
-        elif turn.is_asking:
+        elif turn.is_asking and turn.is_wanted:
             stage = Stage.ASKING
         elif holding:
             stage = Stage.SERVING
@@ -148,8 +147,8 @@ class Tenancy:
             record.places,
             stage,
             now - record.stage_at,
-            listing.is_on_demand and not member.is_on_trial,
-            None if member.is_on_trial else listing.idle_stop_s,
+            listing.is_on_demand,
+            listing.idle_stop_s,
             now - record.active_at,
             record.boot_s,
             stage is Stage.ASKING and turn.holds_memory,
@@ -209,6 +208,12 @@ class Tenancy:
             self._records[number].member.parts.board.post(granted_tokens=granted_tokens)
 
 
+def _want(record: _Record, is_wanted: bool) -> None:
+    record.turn.is_wanted = is_wanted
+    if (board := record.member.parts.board).snapshot.is_idle == is_wanted:
+        board.post(is_idle=not is_wanted)
+
+
 def _guessed_need_bytes(record: _Record) -> float:
     setup = record.member.setups.current
     ranks_in_a_memory = setup.identity.layout.world_size / max(1, len(record.places))
@@ -221,9 +226,7 @@ def _is_on_demand(record: _Record) -> bool:
 
 
 def _serves(record: _Record) -> bool:
-    snapshot = record.member.parts.board.snapshot
-    is_ready = snapshot.history.serving and snapshot.state == "ready"
-    return is_ready and not (record.turn.is_booting or record.turn.leaving_reason)
+    return record.member.phase is Phase.SERVING and not (record.turn.is_booting or record.turn.leaving_reason)
 
 
 def _is_in_the_ledger(record: _Record) -> bool:

@@ -171,7 +171,7 @@ class Snapshot:
     tuning: Tuning | None = None
     gateway: GatewayView | None = None  # if there is one, and its worker answers; only the first replica's has it
     promised_bytes: Mapping[str, int] = field(default_factory=dict)  # by pool: what other replicas may still take
-    neighbours: Neighbours = Neighbours()  # as of its latest boot
+    neighbours: Neighbours = field(default_factory=Neighbours)  # as of its latest boot
     granted_tokens: int | None = None  # the size of its KV cache, where models share a memory
     is_idle: bool = False  # it starts on demand, and there is none
 

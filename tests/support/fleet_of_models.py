@@ -1,0 +1,152 @@
+"""The simulated fleet under `models`, with the real turns. All share one GPU of 100 bytes, and no cache moves."""
+
+import dataclasses
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+from tests.support import fleet
+from tests.support.serve import eventually
+from tests.support.world import nothing
+from tidegate.controller.budget.fitting import BudgetRequest
+from tidegate.controller.cluster.seating import Seating, Wish
+from tidegate.controller.config.changes import Revision
+from tidegate.controller.config.entries import Listing
+from tidegate.controller.errors import EngineFailure
+from tidegate.controller.fleet import holdings, keeper, turns
+from tidegate.controller.fleet.roster import Roster, by_model, state_of_model
+from tidegate.controller.fleet.step import Wanted
+from tidegate.controller.fleet.target import Target
+from tidegate.controller.replica import front, runner
+from tidegate.controller.state.checkpoint import Devices, Seats
+from tidegate.workers.gateway.directions import GatewayView, ModelView
+from tidegate.workers.spec import Origin
+
+GPU_BYTES, GPU = 100, ("node", "0")
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    size_bytes: int = 30
+    start: str = "always"
+    idle_stop_s: float | None = None
+    version: str = ""  # with "broken" it does not boot
+    standby: bool | None = None
+
+
+class FleetOfModels(fleet.Fleet):
+    def __init__(self, monkeypatch, folder, **models):
+        super().__init__(monkeypatch, folder, 0)
+        self.kept, self.seats = models, Seats((Devices(GPU[0], GPU[1:]),))
+        self.taken = {}  # bytes, by replica
+        self.waiting, self.asked = {}, {}  # counts of requests, by name
+        self.files = Origin()
+        monkeypatch.setattr(holdings, "holding_of", self._holding)
+        monkeypatch.setattr(turns, "IDLE_S", 0.05)
+        monkeypatch.setattr(front, "LOOK_EVERY_S", self.look_s)
+        monkeypatch.setattr(runner, "WATCH_EVERY_S", self.look_s)
+        monkeypatch.setattr(fleet, "_Workers", _Workers)
+
+    def apply(self, **models):
+        return self.keeper.roll_out(self._target(models))
+
+    def ask(self, name):
+        """Wait as a request does, and return the failure, if it gets one."""
+
+        def answer():
+            listed = next(model for model in (self.directions.models if self.directions else ()) if model.name == name)
+            serving = {upstream.replica for upstream in self.directions.upstreams} - set(self.directions.away)
+            return listed.failure or (serving & set(listed.replicas) and "served")
+
+        eventually(lambda: self.directions, every_s=self.look_s)
+        self.waiting[name], self.asked[name] = 1, self.asked.get(name, 0) + 1
+        try:
+            return eventually(answer, 30, self.look_s)
+        finally:
+            self.waiting[name] = 0
+
+    def states(self):
+        models = by_model(self.roster.snapshots(self.keeper.first.parts.board.snapshot))
+        return {name: state_of_model(replicas) for name, replicas in models.items()}
+
+    def await_states(self, **states):
+        eventually(lambda: self.keeper.has_been_whole and not self.roster.rollout and self.states() == states, 30, self.look_s)
+
+    def _start_controller(self):
+        self._is_dead, self.roster, self.directions = threading.Event(), Roster(), None
+        self._seating = Seating(self.seats, lambda seats: setattr(self, "seats", seats))
+        target = self._target(self.kept)
+        first = self._enlist(0, target.setup_of(0), {})
+        self.keeper = keeper.Keeper(first, target, self._enlist, self.roster, self._seating)
+        self.ending = ThreadPoolExecutor(1).submit(self.keeper.run, first.handover.others, nothing)
+
+    def _target(self, models):
+        own = self._setup("front", 1, 0)
+        identity = dataclasses.replace(own.identity, models=tuple(models))
+        setups = {0: dataclasses.replace(own, identity=identity, keep=lambda: setattr(self, "kept", models))}
+        for name, model in models.items():
+            listing = Listing(name=name, start=model.start, idle_stop_s=model.idle_stop_s)
+            setups[listing.base] = self._setup_of_model(listing, model)
+        targets = {base: Target(setups.get, Wanted((setup.revision,))) for base, setup in setups.items()}
+        return dataclasses.replace(targets.pop(0), models=targets)
+
+    def _setup_of_model(self, listing, model):
+        setup = self._setup(listing.name + model.version, 1, listing.base)
+        specs = setup.launcher.preflight()
+        setup.launcher.__dict__.update(
+            preflight=lambda *_: [dataclasses.replace(specs[0], origin=self.files)],
+            seat=lambda _: self._seating.take(listing.base, [Wish(1)]),
+            weights_bytes=None,
+            has_unified_memory=False,
+        )
+        setup.boot.__dict__.update(request=BudgetRequest(0), with_floor=lambda _: (listing.name, model))
+        identity = dataclasses.replace(setup.identity, model_name=listing.name, is_on_demand=listing.is_on_demand)
+        revision = Revision(f"{model.size_bytes} {model.version}")
+        return dataclasses.replace(setup, identity=identity, revision=revision, listing=listing, standby=model.standby)
+
+    def _boot(self, settings, carryover, posted, group, check_commands):
+        def pause(is_over):
+            while not is_over():
+                check_commands()
+                time.sleep(self.look_s)
+
+        name, model = settings
+        carryover.await_turn(pause)
+        if model.version == "broken":
+            raise EngineFailure("it does not boot")
+        if sum(size for replica, size in self.taken.copy().items() if replica != group.replica) + model.size_bytes > GPU_BYTES:
+            self.launches.append(f"{name} is short")
+            raise EngineFailure("out of memory", out_of_memory=True)
+        self.taken[group.replica] = model.size_bytes
+        time.sleep(self.look_s)
+        self.launches.append(name + model.version)
+        return fleet.BOOTED
+
+    def _holding(self, now, seat, appetite):
+        spare = {GPU: (0, GPU_BYTES - sum(self.taken.copy().values()))}
+        return holdings.Holding(spare, {GPU: 0}, {GPU: self.taken.get(now.identity.replica, 0)}, None, False)
+
+
+class _Workers(fleet._Workers):
+    """What a model has taken stays with its agent when only its engine ends."""
+
+    def has_lost_workers(self):
+        return False
+
+    def inspect(self, specs, check_stop):
+        return [SimpleNamespace(origin=self._fleet.files)]
+
+    def close(self):
+        self.clear()
+        self._fleet.taken.pop(self.replica, None)
+
+    def remove(self):
+        super().remove()
+        self._fleet.taken.pop(self.replica, None)
+
+    def direct_gateway(self, directions):
+        super().direct_gateway(directions)
+        waiting, asked = self._fleet.waiting.copy(), self._fleet.asked.copy()
+        models = tuple(ModelView(name, count, count, asked.get(name, 0)) for name, count in waiting.items())
+        return GatewayView(1, fleet.LISTEN, models=models)

@@ -1,0 +1,123 @@
+"""Models that share a GPU, under the real keeper and supervisors, on simulated engines."""
+
+import functools
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.fleet_of_models import FleetOfModels, Model
+from tests.support.serve import eventually
+from tidegate.controller.config.entries import base_of_name
+from tidegate.controller.errors import TidegateError
+from tidegate.controller.fleet import keeper
+from tidegate.workers.spec import Origin
+
+LARGE, SMALL, BROKEN = Model(70, "on_demand"), Model(20, "on_demand"), Model(version="broken")
+
+
+@pytest.fixture
+def fleet_of(monkeypatch, tmp_path):
+    return functools.partial(FleetOfModels, monkeypatch, tmp_path)
+
+
+def test_a_model_that_cannot_boot_disturbs_no_other_and_only_all_end_the_deployment(fleet_of):
+    with fleet_of(bad=BROKEN, good=Model()) as fleet:
+        fleet.await_states(bad="failed", good="ready")
+        assert fleet.ask("bad") == "bad cannot be served: it does not boot" and fleet.launches == ["good"]
+    with fleet_of(bad=BROKEN, worse=BROKEN) as fleet:
+        fleet.ending.result(30)
+    assert sorted(str(fleet.error).splitlines()) == ["model bad: it does not boot", "model worse: it does not boot"]
+
+
+def test_a_model_boots_for_its_first_request_and_gives_all_its_memory_back_when_idle(fleet_of):
+    with fleet_of(a=Model(30, "on_demand", idle_stop_s=0.3)) as fleet:
+        for boots in range(2):
+            fleet.await_states(a="idle")
+            eventually(lambda: not fleet.taken)
+            assert len(fleet.launches) == boots and fleet.ask("a") == "served"
+
+
+def test_a_model_that_has_not_fitted_once_has_the_others_give_way_from_then_on(fleet_of):
+    with fleet_of(a=LARGE, b=LARGE, small=Model(20)) as fleet:
+        fleet.await_states(a="idle", b="idle", small="ready")
+        assert [fleet.ask(name) for name in "abab"] == ["served"] * 4
+        assert fleet.launches == ["small", "a", "b is short", "b", "a", "b"]
+        fleet.await_states(a="idle", b="ready", small="ready")
+
+
+def test_a_model_that_fits_nowhere_fails_and_a_later_request_has_it_tried_again(fleet_of, monkeypatch):
+    monkeypatch.setattr(keeper, "RETRY_FAILED_S", 0)
+    with fleet_of(a=Model(50), huge=LARGE) as fleet:
+        fleet.await_states(a="ready", huge="idle")
+        assert fleet.ask("huge") == "huge cannot be served: out of memory"
+        fleet.apply(huge=LARGE).result(30)
+        eventually(lambda: fleet.ask("huge") == "served")
+
+
+def test_a_launch_that_has_stood_by_begins_anew_if_its_files_have_changed(fleet_of):
+    with fleet_of(a=SMALL, b=SMALL, c=SMALL) as fleet:
+        eventually(lambda: len(fleet.engines) == 2)
+        standing_by = [parts.board for number, parts in fleet.roster.others.items() if number in fleet.engines]
+        eventually(lambda: all("done its imports" in board.snapshot.detail for board in standing_by))
+        first, second = (board.snapshot.identity.model_name for board in standing_by)
+        fleet.ask(first)
+        fleet.files = Origin({"the weights": "others"})
+        fleet.ask(second)
+        assert [board.snapshot.history.generation for board in standing_by] == [1, 2]
+
+
+def test_apply_touches_only_the_models_that_change_and_boots_no_stopped_one(fleet_of):
+    with fleet_of(same=Model(), changed=Model(), gone=Model(), stopped=SMALL, bad=BROKEN) as fleet:
+        fleet.await_states(same="ready", changed="ready", gone="ready", stopped="idle", bad="failed")
+        fleet.launches.clear()
+        stopped = Model(5, "on_demand", version=" 2")
+        fleet.apply(same=Model(), changed=Model(version=" 2"), new=Model(), stopped=stopped, bad=BROKEN).result(30)
+        fleet.await_states(same="ready", changed="ready", new="ready", stopped="idle", bad="failed")
+        assert sorted(fleet.launches) == ["changed 2", "new"]
+        assert fleet.ask("stopped") == "served" and fleet.launches[-1] == "stopped 2"
+
+
+@pytest.mark.parametrize("name", ["a", "new"])
+def test_a_model_that_does_not_boot_undoes_the_whole_apply(fleet_of, name):
+    with fleet_of(a=Model(), b=Model()) as fleet:
+        fleet.await_states(a="ready", b="ready")
+        with pytest.raises(TidegateError, match=f"(?s)model {name}.*it does not boot"):
+            fleet.apply(**{"a": Model(), name: BROKEN}).result(30)
+        fleet.await_states(a="ready", b="ready")
+
+
+def test_a_restart_of_one_model_leaves_the_others_and_a_stopped_one_stays_stopped(fleet_of):
+    with fleet_of(a=Model(), b=Model(), c=SMALL) as fleet:
+        fleet.await_states(a="ready", b="ready", c="idle")
+        fleet.launches.clear()
+        fleet.keeper.restart_all(False, base_of_name("b"))
+        eventually(lambda: fleet.launches == ["b"])
+        fleet.await_states(a="ready", b="ready", c="idle")
+        fleet.keeper.restart_all(False)
+        eventually(lambda: len(fleet.launches) == 3)
+        fleet.await_states(a="ready", b="ready", c="idle")
+        assert sorted(fleet.launches) == ["a", "b", "b"]
+
+
+@pytest.mark.parametrize("sequences", [6, pytest.param(200, marks=pytest.mark.slow)])
+def test_every_request_is_served_whatever_happens_meanwhile(fleet_of, sequences):
+    for seed in range(sequences):
+        rng = random.Random(seed)
+        models = {"always": Model(20), **{name: Model(rng.choice([20, 70]), "on_demand") for name in "abc"}}
+        with fleet_of(**models) as fleet, ThreadPoolExecutor() as pool:
+            fleet.await_states(always="ready", a="idle", b="idle", c="idle")
+            requests = [pool.submit(fleet.ask, name) for name in rng.sample("abc", 3)]
+            for step in range(4):
+                name, fault = rng.choice(list(models)), rng.choice(["death", "restart", "apply"])
+                if fault == "death":
+                    fleet.kill(base_of_name(name))
+                elif fault == "restart":
+                    fleet.keeper.restart_all(False, base_of_name(name))
+                else:
+                    models[name] = Model(models[name].size_bytes, models[name].start, version=f" {step}")
+                    fleet.apply(**models).result(30)
+                time.sleep(rng.choice([0, 0.01, 0.03]))
+            assert [request.result() for request in requests] == ["served"] * 3, seed
+            assert fleet.ask("always") == "served"
