@@ -101,7 +101,7 @@ class _Admin(admin_pb2_grpc.AdminServicer):
         with self._as_status(context):
             snapshots = self._roster.snapshots(self._board.snapshot)
             asked = request.replica if request.HasField("replica") else None
-            if snapshots[0].identity.models and not (request.model or request.replica):
+            if snapshots[0].identity.models and not request.model and asked is None:
                 return fleet_views.of_all_models(snapshots, self._roster.rollout)
             if replicas := {index: parts.board.snapshot for index, parts in self._of_model(request.model).items()}:
                 _require_replica(request.replica, replicas)

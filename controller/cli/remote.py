@@ -123,26 +123,21 @@ def restart(
     """Let running requests finish, then launch the engine again, with the same config and pins. Aborts a boot."""
     target = Target(admin_address(admin, name), token_file, tls_ca)
     shown = ""
-    before = _status(target, replica or 0, model)
-    known = before["failures"]
+    names = [entry["name"] for entry in _status(target)["models"]] if replica is None else []
+    failures = {name: _status(target, replica, name)["failures"] for name in ([model] if model else names or [""])}
     with admin_client(target) as client:
         wanted = client.Restart(
             pb.RestartRequest(cold=cold, replica=replica, model=model), timeout=READ_TIMEOUT_S
         ).generation
-    if wait and before["models"] and replica is None:
-        _await_models(target, before)
+    if wait and names:
+        _await_models(target, failures)
         return
     while wait:
         now = _status(target, replica or 0, model)  # the first is the last to restart
-        if now["state"] == "idle":
-            print(f"{model} is stopped, and boots for its next request.")
-            return
-        if now["state"] == "failed":
-            raise TidegateError(now["detail"])
         if now["state"] == "ready" and now["generation"] >= wanted:
             print(f"Generation {now['generation']} is {now['detail']}.")
             return
-        if now["failures"] and now["failures"] != known:
+        if now["failures"] != failures[model]:
             raise TidegateError(f"{now['failures'][-1]['message']}\nIt is tried again; `tidegate events` has more")
         progress = now["rollout"] if now["state"] == "ready" else now["detail"]
         if progress not in ("", shown):
@@ -152,25 +147,22 @@ def restart(
     print("Restarting.")
 
 
-def _await_models(target: Target, before: dict[str, Any]) -> None:
-    """Wait until every model has been restarted. That of an idle one takes nothing."""
-    known = {model["name"]: _status(target, None, model["name"])["failures"] for model in before["models"]}
+def _await_models(target: Target, failures: dict[str, Any]) -> None:
+    """Wait until those models have been restarted. `failures` has what each had before."""
     shown = ""
     while True:
         time.sleep(POLL_S)
         now = _status(target)
-        for model in (model for model in now["models"] if model["state"] == "restarting"):
-            failures = _status(target, None, model["name"])["failures"]
-            if failures and failures != known.get(model["name"]):
-                raise TidegateError(
-                    f"{model['name']}: {failures[-1]['message']}\nIt is tried again; `tidegate events` has more"
-                )
+        models = [model for model in now["models"] if model["name"] in failures]
+        for name in (model["name"] for model in models if model["state"] in ("starting", "restarting")):
+            if (latest := _status(target, None, name)["failures"]) and latest != failures[name]:
+                raise TidegateError(f"{name}: {latest[-1]['message']}\nIt is tried again; `tidegate events` has more")
         if not now["rollout"]:
             break
         if now["rollout"] != shown:
             shown = now["rollout"]
             print(shown, flush=True)
-    if failed := [f"{model['name']}: {model['detail']}" for model in now["models"] if model["state"] == "failed"]:
+    if failed := [f"{model['name']}: {model['detail']}" for model in models if model["state"] == "failed"]:
         raise TidegateError("\n".join(failed))
     print(f"Restarted: {now['detail']}.")
 

@@ -151,10 +151,10 @@ class Keeper:
         for member in self._members.values():
             if error := member.take_failed_trial():
                 self._go_back(str(error) if len(self._members) == 1 else f"{member.label}: {error}")
-        self._share_memory()
         if self._tenancy:
             self._tenancy.tend(self._others, self.first.parts.board.snapshot.gateway, time.monotonic())
             self._retry_failed(self._tenancy)
+        self._share_memory()
         decisions = self._decide()
         reasons = (self._described(base, decision) for base, decision in decisions.items() if decision.reason)
         self._roster.rollout = "; ".join(reasons) if len(self._members) > 1 else ""

@@ -71,7 +71,7 @@ class Tenancy:
         for number, others_could_leave in decision.admitted.items():
             self._admit(self._records[number], held, others_could_leave, now)
             frozen |= self._records[number].places
-        sharing = [number for number, record in self._records.items() if _is_in_the_ledger(record)]
+        sharing = [member.number for member in members if member.parts.board.snapshot.shares_memory]
         self._grant(self._ledger.grants(held, sharing, frozen, now))
 
     def _follow(self, members: Sequence[Member], gateway: GatewayView | None, now: float) -> None:
@@ -86,6 +86,7 @@ class Tenancy:
         sharers = collections.Counter(place for record in records.values() for place in record.places)
         for record in records.values():
             record.turn.has_neighbours = any(sharers[place] > 1 for place in record.places)
+            _note_sharing(record)
             self._follow_demand(record, gateway, now)
         stopped = [record for record in records.values() if not (record.turn.is_wanted or record.member.ending.done())]
         stopped.sort(key=lambda record: -record.active_at)
@@ -208,6 +209,14 @@ class Tenancy:
             self._records[number].member.parts.board.post(granted_tokens=granted_tokens)
 
 
+def _note_sharing(record: _Record) -> None:
+    """A model that has had neighbours stays in the ledger, which lets it take what they have left."""
+    board = record.member.parts.board
+    shares_memory = record.turn.has_neighbours or (board.snapshot.shares_memory and board.snapshot.history.serving)
+    if shares_memory != board.snapshot.shares_memory:
+        board.post(shares_memory=shares_memory)
+
+
 def _want(record: _Record, is_wanted: bool) -> None:
     record.turn.is_wanted = is_wanted
     if (board := record.member.parts.board).snapshot.is_idle == is_wanted:
@@ -229,13 +238,8 @@ def _serves(record: _Record) -> bool:
     return record.member.phase is Phase.SERVING and not (record.turn.is_booting or record.turn.leaving_reason)
 
 
-def _is_in_the_ledger(record: _Record) -> bool:
-    """A model that has always had its memories to itself is left to its own tuner."""
-    snapshot = record.member.parts.board.snapshot
-    return bool(record.turn.has_neighbours or snapshot.neighbours.lendable_bytes or snapshot.granted_tokens)
-
-
 def _stands_by_if_likely(member: Member) -> bool:
     """On a CPU, its imports would slow the others down."""
-    is_on_gpu = member.parts.board.snapshot.history.device == "cuda"
-    return member.setups.current.standby is None and is_on_gpu and not member.follows_failure
+    history = member.parts.board.snapshot.history
+    may_fail_again = member.follows_failure and not history.has_served
+    return member.setups.current.standby is None and history.device == "cuda" and not may_fail_again

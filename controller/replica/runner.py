@@ -373,13 +373,8 @@ class Runner:
             group,
             lambda: self._setups.current.timeouts,
             lambda: launcher.engine_answers(self._reservation, listen),
-            StandbyKeeper(self._board, group, self._wants_standby).tend,
+            StandbyKeeper(self._board, group, lambda: self._setups.current.standby).tend,
         )
-
-    def _wants_standby(self) -> bool | None:
-        """A model that starts on demand stands by while it is stopped instead."""
-        setup = self._setups.current
-        return False if setup.identity.is_on_demand else setup.standby
 
     def _put_in_service(self, booted: Booted) -> TuningLoop:
         """Publish what a boot has found and open its tuning, whether this controller or an earlier one ran it."""

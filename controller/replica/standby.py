@@ -60,6 +60,8 @@ class StandbyKeeper:
 def _objection(snapshot: Snapshot, wanted: bool | None) -> str:
     if wanted is False:
         return "`standby` is false"
+    if snapshot.shares_memory:
+        return "its memory goes to the models that share it"
     if snapshot.identity.settings.get("gateway.enabled") == "false":
         return "without the gateway, only one engine can have the port of `listen`"
     if wanted is None and snapshot.history.device == "cpu":

@@ -172,7 +172,8 @@ class Snapshot:
     gateway: GatewayView | None = None  # if there is one, and its worker answers; only the first replica's has it
     promised_bytes: Mapping[str, int] = field(default_factory=dict)  # by pool: what other replicas may still take
     neighbours: Neighbours = field(default_factory=Neighbours)  # as of its latest boot
-    granted_tokens: int | None = None  # the size of its KV cache, where models share a memory
+    shares_memory: bool = False  # with other models
+    granted_tokens: int | None = None  # the size of its KV cache there
     is_idle: bool = False  # it starts on demand, and there is none
 
     @property

@@ -1,11 +1,13 @@
 """Several real models on the CPU, behind one port."""
 
 import json
+import re
 import shutil
 
 import psutil
 import pytest
 
+from tests.support.cluster import plain_cluster
 from tests.support.models import make_llama
 from tests.support.serve import BOOT_TIMEOUT_S, eventually, prompt_of
 from tests.support.served_models import ServedModels
@@ -103,3 +105,16 @@ def test_apply_adds_changes_and_removes_models_and_the_others_serve_on(served, e
     assert served["new"].greedy(PROMPT, 8) != served["first"].greedy(PROMPT, 8)
     assert served["org/second:1b"].refusal(PROMPT)[0] == 404 and served.pid_of("first") == pid
     assert served.cli("stop").returncode == 0 and served.process.wait(60) == 0 and served.processes() == []
+
+
+@pytest.mark.slow
+def test_on_a_cluster_the_models_get_the_gpus_that_the_deployment_has_reserved(tiny_llama, tmp_path):
+    """Ray only counts GPUs, so it can have three that are not there. A script in place of the engine names its own."""
+    (python := tmp_path / "python").write_text('#!/bin/sh\necho "it has GPUs $CUDA_VISIBLE_DEVICES." >&2\nexit 1\n')
+    python.chmod(0o755)
+    sizes = {"wide": 2, "one": 1, "other": 1}
+    models = [{"name": name, "model": tiny_llama, "parallel": {"tp": size}} for name, size in sizes.items()]
+    with plain_cluster("--num-gpus=3"), ServedModels(tmp_path, {"python": str(python), "models": models}) as served:
+        gpus = dict(re.findall(r"model (\w+): .* it has GPUs ([\d,]+)", served.failure()))
+    wide, one, other = (set(gpus[name].split(",")) for name in sizes)
+    assert len(wide) == 2 and wide | one == {"0", "1", "2"} and len(other) == 1

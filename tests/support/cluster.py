@@ -17,7 +17,7 @@ from tidegate.workers.runtimes.process import kill_all
 
 
 @contextlib.contextmanager
-def plain_cluster():
+def plain_cluster(*more_flags):
     """Yields what lists its processes and the agents that they have started, with RAY_ADDRESS set."""
     require_isolation()
     port = free_port()
@@ -29,7 +29,7 @@ def plain_cluster():
             f"--port={port} --num-cpus=2 --include-dashboard=false --object-store-memory={80 << 20} --temp-dir={folder}"
         )
         monkeypatch.setenv("RAY_AUTH_MODE", "disabled")
-        start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block", *flags.split()]
+        start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block", *flags.split(), *more_flags]
         mark = uuid.uuid4().hex
         env = os.environ | {MARK: mark, "SPT_NOENV": "1"}
         with subprocess.Popen(start, env=env, stdout=subprocess.PIPE, text=True) as ray:

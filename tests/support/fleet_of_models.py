@@ -71,7 +71,9 @@ class FleetOfModels(fleet.Fleet):
         return {name: state_of_model(replicas) for name, replicas in models.items()}
 
     def await_states(self, **states):
-        eventually(lambda: self.keeper.has_been_whole and not self.roster.rollout and self.states() == states, 30, self.look_s)
+        eventually(
+            lambda: self.keeper.has_been_whole and not self.roster.rollout and self.states() == states, 30, self.look_s
+        )
 
     def _start_controller(self):
         self._is_dead, self.roster, self.directions = threading.Event(), Roster(), None
@@ -115,7 +117,10 @@ class FleetOfModels(fleet.Fleet):
         carryover.await_turn(pause)
         if model.version == "broken":
             raise EngineFailure("it does not boot")
-        if sum(size for replica, size in self.taken.copy().items() if replica != group.replica) + model.size_bytes > GPU_BYTES:
+        if (
+            sum(size for replica, size in self.taken.copy().items() if replica != group.replica) + model.size_bytes
+            > GPU_BYTES
+        ):
             self.launches.append(f"{name} is short")
             raise EngineFailure("out of memory", out_of_memory=True)
         self.taken[group.replica] = model.size_bytes
