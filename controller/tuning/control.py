@@ -153,7 +153,8 @@ class KnobControl:
             is_growth = cache.full_tokens > before_tokens
             allowed_tokens = cache.full_tokens if is_growth else min(self._allowed.kv_tokens, cache.full_tokens)
             self._allowed = replace(self._allowed, kv_tokens=allowed_tokens)
-            self._decide("models", "that is its part of the memory that the models share")
+            if self._wanted(self._decided.version) != self._decided:
+                self._decide("models", "that is its part of the memory that the models share")
 
     def tick(self, readings: Readings, now: float, running_version: int, states: States = NO_STATES) -> None:
         reason = self._follow_rule(readings, now, states)

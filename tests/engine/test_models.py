@@ -1,7 +1,6 @@
 """Several real models on the CPU, behind one port."""
 
 import json
-import re
 import shutil
 
 import psutil
@@ -110,11 +109,14 @@ def test_apply_adds_changes_and_removes_models_and_the_others_serve_on(served, e
 @pytest.mark.slow
 def test_on_a_cluster_the_models_get_the_gpus_that_the_deployment_has_reserved(tiny_llama, tmp_path):
     """Ray only counts GPUs, so it can have three that are not there. A script in place of the engine names its own."""
-    (python := tmp_path / "python").write_text('#!/bin/sh\necho "it has GPUs $CUDA_VISIBLE_DEVICES." >&2\nexit 1\n')
+    (python := tmp_path / "python").write_text('#!/bin/sh\necho "$CUDA_VISIBLE_DEVICES" > "$TELL"\nexit 1\n')
     python.chmod(0o755)
     sizes = {"wide": 2, "one": 1, "other": 1}
-    models = [{"name": name, "model": tiny_llama, "parallel": {"tp": size}} for name, size in sizes.items()]
+    models = [
+        {"name": name, "model": tiny_llama, "parallel": {"tp": size}, "env": {"TELL": str(tmp_path / name)}}
+        for name, size in sizes.items()
+    ]
     with plain_cluster("--num-gpus=3"), ServedModels(tmp_path, {"python": str(python), "models": models}) as served:
-        gpus = dict(re.findall(r"model (\w+): .* it has GPUs ([\d,]+)", served.failure()))
-    wide, one, other = (set(gpus[name].split(",")) for name in sizes)
+        assert served.failure().count("has no sglang installed") == 3
+    wide, one, other = (set((tmp_path / name).read_text().strip().split(",")) for name in sizes)
     assert len(wide) == 2 and wide | one == {"0", "1", "2"} and len(other) == 1

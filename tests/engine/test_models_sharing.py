@@ -28,7 +28,7 @@ def test_two_that_do_not_fit_together_take_turns_and_find_their_prefixes_on_disk
     prompt = prompt_of(1000, "turns")
     with trials.two_models("models-turns", config, "on_demand") as served:
         first = served.ready()["a"].complete(prompt, 8)
-        eventually(lambda: any((tmp_path / "kv/model-a").rglob("rank*/*/*")))
+        eventually(lambda: any((tmp_path / "kv/model-a").rglob("*.rank-0/*")))
         assert served["b"].complete(prompt, 8)["choices"] == first["choices"]
         assert served.states() == {"a": "idle", "b": "ready"}
         again = served["a"].complete(prompt, 8)
