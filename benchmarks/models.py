@@ -82,10 +82,7 @@ def alternating_load(config: Config, device: str, phases: int = 2) -> dict[str, 
 def too_large_for_two(config: Config, device: str) -> Config:
     """Pin a cache of which two do not fit. A CPU's takes its pages only as it fills."""
     memory_bytes = psutil.virtual_memory().available if device == "cpu" else int(ask_gpu("memory.total")) * MIB
-    if device == "cuda":
-        return config | {"memory": {"kv": memory_bytes // 2}}
-    bounds = {"kv": CPU_SHARED_BYTES // 2, "floor": memory_bytes - CPU_SHARED_BYTES - GIB}
-    return config | {"memory": config.get("memory", {}) | bounds}
+    return config | {"memory": config.get("memory", {}) | {"kv": memory_bytes // 2}}
 
 
 def swaps(config: Config, device: str, count: int = 1) -> list[dict[str, Any]]:
