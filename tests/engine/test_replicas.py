@@ -133,14 +133,11 @@ def test_a_config_that_does_not_boot_touches_no_replica(served):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("silently", [False, True])
-def test_a_request_that_kills_an_engine_is_refused_and_reaches_no_other(served, silently):
-    if silently:
-        (served.folder / "silently").touch()
+def test_a_request_that_kills_an_engine_is_refused_and_reaches_no_other(served):
     before = [replica["restarts"] for replica in whole(served)["replicas"]]
     (served.folder / "fatal").write_text(str(FATAL_TOKEN))
     served.timeout_s = 1200
-    status, text = served.refusal([5, FATAL_TOKEN, 6 + silently])
+    status, text = served.refusal([5, FATAL_TOKEN, 6])
     (served.folder / "fatal").unlink()
     assert status == 500 and json.loads(text)["error"]["type"] == "fatal"
     after = [replica["restarts"] for replica in whole(served)["replicas"]]

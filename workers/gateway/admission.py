@@ -152,8 +152,7 @@ class Admission:
         deaths = (death for death in self.directions.deaths if death.replica == launch.replica)
         has_failed_without_it = any(death.generation > launch.generation for death in deaths)
         home = None if has_failed_without_it else self.lanes.get(launch.replica)
-        can_spare_one = len(self._open_lanes) > 1
-        if home and not home.is_open and record.has_second_chance and can_spare_one:
+        if home and not home.is_open and record.has_second_chance and self._open_lanes:
             return self._open_lanes[-1]  # the same for all, so that copies of a killer take only one
         return home
 

@@ -29,7 +29,7 @@ class Record:
     unnoticed_s: float = 0  # of the last of them
     was_accused: bool = False  # of the last of them
     confined_by: LaunchId | None = None  # the last of them, if it must not be tried on another replica
-    has_second_chance: bool = False  # the evidence is weak, so a replica that can be spared may take that one's place
+    has_second_chance: bool = False  # the evidence is weak, so one other replica may take that one's place
     verdict: str = ""
 
 

@@ -111,8 +111,6 @@ def before_step(prompts):
         time.sleep(float((FOLDER / "slow").read_text() or 0.1))
     fatal = FOLDER / "fatal"
     if fatal.exists() and any(int(fatal.read_text()) in prompt for prompt in prompts()):
-        if (FOLDER / "silently").exists():
-            os._exit(1)
         raise RuntimeError("the fatal token")
 
 

@@ -89,18 +89,16 @@ def test_a_request_with_no_token_yet_moves_if_its_node_was_lost(rig, pool):
     assert answer.result(30)[0] == 200
 
 
-def test_after_a_death_with_no_error_a_suspect_and_its_copies_move_to_one_replica_that_can_be_spared(rig, pool):
+@pytest.mark.parametrize("others", [1, 2])
+def test_after_a_death_with_no_error_a_suspect_and_its_copies_move_to_one_replica_at_once(rig, pool, others):
     first = rig.launch(0, gate=0)
-    answers = [pool.submit(rig.complete, "killer") for _ in range(3)]
+    answers = [pool.submit(rig.complete, "suspect") for _ in range(3)]
     eventually(lambda: len(first.arrivals) == 3)
-    last = rig.launch(1)
+    engines = [rig.launch(replica) for replica in range(1, others + 1)]
     rig.engines.pop(0).kill()
     rig.tell_death(0, is_unexplained=True)
-    eventually(lambda: rig.view().held == 3)
-    assert rig.complete("harmless")[0] == 200
-    spare = rig.launch(2)
     assert [answer.result(30)[0] for answer in answers] == [200] * 3
-    assert last.arrivals == ["harmless"] and spare.arrivals[0] == "killer"
+    assert [engine.arrivals for engine in engines if engine.arrivals] == [["suspect"] * 3]
 
 
 def test_a_stream_that_is_cut_twice_reaches_no_third_replica(rig, pool):
@@ -119,8 +117,7 @@ def test_a_stream_that_is_cut_twice_reaches_no_third_replica(rig, pool):
     assert stream.result(30)[::2] == (counted(10), None) and third.arrivals == []
 
 
-@pytest.mark.parametrize("is_unexplained", [False, True])
-def test_a_killer_and_its_copies_reach_only_one_replica_while_the_other_serves(rig, pool, is_unexplained):
+def test_a_killer_and_its_copies_reach_only_one_replica_while_the_other_serves(rig, pool):
     victim = rig.launch(0, gate=0)
     answer = pool.submit(rig.complete, "killer")
     eventually(lambda: victim.arrivals)
@@ -128,7 +125,7 @@ def test_a_killer_and_its_copies_reach_only_one_replica_while_the_other_serves(r
     for _ in range(3):
         eventually(lambda: rig.engines[0].arrivals)
         rig.engines.pop(0).kill()
-        rig.tell_death(0, is_unexplained=is_unexplained)
+        rig.tell_death(0)
         assert rig.complete("harmless")[0] == 200
         rig.launch(0, gate=0)
     for status, _, body in (answer.result(30), rig.complete("killer")):
