@@ -202,9 +202,10 @@ class Runner:
             if turn and turn.holds_memory and turn.has_neighbours:
                 turn.leave("it cannot launch")
             return Unfit(error)
-        self._prepared_ns = time.time_ns()
-        if turn and not turn.may_launch:
-            return actions.Unwanted()
+        if turn:
+            self._prepared_ns = time.time_ns()
+            if not turn.may_launch:
+                return actions.Unwanted()
         self._group, self._specs, self._uses_standby = group, specs, isinstance(standby, Ports)
         if isinstance(standby, Ports):
             self._specs = [spec.with_ports(standby) for spec in specs]

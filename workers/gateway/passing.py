@@ -28,8 +28,8 @@ Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 async def ask_now(request: web.BaseRequest, shared: Shared, key: str | None, is_allowed: bool) -> web.StreamResponse:
     """A request that is not allowed is passed on with no key of the gateway's, and its body is not read."""
     routes = shared.routes
-    is_for_one = is_allowed and routes.by_model and "model" in request.query
-    route = routes.choose(request.query["model"]) if is_for_one else routes.whole
+    is_for_one = routes.by_model and request.query.get("model")
+    route = routes.choose(request.query["model"], tells_names=is_allowed) if is_for_one else routes.whole
     admission = route.admission
     if admission.upstream is None and (preflight := shared.cors.repeat_preflight(request)) is not None:
         return preflight

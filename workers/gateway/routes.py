@@ -70,7 +70,7 @@ class Routes:
         for route in self.in_use:
             route.admission.follow(directions)
 
-    def choose(self, name: str | None) -> Route:
+    def choose(self, name: str | None, tells_names: bool = True) -> Route:
         """A request that names no model is for the only one, if there is only one."""
         routes = self._listed()
         if not name and len(routes) == 1:
@@ -83,7 +83,9 @@ class Routes:
         for known, route in self._names():
             if known == name:
                 return route
-        message = f"there is no model {name[:SHOWN_NAME_CHARS]!r}; known: {self._known()}"
+        message = f"there is no model {name[:SHOWN_NAME_CHARS]!r}" + (
+            f"; known: {self._known()}" if tells_names else ""
+        )
         raise Refused("model_not_found", message, HTTPStatus.NOT_FOUND)
 
     def answer_list(self, request: web.BaseRequest) -> web.Response:

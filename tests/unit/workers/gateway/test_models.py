@@ -127,6 +127,7 @@ def test_the_keys_hold_before_any_engine_is_launched_and_no_name_is_told_without
     rig.keys = EngineKeys(("team",))
     rig.view()
     assert [rig.ask(path)[0] for path in ("/v1/models", "/v1/models/x")] == [401, 401]
+    assert [rig.ask(f"/health?model={name}")[0] for name in ("big", "small", "x")] == [503, 200, 404]
     assert b"big" not in rig.ask("/health?model=x")[2]
     rig.headers = {"Authorization": "Bearer team"}
     rig.launch("big")
