@@ -16,7 +16,7 @@ from tidegate.controller.state.incidents import CAUSES, WRONG_ANSWERS, Incident
 from tidegate.workers.spec import Address, AgentHandle, EngineHandle
 
 # Covers all that passes between a controller and its workers: their methods, the messages, and the classes here.
-PROTOCOL = 16
+PROTOCOL = 17
 KEPT_EVENTS = 100
 
 Record = TypeVar("Record")
