@@ -48,9 +48,11 @@ from tidegate.adapters.protocol.messages import (
     NanCounts,
     NextStep,
     Offer,
+    Parked,
     Probing,
     Proceed,
     Question,
+    TakeOver,
 )
 from tidegate.adapters.resizing.rank_cache import RankCache
 
@@ -118,6 +120,8 @@ class Rank:
         self.capabilities = self._ask(
             Hello(self.number, os.getpid(), self._stack.engine_version, adapters, lacks), Capabilities
         )
+        if self.capabilities.standby:
+            self.kept.stand_by(self.capabilities.standby)
         self._stack.apply(hooks, self.capabilities.idle_adapters)
         if self.capabilities.budgets:  # a collection precedes each reading, and would walk all imported modules again
             gc.freeze()
@@ -236,10 +240,12 @@ class Rank:
         sizes = (kv_tokens, context_tokens, max_chunk_tokens, chunk_alignment_tokens)
         addresses = self.cache.addresses if self.cache and not self.why_fixed else None
         kept = (self.kept.held_bytes, self.cache.unmapped_bytes if self.cache else 0)
-        go = self._ask(
-            Confirmation(self.measure(), *sizes, self.meter.expandable, addresses, self.why_fixed, *kept), Go
-        )
+        confirmation = Confirmation(self.measure(), *sizes, self.meter.expandable, addresses, self.why_fixed, *kept)
+        label = self.kept.label if addresses else None
+        go = self._ask(dataclasses.replace(confirmation, label=label, own_bytes=self._own_bytes), Go)
         self._boot_guard.close()
+        if self.cache and self.capabilities.standby:
+            self.cache.use_scratch(self.capabilities.standby.scratch_tokens)
         if Lever.RESIZE not in go.levers:
             self.kept.give_up("the cache cannot be resized")
         claim = go.claims[self.number]
@@ -256,6 +262,20 @@ class Rank:
             self.cache.serve(self.governor, self._news.set, go.kv_tokens)
         threading.Thread(target=self._report, args=(self.governor,), name="tidegate-sampler", daemon=True).start()
         return go
+
+    def park(self) -> Knobs:
+        """Give a standby's scratch back, and sleep until it takes over. Return its first knobs.
+
+        Call this on every rank, with an empty prefix cache and no request. The caller then has the cache adopted.
+        """
+        assert self.cache is not None
+        self.cache.vacate()
+        self.meter.clean_up()
+        takeover = self._ask(Parked(self._own_bytes, self.meter.shared_bytes), TakeOver)
+        self.kept.take_over()
+        self._ask(Barrier(), Proceed)  # the last generation's processes are gone
+        self.kept.test_node()
+        return takeover.knobs
 
     def apply(self, knobs: Knobs, work_waits: bool) -> Knobs:
         """Return the knobs now in force. The controller also sends them to see whether a quiet engine is stuck."""
@@ -280,6 +300,10 @@ class Rank:
             self._nans.failed_requests + failed_requests,
         )
         self._news.set()
+
+    @property
+    def _own_bytes(self) -> int:
+        return max(0, self.meter.usage()[0] - self.meter.mapped_bytes - self.meter.shared_bytes)
 
     def _expand(self, wanted: bool) -> None:
         """Only steps get expandable segments. Weights, the cache and graphs, which others may map, never do."""
@@ -308,7 +332,7 @@ class Rank:
         self._ask(Barrier(), Proceed)
 
     def _ask(self, question: Question, kind: type[Answer]) -> Answer:
-        ask = self._link.ask_patiently if isinstance(question, Hello) else self._link.ask
+        ask = self._link.ask_patiently if isinstance(question, Hello | Parked) else self._link.ask
         answer = ask(question)
         assert isinstance(answer, kind), f"{answer} is no answer to {question}"
         return answer

@@ -8,32 +8,50 @@ from benchmarks import boot
 from benchmarks.agents.team import ask, longest_gap_s
 from benchmarks.architectures.setups import DENSE
 from benchmarks.harness import new_folder, publish
+from tests.support import standby
 from tests.support.crowd import streaming
 from tests.support.serve import Served, eventually, prompt_of
 
-PREFIX_TOKENS, TURN_TOKENS, OUTPUT_TOKENS = 60_000, 300, 20_000
+PREFIX_TOKENS, TURN_TOKENS, OUTPUT_TOKENS = 60_000, 300, 60_000
+KILLS = 2
+STANDBY_TIMEOUT_S = 150
 
 
-def through_a_kill(served: Served) -> dict[str, Any]:
-    conversation = prompt_of(PREFIX_TOKENS + 2 * TURN_TOKENS, "conversation")
+def through_a_kill(served: Served, kills: int = KILLS) -> dict[str, Any]:
+    """Each kill comes once a standby is ready. The stream runs through that one's boot too."""
+    conversation = prompt_of(PREFIX_TOKENS + (kills + 1) * TURN_TOKENS, "conversation")
     served.complete(conversation[:PREFIX_TOKENS])
-    turn_before_s = ask(served, conversation[:-TURN_TOKENS], 1).wait_s
-    eventually(lambda: (served.json("status")["standby"] or {}).get("ready"), 120)
-    with streaming(served, prompt_of(PREFIX_TOKENS, "stream"), OUTPUT_TOKENS) as pieces:
+    turn_before_s = ask(served, conversation[: PREFIX_TOKENS + TURN_TOKENS], 1).wait_s
+    results = []
+    for kill in range(kills):
+        result = _kill_beside_a_stream(served, prompt_of(PREFIX_TOKENS, f"stream {kill}"))
+        turn = conversation[: PREFIX_TOKENS + (kill + 2) * TURN_TOKENS]
+        results.append({**result, "turn_after_s": ask(served, turn, 1).wait_s})
+    return {"turn_before_s": turn_before_s, "kills": results, "events": standby.news(served)}
+
+
+def _kill_beside_a_stream(served: Served, prompt: list[int]) -> dict[str, Any]:
+    with streaming(served, prompt, OUTPUT_TOKENS) as pieces:
+        eventually(lambda: standby.state(served).get("ready"), STANDBY_TIMEOUT_S, every_s=1)
+        boot_gap_s = longest_gap_s([at for at, _ in pieces])
+    # A new one, since SGLang computes again all that a stream has put out.
+    with streaming(served, prompt, OUTPUT_TOKENS) as pieces:
         time.sleep(1)
+        before = served.json("status")
         served.kill_rank()
-        time.sleep(1)
+        time.sleep(0.3)
         pieces_before = len(pieces)
         eventually(lambda: len(pieces) > pieces_before, 600)
     status = served.json("status")
     return {
         "pause_s": longest_gap_s([at for at, _ in pieces]),
-        "turn_before_s": turn_before_s,
-        "turn_after_s": ask(served, conversation, 1).wait_s,
+        "boot_gap_s": boot_gap_s,
+        "standby": before["standby"],
+        "kv_tokens": before["kv_tokens"],
+        "full_kv_tokens": before["kv_cache"]["boot_tokens"],
         "kept_cache": status["kept_cache"],
-        "kv_tokens": status["kv_tokens"],
         "generation": status["generation"],
-        "phases_s": {phase["name"]: round(phase["seconds"], 1) for phase in status["boot_phases"]},
+        "phases_s": standby.phases_s(served),
     }
 
 

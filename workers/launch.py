@@ -4,24 +4,26 @@ import dataclasses
 import os
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from tidegate.adapters.memory.host import driver_pool, host_pool
 from tidegate.adapters.memory.recorder import read_steps
-from tidegate.adapters.protocol.messages import Capabilities, Failure, Knobs, Message
+from tidegate.adapters.protocol.messages import Capabilities, Failure, Go, Knobs, Message, Parked
 from tidegate.workers.engines import ENGINES, canary, environments
 from tidegate.workers.engines.canary import CanaryResult
 from tidegate.workers.engines.daemons import DaemonPlace
 from tidegate.workers.node import network
 from tidegate.workers.node.oom import OomWatch
 from tidegate.workers.runtimes import staging
+from tidegate.workers.runtimes.boot_record import BootRecord
 from tidegate.workers.runtimes.compilers import CompileWatch
 from tidegate.workers.runtimes.container import passed_env
 from tidegate.workers.runtimes.lease import HoldLease
 from tidegate.workers.runtimes.rank_server import RankServer
 from tidegate.workers.runtimes.secrecy import Secrets
-from tidegate.workers.runtimes.usage import GpuWatch, HostUsage, tree_bytes
-from tidegate.workers.spec import ADMIN_TOKEN_VARIABLE, LaunchError, LaunchSpec, Trouble, WorkerView
+from tidegate.workers.runtimes.usage import LOOK_EVERY_S, GpuWatch, HostUsage, tree_bytes
+from tidegate.workers.spec import ADMIN_TOKEN_VARIABLE, Footprint, LaunchError, LaunchSpec, Trouble, WorkerView
 
 READY_POLL_S = 0.2  # no more often, since the engine logs every request
 
@@ -37,7 +39,10 @@ class Launch:
         self._asked_at = 0.0
         self._imports_bytes: int | None = None
         self._canary: threading.Thread | None = None
-        self._canary_result: CanaryResult | None = None
+        self.canary_result: CanaryResult | None = None
+        self.canary_tokens = 0
+        self.record = BootRecord()
+        self.footprint: Footprint | None = None
         self.lease = HoldLease(self.deliver)
         python = environments.for_launch(self.engine, spec, engine_env(spec))
         self.image_env = python.image_env  # it lies beneath `env`
@@ -81,6 +86,11 @@ class Launch:
     def deliver(self, knobs: Knobs, timeout_s: float = 60) -> None:
         self.engine.deliver(self.spec, self.env, knobs, timeout_s)
 
+    def inherit(self, serving: "Launch") -> None:
+        """Take what a full standby has in common with the generation that serves, and passes on to its own."""
+        self.record, self._imports_bytes = serving.record, serving._imports_bytes
+        self.canary_result, self.canary_tokens = serving.canary_result, serving.canary_tokens
+
     def take_over(self, spec: LaunchSpec) -> None:
         """Become the launch of that spec, for which this one has stood by."""
         self.spec, self._oom = spec, OomWatch(spec.floor_bytes)
@@ -89,7 +99,18 @@ class Launch:
     def answer(self, message: Message) -> None:
         if isinstance(message, Capabilities):  # the first answer of a boot
             self._imports_bytes = tree_bytes(self.process.launcher_pid())
+        self.record.note(list(self.rank_server.view(serving=False).questions.values()), message)
+        if isinstance(message, Go):
+            self._note_footprint(max(confirmed.own_bytes for confirmed in self.record.confirmations))
         self.rank_server.answer(message)
+
+    def measure_parked(self, ranks: Sequence[Parked]) -> None:
+        """Note a full standby's footprint."""
+        deadline = time.monotonic() + LOOK_EVERY_S
+        while self.spec.device != "cpu" and not self.view().gpus and time.monotonic() < deadline:
+            time.sleep(READY_POLL_S)
+        self._note_footprint(max(rank.own_bytes for rank in ranks))
+        self._note_driver(self.view(), max(rank.shared_bytes for rank in ranks))
 
     def check(self) -> None:
         """Report the processes that have ended."""
@@ -99,9 +120,9 @@ class Launch:
 
     def view(self) -> WorkerView:
         self.check()
-        view = self.rank_server.view(self._is_serving())
+        view = self.rank_server.view(self.is_serving())
         self._oom.look([*self.process.pids(), *self.rank_server.pids().values()], healthy=not view.troubles)
-        return dataclasses.replace(
+        view = dataclasses.replace(
             view,
             troubles=tuple(map(self.without_secrets, view.troubles)),
             generation=self.spec.generation,
@@ -119,18 +140,22 @@ class Launch:
                 self.rank_server.pids(), {rank: sample for rank, (sample, _) in view.samples.items()}
             ),
         )
+        if self.footprint and self.footprint.driver_bytes is None:
+            self._note_driver(view)
+        return dataclasses.replace(view, footprint=self.footprint)
 
     def canary(self, key: str | None, long_tokens: int, wait_s: float) -> CanaryResult | None:
         """Begin it, unless it has begun. Return None if it is not over within the wait."""
 
         def run() -> None:
-            self._canary_result = canary.ask(self.spec.listen, key, long_tokens, self.spec.boot_timeout_s)
+            self.canary_result = canary.ask(self.spec.listen, key, long_tokens, self.spec.boot_timeout_s)
 
         if self._canary is None:
+            self.canary_tokens = long_tokens
             self._canary = threading.Thread(target=run, name="canary", daemon=True)
             self._canary.start()
         self._canary.join(wait_s)
-        return self._canary_result
+        return self.canary_result
 
     def answers(self, timeout_s: float) -> bool:
         """Tell whether the engine answers with anything at all, since a paused one says that it is not ready."""
@@ -140,7 +165,7 @@ class Launch:
     def _ready_url(self) -> str:
         return self.engine.ready_url(self.spec.listen)
 
-    def _is_serving(self) -> bool:
+    def is_serving(self) -> bool:
         if self.spec.node_rank == 0 and not self._serving and time.monotonic() > self._asked_at + READY_POLL_S:
             self._asked_at = time.monotonic()
             self._serving = self.engine.is_ready(self.spec.listen)
@@ -169,6 +194,22 @@ class Launch:
         failure = trouble.failure
         cause, detail = self._scrub(failure.cause), self._scrub(failure.detail)
         return Trouble(trouble.time, dataclasses.replace(failure, cause=cause, detail=detail))
+
+    def _note_footprint(self, own_bytes: int) -> None:
+        if (host_bytes := tree_bytes(self.process.launcher_pid(), with_shared=False)) is not None:
+            is_on_cpu = self.spec.device == "cpu"
+            self.footprint = Footprint(host_bytes) if is_on_cpu else Footprint(host_bytes, own_bytes, None)
+
+    def _note_driver(self, view: WorkerView, imported_bytes: int = 0) -> None:
+        """Note what the ranks hold past their allocators. NVML may leave out memory that another process has made."""
+        sizes = [
+            gpu.process_bytes - view.samples[rank][0].reading.reserved_bytes
+            for rank, gpu in view.gpus.items()
+            if gpu.process_bytes
+        ]
+        driver_bytes = max((size if size > 0 else size + imported_bytes for size in sizes), default=0)
+        if self.footprint and driver_bytes > 0:
+            self.footprint = dataclasses.replace(self.footprint, driver_bytes=driver_bytes)
 
     def _clear(self) -> None:
         self.rank_server.close()

@@ -1,5 +1,6 @@
 """What the controller asks of a worker, and what it gets to see."""
 
+import enum
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -251,9 +252,29 @@ class DaemonView:
 
 
 @dataclass(frozen=True)
+class Footprint:
+    """What a worker's part of a generation holds beside its KV cache, its steps and the weights that it shares."""
+
+    host_bytes: int  # of all its processes
+    device_bytes: int = 0  # both on a GPU, for the rank that holds the most: in its allocator, and past that
+    driver_bytes: int | None = 0
+
+
+class Stage(enum.IntEnum):
+    """How far a standby has come."""
+
+    IMPORTING = enum.auto()
+    IMPORTED = enum.auto()
+    BOOTING = enum.auto()
+    BOOTED = enum.auto()  # on its scratch cache
+    PARKED = enum.auto()
+
+
+@dataclass(frozen=True)
 class StandbyView:
-    is_ready: bool = False  # its ranks have done their imports
+    stage: Stage = Stage.IMPORTING
     failure: str = ""
+    footprint: Footprint | None = None  # once it is parked
 
 
 @dataclass(frozen=True)
@@ -288,6 +309,11 @@ class WorkerView:
     standby: StandbyView | None = None
     imports_bytes: int | None = None  # `host_bytes` when the ranks had done their imports
     host_available_bytes: int = 0
+    footprint: Footprint | None = None  # as it was at the end of the boot
+
+    @property
+    def has_full_standby(self) -> bool:
+        return self.standby is not None and self.standby.stage is Stage.PARKED and not self.standby.failure
 
 
 @dataclass(frozen=True)
@@ -328,6 +354,17 @@ class EngineHandle:
     started_ticks: int
     removal: tuple[str, ...] = ()  # the command that removes its container
     scratch: str = ""  # its temporary folder
+
+
+@dataclass(frozen=True)
+class Succession:
+    """What a worker says once its standby has become the engine."""
+
+    handles: tuple[EngineHandle, ...]  # of all that now runs
+    listen: Address
+    key: str | None = field(repr=False)
+    pids: dict[int, int]  # by rank
+    ending_s: float  # until the last generation's processes were gone
 
 
 @dataclass(frozen=True)

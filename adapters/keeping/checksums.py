@@ -10,6 +10,7 @@ from tidegate.adapters.resizing.backing import Backing, Segment
 WORD_BYTES = 8
 MOST_PIECE_BYTES = 4096
 GATHERED_BYTES = 16 << 20  # at once, or else one block
+MOST_GATHERINGS = 512  # for a whole cache on a GPU, whose launches would otherwise take longer than its reads
 
 
 def odd_weights(count: int, seed: str, device: Any) -> Any:
@@ -52,7 +53,8 @@ class Checksum:
     def of(self, blocks: Any) -> Any:
         import torch
 
-        return torch.cat([self._of_few(few) for few in blocks.split(self._blocks_at_once)])
+        at_once = max(self._blocks_at_once, len(blocks) // MOST_GATHERINGS if blocks.is_cuda else 0)
+        return torch.cat([self._of_few(few) for few in blocks.split(at_once)])
 
     def _of_few(self, blocks: Any) -> Any:
         rows = (blocks[:, None] * self._row_steps).add_(self._first_rows)

@@ -1,10 +1,12 @@
 """A rank's side of the kept KV cache, from the boot's first steps to the blocks that it publishes.
 
 A boot that is to adopt leaves the kept memory alone until its end. Meanwhile its cache has only filler behind it.
+A full standby also runs on a small scratch, which is on no shelf, and adopts only when it takes over.
 """
 
 import contextlib
 import dataclasses
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,7 @@ from tidegate.adapters.memory.host import kib_table
 from tidegate.adapters.memory.meter import Meter
 from tidegate.adapters.memory.settling import settled
 from tidegate.adapters.protocol.holding import Shelf
-from tidegate.adapters.protocol.keeping import Adoption, CacheLabel, KeptState, cache_shelf
+from tidegate.adapters.protocol.keeping import Adoption, CacheLabel, KeptState, StandbyPlan, cache_shelf
 from tidegate.adapters.protocol.settings import Settings
 from tidegate.adapters.protocol.wire import restore
 from tidegate.adapters.resizing.backing import Backing, open_driver
@@ -37,6 +39,12 @@ class KeptCache:
         self._is_labelled = self._is_tested = False
         self._why_cold, self._tokens = "", 0
         self._adoption: Adoption | None = None
+        self._stands_by = False
+        self._mapping_s = self._checking_s = 0.0
+
+    @property
+    def label(self) -> CacheLabel:
+        return self._label
 
     @property
     def why_not(self) -> str:
@@ -51,11 +59,33 @@ class KeptCache:
         """Return the memory that the agent holds for this rank, and that the rank has not mapped yet."""
         return self._shelf.size_bytes() if self._shelf and self._waiting else 0
 
+    def stand_by(self, plan: StandbyPlan) -> None:
+        """Call this before `open`. The cache gets the serving generation's addresses, and none of its memory."""
+        self._stands_by = self._is_tested = True
+        self._label = dataclasses.replace(
+            self._label, most_blocks=plan.most_blocks, measured_blocks=plan.measured_blocks
+        )
+
+    def take_over(self) -> None:
+        """Map the kept memory, or give it back. The last generation may still write to it, so nothing is read."""
+        self._stands_by, self._adoption = False, None
+        if self._shelf is None or self.why_not:
+            return
+        self._shelf.connect()
+        label = restore(CacheLabel, self._shelf.label())
+        if label == self._label:
+            self._waiting, self._is_labelled = label, True
+            self._map()
+            return
+        self._why_cold = "the engine has laid its cache out in another way" if label else "the agent holds no prefixes"
+        self._is_tested = False
+        self._shelf.clear()
+
     def open(self, find_problem: Callable[[], str]) -> None:
         """`find_problem` says why this engine's cache cannot be kept. Its memory then goes back before the load."""
         if self.why_not:
             return
-        self._shelf = Shelf(self._settings.holder_path, cache_shelf(self._rank))
+        self._shelf = Shelf(self._settings.holder_path, cache_shelf(self._rank), connects=not self._stands_by)
         if problem := find_problem():
             self._shelf.abandon(problem)
         elif self._settings.keep.adopts and (label := self._shelf.label()):
@@ -71,6 +101,8 @@ class KeptCache:
 
     def choose_addresses(self, wanted_blocks: int, least_blocks: int) -> int:
         """Return the blocks to reserve addresses for. Kept memory fits only into as many as it had."""
+        if self._stands_by:
+            return self._label.most_blocks
         if self._waiting and self._waiting.most_blocks < least_blocks:
             self.start_cold("the new cache is larger than the kept one could grow")
         most_blocks = self._waiting.most_blocks if self._waiting else wanted_blocks
@@ -84,7 +116,7 @@ class KeptCache:
 
     def measured_blocks(self, its_blocks: int) -> int:
         """Correct an engine's own measurement of what fits, which takes the held memory for another process's."""
-        if not self._waiting:
+        if not (self._waiting or self._stands_by):
             self._label = dataclasses.replace(self._label, measured_blocks=its_blocks)
         return self._label.measured_blocks
 
@@ -96,7 +128,8 @@ class KeptCache:
             self.give_up("this cache's blocks are not made of whole words")
         if not self.why_not:
             self._index = Index(backing, entry_words)
-        self._cache = RankCache(self._rank, self._meter(), backing, blocks, tokens_in, bool(self._waiting))
+        adopts = bool(self._waiting) or self._stands_by
+        self._cache = RankCache(self._rank, self._meter(), backing, blocks, tokens_in, adopts)
         if self._index:
             self._index.warm_up()
         return self._cache
@@ -121,17 +154,23 @@ class KeptCache:
 
     def find(self) -> Listing | None:
         """Map the kept memory, if this rank has any, and return its blocks."""
-        if not (self._cache and self._cache.unmapped_bytes and self._index):
+        if not (self._waiting and self._index):
             return None
-        self._cache.restore()
-        return self._index.read()
+        self._map()
+        started = time.monotonic()
+        listing = self._index.read()
+        self._checking_s = time.monotonic() - started
+        return listing
 
     def adopt(self, blocks: Sequence[int], sources: Sequence[int], targets: Sequence[int], outcome: Adoption) -> None:
         """Keep the content of those blocks, once the sources are moved to their targets. All others become zeros."""
         if self._cache and self._cache.unmapped_bytes:
             self._cache.adopt(blocks, sources, targets)
         self._waiting = None
-        self._adoption, self._tokens = dataclasses.replace(outcome, why_cold=self._why_cold), outcome.tokens
+        self._adoption = dataclasses.replace(
+            outcome, why_cold=self._why_cold, mapping_s=self._mapping_s, checking_s=self._checking_s
+        )
+        self._tokens = outcome.tokens
         self._on_news()
 
     def require_memory(self) -> None:
@@ -142,7 +181,7 @@ class KeptCache:
         """Add blocks that earlier steps have finished, as `Index.publish` does."""
         import torch
 
-        if self._shelf is None or self._index is None or self.why_not:
+        if self._shelf is None or self._index is None or self.why_not or self._stands_by:
             return
         with contextlib.suppress(torch.OutOfMemoryError):  # they are then computed again after a restart
             self._index.publish(blocks, entries, parents)
@@ -159,6 +198,12 @@ class KeptCache:
             self._index.withdraw_all_but(blocks)
         self.count(tokens)
         self._on_news()
+
+    def _map(self) -> None:
+        assert self._cache is not None
+        started = time.monotonic()
+        self._cache.restore()
+        self._mapping_s += time.monotonic() - started
 
     def _slab_problem(self, shelf: Shelf) -> str:
         if self._settings.device == "cpu":  # the kernel counts a memfd exactly, and free pages only with a delay

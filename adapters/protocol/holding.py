@@ -46,13 +46,20 @@ class Shelf:
     So a fault of the agent never fails a step or a resize, and no memory stays held that its owner has given up.
     """
 
-    def __init__(self, path: str, name: str) -> None:
-        self._name = name
+    def __init__(self, path: str, name: str, connects: bool = True) -> None:
+        """Until it is connected, it looks empty and takes nothing."""
+        self._path, self._name = path, name
         self.problem = ""  # why it is abandoned
         self._link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._link.settimeout(TIMEOUT_S)
+        self._is_connected = False
+        if connects:
+            self.connect()
+
+    def connect(self) -> None:
+        self._is_connected = True
         try:
-            self._link.connect(path)
+            self._link.connect(self._path)
         except OSError as error:
             self.problem = f"the node's agent cannot be reached: {error}"
 
@@ -108,6 +115,8 @@ class Shelf:
             return None
 
     def _ask(self, method: str, *arguments: object, descriptor: int | None = None) -> tuple[Any, int | None]:
+        if not self._is_connected:
+            return None, None
         send(self._link, [method, self._name, arguments], descriptor)
         (answer, refusal), received = receive(self._link)
         if refusal:

@@ -27,12 +27,23 @@ class CacheLabel:
 
 
 @dataclass(frozen=True)
+class StandbyPlan:
+    """How a generation boots beside the one that serves, whose cache it leaves alone until it takes over."""
+
+    scratch_tokens: int  # the size of its own cache, for warm-up and the canary
+    most_blocks: int  # these two as in the serving generation's label
+    measured_blocks: int
+
+
+@dataclass(frozen=True)
 class Adoption:
     """What a generation has found of the last one's cache."""
 
     tokens: int = 0
     changed_blocks: int = 0  # that fail their checksum on some rank
     why_cold: str = ""
+    mapping_s: float = 0
+    checking_s: float = 0
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ At each barrier of a boot, every rank asks a `Question` and blocks; the controll
     Offer -> Agreement,  Probing -> NextStep ... Proceed (only if the rank rehearses),  Confirmation -> Go
 
 In a launch with no budget, only Hello, Loading and Confirmation are left. After that a rank only sends `Sample`s and
-what it has `Learned`. A `Barrier` or a `Failure` may come at any time.
+what it has `Learned`. A full standby asks twice more:  Parked -> TakeOver,  Barrier -> Proceed.
+A `Barrier` or a `Failure` may come at any time.
 The values that the messages carry are in `domain`. No message is stored as it is.
 """
 
@@ -19,7 +20,7 @@ from tidegate.adapters.domain.cache import Addresses, CacheState, EngineFigures,
 from tidegate.adapters.domain.readings import Reading
 from tidegate.adapters.domain.steps import Gap, Measurement, Probed, ProbeShape, Reach, Split
 from tidegate.adapters.protocol.activity import Prefill, Symptoms, TokenCounts
-from tidegate.adapters.protocol.keeping import KeptState
+from tidegate.adapters.protocol.keeping import CacheLabel, KeptState, StandbyPlan
 from tidegate.adapters.protocol.levers import MANAGING, Lever, Levers
 from tidegate.adapters.protocol.wire import restore
 
@@ -84,6 +85,7 @@ class Capabilities(Message):
     kv_tokens: int | None = None
     kv_bytes: int | None = None
     logits_bytes: int | None = None
+    standby: StandbyPlan | None = None  # if it boots while another generation serves
 
     @property
     def idle_adapters(self) -> set[str]:
@@ -185,6 +187,8 @@ class Confirmation(Question):
     why_fixed: str = ""  # if the capabilities have that lever, and this kind of cache cannot be resized
     held_bytes: int = 0  # as in `Loaded`
     unmapped_bytes: int = 0  # what its cache will take once it has adopted that
+    label: CacheLabel | None = None  # of a cache that can be resized
+    own_bytes: int = 0  # what it has reserved beside its cache and the weights that it shares
 
 
 @dataclass(frozen=True)
@@ -215,6 +219,7 @@ class Knobs(Message):
     max_pause_s: float = 0  # 0 is auto
     prefill_share: float = 1
     chunk_sizes: tuple[int, ...] = ()  # that a chunk may be cut down to, from the largest down
+    parks: bool = False  # a standby is to give up its scratch cache, and to wait for its `TakeOver`
 
 
 @dataclass(frozen=True)
@@ -234,6 +239,21 @@ class Go(Message):
     probed: Probed | None = None  # the profile of all ranks
     levers: Levers = MANAGING  # for a scheduler that has a process of its own
     kv_tokens: int = 0  # the full size of a cache that can be resized
+
+
+@dataclass(frozen=True)
+class Parked(Question):
+    """A standby has booted, and holds no cache."""
+
+    own_bytes: int  # as in `Confirmation`
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class TakeOver(Message):
+    """A standby may map the kept cache. It may read and write that once it has passed a `Barrier`."""
+
+    knobs: Knobs
 
 
 @dataclass(frozen=True)

@@ -145,7 +145,8 @@ class Backing:
         self._memory.synchronize()
         indices = torch.tensor(blocks, dtype=torch.int64, device=self._device)
         for rows in self._rows:
-            rows.index_fill_(0, indices, 0)
+            has_whole_words = rows.shape[1] % 8 == rows.storage_offset() % 8 == 0  # those are far quicker to fill
+            (rows.view(torch.int64) if has_whole_words else rows).index_fill_(0, indices, 0)
         self._memory.synchronize()
 
     def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:

@@ -88,6 +88,7 @@ class DeviceRegion:
         self._slabs: list[range] = []  # sorted
         self._fillers: dict[int, range] = {}  # by their starts
         self._displaced: dict[range, int] = {}  # the handles of slabs that hold content, and are yet to be mapped
+        self._taken: dict[range, int] = {}  # the handles of kept slabs, until they are mapped
         self._whole = whole
         self._mend()
 
@@ -99,20 +100,24 @@ class DeviceRegion:
         return sum(map(len, (*self._slabs, *self._displaced))) * self._granule_bytes
 
     def restore(self, slab: Slab, descriptor: int) -> None:
-        """Map what an earlier process has put on the shelf. After the last slab, call `finish_restoring`."""
+        """Take what an earlier process has put on the shelf. After the last slab, call `finish_restoring`."""
         start = slab.offset_bytes // self._granule_bytes
         span = range(start, start + slab.size_bytes // self._granule_bytes)
         if slab != self._slab(span) or span.stop > self._whole.stop:
             raise OSError(f"the kept {slab} does not fit this cache")
-        handle = self._driver.take(descriptor)
-        try:
-            self._unfill(span)
-            self._map({span: handle})
-        finally:
-            _insist(self._driver.release, handle)
-        bisect.insort(self._slabs, span, key=lambda other: other.start)
+        self._taken[span] = self._driver.take(descriptor)
 
     def finish_restoring(self) -> None:
+        """Map the slabs run by run, which takes far fewer calls than one by one."""
+        handles, self._taken = self._taken, {}
+        try:
+            for run in joined(handles):
+                self._unfill(run)
+            self._map(handles)
+        finally:
+            for handle in handles.values():
+                _insist(self._driver.release, handle)
+        self._slabs = sorted([*self._slabs, *handles], key=lambda slab: slab.start)
         self._mend()
 
     def keep(self, byte_spans: Sequence[range]) -> None:
@@ -200,8 +205,8 @@ class DeviceRegion:
         fillers = [self._fillers[start] for start in near if start in self._fillers]
         for run in joined(filler for filler in fillers if filler.stop > span.start):
             self._driver.unmap(*self._place(run))
-            for filler in (filler for filler in fillers if filler.start in run):
-                del self._fillers[filler.start]
+            for start in run:
+                self._fillers.pop(start, None)
 
     def _mend(self) -> None:
         """Map a filler at every address that has nothing."""

@@ -68,6 +68,8 @@ class HostRegion:
             if (pages := gap.stop // mmap.PAGESIZE - first) > 0:
                 self._memory.madvise(advice, first * mmap.PAGESIZE, pages * mmap.PAGESIZE)
         self._gaps, self.size_bytes = gaps, sum(map(len, byte_spans))
+        if not byte_spans:  # a standby's scratch is on no shelf, so its next memory needs a memfd that is
+            self._is_shared = False
 
     def _share(self, shelf: Shelf) -> None:
         with os.fdopen(os.memfd_create("tidegate-kv-cache"), "wb") as file:

@@ -52,15 +52,34 @@ class RankCache:
         self._governor, self._on_news = governor, on_news
         tokens = self._tokens_in(self._blocks)
         if full_tokens != tokens:
-            blocks = bisect.bisect_left(range(self._backing.most_blocks), full_tokens, key=self._tokens_in)
-            self._full_bytes = self._backing.bytes_for(blocks)
+            self._full_bytes = self._backing.bytes_for(self._blocks_for(full_tokens))
         returned_bytes = self._full_bytes - self._backing.size_bytes - self.unmapped_bytes
         governor.cache = CacheState(tokens, tokens, returned_bytes=returned_bytes)
 
-    def restore(self) -> None:
-        """Map the memory that an earlier generation has left."""
+    def use_scratch(self, tokens: int) -> None:
+        """Give a standby a small cache of its own. Its scheduler must shrink to that before the first step."""
+        self._blocks, self.unmapped_bytes = self._blocks_for(tokens), 0
+        self._backing.keep(spans_of(self._blocks))
+        self._meter.count_mapped(self._backing.size_bytes)
+
+    def vacate(self) -> None:
+        """Give a standby's scratch back. It goes on with `expect` and `adopt`."""
+        assert self._governor.cache is not None
         self._governor.before_resize()
-        self._backing.restore()
+        self._backing.keep([])
+        self._governor.after_resize(self._governor.cache, self._backing.size_bytes)
+
+    def expect(self, blocks: int) -> None:
+        """Take note of the size that `adopt` is to bring a vacated cache to."""
+        self._governor.before_resize()
+        self._blocks, self._stragglers, self._unreturned_bytes = blocks, (), 0
+        self.unmapped_bytes = self._backing.bytes_for(blocks)
+
+    def restore(self) -> None:
+        """Map the memory that an earlier generation has left, unless it is mapped."""
+        if not self._backing.spans:
+            self._governor.before_resize()
+            self._backing.restore()
 
     def adopt(self, kept: Collection[int], sources: Sequence[int], targets: Sequence[int]) -> None:
         """Bring the restored memory to this cache's size. All blocks but the kept ones become zeros."""
@@ -119,6 +138,9 @@ class RankCache:
             self._unreturned_bytes = max(0, self._unreturned_bytes + given_up_bytes)
         elif self._meter.read().available_bytes - available_bytes < given_up_bytes * CLEAR_DIFFERENCE:
             self._unreturned_bytes += given_up_bytes
+
+    def _blocks_for(self, tokens: int) -> int:
+        return bisect.bisect_left(range(self._backing.most_blocks), tokens, key=self._tokens_in)
 
     def _more_bytes(self, blocks: int) -> int:
         some_stay_beyond = any(block >= blocks for block in self._stragglers)

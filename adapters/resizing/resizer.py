@@ -58,6 +58,14 @@ class Resizer:
             self._knobs, self._refusal, self._at_rest = knobs, "", False
         self.step()
 
+    def start_over(self, knobs: Knobs) -> None:
+        """Give a standby's empty pool the size in those knobs. The ranks get its memory when they adopt."""
+        blocks = self._blocks_for(knobs.kv_tokens)
+        self._now = self._pool.extend(blocks) if blocks > self._now.blocks else self._pool.confine(blocks)
+        self._knobs, self._refusal, self._at_rest = knobs, "", False
+        self._reported = _Report(0, False, "")
+        self._on_ranks("expect", self._now.blocks)
+
     def step(self) -> None:
         """Call this before each step is scheduled."""
         if self._at_rest:

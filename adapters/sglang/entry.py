@@ -9,6 +9,7 @@ from tidegate.adapters.access import guard, keys
 from tidegate.adapters.nans import ladder
 from tidegate.adapters.patching.hooks import Hooks
 from tidegate.adapters.patching.stack import Stack
+from tidegate.adapters.protocol.keeping import Adoption
 from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.settings import rank_number
 from tidegate.adapters.rank import Rank
@@ -108,8 +109,15 @@ def _boot(
             target.wrap(around)
         steps.govern(go.knobs)
         activity.report(stack, rank.number, scheduler)
+
+        def adopt_in_takeover() -> None:
+            if publisher:
+                adoption.adopt(rank.kept, scheduler, publisher)
+            else:
+                rank.kept.adopt([], [], [], Adoption())
+
         if Lever.RESIZE in go.levers:
-            steps.resize(go.knobs)
+            steps.resize(go.knobs, adopt_in_takeover)
         if rank.checks_for_nan:
             pages = Pages(scheduler, rank.meter.synchronize) if Lever.RESIZE in go.levers else None
             check = nans.NanCheck(rank, scheduler, pages, publisher.on_nan if publisher else lambda: None)

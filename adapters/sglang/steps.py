@@ -22,6 +22,7 @@ class Steps:
         self._unhook: Callable[[], None] | None = None
         self._governs_batches = False
         self._resizer: Resizer | None = None
+        self._is_to_park = False
         self._withheld_tokens = 0  # of SGLang's own chunk, from the batch that is being filled
 
     def hooks(self) -> Hooks:
@@ -49,14 +50,28 @@ class Steps:
         )
         setattr(worker, name, functools.partial(self._step, getattr(worker, name)))
 
-    def resize(self, knobs: Knobs) -> None:
+    def resize(self, knobs: Knobs, adopt: Callable[[], None]) -> None:
+        """A standby calls `adopt` when it takes over."""
         resizer = self._resizer = pages.resizer(self._rank, self._scheduler, knobs)
 
         def next_batch(original: Callable[..., Any], scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+            if self._is_to_park and scheduler.is_fully_idle():
+                self._stand_by(resizer, adopt)
             resizer.step()
             return original(scheduler, *args, **kwargs)
 
         targets.NEXT_BATCH.wrap(next_batch)
+
+    def _stand_by(self, resizer: Resizer, adopt: Callable[[], None]) -> None:
+        """Sleep until this generation takes over. SGLang's own idle loop would spin on a core."""
+        self._is_to_park = False
+        if not self._scheduler.flush_cache():
+            raise RuntimeError("a standby has requests of its own, so it cannot give its scratch cache up")
+        knobs = self._rank.park()
+        resizer.start_over(knobs)
+        adopt()
+        resizer.step()
+        self._use_chunk(self._rank.apply(knobs, work_waits=False))
 
     @property
     def _knobs(self) -> Knobs:
@@ -70,6 +85,7 @@ class Steps:
             return original(scheduler, recv_req)
         knobs = decode(key.removeprefix(KNOBS_KEY).encode())
         assert isinstance(knobs, Knobs)
+        self._is_to_park = knobs.parks  # only once this call is answered
         work_waits = bool(scheduler.waiting_queue or scheduler.chunked_req) and not builds.is_paused(scheduler)
         if self._resizer:  # first, so that a sample with these knobs says what has come of them
             self._resizer.apply(knobs)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import socket
 import threading
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import Any
 
 from tidegate.adapters.nans.ladder import Ladder
 from tidegate.adapters.patching.hooks import Hooks
+from tidegate.adapters.protocol.keeping import Adoption
 from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.messages import Go, Knobs, Proceed, decode, encode
 from tidegate.adapters.protocol.settings import Settings
@@ -18,10 +20,12 @@ from tidegate.adapters.resizing.resizer import Resizer
 from tidegate.adapters.vllm import block_pool, builds, targets
 from tidegate.adapters.vllm.disk.tier import DiskTier
 from tidegate.adapters.vllm.keeping import adoption
+from tidegate.adapters.vllm.keeping.publisher import Publisher, on_ranks
 from tidegate.adapters.vllm.nans import NanCheck
 from tidegate.adapters.vllm.scheduling import Scheduling
 
 _KNOBS = object()  # our kind of entry in the scheduler's input queue
+_QUEUE_LOG = "vllm.distributed.device_communicators.shm_broadcast"  # it warns each minute of a rank that is silent
 
 
 class Core:
@@ -31,6 +35,7 @@ class Core:
         self._settings = settings
         self._scheduling: Scheduling | None = None
         self._resizer: Resizer | None = None
+        self._publisher: Publisher | None = None
 
     def knob_hooks(self) -> Hooks:
         return {targets.BUSY_LOOP: self._run, targets.DP_BUSY_LOOP: self._run, targets.HANDLE_REQUEST: self._handle}
@@ -47,7 +52,7 @@ class Core:
 
     def _run(self, busy_loop: Callable[..., None], core: Any) -> None:
         if not self._settings.keep.why_not and Lever.RESIZE in self._go.levers:
-            adoption.adopt(core)
+            self._publisher = adoption.adopt(core)
         disk = DiskTier(core) if self._settings.disk else None
         if Lever.RESIZE in self._go.levers:
             self._resizer = block_pool.resizer(core, self._go.knobs)
@@ -70,6 +75,8 @@ class Core:
         if request_type is not _KNOBS:
             handle(core, request_type, request)
             return
+        if request.parks:
+            request = self._stand_by(core)
         if self._scheduling and request.version > self._scheduling.knobs.version:
             self._scheduling.knobs = request
         if self._resizer:  # first, so that a sample with these knobs says what has come of them
@@ -80,6 +87,21 @@ class Core:
         awaits_disk = self._settings.disk is not None and builds.awaits_only_loads(core.scheduler)
         work_waits = core.scheduler.has_unfinished_requests() and not (paused or awaits_disk)
         core.collective_rpc("tidegate_apply", args=(dataclasses.asdict(request), work_waits))
+
+    def _stand_by(self, core: Any) -> Knobs:
+        """Sleep until this generation takes over, adopt the kept cache, and return the first knobs."""
+        assert self._resizer is not None
+        if not core.scheduler.reset_prefix_cache():
+            raise RuntimeError("a standby has requests of its own, so it cannot give its scratch cache up")
+        logging.getLogger(_QUEUE_LOG).disabled = True
+        knobs = restore(Knobs, core.collective_rpc("tidegate_park")[0])
+        logging.getLogger(_QUEUE_LOG).disabled = False
+        self._resizer.start_over(knobs)
+        if self._publisher:
+            adoption.adopt(core, self._publisher)
+        else:
+            on_ranks(core, "adopt", [], [], [], Adoption())
+        return knobs
 
 
 def _listen(listener: socket.socket, core: Any) -> None:

@@ -87,6 +87,10 @@ def _boot(stack: Stack, init_device: Callable[..., None], wrapper: Any) -> None:
     def apply(knobs: dict[str, Any], work_waits: bool) -> None:
         rank.apply(restore(Knobs, knobs), work_waits)
 
+    def park() -> dict[str, Any]:
+        with rank.reporting_errors(lever=None):
+            return dataclasses.asdict(rank.park())
+
     def resize(method: str, *arguments: object) -> object:
         pause = disk_rank.during_resize(method) if stack.settings.disk else contextlib.nullcontext()
         with rank.reporting_errors(), pause:
@@ -106,7 +110,7 @@ def _boot(stack: Stack, init_device: Callable[..., None], wrapper: Any) -> None:
 
     # The scheduler's process calls these by name.
     worker.tidegate_checks_for_nan, worker.tidegate_on_nan = lambda: rank.checks_for_nan, on_nan
-    worker.tidegate_confirm, worker.tidegate_apply = confirm, apply
+    worker.tidegate_confirm, worker.tidegate_apply, worker.tidegate_park = confirm, apply, park
     worker.tidegate_resize, worker.tidegate_blocks_for = resize, sizing.blocks_for
     worker.tidegate_disk, worker.tidegate_kept = on_disk, on_kept
     with rank.reporting_errors():

@@ -73,7 +73,10 @@ class KvSizing:
             its_kv_bytes = profile(worker)
             rule = ceiling.fraction_rule(rank, worker, its_kv_bytes)
             plan = self._plan = BlockPlan(worker)
-            probed = self._probe(allowance.cache_bytes) if rank.uses(Lever.PROBE) else None
+            if rank.uses(Lever.PROBE) and rank.uses(Lever.RELEASE):
+                rank.steps_may_expand = reserving.steps_may_expand(worker.vllm_config)
+            probes = rank.uses(Lever.PROBE) and not rank.capabilities.standby
+            probed = self._probe(allowance.cache_bytes) if probes else None
             figures = self._engine_figures(its_kv_bytes, allowance.stored or probed)
             backend_bytes = max((known.backend_bytes for known in (probed, allowance.stored) if known), default=0)
             self._offer = Offer(
@@ -140,7 +143,6 @@ class KvSizing:
     def _probe(self, cache_bytes: int) -> Probed:
         plan, worker = self._plan, self._worker
         cache = ProbeCache(worker, plan)
-        self._rank.steps_may_expand = self._rank.uses(Lever.RELEASE) and reserving.steps_may_expand(worker.vllm_config)
         reach = cache.reach(min(worker.model_config.max_model_len, plan.tokens_in(cache_bytes // plan.block_bytes)))
         probed, freed_bytes = self._rank.probe(cache.set_up, cache.tear_down, reach, reach.requests)
         return dataclasses.replace(probed, backend_bytes=max(0, freed_bytes - cache.blocks * plan.block_bytes))

@@ -35,7 +35,9 @@ def allocate(
     if extensible:
         original(worker, reserved)
         cache = worker.model_runner.extensible_kv_cache
-        cache.warmup_committable_blocks = min(cache.warmup_committable_blocks, agreed.num_blocks)
+        standby = rank.capabilities.standby
+        allowed_blocks = plan.blocks_for(standby.scratch_tokens) if standby else agreed.num_blocks
+        cache.warmup_committable_blocks = min(cache.warmup_committable_blocks, allowed_blocks)
         return
     backing = rank.kept.new_backing(most.num_blocks)
     size_bytes = most.kv_cache_tensors[0].size

@@ -348,17 +348,25 @@ class Standby(google.protobuf.message.Message):
 
     READY_FIELD_NUMBER: builtins.int
     WHY_NONE_FIELD_NUMBER: builtins.int
+    WHY_NOT_FULL_FIELD_NUMBER: builtins.int
+    ROOM_BYTES_FIELD_NUMBER: builtins.int
     ready: builtins.bool
-    """Whether it has done its imports."""
+    """Whether it has come as far as it will: to the end of its boot, or else of its imports."""
     why_none: builtins.str
     """Empty while one starts or is ready. For people."""
+    why_not_full: builtins.str
+    """Empty if it boots to the end, so that it can take over at once. For people."""
+    room_bytes: builtins.int
+    """What each rank's budget sets aside for it."""
     def __init__(
         self,
         *,
         ready: builtins.bool = ...,
         why_none: builtins.str = ...,
+        why_not_full: builtins.str = ...,
+        room_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["ready", b"ready", "why_none", b"why_none"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ready", b"ready", "room_bytes", b"room_bytes", "why_none", b"why_none", "why_not_full", b"why_not_full"]) -> None: ...
 
 Global___Standby: typing_extensions.TypeAlias = Standby
 

@@ -49,7 +49,7 @@ def status(now: Snapshot) -> pb.Status:
         gateway=traffic_views.gateway(now.gateway) if now.gateway else None,
         activity=traffic_views.activity(now.activities()),
         kept_cache=_kept_cache(now),
-        standby=pb.Standby(ready=now.standby.is_ready, why_none=now.standby.why_none) if now.standby else None,
+        standby=_standby(now),
         drain_timeout_s=identity.drain_s,
         restarts=sum(history.restarts.values()),
         failures=map(_failure, history.incidents),
@@ -128,6 +128,17 @@ def applied(result: Applied, generation: int) -> pb.ApplyResponse:
     changes = [pb.Change(**dataclasses.asdict(change)) for change in result.changes]
     return pb.ApplyResponse(
         changes=changes, restarts=result.restarts, generation=generation, notes=result.notes, pauses=result.pauses
+    )
+
+
+def _standby(now: Snapshot) -> pb.Standby | None:
+    if (standby := now.standby) is None:
+        return None
+    return pb.Standby(
+        ready=standby.is_ready,
+        why_none=standby.why_none,
+        why_not_full=standby.why_not_full,
+        room_bytes=now.room.size_bytes,
     )
 
 

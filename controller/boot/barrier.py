@@ -65,12 +65,12 @@ class BootBarrier:
     def answer(self, message: Message) -> None:
         self._group.answer(message)
 
-    def until(self, done: Callable[[Views], bool]) -> Views:
+    def until(self, done: Callable[[Views], bool], knobs_version: int | None = None) -> Views:
         """Each worker's view is the latest that it has given since this call."""
         views: dict[int, WorkerView] = {}
         while True:
             self._check_commands()
-            poll = self._group.check(self._board.record, POLL_S)
+            poll = self._group.check(self._board.record, POLL_S, knobs_version)
             views |= poll.views
             self._require_daemons(poll.views)
             phase, now = self._board.snapshot.detail, time.monotonic()

@@ -55,6 +55,17 @@ def judge(result: CanaryResult, reference: Reference | None, reference_path: Pat
     )
 
 
+def require_alike(standby: CanaryResult, serving: CanaryResult) -> None:
+    """Raise unless a standby has answered as the serving generation did."""
+    if standby.has_nan:
+        raise WrongAnswers("its canary has got NaN logits")
+    if standby.refusal and not serving.refusal:
+        raise WrongAnswers(f"it has not taken the canary: {standby.refusal}")
+    furthest = max(map(distance, serving.answers, standby.answers), default=0)
+    if furthest > TOLERANCE:
+        raise WrongAnswers(f"its answers to the canary are {furthest:.3f} from the serving generation's")
+
+
 def distance(first: Answer, second: Answer) -> float:
     """Return the largest share of probability that lies on other tokens in one than in the other: from 0 to 1.
 

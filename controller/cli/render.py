@@ -57,8 +57,7 @@ def status(plain: Plain) -> str:
         what = f"no prefixes: {kept['why_not']}" if kept["why_not"] else f"{kept['tokens']:,} tokens of prefixes"
         lines.append(f"Kept      a restart would keep {what}")
     if standby := plain["standby"]:
-        progress = "ready" if standby["ready"] else "doing its imports"
-        lines.append(f"Standby   none: {standby['why_none']}" if standby["why_none"] else f"Standby   {progress}")
+        lines.append(f"Standby   {_standby(standby)}")
     if plain["knobs"]:
         lines.append(f"Knobs     {knobs(plain)}")
     limits = plain["chunk_limits"]
@@ -207,6 +206,16 @@ def _probe(probe: Plain | None) -> str:
         f"{probe['steps']} steps by Tidegate in {probe['seconds']:.1f} s, up to a chunk of "
         f"{probe['chunk_tokens']:,} on a prefix of {probe['prefix_tokens']:,}"
     )
+
+
+def _standby(standby: Plain) -> str:
+    if standby["why_none"]:
+        return f"none: {standby['why_none']}"
+    if standby["why_not_full"]:
+        progress = "has done its imports" if standby["ready"] else "doing its imports"
+        return f"{progress}, and boots no further: {standby['why_not_full']}"
+    progress = "booted, and takes over at once" if standby["ready"] else "booting"
+    return f"{progress}; each rank sets {show_bytes(standby['room_bytes'])} aside for it"
 
 
 def _resizing(plain: Plain, cache: Plain) -> str:

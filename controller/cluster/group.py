@@ -9,14 +9,24 @@ from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
 from tidegate.adapters.domain.steps import Measurement
 from tidegate.adapters.memory.profile import highest
-from tidegate.adapters.protocol.messages import Knobs, Message
+from tidegate.adapters.protocol.messages import Knobs, Message, TakeOver
 from tidegate.controller.cluster import causes
 from tidegate.controller.cluster.calls import gather, gist, is_cut_off
 from tidegate.controller.errors import EngineFailure, Lost, WrongAnswers
 from tidegate.controller.state.post_mortem import NodeLog
 from tidegate.workers.engines.canary import CanaryResult
 from tidegate.workers.inspection import NodeFacts
-from tidegate.workers.spec import Address, EngineHandle, LaunchError, LaunchSpec, Layout, NodeRecord, Ports, WorkerView
+from tidegate.workers.spec import (
+    Address,
+    EngineHandle,
+    LaunchError,
+    LaunchSpec,
+    Layout,
+    NodeRecord,
+    Ports,
+    Succession,
+    WorkerView,
+)
 
 START_TIMEOUT_S = 300
 CALL_TIMEOUT_S = 45
@@ -105,6 +115,25 @@ class Group:
         ports = Ports(self.free_port(), self.free_port())
         self._get(self._call_all("start_standby", self.generation, ports), START_TIMEOUT_S)
 
+    def boot_standby(self, scratch_tokens: int) -> None:
+        self._get(self._call_all("boot_standby", self.generation, scratch_tokens), START_TIMEOUT_S)
+
+    def standby_canary(self) -> tuple[CanaryResult, CanaryResult] | None:
+        """Return the standby's answers and this generation's, if that has run the canary."""
+        call = {0: self._call(0, "standby_canary", self.generation)}
+        return cast(tuple[CanaryResult, CanaryResult] | None, self._get(call, START_TIMEOUT_S)[0])
+
+    def change_in_standbys_files(self) -> str:
+        changes = self._get(self._call_all("change_in_standbys_files", self.generation), START_TIMEOUT_S)
+        return next(filter(None, changes), "")
+
+    def park_standby(self) -> None:
+        self._get(self._call_leaders("park_standby"), START_TIMEOUT_S)
+
+    def take_over(self, message: TakeOver) -> list[Succession]:
+        """Make the full standby this generation, in place of the last one. Return each worker's word."""
+        return self._get(self._call_all("take_over", self.generation, message), START_TIMEOUT_S)
+
     def end_standby(self) -> None:
         self._get(self._call_all("end_standby"), START_TIMEOUT_S)
 
@@ -116,12 +145,19 @@ class Group:
             return objections[0] if objections else "a worker has no part of it"
         return cast(Ports | str, answers[0])
 
-    def check(self, record: Callable[[list[WorkerView]], None], wait_s: float) -> Poll:
-        """Observe all workers, and raise if one is dead or its engine has failed. For one thread only."""
-        poll = self._poll(wait_s)
+    def check(
+        self, record: Callable[[list[WorkerView]], None], wait_s: float, knobs_version: int | None = None
+    ) -> Poll:
+        """Observe all workers, and raise if one is dead or its engine has failed. For one thread only.
+
+        The wait ends early once the ranks have all asked a question, or else have applied `knobs_version`.
+        """
+        poll = self._poll(wait_s, knobs_version)
         record(list(poll.views.values()))
         if not any(view.troubles for view in poll.views.values()):
             return poll
+        if not poll.silent and all(view.has_full_standby for view in poll.views.values()):  # no client waits for more
+            raise self._failure(poll.views)
         time.sleep(SETTLE_S)
         views = poll.views
         deadline = time.monotonic() + SILENT_S
@@ -200,14 +236,14 @@ class Group:
             if time.monotonic() - silence.since >= for_s
         }
 
-    def _poll(self, wait_s: float) -> Poll:
+    def _poll(self, wait_s: float, knobs_version: int | None = None) -> Poll:
         """Ask every worker for its view. One gets no new call while its last one is open."""
         started = time.monotonic()
         views = {}
         cut_off = {index for index in self._indices if index not in self._workers}
         for index in self._indices:
             if index not in self._polls and index not in cut_off:
-                self._polls[index] = self._call(index, "observe", self.generation, wait_s, None)
+                self._polls[index] = self._call(index, "observe", self.generation, wait_s, knobs_version)
             self._silent.setdefault(index, Silence(started))
         for index, outcome in gather(self._polls, wait_s + QUICK_S).items():
             del self._polls[index]

@@ -157,3 +157,4 @@ class Observation:
     ranks: tuple[FailedRank, ...] = ()
     change: bool = False  # seen until the switch
     cold: bool = False  # with a restart
+    takes_over: bool = False  # a full standby is to follow this generation

@@ -7,8 +7,10 @@ from collections.abc import Callable
 
 from tidegate.adapters.memory.exhaustion import denied_bytes
 from tidegate.adapters.protocol.messages import Knobs
+from tidegate.controller.boot.barrier import BootBarrier
 from tidegate.controller.boot.phases import Boot, Misfit
 from tidegate.controller.boot.settings import BootSettings, Carryover
+from tidegate.controller.boot.takeover import take_over
 from tidegate.controller.budget.precautions import Precautions, Relaunch, with_doubled_margin
 from tidegate.controller.cluster.group import Group
 from tidegate.controller.cluster.reservation import Reservation
@@ -21,10 +23,11 @@ from tidegate.controller.replica.setups import Setups
 from tidegate.controller.replica.standby import StandbyKeeper
 from tidegate.controller.replica.watch import WATCH_EVERY_S, Watcher
 from tidegate.controller.state.checkpoint import Booted
-from tidegate.controller.state.snapshot import Engine, Site, Sized, State
+from tidegate.controller.state.incidents import DIED, STALLED
+from tidegate.controller.state.snapshot import Engine, Room, Site, Sized, State
 from tidegate.controller.tuning import readings
 from tidegate.controller.tuning.loop import TuningLoop
-from tidegate.workers.spec import LaunchSpec, Ports
+from tidegate.workers.spec import LaunchSpec, Ports, Succession
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +56,8 @@ class Runner:
         self._may_be_misplaced = history.generation > 0 and not history.serving  # as for another config
         self._watcher: Watcher | None = None
         self._booted: Booted | None = None
+        self._standby: StandbyKeeper | None = None
+        self._takes_over = False  # from the end of a generation until its full standby is launched
 
     def run(self, on_ready: Callable[[bool], None]) -> TidegateError | None:
         """Supervise to the end, and return the failure, or None after a stop. If this raises, the engine runs on."""
@@ -86,12 +91,30 @@ class Runner:
             cold = restart and commands.take_cold()
             if cold and not state.history.on_trial:
                 self._keep(Precautions())
+            stop = commands.stop.is_set()
+            if isinstance(state.action, actions.Watch):
+                self._takes_over = not cold and self._trusts_standby(outcome, restart)
+            self._takes_over &= not (stop or change)
             seen = Observation(
-                outcome, time.monotonic(), time.time(), commands.stop.is_set(), restart, ranks, change, cold
+                outcome, time.monotonic(), time.time(), stop, restart, ranks, change, cold, self._takes_over
             )
             state = supervisor.step(dataclasses.replace(state, patience_s=self._patience_s), seen)
             self._note_trouble(outcome, state.action)
         return state.action.error
+
+    def _trusts_standby(self, outcome: Outcome, restart: bool) -> bool:
+        """Tell whether the generation ends now, and a full standby can follow it.
+
+        That has the same budget and may have the same weights, so neither must be in doubt. A restart takes changed
+        files up, so they are looked at while the engine still serves.
+        """
+        if self._standby is None or not self._standby.is_parked:
+            return False
+        if isinstance(outcome, Failed):
+            return outcome.cause in (DIED, STALLED) and not restart
+        if restart:
+            return not isinstance(outcome, actions.Silent) and self._standby.is_up_to_date()
+        return isinstance(outcome, actions.Leaking)
 
     def _note_trouble(self, outcome: Outcome, next_action: Action) -> None:
         """A boot that is launched again at once, with something given up, has not failed yet."""
@@ -106,9 +129,10 @@ class Runner:
                 case actions.Adopt():
                     return self._adopt()
                 case actions.Prepare():
-                    return self._prepare()
+                    self._takes_over &= not self._board.snapshot.history.is_cold
+                    return Done() if self._takes_over else self._prepare()
                 case actions.Launch():
-                    return self._launch()
+                    return self._take_over() if self._takes_over else self._launch()
                 case actions.Watch():
                     assert self._watcher is not None
                     self._reservation.dismiss_strays()
@@ -145,7 +169,7 @@ class Runner:
             board.post(engine=Engine(booted.hellos))
             return self._adopt()  # samples count from now on
         self._handover.save(even_if_unchanged=True)
-        self._put_in_service(self._booted).resume(readings.from_snapshot(board.snapshot))
+        self._put_in_service(self._booted, self._group).resume(readings.from_snapshot(board.snapshot))
         board.events.add("adopted", f"took over generation {generation} with no reload")
         return Done()
 
@@ -164,6 +188,7 @@ class Runner:
         patient = history.generation > 0 and not history.on_trial
         plan = functools.partial(launcher.bundles, history.device)
         board.begin_phase("placement")
+        board.post(room=Room())
         try:
             if self._may_be_misplaced:
                 self._reservation.fit(plan)
@@ -216,7 +241,7 @@ class Runner:
         )
 
         def first_knobs(booted: Booted) -> Knobs:
-            return self._put_in_service(booted).control.knobs
+            return self._put_in_service(booted, group).control.knobs
 
         try:
             handover.engines = tuple(dict.fromkeys((*handover.engines, *group.start(self._specs))))
@@ -226,8 +251,37 @@ class Runner:
             booted = Boot(settings, carryover, self._board, group, self._commands.check).run(first_knobs)
         except TidegateError as error:
             return self._after_failed_boot(error)
+        self._booted = booted
         handover.save_boot(group.generation, booted)
         self._setups.confirm()
+        return Done()
+
+    def _take_over(self) -> Outcome:
+        board = self._board
+        handover = self._handover
+        last = self._booted
+        assert last is not None
+        self._takes_over = False
+        board.events.add("standby", "the standby takes over")
+        board.post(room=Room(board.snapshot.room.size_bytes))
+
+        def on_start(successions: list[Succession]) -> None:
+            elsewhere = [(node, handle) for node, handle in handover.engines if node not in group.addresses]
+            here = zip(group.addresses, successions, strict=True)
+            handover.engines = (*elsewhere, *((node, handle) for node, each in here for handle in each.handles))
+            handover.engine_listen = successions[0].listen.reachable()
+            handover.engine_key = successions[0].key if board.snapshot.identity.replica else None
+            self._use(group, board.snapshot.sized)
+
+        try:
+            group = self._reservation.group(self._settings.layout, board.snapshot.history.generation)
+            barrier = BootBarrier(board, group, self._settings.timeout_s, self._commands.check)
+            self._booted = take_over(
+                board, group, barrier, last, lambda booted: self._put_in_service(booted, group).control.knobs, on_start
+            )
+        except TidegateError as error:
+            return BootFailed(self._failed(error), was_standby=True)
+        handover.save_boot(group.generation, self._booted)
         return Done()
 
     def _after_failed_boot(self, error: TidegateError) -> BootFailed:
@@ -268,7 +322,8 @@ class Runner:
             return self._commands.hurry.is_set() or time.monotonic() >= deadline
 
         self._relay.drain(is_over)
-        self._reservation.drain(is_over)
+        if not self._takes_over:
+            self._reservation.drain(is_over)
 
     def _end_engine(self, action: actions.EndEngine) -> None:
         for kind, message in (("failure", action.failure), ("warning", action.warning)):
@@ -277,8 +332,9 @@ class Runner:
         if action.doubles_margin:
             self._double_margin(denied_bytes(action.failure))
         self._withdraw("restarting" if self._board.snapshot.history.has_served else "starting", action.detail)
-        self._reservation.stop_engines()
-        self._parts.save_post_mortem("")
+        if not self._takes_over:  # the workers then end it themselves, and the post-mortem follows the takeover
+            self._reservation.stop_engines()
+            self._parts.save_post_mortem("")
 
     def _change_config(self, action: actions.Switch | actions.Revert) -> None:
         if isinstance(action, actions.Switch):
@@ -299,28 +355,29 @@ class Runner:
             self._commands.check()
             time.sleep(WATCH_EVERY_S)
 
-    def _use(self, group: Group) -> None:
+    def _use(self, group: Group, sized: Sized | None = None) -> None:
         launcher = self._setups.current.launcher
         listen = self._handover.engine_listen
         assert listen is not None
-        self._board.post(site=Site(tuple(group.addresses), launcher.endpoint(group, listen), listen), sized=None)
+        self._board.post(site=Site(tuple(group.addresses), launcher.endpoint(group, listen), listen), sized=sized)
         self._group = self._commands.workers = group
+        self._standby = StandbyKeeper(self._board, group, lambda: self._setups.current.standby)
         self._watcher = Watcher(
             self._board,
             group,
             lambda: self._setups.current.timeouts,
             lambda: launcher.engine_answers(self._reservation, listen),
-            StandbyKeeper(self._board, group, lambda: self._setups.current.standby).tend,
+            self._standby.tend,
         )
 
-    def _put_in_service(self, booted: Booted) -> TuningLoop:
+    def _put_in_service(self, booted: Booted, group: Group) -> TuningLoop:
         """Publish what a boot has found and open its tuning, whether this controller or an earlier one ran it."""
         kv_tokens = {rank: confirmed.kv_tokens for rank, confirmed in booted.confirmations.items()}
         sized = Sized(booted.budget, booted.report, booted.report_path) if booted.budget and booted.report else None
         self._board.post(
             engine=Engine(booted.hellos, kv_tokens, booted.context_tokens, booted.capabilities), sized=sized
         )
-        return self._parts.tuning.open(self._group, booted)
+        return self._parts.tuning.open(group, booted)
 
     def _withdraw(self, state: State, detail: str) -> None:
         self._parts.tuning.close()

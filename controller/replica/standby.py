@@ -1,20 +1,19 @@
 """Keep the next generation standing by while one serves. Nothing here may hold the watch up, or fail the engine."""
 
-import collections
 import dataclasses
 import threading
 import time
 from collections.abc import Callable, Mapping
 
+from tidegate.controller.boot import canary
 from tidegate.controller.cluster.group import Group
+from tidegate.controller.config.units import show_bytes
 from tidegate.controller.errors import EngineFailure
-from tidegate.controller.replica import standby_rule
-from tidegate.controller.replica.standby_rule import Host, Order
+from tidegate.controller.replica import standby_pools, standby_rule
+from tidegate.controller.replica.standby_rule import Order, Wishes
 from tidegate.controller.state.board import Board
-from tidegate.controller.state.snapshot import Snapshot, StandbyState
-from tidegate.workers.spec import StandbyView, WorkerView
-
-_STEP_ITEMS = ("transient", "allocator_slack", "cushion")
+from tidegate.controller.state.snapshot import Room, Snapshot, StandbyState
+from tidegate.workers.spec import Stage, StandbyView, WorkerView
 
 
 class StandbyKeeper:
@@ -22,69 +21,97 @@ class StandbyKeeper:
 
     def __init__(self, board: Board, group: Group, wanted: Callable[[], bool | None]) -> None:
         self._board, self._group, self._wanted = board, group, wanted
-        self._state = standby_rule.State()
+        self._state = standby_rule.State(room_bytes=board.snapshot.room.size_bytes)
         self._call: threading.Thread | None = None
+        self._starts = 0
+        self._failed: tuple[int, str] = (-1, "")  # which standby an order has failed for, and why
+
+    @property
+    def is_parked(self) -> bool:
+        """Tell whether a full standby was ready at the last look."""
+        return self._state.stage is Stage.PARKED
+
+    def is_up_to_date(self) -> bool:
+        """Tell whether no file has changed that a launch would read. This takes seconds."""
+        try:
+            return not self._group.change_in_standbys_files()
+        except EngineFailure:
+            return False
 
     def tend(self, views: Mapping[int, WorkerView]) -> None:
         """`views` has every worker's."""
         if self._call is not None:  # these views may be older than its end
             self._call = self._call if self._call.is_alive() else None
             return
-        snapshot, wanted, before = self._board.snapshot, self._wanted(), self._state
-        parts = [view.standby for view in views.values()]
-        whole = [part or StandbyView(failure="a worker has no part of it") for part in parts] if any(parts) else []
-        hosts, objection = hosts_of(snapshot, views), _objection(snapshot, wanted)
-        self._state, order = standby_rule.decide(before, time.monotonic(), wanted, objection, hosts, whole)
+        snapshot, before = self._board.snapshot, self._state
+        parts = self._parts(views)
+        wishes = _wishes(snapshot, self._wanted())
+        pools = standby_pools.pools_of(snapshot, views)
+        state, order = standby_rule.decide(before, time.monotonic(), wishes, pools, parts)
+        self._state = state
         if order is not None:
-            self._call = threading.Thread(target=self._carry_out, args=(order,), name="standby", daemon=True)
-            self._call.start()
-        if order is Order.END:
-            self._board.events.add("standby", f"there is no standby now: {self._state.why_none}")
-        elif self._state.is_ready and not before.is_ready:
-            self._board.events.add("standby", "the next generation has done its imports, and stands by")
-        shown = StandbyState(self._state.is_ready, self._board.events.scrub(self._state.why_none))
-        if shown != snapshot.standby:
-            self._board.post(standby=shown)
+            self._starts += order is Order.START
+            call = threading.Thread(target=self._carry_out, args=(order, self._starts), name="standby", daemon=True)
+            call.start()
+            self._call = None if order is Order.PARK else call  # its checks take long, and pressure must still end it
+        self._tell(before, order)
+        room = Room(state.room_bytes, is_in_use=bool(parts) or order is Order.START)
+        scrub = self._board.events.scrub
+        shown = StandbyState(state.is_ready, scrub(state.why_none), scrub(state.why_not_full))
+        if (shown, room) != (snapshot.standby, snapshot.room):
+            self._board.post(standby=shown, room=room)
 
-    def _carry_out(self, order: Order) -> None:
+    def _parts(self, views: Mapping[int, WorkerView]) -> list[StandbyView]:
+        parts = [view.standby for view in views.values()]
+        starts, failure = self._failed
+        if failure and starts == self._starts:
+            self._failed = (-1, "")
+            return [dataclasses.replace(part or StandbyView(), failure=failure) for part in parts]
+        return [part or StandbyView(failure="a worker has no part of it") for part in parts] if any(parts) else []
+
+    def _tell(self, before: standby_rule.State, order: Order | None) -> None:
+        state, events = self._state, self._board.events
+        if order is Order.END:
+            events.add("standby", f"there is no standby now: {state.why_none}")
+        elif state.stage is Stage.PARKED and before.stage is not Stage.PARKED:
+            events.add("standby", f"the next generation has booted, and stands by in {show_bytes(state.room_bytes)}")
+        elif state.is_ready and not before.is_ready:
+            message = "the next generation has done its imports, and stands by"
+            events.add("standby", f"{message}; it boots no further, since {state.why_not_full}")
+
+    def _carry_out(self, order: Order, starts: int) -> None:
+        group, budget = self._group, self._board.snapshot.budget
         try:
             if order is Order.START:
-                self._group.start_standby()
-            else:
-                self._group.end_standby()
+                group.start_standby()
+            elif order is Order.BOOT and budget:
+                group.boot_standby(standby_pools.scratch_tokens(budget))
+            elif order is Order.PARK:
+                self._check_and_park()
+            elif order is Order.END:
+                group.end_standby()
         except EngineFailure as error:
             cause = str(error).partition("\n")[0]
-            self._state = dataclasses.replace(self._state, failure=f"it did not {order.value}: {cause}")
+            self._failed = (starts, cause) if order is not Order.END else self._failed
+
+    def _check_and_park(self) -> None:
+        """It has read its files long after the generation whose cache it is to adopt."""
+        if results := self._group.standby_canary():
+            canary.require_alike(*results)
+        if change := self._group.change_in_standbys_files():
+            raise EngineFailure(change)
+        self._group.park_standby()
 
 
-def _objection(snapshot: Snapshot, wanted: bool | None) -> str:
+def _wishes(snapshot: Snapshot, wanted: bool | None) -> Wishes:
     if wanted is False:
-        return "`standby` is false"
+        return Wishes(wanted, "`standby` is false")
     if snapshot.identity.settings.get("gateway.enabled") == "false":
-        return "without the gateway, only one engine can have the port of `listen`"
+        return Wishes(wanted, "without the gateway, only one engine can have the port of `listen`")
     if wanted is None and snapshot.history.device == "cpu":
-        return "on a CPU, its start would slow the engine down; `standby: true` accepts that"
-    return ""
-
-
-def hosts_of(snapshot: Snapshot, views: Mapping[int, WorkerView]) -> list[Host]:
-    """Add up the workers that share an address, and their ranks that draw on the host's memory."""
-    assert snapshot.site is not None
-    by_address = collections.defaultdict(list)
-    for index, view in views.items():
-        by_address[snapshot.site.addresses[index]].append(view)
-    budgets = {rank.rank: rank for rank in snapshot.budget.ranks} if snapshot.budget else {}
-    hosts = []
-    for address, here in by_address.items():
-        samples = {rank: sample for view in here for rank, (sample, _) in view.samples.items()}
-        sharing = [rank for rank, sample in samples.items() if sample.reading.source != "cuda"]
-        ranks = [budgets[rank] for rank in sharing if rank in budgets]
-        owed_bytes = sum(rank.sum_of(*_STEP_ITEMS) for rank in ranks)
-        owed_bytes += sum(max(0, cache.returned_bytes) for rank in sharing if (cache := samples[rank].cache))
-        owed_bytes += max((snapshot.promised_bytes.get(samples[rank].reading.host, 0) for rank in sharing), default=0)
-        floor_bytes = max((sample.knobs.floor_bytes for sample in samples.values()), default=0)
-        spare_bytes = min(view.host_available_bytes for view in here) - floor_bytes - owed_bytes
-        costs = [view.imports_bytes for view in here if view.imports_bytes is not None]
-        cache_bytes = sum(rank.kv_bytes for rank in ranks) if sharing else None
-        hosts.append(Host(address, sum(costs) if len(costs) == len(here) else None, spare_bytes, cache_bytes))
-    return hosts
+        return Wishes(wanted, "on a CPU, its start would slow the engine down; `standby: true` accepts that")
+    if snapshot.tuning is None or snapshot.tuning.cache is None:
+        return Wishes(wanted, objection_to_full="the KV cache cannot be resized")
+    if "prefix_cache.disk.path" in snapshot.identity.settings:
+        return Wishes(wanted, objection_to_full="only one engine can have the files of prefix_cache.disk")
+    return Wishes(wanted)

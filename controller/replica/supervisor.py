@@ -148,7 +148,7 @@ def _after_failure(state: Supervisor, seen: Observation, failure: Failed) -> Sup
         return _reverted(replace(state, history=history), str(failure.error))
     if failure.cause == WRONG_ANSWERS and retries.gives_up(history):
         return _end(replace(state, history=history), ShutDown(failure.error))
-    wait_s = 0 if seen.restart else back_off_s(history.failures)
+    wait_s = 0 if seen.restart or seen.takes_over else back_off_s(history.failures)
     detail = f"{failure.gist}; launching again"
     if wait_s:
         detail += f" in {wait_s:g} s"

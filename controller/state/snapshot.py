@@ -143,6 +143,15 @@ class Phases:
 class StandbyState:
     is_ready: bool
     why_none: str  # nothing while one starts or stands by
+    why_not_full: str = ""
+
+
+@dataclass(frozen=True)
+class Room:
+    """What each rank's budget sets aside for the standby. It lasts through a takeover."""
+
+    size_bytes: int = 0
+    is_in_use: bool = False
 
 
 @dataclass(frozen=True)
@@ -161,6 +170,7 @@ class Snapshot:
     silence: str = ""  # which workers do not answer
     slow_gpus: Mapping[int, str] = field(default_factory=dict)  # by rank: a sentence that names the node
     standby: StandbyState | None = None  # while a generation serves
+    room: Room = Room()
     telemetry: Telemetry = field(default_factory=Telemetry)
     tuning: Tuning | None = None
     gateway: GatewayView | None = None  # if there is one, and its worker answers; only the first replica's has it

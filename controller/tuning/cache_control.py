@@ -22,6 +22,7 @@ class CacheControl:
         self._cost = max(costs, key=lambda cost: cost.page_tokens)
         self._bytes_per_token = min(reserved.bytes_per_token for reserved in addresses)
         self._granule_bytes = max(reserved.granule_bytes for reserved in addresses)
+        self._offered_bytes = min(rank.kv_bytes + rank.sum_of("left_to_host") for rank in budget.ranks)
         self._margin_bytes = usual_margin_bytes(budget.ranks[0].total_bytes)
 
         needed_tokens = booted.context_tokens + max(cost.spare_tokens for cost in costs)
@@ -38,6 +39,13 @@ class CacheControl:
         if self.pinned_in_config:
             return 0
         return max(0, round((self.full_tokens - self.sizes.low) * self._bytes_per_token) - self._granule_bytes)
+
+    def beside(self, standby_bytes: int) -> int:
+        """Return the largest size that leaves so much of the ranks' offers to a standby."""
+        if not standby_bytes:
+            return self.sizes.high
+        pages = (self._offered_bytes - standby_bytes) / self._bytes_per_token // self._cost.page_tokens
+        return max(self.sizes.low, int(pages) * self._cost.page_tokens)
 
     def in_pages(self, kv_tokens: int) -> int:
         return whole_pages(kv_tokens, self._cost)

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.messages import Capabilities, Knobs, Sample
 from tidegate.controller.budget.fitting import Budget
+from tidegate.controller.config.units import show_bytes
 from tidegate.controller.errors import NotReady, Refusal
 from tidegate.controller.state.events import EventLog
-from tidegate.controller.state.snapshot import Tuning
+from tidegate.controller.state.snapshot import Room, Tuning
 from tidegate.controller.tuning import rule
 from tidegate.controller.tuning.cache_control import CacheControl, States
 from tidegate.controller.tuning.changes import describe_hold, describe_moves
@@ -32,6 +33,7 @@ from tidegate.controller.tuning.settings import TuningSettings
 VERSION_STEP = 2  # the version in between is the worker's, for ending a hold whose lease has run out
 VERSIONS_IN_FLIGHT = 1000  # more than a dead controller can still have on their way
 NO_STATES: States = {}
+NO_ROOM = Room()
 
 
 class _Undo(NamedTuple):
@@ -51,7 +53,9 @@ class KnobControl:
         stored: Pins,
         events: EventLog,
         cache: CacheControl | None = None,
+        room: Room = NO_ROOM,
     ) -> None:
+        self._room = room
         self._stored, self._events, self._floor_bytes = stored, events, capabilities.floor_bytes
         self._cache, self._schedule = cache, plan[1]
         self.ranges = ranges = self._all_ranges(plan[0])
@@ -147,8 +151,14 @@ class KnobControl:
         reason = self._follow_rule(readings, now, states)
         if reason and self._wanted(self._decided.version) != self._decided:
             self._decide("tuner", reason)
+        elif self._wanted(self._decided.version).kv_tokens != self._decided.kv_tokens:
+            self._decide("budget", f"{show_bytes(self._room.size_bytes)} are set aside for the standby")
         if running_version > self.knobs.version:  # a hold's lease has run out
             self.knobs = self._decided = self._wanted((running_version // VERSION_STEP + 1) * VERSION_STEP)
+
+    def make_room(self, room: Room) -> None:
+        """Set memory aside for the standby. Call `tick` next, since the rule may not leave the cache what it gets."""
+        self._room = room
 
     def view(self, budget: Budget | None) -> Tuning:
         pinned, largest_tokens = tuple(sorted(self.pins)), self._largest_chunk_tokens
@@ -173,6 +183,8 @@ class KnobControl:
     def _follow_rule(self, readings: Readings, now: float, states: States) -> str | None:
         cache = self._cache.for_rule(states) if self._cache and self._pinned_tokens is None else None
         needs = self._schedule.needs(self._whole_pin("chunk_tokens"))
+        if self._room.is_in_use:  # the standby goes first, so the rule counts its memory as free
+            readings = readings.with_more(self._room.size_bytes)
         self._allowed, reason = rule.decide(self._allowed, now, readings, needs, cache)
         return reason
 
@@ -202,7 +214,8 @@ class KnobControl:
         values: dict[str, Any] = {"floor_bytes": self._floor_bytes, **self._configured, **self.pins}
         values["chunk_sizes"] = self._schedule.sizes
         if self._cache:
-            values[KV_TOKENS] = self._cache.in_pages(self._pinned_tokens or self._allowed.kv_tokens)
+            allowed_tokens = min(self._allowed.kv_tokens, self._cache.beside(self._room.size_bytes))
+            values[KV_TOKENS] = self._cache.in_pages(self._pinned_tokens or allowed_tokens)
         return replace(knobs, version=version, hold=knobs.hold and self._holds, **values)
 
     def _decide(self, kind: str, reason: str) -> None:

@@ -103,6 +103,7 @@ class TuningLoop:
             self._workers.renew_hold()
         if plan := self._learning.news(self._board.snapshot.samples(), self._workers.steps):
             self.control.follow(plan)
+        self.control.make_room(self._board.snapshot.room)
         self.control.tick(readings, now, max(self._versions().values(), default=0), self._caches())
         self._sent_version = 0
         self.work_off()

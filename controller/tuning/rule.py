@@ -27,6 +27,12 @@ class Readings:
     scraped: Mapping[int, RankMemory] = field(default_factory=dict)  # as Prometheus has them, if that is asked
     may_rise: bool = True  # every rank's readings are fresh
 
+    def with_more(self, size_bytes: int) -> "Readings":
+        def raised(ranks: Mapping[int, RankMemory]) -> dict[int, RankMemory]:
+            return {rank: replace(now, headroom_bytes=now.headroom_bytes + size_bytes) for rank, now in ranks.items()}
+
+        return replace(self, ranks=raised(self.ranks), scraped=raised(self.scraped))
+
 
 @dataclass(frozen=True)
 class Needs:

@@ -28,9 +28,8 @@ class TuningService:
         can_resize = all(confirmed.addresses for confirmed in booted.confirmations.values())
         cache = CacheControl(booted) if can_resize else None
         learning = Learning(self.settings, booted, self._profiles, cache)
-        control = KnobControl(
-            self.settings, booted.capabilities, learning.plan(), self._pins, self._board.events, cache
-        )
+        events, room = self._board.events, self._board.snapshot.room
+        control = KnobControl(self.settings, booted.capabilities, learning.plan(), self._pins, events, cache, room)
         self._loop = TuningLoop(self._board, workers, learning, control)
         return self._loop
 

@@ -1,5 +1,6 @@
-"""The standby, on each real engine with two workers. A test leaves its deployment with a standby that is ready."""
+"""The standby, on each real engine with two workers. One deployment of each serves all tests here."""
 
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,42 +8,33 @@ import psutil
 import pytest
 import yaml
 
-from tests.support import faults, streams
-from tests.support.serve import Served, eventually
+from tests.support import faults, kept, standby, streams
+from tests.support.kept import ServedWithKeptCache
+from tests.support.serve import eventually, prompt_of
+from tests.support.standby import news
 
 pytestmark = pytest.mark.engine
 TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
+ASKED = [{"prompt": "the tide", "max_tokens": 60, "temperature": 0, "extra_body": {"ignore_eos": True}}]
+TAKEOVER = ["ending", "adoption"]
 
 
 @pytest.fixture(scope="module", params=["sglang", pytest.param("vllm", marks=pytest.mark.slow)])
 def served(request, chat_llama, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     (folder / "chat.jinja").write_text(TEMPLATE)
-    config = streams.config(request.param, chat_llama, folder, standby=True, parallel={"tp": 2, "nodes": 2})
-    config["engine_args"] += " --chat-template=chat.jinja"
-    with Served(folder, config | {"drain_timeout_s": 0.5}) as served:
+    layout = {"tp": 2, "nodes": 2}
+    config = kept.config(request.param, chat_llama, folder, "--chat-template=chat.jinja", standby=True, parallel=layout)
+    with ServedWithKeptCache(folder, config) as served:
         yield served.ready()
+        inodes = {file.stat().st_ino for file in served.held_files()}
         assert served.cli("stop").returncode == 0
         served.process.wait(60)
-        assert served.processes() == []
-
-
-def standby(served):
-    return (served.status_if_any() or {}).get("standby") or {}
-
-
-def await_standby(served):
-    """Return the ids of all processes, the standby's among them."""
-    eventually(lambda: standby(served).get("ready"), 180, every_s=1)
-    return {process.pid for process in served.processes()}
+        assert served.processes() == [] and kept.holders_of(inodes) == []
 
 
 def rank_pids(served):
     return {rank["pid"] for rank in served.json("status")["ranks"]}
-
-
-def news(served):
-    return [event["message"] for event in served.json("events")["events"] if event["kind"] == "standby"]
 
 
 def apply(served, **changes):
@@ -52,19 +44,68 @@ def apply(served, **changes):
     assert done.returncode == 0, done.stderr
 
 
-def test_after_a_kill_the_waiting_processes_serve_and_the_stream_goes_on(served):
-    asked = [{"prompt": "the tide", "max_tokens": 60, "temperature": 0, "extra_body": {"ignore_eos": True}}]
-    expected, waiting, old_ranks = streams.undisturbed(served, asked), await_standby(served), rank_pids(served)
+def test_after_a_kill_the_booted_processes_serve_at_once_with_the_cache_and_the_stream_goes_on(served):
+    prompt, expected = prompt_of(600, "kept"), streams.undisturbed(served, ASKED)
+    hit, waiting, old_ranks = served.ordinary_hit(prompt), standby.await_ready(served), rank_pids(served)
     generation = served.json("status")["generation"]
     with ThreadPoolExecutor() as pool, faults.injected(served, slow=""):
-        reads = pool.submit(streams.undisturbed, served, asked)
+        reads = pool.submit(streams.undisturbed, served, ASKED)
         eventually(lambda: (served.json("status")["activity"] or {}).get("decoding_requests"))
         served.kill_rank()
         assert reads.result() == expected
+    print(*news(served), *news(served, "restart"), sep="\n")
     assert served.json("status")["generation"] == generation + 1
     assert rank_pids(served) <= waiting - old_ranks
-    assert "the standby takes over" in news(served)
+    assert list(standby.phases_s(served)) == TAKEOVER and served.answer(prompt) == hit
     assert f"generation {generation + 1} starts" in served.cli("logs", "--lines", "1000").stdout
+
+
+@pytest.mark.slow
+def test_a_second_kill_in_a_prefill_and_among_resizes_is_taken_over_too_by_ranks_that_have_slept(served):
+    live = {process.pid for pid in rank_pids(served) for process in streams.engine_of(pid)}
+    newest = max(map(psutil.Process.create_time, map(psutil.Process, live)))
+    parked = [psutil.Process(pid) for pid in standby.await_ready(served) - live if psutil.pid_exists(pid)]
+    parked = [process for process in parked if process.create_time() > newest]
+    time.sleep(2)  # vLLM's processes spin for a second before they sleep
+    before_s = sum(sum(process.cpu_times()[:2]) for process in parked)
+    time.sleep(3)
+    assert len(parked) > 2 and sum(sum(process.cpu_times()[:2]) for process in parked) - before_s < 1
+
+    sound, cut, has_died = prompt_of(600, "sound"), prompt_of(1300, "cut"), threading.Event()
+    hit, sizes = served.ordinary_hit(sound), served.json("status")["kv_cache"]
+    time.sleep(1)
+    kept_tokens = served.kept()["tokens"]
+
+    def resize():
+        while not has_died.is_set():
+            for tokens in (sizes["boot_tokens"], 2 * sizes["min_tokens"]):
+                served.cli("set", f"kv_tokens={tokens}")
+
+    with ThreadPoolExecutor() as pool, served.restarted(), faults.injected(served, slow="2"):
+        resumed = pool.submit(served.answer, cut)
+        eventually(lambda: served.kept()["tokens"] >= kept_tokens + 256)
+        pool.submit(resize)
+        time.sleep(1.5)
+        served.kill_rank()
+        has_died.set()
+    assert list(standby.phases_s(served)) == TAKEOVER and resumed.result().cached_tokens >= 256
+    assert resumed.result().logprobs["tokens"] == served.answer(cut, cache_salt="computed").logprobs["tokens"]
+    assert served.answer(sound) == hit
+    served.set(f"kv_tokens={sizes['boot_tokens']}")
+
+
+@pytest.mark.slow
+def test_a_kill_in_the_midst_of_a_takeover_changes_no_text(served):
+    expected, waiting = streams.undisturbed(served, ASKED), standby.await_ready(served)
+    commands = {psutil.Process(pid).name() for pid in rank_pids(served)}
+    others = map(psutil.Process, filter(psutil.pid_exists, waiting - rank_pids(served)))
+    successor = next(process for process in others if process.name() in commands)
+    successor.suspend()  # so that it is woken, and never maps the cache
+    with served.restarted(), streams.reading(served, ASKED) as reads:
+        served.kill_rank()
+        eventually(lambda: news(served)[-1] == "the standby takes over")
+        successor.kill()
+    assert reads == expected and "weights" in standby.phases_s(served)
 
 
 @pytest.mark.slow
@@ -74,36 +115,38 @@ def test_a_restart_uses_it_unless_a_file_of_the_launch_has_changed_or_it_is_cold
         (lambda: (served.folder / "chat.jinja").write_text(f"{TEMPLATE}."), [], "a file that engine_args names"),
         (lambda: None, ["--cold"], "is to keep less"),
     ):
-        waiting, told = await_standby(served), len(news(served))
+        waiting, told = standby.await_ready(served), len(news(served))
         change()
         assert served.cli("restart", *flags).returncode == 0
-        assert (rank_pids(served) <= waiting) == (reason is None)
+        assert (rank_pids(served) <= waiting) == (list(standby.phases_s(served)) == TAKEOVER) == (reason is None)
         assert (reason or "the standby takes over") in news(served)[told]
 
 
 @pytest.mark.slow
 def test_it_outlives_the_controller_and_is_replaced_when_it_dies(served):
-    waiting = await_standby(served)
+    waiting = standby.await_ready(served)
     with served.undisturbed() as before:
         psutil.Process(before["controller_pid"]).kill()
-    await_standby(served)
+    standby.await_ready(served)
     newest = max(map(psutil.Process, filter(psutil.pid_exists, waiting)), key=psutil.Process.create_time)
     with served.undisturbed():
         launchers = [process for process in newest.parents() if process.ppid() == served.process.pid]
         (launchers[0] if launchers else newest).kill()
         eventually(lambda: "it has ended" in news(served)[-1])
-        await_standby(served)
+        standby.await_ready(served)
+    served.crash()
+    assert list(standby.phases_s(served)) == TAKEOVER
 
 
 @pytest.mark.slow
 def test_it_goes_under_pressure_and_by_a_live_change(served):
-    count = len(await_standby(served))
+    count = len(standby.await_ready(served))
     floor_bytes = int(min(served.metric("tidegate_memory_available_bytes").values()))
     served.set(f"floor_bytes={floor_bytes + (512 << 20)}")
     eventually(lambda: "memory has run short" in news(served)[-1])
     eventually(lambda: len(served.processes()) < count - 2)
     served.set("floor_bytes=auto")
-    await_standby(served)
+    standby.await_ready(served)
     generation = served.json("status")["generation"]
     apply(served, standby=False)
     eventually(lambda: len(served.processes()) < count - 2)

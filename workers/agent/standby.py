@@ -1,29 +1,44 @@
-"""One node's share of the next generation, started while this one serves. Its ranks wait at their first question."""
+"""One node's share of the next generation, started while this one serves.
+
+Its ranks wait at their first question. A full standby goes on from there: it boots on the answers that the serving
+generation has got, runs the canary on a scratch cache, gives that back, and sleeps until it takes over.
+"""
 
 import dataclasses
+import threading
 import time
 from pathlib import Path
 
+from tidegate.adapters.protocol.messages import Failure, Go, Parked, Proceed, Question, TakeOver
+from tidegate.workers.engines import canary
+from tidegate.workers.engines.canary import CanaryResult
 from tidegate.workers.engines.daemons import DaemonPlace
-from tidegate.workers.launch import Launch
-from tidegate.workers.spec import LaunchError, LaunchSpec, Ports, StandbyView
+from tidegate.workers.launch import READY_POLL_S, Launch
+from tidegate.workers.runtimes.boot_record import Replay
+from tidegate.workers.spec import LaunchError, LaunchSpec, Ports, Stage, StandbyView
+
+LOOK_S = 1  # whether it has been ended; a question wakes the wait at once
 
 
 class Standby:
-    def __init__(self, serving: LaunchSpec, ports: Ports, daemon: DaemonPlace | None) -> None:
+    _replay: Replay
+
+    def __init__(self, serving: Launch, ports: Ports, daemon: DaemonPlace | None) -> None:
         """Start the launch that would follow an ordinary failure of the one that serves."""
-        if serving.origin and serving.origin.doubts:  # so it could never be shown to be up to date
-            raise LaunchError(serving.origin.doubts[0])
+        origin = serving.spec.origin
+        if origin and origin.doubts:  # so it could never be shown to be up to date
+            raise LaunchError(origin.doubts[0])
         spec = dataclasses.replace(
-            serving.with_ports(ports),
-            generation=serving.generation + 1,
-            log_path=str(Path(serving.log_path).with_name(f"standby-{serving.node_rank}.log")),
+            serving.spec.with_ports(ports),
+            generation=serving.spec.generation + 1,
+            log_path=str(Path(serving.spec.log_path).with_name(f"standby-{serving.spec.node_rank}.log")),
             follows_wrong_answers=False,
             is_cold=False,
             reloads=False,
-            keep=dataclasses.replace(serving.keep, adopts=True),  # if the agent then holds a cache
+            keep=dataclasses.replace(serving.spec.keep, adopts=True),  # if the agent then holds a cache
         )
         self._started_ns = time.time_ns()
+        self._stage = Stage.IMPORTING
         self.launch = Launch(spec, daemon)
 
     def view(self) -> StandbyView:
@@ -32,25 +47,96 @@ class Standby:
         ranks = launch.rank_server.view(serving=False)
         if ranks.troubles:
             failure = launch.without_secrets(ranks.troubles[0]).failure
-            return StandbyView(failure=f"{failure.cause}; its log is {launch.spec.log_path}")
-        return StandbyView(is_ready=len(ranks.questions) == len(launch.spec.ranks))
+            return StandbyView(self._stage, failure=f"{failure.cause}; its log is {launch.spec.log_path}")
+        if self._stage is Stage.IMPORTING and len(ranks.questions) == len(launch.spec.ranks):
+            return StandbyView(Stage.IMPORTED)
+        return StandbyView(self._stage, footprint=launch.footprint if self._stage is Stage.PARKED else None)
+
+    def boot(self, serving: Launch, scratch_tokens: int) -> None:
+        """Begin to make it a full standby."""
+        if self._stage is Stage.IMPORTING:
+            self._replay = Replay(serving.record, scratch_tokens)
+            self.launch.inherit(serving)
+            self._stage = Stage.BOOTING
+            threading.Thread(target=self._boot, name="standby", daemon=True).start()
+
+    def canary(self, key: str | None) -> tuple[CanaryResult, CanaryResult] | None:
+        """Return its answers and the serving generation's, or None if that has not run the canary."""
+        if (expected := self.launch.canary_result) is None:
+            return None
+        spec = self.launch.spec
+        return canary.ask(spec.listen, key, self.launch.canary_tokens, spec.boot_timeout_s), expected
+
+    def park(self) -> None:
+        """Have the scheduler on this node give the scratch cache up. All ranks then ask to take over."""
+        self.launch.deliver(self._replay.parking_knobs)
+
+    def wake(self, message: TakeOver) -> None:
+        """Let the ranks map the kept cache, which they do not touch until `release`."""
+        view = self.view()
+        if view.failure or view.stage is not Stage.PARKED:
+            raise LaunchError(f"the standby cannot take over: {view.failure or 'it has not booted'}")
+        self.launch.rank_server.answer(message)
+
+    def release(self) -> None:
+        """Call this once the last generation's processes on this node are gone."""
+        self._questions()
+        self.launch.rank_server.answer(Proceed())
 
     def objection(self, wanted: LaunchSpec) -> str:
-        """Say why it may differ from a launch that starts now. Return nothing if it can stand in for that."""
-        spec = self.launch.spec
+        """Say why its boot may differ from a launch that starts now. Return nothing if it can stand in for that."""
         if failure := self.view().failure:
             return failure
         if wanted.is_cold or wanted.follows_wrong_answers or wanted.reloads:
             return "this launch is to keep less than it was started for"
-        if spec.origin is None or wanted.origin is None:
-            return "the preflight has not found where its files come from"
-        if change := wanted.origin.change_since(spec.origin, self._started_ns):
+        if change := self.change_in_files(wanted):
             return change
-        if wanted.origin.named_files != spec.origin.named_files:
-            return "a file that engine_args names has changed"
-        if _settings(wanted) != _settings(spec):
+        if _settings(wanted) != _settings(self.launch.spec):
             return "this launch has other settings"
-        return ""
+        if self._stage is Stage.PARKED:
+            return "this launch is to measure its memory anew"
+        return "" if self._stage is Stage.IMPORTING else "it is in the midst of its boot"
+
+    def change_in_files(self, inspected: LaunchSpec) -> str:
+        """Say what has changed since the serving generation's preflight, or nothing."""
+        origin = self.launch.spec.origin
+        if origin is None or inspected.origin is None:
+            return "the preflight has not found where its files come from"
+        if change := inspected.origin.change_since(origin, self._started_ns):
+            return change
+        return "" if inspected.origin.named_files == origin.named_files else "a file that engine_args names has changed"
+
+    def _boot(self) -> None:
+        launch = self.launch
+        try:
+            while not isinstance(answer := self._replay.answer(self._questions()), Go):
+                launch.rank_server.answer(answer)
+            launch.rank_server.answer(answer)
+            while launch.spec.node_rank == 0 and not launch.is_serving():
+                self._require_sound()
+                time.sleep(READY_POLL_S)
+            self._stage = Stage.BOOTED
+            launch.measure_parked([question for question in self._questions() if isinstance(question, Parked)])
+            self._stage = Stage.PARKED
+        except LaunchError as error:
+            launch.rank_server.report(Failure(None, str(error)))
+
+    def _questions(self) -> list[Question]:
+        """Wait until every rank here has asked."""
+        ranks = self.launch.rank_server
+        deadline = time.monotonic() + self.launch.spec.boot_timeout_s
+        while time.monotonic() < deadline:
+            ranks.await_questions(LOOK_S)
+            self._require_sound()
+            if len(questions := ranks.view(serving=False).questions) == len(self.launch.spec.ranks):
+                return list(questions.values())
+        raise LaunchError("boot_timeout_s has run out")
+
+    def _require_sound(self) -> None:
+        if self.launch.has_ended:
+            raise LaunchError("it has been ended")
+        if failure := self.view().failure:
+            raise LaunchError(failure)
 
 
 def _settings(spec: LaunchSpec) -> tuple[object, ...]:

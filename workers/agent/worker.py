@@ -3,12 +3,13 @@
 import dataclasses
 import socket
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tidegate.adapters.domain.steps import Measurement
 from tidegate.adapters.protocol.keeping import CacheLabel, cache_shelf
-from tidegate.adapters.protocol.messages import Go, Knobs, Message
+from tidegate.adapters.protocol.messages import Go, Knobs, Message, TakeOver
 from tidegate.adapters.protocol.wire import restore
 from tidegate.workers import inspection
 from tidegate.workers.agent.gateway import Gateway
@@ -22,7 +23,17 @@ from tidegate.workers.launch import Launch, engine_env
 from tidegate.workers.node import home, memory, network
 from tidegate.workers.runtimes import worker_log
 from tidegate.workers.runtimes.process import clear_engine
-from tidegate.workers.spec import Address, EngineHandle, LaunchError, LaunchSpec, LogPage, NodeRecord, Ports, WorkerView
+from tidegate.workers.spec import (
+    Address,
+    EngineHandle,
+    LaunchError,
+    LaunchSpec,
+    LogPage,
+    NodeRecord,
+    Ports,
+    Succession,
+    WorkerView,
+)
 from tidegate.workers.weight_daemon import SHOWN_LINES, WeightDaemon
 
 
@@ -119,11 +130,53 @@ class Worker:
         with self._changing:
             launch = self._current(generation)
             if self._standby is None and not launch.has_ended:
-                self._standby = Standby(launch.spec, ports, self._daemon.place if self._daemon else None)
+                self._standby = Standby(launch, ports, self._daemon.place if self._daemon else None)
+
+    def boot_standby(self, generation: int, scratch_tokens: int) -> None:
+        with self._changing:
+            self._standing_by(generation).boot(self._current(generation), scratch_tokens)
+
+    def standby_canary(self, generation: int) -> tuple[CanaryResult, CanaryResult] | None:
+        """Only for the first worker."""
+        standby = self._standing_by(generation)
+        launch = standby.launch
+        return standby.canary(_engine_keys(launch.spec, launch.env, launch.image_env).gateway_key)
+
+    def change_in_standbys_files(self, generation: int) -> str:
+        standby, spec = self._standing_by(generation), self._current(generation).spec
+        return standby.change_in_files(self.inspect(spec).fill_in(spec))
+
+    def park_standby(self, generation: int) -> None:
+        self._standing_by(generation).park()
 
     def end_standby(self) -> None:
+        """Return once its memory is back, so that the serving ranks do not take that for a neighbour's."""
         with self._changing:
             self._end_standby()
+        memory.await_memory()
+
+    def take_over(self, generation: int, message: TakeOver) -> Succession:
+        """End the engine, and make the full standby that generation. It maps the kept cache meanwhile."""
+        with self._changing:
+            last, standby = self._current(generation - 1), self._standing_by(generation - 1)
+            launch = standby.launch
+            spec = dataclasses.replace(launch.spec, log_path=last.spec.log_path)
+            self._holder.stop_listening()
+            if not spec.keep.why_not:
+                self._holder.listen(launch.holder_path)
+            standby.wake(message)
+            started = time.monotonic()
+            if not last.end():
+                raise LaunchError("the old processes are killed, and have not ended")
+            ending_s = time.monotonic() - started
+            self._launch, self._standby = launch, None
+            standby.release()
+            launch.take_over(spec)
+            launch.process.copy_output_to(self._log.begin(generation, Path(spec.log_path)))
+            self._log.expect_requests()
+            self.gateway.engine_keys = _engine_keys(spec, launch.env, launch.image_env)
+            handles = tuple(child.process.handle for child in (launch, self._daemon) if child)
+            return Succession(handles, spec.listen, self.engine_key(), launch.rank_server.shown_pids(), ending_s)
 
     def standby_for(self, spec: LaunchSpec) -> Ports | str:
         """Return the standby's ports if it can be that launch, or else why not, which is nothing if there is none."""
@@ -241,6 +294,12 @@ class Worker:
         if len(last.ranks) == len(spec.ranks) and last.visible_devices:
             spec = dataclasses.replace(spec, visible_devices=last.visible_devices)
         return home.localized(spec)
+
+    def _standing_by(self, generation: int) -> Standby:
+        """`generation` is the one that it is to follow."""
+        if (standby := self._standby) is None or standby.launch.spec.generation != generation + 1:
+            raise LaunchError("this worker has no standby")
+        return standby
 
     def _end_standby(self) -> None:
         standby, self._standby = self._standby, None

@@ -77,6 +77,10 @@ class RankServer:
     def steps(self) -> tuple[Measurement, ...]:
         return highest(*(log.steps for log in list(self._learned.values())))
 
+    def shown_pids(self) -> dict[int, int]:
+        """Return the same, with a rank's own word where this process cannot see it."""
+        return {hello.rank: hello.pid for hello in list(self._hellos.values())}
+
     def check_ranks(self) -> None:
         """Report the ranks that have died. A child that one has forked may keep its link open."""
         for pid, hello in list(self._hellos.items()):

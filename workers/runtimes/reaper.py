@@ -65,7 +65,7 @@ def reap(session: int, timeout_s: float, known_segments: Iterable[str] = ()) -> 
             segments.update(segments_of(pid))
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
-        time.sleep(0.05)
+        time.sleep(0.01)
     semaphores = Path("/dev/shm").glob(f"sem.tidegate-{Path('/proc/self/ns/pid').stat().st_ino}-{session}-*")
     for segment in (*map(Path, segments), *semaphores):
         with contextlib.suppress(OSError):

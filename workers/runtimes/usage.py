@@ -66,7 +66,7 @@ class GpuWatch:
                 self._closed.wait(LOOK_EVERY_S)
 
 
-def tree_bytes(pid: int | None) -> int | None:
+def tree_bytes(pid: int | None, with_shared: bool = True) -> int | None:
     if pid is None:
         return None
     try:
@@ -80,4 +80,4 @@ def tree_bytes(pid: int | None) -> int | None:
             status = kib_table(Path(f"/proc/{process.pid}/status"))
             private_bytes += status.get("RssAnon", 0)
             shared_bytes = max(shared_bytes, status.get("RssShmem", 0))  # they map the same segments
-    return private_bytes + shared_bytes
+    return private_bytes + shared_bytes if with_shared else private_bytes

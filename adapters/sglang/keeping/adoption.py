@@ -13,8 +13,11 @@ from tidegate.adapters.sglang.keeping.publisher import Publisher
 from tidegate.adapters.sglang.keeping.runs import Run
 
 
-def adopt(kept: KeptCache, scheduler: Any) -> Publisher | None:
-    """Call this before the first step. Return what is to publish this generation's pages, unless none are kept."""
+def adopt(kept: KeptCache, scheduler: Any, publisher: Publisher | None = None) -> Publisher | None:
+    """Call this before the first step. Return what is to publish this generation's pages, unless none are kept.
+
+    A standby calls it again when it takes over, with the publisher that the first call has returned.
+    """
     listing = kept.find()
     answers = _on_all_ranks(scheduler, (kept.why_not, listing is not None))
     problem = next((why_not for why_not, _ in answers if why_not), limits.tree_problem(scheduler.tree_cache))
@@ -35,7 +38,9 @@ def adopt(kept: KeptCache, scheduler: Any) -> Publisher | None:
     if problem:
         kept.give_up(problem)
         return None
-    return Publisher(kept, scheduler, max((run.first_id + len(run.pages) for run in found), default=1))
+    publisher = publisher or Publisher(kept, scheduler)
+    publisher.next_id = max((run.first_id + len(run.pages) for run in found), default=1)
+    return publisher
 
 
 def _on_all_ranks(scheduler: Any, answer: Any) -> list[Any]:

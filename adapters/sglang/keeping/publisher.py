@@ -27,10 +27,10 @@ class _Draft(NamedTuple):
 
 
 class Publisher:
-    def __init__(self, kept: KeptCache, scheduler: Any, first_id: int) -> None:
+    def __init__(self, kept: KeptCache, scheduler: Any) -> None:
         self._kept, self._scheduler, self._tree = kept, scheduler, scheduler.tree_cache
         self._page_tokens: int = scheduler.token_to_kv_pool_allocator.page_size
-        self._next_id = first_id
+        self.next_id = 1
         self._drafts: list[_Draft] = []
         self._has_met_nan = False  # since the last step was scheduled
         self._request: Any = None  # whose tokens are being inserted
@@ -110,8 +110,8 @@ class Publisher:
         slots = self._tree.path_device_indices(match.last_device_node)[:end]
         chain = slots[draft.start - size :: size] if draft.start else torch.cat([slots.new_zeros(1), slots[::size]])
         chain = chain // size
-        entries = runs.entries_of(draft.tokens[:end], draft.start, size, self._next_id)
-        self._next_id += len(entries)
+        entries = runs.entries_of(draft.tokens[:end], draft.start, size, self.next_id)
+        self.next_id += len(entries)
         return chain[1:], entries, chain[:-1]
 
     def _publish(self, found: list[tuple[Any, Any, Any]]) -> None:

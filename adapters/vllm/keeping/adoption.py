@@ -9,8 +9,11 @@ from tidegate.adapters.vllm.keeping import entries
 from tidegate.adapters.vllm.keeping.publisher import Publisher, Tally, on_ranks
 
 
-def adopt(core: Any) -> None:
-    """Call this before the first step, and before any other hook of the scheduler is set."""
+def adopt(core: Any, publisher: Publisher | None = None) -> Publisher | None:
+    """Call this before the first step, and before any other hook of the scheduler is set.
+
+    A standby calls it again when it takes over, with the publisher that the first call has returned.
+    """
     listings, changed, problems = zip(*on_ranks(core, "find"), strict=True)
     unproven = reuse.cache_problem(reuse.kinds_of_cache(core.scheduler))
     problem = next(filter(None, problems), unproven and f"it {unproven}")
@@ -22,6 +25,10 @@ def adopt(core: Any) -> None:
     on_ranks(core, "adopt", list(placement.entries), placement.sources, placement.targets, outcome)
     if problem:
         on_ranks(core, "give_up", problem)
-        return
+        return None
     pool.cache(placement.entries)
-    Publisher(core, placement.entries).install()
+    if publisher is None:
+        publisher = Publisher(core)
+        publisher.install()
+    publisher.start_from(placement.entries)
+    return publisher

@@ -43,19 +43,22 @@ class _Draft:
 
 
 class Publisher:
-    def __init__(self, core: Any, adopted: Mapping[int, Entry]) -> None:
+    def __init__(self, core: Any) -> None:
         self._core, self._scheduler = core, core.scheduler
         self._pool = core.scheduler.kv_cache_manager.block_pool
         self._tally = Tally(core.scheduler)
-        self._published = dict(adopted)
-        self._tokens = self._told_tokens = sum(map(self._tally.tokens_of, adopted.values()))
-        self._serials = itertools.count(1 + max((entry.serial for entry in adopted.values()), default=0))
+        self.start_from({})
         self._drafts: dict[int, _Draft] = {}  # by block; one that is not in here is void
         self._new: list[_Draft] = []
         self._in_flight: dict[int, list[_Draft]] = {}  # by the id of their step
         self._finished: list[_Draft] = []
         self._steps = 0
         self._is_scheduling, self._is_on = False, True
+
+    def start_from(self, adopted: Mapping[int, Entry]) -> None:
+        self._published = dict(adopted)
+        self._tokens = self._told_tokens = sum(map(self._tally.tokens_of, adopted.values()))
+        self._serials = itertools.count(1 + max((entry.serial for entry in adopted.values()), default=0))
 
     def install(self) -> None:
         for owner, name in (
