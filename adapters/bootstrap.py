@@ -22,13 +22,12 @@ def start(stage: str) -> None:
         _run_hidden_sitecustomize(stage)
     finally:
         settings = Settings.from_env()
-        entry = "entry" if settings.daemon_floor_bytes is None else "weight_daemon"
         stack = Stack(settings)
         stack.add(
             {}, optional={**rendezvous.hooks(), **collectives.hooks(settings.step_timeout_s), **build_locks.hooks()}
         )
         _arm_aborts(stack)
-        importlib.import_module(f"tidegate.adapters.{settings.engine}.{entry}").arm(stack)
+        importlib.import_module(f"tidegate.adapters.{settings.engine}.entry").arm(stack)
 
 
 def _arm_aborts(stack: Stack) -> None:

@@ -53,6 +53,7 @@ from tidegate.adapters.protocol.messages import (
     Question,
 )
 from tidegate.adapters.resizing.rank_cache import RankCache
+from tidegate.adapters.weights.kept_weights import KeptWeights
 
 SAMPLE_INTERVAL_S = 0.25
 FAILED_ALONE_S = 60
@@ -82,6 +83,7 @@ class Rank:
         self.steps_may_expand = False  # whether this engine's steps are known to be safe in expandable segments
         self._news = threading.Event()
         self.kept = KeptCache(self.settings, number, lambda: self.meter, self._news.set)
+        self.weights = KeptWeights(self.settings, number, lambda: self.meter, self._news.set)
         self._caps: Caps | None = None
         self._boot_guard = contextlib.ExitStack()  # from the end of a load until the rank has its governor
         self._takes_own_pulse = False
@@ -131,6 +133,8 @@ class Rank:
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
         """Guard the load of one model. In a pipeline, only some ranks load a draft model, so none waits then."""
+        with self.reporting_errors(lever=None):
+            self.weights.prepare(self.capabilities.floor_bytes)
         if self._caps is None or self.capabilities.budgets:
             self._caps = self._ask(Loading(self.meter.read()), Caps)
             self._cap(self._caps.cap_bytes)
@@ -138,6 +142,7 @@ class Rank:
         guard = boot_guard.during_load(self.meter, self._caps.floor_bytes, self._end)
         with self.reporting_errors("loading the weights", lever=None), guard:
             yield
+            self.weights.release_unused()
         self._boot_guard.enter_context(boot_guard.after_load(self.meter, self._caps.floor_bytes, self._end))
 
     def sizable_bytes(self, under_limit_bytes: int = 0) -> int:
@@ -236,6 +241,7 @@ class Rank:
         sizes = (kv_tokens, context_tokens, max_chunk_tokens, chunk_alignment_tokens)
         addresses = self.cache.addresses if self.cache and not self.why_fixed else None
         kept = (self.kept.held_bytes, self.cache.unmapped_bytes if self.cache else 0)
+        self.weights.confirm()
         go = self._ask(
             Confirmation(self.measure(), *sizes, self.meter.expandable, addresses, self.why_fixed, *kept), Go
         )
@@ -305,6 +311,7 @@ class Rank:
 
     def _clean_up(self) -> None:
         self.meter.clean_up()
+        self.weights.release_unused()
         self._ask(Barrier(), Proceed)
 
     def _ask(self, question: Question, kind: type[Answer]) -> Answer:
@@ -330,7 +337,7 @@ class Rank:
                 if compiles := still and compiling.in_this_process():
                     governor.compiled = True
                 sample = dataclasses.replace(sample, compiling=compiles, nans=self._nans, steps=governor.steps)
-                self._link.send(dataclasses.replace(sample, kept=self.kept.state))
+                self._link.send(dataclasses.replace(sample, kept=self.kept.state, weights=self.weights.state))
             except ConnectionError:
                 return
             except Exception:

@@ -41,9 +41,8 @@ class NodeFacts:
     unified: bool
     ray_kills_at_bytes: int | None
     weights_bytes: int | None = None  # of the whole model once it is loaded, where its files tell
-    has_weight_daemon: bool = False  # whether the build has
-    has_weights: bool = False  # whether one runs here, with the weights of this launch
-    reason_to_reload: str = ""  # if one runs here without them
+    has_weights: bool = False  # whether the agent holds those of all its ranks
+    reason_to_reload: str = ""  # if they are not those of this launch
     notes: tuple[str, ...] = ()
     image: Image | None = None
     origin: Origin | None = None
@@ -102,7 +101,6 @@ def inspect_node(
         unified=unified,
         ray_kills_at_bytes=spec.ray_kills_at_bytes,
         weights_bytes=_loaded_bytes(spec, survey),
-        has_weight_daemon=answer.has_daemon,
         notes=fabric.notes,
         image=image,
         origin=_origin(answer, image, env) if answer.has_engine else None,

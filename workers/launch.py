@@ -11,7 +11,6 @@ from tidegate.adapters.memory.recorder import read_steps
 from tidegate.adapters.protocol.messages import Capabilities, Failure, Knobs, Message
 from tidegate.workers.engines import ENGINES, canary, environments
 from tidegate.workers.engines.canary import CanaryResult
-from tidegate.workers.engines.daemons import DaemonPlace
 from tidegate.workers.node import network
 from tidegate.workers.node.oom import OomWatch
 from tidegate.workers.runtimes import staging
@@ -27,7 +26,7 @@ READY_POLL_S = 0.2  # no more often, since the engine logs every request
 
 
 class Launch:
-    def __init__(self, spec: LaunchSpec, daemon: DaemonPlace | None = None) -> None:
+    def __init__(self, spec: LaunchSpec) -> None:
         self.spec = spec
         self.engine = ENGINES[spec.engine]
         self._serving = self._draining = self._gone = False
@@ -47,9 +46,7 @@ class Launch:
             except OSError as error:
                 raise LaunchError(f"listen: cannot serve on {spec.listen}: {error.strerror}") from error
 
-        borrowed = [daemon.folder] if daemon else []
-        if spec.disk:
-            borrowed.append(Path(spec.disk.root))
+        borrowed = [Path(spec.disk.root)] if spec.disk else []
         self._scratch = scratch = staging.Scratch(borrowed=borrowed)
         self.rank_server = RankServer(scratch.run / staging.LINK, spec.ranks)
         try:
@@ -64,9 +61,6 @@ class Launch:
                 **settings.as_env(),
             }
             arguments = self.engine.arguments(dataclasses.replace(spec, model=python.path_of(spec.model)))
-            if daemon:
-                self.env |= self.engine.weight_daemon.env(daemon)
-                arguments += self.engine.weight_daemon.client_arguments(daemon)
             self._scrub = (Secrets.among(self.env, spec.engine_args) | Secrets.in_commands(spec.setup)).scrub
             arguments, concealed = staging.conceal(arguments, self._scrub)
             self.process = python.start(arguments, self.env | concealed, scratch, Path(spec.log_path), self._scrub)

@@ -10,6 +10,7 @@ from tidegate.adapters.memory.recorder import Step
 from tidegate.adapters.protocol.keeping import Keep
 from tidegate.adapters.protocol.levers import Levers
 from tidegate.adapters.protocol.messages import Activity, Failure, Question, Sample
+from tidegate.adapters.protocol.weights import KeepWeights
 
 DRAIN_S = 30  # how long running requests get to finish, unless the config says otherwise
 DRAIN_KEY = "drain_s"  # under which the agents remember it, for a stop with no controller
@@ -187,13 +188,12 @@ class LaunchSpec:
     drain_s: float = DRAIN_S
     checks_answers: bool = True
     follows_wrong_answers: bool = False  # the last generation was ended for them
-    daemon_ports: tuple[int, ...] = ()  # on the first node, if a weight daemon is to keep the weights
-    reloads: bool = False  # whether that is a new one
     disk: DiskSpec | None = None
     is_cold: bool = False  # the operator has asked to keep nothing
     replica: int = 0  # the first one's node has the gateway
     # The preflight fills these in.
     keep: Keep = field(default_factory=Keep)
+    weights: KeepWeights = field(default_factory=KeepWeights)
     engine_version: str | None = None
     origin: Origin | None = None
     compiler_env: dict[str, str] = field(default_factory=dict)  # the node's and the operator's variables win
@@ -243,14 +243,6 @@ class Trouble:
 
 
 @dataclass(frozen=True)
-class DaemonView:
-    ready: bool
-    log_path: str
-    ending: str | None = None
-    output: tuple[str, ...] = ()  # its last lines, once it has ended
-
-
-@dataclass(frozen=True)
 class StandbyView:
     is_ready: bool = False  # its ranks have done their imports
     failure: str = ""
@@ -280,7 +272,6 @@ class WorkerView:
     starved_bytes: int | None = None  # the least that its host had available lately, if that was far under the floor
     compiling: tuple[int, ...] = ()  # ranks
     stuck_s: dict[str, float] = field(default_factory=dict)  # for each other process: silent, or on one piece of work
-    daemon: DaemonView | None = None
     activities: tuple[tuple[Activity, float], ...] = ()  # of its schedulers, each with its age in seconds
     host_bytes: int | None = None  # what the engine's processes hold of the host's memory
     gpus: dict[int, GpuReading] = field(default_factory=dict)  # by rank
@@ -316,7 +307,6 @@ class NodeRecord:
     facts: dict[str, object]
     log: LogPage  # its end
     shareable_log: tuple[str, ...]  # the same, without all that may be a client's
-    daemon_output: tuple[str, ...]
 
 
 @dataclass(frozen=True)

@@ -6,20 +6,18 @@ A boot that is to adopt leaves the kept memory alone until its end. Meanwhile it
 import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 from tidegate.adapters.keeping import slab_test
 from tidegate.adapters.keeping.checksums import has_whole_words
 from tidegate.adapters.keeping.index import Index, Listing
-from tidegate.adapters.memory.host import kib_table
 from tidegate.adapters.memory.meter import Meter
 from tidegate.adapters.memory.settling import settled
 from tidegate.adapters.protocol.holding import Shelf
 from tidegate.adapters.protocol.keeping import Adoption, CacheLabel, KeptState, cache_shelf
 from tidegate.adapters.protocol.settings import Settings
 from tidegate.adapters.protocol.wire import restore
-from tidegate.adapters.resizing.backing import Backing, open_driver
+from tidegate.adapters.resizing.backing import Backing
 from tidegate.adapters.resizing.rank_cache import RankCache
 
 
@@ -66,7 +64,7 @@ class KeptCache:
         if self._shelf is None or self.why_not or self._is_tested:
             return
         self._is_tested = True
-        if problem := self._slab_problem(self._shelf):
+        if problem := slab_test.node_problem(self._settings.device, self._shelf, self._meter()):
             self.give_up(f"the self-test of rank {self._rank} has failed: {problem}")
 
     def choose_addresses(self, wanted_blocks: int, least_blocks: int) -> int:
@@ -159,12 +157,3 @@ class KeptCache:
             self._index.withdraw_all_but(blocks)
         self.count(tokens)
         self._on_news()
-
-    def _slab_problem(self, shelf: Shelf) -> str:
-        if self._settings.device == "cpu":  # the kernel counts a memfd exactly, and free pages only with a delay
-            return slab_test.problem(slab_test.HostSlabs(), shelf, lambda: -kib_table(Path("/proc/meminfo"))["Shmem"])
-        try:
-            slabs = slab_test.DeviceSlabs(open_driver(exports=True))
-        except OSError as error:
-            return f"the CUDA driver cannot export memory: {error}"
-        return slab_test.problem(slabs, shelf, lambda: self._meter().read().available_bytes)

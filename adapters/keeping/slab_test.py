@@ -7,9 +7,13 @@ import mmap
 import os
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Protocol
 
+from tidegate.adapters.memory.host import kib_table
+from tidegate.adapters.memory.meter import Meter
 from tidegate.adapters.protocol.holding import Shelf, Slab
+from tidegate.adapters.resizing.backing import open_driver
 from tidegate.adapters.resizing.cuda_driver import Driver
 
 SLAB_BYTES = 64 << 20
@@ -67,6 +71,16 @@ class HostSlabs:
     def read_mark(self, descriptor: int, size_bytes: int, mark_bytes: int) -> bytes:
         with mmap.mmap(descriptor, size_bytes) as memory:
             return memory[-mark_bytes:]
+
+
+def node_problem(device: str, shelf: Shelf, meter: Meter) -> str:
+    if device == "cpu":  # the kernel counts a memfd exactly, and free pages only with a delay
+        return problem(HostSlabs(), shelf, lambda: -kib_table(Path("/proc/meminfo"))["Shmem"])
+    try:
+        slabs = DeviceSlabs(open_driver(exports=True))
+    except OSError as error:
+        return f"the CUDA driver cannot export memory: {error}"
+    return problem(slabs, shelf, lambda: meter.read().available_bytes)
 
 
 def problem(slabs: Slabs, shelf: Shelf, free_bytes: Callable[[], int], size_bytes: int = SLAB_BYTES) -> str:

@@ -21,7 +21,8 @@ class Meter(ABC):
     can_carve = expandable = False
     description = "cpu"  # all about the device and its allocator that bears on what a step takes
     mapped_bytes = 0  # a KV cache that is mapped past the allocator; it counts as reserved and allocated
-    shared_bytes = 0  # weights that a daemon holds for this rank on its GPU; they count in the same way
+    weights_bytes = 0  # kept weights, which count in the same way
+    shared_bytes = 0  # and so do those in a weight cache of the engine's own, if the operator runs one
 
     _cap_bytes: int | None = None
 
@@ -65,6 +66,15 @@ class Meter(ABC):
         self.mapped_bytes = size_bytes
         if self._cap_bytes is not None:
             self.cap(self._cap_bytes)
+
+    def count_weights(self, size_bytes: int) -> None:
+        self.weights_bytes = size_bytes
+        if self._cap_bytes is not None:
+            self.cap(self._cap_bytes)
+
+    @property
+    def _outside_bytes(self) -> int:
+        return self.mapped_bytes + self.weights_bytes + self.shared_bytes
 
     def clean_up(self) -> None:
         """Drop all garbage, so that the next reading shows only what stays."""
@@ -130,7 +140,7 @@ class CpuMeter(Meter):
 
     def _allocated_bytes(self, resident_bytes: int) -> int:
         info = self._libc.mallinfo2()
-        return min(int(info.uordblks + info.hblkhd) + self.mapped_bytes, resident_bytes)  # untouched pages take none
+        return min(int(info.uordblks + info.hblkhd) + self._outside_bytes, resident_bytes)  # untouched pages take none
 
 
 class CudaMeter(Meter):
@@ -179,7 +189,7 @@ class CudaMeter(Meter):
 
     def cap(self, size_bytes: int) -> None:
         self._cap_bytes = size_bytes
-        fraction = max(0, size_bytes - self.mapped_bytes - self.shared_bytes) / self._device_bytes
+        fraction = max(0, size_bytes - self._outside_bytes) / self._device_bytes
         current = self._cuda.get_per_process_memory_fraction(self._device)
         if not math.isclose(current, self._our_fraction, rel_tol=1e-6):
             self._its_fraction = current
@@ -203,5 +213,4 @@ class CudaMeter(Meter):
 
     def _figures(self, stats: Any, figure: str) -> tuple[int, int]:
         reserved, allocated = (stats[name]["all"][figure] for name in ("reserved_bytes", "allocated_bytes"))
-        outside_bytes = self.mapped_bytes + self.shared_bytes
-        return reserved + outside_bytes, allocated + outside_bytes
+        return reserved + self._outside_bytes, allocated + self._outside_bytes

@@ -21,6 +21,7 @@ from tidegate.adapters.domain.steps import Gap, Measurement, Probed, ProbeShape,
 from tidegate.adapters.protocol.activity import Prefill, Symptoms, TokenCounts
 from tidegate.adapters.protocol.keeping import KeptState
 from tidegate.adapters.protocol.levers import MANAGING, Lever, Levers
+from tidegate.adapters.protocol.weights import WeightsState
 from tidegate.adapters.protocol.wire import restore
 
 
@@ -275,6 +276,7 @@ class Sample(Message):
     nans: NanCounts = NanCounts()
     steps: int = 0  # of any kind
     kept: KeptState | None = None
+    weights: WeightsState | None = None
 
 
 @dataclass(frozen=True)

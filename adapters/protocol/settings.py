@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from tidegate.adapters.protocol.keeping import Keep
 from tidegate.adapters.protocol.levers import MANAGING, Levers
+from tidegate.adapters.protocol.weights import KeepWeights
 from tidegate.adapters.protocol.wire import restore
 
 VARIABLE = "TIDEGATE_RANK_SETTINGS"
@@ -50,9 +51,9 @@ class Settings:
     checks_answers: bool = True
     follows_wrong_answers: bool = False  # the last generation was ended for them
     local_ranks: tuple[int, ...] = ()  # those of this node
-    daemon_floor_bytes: int | None = None  # only in a weight daemon, which no controller tells its floor
     disk: DiskSettings | None = None  # for prefixes
     keep: Keep = dataclasses.field(default_factory=Keep)
+    weights: KeepWeights = dataclasses.field(default_factory=KeepWeights)
 
     @property
     def holder_path(self) -> str:

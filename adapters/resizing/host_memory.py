@@ -16,11 +16,11 @@ _MAP_FIXED = 0x10
 class HostMemory:
     overhead_bytes, granule_bytes = 0, 1
 
-    def __init__(self, shelf: Shelf | None = None) -> None:
-        self._shelf, self._numbers = shelf, itertools.count()
+    def __init__(self, shelf: Shelf | None = None, file_name: str = "tidegate-kv-cache") -> None:
+        self._shelf, self._file_name, self._numbers = shelf, file_name, itertools.count()
 
     def region(self, size_bytes: int, address: int | None = None) -> "HostRegion":
-        return HostRegion(size_bytes, self._shelf, next(self._numbers))
+        return HostRegion(size_bytes, self._shelf, next(self._numbers), self._file_name)
 
     def tensor(self, address: int, size_bytes: int) -> Any:
         import torch
@@ -37,7 +37,8 @@ class HostMemory:
 class HostRegion:
     """With a shelf, its memory is one memfd, with holes where it has none."""
 
-    def __init__(self, size_bytes: int, shelf: Shelf | None, number: int) -> None:
+    def __init__(self, size_bytes: int, shelf: Shelf | None, number: int, file_name: str) -> None:
+        self._file_name = file_name
         self._memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
         self._shelf, self._slab, self._is_shared = shelf, Slab(number, 0, size_bytes), False
         self._gaps = {range(size_bytes)}
@@ -70,7 +71,7 @@ class HostRegion:
         self._gaps, self.size_bytes = gaps, sum(map(len, byte_spans))
 
     def _share(self, shelf: Shelf) -> None:
-        with os.fdopen(os.memfd_create("tidegate-kv-cache"), "wb") as file:
+        with os.fdopen(os.memfd_create(self._file_name), "wb") as file:
             file.truncate(len(self._memory))
             self._map(file.fileno())
             shelf.put(self._slab, file.fileno())

@@ -26,7 +26,7 @@ def install(rank: Rank, server_args: Any) -> None:
 
 
 def _add_preloaded(most_bytes: int, add: Callable[..., None], runner: Any, *args: Any, **kwargs: Any) -> None:
-    """SGLang adds a daemon's weights to what was free before the load. The room under a limit has them already."""
+    """SGLang adds kept weights to what was free before the load. The room under a limit has them already."""
     add(runner, *args, **kwargs)
     runner.pre_model_load_memory = min(runner.pre_model_load_memory, most_bytes / GIB)
 

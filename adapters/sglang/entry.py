@@ -22,6 +22,7 @@ from tidegate.adapters.sglang import (
     reserving,
     resume,
     targets,
+    weights,
     without_kernels,
 )
 from tidegate.adapters.sglang.detokenizer import Detokenizer
@@ -89,6 +90,7 @@ def _boot(
             {targets.EVENT_LOOP: serve, targets.LOAD_MODEL: load, **KvSizing(rank, logits).hooks(), **steps.hooks()},
         )
         rank.kept.open(lambda: limits.launch_problem(rank, server_args))
+        weights.keep(rank)
         if rank.uses(Lever.CEILING):
             ceiling.install(rank, server_args)
         init(scheduler, *args, **kwargs)

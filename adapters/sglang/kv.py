@@ -64,7 +64,7 @@ class KvSizing:
         allowance = rank.loaded(_chunk_tokens())
         cache_bytes, probed = allowance.cache_bytes, allowance.stored
         shape = self._shape(scheduler, cache_bytes)
-        rule = _fraction_rule(runner, shape, rank.kept.held_bytes)
+        rule = _fraction_rule(runner, shape, rank.kept.held_bytes, rank.weights.adopted_bytes)
         if probed is None and rank.uses(Lever.PROBE):
             probed = self._probe(scheduler, shape, cache_bytes)
         cost = KvCost(
@@ -177,9 +177,9 @@ class KvSizing:
         )
 
 
-def _fraction_rule(runner: Any, shape: PoolShape, held_bytes: int) -> FractionRule:
+def _fraction_rule(runner: Any, shape: PoolShape, held_bytes: int, adopted_bytes: int) -> FractionRule:
     """SGLang takes its fraction of what was free before the load, and charges it with all that has gone since."""
-    whole_bytes = round(runner.pre_model_load_memory * GIB)
+    whole_bytes = round(runner.pre_model_load_memory * GIB) + adopted_bytes
     free_bytes = round(targets.FREE_MEMORY.load()(runner.device, runner.gpu_id) * GIB)
     return FractionRule(whole_bytes + held_bytes, whole_bytes - free_bytes + shape.side_pools_bytes)
 

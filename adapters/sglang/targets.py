@@ -23,7 +23,8 @@ ADMIN_AUTH = Target("sglang.srt.utils.auth", "decide_request_auth")
 ADMIN_KEY_FROM_ENV = Target("sglang.srt.environ", f"Envs.{ADMIN_KEY_VARIABLE}")
 
 LOAD_MODEL = Target("sglang.srt.model_executor.model_runner", "ModelRunner.load_model", ("self",))
-DAEMON_LOAD = Target("sglang.srt.weight_cache.daemon", "WeightCacheDaemon.load", ("self",))
+CONSTRUCT = Target("sglang.srt.model_loader.loader", "_initialize_model")
+LOADERS = tuple(Target(CONSTRUCT.module, f"{kind}ModelLoader.load_model", ("self",)) for kind in ("Default", "Dummy"))
 INIT_WORKERS = Target(_SCHEDULER, "Scheduler.init_model_worker", ("self",))
 
 INIT_POOLS = Target(_SCHEDULER, "Scheduler.init_memory_pools", ("self",))

@@ -15,7 +15,7 @@ from tidegate.adapters.protocol.messages import Go, Knobs, Proceed, decode, enco
 from tidegate.adapters.protocol.settings import Settings
 from tidegate.adapters.protocol.wire import restore
 from tidegate.adapters.resizing.resizer import Resizer
-from tidegate.adapters.vllm import block_pool, builds, targets
+from tidegate.adapters.vllm import block_pool, builds, targets, weights
 from tidegate.adapters.vllm.disk.tier import DiskTier
 from tidegate.adapters.vllm.keeping import adoption
 from tidegate.adapters.vllm.nans import NanCheck
@@ -48,6 +48,8 @@ class Core:
     def _run(self, busy_loop: Callable[..., None], core: Any) -> None:
         if not self._settings.keep.why_not and Lever.RESIZE in self._go.levers:
             adoption.adopt(core)
+        if not self._settings.weights.why_not:
+            weights.watch_for_updates(core)
         disk = DiskTier(core) if self._settings.disk else None
         if Lever.RESIZE in self._go.levers:
             self._resizer = block_pool.resizer(core, self._go.knobs)

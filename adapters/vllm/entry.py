@@ -18,7 +18,7 @@ from tidegate.adapters.protocol.settings import rank_number
 from tidegate.adapters.protocol.wire import restore
 from tidegate.adapters.rank import Rank
 from tidegate.adapters.spawning.parent import start_spares
-from tidegate.adapters.vllm import activity, builds, children, chunking, logits, nans, resume, targets
+from tidegate.adapters.vllm import activity, builds, children, chunking, logits, nans, resume, targets, weights
 from tidegate.adapters.vllm.core import Core
 from tidegate.adapters.vllm.disk import limits as disk_limits
 from tidegate.adapters.vllm.disk import rank as disk_rank
@@ -109,9 +109,11 @@ def _boot(stack: Stack, init_device: Callable[..., None], wrapper: Any) -> None:
     worker.tidegate_confirm, worker.tidegate_apply = confirm, apply
     worker.tidegate_resize, worker.tidegate_blocks_for = resize, sizing.blocks_for
     worker.tidegate_disk, worker.tidegate_kept = on_disk, on_kept
+    worker.tidegate_give_up_weights = rank.weights.give_up
     with rank.reporting_errors():
         rank.hello(targets.NEEDS, targets.USES, {targets.LOAD_MODEL: load, **sizing.hooks(), **Steps(rank).hooks()})
         rank.kept.open(lambda: keeping_rank.problem(rank, worker.vllm_config))
+        weights.keep(rank)
         if stack.settings.disk:
             disk_rank.require_support(rank, worker.vllm_config)
         if rank.checks_for_nan:

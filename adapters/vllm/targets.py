@@ -102,12 +102,9 @@ SHOULD_ADVANCE = Target("vllm.v1.structured_output", "StructuredOutputManager.sh
 FIRST_RUNNER = Target("vllm.v1.worker.gpu_model_runner", "GPUModelRunner")
 RUNNER_REQUEST = Target("vllm.v1.worker.gpu_input_batch", "CachedRequestState.__post_init__", ("self",))
 
-_DAEMON = "vllm.model_executor.model_loader.weight_cache.daemon"
-DAEMON_LOAD = Target(_DAEMON, "WeightCacheDaemon.load_model", ("self",))
-DAEMON_EXPORT = Target(_DAEMON, "WeightCacheDaemon.capture_state", ("self",))
-DAEMON_MISMATCHES = Target(_DAEMON, "WeightCacheKey.mismatched_fields", ("self", "other"))
-CUSTOM_ALL_REDUCE = Target("vllm.distributed.parallel_state", "set_custom_all_reduce", ("enable",))
-DAEMON_WARM_UP = Target(_DAEMON, "WeightCacheDaemon.warmup", ("self",))
+LOADER = Target("vllm.model_executor.model_loader.base_loader", "BaseModelLoader.load_model", ("self",))
+CONSTRUCT = Target(LOADER.module, "initialize_model")
+HAS_ONEDNN = Target("vllm._custom_ops", "_supports_onednn")
 
 _WORKER_UTILS, _BLOCK_POOL = "vllm.v1.worker.utils", "vllm.v1.core.block_pool"
 ALLOCATE = Target(_GPU_WORKER, "Worker.initialize_from_config", ("self", "kv_cache_config"))

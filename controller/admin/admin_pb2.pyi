@@ -154,6 +154,7 @@ class Status(google.protobuf.message.Message):
     ACTIVITY_FIELD_NUMBER: builtins.int
     KEPT_CACHE_FIELD_NUMBER: builtins.int
     STANDBY_FIELD_NUMBER: builtins.int
+    KEPT_WEIGHTS_FIELD_NUMBER: builtins.int
     REPLICAS_FIELD_NUMBER: builtins.int
     WANTED_REPLICAS_FIELD_NUMBER: builtins.int
     ROLLOUT_FIELD_NUMBER: builtins.int
@@ -239,6 +240,10 @@ class Status(google.protobuf.message.Message):
         """Unset while no generation serves."""
 
     @property
+    def kept_weights(self) -> Global___KeptWeights:
+        """Unset until the ranks report."""
+
+    @property
     def replicas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Replica]:
         """Every replica that there is now, by number."""
 
@@ -273,12 +278,13 @@ class Status(google.protobuf.message.Message):
         activity: Global___Activity | None = ...,
         kept_cache: Global___KeptCache | None = ...,
         standby: Global___Standby | None = ...,
+        kept_weights: Global___KeptWeights | None = ...,
         replicas: collections.abc.Iterable[Global___Replica] | None = ...,
         wanted_replicas: builtins.int = ...,
         rollout: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["activity", b"activity", "gateway", b"gateway", "kept_cache", b"kept_cache", "knobs", b"knobs", "kv_cache", b"kv_cache", "standby", b"standby"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["activity", b"activity", "boot_phases", b"boot_phases", "chunk_limits", b"chunk_limits", "context_tokens", b"context_tokens", "controller_pid", b"controller_pid", "detail", b"detail", "drain_timeout_s", b"drain_timeout_s", "endpoint", b"endpoint", "engine", b"engine", "failures", b"failures", "gateway", b"gateway", "generation", b"generation", "held", b"held", "idle_knobs", b"idle_knobs", "kept_cache", b"kept_cache", "knobs", b"knobs", "kv_cache", b"kv_cache", "kv_tokens", b"kv_tokens", "levers", b"levers", "mode", b"mode", "model", b"model", "name", b"name", "notes", b"notes", "pinned", b"pinned", "ranks", b"ranks", "replicas", b"replicas", "restarts", b"restarts", "rollout", b"rollout", "standby", b"standby", "state", b"state", "wanted_replicas", b"wanted_replicas"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["activity", b"activity", "gateway", b"gateway", "kept_cache", b"kept_cache", "kept_weights", b"kept_weights", "knobs", b"knobs", "kv_cache", b"kv_cache", "standby", b"standby"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["activity", b"activity", "boot_phases", b"boot_phases", "chunk_limits", b"chunk_limits", "context_tokens", b"context_tokens", "controller_pid", b"controller_pid", "detail", b"detail", "drain_timeout_s", b"drain_timeout_s", "endpoint", b"endpoint", "engine", b"engine", "failures", b"failures", "gateway", b"gateway", "generation", b"generation", "held", b"held", "idle_knobs", b"idle_knobs", "kept_cache", b"kept_cache", "kept_weights", b"kept_weights", "knobs", b"knobs", "kv_cache", b"kv_cache", "kv_tokens", b"kv_tokens", "levers", b"levers", "mode", b"mode", "model", b"model", "name", b"name", "notes", b"notes", "pinned", b"pinned", "ranks", b"ranks", "replicas", b"replicas", "restarts", b"restarts", "rollout", b"rollout", "standby", b"standby", "state", b"state", "wanted_replicas", b"wanted_replicas"]) -> None: ...
 
 Global___Status: typing_extensions.TypeAlias = Status
 
@@ -361,6 +367,32 @@ class Standby(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["ready", b"ready", "why_none", b"why_none"]) -> None: ...
 
 Global___Standby: typing_extensions.TypeAlias = Standby
+
+@typing.final
+class KeptWeights(google.protobuf.message.Message):
+    """What a restart would keep of the weights."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BYTES_FIELD_NUMBER: builtins.int
+    WHY_NOT_FIELD_NUMBER: builtins.int
+    ADOPTED_FIELD_NUMBER: builtins.int
+    bytes: builtins.int
+    """Of all ranks."""
+    why_not: builtins.str
+    """Why it would load them again. For people."""
+    adopted: builtins.bool
+    """Whether the running generation took them over from the last."""
+    def __init__(
+        self,
+        *,
+        bytes: builtins.int = ...,
+        why_not: builtins.str = ...,
+        adopted: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adopted", b"adopted", "bytes", b"bytes", "why_not", b"why_not"]) -> None: ...
+
+Global___KeptWeights: typing_extensions.TypeAlias = KeptWeights
 
 @typing.final
 class KeptCache(google.protobuf.message.Message):

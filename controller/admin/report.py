@@ -83,7 +83,7 @@ def _plain_events(events: Sequence[Event]) -> list[dict[str, Any]]:
 
 
 def _plain_node(index: int, record: NodeRecord) -> dict[str, Any]:
-    return {"worker": index, **record.facts, "log": record.shareable_log, "weight_daemon_log": record.daemon_output}
+    return {"worker": index, **record.facts, "log": record.shareable_log}
 
 
 def _shareable_setting(key: str, value: str) -> str:

@@ -49,6 +49,7 @@ def status(now: Snapshot) -> pb.Status:
         gateway=traffic_views.gateway(now.gateway) if now.gateway else None,
         activity=traffic_views.activity(now.activities()),
         kept_cache=_kept_cache(now),
+        kept_weights=_kept_weights(now),
         standby=pb.Standby(ready=now.standby.is_ready, why_none=now.standby.why_none) if now.standby else None,
         drain_timeout_s=identity.drain_s,
         restarts=sum(history.restarts.values()),
@@ -147,6 +148,15 @@ def _kept_cache(now: Snapshot) -> pb.KeptCache | None:
         why_not=next((state.why_not for state in states if state.why_not), ""),
         adopted_tokens=min(state.adoption.tokens if state.adoption else 0 for state in states),
     )
+
+
+def _kept_weights(now: Snapshot) -> pb.KeptWeights | None:
+    states = [sample.weights for sample, _ in now.samples().values() if sample.weights]
+    if not states:
+        return None
+    why_not = next((state.why_not for state in states if state.why_not), "")
+    size_bytes = 0 if why_not else sum(state.size_bytes for state in states)
+    return pb.KeptWeights(bytes=size_bytes, why_not=why_not, adopted=states[0].is_adopted)
 
 
 def _answer_notes(now: Snapshot) -> Iterator[str]:

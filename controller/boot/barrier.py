@@ -6,7 +6,6 @@ from typing import TypeVar
 
 from tidegate.adapters.protocol.messages import Barrier, Message, Proceed, Question
 from tidegate.controller.budget import neighbours
-from tidegate.controller.cluster import causes
 from tidegate.controller.cluster.group import Group, Poll
 from tidegate.controller.errors import EngineFailure, Lost
 from tidegate.controller.state.board import Board
@@ -14,7 +13,6 @@ from tidegate.workers.spec import WorkerView
 
 POLL_S = 0.25
 PROGRESS_EVERY_S = 20
-DAEMON_LOADS = "loading the weights into the weight daemon"
 
 Asked = TypeVar("Asked", bound=Question)
 Views = Mapping[int, WorkerView]  # by worker
@@ -50,18 +48,6 @@ class BootBarrier:
             raise EngineFailure(f"rank {astray[0]} is out of step: it sent {sent}, not {kind.__name__}")
         return neighbours.without_promised(wanted, self._board.snapshot.promised_bytes)
 
-    def await_weight_daemons(self) -> None:
-        """Wait until the weight daemons have loaded, if the launch has any. The ranks wait for an answer meanwhile."""
-
-        def ready(views: Views) -> bool:
-            if not (all_ready := all(view.daemon is None or view.daemon.ready for view in views.values())):
-                if self._board.snapshot.detail != DAEMON_LOADS:
-                    self.enter("weights", DAEMON_LOADS)
-                time.sleep(POLL_S)  # a worker whose ranks have all asked gives its view at once
-            return all_ready
-
-        self.until(ready)
-
     def answer(self, message: Message) -> None:
         self._group.answer(message)
 
@@ -72,7 +58,6 @@ class BootBarrier:
             self._check_commands()
             poll = self._group.check(self._board.record, POLL_S)
             views |= poll.views
-            self._require_daemons(poll.views)
             phase, now = self._board.snapshot.detail, time.monotonic()
             if now - self._reported > PROGRESS_EVERY_S:
                 self._reported = now
@@ -84,19 +69,10 @@ class BootBarrier:
             if now - self._started > self._timeout_s:
                 raise self._timed_out(phase, poll, views)
 
-    def _require_daemons(self, views: Views) -> None:
-        for index, view in views.items():
-            if view.daemon and view.daemon.ending:
-                raise EngineFailure(causes.end_of_daemon(view.daemon, self._group.describe(index)))
-
     def _timed_out(self, phase: str, poll: Poll, views: Views) -> EngineFailure:
         message = f"boot_timeout_s ({self._timeout_s:g}) ran out while {phase}"
         if workers := self._silent_workers(poll):
             return Lost(f"{message}; {workers[0]}")
-        for index, view in views.items():
-            if view.daemon and not view.daemon.ready:
-                node = f"the node of {self._group.describe(index)}"
-                return EngineFailure(f"{message}; see {view.daemon.log_path} on {node}")
         ranks = self._silent_ranks(views) or [0]
         _, output = self._group.last_output(self._group.layout.node_rank_of(ranks[0]))
         return EngineFailure(f"{message}; waiting for rank {', '.join(map(str, ranks))}\n{output}")

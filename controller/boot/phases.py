@@ -20,6 +20,7 @@ from tidegate.adapters.protocol.messages import (
     Loading,
     Question,
 )
+from tidegate.adapters.protocol.weights import REFUSAL
 from tidegate.controller.boot import adapter_check, adoption, canary, granting
 from tidegate.controller.boot.barrier import BootBarrier, Views
 from tidegate.controller.boot.budgeting import Budgeting
@@ -72,6 +73,8 @@ class Boot:
         except (EngineFailure, WarmUpTookMore) as error:
             if ladder.CLIENT_MESSAGE in str(error):  # SGLang ends itself with the answer that its warm-up has got
                 raise WrongAnswers("the engine's own warm-up request has got NaN logits") from None
+            if REFUSAL in str(error):
+                raise
             if self._carryover.adopts_cache:  # it had less memory than a cold boot, so nothing follows for those
                 raise
             if self._carryover.precautions.is_untried and self._may_reject_its_sizes(error):
@@ -94,6 +97,9 @@ class Boot:
         booted = self._budget(first_knobs) if self._capabilities.budgets else self._leave_to_engine(first_knobs)
         self._barrier.enter("endpoint", "starting the endpoint")
         self._barrier.until(self._serves)
+        if not self._carryover.specs[0].weights.why_not:
+            states = [sample.weights for sample, _ in self._board.snapshot.samples().values() if sample.weights]
+            self._board.events.add("weights", adoption.describe_weights(states))
         if self._carryover.adopts_cache:
             self._report_adoption()
         if self._carryover.specs[0].checks_answers:
@@ -137,7 +143,7 @@ class Boot:
         """Tell whether nothing else explains the failure, so that the engine may not take a smaller chunk or batch."""
         if not isinstance(error, EngineFailure) or isinstance(error, Lost):
             return False
-        return not (error.out_of_memory or error.misfit or self._carryover.has_daemon)
+        return not (error.out_of_memory or error.misfit or self._carryover.adopts_weights)
 
     def _serves(self, views: Views) -> bool:
         """Guard the floor through the engine's own first requests too, which may still compile kernels."""
@@ -201,7 +207,6 @@ class Boot:
             self._board.events.add("mode", note)
         for warning in granting.warnings(self._settings, agreed):
             self._board.events.add("warning", warning)
-        self._barrier.await_weight_daemons()
         self._barrier.answer(agreed)
 
     def _cap_loads(self, until: type[Question]) -> None:

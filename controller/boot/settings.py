@@ -57,8 +57,8 @@ class Carryover:
     specs: Sequence[LaunchSpec] = ()  # as the preflight has filled them in
 
     @property
-    def has_daemon(self) -> bool:
-        return any(spec.daemon_ports for spec in self.specs)
+    def adopts_weights(self) -> bool:
+        return any(spec.weights.adopts for spec in self.specs)
 
     @property
     def adopts_cache(self) -> bool:

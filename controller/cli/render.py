@@ -53,6 +53,11 @@ def status(plain: Plain) -> str:
         lines.append(f"KV cache  {plain['kv_tokens']:,} tokens, for contexts of up to {plain['context_tokens']:,}")
     if cache := plain["kv_cache"]:
         lines.append(f"Resizing  {_resizing(plain, cache)}")
+    if weights := plain["kept_weights"]:
+        what = (
+            f"load them again: {weights['why_not']}" if weights["why_not"] else f"keep {show_bytes(weights['bytes'])}"
+        )
+        lines.append(f"Weights   a restart would {what}")
     if kept := plain["kept_cache"]:
         what = f"no prefixes: {kept['why_not']}" if kept["why_not"] else f"{kept['tokens']:,} tokens of prefixes"
         lines.append(f"Kept      a restart would keep {what}")

@@ -6,14 +6,13 @@ from collections.abc import Mapping, Sequence
 from tidegate.adapters.memory.exhaustion import EMPTY_BYTES, obtainable_bytes, says_out_of_memory
 from tidegate.adapters.protocol.messages import Failure
 from tidegate.controller.config.units import show_bytes
-from tidegate.workers.spec import DaemonView, WorkerView
+from tidegate.workers.spec import WorkerView
 
 SHOWN_LINES = 30
 MAX_ERROR_CHARS = 500
 FRESH_S = 10
 _UNQUOTED = r"^[^'\"]*?"  # an engine that logs requests shows users' prompts in quotes
 _USAGE_ERROR = re.compile(_UNQUOTED + r": error: (.*)")  # argparse's, which comes after all of its usage text
-_SHARD_ENDED = re.compile(r"Weight cache daemon.* exited.*")
 _EXCEPTION = re.compile(_UNQUOTED + r"(?:^|[\])] )((?:\w+\.)*\w*(?:Error|Exception): .*)")
 # After the engines' tags and time stamps: a Python exception, or what C++, CUDA and NCCL print as they abort.
 _ERROR_LINE = re.compile(
@@ -52,9 +51,9 @@ def lack_of_memory(view: WorkerView, failure: Failure) -> str:
     return ""
 
 
-def last_error(output: Sequence[str], lines: int = SHOWN_LINES) -> tuple[str, Sequence[str]]:
+def last_error(output: Sequence[str]) -> tuple[str, Sequence[str]]:
     """Return the error with which an engine's output ends, if any, and the lines that are worth showing with it."""
-    tail = output[-lines:]
+    tail = output[-SHOWN_LINES:]
     for index in reversed(range(len(tail))):
         if match := _EXCEPTION.search(tail[index]):
             return match[1][:MAX_ERROR_CHARS], tail
@@ -67,20 +66,3 @@ def output_says_out_of_memory(output: Sequence[str]) -> bool:
     """Only a line that begins with an error counts, since an engine that logs requests also shows users' prompts."""
     errors = filter(None, map(_ERROR_LINE.match, output))
     return any(says_out_of_memory(error[1]) for error in errors)
-
-
-def end_of_daemon(daemon: DaemonView, whose: str) -> str:
-    """Say why a weight daemon has ended.
-
-    Its launcher's own error only says that a shard has ended, which is all there is if a signal did that.
-    """
-    shard_end = next(filter(None, map(_SHARD_ENDED.search, daemon.output)), None)
-    error, _ = last_error([line for line in daemon.output if not _SHARD_ENDED.search(line)], len(daemon.output))
-    if shard_end:
-        by_signal = re.search(r"[ \[]-\d", shard_end[0])
-        if by_signal or not error:
-            error = shard_end[0]
-    message = f"the weight daemon of {whose} {daemon.ending}"
-    if error:
-        message += f": {error}"
-    return f"{message}\nIts log is in {daemon.log_path} on that node."

@@ -63,17 +63,12 @@ class Group:
         return int(self._get({0: self._call(0, "free_port")})[0])
 
     def clear(self, engines: Sequence[tuple[str, EngineHandle]]) -> tuple[tuple[str, EngineHandle], ...]:
-        """End the processes of earlier launches, and wait for their memory.
-
-        Return those that may still run: the workers' weight daemons, and what is on other nodes.
-        """
-        kept = self._get(self._call_all("daemon_handle"))  # several workers may share a node
-        old = [(node, handle) for node, handle in engines if handle not in kept]
-        by_worker = [[handle for node, handle in old if node == address] for address in self.addresses]
+        """End the processes of earlier launches, and wait for their memory. Return those that are on other nodes."""
+        by_worker = [[handle for node, handle in engines if node == address] for address in self.addresses]
         for index, gone in enumerate(self._get(self._call_each("clear", by_worker), START_TIMEOUT_S)):
             if not gone:
                 raise EngineFailure(f"the old processes of {self.describe(index)} are killed, and have not ended")
-        return tuple((node, handle) for node, handle in engines if handle in kept or node not in self.addresses)
+        return tuple((node, handle) for node, handle in engines if node not in self.addresses)
 
     def inspect(self, specs: Sequence[LaunchSpec], check_stop: Callable[[], None] = lambda: None) -> list[NodeFacts]:
         """Inspect every node. A container's setup may take as long as a boot, so `check_stop` is called meanwhile."""

@@ -66,7 +66,7 @@ class Launcher:
         for spec, node in zip(specs, facts, strict=True):
             for note in node.notes:
                 events.add("placement", f"node {spec.node_address}: {note}")
-        keeping = kept_weights.decide(self._config.memory.keep_weights, specs, facts, history.daemon)
+        keeping = kept_weights.decide(self._config.memory.keep_weights, specs, facts, history.weights)
         if keeping.message:
             events.add("weights", keeping.message)
         disk_use = disk_prefixes.decide(specs, facts)
@@ -75,11 +75,8 @@ class Launcher:
         cache = kept_cache.decide(self._config.prefix_cache.keep, specs, facts, history)
         if cache.message:
             events.add("prefixes", cache.message)
-        ports = (group.free_port(), group.free_port()) if keeping.keeps else ()
         return [
-            dataclasses.replace(
-                node.fill_in(spec), daemon_ports=ports, reloads=keeping.reloads, disk=disk_use.disk, keep=cache.keep
-            )
+            dataclasses.replace(node.fill_in(spec), weights=keeping.weights, disk=disk_use.disk, keep=cache.keep)
             for spec, node in zip(specs, facts, strict=True)
         ]
 

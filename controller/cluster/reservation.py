@@ -198,7 +198,7 @@ class Reservation:
                     return
 
     def stop_engines(self) -> None:
-        """End the engines without waiting. The weight daemons stay."""
+        """End the engines without waiting."""
         for handle in list(self._actors.handles.values()):
             handle.call.remote("end_engine")
 

@@ -1,8 +1,9 @@
 """What the supervisor can have done, and what it then gets to see."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tidegate.adapters.protocol.levers import Lever
+from tidegate.adapters.protocol.weights import KeepWeights
 from tidegate.controller.errors import Lost, TidegateError
 from tidegate.controller.state.incidents import OUT_OF_MEMORY, FailedRank, cause_of
 
@@ -114,8 +115,7 @@ class BootFailed:
     failure: Failed
     precautions: str = ""  # with which it may not run out of memory again
     misfit: Lever | None = None  # whose hooks met other insides than they took the build to have
-    had_daemon: bool = False
-    daemon_was_new: bool = False
+    weights: KeepWeights = field(default_factory=KeepWeights)
     had_kept_cache: bool = False
     was_standby: bool = False
 

@@ -3,11 +3,13 @@
 from dataclasses import dataclass, replace
 
 from tidegate.adapters.protocol.levers import Lever
+from tidegate.adapters.protocol.weights import REFUSAL
 from tidegate.controller.replica.actions import BootFailed
-from tidegate.controller.state.checkpoint import CacheFailures, DaemonFailures, History
+from tidegate.controller.state.checkpoint import CacheFailures, History, WeightFailures
 from tidegate.controller.state.incidents import WRONG_ANSWERS
 
 MAX_RELAUNCHES = 4  # of a boot that ran out of memory, or met a build whose insides differ
+MAX_REFUSALS = 2  # of kept weights: the first may be damage, and the second is a habit of the model's
 
 
 @dataclass(frozen=True)
@@ -20,9 +22,12 @@ def after_failed_boot(history: History, boot: BootFailed) -> Retry:
     failure = boot.failure
     history = doubting_cache(history, "a boot has failed since it was kept")
     if failure.cause == WRONG_ANSWERS:
-        daemon = replace(history.daemon, stale=True)
-        history = replace(history, wrong_boots=history.wrong_boots + 1, daemon=daemon)
+        history = doubting_weights(replace(history, wrong_boots=history.wrong_boots + 1), "a boot gave wrong answers")
         return Retry(history, "" if gives_up(history) else "the weights loaded anew")
+    if boot.weights.adopts and REFUSAL in str(failure.error):
+        refusals = history.weights.refusals + 1
+        weights = WeightFailures(failure.gist if refusals >= MAX_REFUSALS else "", "a rank has refused them", refusals)
+        return Retry(replace(history, weights=weights), "the weights loaded anew")
     if boot.precautions:
         return _counted(history, boot.precautions)
     if failure.worker_lost and not failure.ran_out:
@@ -37,12 +42,13 @@ def after_failed_boot(history: History, boot: BootFailed) -> Retry:
     if boot.misfit == Lever.RESIZE:
         return _counted(_with_misfit(history, boot), "a KV cache of one size")
     # Whatever it was, the engine alone may not meet it. These tries end by themselves, so they do not count.
-    if boot.had_daemon and boot.daemon_was_new:
-        change = "no weight daemon; `memory.keep_weights: false` starts with that"
-        return Retry(replace(history, daemon=DaemonFailures(failure.gist)), change)
-    if boot.had_daemon:
-        return Retry(replace(history, daemon=replace(history.daemon, stale=True)), "the weights loaded anew")
-    history = replace(history, daemon=DaemonFailures())  # a boot without it fails too, so it was not to blame
+    if boot.weights.adopts:
+        return Retry(doubting_weights(history, "a boot with the kept ones has failed"), "the weights loaded anew")
+    if not boot.weights.why_not:
+        change = "weights that are not kept; `memory.keep_weights: false` starts with that"
+        return Retry(replace(history, weights=replace(history.weights, failure=failure.gist)), change)
+    # A boot without them fails too, so they were not to blame.
+    history = replace(history, weights=replace(history.weights, failure=""))
     if boot.misfit:
         return _counted(_with_misfit(history, boot), "guard mode; `memory.mode: guard` starts with that")
     return Retry(history, "")
@@ -53,6 +59,11 @@ def doubting_cache(history: History, doubt: str) -> History:
     return replace(history, cache=replace(history.cache, doubt=history.cache.doubt or doubt))
 
 
+def doubting_weights(history: History, doubt: str) -> History:
+    """Have the next launch load the weights anew."""
+    return replace(history, weights=replace(history.weights, doubt=doubt))
+
+
 def gives_up(history: History) -> bool:
     """Tell whether launches keep giving wrong answers, so that only the operator can help."""
     return history.wrong_boots > 1
@@ -61,11 +72,12 @@ def gives_up(history: History) -> bool:
 def afresh(history: History) -> History:
     """Forget all failures, as for another config."""
     history = replace(history, cache=CacheFailures(doubt=history.cache.doubt))
-    return replace(history, failures=0, relaunches=0, lost_boots=0, wrong_boots=0, misfits={}, daemon=DaemonFailures())
+    weights = WeightFailures(doubt=history.weights.doubt)
+    return replace(history, failures=0, relaunches=0, lost_boots=0, wrong_boots=0, misfits={}, weights=weights)
 
 
 def cold(history: History) -> History:
-    return replace(afresh(history), daemon=DaemonFailures(stale=True), is_cold=True)
+    return replace(doubting_weights(afresh(history), "the operator has asked to keep nothing"), is_cold=True)
 
 
 def _counted(history: History, change: str) -> Retry:

@@ -239,8 +239,7 @@ class Runner:
             failure,
             precautions=str(error.precautions) if isinstance(error, Relaunch) else "",
             misfit=error.lever if isinstance(error, Misfit) else None,
-            had_daemon=bool(spec.daemon_ports),
-            daemon_was_new=spec.reloads,
+            weights=spec.weights,
             was_standby=self._uses_standby,
             had_kept_cache=spec.keep.adopts,
         )

@@ -110,7 +110,7 @@ def back_off_s(failures: int) -> float:
 def _served(history: History) -> History:
     failures = history.failures if history.has_served and not history.on_trial else 0
     history = replace(history, relaunches=0, lost_boots=0, wrong_boots=0, cache=replace(history.cache, doubt=""))
-    booted = replace(history, daemon=replace(history.daemon, stale=False), is_cold=False)
+    booted = replace(history, weights=replace(history.weights, doubt=""), is_cold=False)
     return replace(booted, serving=True, has_served=True, failures=failures, on_trial=False)
 
 
@@ -140,7 +140,7 @@ def _after_failure(state: Supervisor, seen: Observation, failure: Failed) -> Sup
     incident = Incident(seen.time, history.generation, failure.cause, failure.gist, seen.ranks)
     history = replace(history, incidents=(*history.incidents, incident)[-KEPT_INCIDENTS:])
     if failure.cause == WRONG_ANSWERS:  # the kept weights may be what is damaged
-        history = replace(history, daemon=replace(history.daemon, stale=True))
+        history = retries.doubting_weights(history, "the last generation gave wrong answers")
         history = retries.doubting_cache(history, "the last generation gave wrong answers")
     if failure.ran_out:
         history = retries.doubting_cache(history, "the last generation ran out of memory")

@@ -47,7 +47,6 @@ class Watcher:
         self._leaks, self._clocks = leaks.Watch(time.monotonic()), clocks.Clocks(time.monotonic())
         self._asked_at = -math.inf
         self._answers: bool | None = None
-        self._lost_daemons: set[int] = set()  # by worker
         self._nans = NanCounts()
 
     def await_all(self) -> Done | Silent:
@@ -60,7 +59,6 @@ class Watcher:
         """Look at the workers once, and raise if the engine has failed or is stuck."""
         poll = self._group.check(self._board.record, WATCH_EVERY_S)
         silent = self._describe(poll)
-        self._note_daemons(poll)
         self._note_clocks(poll)
         self._note_nans()
         if silent.keys() & self._group.layout.leading_nodes:  # no question can reach the ranks
@@ -144,15 +142,6 @@ class Watcher:
             board.events.add("workers", f"{name(rank)} runs at speed again")
         if slow_gpus != before:
             board.post(slow_gpus=slow_gpus)
-
-    def _note_daemons(self, poll: Poll) -> None:
-        for index, view in poll.views.items():
-            if view.daemon and view.daemon.ending and index not in self._lost_daemons:
-                self._lost_daemons.add(index)
-                ending = f"the weight daemon of {self._group.describe(index)} {view.daemon.ending}"
-                self._board.events.add(
-                    "warning", f"{ending}; serving goes on, and a restart will load the weights again"
-                )
 
     def _note_nans(self) -> None:
         """Ranks that share a scheduler count the same faults, so this goes by the highest counts."""

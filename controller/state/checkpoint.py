@@ -24,11 +24,12 @@ _ADAPTERS: dict[type, TypeAdapter[Any]] = {}
 
 
 @dataclass(frozen=True)
-class DaemonFailures:
-    """How boots with a weight daemon have failed under this config."""
+class WeightFailures:
+    """What speaks against the kept weights under this config."""
 
-    failure: str = ""  # of a boot with a new one
-    stale: bool = False  # the one that runs is not to be used again
+    failure: str = ""  # none are kept from then on
+    doubt: str = ""  # why those that are held now are not to be adopted
+    refusals: int = 0  # boots in which a rank has found that it cannot use them
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class History:
     incidents: tuple[Incident, ...] = ()
     on_trial: bool = False  # a new config is booting
     misfits: Mapping[Lever, str] = field(default_factory=dict)  # how managed boots of this build have failed
-    daemon: DaemonFailures = DaemonFailures()
+    weights: WeightFailures = WeightFailures()
     cache: CacheFailures = CacheFailures()
     is_cold: bool = False  # this boot is to measure a new profile
 

@@ -1,78 +1,88 @@
-"""SGLang's real weight daemon on two workers. It needs a GPU to share memory, so files stand in for that."""
+"""Kept weights, on both real engines at TP2. vLLM also has a draft model. One deployment of each serves all tests here,
+and the last one ends it."""
 
+import json
 import os
+import re
 import shutil
 from pathlib import Path
 
-import psutil
 import pytest
 
-from tests.support.models import greedy_by_transformers
-from tests.support.serve import IN_ENGINE, Served, eventually, prompt_of
+from tests.support import kept, weights
+from tests.support.serve import eventually, prompt_of
+from tests.support.weights import ServedWithKeptWeights
 
-pytestmark = [pytest.mark.engine, pytest.mark.slow, pytest.mark.timeout(1200)]
-PATCHED = ("weight_cache.daemon", "weight_cache.transport", "weight_cache.config", "model_loader.loader")
+pytestmark = [pytest.mark.engine, pytest.mark.timeout(1200)]
 PROMPT = prompt_of(200, "kept")
 
 
-def config(model, **more):
-    memory = {"floor": "1GiB", "kv": "4096 tokens", "probe": False, "keep_weights": True}
-    return {"model": str(model), "device": "cpu", "max_context_tokens": 1024, "memory": memory, **more}
+@pytest.fixture(scope="module", params=[pytest.param(engine, marks=pytest.mark.slow) for engine in ("vllm", "sglang")])
+def served(request, tiny_llama, tmp_path_factory):
+    engine, folder = request.param, tmp_path_factory.mktemp("weights")
+    model = str(shutil.copytree(tiny_llama, folder / "model"))
+    draft = {"method": "draft_model", "model": model, "num_speculative_tokens": 2}
+    flags = [f"--speculative-config={json.dumps(draft)}"] if engine == "vllm" else []
+    config = kept.config(engine, model, folder, *flags, parallel={"tp": 2}, env={"FAULT_FOLDER": str(folder)})
+    config["memory"]["keep_weights"] = True
+    config["adapters"] = [*config.get("adapters", ()), *weights.adapters(engine)]
+    with ServedWithKeptWeights(folder, config) as served:
+        served.expected = served.ready().logprobs(PROMPT)
+        yield served
 
 
-def weight_events(served):
-    return [event["message"] for event in served.json("events")["events"] if event["kind"] == "weights"]
+def test_small_loaders_come_out_the_same_on_kept_weights_or_are_not_let_near_them(sglang_python):
+    weights.check_small_loaders(sglang_python, "cpu")
 
 
-def test_the_weights_load_once_for_a_crash_and_a_restart_and_anew_if_they_must(sglang_python, tiny_llama, tmp_path):
-    model = Path(shutil.copytree(tiny_llama, tmp_path / "model"))
-    expected = greedy_by_transformers(sglang_python, model, PROMPT, 8)
-    adapters = [
-        {"file": str(IN_ENGINE / "weight_daemon_on_cpu.py"), "module": f"sglang.srt.{module}"} for module in PATCHED
-    ]
-    emulated = {"adapters": adapters, "engine_args": "--weight-cache-transport torch_ipc"}
-    emulated |= {"parallel": {"tp": 2, "nodes": 2}, "placement": [{"address": "127.0.0.1"}] * 2, "standby": True}
-
-    def loaders():
-        assert served.greedy(PROMPT, 8) == expected
-        return list(map(int, (tmp_path / "loads").read_text().split()))
-
-    with Served(tmp_path, config(model, env={"FAULT_FOLDER": str(tmp_path)}, **emulated)) as served:
-        ranks = [rank["pid"] for rank in served.ready().json("status")["ranks"]]
-        daemons = loaders()
-        assert len(daemons) == 2 and not set(daemons) & set(ranks)
-
-        eventually(lambda: (served.json("status")["standby"] or {}).get("ready"), 300, every_s=1)
-        psutil.Process(ranks[1]).kill()
-        eventually(lambda: served.json("status")["generation"] == 2)
-        assert loaders() == daemons and weight_events(served)[-1] == "the weight daemon still has the weights"
-        assert "the standby takes over" in served.output
-
-        psutil.Process(served.json("status")["controller_pid"]).kill()
-        eventually(lambda: "took over generation 2" in served.output)
-        eventually(lambda: '"state": "ready"' in served.cli("status", "--json").stdout)
-        assert served.cli("restart").returncode == 0 and loaders() == daemons
-
-        os.utime(model / "model.safetensors")
-        assert served.cli("restart").returncode == 0
-        daemons = loaders()
-        assert weight_events(served)[-1].endswith(f"a file of {model} has changed")
-        assert len(daemons) == 4 and not any(map(psutil.pid_exists, daemons[:2]))
-
-        psutil.Process(daemons[-1]).kill()  # with this transport, its rank follows
-        eventually(lambda: served.json("status")["generation"] == 5)
-        assert len(loaders()) == 6 and "loads the weights" in weight_events(served)[-1]
-
-        assert served.cli("stop").returncode == 0 and served.process.wait(60) == 0
-        assert served.processes() == []
+def inodes(served):
+    return {file.stat().st_ino for file in served.held_files(weights.MEMFD)}
 
 
-def test_a_daemon_that_refuses_is_done_without_and_its_reason_is_told(tiny_llama, tmp_path):
-    with Served(tmp_path, config(tiny_llama)) as served:
-        assert len(served.ready().greedy(PROMPT, 8)) == 8
-        assert (
-            "a restart will load the weights again" in weight_events(served)[-1]
-            and "IPC-capable" in weight_events(served)[-1]
-        )
-        assert served.json("status")["restarts"] == 0
-        assert not any("weight_daemon" in " ".join(process.cmdline()) for process in served.processes())
+def test_after_a_kill_the_logprobs_are_the_same_and_no_large_tensor_is_read(served):
+    first, held = served.weights(), inodes(served)
+    models = 2 if served.json("status")["engine"] == "vllm" else 1
+    assert (first["why_not"], first["adopted"], len(held)) == ("", False, 2 * models)
+    assert first["bytes"] == pytest.approx(models * Path(served.model, "model.safetensors").stat().st_size, rel=0.01)
+    assert re.search(r"Weights +a restart would keep [\d.]+ ?MiB", served.cli("status").stdout)
+
+    with served.unreadable_files():
+        served.crash()
+
+    assert served.weights() == first | {"adopted": True} and served.json("status")["generation"] == 2
+    assert served.logprobs(PROMPT) == served.expected and inodes(served) == held
+    assert served.weight_events()[-1].startswith("the ranks have mapped and checked")
+
+
+def test_a_damaged_weight_changes_the_answers_and_the_next_boot_loads_anew(served):
+    files = served.held_files(weights.MEMFD)
+    for file in files:
+        kept.overwrite(file, file.stat().st_size // 2, bytes(1 << 17))
+    assert served.logprobs(PROMPT) != served.expected
+
+    served.crash()
+
+    assert "no longer matches its checksum" in served.output
+    assert not served.weights()["adopted"] and not served.weights()["why_not"]
+    assert served.logprobs(PROMPT) == served.expected
+
+
+def test_a_changed_file_is_loaded_anew(served):
+    os.utime(Path(served.model, "model.safetensors"))
+    before = inodes(served)
+    served.restart()
+    assert served.weight_events()[-2].endswith(f"a file of {served.model} has changed")
+    assert not served.weights()["adopted"] and not kept.holders_of(before, weights.MEMFD)
+
+
+def test_an_update_makes_the_agent_let_go_and_a_stop_leaves_nothing(served):
+    held = inodes(served)
+    served.load_weights_again()
+    eventually(lambda: "may have changed them" in served.weights()["why_not"], 10)
+    assert not inodes(served) and served.logprobs(PROMPT) == served.expected
+
+    served.restart()
+    held |= inodes(served)
+    assert not served.weights()["adopted"] and len(held) >= 4
+    assert served.cli("stop").returncode == served.process.wait(60) == 0
+    assert served.processes() == kept.holders_of(held, weights.MEMFD) == []

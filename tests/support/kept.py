@@ -84,10 +84,10 @@ class ServedWithKeptCache(Served):
         with self.restarted():
             assert self.cli("restart", *flags).returncode == 0
 
-    def held_files(self):
+    def held_files(self, name=MEMFD):
         """Return the memfds that the agent holds."""
         links = Path(f"/proc/{self.process.pid}/fd").iterdir()
-        return sorted(link for link in links if os.path.realpath(link).startswith(MEMFD))
+        return sorted(link for link in links if os.path.realpath(link).startswith(name))
 
     def held_bytes(self):
         return sum(file.stat().st_blocks * 512 for file in self.held_files())
@@ -111,14 +111,14 @@ def overwrite(file, offset, content):
         os.pwrite(opened.fileno(), content, offset)
 
 
-def holders_of(inodes):
+def holders_of(inodes, name=MEMFD):
     """Return the processes that have one of those memfds open or mapped."""
     holders = []
     for pid in psutil.pids():
         with contextlib.suppress(OSError):
             maps = Path(f"/proc/{pid}/maps").read_text().splitlines()
-            used = {int(line.split()[4]) for line in maps if MEMFD in line}
-            links = (link for link in Path(f"/proc/{pid}/fd").iterdir() if os.path.realpath(link).startswith(MEMFD))
+            used = {int(line.split()[4]) for line in maps if name in line}
+            links = (link for link in Path(f"/proc/{pid}/fd").iterdir() if os.path.realpath(link).startswith(name))
             if inodes & (used | {link.stat().st_ino for link in links}):
                 holders.append(pid)
     return holders

@@ -1,7 +1,6 @@
 """What a worker gives for a post-mortem."""
 
 import itertools
-from collections.abc import Sequence
 
 from tidegate.workers.engines import redaction
 from tidegate.workers.inspection import NodeFacts
@@ -11,10 +10,10 @@ from tidegate.workers.spec import LogPage, NodeRecord
 
 RECORDED_LINES = 2000
 RECORDED_CHARS = 1 << 20
-_PREFLIGHT_FACTS = ("engine_version", "unified", "weights_bytes", "has_weight_daemon", "problems", "notes")
+_PREFLIGHT_FACTS = ("engine_version", "unified", "weights_bytes", "problems", "notes")
 
 
-def record_node(log: WorkerLog, preflight: NodeFacts | None, daemon_output: Sequence[str]) -> NodeRecord:
+def record_node(log: WorkerLog, preflight: NodeFacts | None) -> NodeRecord:
     whole, may_quote = log.read()
     sizes = itertools.accumulate(map(len, reversed(whole.lines[-RECORDED_LINES:])))
     start = len(whole.lines) - sum(size <= RECORDED_CHARS for size in sizes)
@@ -27,4 +26,4 @@ def record_node(log: WorkerLog, preflight: NodeFacts | None, daemon_output: Sequ
         facts |= {name: getattr(preflight, name) for name in _PREFLIGHT_FACTS}
         facts["image"] = preflight.image.id if preflight.image else None
     end = LogPage(whole.log_id, whole.end, lines)
-    return NodeRecord(facts, end, tuple(redaction.condense(shareable)), tuple(daemon_output))
+    return NodeRecord(facts, end, tuple(redaction.condense(shareable)))

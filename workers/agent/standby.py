@@ -4,13 +4,12 @@ import dataclasses
 import time
 from pathlib import Path
 
-from tidegate.workers.engines.daemons import DaemonPlace
 from tidegate.workers.launch import Launch
 from tidegate.workers.spec import LaunchError, LaunchSpec, Ports, StandbyView
 
 
 class Standby:
-    def __init__(self, serving: LaunchSpec, ports: Ports, daemon: DaemonPlace | None) -> None:
+    def __init__(self, serving: LaunchSpec, ports: Ports) -> None:
         """Start the launch that would follow an ordinary failure of the one that serves."""
         if serving.origin and serving.origin.doubts:  # so it could never be shown to be up to date
             raise LaunchError(serving.origin.doubts[0])
@@ -20,11 +19,11 @@ class Standby:
             log_path=str(Path(serving.log_path).with_name(f"standby-{serving.node_rank}.log")),
             follows_wrong_answers=False,
             is_cold=False,
-            reloads=False,
+            weights=dataclasses.replace(serving.weights, adopts=not serving.weights.why_not),
             keep=dataclasses.replace(serving.keep, adopts=True),  # if the agent then holds a cache
         )
         self._started_ns = time.time_ns()
-        self.launch = Launch(spec, daemon)
+        self.launch = Launch(spec)
 
     def view(self) -> StandbyView:
         launch = self.launch
@@ -40,7 +39,7 @@ class Standby:
         spec = self.launch.spec
         if failure := self.view().failure:
             return failure
-        if wanted.is_cold or wanted.follows_wrong_answers or wanted.reloads:
+        if wanted.is_cold or wanted.follows_wrong_answers or wanted.weights != spec.weights:
             return "this launch is to keep less than it was started for"
         if spec.origin is None or wanted.origin is None:
             return "the preflight has not found where its files come from"
@@ -53,16 +52,14 @@ class Standby:
         return ""
 
 
-def _settings(spec: LaunchSpec) -> tuple[object, ...]:
+def _settings(spec: LaunchSpec) -> LaunchSpec:
     """Return all of the spec but what each launch has of its own, and what only the agent goes by."""
-    rest = dataclasses.replace(
+    return dataclasses.replace(
         spec.with_ports(Ports(0, 0)),
         generation=0,
         log_path="",
         origin=None,
         compiler_env={},
-        daemon_ports=(),
         keep=dataclasses.replace(spec.keep, adopts=False),
         ray_kills_at_bytes=None,
     )
-    return rest, bool(spec.daemon_ports)

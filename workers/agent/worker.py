@@ -12,10 +12,11 @@ from tidegate.adapters.protocol.messages import Go, Knobs, Message
 from tidegate.adapters.protocol.wire import restore
 from tidegate.workers import inspection
 from tidegate.workers.agent.gateway import Gateway
+from tidegate.workers.agent.held_weights import HeldWeights
 from tidegate.workers.agent.holder import Holder
 from tidegate.workers.agent.records import record_node
 from tidegate.workers.agent.standby import Standby
-from tidegate.workers.engines import ENGINES, environments
+from tidegate.workers.engines import ENGINES
 from tidegate.workers.engines.canary import CanaryResult
 from tidegate.workers.gateway.directions import Directions, EngineKeys, GatewayView
 from tidegate.workers.launch import Launch, engine_env
@@ -23,7 +24,6 @@ from tidegate.workers.node import home, memory, network
 from tidegate.workers.runtimes import worker_log
 from tidegate.workers.runtimes.process import clear_engine
 from tidegate.workers.spec import Address, EngineHandle, LaunchError, LaunchSpec, LogPage, NodeRecord, Ports, WorkerView
-from tidegate.workers.weight_daemon import SHOWN_LINES, WeightDaemon
 
 
 class Worker:
@@ -33,8 +33,8 @@ class Worker:
         self.gateway = Gateway()  # only that of the first replica's first worker is ever started
         self._launch: Launch | None = None
         self._standby: Standby | None = None
-        self._daemon: WeightDaemon | None = None
         self._holder = Holder()
+        self._weights = HeldWeights(self._holder)
         self._log = worker_log.WorkerLog()
         self._facts: inspection.NodeFacts | None = None  # of the last preflight
         self._changing = threading.Lock()
@@ -55,14 +55,11 @@ class Worker:
         labels = tuple(restore(CacheLabel, self._holder.label(cache_shelf(rank))) for rank in spec.ranks)
         facts = dataclasses.replace(facts, cache_labels=labels)
         holds_cache = any(self._holder.size_bytes(cache_shelf(rank)) for rank in spec.ranks)
-        if holds_cache or self._standby:  # as for a daemon's, below
+        # That memory is this deployment's own, and passed these checks when it was taken.
+        if holds_cache or self._weights.takes_memory or self._standby:
             facts = dataclasses.replace(facts, available_bytes=facts.total_bytes)
-        if (daemon := self._daemon) is None:
-            return facts
-        reason = daemon.reason_to_reload(facts.fill_in(spec))
-        # Its memory is this deployment's own, and passed these checks when it was loaded.
-        facts = dataclasses.replace(facts, available_bytes=facts.total_bytes)
-        return dataclasses.replace(facts, has_weights=not reason, reason_to_reload=reason)
+        reason = self._weights.reason_to_reload(facts.fill_in(spec))
+        return dataclasses.replace(facts, has_weights=self._weights.is_complete, reason_to_reload=reason)
 
     def direct_gateway(self, directions: Directions) -> GatewayView:
         """Direct the gateway, and start it if there is none. Only the first worker gets this call."""
@@ -81,7 +78,7 @@ class Worker:
         return inspection.unreachable(addresses)
 
     def start(self, spec: LaunchSpec) -> list[EngineHandle]:
-        """Start the engine in place of any earlier one, and a weight daemon if it is to have a new one.
+        """Start the engine in place of any earlier one.
 
         The standby becomes the engine if the spec has its ports, and ends otherwise.
         """
@@ -94,32 +91,27 @@ class Worker:
             if standby is None:
                 self._end_standby()
             self._holder.stop_listening()
-            if not spec.keep.adopts and self._holder.clear() and spec.device != "cpu":
+            frees_cache = not spec.keep.adopts and self._clear_caches(spec)
+            frees_weights = self._weights.before_launch(spec)
+            if (frees_cache or frees_weights) and spec.device != "cpu":
                 memory.await_memory()
-            if self._daemon and (spec.reloads or not spec.daemon_ports):
-                if not self._end_daemon():
-                    raise LaunchError("the last weight daemon is killed, and has not ended")
-                memory.await_memory()
-            if spec.daemon_ports and self._daemon is None:
-                python = environments.for_launch(ENGINES[spec.engine], spec, engine_env(spec))
-                self._daemon = WeightDaemon(spec, python)
             add_to_log = self._log.begin(spec.generation, Path(spec.log_path))
             if standby is None:
-                self._launch = Launch(spec, self._daemon.place if self._daemon else None)
+                self._launch = Launch(spec)
             else:
                 self._launch, self._standby = standby.launch, None
                 self._launch.take_over(spec)
             self._launch.process.copy_output_to(add_to_log)
-            if not spec.keep.why_not:  # no rank comes before the controller has answered its `Hello`
+            if not (spec.keep.why_not and spec.weights.why_not):  # no rank comes before its `Hello` is answered
                 self._holder.listen(self._launch.holder_path)
             self.gateway.engine_keys = _engine_keys(spec, self._launch.env, self._launch.image_env)
-            return [child.process.handle for child in (self._launch, self._daemon) if child]
+            return [self._launch.process.handle]
 
     def start_standby(self, generation: int, ports: Ports) -> None:
         with self._changing:
             launch = self._current(generation)
             if self._standby is None and not launch.has_ended:
-                self._standby = Standby(launch.spec, ports, self._daemon.place if self._daemon else None)
+                self._standby = Standby(launch.spec, ports)
 
     def end_standby(self) -> None:
         with self._changing:
@@ -131,10 +123,6 @@ class Worker:
             return ""
         return standby.objection(self._localized(spec)) or standby.launch.spec.ports
 
-    def daemon_handle(self) -> EngineHandle | None:
-        daemon = self._daemon
-        return daemon.process.handle if daemon else None
-
     def observe(self, generation: int, wait_s: float = 0, knobs_version: int | None = None) -> WorkerView:
         """Wait until every rank here has a question, or has applied `knobs_version`, or something is wrong."""
         launch = self._current(generation)
@@ -142,10 +130,8 @@ class Worker:
             launch.rank_server.await_questions(wait_s)
         else:
             launch.rank_server.await_knobs(knobs_version, wait_s)
-        daemon, standby = self._daemon, self._standby
-        return dataclasses.replace(
-            launch.view(), daemon=daemon.view() if daemon else None, standby=standby.view() if standby else None
-        )
+        standby = self._standby
+        return dataclasses.replace(launch.view(), standby=standby.view() if standby else None)
 
     def answer(self, generation: int, message: Message) -> None:
         launch = self._current(generation)
@@ -192,8 +178,7 @@ class Worker:
         return worker_log.select(whole, lines, after, is_wanted)
 
     def record(self) -> NodeRecord:
-        daemon = self._daemon
-        return record_node(self._log, self._facts, daemon.process.output()[-SHOWN_LINES:] if daemon else ())
+        return record_node(self._log, self._facts)
 
     def engine_key(self) -> str | None:
         """Return the key that the latest launch takes from the gateway."""
@@ -213,18 +198,17 @@ class Worker:
         return spec.node_rank == 0 or not inspection.unreachable([rendezvous])
 
     def close(self) -> None:
-        """End the engine, its standby, the weight daemon and the gateway, and give a kept cache back."""
+        """End the engine, its standby and the gateway, and give the kept weights and cache back."""
         self.end_engine()
         with self._changing:
             self._stop_listening()
             self._end_standby()
-            self._end_daemon()
             self._holder.stop_listening()
             self._holder.clear()
         self.gateway.end()
 
     def end_engine(self) -> bool:
-        """Return whether every process is gone. The standby, the weight daemon and a kept cache stay."""
+        """Return whether every process is gone. The standby, and the kept weights and cache, stay."""
         with self._changing:
             return self._launch is None or self._launch.end()
 
@@ -247,10 +231,10 @@ class Worker:
         if standby is not None:
             standby.launch.end()
 
-    def _end_daemon(self) -> bool:
-        if self._daemon and self._daemon.end():
-            self._daemon = None
-        return self._daemon is None
+    def _clear_caches(self, spec: LaunchSpec) -> bool:
+        """Let go of the last launch's, which may have had other ranks."""
+        last = self._launch.spec if self._launch else spec
+        return self._holder.clear(*map(cache_shelf, last.ranks))
 
     def _stop_listening(self) -> None:
         if self._listener is not None:

@@ -12,7 +12,6 @@ from tidegate.adapters.access import keys
 from tidegate.adapters.protocol.levers import SCHEDULING, Lacks, Lever, Levers
 from tidegate.adapters.protocol.messages import Knobs
 from tidegate.adapters.protocol.settings import rank_number
-from tidegate.workers.engines.daemons import DaemonKind
 from tidegate.workers.engines.flags import Options, listed_after, means, values_of, with_values
 from tidegate.workers.engines.model import ModelShape
 from tidegate.workers.node import network
@@ -47,7 +46,7 @@ class Engine(ABC):
     usual_chunk_tokens: int  # its own default on a large GPU
     logits_bytes: int  # its own budget for a tile of an indexer's logits
     takes_unbounded_logits: bool
-    weight_daemon: DaemonKind
+    flags_that_move_weights: Mapping[str, str]  # each with the feature that it turns on
     streamed_families: tuple[str, ...] = ()  # the models whose indexer the `indexer` adapter streams
 
     @abstractmethod

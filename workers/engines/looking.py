@@ -7,7 +7,6 @@ import re
 import time
 from collections.abc import Iterator, Sequence
 
-from tidegate.workers.engines import ENGINES
 from tidegate.workers.engines.flags import loads_its_own_way, values_of, with_values
 from tidegate.workers.engines.inside import hub, look, stamps, weights
 from tidegate.workers.node import devices, interfaces, nccl
@@ -23,7 +22,6 @@ _NAMES_WEIGHTS = re.compile(r"(model|draft|weights?|checkpoint|(hf-config|param)
 def ask(python: Interpreter, spec: LaunchSpec) -> look.Answer:
     question = look.Question(
         engine=spec.engine,
-        daemon_marker=ENGINES[spec.engine].weight_daemon.marker,
         model=python.path_of(spec.model),
         revision=last_value("--revision", spec.engine_args),
         download_dir=last_value("--download-dir", spec.engine_args),

@@ -24,16 +24,16 @@ import tidegate.adapters.bootstrap
 tidegate.adapters.bootstrap.start(os.path.dirname(__file__))
 """
 LINK = "link"  # the socket on which a worker hears its ranks
-_FREE_PATH_CHARS = 81  # of the 107 in a Unix socket's path, for the temporary folder and the socket's name
+_FREE_PATH_CHARS = 45  # of the 107 in a Unix socket's path, for the temporary folder
 
 
 class Scratch:
     """A private folder. `site` is for the adapters, and `run` for the sockets and files that the engine shares."""
 
-    def __init__(self, socket_name_chars: int = 36, borrowed: Sequence[Path] = ()) -> None:
+    def __init__(self, borrowed: Sequence[Path] = ()) -> None:
         """`borrowed` are other folders that a container is to see."""
         self.borrowed = borrowed
-        short_enough = len(tempfile.gettempdir()) + socket_name_chars <= _FREE_PATH_CHARS
+        short_enough = len(tempfile.gettempdir()) <= _FREE_PATH_CHARS
         self.root = Path(tempfile.mkdtemp(prefix="tidegate-", dir=None if short_enough else "/tmp"))
         self.site = self.root / "site"
         self.run = self.root / "run"
@@ -116,6 +116,7 @@ def stage_for(spec: LaunchSpec, scratch: Scratch) -> Settings:
         local_ranks=tuple(spec.layout.ranks_of(spec.node_rank)),
         disk=_disk_settings(spec),
         keep=spec.keep,
+        weights=spec.weights,
     )
 
 

@@ -4,7 +4,6 @@ It may add a chunk while that step still runs. Such pages are a *draft* until ev
 NaN. They are then looked up again, since they may have been evicted or moved meanwhile.
 """
 
-import re
 from array import array
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,11 +12,7 @@ from tidegate.adapters.keeping.kept_cache import KeptCache
 from tidegate.adapters.patching.hooks import Hooks
 from tidegate.adapters.sglang import targets
 from tidegate.adapters.sglang.keeping import limits, runs
-
-# The kinds of request to the scheduler that can give a rank other weights, or any other code to run.
-_MAY_CHANGE_WEIGHTS = re.compile(
-    r"(?!Get|UpdateWeightVersion).*(Weight|Rpc|MemoryOccupation|Checkpoint|Elastic|Plugin)"
-)
+from tidegate.adapters.sglang.weights import MAY_CHANGE_WEIGHTS
 
 
 class _Draft(NamedTuple):
@@ -71,7 +66,7 @@ class Publisher:
         original(tree)
 
     def _dispatch(self, original: Callable[..., Any], dispatcher: Any, message: Any) -> Any:
-        if _MAY_CHANGE_WEIGHTS.match(kind := type(message).__name__):
+        if MAY_CHANGE_WEIGHTS.match(kind := type(message).__name__):
             self._kept.give_up(f"a {kind} may have changed the weights")
         return original(dispatcher, message)
 

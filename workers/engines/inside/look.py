@@ -23,7 +23,6 @@ _SETTING = re.compile(r"NCCL_\w+|MAX_JOBS|TORCHINDUCTOR_COMPILE_THREADS")
 @dataclass(frozen=True)
 class Question:
     engine: str
-    daemon_marker: str
     model: str
     revision: str | None
     download_dir: str | None
@@ -38,7 +37,6 @@ class Question:
 class Answer:
     has_engine: bool = False
     version: str | None = None  # a source checkout on the path has none
-    has_daemon: bool = False
     gpus: list[int] | None = None  # the fields of `devices.Gpus`
     survey: list[Any] = field(default_factory=list)  # the fields of `weights.Weights`
     files_bytes: int = 0  # of the weights, with a draft model's; 0 if that is not known
@@ -56,7 +54,6 @@ def look(question: Question) -> Answer:
     answer = Answer(
         has_engine=package is not None,
         version=next((build.version for build in importlib.metadata.distributions(name=question.engine)), None),
-        has_daemon=any(Path(folder, question.daemon_marker).exists() for folder in folders),
         settings={name: value for name, value in nccl.settings(os.environ).items() if _SETTING.fullmatch(name)},
     )
     pool = host_pool()

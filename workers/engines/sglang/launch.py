@@ -18,7 +18,6 @@ from tidegate.workers.engines.flags import Options, above_one, command_line, has
 from tidegate.workers.engines.model import ModelShape
 from tidegate.workers.engines.sglang import install
 from tidegate.workers.engines.sglang.layout import objections
-from tidegate.workers.engines.sglang.weight_daemon import WeightCache
 from tidegate.workers.node import network
 from tidegate.workers.spec import Address, LaunchError, LaunchSpec, Layout
 
@@ -61,6 +60,12 @@ _CPU_DEFAULTS = {
     "--max-running-requests": 32,  # memory is kept free for sampling that many at once
     "--sleep-on-idle": True,  # or an idle rank spins on a whole core
 }
+_FLAGS_THAT_MOVE_WEIGHTS = {
+    "--enable-eplb": "expert rebalancing",
+    "--elastic-ep-backend": "elastic expert parallelism",
+    "--enable-memory-saver": "sleep mode",
+    "--cpu-offload-gb --offload-group-size": "offloading to the host",
+}
 
 
 class SGLang(Engine):
@@ -75,7 +80,7 @@ class SGLang(Engine):
     usual_chunk_tokens = 8192
     logits_bytes = V41_DEFAULT_BYTES
     takes_unbounded_logits = True
-    weight_daemon = WeightCache()
+    flags_that_move_weights = _FLAGS_THAT_MOVE_WEIGHTS
     streamed_families = ("deepseek_v41",)
     sizing_flags = _SIZING_FLAGS
     scheduling_flags = _SCHEDULING_FLAGS

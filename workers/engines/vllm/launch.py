@@ -20,7 +20,6 @@ from tidegate.workers.engines.base import OWN_FRACTION, OWN_TLS, Engine, Install
 from tidegate.workers.engines.flags import Options, above_one, command_line, has_any, without
 from tidegate.workers.engines.model import ModelShape
 from tidegate.workers.engines.vllm.layout import objections
-from tidegate.workers.engines.vllm.weight_daemon import Preload
 from tidegate.workers.spec import LaunchError, LaunchSpec, Layout
 
 VLLM = "vllm==0.35.0"
@@ -81,6 +80,12 @@ _CPU_DEFAULTS = {
     "--dtype": "float32",
     "--enforce-eager": True,
 }
+_FLAGS_THAT_MOVE_WEIGHTS = {
+    "--enable-eplb": "expert rebalancing",
+    "--enable-sleep-mode": "sleep mode",
+    "--cpu-offload-gb --offload-group-size": "offloading to the host",
+    "--weight-transfer-config": "updates of the weights",
+}
 
 
 class Vllm(Engine):
@@ -99,7 +104,7 @@ class Vllm(Engine):
     usual_chunk_tokens = 8192
     logits_bytes = 512 << 20
     takes_unbounded_logits = False  # its start-up profile allocates the whole budget
-    weight_daemon = Preload()
+    flags_that_move_weights = _FLAGS_THAT_MOVE_WEIGHTS
 
     def install_steps(self, device: str) -> Sequence[InstallStep]:
         if device == "cpu":

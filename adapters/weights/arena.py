@@ -1,0 +1,89 @@
+"""The memory of a rank's kept weights: a region for each load, and their manifests, all on one shelf."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from tidegate.adapters.protocol.holding import Shelf, Slab
+from tidegate.adapters.protocol.wire import restore
+from tidegate.adapters.resizing.backing import open_driver
+from tidegate.adapters.resizing.device_memory import DeviceMemory, DeviceRegion
+from tidegate.adapters.resizing.host_memory import HostMemory, HostRegion
+from tidegate.adapters.resizing.spans import joined
+from tidegate.adapters.weights.manifest import Entry, Manifest, Unfit
+from tidegate.adapters.weights.storages import checksums
+
+MANIFESTS = -1  # in place of a region's number
+
+
+class Arena:
+    """One that adopts never changes the shelf or the memory, which another generation may be serving from."""
+
+    def __init__(self, device: Any, shelf: Shelf, adopts: bool) -> None:
+        self._device, self._shelf = device, shelf
+        owned = None if adopts else shelf
+        self._memory: DeviceMemory | HostMemory
+        if device.type == "cuda":
+            self._memory = DeviceMemory(open_driver(exports=True), owned)
+        else:
+            self._memory = HostMemory(owned, "tidegate-weights")
+        self._regions: list[DeviceRegion | HostRegion] = []
+        self._tensors: list[Any] = []
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(region.size_bytes for region in self._regions) + self._memory.overhead_bytes
+
+    def add(self, size_bytes: int) -> None:
+        """Reserve the addresses for the next load."""
+        self._regions.append(self._memory.region(size_bytes))
+        self._tensors.append(self._regions[-1].tensor())
+
+    def back(self, load: int, spans: Sequence[range]) -> None:
+        """Have memory behind those bytes of a region, and no others."""
+        self._memory.synchronize()
+        self._regions[load].keep(joined(spans))
+        self._memory.synchronize()
+
+    def content(self, load: int, entry: Entry) -> Any:
+        return self._tensors[load][entry.offset_bytes : entry.offset_bytes + entry.size_bytes]
+
+    def address(self, load: int, entry: Entry) -> int:
+        return int(self._tensors[load].untyped_storage().data_ptr() + entry.offset_bytes)
+
+    def changed(self, load: int, manifest: Manifest) -> list[Entry]:
+        """Return the entries that no longer match their checksums."""
+        kept = [entry for entry in manifest.entries if entry.is_kept]
+        self._memory.synchronize()
+        sums = checksums((self.content(load, entry) for entry in kept), self._device)
+        return [entry for entry, checksum in zip(kept, sums, strict=True) if checksum != entry.checksum]
+
+    def new_filler(self, size_bytes: int) -> Any:
+        return self._memory.region(size_bytes).tensor()
+
+    def publish(self, manifests: Sequence[Manifest]) -> None:
+        """They would not fit into a label."""
+        text = json.dumps(manifests, default=lambda record: vars(record) if dataclasses.is_dataclass(record) else None)
+        with os.fdopen(os.memfd_create("tidegate-manifests"), "wb") as file:
+            size_bytes = file.write(text.encode())
+            file.flush()
+            self._shelf.put(Slab(MANIFESTS, 0, size_bytes), file.fileno())
+
+    def restore(self) -> list[Manifest]:
+        """Map all that an earlier process has published."""
+        manifests: list[Manifest] = []
+        for slab, descriptor in self._shelf.slabs():
+            if slab.region == MANIFESTS:
+                manifests = [restore(Manifest, plain) for plain in json.loads(os.pread(descriptor, slab.size_bytes, 0))]
+        if not manifests:
+            raise Unfit("the agent no longer holds them")
+        for manifest in manifests:
+            self.add(manifest.size_bytes)
+        for slab, descriptor in self._shelf.slabs():
+            if slab.region != MANIFESTS:
+                self._regions[slab.region].restore(slab, descriptor)
+        for region in self._regions:
+            region.finish_restoring()
+        return manifests

@@ -1,0 +1,116 @@
+"""A boot that runs the engine's loader on phantoms, and then gives each storage what the first load left in it."""
+
+import gc
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from tidegate.adapters.weights import inventory, operators
+from tidegate.adapters.weights.arena import Arena
+from tidegate.adapters.weights.manifest import Entry, Source, Unfit, require_same_facts
+from tidegate.adapters.weights.phantoms import Phantoms
+from tidegate.adapters.weights.storages import bytes_of, checksums, point_at
+
+
+class LaterLoad:
+    """Its calls raise `Unfit` unless the model is known to be as after the first load. It must not serve then."""
+
+    def __init__(self, arena: Arena, device: Any) -> None:
+        self._arena, self._device = arena, device
+        self._manifests = arena.restore()
+        self._load = 0  # the number of the present one
+        self._phantoms: Phantoms | None = None
+        self._earlier: weakref.WeakSet[Any] = weakref.WeakSet()  # the storages of the loads so far
+        self._built: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._to_be_dropped: weakref.WeakKeyDictionary[Any, tuple[str, Any]] = weakref.WeakKeyDictionary()
+        self.verify()
+
+    def verify(self) -> None:
+        for load, manifest in enumerate(self._manifests):
+            if changed := self._arena.changed(load, manifest):
+                raise Unfit(f"{changed[0].name} no longer matches its checksum")
+
+    def load(self, load_model: Callable[[], Any]) -> Any:
+        if self._load == len(self._manifests):
+            raise Unfit("the engine loads more models than it did")
+        sizes = self._manifests[self._load].parameter_sizes
+        phantoms = self._phantoms = Phantoms(self._device, self._arena.new_filler, sizes)
+        with phantoms.in_force():
+            model = load_model()
+        self._phantoms = None
+        if phantoms.escapes:
+            raise Unfit(f"{phantoms.escapes[0]} keeps weights in a form of its own")
+        self._fill_in(model, phantoms)
+        self._load += 1
+        return model
+
+    def constructed(self, model: Any) -> None:
+        if (phantoms := self._phantoms) is None:
+            return
+        entries = self._manifests[self._load].entries
+        weights = {entry.name for entry in entries if entry.source in (Source.SHARED, Source.DROPPED)}
+        with operators.unobserved():
+            items = inventory.take(model, self._earlier).items
+            buffers = [item.storage for name, item in items.items() if not item.is_parameter and name not in weights]
+            for storage in buffers:
+                phantoms.make_real(storage)
+            self._built.update(zip(buffers, checksums(map(bytes_of, buffers), self._device), strict=True))
+        phantoms.is_constructing = False
+
+    def confirm(self) -> None:
+        if self._load < len(self._manifests):
+            raise Unfit("the engine has loaded fewer models than it did")
+        for name, _ in self._to_be_dropped.values():
+            raise Unfit(f"the draft still has its {name}, which it had let go of")
+        self.verify()
+
+    def _fill_in(self, model: Any, phantoms: Phantoms) -> None:
+        manifest, held = self._manifests[self._load], inventory.take(model, self._earlier)
+        require_same_facts(manifest, held)
+        own = [entry for entry in manifest.entries if entry.source in (Source.COPIED, Source.BUILT, Source.LOADED)]
+        sums = checksums((bytes_of(held.items[entry.name].storage) for entry in own), self._device)
+        found = dict(zip(own, sums, strict=True))
+        for entry in manifest.entries:
+            self._fill(entry, held.items[entry.name].storage, found.get(entry), phantoms)
+        self._earlier.update(item.storage for item in held.items.values())
+        if phantoms.living:  # garbage, or else a library's buffers
+            gc.collect()
+        for storage, phantom in list(phantoms.living.items()):
+            if phantom.is_lost:
+                raise Unfit(f"the load has left a tensor outside the model, made by {phantom.made_by}")
+            phantoms.make_real(storage)
+
+    def _fill(self, entry: Entry, storage: Any, checksum: int | None, phantoms: Phantoms) -> None:
+        phantom = phantoms.living.get(storage)
+        match entry.source:
+            case Source.SHARED:
+                point_at(storage, self._arena.address(self._load, entry))
+            case Source.COPIED:
+                if checksum != entry.checksum:
+                    bytes_of(storage).copy_(self._arena.content(self._load, entry))
+            case Source.ZEROS:
+                phantoms.make_real(storage)
+                bytes_of(storage).zero_()
+            case Source.SCRATCH if phantom and not phantom.is_lost:
+                phantoms.make_real(storage)
+            case Source.DROPPED:
+                self._to_be_dropped[storage] = (entry.name, phantom)
+                if twin := self._twin_address(entry):  # the engine may compare the two before it lets go of this one
+                    point_at(storage, twin)
+            case Source.BUILT if checksum == self._built.get(storage):
+                pass
+            case Source.LOADED if checksum == entry.checksum and not phantom:
+                pass
+            case _:
+                raise Unfit(f"{entry.name} is not kept, being {entry.source}, and has not come out as it did")
+        phantoms.living.pop(storage, None)
+
+    def _twin_address(self, entry: Entry) -> int | None:
+        """Find a weight of the target with the same content."""
+        for other in self._manifests[0].entries:
+            if other.source == Source.SHARED and (other.size_bytes, other.checksum) == (
+                entry.size_bytes,
+                entry.checksum,
+            ):
+                return self._arena.address(0, other)
+        return None
