@@ -40,6 +40,7 @@ from tidegate.adapters.protocol.messages import (
     Failure,
     Go,
     Hello,
+    Holding,
     Knobs,
     Lack,
     Loaded,
@@ -55,6 +56,7 @@ from tidegate.adapters.protocol.messages import (
     TakeOver,
 )
 from tidegate.adapters.resizing.rank_cache import RankCache
+from tidegate.adapters.weights.kept_weights import KeptWeights
 
 SAMPLE_INTERVAL_S = 0.25
 FAILED_ALONE_S = 60
@@ -84,6 +86,7 @@ class Rank:
         self.steps_may_expand = False  # whether this engine's steps are known to be safe in expandable segments
         self._news = threading.Event()
         self.kept = KeptCache(self.settings, number, lambda: self.meter, self._news.set)
+        self.weights = KeptWeights(self.settings, number, lambda: self.meter, self._news.set)
         self._caps: Caps | None = None
         self._boot_guard = contextlib.ExitStack()  # from the end of a load until the rank has its governor
         self._takes_own_pulse = False
@@ -135,6 +138,8 @@ class Rank:
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
         """Guard the load of one model. In a pipeline, only some ranks load a draft model, so none waits then."""
+        with self.reporting_errors(lever=None):
+            self.weights.prepare(self.capabilities.floor_bytes)
         if self._caps is None or self.capabilities.budgets:
             self._caps = self._ask(Loading(self.meter.read()), Caps)
             self._cap(self._caps.cap_bytes)
@@ -142,6 +147,7 @@ class Rank:
         guard = boot_guard.during_load(self.meter, self._caps.floor_bytes, self._end)
         with self.reporting_errors("loading the weights", lever=None), guard:
             yield
+            self.weights.release_unused()
         self._boot_guard.enter_context(boot_guard.after_load(self.meter, self._caps.floor_bytes, self._end))
 
     def sizable_bytes(self, under_limit_bytes: int = 0) -> int:
@@ -240,9 +246,10 @@ class Rank:
         sizes = (kv_tokens, context_tokens, max_chunk_tokens, chunk_alignment_tokens)
         addresses = self.cache.addresses if self.cache and not self.why_fixed else None
         kept = (self.kept.held_bytes, self.cache.unmapped_bytes if self.cache else 0)
+        self.weights.confirm()
         confirmation = Confirmation(self.measure(), *sizes, self.meter.expandable, addresses, self.why_fixed, *kept)
         label = self.kept.label if addresses else None
-        go = self._ask(dataclasses.replace(confirmation, label=label, own_bytes=self._own_bytes), Go)
+        go = self._ask(dataclasses.replace(confirmation, label=label, holding=self._holding()), Go)
         self._boot_guard.close()
         if self.cache and self.capabilities.standby:
             self.cache.use_scratch(self.capabilities.standby.scratch_tokens)
@@ -271,9 +278,10 @@ class Rank:
         assert self.cache is not None
         self.cache.vacate()
         self.meter.clean_up()
-        takeover = self._ask(Parked(self._own_bytes, self.meter.shared_bytes), TakeOver)
+        takeover = self._ask(Parked(self._holding()), TakeOver)
         self.kept.take_over()
         self._ask(Barrier(), Proceed)  # the last generation's processes are gone
+        self.weights.verify()
         self.kept.test_node()
         return takeover.knobs
 
@@ -301,9 +309,11 @@ class Rank:
         )
         self._news.set()
 
-    @property
-    def _own_bytes(self) -> int:
-        return max(0, self.meter.usage()[0] - self.meter.mapped_bytes - self.meter.shared_bytes)
+    def _holding(self) -> Holding:
+        meter = self.meter
+        is_shared = self.weights.adopts if self.capabilities.standby else not self.weights.why_not
+        shared_bytes = meter.shared_bytes + (meter.weights_bytes if is_shared else 0)
+        return Holding(max(0, meter.usage()[0] - meter.mapped_bytes - shared_bytes), shared_bytes)
 
     def _expand(self, wanted: bool) -> None:
         """Only steps get expandable segments. Weights, the cache and graphs, which others may map, never do."""
@@ -329,6 +339,7 @@ class Rank:
 
     def _clean_up(self) -> None:
         self.meter.clean_up()
+        self.weights.release_unused()
         self._ask(Barrier(), Proceed)
 
     def _ask(self, question: Question, kind: type[Answer]) -> Answer:
@@ -354,7 +365,7 @@ class Rank:
                 if compiles := still and compiling.in_this_process():
                     governor.compiled = True
                 sample = dataclasses.replace(sample, compiling=compiles, nans=self._nans, steps=governor.steps)
-                self._link.send(dataclasses.replace(sample, kept=self.kept.state))
+                self._link.send(dataclasses.replace(sample, kept=self.kept.state, weights=self.weights.state))
             except ConnectionError:
                 return
             except Exception:

@@ -9,10 +9,9 @@ from pathlib import Path
 
 from tidegate.adapters.memory.host import driver_pool, host_pool
 from tidegate.adapters.memory.recorder import read_steps
-from tidegate.adapters.protocol.messages import Capabilities, Failure, Go, Knobs, Message, Parked
+from tidegate.adapters.protocol.messages import Capabilities, Failure, Go, Holding, Knobs, Message
 from tidegate.workers.engines import ENGINES, canary, environments
 from tidegate.workers.engines.canary import CanaryResult
-from tidegate.workers.engines.daemons import DaemonPlace
 from tidegate.workers.node import network
 from tidegate.workers.node.oom import OomWatch
 from tidegate.workers.runtimes import staging
@@ -29,7 +28,7 @@ READY_POLL_S = 0.2  # no more often, since the engine logs every request
 
 
 class Launch:
-    def __init__(self, spec: LaunchSpec, daemon: DaemonPlace | None = None) -> None:
+    def __init__(self, spec: LaunchSpec) -> None:
         self.spec = spec
         self.engine = ENGINES[spec.engine]
         self._serving = self._draining = self._gone = False
@@ -52,9 +51,7 @@ class Launch:
             except OSError as error:
                 raise LaunchError(f"listen: cannot serve on {spec.listen}: {error.strerror}") from error
 
-        borrowed = [daemon.folder] if daemon else []
-        if spec.disk:
-            borrowed.append(Path(spec.disk.root))
+        borrowed = [Path(spec.disk.root)] if spec.disk else []
         self._scratch = scratch = staging.Scratch(borrowed=borrowed)
         self.rank_server = RankServer(scratch.run / staging.LINK, spec.ranks)
         try:
@@ -69,9 +66,6 @@ class Launch:
                 **settings.as_env(),
             }
             arguments = self.engine.arguments(dataclasses.replace(spec, model=python.path_of(spec.model)))
-            if daemon:
-                self.env |= self.engine.weight_daemon.env(daemon)
-                arguments += self.engine.weight_daemon.client_arguments(daemon)
             self._scrub = (Secrets.among(self.env, spec.engine_args) | Secrets.in_commands(spec.setup)).scrub
             arguments, concealed = staging.conceal(arguments, self._scrub)
             self.process = python.start(arguments, self.env | concealed, scratch, Path(spec.log_path), self._scrub)
@@ -101,15 +95,15 @@ class Launch:
             self._imports_bytes = tree_bytes(self.process.launcher_pid())
         self.record.note(list(self.rank_server.view(serving=False).questions.values()), message)
         if isinstance(message, Go):
-            self._note_footprint(max(confirmed.own_bytes for confirmed in self.record.confirmations))
+            self._note_footprint([confirmed.holding for confirmed in self.record.confirmations])
         self.rank_server.answer(message)
 
-    def measure_parked(self, ranks: Sequence[Parked]) -> None:
+    def measure_parked(self, ranks: Sequence[Holding]) -> None:
         """Note a full standby's footprint."""
         deadline = time.monotonic() + LOOK_EVERY_S
         while self.spec.device != "cpu" and not self.view().gpus and time.monotonic() < deadline:
             time.sleep(READY_POLL_S)
-        self._note_footprint(max(rank.own_bytes for rank in ranks))
+        self._note_footprint(ranks)
         self._note_driver(self.view(), max(rank.shared_bytes for rank in ranks))
 
     def check(self) -> None:
@@ -195,10 +189,16 @@ class Launch:
         cause, detail = self._scrub(failure.cause), self._scrub(failure.detail)
         return Trouble(trouble.time, dataclasses.replace(failure, cause=cause, detail=detail))
 
-    def _note_footprint(self, own_bytes: int) -> None:
-        if (host_bytes := tree_bytes(self.process.launcher_pid(), with_shared=False)) is not None:
-            is_on_cpu = self.spec.device == "cpu"
-            self.footprint = Footprint(host_bytes) if is_on_cpu else Footprint(host_bytes, own_bytes, None)
+    def _note_footprint(self, ranks: Sequence[Holding]) -> None:
+        if (host_bytes := tree_bytes(self.process.launcher_pid(), with_shared=False)) is None:
+            return
+        shares_weights = any(rank.shared_bytes for rank in ranks)
+        if self.spec.device == "cpu":
+            self.footprint = Footprint(host_bytes, shares_weights=shares_weights)
+        else:
+            self.footprint = Footprint(
+                host_bytes, max((rank.own_bytes for rank in ranks), default=0), None, shares_weights
+            )
 
     def _note_driver(self, view: WorkerView, imported_bytes: int = 0) -> None:
         """Note what the ranks hold past their allocators. NVML may leave out memory that another process has made."""

@@ -22,6 +22,7 @@ from tidegate.adapters.domain.steps import Gap, Measurement, Probed, ProbeShape,
 from tidegate.adapters.protocol.activity import Prefill, Symptoms, TokenCounts
 from tidegate.adapters.protocol.keeping import CacheLabel, KeptState, StandbyPlan
 from tidegate.adapters.protocol.levers import MANAGING, Lever, Levers
+from tidegate.adapters.protocol.weights import WeightsState
 from tidegate.adapters.protocol.wire import restore
 
 
@@ -174,6 +175,14 @@ class Agreement(Message):
 
 
 @dataclass(frozen=True)
+class Holding:
+    """What a rank has reserved beside its KV cache."""
+
+    own_bytes: int = 0
+    shared_bytes: int = 0  # weights that another generation can map too
+
+
+@dataclass(frozen=True)
 class Confirmation(Question):
     """What the engine really set up, and the memory after graph capture and warm-up."""
 
@@ -188,7 +197,7 @@ class Confirmation(Question):
     held_bytes: int = 0  # as in `Loaded`
     unmapped_bytes: int = 0  # what its cache will take once it has adopted that
     label: CacheLabel | None = None  # of a cache that can be resized
-    own_bytes: int = 0  # what it has reserved beside its cache and the weights that it shares
+    holding: Holding = Holding()
 
 
 @dataclass(frozen=True)
@@ -239,14 +248,14 @@ class Go(Message):
     probed: Probed | None = None  # the profile of all ranks
     levers: Levers = MANAGING  # for a scheduler that has a process of its own
     kv_tokens: int = 0  # the full size of a cache that can be resized
+    is_standby: bool = False
 
 
 @dataclass(frozen=True)
 class Parked(Question):
     """A standby has booted, and holds no cache."""
 
-    own_bytes: int  # as in `Confirmation`
-    shared_bytes: int
+    holding: Holding
 
 
 @dataclass(frozen=True)
@@ -295,6 +304,7 @@ class Sample(Message):
     nans: NanCounts = NanCounts()
     steps: int = 0  # of any kind
     kept: KeptState | None = None
+    weights: WeightsState | None = None
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from tidegate.adapters.protocol.messages import Go, Knobs, Proceed, decode, enco
 from tidegate.adapters.protocol.settings import Settings
 from tidegate.adapters.protocol.wire import restore
 from tidegate.adapters.resizing.resizer import Resizer
-from tidegate.adapters.vllm import block_pool, builds, targets
+from tidegate.adapters.vllm import block_pool, builds, targets, weights
 from tidegate.adapters.vllm.disk.tier import DiskTier
 from tidegate.adapters.vllm.keeping import adoption
 from tidegate.adapters.vllm.keeping.publisher import Publisher, on_ranks
@@ -36,6 +36,7 @@ class Core:
         self._scheduling: Scheduling | None = None
         self._resizer: Resizer | None = None
         self._publisher: Publisher | None = None
+        self._disk: DiskTier | None = None
 
     def knob_hooks(self) -> Hooks:
         return {targets.BUSY_LOOP: self._run, targets.DP_BUSY_LOOP: self._run, targets.HANDLE_REQUEST: self._handle}
@@ -53,7 +54,9 @@ class Core:
     def _run(self, busy_loop: Callable[..., None], core: Any) -> None:
         if not self._settings.keep.why_not and Lever.RESIZE in self._go.levers:
             self._publisher = adoption.adopt(core)
-        disk = DiskTier(core) if self._settings.disk else None
+        if not self._settings.weights.why_not:
+            weights.watch_for_updates(core)
+        disk = self._disk = DiskTier(core) if self._settings.disk else None
         if Lever.RESIZE in self._go.levers:
             self._resizer = block_pool.resizer(core, self._go.knobs)
             self._resizer.step()  # an idle scheduler takes no step
@@ -63,7 +66,7 @@ class Core:
         if all(core.collective_rpc("tidegate_checks_for_nan")):
             check = NanCheck(core, Ladder(self._settings.follows_wrong_answers))
             core.scheduler.update_from_output = check.update_from_output
-        if disk:
+        if disk and not self._go.is_standby:  # its files are the serving generation's until then
             disk.open()
         path = self._settings.knob_socket_path(builds.dp_rank(core.vllm_config))
         listener = socket.create_server(path, family=socket.AF_UNIX)
@@ -101,6 +104,8 @@ class Core:
             adoption.adopt(core, self._publisher)
         else:
             on_ranks(core, "adopt", [], [], [], Adoption())
+        if self._disk:
+            self._disk.open()
         return knobs
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from tidegate.adapters.memory.exhaustion import denied_bytes
 from tidegate.adapters.protocol.messages import Knobs
+from tidegate.adapters.protocol.weights import KeepWeights
 from tidegate.controller.boot.barrier import BootBarrier
 from tidegate.controller.boot.phases import Boot, Misfit
 from tidegate.controller.boot.settings import BootSettings, Carryover
@@ -267,8 +268,8 @@ class Runner:
 
         def on_start(successions: list[Succession]) -> None:
             elsewhere = [(node, handle) for node, handle in handover.engines if node not in group.addresses]
-            here = zip(group.addresses, successions, strict=True)
-            handover.engines = (*elsewhere, *((node, handle) for node, each in here for handle in each.handles))
+            handles = (succession.handle for succession in successions)
+            handover.engines = (*elsewhere, *zip(group.addresses, handles, strict=True))
             handover.engine_listen = successions[0].listen.reachable()
             handover.engine_key = successions[0].key if board.snapshot.identity.replica else None
             self._use(group, board.snapshot.sized)
@@ -280,7 +281,7 @@ class Runner:
                 board, group, barrier, last, lambda booted: self._put_in_service(booted, group).control.knobs, on_start
             )
         except TidegateError as error:
-            return BootFailed(self._failed(error), was_standby=True)
+            return BootFailed(self._failed(error), weights=KeepWeights("", adopts=True), was_standby=True)
         handover.save_boot(group.generation, self._booted)
         return Done()
 
@@ -293,8 +294,7 @@ class Runner:
             failure,
             precautions=str(error.precautions) if isinstance(error, Relaunch) else "",
             misfit=error.lever if isinstance(error, Misfit) else None,
-            had_daemon=bool(spec.daemon_ports),
-            daemon_was_new=spec.reloads,
+            weights=spec.weights,
             was_standby=self._uses_standby,
             had_kept_cache=spec.keep.adopts,
         )

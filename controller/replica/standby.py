@@ -45,7 +45,7 @@ class StandbyKeeper:
             return
         snapshot, before = self._board.snapshot, self._state
         parts = self._parts(views)
-        wishes = _wishes(snapshot, self._wanted())
+        wishes = _wishes(snapshot, views, self._wanted())
         pools = standby_pools.pools_of(snapshot, views)
         state, order = standby_rule.decide(before, time.monotonic(), wishes, pools, parts)
         self._state = state
@@ -80,12 +80,12 @@ class StandbyKeeper:
             events.add("standby", f"{message}; it boots no further, since {state.why_not_full}")
 
     def _carry_out(self, order: Order, starts: int) -> None:
-        group, budget = self._group, self._board.snapshot.budget
+        group, snapshot = self._group, self._board.snapshot
         try:
             if order is Order.START:
-                group.start_standby()
-            elif order is Order.BOOT and budget:
-                group.boot_standby(standby_pools.scratch_tokens(budget))
+                group.start_standby(shares_weights=not _why_weights_differ(snapshot))
+            elif order is Order.BOOT and snapshot.budget:
+                group.boot_standby(standby_pools.scratch_tokens(snapshot.budget))
             elif order is Order.PARK:
                 self._check_and_park()
             elif order is Order.END:
@@ -103,7 +103,13 @@ class StandbyKeeper:
         self._group.park_standby()
 
 
-def _wishes(snapshot: Snapshot, wanted: bool | None) -> Wishes:
+def _why_weights_differ(snapshot: Snapshot) -> str:
+    """Say why the agents do not hold the weights that a launch would load, or nothing."""
+    reasons = (sample.weights.why_not for sample, _ in snapshot.samples().values() if sample.weights)
+    return next(filter(None, reasons), "")
+
+
+def _wishes(snapshot: Snapshot, views: Mapping[int, WorkerView], wanted: bool | None) -> Wishes:
     if wanted is False:
         return Wishes(wanted, "`standby` is false")
     if snapshot.identity.settings.get("gateway.enabled") == "false":
@@ -112,6 +118,7 @@ def _wishes(snapshot: Snapshot, wanted: bool | None) -> Wishes:
         return Wishes(wanted, "on a CPU, its start would slow the engine down; `standby: true` accepts that")
     if snapshot.tuning is None or snapshot.tuning.cache is None:
         return Wishes(wanted, objection_to_full="the KV cache cannot be resized")
-    if "prefix_cache.disk.path" in snapshot.identity.settings:
-        return Wishes(wanted, objection_to_full="only one engine can have the files of prefix_cache.disk")
+    has_shared = any(view.footprint and view.footprint.shares_weights for view in views.values())
+    if has_shared and (reason := _why_weights_differ(snapshot)):
+        return Wishes(wanted, objection_to_full=f"the weights can no longer be shared: {reason}")
     return Wishes(wanted)

@@ -29,26 +29,30 @@ class Holder:
     def __init__(self) -> None:
         self._shelves: dict[str, _Shelf] = {}
         self._lock = threading.RLock()
-        self._listener: socket.socket | None = None
-        self._links: set[socket.socket] = set()
+        self._sockets: dict[socket.socket, str] = {}  # the listeners and their links, each with its launch's path
 
     def listen(self, path: str) -> None:
         """Serve the processes of one launch, and no longer those of the last. The path's folder must be private."""
         self.stop_listening()
+        self.listen_too(path)
+
+    def listen_too(self, path: str) -> None:
+        """Serve a standby's processes as well."""
         listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._listener = listener
+        with self._lock:
+            self._sockets[listener] = path
         listener.bind(path)
         Path(path).chmod(0o666)  # a container's user may not be the agent's
         listener.listen()
         threading.Thread(target=self._accept, args=(listener,), name="holder", daemon=True).start()
 
-    def stop_listening(self) -> None:
+    def stop_listening(self, path: str | None = None) -> None:
+        """No longer serve the launch of that path, or else any."""
         with self._lock:
-            for link in filter(None, (self._listener, *self._links)):
+            for link in [link for link, its_path in self._sockets.items() if path in (None, its_path)]:
+                del self._sockets[link]
                 with contextlib.suppress(OSError):
                     link.shutdown(socket.SHUT_RDWR)
-            self._listener = None
-            self._links.clear()
 
     def label(self, name: str) -> Any:
         return self._shelves.get(name, _Shelf()).label
@@ -71,8 +75,8 @@ class Holder:
             while True:
                 link, _ = listener.accept()
                 with self._lock:
-                    if listener is self._listener:
-                        self._links.add(link)
+                    if listener in self._sockets:
+                        self._sockets[link] = self._sockets[listener]
                 threading.Thread(target=self._serve, args=(link,), name="holder-link", daemon=True).start()
 
     def _serve(self, link: socket.socket) -> None:
@@ -94,7 +98,7 @@ class Holder:
     def _answer(
         self, link: socket.socket, method: str, name: str, arguments: list[Any], received: int | None
     ) -> tuple[object, int | None]:
-        if link not in self._links:
+        if link not in self._sockets:
             raise OSError("this launch is over")
         shelf = self._shelves.setdefault(name, _Shelf())
         match method:

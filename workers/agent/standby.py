@@ -12,7 +12,6 @@ from pathlib import Path
 from tidegate.adapters.protocol.messages import Failure, Go, Parked, Proceed, Question, TakeOver
 from tidegate.workers.engines import canary
 from tidegate.workers.engines.canary import CanaryResult
-from tidegate.workers.engines.daemons import DaemonPlace
 from tidegate.workers.launch import READY_POLL_S, Launch
 from tidegate.workers.runtimes.boot_record import Replay
 from tidegate.workers.spec import LaunchError, LaunchSpec, Ports, Stage, StandbyView
@@ -23,7 +22,7 @@ LOOK_S = 1  # whether it has been ended; a question wakes the wait at once
 class Standby:
     _replay: Replay
 
-    def __init__(self, serving: Launch, ports: Ports, daemon: DaemonPlace | None) -> None:
+    def __init__(self, serving: Launch, ports: Ports, shares_weights: bool) -> None:
         """Start the launch that would follow an ordinary failure of the one that serves."""
         origin = serving.spec.origin
         if origin and origin.doubts:  # so it could never be shown to be up to date
@@ -34,12 +33,17 @@ class Standby:
             log_path=str(Path(serving.spec.log_path).with_name(f"standby-{serving.spec.node_rank}.log")),
             follows_wrong_answers=False,
             is_cold=False,
-            reloads=False,
+            weights=dataclasses.replace(serving.spec.weights, adopts=shares_weights),
             keep=dataclasses.replace(serving.spec.keep, adopts=True),  # if the agent then holds a cache
         )
         self._started_ns = time.time_ns()
         self._stage = Stage.IMPORTING
-        self.launch = Launch(spec, daemon)
+        self.launch = Launch(spec)
+
+    @property
+    def has_booted(self) -> bool:
+        """Tell whether it has gone beyond its imports."""
+        return self._stage is not Stage.IMPORTING
 
     def view(self) -> StandbyView:
         launch = self.launch
@@ -54,7 +58,7 @@ class Standby:
 
     def boot(self, serving: Launch, scratch_tokens: int) -> None:
         """Begin to make it a full standby."""
-        if self._stage is Stage.IMPORTING:
+        if not self.has_booted:
             self._replay = Replay(serving.record, scratch_tokens)
             self.launch.inherit(serving)
             self._stage = Stage.BOOTING
@@ -87,7 +91,7 @@ class Standby:
         """Say why its boot may differ from a launch that starts now. Return nothing if it can stand in for that."""
         if failure := self.view().failure:
             return failure
-        if wanted.is_cold or wanted.follows_wrong_answers or wanted.reloads:
+        if wanted.is_cold or wanted.follows_wrong_answers or wanted.weights != self.launch.spec.weights:
             return "this launch is to keep less than it was started for"
         if change := self.change_in_files(wanted):
             return change
@@ -95,7 +99,7 @@ class Standby:
             return "this launch has other settings"
         if self._stage is Stage.PARKED:
             return "this launch is to measure its memory anew"
-        return "" if self._stage is Stage.IMPORTING else "it is in the midst of its boot"
+        return "it is in the midst of its boot" if self.has_booted else ""
 
     def change_in_files(self, inspected: LaunchSpec) -> str:
         """Say what has changed since the serving generation's preflight, or nothing."""
@@ -116,7 +120,7 @@ class Standby:
                 self._require_sound()
                 time.sleep(READY_POLL_S)
             self._stage = Stage.BOOTED
-            launch.measure_parked([question for question in self._questions() if isinstance(question, Parked)])
+            launch.measure_parked([asked.holding for asked in self._questions() if isinstance(asked, Parked)])
             self._stage = Stage.PARKED
         except LaunchError as error:
             launch.rank_server.report(Failure(None, str(error)))
@@ -139,16 +143,14 @@ class Standby:
             raise LaunchError(failure)
 
 
-def _settings(spec: LaunchSpec) -> tuple[object, ...]:
+def _settings(spec: LaunchSpec) -> LaunchSpec:
     """Return all of the spec but what each launch has of its own, and what only the agent goes by."""
-    rest = dataclasses.replace(
+    return dataclasses.replace(
         spec.with_ports(Ports(0, 0)),
         generation=0,
         log_path="",
         origin=None,
         compiler_env={},
-        daemon_ports=(),
         keep=dataclasses.replace(spec.keep, adopts=False),
         ray_kills_at_bytes=None,
     )
-    return rest, bool(spec.daemon_ports)

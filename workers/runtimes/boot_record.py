@@ -86,7 +86,7 @@ class Replay:
             case Confirmation():
                 if set(map(_outcome, questions)) != set(map(_outcome, record.confirmations)):
                     raise LaunchError("it has made another cache or chunk than the serving generation")
-                return dataclasses.replace(record.go, knobs=self._knobs)
+                return dataclasses.replace(record.go, knobs=self._knobs, is_standby=True)
         return Proceed()
 
 
