@@ -313,7 +313,8 @@ class Rank:
         meter = self.meter
         is_shared = self.weights.adopts if self.capabilities.standby else not self.weights.why_not
         shared_bytes = meter.shared_bytes + (meter.weights_bytes if is_shared else 0)
-        return Holding(max(0, meter.usage()[0] - meter.mapped_bytes - shared_bytes), shared_bytes)
+        own_bytes = max(0, meter.usage()[0] - meter.mapped_bytes - shared_bytes)
+        return Holding(own_bytes, shared_bytes, self.cache.fixed_bytes if self.cache else 0)
 
     def _expand(self, wanted: bool) -> None:
         """Only steps get expandable segments. Weights, the cache and graphs, which others may map, never do."""

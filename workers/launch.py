@@ -72,6 +72,7 @@ class Launch:
         except OSError as error:
             self._clear()
             raise LaunchError(f"cannot start the engine: {error}") from error
+        threading.Thread(target=self._report_end, name="launcher", daemon=True).start()
 
     @property
     def holder_path(self) -> str:
@@ -189,16 +190,22 @@ class Launch:
         cause, detail = self._scrub(failure.cause), self._scrub(failure.detail)
         return Trouble(trouble.time, dataclasses.replace(failure, cause=cause, detail=detail))
 
+    def _report_end(self) -> None:
+        """Wake whoever observes the launch. A rank's end does that through its link."""
+        self.process.await_launcher()
+        self.check()
+
     def _note_footprint(self, ranks: Sequence[Holding]) -> None:
         if (host_bytes := tree_bytes(self.process.launcher_pid(), with_shared=False)) is None:
             return
-        shares_weights = any(rank.shared_bytes for rank in ranks)
-        if self.spec.device == "cpu":
-            self.footprint = Footprint(host_bytes, shares_weights=shares_weights)
-        else:
-            self.footprint = Footprint(
-                host_bytes, max((rank.own_bytes for rank in ranks), default=0), None, shares_weights
-            )
+        is_on_cpu = self.spec.device == "cpu"
+        self.footprint = Footprint(
+            host_bytes,
+            0 if is_on_cpu else max((rank.own_bytes for rank in ranks), default=0),
+            0 if is_on_cpu else None,
+            any(rank.shared_bytes for rank in ranks),
+            max((rank.fixed_bytes for rank in ranks), default=0),
+        )
 
     def _note_driver(self, view: WorkerView, imported_bytes: int = 0) -> None:
         """Note what the ranks hold past their allocators. NVML may leave out memory that another process has made."""

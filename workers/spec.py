@@ -251,6 +251,7 @@ class Footprint:
     device_bytes: int = 0  # both on a GPU, for the rank that holds the most: in its allocator, and past that
     driver_bytes: int | None = 0
     shares_weights: bool = False
+    fixed_cache_bytes: int = 0  # what a rank's cache takes however small it is, and so a standby's scratch too
 
 
 class Stage(enum.IntEnum):

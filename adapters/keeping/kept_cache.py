@@ -60,9 +60,7 @@ class KeptCache:
     def stand_by(self, plan: StandbyPlan) -> None:
         """Call this before `open`. The cache gets the serving generation's addresses, and none of its memory."""
         self._stands_by = self._is_tested = True
-        self._label = dataclasses.replace(
-            self._label, most_blocks=plan.most_blocks, measured_blocks=plan.measured_blocks
-        )
+        self._label = plan.label
 
     def take_over(self) -> None:
         """Map the kept memory, or give it back. The last generation may still write to it, so nothing is read."""

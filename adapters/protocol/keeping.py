@@ -31,8 +31,7 @@ class StandbyPlan:
     """How a generation boots beside the one that serves, whose cache it leaves alone until it takes over."""
 
     scratch_tokens: int  # the size of its own cache, for warm-up and the canary
-    most_blocks: int  # these two as in the serving generation's label
-    measured_blocks: int
+    label: CacheLabel  # of a serving rank, for its sizes
 
 
 @dataclass(frozen=True)

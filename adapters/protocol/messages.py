@@ -180,6 +180,7 @@ class Holding:
 
     own_bytes: int = 0
     shared_bytes: int = 0  # weights that another generation can map too
+    fixed_bytes: int = 0  # what its cache takes however small it is
 
 
 @dataclass(frozen=True)

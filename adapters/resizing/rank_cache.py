@@ -48,6 +48,10 @@ class RankCache:
         bytes_per_token = (backing.most_blocks - fewest_blocks) * backing.block_bytes / most_tokens
         return Addresses(most_tokens, bytes_per_token, backing.bytes_for(1) - backing.bytes_for(0))
 
+    @property
+    def fixed_bytes(self) -> int:
+        return self._backing.bytes_for(1)
+
     def serve(self, governor: Governor, on_news: Callable[[], None], full_tokens: int) -> None:
         self._governor, self._on_news = governor, on_news
         tokens = self._tokens_in(self._blocks)

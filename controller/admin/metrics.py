@@ -208,7 +208,8 @@ def _family(
 
 def _budget_items(now: Snapshot) -> Metric:
     result = GaugeMetricFamily("tidegate_budget_bytes", "An item of the rank's budget", labels=(*_LABELS, "item"))
-    for rank in now.budget.ranks if now.budget else ():
+    budget = now.shown_budget
+    for rank in budget.ranks if budget else ():
         labels = (now.identity.name, now.node_of(rank.rank), str(rank.rank))
         for item in rank.items:
             result.add_metric((*labels, item.name), item.bytes)

@@ -35,8 +35,8 @@ def build(
 ) -> Report:
     """`nodes` is by worker, and `error` is what has ended the deployment."""
     budget = None
-    if now.budget and now.sized:
-        budget = as_json(views.budget(now.budget, now.sized.report, now.sized.report_path, now.node_of))
+    if (shown := now.shown_budget) and now.sized:
+        budget = as_json(views.budget(shown, now.sized.report, now.sized.report_path, now.node_of))
     story = {"error": error, "status": as_json(views.status(now)), "events": _plain_events(events)}
     has_gateway = now.identity.settings.get("gateway.enabled") == "true"
     if now.history.has_served or not has_gateway:  # the gateway lets no request near an engine's first boot

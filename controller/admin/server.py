@@ -105,12 +105,12 @@ class _Admin(admin_pb2_grpc.AdminServicer):
     def GetBudget(self, request: pb.GetBudgetRequest, context: grpc.ServicerContext) -> pb.Budget:
         with self._as_status(context):
             now = self._replica(request.replica)[0].snapshot
-            if now.budget is None or now.sized is None:
+            if (shown := now.shown_budget) is None or now.sized is None:
                 unbudgeted = now.engine.capabilities and not now.engine.capabilities.budgets
                 raise NotReady(
                     "there is no budget: the engine sizes its own KV cache" if unbudgeted else "there is no budget yet"
                 )
-            return views.budget(now.budget, now.sized.report, now.sized.report_path, now.node_of)
+            return views.budget(shown, now.sized.report, now.sized.report_path, now.node_of)
 
     def GetBootReport(self, request: pb.GetBootReportRequest, context: grpc.ServicerContext) -> pb.BootReport:
         with self._as_status(context):

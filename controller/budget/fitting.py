@@ -11,6 +11,8 @@ from tidegate.controller.budget import reserve
 from tidegate.controller.budget.chunks import chunk_sizes
 from tidegate.controller.budget.ledger import (
     EXTRAPOLATED,
+    MEASURED,
+    Item,
     Ledger,
     RankBudget,
     bytes_for,
@@ -59,6 +61,20 @@ class Budget:
     @property
     def workload(self) -> Workload:
         return Workload(self.chunk_tokens, self.min_chunk_tokens, self.context_tokens, self.gap)
+
+
+def with_standby(budget: Budget, size_bytes: int) -> Budget:
+    """Take that much out of each rank's offer, after the boot."""
+    if not size_bytes:
+        return budget
+
+    def lowered(rank: RankBudget) -> RankBudget:
+        kv_bytes = rank.kv_bytes - size_bytes
+        kv_tokens = max(0, rank.kv_tokens * kv_bytes // max(1, rank.kv_bytes))
+        items = (*rank.items, Item("standby", size_bytes, MEASURED))
+        return replace(rank, items=items, kv_bytes=kv_bytes, kv_tokens=kv_tokens)
+
+    return replace(budget, ranks=tuple(map(lowered, budget.ranks)))
 
 
 class Fitting:

@@ -4,6 +4,7 @@ Only a restart gives leaked memory back. It does nothing about a neighbour or a 
 tightest rank's pool has lost since the engine began to serve is split into the engine's part and all the rest.
 """
 
+import collections
 import statistics
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -39,13 +40,19 @@ class Leak:
     size_bytes: int
 
 
-def judge(watch: Watch, now: float, views: Collection[WorkerView], untouched_bytes: int = 0) -> Watch | Leak:
-    """`untouched_bytes` may come into use with no leak: a CPU rank's cache gets its pages as it fills."""
+def judge(
+    watch: Watch, now: float, views: Collection[WorkerView], untouched_bytes: int = 0, standby_bytes: int = 0
+) -> Watch | Leak:
+    """`untouched_bytes` may come into use with no leak: a CPU rank's cache gets its pages as it fills.
+
+    `standby_bytes` count as spare, since the standby is gone before a prefill is held. Both are for one rank.
+    """
     samples = {rank: sample for view in views for rank, (sample, _) in view.samples.items()}
     if not samples or any(view.compiling for view in views):  # a compiler gives its memory back
         return replace(watch, leaking_since=None)
     if not any(sample.knobs.hold for sample in samples.values()):
-        return _with_early_usage(watch, now, views, {sample.reading.pool for sample in samples.values()})
+        sharers_of = collections.Counter(sample.reading.pool for sample in samples.values())
+        return _with_early_usage(watch, now, views, {pool: n * standby_bytes for pool, n in sharers_of.items()})
     tightest = min(samples, key=lambda rank: samples[rank].headroom_bytes)
     reading = samples[tightest].reading
     pool = reading.pool
@@ -94,12 +101,13 @@ def usage_of(pool: str, views: Collection[WorkerView]) -> Usage | None:
     return Usage(engine_bytes, spare_bytes, floor_bytes, sum(known_bytes) if is_known else None)
 
 
-def _with_early_usage(watch: Watch, now: float, views: Collection[WorkerView], pools: Collection[str]) -> Watch:
+def _with_early_usage(watch: Watch, now: float, views: Collection[WorkerView], pools: Mapping[str, int]) -> Watch:
+    """`pools` has what the standby may hold of each."""
     since = watch.since if watch.early else now
     early = dict(watch.early)
     for pool in pools if now - since <= BASELINE_S else ():
         if usage := usage_of(pool, views):
-            early[pool] = (*early.get(pool, ()), usage)
+            early[pool] = (*early.get(pool, ()), replace(usage, spare_bytes=usage.spare_bytes + pools[pool]))
     return Watch(since, early)
 
 

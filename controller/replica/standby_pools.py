@@ -64,10 +64,11 @@ def _of_rank(snapshot: Snapshot, rank: int, sample: Sample, footprint: Footprint
         return Pool(name, spare_bytes, 0, None)
     items = next(items for items in budget.ranks if items.rank == rank)
     bytes_per_token = items.kv_bytes / max(1, items.kv_tokens)
-    full_bytes = None
+    full_bytes, scratch_bytes = None, round(scratch_tokens(budget) * bytes_per_token)
     if footprint:
         driver_bytes = items.sum_of("non_torch") if footprint.driver_bytes is None else footprint.driver_bytes
         full_bytes = footprint.device_bytes + driver_bytes
+        scratch_bytes += footprint.fixed_cache_bytes
     sizes = snapshot.tuning.cache if snapshot.tuning else None
     can_give_tokens = sample.cache.kv_tokens - sizes.min_tokens if sample.cache and sizes and not sizes.pinned else 0
     return Pool(
@@ -75,7 +76,7 @@ def _of_rank(snapshot: Snapshot, rank: int, sample: Sample, footprint: Footprint
         spare_bytes,
         0,
         full_bytes,
-        round(scratch_tokens(budget) * bytes_per_token) + items.sum_of("transient", "allocator_slack"),
+        scratch_bytes + items.sum_of("transient", "allocator_slack"),
         items.sum_of("cushion"),
         1,
         round(budget.kv_tokens * bytes_per_token),

@@ -9,6 +9,7 @@ from tidegate.controller.tuning.backoff import Backoff
 from tidegate.workers.spec import Stage, StandbyView
 
 MOST_CACHE_SHARE = 0.04  # that `auto` gives a standby, where the two draw on the same memory
+MOST_LOAN_SHARE = 1 / 4  # that `auto` lends its boot, since a full cache loses prefixes by that
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ def decide(
     if stage is Stage.PARKED or not has_booted:
         why_not_full = why_not_full or _first(_too_dear(pool, pool.full_bytes, wishes) for pool in pools)
     if not has_booted:
+        why_not_full = why_not_full or _first(_borrows_too_much(pool, state, wishes) for pool in pools)
         why_not_full = why_not_full or _first(_no_room(pool, _peak_bytes(pool, state), state) for pool in pools)
     if has_booted and why_not_full:
         return _without(replace(state, full_failure=why_not_full), now, why_not_full)
@@ -164,6 +166,14 @@ def _too_dear(pool: Pool, cost_bytes: int | None, wishes: Wishes) -> str:
         cost = f"it would take {show_bytes(cost_bytes)} on {pool.name}"
         return f"{cost}, which is over {MOST_CACHE_SHARE:.0%} of the KV cache; `standby: true` accepts that"
     return ""
+
+
+def _borrows_too_much(pool: Pool, state: State, wishes: Wishes) -> str:
+    peak_bytes = _peak_bytes(pool, state)
+    if wishes.wanted or pool.cache_bytes is None or peak_bytes <= MOST_LOAN_SHARE * pool.cache_bytes:
+        return ""
+    cost = f"its boot would need {show_bytes(peak_bytes)} on {pool.name}"
+    return f"{cost}, which is over {MOST_LOAN_SHARE:.0%} of the KV cache; `standby: true` accepts that"
 
 
 def _no_room(pool: Pool, needed_bytes: int | None, state: State) -> str:

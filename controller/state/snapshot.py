@@ -8,7 +8,7 @@ from typing import Literal
 from tidegate.adapters.memory.recorder import Step
 from tidegate.adapters.protocol.levers import describe
 from tidegate.adapters.protocol.messages import Activity, Capabilities, Hello, Knobs, Sample
-from tidegate.controller.budget.fitting import Budget
+from tidegate.controller.budget.fitting import Budget, with_standby
 from tidegate.controller.budget.reports import Report
 from tidegate.controller.state.checkpoint import History
 from tidegate.controller.state.incidents import FailedRank
@@ -153,6 +153,10 @@ class Room:
     size_bytes: int = 0
     is_in_use: bool = False
 
+    @property
+    def used_bytes(self) -> int:
+        return self.size_bytes if self.is_in_use else 0
+
 
 @dataclass(frozen=True)
 class Snapshot:
@@ -179,6 +183,11 @@ class Snapshot:
     @property
     def budget(self) -> Budget | None:
         return (self.tuning and self.tuning.budget) or (self.sized.budget if self.sized else None)
+
+    @property
+    def shown_budget(self) -> Budget | None:
+        """The budget with the standby among its items."""
+        return self.budget and with_standby(self.budget, self.room.size_bytes)
 
     @property
     def mode(self) -> str:

@@ -183,8 +183,7 @@ class KnobControl:
     def _follow_rule(self, readings: Readings, now: float, states: States) -> str | None:
         cache = self._cache.for_rule(states) if self._cache and self._pinned_tokens is None else None
         needs = self._schedule.needs(self._whole_pin("chunk_tokens"))
-        if self._room.is_in_use:  # the standby goes first, so the rule counts its memory as free
-            readings = readings.with_more(self._room.size_bytes)
+        readings = readings.with_more(self._room.used_bytes)  # the standby goes first, so its memory counts as free
         self._allowed, reason = rule.decide(self._allowed, now, readings, needs, cache)
         return reason
 

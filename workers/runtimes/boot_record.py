@@ -59,7 +59,7 @@ class Replay:
         if label is None:
             raise LaunchError("the serving generation's cache cannot be resized")
         self._record = record
-        self._plan = StandbyPlan(scratch_tokens, label.most_blocks, label.measured_blocks)
+        self._plan = StandbyPlan(scratch_tokens, label)
         self._agreements: Iterator[Agreement] = iter(record.agreements)
         self._knobs = dataclasses.replace(
             record.go.knobs, version=SCRATCH_VERSION, kv_tokens=scratch_tokens, hold=False, workspace_bytes=0

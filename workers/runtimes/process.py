@@ -88,6 +88,11 @@ class EngineProcess:
             self._note_segments()
         return ending
 
+    def await_launcher(self) -> None:
+        """Return once it has ended. Its status stays for `ending`."""
+        with contextlib.suppress(ChildProcessError):
+            os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOWAIT)
+
     def pids(self) -> list[int]:
         """Return the ids of processes in the engine's cgroup that outlast its ranks."""
         return [os.getpid()]

@@ -72,6 +72,7 @@ def test_it_does_not_boot_until_running_requests_have_let_the_cache_shrink():
         (GPU, {"full_bytes": 4 * GIB}, None, Stage.PARKED, ""),
         (GPU, {"full_bytes": 4 * GIB + 1}, None, Stage.IMPORTED, "over 4% of the KV cache"),
         (GPU, {"full_bytes": 20 * GIB}, True, Stage.PARKED, ""),
+        (GPU, {"boot_bytes": 22 * GIB}, None, Stage.IMPORTED, "its boot would need 26.00 GiB"),
         (GPU, {"can_give_bytes": 6 * GIB}, True, Stage.IMPORTED, "need 8.00 GiB on a GPU, which has less to spare"),
         (GPU, {"full_bytes": None}, True, Stage.IMPORTED, "is not known"),
         (HOST, {"spare_bytes": 3 * GIB}, None, Stage.IMPORTED, "has less to spare"),
