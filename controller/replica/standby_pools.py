@@ -34,7 +34,7 @@ def _pools_on(snapshot: Snapshot, address: str, views: Sequence[WorkerView]) -> 
     sharing = [rank for rank, sample in samples.items() if sample.reading.source != "cuda"]
     shared = [ranks[rank] for rank in sharing]
     footprints = [_footprint(view) for view in views]
-    processes_bytes = _total([footprint and footprint.host_bytes for footprint in footprints])
+    processes_bytes = _total([footprint.host_bytes if footprint else None for footprint in footprints])
     promised_bytes = max((snapshot.promised_bytes.get(samples[rank].reading.host, 0) for rank in sharing), default=0)
     host = Pool(
         address,

@@ -120,7 +120,9 @@ class Watcher:
         snapshot, untouched_bytes = self._board.snapshot, 0
         if snapshot.history.device == "cpu" and (budget := snapshot.budget):
             untouched_bytes = max(rank.kv_bytes * budget.kv_tokens // max(1, rank.kv_tokens) for rank in budget.ranks)
-        verdict = leaks.judge(self._leaks, time.monotonic(), poll.views.values(), untouched_bytes, snapshot.room.used_bytes)
+        verdict = leaks.judge(
+            self._leaks, time.monotonic(), poll.views.values(), untouched_bytes, snapshot.room.used_bytes
+        )
         if isinstance(verdict, leaks.Watch):
             self._leaks = verdict
             return None
