@@ -2,7 +2,7 @@
 
 A row has an entry, and a checksum of that entry and the block. So nothing needs to be withdrawn before a block is used
 again: a row whose block has changed, or that was only half written, no longer holds. What an entry's words mean is up
-to the engine's package, but for the first two in a linked index: an id, and the id of the block before.
+to the engine's package.
 """
 
 from collections.abc import Sequence
@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 
 from tidegate.adapters.keeping.checksums import WORD_BYTES, Checksum, odd_weights
 from tidegate.adapters.resizing.backing import Backing
-
-ID, PARENT_ID = 0, 1
 
 
 class Listing(NamedTuple):
@@ -37,18 +35,15 @@ class Index:
         import torch
 
         first = torch.zeros(1, dtype=torch.int64, device="cpu")
-        self.publish(first, first.new_zeros(1, len(self._entry_weights)), first)
+        self.publish(first, first.new_zeros(1, len(self._entry_weights)))
         self.withdraw_all_but([])
 
-    def publish(self, blocks: Any, entries: Any, parents: Any = None) -> None:
-        """Queue this behind the steps so far. With `parents`, each entry gets the id in the row of that block."""
+    def publish(self, blocks: Any, entries: Any) -> None:
+        """Queue this behind the steps so far."""
         import torch
 
         with torch.inference_mode():
             blocks, entries = self._on_device(blocks), self._on_device(entries)
-            if parents is not None:
-                self._rows[:, ID].index_copy_(0, blocks, entries[:, ID])  # a parent may be among these blocks
-                entries[:, PARENT_ID] = self._rows.index_select(0, self._on_device(parents))[:, ID]
             self._rows.index_copy_(0, blocks, torch.cat([entries, self._checksum(blocks, entries)[:, None]], dim=1))
 
     def withdraw_all_but(self, blocks: Sequence[int]) -> None:

@@ -19,8 +19,11 @@ from tidegate.adapters.protocol.holding import Shelf
 from tidegate.adapters.protocol.keeping import Adoption, CacheLabel, KeptState, cache_shelf
 from tidegate.adapters.protocol.settings import Settings
 from tidegate.adapters.protocol.wire import restore
-from tidegate.adapters.resizing.backing import Backing, open_driver
+from tidegate.adapters.resizing.backing import Backing, Side, open_driver
 from tidegate.adapters.resizing.rank_cache import RankCache
+
+SIDE_ENTRY_WORDS = 2
+MOST_SIDE_GROWTH = 2  # the size of a side follows from the budget, so the next boot's may be larger
 
 
 class KeptCache:
@@ -31,6 +34,8 @@ class KeptCache:
         self._settings, self._rank, self._meter, self._on_news = settings, rank, meter, on_news
         self._shelf: Shelf | None = None
         self._index: Index | None = None
+        self.side: Side | None = None
+        self._side_index: Index | None = None
         self._cache: RankCache | None = None
         self._waiting: CacheLabel | None = None  # of the memory that is yet to be adopted
         self._label = CacheLabel(settings.keep.fingerprint, "", 0)
@@ -77,6 +82,14 @@ class KeptCache:
         self._label = dataclasses.replace(self._label, most_blocks=most_blocks)
         return most_blocks
 
+    def add_side(self, backing: Backing, name: str, blocks: int) -> None:
+        """Give a pool beside the cache memory that is kept too, and later an index of its own."""
+        if self._label.most_side_blocks < blocks:
+            self.start_cold("the new pool of windows or states is larger than the kept one could grow")
+        if not self._waiting:
+            self._label = dataclasses.replace(self._label, most_side_blocks=MOST_SIDE_GROWTH * blocks)
+        backing.add_side(name, blocks, self._label.most_side_blocks)
+
     def choose_layout(self, digest: str) -> None:
         if self._waiting and self._waiting.layout != digest:
             self.start_cold("the engine has laid its cache out in another way")
@@ -92,13 +105,15 @@ class KeptCache:
         return Backing(most_blocks, self._settings.device, None if self.why_not else self._shelf)
 
     def new_cache(self, backing: Backing, blocks: int, tokens_in: Callable[[int], int], entry_words: int) -> RankCache:
-        if not self.why_not and not has_whole_words(backing):
+        if not self.why_not and not all(map(has_whole_words, backing.with_side())):
             self.give_up("this cache's blocks are not made of whole words")
         if not self.why_not:
             self._index = Index(backing, entry_words)
+        if not self.why_not and backing.side:
+            self.side, self._side_index = backing.side, Index(backing.side.backing, SIDE_ENTRY_WORDS)
         self._cache = RankCache(self._rank, self._meter(), backing, blocks, tokens_in, bool(self._waiting))
-        if self._index:
-            self._index.warm_up()
+        for index in filter(None, (self._index, self._side_index)):
+            index.warm_up()
         return self._cache
 
     def start_cold(self, reason: str) -> None:
@@ -126,6 +141,16 @@ class KeptCache:
         self._cache.restore()
         return self._index.read()
 
+    def find_side(self) -> Listing:
+        """Call this after `find`."""
+        assert self._side_index is not None
+        return self._side_index.read()
+
+    def adopt_side(self, blocks: Sequence[int]) -> None:
+        """Call this before `adopt`. All blocks of the side but those become zeros."""
+        if self.side and self.side.backing.spans and self._cache and self._cache.unmapped_bytes:
+            self.side.backing.zero(sorted(set(range(self.side.blocks)).difference(blocks)))
+
     def adopt(self, blocks: Sequence[int], sources: Sequence[int], targets: Sequence[int], outcome: Adoption) -> None:
         """Keep the content of those blocks, once the sources are moved to their targets. All others become zeros."""
         if self._cache and self._cache.unmapped_bytes:
@@ -138,14 +163,15 @@ class KeptCache:
         if self._cache and self._cache.unmapped_bytes:
             raise RuntimeError("the engine is about to serve, and has not mapped the memory of its KV cache")
 
-    def publish(self, blocks: Any, entries: Any, parents: Any = None) -> None:
+    def publish(self, blocks: Any, entries: Any, of_side: bool = False) -> None:
         """Add blocks that earlier steps have finished, as `Index.publish` does."""
         import torch
 
-        if self._shelf is None or self._index is None or self.why_not:
+        index = self._side_index if of_side else self._index
+        if self._shelf is None or index is None or self.why_not:
             return
         with contextlib.suppress(torch.OutOfMemoryError):  # they are then computed again after a restart
-            self._index.publish(blocks, entries, parents)
+            index.publish(blocks, entries)
         if not self._is_labelled:
             self._is_labelled = True
             self._shelf.set_label(dataclasses.asdict(self._label))
@@ -157,8 +183,13 @@ class KeptCache:
     def withdraw_all_but(self, blocks: Sequence[int], tokens: int) -> None:
         if self._index:
             self._index.withdraw_all_but(blocks)
+        self.withdraw_side()
         self.count(tokens)
         self._on_news()
+
+    def withdraw_side(self) -> None:
+        if self._side_index:
+            self._side_index.withdraw_all_but([])
 
     def _slab_problem(self, shelf: Shelf) -> str:
         if self._settings.device == "cpu":  # the kernel counts a memfd exactly, and free pages only with a delay

@@ -24,6 +24,7 @@ class CacheLabel:
     layout: str  # a digest of what the engine has chosen for this device
     most_blocks: int  # that it has addresses for, which sets where each layer begins
     measured_blocks: int = 0  # what the engine's own measurement allowed in a boot with no memory held
+    most_side_blocks: int = 0  # likewise for a pool of windows or states beside the cache
 
 
 @dataclass(frozen=True)

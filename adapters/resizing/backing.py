@@ -1,6 +1,7 @@
 """The memory behind a KV cache: addresses for the largest size, and memory only for the present one."""
 
 import contextlib
+import copy
 import resource
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ from tidegate.adapters.protocol.holding import Shelf
 from tidegate.adapters.resizing.cuda_driver import Driver
 from tidegate.adapters.resizing.device_memory import DeviceMemory, DeviceRegion
 from tidegate.adapters.resizing.host_memory import HostMemory, HostRegion
-from tidegate.adapters.resizing.spans import joined, without
+from tidegate.adapters.resizing.spans import joined, spans_of, without
 
 MOVED_AT_ONCE_BYTES = 8 << 20
 
@@ -42,12 +43,26 @@ def open_driver(exports: bool = False) -> Driver:
     return Driver(torch.cuda.current_device(), exports)
 
 
+class Side(NamedTuple):
+    """A pool beside the cache, with blocks of its own, whose number stays as it is."""
+
+    name: str
+    backing: "Backing"
+    blocks: int
+
+
 class Backing:
     """With a shelf, the node's agent holds the memory too, so that it outlives this process."""
 
     def __init__(self, most_blocks: int, device: str = "cpu", shelf: Shelf | None = None) -> None:
-        self.most_blocks, self._device, self._shelf = most_blocks, device, shelf
+        self._device, self._shelf = device, shelf
         self._memory = DeviceMemory(open_driver(shelf is not None), shelf) if device == "cuda" else HostMemory(shelf)
+        self._all_regions: list[DeviceRegion | HostRegion] = []  # by their numbers, with those of the side
+        self._start_empty(most_blocks)
+
+    def _start_empty(self, most_blocks: int) -> None:
+        self.most_blocks = most_blocks
+        self.side: Side | None = None
         self.tensors: list[tuple[Any, Sequence[Segment]]] = []  # of bytes, by region
         self._tables: list[Any] = []
         self._regions: list[tuple[DeviceRegion | HostRegion, Sequence[Segment]]] = []
@@ -60,16 +75,29 @@ class Backing:
 
     @property
     def size_bytes(self) -> int:
-        return sum(region.size_bytes for region, _ in self._regions) + self._memory.overhead_bytes
+        return sum(region.size_bytes for region in self._all_regions) + self._memory.overhead_bytes
 
     def bytes_for(self, blocks: int) -> int:
         """Each segment takes whole granules."""
-        size = self._memory.granule_bytes
-        return sum(-(-blocks * int(rows.shape[1]) // size) for rows in self._rows) * size + self._memory.overhead_bytes
+        granules = self._granules_for(blocks) + (self.side.backing._granules_for(self.side.blocks) if self.side else 0)
+        return granules * self._memory.granule_bytes + self._memory.overhead_bytes
+
+    def _granules_for(self, blocks: int) -> int:
+        return sum(-(-blocks * int(rows.shape[1]) // self._memory.granule_bytes) for rows in self._rows)
+
+    def add_side(self, name: str, blocks: int, most_blocks: int) -> None:
+        """Its memory is counted, backed and restored with this one's."""
+        side = copy.copy(self)
+        side._start_empty(most_blocks)
+        self.side = Side(name, side, blocks)
+
+    def with_side(self) -> list["Backing"]:
+        return [self, self.side.backing] if self.side else [self]
 
     def add(self, size_bytes: int, segments: Sequence[Segment], address: int | None = None) -> Any:
         """Return a tensor of so many bytes. `address` is that of the engine's own reservation on a GPU."""
         self._regions.append((region := self._memory.region(size_bytes, address), segments))
+        self._all_regions.append(region)
         whole = region.tensor()
         self.tensors.append((whole, segments))
         for offset_bytes, block_bytes in segments:
@@ -123,6 +151,8 @@ class Backing:
                 rows[span.start : span.stop].zero_()
         self.spans = spans
         self._memory.synchronize()
+        if self.side and self.side.backing.spans != (side_spans := spans_of(self.side.blocks if spans else 0)):
+            self.side.backing.keep(side_spans)
 
     def restore(self) -> None:
         """Map what an earlier process has left on the shelf, in place of the first `keep`. Any block may have any
@@ -131,10 +161,11 @@ class Backing:
         self._memory.synchronize()
         self._memory.wipe_fillers()
         for slab, descriptor in self._shelf.slabs():
-            self._regions[slab.region][0].restore(slab, descriptor)
-        for region, _ in self._regions:
+            self._all_regions[slab.region].restore(slab, descriptor)
+        for region in self._all_regions:
             region.finish_restoring()
-        self.spans = [range(self.most_blocks)]
+        for pool in self.with_side():
+            pool.spans = [range(pool.most_blocks)]
 
     def synchronize(self) -> None:
         self._memory.synchronize()

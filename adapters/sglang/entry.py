@@ -88,7 +88,7 @@ def _boot(
             targets.USES,
             {targets.EVENT_LOOP: serve, targets.LOAD_MODEL: load, **KvSizing(rank, logits).hooks(), **steps.hooks()},
         )
-        rank.kept.open(lambda: limits.launch_problem(rank, server_args))
+        rank.kept.open(lambda: limits.launch_problem(rank))
         if rank.uses(Lever.CEILING):
             ceiling.install(rank, server_args)
         init(scheduler, *args, **kwargs)

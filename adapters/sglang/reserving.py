@@ -1,17 +1,15 @@
 """Have SGLang make its KV pools with rows for the largest size. Its allocator starts with the agreed one."""
 
 import contextlib
-import functools
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tidegate.adapters.patching.hooks import Target, hooked
+from tidegate.adapters.patching.hooks import hooked
 from tidegate.adapters.rank import Rank
-from tidegate.adapters.resizing.backing import Segment, why_no_reserve
-from tidegate.adapters.sglang import targets, windowed
-from tidegate.adapters.sglang.keeping import limits, runs
-from tidegate.adapters.sglang.pool_shape import GIB
+from tidegate.adapters.resizing.backing import why_no_reserve
+from tidegate.adapters.sglang import windowed
+from tidegate.adapters.sglang.enlarging import Pools
+from tidegate.adapters.sglang.keeping import entries, limits
 
 _ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator", "SWATokenToKVPoolAllocator")
 _PAIRS = ("HybridLinearKVPool", "SWAKVPool")  # of a pool for full attention and one that keeps its size
@@ -38,43 +36,22 @@ def pools(rank: Rank, scheduler: Any, runners: Sequence[Any], kv_tokens: int, mo
     most_tokens = min(most_tokens, windowed.MOST_GROWTH * kv_tokens) if has_windows else most_tokens
     blocks = kv_tokens // page_tokens + 1  # page 0 is for padding
     backing = rank.kept.new_backing(rank.kept.choose_addresses(most_tokens // page_tokens + 1, blocks))
-    most_tokens = (backing.most_blocks - 1) * page_tokens
-    plain = [*targets.NEW_POOLS, *filter(Target.exists, [targets.SPARSE_POOL])]
-    enlarged: list[Any] = []
-
-    def segments_of(tensor: Any) -> list[Segment]:
-        # Three dimensions are by token or by request, and there may be as many requests as pages.
-        lengths = [most_tokens + page_tokens, *([] if tensor.ndim == 3 else [backing.most_blocks])]
-        axes = [n for n, size in enumerate(tensor.shape) if size in lengths]
-        count = math.prod(tensor.shape[: axes[0]]) if axes and tensor.nbytes else 0
-        return [
-            Segment(n * tensor.nbytes // count, tensor.nbytes // count // backing.most_blocks) for n in range(count)
-        ]
-
-    def enlarge(target: Target, init: Callable[..., None], pool: Any, size: int, *args: Any, **kwargs: Any) -> None:
-        if not targets.is_own_class(target, pool) or size != kv_tokens or kwargs.get("allocation_label") == "SWA":
-            return init(pool, size, *args, **kwargs)
-        others_bytes = backing.block_bytes
-        with backing.in_place_of_zeros(segments_of):
-            init(pool, most_tokens, *args, **kwargs)
-        if (backing.block_bytes - others_bytes) * backing.most_blocks < pool.mem_usage * GIB:
-            raise NotImplementedError(f"this build does not allocate all of a {type(pool).__name__} as zeros by token")
-        pool.mem_usage *= kv_tokens / most_tokens
-        return enlarged.append(pool)
-
-    more = windowed.WindowedPools(backing, kv_tokens, page_tokens, enlarged).hooks() if has_windows else {}
-    with hooked({**{target: functools.partial(enlarge, target) for target in plain}, **more}):
+    made = Pools(rank.kept, backing, kv_tokens, page_tokens)
+    with hooked({**made.hooks(), **(windowed.WindowedPools(made).hooks() if has_windows else {})}):
         yield
-    if not rank.kept.why_not and (problem := limits.pool_problem(runners[0])):
-        rank.kept.give_up(problem)
+    if not backing.block_bytes:
+        rank.kept.give_up(f"the cache cannot be resized: it is a {type(runners[0].token_to_kv_pool).__name__}")
+    for runner in runners:
+        if not rank.kept.why_not and (problem := limits.pool_problem(runner, made.enlarged)):
+            rank.kept.give_up(problem)
     if not rank.kept.why_not:
         rank.kept.choose_layout(limits.layout_digest(rank, runners[0], backing))
-    if backing.block_bytes:
-        entry_words = runs.entry_words(page_tokens)
+    if backing.block_bytes or backing.side:
+        entry_words = entries.entry_words(page_tokens)
         rank.cache = rank.kept.new_cache(backing, blocks, lambda blocks: (blocks - 1) * page_tokens, entry_words)
     for whole in (runner.token_to_kv_pool for runner in runners):
         pool = whole.full_kv_pool if type(whole).__name__ in _PAIRS else whole
-        known = rank.cache and any(pool is enlarged_pool for enlarged_pool in enlarged)
+        known = rank.cache and any(pool is enlarged_pool for enlarged_pool in made.enlarged)
         if not known or getattr(pool, "is_quantized_kv_cache", False):
             rank.why_fixed = rank.why_fixed or f"this cache is a {type(pool).__name__}"
         if getattr(whole, "swa_uses_full_indices", False):

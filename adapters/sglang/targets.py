@@ -183,11 +183,16 @@ CACHE_REQUEST = Target(_TREE, "UnifiedRadixCache._checkpoint_into_tree", ("self"
 INSERT = Target(_TREE, "UnifiedRadixCache.insert", ("self", "params"))
 RESET_TREE = Target(_TREE, "UnifiedRadixCache.reset", ("self",))
 DISPATCH = Target("sglang.srt.utils.common", "TypeBasedDispatcher.__call__", ("self", "obj"))
+STATE_POOL = Target(_POOLS, "MambaPool.__init__", ("self",), mentions=("mamba_cache", "replayssm_is_mamba2"))
 # Without these a launch keeps no KV cache for the next.
 KEEPING = (
-    *(TREE_KEY, INSERTION, LOOK_UP, CACHE_REQUEST, INSERT, RESET_TREE, DISPATCH),
+    *(TREE_KEY, INSERTION, LOOK_UP, CACHE_REQUEST, INSERT, RESET_TREE, DISPATCH, STATE_POOL),
     Target(TREE_KEY.module, "RadixKey.raw_token_ids", ("self",)),
-    Target(_TREE, "UnifiedRadixCache.path_device_indices", ("self", "node")),
+    Target(_TREE, "UnifiedRadixCache", mentions=("full_kv_hit_length", "is_eagle")),
+    Target(EVICTION.module, "InsertResult.record_adopted_range", mentions=("adopted_ranges",)),
+    Target(EVICTION.module, "InsertParams.set_evicted_seqlen", ("self", "component_type", "length")),
+    Target(_POOLS, "HybridReqToTokenPool", mentions=("mamba_allocator", "mamba_ckpt_pool", "register_slot_state")),
+    Target(_SCHEDULER, "Req", mentions=("retraction_count", "skip_radix_cache_insert", "kv_committed_len")),
     Target(_TREE, "UnifiedRadixCache", mentions=("_components_tuple", "bidir_prefix_len", "cache_protected_len")),
     Target(_SCHEDULER, "Scheduler", mentions=("_request_dispatcher", "forward_ct")),
 )

@@ -1,22 +1,24 @@
 """Pools for the largest size, for models with sliding windows. The window's own pool keeps its size."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from tidegate.adapters.patching.hooks import Hooks, hooked
-from tidegate.adapters.resizing.backing import Backing, Segment
+from tidegate.adapters.resizing.backing import Segment
 from tidegate.adapters.sglang import targets
+from tidegate.adapters.sglang.enlarging import Pools
+from tidegate.adapters.sglang.keeping.tree import WINDOWS
 
 MOST_GROWTH = 2  # the map from slots to the window's has an entry for each token of the largest size
 
 
 class WindowedPools:
-    def __init__(self, backing: Backing, kv_tokens: int, page_tokens: int, enlarged: list[Any]) -> None:
-        self._backing = backing
-        self._kv_tokens = kv_tokens
-        self._page_tokens = page_tokens
-        self._enlarged = enlarged
-        self._most_tokens = (backing.most_blocks - 1) * page_tokens
+    def __init__(self, pools: Pools) -> None:
+        self._pools, self._backing = pools, pools.backing
+        self._kv_tokens, self._page_tokens = pools.kv_tokens, pools.page_tokens
+        self._most_tokens = (pools.backing.most_blocks - 1) * pools.page_tokens
+        self._is_compressed = False  # the part that is being made
 
     def hooks(self) -> Hooks:
         hooks: Hooks = {targets.WINDOW_ALLOCATOR: self._allocator, targets.V4_POOL: self._v4_pool}
@@ -37,16 +39,34 @@ class WindowedPools:
             init(pool, **sizes)
             return
         sizes |= {name: sizes[name] * self._most_tokens // self._kv_tokens for name in targets.V4_SIZES}
-        with hooked({targets.V4_COMPRESSED: self._compressed_pools}):
+        parts = dict.fromkeys(targets.V4_PARTS, functools.partial(self._part, sizes["swa_size"]))
+        with hooked({targets.V4_COMPRESSED: self._compressed_pools, **parts}):
             init(pool, **sizes)
         if not pool._unified_kv:
-            self._enlarged.append(pool)
+            self._pools.enlarged.append(pool)
 
     def _compressed_pools(self, init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        with hooked(dict.fromkeys(targets.V4_PARTS, self._part)):
-            init(*args, **kwargs)
+        self._is_compressed = True
+        init(*args, **kwargs)
+        self._is_compressed = False
 
-    def _part(self, init: Callable[..., None], part: Any, size: int, page_size: int, *args: Any, **kwargs: Any) -> None:
+    def _part(
+        self, window_tokens: int, init: Callable[..., None], part: Any, size: int, *args: Any, **kwargs: Any
+    ) -> None:
+        if self._is_compressed:
+            self._compressed(init, part, size, *args, **kwargs)
+        elif size == window_tokens and (side := self._pools.side(WINDOWS, size // self._page_tokens + 1)):
+            pages, others = side.most_blocks, len(side.tensors)
+            with side.in_place_of_zeros(lambda new: () if len(new) % pages else [Segment(0, new.nbytes // pages)]):
+                init(part, (pages - 1) * self._page_tokens, *args, **kwargs)
+            if len(side.tensors) - others == len(part.kv_buffer):
+                self._pools.enlarged.append(part)
+        else:
+            init(part, size, *args, **kwargs)
+
+    def _compressed(
+        self, init: Callable[..., None], part: Any, size: int, page_size: int, *args: Any, **kwargs: Any
+    ) -> None:
         def segments_of(tensor: Any) -> list[Segment]:
             rows, rest = divmod(self._page_tokens // round(self._most_tokens / size), page_size)
             if rest:

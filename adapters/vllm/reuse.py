@@ -1,17 +1,15 @@
-"""The engines, caches and requests whose blocks have been seen to give the right answers in a later generation.
+"""The engines and requests whose blocks a later generation may take over, from the disk or the kept cache.
 
-The disk and the kept cache both go by this. A problem is a phrase that follows the name of either.
+A block is kept whole and under vLLM's own hash. So it serves whatever an ordinary hit would, unless something that a
+hit needs lies outside the blocks. With MTP or EAGLE, vLLM's hash covers the token after a block, or its hit leaves the
+last block out. A problem is a phrase that follows the name of the disk or of the kept cache.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 from tidegate.adapters.disk.orders import CANARY_SALT
 
 FULL_ATTENTION = "FullAttentionManager"
-_KINDS_OF_CACHE = (FULL_ATTENTION, "SlidingWindowManager", "MambaManager")
-_KINDS_OF_SPECULATION = ("draft_model",)
-_KV_TYPES = ("auto", "float16", "bfloat16")
 
 # The calls to the ranks that are known to leave the weights as they are. An extension's may do anything.
 _KEEP_THE_WEIGHTS = (
@@ -29,7 +27,7 @@ _KEEP_THE_WEIGHTS = (
 
 
 def engine_problem(vllm_config: Any, checks_for_nan: bool) -> str:
-    cache, model, speculation = vllm_config.cache_config, vllm_config.model_config, vllm_config.speculative_config
+    cache, model = vllm_config.cache_config, vllm_config.model_config
     if not checks_for_nan:
         return "needs the check for NaN, whose hooks do not fit this build (`tidegate doctor` says why)"
     if not cache.enable_prefix_caching:
@@ -38,24 +36,16 @@ def engine_problem(vllm_config: Any, checks_for_nan: bool) -> str:
         return f"needs hashes that outlast a restart, and {cache.prefix_caching_hash_algo} gives none"
     if model.runner_type != "generate" or model.is_encoder_decoder:
         return "is only for decoders that generate text"
-    if model.use_mla:
-        return _unproven("latent attention (MLA)")
-    if cache.cache_dtype not in _KV_TYPES:
-        return _unproven(f"a KV cache of {cache.cache_dtype}")
     if getattr(cache, "use_replayssm", False):
-        return _unproven("ReplaySSM, which keeps a part of each state outside the cache")
-    if speculation is not None and speculation.method not in _KINDS_OF_SPECULATION:
-        return _unproven(f"speculation by {speculation.method}")
+        return "cannot be used with ReplaySSM, which keeps a part of each state outside the cache"
+    if getattr(vllm_config.attention_config, "hisparse_config", None) is not None:
+        return "cannot be used with HiSparse, which keeps most blocks on the host"
     return ""
 
 
 def kinds_of_cache(scheduler: Any) -> list[str]:
     """Return the name of the class that manages each group of the cache."""
     return [type(group).__name__ for group in scheduler.kv_cache_manager.coordinator.single_type_managers]
-
-
-def cache_problem(kinds: Sequence[str]) -> str:
-    return next((_unproven(f"the cache of a {kind}") for kind in kinds if kind not in _KINDS_OF_CACHE), "")
 
 
 def may_outlast(request: Any) -> bool:
@@ -69,7 +59,3 @@ def may_outlast(request: Any) -> bool:
 def may_change_weights(method: Any) -> bool:
     """`method` is that of a call to the ranks."""
     return not str(method).startswith(_KEEP_THE_WEIGHTS)
-
-
-def _unproven(subject: str) -> str:
-    return f"has not been shown to give the right answers with {subject}"

@@ -94,7 +94,6 @@ def test_a_build_that_is_too_old_is_refused(tiny_llama, tmp_path):
         assert "prefix_cache.disk needs the offloading connector of vLLM 0.32 to 0.35" in served.failure()
 
 
-def test_what_has_not_been_shown_right_is_refused(tiny_llama, tmp_path):
-    config = disk.config(tiny_llama, tmp_path, speculation(method="ngram", prompt_lookup_max=2))
-    with ServedWithDisk(tmp_path, config) as served:
-        assert "right answers with speculation by ngram" in served.failure()
+def test_an_engine_whose_hashes_do_not_outlast_it_is_refused(tiny_llama, tmp_path):
+    with ServedWithDisk(tmp_path, disk.config(tiny_llama, tmp_path, "--prefix-caching-hash-algo=xxhash")) as served:
+        assert "needs hashes that outlast a restart" in served.failure()

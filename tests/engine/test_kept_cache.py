@@ -64,6 +64,19 @@ def test_a_kill_in_a_prefill_keeps_its_chunks_and_all_prefixes_but_a_damaged_one
 
 
 @pytest.mark.slow
+def test_a_cut_stream_goes_on_from_what_it_has_decoded(served):
+    prompt = prompt_of(300, "decoded")
+    expected = served.complete(prompt, 900, cache_salt="undisturbed")["choices"][0]["text"]
+    kept_tokens = served.kept()["tokens"]
+    with ThreadPoolExecutor() as pool, served.restarted(), faults.injected(served, slow="0.03"):
+        resumed = pool.submit(served.complete, prompt, 900)
+        eventually(lambda: served.kept()["tokens"] >= kept_tokens + 300 + 200, every_s=0.5)
+        served.kill_rank()
+    assert resumed.result()["choices"][0]["text"] == expected
+    assert served.kept()["adopted_tokens"] >= kept_tokens + 300 + 200
+
+
+@pytest.mark.slow
 def test_a_shrink_gives_the_agents_memory_back_and_a_kill_among_resizes_changes_no_text(served):
     sizes, full_bytes = served.json("status")["kv_cache"], served.held_bytes()
     prompt = prompt_of(PROMPT_TOKENS, "moved")

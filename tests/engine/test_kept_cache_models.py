@@ -1,4 +1,4 @@
-"""The kept KV cache with other kinds of model and launch. Each test boots real vLLM, most of them twice."""
+"""The kept KV cache with other kinds of model and launch. Each test boots a real engine, most of them twice."""
 
 import json
 import subprocess
@@ -39,6 +39,15 @@ def assert_outlasts_a_kill(served):
 def test_a_prefix_outlasts_a_kill_exactly(sglang_python, tmp_path, kind, flags, more):
     model = make_llama(sglang_python, tmp_path / "model", kind)
     config = kept.config("vllm", model, tmp_path, *(flag.replace("MODEL", model) for flag in flags), **more)
+    with ServedWithKeptCache(tmp_path, config) as served:
+        assert_outlasts_a_kill(served)
+
+
+def test_a_window_of_sglang_outlasts_a_kill_exactly(sglang_python, tmp_path):
+    attention = "sglang.srt.layers.attention.torch_native_backend"
+    adapters = [{"file": str(IN_ENGINE / "windows_on_cpu.py"), "module": attention}]
+    model = make_llama(sglang_python, tmp_path / "model", "windows")
+    config = kept.config("sglang", model, tmp_path, "--page-size=16", adapters=adapters)
     with ServedWithKeptCache(tmp_path, config) as served:
         assert_outlasts_a_kill(served)
 

@@ -23,7 +23,6 @@ def test_the_tokens_stay_the_same_while_pages_move(sglang_python, tmp_path):
     with Served(tmp_path, config) as served:
         status = served.ready().json("status")
         assert "resize" in status["levers"], json.dumps(status["notes"])
-        assert "right answers with a SWAKVPool" in status["kept_cache"]["why_not"]
         assert "SWAKVPool" in served.cli("logs", "--lines=1000").stdout
         with ThreadPoolExecutor(4) as pool:
             expected = list(pool.map(lambda prompt: served.greedy(prompt, 24), PROMPTS))

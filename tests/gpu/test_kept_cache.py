@@ -1,13 +1,16 @@
-"""The kept KV cache in a GPU's own memory, under real weights in bfloat16, with graphs and overlapped steps."""
+"""The kept KV cache in a GPU's own memory, with graphs and overlapped steps."""
+
+import time
 
 import pytest
 
+from tests.gpu import architectures
 from tests.gpu.test_wrong_answers import FLAGS
 from tests.support import kept
 from tests.support.gpu import engine_python
 from tests.support.kept import ServedWithKeptCache
 from tests.support.models import CHAT_MODEL
-from tests.support.serve import prompt_of
+from tests.support.serve import IN_ENGINE, eventually, prompt_of
 
 pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 
@@ -39,3 +42,49 @@ def test_after_a_shrink_and_a_kill_a_prefix_gives_the_logprobs_of_an_ordinary_hi
         assert status["generation"] == 2 and status["kept_cache"]["adopted_tokens"] >= 3 * expected[0].cached_tokens
         assert [served.answer(prompt) for prompt in prompts] == expected
         assert status["kv_cache"]["boot_tokens"] == pytest.approx(boot_tokens, rel=0.1)
+
+
+def damaged(served, prompt, pool):
+    """Compute the prompt and zero its blocks in that pool. Return the answers from before and after."""
+    before = served.ordinary_hit(prompt)
+    (order := served.folder / "damage").write_text(pool)
+    eventually(lambda: not order.exists(), 20)
+    return before, served.answer(prompt)
+
+
+@pytest.mark.parametrize(
+    ("name", "pools"),
+    [
+        pytest.param(name, pools, id=name)
+        for name, pools in {
+            "glm-5.2-mtp": ["cache"],
+            "qwen3-next-mtp": ["cache"],
+            "deepseek-v4": ["cache"],
+            "small-vllm-fp8": ["cache"],
+            "deepseek-v4.1-dspark": ["cache", "side"],
+            "qwen3-next-sglang": ["cache", "side"],
+            "glm-5.2-sglang": ["cache"],
+            "small-sglang-fp8-drafts": ["cache"],
+        }.items()
+    ],
+)
+def test_a_prefix_outlasts_a_kill_exactly_and_a_damaged_one_is_computed(name, pools, tmp_path):
+    config = architectures.config(name)
+    config["adapters"] = [{"file": str(IN_ENGINE / "kept_damage.py"), "module": "tidegate.adapters.keeping.index"}]
+    config["env"] |= {"FAULT_FOLDER": str(tmp_path)}
+    with ServedWithKeptCache(tmp_path, config) as served:
+        assert served.ready().kept()["why_not"] == ""
+        spoiled, sound = {pool: prompt_of(4650, pool) for pool in pools}, prompt_of(4650, "sound")
+        controls = {pool: damaged(served, prompt, pool) for pool, prompt in spoiled.items()}
+        expected = served.ordinary_hit(sound)
+        print("an ordinary hit repeats itself:", served.answer(sound) == expected, served.kept())
+        time.sleep(1)
+        served.crash()
+
+        restored, computed = served.answer(sound), {pool: served.answer(prompt) for pool, prompt in spoiled.items()}
+        print(served.cli("status").stdout, served.last_event(), expected, restored, controls, computed, sep="\n")
+        assert restored == expected and expected.cached_tokens > 4000
+        for pool, (before, after) in controls.items():
+            assert computed[pool].cached_tokens == 0, f"damage to the {pool} is not caught"
+            assert after.cached_tokens == before.cached_tokens and after != before, f"damage to the {pool} is not seen"
+        assert "checksums" in served.last_event() and served.json("status")["generation"] == 2

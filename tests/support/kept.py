@@ -74,7 +74,7 @@ class ServedWithKeptCache(Served):
             status = self.json("status")
             return status["generation"] > generation and status["state"] == "ready"
 
-        eventually(is_back, 240, every_s=1)
+        eventually(is_back, 400, every_s=1)
 
     def crash(self):
         with self.restarted():

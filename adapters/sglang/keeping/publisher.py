@@ -1,18 +1,24 @@
-"""Write the rows of the index for what SGLang adds to its prefix cache.
+"""Write the rows of the index for what SGLang adds to its prefix cache, and for what running requests have decoded.
 
 It may add a chunk while that step still runs. Such pages are a *draft* until every step so far has come back without
 NaN. They are then looked up again, since they may have been evicted or moved meanwhile.
 """
 
+import dataclasses
+import math
 import re
 from array import array
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from tidegate.adapters.keeping.kept_cache import KeptCache
+from tidegate.adapters.keeping.kept_cache import SIDE_ENTRY_WORDS, KeptCache
 from tidegate.adapters.patching.hooks import Hooks
 from tidegate.adapters.sglang import targets
-from tidegate.adapters.sglang.keeping import limits, runs
+from tidegate.adapters.sglang.keeping import limits
+from tidegate.adapters.sglang.keeping.entries import entries_of
+from tidegate.adapters.sglang.keeping.tree import Cached, Tree
+
+DECODE_STEPS = 256  # so rarely do running requests pay for digests and checksums
 
 # The kinds of request to the scheduler that can give a rank other weights, or any other code to run.
 _MAY_CHANGE_WEIGHTS = re.compile(
@@ -20,20 +26,24 @@ _MAY_CHANGE_WEIGHTS = re.compile(
 )
 
 
-class _Draft(NamedTuple):
+@dataclasses.dataclass
+class _Draft:
     tokens: "array[int]"
-    start: int  # the first that was new
-    step: int  # the last that had been launched
+    start: int  # the first that is new
+    step: int  # the last that may write its pages
+    of_side: bool = False
+    running: Any = None  # the request that has the pages, if the prefix cache does not
+    retractions: int = 0  # of that request
 
 
 class Publisher:
-    def __init__(self, kept: KeptCache, scheduler: Any, first_id: int) -> None:
-        self._kept, self._scheduler, self._tree = kept, scheduler, scheduler.tree_cache
-        self._page_tokens: int = scheduler.token_to_kv_pool_allocator.page_size
-        self._next_id = first_id
+    def __init__(self, kept: KeptCache, scheduler: Any, first_serial: int) -> None:
+        self._kept, self._scheduler, self._tree = kept, scheduler, Tree(scheduler)
+        self._next_serial = first_serial
         self._drafts: list[_Draft] = []
         self._has_met_nan = False  # since the last step was scheduled
         self._request: Any = None  # whose tokens are being inserted
+        self._decoded_at = -1  # the last step at which running requests had their turn
 
     def hooks(self) -> Hooks:
         """Set these before those of the check for NaN, whose remedy must come first."""
@@ -46,7 +56,9 @@ class Publisher:
         }
 
     def on_nan(self) -> None:
-        """The remedy zeroes the pages in doubt, and their rows with them."""
+        """The remedy zeroes the pages in doubt, and their rows with them. It leaves windows and states as they are."""
+        if not self._has_met_nan:
+            self._kept.withdraw_side()
         self._has_met_nan = True
 
     def _cache_request(self, original: Callable[..., None], tree: Any, request: Any, **kwargs: Any) -> None:
@@ -57,12 +69,18 @@ class Publisher:
             self._request = None
 
     def _insert(self, original: Callable[..., Any], tree: Any, insertion: Any) -> Any:
-        result, key = original(tree, insertion), insertion.key
-        if result.prefix_len < len(key):
-            if not (key.extra_key or key.cache_salt):
-                self._end_drafts_at(key.raw_token_ids(), result.prefix_len)
-            if self._request is not None and limits.is_plain(self._request, key):
-                self._drafts.append(_Draft(key.raw_token_ids()[:], result.prefix_len, self._scheduler.forward_ct))
+        key = insertion.key
+        if key.extra_key or key.cache_salt:
+            return original(tree, insertion)
+        insertion.track_adopted_ranges = True
+        result = original(tree, insertion)
+        is_plain = self._request is not None and limits.is_plain(self._request)
+        step, tokens, lookahead = self._scheduler.forward_ct, key.raw_token_ids(), self._tree.lookahead
+        taken = list(self._tree.taken_by(insertion, result))
+        if taken:
+            self._hold_back_drafts(tokens, min(start for _, start, _ in taken), is_plain)
+        if is_plain:
+            self._drafts += [_Draft(tokens[: end + lookahead], start, step, of_side) for of_side, start, end in taken]
         return result
 
     def _reset(self, original: Callable[..., None], tree: Any) -> None:
@@ -76,6 +94,10 @@ class Publisher:
         return original(dispatcher, message)
 
     def _next_batch(self, original: Callable[..., Any], scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+        if scheduler.forward_ct != self._decoded_at and not self._tree.side:
+            self._decoded_at = scheduler.forward_ct
+            for request in scheduler.running_batch.reqs[self._decoded_at % DECODE_STEPS :: DECODE_STEPS]:
+                self._draft_decoded(request)
         if self._drafts and not self._has_met_nan:
             self._publish_finished()
         plan = original(scheduler, *args, **kwargs)
@@ -83,42 +105,62 @@ class Publisher:
             self._drafts, self._has_met_nan = [], False
         return plan
 
+    def _draft_decoded(self, request: Any) -> None:
+        """Its newest token has no KV yet."""
+        if not (request.kv.holds_kv and limits.is_plain(request) and request.beam_group is None):
+            return
+        size, retractions = self._tree.page_tokens, request.retraction_count
+        noted_retractions, noted_end = getattr(request, "tidegate_drafted", (0, 0))
+        start = max(request.kv.cache_protected_len, noted_end if noted_retractions == retractions else 0)
+        end = min(request.seqlen - 1, request.kv.kv_committed_len) // size * size
+        if start < end:
+            request.tidegate_drafted = retractions, end
+            tokens = array("q", request.origin_input_ids) + array("q", request.output_ids)
+            del tokens[end + self._tree.lookahead :]
+            self._drafts.append(_Draft(tokens, start, self._scheduler.forward_ct, False, request, retractions))
+
+    def _hold_back_drafts(self, tokens: "array[int]", start: int, is_plain: bool) -> None:
+        """A draft's look-up may find these pages in place of its own. It waits for them, or ends before them."""
+        end = start + self._tree.page_tokens + self._tree.lookahead
+        for draft in self._drafts:
+            if draft.tokens[start:end] != tokens[start:end] or draft.tokens[:start] != tokens[:start]:
+                continue
+            if is_plain:
+                draft.step = self._scheduler.forward_ct
+            else:
+                draft.tokens = draft.tokens[: start + self._tree.lookahead]
+
     def _publish_finished(self) -> None:
-        in_flight = [step.batch.forward_iter for step in self._scheduler.inflight_steps]
-        unfinished = [draft for draft in self._drafts if in_flight and draft.step >= min(in_flight)]
-        finished, self._drafts = self._drafts[: len(self._drafts) - len(unfinished)], unfinished
-        if found := list(filter(None, map(self._look_up, finished))):
+        first_in_flight = min((step.batch.forward_iter for step in self._scheduler.inflight_steps), default=math.inf)
+        finished = [draft for draft in self._drafts if draft.step < first_in_flight]
+        self._drafts = [draft for draft in self._drafts if draft.step >= first_in_flight]
+        if found := [(draft, cached) for draft in finished if (cached := self._look_up(draft))]:
             self._publish(found)
 
-    def _end_drafts_at(self, tokens: "array[int]", start: int) -> None:
-        """If a draft's pages were evicted and these have taken their place, its look-up must not find them."""
-        end = start + self._page_tokens
-        for number, draft in enumerate(self._drafts):
-            if draft.tokens[start:end] == tokens[start:end] and draft.tokens[:start] == tokens[:start]:
-                self._drafts[number] = draft._replace(tokens=draft.tokens[:start])
-
-    def _look_up(self, draft: _Draft) -> tuple[Any, Any, Any] | None:
-        """Return the pages that the prefix cache still has of it, their entries, and their parents."""
-        import torch
-
-        if len(draft.tokens) <= draft.start:
+    def _look_up(self, draft: _Draft) -> Cached | None:
+        request, end = draft.running, len(draft.tokens) - self._tree.lookahead
+        if end <= draft.start:
             return None
-        size = self._page_tokens
-        match = self._tree.match_prefix(targets.LOOK_UP.load()(targets.TREE_KEY.load()(draft.tokens)))
-        if (end := match.device_prefix_len) <= draft.start:
-            return None
-        slots = self._tree.path_device_indices(match.last_device_node)[:end]
-        chain = slots[draft.start - size :: size] if draft.start else torch.cat([slots.new_zeros(1), slots[::size]])
-        chain = chain // size
-        entries = runs.entries_of(draft.tokens[:end], draft.start, size, self._next_id)
-        self._next_id += len(entries)
-        return chain[1:], entries, chain[:-1]
+        if request is None:
+            return self._tree.look_up(draft.tokens, draft.start, draft.of_side)
+        has_pages = request.kv.holds_kv and not request.finished() and request.retraction_count == draft.retractions
+        return self._tree.of_request(request, draft.start, end) if has_pages else None
 
-    def _publish(self, found: list[tuple[Any, Any, Any]]) -> None:
+    def _publish(self, found: list[tuple[_Draft, Cached]]) -> None:
         """The count is an upper bound, since the prefix cache does not say whose pages it evicts."""
         import torch
 
-        pages, entries, parents = map(torch.cat, zip(*found, strict=True))
-        cached_tokens = self._tree.full_evictable_size() + self._tree.full_protected_size()
-        self._kept.publish(pages, entries, parents)
-        self._kept.count(min(cached_tokens, self._kept.state.tokens + len(entries) * self._page_tokens))
+        for of_side in (False, True):
+            batch = [cached.blocks for draft, cached in found if draft.of_side == of_side]
+            entries = [self._entries(draft, cached) for draft, cached in found if draft.of_side == of_side]
+            if batch:
+                self._kept.publish(torch.cat(batch), torch.cat(entries), of_side)
+        new_tokens = sum(len(cached.blocks) for draft, cached in found if not draft.of_side) * self._tree.page_tokens
+        self._kept.count(min(self._tree.used_tokens, self._kept.state.tokens + new_tokens))
+
+    def _entries(self, draft: _Draft, cached: Cached) -> Any:
+        size, lookahead = self._tree.page_tokens, self._tree.lookahead
+        start, end = cached.first_page * size, (cached.first_page + len(cached.blocks)) * size
+        entries = entries_of(draft.tokens[: end + lookahead], start, size, lookahead, self._next_serial)
+        self._next_serial += len(entries)
+        return entries[:, :SIDE_ENTRY_WORDS] if draft.of_side else entries

@@ -1,6 +1,6 @@
-"""The connector that the disk adds, and the builds, engines and caches that it takes."""
+"""The connector that the disk adds, and the builds and engines that it takes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from tidegate.adapters.patching.sources import Sources
@@ -38,12 +38,5 @@ def build_problem() -> str:
 
 
 def engine_problem(vllm_config: Any, checks_for_nan: bool) -> str:
-    return _refusal(reuse.engine_problem(vllm_config, checks_for_nan))
-
-
-def cache_problem(kinds: Sequence[str]) -> str:
-    return _refusal(reuse.cache_problem(kinds))
-
-
-def _refusal(problem: str) -> str:
+    problem = reuse.engine_problem(vllm_config, checks_for_nan)
     return problem and f"{_KEY} {problem}; take the key out"

@@ -29,8 +29,6 @@ def buffers_bytes(rank: Rank, block_bytes: int) -> int:
 
 def answer(method: str, *arguments: object) -> object:
     match method:
-        case "refuse":
-            raise AdapterError(*arguments)
         case "open":
             return _connector().worker.open()
         case "clear":

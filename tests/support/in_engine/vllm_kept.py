@@ -7,10 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import json
 import random
-import tempfile
-import traceback
 
 import torch
 from vllm.sampling_params import SamplingParams
@@ -22,13 +19,12 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from tests.support.allocator import ModelGpu
+from tests.support.in_engine.kept_runs import SeededRun
 from tests.support.in_engine.vllm_scheduler import KNOBS, Engine
 from tidegate.adapters.keeping.kept_cache import KeptCache
 from tidegate.adapters.memory.governor import Governor
 from tidegate.adapters.nans.ladder import Ladder, Remedy
-from tidegate.adapters.protocol.keeping import Keep, cache_shelf
 from tidegate.adapters.protocol.messages import Claim
-from tidegate.adapters.protocol.settings import Settings
 from tidegate.adapters.resizing.backing import Segment
 from tidegate.adapters.resizing.resizer import Resizer
 from tidegate.adapters.vllm.block_pool import Blocks
@@ -37,12 +33,10 @@ from tidegate.adapters.vllm.keeping import rank as keeping_rank
 from tidegate.adapters.vllm.keeping.entries import ENTRY_WORDS
 from tidegate.adapters.vllm.nans import NanCheck
 from tidegate.adapters.vllm.scheduling import Scheduling
-from tidegate.workers.agent.holder import Holder
 
 BLOCK, WIDTH, LAYERS = 16, 24, 2  # so a layer's block is three quarters of a page
 LEAST, MOST = 60, 200
 NAN = -1
-EVENTS = {"hits on kept blocks", "moves at adoption", "changed blocks", "kills in a call", "NaN", "flushes"}
 
 
 class Killed(Exception):
@@ -79,12 +73,7 @@ class Generation(Engine):
     def __init__(self, run):
         self.run, self.random, blocks = run, run.random, run.random.randrange(LEAST, MOST)
         knobs = dataclasses.replace(KNOBS, chunk_tokens=64, kv_tokens=tokens_in(blocks))
-        adopts = all(run.holder.label(cache_shelf(rank)) for rank in (0, 1))
-        if not adopts:
-            run.holder.clear()
-        path = f"{run.folder}/{next(run.names)}"
-        settings = Settings("vllm", "cpu", path, (), None, 10, keep=Keep("", "fingerprint", adopts))
-        run.holder.listen(settings.holder_path)
+        settings = run.next_settings("vllm")
         self.ranks = [Rank(number, settings, knobs, blocks) for number in (0, 1)]
         self.in_flight, self.may_die = collections.deque(), False
         super().__init__(run.kind, knobs, blocks=blocks, window=run.window)
@@ -219,15 +208,14 @@ class Generation(Engine):
         whole[offset_bytes + self.random.randrange(LEAST * block_bytes)] ^= 1 << self.random.randrange(8)
 
 
-class Run:
-    def __init__(self, kind, window, seed, folder):
-        self.kind, self.window, self.random, self.folder = kind, window, random.Random(seed), folder
-        self.holder, self.names, self.seen = Holder(), map(str, itertools.count()), set()
-        self.weights, self.contents = 0, {}
+class Run(SeededRun):
+    events = frozenset(
+        {"hits on kept blocks", "moves at adoption", "changed blocks", "kills in a call", "NaN", "flushes"}
+    )
 
-    def count(self, event, happened=True):
-        if happened:
-            self.seen.add(event)
+    def __init__(self, kind, window, seed):
+        super().__init__(seed)
+        self.kind, self.window, self.contents = kind, window, {}
 
     def new_weights(self):
         self.weights, self.contents = self.weights + 1, {}
@@ -240,29 +228,20 @@ class Run:
         self.contents.update(zip(request.block_hashes, sums.split(BLOCK), strict=False))
         return sums[:end].clone()
 
-    def generations(self, count):
-        for _ in range(count):
-            generation = Generation(self)
-            with contextlib.suppress(Killed):
-                while True:
-                    generation.act()
-            for _ in range(self.random.randrange(4)):
-                generation.damage()
-        self.holder.clear()
+    def generation(self):
+        generation = Generation(self)
+        with contextlib.suppress(Killed):
+            while True:
+                generation.act()
+        for _ in range(self.random.randrange(4)):
+            generation.damage()
 
 
 def main():
     init_none_hash(sha256)
     torch.set_num_threads(1)
     for seed, (kind, window) in enumerate(itertools.product((Scheduler, AsyncScheduler), (0, 32))):
-        with tempfile.TemporaryDirectory() as folder:
-            run = Run(kind, window, seed, folder)
-            try:
-                run.generations(80)
-                problems = [f"no {event} came up" for event in EVENTS - run.seen]
-            except Exception:
-                problems = [traceback.format_exc(limit=-4)]
-        print(json.dumps({"case": f"{kind.__name__}, window {window}", "problems": problems}), flush=True)
+        Run(kind, window, seed).report(f"{kind.__name__}, window {window}", 80)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,42 @@
+"""The architectures on which a prefix must outlast its engine: real widths, few layers, random weights, norms of 1."""
+
+import dataclasses
+
+from benchmarks.architectures.setups import SETUPS
+from tests.gpu.test_wrong_answers import DRAFT_FLAGS, FLAGS
+from tests.support.gpu import engine_python
+from tests.support.models import CHAT_MODEL
+
+_REPORT = {"vllm": "--enable-prompt-tokens-details", "sglang": "--enable-cache-report"}
+_LIMITS_GIB = {"glm-5.2-mtp": 17, "qwen3-next-mtp": 10, "qwen3-next-sglang": 11, "deepseek-v4": 14}
+_ON_SGLANG = {"glm-5.2-sglang": ("glm-5.2-mtp", "--speculative-algorithm=EAGLE")}
+_SMALL = {
+    "small-vllm": ("vllm", []),
+    "small-sglang": ("sglang", []),
+    "small-vllm-fp8": ("vllm", ["--kv-cache-dtype=fp8", "--attention-backend=TRITON_ATTN"]),
+    "small-sglang-fp8-drafts": ("sglang", ["--kv-cache-dtype=fp8_e4m3", *DRAFT_FLAGS["sglang"]]),
+}
+
+
+def config(name):
+    """The small ones have real weights."""
+    if name in _SMALL:
+        engine, flags = _SMALL[name]
+        return {
+            "engine": engine,
+            "python": engine_python(engine),
+            "model": CHAT_MODEL,
+            "engine_args": [*FLAGS[engine].split(), *flags],
+            "max_context_tokens": 8192,
+            "memory": {"limit": "5GiB", "floor": "1GiB", "kv": "32768 tokens"},
+            "prefill": {"max_chunk_tokens": 512},
+            "env": {"VLLM_USE_FLASHINFER_SAMPLER": "0", "SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK": "1"},
+        }
+    if name in _ON_SGLANG:
+        like, *flags = _ON_SGLANG[name]
+        setup = dataclasses.replace(SETUPS[like], engine="sglang", args=tuple(flags))
+    else:
+        setup = SETUPS[name]
+    settings = setup.config()
+    settings["engine_args"].append(_REPORT[setup.engine])
+    return settings | {"memory": {"floor": "1GiB", "kv": setup.kv_pin, "limit": f"{_LIMITS_GIB.get(name, 17)}GiB"}}
