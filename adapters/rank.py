@@ -81,6 +81,7 @@ class Rank:
         self._page_tokens = 1
         self.steps_may_expand = False  # whether this engine's steps are known to be safe in expandable segments
         self._news = threading.Event()
+        self.why_not_reusable = ""  # by a later generation, from memory or from disk
         self.kept = KeptCache(self.settings, number, lambda: self.meter, self._news.set)
         self._caps: Caps | None = None
         self._boot_guard = contextlib.ExitStack()  # from the end of a load until the rank has its governor

@@ -1,6 +1,7 @@
-"""A long prompt from disk after a full stop, beside computing it and beside the speed of the drive. On vLLM."""
+"""A long prompt from disk after a full stop, beside computing it and beside the speed of the drive."""
 
 import argparse
+import json
 import mmap
 import os
 import statistics
@@ -12,33 +13,36 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.architectures import models
-from benchmarks.architectures.setups import Setup
-from benchmarks.harness import GIB, MIB, RUNS, new_folder, publish
+from benchmarks.architectures.setups import DENSE, Setup
+from benchmarks.harness import GIB, MIB, RUNS, device_config, new_folder, publish
 from tests.support import vllm_builds
-from tests.support.disk import Answer, ServedWithDisk
+from tests.support.disk import ServedWithDisk
+from tests.support.kept import FLAGS, Answer
 from tests.support.models import make_llama
 from tests.support.serve import prompt_of
 
 CONTEXT_TOKENS = 131072
+OVERRIDES_FLAG = {"vllm": "--hf-overrides", "sglang": "--json-model-override-args"}
 DRIVE_FILE_BYTES, DRIVE_READ_BYTES, DRIVE_READERS = 2 * GIB, 8 * MIB, (1, 4, 16)
 
 
-def config_for(device: str, path: Path) -> dict[str, Any]:
+def config_for(engine: str, device: str, path: Path) -> dict[str, Any]:
     """On a GPU it is the 8B Llama with random weights. On a CPU it is a Llama of two layers, with 16 KiB a token."""
     if device == "cuda":
-        config = Setup("vllm", models.llama_8b, ()).config()
+        config = Setup(engine, models.llama_8b, DENSE[engine].args).config()
     else:
-        python = vllm_builds.cpu_python()
+        python = vllm_builds.cpu_python() if engine == "vllm" else device_config(engine, device)["python"]
+        longer = json.dumps({"max_position_embeddings": CONTEXT_TOKENS})
         config = {
-            "engine": "vllm",
+            "engine": engine,
             "device": "cpu",
             "python": python,
             "model": make_llama(python, RUNS / "heads-llama", "heads"),
-            "engine_args": [f"--hf-overrides.max_position_embeddings={CONTEXT_TOKENS}"],
+            "engine_args": [f"{OVERRIDES_FLAG[engine]}={longer}"],
             "max_context_tokens": CONTEXT_TOKENS,
             "memory": {"floor": "1GiB", "kv": f"{CONTEXT_TOKENS} tokens", "probe": False},
         }
-    config["engine_args"].append("--enable-prompt-tokens-details")
+    config["engine_args"] += FLAGS[engine]
     return config | {"prefix_cache": {"disk": {"path": str(path), "size": "64GiB"}}}
 
 
@@ -87,7 +91,7 @@ def after_a_full_stop(config: dict[str, Any], path: Path, prompt: list[int], exp
         first_token_s, answer = first_token(served, prompt)
         return {
             "first_token_s": first_token_s,
-            "load_s": served.engine_metric("kv_offload_load_time_total"),
+            "load_s": served.load_s(),
             "loaded_bytes": served.loaded_bytes(),
             "restored_tokens": answer.cached_tokens,
             "equals_an_ordinary_hit": answer == expected,
@@ -97,6 +101,7 @@ def after_a_full_stop(config: dict[str, Any], path: Path, prompt: list[int], exp
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--engine", choices=("vllm", "sglang"), default="vllm")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda")
     parser.add_argument("--tokens", type=int, default=100_000)
     parser.add_argument("--stops", type=int, default=3)
@@ -106,7 +111,7 @@ def main() -> None:
     prompt = prompt_of(options.tokens, "disk")
     with tempfile.TemporaryDirectory(dir=options.path.absolute()) as folder:
         path = Path(folder)
-        config = config_for(options.device, path)
+        config = config_for(options.engine, options.device, path)
         with ServedWithDisk(new_folder("disk"), config) as served:
             served.ready().timeout_s = 3600
             computed_s, _ = first_token(served, prompt)
@@ -124,7 +129,7 @@ def main() -> None:
         "from_disk_s": statistics.median(stop["first_token_s"] for stop in stops),
         "stops": stops,
     }
-    publish(f"disk-{options.device}", result)
+    publish(f"disk-{options.engine}-{options.device}", result)
 
 
 if __name__ == "__main__":

@@ -67,13 +67,20 @@ class Index:
     def has(self, key: Key) -> bool:
         return key in self._published and self._clock() >= self._reads_resume_at
 
+    def use(self, prefill: Prefill, keys: Sequence[Key]) -> None:
+        """Note that those blocks belong to the prefill's prefix."""
+        for key in keys:  # a load may have skipped the start of the prompt, which is then offered in order
+            prefill.keys.pop(key, None)
+            prefill.keys[key] = None
+        self._touch(keys)
+
     def load(self, prefill: Prefill, keys: Sequence[Key]) -> Ticket:
-        self._use(prefill, keys)
+        self.use(prefill, keys)
         return self._issue(prefill, keys, is_load=True)
 
     def store(self, prefill: Prefill, keys: Sequence[Key]) -> Ticket | None:
         """Return a ticket for those of the blocks that are to be written, in their order."""
-        self._use(prefill, keys)
+        self.use(prefill, keys)
         if not prefill.may_store or self._clock() < self._writes_resume_at:
             return None
         new_keys = []
@@ -187,12 +194,6 @@ class Index:
         """Have a prefix leave from its end, because a block is of no use without those before it."""
         if not any(transfer.prefill is prefill for transfer in self._transfers.values()):
             self._touch(reversed(prefill.keys))
-
-    def _use(self, prefill: Prefill, keys: Sequence[Key]) -> None:
-        for key in keys:  # a load may have skipped the start of the prompt, which is then offered in order
-            prefill.keys.pop(key, None)
-            prefill.keys[key] = None
-        self._touch(keys)
 
     def _touch(self, keys: Iterable[Key]) -> None:
         for key in keys:

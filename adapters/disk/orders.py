@@ -1,10 +1,15 @@
 """What a scheduler and its ranks tell each other about the disk. The engine's own messages carry it."""
 
+import sys
 from dataclasses import dataclass
 from enum import StrEnum
 
 Key = bytes  # the engine's hash of a block, which covers all tokens before it too
 CANARY_SALT = "tidegate-canary-"  # a request whose salt starts so neither reads the disk nor writes to it
+
+
+def log(message: str) -> None:
+    print(f"tidegate: prefix_cache.disk: {message}", file=sys.stderr, flush=True)
 
 
 class Fault(StrEnum):

@@ -74,6 +74,11 @@ class Backing:
         return sum(segment.block_bytes for _, segments in self._regions for segment in segments)
 
     @property
+    def block_rows(self) -> list[Any]:
+        """Return the engine's segments, each as a tensor with a row of bytes for each block."""
+        return self._rows[: len(self._rows) - len(self._tables)]
+
+    @property
     def size_bytes(self) -> int:
         return sum(region.size_bytes for region in self._all_regions) + self._memory.overhead_bytes
 

@@ -42,6 +42,10 @@ class RankCache:
         self._meter, self._reports, self._unreturned_bytes = meter, 0, 0
 
     @property
+    def backing(self) -> Backing:
+        return self._backing
+
+    @property
     def addresses(self) -> Addresses:
         backing, most_tokens = self._backing, self._tokens_in(self._backing.most_blocks)
         fewest_blocks = bisect.bisect(range(backing.most_blocks), 0, key=self._tokens_in) - 1  # these hold no tokens

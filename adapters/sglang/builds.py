@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -78,6 +79,26 @@ def _has_older_penalties() -> bool:
 def is_paused(scheduler: Any) -> bool:
     state = getattr(scheduler, "pause_state", None)
     return bool(getattr(state, "paused", False) or getattr(scheduler, "_engine_paused", False))
+
+
+def is_loading(scheduler: Any, request: Any) -> bool:
+    """Tell whether a waiting request's prefix is on its way from the disk."""
+    linker = getattr(scheduler.tree_cache, "linker", None)
+    return linker is not None and request.cache_request_handle in getattr(linker, "prefetches", ())
+
+
+def first_unfinished_step(scheduler: Any) -> float:
+    return float(min((step.batch.forward_iter for step in scheduler.inflight_steps), default=math.inf))
+
+
+def on_all_ranks(scheduler: Any, answer: Any) -> list[Any]:
+    """Return every rank's answer. They all must call this at the same point."""
+    import torch
+
+    answers = [answer] * scheduler.tp_group.world_size
+    if len(answers) > 1:
+        torch.distributed.all_gather_object(answers, answer, group=scheduler.tp_cpu_group)
+    return answers
 
 
 def chunk_alignment_tokens(scheduler: Any) -> int:

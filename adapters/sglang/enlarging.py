@@ -14,9 +14,9 @@ from tidegate.adapters.sglang.pool_shape import GIB
 
 
 class Pools:
-    """A pool of windows or states keeps its size. So it gets a side of the backing only if the cache is kept."""
+    """A pool of windows or states keeps its size. So it gets a side of the backing only with `kept`."""
 
-    def __init__(self, kept: KeptCache, backing: Backing, kv_tokens: int, page_tokens: int) -> None:
+    def __init__(self, kept: KeptCache | None, backing: Backing, kv_tokens: int, page_tokens: int) -> None:
         self._kept = kept
         self.backing, self.kv_tokens, self.page_tokens = backing, kv_tokens, page_tokens
         self.enlarged: list[Any] = []
@@ -24,11 +24,11 @@ class Pools:
     def hooks(self) -> Hooks:
         plain = [*targets.NEW_POOLS, *filter(Target.exists, [targets.SPARSE_POOL])]
         hooks: Hooks = {target: functools.partial(self._tokens, target) for target in plain}
-        return hooks if self._kept.why_not else {**hooks, targets.STATE_POOL: self._states}
+        return hooks if self._kept is None else {**hooks, targets.STATE_POOL: self._states}
 
     def side(self, name: str, blocks: int) -> Backing | None:
         """A draft model's pool shares the side of the target's, if it has the same blocks."""
-        if self._kept.why_not:
+        if self._kept is None:
             return None
         if self.backing.side is None:
             self._kept.add_side(self.backing, name, blocks)

@@ -25,8 +25,10 @@ from tidegate.adapters.sglang import (
     without_kernels,
 )
 from tidegate.adapters.sglang.detokenizer import Detokenizer
+from tidegate.adapters.sglang.disk import tier
 from tidegate.adapters.sglang.indexer.adapter import StreamingIndexer
 from tidegate.adapters.sglang.keeping import adoption, limits
+from tidegate.adapters.sglang.keeping.publisher import Publisher
 from tidegate.adapters.sglang.kv import KvSizing
 from tidegate.adapters.sglang.logits import LogitsBudget
 from tidegate.adapters.sglang.pages import Pages
@@ -89,6 +91,8 @@ def _boot(
             {targets.EVENT_LOOP: serve, targets.LOAD_MODEL: load, **KvSizing(rank, logits).hooks(), **steps.hooks()},
         )
         rank.kept.open(lambda: limits.launch_problem(rank))
+        if stack.settings.disk:
+            tier.require_support(tier.launch_problem(rank))
         if rank.uses(Lever.CEILING):
             ceiling.install(rank, server_args)
         init(scheduler, *args, **kwargs)
@@ -106,18 +110,27 @@ def _boot(
         rank.kept.require_memory()
         for target, around in (publisher.hooks() if publisher else {}).items():
             target.wrap(around)
+        if disk := tier.open_disk(rank, scheduler) if stack.settings.disk else None:
+            disk.install()
         steps.govern(go.knobs)
         activity.report(stack, rank.number, scheduler)
         if Lever.RESIZE in go.levers:
-            steps.resize(go.knobs)
+            steps.resize(go.knobs, disk)
         if rank.checks_for_nan:
             pages = Pages(scheduler, rank.meter.synchronize) if Lever.RESIZE in go.levers else None
-            check = nans.NanCheck(rank, scheduler, pages, publisher.on_nan if publisher else lambda: None)
+            check = nans.NanCheck(rank, scheduler, pages, functools.partial(_on_nan, publisher, disk))
             for target, around in check.hooks().items():
                 target.wrap(around)
         if rank.uses(Lever.KV):  # the HTTP server takes both limits from the scheduler once this returns
             scheduler.max_req_input_len -= scheduler.max_req_len - go.context_tokens
             scheduler.max_req_len = go.context_tokens
+
+
+def _on_nan(publisher: Publisher | None, disk: tier.DiskTier | None, requests: list[Any]) -> None:
+    if publisher:
+        publisher.on_nan()
+    if disk:
+        disk.on_nan(requests)
 
 
 def _advertise_context(launch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -10,6 +10,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tidegate.adapters.disk.budget import buffers_bytes
 from tidegate.adapters.domain.cache import EngineFigures, FractionRule, KvCost
 from tidegate.adapters.domain.steps import Probed, Reach
 from tidegate.adapters.memory.weights import weights_bytes
@@ -67,9 +68,10 @@ class KvSizing:
         rule = _fraction_rule(runner, shape, rank.kept.held_bytes)
         if probed is None and rank.uses(Lever.PROBE):
             probed = self._probe(scheduler, shape, cache_bytes)
+        block_bytes = max(round(shape.row_bytes * shape.page_tokens), shape.states.slot_bytes if shape.states else 0)
         cost = KvCost(
             (shape.row_bytes + INDEX_BYTES_PER_ROW) / shape.tokens_per_row,
-            shape.fixed_bytes + (probed.backend_bytes if probed else 0),
+            shape.fixed_bytes + (probed.backend_bytes if probed else 0) + buffers_bytes(rank, block_bytes),
             shape.page_tokens,
             spare_tokens=SPARE_PAGES * shape.page_tokens,
             bytes_per_context_token=(shape.max_requests + 1) * PAGE_TABLE_ENTRY_BYTES,

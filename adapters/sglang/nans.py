@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from http import HTTPStatus
@@ -51,7 +52,7 @@ class _Flags(NamedTuple):
 class NanCheck:
     """Every rank has a scheduler, and all see the same logits, so they take the same remedy before the same step."""
 
-    def __init__(self, rank: Rank, scheduler: Any, pages: Pages | None, on_nan: Callable[[], None]) -> None:
+    def __init__(self, rank: Rank, scheduler: Any, pages: Pages | None, on_nan: Callable[[list[Any]], None]) -> None:
         """Without `pages`, single prefixes cannot be evicted, and the first remedy is a flush too."""
         self._rank, self._scheduler, self._pages = rank, scheduler, pages
         self._on_nan = on_nan  # also for a request that has been aborted, and gets no remedy
@@ -122,7 +123,7 @@ class NanCheck:
             if flags.copied is not None:
                 flags.copied.synchronize()
             if any(by_request := flags.by_request.tolist()):
-                self._on_nan()
+                self._on_nan(list(itertools.compress(batch.reqs, by_request)))
                 for request, has_nan, is_committed in zip(batch.reqs, by_request, commits, strict=False):
                     if has_nan and is_committed and request not in self._poisoned:
                         self._poisoned.append(request)

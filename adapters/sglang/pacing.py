@@ -82,7 +82,7 @@ class Pacing:
             started = list(scheduler.chunked_reqs)
         else:
             started = [scheduler.chunked_req] if scheduler.chunked_req else []
-        waiting: Iterator[Any] = iter(scheduler.waiting_queue)
+        waiting: Iterator[Any] = (one for one in scheduler.waiting_queue if not builds.is_loading(scheduler, one))
         if knobs.hold:
             waiting = (request for request in waiting if not _is_held(knobs, request))
         if self._pacer.orders and scheduler.enable_lora:

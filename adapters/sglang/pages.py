@@ -1,29 +1,38 @@
 """SGLang's allocator as a pool that can be resized. Pages beyond the new size are moved, even those in use."""
 
 import collections
+import contextlib
 import itertools
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 from tidegate.adapters.protocol.messages import Knobs
 from tidegate.adapters.rank import Rank
 from tidegate.adapters.resizing.resizer import HEADWAY_TOKENS, Confined, Resizer
-from tidegate.adapters.sglang import targets
+from tidegate.adapters.sglang import builds, targets
 
 BATCH_SLOTS = 1 << 18  # each takes about 40 bytes while it is renumbered
 
 
-def resizer(rank: Rank, scheduler: Any, knobs: Knobs) -> Resizer:
-    import torch
+class Disk(Protocol):
+    def paused(self) -> contextlib.AbstractContextManager[object]: ...
 
+    def let_go_of_stores(self) -> None: ...
+
+
+def resizer(rank: Rank, scheduler: Any, knobs: Knobs, disk: Disk | None = None) -> Resizer:
     def on_ranks(method: str, *arguments: object) -> list[Any]:
-        answers = [getattr(rank.cache, method)(*arguments)] * scheduler.tp_group.world_size
-        if len(answers) > 1:
-            torch.distributed.all_gather_object(answers, answers[0], group=scheduler.tp_cpu_group)
-        return answers
+        with disk.paused() if disk else contextlib.nullcontext():  # no copy runs while memory is mapped
+            answer = getattr(rank.cache, method)(*arguments)
+        return builds.on_all_ranks(scheduler, answer)
+
+    def before_shrink() -> None:
+        if disk:
+            disk.let_go_of_stores()
+        rank.meter.synchronize()
 
     page_tokens = scheduler.token_to_kv_pool_allocator.page_size
-    pages = Pages(scheduler, rank.meter.synchronize)
+    pages = Pages(scheduler, before_shrink)
     pages.warm_up()
     return Resizer(pages, on_ranks, lambda tokens: tokens // page_tokens + 1, knobs)
 

@@ -36,14 +36,16 @@ def pools(rank: Rank, scheduler: Any, runners: Sequence[Any], kv_tokens: int, mo
     most_tokens = min(most_tokens, windowed.MOST_GROWTH * kv_tokens) if has_windows else most_tokens
     blocks = kv_tokens // page_tokens + 1  # page 0 is for padding
     backing = rank.kept.new_backing(rank.kept.choose_addresses(most_tokens // page_tokens + 1, blocks))
-    made = Pools(rank.kept, backing, kv_tokens, page_tokens)
+    outlasts = not rank.kept.why_not or rank.settings.disk is not None
+    made = Pools(rank.kept if outlasts else None, backing, kv_tokens, page_tokens)
     with hooked({**made.hooks(), **(windowed.WindowedPools(made).hooks() if has_windows else {})}):
         yield
     if not backing.block_bytes:
         rank.kept.give_up(f"the cache cannot be resized: it is a {type(runners[0].token_to_kv_pool).__name__}")
-    for runner in runners:
-        if not rank.kept.why_not and (problem := limits.pool_problem(runner, made.enlarged)):
-            rank.kept.give_up(problem)
+    if outlasts:
+        rank.why_not_reusable = next(filter(None, (limits.pool_problem(one, made.enlarged) for one in runners)), "")
+    if rank.why_not_reusable:
+        rank.kept.give_up(rank.why_not_reusable)
     if not rank.kept.why_not:
         rank.kept.choose_layout(limits.layout_digest(rank, runners[0], backing))
     if backing.block_bytes or backing.side:

@@ -49,8 +49,8 @@ class Steps:
         )
         setattr(worker, name, functools.partial(self._step, getattr(worker, name)))
 
-    def resize(self, knobs: Knobs) -> None:
-        resizer = self._resizer = pages.resizer(self._rank, self._scheduler, knobs)
+    def resize(self, knobs: Knobs, disk: pages.Disk | None) -> None:
+        resizer = self._resizer = pages.resizer(self._rank, self._scheduler, knobs, disk)
 
         def next_batch(original: Callable[..., Any], scheduler: Any, *args: Any, **kwargs: Any) -> Any:
             resizer.step()
@@ -70,7 +70,9 @@ class Steps:
             return original(scheduler, recv_req)
         knobs = decode(key.removeprefix(KNOBS_KEY).encode())
         assert isinstance(knobs, Knobs)
-        work_waits = bool(scheduler.waiting_queue or scheduler.chunked_req) and not builds.is_paused(scheduler)
+        # A load from the disk has its own deadline, and must not pass for a stall.
+        is_queued = any(not builds.is_loading(scheduler, request) for request in scheduler.waiting_queue)
+        work_waits = bool(is_queued or scheduler.chunked_req) and not builds.is_paused(scheduler)
         if self._resizer:  # first, so that a sample with these knobs says what has come of them
             self._resizer.apply(knobs)
         self._use_chunk(knobs := self._rank.apply(knobs, work_waits))

@@ -188,13 +188,28 @@ STATE_POOL = Target(_POOLS, "MambaPool.__init__", ("self",), mentions=("mamba_ca
 KEEPING = (
     *(TREE_KEY, INSERTION, LOOK_UP, CACHE_REQUEST, INSERT, RESET_TREE, DISPATCH, STATE_POOL),
     Target(TREE_KEY.module, "RadixKey.raw_token_ids", ("self",)),
-    Target(_TREE, "UnifiedRadixCache", mentions=("full_kv_hit_length", "is_eagle")),
+    Target(EVICTION.module, "MatchResult.full_kv_hit_length"),
+    Target(EVICTION.module, "MatchResult.last_visited_node_id"),
     Target(EVICTION.module, "InsertResult.record_adopted_range", mentions=("adopted_ranges",)),
     Target(EVICTION.module, "InsertParams.set_evicted_seqlen", ("self", "component_type", "length")),
     Target(_POOLS, "HybridReqToTokenPool", mentions=("mamba_allocator", "mamba_ckpt_pool", "register_slot_state")),
     Target(_SCHEDULER, "Req", mentions=("retraction_count", "skip_radix_cache_insert", "kv_committed_len")),
     Target(_TREE, "UnifiedRadixCache", mentions=("_components_tuple", "bidir_prefix_len", "cache_protected_len")),
     Target(_SCHEDULER, "Scheduler", mentions=("_request_dispatcher", "forward_ct")),
+)
+
+_LINKER = "sglang.srt.mem_cache.unified_cache.unified_cache_linker"
+PAGE_HASHES = Target("sglang.srt.mem_cache.utils", "get_hash_str", ("token_ids", "prior_hash", "page_size"))
+START_LOAD = Target(_LINKER, "UnifiedCacheLinkerWrapper.prefetch", ("self", "req"), mentions=("lookup",))
+END_LOAD = Target(_LINKER, "UnifiedCacheLinkerWrapper._finish_prefetch", ("self", "request"), mentions=("prefetches",))
+# Only a launch with `prefix_cache.disk` needs these.
+DISK = (
+    *(PAGE_HASHES, START_LOAD, END_LOAD),
+    Target(_LINKER, "UnifiedCacheLinker.offload", ("self", "transfers", "session_id")),
+    Target(_LINKER, "UnifiedCacheLinker.prefetch", ("self", "transfers")),
+    Target(_TREE, "UnifiedRadixCache.init_cache_linker", ("self", "cache_linker"), mentions=("prefetch_policy",)),
+    Target(_TREE_CORE, "UnifiedTreeCoreInterface.backfill_missing_hash_values", ("self",)),
+    Target(_SCHEDULER, "Scheduler._prefetch_kvcache", mentions=("enable_unified_cache_external_linker", "linker")),
 )
 
 _SAMPLING = "sglang.srt.sampling.sampling_pipeline"

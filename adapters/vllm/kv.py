@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tidegate.adapters.disk.budget import buffers_bytes
 from tidegate.adapters.domain.cache import EngineFigures
 from tidegate.adapters.domain.steps import Probed
 from tidegate.adapters.memory.weights import weights_bytes
@@ -18,7 +19,6 @@ from tidegate.adapters.protocol.messages import Offer
 from tidegate.adapters.rank import Rank
 from tidegate.adapters.vllm import ceiling, chunking, extensible, reserving, targets
 from tidegate.adapters.vllm.blocks import BlockPlan
-from tidegate.adapters.vllm.disk.rank import buffers_bytes
 from tidegate.adapters.vllm.keeping.entries import ENTRY_WORDS
 from tidegate.adapters.vllm.probe import ProbeCache
 

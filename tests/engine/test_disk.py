@@ -1,4 +1,4 @@
-"""Prefixes on disk, on real vLLM at TP2. One boot serves all tests here, and the last ones restart it."""
+"""Prefixes on disk, on both real engines at TP2. One boot of each serves all tests here, and the last ones restart it."""
 
 import math
 import os
@@ -18,11 +18,14 @@ pytestmark = pytest.mark.engine
 PROMPT_TOKENS = 1300
 
 
-@pytest.fixture(scope="module")
-def served(tiny_llama, tmp_path_factory):
+@pytest.fixture(scope="module", params=["vllm", pytest.param("sglang", marks=pytest.mark.slow)])
+def served(request, tiny_llama, tmp_path_factory):
     folder = tmp_path_factory.mktemp("disk")
     env = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}  # vLLM alone refuses that with a connector
-    with ServedWithDisk(folder, disk.config(tiny_llama, folder, parallel={"tp": 2}, env=env)) as served:
+    if request.param == "sglang":
+        env = streams.with_overlap(folder) | {"TORCHDYNAMO_DISABLE": "1"}
+    config = disk.config(tiny_llama, folder, engine=request.param, parallel={"tp": 2}, env=env)
+    with ServedWithDisk(folder, config) as served:
         yield served.ready()
 
 
@@ -107,7 +110,7 @@ def assert_close(got, wanted):
 def test_a_flush_reaches_the_disk(served):
     prompt = prompt_of(PROMPT_TOKENS, "flushed")
     served.ordinary_hit(prompt)
-    served.post("/reset_prefix_cache")
+    served.flush()
     eventually(lambda: not served.files(), timeout_s=10)
     assert served.answer(prompt).cached_tokens == 0
 
@@ -201,7 +204,7 @@ def test_a_cold_restart_keeps_nothing(served):
 def test_new_weights_empty_the_disk_and_turn_it_off(served):
     prompt = prompt_of(PROMPT_TOKENS, "new weights")
     served.ordinary_hit(prompt)
-    served.post("/collective_rpc", {"method": "reload_weights"})
+    served.load_weights_again()
     served.crowd_out()
     assert served.answer(prompt).cached_tokens == 0 and not served.files()
-    assert "reload_weights may change the weights" in served.log()
+    assert "may change the weights" in served.log()

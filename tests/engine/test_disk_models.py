@@ -1,4 +1,4 @@
-"""Prefixes on disk with other kinds of model, over a full stop, and in a container. Each test boots real vLLM."""
+"""Prefixes on disk with other kinds of model, over a full stop, and in a container. Each test boots an engine."""
 
 import json
 import subprocess
@@ -52,6 +52,20 @@ def test_a_prefix_comes_back_exactly_and_damage_in_any_group_is_caught(sglang_py
         computed = served.answer(PROMPT)
         assert computed.cached_tokens == 0 and computed.logprobs["tokens"][0] == expected.logprobs["tokens"][0]
         assert "fails its checksum" in served.log()
+
+
+def test_a_window_of_sglang_comes_back_exactly_and_is_then_kept_over_a_kill(sglang_python, tmp_path):
+    attention = "sglang.srt.layers.attention.torch_native_backend"
+    adapters = [{"file": str(IN_ENGINE / "windows_on_cpu.py"), "module": attention}]
+    model = make_llama(sglang_python, tmp_path / "model", "windows")
+    config = disk.config(model, tmp_path, "--page-size=16", engine="sglang", adapters=adapters)
+    config["prefix_cache"]["keep"] = True
+    with ServedWithDisk(tmp_path, config) as served:
+        expected = assert_comes_back(served.ready())
+        for file in served.files():
+            file.unlink()
+        served.crash()
+        assert served.answer(PROMPT) == expected
 
 
 def test_real_weights_find_their_prefix_after_a_stop_and_another_model(tiny_llama, tmp_path):

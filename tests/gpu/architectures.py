@@ -16,6 +16,7 @@ _SMALL = {
     "small-vllm-fp8": ("vllm", ["--kv-cache-dtype=fp8", "--attention-backend=TRITON_ATTN"]),
     "small-sglang-fp8-drafts": ("sglang", ["--kv-cache-dtype=fp8_e4m3", *DRAFT_FLAGS["sglang"]]),
 }
+NAMES = [*SETUPS, *_ON_SGLANG, *_SMALL]
 
 
 def config(name):

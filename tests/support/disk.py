@@ -1,48 +1,32 @@
-"""Real vLLM with prefixes on disk, and what a client and an operator can see of them."""
+"""A real engine with prefixes on disk, and what a client and an operator can see of them."""
 
 import mmap
 import re
 from pathlib import Path
-from typing import NamedTuple
 
-from tests.support import streams
-from tests.support.serve import Served, eventually, prompt_of
+from tests.support import kept
+from tests.support.serve import eventually, prompt_of
 from tidegate.adapters.disk import block_file
 
 CONTEXT_TOKENS = 2048
 KV_TOKENS = 4096
 
 
-class Answer(NamedTuple):
-    logprobs: dict
-    cached_tokens: int
-
-
-def config(model, folder, *flags, size="1GiB", **more):
-    """The files go to `folder/kv`. vLLM's routes for flushes and calls to the ranks are open.
-
-    The KV cache is not kept, so that a hit after a restart can only have come from the disk.
-    """
+def config(model, folder, *flags, engine="vllm", size="1GiB", **more):
+    """The files go to `folder/kv`. The KV cache is not kept, so a hit after a restart can only come from the disk."""
     settings = {
-        "engine_args": ["--enable-prompt-tokens-details", "--enable-prefix-caching", *flags],
         "memory": {"floor": "1GiB", "kv": f"{KV_TOKENS} tokens", "probe": False},
         "prefill": {"max_chunk_tokens": 512},
-        "drain_timeout_s": 0.5,
         "prefix_cache": {"keep": False, "disk": {"path": str(folder / "kv"), "size": size}},
-        "env": {"VLLM_SERVER_DEV_MODE": "1", **more.pop("env", {})},
     }
-    return streams.config("vllm", model, folder, **settings | more)
+    return kept.config(engine, model, folder, *flags, **settings | more)
 
 
-class ServedWithDisk(Served):
+class ServedWithDisk(kept.ServedWithKeptCache):
     def __init__(self, folder, config):
         super().__init__(folder, config)
         self._root = Path(config["prefix_cache"]["disk"]["path"], "tidegate-prefixes/launches")
-        self._crowds = 0
-
-    def answer(self, prompt, **sampling):
-        reply = self.complete(prompt, 8, logprobs=5, **sampling)
-        return Answer(reply["choices"][0]["logprobs"], reply["usage"]["prompt_tokens_details"]["cached_tokens"])
+        self._engine, self._crowds = config["engine"], 0
 
     def ordinary_hit(self, prompt):
         """Compute the prompt, and return the answer from the KV cache once its blocks are on disk too."""
@@ -72,23 +56,24 @@ class ServedWithDisk(Served):
     def files(self, pattern="*", rank="*"):
         return set(self._root.glob(f"*.rank-{rank}/{pattern}"))
 
-    def engine_metric(self, pattern):
-        with self.open("/metrics") as response:
-            return sum(map(float, re.findall(rf"^vllm:{pattern}.* (\S+)$", response.read().decode(), re.MULTILINE)))
-
     def loaded_bytes(self):
-        return self.engine_metric("kv_offload_load_bytes_total")
+        return self._sum_of_loads("bytes", r"loaded (\d+) bytes")
+
+    def load_s(self):
+        return self._sum_of_loads("time", r"loaded \d+ bytes in (\S+) s")
+
+    def _sum_of_loads(self, metric, in_log):
+        if self._engine == "sglang":
+            return sum(map(float, re.findall(f"prefix_cache.disk: {in_log}", self.log())))
+        with self.open("/metrics") as response:
+            pattern = rf"^vllm:kv_offload_load_{metric}_total.* (\S+)$"
+            return sum(map(float, re.findall(pattern, response.read().decode(), re.MULTILINE)))
 
     def post(self, route, body=None):
         self.open(route, body or {"unused": True}).close()
 
     def log(self):
         return "".join(path.read_text() for path in self.folder.glob("state/*/engine-0.log"))
-
-    def restart(self, *flags):
-        generation = self.json("status")["generation"]
-        done = self.cli("restart", *flags)
-        assert done.returncode == 0 and self.json("status")["generation"] > generation, done.stderr
 
 
 def flip_a_bit(path):

@@ -4,11 +4,11 @@ import contextlib
 import os
 from pathlib import Path
 from types import MappingProxyType
+from typing import NamedTuple
 
 import psutil
 
 from tests.support import streams
-from tests.support.disk import Answer
 from tests.support.serve import Served, eventually
 
 KV_TOKENS = 8192
@@ -16,6 +16,11 @@ MEMFD = "/memfd:tidegate-kv-cache"
 PAGE_BYTES = 4096
 ADMIN_KEY = "the-operators-key"
 FLAGS = {"sglang": ["--enable-cache-report"], "vllm": ["--enable-prompt-tokens-details", "--enable-prefix-caching"]}
+
+
+class Answer(NamedTuple):
+    logprobs: dict
+    cached_tokens: int
 
 
 def config(engine, model, folder, *flags, **more):

@@ -13,7 +13,7 @@ from tidegate.adapters.protocol.levers import SCHEDULING, Lacks, Lever, Levers
 from tidegate.adapters.protocol.messages import Knobs
 from tidegate.adapters.protocol.settings import rank_number
 from tidegate.workers.engines.daemons import DaemonKind
-from tidegate.workers.engines.flags import Options, listed_after, means, values_of, with_values
+from tidegate.workers.engines.flags import Options, has_any, listed_after, means, values_of, with_values
 from tidegate.workers.engines.model import ModelShape
 from tidegate.workers.node import network
 from tidegate.workers.spec import Address, LaunchSpec, Layout
@@ -38,6 +38,7 @@ class Engine(ABC):
     kv_pin_unit: str  # the one of `tokens` and `bytes` in which it can be told the size of its own cache
     reserved_flags: Mapping[str, str]  # groups of flags, each with what to do instead
     sizing_flags: Mapping[str, str]  # the same, while Tidegate sizes the KV cache
+    not_with_disk: Mapping[str, str]  # the same, with `prefix_cache.disk`
     sizing_env: Mapping[str, str]
     scheduling_flags: Mapping[str, Levers]  # groups of flags, or of FLAG=VALUE, each with the levers that give way
     address_variable: str  # where a node is told its own address
@@ -87,9 +88,11 @@ class Engine(ABC):
     def objections(self, model: ModelShape, layout: Layout, options: Options) -> Iterator[str]:
         """Yield why the engine would refuse this layout, or compute wrong results with it."""
 
-    @abstractmethod
     def disk_objections(self, layout: Layout, engine_args: Sequence[str]) -> Iterator[str]:
         """Yield why `prefix_cache.disk` cannot be had. What depends on the model is found at boot."""
+        yield from layout.objections_to_reuse()
+        for flags, reason in self.not_with_disk.items():
+            yield from (f"it clashes with {flag}: {reason}" for flag in flags.split() if has_any(flag, engine_args))
 
     @abstractmethod
     def arguments(self, spec: LaunchSpec) -> list[str]:

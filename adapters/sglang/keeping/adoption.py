@@ -5,6 +5,7 @@ from typing import Any
 from tidegate.adapters.keeping.index import Listing
 from tidegate.adapters.keeping.kept_cache import KeptCache
 from tidegate.adapters.protocol.keeping import Adoption
+from tidegate.adapters.sglang import builds
 from tidegate.adapters.sglang.keeping import limits, prefixes
 from tidegate.adapters.sglang.keeping.entries import ID, SERIAL, tokens_of
 from tidegate.adapters.sglang.keeping.publisher import Publisher
@@ -14,7 +15,7 @@ from tidegate.adapters.sglang.keeping.tree import Tree
 def adopt(kept: KeptCache, scheduler: Any) -> Publisher | None:
     """Call this before the first step. Return what is to publish this generation's pages, unless none are kept."""
     listing = kept.find()
-    answers = _on_all_ranks(scheduler, (kept.why_not, listing is not None))
+    answers = builds.on_all_ranks(scheduler, (kept.why_not, listing is not None))
     problem = next((why_not for why_not, _ in answers if why_not), "")
     problem = problem or limits.tree_problem(scheduler.tree_cache, kept.side)
     if listing is not None and all(has_listing for _, has_listing in answers) and not problem:
@@ -52,22 +53,13 @@ def _last_serial(listing: Listing) -> int:
     return int(listing.entries[:, SERIAL].max()) if len(listing.entries) else 0
 
 
-def _on_all_ranks(scheduler: Any, answer: Any) -> list[Any]:
-    import torch
-
-    answers = [answer] * scheduler.tp_group.world_size
-    if len(answers) > 1:
-        torch.distributed.all_gather_object(answers, answer, group=scheduler.tp_cpu_group)
-    return answers
-
-
 def _common(scheduler: Any, listing: Listing) -> Listing:
     """Keep the blocks that have the same entry on every rank. An id and a serial stand for one."""
     import torch
 
     names = listing.entries[:, [ID, SERIAL]]
     is_common, changed = listing.blocks > 0, [listing.changed]
-    for blocks, their_names, their_changed in _on_all_ranks(scheduler, (listing.blocks, names, listing.changed)):
+    for blocks, their_names, their_changed in builds.on_all_ranks(scheduler, (listing.blocks, names, listing.changed)):
         by_block = names.new_zeros(1 + max([0, *blocks[-1:].tolist(), *listing.blocks[-1:].tolist()]), 2)
         by_block[blocks] = their_names
         is_common &= (by_block[listing.blocks] == names).all(dim=1)

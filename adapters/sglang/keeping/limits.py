@@ -4,6 +4,7 @@ A cache that can be resized has all that is indexed by the page in such memory, 
 """
 
 import hashlib
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -13,6 +14,11 @@ from tidegate.adapters.rank import Rank
 from tidegate.adapters.resizing.backing import Backing, Side
 from tidegate.adapters.sglang import targets
 from tidegate.adapters.sglang.keeping.tree import sides_of
+
+# The kinds of request to the scheduler that can give a rank other weights, or any other code to run.
+_MAY_CHANGE_WEIGHTS = re.compile(
+    r"(?!Get|UpdateWeightVersion).*(Weight|Rpc|MemoryOccupation|Checkpoint|Elastic|Plugin)"
+)
 
 
 def launch_problem(rank: Rank) -> str:
@@ -59,13 +65,23 @@ def is_plain(request: Any) -> bool:
     return is_plain_text and is_shared and not request.lora_id
 
 
-def layout_digest(rank: Rank, runner: Any, backing: Backing) -> str:
-    """Cover what SGLang has chosen for this device, which the launch's fingerprint cannot know."""
+def may_change_weights(kind: str) -> bool:
+    return bool(_MAY_CHANGE_WEIGHTS.match(kind))
+
+
+def kernels_of(runner: Any) -> object:
+    """Describe what SGLang has chosen for this device, which the launch's fingerprint cannot know."""
+    import torch
+
     pool = runner.token_to_kv_pool
-    tensors = [[(len(tensor), segments) for tensor, segments in each.tensors] for each in backing.with_side()]
-    kernels = [getattr(runner, f"{phase}_attention_backend_str", None) for phase in ("prefill", "decode")]
-    described = (rank.meter.read().host, pool.page_size, pool.dtype, getattr(pool, "kv_layout", None), kernels, tensors)
-    return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
+    device = torch.cuda.get_device_name() if runner.device == "cuda" else runner.device
+    backends = [getattr(runner, f"{phase}_attention_backend_str", None) for phase in ("prefill", "decode")]
+    return device, pool.page_size, pool.dtype, getattr(pool, "kv_layout", None), backends
+
+
+def layout_digest(rank: Rank, runner: Any, backing: Backing) -> str:
+    tensors = [[(len(tensor), segments) for tensor, segments in pool.tensors] for pool in backing.with_side()]
+    return hashlib.sha256(repr((rank.meter.read().host, kernels_of(runner), tensors)).encode()).hexdigest()[:16]
 
 
 def _outside(subject: str) -> str:

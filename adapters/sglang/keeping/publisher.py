@@ -4,26 +4,20 @@ It may add a chunk while that step still runs. Such pages are a *draft* until ev
 NaN. They are then looked up again, since they may have been evicted or moved meanwhile.
 """
 
+import contextlib
 import dataclasses
-import math
-import re
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tidegate.adapters.keeping.kept_cache import SIDE_ENTRY_WORDS, KeptCache
 from tidegate.adapters.patching.hooks import Hooks
-from tidegate.adapters.sglang import targets
+from tidegate.adapters.sglang import builds, targets
 from tidegate.adapters.sglang.keeping import limits
 from tidegate.adapters.sglang.keeping.entries import entries_of
 from tidegate.adapters.sglang.keeping.tree import Cached, Tree
 
 DECODE_STEPS = 256  # so rarely do running requests pay for digests and checksums
-
-# The kinds of request to the scheduler that can give a rank other weights, or any other code to run.
-_MAY_CHANGE_WEIGHTS = re.compile(
-    r"(?!Get|UpdateWeightVersion).*(Weight|Rpc|MemoryOccupation|Checkpoint|Elastic|Plugin)"
-)
 
 
 @dataclasses.dataclass
@@ -49,6 +43,7 @@ class Publisher:
         """Set these before those of the check for NaN, whose remedy must come first."""
         return {
             targets.CACHE_REQUEST: self._cache_request,
+            **({targets.END_LOAD: self._end_load} if targets.END_LOAD.exists() else {}),
             targets.INSERT: self._insert,
             targets.RESET_TREE: self._reset,
             targets.NEXT_BATCH: self._next_batch,
@@ -62,11 +57,21 @@ class Publisher:
         self._has_met_nan = True
 
     def _cache_request(self, original: Callable[..., None], tree: Any, request: Any, **kwargs: Any) -> None:
-        self._request = request
-        try:
+        with self._inserting_for(request):
             original(tree, request, **kwargs)
+
+    def _end_load(self, original: Callable[..., None], linker: Any, handle: Any, **kwargs: Any) -> None:
+        """What has come from the disk is kept too."""
+        with self._inserting_for(getattr(linker.prefetches.get(handle), "req", None)):
+            original(linker, handle, **kwargs)
+
+    @contextlib.contextmanager
+    def _inserting_for(self, request: Any) -> Iterator[None]:
+        outer, self._request = self._request, request
+        try:
+            yield
         finally:
-            self._request = None
+            self._request = outer
 
     def _insert(self, original: Callable[..., Any], tree: Any, insertion: Any) -> Any:
         key = insertion.key
@@ -89,7 +94,7 @@ class Publisher:
         original(tree)
 
     def _dispatch(self, original: Callable[..., Any], dispatcher: Any, message: Any) -> Any:
-        if _MAY_CHANGE_WEIGHTS.match(kind := type(message).__name__):
+        if limits.may_change_weights(kind := type(message).__name__):
             self._kept.give_up(f"a {kind} may have changed the weights")
         return original(dispatcher, message)
 
@@ -131,7 +136,7 @@ class Publisher:
                 draft.tokens = draft.tokens[: start + self._tree.lookahead]
 
     def _publish_finished(self) -> None:
-        first_in_flight = min((step.batch.forward_iter for step in self._scheduler.inflight_steps), default=math.inf)
+        first_in_flight = builds.first_unfinished_step(self._scheduler)
         finished = [draft for draft in self._drafts if draft.step < first_in_flight]
         self._drafts = [draft for draft in self._drafts if draft.step >= first_in_flight]
         if found := [(draft, cached) for draft in finished if (cached := self._look_up(draft))]:

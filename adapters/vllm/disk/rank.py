@@ -4,8 +4,6 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from tidegate.adapters.disk.copier import buffer_bytes
-from tidegate.adapters.disk.transfers import HOST_BUFFERS
 from tidegate.adapters.patching.hooks import AdapterError
 from tidegate.adapters.rank import Rank
 from tidegate.adapters.vllm import targets
@@ -16,15 +14,6 @@ def require_support(rank: Rank, vllm_config: Any) -> None:
     """Stop the boot before the weights load, if the disk cannot be trusted with this engine."""
     if problem := limits.engine_problem(vllm_config, rank.checks_for_nan):
         raise AdapterError(problem)
-
-
-def buffers_bytes(rank: Rank, block_bytes: int) -> int:
-    """Return what the transfers take of the memory that the KV cache comes from."""
-    if rank.settings.disk is None:
-        return 0
-    on_device = 1 if rank.settings.device == "cuda" else 0
-    on_host = 0 if rank.meter.host_memory() is None else HOST_BUFFERS
-    return (on_device + on_host) * buffer_bytes(block_bytes)
 
 
 def answer(method: str, *arguments: object) -> object:

@@ -1,15 +1,11 @@
 """In the scheduler's process: open the disk, and tell it of all that its connector does not see."""
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tidegate.adapters.disk.index import Index
+from tidegate.adapters.disk.orders import log
 from tidegate.adapters.vllm import builds, reuse, targets
-
-
-def log(message: str) -> None:
-    print(f"tidegate: prefix_cache.disk: {message}", file=sys.stderr, flush=True)
 
 
 class DiskTier:

@@ -25,7 +25,7 @@ def damage(index):
     backing = index._backing
     backing.synchronize()
     blocks = torch.cat([blocks.cpu() for blocks in published[index]]).unique().to(index._rows.device)
-    for rows in backing._rows[:-1]:
+    for rows in backing.block_rows:
         rows.index_fill_(0, blocks, 0)
     backing.synchronize()
     log("zeroed", len(blocks), "blocks")

@@ -19,7 +19,7 @@ from tidegate.adapters.keeping.kept_cache import KeptCache
 from tidegate.adapters.memory.governor import Governor
 from tidegate.adapters.patching.hooks import hooked
 from tidegate.adapters.protocol.messages import Claim, Knobs
-from tidegate.adapters.sglang import targets, without_kernels
+from tidegate.adapters.sglang import builds, targets, without_kernels
 from tidegate.adapters.sglang.enlarging import Pools
 from tidegate.adapters.sglang.keeping import adoption, entries
 from tidegate.adapters.sglang.keeping.tree import STATES, WINDOWS
@@ -273,7 +273,7 @@ class Run(SeededRun):
 def main():
     settings = ServerArgs(model_path=os.environ["MODEL"], device="cpu", attention_backend="torch_native")
     runtime_context.publish(settings, role="scheduler", ranks=runtime_context.SpawnRanks(world_rank=0, gpu_id=0))
-    adoption._on_all_ranks = lambda scheduler, answer: scheduler.gather(answer)  # the ranks are threads here
+    builds.on_all_ranks = lambda scheduler, answer: scheduler.gather(answer)  # the ranks are threads here
     torch.set_num_threads(1)
     cases = (Case(1), Case(4, lookahead=1), Case(1, side=STATES), Case(4, side=WINDOWS), Case(1, 1, WINDOWS))
     for seed, case in enumerate(cases):

@@ -54,6 +54,15 @@ _SCHEDULING_FLAGS: dict[str, Levers] = {
     "--disaggregation-mode=prefill --disaggregation-mode=decode --enable-pdmux --dllm-algorithm": SCHEDULING,
 }
 
+_DISK_PAGE_TOKENS = 64  # a page is a file, and SGLang's default has one token
+_NOT_WITH_DISK = {
+    "--enable-hierarchical-cache --enable-unified-cache-external-linker --enable-lmcache --radix-cache-backend": (
+        "it is the prefix cache's outside store itself"
+    ),
+    "--disable-radix-cache": "it extends the prefix cache",
+    "--enable-memory-saver": "that takes the cache's memory away under its transfers",
+}
+
 _CPU_DEFAULTS = {
     "--dtype": "float32",
     "--attention-backend": "torch_native",
@@ -77,6 +86,7 @@ class SGLang(Engine):
     takes_unbounded_logits = True
     weight_daemon = WeightCache()
     streamed_families = ("deepseek_v41",)
+    not_with_disk = _NOT_WITH_DISK
     sizing_flags = _SIZING_FLAGS
     scheduling_flags = _SCHEDULING_FLAGS
     sizing_env: Mapping[str, str] = {
@@ -102,9 +112,6 @@ class SGLang(Engine):
     def objections(self, model: ModelShape, layout: Layout, options: Options) -> Iterator[str]:
         return objections(model, layout, options)
 
-    def disk_objections(self, layout: Layout, engine_args: Sequence[str]) -> Iterator[str]:
-        yield "it works only with `engine: vllm`; Tidegate has no backend for SGLang's hierarchical cache"
-
     def arguments(self, spec: LaunchSpec) -> list[str]:
         # The other nodes serve a health route of their own, which must not take the endpoint's port.
         listen = spec.listen if spec.node_rank == 0 else Address("127.0.0.1", network.free_port())
@@ -125,6 +132,7 @@ class SGLang(Engine):
             "--dist-init-addr": rendezvous if _is_one_world(spec.layout) else None,
             "--chunked-prefill-size": spec.max_chunk_tokens,
             "--context-length": spec.context_tokens,
+            "--page-size": _DISK_PAGE_TOKENS if spec.disk else None,
             _FRACTION: spec.fraction,
             "--watchdog-timeout": spec.step_timeout_s,
             **(_CPU_DEFAULTS if spec.device == "cpu" else {}),

@@ -89,6 +89,7 @@ class Vllm(Engine):
     rank_tag = re.compile(r"\S*\(Worker\w*")
     kv_pin_unit = "bytes"
     reserved_flags = _RESERVED_FLAGS
+    not_with_disk = _NOT_WITH_DISK
     sizing_flags = _SIZING_FLAGS
     scheduling_flags = _SCHEDULING_FLAGS
     sizing_env = _SIZING_ENV
@@ -121,12 +122,6 @@ class Vllm(Engine):
 
     def objections(self, model: ModelShape, layout: Layout, options: Options) -> Iterator[str]:
         return objections(model, layout, options)
-
-    def disk_objections(self, layout: Layout, engine_args: Sequence[str]) -> Iterator[str]:
-        yield from layout.objections_to_reuse()
-        for flag, reason in _NOT_WITH_DISK.items():
-            if has_any(flag, engine_args):
-                yield f"it clashes with {flag}: {reason}"
 
     def arguments(self, spec: LaunchSpec) -> list[str]:
         front = (

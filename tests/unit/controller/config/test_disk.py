@@ -14,7 +14,7 @@ def examined(model_folder, **config):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"engine": "sglang"}, "only with `engine: vllm`"),
+        ({"engine": "sglang", "engine_args": "--enable-hierarchical-cache"}, "--enable-hierarchical-cache"),
         ({"parallel": {"pp": 2}}, "parallel.pp"),
         ({"parallel": {"dp": 2}}, "parallel.dp"),
         ({"parallel": {"tp": 2, "dcp": 2}}, "parallel.dcp"),
