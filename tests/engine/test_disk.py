@@ -1,4 +1,4 @@
-"""Prefixes on disk, on both real engines at TP2. One boot of each serves all tests here, and the last ones restart it."""
+"""Prefixes on disk, on both real engines at TP2. One deployment of each serves all tests here."""
 
 import math
 import os
