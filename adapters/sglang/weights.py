@@ -2,16 +2,14 @@
 
 import copy
 import functools
-import re
 from collections.abc import Callable
 from typing import Any
 
 from tidegate.adapters.patching.hooks import AdapterError
 from tidegate.adapters.rank import Rank
 from tidegate.adapters.sglang import targets
+from tidegate.adapters.sglang.keeping import limits
 
-# The kinds of request to the scheduler that can give a rank other weights, or any other code to run.
-MAY_CHANGE_WEIGHTS = re.compile(r"(?!Get|UpdateWeightVersion).*(Weight|Rpc|MemoryOccupation|Checkpoint|Elastic|Plugin)")
 _EAGER_FORMATS = ("fastsafetensors", "instanttensor")  # they would read every tensor onto the GPU
 
 
@@ -49,6 +47,6 @@ def _load(rank: Rank, load_model: Callable[..., Any], loader: Any, *args: Any, *
 
 
 def _dispatch(rank: Rank, dispatch: Callable[..., Any], dispatcher: Any, message: Any) -> Any:
-    if MAY_CHANGE_WEIGHTS.match(kind := type(message).__name__):
+    if limits.may_change_weights(kind := type(message).__name__):
         rank.weights.give_up(f"a {kind} may have changed them")
     return dispatch(dispatcher, message)

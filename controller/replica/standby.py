@@ -13,6 +13,7 @@ from tidegate.controller.replica import standby_pools, standby_rule
 from tidegate.controller.replica.standby_rule import Order, Wishes
 from tidegate.controller.state.board import Board
 from tidegate.controller.state.snapshot import Room, Snapshot, StandbyState
+from tidegate.workers.engines import ENGINES
 from tidegate.workers.spec import Stage, StandbyView, WorkerView
 
 
@@ -118,6 +119,8 @@ def _wishes(snapshot: Snapshot, views: Mapping[int, WorkerView], wanted: bool | 
         return Wishes(wanted, "on a CPU, its start would slow the engine down; `standby: true` accepts that")
     if snapshot.tuning is None or snapshot.tuning.cache is None:
         return Wishes(wanted, objection_to_full="the KV cache cannot be resized")
+    if "prefix_cache.disk.path" in snapshot.identity.settings and not ENGINES[snapshot.identity.engine].opens_disk_late:
+        return Wishes(wanted, objection_to_full="this engine opens the files of prefix_cache.disk as it boots")
     has_shared = any(view.footprint and view.footprint.shares_weights for view in views.values())
     if has_shared and (reason := _why_weights_differ(snapshot)):
         return Wishes(wanted, objection_to_full=f"the weights can no longer be shared: {reason}")

@@ -1,4 +1,4 @@
-"""Prefixes on disk with other kinds of model, over a full stop, and in a container. Each test boots real vLLM."""
+"""Prefixes on disk with other kinds of model, over a full stop, and in a container. Each test boots an engine."""
 
 import json
 import subprocess
@@ -54,6 +54,20 @@ def test_a_prefix_comes_back_exactly_and_damage_in_any_group_is_caught(sglang_py
         assert "fails its checksum" in served.log()
 
 
+def test_a_window_of_sglang_comes_back_exactly_and_is_then_kept_over_a_kill(sglang_python, tmp_path):
+    attention = "sglang.srt.layers.attention.torch_native_backend"
+    adapters = [{"file": str(IN_ENGINE / "windows_on_cpu.py"), "module": attention}]
+    model = make_llama(sglang_python, tmp_path / "model", "windows")
+    config = disk.config(model, tmp_path, "--page-size=16", engine="sglang", adapters=adapters)
+    config["prefix_cache"]["keep"] = True
+    with ServedWithDisk(tmp_path, config) as served:
+        expected = assert_comes_back(served.ready())
+        for file in served.files():
+            file.unlink()
+        served.crash()
+        assert served.answer(PROMPT) == expected
+
+
 def test_real_weights_find_their_prefix_after_a_stop_and_another_model(tiny_llama, tmp_path):
     with ServedWithDisk(tmp_path, disk.config(CHAT_MODEL, tmp_path)) as served:
         expected = served.ready().ordinary_hit(PROMPT)
@@ -94,7 +108,6 @@ def test_a_build_that_is_too_old_is_refused(tiny_llama, tmp_path):
         assert "prefix_cache.disk needs the offloading connector of vLLM 0.32 to 0.35" in served.failure()
 
 
-def test_what_has_not_been_shown_right_is_refused(tiny_llama, tmp_path):
-    config = disk.config(tiny_llama, tmp_path, speculation(method="ngram", prompt_lookup_max=2))
-    with ServedWithDisk(tmp_path, config) as served:
-        assert "right answers with speculation by ngram" in served.failure()
+def test_an_engine_whose_hashes_do_not_outlast_it_is_refused(tiny_llama, tmp_path):
+    with ServedWithDisk(tmp_path, disk.config(tiny_llama, tmp_path, "--prefix-caching-hash-algo=xxhash")) as served:
+        assert "needs hashes that outlast a restart" in served.failure()
