@@ -4,7 +4,7 @@ import dataclasses
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tidegate.adapters.memory.host import driver_pool, host_pool
@@ -99,13 +99,15 @@ class Launch:
             self._note_footprint([confirmed.holding for confirmed in self.record.confirmations])
         self.rank_server.answer(message)
 
-    def measure_parked(self, ranks: Sequence[Holding]) -> None:
+    def measure_parked(self, ranks: Mapping[int, Holding]) -> None:
         """Note a full standby's footprint."""
         deadline = time.monotonic() + LOOK_EVERY_S
         while self.spec.device != "cpu" and not self.view().gpus and time.monotonic() < deadline:
             time.sleep(READY_POLL_S)
-        self._note_footprint(ranks)
-        self._note_driver(self.view(), max(rank.shared_bytes for rank in ranks))
+        view = self.view()
+        self._note_footprint(list(ranks.values()))
+        reserved_bytes = {rank: holding.own_bytes + holding.shared_bytes for rank, holding in ranks.items()}
+        self._note_driver(view, reserved_bytes, max(holding.shared_bytes for holding in ranks.values()))
 
     def check(self) -> None:
         """Report the processes that have ended."""
@@ -136,7 +138,7 @@ class Launch:
             ),
         )
         if self.footprint and self.footprint.driver_bytes is None:
-            self._note_driver(view)
+            self._note_driver(view, {rank: sample.reading.reserved_bytes for rank, (sample, _) in view.samples.items()})
         return dataclasses.replace(view, footprint=self.footprint)
 
     def canary(self, key: str | None, long_tokens: int, wait_s: float) -> CanaryResult | None:
@@ -207,13 +209,9 @@ class Launch:
             max((rank.fixed_bytes for rank in ranks), default=0),
         )
 
-    def _note_driver(self, view: WorkerView, imported_bytes: int = 0) -> None:
+    def _note_driver(self, view: WorkerView, reserved_bytes: Mapping[int, int], imported_bytes: int = 0) -> None:
         """Note what the ranks hold past their allocators. NVML may leave out memory that another process has made."""
-        sizes = [
-            gpu.process_bytes - view.samples[rank][0].reading.reserved_bytes
-            for rank, gpu in view.gpus.items()
-            if gpu.process_bytes
-        ]
+        sizes = [gpu.process_bytes - reserved_bytes[rank] for rank, gpu in view.gpus.items() if gpu.process_bytes]
         driver_bytes = max((size if size > 0 else size + imported_bytes for size in sizes), default=0)
         if self.footprint and driver_bytes > 0:
             self.footprint = dataclasses.replace(self.footprint, driver_bytes=driver_bytes)

@@ -1,7 +1,7 @@
 """How a process has its node's agent hold memory, so that the memory outlives the process.
 
 The agent has *shelves*. Each has a label, and a file descriptor for each of its *slabs*. A request and its reply are
-one packet each: JSON, with at most one descriptor.
+one packet each: JSON, with any descriptors.
 """
 
 import array
@@ -9,10 +9,11 @@ import contextlib
 import json
 import os
 import socket
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple
 
 MAX_PACKET_BYTES = 1 << 16
+MAX_DESCRIPTORS = 128  # in a packet
 TIMEOUT_S = 10
 
 
@@ -24,20 +25,20 @@ class Slab(NamedTuple):
     size_bytes: int
 
 
-def send(link: socket.socket, content: object, descriptor: int | None = None) -> None:
-    socket.send_fds(link, [json.dumps(content).encode()], [] if descriptor is None else [descriptor])
+def send(link: socket.socket, content: object, descriptors: Sequence[int] = ()) -> None:
+    socket.send_fds(link, [json.dumps(content).encode()], descriptors)
 
 
-def receive(link: socket.socket) -> tuple[Any, int | None]:
-    """Return a packet's content and its descriptor, which the caller must close. No child inherits it."""
+def receive(link: socket.socket) -> tuple[Any, list[int]]:
+    """Return a packet's content and its descriptors, which the caller must close. No child inherits them."""
     descriptors = array.array("i")
-    room_bytes = socket.CMSG_LEN(descriptors.itemsize)
+    room_bytes = socket.CMSG_LEN(MAX_DESCRIPTORS * descriptors.itemsize)
     packet, ancillary, _, _ = link.recvmsg(MAX_PACKET_BYTES, room_bytes, socket.MSG_CMSG_CLOEXEC)
     if not packet:
         raise ConnectionError("the link was closed")
     for _, _, data in ancillary:
         descriptors.frombytes(data)
-    return json.loads(packet), next(iter(descriptors), None)
+    return json.loads(packet), list(descriptors)
 
 
 class Shelf:
@@ -74,7 +75,7 @@ class Shelf:
 
     def put(self, slab: Slab, descriptor: int) -> None:
         """The caller's descriptor stays open."""
-        self._try("put", *slab, descriptor=descriptor)
+        self._try("put", *slab, descriptors=[descriptor])
 
     def drop(self, slab: Slab) -> None:
         """Return once the agent has closed its descriptor."""
@@ -88,15 +89,16 @@ class Shelf:
         if self.problem:
             raise OSError(self.problem)
         number = 0
-        while (reply := self._ask("get", number))[0] is not None:
-            place, descriptor = reply
-            if descriptor is None:
-                raise OSError("a descriptor of the agent's has not arrived")
+        while (reply := self._ask("get", number))[0]:
+            places, descriptors = reply
             try:
-                yield Slab(*place), descriptor
+                if len(descriptors) != len(places):
+                    raise OSError("a descriptor of the agent's has not arrived")
+                yield from zip((Slab(*place) for place in places), descriptors, strict=True)
             finally:
-                os.close(descriptor)
-            number += 1
+                for descriptor in descriptors:
+                    os.close(descriptor)
+            number += len(places)
 
     def abandon(self, problem: str) -> None:
         """Have the agent let go of all slabs, and take no more. One that is frozen does so when it thaws."""
@@ -105,19 +107,19 @@ class Shelf:
             with contextlib.suppress(OSError), self._link:
                 self._ask("clear")
 
-    def _try(self, method: str, *arguments: object, descriptor: int | None = None) -> Any:
+    def _try(self, method: str, *arguments: object, descriptors: Sequence[int] = ()) -> Any:
         if self.problem:
             return None
         try:
-            return self._ask(method, *arguments, descriptor=descriptor)[0]
+            return self._ask(method, *arguments, descriptors=descriptors)[0]
         except OSError as error:
             self.abandon(f"the node's agent does not hold the memory: {error}")
             return None
 
-    def _ask(self, method: str, *arguments: object, descriptor: int | None = None) -> tuple[Any, int | None]:
+    def _ask(self, method: str, *arguments: object, descriptors: Sequence[int] = ()) -> tuple[Any, list[int]]:
         if not self._is_connected:
-            return None, None
-        send(self._link, [method, self._name, arguments], descriptor)
+            return None, []
+        send(self._link, [method, self._name, arguments], descriptors)
         (answer, refusal), received = receive(self._link)
         if refusal:
             raise OSError(refusal)

@@ -124,6 +124,12 @@ class Backing:
         self.spans = spans
         self._memory.synchronize()
 
+    def vacate(self, blocks: int) -> None:
+        """Give all memory back, and prepare for so many blocks. Nothing may use it before a `restore` or a `keep`."""
+        self.keep([])
+        for region, segments in self._regions:
+            region.bare([range(at, at + blocks * size) for at, size in segments])
+
     def restore(self) -> None:
         """Map what an earlier process has left on the shelf, in place of the first `keep`. Any block may have any
         content then, and the next `keep` zeroes none."""

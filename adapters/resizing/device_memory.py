@@ -120,6 +120,11 @@ class DeviceRegion:
         self._slabs = sorted([*self._slabs, *handles], key=lambda slab: slab.start)
         self._mend()
 
+    def bare(self, byte_spans: Sequence[range]) -> None:
+        """Unmap the fillers there, ahead of a `keep` or a restore. Nothing may use the region until that is over."""
+        for span in byte_spans:
+            self._unfill(range(span.start // self._granule_bytes, span.stop // self._granule_bytes))
+
     def keep(self, byte_spans: Sequence[range]) -> None:
         """Back those bytes. A slab that the driver fails to give up or to make smaller stays as it is.
 

@@ -59,6 +59,9 @@ class HostRegion:
     def finish_restoring(self) -> None:
         """Its one slab has left no address without memory."""
 
+    def bare(self, byte_spans: Sequence[range]) -> None:
+        """It has no fillers."""
+
     def keep(self, byte_spans: Sequence[range]) -> None:
         if self._shelf and not self._is_shared:
             self._share(self._shelf)

@@ -37,6 +37,7 @@ class RankCache:
         for count in WARM_UP_BLOCKS:
             backing.move([0] * count, [0] * count)
         self._blocks, self._stragglers = blocks, tuple[int, ...]()
+        self._agreed_blocks = blocks
         self._full_bytes = backing.size_bytes + self.unmapped_bytes
         meter.count_mapped(backing.size_bytes)
         self._meter, self._reports, self._unreturned_bytes = meter, 0, 0
@@ -70,7 +71,7 @@ class RankCache:
         """Give a standby's scratch back. It goes on with `expect` and `adopt`."""
         assert self._governor.cache is not None
         self._governor.before_resize()
-        self._backing.keep([])
+        self._backing.vacate(self._agreed_blocks)
         self._governor.after_resize(self._governor.cache, self._backing.size_bytes)
 
     def expect(self, blocks: int) -> None:

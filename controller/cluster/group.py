@@ -110,6 +110,9 @@ class Group:
         ports = Ports(self.free_port(), self.free_port())
         self._get(self._call_all("start_standby", self.generation, ports, shares_weights), START_TIMEOUT_S)
 
+    def replace_standby(self, specs: Sequence[LaunchSpec]) -> None:
+        self._get(self._call_each("replace_standby", specs), START_TIMEOUT_S)
+
     def boot_standby(self, scratch_tokens: int) -> None:
         self._get(self._call_all("boot_standby", self.generation, scratch_tokens), START_TIMEOUT_S)
 

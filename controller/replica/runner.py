@@ -24,6 +24,7 @@ from tidegate.controller.replica.setups import Setups
 from tidegate.controller.replica.standby import StandbyKeeper
 from tidegate.controller.replica.watch import WATCH_EVERY_S, Watcher
 from tidegate.controller.state.checkpoint import Booted
+from tidegate.controller.state.events import EventLog
 from tidegate.controller.state.incidents import DIED, STALLED
 from tidegate.controller.state.snapshot import Engine, Room, Site, Sized, State
 from tidegate.controller.tuning import readings
@@ -137,7 +138,10 @@ class Runner:
                 case actions.Watch():
                     assert self._watcher is not None
                     self._reservation.dismiss_strays()
-                    return self._watcher.look()
+                    outcome = self._watcher.look()
+                    return (
+                        self._import_new_config() if self._commands.change.is_set() and outcome == Done() else outcome
+                    )
                 case actions.Announce():
                     self._announce(action)
                 case actions.Drain():
@@ -152,6 +156,27 @@ class Runner:
             return CutShort()
         except EngineFailure as error:  # any other error is the controller's own, and no reason to end an engine
             return self._failed(error)
+        return Done()
+
+    def _import_new_config(self) -> Outcome:
+        """Go on watching until the processes of the config that waits have done their imports."""
+        wanted, history, commands = self._setups.wanted, self._board.snapshot.history, self._commands
+        assert self._watcher is not None and self._standby is not None
+
+        def preflight() -> list[LaunchSpec]:
+            group = self._reservation.group(wanted.boot.layout, history.generation + 1)
+            precautions = self._parts.lessons.precautions(wanted.boot.memory_fingerprint)
+            unheard = EventLog(lambda _: None)
+            return wanted.launcher.preflight(group, history.device, precautions, history, unheard, commands.check_stop)
+
+        if wanted.gateway and wanted.standby is not False and wanted.boot.layout == self._settings.layout:
+            self._standby.replace(preflight)
+        deadline = time.monotonic() + wanted.timeouts.boot_s
+        while self._standby.is_importing and time.monotonic() < deadline:
+            if commands.stop.is_set() or commands.restart.is_set():
+                break
+            if (outcome := self._watcher.look()) != Done():
+                return outcome
         return Done()
 
     def _adopt(self) -> Outcome:

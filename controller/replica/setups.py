@@ -54,6 +54,11 @@ class Setups:
         """The last config that has booted, or else the first."""
         return self._good
 
+    @property
+    def wanted(self) -> Setup:
+        """The config that waits for its trial, once `commands.change` is set."""
+        return self._wanted
+
     def change_live(self, setup: Setup) -> None:
         self._use(setup)
         if (site := self._parts.board.snapshot.site) and not setup.identity.replica:

@@ -1,19 +1,20 @@
 """Keep the next generation standing by while one serves. Nothing here may hold the watch up, or fail the engine."""
 
+import contextlib
 import dataclasses
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from tidegate.controller.boot import canary
 from tidegate.controller.cluster.group import Group
 from tidegate.controller.config.units import show_bytes
-from tidegate.controller.errors import EngineFailure
+from tidegate.controller.errors import EngineFailure, TidegateError
 from tidegate.controller.replica import standby_pools, standby_rule
 from tidegate.controller.replica.standby_rule import Order, Wishes
 from tidegate.controller.state.board import Board
 from tidegate.controller.state.snapshot import Room, Snapshot, StandbyState
-from tidegate.workers.spec import Stage, StandbyView, WorkerView
+from tidegate.workers.spec import LaunchSpec, Stage, StandbyView, WorkerView
 
 
 class StandbyKeeper:
@@ -25,11 +26,28 @@ class StandbyKeeper:
         self._call: threading.Thread | None = None
         self._starts = 0
         self._failed: tuple[int, str] = (-1, "")  # which standby an order has failed for, and why
+        self._is_replaced = self.is_importing = False  # both for another config
 
     @property
     def is_parked(self) -> bool:
         """Tell whether a full standby was ready at the last look."""
-        return self._state.stage is Stage.PARKED
+        return self._state.stage is Stage.PARKED and not self._is_replaced
+
+    def replace(self, preflight: Callable[[], Sequence[LaunchSpec]]) -> None:
+        """Have another config's processes do their imports in the standby's memory, if there is a standby.
+
+        `is_importing` says whether that goes on. No further standby follows in this generation.
+        """
+
+        def start() -> None:
+            with contextlib.suppress(TidegateError):  # the trial's own preflight says what is wrong
+                self._group.replace_standby(preflight())
+
+        if self._state.stage is not None and self._call is None and not self._is_replaced:
+            self._is_replaced = self.is_importing = True
+            self._board.events.add("standby", "the new config does its imports while this generation serves")
+            self._call = threading.Thread(target=start, name="standby", daemon=True)
+            self._call.start()
 
     def is_up_to_date(self) -> bool:
         """Tell whether no file has changed that a launch would read. This takes seconds."""
@@ -45,6 +63,10 @@ class StandbyKeeper:
             return
         snapshot, before = self._board.snapshot, self._state
         parts = self._parts(views)
+        if self._is_replaced:
+            is_sound = not any(part.failure for part in parts)
+            self.is_importing = is_sound and any(part.stage is Stage.IMPORTING for part in parts)
+            return
         wishes = _wishes(snapshot, views, self._wanted())
         pools = standby_pools.pools_of(snapshot, views)
         state, order = standby_rule.decide(before, time.monotonic(), wishes, pools, parts)

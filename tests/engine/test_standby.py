@@ -123,6 +123,16 @@ def test_a_restart_uses_it_unless_a_file_of_the_launch_has_changed_or_it_is_cold
 
 
 @pytest.mark.slow
+def test_the_processes_of_a_new_config_do_their_imports_while_the_old_one_serves(served):
+    standby.await_ready(served)
+    told = len(news(served))
+    apply(served, max_context_tokens=2000)
+    assert "does its imports while" in news(served)[told] and news(served)[told + 1] == "the standby takes over"
+    assert served.json("status")["context_tokens"] == 2000 and standby.phases_s(served)["imports"] < 3
+    (served.folder / "changed.yaml").replace(served.folder / "tidegate.yaml")
+
+
+@pytest.mark.slow
 def test_it_outlives_the_controller_and_is_replaced_when_it_dies(served):
     waiting = standby.await_ready(served)
     with served.undisturbed() as before:

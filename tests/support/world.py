@@ -127,6 +127,7 @@ class World:
             tuning=None,
             timeouts=Timeouts(2 * PATIENCE_S, 600),
             keep=lambda: setattr(self, "config", config),
+            gateway=None,
         )
 
     def _group(self, layout, generation):

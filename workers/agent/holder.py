@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tidegate.adapters.protocol.holding import Slab, receive, send
+from tidegate.adapters.protocol.holding import MAX_DESCRIPTORS, Slab, receive, send
 
 LOW_DESCRIPTORS = 1024  # stay free for the rest of the agent, since `select` takes no higher ones
 
@@ -82,32 +82,34 @@ class Holder:
     def _serve(self, link: socket.socket) -> None:
         with link, contextlib.suppress(OSError):
             while True:
-                (method, name, arguments), received = receive(link)
+                (method, name, arguments), descriptors = receive(link)
+                received = next(iter(descriptors), None)
                 with self._lock:
                     try:
-                        answer, descriptor = self._answer(link, method, name, arguments, received)
+                        answer, held = self._answer(link, method, name, arguments, received)
                         refusal = ""
                     except OSError as error:
-                        answer, descriptor, refusal = None, None, str(error)
+                        answer, held, refusal = None, [], str(error)
                     finally:
-                        if received is not None:
-                            os.close(received)
+                        for descriptor in descriptors:
+                            os.close(descriptor)
                     with contextlib.suppress(BrokenPipeError):  # one that has stopped waiting has sent a `clear` too
-                        send(link, [answer, refusal], descriptor)
+                        send(link, [answer, refusal], held)
 
     def _answer(
         self, link: socket.socket, method: str, name: str, arguments: list[Any], received: int | None
-    ) -> tuple[object, int | None]:
+    ) -> tuple[object, list[int]]:
         if link not in self._sockets:
             raise OSError("this launch is over")
         shelf = self._shelves.setdefault(name, _Shelf())
         match method:
             case "label":
-                return shelf.label, None
+                return shelf.label, []
             case "size_bytes":
-                return self.size_bytes(name), None
+                return self.size_bytes(name), []
             case "get":
-                return next(itertools.islice(shelf.descriptors.items(), arguments[0], None), (None, None))
+                slabs = list(shelf.descriptors)[arguments[0] : arguments[0] + MAX_DESCRIPTORS]
+                return slabs, [shelf.descriptors[slab] for slab in slabs]
             case "set_label":
                 shelf.label = arguments[0]
             case "put":
@@ -119,7 +121,7 @@ class Holder:
                 self.clear(name)
             case _:
                 raise OSError(f"{method} is no call of the holder")
-        return None, None
+        return None, []
 
 
 def _drop(shelf: _Shelf, slab: Slab) -> None:

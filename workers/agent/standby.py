@@ -22,19 +22,13 @@ LOOK_S = 1  # whether it has been ended; a question wakes the wait at once
 class Standby:
     _replay: Replay
 
-    def __init__(self, serving: Launch, ports: Ports, shares_weights: bool) -> None:
-        """Start the launch that would follow an ordinary failure of the one that serves."""
-        origin = serving.spec.origin
-        if origin and origin.doubts:  # so it could never be shown to be up to date
-            raise LaunchError(origin.doubts[0])
+    def __init__(self, wanted: LaunchSpec) -> None:
+        if wanted.origin and wanted.origin.doubts:  # so it could never be shown to be up to date
+            raise LaunchError(wanted.origin.doubts[0])
         spec = dataclasses.replace(
-            serving.spec.with_ports(ports),
-            generation=serving.spec.generation + 1,
-            log_path=str(Path(serving.spec.log_path).with_name(f"standby-{serving.spec.node_rank}.log")),
-            follows_wrong_answers=False,
-            is_cold=False,
-            weights=dataclasses.replace(serving.spec.weights, adopts=shares_weights),
-            keep=dataclasses.replace(serving.spec.keep, adopts=True),  # if the agent then holds a cache
+            wanted,
+            log_path=str(Path(wanted.log_path).with_name(f"standby-{wanted.node_rank}.log")),
+            keep=dataclasses.replace(wanted.keep, adopts=True),  # if the agent then holds a cache
         )
         self._started_ns = time.time_ns()
         self._stage = Stage.IMPORTING
@@ -113,19 +107,20 @@ class Standby:
     def _boot(self) -> None:
         launch = self.launch
         try:
-            while not isinstance(answer := self._replay.answer(self._questions()), Go):
+            while not isinstance(answer := self._replay.answer(list(self._questions().values())), Go):
                 launch.rank_server.answer(answer)
             launch.rank_server.answer(answer)
             while launch.spec.node_rank == 0 and not launch.is_serving():
                 self._require_sound()
                 time.sleep(READY_POLL_S)
             self._stage = Stage.BOOTED
-            launch.measure_parked([asked.holding for asked in self._questions() if isinstance(asked, Parked)])
+            questions = self._questions().items()
+            launch.measure_parked({rank: asked.holding for rank, asked in questions if isinstance(asked, Parked)})
             self._stage = Stage.PARKED
         except LaunchError as error:
             launch.rank_server.report(Failure(None, str(error)))
 
-    def _questions(self) -> list[Question]:
+    def _questions(self) -> dict[int, Question]:
         """Wait until every rank here has asked."""
         ranks = self.launch.rank_server
         deadline = time.monotonic() + self.launch.spec.boot_timeout_s
@@ -133,7 +128,7 @@ class Standby:
             ranks.await_questions(LOOK_S)
             self._require_sound()
             if len(questions := ranks.view(serving=False).questions) == len(self.launch.spec.ranks):
-                return list(questions.values())
+                return questions
         raise LaunchError("boot_timeout_s has run out")
 
     def _require_sound(self) -> None:
@@ -141,6 +136,17 @@ class Standby:
             raise LaunchError("it has been ended")
         if failure := self.view().failure:
             raise LaunchError(failure)
+
+
+def successor(serving: LaunchSpec, ports: Ports, shares_weights: bool) -> LaunchSpec:
+    """Return the launch that would follow an ordinary failure of the one that serves."""
+    return dataclasses.replace(
+        serving.with_ports(ports),
+        generation=serving.generation + 1,
+        follows_wrong_answers=False,
+        is_cold=False,
+        weights=dataclasses.replace(serving.weights, adopts=shares_weights),
+    )
 
 
 def _settings(spec: LaunchSpec) -> LaunchSpec:

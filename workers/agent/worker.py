@@ -16,7 +16,7 @@ from tidegate.workers.agent.gateway import Gateway
 from tidegate.workers.agent.held_weights import HeldWeights
 from tidegate.workers.agent.holder import Holder
 from tidegate.workers.agent.records import record_node
-from tidegate.workers.agent.standby import Standby
+from tidegate.workers.agent.standby import Standby, successor
 from tidegate.workers.engines import ENGINES
 from tidegate.workers.engines.canary import CanaryResult
 from tidegate.workers.gateway.directions import Directions, EngineKeys, GatewayView
@@ -122,7 +122,15 @@ class Worker:
         with self._changing:
             launch = self._current(generation)
             if self._standby is None and not launch.has_ended:
-                self._standby = Standby(launch, ports, shares_weights)
+                self._standby = Standby(successor(launch.spec, ports, shares_weights))
+
+    def replace_standby(self, spec: LaunchSpec) -> None:
+        """Have the processes of another config do their imports, in place of the standby."""
+        spec = self._localized(spec)
+        with self._changing:
+            self._stop_listening()
+            self._dismiss_standby()
+            self._standby = Standby(spec)
 
     def boot_standby(self, generation: int, scratch_tokens: int) -> None:
         with self._changing:
@@ -146,10 +154,7 @@ class Worker:
     def end_standby(self) -> None:
         """Return once its memory is back, so that the serving ranks do not take that for a neighbour's."""
         with self._changing:
-            standby = self._standby
-            self._end_standby()
-            if standby and standby.has_booted:  # weights that it has loaded would lie beside the serving ranks' own
-                self._weights.before_launch(standby.launch.spec)
+            self._dismiss_standby()
         memory.await_memory()
 
     def take_over(self, generation: int, message: TakeOver) -> Succession:
@@ -287,6 +292,13 @@ class Worker:
         if (standby := self._standby) is None or standby.launch.spec.generation != generation + 1:
             raise LaunchError("this worker has no standby")
         return standby
+
+    def _dismiss_standby(self) -> None:
+        """End it while the engine serves on. Weights that it has loaded would lie beside that one's own."""
+        standby = self._standby
+        self._end_standby()
+        if standby and standby.has_booted:
+            self._weights.before_launch(standby.launch.spec)
 
     def _end_standby(self) -> None:
         standby, self._standby = self._standby, None
