@@ -25,6 +25,7 @@ def served(request, chat_llama, tmp_path_factory):
     (folder / "chat.jinja").write_text(TEMPLATE)
     layout = {"tp": 2, "nodes": 2}
     config = kept.config(request.param, chat_llama, folder, "--chat-template=chat.jinja", standby=True, parallel=layout)
+    config["memory"]["keep_weights"] = True  # vLLM cannot on a CPU, so its standby has weights of its own
     with ServedWithKeptCache(folder, config) as served:
         yield served.ready()
         inodes = {file.stat().st_ino for file in served.held_files()}

@@ -111,3 +111,34 @@ def test_a_driver_that_loses_the_content_or_keeps_the_memory_fails_the_self_test
     greedy.collect = lambda: None
     assert "other content" in device_problem(forgetful, launch())
     assert "has not come back" in device_problem(greedy, launch())
+
+
+@pytest.mark.parametrize("adopts", [True, False])
+def test_a_standbys_scratch_reaches_no_shelf_and_it_then_maps_the_kept_slabs_or_makes_its_own(
+    holder, tmp_path, monkeypatch, adopts
+):
+    monkeypatch.setattr(holder_module, "MAX_DESCRIPTORS", 3)
+    driver, paths, size_bytes = Driver(FREE), (f"{tmp_path}/a", f"{tmp_path}/b"), 200 * GRANULE
+    holder.listen(paths[0])
+    serving = DeviceMemory(driver, serving_shelf := holding.Shelf(paths[0], "shelf")).region(GRANULES * GRANULE)
+    serving.keep([range(size_bytes)])
+    driver.write(serving.address + 199 * GRANULE, "kept")
+    holder.listen_too(paths[1])
+    standby = DeviceMemory(driver, shelf := holding.Shelf(paths[1], "shelf", connects=False)).region(GRANULES * GRANULE)
+    standby.keep([range(40 * GRANULE)])
+    standby.keep([])
+    standby.bare([range(220 * GRANULE)])
+    assert holder.size_bytes("shelf") == serving_shelf.size_bytes() == size_bytes
+
+    holder.stop_listening(paths[0])
+    serving_shelf.clear()
+    shelf.connect()
+    if adopts:
+        for slab, descriptor in shelf.slabs():
+            standby.restore(slab, descriptor)
+        standby.finish_restoring()
+    else:
+        shelf.clear()
+    standby.keep([range(size_bytes)])
+    contents = [driver.read(standby.address + at * GRANULE) for at in range(GRANULES)]
+    assert ("kept" in contents) == (contents[199] == "kept") == adopts and holder.size_bytes("shelf") == size_bytes

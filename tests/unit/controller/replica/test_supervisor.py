@@ -167,3 +167,9 @@ def test_what_speaks_against_the_kept_cache(script, doubt, failure):
 
 def test_a_boot_that_fails_beside_the_kept_cache_is_launched_again_at_once():
     assert play(OK, OK, DIED, OK, OK, BESIDE_KEPT_CACHE, OK, history=SERVING)[0].endswith("Launch EndEngine Prepare")
+
+
+@pytest.mark.parametrize(("takes_over", "wait_s"), [(False, 5), (True, 0)])
+def test_a_second_failure_has_no_wait_if_a_full_standby_is_to_take_over(takes_over, wait_s):
+    _, state = play(OK, OK, Observation(DIED, 0, takes_over=takes_over), history=replace(SERVING, failures=1))
+    assert state.action.wait_s == wait_s
