@@ -159,6 +159,12 @@ class Backing:
         if self.side and self.side.backing.spans != (side_spans := spans_of(self.side.blocks if spans else 0)):
             self.side.backing.keep(side_spans)
 
+    def vacate(self, blocks: int) -> None:
+        """Give all memory back, and prepare for so many blocks. Nothing may use it before a `restore` or a `keep`."""
+        self.keep([])
+        for region, segments in self._regions:
+            region.bare([range(at, at + blocks * size) for at, size in segments])
+
     def restore(self) -> None:
         """Map what an earlier process has left on the shelf, in place of the first `keep`. Any block may have any
         content then, and the next `keep` zeroes none."""

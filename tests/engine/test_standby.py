@@ -25,6 +25,7 @@ def served(request, chat_llama, tmp_path_factory):
     (folder / "chat.jinja").write_text(TEMPLATE)
     layout = {"tp": 2, "nodes": 2}
     config = kept.config(request.param, chat_llama, folder, "--chat-template=chat.jinja", standby=True, parallel=layout)
+    config["memory"]["keep_weights"] = True  # vLLM cannot on a CPU, so its standby has weights of its own
     with ServedWithKeptCache(folder, config) as served:
         yield served.ready()
         inodes = {file.stat().st_ino for file in served.held_files()}
@@ -120,6 +121,16 @@ def test_a_restart_uses_it_unless_a_file_of_the_launch_has_changed_or_it_is_cold
         assert served.cli("restart", *flags).returncode == 0
         assert (rank_pids(served) <= waiting) == (list(standby.phases_s(served)) == TAKEOVER) == (reason is None)
         assert (reason or "the standby takes over") in news(served)[told]
+
+
+@pytest.mark.slow
+def test_the_processes_of_a_new_config_do_their_imports_while_the_old_one_serves(served):
+    standby.await_ready(served)
+    told = len(news(served))
+    apply(served, max_context_tokens=2000)
+    assert "does its imports while" in news(served)[told] and news(served)[told + 1] == "the standby takes over"
+    assert served.json("status")["context_tokens"] == 2000 and standby.phases_s(served)["imports"] < 3
+    (served.folder / "changed.yaml").replace(served.folder / "tidegate.yaml")
 
 
 @pytest.mark.slow
