@@ -49,6 +49,7 @@ def through_a_crash(served: Served) -> dict[str, Any]:
     asked = {"model": served.model, "prompt": PROMPT, "max_tokens": OUTPUT_TOKENS, "temperature": 0}
     served.complete(PROMPT)  # so that both of the next two hit the prefix cache
     expected, rank = served.complete(PROMPT, OUTPUT_TOKENS)["choices"][0]["text"], served.json("status")["ranks"][0]
+    kv_tokens = served.json("status")["kv_tokens"]
     pieces, times = [], []
     for event in client.completions.create(**asked, stream=True, extra_body={"ignore_eos": True}):
         pieces.append(event.choices[0].text)
@@ -64,6 +65,8 @@ def through_a_crash(served: Served) -> dict[str, Any]:
         "generation": served.json("status")["generation"],
         "budget_mib": {item["name"]: item["bytes"] // MIB for item in budget["items"]},
         "host_mib": sum(map(resident_bytes, served.processes())) // MIB,
+        "boot_phases": served.json("status")["boot_phases"],
+        "kv_tokens": [kv_tokens, served.json("status")["kv_tokens"]],
         "said": [event["message"] for event in served.json("events")["events"] if event["kind"] == "weights"],
     }
 
@@ -79,7 +82,7 @@ def main() -> None:
     with contextlib.ExitStack() as running, ThreadPoolExecutor() as pool:
         pairs = {}
         for engine in options.only or DENSE:
-            config = DENSE[engine].config() | {"model": str(model), "max_context_tokens": 4096}
+            config = DENSE[engine].config() | {"model": str(model), "max_context_tokens": 4096, "standby": False}
             config["engine_args"].remove("--load-format=dummy")
             memory = {"limit": weights_bytes + 5 * GIB, "floor": GIB}
             pairs[engine] = [

@@ -65,8 +65,9 @@ def _load(rank: Rank, load_model: Callable[..., Any], loader: Any, *args: Any, *
 
 def _request_memory(rank: Rank, request: Callable[..., int], snapshot: Any, *args: Any, **kwargs: Any) -> int:
     """vLLM sizes all from what was free at this moment. Show it what was free in the boot that loaded the weights."""
-    size_bytes = rank.weights.adopted_bytes
-    snapshot.free_memory += size_bytes
-    snapshot.cuda_memory -= size_bytes
-    snapshot.non_torch_memory -= size_bytes
+    if rank.governor is None:  # it asks again after a weight update, with the same snapshot
+        size_bytes = rank.weights.adopted_bytes
+        snapshot.free_memory += size_bytes
+        snapshot.cuda_memory -= size_bytes
+        snapshot.non_torch_memory -= size_bytes
     return request(snapshot, *args, **kwargs)

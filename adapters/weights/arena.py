@@ -34,7 +34,12 @@ class Arena:
 
     @property
     def size_bytes(self) -> int:
-        return sum(region.size_bytes for region in self._regions) + self._memory.overhead_bytes
+        """Return what this process has put on the shelf."""
+        return sum(region.size_bytes for region in self._regions)
+
+    @property
+    def filler_bytes(self) -> int:
+        return self._memory.overhead_bytes
 
     def add(self, size_bytes: int) -> None:
         """Reserve the addresses for the next load."""

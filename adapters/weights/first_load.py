@@ -61,11 +61,11 @@ class FirstLoad:
             elif unused:
                 self._moved[load] = {entry: storage for entry, storage in moved.items() if entry not in unused}
                 self._arena.back(load, [entry.span for entry in self._moved[load]])
-                self._meter.count_weights(self._arena.size_bytes)
+                self._count()
                 self._relabel(load, unused, Source.DROPPED)
 
-    def confirm(self) -> None:
-        """Publish the weights, now that the engine has warmed up and has shown what it writes to."""
+    def confirm(self) -> int:
+        """Publish the weights, now that the engine has warmed up and has shown what it writes to. Return their bytes."""
         if not self._manifests:
             raise Unfit("the engine has loaded them with a loader that Tidegate does not know")
         for load, plan in enumerate(self._manifests):
@@ -74,6 +74,7 @@ class FirstLoad:
                 raise Unfit(f"the engine has written to {weights[0]} after the load")
             self._relabel(load, set(changed), Source.SCRATCH)
         self._arena.publish(self._manifests)
+        return self._arena.size_bytes
 
     def _batches(self, entries: Sequence[Entry]) -> Iterator[Sequence[Entry]]:
         """A batch takes its memory twice for a moment."""
@@ -103,7 +104,10 @@ class FirstLoad:
             if entry.source == Source.SHARED:
                 point_at(storage, self._arena.address(load, entry))
         self._meter.release()
-        self._meter.count_weights(self._arena.size_bytes)
+        self._count()
+
+    def _count(self) -> None:
+        self._meter.count_weights(self._arena.size_bytes + self._arena.filler_bytes)
 
     def _relabel(self, load: int, entries: set[Entry], source: Source) -> None:
         plan = self._manifests[load]

@@ -80,8 +80,9 @@ class KeptWeights:
         kept_free_bytes = floor_bytes if meter.host_memory() else 0  # a GPU's own memory may run out for a moment
         with self._step():
             if self.adopts:
-                self._later = LaterLoad(Arena(device, self._shelf, adopts=True), device)
-                meter.count_weights(self.adopted_bytes)
+                arena = Arena(device, self._shelf, adopts=True)
+                self._later = LaterLoad(arena, device)
+                meter.count_weights(self.adopted_bytes + arena.filler_bytes)
                 return
             if problem := why_no_reserve(kind) or slab_test.node_problem(kind, self._shelf, meter):
                 raise Unfit(f"the self-test of rank {self._rank} has failed: {problem}")
@@ -138,8 +139,7 @@ class KeptWeights:
             elif self._shelf and not self.why_not:
                 if self._first is None:
                     raise Unfit("the engine has loaded them in a way that Tidegate does not know")
-                self._first.confirm()
-                self._label = WeightsLabel(self._meter().weights_bytes, self._loaded_ns)
+                self._label = WeightsLabel(self._first.confirm(), self._loaded_ns)
                 self._shelf.set_label(dataclasses.asdict(self._label))
 
     def verify(self) -> None:

@@ -101,6 +101,8 @@ class Phantoms:
         if operator.is_view:
             return function(*args, **kwargs)
         call = operators.Call(operator, args, kwargs)
+        if call.device.type == "meta":  # vLLM notes each parameter's shape so
+            return call.run()
         if operator.is_factory:
             return self._allocate(call)
         phantoms = list(filter(None, map(self._phantom_of, call.tensors)))

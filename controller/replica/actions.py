@@ -1,9 +1,8 @@
 """What the supervisor can have done, and what it then gets to see."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from tidegate.adapters.protocol.levers import Lever
-from tidegate.adapters.protocol.weights import KeepWeights
 from tidegate.controller.errors import Lost, TidegateError
 from tidegate.controller.state.incidents import OUT_OF_MEMORY, FailedRank, cause_of
 
@@ -115,7 +114,8 @@ class BootFailed:
     failure: Failed
     precautions: str = ""  # with which it may not run out of memory again
     misfit: Lever | None = None  # whose hooks met other insides than they took the build to have
-    weights: KeepWeights = field(default_factory=KeepWeights)
+    had_kept_weights: bool = False
+    has_moved_weights: bool = False  # it has loaded them, and was to keep them
     had_kept_cache: bool = False
     was_standby: bool = False
 

@@ -23,8 +23,10 @@ def after_failed_boot(history: History, boot: BootFailed) -> Retry:
     history = doubting_cache(history, "a boot has failed since it was kept")
     if failure.cause == WRONG_ANSWERS:
         history = doubting_weights(replace(history, wrong_boots=history.wrong_boots + 1), "a boot gave wrong answers")
+        if boot.has_moved_weights:
+            history = _keeping_no_weights(history, failure.gist)
         return Retry(history, "" if gives_up(history) else "the weights loaded anew")
-    if boot.weights.adopts and REFUSAL in str(failure.error):
+    if boot.had_kept_weights and REFUSAL in str(failure.error):
         refusals = history.weights.refusals + 1
         weights = WeightFailures(failure.gist if refusals >= MAX_REFUSALS else "", "a rank has refused them", refusals)
         return Retry(replace(history, weights=weights), "the weights loaded anew")
@@ -42,13 +44,13 @@ def after_failed_boot(history: History, boot: BootFailed) -> Retry:
     if boot.misfit == Lever.RESIZE:
         return _counted(_with_misfit(history, boot), "a KV cache of one size")
     # Whatever it was, the engine alone may not meet it. These tries end by themselves, so they do not count.
-    if boot.weights.adopts:
+    if boot.had_kept_weights:
         return Retry(doubting_weights(history, "a boot with the kept ones has failed"), "the weights loaded anew")
-    if not boot.weights.why_not:
+    if boot.has_moved_weights:
         change = "weights that are not kept; `memory.keep_weights: false` starts with that"
-        return Retry(replace(history, weights=replace(history.weights, failure=failure.gist)), change)
-    # A boot without them fails too, so they were not to blame.
-    history = replace(history, weights=replace(history.weights, failure=""))
+        return Retry(_keeping_no_weights(history, failure.gist), change)
+    if history.weights.refusals < MAX_REFUSALS:  # a boot without them fails too, so they were not to blame
+        history = _keeping_no_weights(history, "")
     if boot.misfit:
         return _counted(_with_misfit(history, boot), "guard mode; `memory.mode: guard` starts with that")
     return Retry(history, "")
@@ -78,6 +80,10 @@ def afresh(history: History) -> History:
 
 def cold(history: History) -> History:
     return replace(doubting_weights(afresh(history), "the operator has asked to keep nothing"), is_cold=True)
+
+
+def _keeping_no_weights(history: History, failure: str) -> History:
+    return replace(history, weights=replace(history.weights, failure=failure))
 
 
 def _counted(history: History, change: str) -> Retry:

@@ -232,6 +232,7 @@ class Runner:
 
     def _after_failed_boot(self, error: TidegateError) -> BootFailed:
         spec = self._specs[0]
+        may_have_loaded = self._board.snapshot.phases.running not in ("placement", "imports")
         failure = self._failed(error.cause if isinstance(error, Relaunch | Misfit) else error)
         if isinstance(error, Relaunch):
             self._keep(error.precautions)
@@ -239,7 +240,8 @@ class Runner:
             failure,
             precautions=str(error.precautions) if isinstance(error, Relaunch) else "",
             misfit=error.lever if isinstance(error, Misfit) else None,
-            weights=spec.weights,
+            had_kept_weights=spec.weights.adopts,
+            has_moved_weights=may_have_loaded and not (spec.weights.why_not or spec.weights.adopts),
             was_standby=self._uses_standby,
             had_kept_cache=spec.keep.adopts,
         )

@@ -11,6 +11,7 @@ from tests.support import vllm_builds
 from tests.support.containers import OWN_HOOK, Podman
 from tests.support.models import greedy_by_transformers
 from tests.support.serve import BOOT_TIMEOUT_S, Served, eventually, prompt_of, run_tidegate
+from tests.support.weights import ServedWithKeptWeights
 
 pytestmark = pytest.mark.engine
 
@@ -81,6 +82,20 @@ def test_two_containers_serve_a_model_that_their_setup_adds_and_one_that_is_kill
         assert "the mod is on" in served.cli("logs", "--lines", "10000").stdout
         assert len(first) == len(second := podman.containers()) == 2 and not set(first) & set(second)
     assert podman.containers() == []
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)  # two boots
+def test_the_weights_outlast_their_container(on_path, podman, image, tmp_path):
+    memory = {"probe": False, "kv": "4096 tokens", "keep_weights": True}
+    with ServedWithKeptWeights(
+        tmp_path, {"model": "/baked", "container": {"image": image}, "memory": memory}
+    ) as served:
+        expected = served.ready().complete(prompt_of(40, 1), 4, logprobs=5)["choices"]
+        with served.restarted():
+            podman("kill", *podman.containers())
+        assert served.weights()["adopted"]
+        assert served.complete(prompt_of(40, 1), 4, logprobs=5, cache_salt="new")["choices"] == expected
 
 
 @pytest.mark.slow

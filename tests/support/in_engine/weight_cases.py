@@ -31,7 +31,7 @@ class Model(nn.Module):
         super().__init__()
         self.a, self.bb = (nn.Parameter(make(SIZE, SIZE), requires_grad=False) for make in (torch.empty, torch.zeros))
         self.norm = nn.Parameter(torch.empty(SIZE), requires_grad=False)
-        self.tied = self.a
+        self.tied, self.shape_only = self.a, self.a.data.to("meta")
         self.workspace = torch.empty(SIZE, SIZE)
         self.slots = torch.full((SIZE, SIZE), -1.0)
         self.slots[0].fill_(2)
@@ -121,6 +121,7 @@ class Boot:
         def load_model():
             with torch.device(DEVICE):
                 model = weights.construct(Model)
+            assert not adopts or not (model.a.untyped_storage().resizable() or model.bb.untyped_storage().resizable())
             read(model, file)
             process(model)
             return model

@@ -22,7 +22,7 @@ def unreadable(tensor):
 
 
 def install(module):
-    if hasattr(module, "_supports_onednn"):
+    if not hasattr(module, "DefaultModelLoader"):
         module._supports_onednn = False
         return
     iterator = module.DefaultModelLoader._get_weights_iterator

@@ -1,9 +1,11 @@
-"""A worker keeps its daemon's weights only while they are known to be the same. A few lines stand in for SGLang."""
+"""A worker keeps its weights only while they are known to be the same. Two lines stand in for SGLang."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import sys
+import time
 import venv
 from pathlib import Path
 
@@ -13,8 +15,8 @@ import pytest
 from tests.support import hub as fake_hub
 from tests.support.hub import NAME, add_snapshot
 from tests.support.samples import launch_spec
-from tests.support.serve import eventually
-from tests.unit.workers.test_weight_daemon import BUILD
+from tidegate.adapters.protocol.holding import Shelf
+from tidegate.adapters.protocol.weights import KeepWeights, WeightsLabel, weights_shelf
 from tidegate.workers.agent.worker import Worker
 from tidegate.workers.engines.looking import other_models
 
@@ -29,8 +31,8 @@ def site(tmp_path):
     """That of an interpreter of its own, which has the build."""
     venv.create(tmp_path / "venv", symlinks=True)
     site = tmp_path / f"venv/lib/python3.{sys.version_info.minor}/site-packages"
-    for name, text in BUILD.items():
-        write(site / "sglang" / name, text)
+    write(site / "sglang/__init__.py", "")
+    write(site / "sglang/launch_server.py", "import time; time.sleep(600)")
     return site
 
 
@@ -38,12 +40,21 @@ def site(tmp_path):
 def holding(folder, **changes):
     """Yields a function that tells why a restart would load the weights anew."""
     places = {"python": str(folder / "venv/bin/python"), "log_path": str(folder / "log"), "folder": str(folder)}
-    spec, worker = launch_spec(**places, daemon_ports=(1, 2), **changes), Worker()
+    spec, worker = launch_spec(**places, weights=KeepWeights(""), **changes), Worker()
     try:
         facts = worker.inspect(spec)
         assert not facts.problems
         worker.start(facts.fill_in(spec))
-        yield lambda: eventually(lambda: worker.observe(1).daemon.ready) and worker.inspect(spec).reason_to_reload
+        shelf = Shelf(worker._launch.holder_path, weights_shelf(0))
+
+        def why():
+            if not shelf.label():  # the load ends with the first question
+                shelf.set_label(dataclasses.asdict(WeightsLabel(1, time.time_ns())))
+            now = worker.inspect(spec)
+            assert now.has_weights
+            return now.reason_to_reload
+
+        yield why
     finally:
         worker.close()
 

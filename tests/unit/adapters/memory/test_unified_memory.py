@@ -96,9 +96,9 @@ def test_the_allocator_is_capped_under_the_floor_of_unified_memory_and_a_lower_c
     assert [c.cap_bytes for c in claims.claims({0: reading(9), 1: reading(9, limit_gib=16)}, GIB)] == [None, 16 * GIB]
 
 
-def test_a_daemons_weights_and_a_mapped_cache_count_as_the_ranks_and_the_cap_follows_the_cache(spark):
+def test_kept_weights_and_a_mapped_cache_count_as_the_ranks_and_the_cap_follows_the_cache(spark):
     meter = spark(20, 20, torch=(torch := IntegratedTorch(reserved_gib=2)))
-    meter.shared_bytes = 60 * GIB
+    meter.count_weights(60 * GIB)
     meter.cap(100 * GIB)
     assert (meter.read().reserved_bytes, torch.fraction) == (62 * GIB, 40 / 121)
     for cache_gib in (30, 5):

@@ -127,8 +127,8 @@ def test_a_failure_is_counted_under_its_cause(error, cause):
     assert history.restarts[cause] == sum(history.restarts.values()) == 1 and history.incidents[-1].cause == cause
 
 
-def test_a_try_with_a_weight_daemon_leaves_a_boot_all_its_others():
-    refused = BootFailed(DIED, had_daemon=True, daemon_was_new=True)
+def test_a_try_with_kept_weights_leaves_a_boot_all_its_others():
+    refused = BootFailed(DIED, has_moved_weights=True)
     tries = [step for failure in (refused, *[RAN_OUT] * 4, refused) for step in (OK, failure, OK)]
     assert play(*tries, OK, OK)[0].endswith("Launch Announce")
     assert play(*tries, OK, RAN_OUT)[0].endswith("Launch ShutDown")
