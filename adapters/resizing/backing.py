@@ -156,8 +156,8 @@ class Backing:
                 rows[span.start : span.stop].zero_()
         self.spans = spans
         self._memory.synchronize()
-        if self.side and self.side.backing.spans != (side_spans := spans_of(self.side.blocks if spans else 0)):
-            self.side.backing.keep(side_spans)
+        if self.side:
+            self.side.backing.keep(spans_of(self.side.blocks if spans else 0))
 
     def restore(self) -> None:
         """Map what an earlier process has left on the shelf, in place of the first `keep`. Any block may have any

@@ -1,6 +1,8 @@
 """The architectures on which a prefix must outlast its engine: real widths, few layers, random weights, norms of 1."""
 
 import dataclasses
+import itertools
+import math
 
 from benchmarks.architectures.setups import SETUPS
 from tests.gpu.test_wrong_answers import DRAFT_FLAGS, FLAGS
@@ -41,3 +43,29 @@ def config(name):
     settings = setup.config()
     settings["engine_args"].append(_REPORT[setup.engine])
     return settings | {"memory": {"floor": "1GiB", "kv": setup.kv_pin, "limit": f"{_LIMITS_GIB.get(name, 17)}GiB"}}
+
+
+def distance(ours, theirs):
+    """Return the largest difference of a logprob, up to the first token that differs."""
+    largest = 0
+    steps = [zip(one.logprobs["tokens"], one.logprobs["top_logprobs"], strict=True) for one in (ours, theirs)]
+    for (our_token, our_top), (their_token, their_top) in zip(*steps, strict=False):
+        differences = (abs(our_top[token] - their_top[token]) for token in our_top.keys() & their_top.keys())
+        largest = max(largest, max(differences, default=math.inf))
+        if our_token != their_token:
+            break
+    return largest
+
+
+class OrdinaryHits:
+    """A sparse indexer picks its keys in any order, so its hits differ among themselves. Other models' are equal."""
+
+    def __init__(self, served, prompt):
+        self._hits = [served.ordinary_hit(prompt), *(served.answer(prompt) for _ in range(7))]
+        self._spread = max(itertools.starmap(distance, itertools.combinations(self._hits, 2)))
+        self.cached_tokens = self._hits[-1].cached_tokens
+
+    def include(self, answer, name):
+        nearest = min(distance(answer, hit) for hit in self._hits)
+        print(f"{name}: {answer.cached_tokens} cached of {self.cached_tokens}; {nearest=}, spread={self._spread}")
+        return answer.cached_tokens == self.cached_tokens and nearest <= self._spread

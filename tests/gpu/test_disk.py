@@ -12,8 +12,8 @@ pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 
 def written_by(served, prompt):
     before = served.files()
-    expected = served.ordinary_hit(prompt)
-    return expected, sorted(served.files() - before)
+    hits = architectures.OrdinaryHits(served, prompt)
+    return hits, sorted(served.files() - before)
 
 
 @pytest.mark.parametrize("name", architectures.NAMES)
@@ -34,9 +34,9 @@ def test_a_prefix_comes_back_exactly_and_a_damaged_one_is_computed(name, tmp_pat
 
         answers = {kind: served.answer(prompt) for kind, prompt in prompts.items()}
         print(*(line for line in served.log().splitlines() if "prefix_cache.disk" in line), sep="\n")
-        print(*(f"{kind}: {written[kind][0]}\n then {answers[kind]}" for kind in prompts), sep="\n")
+        is_exact = {kind: hits.include(answers[kind], kind) for kind, (hits, _) in written.items()}
         for file in served.files():  # they are large
             file.unlink()
-        assert answers["sound"] == written["sound"][0] and answers["sound"].cached_tokens > 4000
+        assert is_exact["sound"] and answers["sound"].cached_tokens > 4000
         assert answers["damaged"].cached_tokens == 0 and "fails its checksum" in served.log()
-        assert answers["forged"].cached_tokens > 4000 and answers["forged"] != written["forged"][0]
+        assert answers["forged"].cached_tokens > 4000 and not is_exact["forged"]

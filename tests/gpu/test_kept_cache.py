@@ -45,8 +45,8 @@ def test_after_a_shrink_and_a_kill_a_prefix_gives_the_logprobs_of_an_ordinary_hi
 
 
 def damaged(served, prompt, pool):
-    """Compute the prompt and zero its blocks in that pool. Return the answers from before and after."""
-    before = served.ordinary_hit(prompt)
+    """Compute the prompt and zero its blocks in that pool. Return the hits from before, and the answer after."""
+    before = architectures.OrdinaryHits(served, prompt)
     (order := served.folder / "damage").write_text(pool)
     eventually(lambda: not order.exists(), 20)
     return before, served.answer(prompt)
@@ -76,15 +76,16 @@ def test_a_prefix_outlasts_a_kill_exactly_and_a_damaged_one_is_computed(name, po
         assert served.ready().kept()["why_not"] == ""
         spoiled, sound = {pool: prompt_of(4650, pool) for pool in pools}, prompt_of(4650, "sound")
         controls = {pool: damaged(served, prompt, pool) for pool, prompt in spoiled.items()}
-        expected = served.ordinary_hit(sound)
-        print("an ordinary hit repeats itself:", served.answer(sound) == expected, served.kept())
+        hits, fresh = architectures.OrdinaryHits(served, sound), served.answer(sound[:300], cache_salt="first")
         time.sleep(1)
         served.crash()
 
         restored, computed = served.answer(sound), {pool: served.answer(prompt) for pool, prompt in spoiled.items()}
-        print(served.cli("status").stdout, served.last_event(), expected, restored, controls, computed, sep="\n")
-        assert restored == expected and expected.cached_tokens > 4000
-        for pool, (before, after) in controls.items():
-            assert computed[pool].cached_tokens == 0, f"damage to the {pool} is not caught"
-            assert after.cached_tokens == before.cached_tokens and after != before, f"damage to the {pool} is not seen"
+        print(served.cli("status").stdout, served.last_event())
+        print("the boots differ by", architectures.distance(fresh, served.answer(sound[:300], cache_salt="second")))
+        is_exact = hits.include(restored, "kept")
+        is_seen = {pool: not before.include(after, f"damaged {pool}") for pool, (before, after) in controls.items()}
+        assert {pool: answer.cached_tokens for pool, answer in computed.items()} == dict.fromkeys(pools, 0)
+        assert is_exact and restored.cached_tokens > 4000
+        assert all(is_seen.values()) and all(after.cached_tokens > 4000 for _, after in controls.values())
         assert "checksums" in served.last_event() and served.json("status")["generation"] == 2
