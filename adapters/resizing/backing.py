@@ -156,8 +156,8 @@ class Backing:
                 rows[span.start : span.stop].zero_()
         self.spans = spans
         self._memory.synchronize()
-        if self.side and self.side.backing.spans != (side_spans := spans_of(self.side.blocks if spans else 0)):
-            self.side.backing.keep(side_spans)
+        if self.side:
+            self.side.backing.keep(spans_of(self.side.blocks if spans else 0))
 
     def vacate(self, blocks: int) -> None:
         """Give all memory back, and prepare for so many blocks. Nothing may use it before a `restore` or a `keep`."""
