@@ -181,7 +181,7 @@ class KeptCache:
     def adopt_side(self, blocks: Sequence[int]) -> None:
         """Call this before `adopt`. All blocks of the side but those become zeros."""
         if self.side and self.side.backing.spans and self._cache and self._cache.unmapped_bytes:
-            self.side.backing.zero(sorted(set(range(self.side.blocks)).difference(blocks)))
+            self.side.backing.zero_all_but(blocks, self.side.blocks)
 
     def adopt(self, blocks: Sequence[int], sources: Sequence[int], targets: Sequence[int], outcome: Adoption) -> None:
         """Keep the content of those blocks, once the sources are moved to their targets. All others become zeros."""

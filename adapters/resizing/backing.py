@@ -181,11 +181,19 @@ class Backing:
     def synchronize(self) -> None:
         self._memory.synchronize()
 
+    def zero_all_but(self, kept: Sequence[int], blocks: int) -> None:
+        """`kept` may be a tensor on the host, since a cache can have a million blocks."""
+        import torch
+
+        is_other = torch.ones(blocks, dtype=torch.bool, device="cpu")
+        is_other[torch.as_tensor(kept, dtype=torch.int64, device="cpu")] = False
+        self.zero(is_other.nonzero().flatten())
+
     def zero(self, blocks: Sequence[int]) -> None:
         import torch
 
         self._memory.synchronize()
-        indices = torch.tensor(blocks, dtype=torch.int64, device=self._device)
+        indices = torch.as_tensor(blocks, dtype=torch.int64, device=self._device)
         for rows in self._rows:
             has_whole_words = rows.shape[1] % 8 == rows.storage_offset() % 8 == 0  # those are far quicker to fill
             (rows.view(torch.int64) if has_whole_words else rows).index_fill_(0, indices, 0)

@@ -1,7 +1,7 @@
 """A rank's side of a resize. Every rank gets the same calls between the same two steps."""
 
 import bisect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 
 from tidegate.adapters.domain.cache import Addresses, CacheState
 from tidegate.adapters.memory.governor import Governor
@@ -90,14 +90,14 @@ class RankCache:
             self._governor.before_resize()
             self._backing.restore()
 
-    def adopt(self, kept: Collection[int], sources: Sequence[int], targets: Sequence[int]) -> None:
+    def adopt(self, kept: Sequence[int], sources: Sequence[int], targets: Sequence[int]) -> None:
         """Bring the restored memory to this cache's size. All blocks but the kept ones become zeros."""
         backing = self._backing
         if sources:
             backing.keep(spans_of(self._blocks, sources))
             backing.move(sources, targets)
         backing.keep(spans_of(self._blocks))
-        backing.zero(sorted(set(range(self._blocks)).difference(kept)))
+        backing.zero_all_but(kept, self._blocks)
         self.unmapped_bytes = 0
         assert self._governor.cache is not None
         self._governor.after_resize(self._governor.cache, backing.size_bytes)

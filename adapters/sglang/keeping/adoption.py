@@ -51,8 +51,8 @@ def _adopt_pages(kept: KeptCache, scheduler: Any, listing: Listing) -> int:
     tree.take(kept_pages, kept_of_side)
     for prefix, shared_pages in choice.coldest_first():
         tree.insert(tokens_of(entries[prefix], tree.lookahead), pages[prefix], side_blocks[prefix], shared_pages)
-    kept.adopt_side(kept_of_side.tolist())
-    kept.adopt(kept_pages.tolist(), sources, holes, Adoption(tree.used_tokens, changed_blocks))
+    kept.adopt_side(kept_of_side)
+    kept.adopt(kept_pages, sources, holes, Adoption(tree.used_tokens, changed_blocks))
     return last_serial
 
 
@@ -64,6 +64,8 @@ def _common(scheduler: Any, listing: Listing) -> Listing:
     """Keep the blocks that have the same entry on every rank. An id and a serial stand for one."""
     import torch
 
+    if scheduler.tp_group.world_size == 1 and 0 not in listing.blocks[:1]:
+        return listing
     names = listing.entries[:, [ID, SERIAL]]
     is_common, changed = listing.blocks > 0, [listing.changed]
     for blocks, their_names, their_changed in builds.on_all_ranks(scheduler, (listing.blocks, names, listing.changed)):
