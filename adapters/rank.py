@@ -280,7 +280,7 @@ class Rank:
         self.meter.clean_up()
         takeover = self._ask(Parked(self._holding()), TakeOver)
         self.kept.take_over()
-        self._ask(Barrier(), Proceed)  # the last generation's processes are gone
+        self._ask(Barrier(), Proceed)  # the last generation's ranks are gone
         self.weights.verify()
         self.kept.test_node()
         return takeover.knobs

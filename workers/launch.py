@@ -18,6 +18,7 @@ from tidegate.workers.runtimes import staging
 from tidegate.workers.runtimes.boot_record import BootRecord
 from tidegate.workers.runtimes.compilers import CompileWatch
 from tidegate.workers.runtimes.container import passed_env
+from tidegate.workers.runtimes.guard import KILL_TIMEOUT_S
 from tidegate.workers.runtimes.lease import HoldLease
 from tidegate.workers.runtimes.rank_server import RankServer
 from tidegate.workers.runtimes.secrecy import Secrets
@@ -32,6 +33,7 @@ class Launch:
         self.spec = spec
         self.engine = ENGINES[spec.engine]
         self._serving = self._draining = self._gone = False
+        self._ending = threading.Lock()
         self._oom = OomWatch(spec.floor_bytes)
         self._compilers = CompileWatch()
         self._host_usage, self._gpus = HostUsage(), GpuWatch()
@@ -181,10 +183,20 @@ class Launch:
 
     def end(self) -> bool:
         """End the engine, and return whether every process is gone."""
-        if not self._gone:
-            self.lease.cancel()
-            self._gone = self.process.kill()
-            self._clear()
+        with self._ending:
+            if not self._gone:
+                self.lease.cancel()
+                self._gone = self.process.kill()
+                self._clear()
+        return self._gone
+
+    def end_ranks(self) -> bool:
+        """Begin `end`, and return whether the ranks are gone. Other processes and a container may take longer."""
+        ending = threading.Thread(target=self.end, name="ending", daemon=True)
+        ending.start()
+        if self.rank_server.await_end(KILL_TIMEOUT_S):
+            return True
+        ending.join()
         return self._gone
 
     def without_secrets(self, trouble: Trouble) -> Trouble:

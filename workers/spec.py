@@ -356,7 +356,7 @@ class Succession:
     listen: Address
     key: str | None = field(repr=False)
     pids: dict[int, int]  # by rank
-    ending_s: float  # until the last generation's processes were gone
+    ending_s: float  # until the last generation's ranks were gone
 
 
 @dataclass(frozen=True)

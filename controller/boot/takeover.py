@@ -39,7 +39,7 @@ def take_over(
     board.events.add("prefixes", adoption.describe(states))
     board.events.add(
         "standby",
-        f"the old processes took {max(succession.ending_s for succession in successions):.2f} s to end; "
+        f"the old ranks took {max(succession.ending_s for succession in successions):.2f} s to end; "
         f"it mapped the cache in {max(each.mapping_s for each in adoptions):.2f} s meanwhile, "
         f"and then checked its blocks in {max(each.checking_s for each in adoptions):.2f} s",
     )

@@ -77,7 +77,7 @@ class Standby:
         self.launch.rank_server.answer(message)
 
     def release(self) -> None:
-        """Call this once the last generation's processes on this node are gone."""
+        """Call this once the last generation's ranks on this node are gone."""
         self._questions()
         self.launch.rank_server.answer(Proceed())
 

@@ -43,6 +43,7 @@ class Worker:
     def __init__(self) -> None:
         self.gateway = Gateway()  # only that of the first replica's first worker is ever started
         self._launch: Launch | None = None
+        self._last: Launch | None = None  # the one before a takeover, whose other processes may still be ending
         self._standby: Standby | None = None
         self._holder = Holder()
         self._weights = HeldWeights(self._holder)
@@ -166,10 +167,10 @@ class Worker:
             self._holder.stop_listening(last.holder_path)
             standby.wake(message)
             started = time.monotonic()
-            if not last.end():
-                raise LaunchError("the old processes are killed, and have not ended")
+            if not last.end_ranks():
+                raise LaunchError("the old ranks are killed, and have not ended")
             ending_s = time.monotonic() - started
-            self._launch, self._standby = launch, None
+            self._last, self._launch, self._standby = last, launch, None
             standby.release()
             launch.take_over(spec)
             launch.process.copy_output_to(self._log.begin(generation, Path(spec.log_path)))
@@ -271,7 +272,7 @@ class Worker:
     def end_engine(self) -> bool:
         """Return whether every process is gone. The standby, and the kept weights and cache, stay."""
         with self._changing:
-            return self._launch is None or self._launch.end()
+            return all([launch.end() for launch in (self._launch, self._last) if launch])
 
     def clear(self, engines: Sequence[EngineHandle]) -> bool:
         """End the engine and what a lost agent has left on this node, and wait for their memory."""

@@ -27,6 +27,8 @@ from tidegate.adapters.protocol.messages import (
 from tidegate.workers.runtimes import reaper
 from tidegate.workers.spec import Trouble, WorkerView
 
+EXIT_LOOK_S = 0.002
+
 
 class RankServer:
     def __init__(self, path: Path, ranks: range) -> None:
@@ -41,6 +43,7 @@ class RankServer:
         self._activities: dict[int, tuple[Activity, float]] = {}
         self._ignored_aborts_s = 0.0
         self._troubles: list[Trouble] = []
+        self._closed_links: set[int] = set()  # by rank
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(str(path))
         self._listener.listen(4096)
@@ -54,6 +57,19 @@ class RankServer:
             return sum(sample.knobs.version >= version for sample, _ in self._samples.values()) == len(self._ranks)
 
         self._wait(applied, timeout_s)
+
+    def await_end(self, timeout_s: float) -> bool:
+        """Tell whether the ranks are known to be gone, and any child that one has forked, which would have its link."""
+        deadline = time.monotonic() + timeout_s
+        with self._changed:
+            if not self._changed.wait_for(lambda: self._closed_links >= set(self._ranks), timeout_s):
+                return False
+        pids = self.pids()
+        while any(map(reaper.is_alive, pids.values())):  # the driver lets go of a process only at its very end
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(EXIT_LOOK_S)
+        return len(pids) == len(self._ranks)
 
     def view(self, serving: bool) -> WorkerView:
         with self._changed:
@@ -138,6 +154,9 @@ class RankServer:
                     self._record(hello.rank, link, message)
         if hello is not None:
             self._report_end(hello)
+            with self._changed:
+                self._closed_links.add(hello.rank)
+                self._changed.notify_all()
 
     def _report_end(self, hello: Hello) -> None:
         self.report(Failure(hello.rank, f"its process (pid {hello.pid}) ended"))
