@@ -272,7 +272,8 @@ class Worker:
     def end_engine(self) -> bool:
         """Return whether every process is gone. The standby, and the kept weights and cache, stay."""
         with self._changing:
-            return all([launch.end() for launch in (self._launch, self._last) if launch])
+            is_last_gone = self._last is None or self._last.end()
+            return (self._launch is None or self._launch.end()) and is_last_gone
 
     def clear(self, engines: Sequence[EngineHandle]) -> bool:
         """End the engine and what a lost agent has left on this node, and wait for their memory."""
