@@ -31,3 +31,4 @@ class WeightsState:
     why_not: str = ""
     is_adopted: bool = False
     seconds: float = 0  # that keeping them has added to the boot, or else that the whole adoption has taken
+    duplicated_bytes: int = 0  # that an adopting load has had a copy of

@@ -65,7 +65,7 @@ class FirstLoad:
                 self._relabel(load, unused, Source.DROPPED)
 
     def confirm(self) -> int:
-        """Publish the weights, now that the engine has warmed up and has shown what it writes to. Return their bytes."""
+        """Publish the weights, now that the warm-up has shown what the engine writes to. Return their bytes."""
         if not self._manifests:
             raise Unfit("the engine has loaded them with a loader that Tidegate does not know")
         for load, plan in enumerate(self._manifests):

@@ -47,7 +47,8 @@ class KeptWeights:
     @property
     def state(self) -> WeightsState:
         size_bytes = self._label.size_bytes if self._label and not self.why_not else 0
-        return WeightsState(size_bytes, self.why_not, self._later is not None, self._seconds)
+        duplicated_bytes = self._later.duplicated_bytes if self._later else 0
+        return WeightsState(size_bytes, self.why_not, self._later is not None, self._seconds, duplicated_bytes)
 
     @property
     def adopted_bytes(self) -> int:

@@ -19,6 +19,7 @@ class LaterLoad:
         self._arena, self._device = arena, device
         self._manifests = arena.restore()
         self._load = 0  # the number of the present one
+        self.duplicated_bytes = 0  # of weights that the loader has given memory all the same, until the load's end
         self._phantoms: Phantoms | None = None
         self._earlier: weakref.WeakSet[Any] = weakref.WeakSet()  # the storages of the loads so far
         self._built: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -73,8 +74,10 @@ class LaterLoad:
         for entry in manifest.entries:
             self._fill(entry, held.items[entry.name].storage, found.get(entry), phantoms)
         self._earlier.update(item.storage for item in held.items.values())
-        if phantoms.living:  # garbage, or else a library's buffers
+        if phantoms.living or phantoms.garbage:  # dead, or else a library's buffers
             gc.collect()
+        for storage in phantoms.garbage:
+            raise Unfit(f"the load has left {storage.nbytes():,} bytes outside the model, made from its weights")
         for storage, phantom in list(phantoms.living.items()):
             if phantom.is_lost:
                 raise Unfit(f"the load has left a tensor outside the model, made by {phantom.made_by}")
@@ -84,6 +87,7 @@ class LaterLoad:
         phantom = phantoms.living.get(storage)
         match entry.source:
             case Source.SHARED:
+                self.duplicated_bytes += 0 if phantom else entry.size_bytes
                 point_at(storage, self._arena.address(self._load, entry))
             case Source.COPIED:
                 if checksum != entry.checksum:
@@ -99,11 +103,12 @@ class LaterLoad:
                     point_at(storage, twin)
             case Source.BUILT if checksum == self._built.get(storage):
                 pass
-            case Source.LOADED if checksum == entry.checksum and not phantom:
+            case Source.LOADED if checksum == entry.checksum and not phantom and storage not in phantoms.garbage:
                 pass
             case _:
                 raise Unfit(f"{entry.name} is not kept, being {entry.source}, and has not come out as it did")
         phantoms.living.pop(storage, None)
+        phantoms.garbage.discard(storage)
 
     def _twin_address(self, entry: Entry) -> int | None:
         """Find a weight of the target with the same content."""

@@ -38,6 +38,7 @@ class Phantoms:
     def __init__(self, device: Any, new_filler: Callable[[int], Any], parameter_sizes: Collection[int]) -> None:
         self._device, self._new_filler, self._parameter_sizes = device, new_filler, set(parameter_sizes)
         self.living: weakref.WeakKeyDictionary[Any, Phantom] = weakref.WeakKeyDictionary()  # by storage
+        self.garbage: weakref.WeakSet[Any] = weakref.WeakSet()  # real storages whose content comes from a phantom's
         self.is_constructing = True
         self.escapes: list[str] = []  # operators that have taken garbage to where it cannot be replaced
         self._filler: Any = ()
@@ -108,7 +109,7 @@ class Phantoms:
         phantoms = list(filter(None, map(self._phantom_of, call.tensors)))
         if phantoms and call.only_fills:
             phantoms[0].fills.append(call.for_later())
-            return call.written[0]
+            return call.result_in_place()
         if self.is_constructing:
             for tensor in filter(self._phantom_of, call.tensors):
                 self.make_real(tensor.untyped_storage())
@@ -152,13 +153,16 @@ class Phantoms:
             if phantoms and operator.returns_object:
                 self.escapes.append(str(operator.function))
         inputs = [tensor.untyped_storage() for tensor in call.tensors if operators.has_storage(tensor)]
-        for tensor in filter(operators.has_storage, operators.leaves(result, torch.Tensor)):
+        reads_garbage = phantoms or any(storage in self.garbage for storage in inputs)
+        for tensor in filter(operators.has_storage, operators.leaves([result, call.written], torch.Tensor)):
             storage = tensor.untyped_storage()
             is_new = storage.resizable() and storage not in inputs
             if is_new and storage.device == self._device and storage.nbytes() >= LARGE_BYTES:
                 address, filler = self._place(storage.nbytes())
                 point_at(storage, address)
                 self.living[storage] = Phantom(filler, f"{operator.function} as {list(tensor.shape)}", is_lost=True)
+            elif reads_garbage and storage not in self.living and not tensor.is_meta:
+                self.garbage.add(storage)
         return result
 
     def _new(self, layout: operators.Layout, call: operators.Call, is_lost: bool = False) -> Any:
@@ -166,6 +170,7 @@ class Phantoms:
 
         if layout.size_bytes < LARGE_BYTES:
             storage = torch.zeros(layout.size_bytes, dtype=torch.uint8, device=self._device).untyped_storage()
+            self.garbage.add(storage)
         else:
             address, filler = self._place(layout.size_bytes)
             storage = storage_at(address, layout.size_bytes, self._device)

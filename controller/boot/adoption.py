@@ -25,5 +25,8 @@ def describe_weights(states: Sequence[WeightsState]) -> str:
         return f"a restart will load the weights again: {why_not}"
     size, seconds = show_bytes(sum(state.size_bytes for state in states)), max(state.seconds for state in states)
     if states[0].is_adopted:
-        return f"the ranks have mapped and checked {size} of kept weights, in {seconds:.2f} s"
+        message = f"the ranks have mapped and checked {size} of kept weights, in {seconds:.2f} s"
+        if duplicated_bytes := sum(state.duplicated_bytes for state in states):
+            message += f"; the engine's loader has made {show_bytes(duplicated_bytes)} of them again"
+        return message
     return f"the agents hold {size} of weights for a restart, which has added {seconds:.2f} s to this boot"

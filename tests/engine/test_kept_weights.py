@@ -51,7 +51,7 @@ def test_after_a_kill_the_logprobs_are_the_same_and_no_large_tensor_is_read(serv
 
     assert served.weights() == first | {"adopted": True} and served.json("status")["generation"] == 2
     assert served.logprobs(PROMPT) == served.expected and inodes(served) == held
-    assert served.weight_events()[-1].startswith("the ranks have mapped and checked")
+    assert re.fullmatch(r"the ranks have mapped and checked [^;]*", served.weight_events()[-1])
 
 
 def test_a_damaged_weight_changes_the_answers_and_the_next_boot_loads_anew(served):

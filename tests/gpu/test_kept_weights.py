@@ -62,7 +62,9 @@ def test_real_weights(engine, kind, tmp_path):
         through_a_crash(served.ready())
 
 
-@pytest.mark.parametrize(("name", "limit_gib"), [("glm-5.2-mtp", 15), ("deepseek-v4.1-dspark", 14), ("llama-8b", 21)])
+@pytest.mark.parametrize(
+    ("name", "limit_gib"), [("glm-5.2-mtp", 15), ("deepseek-v4.1-dspark", 14), ("deepseek-v4", 14), ("llama-8b", 21)]
+)
 def test_random_weights(name, limit_gib, tmp_path):
     setup = SETUPS.get(name, LLAMA_8B)
     memory = {"limit": f"{limit_gib}GiB", "floor": "1GiB", **({"kv": setup.kv_pin} if name in SETUPS else {})}

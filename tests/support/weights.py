@@ -25,6 +25,7 @@ REFUSED = {
     "damaged": "bb no longer matches its checksum",
     "number_from_content": "largest was",
     "tensor_outside": "the load has left a tensor outside the model, made by aten.mul",
+    "small_tensor_outside": "the load has left 4 bytes outside the model",
 }
 
 

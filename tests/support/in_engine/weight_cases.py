@@ -86,6 +86,10 @@ def tensor_outside(model):
     OUTSIDE["doubled"] = model.a * 2
 
 
+def small_tensor_outside(model):
+    OUTSIDE["scale"] = model.a.amax().sqrt()
+
+
 def address_in_python(model):
     model.address = model.a.data_ptr()
 

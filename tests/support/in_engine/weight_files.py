@@ -1,5 +1,5 @@
-"""An adapter for the tests of kept weights. While FAULT_FOLDER/unreadable exists, a process that reads a large tensor of
-a checkpoint dies of it. And vLLM multiplies with PyTorch, as it does on a GPU, and not with oneDNN's own copies."""
+"""An adapter for the tests of kept weights. While FAULT_FOLDER/unreadable exists, a process that reads a large tensor
+of a checkpoint dies of it. And vLLM multiplies with PyTorch, as on a GPU, and not with oneDNN's own copies."""
 
 import ctypes
 import mmap
