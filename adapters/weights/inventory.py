@@ -44,7 +44,7 @@ def take(model: Any, left_out: Container[Any]) -> Inventory:
             place = path if key in _UNNAMED else f"{path}.{key}".lstrip(".")
             if isinstance(member, torch.Tensor):
                 _note_tensor(inventory, names, place, member, left_out)
-            elif isinstance(member, int) and member >= LEAST_ADDRESS:
+            elif isinstance(member, int) and abs(member) >= LEAST_ADDRESS:
                 inventory.addresses[member] = place
             elif isinstance(member, int | float) and has_tensors:
                 inventory.facts[place] = repr(member)
@@ -78,12 +78,14 @@ def _note_tensor(inventory: Inventory, names: dict[Any, str], path: str, tensor:
 
 def _members(holder: Any, of_model: Any) -> Iterator[tuple[str, Any]]:
     """Yield them in an order that does not depend on how they came there."""
-    if isinstance(holder, dict) and all(isinstance(key, str) for key in holder):
-        yield from sorted(holder.items(), key=lambda member: member[0])
-    elif isinstance(holder, dict | list | tuple):
-        yield from (
-            (str(n), member) for n, member in enumerate(holder.values() if isinstance(holder, dict) else holder)
-        )
+    if isinstance(holder, dict):
+        members = list(dict.items(holder))  # a subclass may make its values on demand
+        if all(isinstance(key, str) for key, _ in members):
+            yield from sorted(members, key=lambda member: member[0])
+        else:
+            yield from ((str(place), member) for place, (_, member) in enumerate(members))
+    elif isinstance(holder, list | tuple):
+        yield from ((str(place), member) for place, member in enumerate(holder))
     elif isinstance(holder, types.FunctionType):
         yield from zip(holder.__code__.co_freevars, map(_content, holder.__closure__ or ()), strict=True)
     elif isinstance(holder, types.MethodType):

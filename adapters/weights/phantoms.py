@@ -61,7 +61,7 @@ class Phantoms:
             return data_ptr(tensor)
 
         with contextlib.ExitStack() as undo:
-            ThreadPoolExecutor.submit = lambda pool, /, *args, **kwargs: submit(pool, in_mode, *args, **kwargs)  # type: ignore[method-assign,assignment]
+            ThreadPoolExecutor.submit = lambda pool, /, *args, **kwargs: submit(pool, in_mode, *args, **kwargs)  # type: ignore[method-assign]
             undo.callback(setattr, ThreadPoolExecutor, "submit", submit)
             torch.Tensor.data_ptr = address_of
             undo.callback(delattr, torch.Tensor, "data_ptr")
@@ -117,11 +117,12 @@ class Phantoms:
         return self._write(call, phantoms) if call.written else self._compute(call, phantoms)
 
     def _allocate(self, call: operators.Call) -> Any:
-        outputs = call.predict() if call.device.type == self._device.type else None
-        size_bytes = outputs.size_bytes if outputs else 0
-        if size_bytes < LARGE_BYTES or (self.is_constructing and size_bytes not in self._parameter_sizes):
+        layout = call.predict() if call.device.type == self._device.type else None
+        if layout is None or layout.size_bytes < LARGE_BYTES:
             return call.run()
-        tensor = self._new(outputs, call)
+        if self.is_constructing and layout.size_bytes not in self._parameter_sizes:
+            return call.run()
+        tensor = self._new(layout, call)
         self.living[tensor.untyped_storage()].fills += call.first_fills(tensor)
         return tensor
 
