@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 
 from tidegate.controller.boot import canary
 from tidegate.controller.cluster.group import Group
-from tidegate.controller.config.units import show_bytes
 from tidegate.controller.errors import EngineFailure, TidegateError
 from tidegate.controller.replica import standby_pools, standby_rule
 from tidegate.controller.replica.standby_rule import Order, Wishes
@@ -96,7 +95,7 @@ class StandbyKeeper:
         if order is Order.END:
             events.add("standby", f"there is no standby now: {state.why_none}")
         elif state.stage is Stage.PARKED and before.stage is not Stage.PARKED:
-            events.add("standby", f"the next generation has booted, and stands by in {show_bytes(state.room_bytes)}")
+            events.add("standby", "the next generation has booted, and stands by")
         elif state.is_ready and not before.is_ready:
             message = "the next generation has done its imports, and stands by"
             events.add("standby", f"{message}; it boots no further, since {state.why_not_full}")

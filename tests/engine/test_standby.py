@@ -1,5 +1,7 @@
 """The standby, on each real engine with two workers. One deployment of each serves all tests here."""
 
+import json
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +10,7 @@ import psutil
 import pytest
 import yaml
 
-from tests.support import faults, kept, standby, streams
+from tests.support import disk, faults, kept, standby, streams
 from tests.support.kept import ServedWithKeptCache
 from tests.support.serve import eventually, prompt_of
 from tests.support.standby import news
@@ -165,3 +167,29 @@ def test_it_goes_under_pressure_and_by_a_live_change(served):
     assert "none: `standby` is false" in served.cli("status").stdout
     apply(served)
     assert served.json("status")["generation"] == generation
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)  # four boots
+def test_each_replica_has_one_which_makes_a_new_cache_where_none_is_kept_and_then_opens_the_disk(tiny_llama, tmp_path):
+    def status_of(replica):
+        return json.loads(served.cli("status", "--json", "--replica", replica).stdout or "{}")
+
+    with disk.ServedWithDisk(tmp_path, disk.config(tiny_llama, tmp_path, standby=True, replicas=2)) as served:
+        served.ready()
+        prompt = prompt_of(600, "on disk")
+        for replica in "01":
+            eventually(lambda replica=replica: (status_of(replica).get("standby") or {}).get("ready"), 600, every_s=2)
+        expected = [served.answer(prompt) for _ in range(2)][-1]
+        served.await_writes()
+        for pid in [status_of(replica)["ranks"][0]["pid"] for replica in "01"]:
+            psutil.Process(pid).kill()
+        for replica in "01":
+            eventually(lambda replica=replica: status_of(replica)["generation"] == 2)
+            eventually(lambda replica=replica: status_of(replica)["state"] == "ready")
+            assert [phase["name"] for phase in status_of(replica)["boot_phases"]] == TAKEOVER
+        with ThreadPoolExecutor() as pool:  # which keeps both busy
+            answers = list(pool.map(served.answer, [prompt, *(prompt_of(600, seed) for seed in range(3))]))
+        assert answers[0].logprobs["tokens"] == expected.logprobs["tokens"]
+        logs = (served.cli("logs", "--lines", "1000", "--replica", replica).stdout for replica in "01")
+        assert any(re.search(r"[1-9]\d* blocks are there", log) for log in logs)
