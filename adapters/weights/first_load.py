@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from tidegate.adapters.memory.exhaustion import EMPTY_BYTES
 from tidegate.adapters.memory.meter import Meter
 from tidegate.adapters.weights import inventory, manifest
 from tidegate.adapters.weights.arena import Arena
@@ -80,7 +81,7 @@ class FirstLoad:
         """A batch takes its memory twice for a moment."""
         start = 0
         while start < len(entries):
-            room_bytes, first = self._room_bytes(), entries[start]
+            room_bytes, first = self._room_bytes() - EMPTY_BYTES, entries[start]
             if first.size_bytes > room_bytes:
                 raise Unfit(f"there was no room to move {first.name}, of {first.size_bytes >> 20:,} MiB")
             end_bytes = first.offset_bytes + min(room_bytes // 2, entries[-1].span.stop // MOVES)

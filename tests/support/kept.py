@@ -9,7 +9,7 @@ import psutil
 
 from tests.support import streams
 from tests.support.disk import Answer
-from tests.support.serve import Served, eventually
+from tests.support.serve import BOOT_TIMEOUT_S, Served, eventually
 
 KV_TOKENS = 8192
 MEMFD = "/memfd:tidegate-kv-cache"
@@ -74,7 +74,7 @@ class ServedWithKeptCache(Served):
             status = self.json("status")
             return status["generation"] > generation and status["state"] == "ready"
 
-        eventually(is_back, 240, every_s=1)
+        eventually(is_back, BOOT_TIMEOUT_S, every_s=1)
 
     def crash(self):
         with self.restarted():
