@@ -71,7 +71,7 @@ class FirstLoad:
             raise Unfit("the engine has loaded them with a loader that Tidegate does not know")
         for load, plan in enumerate(self._manifests):
             changed = self._arena.changed(load, plan)
-            if weights := [entry.name for entry in changed if entry.is_parameter]:
+            if weights := [entry.name for entry in changed if entry.is_parameter or entry.source != Source.SHARED]:
                 raise Unfit(f"the engine has written to {weights[0]} after the load")
             self._relabel(load, set(changed), Source.SCRATCH)
         self._arena.publish(self._manifests)

@@ -2,14 +2,16 @@
 
 import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tidegate.adapters.weights import inventory, operators
 from tidegate.adapters.weights.arena import Arena
-from tidegate.adapters.weights.manifest import Entry, Source, Unfit, require_same_facts
+from tidegate.adapters.weights.manifest import Entry, Source, Unfit, differences
 from tidegate.adapters.weights.phantoms import Phantoms
 from tidegate.adapters.weights.storages import bytes_of, checksums, point_at
+
+SHOWN_PROBLEMS = 6
 
 
 class LaterLoad:
@@ -39,9 +41,9 @@ class LaterLoad:
         with phantoms.in_force():
             model = load_model()
         self._phantoms = None
-        if phantoms.escapes:
-            raise Unfit(f"{phantoms.escapes[0]} keeps weights in a form of its own")
-        self._fill_in(model, phantoms)
+        if problems := list(self._fill_in(model, phantoms)):
+            shown = "; ".join(list(dict.fromkeys(problems))[:SHOWN_PROBLEMS])
+            raise Unfit(f"the model has come out differently (places: {len(problems):,}): {shown}")
         self._load += 1
         return model
 
@@ -65,26 +67,32 @@ class LaterLoad:
             raise Unfit(f"the draft still has its {name}, which it had let go of")
         self.verify()
 
-    def _fill_in(self, model: Any, phantoms: Phantoms) -> None:
+    def _fill_in(self, model: Any, phantoms: Phantoms) -> Iterator[str]:
+        """Yield all that is not as it was after the first load."""
         manifest, held = self._manifests[self._load], inventory.take(model, self._earlier)
-        require_same_facts(manifest, held)
-        own = [entry for entry in manifest.entries if entry.source in (Source.COPIED, Source.BUILT, Source.LOADED)]
+        yield from (f"{operator} keeps weights in a form of its own" for operator in phantoms.escapes)
+        yield from differences(manifest, held)
+        sizes = {name: item.storage.nbytes() for name, item in held.items.items()}
+        entries = [entry for entry in manifest.entries if sizes.get(entry.name) == entry.size_bytes]
+        own = [entry for entry in entries if entry.source in (Source.COPIED, Source.BUILT, Source.LOADED)]
         sums = checksums((bytes_of(held.items[entry.name].storage) for entry in own), self._device)
         found = dict(zip(own, sums, strict=True))
-        for entry in manifest.entries:
-            self._fill(entry, held.items[entry.name].storage, found.get(entry), phantoms)
+        for entry in entries:
+            if not self._fill(entry, held.items[entry.name].storage, found.get(entry), phantoms):
+                yield f"{entry.name} is not kept, being {entry.source}, and has other content"
         self._earlier.update(item.storage for item in held.items.values())
         if phantoms.living or phantoms.garbage:  # dead, or else a library's buffers
             gc.collect()
-        for storage in phantoms.garbage:
-            raise Unfit(f"the load has left {storage.nbytes():,} bytes outside the model, made from its weights")
-        for storage, phantom in list(phantoms.living.items()):
-            if phantom.is_lost:
-                raise Unfit(f"the load has left a tensor outside the model, made by {phantom.made_by}")
+        lost = (phantom.made_by for phantom in phantoms.living.values() if phantom.is_lost)
+        for made_by in (*lost, *phantoms.garbage.values()):
+            yield f"a tensor outside the model is made by {made_by}"
+        for storage in [storage for storage, phantom in phantoms.living.items() if not phantom.is_lost]:
             phantoms.make_real(storage)
 
-    def _fill(self, entry: Entry, storage: Any, checksum: int | None, phantoms: Phantoms) -> None:
-        phantom = phantoms.living.get(storage)
+    def _fill(self, entry: Entry, storage: Any, checksum: int | None, phantoms: Phantoms) -> bool:
+        """Return whether the storage now has what it had after the first load."""
+        phantom, is_garbage = phantoms.living.get(storage), storage in phantoms.garbage
+        phantoms.garbage.pop(storage, None)
         match entry.source:
             case Source.SHARED:
                 self.duplicated_bytes += 0 if phantom else entry.size_bytes
@@ -95,20 +103,20 @@ class LaterLoad:
             case Source.ZEROS:
                 phantoms.make_real(storage)
                 bytes_of(storage).zero_()
-            case Source.SCRATCH if phantom and not phantom.is_lost:
+            case Source.SCRATCH:
+                if phantom is None or phantom.is_lost:
+                    return False
                 phantoms.make_real(storage)
             case Source.DROPPED:
                 self._to_be_dropped[storage] = (entry.name, phantom)
                 if twin := self._twin_address(entry):  # the engine may compare the two before it lets go of this one
                     point_at(storage, twin)
-            case Source.BUILT if checksum == self._built.get(storage):
-                pass
-            case Source.LOADED if checksum == entry.checksum and not phantom and storage not in phantoms.garbage:
-                pass
-            case _:
-                raise Unfit(f"{entry.name} is not kept, being {entry.source}, and has not come out as it did")
+            case Source.BUILT:
+                return checksum == self._built.get(storage)
+            case Source.LOADED:
+                return checksum == entry.checksum and not (phantom or is_garbage)
         phantoms.living.pop(storage, None)
-        phantoms.garbage.discard(storage)
+        return True
 
     def _twin_address(self, entry: Entry) -> int | None:
         """Find a weight of the target with the same content."""

@@ -11,7 +11,6 @@ from tidegate.adapters.weights.inventory import LEAST_ADDRESS, Inventory, Item
 from tidegate.adapters.weights.storages import LARGE_BYTES, bytes_of, checksums
 
 ALIGNMENT_BYTES = 512  # as PyTorch's allocator has
-SHOWN_DIFFERENCES = 4
 
 
 class Unfit(Exception):
@@ -73,16 +72,13 @@ def of(inventory: Inventory, built: Mapping[Any, int], parameter_sizes: Iterable
     return Manifest(tuple(entries), inventory.facts, tuple(parameter_sizes), max(ALIGNMENT_BYTES, end_bytes))
 
 
-def require_same_facts(manifest: Manifest, inventory: Inventory) -> None:
+def differences(manifest: Manifest, inventory: Inventory) -> list[str]:
     was, now = manifest.facts, inventory.facts
-    differences = [
+    return [
         f"{path} was {was.get(path, 'absent')}, and is {now.get(path, 'absent')}"
         for path in was | now
         if was.get(path) != now.get(path)
     ]
-    if differences:
-        shown = "; ".join(differences[:SHOWN_DIFFERENCES])
-        raise Unfit(f"the model has come out differently (places: {len(differences):,}): {shown}")
 
 
 def _source(item: Item, checksum: int, built_checksum: int | None, device: Any) -> Source:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,6 +93,9 @@ class Call:
         """Tell whether it changes its first argument in place, and takes no other tensor."""
         is_in_place = len(self.tensors) == len(self.written) == 1 and self._args and self._args[0] is self.written[0]
         return bool(is_in_place and self.operator.can_be_skipped)
+
+    def describe(self, shape: Iterable[int]) -> str:
+        return f"{self.operator.function} as {list(shape)}"
 
     def run(self) -> Any:
         return self.operator.function(*self._args, **self._kwargs)

@@ -38,7 +38,8 @@ class Phantoms:
     def __init__(self, device: Any, new_filler: Callable[[int], Any], parameter_sizes: Collection[int]) -> None:
         self._device, self._new_filler, self._parameter_sizes = device, new_filler, set(parameter_sizes)
         self.living: weakref.WeakKeyDictionary[Any, Phantom] = weakref.WeakKeyDictionary()  # by storage
-        self.garbage: weakref.WeakSet[Any] = weakref.WeakSet()  # real storages whose content comes from a phantom's
+        # Real storages whose content comes from a phantom's, each with what has made it.
+        self.garbage: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self.is_constructing = True
         self.escapes: list[str] = []  # operators that have taken garbage to where it cannot be replaced
         self._filler: Any = ()
@@ -161,9 +162,9 @@ class Phantoms:
             if is_new and storage.device == self._device and storage.nbytes() >= LARGE_BYTES:
                 address, filler = self._place(storage.nbytes())
                 point_at(storage, address)
-                self.living[storage] = Phantom(filler, f"{operator.function} as {list(tensor.shape)}", is_lost=True)
+                self.living[storage] = Phantom(filler, call.describe(tensor.shape), is_lost=True)
             elif reads_garbage and storage not in self.living and not tensor.is_meta:
-                self.garbage.add(storage)
+                self.garbage[storage] = call.describe(tensor.shape)
         return result
 
     def _new(self, layout: operators.Layout, call: operators.Call, is_lost: bool = False) -> Any:
@@ -171,11 +172,11 @@ class Phantoms:
 
         if layout.size_bytes < LARGE_BYTES:
             storage = torch.zeros(layout.size_bytes, dtype=torch.uint8, device=self._device).untyped_storage()
-            self.garbage.add(storage)
+            self.garbage[storage] = call.describe(layout.shape)
         else:
             address, filler = self._place(layout.size_bytes)
             storage = storage_at(address, layout.size_bytes, self._device)
-            self.living[storage] = Phantom(filler, f"{call.operator.function} as {list(layout.shape)}", is_lost=is_lost)
+            self.living[storage] = Phantom(filler, call.describe(layout.shape), is_lost=is_lost)
         return view_of(storage, layout.dtype, layout.shape, layout.strides, layout.offset)
 
     def _place(self, size_bytes: int) -> tuple[int, Any]:

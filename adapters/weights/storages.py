@@ -45,7 +45,7 @@ def give_own_memory(storage: Any) -> None:
 
 
 def checksums(contents: Iterable[Any], device: Any) -> list[int]:
-    """Return 64 bits for each tensor of bytes. Of one on another device, only the two ends count."""
+    """Return 64 bits for each tensor of bytes. Of a large one on another device, only the two ends count."""
     import torch
 
     sums = [_checksum(content if content.device == device else _edges(content)).to(device) for content in contents]
@@ -55,7 +55,7 @@ def checksums(contents: Iterable[Any], device: Any) -> list[int]:
 def _edges(content: Any) -> Any:
     import torch
 
-    return torch.cat([content[:EDGE_BYTES], content[-EDGE_BYTES:]])
+    return content if len(content) <= 2 * EDGE_BYTES else torch.cat([content[:EDGE_BYTES], content[-EDGE_BYTES:]])
 
 
 def _checksum(content: Any) -> Any:

@@ -24,8 +24,8 @@ NOT_KEPT = {
 REFUSED = {
     "damaged": "bb no longer matches its checksum",
     "number_from_content": "largest was",
-    "tensor_outside": "the load has left a tensor outside the model, made by aten.mul",
-    "small_tensor_outside": "the load has left 4 bytes outside the model",
+    "tensor_outside": "a tensor outside the model is made by aten.mul",
+    "small_tensor_outside": "a tensor outside the model is made by aten.sqrt",
 }
 
 

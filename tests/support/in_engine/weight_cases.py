@@ -63,7 +63,8 @@ def quantized(model):
     rows = [(row / scale).to(torch.float8_e4m3fn).view(torch.uint8) for row in model.bb.split(8)]
     model.bb = nn.Parameter(torch.cat(rows).view(torch.float8_e4m3fn).t(), requires_grad=False)
     helper = types.SimpleNamespace(absorbed=model.a.t().contiguous(), scale=scale, locks=torch.zeros_like(model.a))
-    model.extra = lambda x: x * helper.scale + helper.absorbed + helper.locks.add_(1)
+    model.host_scale = scale.cpu()
+    model.extra = lambda x: x * helper.scale * model.host_scale + helper.absorbed + helper.locks.add_(1)
 
 
 def quantized_in_inference_mode(model):
