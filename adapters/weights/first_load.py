@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from tidegate.adapters.memory.exhaustion import EMPTY_BYTES
 from tidegate.adapters.memory.meter import Meter
 from tidegate.adapters.weights import inventory, manifest
 from tidegate.adapters.weights.arena import Arena
@@ -70,7 +71,7 @@ class FirstLoad:
             raise Unfit("the engine has loaded them with a loader that Tidegate does not know")
         for load, plan in enumerate(self._manifests):
             changed = self._arena.changed(load, plan)
-            if weights := [entry.name for entry in changed if entry.is_parameter]:
+            if weights := [entry.name for entry in changed if entry.is_parameter or entry.source != Source.SHARED]:
                 raise Unfit(f"the engine has written to {weights[0]} after the load")
             self._relabel(load, set(changed), Source.SCRATCH)
         self._arena.publish(self._manifests)
@@ -80,7 +81,7 @@ class FirstLoad:
         """A batch takes its memory twice for a moment."""
         start = 0
         while start < len(entries):
-            room_bytes, first = self._room_bytes(), entries[start]
+            room_bytes, first = self._room_bytes() - EMPTY_BYTES, entries[start]
             if first.size_bytes > room_bytes:
                 raise Unfit(f"there was no room to move {first.name}, of {first.size_bytes >> 20:,} MiB")
             end_bytes = first.offset_bytes + min(room_bytes // 2, entries[-1].span.stop // MOVES)
