@@ -2,6 +2,7 @@
 
 import mmap
 import re
+import zlib
 from pathlib import Path
 
 from tests.support import kept
@@ -84,8 +85,11 @@ def flip_a_bit(path):
 
 def forge(path, content):
     """Fill a block with that content over and over, and give its file a checksum that holds."""
-    size_bytes = path.stat().st_size
-    block_bytes = size_bytes - block_file.ALIGNMENT_BYTES
-    slot = memoryview(mmap.mmap(-1, size_bytes))
+    whole = path.read_bytes()
+    block_bytes = max(0, len(whole) - 2 * block_file.ALIGNMENT_BYTES)
+    checksum = zlib.crc32(whole[:block_bytes])
+    while checksum != int.from_bytes(whole[-4:], "little"):  # only that says where the padding begins
+        checksum, block_bytes = zlib.crc32(bytes([whole[block_bytes]]), checksum), block_bytes + 1
+    slot = memoryview(mmap.mmap(-1, len(whole)))
     slot[:block_bytes] = content * (block_bytes // len(content))
     block_file.write(str(path), path.parent.name.encode() + bytes.fromhex(path.name), slot, block_bytes)
