@@ -182,7 +182,8 @@ def test_prefixes_outlast_a_crash_if_every_rank_has_them_and_a_cut_stream_uses_i
     _, files = written_by(served, partial)
     for file in files:
         file.unlink()
-    asked = [{"prompt": prompt_of(PROMPT_TOKENS, "cut"), "max_tokens": 80, "temperature": 0}]
+    sampling = {"max_tokens": 200, "temperature": 0, "extra_body": {"ignore_eos": True}}
+    asked = [{"prompt": prompt_of(PROMPT_TOKENS, "cut"), **sampling}]
     undisturbed = streams.undisturbed(served, asked)
     with streams.reading(served, asked) as reads:
         served.kill_rank()

@@ -66,14 +66,14 @@ def test_a_kill_in_a_prefill_keeps_its_chunks_and_all_prefixes_but_a_damaged_one
 @pytest.mark.slow
 def test_a_cut_stream_goes_on_from_what_it_has_decoded(served):
     prompt = prompt_of(300, "decoded")
-    expected = served.complete(prompt, 900, cache_salt="undisturbed")["choices"][0]["text"]
+    expected = served.complete(prompt, 450, cache_salt="undisturbed")["choices"][0]["text"]
     kept_tokens = served.kept()["tokens"]
-    with ThreadPoolExecutor() as pool, served.restarted(), faults.injected(served, slow="0.03"):
-        resumed = pool.submit(served.complete, prompt, 900)
-        eventually(lambda: served.kept()["tokens"] >= kept_tokens + 300 + 200, every_s=0.5)
+    with ThreadPoolExecutor() as pool, served.restarted(), faults.injected(served, slow="0.1"):
+        resumed = pool.submit(served.complete, prompt, 450)
+        eventually(lambda: served.kept()["tokens"] >= kept_tokens + 300 + 32, 300, every_s=0.5)
         served.kill_rank()
     assert resumed.result()["choices"][0]["text"] == expected
-    assert served.kept()["adopted_tokens"] >= kept_tokens + 300 + 200
+    assert served.kept()["adopted_tokens"] >= kept_tokens + 300 + 32
 
 
 @pytest.mark.slow

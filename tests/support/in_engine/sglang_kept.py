@@ -22,6 +22,7 @@ from tidegate.adapters.protocol.messages import Claim, Knobs
 from tidegate.adapters.sglang import builds, targets, without_kernels
 from tidegate.adapters.sglang.enlarging import Pools
 from tidegate.adapters.sglang.keeping import adoption, entries
+from tidegate.adapters.sglang.keeping.publisher import DECODE_STEPS
 from tidegate.adapters.sglang.keeping.tree import STATES, WINDOWS
 from tidegate.adapters.sglang.windowed import WindowedPools
 
@@ -177,6 +178,27 @@ class Rank:
         insert = functools.partial(self.hooks[targets.INSERT], UnifiedRadixCache.insert)
         self.hooks[targets.CACHE_REQUEST](lambda tree, request: insert(tree, insertion), self.tree_cache, PLAIN)
 
+    def decode(self, tokens, content, is_retracted):
+        """Run a request whose pages never reach the prefix cache. If it is retracted, others write to them."""
+        while self.inflight_steps:
+            self.finish()
+        self.evict(max(0, len(content) - self.full.available_size()))
+        cached = self.match(tokens[:-1])[1]
+        new = self.full.alloc(len(content) - len(cached)) if len(cached) < len(content) else cached[:0]
+        self.req_to_token_pool.req_to_token[1, : len(content)] = torch.cat([cached, new])
+        kv = SimpleNamespace(holds_kv=True, req_pool_idx=1, cache_protected_len=len(cached), kv_committed_len=64)
+        request = SimpleNamespace(**vars(PLAIN), kv=kv, beam_group=None, retraction_count=0, finished=bool)
+        request.origin_input_ids, request.output_ids, request.seqlen = tokens[:2], tokens[2:], len(tokens)
+        self.running_batch.reqs, self.forward_ct = [request], (self.forward_ct // DECODE_STEPS + 1) * DECODE_STEPS
+        writes = [(self.keys, new, content[len(cached) :] + is_retracted)]
+        self.inflight_steps.append(SimpleNamespace(batch=SimpleNamespace(forward_iter=self.forward_ct), writes=writes))
+        self.hooks[targets.NEXT_BATCH](lambda scheduler: None, self)
+        request.retraction_count += is_retracted
+        self.finish()
+        self.hooks[targets.NEXT_BATCH](lambda scheduler: None, self)
+        self.running_batch.reqs = []
+        self.full.free(new)
+
     def finish(self):
         for tensor, slots, content in self.inflight_steps.popleft().writes:
             tensor[slots] = content[:, None, None]
@@ -251,6 +273,10 @@ class Run(SeededRun):
             prompt = (*itertools.chain(*parts[: rng.randrange(1, 4)]), *rng.choices(range(3, 6), k=lookahead))
             self.prompts.add(prompt)
             content, has_nan = content_of(prompt, self.weights, lookahead), dice < 0.1
+            if 0.1 < dice < 0.25 and not self.case.side:
+                for rank in ranks:
+                    rank.decode(prompt if lookahead else (*prompt, 3), content, is_retracted=dice < 0.15)
+                continue
             self.count("NaN", has_nan)
             self.count("evictions", dice > 0.85)
             for rank in ranks:
