@@ -68,6 +68,7 @@ class Group:
         self._polls: dict[int, Any] = {}  # those that are still open
         self._silent: dict[int, Silence] = {}
         self._nudge: dict[int, Any] = {}
+        self.has_full_standby = False  # on every worker, at the last check
 
     def free_port(self) -> int:
         return int(self._get({0: self._call(0, "free_port")})[0])
@@ -152,9 +153,10 @@ class Group:
         """
         poll = self._poll(wait_s, knobs_version)
         record(list(poll.views.values()))
+        self.has_full_standby = not poll.silent and all(view.has_full_standby for view in poll.views.values())
         if not any(view.troubles for view in poll.views.values()):
             return poll
-        if not poll.silent and all(view.has_full_standby for view in poll.views.values()):  # no client waits for more
+        if self.has_full_standby:  # no client is to wait for a better account
             raise self._failure(poll.views)
         time.sleep(SETTLE_S)
         views = poll.views

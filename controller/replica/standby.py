@@ -30,8 +30,8 @@ class StandbyKeeper:
 
     @property
     def is_parked(self) -> bool:
-        """Tell whether a full standby was ready at the last look."""
-        return self._state.stage is Stage.PARKED and not self._is_replaced
+        """Tell whether a full standby was ready at the last look, which may be the one that found a failure."""
+        return self._state.stage is Stage.PARKED and not self._is_replaced and self._group.has_full_standby
 
     def replace(self, preflight: Callable[[], Sequence[LaunchSpec]]) -> None:
         """Have another config's processes do their imports in the standby's memory, if there is a standby.
