@@ -158,3 +158,4 @@ class Observation:
     change: bool = False  # seen until the switch
     cold: bool = False  # with a restart
     takes_over: bool = False  # a full standby is to follow this generation
+    is_needed: bool = False  # other replicas would end with this one

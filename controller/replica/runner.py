@@ -39,6 +39,7 @@ class Gate:
     now: Callable[[], None]  # tells it the state at once
     drain: Callable[[Callable[[], bool]], None]  # waits until it has no request here, or that function says true
     leave: Callable[[], None] = lambda: None  # waits until no other replica needs this one's workers
+    is_needed: Callable[[], bool] = lambda: False  # tells whether another still does
 
 
 class Runner:
@@ -100,6 +101,7 @@ class Runner:
             seen = Observation(
                 outcome, time.monotonic(), time.time(), stop, restart, ranks, change, cold, self._takes_over
             )
+            seen = dataclasses.replace(seen, is_needed=self._relay.is_needed())
             state = supervisor.step(dataclasses.replace(state, patience_s=self._patience_s), seen)
             self._note_trouble(outcome, state.action)
         return state.action.error

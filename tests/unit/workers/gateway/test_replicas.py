@@ -1,5 +1,6 @@
 """The choice of a replica, and what becomes of requests when one dies: a real gateway before stand-in engines."""
 
+import dataclasses
 import json
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ import pytest
 from tests.support.faulty_engine import FaultyEngine, Rig, counted
 from tests.support.serve import eventually
 from tidegate.workers.gateway import prefixes
-from tidegate.workers.gateway.directions import Death, Directions, Gate, Load, Upstream
+from tidegate.workers.gateway.directions import Death, Directions, EngineKeys, Gate, Load, Upstream, digest_of
 from tidegate.workers.gateway.lanes import Lane, choose
 from tidegate.workers.gateway.tickets import Ticket
 
@@ -27,7 +28,7 @@ class Replicas(Rig):
     def view(self):
         upstreams = tuple(upstream for _, upstream in sorted(self.upstreams.items()))
         directions = Directions(self.gate, self.listen, self.bounds, upstreams, self.deaths, away=tuple(self.away))
-        return self.link.direct(directions)
+        return self.link.direct(dataclasses.replace(directions, **self.more))
 
     def launch(self, replica, revision="a", **options):
         key = f"key of {replica}" if replica else None
@@ -76,8 +77,7 @@ def test_a_stream_goes_on_when_its_replicas_host_has_gone_silent(rig, pool):
     assert stream.result(30)[::2] == (counted(10), None)
 
 
-@pytest.mark.parametrize("death", [{"counts": False}, {"is_unexplained": True}])
-def test_a_request_with_no_token_yet_moves_if_nothing_speaks_against_it(rig, pool, death):
+def test_a_request_with_no_token_yet_moves_if_its_node_was_lost(rig, pool):
     first = rig.launch(0, gate=0)
     answer = pool.submit(rig.complete)
     eventually(lambda: first.arrivals)
@@ -85,11 +85,42 @@ def test_a_request_with_no_token_yet_moves_if_nothing_speaks_against_it(rig, poo
     rig.engines.pop(0).kill()
     eventually(lambda: rig.view().held)
     assert other.arrivals == []
-    rig.tell_death(0, **death)
+    rig.tell_death(0, counts=False)
     assert answer.result(30)[0] == 200
 
 
-def test_a_killer_and_its_copies_reach_only_one_replica_while_the_other_serves(rig, pool):
+def test_after_a_death_with_no_error_a_suspect_and_its_copies_move_to_one_replica_that_can_be_spared(rig, pool):
+    first = rig.launch(0, gate=0)
+    answers = [pool.submit(rig.complete, "killer") for _ in range(3)]
+    eventually(lambda: len(first.arrivals) == 3)
+    last = rig.launch(1)
+    rig.engines.pop(0).kill()
+    rig.tell_death(0, is_unexplained=True)
+    eventually(lambda: rig.view().held == 3)
+    assert rig.complete("harmless")[0] == 200
+    spare = rig.launch(2)
+    assert [answer.result(30)[0] for answer in answers] == [200] * 3
+    assert last.arrivals == ["harmless"] and spare.arrivals[0] == "killer"
+
+
+def test_a_stream_that_is_cut_twice_reaches_no_third_replica(rig, pool):
+    first = rig.launch(0, gate=2)
+    stream = pool.submit(rig.stream)
+    eventually(lambda: first.sent_tokens == 2 and rig.view().first_tokens_s)
+    second = rig.launch(1, gate=5)
+    rig.engines.pop(0).kill()
+    eventually(lambda: second.sent_tokens == 5 and rig.view().gaps_s)
+    third = rig.launch(2)
+    rig.engines.pop(1).kill()
+    eventually(lambda: rig.view().held)
+    for replica in (0, 1):
+        rig.tell_death(replica, is_unexplained=True)
+    rig.launch(1)
+    assert stream.result(30)[::2] == (counted(10), None) and third.arrivals == []
+
+
+@pytest.mark.parametrize("is_unexplained", [False, True])
+def test_a_killer_and_its_copies_reach_only_one_replica_while_the_other_serves(rig, pool, is_unexplained):
     victim = rig.launch(0, gate=0)
     answer = pool.submit(rig.complete, "killer")
     eventually(lambda: victim.arrivals)
@@ -97,7 +128,7 @@ def test_a_killer_and_its_copies_reach_only_one_replica_while_the_other_serves(r
     for _ in range(3):
         eventually(lambda: rig.engines[0].arrivals)
         rig.engines.pop(0).kill()
-        rig.tell_death(0)
+        rig.tell_death(0, is_unexplained=is_unexplained)
         assert rig.complete("harmless")[0] == 200
         rig.launch(0, gate=0)
     for status, _, body in (answer.result(30), rig.complete("killer")):
@@ -127,6 +158,18 @@ def test_a_replica_that_drains_finishes_its_requests_and_gets_no_new_one(rig, po
     assert rig.view().of_replica(0).running == 1 and rig.complete("new")[0] == rig.ask("/health")[0] == 200
     draining.gate = 10
     assert stream.result(30)[0] == counted(10) and other.arrivals == ["new"] and rig.view().held_total == 0
+
+
+@pytest.mark.parametrize(
+    ("api_keys", "key_digests", "status"), [((), None, 200), (("team",), None, 401), ((), (digest_of("team"),), 401)]
+)
+def test_a_gateway_that_stands_in_asks_for_a_key_only_if_the_first_does(rig, api_keys, key_digests, status):
+    rig.link.engine_keys = EngineKeys(api_keys, gateway_key="key of 1")
+    rig.more = {"is_deputy": True, "key_digests": key_digests}
+    rig.launch(1)
+    assert rig.complete()[0] == status
+    rig.headers = {"Authorization": "Bearer team"}
+    assert rig.complete()[0] == 200
 
 
 def lanes_of(count):
