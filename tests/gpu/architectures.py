@@ -8,6 +8,7 @@ from benchmarks.architectures.setups import SETUPS
 from tests.gpu.test_wrong_answers import DRAFT_FLAGS, FLAGS
 from tests.support.gpu import engine_python
 from tests.support.models import CHAT_MODEL
+from tests.support.serve import IN_ENGINE, eventually
 
 _REPORT = {"vllm": "--enable-prompt-tokens-details", "sglang": "--enable-cache-report"}
 _LIMITS_GIB = {"glm-5.2-mtp": 17, "qwen3-next-mtp": 10, "qwen3-next-sglang": 11, "deepseek-v4": 14}
@@ -19,9 +20,36 @@ _SMALL = {
     "small-sglang-fp8-drafts": ("sglang", ["--kv-cache-dtype=fp8_e4m3", *DRAFT_FLAGS["sglang"]]),
 }
 NAMES = [*SETUPS, *_ON_SGLANG, *_SMALL]
+PROMPT_TOKENS = 4650  # more than an indexer selects
 
 
-def config(name):
+def pools_of(name):
+    """SGLang has windows and states in a pool of their own."""
+    return ["cache", "side"] if name in ("deepseek-v4.1-dspark", "qwen3-next-sglang") else ["cache"]
+
+
+def config(name, folder):
+    """With the adapter that `damage` needs."""
+    settings = _launch(name)
+    settings["adapters"] = [{"file": str(IN_ENGINE / "kept_damage.py"), "module": "tidegate.adapters.keeping.index"}]
+    settings["env"] |= {"FAULT_FOLDER": str(folder)}
+    return settings
+
+
+def damage(served, pool):
+    """Zero the blocks of that pool that have been published since the last damage."""
+    (order := served.folder / "damage").write_text(pool)
+    eventually(lambda: not order.exists(), 20)
+
+
+def note(served, line):
+    """It goes to a file too, since a test that is cut off prints nothing."""
+    with (served.folder / "findings.log").open("a") as file:
+        print(line, file=file)
+    print(line)
+
+
+def _launch(name):
     """The small ones have real weights."""
     if name in _SMALL:
         engine, flags = _SMALL[name]
@@ -61,11 +89,12 @@ class OrdinaryHits:
     """A sparse indexer picks its keys in any order, so its hits differ among themselves. Other models' are equal."""
 
     def __init__(self, served, prompt):
+        self._served = served
         self._hits = [served.ordinary_hit(prompt), *(served.answer(prompt) for _ in range(7))]
         self._spread = max(itertools.starmap(distance, itertools.combinations(self._hits, 2)))
         self.cached_tokens = self._hits[-1].cached_tokens
 
     def include(self, answer, name):
         nearest = min(distance(answer, hit) for hit in self._hits)
-        print(f"{name}: {answer.cached_tokens} cached of {self.cached_tokens}; {nearest=}, spread={self._spread}")
+        note(self._served, f"{name}: {answer.cached_tokens} of {self.cached_tokens}; {nearest=}, spread={self._spread}")
         return answer.cached_tokens == self.cached_tokens and nearest <= self._spread

@@ -10,33 +10,36 @@ from tests.support.serve import prompt_of
 pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 
 
-def written_by(served, prompt):
-    before = served.files()
-    hits = architectures.OrdinaryHits(served, prompt)
-    return hits, sorted(served.files() - before)
-
-
 @pytest.mark.parametrize("name", architectures.NAMES)
-def test_a_prefix_comes_back_exactly_and_a_damaged_one_is_computed(name, tmp_path):
-    """The cache is not kept, so a hit after the kill has come from the disk. Zeros are finite in every format."""
-    config = architectures.config(name)
-    config["prefix_cache"] = {"keep": False, "disk": {"path": str(tmp_path / "kv"), "size": "4GiB"}}
+def test_a_prefix_is_kept_or_else_loaded_exactly_or_else_computed(name, tmp_path):
+    """All prompts but the last are damaged in memory. The first is damaged on the disk too."""
+    config, pools = architectures.config(name, tmp_path), architectures.pools_of(name)
+    config["prefix_cache"] = {"disk": {"path": str(tmp_path / "kv"), "size": "4GiB"}}
+    damaged = {"lost": "cache", **{pool: pool for pool in pools}}
+    prompts = {kind: prompt_of(architectures.PROMPT_TOKENS, kind) for kind in (*damaged, "sound")}
+    hits, is_seen, is_exact, cached_tokens, is_loaded = {}, {}, {}, {}, {}
     with ServedWithDisk(tmp_path, config) as served:
-        served.ready()
-        prompts = {kind: prompt_of(4650, kind) for kind in ("sound", "damaged", "forged")}
-        written = {kind: written_by(served, prompt) for kind, prompt in prompts.items()}
-        for file in written["damaged"][1]:
-            disk.flip_a_bit(file)
-        for file in written["forged"][1]:
-            disk.forge(file, b"\0")
-        print({kind: (len(files), {file.stat().st_size for file in files}) for kind, (_, files) in written.items()})
+        assert served.ready().kept()["why_not"] == ""
+        for kind, prompt in prompts.items():
+            hits[kind] = architectures.OrdinaryHits(served, prompt)
+            architectures.note(served, f"{len(served.files())} files after {kind}")
+            for file in served.files() if kind == "lost" else ():
+                disk.flip_a_bit(file)
+            if kind in damaged:
+                architectures.damage(served, damaged[kind])
+                after = served.answer(prompt)
+                is_seen[kind] = not hits[kind].include(after, f"damaged {kind}") and after.cached_tokens > 4000
+        fresh = served.answer(prompts["sound"][:300], cache_salt="first")
         served.crash()
 
-        answers = {kind: served.answer(prompt) for kind, prompt in prompts.items()}
-        print(*(line for line in served.log().splitlines() if "prefix_cache.disk" in line), sep="\n")
-        is_exact = {kind: hits.include(answers[kind], kind) for kind, (hits, _) in written.items()}
+        for kind, prompt in reversed(prompts.items()):
+            loaded_bytes, answer = served.loaded_bytes(), served.answer(prompt)
+            is_exact[kind] = hits[kind].include(answer, f"{kind} after the kill")
+            cached_tokens[kind], is_loaded[kind] = answer.cached_tokens, served.loaded_bytes() > loaded_bytes
+        again = served.answer(prompts["sound"][:300], cache_salt="second")
+        architectures.note(served, f"{is_loaded=}; the boots differ by {architectures.distance(fresh, again)}")
         for file in served.files():  # they are large
             file.unlink()
-        assert is_exact["sound"] and answers["sound"].cached_tokens > 4000
-        assert answers["damaged"].cached_tokens == 0 and "fails its checksum" in served.log()
-        assert answers["forged"].cached_tokens > 4000 and not is_exact["forged"]
+        assert is_exact["sound"] and not is_loaded["sound"] and all(is_seen.values())
+        assert all(is_exact[pool] and is_loaded[pool] for pool in pools)
+        assert cached_tokens["lost"] == 0 and "fails its checksum" in served.log()

@@ -36,6 +36,10 @@ class Report(KVConnectorWorkerMetadata):  # type: ignore[misc]
 class DiskConnector(OffloadingConnector):  # type: ignore[misc]
     """Not every build lets a backend fail a job, so failures travel beside vLLM's own reports."""
 
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: Any) -> None:
+        """The kernels keep the layout that they have without a connector. Any has whole blocks to copy."""
+
     # In the scheduler's process.
 
     @property

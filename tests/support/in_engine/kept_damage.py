@@ -23,11 +23,11 @@ def damage(index):
     import torch
 
     backing = index._backing
-    backing.synchronize()
+    torch.cuda.synchronize()  # unlike the driver's own call, it gives this thread a context
     blocks = torch.cat([blocks.cpu() for blocks in published[index]]).unique().to(index._rows.device)
     for rows in backing.block_rows:
         rows.index_fill_(0, blocks, 0)
-    backing.synchronize()
+    torch.cuda.synchronize()
     log("zeroed", len(blocks), "blocks")
     published.clear()
 
