@@ -45,16 +45,17 @@ def obey():
 
 def install(module):
     init, publish, read = module.Index.__init__, module.Index.publish, module.Index.read
+    watcher = threading.Thread(target=obey, daemon=True)
 
     def noted_init(self, backing, entry_words):
         sizes = collections.Counter(size for _, segments in backing.tensors for _, size in segments)
         log("a pool of at most", backing.most_blocks, "blocks has segments of these sizes:", dict(sizes))
         init(self, backing, entry_words)
         indexes.append(self)
-        if len(indexes) == 1:
-            threading.Thread(target=obey, daemon=True).start()
 
     def noted_publish(self, blocks, *args, **kwargs):
+        if published[self] and watcher.ident is None:  # a standby publishes only its warm-up, and must not obey
+            watcher.start()
         published[self].append(blocks)
         publish(self, blocks, *args, **kwargs)
 
