@@ -23,11 +23,11 @@ def damage(index):
     import torch
 
     backing = index._backing
-    backing.synchronize()
+    torch.cuda.synchronize()  # unlike the driver's own call, it gives this thread a context
     blocks = torch.cat([blocks.cpu() for blocks in published[index]]).unique().to(index._rows.device)
     for rows in backing.block_rows:
         rows.index_fill_(0, blocks, 0)
-    backing.synchronize()
+    torch.cuda.synchronize()
     log("zeroed", len(blocks), "blocks")
     published.clear()
 
@@ -45,16 +45,17 @@ def obey():
 
 def install(module):
     init, publish, read = module.Index.__init__, module.Index.publish, module.Index.read
+    watcher = threading.Thread(target=obey, daemon=True)
 
     def noted_init(self, backing, entry_words):
         sizes = collections.Counter(size for _, segments in backing.tensors for _, size in segments)
         log("a pool of at most", backing.most_blocks, "blocks has segments of these sizes:", dict(sizes))
         init(self, backing, entry_words)
         indexes.append(self)
-        if len(indexes) == 1:
-            threading.Thread(target=obey, daemon=True).start()
 
     def noted_publish(self, blocks, *args, **kwargs):
+        if published[self] and watcher.ident is None:  # a standby publishes only its warm-up, and must not obey
+            watcher.start()
         published[self].append(blocks)
         publish(self, blocks, *args, **kwargs)
 
