@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 from tidegate.adapters.memory.exhaustion import denied_bytes
 from tidegate.adapters.protocol.messages import Knobs
-from tidegate.adapters.protocol.weights import KeepWeights
 from tidegate.controller.boot.barrier import BootBarrier
 from tidegate.controller.boot.phases import Boot, Misfit
 from tidegate.controller.boot.settings import BootSettings, Carryover
@@ -308,7 +307,7 @@ class Runner:
                 board, group, barrier, last, lambda booted: self._put_in_service(booted, group).control.knobs, on_start
             )
         except TidegateError as error:
-            return BootFailed(self._failed(error), weights=KeepWeights("", adopts=True), was_standby=True)
+            return BootFailed(self._failed(error), had_kept_weights=True, was_standby=True)
         handover.save_boot(group.generation, self._booted)
         return Done()
 
