@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import gc
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -259,6 +260,8 @@ class Rank:
         claim = go.claims[self.number]
         if claim.cap_bytes is not None:
             self.meter.cap(claim.cap_bytes)
+        elif self.capabilities.standby:  # its loan no longer binds
+            self.meter.cap(sys.maxsize)
         profile = Profile(go.probed, self._page_tokens) if go.probed else None
         self._expand(go.probed is not None and go.probed.expandable)
         record = Recorder(self.settings.steps_path(self.number)).record
@@ -327,7 +330,12 @@ class Rank:
             self._set_logits_budget(size_bytes)
 
     def _cap(self, by_rank: tuple[int | None, ...]) -> None:
-        if (cap_bytes := by_rank[self.number]) is not None:
+        """A standby that needs more than its loan fails its own boot, and no step of the serving ranks."""
+        cap_bytes = by_rank[self.number]
+        if standby := self.capabilities.standby:
+            lent_bytes = standby.loan_bytes + self.weights.adopted_bytes + self.meter.shared_bytes
+            cap_bytes = min(lent_bytes, cap_bytes or lent_bytes)
+        if cap_bytes is not None:
             self.meter.cap(cap_bytes)
 
     def _end(self, cause: str) -> None:

@@ -32,6 +32,7 @@ class StandbyPlan:
     """How a generation boots beside the one that serves, whose cache it leaves alone until it takes over."""
 
     scratch_tokens: int  # the size of its own cache, for warm-up and the canary
+    loan_bytes: int  # all that a rank may take until it has booted, beside the weights that it shares
     label: CacheLabel  # of a serving rank, for its sizes
 
 

@@ -114,8 +114,8 @@ class Group:
     def replace_standby(self, specs: Sequence[LaunchSpec]) -> None:
         self._get(self._call_each("replace_standby", specs), START_TIMEOUT_S)
 
-    def boot_standby(self, scratch_tokens: int) -> None:
-        self._get(self._call_all("boot_standby", self.generation, scratch_tokens), START_TIMEOUT_S)
+    def boot_standby(self, scratch_tokens: int, loan_bytes: int) -> None:
+        self._get(self._call_all("boot_standby", self.generation, scratch_tokens, loan_bytes), START_TIMEOUT_S)
 
     def standby_canary(self) -> tuple[CanaryResult, CanaryResult] | None:
         """Return the standby's answers and this generation's, if that has run the canary."""

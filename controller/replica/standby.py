@@ -107,7 +107,7 @@ class StandbyKeeper:
             if order is Order.START:
                 group.start_standby(shares_weights=not _why_weights_differ(snapshot))
             elif order is Order.BOOT and snapshot.budget:
-                group.boot_standby(standby_pools.scratch_tokens(snapshot.budget))
+                group.boot_standby(standby_pools.scratch_tokens(snapshot.budget), self._state.room_bytes)
             elif order is Order.PARK:
                 self._check_and_park()
             elif order is Order.END:

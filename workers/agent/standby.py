@@ -50,10 +50,10 @@ class Standby:
             return StandbyView(Stage.IMPORTED)
         return StandbyView(self._stage, footprint=launch.footprint if self._stage is Stage.PARKED else None)
 
-    def boot(self, serving: Launch, scratch_tokens: int) -> None:
+    def boot(self, serving: Launch, scratch_tokens: int, loan_bytes: int) -> None:
         """Begin to make it a full standby."""
         if not self.has_booted:
-            self._replay = Replay(serving.record, scratch_tokens)
+            self._replay = Replay(serving.record, scratch_tokens, loan_bytes)
             self.launch.inherit(serving)
             self._stage = Stage.BOOTING
             threading.Thread(target=self._boot, name="standby", daemon=True).start()

@@ -133,11 +133,11 @@ class Worker:
             self._dismiss_standby()
             self._standby = Standby(spec)
 
-    def boot_standby(self, generation: int, scratch_tokens: int) -> None:
+    def boot_standby(self, generation: int, scratch_tokens: int, loan_bytes: int) -> None:
         with self._changing:
             standby = self._standing_by(generation)
             self._holder.listen_too(standby.launch.holder_path)
-            standby.boot(self._current(generation), scratch_tokens)
+            standby.boot(self._current(generation), scratch_tokens, loan_bytes)
 
     def standby_canary(self, generation: int) -> tuple[CanaryResult, CanaryResult] | None:
         """Only for the first worker."""

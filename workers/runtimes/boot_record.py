@@ -54,12 +54,12 @@ class BootRecord:
 class Replay:
     """Answers a standby's ranks. They get the same cache, chunk and graphs, and run no step of the probe."""
 
-    def __init__(self, record: BootRecord, scratch_tokens: int) -> None:
+    def __init__(self, record: BootRecord, scratch_tokens: int, loan_bytes: int) -> None:
         label = record.confirmations[0].label if record.confirmations else None
         if label is None:
             raise LaunchError("the serving generation's cache cannot be resized")
         self._record = record
-        self._plan = StandbyPlan(scratch_tokens, label)
+        self._plan = StandbyPlan(scratch_tokens, loan_bytes, label)
         self._agreements: Iterator[Agreement] = iter(record.agreements)
         self._knobs = dataclasses.replace(
             record.go.knobs, version=SCRATCH_VERSION, kv_tokens=scratch_tokens, hold=False, workspace_bytes=0

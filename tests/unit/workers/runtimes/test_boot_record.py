@@ -40,8 +40,8 @@ def recorded(confirmation=CONFIRMATION):
 def test_each_standby_gets_the_serving_boots_sizes_and_profile_with_a_scratch_cache():
     record = recorded()
     for _ in range(2):
-        replay = Replay(record, 300)
-        assert replay.answer([Hello(0, 1, "1", ())]).standby == StandbyPlan(300, LABEL)
+        replay = Replay(record, 300, 20)
+        assert replay.answer([Hello(0, 1, "1", ())]).standby == StandbyPlan(300, 20, LABEL)
         assert replay.answer([Loaded(READING, 256)]).stored == "the profile"
         assert replay.answer([Barrier()]) == Proceed()
         assert [replay.answer([OFFER]).kv_tokens for _ in range(2)] == [1100, 1000]
@@ -53,9 +53,9 @@ def test_each_standby_gets_the_serving_boots_sizes_and_profile_with_a_scratch_ca
 @pytest.mark.parametrize("change", [{"kv_tokens": 999}, {"context_tokens": 800}, {"addresses": None}])
 def test_one_that_makes_another_cache_does_not_boot(change):
     with pytest.raises(LaunchError, match="another cache"):
-        Replay(recorded(), 300).answer([dataclasses.replace(CONFIRMATION, **change)])
+        Replay(recorded(), 300, 20).answer([dataclasses.replace(CONFIRMATION, **change)])
 
 
 def test_a_cache_of_one_size_has_none():
     with pytest.raises(LaunchError, match="cannot be resized"):
-        Replay(recorded(dataclasses.replace(CONFIRMATION, label=None)), 300)
+        Replay(recorded(dataclasses.replace(CONFIRMATION, label=None)), 300, 20)
