@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import gc
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -40,6 +41,7 @@ from tidegate.adapters.protocol.messages import (
     Failure,
     Go,
     Hello,
+    Holding,
     Knobs,
     Lack,
     Loaded,
@@ -48,11 +50,14 @@ from tidegate.adapters.protocol.messages import (
     NanCounts,
     NextStep,
     Offer,
+    Parked,
     Probing,
     Proceed,
     Question,
+    TakeOver,
 )
 from tidegate.adapters.resizing.rank_cache import RankCache
+from tidegate.adapters.weights.kept_weights import KeptWeights
 
 SAMPLE_INTERVAL_S = 0.25
 FAILED_ALONE_S = 60
@@ -81,7 +86,9 @@ class Rank:
         self._page_tokens = 1
         self.steps_may_expand = False  # whether this engine's steps are known to be safe in expandable segments
         self._news = threading.Event()
+        self.why_not_reusable = ""  # by a later generation, from memory or from disk
         self.kept = KeptCache(self.settings, number, lambda: self.meter, self._news.set)
+        self.weights = KeptWeights(self.settings, number, lambda: self.meter, self._news.set)
         self._caps: Caps | None = None
         self._boot_guard = contextlib.ExitStack()  # from the end of a load until the rank has its governor
         self._takes_own_pulse = False
@@ -118,6 +125,8 @@ class Rank:
         self.capabilities = self._ask(
             Hello(self.number, os.getpid(), self._stack.engine_version, adapters, lacks), Capabilities
         )
+        if self.capabilities.standby:
+            self.kept.stand_by(self.capabilities.standby)
         self._stack.apply(hooks, self.capabilities.idle_adapters)
         if self.capabilities.budgets:  # a collection precedes each reading, and would walk all imported modules again
             gc.freeze()
@@ -131,6 +140,8 @@ class Rank:
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
         """Guard the load of one model. In a pipeline, only some ranks load a draft model, so none waits then."""
+        with self.reporting_errors(lever=None):
+            self.weights.prepare(self.capabilities.floor_bytes)
         if self._caps is None or self.capabilities.budgets:
             self._caps = self._ask(Loading(self.meter.read()), Caps)
             self._cap(self._caps.cap_bytes)
@@ -138,6 +149,7 @@ class Rank:
         guard = boot_guard.during_load(self.meter, self._caps.floor_bytes, self._end)
         with self.reporting_errors("loading the weights", lever=None), guard:
             yield
+            self.weights.release_unused()
         self._boot_guard.enter_context(boot_guard.after_load(self.meter, self._caps.floor_bytes, self._end))
 
     def sizable_bytes(self, under_limit_bytes: int = 0) -> int:
@@ -236,15 +248,20 @@ class Rank:
         sizes = (kv_tokens, context_tokens, max_chunk_tokens, chunk_alignment_tokens)
         addresses = self.cache.addresses if self.cache and not self.why_fixed else None
         kept = (self.kept.held_bytes, self.cache.unmapped_bytes if self.cache else 0)
-        go = self._ask(
-            Confirmation(self.measure(), *sizes, self.meter.expandable, addresses, self.why_fixed, *kept), Go
-        )
+        self.weights.confirm()
+        confirmation = Confirmation(self.measure(), *sizes, self.meter.expandable, addresses, self.why_fixed, *kept)
+        label = self.kept.label if addresses else None
+        go = self._ask(dataclasses.replace(confirmation, label=label, holding=self._holding()), Go)
         self._boot_guard.close()
+        if self.cache and self.capabilities.standby:
+            self.cache.use_scratch(self.capabilities.standby.scratch_tokens)
         if Lever.RESIZE not in go.levers:
             self.kept.give_up("the cache cannot be resized")
         claim = go.claims[self.number]
         if claim.cap_bytes is not None:
             self.meter.cap(claim.cap_bytes)
+        elif self.capabilities.standby:  # its loan no longer binds
+            self.meter.cap(sys.maxsize)
         profile = Profile(go.probed, self._page_tokens) if go.probed else None
         self._expand(go.probed is not None and go.probed.expandable)
         record = Recorder(self.settings.steps_path(self.number)).record
@@ -256,6 +273,21 @@ class Rank:
             self.cache.serve(self.governor, self._news.set, go.kv_tokens)
         threading.Thread(target=self._report, args=(self.governor,), name="tidegate-sampler", daemon=True).start()
         return go
+
+    def park(self) -> Knobs:
+        """Give a standby's scratch back, and sleep until it takes over. Return its first knobs.
+
+        Call this on every rank, with an empty prefix cache and no request. The caller then has the cache adopted.
+        """
+        assert self.cache is not None
+        self.cache.vacate()
+        self.meter.clean_up()
+        takeover = self._ask(Parked(self._holding()), TakeOver)
+        self.kept.take_over()
+        self._ask(Barrier(), Proceed)  # the last generation's ranks are gone
+        self.weights.verify()
+        self.kept.test_node()
+        return takeover.knobs
 
     def apply(self, knobs: Knobs, work_waits: bool) -> Knobs:
         """Return the knobs now in force. The controller also sends them to see whether a quiet engine is stuck."""
@@ -281,6 +313,13 @@ class Rank:
         )
         self._news.set()
 
+    def _holding(self) -> Holding:
+        meter = self.meter
+        is_shared = self.weights.adopts if self.capabilities.standby else not self.weights.why_not
+        shared_bytes = meter.shared_bytes + (meter.weights_bytes if is_shared else 0)
+        own_bytes = max(0, meter.usage()[0] - meter.mapped_bytes - shared_bytes)
+        return Holding(own_bytes, shared_bytes, self.cache.fixed_bytes if self.cache else 0)
+
     def _expand(self, wanted: bool) -> None:
         """Only steps get expandable segments. Weights, the cache and graphs, which others may map, never do."""
         if self.steps_may_expand:
@@ -291,7 +330,12 @@ class Rank:
             self._set_logits_budget(size_bytes)
 
     def _cap(self, by_rank: tuple[int | None, ...]) -> None:
-        if (cap_bytes := by_rank[self.number]) is not None:
+        """A standby that needs more than its loan fails its own boot, and no step of the serving ranks."""
+        cap_bytes = by_rank[self.number]
+        if standby := self.capabilities.standby:
+            lent_bytes = standby.loan_bytes + self.weights.adopted_bytes + self.meter.shared_bytes
+            cap_bytes = min(lent_bytes, cap_bytes or lent_bytes)
+        if cap_bytes is not None:
             self.meter.cap(cap_bytes)
 
     def _end(self, cause: str) -> None:
@@ -305,10 +349,11 @@ class Rank:
 
     def _clean_up(self) -> None:
         self.meter.clean_up()
+        self.weights.release_unused()
         self._ask(Barrier(), Proceed)
 
     def _ask(self, question: Question, kind: type[Answer]) -> Answer:
-        ask = self._link.ask_patiently if isinstance(question, Hello) else self._link.ask
+        ask = self._link.ask_patiently if isinstance(question, Hello | Parked) else self._link.ask
         answer = ask(question)
         assert isinstance(answer, kind), f"{answer} is no answer to {question}"
         return answer
@@ -330,7 +375,7 @@ class Rank:
                 if compiles := still and compiling.in_this_process():
                     governor.compiled = True
                 sample = dataclasses.replace(sample, compiling=compiles, nans=self._nans, steps=governor.steps)
-                self._link.send(dataclasses.replace(sample, kept=self.kept.state))
+                self._link.send(dataclasses.replace(sample, kept=self.kept.state, weights=self.weights.state))
             except ConnectionError:
                 return
             except Exception:

@@ -1,5 +1,6 @@
 """What the controller asks of a worker, and what it gets to see."""
 
+import enum
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -10,6 +11,7 @@ from tidegate.adapters.memory.recorder import Step
 from tidegate.adapters.protocol.keeping import Keep
 from tidegate.adapters.protocol.levers import Levers
 from tidegate.adapters.protocol.messages import Activity, Failure, Question, Sample
+from tidegate.adapters.protocol.weights import KeepWeights
 
 DRAIN_S = 30  # how long running requests get to finish, unless the config says otherwise
 DRAIN_KEY = "drain_s"  # under which the agents remember it, for a stop with no controller
@@ -187,13 +189,12 @@ class LaunchSpec:
     drain_s: float = DRAIN_S
     checks_answers: bool = True
     follows_wrong_answers: bool = False  # the last generation was ended for them
-    daemon_ports: tuple[int, ...] = ()  # on the first node, if a weight daemon is to keep the weights
-    reloads: bool = False  # whether that is a new one
     disk: DiskSpec | None = None
     is_cold: bool = False  # the operator has asked to keep nothing
     replica: int = 0  # the first one's node has the gateway
     # The preflight fills these in.
     keep: Keep = field(default_factory=Keep)
+    weights: KeepWeights = field(default_factory=KeepWeights)
     engine_version: str | None = None
     origin: Origin | None = None
     compiler_env: dict[str, str] = field(default_factory=dict)  # the node's and the operator's variables win
@@ -243,17 +244,31 @@ class Trouble:
 
 
 @dataclass(frozen=True)
-class DaemonView:
-    ready: bool
-    log_path: str
-    ending: str | None = None
-    output: tuple[str, ...] = ()  # its last lines, once it has ended
+class Footprint:
+    """What a worker's part of a generation holds beside its KV cache, its steps and the weights that it shares."""
+
+    host_bytes: int  # of all its processes
+    device_bytes: int = 0  # both on a GPU, for the rank that holds the most: in its allocator, and past that
+    driver_bytes: int | None = 0
+    shares_weights: bool = False
+    fixed_cache_bytes: int = 0  # what a rank's cache takes however small it is, and so a standby's scratch too
+
+
+class Stage(enum.IntEnum):
+    """How far a standby has come."""
+
+    IMPORTING = enum.auto()
+    IMPORTED = enum.auto()
+    BOOTING = enum.auto()
+    BOOTED = enum.auto()  # on its scratch cache
+    PARKED = enum.auto()
 
 
 @dataclass(frozen=True)
 class StandbyView:
-    is_ready: bool = False  # its ranks have done their imports
+    stage: Stage = Stage.IMPORTING
     failure: str = ""
+    footprint: Footprint | None = None  # once it is parked
 
 
 @dataclass(frozen=True)
@@ -280,7 +295,6 @@ class WorkerView:
     starved_bytes: int | None = None  # the least that its host had available lately, if that was far under the floor
     compiling: tuple[int, ...] = ()  # ranks
     stuck_s: dict[str, float] = field(default_factory=dict)  # for each other process: silent, or on one piece of work
-    daemon: DaemonView | None = None
     activities: tuple[tuple[Activity, float], ...] = ()  # of its schedulers, each with its age in seconds
     host_bytes: int | None = None  # what the engine's processes hold of the host's memory
     gpus: dict[int, GpuReading] = field(default_factory=dict)  # by rank
@@ -288,6 +302,11 @@ class WorkerView:
     standby: StandbyView | None = None
     imports_bytes: int | None = None  # `host_bytes` when the ranks had done their imports
     host_available_bytes: int = 0
+    footprint: Footprint | None = None  # as it was at the end of the boot
+
+    @property
+    def has_full_standby(self) -> bool:
+        return self.standby is not None and self.standby.stage is Stage.PARKED and not self.standby.failure
 
 
 @dataclass(frozen=True)
@@ -316,7 +335,6 @@ class NodeRecord:
     facts: dict[str, object]
     log: LogPage  # its end
     shareable_log: tuple[str, ...]  # the same, without all that may be a client's
-    daemon_output: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -328,6 +346,17 @@ class EngineHandle:
     started_ticks: int
     removal: tuple[str, ...] = ()  # the command that removes its container
     scratch: str = ""  # its temporary folder
+
+
+@dataclass(frozen=True)
+class Succession:
+    """What a worker says once its standby has become the engine."""
+
+    handle: EngineHandle
+    listen: Address
+    key: str | None = field(repr=False)
+    pids: dict[int, int]  # by rank
+    ending_s: float  # until the last generation's ranks were gone
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,16 @@ class CacheLabel:
     layout: str  # a digest of what the engine has chosen for this device
     most_blocks: int  # that it has addresses for, which sets where each layer begins
     measured_blocks: int = 0  # what the engine's own measurement allowed in a boot with no memory held
+    most_side_blocks: int = 0  # likewise for a pool of windows or states beside the cache
+
+
+@dataclass(frozen=True)
+class StandbyPlan:
+    """How a generation boots beside the one that serves, whose cache it leaves alone until it takes over."""
+
+    scratch_tokens: int  # the size of its own cache, for warm-up and the canary
+    loan_bytes: int  # all that a rank may take until it has booted, beside the weights that it shares
+    label: CacheLabel  # of a serving rank, for its sizes
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,8 @@ class Adoption:
     tokens: int = 0
     changed_blocks: int = 0  # that fail their checksum on some rank
     why_cold: str = ""
+    mapping_s: float = 0
+    checking_s: float = 0
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """A rank's side of a resize. Every rank gets the same calls between the same two steps."""
 
 import bisect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 
 from tidegate.adapters.domain.cache import Addresses, CacheState
 from tidegate.adapters.memory.governor import Governor
@@ -37,9 +37,14 @@ class RankCache:
         for count in WARM_UP_BLOCKS:
             backing.move([0] * count, [0] * count)
         self._blocks, self._stragglers = blocks, tuple[int, ...]()
+        self._agreed_blocks = blocks
         self._full_bytes = backing.size_bytes + self.unmapped_bytes
         meter.count_mapped(backing.size_bytes)
         self._meter, self._reports, self._unreturned_bytes = meter, 0, 0
+
+    @property
+    def backing(self) -> Backing:
+        return self._backing
 
     @property
     def addresses(self) -> Addresses:
@@ -48,28 +53,51 @@ class RankCache:
         bytes_per_token = (backing.most_blocks - fewest_blocks) * backing.block_bytes / most_tokens
         return Addresses(most_tokens, bytes_per_token, backing.bytes_for(1) - backing.bytes_for(0))
 
+    @property
+    def fixed_bytes(self) -> int:
+        return self._backing.bytes_for(1)
+
     def serve(self, governor: Governor, on_news: Callable[[], None], full_tokens: int) -> None:
         self._governor, self._on_news = governor, on_news
         tokens = self._tokens_in(self._blocks)
         if full_tokens != tokens:
-            blocks = bisect.bisect_left(range(self._backing.most_blocks), full_tokens, key=self._tokens_in)
-            self._full_bytes = self._backing.bytes_for(blocks)
+            self._full_bytes = self._backing.bytes_for(self._blocks_for(full_tokens))
         returned_bytes = self._full_bytes - self._backing.size_bytes - self.unmapped_bytes
         governor.cache = CacheState(tokens, tokens, returned_bytes=returned_bytes)
 
-    def restore(self) -> None:
-        """Map the memory that an earlier generation has left."""
-        self._governor.before_resize()
-        self._backing.restore()
+    def use_scratch(self, tokens: int) -> None:
+        """Give a standby a small cache of its own. Its scheduler must shrink to that before the first step."""
+        self._blocks, self.unmapped_bytes = self._blocks_for(tokens), 0
+        self._backing.keep(spans_of(self._blocks))
+        self._meter.count_mapped(self._backing.size_bytes)
 
-    def adopt(self, kept: Collection[int], sources: Sequence[int], targets: Sequence[int]) -> None:
+    def vacate(self) -> None:
+        """Give a standby's scratch back. It goes on with `expect` and `adopt`."""
+        assert self._governor.cache is not None
+        self._governor.before_resize()
+        self._backing.vacate(self._agreed_blocks)
+        self._governor.after_resize(self._governor.cache, self._backing.size_bytes)
+
+    def expect(self, blocks: int) -> None:
+        """Take note of the size that `adopt` is to bring a vacated cache to."""
+        self._governor.before_resize()
+        self._blocks, self._stragglers, self._unreturned_bytes = blocks, (), 0
+        self.unmapped_bytes = self._backing.bytes_for(blocks)
+
+    def restore(self) -> None:
+        """Map the memory that an earlier generation has left, unless it is mapped."""
+        if not self._backing.spans:
+            self._governor.before_resize()
+            self._backing.restore()
+
+    def adopt(self, kept: Sequence[int], sources: Sequence[int], targets: Sequence[int]) -> None:
         """Bring the restored memory to this cache's size. All blocks but the kept ones become zeros."""
         backing = self._backing
         if sources:
             backing.keep(spans_of(self._blocks, sources))
             backing.move(sources, targets)
         backing.keep(spans_of(self._blocks))
-        backing.zero(sorted(set(range(self._blocks)).difference(kept)))
+        backing.zero_all_but(kept, self._blocks)
         self.unmapped_bytes = 0
         assert self._governor.cache is not None
         self._governor.after_resize(self._governor.cache, backing.size_bytes)
@@ -119,6 +147,9 @@ class RankCache:
             self._unreturned_bytes = max(0, self._unreturned_bytes + given_up_bytes)
         elif self._meter.read().available_bytes - available_bytes < given_up_bytes * CLEAR_DIFFERENCE:
             self._unreturned_bytes += given_up_bytes
+
+    def _blocks_for(self, tokens: int) -> int:
+        return bisect.bisect_left(range(self._backing.most_blocks), tokens, key=self._tokens_in)
 
     def _more_bytes(self, blocks: int) -> int:
         some_stay_beyond = any(block >= blocks for block in self._stragglers)

@@ -10,6 +10,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tidegate.adapters.disk.budget import buffers_bytes
 from tidegate.adapters.domain.cache import EngineFigures, FractionRule, KvCost
 from tidegate.adapters.domain.steps import Probed, Reach
 from tidegate.adapters.memory.weights import weights_bytes
@@ -64,12 +65,13 @@ class KvSizing:
         allowance = rank.loaded(_chunk_tokens())
         cache_bytes, probed = allowance.cache_bytes, allowance.stored
         shape = self._shape(scheduler, cache_bytes)
-        rule = _fraction_rule(runner, shape, rank.kept.held_bytes)
+        rule = _fraction_rule(runner, shape, rank.kept.held_bytes, rank.weights.adopted_bytes)
         if probed is None and rank.uses(Lever.PROBE):
             probed = self._probe(scheduler, shape, cache_bytes)
+        block_bytes = max(round(shape.row_bytes * shape.page_tokens), shape.states.slot_bytes if shape.states else 0)
         cost = KvCost(
             (shape.row_bytes + INDEX_BYTES_PER_ROW) / shape.tokens_per_row,
-            shape.fixed_bytes + (probed.backend_bytes if probed else 0),
+            shape.fixed_bytes + (probed.backend_bytes if probed else 0) + buffers_bytes(rank, block_bytes),
             shape.page_tokens,
             spare_tokens=SPARE_PAGES * shape.page_tokens,
             bytes_per_context_token=(shape.max_requests + 1) * PAGE_TABLE_ENTRY_BYTES,
@@ -177,9 +179,9 @@ class KvSizing:
         )
 
 
-def _fraction_rule(runner: Any, shape: PoolShape, held_bytes: int) -> FractionRule:
+def _fraction_rule(runner: Any, shape: PoolShape, held_bytes: int, adopted_bytes: int) -> FractionRule:
     """SGLang takes its fraction of what was free before the load, and charges it with all that has gone since."""
-    whole_bytes = round(runner.pre_model_load_memory * GIB)
+    whole_bytes = round(runner.pre_model_load_memory * GIB) + adopted_bytes
     free_bytes = round(targets.FREE_MEMORY.load()(runner.device, runner.gpu_id) * GIB)
     return FractionRule(whole_bytes + held_bytes, whole_bytes - free_bytes + shape.side_pools_bytes)
 

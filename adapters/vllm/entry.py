@@ -18,7 +18,7 @@ from tidegate.adapters.protocol.settings import rank_number
 from tidegate.adapters.protocol.wire import restore
 from tidegate.adapters.rank import Rank
 from tidegate.adapters.spawning.parent import start_spares
-from tidegate.adapters.vllm import activity, builds, children, chunking, logits, nans, resume, targets
+from tidegate.adapters.vllm import activity, builds, children, chunking, logits, nans, resume, targets, weights
 from tidegate.adapters.vllm.core import Core
 from tidegate.adapters.vllm.disk import limits as disk_limits
 from tidegate.adapters.vllm.disk import rank as disk_rank
@@ -87,6 +87,10 @@ def _boot(stack: Stack, init_device: Callable[..., None], wrapper: Any) -> None:
     def apply(knobs: dict[str, Any], work_waits: bool) -> None:
         rank.apply(restore(Knobs, knobs), work_waits)
 
+    def park() -> dict[str, Any]:
+        with rank.reporting_errors(lever=None):
+            return dataclasses.asdict(rank.park())
+
     def resize(method: str, *arguments: object) -> object:
         pause = disk_rank.during_resize(method) if stack.settings.disk else contextlib.nullcontext()
         with rank.reporting_errors(), pause:
@@ -106,12 +110,14 @@ def _boot(stack: Stack, init_device: Callable[..., None], wrapper: Any) -> None:
 
     # The scheduler's process calls these by name.
     worker.tidegate_checks_for_nan, worker.tidegate_on_nan = lambda: rank.checks_for_nan, on_nan
-    worker.tidegate_confirm, worker.tidegate_apply = confirm, apply
+    worker.tidegate_confirm, worker.tidegate_apply, worker.tidegate_park = confirm, apply, park
     worker.tidegate_resize, worker.tidegate_blocks_for = resize, sizing.blocks_for
     worker.tidegate_disk, worker.tidegate_kept = on_disk, on_kept
+    worker.tidegate_give_up_weights = rank.weights.give_up
     with rank.reporting_errors():
         rank.hello(targets.NEEDS, targets.USES, {targets.LOAD_MODEL: load, **sizing.hooks(), **Steps(rank).hooks()})
         rank.kept.open(lambda: keeping_rank.problem(rank, worker.vllm_config))
+        weights.keep(rank)
         if stack.settings.disk:
             disk_rank.require_support(rank, worker.vllm_config)
         if rank.checks_for_nan:

@@ -35,8 +35,8 @@ def build(
 ) -> Report:
     """`nodes` is by worker, and `error` is what has ended the deployment."""
     budget = None
-    if now.budget and now.sized:
-        budget = as_json(views.budget(now.budget, now.sized.report, now.sized.report_path, now.node_of))
+    if (shown := now.shown_budget) and now.sized:
+        budget = as_json(views.budget(shown, now.sized.report, now.sized.report_path, now.node_of))
     story = {"error": error, "status": as_json(views.status(now)), "events": _plain_events(events)}
     has_gateway = now.identity.settings.get("gateway.enabled") == "true"
     if (
@@ -85,7 +85,7 @@ def _plain_events(events: Sequence[Event]) -> list[dict[str, Any]]:
 
 
 def _plain_node(index: int, record: NodeRecord) -> dict[str, Any]:
-    return {"worker": index, **record.facts, "log": record.shareable_log, "weight_daemon_log": record.daemon_output}
+    return {"worker": index, **record.facts, "log": record.shareable_log}
 
 
 def _shareable_setting(key: str, value: str) -> str:

@@ -49,7 +49,8 @@ def status(now: Snapshot) -> pb.Status:
         gateway=traffic_views.gateway(now.gateway) if now.gateway else None,
         activity=traffic_views.activity(now.activities()),
         kept_cache=_kept_cache(now),
-        standby=pb.Standby(ready=now.standby.is_ready, why_none=now.standby.why_none) if now.standby else None,
+        kept_weights=_kept_weights(now),
+        standby=_standby(now),
         drain_timeout_s=identity.drain_s,
         restarts=sum(history.restarts.values()),
         failures=map(_failure, history.incidents),
@@ -131,6 +132,17 @@ def applied(result: Applied, generation: int) -> pb.ApplyResponse:
     )
 
 
+def _standby(now: Snapshot) -> pb.Standby | None:
+    if (standby := now.standby) is None:
+        return None
+    return pb.Standby(
+        ready=standby.is_ready,
+        why_none=standby.why_none,
+        why_not_full=standby.why_not_full,
+        room_bytes=now.room.size_bytes,
+    )
+
+
 def _kv_cache(now: Snapshot, tuning: Tuning) -> pb.KvCache | None:
     if tuning.cache is None:
         return None
@@ -154,6 +166,15 @@ def _kept_cache(now: Snapshot) -> pb.KeptCache | None:
         why_not=next((state.why_not for state in states if state.why_not), ""),
         adopted_tokens=min(state.adoption.tokens if state.adoption else 0 for state in states),
     )
+
+
+def _kept_weights(now: Snapshot) -> pb.KeptWeights | None:
+    states = [sample.weights for sample, _ in now.samples().values() if sample.weights]
+    if not states:
+        return None
+    why_not = next((state.why_not for state in states if state.why_not), "")
+    size_bytes = 0 if why_not else sum(state.size_bytes for state in states)
+    return pb.KeptWeights(bytes=size_bytes, why_not=why_not, adopted=states[0].is_adopted)
 
 
 def _answer_notes(now: Snapshot) -> Iterator[str]:

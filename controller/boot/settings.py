@@ -60,8 +60,8 @@ class Carryover:
     await_turn: Callable[[Pause], None] = lambda pause: None  # for memory that models share; the imports are done
 
     @property
-    def has_daemon(self) -> bool:
-        return any(spec.daemon_ports for spec in self.specs)
+    def adopts_weights(self) -> bool:
+        return any(spec.weights.adopts for spec in self.specs)
 
     @property
     def adopts_cache(self) -> bool:

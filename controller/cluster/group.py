@@ -9,14 +9,24 @@ from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
 from tidegate.adapters.domain.steps import Measurement
 from tidegate.adapters.memory.profile import highest
-from tidegate.adapters.protocol.messages import Knobs, Message
+from tidegate.adapters.protocol.messages import Knobs, Message, TakeOver
 from tidegate.controller.cluster import causes
 from tidegate.controller.cluster.calls import gather, gist, is_cut_off
 from tidegate.controller.errors import EngineFailure, Lost, WrongAnswers
 from tidegate.controller.state.post_mortem import NodeLog
 from tidegate.workers.engines.canary import CanaryResult
 from tidegate.workers.inspection import NodeFacts
-from tidegate.workers.spec import Address, EngineHandle, LaunchError, LaunchSpec, Layout, NodeRecord, Ports, WorkerView
+from tidegate.workers.spec import (
+    Address,
+    EngineHandle,
+    LaunchError,
+    LaunchSpec,
+    Layout,
+    NodeRecord,
+    Ports,
+    Succession,
+    WorkerView,
+)
 
 START_TIMEOUT_S = 300
 CALL_TIMEOUT_S = 45
@@ -58,22 +68,18 @@ class Group:
         self._polls: dict[int, Any] = {}  # those that are still open
         self._silent: dict[int, Silence] = {}
         self._nudge: dict[int, Any] = {}
+        self.has_full_standby = False  # on every worker, at the last check
 
     def free_port(self) -> int:
         return int(self._get({0: self._call(0, "free_port")})[0])
 
     def clear(self, engines: Sequence[tuple[str, EngineHandle]]) -> tuple[tuple[str, EngineHandle], ...]:
-        """End the processes of earlier launches, and wait for their memory.
-
-        Return those that may still run: the workers' weight daemons, and what is on other nodes.
-        """
-        kept = self._get(self._call_all("daemon_handle"))  # several workers may share a node
-        old = [(node, handle) for node, handle in engines if handle not in kept]
-        by_worker = [[handle for node, handle in old if node == address] for address in self.addresses]
+        """End the processes of earlier launches, and wait for their memory. Return those that are on other nodes."""
+        by_worker = [[handle for node, handle in engines if node == address] for address in self.addresses]
         for index, gone in enumerate(self._get(self._call_each("clear", by_worker), START_TIMEOUT_S)):
             if not gone:
                 raise EngineFailure(f"the old processes of {self.describe(index)} are killed, and have not ended")
-        return tuple((node, handle) for node, handle in engines if handle in kept or node not in self.addresses)
+        return tuple((node, handle) for node, handle in engines if node not in self.addresses)
 
     def close(self) -> None:
         """End the engine, and all that is kept for its next generation."""
@@ -105,9 +111,31 @@ class Group:
         key: str | None = self._get({0: self._call(0, "engine_key")})[0]
         return key
 
-    def start_standby(self) -> None:
+    def start_standby(self, shares_weights: bool) -> None:
         ports = Ports(self.free_port(), self.free_port())
-        self._get(self._call_all("start_standby", self.generation, ports), START_TIMEOUT_S)
+        self._get(self._call_all("start_standby", self.generation, ports, shares_weights), START_TIMEOUT_S)
+
+    def replace_standby(self, specs: Sequence[LaunchSpec]) -> None:
+        self._get(self._call_each("replace_standby", specs), START_TIMEOUT_S)
+
+    def boot_standby(self, scratch_tokens: int, loan_bytes: int) -> None:
+        self._get(self._call_all("boot_standby", self.generation, scratch_tokens, loan_bytes), START_TIMEOUT_S)
+
+    def standby_canary(self) -> tuple[CanaryResult, CanaryResult] | None:
+        """Return the standby's answers and this generation's, if that has run the canary."""
+        call = {0: self._call(0, "standby_canary", self.generation)}
+        return cast(tuple[CanaryResult, CanaryResult] | None, self._get(call, START_TIMEOUT_S)[0])
+
+    def change_in_standbys_files(self) -> str:
+        changes = self._get(self._call_all("change_in_standbys_files", self.generation), START_TIMEOUT_S)
+        return next(filter(None, changes), "")
+
+    def park_standby(self) -> None:
+        self._get(self._call_leaders("park_standby"), START_TIMEOUT_S)
+
+    def take_over(self, message: TakeOver) -> list[Succession]:
+        """Make the full standby this generation, in place of the last one. Return each worker's word."""
+        return self._get(self._call_all("take_over", self.generation, message), START_TIMEOUT_S)
 
     def end_standby(self) -> None:
         self._get(self._call_all("end_standby"), START_TIMEOUT_S)
@@ -120,12 +148,20 @@ class Group:
             return objections[0] if objections else "a worker has no part of it"
         return cast(Ports | str, answers[0])
 
-    def check(self, record: Callable[[list[WorkerView]], None], wait_s: float) -> Poll:
-        """Observe all workers, and raise if one is dead or its engine has failed. For one thread only."""
-        poll = self._poll(wait_s)
+    def check(
+        self, record: Callable[[list[WorkerView]], None], wait_s: float, knobs_version: int | None = None
+    ) -> Poll:
+        """Observe all workers, and raise if one is dead or its engine has failed. For one thread only.
+
+        The wait ends early once the ranks have all asked a question, or else have applied `knobs_version`.
+        """
+        poll = self._poll(wait_s, knobs_version)
         record(list(poll.views.values()))
+        self.has_full_standby = not poll.silent and all(view.has_full_standby for view in poll.views.values())
         if not any(view.troubles for view in poll.views.values()):
             return poll
+        if self.has_full_standby:  # no client is to wait for a better account
+            raise self._failure(poll.views)
         time.sleep(SETTLE_S)
         views = poll.views
         deadline = time.monotonic() + SILENT_S
@@ -204,14 +240,14 @@ class Group:
             if time.monotonic() - silence.since >= for_s
         }
 
-    def _poll(self, wait_s: float) -> Poll:
+    def _poll(self, wait_s: float, knobs_version: int | None = None) -> Poll:
         """Ask every worker for its view. One gets no new call while its last one is open."""
         started = time.monotonic()
         views = {}
         cut_off = {index for index in self._indices if index not in self._workers}
         for index in self._indices:
             if index not in self._polls and index not in cut_off:
-                self._polls[index] = self._call(index, "observe", self.generation, wait_s, None)
+                self._polls[index] = self._call(index, "observe", self.generation, wait_s, knobs_version)
             self._silent.setdefault(index, Silence(started))
         for index, outcome in gather(self._polls, wait_s + QUICK_S).items():
             del self._polls[index]

@@ -120,8 +120,8 @@ class BootFailed:
     failure: Failed
     precautions: str = ""  # with which it may not run out of memory again
     misfit: Lever | None = None  # whose hooks met other insides than they took the build to have
-    had_daemon: bool = False
-    daemon_was_new: bool = False
+    had_kept_weights: bool = False
+    has_moved_weights: bool = False  # it has loaded them, and was to keep them
     had_kept_cache: bool = False
     was_standby: bool = False
 
@@ -168,5 +168,6 @@ class Observation:
     ranks: tuple[FailedRank, ...] = ()
     change: bool = False  # seen until the switch
     cold: bool = False  # with a restart
+    takes_over: bool = False  # a full standby is to follow this generation
     is_needed: bool = False  # other replicas would end with this one
     leaving_reason: str = ""  # why it is to give up a memory that models share; seen until it has

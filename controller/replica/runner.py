@@ -8,8 +8,10 @@ from collections.abc import Callable
 
 from tidegate.adapters.memory.exhaustion import denied_bytes
 from tidegate.adapters.protocol.messages import Knobs
+from tidegate.controller.boot.barrier import BootBarrier
 from tidegate.controller.boot.phases import Boot, Misfit
 from tidegate.controller.boot.settings import BootSettings, Carryover
+from tidegate.controller.boot.takeover import take_over
 from tidegate.controller.budget.precautions import Precautions, Relaunch, with_doubled_margin
 from tidegate.controller.cluster.group import Group
 from tidegate.controller.cluster.reservation import Reservation
@@ -23,10 +25,12 @@ from tidegate.controller.replica.standby import StandbyKeeper
 from tidegate.controller.replica.turn import Turn
 from tidegate.controller.replica.watch import WATCH_EVERY_S, Watcher
 from tidegate.controller.state.checkpoint import Booted
-from tidegate.controller.state.snapshot import Engine, Site, Sized, State
+from tidegate.controller.state.events import EventLog
+from tidegate.controller.state.incidents import DIED, STALLED
+from tidegate.controller.state.snapshot import Engine, Room, Site, Sized, State
 from tidegate.controller.tuning import readings
 from tidegate.controller.tuning.loop import TuningLoop
-from tidegate.workers.spec import LaunchSpec, Ports
+from tidegate.workers.spec import LaunchSpec, Ports, Succession
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +63,8 @@ class Runner:
         self._may_be_misplaced = history.generation > 0 and not history.serving  # as for another config
         self._watcher: Watcher | None = None
         self._booted: Booted | None = None
+        self._standby: StandbyKeeper | None = None
+        self._takes_over = False  # from the end of a generation until its full standby is launched
 
     def run(self, on_ready: Callable[[bool], None]) -> TidegateError | None:
         """Supervise to the end, and return the failure, or None after a stop. If this raises, the engine runs on."""
@@ -92,14 +98,32 @@ class Runner:
             cold = restart and commands.take_cold()
             if cold and not state.history.on_trial:
                 self._keep(Precautions())
+            stop = commands.stop.is_set()
+            if isinstance(state.action, actions.Watch):
+                self._takes_over = not cold and self._trusts_standby(outcome, restart)
+            self._takes_over &= not (stop or change)
             seen = Observation(
-                outcome, time.monotonic(), time.time(), commands.stop.is_set(), restart, ranks, change, cold
+                outcome, time.monotonic(), time.time(), stop, restart, ranks, change, cold, self._takes_over
             )
             leaving_reason = self._turn.leaving_reason if self._turn else ""
             seen = dataclasses.replace(seen, is_needed=self._relay.is_needed(), leaving_reason=leaving_reason)
             state = supervisor.step(dataclasses.replace(state, patience_s=self._patience_s), seen)
             self._note_trouble(outcome, state.action)
         return state.action.error
+
+    def _trusts_standby(self, outcome: Outcome, restart: bool) -> bool:
+        """Tell whether the generation ends now, and a full standby can follow it.
+
+        That has the same budget and may have the same weights, so neither must be in doubt. A restart takes changed
+        files up, so they are looked at while the engine still serves.
+        """
+        if self._standby is None or not self._standby.is_parked:
+            return False
+        if isinstance(outcome, Failed):
+            return outcome.cause in (DIED, STALLED) and not restart
+        if restart:
+            return not isinstance(outcome, actions.Silent) and self._standby.is_up_to_date()
+        return isinstance(outcome, actions.Leaking)
 
     def _note_trouble(self, outcome: Outcome, next_action: Action) -> None:
         """A boot that is launched again at once, with something given up, has not failed yet."""
@@ -114,13 +138,17 @@ class Runner:
                 case actions.Adopt():
                     return self._adopt()
                 case actions.Prepare():
-                    return self._prepare()
+                    self._takes_over &= not self._board.snapshot.history.is_cold
+                    return Done() if self._takes_over else self._prepare()
                 case actions.Launch():
-                    return self._launch()
+                    return self._take_over() if self._takes_over else self._launch()
                 case actions.Watch():
                     assert self._watcher is not None
                     self._reservation.dismiss_strays()
-                    return self._watcher.look()
+                    outcome = self._watcher.look()
+                    return (
+                        self._import_new_config() if self._commands.change.is_set() and outcome == Done() else outcome
+                    )
                 case actions.Announce():
                     self._announce(action)
                 case actions.Drain():
@@ -139,6 +167,27 @@ class Runner:
             return self._failed(error)
         return Done()
 
+    def _import_new_config(self) -> Outcome:
+        """Go on watching until the processes of the config that waits have done their imports."""
+        wanted, history, commands = self._setups.wanted, self._board.snapshot.history, self._commands
+        assert self._watcher is not None and self._standby is not None
+
+        def preflight() -> list[LaunchSpec]:
+            group = self._reservation.group(wanted.boot.layout, history.generation + 1)
+            precautions = self._parts.lessons.precautions(wanted.boot.memory_fingerprint)
+            unheard = EventLog(lambda _: None)
+            return wanted.launcher.preflight(group, history.device, precautions, history, unheard, commands.check_stop)
+
+        if wanted.gateway and wanted.standby is not False and wanted.boot.layout == self._settings.layout:
+            self._standby.replace(preflight)
+        deadline = time.monotonic() + wanted.timeouts.boot_s
+        while self._standby.is_importing and time.monotonic() < deadline:
+            if commands.stop.is_set() or commands.restart.is_set():
+                break
+            if (outcome := self._watcher.look()) != Done():
+                return outcome
+        return Done()
+
     def _adopt(self) -> Outcome:
         board = self._board
         generation = self._board.snapshot.history.generation
@@ -155,7 +204,7 @@ class Runner:
             board.post(engine=Engine(booted.hellos))
             return self._adopt()  # samples count from now on
         self._handover.save(even_if_unchanged=True)
-        self._put_in_service(self._booted).resume(readings.from_snapshot(board.snapshot))
+        self._put_in_service(self._booted, self._group).resume(readings.from_snapshot(board.snapshot))
         board.events.add("adopted", f"took over generation {generation} with no reload")
         return Done()
 
@@ -175,6 +224,7 @@ class Runner:
         patient = history.generation > 0 and not history.on_trial
         plan = functools.partial(launcher.bundles, history.device)
         board.begin_phase("placement")
+        board.post(room=Room())
         try:
             if self._may_be_misplaced:
                 self._reservation.fit(plan)
@@ -239,7 +289,7 @@ class Runner:
             carryover = dataclasses.replace(carryover, await_turn=lambda pause: turn.wait(pause, self._staleness))
 
         def first_knobs(booted: Booted) -> Knobs:
-            return self._put_in_service(booted).control.knobs
+            return self._put_in_service(booted, group).control.knobs
 
         try:
             handover.engines = tuple(dict.fromkeys((*handover.engines, *group.start(self._specs))))
@@ -250,6 +300,7 @@ class Runner:
         except TidegateError as error:
             cause = error.cause if isinstance(error, Relaunch) else error
             return CutShort() if turn and turn.tries_again_after(cause) else self._after_failed_boot(error)
+        self._booted = booted
         handover.save_boot(group.generation, booted)
         self._setups.confirm()
         return Done()
@@ -265,8 +316,37 @@ class Runner:
                 return "a file that engine_args names has changed"
         return ""
 
+    def _take_over(self) -> Outcome:
+        board = self._board
+        handover = self._handover
+        last = self._booted
+        assert last is not None
+        self._takes_over = False
+        board.events.add("standby", "the standby takes over")
+        board.post(room=Room(board.snapshot.room.size_bytes))
+
+        def on_start(successions: list[Succession]) -> None:
+            elsewhere = [(node, handle) for node, handle in handover.engines if node not in group.addresses]
+            handles = (succession.handle for succession in successions)
+            handover.engines = (*elsewhere, *zip(group.addresses, handles, strict=True))
+            handover.engine_listen = successions[0].listen.reachable()
+            handover.engine_key = successions[0].key if board.snapshot.identity.replica else None
+            self._use(group, board.snapshot.sized)
+
+        try:
+            group = self._reservation.group(self._settings.layout, board.snapshot.history.generation)
+            barrier = BootBarrier(board, group, self._settings.timeout_s, self._commands.check)
+            self._booted = take_over(
+                board, group, barrier, last, lambda booted: self._put_in_service(booted, group).control.knobs, on_start
+            )
+        except TidegateError as error:
+            return BootFailed(self._failed(error), had_kept_weights=True, was_standby=True)
+        handover.save_boot(group.generation, self._booted)
+        return Done()
+
     def _after_failed_boot(self, error: TidegateError) -> BootFailed:
         spec = self._specs[0]
+        may_have_loaded = self._board.snapshot.phases.running not in ("placement", "imports")
         failure = self._failed(error.cause if isinstance(error, Relaunch | Misfit) else error)
         if isinstance(error, Relaunch):
             self._keep(error.precautions)
@@ -274,8 +354,8 @@ class Runner:
             failure,
             precautions=str(error.precautions) if isinstance(error, Relaunch) else "",
             misfit=error.lever if isinstance(error, Misfit) else None,
-            had_daemon=bool(spec.daemon_ports),
-            daemon_was_new=spec.reloads,
+            had_kept_weights=spec.weights.adopts,
+            has_moved_weights=may_have_loaded and not (spec.weights.why_not or spec.weights.adopts),
             was_standby=self._uses_standby,
             had_kept_cache=spec.keep.adopts,
         )
@@ -309,7 +389,8 @@ class Runner:
             return self._commands.hurry.is_set() or time.monotonic() >= deadline
 
         self._relay.drain(is_over)
-        if not action.gives_way or "prefix_cache.disk.path" in setup.identity.settings:  # another model waits
+        has_writes = "prefix_cache.disk.path" in setup.identity.settings
+        if not self._takes_over and (has_writes or not action.gives_way):  # or another model waits
             self._reservation.drain(is_over)
 
     def _end_engine(self, action: actions.EndEngine) -> None:
@@ -319,8 +400,9 @@ class Runner:
         if action.doubles_margin:
             self._double_margin(denied_bytes(action.failure))
         self._withdraw("restarting" if self._board.snapshot.history.has_served else "starting", action.detail)
-        self._reservation.stop_engines()
-        self._parts.save_post_mortem("")
+        if not self._takes_over:  # the workers then end it themselves, and the post-mortem follows the takeover
+            self._reservation.stop_engines()
+            self._parts.save_post_mortem("")
         if turn := self._turn:
             if turn.has_neighbours and (turn.is_booting or action.wait_s):  # they must not wait for its next launch
                 with contextlib.suppress(TidegateError):
@@ -363,28 +445,29 @@ class Runner:
             self._commands.check()
             time.sleep(WATCH_EVERY_S / 2)
 
-    def _use(self, group: Group) -> None:
+    def _use(self, group: Group, sized: Sized | None = None) -> None:
         launcher = self._setups.current.launcher
         listen = self._handover.engine_listen
         assert listen is not None
-        self._board.post(site=Site(tuple(group.addresses), launcher.endpoint(group, listen), listen), sized=None)
+        self._board.post(site=Site(tuple(group.addresses), launcher.endpoint(group, listen), listen), sized=sized)
         self._group = self._commands.workers = group
+        self._standby = StandbyKeeper(self._board, group, lambda: self._setups.current.standby)
         self._watcher = Watcher(
             self._board,
             group,
             lambda: self._setups.current.timeouts,
             lambda: launcher.engine_answers(self._reservation, listen),
-            StandbyKeeper(self._board, group, lambda: self._setups.current.standby).tend,
+            self._standby.tend,
         )
 
-    def _put_in_service(self, booted: Booted) -> TuningLoop:
+    def _put_in_service(self, booted: Booted, group: Group) -> TuningLoop:
         """Publish what a boot has found and open its tuning, whether this controller or an earlier one ran it."""
         kv_tokens = {rank: confirmed.kv_tokens for rank, confirmed in booted.confirmations.items()}
         sized = Sized(booted.budget, booted.report, booted.report_path) if booted.budget and booted.report else None
         self._board.post(
             engine=Engine(booted.hellos, kv_tokens, booted.context_tokens, booted.capabilities), sized=sized
         )
-        return self._parts.tuning.open(self._group, booted)
+        return self._parts.tuning.open(group, booted)
 
     def _withdraw(self, state: State, detail: str) -> None:
         self._parts.tuning.close()

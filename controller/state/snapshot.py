@@ -8,7 +8,7 @@ from typing import Literal
 from tidegate.adapters.memory.recorder import Step
 from tidegate.adapters.protocol.levers import describe
 from tidegate.adapters.protocol.messages import Activity, Capabilities, Hello, Knobs, Sample
-from tidegate.controller.budget.fitting import Budget
+from tidegate.controller.budget.fitting import Budget, with_standby
 from tidegate.controller.budget.neighbours import Neighbours
 from tidegate.controller.budget.reports import Report
 from tidegate.controller.state.checkpoint import History
@@ -149,6 +149,19 @@ class Phases:
 class StandbyState:
     is_ready: bool
     why_none: str  # nothing while one starts or stands by
+    why_not_full: str = ""
+
+
+@dataclass(frozen=True)
+class Room:
+    """What each rank's budget sets aside for the standby. It lasts through a takeover."""
+
+    size_bytes: int = 0
+    is_in_use: bool = False
+
+    @property
+    def used_bytes(self) -> int:
+        return self.size_bytes if self.is_in_use else 0
 
 
 @dataclass(frozen=True)
@@ -167,6 +180,7 @@ class Snapshot:
     silence: str = ""  # which workers do not answer
     slow_gpus: Mapping[int, str] = field(default_factory=dict)  # by rank: a sentence that names the node
     standby: StandbyState | None = None  # while a generation serves
+    room: Room = Room()
     telemetry: Telemetry = field(default_factory=Telemetry)
     tuning: Tuning | None = None
     gateway: GatewayView | None = None  # if there is one, and its worker answers; only the first replica's has it
@@ -179,6 +193,11 @@ class Snapshot:
     @property
     def budget(self) -> Budget | None:
         return (self.tuning and self.tuning.budget) or (self.sized.budget if self.sized else None)
+
+    @property
+    def shown_budget(self) -> Budget | None:
+        """The budget with the standby among its items."""
+        return self.budget and with_standby(self.budget, self.room.size_bytes)
 
     @property
     def mode(self) -> str:

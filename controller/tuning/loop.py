@@ -107,6 +107,7 @@ class TuningLoop:
             self.control.follow(plan)
         if granted_tokens := self._board.snapshot.granted_tokens:
             self.control.grant(granted_tokens)
+        self.control.make_room(self._board.snapshot.room)
         self.control.tick(readings, now, max(self._versions().values(), default=0), self._caches())
         self._sent_version = 0
         self.work_off()

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tidegate.adapters.protocol.holding import Slab, receive, send
+from tidegate.adapters.protocol.holding import MAX_DESCRIPTORS, Slab, receive, send
 
 LOW_DESCRIPTORS = 1024  # stay free for the rest of the agent, since `select` takes no higher ones
 
@@ -29,26 +29,30 @@ class Holder:
     def __init__(self) -> None:
         self._shelves: dict[str, _Shelf] = {}
         self._lock = threading.RLock()
-        self._listener: socket.socket | None = None
-        self._links: set[socket.socket] = set()
+        self._sockets: dict[socket.socket, str] = {}  # the listeners and their links, each with its launch's path
 
     def listen(self, path: str) -> None:
         """Serve the processes of one launch, and no longer those of the last. The path's folder must be private."""
         self.stop_listening()
+        self.listen_too(path)
+
+    def listen_too(self, path: str) -> None:
+        """Serve a standby's processes as well."""
         listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._listener = listener
+        with self._lock:
+            self._sockets[listener] = path
         listener.bind(path)
         Path(path).chmod(0o666)  # a container's user may not be the agent's
         listener.listen()
         threading.Thread(target=self._accept, args=(listener,), name="holder", daemon=True).start()
 
-    def stop_listening(self) -> None:
+    def stop_listening(self, path: str | None = None) -> None:
+        """No longer serve the launch of that path, or else any."""
         with self._lock:
-            for link in filter(None, (self._listener, *self._links)):
+            for link in [link for link, its_path in self._sockets.items() if path in (None, its_path)]:
+                del self._sockets[link]
                 with contextlib.suppress(OSError):
                     link.shutdown(socket.SHUT_RDWR)
-            self._listener = None
-            self._links.clear()
 
     def label(self, name: str) -> Any:
         return self._shelves.get(name, _Shelf()).label
@@ -71,39 +75,41 @@ class Holder:
             while True:
                 link, _ = listener.accept()
                 with self._lock:
-                    if listener is self._listener:
-                        self._links.add(link)
+                    if listener in self._sockets:
+                        self._sockets[link] = self._sockets[listener]
                 threading.Thread(target=self._serve, args=(link,), name="holder-link", daemon=True).start()
 
     def _serve(self, link: socket.socket) -> None:
         with link, contextlib.suppress(OSError):
             while True:
-                (method, name, arguments), received = receive(link)
+                (method, name, arguments), descriptors = receive(link)
+                received = next(iter(descriptors), None)
                 with self._lock:
                     try:
-                        answer, descriptor = self._answer(link, method, name, arguments, received)
+                        answer, held = self._answer(link, method, name, arguments, received)
                         refusal = ""
                     except OSError as error:
-                        answer, descriptor, refusal = None, None, str(error)
+                        answer, held, refusal = None, [], str(error)
                     finally:
-                        if received is not None:
-                            os.close(received)
+                        for descriptor in descriptors:
+                            os.close(descriptor)
                     with contextlib.suppress(BrokenPipeError):  # one that has stopped waiting has sent a `clear` too
-                        send(link, [answer, refusal], descriptor)
+                        send(link, [answer, refusal], held)
 
     def _answer(
         self, link: socket.socket, method: str, name: str, arguments: list[Any], received: int | None
-    ) -> tuple[object, int | None]:
-        if link not in self._links:
+    ) -> tuple[object, list[int]]:
+        if link not in self._sockets:
             raise OSError("this launch is over")
         shelf = self._shelves.setdefault(name, _Shelf())
         match method:
             case "label":
-                return shelf.label, None
+                return shelf.label, []
             case "size_bytes":
-                return self.size_bytes(name), None
+                return self.size_bytes(name), []
             case "get":
-                return next(itertools.islice(shelf.descriptors.items(), arguments[0], None), (None, None))
+                slabs = list(shelf.descriptors)[arguments[0] : arguments[0] + MAX_DESCRIPTORS]
+                return slabs, [shelf.descriptors[slab] for slab in slabs]
             case "set_label":
                 shelf.label = arguments[0]
             case "put":
@@ -115,7 +121,7 @@ class Holder:
                 self.clear(name)
             case _:
                 raise OSError(f"{method} is no call of the holder")
-        return None, None
+        return None, []
 
 
 def _drop(shelf: _Shelf, slab: Slab) -> None:

@@ -3,27 +3,38 @@
 import dataclasses
 import socket
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tidegate.adapters.domain.steps import Measurement
 from tidegate.adapters.protocol.keeping import CacheLabel, cache_shelf
-from tidegate.adapters.protocol.messages import Go, Knobs, Message
+from tidegate.adapters.protocol.messages import Go, Knobs, Message, TakeOver
 from tidegate.adapters.protocol.wire import restore
 from tidegate.workers import inspection
 from tidegate.workers.agent.gateway import Gateway
+from tidegate.workers.agent.held_weights import HeldWeights
 from tidegate.workers.agent.holder import Holder
 from tidegate.workers.agent.records import record_node
-from tidegate.workers.agent.standby import Standby
-from tidegate.workers.engines import ENGINES, environments
+from tidegate.workers.agent.standby import Standby, successor
+from tidegate.workers.engines import ENGINES
 from tidegate.workers.engines.canary import CanaryResult
 from tidegate.workers.gateway.directions import Directions, EngineKeys, GatewayView
 from tidegate.workers.launch import Launch, engine_env
 from tidegate.workers.node import home, memory, network
 from tidegate.workers.runtimes import worker_log
 from tidegate.workers.runtimes.process import clear_engine
-from tidegate.workers.spec import Address, EngineHandle, LaunchError, LaunchSpec, LogPage, NodeRecord, Ports, WorkerView
-from tidegate.workers.weight_daemon import SHOWN_LINES, WeightDaemon
+from tidegate.workers.spec import (
+    Address,
+    EngineHandle,
+    LaunchError,
+    LaunchSpec,
+    LogPage,
+    NodeRecord,
+    Ports,
+    Succession,
+    WorkerView,
+)
 
 
 class Worker:
@@ -32,9 +43,10 @@ class Worker:
     def __init__(self) -> None:
         self.gateway = Gateway()  # only that of the first replica's first worker is ever started
         self._launch: Launch | None = None
+        self._last: Launch | None = None  # the one before a takeover, whose other processes may still be ending
         self._standby: Standby | None = None
-        self._daemon: WeightDaemon | None = None
         self._holder = Holder()
+        self._weights = HeldWeights(self._holder)
         self._log = worker_log.WorkerLog()
         self._facts: inspection.NodeFacts | None = None  # of the last preflight
         self._changing = threading.Lock()
@@ -55,14 +67,11 @@ class Worker:
         labels = tuple(restore(CacheLabel, self._holder.label(cache_shelf(rank))) for rank in spec.ranks)
         facts = dataclasses.replace(facts, cache_labels=labels)
         holds_cache = any(self._holder.size_bytes(cache_shelf(rank)) for rank in spec.ranks)
-        if holds_cache or self._standby:  # as for a daemon's, below
+        # That memory is this deployment's own, and passed these checks when it was taken.
+        if holds_cache or self._weights.takes_memory or self._standby:
             facts = dataclasses.replace(facts, available_bytes=facts.total_bytes)
-        if (daemon := self._daemon) is None:
-            return facts
-        reason = daemon.reason_to_reload(facts.fill_in(spec))
-        # Its memory is this deployment's own, and passed these checks when it was loaded.
-        facts = dataclasses.replace(facts, available_bytes=facts.total_bytes)
-        return dataclasses.replace(facts, has_weights=not reason, reason_to_reload=reason)
+        reason = self._weights.reason_to_reload(facts.fill_in(spec))
+        return dataclasses.replace(facts, has_weights=self._weights.is_complete, reason_to_reload=reason)
 
     def direct_gateway(self, directions: Directions) -> GatewayView:
         """Direct the gateway, and start it if there is none. Only the first worker gets this call."""
@@ -81,7 +90,7 @@ class Worker:
         return inspection.unreachable(addresses)
 
     def start(self, spec: LaunchSpec) -> list[EngineHandle]:
-        """Start the engine in place of any earlier one, and a weight daemon if it is to have a new one.
+        """Start the engine in place of any earlier one.
 
         The standby becomes the engine if the spec has its ports, and ends otherwise.
         """
@@ -94,46 +103,87 @@ class Worker:
             if standby is None:
                 self._end_standby()
             self._holder.stop_listening()
-            if not spec.keep.adopts and self._holder.clear() and spec.device != "cpu":
+            frees_cache = not spec.keep.adopts and self._clear_caches(spec)
+            frees_weights = self._weights.before_launch(spec)
+            if (frees_cache or frees_weights) and spec.device != "cpu":
                 memory.await_memory()
-            if self._daemon and (spec.reloads or not spec.daemon_ports):
-                if not self._end_daemon():
-                    raise LaunchError("the last weight daemon is killed, and has not ended")
-                memory.await_memory()
-            if spec.daemon_ports and self._daemon is None:
-                python = environments.for_launch(ENGINES[spec.engine], spec, engine_env(spec))
-                self._daemon = WeightDaemon(spec, python)
             add_to_log = self._log.begin(spec.generation, Path(spec.log_path))
             if standby is None:
-                self._launch = Launch(spec, self._daemon.place if self._daemon else None)
+                self._launch = Launch(spec)
             else:
                 self._launch, self._standby = standby.launch, None
                 self._launch.take_over(spec)
             self._launch.process.copy_output_to(add_to_log)
-            if not spec.keep.why_not:  # no rank comes before the controller has answered its `Hello`
+            if not (spec.keep.why_not and spec.weights.why_not):  # no rank comes before its `Hello` is answered
                 self._holder.listen(self._launch.holder_path)
             self.gateway.engine_keys = _engine_keys(spec, self._launch.env, self._launch.image_env)
-            return [child.process.handle for child in (self._launch, self._daemon) if child]
+            return [self._launch.process.handle]
 
-    def start_standby(self, generation: int, ports: Ports) -> None:
+    def start_standby(self, generation: int, ports: Ports, shares_weights: bool) -> None:
         with self._changing:
             launch = self._current(generation)
             if self._standby is None and not launch.has_ended:
-                self._standby = Standby(launch.spec, ports, self._daemon.place if self._daemon else None)
+                self._standby = Standby(successor(launch.spec, ports, shares_weights))
+
+    def replace_standby(self, spec: LaunchSpec) -> None:
+        """Have the processes of another config do their imports, in place of the standby."""
+        spec = self._localized(spec)
+        with self._changing:
+            self._stop_listening()
+            self._dismiss_standby()
+            self._standby = Standby(spec)
+
+    def boot_standby(self, generation: int, scratch_tokens: int, loan_bytes: int) -> None:
+        with self._changing:
+            standby = self._standing_by(generation)
+            self._holder.listen_too(standby.launch.holder_path)
+            standby.boot(self._current(generation), scratch_tokens, loan_bytes)
+
+    def standby_canary(self, generation: int) -> tuple[CanaryResult, CanaryResult] | None:
+        """Only for the first worker."""
+        standby = self._standing_by(generation)
+        launch = standby.launch
+        return standby.canary(_engine_keys(launch.spec, launch.env, launch.image_env).gateway_key)
+
+    def change_in_standbys_files(self, generation: int) -> str:
+        standby, spec = self._standing_by(generation), self._current(generation).spec
+        return standby.change_in_files(self.inspect(spec).fill_in(spec))
+
+    def park_standby(self, generation: int) -> None:
+        self._standing_by(generation).park()
 
     def end_standby(self) -> None:
+        """Return once its memory is back, so that the serving ranks do not take that for a neighbour's."""
         with self._changing:
-            self._end_standby()
+            self._dismiss_standby()
+        memory.await_memory()
+
+    def take_over(self, generation: int, message: TakeOver) -> Succession:
+        """End the engine, and make the full standby that generation. It maps the kept cache meanwhile."""
+        with self._changing:
+            last, standby = self._current(generation - 1), self._standing_by(generation - 1)
+            launch = standby.launch
+            spec = dataclasses.replace(launch.spec, log_path=last.spec.log_path)
+            self._holder.stop_listening(last.holder_path)
+            standby.wake(message)
+            started = time.monotonic()
+            if not last.end_ranks():
+                raise LaunchError("the old ranks are killed, and have not ended")
+            ending_s = time.monotonic() - started
+            self._last, self._launch, self._standby = last, launch, None
+            standby.release()
+            launch.take_over(spec)
+            launch.process.copy_output_to(self._log.begin(generation, Path(spec.log_path)))
+            self._log.expect_requests()
+            self.gateway.engine_keys = _engine_keys(spec, launch.env, launch.image_env)
+            pids = launch.rank_server.shown_pids()
+            return Succession(launch.process.handle, spec.listen, self.engine_key(), pids, ending_s)
 
     def standby_for(self, spec: LaunchSpec) -> Ports | str:
         """Return the standby's ports if it can be that launch, or else why not, which is nothing if there is none."""
         if (standby := self._standby) is None:
             return ""
         return standby.objection(self._localized(spec)) or standby.launch.spec.ports
-
-    def daemon_handle(self) -> EngineHandle | None:
-        daemon = self._daemon
-        return daemon.process.handle if daemon else None
 
     def observe(self, generation: int, wait_s: float = 0, knobs_version: int | None = None) -> WorkerView:
         """Wait until every rank here has a question, or has applied `knobs_version`, or something is wrong."""
@@ -142,10 +192,8 @@ class Worker:
             launch.rank_server.await_questions(wait_s)
         else:
             launch.rank_server.await_knobs(knobs_version, wait_s)
-        daemon, standby = self._daemon, self._standby
-        return dataclasses.replace(
-            launch.view(), daemon=daemon.view() if daemon else None, standby=standby.view() if standby else None
-        )
+        standby = self._standby
+        return dataclasses.replace(launch.view(), standby=standby.view() if standby else None)
 
     def answer(self, generation: int, message: Message) -> None:
         launch = self._current(generation)
@@ -192,8 +240,7 @@ class Worker:
         return worker_log.select(whole, lines, after, is_wanted)
 
     def record(self) -> NodeRecord:
-        daemon = self._daemon
-        return record_node(self._log, self._facts, daemon.process.output()[-SHOWN_LINES:] if daemon else ())
+        return record_node(self._log, self._facts)
 
     def engine_key(self) -> str | None:
         """Return the key that the latest launch takes from the gateway."""
@@ -213,20 +260,20 @@ class Worker:
         return spec.node_rank == 0 or not inspection.unreachable([rendezvous])
 
     def close(self) -> None:
-        """End the engine, its standby, the weight daemon and the gateway, and give a kept cache back."""
+        """End the engine, its standby and the gateway, and give the kept weights and cache back."""
         self.end_engine()
         with self._changing:
             self._stop_listening()
             self._end_standby()
-            self._end_daemon()
             self._holder.stop_listening()
             self._holder.clear()
         self.gateway.end()
 
     def end_engine(self) -> bool:
-        """Return whether every process is gone. The standby, the weight daemon and a kept cache stay."""
+        """Return whether every process is gone. The standby, and the kept weights and cache, stay."""
         with self._changing:
-            return self._launch is None or self._launch.end()
+            is_last_gone = self._last is None or self._last.end()
+            return (self._launch is None or self._launch.end()) and is_last_gone
 
     def clear(self, engines: Sequence[EngineHandle]) -> bool:
         """End the engine and what a lost agent has left on this node, and wait for their memory."""
@@ -242,15 +289,29 @@ class Worker:
             spec = dataclasses.replace(spec, visible_devices=last.visible_devices)
         return home.localized(spec)
 
+    def _standing_by(self, generation: int) -> Standby:
+        """`generation` is the one that it is to follow."""
+        if (standby := self._standby) is None or standby.launch.spec.generation != generation + 1:
+            raise LaunchError("this worker has no standby")
+        return standby
+
+    def _dismiss_standby(self) -> None:
+        """End it while the engine serves on. Weights that it has loaded would lie beside that one's own."""
+        standby = self._standby
+        self._end_standby()
+        if standby and standby.has_booted:
+            self._weights.before_launch(standby.launch.spec)
+
     def _end_standby(self) -> None:
         standby, self._standby = self._standby, None
         if standby is not None:
+            self._holder.stop_listening(standby.launch.holder_path)
             standby.launch.end()
 
-    def _end_daemon(self) -> bool:
-        if self._daemon and self._daemon.end():
-            self._daemon = None
-        return self._daemon is None
+    def _clear_caches(self, spec: LaunchSpec) -> bool:
+        """Let go of the last launch's, which may have had other ranks."""
+        last = self._launch.spec if self._launch else spec
+        return self._holder.clear(*map(cache_shelf, last.ranks))
 
     def _stop_listening(self) -> None:
         if self._listener is not None:

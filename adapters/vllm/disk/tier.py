@@ -1,16 +1,11 @@
 """In the scheduler's process: open the disk, and tell it of all that its connector does not see."""
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tidegate.adapters.disk.index import Index
+from tidegate.adapters.disk.orders import log
 from tidegate.adapters.vllm import builds, reuse, targets
-from tidegate.adapters.vllm.disk import limits
-
-
-def log(message: str) -> None:
-    print(f"tidegate: prefix_cache.disk: {message}", file=sys.stderr, flush=True)
 
 
 class DiskTier:
@@ -29,8 +24,6 @@ class DiskTier:
 
     def open(self) -> None:
         """From now on it is the first to see a step's result."""
-        if problem := limits.cache_problem(self._kinds):
-            self._on_ranks("refuse", problem)
         listings, file_bytes = zip(*self._on_ranks("open"), strict=True)
         if problem := next((listing.problem for listing in listings if listing.problem), ""):
             log(f"it is off until the next restart: {problem}")

@@ -20,7 +20,6 @@ from tidegate.workers.engines.base import OWN_FRACTION, OWN_TLS, Engine, Install
 from tidegate.workers.engines.flags import Options, above_one, command_line, has_any, without
 from tidegate.workers.engines.model import ModelShape
 from tidegate.workers.engines.vllm.layout import objections
-from tidegate.workers.engines.vllm.weight_daemon import Preload
 from tidegate.workers.spec import LaunchError, LaunchSpec, Layout
 
 VLLM = "vllm==0.35.0"
@@ -81,6 +80,12 @@ _CPU_DEFAULTS = {
     "--dtype": "float32",
     "--enforce-eager": True,
 }
+_FLAGS_THAT_MOVE_WEIGHTS = {
+    "--enable-eplb": "expert rebalancing",
+    "--enable-sleep-mode": "sleep mode",
+    "--cpu-offload-gb --offload-group-size": "offloading to the host",
+    "--weight-transfer-config": "updates of the weights",
+}
 
 
 class Vllm(Engine):
@@ -89,6 +94,7 @@ class Vllm(Engine):
     rank_tag = re.compile(r"\S*\(Worker\w*")
     kv_pin_unit = "bytes"
     reserved_flags = _RESERVED_FLAGS
+    not_with_disk = _NOT_WITH_DISK
     sizing_flags = _SIZING_FLAGS
     scheduling_flags = _SCHEDULING_FLAGS
     sizing_env = _SIZING_ENV
@@ -99,7 +105,8 @@ class Vllm(Engine):
     usual_chunk_tokens = 8192
     logits_bytes = 512 << 20
     takes_unbounded_logits = False  # its start-up profile allocates the whole budget
-    weight_daemon = Preload()
+    opens_disk_late = True
+    flags_that_move_weights = _FLAGS_THAT_MOVE_WEIGHTS
 
     def install_steps(self, device: str) -> Sequence[InstallStep]:
         if device == "cpu":
@@ -121,12 +128,6 @@ class Vllm(Engine):
 
     def objections(self, model: ModelShape, layout: Layout, options: Options) -> Iterator[str]:
         return objections(model, layout, options)
-
-    def disk_objections(self, layout: Layout, engine_args: Sequence[str]) -> Iterator[str]:
-        yield from layout.objections_to_reuse()
-        for flag, reason in _NOT_WITH_DISK.items():
-            if has_any(flag, engine_args):
-                yield f"it clashes with {flag}: {reason}"
 
     def arguments(self, spec: LaunchSpec) -> list[str]:
         front = (

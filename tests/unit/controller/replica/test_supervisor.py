@@ -127,8 +127,8 @@ def test_a_failure_is_counted_under_its_cause(error, cause):
     assert history.restarts[cause] == sum(history.restarts.values()) == 1 and history.incidents[-1].cause == cause
 
 
-def test_a_try_with_a_weight_daemon_leaves_a_boot_all_its_others():
-    refused = BootFailed(DIED, had_daemon=True, daemon_was_new=True)
+def test_a_try_with_kept_weights_leaves_a_boot_all_its_others():
+    refused = BootFailed(DIED, has_moved_weights=True)
     tries = [step for failure in (refused, *[RAN_OUT] * 4, refused) for step in (OK, failure, OK)]
     assert play(*tries, OK, OK)[0].endswith("Launch Announce")
     assert play(*tries, OK, RAN_OUT)[0].endswith("Launch ShutDown")
@@ -167,3 +167,9 @@ def test_what_speaks_against_the_kept_cache(script, doubt, failure):
 
 def test_a_boot_that_fails_beside_the_kept_cache_is_launched_again_at_once():
     assert play(OK, OK, DIED, OK, OK, BESIDE_KEPT_CACHE, OK, history=SERVING)[0].endswith("Launch EndEngine Prepare")
+
+
+@pytest.mark.parametrize(("takes_over", "wait_s"), [(False, 5), (True, 0)])
+def test_a_second_failure_has_no_wait_if_a_full_standby_is_to_take_over(takes_over, wait_s):
+    _, state = play(OK, OK, Observation(DIED, 0, takes_over=takes_over), history=replace(SERVING, failures=1))
+    assert state.action.wait_s == wait_s
