@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -134,9 +134,10 @@ class Call:
         signature = mapped([*self._args, *kwargs.items()], torch.Tensor, lambda t: (t.dtype, t.shape, t.stride()))
         key = f"{self.operator.function} {signature} {torch.get_default_dtype()}"
         if key not in _predictions:
-            _predictions[key] = None
-            with contextlib.suppress(Exception):  # as where the shape depends on the content
+            try:
                 _predictions[key] = self._run_on_shapes(kwargs)
+            except Exception:  # as where the shape depends on the content
+                _predictions[key] = None
         return _predictions[key]
 
     def _run_on_shapes(self, kwargs: dict[str, Any]) -> Any:
@@ -187,9 +188,23 @@ def unobserved() -> contextlib.AbstractContextManager[Any]:
     return _disable_current_modes()  # type: ignore[no-any-return]
 
 
+@contextlib.contextmanager
+def observed_by(dispatch: Callable[..., Any]) -> Iterator[None]:
+    """Meanwhile it gets each operator of this thread, with its arguments.
+
+    A mode's own `with` would also set flags of the whole process, which threads would restore in the wrong order.
+    """
+    from torch.utils._python_dispatch import _pop_mode, _push_mode
+
+    _push_mode(_mode_class()(dispatch))
+    try:
+        yield
+    finally:
+        _pop_mode()
+
+
 @functools.cache
-def mode_class() -> Any:
-    """Return a context manager's class, whose argument gets each operator of this thread with its arguments."""
+def _mode_class() -> Any:
     from torch.utils._python_dispatch import TorchDispatchMode
 
     class Mode(TorchDispatchMode):  # type: ignore[misc]

@@ -40,7 +40,7 @@ class Phantoms:
         self.living: weakref.WeakKeyDictionary[Any, Phantom] = weakref.WeakKeyDictionary()  # by storage
         # Real storages whose content comes from a phantom's, each with what has made it.
         self.garbage: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-        self.is_constructing = True
+        self.is_constructing, self._is_over = True, False
         self.escapes: list[str] = []  # operators that have taken garbage to where it cannot be replaced
         self._filler: Any = ()
         self._offsets = itertools.cycle(range(0, SPREAD_BYTES, ALIGNMENT_BYTES))
@@ -54,7 +54,7 @@ class Phantoms:
         submit, data_ptr = ThreadPoolExecutor.submit, torch.Tensor.data_ptr
 
         def in_mode(task: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            with self._mode():
+            with operators.observed_by(self._dispatch):
                 return task(*args, **kwargs)
 
         def address_of(tensor: Any) -> Any:
@@ -65,8 +65,9 @@ class Phantoms:
             ThreadPoolExecutor.submit = lambda pool, /, *args, **kwargs: submit(pool, in_mode, *args, **kwargs)  # type: ignore[method-assign]
             undo.callback(setattr, ThreadPoolExecutor, "submit", submit)
             torch.Tensor.data_ptr = address_of
+            undo.callback(setattr, self, "_is_over", True)  # a task of a pool may run on
             undo.callback(delattr, torch.Tensor, "data_ptr")
-            with torch.compiler.set_stance("force_eager"), self._mode():
+            with torch.compiler.set_stance("force_eager"), operators.observed_by(self._dispatch):
                 yield
 
     def make_real(self, storage: Any) -> None:
@@ -78,9 +79,6 @@ class Phantoms:
                 give_own_memory(storage)
                 for fill in phantom.fills:
                     fill(storage)
-
-    def _mode(self) -> Any:
-        return operators.mode_class()(self._dispatch)
 
     def _expose(self, tensor: Any) -> None:
         """A kernel that PyTorch does not see is about to use the tensor."""
@@ -96,9 +94,11 @@ class Phantoms:
         return self.living.get(tensor.untyped_storage()) if operators.has_storage(tensor) else None
 
     def _dispatch(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._is_over:
+            return function(*args, **kwargs)
         operator = operators.describe(function)
         if operator.is_composite:
-            with self._mode():
+            with operators.observed_by(self._dispatch):
                 return function.decompose(*args, **kwargs)
         if operator.is_view:
             return function(*args, **kwargs)
