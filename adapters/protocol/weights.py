@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 REFUSAL = "the kept weights cannot be used"  # a rank's error begins so if it is to load them anew
+DAMAGE = "no longer matches its checksum"  # and has this if a weight has changed
 
 
 def weights_shelf(rank: int) -> str:

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tidegate.adapters.protocol.weights import DAMAGE
 from tidegate.adapters.weights import inventory, operators
 from tidegate.adapters.weights.arena import Arena
 from tidegate.adapters.weights.manifest import Entry, Source, Unfit, differences
@@ -31,7 +32,7 @@ class LaterLoad:
     def verify(self) -> None:
         for load, manifest in enumerate(self._manifests):
             if changed := self._arena.changed(load, manifest):
-                raise Unfit(f"{changed[0].name} no longer matches its checksum")
+                raise Unfit(f"{changed[0].name} {DAMAGE}")
 
     def load(self, load_model: Callable[[], Any]) -> Any:
         if self._load == len(self._manifests):

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 
 from tidegate.adapters.protocol.levers import Lever
-from tidegate.adapters.protocol.weights import REFUSAL
-from tidegate.controller.replica.actions import BootFailed
+from tidegate.adapters.protocol.weights import DAMAGE, REFUSAL
+from tidegate.controller.replica.actions import BootFailed, Failed
 from tidegate.controller.state.checkpoint import CacheFailures, History, WeightFailures
 from tidegate.controller.state.incidents import WRONG_ANSWERS
 
@@ -20,16 +20,14 @@ class Retry:
 
 def after_failed_boot(history: History, boot: BootFailed) -> Retry:
     failure = boot.failure
+    if boot.had_kept_weights and REFUSAL in str(failure.error):
+        return _after_refusal(history, failure)
     history = doubting_cache(history, "a boot has failed since it was kept")
     if failure.cause == WRONG_ANSWERS:
         history = doubting_weights(replace(history, wrong_boots=history.wrong_boots + 1), "a boot gave wrong answers")
         if boot.has_moved_weights:
             history = _keeping_no_weights(history, failure.gist)
         return Retry(history, "" if gives_up(history) else "the weights loaded anew")
-    if boot.had_kept_weights and REFUSAL in str(failure.error):
-        refusals = history.weights.refusals + 1
-        weights = WeightFailures(failure.gist if refusals >= MAX_REFUSALS else "", "a rank has refused them", refusals)
-        return Retry(replace(history, weights=weights), "the weights loaded anew")
     if boot.precautions:
         return _counted(history, boot.precautions)
     if failure.worker_lost and not failure.ran_out:
@@ -80,6 +78,15 @@ def afresh(history: History) -> History:
 
 def cold(history: History) -> History:
     return replace(doubting_weights(afresh(history), "the operator has asked to keep nothing"), is_cold=True)
+
+
+def _after_refusal(history: History, failure: Failed) -> Retry:
+    """The boot has not touched the kept cache. That is in doubt only if damaged weights may have filled it."""
+    if DAMAGE in str(failure.error):
+        history = doubting_cache(history, "the weights were damaged")
+    refusals = history.weights.refusals + 1
+    weights = WeightFailures(failure.gist if refusals >= MAX_REFUSALS else "", "a rank has refused them", refusals)
+    return Retry(replace(history, weights=weights), "the weights loaded anew")
 
 
 def _keeping_no_weights(history: History, failure: str) -> History:

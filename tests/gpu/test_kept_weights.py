@@ -39,7 +39,8 @@ def through_a_crash(served):
     later, logprobs = look()
     assert later["generation"] == 2 and later["kept_weights"] == first["kept_weights"] | {"adopted": True}
     assert logprobs == expected
-    assert later["kv_tokens"] == pytest.approx(first["kv_tokens"], rel=0.02)
+    # The first boot has also run the probe, and has had to estimate its warm-up.
+    assert 0.99 <= later["kv_tokens"] / first["kv_tokens"] <= 1.05
 
 
 @pytest.mark.parametrize("kind", ["plain", "drafts", "fp8"])

@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 
 from tests.support.samples import GIB, launch_spec
-from tidegate.adapters.protocol.weights import REFUSAL
+from tidegate.adapters.protocol.weights import DAMAGE, REFUSAL
 from tidegate.controller.cluster.kept_weights import decide
 from tidegate.controller.config.loading import parse_config
 from tidegate.controller.errors import EngineFailure, WrongAnswers
@@ -89,6 +89,13 @@ def test_failed_boots_try_new_weights_then_none_and_then_blame_something_else():
 def test_a_rank_may_refuse_them_once_for_damage_and_not_twice():
     refused = EngineFailure(f"rank 1: {REFUSAL}: a no longer matches its checksum")
     assert boots_after(refused, "serves", refused) == ["adopts", "loads", "adopts", "keeps none"]
+
+
+@pytest.mark.parametrize(("reason", "doubt"), [("a was 1, and is 2", ""), (f"a {DAMAGE}", "the weights were damaged")])
+def test_a_refusal_costs_the_kept_cache_only_if_the_weights_are_damaged(reason, doubt):
+    failed = Failed(EngineFailure(f"rank 1: {REFUSAL}: {reason}"), "gist")
+    retry = after_failed_boot(History(), BootFailed(failed, had_kept_weights=True, had_kept_cache=True))
+    assert (retry.change, retry.history.cache.doubt) == ("the weights loaded anew", doubt)
 
 
 def test_the_last_try_after_wrong_answers_has_nothing_of_kept_weights():
