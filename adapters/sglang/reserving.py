@@ -44,8 +44,8 @@ def pools(rank: Rank, scheduler: Any, runners: Sequence[Any], kv_tokens: int, mo
         rank.kept.give_up(f"the cache cannot be resized: it is a {type(runners[0].token_to_kv_pool).__name__}")
     if outlasts:
         rank.why_not_reusable = next(filter(None, (limits.pool_problem(one, made.enlarged) for one in runners)), "")
-    if rank.why_not_reusable:
-        rank.kept.give_up(rank.why_not_reusable)
+    if not rank.kept.why_not and (problem := rank.why_not_reusable or limits.unproven(runners[0], on_disk=False)):
+        rank.kept.give_up(problem)
     if not rank.kept.why_not:
         rank.kept.choose_layout(limits.layout_digest(rank, runners[0], backing))
     if backing.block_bytes or backing.side:

@@ -8,8 +8,10 @@ last block out. A problem is a phrase that follows the name of the disk or of th
 from typing import Any
 
 from tidegate.adapters.disk.orders import CANARY_SALT
+from tidegate.adapters.keeping import proven
 
 FULL_ATTENTION = "FullAttentionManager"
+_PLAIN_KV_TYPES = ("auto", "float16", "bfloat16")
 
 # The calls to the ranks that are known to leave the weights as they are. An extension's may do anything.
 _KEEP_THE_WEIGHTS = (
@@ -26,7 +28,7 @@ _KEEP_THE_WEIGHTS = (
 )
 
 
-def engine_problem(vllm_config: Any, checks_for_nan: bool) -> str:
+def engine_problem(vllm_config: Any, checks_for_nan: bool, on_disk: bool = False) -> str:
     cache, model = vllm_config.cache_config, vllm_config.model_config
     if not checks_for_nan:
         return "needs the check for NaN, whose hooks do not fit this build (`tidegate doctor` says why)"
@@ -40,12 +42,21 @@ def engine_problem(vllm_config: Any, checks_for_nan: bool) -> str:
         return "cannot be used with ReplaySSM, which keeps a part of each state outside the cache"
     if getattr(vllm_config.attention_config, "hisparse_config", None) is not None:
         return "cannot be used with HiSparse, which keeps most blocks on the host"
-    return ""
+    traits = ["latent attention (MLA)"] if model.use_mla else []
+    if cache.cache_dtype not in _PLAIN_KV_TYPES:
+        traits.append(f"a KV cache of {cache.cache_dtype}")
+    if vllm_config.speculative_config is not None:
+        traits.append(f"speculation by {vllm_config.speculative_config.method}")
+    return proven.problem(traits, on_disk)
 
 
 def kinds_of_cache(scheduler: Any) -> list[str]:
     """Return the name of the class that manages each group of the cache."""
     return [type(group).__name__ for group in scheduler.kv_cache_manager.coordinator.single_type_managers]
+
+
+def cache_problem(scheduler: Any, on_disk: bool = False) -> str:
+    return proven.problem((f"the cache of a {kind}" for kind in kinds_of_cache(scheduler)), on_disk)
 
 
 def may_outlast(request: Any) -> bool:

@@ -54,16 +54,20 @@ def test_a_prefix_comes_back_exactly_and_damage_in_any_group_is_caught(sglang_py
         assert "fails its checksum" in served.log()
 
 
-def test_a_window_of_sglang_comes_back_exactly_and_is_then_kept_over_a_kill(sglang_python, tmp_path):
+@pytest.mark.parametrize("replays", [False, True])
+def test_a_window_of_sglang_comes_back_exactly_and_is_then_kept_over_a_kill(sglang_python, tmp_path, replays):
     attention = "sglang.srt.layers.attention.torch_native_backend"
     adapters = [{"file": str(IN_ENGINE / "windows_on_cpu.py"), "module": attention}]
+    if replays:
+        tree = "sglang.srt.mem_cache.unified_radix_cache"
+        adapters.append({"file": str(IN_ENGINE / "window_replay.py"), "module": tree})
     model = make_llama(sglang_python, tmp_path / "model", "windows")
     config = disk.config(model, tmp_path, "--page-size=16", engine="sglang", adapters=adapters)
     config["prefix_cache"]["keep"] = True
     with ServedWithDisk(tmp_path, config) as served:
         expected = assert_comes_back(served.ready())
         for file in served.files():
-            file.unlink()
+            file.unlink(missing_ok=True)
         served.crash()
         assert served.answer(PROMPT) == expected
 
@@ -111,3 +115,9 @@ def test_a_build_that_is_too_old_is_refused(tiny_llama, tmp_path):
 def test_an_engine_whose_hashes_do_not_outlast_it_is_refused(tiny_llama, tmp_path):
     with ServedWithDisk(tmp_path, disk.config(tiny_llama, tmp_path, "--prefix-caching-hash-algo=xxhash")) as served:
         assert "needs hashes that outlast a restart" in served.failure()
+
+
+def test_what_has_not_been_shown_right_is_refused(tiny_llama, tmp_path):
+    config = disk.config(tiny_llama, tmp_path, speculation(method="ngram", prompt_lookup_max=2))
+    with ServedWithDisk(tmp_path, config) as served:
+        assert "right answers with speculation by ngram" in served.failure()

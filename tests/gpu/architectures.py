@@ -29,9 +29,12 @@ def pools_of(name):
 
 
 def config(name, folder):
-    """With the adapter that `damage` needs."""
+    """With the adapter that `damage` needs, and the one that lets any launch keep its cache."""
     settings = _launch(name)
-    settings["adapters"] = [{"file": str(IN_ENGINE / "kept_damage.py"), "module": "tidegate.adapters.keeping.index"}]
+    settings["adapters"] = [
+        {"file": str(IN_ENGINE / "kept_damage.py"), "module": "tidegate.adapters.keeping.index"},
+        {"file": str(IN_ENGINE / "all_proven.py"), "module": "tidegate.adapters.keeping.proven"},
+    ]
     settings["env"] |= {"FAULT_FOLDER": str(folder)}
     return settings
 

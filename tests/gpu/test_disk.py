@@ -1,5 +1,7 @@
 """Prefixes on disk from a GPU's own memory, with graphs and overlapped steps."""
 
+import shutil
+
 import pytest
 
 from tests.gpu import architectures
@@ -38,8 +40,8 @@ def test_a_prefix_is_kept_or_else_loaded_exactly_or_else_computed(name, tmp_path
             cached_tokens[kind], is_loaded[kind] = answer.cached_tokens, served.loaded_bytes() > loaded_bytes
         again = served.answer(prompts["sound"][:300], cache_salt="second")
         architectures.note(served, f"{is_loaded=}; the boots differ by {architectures.distance(fresh, again)}")
-        for file in served.files():  # they are large
-            file.unlink()
-        assert is_exact["sound"] and not is_loaded["sound"] and all(is_seen.values())
-        assert all(is_exact[pool] and is_loaded[pool] for pool in pools)
-        assert cached_tokens["lost"] == 0 and "fails its checksum" in served.log()
+        shutil.rmtree(tmp_path / "kv", ignore_errors=True)  # the files are large
+        findings = f"{is_exact=} {is_loaded=} {is_seen=} {cached_tokens=}"
+        assert is_exact["sound"] and not is_loaded["sound"] and all(is_seen.values()), findings
+        assert all(is_exact[pool] and is_loaded[pool] for pool in pools), findings
+        assert cached_tokens["lost"] == 0 and "fails its checksum" in served.log(), findings

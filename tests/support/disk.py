@@ -35,7 +35,7 @@ class ServedWithDisk(kept.ServedWithKeptCache):
         self.complete(prompt)  # for a hybrid, vLLM keeps a state where it has seen a prefix shared
         loaded_bytes = self.loaded_bytes()
         answer = self.answer(prompt)
-        assert answer.cached_tokens > 0 and self.loaded_bytes() == loaded_bytes
+        assert answer.cached_tokens > 0 and self.loaded_bytes() == loaded_bytes, f"{answer.cached_tokens} cached"
         self.await_writes()
         return answer
 

@@ -57,6 +57,7 @@ class DiskLinker(UnifiedCacheLinker):  # type: ignore[misc]
         self.request: Any = None  # for which SGLang is calling, if that may use the disk
         self.pools = {self._cache.components[slot].pool_name: None for slot in self._cache.window_slots()}
         self._tail_blocks = -(-(self._cache.sliding_window_size or 1) // self._tree.page_tokens)
+        self._stored_tail_blocks = self._tail_blocks * (2 if self._cache.window_reprefill_tail_tokens() else 1)
 
     def prefill_of(self, request: Any) -> Prefill:
         """Its hit counts as used too, or the start of a conversation would be the first to leave the disk."""
@@ -117,7 +118,11 @@ class DiskLinker(UnifiedCacheLinker):  # type: ignore[misc]
         """Return the numbers of pages at which a hit could end."""
         if not self.prefill_of(self.request).may_load:
             return []
-        hashes = list(itertools.takewhile(lambda name: self._index.has(_key(name, PAGES)), transfers[PAGES].keys))
+        # Some models compute a hit's last window again. SGLang's match knows that, and its load does not.
+        most_tokens = self.request.seqlen - self._cache.window_reprefill_tail_tokens(self.request)
+        most_pages = max(0, most_tokens - self._tree.lookahead - self.request.prefix_len) // self._tree.page_tokens
+        wanted = transfers[PAGES].keys[:most_pages]
+        hashes = list(itertools.takewhile(lambda name: self._index.has(_key(name, PAGES)), wanted))
         ends = range(1, len(hashes) + 1)
         if not self._tree.side:
             return list(ends)
@@ -149,7 +154,7 @@ class DiskLinker(UnifiedCacheLinker):  # type: ignore[misc]
                 return False
         keys, blocks, copied = [], [], None
         for group, transfer in enumerate(transfers):
-            first = -self._tail_blocks if group == SIDE else 0
+            first = -self._stored_tail_blocks if group == SIDE else 0
             keys.append(_keys(transfer.keys[first:], group))
             blocks.append(self._blocks(group, transfer)[first:].to("cpu", non_blocking=True))
         if transfers[PAGES].device_indices.is_cuda:

@@ -49,6 +49,7 @@ def open_disk(rank: Rank, scheduler: Any) -> "DiskTier | None":
     assert rank.cache is not None
     backing = rank.cache.backing
     require_support(rank.why_not_reusable or limits.tree_problem(scheduler.tree_cache, backing.side))
+    require_support(limits.unproven(scheduler.tp_worker.model_runner, on_disk=True))
     if scheduler.page_size < LEAST_PAGE_TOKENS:
         require_support(f"it needs a --page-size of {LEAST_PAGE_TOKENS} or more, not {scheduler.page_size}")
     groups = [Group(pool.block_rows) for pool in backing.with_side()]

@@ -8,6 +8,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+from tidegate.adapters.keeping import proven
 from tidegate.adapters.patching.sources import Sources
 from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.rank import Rank
@@ -46,6 +47,17 @@ def pool_problem(runner: Any, enlarged: Collection[Any]) -> str:
     if states not in enlarged or has_more or states.enable_linear_replayssm or states.enable_linear_replayssm_spec:
         return _outside("a part of this hybrid's states")
     return ""
+
+
+def unproven(runner: Any, on_disk: bool) -> str:
+    whole = runner.token_to_kv_pool
+    pools = (whole, getattr(whole, "full_kv_pool", None) or whole)
+    quantized = f" of {whole.dtype}" if whole.dtype.itemsize < 2 else ""
+    traits = [f"a {type(pool).__name__}{quantized}" for pool in pools]
+    if not runner.spec_algorithm.is_none():
+        traits.append(f"speculation by {runner.spec_algorithm.name}")
+    problem = proven.problem(traits, on_disk)
+    return problem and f"it {problem}"
 
 
 def tree_problem(tree: Any, kept_side: Side | None) -> str:

@@ -38,5 +38,12 @@ def build_problem() -> str:
 
 
 def engine_problem(vllm_config: Any, checks_for_nan: bool) -> str:
-    problem = reuse.engine_problem(vllm_config, checks_for_nan)
+    return _refusal(reuse.engine_problem(vllm_config, checks_for_nan, on_disk=True))
+
+
+def cache_problem(scheduler: Any) -> str:
+    return _refusal(reuse.cache_problem(scheduler, on_disk=True))
+
+
+def _refusal(problem: str) -> str:
     return problem and f"{_KEY} {problem}; take the key out"

@@ -18,6 +18,8 @@ def require_support(rank: Rank, vllm_config: Any) -> None:
 
 def answer(method: str, *arguments: object) -> object:
     match method:
+        case "refuse":
+            raise AdapterError(*arguments)
         case "open":
             return _connector().worker.open()
         case "clear":

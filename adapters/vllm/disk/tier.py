@@ -6,6 +6,7 @@ from typing import Any
 from tidegate.adapters.disk.index import Index
 from tidegate.adapters.disk.orders import log
 from tidegate.adapters.vllm import builds, reuse, targets
+from tidegate.adapters.vllm.disk import limits
 
 
 class DiskTier:
@@ -24,6 +25,8 @@ class DiskTier:
 
     def open(self) -> None:
         """From now on it is the first to see a step's result."""
+        if problem := limits.cache_problem(self._scheduler):
+            self._on_ranks("refuse", problem)
         listings, file_bytes = zip(*self._on_ranks("open"), strict=True)
         if problem := next((listing.problem for listing in listings if listing.problem), ""):
             log(f"it is off until the next restart: {problem}")

@@ -3,6 +3,7 @@
 from typing import Any
 
 from tidegate.adapters.protocol.keeping import Adoption
+from tidegate.adapters.vllm import reuse
 from tidegate.adapters.vllm.block_pool import Blocks
 from tidegate.adapters.vllm.keeping import entries
 from tidegate.adapters.vllm.keeping.publisher import Publisher, Tally, on_ranks
@@ -11,7 +12,8 @@ from tidegate.adapters.vllm.keeping.publisher import Publisher, Tally, on_ranks
 def adopt(core: Any) -> None:
     """Call this before the first step, and before any other hook of the scheduler is set."""
     listings, changed, problems = zip(*on_ranks(core, "find"), strict=True)
-    problem = next(filter(None, problems), "")
+    unproven = reuse.cache_problem(core.scheduler)
+    problem = next(filter(None, problems), unproven and f"it {unproven}")
     found = {} if problem else entries.on_all_ranks(listings)
     pool = Blocks(core.scheduler)
     placement = entries.place(found, pool.blocks)
