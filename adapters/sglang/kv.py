@@ -71,7 +71,9 @@ class KvSizing:
         block_bytes = max(round(shape.row_bytes * shape.page_tokens), shape.states.slot_bytes if shape.states else 0)
         cost = KvCost(
             (shape.row_bytes + INDEX_BYTES_PER_ROW) / shape.tokens_per_row,
-            shape.fixed_bytes + (probed.backend_bytes if probed else 0) + buffers_bytes(rank, block_bytes),
+            shape.fixed_bytes
+            + (probed.backend_bytes if probed else 0)
+            + buffers_bytes(rank.settings, rank.meter, block_bytes),
             shape.page_tokens,
             spare_tokens=SPARE_PAGES * shape.page_tokens,
             bytes_per_context_token=(shape.max_requests + 1) * PAGE_TABLE_ENTRY_BYTES,

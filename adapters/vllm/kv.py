@@ -58,7 +58,7 @@ class KvSizing:
 
     @property
     def _beside_cache_bytes(self) -> int:
-        return self._frontend_bytes + buffers_bytes(self._rank, self._plan.block_bytes)
+        return self._frontend_bytes + buffers_bytes(self._rank.settings, self._rank.meter, self._plan.block_bytes)
 
     @property
     def _extensible(self) -> bool:
