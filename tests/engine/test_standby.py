@@ -15,7 +15,7 @@ from tests.support.kept import ServedWithKeptCache
 from tests.support.serve import eventually, prompt_of
 from tests.support.standby import news
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.timeout(1800)]  # a test may take five boots
 TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
 ASKED = [{"prompt": "the tide", "max_tokens": 60, "temperature": 0, "extra_body": {"ignore_eos": True}}]
 TAKEOVER = ["ending", "adoption"]
@@ -170,7 +170,6 @@ def test_it_goes_under_pressure_and_by_a_live_change(served):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(1800)  # four boots
 def test_each_replica_has_one_which_makes_a_new_cache_where_none_is_kept_and_then_opens_the_disk(tiny_llama, tmp_path):
     def status_of(replica):
         return json.loads(served.cli("status", "--json", "--replica", replica).stdout or "{}")
