@@ -1,10 +1,14 @@
-"""What a killed rank costs clients with nothing set: a long stream's pause, and another conversation's next turn."""
+"""What a killed rank costs with nothing set: a long stream's pause, another conversation's turn, and a team's hits."""
 
 import argparse
+import threading
 import time
 from typing import Any
 
+from prometheus_client.parser import text_string_to_metric_families
+
 from benchmarks import boot
+from benchmarks.agents import team
 from benchmarks.agents.team import ask, longest_gap_s
 from benchmarks.architectures.setups import DENSE
 from benchmarks.harness import new_folder, publish
@@ -15,6 +19,7 @@ from tests.support.serve import Served, eventually, prompt_of
 PREFIX_TOKENS, TURN_TOKENS, OUTPUT_TOKENS = 60_000, 300, 60_000
 KILLS = 2
 STANDBY_TIMEOUT_S = 150
+TEAM_LOAD = team.Load(seconds=40)
 
 
 def through_a_kill(served: Served, kills: int = KILLS) -> dict[str, Any]:
@@ -55,6 +60,36 @@ def _kill_beside_a_stream(served: Served, prompt: list[int]) -> dict[str, Any]:
     }
 
 
+def team_through_a_kill(served: Served, load: team.Load = TEAM_LOAD, seed: int = 0) -> dict[str, Any]:
+    """The team takes the same turns twice. Halfway through the second time, a rank is killed."""
+    calm = _team_with_hit_rate(served, load, seed, kills=False)
+    eventually(lambda: standby.state(served).get("ready"), STANDBY_TIMEOUT_S, every_s=1)
+    killed = _team_with_hit_rate(served, load, seed, kills=True)
+    return {"hit_rate_kept": killed["hit_rate"] / calm["hit_rate"], "calm": calm, "killed": killed}
+
+
+def _team_with_hit_rate(served: Served, load: team.Load, seed: int, kills: bool) -> dict[str, float]:
+    """The agents' first prompts do not count, since they would hide a loss."""
+    before = {}
+
+    def at_start() -> None:
+        before.update(_token_totals(served))
+        if kills:
+            threading.Timer(load.seconds / 2, served.kill_rank).start()
+
+    figures = team.run(served, load, seed, "killed" if kills else "calm", at_start)
+    tokens = {kind: total - before[kind] for kind, total in _token_totals(served).items()}
+    return figures | {"hit_rate": tokens["cached"] / tokens["prompt"]}
+
+
+def _token_totals(served: Served) -> dict[str, float]:
+    """The gateway's counters outlast the engine."""
+    time.sleep(1)  # for the controller's next look at them
+    families = text_string_to_metric_families(served.scrape())
+    totals = {family.name: sum(sample.value for sample in family.samples) for family in families}
+    return {kind: totals[f"tidegate_key_{kind}_tokens"] for kind in ("prompt", "cached")}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", action="append", choices=DENSE)
@@ -63,6 +98,7 @@ def main() -> None:
         config = boot.config_for(engine, "cuda")
         with Served(new_folder("crash"), config) as served:
             results[engine] = through_a_kill(served.ready())
+            results[engine]["team"] = team_through_a_kill(served)
         results[engine]["stock_boot_s"] = boot.boot_stock(config).seconds
     publish("crash", results)
 

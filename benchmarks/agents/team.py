@@ -4,6 +4,7 @@ import itertools
 import random
 import statistics
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -69,14 +70,19 @@ def cold_prompts(load: Load, rng: random.Random) -> list[Request]:
     return [Request(due_s, load.cold_tokens, _log_uniform(rng, load.output_tokens)) for due_s in times]
 
 
-def run(endpoint: Endpoint, load: Load, seed: int) -> dict[str, float]:
-    """Each agent's first prompt is in the cache before the clock starts."""
+def run(
+    endpoint: Endpoint, load: Load, seed: int, topic: str = "", at_start: Callable[[], None] = lambda: None
+) -> dict[str, float]:
+    """Each agent's first prompt is in the cache before the clock starts. Another topic has the same turns."""
     rng = random.Random(seed)
     agents = [conversation(load, rng) for _ in range(load.agents)]
-    texts = [prompt_of(turns[-1].prompt_tokens, f"agent {seed} {number}") for number, turns in enumerate(agents)]
-    colds = [(cold, prompt_of(cold.prompt_tokens, f"cold {seed} {cold.due_s}")) for cold in cold_prompts(load, rng)]
+    texts = [prompt_of(turns[-1].prompt_tokens, f"agent {seed}{topic} {number}") for number, turns in enumerate(agents)]
+    colds = [
+        (cold, prompt_of(cold.prompt_tokens, f"cold {seed}{topic} {cold.due_s}")) for cold in cold_prompts(load, rng)
+    ]
     for turns, text in zip(agents, texts, strict=True):
         endpoint.complete(text[: turns[0].prompt_tokens])
+    at_start()
     started_at = time.perf_counter()
 
     def send(requests: list[Request], text: list[int]) -> list[Answer]:
