@@ -30,7 +30,13 @@ class Record:
     was_accused: bool = False  # of the last of them
     confined_by: LaunchId | None = None  # the last of them, if it must not be tried on another replica
     has_second_chance: bool = False  # the evidence is weak, so one other replica may take that one's place
+    is_excused: bool = False  # it was giving tokens, and the engine had no error, so it has one death to spare
     verdict: str = ""
+
+    @property
+    def is_suspect(self) -> bool:
+        spare_deaths = 1 if self.is_excused else 0
+        return len(self.deaths) >= SUSPECT_DEATHS + spare_deaths
 
 
 @dataclass(frozen=True)
@@ -57,7 +63,7 @@ class Blame:
         if ticket.harmless or now >= self._suspects_until:
             return None
         record = self._records.get(ticket.content)
-        return record if record and now < record.expires_at and len(record.deaths) >= SUSPECT_DEATHS else None
+        return record if record and now < record.expires_at and record.is_suspect else None
 
     def confinement_of(self, ticket: Ticket, now: float) -> Record | None:
         """Returns the request's record if a death ties it to one replica, so that it cannot kill the others too."""
@@ -118,19 +124,20 @@ class Blame:
 
     def _charge(self, run: _Run, death: Death, now: float) -> None:
         record = self._records.setdefault(run.content, Record())
-        if len(record.deaths) >= SUSPECT_DEATHS and not run.on_probation:
+        if record.is_suspect and not run.on_probation:
             record.late_deaths += 1
         record.deaths.add(death.launch)
-        is_suspect = len(record.deaths) >= SUSPECT_DEATHS
-        record.confined_by = death.launch if is_suspect or not run.has_progressed else None
-        record.has_second_chance = death.is_unexplained and not is_suspect
+        record.is_excused = run.has_progressed and death.is_unexplained
+        is_first = len(record.deaths) < SUSPECT_DEATHS
+        record.confined_by = None if is_first and run.has_progressed else death.launch
+        record.has_second_chance = death.is_unexplained and is_first
         record.expires_at, record.on_probation, record.unnoticed_s = (
             now + REMEMBERED_S,
             run.on_probation,
             death.unnoticed_s,
         )
         self._records_until = record.expires_at
-        if is_suspect:
+        if record.is_suspect:
             self._suspects_until = record.expires_at
 
     def _accuse(self, runs: list[_Run]) -> bytes | None:

@@ -1,6 +1,7 @@
 """The line, and the search for a request that kills the engine, on a clock that the tests move."""
 
 import asyncio
+import itertools
 import sys
 from types import SimpleNamespace
 
@@ -112,6 +113,32 @@ def test_half_of_the_suspects_run_at_once_beside_new_requests_and_none_times_out
         assert set(line.admission.running) == {*tickets[:10], new}
         await line.until(lambda: line.admission.held == 0, step_s=0)
         assert len(line.admission.running) == 21 and not line.refused
+
+    asyncio.run(play())
+
+
+@pytest.mark.parametrize(("is_unexplained", "deaths"), [(True, 3), (False, 2)], ids=["kills", "errors"])
+def test_streams_that_were_giving_tokens_all_go_on_at_once_after_a_second_kill(is_unexplained, deaths):
+    async def play():
+        line, running = Line(), []
+        for number in range(8):
+            line.send(number, progress=itertools.count().__next__)
+        for _ in range(deaths):
+            await line.die(is_unexplained=is_unexplained)
+            running.append(len(line.admission.running))
+        assert running == [8] * (deaths - 1) + [4]
+
+    asyncio.run(play())
+
+
+def test_a_stream_that_gives_tokens_and_then_kills_with_no_error_is_still_refused():
+    async def play():
+        line = Line()
+        killer = line.send("killer", progress=itertools.count().__next__)
+        while killer not in line.refused:
+            await line.die(is_unexplained=True)
+            await line.until(lambda: killer in line.admission.running or killer in line.refused)
+        assert len(line.deaths) == 4
 
     asyncio.run(play())
 
