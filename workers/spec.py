@@ -269,6 +269,7 @@ class StandbyView:
     stage: Stage = Stage.IMPORTING
     failure: str = ""
     footprint: Footprint | None = None  # once it is parked
+    out_of_memory: bool = False  # as the cause of the failure
 
 
 @dataclass(frozen=True)

@@ -320,7 +320,8 @@ class Runner:
         board = self._board
         handover = self._handover
         last = self._booted
-        assert last is not None
+        assert last is not None and self._standby is not None
+        peak_factor = self._standby.peak_factor
         self._takes_over = False
         board.events.add("standby", "the standby takes over")
         board.post(room=Room(board.snapshot.room.size_bytes))
@@ -331,7 +332,7 @@ class Runner:
             handover.engines = (*elsewhere, *zip(group.addresses, handles, strict=True))
             handover.engine_listen = successions[0].listen.reachable()
             handover.engine_key = successions[0].key if board.snapshot.identity.replica else None
-            self._use(group, board.snapshot.sized)
+            self._use(group, board.snapshot.sized, peak_factor)
 
         try:
             group = self._reservation.group(self._settings.layout, board.snapshot.history.generation)
@@ -445,13 +446,13 @@ class Runner:
             self._commands.check()
             time.sleep(WATCH_EVERY_S / 2)
 
-    def _use(self, group: Group, sized: Sized | None = None) -> None:
+    def _use(self, group: Group, sized: Sized | None = None, peak_factor: int = 1) -> None:
         launcher = self._setups.current.launcher
         listen = self._handover.engine_listen
         assert listen is not None
         self._board.post(site=Site(tuple(group.addresses), launcher.endpoint(group, listen), listen), sized=sized)
         self._group = self._commands.workers = group
-        self._standby = StandbyKeeper(self._board, group, lambda: self._setups.current.standby)
+        self._standby = StandbyKeeper(self._board, group, lambda: self._setups.current.standby, peak_factor)
         self._watcher = Watcher(
             self._board,
             group,

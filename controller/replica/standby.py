@@ -20,9 +20,9 @@ from tidegate.workers.spec import LaunchSpec, Stage, StandbyView, WorkerView
 class StandbyKeeper:
     """For one generation. The agents have the standby itself, so a new controller finds it in their views."""
 
-    def __init__(self, board: Board, group: Group, wanted: Callable[[], bool | None]) -> None:
+    def __init__(self, board: Board, group: Group, wanted: Callable[[], bool | None], peak_factor: int = 1) -> None:
         self._board, self._group, self._wanted = board, group, wanted
-        self._state = standby_rule.State(room_bytes=board.snapshot.room.size_bytes)
+        self._state = standby_rule.State(room_bytes=board.snapshot.room.size_bytes, peak_factor=peak_factor)
         self._call: threading.Thread | None = None
         self._starts = 0
         self._failed: tuple[int, str] = (-1, "")  # which standby an order has failed for, and why
@@ -32,6 +32,11 @@ class StandbyKeeper:
     def is_parked(self) -> bool:
         """Tell whether a full standby was ready at the last look, which may be the one that found a failure."""
         return self._state.stage is Stage.PARKED and not self._is_replaced and self._group.has_full_standby
+
+    @property
+    def peak_factor(self) -> int:
+        """Return what this generation has learned about the loan. It also holds for the standby's own standby."""
+        return self._state.peak_factor
 
     def replace(self, preflight: Callable[[], Sequence[LaunchSpec]]) -> None:
         """Have another config's processes do their imports in the standby's memory, if there is a standby.
@@ -73,7 +78,8 @@ class StandbyKeeper:
         self._state = state
         if order is not None:
             self._starts += order is Order.START
-            call = threading.Thread(target=self._carry_out, args=(order, self._starts), name="standby", daemon=True)
+            arguments = (order, self._starts, standby_rule.loan_bytes(state, pools))
+            call = threading.Thread(target=self._carry_out, args=arguments, name="standby", daemon=True)
             call.start()
             self._call = None if order is Order.PARK else call  # its checks take long, and pressure must still end it
         self._tell(before, order)
@@ -101,13 +107,13 @@ class StandbyKeeper:
             message = "the next generation has done its imports, and stands by"
             events.add("standby", f"{message}; it boots no further, since {state.why_not_full}")
 
-    def _carry_out(self, order: Order, starts: int) -> None:
+    def _carry_out(self, order: Order, starts: int, loan_bytes: int) -> None:
         group, snapshot = self._group, self._board.snapshot
         try:
             if order is Order.START:
                 group.start_standby(shares_weights=not _why_weights_differ(snapshot))
             elif order is Order.BOOT and snapshot.budget:
-                group.boot_standby(standby_pools.scratch_tokens(snapshot.budget), self._state.room_bytes)
+                group.boot_standby(standby_pools.scratch_tokens(snapshot.budget), loan_bytes)
             elif order is Order.PARK:
                 self._check_and_park()
             elif order is Order.END:

@@ -67,7 +67,7 @@ def decide(
     stage = min((part.stage for part in parts), default=None)
     failure = next((part.failure for part in parts if part.failure), "")
     if failure:
-        state = _after_failure(state, failure, max(state.stage or Stage.IMPORTING, *(part.stage for part in parts)))
+        state = _after_failure(state, failure, parts)
     state = replace(state, stage=stage)
     has_booted = any(part.stage >= Stage.BOOTING for part in parts)
     why_none = wishes.objection or state.failure or (failure and f"it has ended: {failure}")
@@ -98,6 +98,15 @@ def decide(
     return state, None
 
 
+def loan_bytes(state: State, pools: Sequence[Pool]) -> int:
+    """Return what a rank of the standby may take in its boot: its room, and all else that no serving step needs.
+
+    An engine's warm-up takes more than a step does, and the budget leaves that much free as the engine's margin.
+    """
+    spare_bytes = min((pool.spare_bytes // pool.caches for pool in pools if pool.caches), default=0)
+    return max(state.room_bytes, spare_bytes)
+
+
 def _towards_start(state: State, now: float, wishes: Wishes, pools: Sequence[Pool]) -> tuple[State, Order | None]:
     """Memory is set aside after a calm spell, and the processes start once the caches have given it up."""
     for pool in pools:
@@ -112,13 +121,16 @@ def _towards_start(state: State, now: float, wishes: Wishes, pools: Sequence[Poo
     return replace(state, is_checked=False, backoff=backoff.risen(now)), Order.START
 
 
-def _after_failure(state: State, failure: str, stage: Stage) -> State:
-    """One that has got ready is replaced."""
+def _after_failure(state: State, failure: str, parts: Sequence[StandbyView]) -> State:
+    """One that has got ready is replaced. One whose loan was too small tries again with more."""
+    stage = max(state.stage or Stage.IMPORTING, *(part.stage for part in parts))
     if stage is Stage.IMPORTING:
         return replace(state, failure=f"it did not start: {failure}")
-    if stage in (Stage.BOOTING, Stage.BOOTED):
-        return replace(state, full_failure=f"a full one did not boot: {failure}")
-    return state
+    if stage not in (Stage.BOOTING, Stage.BOOTED):
+        return state
+    if any(part.out_of_memory for part in parts):
+        return replace(state, peak_factor=2 * state.peak_factor)
+    return replace(state, full_failure=f"a full one did not boot: {failure}")
 
 
 def _without(state: State, now: float, why_none: str) -> tuple[State, Order | None]:

@@ -45,7 +45,9 @@ class Standby:
         ranks = launch.rank_server.view(serving=False)
         if ranks.troubles:
             failure = launch.without_secrets(ranks.troubles[0]).failure
-            return StandbyView(self._stage, failure=f"{failure.cause}; its log is {launch.spec.log_path}")
+            ran_out = any(trouble.failure.out_of_memory for trouble in ranks.troubles)
+            cause = f"{failure.cause}; its log is {launch.spec.log_path}"
+            return StandbyView(self._stage, cause, out_of_memory=ran_out)
         if self._stage is Stage.IMPORTING and len(ranks.questions) == len(launch.spec.ranks):
             return StandbyView(Stage.IMPORTED)
         return StandbyView(self._stage, footprint=launch.footprint if self._stage is Stage.PARKED else None)

@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 
 from tidegate.controller.config.units import GIB
-from tidegate.controller.replica.standby_rule import Order, Pool, State, Wishes, decide
+from tidegate.controller.replica.standby_rule import Order, Pool, State, Wishes, decide, loan_bytes
 from tidegate.workers.spec import Stage, StandbyView
 
 AUTO = Wishes(None)
@@ -19,13 +19,14 @@ class Node:
         self.pools, self.wishes = list(pools), wishes
         self.state, self.now, self.orders = State(), 0, []
         self.stage, self.failure, self.pressure_bytes, self.shrinks = None, "", 0, True
+        self.ran_out = False
 
     def change(self, **changes):
         self.pools[0] = dataclasses.replace(self.pools[0], **changes)
 
     def run(self, seconds=60, until=None):
         for _ in range(seconds):
-            parts = [StandbyView(self.stage, self.failure)] * 2 if self.stage else []
+            parts = [StandbyView(self.stage, self.failure, out_of_memory=self.ran_out)] * 2 if self.stage else []
             self.state, order = decide(self.state, self.now, self.wishes, list(map(self._seen, self.pools)), parts)
             self.now += 1
             self.orders += [order] * (order is not None)
@@ -120,6 +121,24 @@ def test_a_boot_that_runs_the_memory_short_gets_more_room_the_next_time():
     node.pressure_bytes = 3 * GIB
     node.run(until=Order.END).pressure_bytes = 0
     assert node.run(until=Order.BOOT).state.room_bytes == 13 * GIB
+
+
+def test_a_boot_that_needs_more_than_its_loan_gets_more_until_that_is_too_much():
+    node, rooms = Node(GPU, HOST), []
+    node.ran_out = True
+    for _ in range(3):
+        rooms.append(node.run(until=Order.BOOT).state.room_bytes)
+        node.failure = "CUDA out of memory"
+    assert rooms == [8 * GIB, 13 * GIB, 23 * GIB]
+    assert node.run(100).state.stage is Stage.IMPORTED and "its boot would need 43.00 GiB" in node.state.why_not_full
+
+
+def test_its_boot_may_also_take_what_the_budget_leaves_free_beside_the_steps():
+    roomy, tight = (dataclasses.replace(GPU, spare_bytes=size * GIB) for size in (12, 7))
+    state = State(room_bytes=8 * GIB)
+    assert loan_bytes(state, [roomy, HOST]) == 12 * GIB
+    assert loan_bytes(state, [roomy, tight, HOST]) == 8 * GIB
+    assert loan_bytes(state, [dataclasses.replace(roomy, spare_bytes=20 * GIB, caches=2)]) == 10 * GIB
 
 
 @pytest.mark.parametrize(
