@@ -24,8 +24,8 @@ class StandbyKeeper:
         self._board, self._group, self._wanted = board, group, wanted
         self._state = standby_rule.State(room_bytes=board.snapshot.room.size_bytes, peak_factor=peak_factor)
         self._call: threading.Thread | None = None
-        self._starts = 0
-        self._failed: tuple[int, str] = (-1, "")  # which standby an order has failed for, and why
+        self._epoch = 0  # it rises with each start and each end
+        self._failed: tuple[int, str] = (-1, "")  # the epoch in which an order has failed, and why
         self._is_replaced = self.is_importing = False  # both for another config
 
     @property
@@ -67,7 +67,7 @@ class StandbyKeeper:
             self._call = self._call if self._call.is_alive() else None
             return
         snapshot, before = self._board.snapshot, self._state
-        parts = self._parts(views)
+        parts = self._parts([view.standby for view in views.values()])
         if self._is_replaced:
             is_sound = not any(part.failure for part in parts)
             self.is_importing = is_sound and any(part.stage is Stage.IMPORTING for part in parts)
@@ -77,11 +77,7 @@ class StandbyKeeper:
         state, order = standby_rule.decide(before, time.monotonic(), wishes, pools, parts)
         self._state = state
         if order is not None:
-            self._starts += order is Order.START
-            arguments = (order, self._starts, standby_rule.loan_bytes(state, pools))
-            call = threading.Thread(target=self._carry_out, args=arguments, name="standby", daemon=True)
-            call.start()
-            self._call = None if order is Order.PARK else call  # its checks take long, and pressure must still end it
+            self._give(order, standby_rule.loan_bytes(state, pools))
         self._tell(before, order)
         room = Room(state.room_bytes, is_in_use=bool(parts) or order is Order.START)
         scrub = self._board.events.scrub
@@ -89,10 +85,18 @@ class StandbyKeeper:
         if (shown, room) != (snapshot.standby, snapshot.room):
             self._board.post(standby=shown, room=room)
 
-    def _parts(self, views: Mapping[int, WorkerView]) -> list[StandbyView]:
-        parts = [view.standby for view in views.values()]
-        starts, failure = self._failed
-        if failure and starts == self._starts:
+    def _give(self, order: Order, loan_bytes: int = 0) -> None:
+        if order in (Order.START, Order.END):  # an end also makes the checks fail, which says nothing of the next one
+            self._epoch += 1
+        call = threading.Thread(
+            target=self._carry_out, args=(order, self._epoch, loan_bytes), name="standby", daemon=True
+        )
+        call.start()
+        self._call = None if order is Order.PARK else call  # its checks take long, and pressure must still end it
+
+    def _parts(self, parts: Sequence[StandbyView | None]) -> list[StandbyView]:
+        epoch, failure = self._failed
+        if failure and epoch == self._epoch:
             self._failed = (-1, "")
             return [dataclasses.replace(part or StandbyView(), failure=failure) for part in parts]
         return [part or StandbyView(failure="a worker has no part of it") for part in parts] if any(parts) else []
@@ -107,7 +111,7 @@ class StandbyKeeper:
             message = "the next generation has done its imports, and stands by"
             events.add("standby", f"{message}; it boots no further, since {state.why_not_full}")
 
-    def _carry_out(self, order: Order, starts: int, loan_bytes: int) -> None:
+    def _carry_out(self, order: Order, epoch: int, loan_bytes: int) -> None:
         group, snapshot = self._group, self._board.snapshot
         try:
             if order is Order.START:
@@ -119,8 +123,8 @@ class StandbyKeeper:
             elif order is Order.END:
                 group.end_standby()
         except EngineFailure as error:
-            cause = str(error).partition("\n")[0]
-            self._failed = (starts, cause) if order is not Order.END else self._failed
+            if order is not Order.END and epoch == self._epoch:
+                self._failed = (epoch, str(error).partition("\n")[0])
 
     def _check_and_park(self) -> None:
         """It has read its files long after the generation whose cache it is to adopt."""
