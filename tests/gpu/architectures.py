@@ -20,7 +20,9 @@ _SMALL = {
     "small-sglang-fp8-drafts": ("sglang", ["--kv-cache-dtype=fp8_e4m3", *DRAFT_FLAGS["sglang"]]),
 }
 NAMES = [*SETUPS, *_ON_SGLANG, *_SMALL]
-PROMPT_TOKENS = 4650  # more than an indexer selects
+# More than an indexer selects. A hit then computes only 2 tokens after a hybrid's state, and 130 where it replays a
+# window of 128. With random weights, damage in a state or a window fades within a few more.
+PROMPT_TOKENS = 18 * 256 + 130
 
 
 def pools_of(name):
