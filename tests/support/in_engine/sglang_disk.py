@@ -105,8 +105,14 @@ class Compressed:
             **dict.fromkeys(("c4_size", "c128_size", "c4_state_pool_size", "c128_state_pool_size"), 0),
             **dict.fromkeys(("c4_state_dtype", "c128_state_dtype"), torch.float32),
             **dict.fromkeys(("page_size", "swa_page_size"), self.page_tokens),
-            **{"qk_nope_head_dim": 448, "qk_rope_head_dim": 64, "indexer_head_dim": 128, "max_num_reqs": 2},
-            **{"full_size": tokens, "swa_size": window_tokens, "dtype": torch.float8_e4m3fn, **ON_CPU},
+            "qk_nope_head_dim": 448,
+            "qk_rope_head_dim": 64,
+            "indexer_head_dim": 128,
+            "max_num_reqs": 2,
+            "full_size": tokens,
+            "swa_size": window_tokens,
+            "dtype": torch.float8_e4m3fn,
+            **ON_CPU,
         }
         layers = {"layer_num": 6, "compression_ratios": [0, 0, 2, 2, 1, 1], "kv_source_layers": [2, 4]}
         draft_layers = {"layer_num": 3, "compression_ratios": [0, 0, 0], "is_draft_worker": True}
