@@ -130,7 +130,7 @@ class Transfers:
         now = time.monotonic()
         for is_load in (True, False):
             jobs = self._jobs_of(is_load)
-            crawls = bool(jobs) and self._pace_of(is_load).is_too_slow(now)
+            crawls = bool(jobs) and self._pace_of(is_load).is_too_slow()
             for job in jobs:
                 if crawls or (is_load and now - job.started_at > LOAD_TIMEOUT_S):
                     self._end(job, Fault.SLOW)
@@ -143,7 +143,7 @@ class Transfers:
             starts = range(0, len(keys), count)
             batches += [_Batch(Run(group, keys[at : at + count], blocks[at : at + count])) for at in starts]
         if not self._jobs_of(job.is_load):
-            self._pace_of(job.is_load).restart(time.monotonic())
+            self._pace_of(job.is_load).restart()
         job.batches.update(batches)
         self._jobs[job.number] = job
         if not batches:
@@ -153,22 +153,28 @@ class Transfers:
     def _read(self, job: _Job, batch: _Batch, buffer: memoryview) -> None:
         with self._ending_on_error(job):
             self._move_files(job, batch.run, buffer, self._folder.read)
-            job.await_steps()
-            with self._cache_lock:
+            with self._at_cache(job):
                 if not job.is_over:
                     self._copier.copy_in(batch.run.group, batch.run.blocks, buffer)
             self._count_done(job, batch)
 
     def _write(self, job: _Job, batch: _Batch, own_buffer: memoryview) -> None:
         with self._ending_on_error(job):
-            job.await_steps()
-            with self._cache_lock:
+            with self._at_cache(job):
                 if batch.buffer is None:
                     self._copy_out(job, batch, own_buffer)
             self._move_files(job, batch.run, batch.buffer or own_buffer, self._folder.write)
             self._count_done(job, batch)
         if batch.buffer is not None and batch.buffer is not own_buffer:
             self._spare_buffers.append(batch.buffer)
+
+    @contextlib.contextmanager
+    def _at_cache(self, job: _Job) -> Iterator[None]:
+        """Wait for the job's steps, and for any other copy or a resize."""
+        with self._pace_of(job.is_load).stopped():
+            job.await_steps()
+            with self._cache_lock:
+                yield
 
     def _copy_out(self, job: _Job, batch: _Batch, buffer: memoryview) -> None:
         batch.buffer = buffer

@@ -8,6 +8,7 @@ from tests.support.serve import eventually
 from tidegate.adapters.disk import block_file
 from tidegate.adapters.disk.folder import Folder
 from tidegate.adapters.disk.orders import Fault
+from tidegate.adapters.disk.pace import WINDOW_S, Pace
 from tidegate.adapters.disk.transfers import SPARE_BUFFERS, Run, Transfers
 from tidegate.adapters.protocol.settings import DiskSettings
 
@@ -113,6 +114,28 @@ def test_a_load_that_hangs_is_given_up_and_never_touches_the_cache(rank, monkeyp
     drive.answers.set()
     transfers.load(3, runs(4, 70))
     assert fault_of(transfers) is None and cache.blocks[50:54] == [50, 51, 52, 53]
+
+
+@pytest.mark.parametrize("direction", ["load", "store"])
+def test_a_long_step_does_not_pass_for_a_slow_disk(rank, monkeypatch, direction):
+    cache, _, transfers = rank
+    transfers.store(1, runs(2, 10))
+    assert fault_of(transfers) is None
+    now, is_waiting, is_step_over = [0], threading.Event(), threading.Event()
+    for name in ("_read_pace", "_write_pace"):
+        monkeypatch.setattr(transfers, name, Pace(1 << 20, lambda: now[0]))
+
+    def await_step():
+        is_waiting.set()
+        is_step_over.wait()
+
+    cache.mark = lambda: await_step
+    getattr(transfers, direction)(2, runs(2, 50))
+    assert is_waiting.wait(10)
+    now[0] += 5 * WINDOW_S
+    outcomes = transfers.take_outcomes()
+    is_step_over.set()
+    assert outcomes == [] and fault_of(transfers) is None
 
 
 def test_a_missing_file_fails_the_load_once(rank):
