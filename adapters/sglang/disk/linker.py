@@ -18,10 +18,12 @@ from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCache
 from tidegate.adapters.disk.index import Index, Prefill
 from tidegate.adapters.disk.orders import Key, Ticket, log
 from tidegate.adapters.disk.transfers import Run, Transfers
-from tidegate.adapters.sglang.keeping.tree import STATES, Tree
+from tidegate.adapters.sglang.keeping.tree import STATES, WINDOWS, Tree
 
 PAGES, SIDE = 0, 1  # the copier's groups, and the last byte of a key
-MOST_LOCKED_SHARE = 1 / 4  # of the windows or states, which a step must never wait for
+# What stores may hold of the windows or states, and loads too. Running requests count on up to four fifths of the
+# states, and SGLang ends the rank if one of those is missing.
+MOST_LOCKED_SHARE = {WINDOWS: 1 / 4, STATES: 1 / 10}
 
 
 @dataclasses.dataclass(eq=False)
@@ -86,8 +88,11 @@ class DiskLinker(UnifiedCacheLinker):  # type: ignore[misc]
             for store in self.stores:
                 if store.ticket and store.ticket.number == outcome.number:
                     store.result = outcome.fault is None
-        if self._index.has_orders:
-            self._transfers.obey(self._index.take_orders())
+        self._give_orders()
+
+    def may_start_load(self) -> bool:
+        """Every rank must give the same answer, so it goes by the loads that SGLang has not ended yet."""
+        return self._may_lock(self._tail_blocks, len(self._cache.linker.prefetches) * self._tail_blocks)
 
     def let_go(self, stores: Sequence[Store]) -> None:
         """Need their blocks no more. SGLang offers them again with the next prefix that has them."""
@@ -95,6 +100,15 @@ class DiskLinker(UnifiedCacheLinker):  # type: ignore[misc]
         self._transfers.let_go([store.ticket.number for store in pending if store.ticket])
         for store in pending:
             store.result = False
+
+    def _may_lock(self, side_blocks: int, others: int) -> bool:
+        if not (self._tree.side and side_blocks and others):
+            return True
+        return others + side_blocks <= self._tree.side_blocks * MOST_LOCKED_SHARE[self._tree.side]
+
+    def _give_orders(self) -> None:
+        if self._index.has_orders:
+            self._transfers.obey(self._index.take_orders())
 
     def _start(self, store: Store) -> None:
         keys = list(itertools.chain(*store.keys))
@@ -106,6 +120,7 @@ class DiskLinker(UnifiedCacheLinker):  # type: ignore[misc]
         for group, (of_group, blocks) in enumerate(zip(store.keys, store.blocks, strict=True)):
             new = {key: block for key, block in zip(of_group, blocks.tolist(), strict=True) if key in wanted}
             runs.append(Run(group, list(new), list(new.values())))
+        self._give_orders()  # first, or the removal of an evicted block could delete its new file
         self._transfers.store(store.ticket.number, runs)
 
     def _blocks(self, group: int, transfer: Any) -> Any:
@@ -148,10 +163,8 @@ class DiskLinker(UnifiedCacheLinker):  # type: ignore[misc]
         if self.request is None:
             return False
         locked_of_side = sum(len(transfer.keys) for transfer in transfers[SIDE:])
-        if locked_of_side:
-            others = sum(store.locked_of_side for store in self.stores)
-            if others and others + locked_of_side > self._tree.side_blocks * MOST_LOCKED_SHARE:
-                return False
+        if not self._may_lock(locked_of_side, sum(store.locked_of_side for store in self.stores)):
+            return False
         keys, blocks, copied = [], [], None
         for group, transfer in enumerate(transfers):
             first = -self._stored_tail_blocks if group == SIDE else 0

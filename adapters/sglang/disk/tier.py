@@ -134,7 +134,7 @@ class DiskTier:
             original(tree, request, **kwargs)
 
     def _start_load(self, original: Callable[..., None], wrapper: Any, request: Any) -> None:
-        """A load takes its pages at once, and SGLang would let it take those that the running requests count on."""
+        """A load takes its blocks at once, and SGLang would let it take those that the running requests count on."""
         if not self._may_use_disk(request):
             return
         if not self._has_room_for(request):
@@ -147,7 +147,8 @@ class DiskTier:
         size = self._tree.page_tokens
         locked_pages = (self._tree.used_tokens - self._cache.full_evictable_size()) // size
         taken_pages = max(locked_pages, self._pages.needed_blocks())
-        return taken_pages + builds.prompt_tokens(request) // size < self._tree.pages
+        has_pages = taken_pages + builds.prompt_tokens(request) // size < self._tree.pages
+        return has_pages and self._linker.may_start_load()
 
     def _reset(self, original: Callable[..., None], tree: Any) -> None:
         original(tree)

@@ -26,7 +26,7 @@ from tidegate.adapters.protocol.settings import DiskSettings, Settings
 from tidegate.adapters.sglang import reserving, targets, without_kernels
 from tidegate.adapters.sglang.disk import tier
 from tidegate.adapters.sglang.keeping import adoption
-from tidegate.adapters.sglang.keeping.tree import STATES, WINDOWS
+from tidegate.adapters.sglang.keeping.tree import STATES, WINDOWS, Tree
 from tidegate.workers.agent.holder import Holder
 
 without_kernels.install()
@@ -203,15 +203,13 @@ class Engine:
         linker, deadline = self.tree_cache.linker, time.monotonic() + 20
         while linker.pending_offloads or linker.prefetches:
             assert time.monotonic() < deadline, "a transfer never ends"
-            self.disk._next_batch(idle, self)
             self.tree_cache.check_hicache_events()
-        self.disk._next_batch(idle, self)
+            self.disk._next_batch(idle, self)
         self.disk._transfers._change(str).result()
 
     def admit(self, prompt):
         """Return the request, once it has loaded what it can and has its hit."""
-        sampling = targets.SAMPLING_PARAMS.load()(max_new_tokens=1)
-        request = targets.REQUEST.load()(os.urandom(8).hex(), "", array("q", prompt), sampling)
+        request = request_of(prompt)
         self.tree_cache.linker.prefetch(request)
         self.settle()
         request.init_next_round_input(self.tree_cache, cow_mamba=False)
@@ -269,6 +267,11 @@ class Engine:
             side.backing.zero(range(side.blocks))
 
 
+def request_of(prompt):
+    sampling = targets.SAMPLING_PARAMS.load()(max_new_tokens=1)
+    return targets.REQUEST.load()(os.urandom(8).hex(), "", array("q", prompt), sampling)
+
+
 def prompts_of(model):
     """Return one that ends just after a page, and one that goes on for more than a window."""
     lengths = [PROMPT_PAGES * model.page_tokens + rest for rest in (2, model.page_tokens * 3 // 4)]
@@ -300,6 +303,27 @@ def load_after_a_restart(engine):
     assert list(map(engine.hit_pages, prompts_of(engine.model))) == expected_pages(engine.model)
 
 
+def leave_most_of_the_side_to_running_requests(engine):
+    """More requests find their prefixes on disk at once than there are windows or states."""
+    tree, linker = Tree(engine), engine.tree_cache.linker
+    if not tree.side:
+        return
+    engine.evict_all()
+    prompts = [[number + 3] * (engine.page_size * 7 // 4) for number in range(tree.side_blocks)]
+    for prompt in prompts:
+        engine.compute(engine.admit(prompt), 1)
+        engine.evict_all()
+    engine.waiting_queue = list(map(request_of, prompts))
+    for request in engine.waiting_queue:
+        linker.prefetch(request)
+    assert 0 < len(linker.prefetches) <= tree.side_blocks / 4
+    engine.settle()
+    assert len(engine.tree_cache.prefetch_loaded_tokens_by_reqid) == len(prompts), "some have never got their turn"
+
+
+CHECKS = (write_and_load, adopt_what_was_loaded, load_after_a_restart, leave_most_of_the_side_to_running_requests)
+
+
 def generation(model, settings, check):
     try:
         check(Engine(model, settings))
@@ -319,7 +343,7 @@ def main():
     for model in (Drafted(), Hybrid(), Compressed()):
         with tempfile.TemporaryDirectory() as folder:
             holder, disk = Holder(), DiskSettings(folder, 1 << 30, "fingerprint", (0,))
-            for number, check in enumerate((write_and_load, adopt_what_was_loaded, load_after_a_restart)):
+            for number, check in enumerate(CHECKS):
                 keep = Keep("", "fingerprint", adopts=number > 0)
                 settings = Settings("sglang", "cpu", f"{folder}/{number}", (), None, 10, keep=keep, disk=disk)
                 holder.listen(settings.holder_path)
