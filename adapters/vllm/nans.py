@@ -7,6 +7,7 @@ from typing import Any
 from tidegate.adapters.nans import rows
 from tidegate.adapters.nans.ladder import CLIENT_MESSAGE, Ladder, Remedy
 from tidegate.adapters.patching.hooks import Hooks
+from tidegate.adapters.patching.sources import Sources
 from tidegate.adapters.patching.stack import Stack
 from tidegate.adapters.vllm import targets
 
@@ -31,10 +32,14 @@ def count_in_this_rank(stack: Stack) -> None:
 
 def check_keys(runner: Any) -> None:
     """Call it once the runner has its final KV cache."""
-    if runner.device.type == "cuda" and hasattr(runner, "block_tables"):  # the first runner has none
-        from tidegate.adapters.vllm.keys import KeyCheck  # it needs Triton
+    if runner.device.type != "cuda":
+        return
+    from tidegate.adapters.vllm import keys  # it needs Triton
 
-        runner.tidegate_keys = KeyCheck(runner)
+    if hasattr(runner, "block_tables"):  # the first runner has none
+        runner.tidegate_keys = keys.KeyCheck(runner)
+    elif not Sources.of("vllm").first_problem(targets.FIRST_RUNNER_KEYS):
+        runner.tidegate_keys = keys.FirstRunnerKeyCheck(runner, targets.TP_GROUP.call())
 
 
 def _count(original: Callable[..., Any], logits: Any) -> Any:
@@ -77,6 +82,9 @@ def _sample_on_first_runner(original: Callable[..., Any], runner: Any, logits: A
         first_rows[:1].zero_()
         has_nan = rows.by_request(has_nan, first_rows, (output.sampled_token_ids >= 0).sum(dim=1))
         output.tidegate_logit_counts = drafts.cu_num_sampled_tokens - first_rows
+    keys = getattr(runner, "tidegate_keys", None)
+    if keys and (in_keys := keys.find()) is not None:
+        has_nan = has_nan | in_keys
     output.tidegate_has_nan = has_nan
     return output
 

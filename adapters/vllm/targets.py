@@ -137,6 +137,20 @@ FIRST_RUNNER_BOOKKEEPING = Target(
     "GPUModelRunner._bookkeeping_sync",
     ("self", "scheduler_output", "sampler_output", "logits", "hidden_states"),
 )
+TP_GROUP = Target("vllm.distributed.parallel_state", "get_tp_group")
+# Without these the first runner's keys are not read for NaN.
+FIRST_RUNNER_KEYS = (
+    TP_GROUP,
+    Target(FIRST_RUNNER.module, FIRST_RUNNER.name, mentions=("dcp_world_size", "num_spec_tokens", "kv_cache_config")),
+    Target(
+        FIRST_RUNNER.module,
+        "GPUModelRunner._prepare_inputs",
+        mentions=("seq_lens", "query_start_loc", "discard_request_mask"),
+    ),
+    Target(RUNNER_REQUEST.module, "InputBatch", mentions=("num_computed_tokens_cpu", "num_prompt_tokens")),
+    Target("vllm.v1.worker.block_table", "MultiGroupBlockTable", mentions=("block_tables",)),
+    Target("vllm.v1.worker.block_table", "BlockTable.get_device_tensor", ("self", "num_reqs")),
+)
 MAKE_OUTPUT = Target(
     OUTPUT_STATE.module,
     "RequestState.make_request_output",
