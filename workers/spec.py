@@ -305,10 +305,6 @@ class WorkerView:
     host_available_bytes: int = 0
     footprint: Footprint | None = None  # as it was at the end of the boot
 
-    @property
-    def has_full_standby(self) -> bool:
-        return self.standby is not None and self.standby.stage is Stage.PARKED and not self.standby.failure
-
 
 @dataclass(frozen=True)
 class LogPage:

@@ -24,6 +24,8 @@ from tidegate.workers.spec import (
     Layout,
     NodeRecord,
     Ports,
+    Stage,
+    StandbyView,
     Succession,
     WorkerView,
 )
@@ -68,7 +70,7 @@ class Group:
         self._polls: dict[int, Any] = {}  # those that are still open
         self._silent: dict[int, Silence] = {}
         self._nudge: dict[int, Any] = {}
-        self.has_full_standby = False  # on every worker, at the last check
+        self.standby_stage: Stage | None = None  # at the last check, if every worker had a sound part of one
 
     def free_port(self) -> int:
         return int(self._get({0: self._call(0, "free_port")})[0])
@@ -80,6 +82,10 @@ class Group:
             if not gone:
                 raise EngineFailure(f"the old processes of {self.describe(index)} are killed, and have not ended")
         return tuple((node, handle) for node, handle in engines if node not in self.addresses)
+
+    def end_engine(self) -> None:
+        """The standby, and the kept weights and cache, stay."""
+        self._get(self._call_all("end_engine"), START_TIMEOUT_S)
 
     def close(self) -> None:
         """End the engine, and all that is kept for its next generation."""
@@ -121,6 +127,10 @@ class Group:
     def boot_standby(self, scratch_tokens: int, loan_bytes: int) -> None:
         self._get(self._call_all("boot_standby", self.generation, scratch_tokens, loan_bytes), START_TIMEOUT_S)
 
+    def standby_views(self) -> list[StandbyView]:
+        """Look at the standby of a generation that may have ended."""
+        return self._get(self._call_all("standby_view", self.generation))
+
     def standby_canary(self) -> tuple[CanaryResult, CanaryResult] | None:
         """Return the standby's answers and this generation's, if that has run the canary."""
         call = {0: self._call(0, "standby_canary", self.generation)}
@@ -157,10 +167,10 @@ class Group:
         """
         poll = self._poll(wait_s, knobs_version)
         record(list(poll.views.values()))
-        self.has_full_standby = not poll.silent and all(view.has_full_standby for view in poll.views.values())
+        self.standby_stage = _standby_stage(poll)
         if not any(view.troubles for view in poll.views.values()):
             return poll
-        if self.has_full_standby:  # no client is to wait for a better account
+        if self.standby_stage is Stage.PARKED:  # no client is to wait for a better account
             raise self._failure(poll.views)
         time.sleep(SETTLE_S)
         views = poll.views
@@ -330,6 +340,13 @@ class Group:
         if silent := [index for index in calls if index not in outcomes]:
             raise Lost(f"the worker of {self.describe(silent[0])} did not answer in {timeout_s:.0f} s")
         return list(outcomes.values())
+
+
+def _standby_stage(poll: Poll) -> Stage | None:
+    stages = [view.standby.stage for view in poll.views.values() if view.standby and not view.standby.failure]
+    if poll.silent or len(stages) < len(poll.views):
+        return None
+    return min(stages, default=None)
 
 
 def _is_launch_error(outcome: object) -> bool:

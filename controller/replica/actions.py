@@ -90,7 +90,7 @@ class Done:
 
 @dataclass(frozen=True)
 class CutShort:
-    """A stop, a restart or a new config has interrupted the action."""
+    """A stop, a restart or a new config has interrupted the action, or the standby that it waited for has failed."""
 
 
 @dataclass(frozen=True)
@@ -171,3 +171,4 @@ class Observation:
     takes_over: bool = False  # a full standby is to follow this generation
     is_needed: bool = False  # other replicas would end with this one
     leaving_reason: str = ""  # why it is to give up a memory that models share; seen until it has
+    standbys_refusal: Failed | None = None  # of the kept weights; each is seen once

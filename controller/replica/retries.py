@@ -21,7 +21,7 @@ class Retry:
 def after_failed_boot(history: History, boot: BootFailed) -> Retry:
     failure = boot.failure
     if boot.had_kept_weights and REFUSAL in str(failure.error):
-        return _after_refusal(history, failure)
+        return Retry(after_refusal(history, failure), "the weights loaded anew")
     history = doubting_cache(history, "a boot has failed since it was kept")
     if failure.cause == WRONG_ANSWERS:
         history = doubting_weights(replace(history, wrong_boots=history.wrong_boots + 1), "a boot gave wrong answers")
@@ -80,13 +80,13 @@ def cold(history: History) -> History:
     return replace(doubting_weights(afresh(history), "the operator has asked to keep nothing"), is_cold=True)
 
 
-def _after_refusal(history: History, failure: Failed) -> Retry:
-    """The boot has not touched the kept cache. That is in doubt only if damaged weights may have filled it."""
-    if DAMAGE in str(failure.error):
+def after_refusal(history: History, refusal: Failed) -> History:
+    """A rank has found that it cannot use the kept weights. Damaged ones may also have filled the kept cache."""
+    if DAMAGE in str(refusal.error):
         history = doubting_cache(history, "the weights were damaged")
     refusals = history.weights.refusals + 1
-    weights = WeightFailures(failure.gist if refusals >= MAX_REFUSALS else "", "a rank has refused them", refusals)
-    return Retry(replace(history, weights=weights), "the weights loaded anew")
+    weights = WeightFailures(refusal.gist if refusals >= MAX_REFUSALS else "", "a rank has refused them", refusals)
+    return replace(history, weights=weights)
 
 
 def _keeping_no_weights(history: History, failure: str) -> History:

@@ -106,7 +106,9 @@ class Runner:
                 outcome, time.monotonic(), time.time(), stop, restart, ranks, change, cold, self._takes_over
             )
             leaving_reason = self._turn.leaving_reason if self._turn else ""
-            seen = dataclasses.replace(seen, is_needed=self._relay.is_needed(), leaving_reason=leaving_reason)
+            seen = dataclasses.replace(
+                seen, is_needed=self._relay.is_needed(), leaving_reason=leaving_reason, standbys_refusal=self._refusal()
+            )
             state = supervisor.step(dataclasses.replace(state, patience_s=self._patience_s), seen)
             self._note_trouble(outcome, state.action)
         return state.action.error
@@ -117,13 +119,17 @@ class Runner:
         That has the same budget and may have the same weights, so neither must be in doubt. A restart takes changed
         files up, so they are looked at while the engine still serves.
         """
-        if self._standby is None or not self._standby.is_parked:
+        if self._standby is None or not self._standby.is_full:
             return False
         if isinstance(outcome, Failed):
             return outcome.cause in (DIED, STALLED) and not restart
         if restart:
             return not isinstance(outcome, actions.Silent) and self._standby.is_up_to_date()
         return isinstance(outcome, actions.Leaking)
+
+    def _refusal(self) -> Failed | None:
+        refusal = self._standby and self._standby.take_refusal()
+        return self._failed(EngineFailure(refusal)) if refusal else None
 
     def _note_trouble(self, outcome: Outcome, next_action: Action) -> None:
         """A boot that is launched again at once, with something given up, has not failed yet."""
@@ -138,8 +144,7 @@ class Runner:
                 case actions.Adopt():
                     return self._adopt()
                 case actions.Prepare():
-                    self._takes_over &= not self._board.snapshot.history.is_cold
-                    return Done() if self._takes_over else self._prepare()
+                    return self._await_standby() if self._takes_over else self._prepare()
                 case actions.Launch():
                     return self._take_over() if self._takes_over else self._launch()
                 case actions.Watch():
@@ -214,6 +219,20 @@ class Runner:
             self._board.enter("starting", detail)
         time.sleep(WATCH_EVERY_S)
         return silent
+
+    def _await_standby(self) -> Outcome:
+        """If it is not to take over after all, an ordinary launch is prepared next."""
+        assert self._standby is not None
+        self._takes_over = False
+        if self._board.snapshot.history.is_cold:
+            return CutShort()
+        try:
+            self._standby.await_parked(self._commands.check)
+        except EngineFailure as error:
+            self._board.events.add("standby", f"the standby cannot take over: {self._failed(error).gist}")
+            return CutShort()
+        self._takes_over = True
+        return Done()
 
     def _prepare(self) -> Outcome:
         board = self._board

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 
+from tidegate.adapters.protocol.weights import REFUSAL
 from tidegate.controller.boot import canary
 from tidegate.controller.cluster.group import Group
 from tidegate.controller.errors import EngineFailure, TidegateError
@@ -15,6 +16,8 @@ from tidegate.controller.state.board import Board
 from tidegate.controller.state.snapshot import Room, Snapshot, StandbyState
 from tidegate.workers.engines import ENGINES
 from tidegate.workers.spec import LaunchSpec, Stage, StandbyView, WorkerView
+
+LOOK_EVERY_S = 0.1
 
 
 class StandbyKeeper:
@@ -26,12 +29,16 @@ class StandbyKeeper:
         self._call: threading.Thread | None = None
         self._epoch = 0  # it rises with each start and each end
         self._failed: tuple[int, str] = (-1, "")  # the epoch in which an order has failed, and why
+        self._refusal = ""
         self._is_replaced = self.is_importing = False  # both for another config
 
     @property
-    def is_parked(self) -> bool:
-        """Tell whether a full standby was ready at the last look, which may be the one that found a failure."""
-        return self._state.stage is Stage.PARKED and not self._is_replaced and self._group.has_full_standby
+    def is_full(self) -> bool:
+        """Tell whether one was past its imports at the last look, which may be the one that found a failure."""
+        if self._is_replaced or self._state.stage is None:  # as once its end is ordered
+            return False
+        stage = self._group.standby_stage
+        return stage is not None and stage >= Stage.BOOTING
 
     @property
     def peak_factor(self) -> int:
@@ -72,6 +79,7 @@ class StandbyKeeper:
             is_sound = not any(part.failure for part in parts)
             self.is_importing = is_sound and any(part.stage is Stage.IMPORTING for part in parts)
             return
+        self._note_refusal(parts)
         wishes = _wishes(snapshot, views, self._wanted())
         pools = standby_pools.pools_of(snapshot, views)
         state, order = standby_rule.decide(before, time.monotonic(), wishes, pools, parts)
@@ -84,6 +92,40 @@ class StandbyKeeper:
         shown = StandbyState(state.is_ready, scrub(state.why_none), scrub(state.why_not_full))
         if (shown, room) != (snapshot.standby, snapshot.room):
             self._board.post(standby=shown, room=room)
+
+    def await_parked(self, check_commands: Callable[[], None]) -> None:
+        """Once this generation is over, see a full standby through its boot and its checks, or raise.
+
+        The agents hold it to `boot_timeout_s`. It does not touch the kept cache meanwhile.
+        """
+        if self._least_stage() is Stage.PARKED:
+            return
+        self._board.booting("waiting for the standby to finish its boot", "standby")
+        self._group.end_engine()  # ranks that wait for a dead one keep their GPUs busy
+        while (stage := self._least_stage()) is not Stage.PARKED:
+            check_commands()
+            if stage is Stage.BOOTED and not self._state.is_checked:
+                self._state = dataclasses.replace(self._state, is_checked=True)
+                self._give(Order.PARK)
+            time.sleep(LOOK_EVERY_S)
+
+    def take_refusal(self) -> str:
+        """Return, once, how a standby has failed that could not use the kept weights."""
+        refusal, self._refusal = self._refusal, ""
+        return refusal
+
+    def _least_stage(self) -> Stage:
+        parts = self._parts(self._group.standby_views())
+        self._note_refusal(parts)
+        if failure := next((part.failure for part in parts if part.failure), ""):
+            raise EngineFailure(failure)
+        return min(part.stage for part in parts)
+
+    def _note_refusal(self, parts: Sequence[StandbyView]) -> None:
+        """A loan that was too small, or an update of the weights, says nothing against keeping them."""
+        if any(part.out_of_memory for part in parts) or _why_weights_differ(self._board.snapshot):
+            return
+        self._refusal = next((part.failure for part in parts if REFUSAL in part.failure), self._refusal)
 
     def _give(self, order: Order, loan_bytes: int = 0) -> None:
         if order in (Order.START, Order.END):  # an end also makes the checks fail, which says nothing of the next one
@@ -138,7 +180,7 @@ class StandbyKeeper:
 def _why_weights_differ(snapshot: Snapshot) -> str:
     """Say why the agents do not hold the weights that a launch would load, or nothing."""
     reasons = (sample.weights.why_not for sample, _ in snapshot.samples().values() if sample.weights)
-    return next(filter(None, reasons), "")
+    return next(filter(None, reasons), snapshot.history.weights.doubt)
 
 
 def _wishes(snapshot: Snapshot, views: Mapping[int, WorkerView], wanted: bool | None) -> Wishes:

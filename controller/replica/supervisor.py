@@ -55,6 +55,8 @@ def begin(history: History, patience_s: float) -> Supervisor:
 
 
 def step(state: Supervisor, seen: Observation) -> Supervisor:
+    if seen.standbys_refusal:
+        state = replace(state, history=retries.after_refusal(state.history, seen.standbys_refusal))
     if seen.cold and not state.history.on_trial:
         state = replace(state, history=retries.cold(state.history))
     history = state.history
@@ -95,10 +97,16 @@ def step(state: Supervisor, seen: Observation) -> Supervisor:
             return _in_silence(state, seen, silent)
         case (Watch(), Leaking() as leaking):
             return _end(_counted(state, LEAK), Drain(stopping=False, reason=leaking.description))
-        case (Adopt() | Launch(), Done()):
+        case (Adopt(), Done()):  # doubts that have arisen while it served are for the next launch
+            return Supervisor(history, Announce(first=False), state.patience_s, seen.now)
+        case (Launch(), Done()):
             return Supervisor(_served(history), Announce(first=not history.has_served), state.patience_s, seen.now)
         case (Announce() | Watch(), _):
             return _in_service(state, seen.now - state.serving_since)
+        case (Prepare(), CutShort()):
+            return state
+        case (Prepare(), Done()) if seen.restart:  # files may have changed since, or it is to keep nothing
+            return state
         case (Prepare(), Done()):
             return replace(state, history=replace(history, generation=history.generation + 1), action=Launch())
         case (Prepare(), Unfit() as unfit):  # once it has run, a cluster that is not fit for a launch is waited for

@@ -32,6 +32,7 @@ class Standby:
         )
         self._started_ns = time.time_ns()
         self._stage = Stage.IMPORTING
+        self._begun_at = time.monotonic()  # its imports, and later the rest of its boot
         self.launch = Launch(spec)
 
     @property
@@ -50,15 +51,23 @@ class Standby:
             return StandbyView(self._stage, cause, out_of_memory=ran_out)
         if self._stage is Stage.IMPORTING and len(ranks.questions) == len(launch.spec.ranks):
             return StandbyView(Stage.IMPORTED)
-        return StandbyView(self._stage, footprint=launch.footprint if self._stage is Stage.PARKED else None)
+        if self._stage is Stage.PARKED:
+            return StandbyView(Stage.PARKED, footprint=launch.footprint)
+        if time.monotonic() - self._begun_at > launch.spec.boot_timeout_s:
+            return StandbyView(self._stage, f"boot_timeout_s has run out; its log is {launch.spec.log_path}")
+        return StandbyView(self._stage)
 
     def boot(self, serving: Launch, scratch_tokens: int, loan_bytes: int) -> None:
         """Begin to make it a full standby."""
-        if not self.has_booted:
-            self._replay = Replay(serving.record, scratch_tokens, loan_bytes)
-            self.launch.inherit(serving)
-            self._stage = Stage.BOOTING
-            threading.Thread(target=self._boot, name="standby", daemon=True).start()
+        if self.has_booted:
+            return
+        spec = self.launch.spec
+        if _settings(spec) != _settings(successor(serving.spec, spec.ports, spec.weights.adopts)):
+            raise LaunchError("it was started for another config")  # by a controller that has ended in an `apply`
+        self._replay = Replay(serving.record, scratch_tokens, loan_bytes)
+        self.launch.inherit(serving)
+        self._begun_at, self._stage = time.monotonic(), Stage.BOOTING
+        threading.Thread(target=self._boot, name="standby", daemon=True).start()
 
     def canary(self, key: str | None) -> tuple[CanaryResult, CanaryResult] | None:
         """Return its answers and the serving generation's, or None if that has not run the canary."""

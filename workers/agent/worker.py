@@ -32,6 +32,7 @@ from tidegate.workers.spec import (
     LogPage,
     NodeRecord,
     Ports,
+    StandbyView,
     Succession,
     WorkerView,
 )
@@ -139,6 +140,9 @@ class Worker:
             self._holder.listen_too(standby.launch.holder_path)
             standby.boot(self._current(generation), scratch_tokens, loan_bytes)
 
+    def standby_view(self, generation: int) -> StandbyView:
+        return self._standing_by(generation).view()
+
     def standby_canary(self, generation: int) -> tuple[CanaryResult, CanaryResult] | None:
         """Only for the first worker."""
         standby = self._standing_by(generation)
@@ -171,13 +175,13 @@ class Worker:
                 raise LaunchError("the old ranks are killed, and have not ended")
             ending_s = time.monotonic() - started
             self._last, self._launch, self._standby = last, launch, None
-            standby.release()
             launch.take_over(spec)
             launch.process.copy_output_to(self._log.begin(generation, Path(spec.log_path)))
             self._log.expect_requests()
             self.gateway.engine_keys = _engine_keys(spec, launch.env, launch.image_env)
-            pids = launch.rank_server.shown_pids()
-            return Succession(launch.process.handle, spec.listen, self.engine_key(), pids, ending_s)
+        standby.release()  # without the lock, so that ranks that hang here can be ended
+        pids = launch.rank_server.shown_pids()
+        return Succession(launch.process.handle, spec.listen, self.engine_key(), pids, ending_s)
 
     def standby_for(self, spec: LaunchSpec) -> Ports | str:
         """Return the standby's ports if it can be that launch, or else why not, which is nothing if there is none."""

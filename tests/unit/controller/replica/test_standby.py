@@ -1,5 +1,6 @@
 """The standby's keeper, with the real tuner and resizer. The workers are modelled."""
 
+import dataclasses
 import threading
 from types import SimpleNamespace
 
@@ -7,8 +8,10 @@ import pytest
 
 from tests.support.resizing_simulation import ResizingSimulation
 from tests.support.samples import GIB, MIB
-from tidegate.controller.errors import EngineFailure
+from tidegate.adapters.protocol.weights import REFUSAL
+from tidegate.controller.errors import EngineFailure, Interrupted
 from tidegate.controller.replica import standby
+from tidegate.controller.state.checkpoint import WeightFailures
 from tidegate.controller.state.snapshot import Site
 from tidegate.workers.spec import Footprint, Stage, StandbyView, WorkerView
 
@@ -19,12 +22,17 @@ class Workers:
     """A standby gets one stage further with each look. Its canary runs until `canary_ends` is set."""
 
     def __init__(self):
-        self.part, self.calls = None, []
+        self.part, self.calls, self.change = None, [], ""
+        self.is_frozen = False
         self.canary_runs, self.canary_ends = threading.Event(), threading.Event()
         self.canary_ends.set()
 
+    @property
+    def standby_stage(self):
+        return self.part.stage if self.part and not self.part.failure else None
+
     def look(self):
-        if self.part and not self.part.failure and self.part.stage in (Stage.IMPORTING, Stage.BOOTING):
+        if not self.is_frozen and self.standby_stage in (Stage.IMPORTING, Stage.BOOTING):
             self.part = StandbyView(Stage(self.part.stage + 1))
         return self.part
 
@@ -42,10 +50,17 @@ class Workers:
     def change_in_standbys_files(self):
         if self.part is None:
             raise EngineFailure("this worker has no standby")
-        return ""
+        return self.change
 
     def park_standby(self):
+        self.calls.append("park_standby")
         self.part = StandbyView(Stage.PARKED)
+
+    def standby_views(self):
+        return [self.look()]
+
+    def end_engine(self):
+        self.calls.append("end_engine")
 
     def end_standby(self):
         self.part = None
@@ -96,3 +111,55 @@ def test_one_that_pressure_ends_during_its_canary_comes_back(replica):
     workers.canary_ends.set()
     replica.host_available_bytes = 64 * GIB
     replica.run_to(Stage.PARKED)
+
+
+def booting(replica):
+    """Run until the keeper has seen it boot, and keep it there."""
+    replica.run_to(Stage.BOOTING)
+    replica.workers.is_frozen = True
+    replica.run(lambda: replica.keeper.is_full)
+    replica.workers.is_frozen = False
+
+
+def test_after_a_crash_one_that_still_boots_is_seen_through_its_checks(replica):
+    booting(replica)
+    replica.keeper.await_parked(lambda: None)
+    assert replica.workers.calls == ["end_engine", "park_standby"]
+
+
+def test_one_that_has_parked_is_not_waited_for(replica):
+    replica.run_to(Stage.PARKED)
+    replica.keeper.await_parked(lambda: None)
+    assert replica.workers.calls == ["park_standby"]
+
+
+def test_the_wait_ends_if_it_fails_its_checks(replica):
+    booting(replica)
+    replica.workers.change = "the model has changed"
+    with pytest.raises(EngineFailure, match="the model has changed"):
+        replica.keeper.await_parked(lambda: None)
+
+
+def test_the_operator_can_end_the_wait(replica):
+    def stop():
+        raise Interrupted
+
+    booting(replica)
+    replica.workers.is_frozen = True
+    with pytest.raises(Interrupted):
+        replica.keeper.await_parked(stop)
+
+
+@pytest.mark.parametrize("out_of_memory", [False, True])
+def test_its_refusal_of_the_weights_is_told_once_unless_its_loan_was_too_small(replica, out_of_memory):
+    booting(replica)
+    replica.workers.part = StandbyView(Stage.BOOTING, f"{REFUSAL}: a was 1", out_of_memory=out_of_memory)
+    replica.run_to(None)
+    assert bool(replica.keeper.take_refusal()) != out_of_memory and not replica.keeper.take_refusal()
+
+
+def test_with_the_weights_in_doubt_it_does_the_imports_of_a_launch_that_loads_them(replica):
+    history = dataclasses.replace(replica.board.snapshot.history, weights=WeightFailures(doubt="a rank has refused"))
+    replica.board.post(history=history)
+    replica.run(lambda: replica.board.snapshot.standby.is_ready)
+    assert replica.workers.part.stage is Stage.IMPORTED and not replica.workers.shares_weights

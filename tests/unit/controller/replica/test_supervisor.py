@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support.world import PATIENCE_S
+from tidegate.adapters.protocol.weights import DAMAGE, REFUSAL
 from tidegate.controller.budget.precautions import Precautions
 from tidegate.controller.errors import EngineFailure, Lost, Refusal, Stalled, WrongAnswers
 from tidegate.controller.replica import supervisor
@@ -173,3 +174,18 @@ def test_a_boot_that_fails_beside_the_kept_cache_is_launched_again_at_once():
 def test_a_second_failure_has_no_wait_if_a_full_standby_is_to_take_over(takes_over, wait_s):
     _, state = play(OK, OK, Observation(DIED, 0, takes_over=takes_over), history=replace(SERVING, failures=1))
     assert state.action.wait_s == wait_s
+
+
+def test_a_launch_is_prepared_anew_if_the_standby_fails_or_the_operator_asks_meanwhile():
+    for seen in (CutShort(), Observation(OK, 0, restart=True, cold=True)):
+        names, state = play(OK, OK, DIED, OK, seen, OK, history=SERVING)
+        assert names.endswith("EndEngine Prepare Prepare Launch") and state.history.generation == 2
+
+
+@pytest.mark.parametrize(("reason", "cache_doubt"), [("a was 1", ""), (f"a {DAMAGE}", "the weights were damaged")])
+def test_what_a_standby_has_refused_is_not_tried_again_even_by_another_controller(reason, cache_doubt):
+    refusal = Failed(EngineFailure(f"{REFUSAL}: {reason}"), "gist")
+    names, state = play(OK, OK, Observation(OK, 0, standbys_refusal=refusal), history=SERVING)
+    assert names == "Announce Watch Watch"
+    history = play(OK, OK, DIED, OK, history=state.history)[1].history
+    assert (history.weights.doubt, history.cache.doubt) == ("a rank has refused them", cache_doubt)
