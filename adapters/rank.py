@@ -111,6 +111,7 @@ class Rank:
                 reading = self.meter.read() if "meter" in vars(self) else None
             failure = self._stack.failure(self.number, error, during)
             ran_out, misfit = is_out_of_memory(error, reading), lever if points_to_a_fork(error) else None
+            failure = dataclasses.replace(failure, precedes_keeping=self.weights.is_untouched)
             with contextlib.suppress(OSError):
                 self._link.send(dataclasses.replace(failure, out_of_memory=ran_out, misfit=misfit))
             raise

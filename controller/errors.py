@@ -23,10 +23,13 @@ class Refusal(TidegateError):
 class EngineFailure(TidegateError):
     """A rank, an engine or a worker is lost or broken."""
 
-    def __init__(self, message: str, out_of_memory: bool = False, misfit: Lever | None = None) -> None:
+    def __init__(
+        self, message: str, out_of_memory: bool = False, misfit: Lever | None = None, precedes_keeping: bool = False
+    ) -> None:
         super().__init__(message)
         self.out_of_memory = out_of_memory
         self.misfit = misfit
+        self.precedes_keeping = precedes_keeping  # it came before any weight was moved
 
 
 class Lost(EngineFailure):

@@ -360,3 +360,4 @@ class Failure(Message):
     out_of_memory: bool = False
     misfit: Lever | None = None  # if the engine's insides are not what that lever's hooks took them for
     wrong_answers: bool = False
+    precedes_keeping: bool = False  # the rank has loaded as the engine would alone, and has moved no weight yet

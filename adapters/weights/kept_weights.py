@@ -51,6 +51,11 @@ class KeptWeights:
         return WeightsState(size_bytes, self.why_not, self._later is not None, self._seconds, duplicated_bytes)
 
     @property
+    def is_untouched(self) -> bool:
+        """Tell whether keeping them has changed nothing so far. A step that has failed may have left harm."""
+        return not (self.adopts or self.why_not or self._loaded_ns)
+
+    @property
     def adopted_bytes(self) -> int:
         """Return what was in use before this process began, and is its own all the same."""
         return self._label.size_bytes if self._label and self.adopts else 0

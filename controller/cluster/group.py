@@ -294,6 +294,7 @@ class Group:
             f"{who}: {cause}\n{detail}\nThe whole log is in {view.log_path} on that node.",
             out_of_memory,
             failure.misfit,
+            failure.precedes_keeping,
         )
 
     def _error(self, index: int, error: RayError) -> EngineFailure:

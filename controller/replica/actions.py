@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tidegate.adapters.protocol.levers import Lever
-from tidegate.controller.errors import Lost, TidegateError
+from tidegate.controller.errors import EngineFailure, Lost, Refusal, TidegateError
 from tidegate.controller.state.incidents import OUT_OF_MEMORY, FailedRank, cause_of
 
 
@@ -111,6 +111,13 @@ class Failed:
     @property
     def worker_lost(self) -> bool:
         return isinstance(self.error, Lost)
+
+    @property
+    def may_come_from_keeping(self) -> bool:
+        """Tell whether kept weights could be the cause. A config that does not fit beside them fits nowhere."""
+        if isinstance(self.error, EngineFailure):
+            return not self.error.precedes_keeping
+        return not isinstance(self.error, Refusal)
 
 
 @dataclass(frozen=True)

@@ -42,9 +42,9 @@ def after_failed_boot(history: History, boot: BootFailed) -> Retry:
     if boot.misfit == Lever.RESIZE:
         return _counted(_with_misfit(history, boot), "a KV cache of one size")
     # Whatever it was, the engine alone may not meet it. These tries end by themselves, so they do not count.
-    if boot.had_kept_weights:
+    if boot.had_kept_weights and failure.may_come_from_keeping:
         return Retry(doubting_weights(history, "a boot with the kept ones has failed"), "the weights loaded anew")
-    if boot.has_moved_weights:
+    if boot.has_moved_weights and failure.may_come_from_keeping:
         change = "weights that are not kept; `memory.keep_weights: false` starts with that"
         return Retry(_keeping_no_weights(history, failure.gist), change)
     if history.weights.refusals < MAX_REFUSALS:  # a boot without them fails too, so they were not to blame

@@ -58,9 +58,10 @@ def test_a_changed_hook_target_stops_a_managed_boot_before_the_weights_load(boot
 def test_a_rank_that_dies_while_it_loads_shows_the_engines_error(boot, tiny_llama, tmp_path):
     model = shutil.copytree(tiny_llama, tmp_path / "model")
     (model / "model.safetensors").write_text("a download that broke off")
-    with boot(model="./model") as served:
+    with boot(model="./model", memory={"keep_weights": True}) as served:
         error = served.failure()
     assert error.startswith("rank 0 on 127.0.0.1: ") and "header" in error.splitlines()[0]
+    assert "launching again" not in served.output
 
 
 @pytest.mark.slow

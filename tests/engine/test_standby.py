@@ -10,7 +10,7 @@ import psutil
 import pytest
 import yaml
 
-from tests.support import disk, faults, kept, standby, streams
+from tests.support import disk, faults, kept, standby, streams, weights
 from tests.support.kept import ServedWithKeptCache
 from tests.support.serve import eventually, prompt_of
 from tests.support.standby import news
@@ -192,3 +192,31 @@ def test_each_replica_has_one_which_makes_a_new_cache_where_none_is_kept_and_the
         assert answers[0].logprobs["tokens"] == expected.logprobs["tokens"]
         logs = (served.cli("logs", "--lines", "1000", "--replica", replica).stdout for replica in "01")
         assert any(re.search(r"[1-9]\d* blocks are there", log) for log in logs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["stop", "the agent is killed"])
+def test_one_that_still_boots_takes_over_and_at_the_end_no_memory_stays_held(ending, tiny_llama, tmp_path):
+    config = kept.config("sglang", tiny_llama, tmp_path, standby=True)
+    config["memory"]["keep_weights"] = True
+    with ServedWithKeptCache(tmp_path, config) as served:
+        prompt = prompt_of(600, "kept")
+        hit = served.ready().ordinary_hit(prompt)
+        held = {name: {file.stat().st_ino for file in served.held_files(name)} for name in (kept.MEMFD, weights.MEMFD)}
+
+        def has_mapped_the_weights():
+            return len(kept.holders_of(held[weights.MEMFD], weights.MEMFD)) == 3  # with the agent and the rank
+
+        eventually(has_mapped_the_weights, 240, every_s=0.1)
+        served.crash()
+        assert list(standby.phases_s(served)) == ["ending", "standby", "adoption"] and served.answer(prompt) == hit
+
+        standby.await_ready(served)
+        assert has_mapped_the_weights() and kept.holders_of(held[kept.MEMFD])
+        if ending == "stop":
+            assert served.cli("stop").returncode == 0
+        else:
+            served.process.kill()
+        served.process.wait(60)
+        eventually(lambda: not any(kept.holders_of(inodes, name) for name, inodes in held.items()), 30)
+        eventually(lambda: served.processes() == [], 30)

@@ -6,7 +6,7 @@ from tests.support.samples import GIB, launch_spec
 from tidegate.adapters.protocol.weights import DAMAGE, REFUSAL
 from tidegate.controller.cluster.kept_weights import decide
 from tidegate.controller.config.loading import parse_config
-from tidegate.controller.errors import EngineFailure, WrongAnswers
+from tidegate.controller.errors import EngineFailure, Refusal, WrongAnswers
 from tidegate.controller.replica.actions import BootFailed, Failed
 from tidegate.controller.replica.retries import after_failed_boot, cold
 from tidegate.controller.state.checkpoint import History, WeightFailures
@@ -84,6 +84,19 @@ def test_on_a_cpu_they_are_kept_only_on_request_and_nowhere_against_it():
 
 def test_failed_boots_try_new_weights_then_none_and_then_blame_something_else():
     assert boots_after(*[EngineFailure("no room")] * 3) == ["adopts", "loads", "keeps none", "loads"]
+
+
+@pytest.mark.parametrize(
+    ("error", "boot"),
+    [
+        (EngineFailure("a download that broke off", precedes_keeping=True), {"has_moved_weights": True}),
+        (Refusal("the context does not fit"), {"has_moved_weights": True}),
+        (Refusal("memory.kv does not fit"), {"had_kept_weights": True}),
+    ],
+)
+def test_a_failure_that_keeping_cannot_have_caused_gets_no_second_try(error, boot):
+    retry = after_failed_boot(History(), BootFailed(Failed(error, str(error)), **boot))
+    assert (retry.change, retry.history.weights) == ("", NEW)
 
 
 def test_a_rank_may_refuse_them_once_for_damage_and_not_twice():
