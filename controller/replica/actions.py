@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tidegate.adapters.protocol.levers import Lever
-from tidegate.controller.errors import Lost, TidegateError
+from tidegate.controller.errors import EngineFailure, Lost, Refusal, TidegateError
 from tidegate.controller.state.incidents import OUT_OF_MEMORY, FailedRank, cause_of
 
 
@@ -90,7 +90,7 @@ class Done:
 
 @dataclass(frozen=True)
 class CutShort:
-    """A stop, a restart or a new config has interrupted the action."""
+    """A stop, a restart or a new config has interrupted the action, or the standby that it waited for has failed."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +111,13 @@ class Failed:
     @property
     def worker_lost(self) -> bool:
         return isinstance(self.error, Lost)
+
+    @property
+    def may_come_from_keeping(self) -> bool:
+        """Tell whether kept weights could be the cause. A config that does not fit beside them fits nowhere."""
+        if isinstance(self.error, EngineFailure):
+            return not self.error.precedes_keeping
+        return not isinstance(self.error, Refusal)
 
 
 @dataclass(frozen=True)
@@ -171,3 +178,4 @@ class Observation:
     takes_over: bool = False  # a full standby is to follow this generation
     is_needed: bool = False  # other replicas would end with this one
     leaving_reason: str = ""  # why it is to give up a memory that models share; seen until it has
+    standbys_refusal: Failed | None = None  # of the kept weights; each is seen once

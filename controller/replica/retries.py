@@ -21,7 +21,7 @@ class Retry:
 def after_failed_boot(history: History, boot: BootFailed) -> Retry:
     failure = boot.failure
     if boot.had_kept_weights and REFUSAL in str(failure.error):
-        return _after_refusal(history, failure)
+        return Retry(after_refusal(history, failure), "the weights loaded anew")
     history = doubting_cache(history, "a boot has failed since it was kept")
     if failure.cause == WRONG_ANSWERS:
         history = doubting_weights(replace(history, wrong_boots=history.wrong_boots + 1), "a boot gave wrong answers")
@@ -42,9 +42,9 @@ def after_failed_boot(history: History, boot: BootFailed) -> Retry:
     if boot.misfit == Lever.RESIZE:
         return _counted(_with_misfit(history, boot), "a KV cache of one size")
     # Whatever it was, the engine alone may not meet it. These tries end by themselves, so they do not count.
-    if boot.had_kept_weights:
+    if boot.had_kept_weights and failure.may_come_from_keeping:
         return Retry(doubting_weights(history, "a boot with the kept ones has failed"), "the weights loaded anew")
-    if boot.has_moved_weights:
+    if boot.has_moved_weights and failure.may_come_from_keeping:
         change = "weights that are not kept; `memory.keep_weights: false` starts with that"
         return Retry(_keeping_no_weights(history, failure.gist), change)
     if history.weights.refusals < MAX_REFUSALS:  # a boot without them fails too, so they were not to blame
@@ -80,13 +80,13 @@ def cold(history: History) -> History:
     return replace(doubting_weights(afresh(history), "the operator has asked to keep nothing"), is_cold=True)
 
 
-def _after_refusal(history: History, failure: Failed) -> Retry:
-    """The boot has not touched the kept cache. That is in doubt only if damaged weights may have filled it."""
-    if DAMAGE in str(failure.error):
+def after_refusal(history: History, refusal: Failed) -> History:
+    """A rank has found that it cannot use the kept weights. Damaged ones may also have filled the kept cache."""
+    if DAMAGE in str(refusal.error):
         history = doubting_cache(history, "the weights were damaged")
     refusals = history.weights.refusals + 1
-    weights = WeightFailures(failure.gist if refusals >= MAX_REFUSALS else "", "a rank has refused them", refusals)
-    return Retry(replace(history, weights=weights), "the weights loaded anew")
+    weights = WeightFailures(refusal.gist if refusals >= MAX_REFUSALS else "", "a rank has refused them", refusals)
+    return replace(history, weights=weights)
 
 
 def _keeping_no_weights(history: History, failure: str) -> History:
