@@ -15,6 +15,7 @@ from tidegate.controller.cluster.calls import gather, gist, is_cut_off
 from tidegate.controller.errors import EngineFailure, Lost, WrongAnswers
 from tidegate.controller.state.post_mortem import NodeLog
 from tidegate.workers.engines.canary import CanaryResult
+from tidegate.workers.gateway.directions import EngineKeys
 from tidegate.workers.inspection import NodeFacts
 from tidegate.workers.spec import (
     Address,
@@ -110,6 +111,10 @@ class Group:
     def engine_key(self) -> str | None:
         key: str | None = self._get({0: self._call(0, "engine_key")})[0]
         return key
+
+    def client_keys(self, first_spec: LaunchSpec) -> EngineKeys:
+        keys: EngineKeys = self._get({0: self._call(0, "client_keys", first_spec)}, START_TIMEOUT_S)[0]
+        return keys
 
     def start_standby(self, shares_weights: bool) -> None:
         ports = Ports(self.free_port(), self.free_port())

@@ -18,7 +18,10 @@ from tidegate.controller.errors import Refusal
 from tidegate.controller.state.checkpoint import History, Seat
 from tidegate.controller.state.events import EventLog
 from tidegate.workers.engines import ENGINES
+from tidegate.workers.gateway.directions import EngineKeys
 from tidegate.workers.inspection import NodeFacts
+from tidegate.workers.runtimes.run_args import read_args
+from tidegate.workers.runtimes.run_line import named_gpus
 from tidegate.workers.spec import Address, LaunchSpec
 
 
@@ -67,9 +70,11 @@ class Launcher:
         if self._seating is None:
             return ()
         gpus = self._config.layout.ranks_per_node if device == "cuda" else 0
+        container = self._config.container
+        args = read_args(container.args, self._resolved.folder) if container else None
         wishes = []
         for node in self._placements:
-            named_ids = filter(None, (self._config.env | node.env).get(GPUS_VARIABLE, "").replace(" ", "").split(","))
+            named_ids = named_gpus(args, self._config.env | node.env)
             address = node.address and placement.address_of(cluster_nodes(), node.address)
             wishes.append(Wish(gpus, address, tuple(named_ids)[:gpus]))
         return self._seating.take(self._resolved.replica, wishes)
@@ -116,6 +121,10 @@ class Launcher:
         specs = self._specs(group, device, Precautions())
         facts = [dataclasses.replace(node, available_bytes=node.total_bytes) for node in group.inspect(specs)]
         self._require_fit(self._with_floor(specs, facts), facts, [{}] * len(specs))
+
+    def client_keys(self, group: Group, device: str) -> EngineKeys:
+        """Ask the first worker which keys the engine would take. This needs no download."""
+        return group.client_keys(self._specs(group, device, Precautions())[0])
 
     def endpoint(self, group: Group, engine_listen: Address) -> str:
         """Return the deployment's for the first replica, and the engine's own for any other."""

@@ -134,4 +134,5 @@ class Member:
 
     @property
     def entry(self) -> table.Entry:
-        return table.Entry(self.number, self.parts.board.snapshot, self.setups.current, self.handover.engine_key)
+        now = self.parts.board.snapshot  # first, so that a launch never shows as serving with the keys of the last
+        return table.Entry(self.number, now, self.setups.current, self.handover.engine_key, self.handover.client_keys)

@@ -7,7 +7,7 @@ from tidegate.controller.config.entries import base_of
 from tidegate.controller.replica.setups import Setup
 from tidegate.controller.state.incidents import LOST, STALLED, Incident
 from tidegate.controller.state.snapshot import Snapshot
-from tidegate.workers.gateway.directions import Death, Directions, Gate, Listed, Load, Upstream
+from tidegate.workers.gateway.directions import Death, Directions, EngineKeys, Gate, Listed, Load, Upstream
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,7 @@ class Entry:
     now: Snapshot
     setup: Setup
     key: str | None = None  # of its launch
+    client_keys: EngineKeys | None = None
 
     @property
     def model(self) -> str:
@@ -65,13 +66,27 @@ def directions(entries: Sequence[Entry], wanted: Mapping[int, Setup], stopping: 
         setup.gateway_files.certificate,
         setup.gateway_files.unread,
         first.now.detail if first.now.state == "failed" else "",
-        engine_keys=setup.client_keys,
+        engine_keys=_client_keys([replicas for base, replicas in by_base.items() if base]),
         key_names=setup.gateway_files.key_names,
         request_log=setup.gateway_files.request_log,
         away=tuple(upstream.replica for upstream in upstreams if upstream.replica not in serving_numbers),
         loads=tuple(_load(entry) for entry in serving if entry.now.site) if has_choice else (),
         models=tuple(_listed(replicas, wanted.get(base)) for base, replicas in by_base.items() if base),
     )
+
+
+def _client_keys(models: Sequence[Sequence[Entry]]) -> EngineKeys | None:
+    """Return the keys that any of the engines asks for, or None while it is not known whether one does.
+
+    The gateway then keeps its last keys, and without any it lets nothing pass.
+    """
+    known = [entry.client_keys for replicas in models for entry in replicas if entry.client_keys]
+    api_keys = tuple(dict.fromkeys(key for keys in known for key in keys.api_keys))
+    admin_keys = tuple(dict.fromkeys(key for keys in known for key in keys.admin_keys))
+    have_all_told = all(
+        replicas and all(entry.client_keys or entry.now.state == "failed" for entry in replicas) for replicas in models
+    )
+    return EngineKeys(api_keys, admin_keys) if api_keys or (known and have_all_told) else None
 
 
 def _serving(replicas: Sequence[Entry], wanted: Setup | None) -> list[Entry]:

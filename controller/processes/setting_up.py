@@ -2,13 +2,11 @@
 
 import functools
 import hashlib
-import os
 from collections.abc import Callable
 
 from tidegate.controller.cluster.launcher import Launcher
 from tidegate.controller.cluster.seating import Seating
 from tidegate.controller.config.changes import revision_of
-from tidegate.controller.config.key_checks import first_nodes_env
 from tidegate.controller.config.models import Download
 from tidegate.controller.config.resolved import ResolvedConfig
 from tidegate.controller.fleet.step import Wanted
@@ -19,8 +17,6 @@ from tidegate.controller.replica.gateway_files import GatewayFiles
 from tidegate.controller.replica.handover import LaunchSettings
 from tidegate.controller.replica.setups import Setup
 from tidegate.controller.replica.watch import Timeouts
-from tidegate.workers.engines import ENGINES
-from tidegate.workers.gateway.directions import EngineKeys
 
 
 def target(
@@ -76,17 +72,4 @@ def _setup(
         config.standby,
         resolved.listing,
         tuple(resolved.listing.engine_names(config)) if resolved.listing else (),
-        _client_keys(resolved) if resolved.entries else None,
     )
-
-
-def _client_keys(resolved: ResolvedConfig) -> EngineKeys:
-    """Return the keys that any of the engines would ask for. The gateway needs them before any has been launched."""
-    api_keys: list[str] = []
-    admin_keys: list[str] = []
-    for entry in resolved.entries:
-        config, engine = entry.config, ENGINES[entry.config.engine]
-        env = first_nodes_env(config, entry.folder, os.environ)
-        api_keys += engine.api_keys(config.engine_args, env)
-        admin_keys += engine.admin_keys(env)
-    return EngineKeys(tuple(dict.fromkeys(api_keys)), tuple(dict.fromkeys(admin_keys)))

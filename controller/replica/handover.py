@@ -13,6 +13,7 @@ from tidegate.controller.state.checkpoint import KEPT_EVENTS, PROTOCOL, Booted, 
 from tidegate.controller.state.events import Event
 from tidegate.controller.state.run_folder import RunFolder
 from tidegate.controller.tuning.pins import Pins
+from tidegate.workers.gateway.directions import EngineKeys
 from tidegate.workers.runtimes.secrecy import Secrets
 from tidegate.workers.spec import DRAIN_KEY, Address, AgentHandle, EngineHandle, memo_key
 
@@ -39,6 +40,7 @@ class Handover:
         self._pins = pins
         self.engine_listen: Address | None = None
         self.engine_key: str | None = None  # of a replica whose port is not the gateway's neighbour
+        self.client_keys: EngineKeys | None = None  # under `models`, once its first worker has told them
         self.others: tuple[int, ...] = ()  # in the first replica's: the numbers of the others
         self.leftovers: Mapping[int, tuple[AgentHandle, ...]] = {}  # and the strays of ended ones
         self.seats = Seats()
@@ -65,6 +67,7 @@ class Handover:
                 self.others,
                 self.leftovers,
                 self.seats,
+                self.client_keys,
             )
             if current == self._saved and not even_if_unchanged:
                 return
@@ -109,6 +112,7 @@ class Handover:
         self.engines = restored.engines
         self.engine_listen = restored.engine_listen
         self.engine_key = restored.engine_key
+        self.client_keys = restored.client_keys
         self.others = restored.others
         self.leftovers = restored.leftovers
         self.seats = restored.seats

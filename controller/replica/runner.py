@@ -239,10 +239,14 @@ class Runner:
                 handover.engines = group.clear(handover.engines)
             if turn and not turn.may_launch and self._prepared_ns:  # the first preflight shows mistakes early
                 return actions.Unwanted()
+            if turn:  # a download may take hours, and the gateway serves no model until it knows the keys
+                handover.client_keys = launcher.client_keys(group, history.device)
             self._relay.now()  # the gateway may have to give `listen` up
             specs = launcher.preflight(
                 group, history.device, self._precautions, history, board.events, self._commands.check_stop
             )
+            if turn:  # another image may have been pulled meanwhile
+                handover.client_keys = launcher.client_keys(group, history.device)
             follows = history.has_ended_for_wrong_answers
             specs = [
                 dataclasses.replace(spec, follows_wrong_answers=follows, is_cold=history.is_cold) for spec in specs

@@ -15,7 +15,7 @@ from tidegate.controller.replica.parts import Parts
 from tidegate.controller.replica.watch import Timeouts
 from tidegate.controller.state.snapshot import Identity
 from tidegate.controller.tuning.settings import TuningSettings
-from tidegate.workers.gateway.directions import Bounds, EngineKeys
+from tidegate.workers.gateway.directions import Bounds
 from tidegate.workers.spec import Address
 
 
@@ -39,7 +39,6 @@ class Setup:
     # These are only under `models`.
     listing: Listing | None = None
     engine_names: tuple[str, ...] = ()
-    client_keys: EngineKeys | None = None  # in the deployment's own
 
 
 class Setups:

@@ -13,6 +13,7 @@ from tidegate.controller.budget.fitting import Budget
 from tidegate.controller.budget.reports import Report
 from tidegate.controller.state.events import Event
 from tidegate.controller.state.incidents import CAUSES, WRONG_ANSWERS, Incident
+from tidegate.workers.gateway.directions import EngineKeys
 from tidegate.workers.spec import Address, AgentHandle, EngineHandle
 
 # Covers all that passes between a controller and its workers: their methods, the messages, and the classes here.
@@ -104,6 +105,7 @@ class Checkpoint:
     others: tuple[int, ...] = ()  # in the first replica's: the numbers of the others
     leftovers: Mapping[int, tuple[AgentHandle, ...]] = field(default_factory=dict)  # and the strays of ended ones
     seats: Seats = field(default_factory=Seats)
+    client_keys: EngineKeys | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)

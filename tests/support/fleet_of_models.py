@@ -20,7 +20,7 @@ from tidegate.controller.fleet.step import Wanted
 from tidegate.controller.fleet.target import Target
 from tidegate.controller.replica import front, runner
 from tidegate.controller.state.checkpoint import Devices, Seats
-from tidegate.workers.gateway.directions import GatewayView, ModelView
+from tidegate.workers.gateway.directions import EngineKeys, GatewayView, ModelView
 from tidegate.workers.spec import Origin
 
 GPU_BYTES, GPU = 100, ("node", "0")
@@ -33,6 +33,7 @@ class Model:
     idle_stop_s: float | None = None
     version: str = ""  # with "broken" it does not boot
     standby: bool | None = None
+    image_keys: tuple[str, ...] = ()
 
 
 class FleetOfModels(fleet.Fleet):
@@ -42,6 +43,7 @@ class FleetOfModels(fleet.Fleet):
         self.taken = {}  # bytes, by replica
         self.waiting, self.asked = {}, {}  # counts of requests, by name
         self.files = Origin()
+        self.told_keys = []  # all that the gateway has been told
         monkeypatch.setattr(holdings, "holding_of", self._holding)
         monkeypatch.setattr(turns, "IDLE_S", 0.05)
         monkeypatch.setattr(front, "LOOK_EVERY_S", self.look_s)
@@ -99,6 +101,7 @@ class FleetOfModels(fleet.Fleet):
         setup.launcher.__dict__.update(
             preflight=lambda *_: [dataclasses.replace(specs[0], origin=self.files)],
             seat=lambda _: self._seating.take(listing.base, [Wish(1)]),
+            client_keys=lambda *_: EngineKeys(model.image_keys),
             weights_bytes=None,
             has_unified_memory=False,
         )
@@ -152,6 +155,7 @@ class _Workers(fleet._Workers):
 
     def direct_gateway(self, directions):
         super().direct_gateway(directions)
+        self._fleet.told_keys.append(directions.engine_keys)
         waiting, asked = self._fleet.waiting.copy(), self._fleet.asked.copy()
         models = tuple(ModelView(name, count, count, asked.get(name, 0)) for name, count in waiting.items())
         return GatewayView(1, fleet.LISTEN, models=models)

@@ -22,7 +22,7 @@ from tidegate.workers.engines.canary import CanaryResult
 from tidegate.workers.gateway.directions import Directions, EngineKeys, GatewayView
 from tidegate.workers.launch import Launch, engine_env
 from tidegate.workers.node import home, memory, network
-from tidegate.workers.runtimes import worker_log
+from tidegate.workers.runtimes import clients, worker_log
 from tidegate.workers.runtimes.process import clear_engine
 from tidegate.workers.spec import (
     Address,
@@ -246,6 +246,12 @@ class Worker:
         """Return the key that the latest launch takes from the gateway."""
         keys = self.gateway.engine_keys
         return keys.gateway_key if keys else None
+
+    def client_keys(self, spec: LaunchSpec) -> EngineKeys:
+        """Return the keys that clients of that launch would need. Its image or this node's variables may have some."""
+        spec = self._localized(spec)
+        image_env = clients.find_client(spec.container).image_env if spec.container else {}
+        return dataclasses.replace(_engine_keys(spec, {}, image_env), gateway_key=None)
 
     def drain(self) -> bool:
         """Have the engine finish the requests that it has, and leave. Call it again until it returns true."""

@@ -123,7 +123,7 @@ class Directions:
     certificate: str | None = field(default=None, repr=False)  # with its key, as PEM, if the config has TLS
     unread: tuple[str, ...] = ()  # those of the last two that are empty only since their files cannot be read
     failure: str = ""  # for which the deployment ends, if it does
-    engine_keys: EngineKeys | None = None  # without `models`, the first worker adds them once it knows them
+    engine_keys: EngineKeys | None = None  # once they are known; without `models`, the first worker adds them
     key_names: dict[str, str] = field(default_factory=dict)  # by digest
     request_log: str | None = None  # a path on the gateway's node
     away: tuple[int, ...] = ()  # the replicas that get no new request, though the gate is open

@@ -51,6 +51,22 @@ def gpu_env(node: Node, args: RunArgs, env: Mapping[str, str]) -> dict[str, str]
     return {}
 
 
+def named_gpus(args: RunArgs | None, env: Mapping[str, str]) -> list[str]:
+    """Return the host's GPUs that the operator has chosen, by rank. Without `args`, there is no container."""
+    if args is not None:
+        env = {**args.variables, **env}
+    visible = list(filter(None, env.get(VISIBLE, "").replace(" ", "").split(",")))
+    given = [] if args is None else _named_for_the_runtime(args, env)
+    if args is None or given in ([], ["all"]):
+        return visible
+    if _privileged(args):  # it has them all, under the host's numbers
+        return visible or given
+    if all(gpu.isdecimal() for gpu in given):  # it numbers its own anew, in the host's order
+        given = sorted(given, key=int)
+    by_number = {str(number): gpu for number, gpu in enumerate(given)}
+    return [by_number.get(gpu, gpu) for gpu in visible] or given
+
+
 def _defaults(node: Node, args: RunArgs) -> Iterator[Option]:
     def lacks(flag: str, start: str = "") -> bool:
         return not any(value.startswith(start) for value in args.values(flag))
@@ -93,7 +109,7 @@ def _by_cdi(args: RunArgs) -> list[str]:
     return [device.removeprefix(_CDI) for device in args.values("--device") if device.startswith(_CDI)]
 
 
-def _wanted_gpus(node: Node, args: RunArgs, env: Mapping[str, str]) -> list[str]:
+def _named_for_the_runtime(args: RunArgs, env: Mapping[str, str]) -> list[str]:
     asked = ",".join(fields(args.last("--gpus") or ""))
     if chosen := _by_cdi(args):
         return chosen
@@ -101,8 +117,14 @@ def _wanted_gpus(node: Node, args: RunArgs, env: Mapping[str, str]) -> list[str]
         return named[1].split(",")
     if env.get(CHOSEN, "void") not in ("", "void", "none"):
         return env[CHOSEN].split(",")
+    return []
+
+
+def _wanted_gpus(node: Node, args: RunArgs, env: Mapping[str, str]) -> list[str]:
+    if named := _named_for_the_runtime(args, env):
+        return named
     # The operator's CUDA_VISIBLE_DEVICES counts as the host does. So does a privileged container, which has them all.
-    if node.gpus is None or "all" in asked or VISIBLE in env or _privileged(args):
+    if node.gpus is None or "all" in (args.last("--gpus") or "") or VISIBLE in env or _privileged(args):
         return ["all"]
     return list(node.gpus)
 

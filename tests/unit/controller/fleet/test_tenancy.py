@@ -12,6 +12,7 @@ from tests.support.serve import eventually
 from tidegate.controller.config.entries import base_of_name
 from tidegate.controller.errors import TidegateError
 from tidegate.controller.fleet import keeper
+from tidegate.workers.gateway.directions import EngineKeys
 from tidegate.workers.spec import Origin
 
 LARGE, SMALL, BROKEN = Model(70, "on_demand"), Model(20, "on_demand"), Model(version="broken")
@@ -29,6 +30,24 @@ def test_a_model_that_cannot_boot_disturbs_no_other_and_only_all_end_the_deploym
     with fleet_of(bad=BROKEN, worse=BROKEN) as fleet:
         fleet.ending.result(30)
     assert sorted(str(fleet.error).splitlines()) == ["model bad: it does not boot", "model worse: it does not boot"]
+
+
+def test_a_key_that_only_a_worker_finds_closes_the_endpoint_with_no_gap(fleet_of):
+    def await_keys(*keys):
+        eventually(lambda: fleet.directions and fleet.directions.engine_keys == EngineKeys(keys))
+
+    with fleet_of(plain=Model(), keyed=Model(20, "on_demand", image_keys=("baked",))) as fleet:
+        fleet.await_states(plain="ready", keyed="idle")
+        await_keys("baked")
+        assert fleet.ask("keyed") == "served"
+        fleet.replace_controller()
+        fleet.await_states(plain="ready", keyed="ready")
+        await_keys("baked")
+        fleet.apply(plain=Model(), keyed=Model(20, "on_demand", version=" 2", image_keys=("new",))).result(30)
+        await_keys("new")
+        assert EngineKeys() not in fleet.told_keys
+        fleet.apply(plain=Model()).result(30)
+        await_keys()
 
 
 def test_a_model_boots_for_its_first_request_and_gives_all_its_memory_back_when_idle(fleet_of):

@@ -55,6 +55,7 @@ def test_commands_run_in_order_before_the_engine_with_its_variables_and_without_
 def test_the_gateway_is_told_of_a_key_that_only_the_image_has(podman, tmp_path):  # noqa: F811
     image = podman.make_image("localhost/keyed:1", env={"VLLM_API_KEY": "baked=in"})
     spec, worker = dataclasses.replace(spec_with(tmp_path, image=image), engine="vllm", needs_key=True), Worker()
+    assert worker.client_keys(spec) == EngineKeys(("baked=in",))
     try:
         worker.start(spec)
         assert worker.gateway.engine_keys == EngineKeys(("baked=in",), gateway_key="baked=in")
