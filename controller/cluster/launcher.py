@@ -67,8 +67,9 @@ class Launcher:
 
     def seat(self, device: str) -> Seat:
         """Return where an entry of `models` runs. Any other replica has no seat, and Ray places it."""
-        if self._seating is None:
-            return ()
+        return self._seating.take(self._resolved.replica, self.wishes(device)) if self._seating else ()
+
+    def wishes(self, device: str) -> list[Wish]:
         gpus = self._config.layout.ranks_per_node if device == "cuda" else 0
         container = self._config.container
         args = read_args(container.args, self._resolved.folder) if container else None
@@ -77,7 +78,7 @@ class Launcher:
             named_ids = named_gpus(args, self._config.env | node.env)
             address = node.address and placement.address_of(cluster_nodes(), node.address)
             wishes.append(Wish(gpus, address, tuple(named_ids)[:gpus]))
-        return self._seating.take(self._resolved.replica, wishes)
+        return wishes
 
     def preflight(
         self,

@@ -30,7 +30,10 @@ class Wish:
 
 
 def choose(seats: Seats, number: int, wishes: Sequence[Wish]) -> Seat:
-    """Give each worker the devices with the fewest models. Replicas of one model never share a GPU."""
+    """Give each worker the devices with the fewest models, on a node of its own where there is one.
+
+    Replicas of one model never share a GPU.
+    """
     others = {other: seat for other, seat in seats.taken.items() if other != number}
     load = collections.Counter(place for seat in others.values() for place in places_of(seat))
     siblings = [seat for other, seat in others.items() if entries.base_of(other) == entries.base_of(number)]
@@ -46,6 +49,8 @@ def choose(seats: Seats, number: int, wishes: Sequence[Wish]) -> Seat:
                 options.append(devices)
         if not options:
             raise Refusal(_no_room(seats, wish, bool(siblings or chosen)))
+        used_nodes = {devices.address for devices in chosen}
+        options = [devices for devices in options if devices.address not in used_nodes] or options
         chosen.append(min(options, key=lambda devices: sum(load[place] for place in places_of([devices]))))
         load.update(places_of(chosen[-1:]))
         barred.update(places_of(chosen[-1:]))

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
@@ -103,6 +103,15 @@ def split(document: Mapping[str, Any]) -> list[tuple[Document, Document]]:
             listing.pop("idle_stop_s", None)  # the default is for those that it can apply to
         pairs.append((listing, merged | {"name": document.get("name") or DEFAULT_NAME}))
     return pairs
+
+
+def with_each_changed(document: Mapping[str, Any], change: Callable[[Document], Document]) -> Document:
+    """Return the document with its defaults written into the entries. `change` gets the config of each model."""
+    listed = []
+    for listing, own in split(document):
+        with naming(str(listing["name"])):
+            listed.append(listing | {key: value for key, value in change(own).items() if key not in DEPLOYMENT_KEYS})
+    return {key: document[key] for key in DEPLOYMENT_KEYS if key in document} | {"models": listed}
 
 
 def of_deployment(document: Mapping[str, Any], listed: Sequence[tuple[Listing, Config]]) -> Document:

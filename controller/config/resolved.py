@@ -187,10 +187,12 @@ def examine_document(
     folder: Path,
     sources: Mapping[str, bytes] | None = None,
     credentials: Credentials | None = None,
+    last_models: Mapping[str, Model] | None = None,
 ) -> ResolvedConfig:
     """Raises a `Refusal` only for what keeps it from looking further. The other problems are all listed.
 
-    `sources`, by an adapter's `file`, and `credentials` stand in for files.
+    `sources`, by an adapter's `file`, and `credentials` stand in for files. `last_models`, by an entry's name, stand in
+    for those that cannot be found now, so that only their own boots fail.
     """
     config = parse_config(document)
     problems = [*_clashing_listeners(config), *access_problems(config.gateway, folder)]
@@ -205,8 +207,9 @@ def examine_document(
     documents = [own_document for _, own_document in entries.split(document)]
     models = []
     for listing, own_document in itertools.zip_longest(listings, documents or [document]):
+        last_model = last_models.get(listing.name) if listing and last_models else None
         try:
-            models.append(_examine_model(own_document, folder, sources or {}, credentials, listing))
+            models.append(_examine_model(own_document, folder, sources or {}, credentials, listing, last_model))
             own_problems = models[-1].problems
         except Refusal as refusal:
             own_problems = refusal.problems
@@ -247,6 +250,7 @@ def _examine_model(
     sources: Mapping[str, bytes],
     credentials: Credentials,
     listing: Listing | None,
+    last_model: Model | None,
 ) -> ResolvedConfig:
     config = parse_config(document)
     problems = [*contradictions(config, is_entry=listing is not None), *key_problems(config, folder)]
@@ -270,7 +274,9 @@ def _examine_model(
     try:
         model = model_of(config, folder)
     except Refusal as refusal:
-        raise Refusal(*problems, *refusal.problems) from None
+        if last_model is None:
+            raise Refusal(*problems, *refusal.problems) from None
+        model = last_model
     verdict = _judge(config, model, config.device)
     problems += [*verdict.problems, *context_problems(config, model)]
     found = (model, verdict, tuple(adapters), hand_tuning, credentials)

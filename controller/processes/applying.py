@@ -31,7 +31,7 @@ from tidegate.controller.fleet.target import Target
 from tidegate.controller.processes import kept_config, ports, reserving, rolling, setting_up
 from tidegate.controller.processes.family import Family, is_embedded
 from tidegate.controller.processes.fit_check import require_fit
-from tidegate.controller.processes.hosts import gateway_copies
+from tidegate.controller.processes.hosts import fitting, gateway_copies
 from tidegate.controller.processes.hosts import request as hosts
 from tidegate.controller.processes.hosts.orders import Orders
 from tidegate.controller.processes.model_changes import CHECK_VALID_S, ModelChanges
@@ -159,7 +159,6 @@ class Applying:
         self._assigned_ports = ports.kept(parse_config(document), self._running)
         document = ports.filled(document, self._assigned_ports)
         if orders := Orders.of_this_process():
-            hosts.require_one_model(document)
             document = gateway_copies.refresh(document, folder, wanted.files, orders)
             document, folder = self._for_hosts(document, folder, orders)
         new = examine_document(
@@ -172,10 +171,10 @@ class Applying:
     def _for_hosts(self, document: Mapping[str, Any], folder: Path, orders: Orders) -> tuple[dict[str, Any], Path]:
         """Fit the document to the hosts. The admin API's files are copies here, under their own names."""
         config = parse_config(dict(document))
-        spread = hosts.spread(config, dict(document), len(orders.addresses))
+        spread = fitting.spread(dict(document), len(orders.addresses))
         if hosts.admin_by_names(config) == hosts.admin_by_names(self._running.config):
             spread["admin"] = self._running.document.get("admin")
-        fitted, moved = hosts.fit_to_hosts(spread, str(folder), orders)
+        fitted, moved = fitting.fit_to_hosts(spread, str(folder), orders)
         return fitted, Path(moved)
 
     def _check(self, new: ResolvedConfig) -> tuple[str, ...]:

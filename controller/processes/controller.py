@@ -14,7 +14,7 @@ from tidegate.controller.errors import TidegateError
 from tidegate.controller.processes import greeting, kept_config, ports
 from tidegate.controller.processes.family import Family
 from tidegate.controller.processes.hosts.orders import Orders
-from tidegate.controller.processes.service.record import Service
+from tidegate.controller.processes.service.record import Service, keep_models
 from tidegate.controller.processes.serving import serve
 from tidegate.controller.state.events import EventLog
 from tidegate.workers.spec import LaunchError
@@ -52,7 +52,9 @@ def _resolve(family: Family) -> ResolvedConfig:
         return kept
     orders = Orders.of_this_process()
     if service := Service.of_this_process():
-        resolved = examine_document(service.document_in(family.folder), Path(service.folder), service.adapter_sources)
+        resolved = service.examine(family.folder)
+        if resolved.entries:
+            keep_models(resolved)
     elif orders:
         resolved = examine_document(orders.document, Path(orders.folder))
     else:

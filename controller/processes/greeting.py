@@ -13,6 +13,8 @@ from tidegate.controller.processes.hosts.orders import Orders
 from tidegate.controller.state.snapshot import Snapshot
 from tidegate.workers.engines.flags import values_of
 
+HEADING = "Try it:"
+
 
 def text(resolved: ResolvedConfig, now: Snapshot, own_command: str, private_folder: Path) -> str:
     """Write the greeting, whose commands work as printed on the machine where the operator has run `serve`."""
@@ -40,7 +42,7 @@ def text(resolved: ResolvedConfig, now: Snapshot, own_command: str, private_fold
         commands = ["status", f"budget {of_first}", "events", f"logs {of_first}", "stop"]
     lines = [
         "",
-        "Try it:",
+        HEADING,
         f"  {' '.join(curl)}",
         "",
         "Look around, from another terminal:",

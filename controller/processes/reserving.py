@@ -12,6 +12,7 @@ from tidegate.controller.config import entries
 from tidegate.controller.config.resolved import ResolvedConfig
 from tidegate.controller.errors import Refusal
 from tidegate.controller.processes.family import is_embedded
+from tidegate.controller.processes.hosts.orders import Orders
 from tidegate.controller.replica.handover import Handover
 from tidegate.controller.replica.parts import Parts
 from tidegate.controller.state.checkpoint import Devices, Seats
@@ -21,6 +22,9 @@ def bundles(resolved: ResolvedConfig, device: str) -> placement.Bundles:
     """Take all of a Ray that is the deployment's own. On a cluster, take what the replicas would, if free."""
     if is_embedded():
         return placement.whole_nodes(cluster_nodes(), device)
+    if orders := Orders.of_this_process():  # the first bundle has the gateway
+        hosts = sorted(cluster_nodes(), key=lambda node: node.address != orders.addresses[0])
+        return placement.whole_nodes(hosts, device)
     taken: placement.Bundles = []
     for entry in sorted(resolved.entries, key=lambda entry: -entry.config.layout.world_size):
         for number in entry.numbers:
@@ -32,7 +36,7 @@ def bundles(resolved: ResolvedConfig, device: str) -> placement.Bundles:
     return taken
 
 
-def seating(parts: Parts, reservation: Reservation, handover: Handover) -> Seating:
+def seating(resolved: ResolvedConfig, parts: Parts, reservation: Reservation, handover: Handover) -> Seating:
     """Go on from the last controller's seats, or start the workers and ask them what they have got."""
 
     def keep(seats: Seats) -> None:
@@ -47,12 +51,25 @@ def seating(parts: Parts, reservation: Reservation, handover: Handover) -> Seati
         for devices in reservation.devices():
             ids[devices.address] = HOST_MEMORY if is_on_cpu else (*ids.get(devices.address, ()), *devices.ids)
         keep(Seats(tuple(Devices(*node) for node in ids.items())))
-    return Seating(handover.seats, keep)
+    seating = Seating(handover.seats, keep)
+    seat_the_bound(resolved, seating, parts.board.snapshot.history.device)
+    return seating
+
+
+def seat_the_bound(resolved: ResolvedConfig, seating: Seating, device: str) -> None:
+    """Seat the replicas that name their GPUs or nodes, so that the others go elsewhere. A boot tells of a refusal."""
+    for entry in resolved.entries:
+        for number in entry.numbers:
+            wishes = Launcher(entry.of_replica(number), entry.model.source).wishes(device)
+            if any(wish.ids or wish.address for wish in wishes):
+                with contextlib.suppress(Refusal):
+                    seating.take(number, wishes)
 
 
 def require_seats(resolved: ResolvedConfig, seats: Seats, device: str) -> None:
     """Refuse a model that the deployment's devices cannot take. This seats none."""
     trial = Seating(Seats(seats.reserved))
+    seat_the_bound(resolved, trial, device)
     for entry in resolved.entries:
         with entries.naming(entry.model_name):
             for number in entry.numbers:

@@ -64,7 +64,7 @@ def keep_serving(
             Reservation(config.deployment_name, replica=number).remove()  # its model is not in this config
             left_running.remove(number)
         try:
-            seating = reserving.seating(parts, reservation, handover) if resolved.entries else None
+            seating = reserving.seating(resolved, parts, reservation, handover) if resolved.entries else None
         except Interrupted:
             reservation.remove()
             return

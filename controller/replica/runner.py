@@ -26,7 +26,7 @@ from tidegate.controller.replica.turn import Turn
 from tidegate.controller.replica.watch import WATCH_EVERY_S, Watcher
 from tidegate.controller.state.checkpoint import Booted
 from tidegate.controller.state.events import EventLog
-from tidegate.controller.state.incidents import DIED, STALLED
+from tidegate.controller.state.incidents import DIED, LOST, STALLED
 from tidegate.controller.state.snapshot import Engine, Room, Site, Sized, State
 from tidegate.controller.tuning import readings
 from tidegate.controller.tuning.loop import TuningLoop
@@ -408,7 +408,9 @@ class Runner:
             self._reservation.stop_engines()
             self._parts.save_post_mortem("")
         if turn := self._turn:
-            if turn.has_neighbours and (turn.is_booting or action.wait_s):  # they must not wait for its next launch
+            incidents = self._board.snapshot.history.incidents
+            awaits_node = bool(action.failure and incidents) and incidents[-1].cause == LOST
+            if turn.has_neighbours and (turn.is_booting or action.wait_s or awaits_node):  # they must not wait for it
                 with contextlib.suppress(TidegateError):
                     self._give_up_memory(self._group, turn)
             turn.is_booting = False

@@ -48,9 +48,9 @@ class Installed(Endpoint):
         name = self.hosts.names.split(",")[index]
         return subprocess.run(["ssh", name, line], env=self.env, capture_output=True, text=True, check=True).stdout
 
-    def on_first(self, *words):
+    def on_first(self, *words, variables=()):
         (program,) = self.hosts.first.home.glob(".cache/tidegate/hosts/*/bin/tidegate")
-        return self.on(0, shlex.join([str(program), *words]))
+        return self.on(0, shlex.join(["env", *variables, str(program), *words]))
 
     def cut_power(self, index):
         host = self.hosts.both[index]
@@ -188,3 +188,39 @@ def test_one_host_that_cannot_linger_leaves_all_as_they_were(installed):
     done = installed.tidegate(*installed.command("service", "install"))
     assert done.returncode == 2 and f"bob@{SWITCHED[1]}: a service starts at boot only with lingering" in done.stderr
     assert "sudo loginctl enable-linger bob" in done.stderr and installed.leftovers() == []
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(2400)
+def test_models_share_the_hosts_and_come_back_as_they_were_last_applied(installed, tmp_path, tiny_llama):
+    def answer_of(model):
+        installed.model = model
+        return installed.greedy(PROMPT, 4)
+
+    def networks_on(host):
+        return [launcher.environ()["NCCL_SOCKET_IFNAME"] for launcher in launchers(host.processes())]
+
+    hosts, gone = installed.hosts, shutil.copytree(tiny_llama, tmp_path / "gone")
+    wide = {"name": "wide", "model": tiny_llama, "parallel": {"tp": 2, "nodes": 2}, "start": "on_demand"}
+    small = {"name": "small", "model": tiny_llama, "placement": [{"address": SWITCHED[1]}]}
+    installed.document |= {"model": None, "parallel": None, "max_context_tokens": 2048, "models": [small]}
+    done = installed.tidegate(*installed.command("service", "install"))
+    assert done.returncode == 0, done.stdout + done.stderr
+    expected = answer_of("small")
+    assert [networks_on(host) for host in hosts.both] == [[], ["=fast"]]
+
+    installed.command(models=[small | {"aliases": ["gpt-4o"]}, wide, {"model": str(gone), "start": "on_demand"}])
+    installed.on_first("apply", str(shutil.copy(installed.file, tmp_path)), variables=[f"TEAM_KEY={KEY}"])
+    shutil.rmtree(gone)
+    for index in (0, 1):
+        installed.cut_power(index)
+    for index in (0, 1):
+        installed.on(index, "systemctl boot")
+    eventually(lambda: network.answers(f"http://{installed.listen}/ready?model=small"), 2 * BOOT_TIMEOUT_S, 0.5)
+    assert answer_of("gpt-4o") == answer_of("wide") == expected
+    assert [networks_on(host) for host in hosts.both] == [["=fast"], ["=fast"] * 2]
+    installed.model = "gone"
+    assert installed.refusal(PROMPT)[0] == 503
+    installed.use_key("another")
+    assert installed.refusal(PROMPT)[0] == 401
+    assert installed.tidegate("service", "remove").returncode == 0 and installed.leftovers() == []

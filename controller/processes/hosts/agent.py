@@ -127,6 +127,7 @@ class HostAgent:
         for name in _FROM_A_LOGIN_SCRIPT:
             os.environ.pop(name, None)
         os.environ.update({OWN_HOME_VARIABLE: orders.homes[orders.index], FIRST_HOME_VARIABLE: orders.homes[0]})
+        os.environ.update(orders.found_env[orders.index])  # an entry of `models` may be seated on any host
         if not orders.in_container:  # that has a /tmp of its own, and Podman may keep its state in the host's
             os.environ["TMPDIR"] = str(self._folder / "tmp")
 

@@ -38,8 +38,8 @@ def host_env(config: Config, env: Mapping[str, str]) -> Mapping[str, str]:
 
 
 def moved_keys(config: Config, home: str) -> dict[str, Any]:
-    """Return the keys that name something on a host, with `~` for that home. A container's own paths stay."""
-    paths = {"model": config.model, "python": config.python, "state_dir": config.state_dir}
+    """Return a model's keys that name something on a host, with `~` for that home. A container's own paths stay."""
+    paths = {"model": config.model, "python": config.python}
     keys: dict[str, Any] = {}
     if container := config.container:
         del paths["python"]

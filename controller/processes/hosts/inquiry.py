@@ -74,7 +74,8 @@ class Inquiry:
 
     def _survey(self, hosts: Sequence[str], version: str | None = None) -> dict[str, Any]:
         # This machine's version first, since its libraries fit that. An engine's interpreter will do too.
-        pythons = [f"python{version or Platform.local().python}", *_NAMES, *self._request.pythons]
+        of_engines = [python for config in self._request.models.values() for python in self._request.pythons(config)]
+        pythons = [f"python{version or Platform.local().python}", *_NAMES, *dict.fromkeys(of_engines)]
         for host in hosts:
             self._sessions[host] = self.shells[host].run_modules(pythons, interfaces, orders, leases, survey)
             self._sessions[host].send(asdict(self._request.questions(self._request.hosts.index(host))))

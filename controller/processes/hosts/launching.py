@@ -24,9 +24,10 @@ from tidegate.controller.errors import Refusal
 from tidegate.controller.processes import key_header, presence
 from tidegate.controller.processes.family import program
 from tidegate.controller.processes.hosts import bundle, checks, first_ports, gateway_copies, homes
+from tidegate.controller.processes.hosts.fitting import fit_to_hosts
 from tidegate.controller.processes.hosts.inquiry import Inquiry, is_this_machine
 from tidegate.controller.processes.hosts.orders import Orders
-from tidegate.controller.processes.hosts.request import Request, fit_to_hosts, read_request
+from tidegate.controller.processes.hosts.request import Request, read_request
 from tidegate.controller.processes.hosts.ssh import Shell, port_forward
 from tidegate.controller.processes.hosts.survey import Survey
 from tidegate.workers.engines import ENGINES
@@ -85,11 +86,11 @@ def prepare(request: Request, own_command: str, forwards_ports: bool) -> Prepare
     if orders is None:
         for host, host_wiring in zip(request.hosts, wiring, strict=True):
             print(f"{host}: {host_wiring.description}")
+        orders = _new_orders(request, inquiry.surveys, wiring, own_command)  # it may refuse, so no host is changed yet
         lacking = {host: survey for host, survey in inquiry.surveys.items() if bundle.needed_bytes(survey)}
         for host, survey in lacking.items():
             print(f"{host}: putting Tidegate and Ray into {bundle.folder_on(survey)}", flush=True)
         bundle.install(inquiry.shells, lacking)
-        orders = _new_orders(request, inquiry.surveys, wiring, own_command)
     for problem in taken.values():
         print(f"warning: {problem}", file=sys.stderr)
     return Prepared(request, inquiry.shells, inquiry.surveys, orders, bool(wiring), forwards)
@@ -102,7 +103,7 @@ def _note(sentence: str) -> None:
 def _check(request: Request, inquiry: Inquiry, known: Sequence[str]) -> list[fabric.Wiring]:
     """Choose each host's network, or raise with every problem of every host."""
     surveys = inquiry.surveys
-    config = request.config
+    config = next(iter(request.models.values()))
     wiring = []
     needed_bytes = {host: bundle.needed_bytes(survey) for host, survey in surveys.items()}
     problems = [*known, *inquiry.problems, *checks.problems(request, surveys, needed_bytes)]
@@ -141,7 +142,6 @@ def _new_orders(
 ) -> Orders:
     first = surveys[request.hosts[0]]
     home = str(Path.home())
-    python = checks.engine_python(request, surveys)
     document, files = request.with_files(first.run_folder)
     copies_gateway_files = not is_this_machine(first)
     if copies_gateway_files:
@@ -157,12 +157,14 @@ def _new_orders(
         ray_port=first.ports[0],
         beacon_port=first.ports[1],
         ray_token=secrets.token_hex(),
-        in_container=request.config.container is not None,
+        in_container=any(config.container for config in request.models.values()),
         files=files,
         env={ADMIN_TOKEN_VARIABLE: os.environ.get(ADMIN_TOKEN_VARIABLE, "")},
         stated_addresses=[host.stated.address for host in wiring],
         found_env=[{name: host.env[name] for name in host.env if name not in host.stated.env} for host in wiring],
-        found_pythons={request.config.engine: python} if python and not request.config.python else {},
+        found_pythons=checks.engine_pythons(request, surveys),
+        other_names=checks.other_names(surveys),
+        fewest_gpus=checks.fewest_gpus(surveys),
         assigned_ports=request.assigned_ports,
         foreign_home=home if homes.is_foreign(home, list(surveys.values())) else "",
         copies_gateway_files=copies_gateway_files,
@@ -211,7 +213,7 @@ def _follow(
     if orders.copies_gateway_files:  # the first host is another machine
         admin = dataclasses.astuple(request.config.admin.listen)
         plan["state"] = {"folder": str(_local_state_folder(request)), "admin": admin}
-    if key := key_header.client_key(request.config, request.folder, {}):
+    if key := key_header.client_key(next(iter(request.models.values())), request.folder, {}):
         plan["key_header"] = str(key_header.save(key, _local_state_folder(request)) or "")
     with tempfile.TemporaryFile("w+") as file:
         addresses = {key: dataclasses.astuple(address) for key, address in forwards.items()}

@@ -27,7 +27,7 @@ class Orders:
     beacon_port: int  # where the first host shows the others that the deployment goes on
     ray_token: str = field(repr=False)
     index: int = 0
-    in_container: bool = False  # the engine
+    in_container: bool = False  # any engine
     # Only the first host gets these.
     document: dict[str, Any] = field(default_factory=dict, repr=False)
     folder: str = ""  # the config's
@@ -36,6 +36,8 @@ class Orders:
     stated_addresses: list[str | None] = field(default_factory=list)  # by host: that of its entry in `placement`
     found_env: list[dict[str, str]] = field(default_factory=list)  # by host: what was chosen for its network
     found_pythons: dict[str, str] = field(default_factory=dict)  # by engine
+    other_names: list[list[str]] = field(default_factory=list)  # by host: what a model's `placement` may call it
+    fewest_gpus: int = 0  # on any host
     assigned_ports: dict[str, int] = field(default_factory=dict)  # by the keys that the config has left open
     foreign_home: str = ""  # the operator's, if the hosts do not have it
     copies_gateway_files: bool = False  # or else the first host is the operator's machine

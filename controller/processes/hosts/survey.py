@@ -26,9 +26,9 @@ _HAS_MODULE = "import importlib.util, sys; sys.exit(importlib.util.find_spec(sys
 
 
 @dataclass(frozen=True)
-class Questions:
-    name: str
-    home: str  # of the machine that asks
+class Needs:
+    """What one model needs of a host."""
+
     engine: str
     pythons: list[str]  # those that may have the engine
     env: dict[str, str]  # what they need to find it
@@ -36,6 +36,23 @@ class Questions:
     env_files: list[str]  # the container's
     runtimes: list[str]  # one of them must have the image
     model_folder: str | None
+
+
+@dataclass(frozen=True)
+class Provisions:
+    """What a host has of those."""
+
+    pythons: list[str]
+    has_installed_engine: bool  # from `install-engine`
+    engine_problems: list[str]
+    model_problems: list[str]
+
+
+@dataclass(frozen=True)
+class Questions:
+    name: str
+    home: str  # of the machine that asks
+    models: list[Needs]
     state_folder: str | None  # None for the default
     listeners: dict[str, tuple[str, int]]  # those that the config sets, by key
     names: list[str]  # to look up
@@ -67,8 +84,7 @@ class Survey:
     run_folder: str
     running: dict[str, Any] | None  # the orders of a deployment of that name
     state_folder: str
-    engine_pythons: list[str]
-    has_installed_engine: bool  # from `install-engine`
+    models: list[Provisions]
     gpus: int | None
     interfaces: list[Interface]
     rdma: list[RdmaPort]
@@ -90,7 +106,8 @@ def main() -> None:
     if sys.platform != "linux":
         sys.exit(f"it runs {platform.system()}, and a host must run Linux")
     listeners = [socket.create_server(("", 0), backlog=1024) for _ in range(2)]
-    questions = Questions(**json.loads(sys.stdin.buffer.readline()))
+    plain = json.loads(sys.stdin.buffer.readline())
+    questions = Questions(**plain | {"models": [Needs(**needs) for needs in plain["models"]]})
     say(dataclasses.asdict(_survey(questions, [listener.getsockname()[1] for listener in listeners])))
     for line in sys.stdin.buffer:
         with ThreadPoolExecutor(64) as pool:
@@ -118,8 +135,6 @@ def _survey(asked: Questions, ports: list[int]) -> Survey:
     for name in asked.names:
         with contextlib.suppress(OSError, UnicodeError):
             resolved[name] = socket.gethostbyname(name)
-    paths = {name: ":".join(_expanded(part, asked) for part in value.split(":")) for name, value in asked.env.items()}
-    env = {**os.environ, **paths}
     listing = _output(["nvidia-smi", "-L"])
     return Survey(
         identity=identity(),
@@ -133,12 +148,7 @@ def _survey(asked: Questions, ports: list[int]) -> Survey:
         run_folder=str(folder),
         running=running,
         state_folder=str(state),
-        engine_pythons=[
-            python
-            for python in asked.pythons
-            if _output([_expanded(python, asked), "-P", "-c", _HAS_MODULE, asked.engine], env) is not None
-        ],
-        has_installed_engine=any(cache.glob(f"engines/{asked.engine}-*/.complete")),
+        models=[_provisions(needs, asked, cache) for needs in asked.models],
         gpus=None if listing is None else len([line for line in listing.splitlines() if line.startswith("GPU")]),
         interfaces=interfaces(),
         rdma=rdma_ports(),
@@ -148,23 +158,42 @@ def _survey(asked: Questions, ports: list[int]) -> Survey:
         ports=ports,
         leases=read_leases(),
         busy_ports=busy_ports(),
-        problems=[*problems, *_lacks(asked)],
+        problems=[*problems, *_listening_problems(asked)],
     )
 
 
-def _lacks(asked: Questions) -> Iterator[str]:
-    runtimes = list(filter(shutil.which, asked.runtimes))
-    if asked.image and not runtimes:
-        yield f"container: it has no {' or '.join(asked.runtimes)} on its PATH"
-    elif asked.image and all(_output([runtime, "image", "inspect", asked.image]) is None for runtime in runtimes):
+def _provisions(needs: Needs, asked: Questions, cache: Path) -> Provisions:
+    paths = {name: ":".join(_expanded(part, asked) for part in value.split(":")) for name, value in needs.env.items()}
+    env = {**os.environ, **paths}
+    model_problems = []
+    if needs.model_folder:
+        config = Path(_expanded(needs.model_folder, asked), "config.json")
+        if not os.access(config, os.R_OK):
+            model_problems.append(f"model: cannot read {config}")
+    return Provisions(
+        pythons=[
+            python
+            for python in needs.pythons
+            if _output([_expanded(python, asked), "-P", "-c", _HAS_MODULE, needs.engine], env) is not None
+        ],
+        has_installed_engine=any(cache.glob(f"engines/{needs.engine}-*/.complete")),
+        engine_problems=list(_container_problems(needs)),
+        model_problems=model_problems,
+    )
+
+
+def _container_problems(needs: Needs) -> Iterator[str]:
+    runtimes = list(filter(shutil.which, needs.runtimes))
+    if needs.image and not runtimes:
+        yield f"container: it has no {' or '.join(needs.runtimes)} on its PATH"
+    elif needs.image and all(_output([runtime, "image", "inspect", needs.image]) is None for runtime in runtimes):
         if working := [runtime for runtime in runtimes if _output([runtime, "info"]) is not None]:
-            yield f"container: it has no image {asked.image}; run `{working[0]} pull {asked.image}` there"
+            yield f"container: it has no image {needs.image}; run `{working[0]} pull {needs.image}` there"
         else:
             yield f"container: `{runtimes[0]} info` fails for this user; run that there to see why"
-    if asked.model_folder:
-        config = Path(_expanded(asked.model_folder, asked), "config.json")
-        if not os.access(config, os.R_OK):
-            yield f"model: cannot read {config}"
+
+
+def _listening_problems(asked: Questions) -> Iterator[str]:
     for key, (host, port) in asked.listeners.items():
         try:
             socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
@@ -180,7 +209,9 @@ def _settings(asked: Questions) -> dict[str, str]:
                 lines += Path(_expanded(path, asked)).read_text("utf-8-sig", "replace").splitlines()
         return dict(line.strip().partition("=")[::2] for line in lines if "=" in line)
 
-    stated = read("/etc/nccl.conf", "~/.nccl.conf") | dict(os.environ) | read(*asked.env_files)
+    first, *others = (read(*needs.env_files).items() for needs in asked.models)
+    in_every_container = {name: value for name, value in first if all((name, value) in other for other in others)}
+    stated = read("/etc/nccl.conf", "~/.nccl.conf") | dict(os.environ) | in_every_container
     return {name: value for name, value in stated.items() if name in (GLOO, NCCL, HCA, GID_INDEX)}
 
 

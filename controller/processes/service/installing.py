@@ -31,7 +31,7 @@ def install_here(source: Source, own_command: str) -> None:
     resolved = examine(source, _note).require_sound()
     name = resolved.config.deployment_name
     _require_same_hosts(name, [])
-    passed_names = [name for model in resolved.models for name in variables.passed_names(model.config, model.folder)]
+    passed_names = variables.passed_names([model.config for model in resolved.models], resolved.folder)
     env = shell_env = variables.kept(os.environ, passed_names)
     running_in = ""
     is_started_by_hand = False
@@ -78,7 +78,7 @@ def install_on_hosts(source: Source, hosts_option: str, own_command: str) -> Non
     earlier_hosts = places.remembered_hosts(name)
     places.remember_hosts(name, list(services))  # first, so that `remove` finds what an interrupted install has left
     try:
-        passed_names = variables.passed_names(request.config, request.folder)
+        passed_names = variables.passed_names(request.models.values(), request.folder)
         _install(services, request.config, passed_names, "" if ready.is_new else first.run_folder)
     except Undone:
         places.remember_hosts(name, earlier_hosts)

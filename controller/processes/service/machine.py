@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import json
 import os
-import re
 import select
 import sys
 import time
@@ -18,7 +17,7 @@ from typing import Any
 
 from tidegate.controller import storage
 from tidegate.controller.errors import TidegateError
-from tidegate.controller.processes import kept_config
+from tidegate.controller.processes import greeting, kept_config
 from tidegate.controller.processes.family import program
 from tidegate.controller.processes.hosts.orders import AWAITING_HOSTS, JOIN_TIMEOUT_S, say
 from tidegate.controller.processes.service import systemd, units, variables
@@ -26,7 +25,6 @@ from tidegate.controller.processes.service.record import Service
 from tidegate.controller.state.leases import service_file, user_folder
 
 POLL_S = 0.5
-_READY_EVENT = re.compile(r"\S+ \S+  ready  ")
 
 
 class Installation:
@@ -135,9 +133,9 @@ def _boot(unit: str, log: Path, boot_timeout_s: float) -> None:
         is_running = systemd.is_running(unit)
         lines = log.read_text(errors="replace").split("\n")[:-1] if log.exists() else []
         for line in lines[shown:]:
-            say({"line": line})
-            if is_running and _READY_EVENT.match(line):
+            if is_running and line == greeting.HEADING:  # one replica or model is ready before all are
                 return
+            say({"line": line})
             # A service waits for its hosts with no end. In any other phase, the boot's own timeout comes first.
             deadline = time.monotonic() + (JOIN_TIMEOUT_S if AWAITING_HOSTS in line else 2 * boot_timeout_s)
         shown = len(lines)

@@ -1,6 +1,7 @@
 """All that a service starts from, in one private file on each machine. Its unit has only that file's path."""
 
 import base64
+import contextlib
 import dataclasses
 import json
 import os
@@ -30,6 +31,7 @@ class Service:
     document: dict[str, Any] = field(default_factory=dict, repr=False)  # with the values of its references
     folder: str = ""  # the config's
     adapters: dict[str, str] = field(default_factory=dict, repr=False)  # in base64, by their `file`
+    models: dict[str, Any] = field(default_factory=dict, repr=False)  # each entry's `Model`, as it was last found
     orders: Orders | None = None  # under `--hosts`
     run_folder: str = ""  # there, where the document has the copies of its files
 
@@ -46,6 +48,17 @@ class Service:
     def adapter_sources(self) -> dict[str, bytes]:
         return {file: base64.b64decode(source) for file, source in self.adapters.items()}
 
+    def examine(self, run_folder: Path) -> "ResolvedConfig":
+        """Return the config to start from."""
+        from pydantic import TypeAdapter  # a host's agent imports this module, and must stay small
+
+        from tidegate.controller.config.models import Model
+        from tidegate.controller.config.resolved import examine_document
+
+        last_models = TypeAdapter(dict[str, Model]).validate_python(self.models)
+        document = self.document_in(run_folder)
+        return examine_document(document, Path(self.folder), self.adapter_sources, last_models=last_models)
+
     def document_in(self, run_folder: Path) -> dict[str, Any]:
         """Return the document for that run folder, whose name may differ after a reboot."""
         if not self.run_folder:
@@ -58,7 +71,12 @@ class Service:
             pair for model in resolved.models for pair in zip(model.config.adapters, model.adapters, strict=True)
         ]
         adapters = _encoded({adapter.file: read.source for adapter, read in sources})
-        return dataclasses.replace(self, document=resolved.document, folder=str(resolved.folder), adapters=adapters)
+        service = dataclasses.replace(self, document=resolved.document, folder=str(resolved.folder), adapters=adapters)
+        return service.with_models(resolved)
+
+    def with_models(self, resolved: "ResolvedConfig") -> "Service":
+        models = {entry.model_name: dataclasses.asdict(entry.model) for entry in resolved.entries}
+        return dataclasses.replace(self, models=models)
 
     def with_running_config(self, resolved: "ResolvedConfig", run_folder: Path) -> "Service":
         """Return the service with that config, and on a first host with the files that were sent for it."""
@@ -120,6 +138,12 @@ def keep_config(resolved: "ResolvedConfig", run_folder: Path) -> None:
 
     state_folder = resolved.state_folder.resolve()
     _change(resolved.config.deployment_name, changed)
+
+
+def keep_models(resolved: "ResolvedConfig") -> None:
+    """In a service's controller: note what it has found of the models, of which the installer may have seen none."""
+    with contextlib.suppress(TidegateError):  # it serves all the same
+        _change(resolved.config.deployment_name, lambda service: service.with_models(resolved))
 
 
 def keep_files(name: str, contents: Mapping[str, bytes]) -> None:

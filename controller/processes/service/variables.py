@@ -1,7 +1,7 @@
 """Which variables of a login a service keeps. Others may be secrets that have nothing to do with it. Pure."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from tidegate.controller.config.recipes.running.environment import FOR_AN_ENGINE
@@ -22,8 +22,7 @@ def kept(env: Mapping[str, str], passed_names: Collection[str]) -> dict[str, str
     }
 
 
-def passed_names(config: Config, folder: Path) -> list[str]:
-    """Return the variables that the container takes from its host, as with `-e NAME`."""
-    if config.container is None:
-        return []
-    return [word for word in read_args(config.container.args, folder).values("--env") if "=" not in word]
+def passed_names(models: Iterable[Config], folder: Path) -> list[str]:
+    """Return the variables that the containers take from their host, as with `-e NAME`."""
+    containers = [read_args(config.container.args, folder) for config in models if config.container]
+    return [word for args in containers for word in args.values("--env") if "=" not in word]

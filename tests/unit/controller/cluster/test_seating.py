@@ -2,8 +2,11 @@
 
 import pytest
 
+from tidegate.controller.cluster.launcher import Launcher
 from tidegate.controller.cluster.seating import HOST_MEMORY, Seating, Wish, places_of
+from tidegate.controller.config.resolved import examine_document
 from tidegate.controller.errors import Refusal
+from tidegate.controller.processes.reserving import seat_the_bound
 from tidegate.controller.state.checkpoint import Devices, Seats
 
 TWO_NODES = Seats((Devices("a", ("0", "1")), Devices("b", ("4", "5"))))
@@ -47,3 +50,22 @@ def test_a_model_that_has_no_seat_is_told_why(wish, problem):
 def test_on_a_cpu_all_share_their_hosts_memory():
     seating = Seating(Seats((Devices("a", HOST_MEMORY),)))
     assert [taken(seating, number, Wish(0), Wish(0)) for number in (1000, 1001)] == [["a", "a"]] * 2
+
+
+def test_the_workers_of_one_replica_go_to_different_nodes():
+    seating = Seating(TWO_NODES)
+    seating.take(1000, [Wish(2, "b")])
+    assert taken(seating, 2000, Wish(1), Wish(1)) == ["a0", "b4"]
+
+
+def test_a_model_that_names_its_gpu_is_seated_before_one_that_takes_any(tmp_path):
+    (tmp_path / "config.json").write_text('{"num_attention_heads": 8}')
+    container = {"image": "fork", "args": "--gpus device=0"}
+    models = [
+        {"name": "any", "model": str(tmp_path)},
+        {"name": "bound", "model": str(tmp_path), "container": container},
+    ]
+    resolved, seating = examine_document({"models": models}, tmp_path), Seating(TWO_NODES)
+    seat_the_bound(resolved, seating, "cuda")
+    seats = [Launcher(resolved.of_replica(entry.numbers[0]), "", seating).seat("cuda") for entry in resolved.entries]
+    assert [places_of(seat) for seat in seats] == [[("a", "1")], [("a", "0")]]

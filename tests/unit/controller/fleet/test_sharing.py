@@ -18,7 +18,7 @@ from tidegate.controller.errors import NotReady, Refusal
 from tidegate.controller.fleet import promises
 from tidegate.controller.fleet.pinning import set_on_all
 from tidegate.controller.processes import rolling
-from tidegate.controller.processes.hosts.request import spread
+from tidegate.controller.processes.hosts.fitting import spread
 from tidegate.controller.tuning.loop import KnobChange
 from tidegate.controller.tuning.pins import Pins
 from tidegate.workers.spec import Layout
@@ -92,7 +92,7 @@ def test_a_replica_has_its_own_nodes_and_folders_and_another_one_restarts_none(e
 )
 def test_replicas_divide_the_hosts(keys, nodes):
     document = {"model": "m", "parallel": {"tp": 4}, **keys}
-    assert spread(parse_config(document), document, 4)["parallel"]["nodes"] == nodes
+    assert spread(document, 4)["parallel"]["nodes"] == nodes
 
 
 @pytest.mark.parametrize(

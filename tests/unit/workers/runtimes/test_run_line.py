@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tidegate.workers.runtimes.clients import Client
 from tidegate.workers.runtimes.mounts import in_place, storage
 from tidegate.workers.runtimes.run_args import read_args
-from tidegate.workers.runtimes.run_line import Node, gpu_env, run_flags
+from tidegate.workers.runtimes.run_line import Node, gpu_env, named_gpus, run_flags
 from tidegate.workers.spec import Image
 
 IMAGE = Image("id", "amd64", ())
@@ -164,3 +164,22 @@ def test_a_hub_cache_of_the_operators_choice_keeps_the_users_token(tmp_path, mon
     stored = storage("org/model", args_of(""), {"HF_HUB_CACHE": str(hub)}, "image")
     assert {hub, tmp_path / "token"} <= {mount.source for mount in stored.mounts}
     assert "HF_HUB_CACHE" not in stored.caches
+
+
+@pytest.mark.parametrize(
+    ("line", "env", "gpus"),
+    [
+        (None, {"CUDA_VISIBLE_DEVICES": "3, 1", "NVIDIA_VISIBLE_DEVICES": "0"}, "3 1"),
+        ("--gpus all", {}, ""),
+        ("--gpus 2", {}, ""),
+        ("--gpus all -e CUDA_VISIBLE_DEVICES=2", {}, "2"),
+        ("-e CUDA_VISIBLE_DEVICES=2", {"CUDA_VISIBLE_DEVICES": "3"}, "3"),
+        ("""--gpus '"device=10,2"'""", {}, "2 10"),
+        ("""--gpus '"device=2,3"'""", {"CUDA_VISIBLE_DEVICES": "1"}, "3"),
+        ("--gpus device=2 --privileged", {"CUDA_VISIBLE_DEVICES": "0"}, "0"),
+        ("--device nvidia.com/gpu=1", {}, "1"),
+        ("-e NVIDIA_VISIBLE_DEVICES=1", {}, "1"),
+    ],
+)
+def test_the_gpus_that_the_operator_names_are_known_by_the_hosts_numbers(line, env, gpus):
+    assert named_gpus(line and args_of(line), env) == gpus.split()

@@ -83,7 +83,7 @@ def test_adapters_and_the_token_travel_along_and_count_as_the_config(tmp_path):
 @pytest.mark.parametrize("source", ["~/models", f"{Path.home()}/models"])
 def test_the_hosts_are_asked_for_a_mounted_model_in_the_home_folder(tmp_path, source):
     asked = request(tmp_path, "a", model="/m/x", container={"image": "i", "args": ["-v", f"{source}:/m"]})
-    assert asked.questions(0).model_folder == f"{source}/x"
+    assert asked.questions(0).models[0].model_folder == f"{source}/x"
 
 
 def test_this_machine_gets_no_more_of_the_terminals_variables_than_the_others(monkeypatch):

@@ -1,7 +1,9 @@
 """`service install` beside a deployment that runs, which starts nothing, and `service remove`. systemd is emulated."""
 
 import dataclasses
+import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -11,6 +13,7 @@ import yaml
 from tests.support import systemd
 from tests.support.scripts import ROOT
 from tests.support.serve import eventually, run_tidegate
+from tidegate.controller.config.loading import bind
 from tidegate.controller.config.resolved import examine_document
 from tidegate.controller.errors import TidegateError
 from tidegate.controller.processes.service import record
@@ -19,6 +22,7 @@ from tidegate.controller.state.leases import service_file
 
 SECRET = "a %h $HOME 'b\" \\\nsecond line"
 KEYS = {"env": {"TEAM": "${TEAM_KEY}"}}
+LLAMA = {"num_attention_heads": 8, "intermediate_size": 128}
 
 
 @pytest.fixture
@@ -100,6 +104,25 @@ def test_an_apply_reaches_only_its_own_service_with_its_adapters(machine, home):
     service_file("chat").write_text("{")
     with pytest.raises(TidegateError, match="cannot read the service's file"):
         record.keep_config(applied, machine.folder)
+
+
+def test_models_come_back_as_they_were_last_applied_even_if_the_folder_of_one_is_gone(tmp_path, home):
+    def entry(name, **keys):
+        (tmp_path / name).mkdir(exist_ok=True)
+        (tmp_path / name / "config.json").write_text(json.dumps(LLAMA))
+        return {"model": name, **keys}
+
+    installed = examine_document({"models": [entry("first")]}, tmp_path)
+    service_file("models").parent.mkdir(parents=True)
+    Service("models", str(installed.state_folder / "serve.log")).with_config(installed).save()
+    adapters = [{"file": "sent.py", "module": "sglang"}]
+    second = entry("second", start="on_demand", idle_stop_s=5, aliases=["other"], adapters=adapters, **KEYS)
+    document = bind({"engine_args": "--api-key ${KEY}", "models": [entry("first"), second]}, os.environ | {"KEY": "k"})
+    applied = examine_document(document, tmp_path, {"sent.py": b"def install(module): pass"}).require_sound()
+    record.keep_config(applied, tmp_path)
+    shutil.rmtree(tmp_path / "second")
+    restored = Service.read(service_file("models")).examine(tmp_path)
+    assert restored == applied and restored.entries[1].config.env == {"TEAM": SECRET}
 
 
 def test_a_service_of_version_1_finds_its_files_in_a_run_folder_of_another_name():
