@@ -1,16 +1,20 @@
 """Two replicas on a CPU: the pause of streams when one is killed, and the hit rate beside one with the whole cache.
 
+With `smg`, the agents' first tokens on two replicas, and on the same two engines behind that router.
 With `scale`, the controller's and the gateway's time and memory by the number of replicas, which are simulated.
 """
 
 import argparse
 import asyncio
+import contextlib
 import dataclasses
 import json
 import random
+import statistics
 import tempfile
 import time
 import tracemalloc
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -21,8 +25,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.agents import contestants, team
 from benchmarks.harness import MIB, device_config, new_folder, publish
+from tests.support import smg
 from tests.support.fleet import Fleet
-from tests.support.serve import Served, prompt_of
+from tests.support.serve import Endpoint, Served, prompt_of
 from tests.support.team import Team
 from tidegate.workers.gateway import prefixes
 from tidegate.workers.gateway.admission import Admission
@@ -32,6 +37,7 @@ from tidegate.workers.gateway.tickets import Ticket
 STREAMS, PROMPT_TOKENS, ANSWER_TOKENS = 32, 100, 100
 WHOLE_KV_TOKENS = 1 << 16
 AGENTS_LOAD = team.Load(8, 60, 4, 30, 4000, (1000, 4000), (50, 400), (10, 60))
+SEEDS = (1, 2, 3)
 COUNTS = (4, 16, 64)
 IDLE_S = 5
 REQUESTS, PROMPT_BYTES = 500, 100_000
@@ -63,11 +69,45 @@ def kill(served: Served) -> dict[str, float]:
 
 
 def agents(served: Served) -> dict[str, float]:
-    figures = team.run(served, AGENTS_LOAD, seed=0)
+    return team.run(served, AGENTS_LOAD, seed=0) | {"hit_rate": hit_rate([served])}
+
+
+def hit_rate(deployments: Sequence[Served]) -> float:
     time.sleep(1)  # for the schedulers' last reports
+    cached_tokens = sum(total(served, "tidegate_cached_tokens") for served in deployments)
+    return cached_tokens / sum(total(served, "tidegate_prompt_tokens") for served in deployments)
+
+
+def total(served: Served, metric: str) -> float:
     families = text_string_to_metric_families(served.scrape())
-    totals = {family.name: sum(sample.value for sample in family.samples) for family in families}
-    return figures | {"hit_rate": totals["tidegate_cached_tokens"] / totals["tidegate_prompt_tokens"]}
+    return sum(sample.value for family in families if family.name == metric for sample in family.samples)
+
+
+def against_smg(engine: str) -> dict[str, Any]:
+    """`smg` talks to the engines themselves, so that both contestants have one hop."""
+    config = config_of(engine, 2)
+    single = config | {"replicas": 1, "gateway": {"enabled": False}}
+    with contextlib.ExitStack() as stack:
+        engines = [stack.enter_context(Served(new_folder("behind-smg"), single)).ready() for _ in range(2)]
+        log = stack.enter_context((engines[0].folder / "smg.log").open("w"))
+        router = stack.enter_context(smg.router(engines, config["model"], smg.documented_flags(), log))
+        theirs = rounds(router, engines)
+        theirs["prompt_tokens_by_engine"] = [total(served, "tidegate_prompt_tokens") for served in engines]
+    with Served(new_folder("replicas"), config) as served:
+        ours = rounds(served.ready(), [served])
+    ratios = {name: ours[name] / theirs[name] for name in ("turn_median_s", "turn_p95_s", "cold_s")}
+    return {"load": dataclasses.asdict(AGENTS_LOAD), "smg": theirs, "tidegate": ours, "tidegate_of_smg": ratios}
+
+
+def rounds(endpoint: Endpoint, deployments: Sequence[Served]) -> dict[str, Any]:
+    """Return each figure's median over the seeds. The prompts are text, since that is what `smg` routes by."""
+    by_seed = [team.run(endpoint, AGENTS_LOAD, seed, _as_text) for seed in SEEDS]
+    medians = {name: statistics.median(figures[name] for figures in by_seed) for name in by_seed[0]}
+    return medians | {"hit_rate": hit_rate(deployments), "by_seed": by_seed}
+
+
+def _as_text(tokens: list[int]) -> str:
+    return " ".join(f"w{token}" for token in tokens)
 
 
 def scale(count: int) -> dict[str, float]:
@@ -116,11 +156,14 @@ def _most_routing_bytes(directions: Directions) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=("engines", "scale"))
+    parser.add_argument("part", choices=("engines", "smg", "scale"))
     parser.add_argument("--engine", choices=contestants.CPU_SETUPS, default="sglang")
     arguments = parser.parse_args()
     if arguments.part == "scale":
         publish("replicas-scale", {str(count): scale(count) for count in COUNTS})
+        return
+    if arguments.part == "smg":
+        publish(f"replicas-smg-{arguments.engine}", against_smg(arguments.engine))
         return
     results: dict[str, Any] = {"load": dataclasses.asdict(AGENTS_LOAD)}
     for replicas in (2, 1):

@@ -4,11 +4,14 @@ import itertools
 import random
 import statistics
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from tests.support.crowd import events
 from tests.support.serve import Endpoint, prompt_of
+
+Spelling = Callable[[list[int]], list[int] | str]
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class Answer:
         return self.first_token_at - self.sent_at
 
 
-def ask(endpoint: Endpoint, prompt: list[int], output_tokens: int) -> Answer:
+def ask(endpoint: Endpoint, prompt: list[int] | str, output_tokens: int) -> Answer:
     sent_at = time.perf_counter()
     times = [time.perf_counter() for _ in events(endpoint, prompt, output_tokens)]
     return Answer(sent_at, times[0], longest_gap_s(times), times[-1])
@@ -69,21 +72,21 @@ def cold_prompts(load: Load, rng: random.Random) -> list[Request]:
     return [Request(due_s, load.cold_tokens, _log_uniform(rng, load.output_tokens)) for due_s in times]
 
 
-def run(endpoint: Endpoint, load: Load, seed: int) -> dict[str, float]:
-    """Each agent's first prompt is in the cache before the clock starts."""
+def run(endpoint: Endpoint, load: Load, seed: int, spell: Spelling = list) -> dict[str, float]:
+    """Each agent's first prompt is in the cache before the clock starts. `spell` makes a prompt of token ids."""
     rng = random.Random(seed)
     agents = [conversation(load, rng) for _ in range(load.agents)]
     texts = [prompt_of(turns[-1].prompt_tokens, f"agent {seed} {number}") for number, turns in enumerate(agents)]
     colds = [(cold, prompt_of(cold.prompt_tokens, f"cold {seed} {cold.due_s}")) for cold in cold_prompts(load, rng)]
     for turns, text in zip(agents, texts, strict=True):
-        endpoint.complete(text[: turns[0].prompt_tokens])
+        endpoint.complete(spell(text[: turns[0].prompt_tokens]))
     started_at = time.perf_counter()
 
     def send(requests: list[Request], text: list[int]) -> list[Answer]:
         answers = []
         for request in requests:
             time.sleep(max(0, started_at + request.due_s - time.perf_counter()))
-            answers.append(ask(endpoint, text[: request.prompt_tokens], request.output_tokens))
+            answers.append(ask(endpoint, spell(text[: request.prompt_tokens]), request.output_tokens))
         return answers
 
     with ThreadPoolExecutor(len(agents) + len(colds)) as pool:

@@ -26,7 +26,7 @@ from tidegate.controller.replica.turn import Turn
 from tidegate.controller.replica.watch import WATCH_EVERY_S, Watcher
 from tidegate.controller.state.checkpoint import Booted
 from tidegate.controller.state.events import EventLog
-from tidegate.controller.state.incidents import DIED, LOST, STALLED
+from tidegate.controller.state.incidents import DIED, STALLED
 from tidegate.controller.state.snapshot import Engine, Room, Site, Sized, State
 from tidegate.controller.tuning import readings
 from tidegate.controller.tuning.loop import TuningLoop
@@ -271,6 +271,10 @@ class Runner:
     def _say_waiting(self, detail: str) -> None:
         self._board.booting(detail)
         self._setups.note_trouble(detail)
+        turn = self._turn
+        if turn and turn.holds_memory and turn.has_neighbours and self._watcher:  # they must not wait for its node
+            with contextlib.suppress(TidegateError):
+                self._give_up_memory(self._group, turn)
 
     def _launch(self) -> Outcome:
         parts = self._parts
@@ -408,9 +412,7 @@ class Runner:
             self._reservation.stop_engines()
             self._parts.save_post_mortem("")
         if turn := self._turn:
-            incidents = self._board.snapshot.history.incidents
-            awaits_node = bool(action.failure and incidents) and incidents[-1].cause == LOST
-            if turn.has_neighbours and (turn.is_booting or action.wait_s or awaits_node):  # they must not wait for it
+            if turn.has_neighbours and (turn.is_booting or action.wait_s):  # they must not wait for its next launch
                 with contextlib.suppress(TidegateError):
                     self._give_up_memory(self._group, turn)
             turn.is_booting = False

@@ -170,8 +170,9 @@ class _Workers:
         self.placed = Placed(agents=(AgentHandle(f"agent {replica}", 1, Address(f"node {replica}", 1)),))
         self._left = ()
 
-    def ensure_workers(self, commands, *_):
+    def ensure_workers(self, commands, say, *_):
         while self.replica in self._fleet.lost:
+            say("waiting for a node to come back")
             commands.check_config()
             self._require_controller()
             time.sleep(self._fleet.look_s)

@@ -57,8 +57,10 @@ class FleetOfModels(fleet.Fleet):
         """Wait as a request does, and return the failure, if it gets one."""
 
         def answer():
-            listed = next(model for model in (self.directions.models if self.directions else ()) if model.name == name)
-            serving = {upstream.replica for upstream in self.directions.upstreams} - set(self.directions.away)
+            if (directions := self.directions) is None:  # a new controller has not spoken yet
+                return None
+            listed = next(model for model in directions.models if model.name == name)
+            serving = {upstream.replica for upstream in directions.upstreams} - set(directions.away)
             return listed.failure or (serving & set(listed.replicas) and "served")
 
         eventually(lambda: self.directions, every_s=self.look_s)
@@ -84,6 +86,13 @@ class FleetOfModels(fleet.Fleet):
         first = self._enlist(0, target.setup_of(0), {})
         self.keeper = keeper.Keeper(first, target, self._enlist, self.roster, self._seating)
         self.ending = ThreadPoolExecutor(1).submit(self.keeper.run, first.handover.others, nothing)
+
+    def _enlist(self, number, setup, pin_values):
+        """One that rests or waits for its turn calls no worker, and must die with its controller too."""
+        member = super()._enlist(number, setup, pin_values)
+        check_commands = member.parts.commands.check
+        member.parts.commands.check = lambda: member.reservation._require_controller() or check_commands()
+        return member
 
     def _target(self, models):
         own = self._setup("front", 1, 0)
@@ -140,6 +149,7 @@ class _Workers(fleet._Workers):
     """What a model has taken stays with its agent when only its engine ends."""
 
     def has_lost_workers(self):
+        self._require_controller()
         return False
 
     def inspect(self, specs, check_stop):

@@ -12,6 +12,7 @@ from tidegate.controller.config.recipes.findings import Findings
 from tidegate.controller.config.recipes.shell.scope import Scope
 from tidegate.controller.config.recipes.text import Place, Word, shown, unset
 from tidegate.controller.errors import Refusal
+from tidegate.workers.engines.flags import listed_after
 
 LISTEN = "127.0.0.1:8080"  # llama-swap's port
 KEYS_FILE = "keys.yaml"
@@ -58,6 +59,7 @@ def read_llama_swap(document: Document, convert: Convert) -> Converted:
         keys = {key: value for key, value in keys.items() if key not in ("listen", "gateway", "admin", "metrics")}
         entries.append({"name": name, **keys, **_listing(document, name)})
         own_notes += (f"`{key}` is left out: {why}" for key, why in _NOT_DONE.items() if _is_set(model.get(key)))
+        own_notes += _notes_on_renaming(name, model, keys)
         notes += (f"{shown(name)}: {note}" for note in own_notes if not _OF_THE_ENGINES_PORT.match(note))
     if not entries:
         raise Refusal(
@@ -146,6 +148,14 @@ def _preloaded(data: Mapping[str, Any]) -> list[Any]:
 
 def _is_set(value: Any) -> bool:
     return bool(value) and str(value).lower() not in ("0", "false")
+
+
+def _notes_on_renaming(name: str, model: Mapping[str, Any], keys: Mapping[str, Any]) -> Iterator[str]:
+    """llama-swap can send a model's requests on under another name, which may be that of a LoRA."""
+    sent_name = model.get("useModelName")
+    served_names = listed_after("--served-model-name", keys.get("engine_args", ()))
+    if sent_name and sent_name not in (name, keys.get("model"), *served_names):
+        yield f"`useModelName` is left out: if {shown(str(sent_name))} is a LoRA, clients must ask for it by that name"
 
 
 def _notes_on_all(data: Mapping[str, Any], entries: list[dict[str, Any]]) -> Iterator[str]:

@@ -66,6 +66,29 @@ def test_a_model_that_has_not_fitted_once_has_the_others_give_way_from_then_on(f
         fleet.await_states(a="idle", b="ready", small="ready")
 
 
+def test_a_model_that_waits_for_a_lost_node_leaves_its_memory_to_the_others(fleet_of):
+    with fleet_of(wide=Model(70), other=LARGE) as fleet:
+        fleet.await_states(wide="ready", other="idle")
+        fleet.lost.add(base_of_name("wide"))
+        eventually(lambda: fleet.states()["wide"] != "ready")
+        try:
+            assert fleet.ask("other") == "served"
+        finally:
+            fleet.lost.clear()
+        fleet.await_states(wide="ready", other="idle")
+
+
+def test_a_controller_that_is_replaced_during_a_swap_serves_the_request_that_waits(fleet_of):
+    with fleet_of(a=LARGE, b=LARGE) as fleet, ThreadPoolExecutor() as pool:
+        fleet.await_states(a="idle", b="idle")
+        for name, other in ("ab", "ba", "ab", "ba"):
+            assert fleet.ask(other) == "served"
+            request = pool.submit(fleet.ask, name)
+            eventually(lambda other=other: fleet.states()[other] != "ready", every_s=fleet.look_s)
+            fleet.replace_controller()
+            assert request.result() == "served"
+
+
 def test_a_model_that_fits_nowhere_fails_and_a_later_request_has_it_tried_again(fleet_of, monkeypatch):
     monkeypatch.setattr(keeper, "RETRY_FAILED_S", 0)
     with fleet_of(a=Model(50), huge=LARGE) as fleet:

@@ -68,6 +68,13 @@ def test_each_command_becomes_an_entry(imported, saved):
     assert "hf_0123" not in imported.notes and "--host" not in imported.notes
 
 
+@pytest.mark.parametrize(("name", "is_noted"), [("org/m", False), ("served", False), ("sql", True)])
+def test_a_name_for_the_engine_is_noted_if_it_may_choose_other_weights(imported, name, is_noted):
+    command = "vllm serve org/m --served-model-name served --enable-lora --lora-modules sql=/loras/sql"
+    imported(f"models:\n  a: {{cmd: {command}, useModelName: {name}}}")
+    assert ("`useModelName` is left out" in imported.notes) == is_noted
+
+
 def test_its_keys_are_neither_dropped_nor_shown(imported):
     config = imported("apiKeys: [sk-0123456789]\nmodels:\n  a: {cmd: 'vllm serve org/m --port ${PORT}'}")
     assert config["gateway"] == {"api_keys_file": "keys.yaml"} and "sk-0123" not in f"{config}{imported.notes}"
