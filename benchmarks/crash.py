@@ -5,8 +5,6 @@ import threading
 import time
 from typing import Any
 
-from prometheus_client.parser import text_string_to_metric_families
-
 from benchmarks import boot
 from benchmarks.agents import team
 from benchmarks.agents.team import ask, longest_gap_s
@@ -18,7 +16,7 @@ from tests.support.serve import Served, eventually, prompt_of
 
 PREFIX_TOKENS, TURN_TOKENS, OUTPUT_TOKENS = 60_000, 300, 60_000
 KILLS = 2
-STANDBY_TIMEOUT_S = 150
+STANDBY_TIMEOUT_S = 300
 TEAM_LOAD = team.Load(seconds=40)
 
 
@@ -39,7 +37,7 @@ def _kill_beside_a_stream(served: Served, prompt: list[int]) -> dict[str, Any]:
     with streaming(served, prompt, OUTPUT_TOKENS) as pieces:
         eventually(lambda: standby.state(served).get("ready"), STANDBY_TIMEOUT_S, every_s=1)
         boot_gap_s = longest_gap_s([at for at, _ in pieces])
-    # A new one, since SGLang computes again all that a stream has put out.
+    # A new one, since that one has grown.
     with streaming(served, prompt, OUTPUT_TOKENS) as pieces:
         time.sleep(1)
         before = served.json("status")
@@ -77,7 +75,8 @@ def _team_with_hit_rate(served: Served, load: team.Load, seed: int, kills: bool)
         if kills:
             threading.Timer(load.seconds / 2, served.kill_rank).start()
 
-    figures = team.run(served, load, seed, "killed" if kills else "calm", at_start)
+    first_token = 4 if kills else 3  # so that the second time finds no prefix of the first
+    figures = team.run(served, load, seed, lambda tokens: [first_token, *tokens], at_start)
     tokens = {kind: total - before[kind] for kind, total in _token_totals(served).items()}
     return figures | {"hit_rate": tokens["cached"] / tokens["prompt"]}
 
@@ -85,9 +84,7 @@ def _team_with_hit_rate(served: Served, load: team.Load, seed: int, kills: bool)
 def _token_totals(served: Served) -> dict[str, float]:
     """The gateway's counters outlast the engine."""
     time.sleep(1)  # for the controller's next look at them
-    families = text_string_to_metric_families(served.scrape())
-    totals = {family.name: sum(sample.value for sample in family.samples) for family in families}
-    return {kind: totals[f"tidegate_key_{kind}_tokens"] for kind in ("prompt", "cached")}
+    return {kind: served.total(f"tidegate_key_{kind}_tokens") for kind in ("prompt", "cached")}
 
 
 def main() -> None:

@@ -20,7 +20,7 @@ from tidegate.controller.fleet.step import Wanted
 from tidegate.controller.fleet.target import Target
 from tidegate.controller.replica import front, runner
 from tidegate.controller.state.checkpoint import Devices, Seats
-from tidegate.workers.gateway.directions import GatewayView, ModelView
+from tidegate.workers.gateway.directions import EngineKeys, GatewayView, ModelView
 from tidegate.workers.spec import Origin
 
 GPU_BYTES, GPU = 100, ("node", "0")
@@ -33,6 +33,7 @@ class Model:
     idle_stop_s: float | None = None
     version: str = ""  # with "broken" it does not boot
     standby: bool | None = None
+    image_keys: tuple[str, ...] = ()
 
 
 class FleetOfModels(fleet.Fleet):
@@ -42,6 +43,7 @@ class FleetOfModels(fleet.Fleet):
         self.taken = {}  # bytes, by replica
         self.waiting, self.asked = {}, {}  # counts of requests, by name
         self.files = Origin()
+        self.told_keys = []  # all that the gateway has been told
         monkeypatch.setattr(holdings, "holding_of", self._holding)
         monkeypatch.setattr(turns, "IDLE_S", 0.05)
         monkeypatch.setattr(front, "LOOK_EVERY_S", self.look_s)
@@ -55,8 +57,10 @@ class FleetOfModels(fleet.Fleet):
         """Wait as a request does, and return the failure, if it gets one."""
 
         def answer():
-            listed = next(model for model in (self.directions.models if self.directions else ()) if model.name == name)
-            serving = {upstream.replica for upstream in self.directions.upstreams} - set(self.directions.away)
+            if (directions := self.directions) is None:  # a new controller has not spoken yet
+                return None
+            listed = next(model for model in directions.models if model.name == name)
+            serving = {upstream.replica for upstream in directions.upstreams} - set(directions.away)
             return listed.failure or (serving & set(listed.replicas) and "served")
 
         eventually(lambda: self.directions, every_s=self.look_s)
@@ -83,6 +87,13 @@ class FleetOfModels(fleet.Fleet):
         self.keeper = keeper.Keeper(first, target, self._enlist, self.roster, self._seating)
         self.ending = ThreadPoolExecutor(1).submit(self.keeper.run, first.handover.others, nothing)
 
+    def _enlist(self, number, setup, pin_values):
+        """One that rests or waits for its turn calls no worker, and must die with its controller too."""
+        member = super()._enlist(number, setup, pin_values)
+        check_commands = member.parts.commands.check
+        member.parts.commands.check = lambda: member.reservation._require_controller() or check_commands()
+        return member
+
     def _target(self, models):
         own = self._setup("front", 1, 0)
         identity = dataclasses.replace(own.identity, models=tuple(models))
@@ -99,6 +110,7 @@ class FleetOfModels(fleet.Fleet):
         setup.launcher.__dict__.update(
             preflight=lambda *_: [dataclasses.replace(specs[0], origin=self.files)],
             seat=lambda _: self._seating.take(listing.base, [Wish(1)]),
+            client_keys=lambda *_: EngineKeys(model.image_keys),
             weights_bytes=None,
             has_unified_memory=False,
         )
@@ -137,6 +149,7 @@ class _Workers(fleet._Workers):
     """What a model has taken stays with its agent when only its engine ends."""
 
     def has_lost_workers(self):
+        self._require_controller()
         return False
 
     def inspect(self, specs, check_stop):
@@ -152,6 +165,7 @@ class _Workers(fleet._Workers):
 
     def direct_gateway(self, directions):
         super().direct_gateway(directions)
+        self._fleet.told_keys.append(directions.engine_keys)
         waiting, asked = self._fleet.waiting.copy(), self._fleet.asked.copy()
         models = tuple(ModelView(name, count, count, asked.get(name, 0)) for name, count in waiting.items())
         return GatewayView(1, fleet.LISTEN, models=models)

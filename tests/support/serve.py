@@ -224,6 +224,11 @@ class Client(Endpoint):
         with urllib.request.urlopen(f"http://{self.metrics_address}/metrics", timeout=30) as response:
             return response.read().decode()
 
+    def total(self, name):
+        """Over all of a counter's labels. The name is without `_total`."""
+        families = text_string_to_metric_families(self.scrape())
+        return sum(sample.value for family in families if family.name == name for sample in family.samples)
+
     def metric(self, name):
         """By rank."""
         families = text_string_to_metric_families(self.scrape())

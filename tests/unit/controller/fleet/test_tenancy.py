@@ -12,6 +12,7 @@ from tests.support.serve import eventually
 from tidegate.controller.config.entries import base_of_name
 from tidegate.controller.errors import TidegateError
 from tidegate.controller.fleet import keeper
+from tidegate.workers.gateway.directions import EngineKeys
 from tidegate.workers.spec import Origin
 
 LARGE, SMALL, BROKEN = Model(70, "on_demand"), Model(20, "on_demand"), Model(version="broken")
@@ -31,6 +32,24 @@ def test_a_model_that_cannot_boot_disturbs_no_other_and_only_all_end_the_deploym
     assert sorted(str(fleet.error).splitlines()) == ["model bad: it does not boot", "model worse: it does not boot"]
 
 
+def test_a_key_that_only_a_worker_finds_closes_the_endpoint_with_no_gap(fleet_of):
+    def await_keys(*keys):
+        eventually(lambda: fleet.directions and fleet.directions.engine_keys == EngineKeys(keys))
+
+    with fleet_of(plain=Model(), keyed=Model(20, "on_demand", image_keys=("baked",))) as fleet:
+        fleet.await_states(plain="ready", keyed="idle")
+        await_keys("baked")
+        assert fleet.ask("keyed") == "served"
+        fleet.replace_controller()
+        fleet.await_states(plain="ready", keyed="ready")
+        await_keys("baked")
+        fleet.apply(plain=Model(), keyed=Model(20, "on_demand", version=" 2", image_keys=("new",))).result(30)
+        await_keys("new")
+        assert EngineKeys() not in fleet.told_keys
+        fleet.apply(plain=Model()).result(30)
+        await_keys()
+
+
 def test_a_model_boots_for_its_first_request_and_gives_all_its_memory_back_when_idle(fleet_of):
     with fleet_of(a=Model(30, "on_demand", idle_stop_s=0.3)) as fleet:
         for boots in range(2):
@@ -45,6 +64,29 @@ def test_a_model_that_has_not_fitted_once_has_the_others_give_way_from_then_on(f
         assert [fleet.ask(name) for name in "abab"] == ["served"] * 4
         assert fleet.launches == ["small", "a", "b is short", "b", "a", "b"]
         fleet.await_states(a="idle", b="ready", small="ready")
+
+
+def test_a_model_that_waits_for_a_lost_node_leaves_its_memory_to_the_others(fleet_of):
+    with fleet_of(wide=Model(70), other=LARGE) as fleet:
+        fleet.await_states(wide="ready", other="idle")
+        fleet.lost.add(base_of_name("wide"))
+        eventually(lambda: fleet.states()["wide"] != "ready")
+        try:
+            assert fleet.ask("other") == "served"
+        finally:
+            fleet.lost.clear()
+        fleet.await_states(wide="ready", other="idle")
+
+
+def test_a_controller_that_is_replaced_during_a_swap_serves_the_request_that_waits(fleet_of):
+    with fleet_of(a=LARGE, b=LARGE) as fleet, ThreadPoolExecutor() as pool:
+        fleet.await_states(a="idle", b="idle")
+        for name, other in ("ab", "ba", "ab", "ba"):
+            assert fleet.ask(other) == "served"
+            request = pool.submit(fleet.ask, name)
+            eventually(lambda other=other: fleet.states()[other] != "ready", every_s=fleet.look_s)
+            fleet.replace_controller()
+            assert request.result() == "served"
 
 
 def test_a_model_that_fits_nowhere_fails_and_a_later_request_has_it_tried_again(fleet_of, monkeypatch):
