@@ -12,6 +12,9 @@ from typing import Any
 Hooks = Mapping["Target", Callable[..., Any]]
 
 
+_signature = functools.cache(inspect.signature)
+
+
 class AdapterError(Exception):
     """An adapter cannot be applied. The message names the symbol."""
 
@@ -46,7 +49,7 @@ class Target:
     def call(self, **arguments: Any) -> Any:
         """Call the function with those of the arguments that it takes in this build."""
         function = self.load()
-        taken = inspect.signature(function).parameters
+        taken = _signature(function).parameters
         return function(**{name: value for name, value in arguments.items() if name in taken})
 
     def exists(self) -> bool:

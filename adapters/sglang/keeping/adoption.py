@@ -7,7 +7,7 @@ from tidegate.adapters.keeping.kept_cache import KeptCache
 from tidegate.adapters.protocol.keeping import Adoption
 from tidegate.adapters.sglang import builds
 from tidegate.adapters.sglang.keeping import limits, prefixes
-from tidegate.adapters.sglang.keeping.entries import ID, SERIAL, tokens_of
+from tidegate.adapters.sglang.keeping.entries import ID, SERIAL, Texts
 from tidegate.adapters.sglang.keeping.publisher import Publisher
 from tidegate.adapters.sglang.keeping.tree import Tree
 
@@ -37,23 +37,34 @@ def adopt(kept: KeptCache, scheduler: Any, publisher: Publisher | None = None) -
 
 def _adopt_pages(kept: KeptCache, scheduler: Any, listing: Listing) -> int:
     """Return the highest serial."""
-    tree, entries = Tree(scheduler), listing.entries
-    side_blocks, changed_blocks = listing.blocks.new_zeros(len(entries)), len(listing.changed)
+    tree, newest = Tree(scheduler), prefixes.Newest(listing.entries)
+    entries, blocks = listing.entries.index_select(0, newest.rows), listing.blocks[newest.rows]
+    side_blocks, changed_blocks = blocks.new_zeros(len(entries)), len(listing.changed)
     last_serial = _last_serial(listing)
     if tree.side:
         side = _common(scheduler, kept.find_side())
         fits = side.blocks < tree.side_blocks
         side_blocks = prefixes.side_blocks_of(entries, side.blocks[fits], side.entries[fits])
         changed_blocks, last_serial = changed_blocks + len(side.changed), max(last_serial, _last_serial(side))
-    choice = prefixes.Choice(entries, tree.pages - 1, side_blocks if tree.side else None)
-    pages, sources, holes = _move_within(listing.blocks, choice.is_chosen, tree.pages)
-    kept_pages, kept_of_side = pages[choice.is_chosen], side_blocks[choice.is_chosen & (side_blocks > 0)]
-    tree.take(kept_pages, kept_of_side)
-    for prefix, shared_pages in choice.coldest_first():
-        tree.insert(tokens_of(entries[prefix], tree.lookahead), pages[prefix], side_blocks[prefix], shared_pages)
+    chosen = prefixes.choose(prefixes.last_runs(entries, newest), tree.pages - 1, side_blocks if tree.side else None)
+    rows = prefixes.own_rows(chosen)
+    pages, sources, holes = _move_within(blocks[rows], tree.pages)
+    side_blocks = side_blocks[rows]
+    kept_of_side = side_blocks[side_blocks > 0]
+    tree.take(pages, kept_of_side)
+    _insert(tree, chosen, Texts(entries, tree.lookahead), pages, side_blocks)
     kept.adopt_side(kept_of_side)
-    kept.adopt(kept_pages, sources, holes, Adoption(tree.used_tokens, changed_blocks))
+    kept.adopt(pages, sources, holes, Adoption(tree.used_tokens, changed_blocks))
     return last_serial
+
+
+def _insert(tree: Tree, chosen: list[prefixes.Prefix], texts: Texts, pages: Any, side_blocks: Any) -> None:
+    """The slots go to the device at once, since each upload would wait for it."""
+    slots, start, size = tree.slots_of(pages), 0, tree.page_tokens
+    for prefix in chosen:
+        stop = start + prefixes.pages_in(prefix.own_spans)
+        tree.insert(texts.of(prefix.spans), slots[start * size : stop * size], side_blocks[start:stop])
+        start = stop
 
 
 def _last_serial(listing: Listing) -> int:
@@ -76,12 +87,12 @@ def _common(scheduler: Any, listing: Listing) -> Listing:
     return Listing(listing.blocks[is_common], listing.entries[is_common], torch.cat(changed).unique())
 
 
-def _move_within(pages: Any, is_chosen: Any, count: int) -> tuple[Any, list[int], list[int]]:
-    """Renumber the chosen pages beyond so many. Return all pages, and where from and where to those are moved."""
+def _move_within(pages: Any, count: int) -> tuple[Any, list[int], list[int]]:
+    """Renumber the pages beyond so many. Return all pages, and where from and where to those are moved."""
     import torch
 
-    is_beyond = is_chosen & (pages >= count)
-    is_hole = torch.ones(count, dtype=torch.bool, device="cpu").index_fill_(0, pages[is_chosen & ~is_beyond], False)
+    is_beyond = pages >= count
+    is_hole = torch.ones(count, dtype=torch.bool, device="cpu").index_fill_(0, pages[~is_beyond], False)
     is_hole[0] = False  # it is for padding
     sources = pages[is_beyond]
     holes = is_hole.nonzero().flatten()[: len(sources)]

@@ -42,9 +42,18 @@ def entries_of(tokens: "array[int]", start: int, page_tokens: int, lookahead: in
     return entries
 
 
-def tokens_of(entries: Any, lookahead: int) -> "array[int]":
-    """Return the tokens of a prefix from the entries of its pages."""
-    tokens = array("q", entries[:, FIRST_TOKEN:].numpy().tobytes())
-    if lookahead:
-        tokens.append(int(entries[-1, NEXT_TOKEN]))
-    return tokens
+class Texts:
+    """The tokens of an index's entries."""
+
+    def __init__(self, entries: Any, lookahead: int) -> None:
+        self._words = memoryview(entries[:, FIRST_TOKEN:].numpy().tobytes())
+        self._page_bytes = (entries.shape[1] - FIRST_TOKEN) * WORD_BYTES
+        self._next_tokens = entries[:, NEXT_TOKEN].numpy() if lookahead else None
+
+    def of(self, prefix: list[range]) -> "array[int]":
+        """Return the tokens of a prefix, which is given as spans of rows."""
+        size = self._page_bytes
+        tokens = array("q", b"".join([self._words[span.start * size : span.stop * size] for span in prefix]))
+        if self._next_tokens is not None:
+            tokens.append(int(self._next_tokens[prefix[-1][-1]]))
+        return tokens

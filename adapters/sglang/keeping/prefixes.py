@@ -1,30 +1,35 @@
 """Put the entries of an index together into prefixes. Pure.
 
-A *row* is the number of an entry. A prefix is the rows of its pages, in their order.
+A *row* is the number of an entry. A prefix is the rows of its pages, in their order. It is given as spans of rows,
+since thousands of prefixes may share most of their pages, and clients wait while this runs.
 """
 
 import collections
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tidegate.adapters.sglang.keeping.entries import ID, NO_PARENT, PARENT_ID, SERIAL
+
+Spans = list[range]
 
 
 class Run(NamedTuple):
     """Pages that were published one after the other, each the parent of the next."""
 
-    rows: Any
+    rows: range
     parent: "Run | None"
-    parent_pages: int  # how many of the parent's come before it
+    parent_rows: range  # those of the parent's that come before it
 
-    def prefix(self) -> Any:
-        import torch
-
-        parts, run = [self.rows], self
+    def prefix(self) -> Spans:
+        spans, run = [self.rows], self
         while run.parent is not None:
-            parts.append(run.parent.rows[: run.parent_pages])
+            spans.append(run.parent_rows)
             run = run.parent
-        return torch.cat(parts[::-1])
+        return spans[::-1]
+
+
+class Prefix(NamedTuple):
+    spans: Spans
+    own_spans: Spans  # its end, which no colder prefix has
 
 
 class Newest:
@@ -59,56 +64,108 @@ def side_blocks_of(entries: Any, side_blocks: Any, side_entries: Any) -> Any:
     return torch.cat([side_blocks[newest.rows], side_blocks.new_zeros(1)])[newest.places_of(entries[:, ID])]
 
 
-def last_runs(entries: Any) -> list[Run]:
-    """Return the runs whose whole prefix is there and that nothing continues, the oldest first."""
+def last_runs(entries: Any, newest: Newest) -> list[Run]:
+    """Return the runs whose whole prefix is there and that nothing continues, the oldest first.
+
+    `entries` has only the rows of `newest`, in their order.
+    """
     import torch
 
-    newest = Newest(entries)
-    ids, parent_ids = entries[newest.rows, ID], entries[newest.rows, PARENT_ID]
+    ids, parent_ids = entries[:, ID], entries[:, PARENT_ID]
     starts = torch.nonzero(parent_ids != ids.roll(1)).flatten()
-    places = newest.places_of(parent_ids[starts])
-    parents = torch.searchsorted(starts, places, right=True) - 1
+    parent_places = newest.places_of(parent_ids[starts])
+    parents = torch.searchsorted(starts, parent_places, right=True) - 1
     children = collections.defaultdict[int | None, list[tuple[int, int]]](list)
-    links = zip(parent_ids[starts].tolist(), parents.tolist(), (places - starts[parents] + 1).tolist(), strict=True)
-    for number, (parent_id, parent, parent_pages) in enumerate(links):
-        children[None if parent_id == NO_PARENT else parent].append((number, parent_pages))
+    links = zip(parent_ids[starts].tolist(), parents.tolist(), (parent_places + 1).tolist(), strict=True)
+    for number, (parent_id, parent, parent_stop) in enumerate(links):
+        children[None if parent_id == NO_PARENT else parent].append((number, parent_stop))
     edges, last = [*starts.tolist(), len(ids)], dict[int, Run]()
     waiting: list[tuple[Run | None, int, int]] = [(None, *child) for child in children[None]]
     while waiting:
-        parent_run, number, parent_pages = waiting.pop()
-        run = Run(newest.rows[edges[number] : edges[number + 1]], parent_run, parent_pages)
+        parent_run, number, parent_stop = waiting.pop()
+        parent_rows = range(parent_run.rows.start, parent_stop) if parent_run else range(0)
+        run = Run(range(edges[number], edges[number + 1]), parent_run, parent_rows)
         waiting += [(run, *child) for child in children[number]]
-        if all(pages < len(run.rows) for _, pages in children[number]):
+        if all(stop < run.rows.stop for _, stop in children[number]):
             last[number] = run
     return [last[number] for number in sorted(last)]
 
 
-class Choice:
-    """The prefixes that have grown last, up to so many pages. With a side, each ends on a page that has its block."""
+def choose(runs: list[Run], most_pages: int, side_blocks: Any = None) -> list[Prefix]:
+    """Return the prefixes that have grown last, up to so many pages, the coldest first.
 
-    def __init__(self, entries: Any, most_pages: int, side_blocks: Any = None) -> None:
-        import torch
+    With a side, each ends on a page that has its block.
+    """
+    stops_with_side = None if side_blocks is None else _stops_with_side(side_blocks)
+    warmest_first, coverage = [], _Coverage()
+    for run in reversed(runs):
+        spans = run.prefix()
+        spans = _without_last(spans, pages_in(coverage.lacks(spans)) - most_pages)
+        if stops_with_side is not None:
+            spans = _ending_with_side(spans, stops_with_side)
+        if new_pages := pages_in(coverage.add(spans)):
+            warmest_first.append(spans)
+            most_pages -= new_pages
+    coverage = _Coverage()
+    return [Prefix(spans, coverage.add(spans)) for spans in reversed(warmest_first)]
 
-        self.is_chosen = torch.zeros(len(entries), dtype=torch.bool, device="cpu")  # by row
-        self._lengths: list[tuple[Run, int]] = []
-        for run in reversed(last_runs(entries)):
-            prefix = run.prefix()
-            shared_pages = int(self.is_chosen[prefix].sum())
-            pages = min(len(prefix), shared_pages + most_pages)
-            if side_blocks is not None:
-                pages = 1 + max(side_blocks[prefix[:pages]].nonzero().flatten()[-1:].tolist(), default=-1)
-            if pages > shared_pages:
-                self.is_chosen[prefix[shared_pages:pages]] = True
-                self._lengths.append((run, pages))
-                most_pages -= pages - shared_pages
 
-    def coldest_first(self) -> Iterator[tuple[Any, int]]:
-        """Yield each prefix, and how many of its pages an earlier one has."""
-        import torch
+def pages_in(spans: Spans) -> int:
+    return sum(map(len, spans))
 
-        is_seen = torch.zeros_like(self.is_chosen)
-        for run, pages in reversed(self._lengths):
-            prefix = run.prefix()[:pages]
-            shared_pages = int(is_seen[prefix].sum())
-            is_seen[prefix[shared_pages:]] = True
-            yield prefix, shared_pages
+
+def own_rows(chosen: list[Prefix]) -> Any:
+    """Return every row of those prefixes once, in their order."""
+    import torch
+
+    spans = [range(0), *(span for prefix in chosen for span in prefix.own_spans)]
+    return torch.cat([torch.arange(span.start, span.stop, device="cpu") for span in spans])
+
+
+class _Coverage:
+    """The rows that some prefixes have between them. Of each run, that is a beginning."""
+
+    def __init__(self) -> None:
+        self._stops: dict[int, int] = {}  # by the first row of the run
+
+    def lacks(self, prefix: Spans) -> Spans:
+        lacking = []
+        for span in reversed(prefix):
+            stop = self._stops.get(span.start, span.start)
+            if stop < span.stop:
+                lacking.append(range(stop, span.stop))
+            if stop > span.start:
+                break
+        return lacking[::-1]
+
+    def add(self, prefix: Spans) -> Spans:
+        """Return what is new."""
+        new = self.lacks(prefix)
+        self._stops.update((span.start, span.stop) for span in prefix[len(prefix) - len(new) :])
+        return new
+
+
+def _without_last(spans: Spans, pages: int) -> Spans:
+    spans = list(spans)
+    while pages > 0:
+        last = spans.pop()
+        if len(last) > pages:
+            spans.append(last[:-pages])
+        pages -= len(last)
+    return spans
+
+
+def _stops_with_side(side_blocks: Any) -> Any:
+    """Return for each row what follows the last one up to it that has a block of the side, or 0."""
+    import torch
+
+    stops = torch.arange(1, len(side_blocks) + 1, device="cpu").masked_fill_(side_blocks == 0, 0)
+    return stops.cummax(0).values.numpy()
+
+
+def _ending_with_side(spans: Spans, stops_with_side: Any) -> Spans:
+    for place in reversed(range(len(spans))):
+        start, stop = spans[place].start, int(stops_with_side[spans[place][-1]])
+        if stop > start:
+            return [*spans[:place], range(start, stop)]
+    return []

@@ -90,48 +90,48 @@ class Tree:
             states = self._table.mamba_allocator
             states.free_slots = _without(states.free_slots, side_blocks)
 
-    def insert(self, tokens: "array[int]", pages: Any, side_blocks: Any, shared_pages: int) -> None:
-        """Add a prefix, of which the tree has so many pages already. A page with no block of the side has a 0."""
+    def insert(self, tokens: "array[int]", own_slots: Any, side_blocks: Any) -> None:
+        """Add a prefix, of which the tree lacks only those last slots. A page with no block of the side has a 0."""
         import torch
 
         size = self.page_tokens
-        slots = self._slots(pages[shared_pages:])
-        slots = torch.cat([slots.new_zeros(shared_pages * size), slots])  # it reads none of those that it has
-        for first, end in self._steps(side_blocks, shared_pages):
+        own_start = shared_tokens = len(tokens) - self.lookahead - len(own_slots)
+        slots = torch.constant_pad_nd(own_slots, (own_start, 0))  # it reads none of those that it has
+        for pages in self._steps(side_blocks):
+            start, end = own_start + pages.start * size, own_start + pages.stop * size
             insertion = targets.INSERTION.call(
-                key=self._key(tokens[: end * size + self.lookahead]),
-                value=slots[: end * size],
-                prev_prefix_len=shared_pages * size,
-                inserted_len=shared_pages * size,
+                key=self._key(tokens[: end + self.lookahead]),
+                value=slots[:end],
+                prev_prefix_len=shared_tokens,
+                inserted_len=shared_tokens,
             )
             if self.side == STATES:
-                insertion.mamba_value = side_blocks[first:end].to(slots.device, copy=True)
+                insertion.mamba_value = side_blocks[pages.start : pages.stop].to(slots.device, copy=True)
             elif self.side == WINDOWS:
-                window_slots = self._slots(side_blocks[first:end])
-                self._whole_allocator.set_full_to_swa_mapping(slots[first * size : end * size], window_slots)
-                insertion.set_evicted_seqlen(self._side_kind, first * size)
+                window_slots = self.slots_of(side_blocks[pages.start : pages.stop])
+                self._whole_allocator.set_full_to_swa_mapping(slots[start:end], window_slots)
+                insertion.set_evicted_seqlen(self._side_kind, start)
             self._cache.insert(insertion)
-            shared_pages = end
+            shared_tokens = end
 
-    def _steps(self, side_blocks: Any, shared_pages: int) -> Iterator[tuple[int, int]]:
-        """An insertion takes one state, or one stretch of a window, at its end. Yield the pages that each is for."""
-        if not self.side:
-            yield shared_pages, len(side_blocks)
-            return
-        places = (side_blocks[shared_pages:].nonzero().flatten() + shared_pages).tolist()
-        if self.side == STATES:
-            yield from ((place, place + 1) for place in places)
-        else:
-            yield from ((span.start, span.stop) for span in spans_of(0, places))
-
-    def _key(self, tokens: "array[int]") -> Any:
-        return targets.TREE_KEY.load()(tokens, is_bigram=bool(self.lookahead))
-
-    def _slots(self, pages: Any) -> Any:
+    def slots_of(self, pages: Any) -> Any:
+        """Return their tokens' slots, on the device."""
         import torch
 
         slots = pages[:, None] * self.page_tokens + torch.arange(self.page_tokens, device="cpu")
         return slots.flatten().to(self._allocator.free_pages.device)
+
+    def _steps(self, side_blocks: Any) -> list[range]:
+        """An insertion takes one state, or one stretch of a window, at its end. Return the pages that each is for."""
+        if not self.side:
+            return [range(len(side_blocks))]
+        places = side_blocks.nonzero().flatten().tolist()
+        if self.side == STATES:
+            return [range(place, place + 1) for place in places]
+        return spans_of(0, places)
+
+    def _key(self, tokens: "array[int]") -> Any:
+        return targets.TREE_KEY.load()(tokens, is_bigram=bool(self.lookahead))
 
     def _take_pages(self, allocator: Any, pages: Any) -> None:
         allocator.merge_and_sort_free()
@@ -141,7 +141,9 @@ class Tree:
 def _without(free: Any, taken: Any) -> Any:
     import torch
 
-    left = free[~torch.isin(free, taken.to(free))]
+    blocks = 1 + int(torch.cat([free, taken.to(free), free.new_zeros(1)]).max())
+    is_left = free.new_ones(blocks, dtype=torch.bool).index_fill_(0, taken.to(free.device), False)
+    left = free[is_left[free]]
     if len(free) - len(left) != len(taken):
         raise RuntimeError("a block of the kept cache is in use before the first step")
     return left

@@ -22,19 +22,19 @@ class SeededRun:
         if happened:
             self._seen.add(event)
 
-    def next_settings(self, engine):
+    def next_settings(self, engine, ranks=2):
         """Decide as the controller does whether the next generation adopts, and have the holder listen for it."""
-        adopts = all(self.holder.label(cache_shelf(rank)) for rank in (0, 1))
+        adopts = all(self.holder.label(cache_shelf(rank)) for rank in range(ranks))
         if not adopts:
             self.holder.clear()
-        path = f"{self._folder}/{next(self.names)}"
+        path = f"{self.folder}/{next(self.names)}"
         settings = Settings(engine, "cpu", path, (), None, 10, keep=Keep("", "fingerprint", adopts))
         self.holder.listen(settings.holder_path)
         return settings
 
     def report(self, case, generations):
         """Run so many generations, and print a JSON line with the problems."""
-        with tempfile.TemporaryDirectory() as self._folder:
+        with tempfile.TemporaryDirectory() as self.folder:
             try:
                 for _ in range(generations):
                     self.generation()

@@ -91,7 +91,7 @@ class Rank:
             enable_mamba_extra_buffer=case.side == STATES,
         )
         self.tree_cache, self.inflight_steps, self.forward_ct = UnifiedRadixCache(parameters), collections.deque(), 0
-        self.running_batch = SimpleNamespace(reqs=[])
+        self.running_batch, self.tp_group = SimpleNamespace(reqs=[]), SimpleNamespace(world_size=2)
 
     def make_pools(self, tokens, side_tokens):
         """Return the tree's slots beside that of its pages."""
@@ -296,11 +296,15 @@ class Run(SeededRun):
             rows[self.random.randrange(10), self.random.randrange(rows.shape[1])] ^= 1 << self.random.randrange(8)
 
 
-def main():
+def set_up():
     settings = ServerArgs(model_path=os.environ["MODEL"], device="cpu", attention_backend="torch_native")
     runtime_context.publish(settings, role="scheduler", ranks=runtime_context.SpawnRanks(world_rank=0, gpu_id=0))
     builds.on_all_ranks = lambda scheduler, answer: scheduler.gather(answer)  # the ranks are threads here
     torch.set_num_threads(1)
+
+
+def main():
+    set_up()
     cases = (Case(1), Case(4, lookahead=1), Case(1, side=STATES), Case(4, side=WINDOWS), Case(1, 1, WINDOWS))
     for seed, case in enumerate(cases):
         Run(case, seed).report(str(case), 50)
