@@ -28,7 +28,7 @@ from tidegate.controller.tuning.pins import Values
 from tidegate.workers.spec import AgentHandle
 
 STEP_EVERY_S = 0.25
-RETRY_FAILED_S = 60  # after this, a request makes a failed model that starts on demand try again
+RETRY_FAILED_S = 60  # after this, a request makes a failed model try again
 
 Enlist = Callable[[int, Setup, Values], Member]  # makes that replica with those pins, or takes over the one that runs
 
@@ -276,10 +276,8 @@ class Keeper:
     def _retry_failed(self, tenancy: Tenancy) -> None:
         now = time.monotonic()
         for member in self._others:
-            is_due = (
-                member.ended_at is not None and now - tenancy.idle_s(member, now) > member.ended_at + RETRY_FAILED_S
-            )
-            if is_due and member.setups.current.identity.is_on_demand:
+            asked_at = now - tenancy.idle_s(member, now)
+            if member.ended_at is not None and asked_at > member.ended_at + RETRY_FAILED_S:
                 self._drop([member])
 
     def _wanted_setups(self) -> dict[int, Setup]:

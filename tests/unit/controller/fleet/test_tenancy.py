@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support import fleet_of_models
 from tests.support.fleet_of_models import FleetOfModels, Model
 from tests.support.serve import eventually
 from tidegate.controller.config.entries import base_of_name
@@ -96,6 +97,16 @@ def test_a_model_that_fits_nowhere_fails_and_a_later_request_has_it_tried_again(
         assert fleet.ask("huge") == "huge cannot be served: out of memory"
         fleet.apply(huge=LARGE).result(30)
         eventually(lambda: fleet.ask("huge") == "served")
+
+
+def test_a_model_that_always_runs_and_has_failed_its_first_boot_is_tried_again_for_a_request(fleet_of, monkeypatch):
+    with fleet_of(late=Model(101), good=Model()) as fleet:
+        fleet.await_states(late="failed", good="ready")
+        monkeypatch.setattr(fleet_of_models, "GPU_BYTES", 200)
+        assert fleet.ask("late") == "late cannot be served: out of memory"
+        monkeypatch.setattr(keeper, "RETRY_FAILED_S", 0)
+        eventually(lambda: fleet.ask("late") == "served")
+        assert fleet.launches.count("good") == 1
 
 
 def test_a_launch_that_has_stood_by_begins_anew_if_its_files_have_changed(fleet_of):
