@@ -57,6 +57,9 @@ class Member:
         threading.Thread(target=supervise, name=f"replica {self.number}", daemon=True).start()
 
     def change(self, setup: Setup, lifted_pins: Collection[str]) -> "Future[None]":
+        commands = self.parts.commands
+        commands.take_restart()  # one that was asked for earlier, and not yet begun, would abort the trial
+        commands.take_cold()
         self._tried = setup.revision
         self._trial = self.setups.try_out(setup, lifted_pins)
         return self._trial

@@ -12,11 +12,11 @@ from tests.support import faults, kept, nans, streams
 from tests.support.kept import ServedWithKeptCache
 from tests.support.serve import eventually, prompt_of
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.slow]  # the standby's quick test finds a kept prefix too
 PROMPT_TOKENS = 1300
 
 
-@pytest.fixture(scope="module", params=["vllm", pytest.param("sglang", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["vllm", "sglang"])
 def served(request, tiny_llama, tmp_path_factory):
     """SGLang launches a step while the last one runs, as it does on a GPU."""
     folder = tmp_path_factory.mktemp("kept")
@@ -63,7 +63,6 @@ def test_a_kill_in_a_prefill_keeps_its_chunks_and_all_prefixes_but_a_damaged_one
     assert "checksums" in served.last_event() and served.json("status")["kv_tokens"] == sizes["boot_tokens"]
 
 
-@pytest.mark.slow
 def test_a_cut_stream_goes_on_from_what_it_has_decoded(served):
     prompt = prompt_of(300, "decoded")
     expected = served.complete(prompt, 450, cache_salt="undisturbed")["choices"][0]["text"]
@@ -76,7 +75,6 @@ def test_a_cut_stream_goes_on_from_what_it_has_decoded(served):
     assert served.kept()["adopted_tokens"] >= kept_tokens + 300 + 32
 
 
-@pytest.mark.slow
 def test_a_shrink_gives_the_agents_memory_back_and_a_kill_among_resizes_changes_no_text(served):
     sizes, full_bytes = served.json("status")["kv_cache"], served.held_bytes()
     prompt = prompt_of(PROMPT_TOKENS, "moved")
@@ -102,7 +100,6 @@ def test_a_shrink_gives_the_agents_memory_back_and_a_kill_among_resizes_changes_
     served.set(f"kv_tokens={sizes['boot_tokens']}")
 
 
-@pytest.mark.slow
 def test_a_prefix_that_has_met_nan_is_not_kept_and_the_others_are(served):
     expected = served.ordinary_hit(prompt := prompt_of(PROMPT_TOKENS, "beside NaN"))
     poisoned, before = prompt_of(950, "NaN"), nans.counts(served)
@@ -115,7 +112,6 @@ def test_a_prefix_that_has_met_nan_is_not_kept_and_the_others_are(served):
     assert nans.counts(served) == [0, 0, 0]
 
 
-@pytest.mark.slow
 def test_a_restart_keeps_what_came_after_a_flush_and_a_cold_one_keeps_nothing(served):
     flushed, later = prompt_of(PROMPT_TOKENS, "flushed"), prompt_of(300, "later")
     served.ordinary_hit(flushed)
@@ -129,7 +125,6 @@ def test_a_restart_keeps_what_came_after_a_flush_and_a_cold_one_keeps_nothing(se
     assert served.answer(later).cached_tokens == 0 and "the operator has asked" in served.last_event()
 
 
-@pytest.mark.slow
 def test_a_call_that_may_change_the_weights_gives_the_memory_back_at_once(served):
     served.ordinary_hit(prompt := prompt_of(PROMPT_TOKENS, "old weights"))
     served.load_weights_again()
@@ -139,7 +134,6 @@ def test_a_call_that_may_change_the_weights_gives_the_memory_back_at_once(served
     assert served.answer(prompt).cached_tokens == 0 and "holds no prefixes" in served.last_event()
 
 
-@pytest.mark.slow
 def test_a_boot_that_fails_beside_the_kept_cache_is_followed_by_a_cold_one(served):
     served.ordinary_hit(prompt := prompt_of(PROMPT_TOKENS, "failed boot"))
     generation = served.json("status")["generation"]

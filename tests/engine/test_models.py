@@ -1,12 +1,14 @@
 """Several real models on the CPU, behind one port."""
 
 import json
+import re
 import shutil
 
 import psutil
 import pytest
 
 from tests.support.cluster import plain_cluster
+from tests.support.dashboard import DASHBOARD
 from tests.support.models import make_llama
 from tests.support.serve import BOOT_TIMEOUT_S, eventually, prompt_of
 from tests.support.served_models import ServedModels
@@ -49,6 +51,8 @@ def test_each_request_reaches_its_model_and_one_that_cannot_boot_disturbs_no_oth
     assert second["model"] == "org/second-1b" and served["org/second:1b"].greedy(PROMPT, 8) != first
     assert served["gpt-4o"].greedy(PROMPT, 8) == first and served.status_of("first")["generation"] == 1
     assert 'tidegate_model_state{deployment="models",model="first",state="ready"} 1.0' in served.scrape()
+    in_dashboard = set(re.findall(r"tidegate_model_\w+", DASHBOARD.read_text()))
+    assert in_dashboard and in_dashboard <= set(re.findall(r"^\w+", served.scrape(), re.MULTILINE))
 
 
 @pytest.mark.slow

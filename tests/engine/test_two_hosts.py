@@ -134,7 +134,10 @@ def test_every_panel_of_the_dashboard_has_data(job, tmp_path):
         job.complete(prompt_of(5000, seed=1))
 
         def empty():
-            return [title for title, promql in panel_queries("chat") if not prometheus.query(listen, promql)]
+            of_one_model = [
+                (title, promql) for title, promql in panel_queries("chat") if "tidegate_model_" not in promql
+            ]
+            return [title for title, promql in of_one_model if not prometheus.query(listen, promql)]
 
         with contextlib.suppress(AssertionError):
             eventually(lambda: not empty(), every_s=1)

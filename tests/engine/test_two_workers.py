@@ -335,6 +335,7 @@ def test_the_engine_outlives_a_frozen_worker_and_a_controller_that_is_killed_mea
     assert adopted(served, before, launches)
 
 
+@pytest.mark.slow
 def test_streams_and_the_engine_outlive_an_actor_the_raylet_and_then_the_gcs(served):
     for name in ("ray::Worker", "raylet", "gcs_server"):
         with served.undisturbed():

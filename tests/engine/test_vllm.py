@@ -217,6 +217,7 @@ def test_a_frozen_process_above_the_ranks_is_noticed_though_they_report(served, 
     assert len(served.greedy(prompt_of(100, seed=6), 2)) == 2
 
 
+@pytest.mark.slow
 def test_an_apply_that_does_not_boot_is_rolled_back_and_the_stream_that_it_cut_goes_on(served):
     config = yaml.safe_load((served.folder / "tidegate.yaml").read_text())
     config["env"]["FAULT_AT_BOOT"] = "1"

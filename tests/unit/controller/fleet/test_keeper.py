@@ -82,6 +82,15 @@ def test_a_restart_takes_the_replicas_in_turn(fleet_of):
         assert [replica for _, replica in fleet.launches] == [2, 1, 0] and fleet.pauses == 0
 
 
+def test_an_apply_right_after_a_restart_takes_its_place(fleet_of):
+    with fleet_of(1) as fleet:
+        for revision in map(str, range(10)):
+            fleet.await_rest()
+            fleet.keeper.restart_all(is_cold=False)
+            fleet.apply(revision, 1).result(60)
+            assert fleet.await_rest() == (revision, 1)
+
+
 def test_a_new_controller_adopts_every_replica_with_its_key(fleet_of):
     with fleet_of(3) as fleet:
         fleet.await_rest()
