@@ -9,6 +9,7 @@ import pytest
 from tests.support.fleet import Fleet
 from tests.support.serve import eventually
 from tidegate.controller.errors import TidegateError
+from tidegate.controller.fleet.member import Member
 from tidegate.workers.gateway.directions import Gate
 
 
@@ -82,13 +83,18 @@ def test_a_restart_takes_the_replicas_in_turn(fleet_of):
         assert [replica for _, replica in fleet.launches] == [2, 1, 0] and fleet.pauses == 0
 
 
-def test_an_apply_right_after_a_restart_takes_its_place(fleet_of):
+def test_an_apply_takes_the_place_of_a_restart_that_has_not_begun(fleet_of, monkeypatch):
+    change = Member.change
+
+    def change_right_after_a_restart(member, *arguments):
+        member.parts.commands.ask_restart(is_cold=False)
+        return change(member, *arguments)
+
+    monkeypatch.setattr(Member, "change", change_right_after_a_restart)
     with fleet_of(1) as fleet:
-        for revision in map(str, range(10)):
-            fleet.await_rest()
-            fleet.keeper.restart_all(is_cold=False)
-            fleet.apply(revision, 1).result(60)
-            assert fleet.await_rest() == (revision, 1)
+        fleet.await_rest()
+        fleet.apply("second", 1).result(60)
+        assert fleet.await_rest() == ("second", 1)
 
 
 def test_a_new_controller_adopts_every_replica_with_its_key(fleet_of):
