@@ -6,6 +6,7 @@ import math
 
 from benchmarks.architectures.setups import SETUPS
 from tests.gpu.test_wrong_answers import DRAFT_FLAGS, FLAGS
+from tests.support import kept
 from tests.support.gpu import engine_python
 from tests.support.models import CHAT_MODEL
 from tests.support.serve import IN_ENGINE, eventually
@@ -39,6 +40,12 @@ def config(name, folder):
     ]
     settings["env"] |= {"FAULT_FOLDER": str(folder)}
     return settings
+
+
+def small_config(engine, folder, limit, **more):
+    """Real weights, and a cache that takes what the limit leaves."""
+    launch = _launch(f"small-{engine}") | {"memory": {"limit": limit, "floor": "1GiB"}, "max_context_tokens": 2048}
+    return kept.config(launch.pop("engine"), launch.pop("model"), folder, device="cuda", **launch, **more)
 
 
 def damage(served, pool):

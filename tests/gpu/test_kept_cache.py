@@ -3,11 +3,7 @@
 import pytest
 
 from tests.gpu import architectures
-from tests.gpu.test_wrong_answers import FLAGS
-from tests.support import kept
-from tests.support.gpu import engine_python
 from tests.support.kept import ServedWithKeptCache
-from tests.support.models import CHAT_MODEL
 from tests.support.serve import prompt_of
 
 pytestmark = [pytest.mark.engine, pytest.mark.gpu]
@@ -15,17 +11,7 @@ pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_after_a_shrink_and_a_kill_a_prefix_gives_the_logprobs_of_an_ordinary_hit(engine, tmp_path):
-    config = kept.config(
-        engine,
-        CHAT_MODEL,
-        tmp_path,
-        device="cuda",
-        python=engine_python(engine),
-        engine_args=FLAGS[engine].split(),
-        memory={"limit": "5GiB", "floor": "1GiB"},
-        prefill={"max_chunk_tokens": 512},
-        env={"VLLM_USE_FLASHINFER_SAMPLER": "0", "SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK": "1"},
-    )
+    config = architectures.small_config(engine, tmp_path, "5GiB")
     with ServedWithKeptCache(tmp_path, config) as served:
         assert served.ready().kept()["why_not"] == ""
         boot_tokens = served.json("status")["kv_cache"]["boot_tokens"]

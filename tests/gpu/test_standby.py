@@ -5,12 +5,10 @@ import time
 import pytest
 
 from benchmarks.agents.team import longest_gap_s
-from tests.gpu.test_wrong_answers import FLAGS
-from tests.support import kept, standby
+from tests.gpu import architectures
+from tests.support import standby
 from tests.support.crowd import streaming
-from tests.support.gpu import engine_python
 from tests.support.kept import ServedWithKeptCache
-from tests.support.models import CHAT_MODEL
 from tests.support.serve import eventually, prompt_of
 
 pytestmark = [pytest.mark.engine, pytest.mark.gpu]
@@ -18,18 +16,7 @@ pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_a_kill_pauses_a_stream_briefly_and_a_prefix_gives_the_logprobs_of_an_ordinary_hit(engine, tmp_path):
-    config = kept.config(
-        engine,
-        CHAT_MODEL,
-        tmp_path,
-        device="cuda",
-        python=engine_python(engine),
-        engine_args=FLAGS[engine].split(),
-        memory={"limit": "8GiB", "floor": "1GiB"},
-        prefill={"max_chunk_tokens": 512},
-        env={"VLLM_USE_FLASHINFER_SAMPLER": "0", "SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK": "1"},
-        standby=True,
-    )
+    config = architectures.small_config(engine, tmp_path, "8GiB", standby=True)
     with ServedWithKeptCache(tmp_path, config) as served:
         prompts = [prompt_of(1900, seed) for seed in range(3)]
         expected = [served.ready().ordinary_hit(prompt) for prompt in prompts]
