@@ -77,6 +77,7 @@ def test_the_streams_are_of_every_kind(served):
     assert "resume" in served.json("status")["ranks"][0]["adapters"]
 
 
+@pytest.mark.slow
 def test_a_resumed_stream_of_every_route_has_every_field_as_an_undisturbed_one(served):
     assert whole_events.wrong_fields(served, whole_events.of_every_route(served.engine)) == {}
 
@@ -125,6 +126,7 @@ def test_a_long_run_an_empty_answer_and_a_shared_prompt_are_counted(served):
     eventually(lambda: counts() == [count + 1 for count in before], timeout_s=5)
 
 
+@pytest.mark.slow
 def test_killing_the_controller_disturbs_no_stream(served):
     before = served.json("status")
     with streams.reading(served, served.asked) as reads:
@@ -261,6 +263,7 @@ def test_a_request_that_kills_the_engine_fails_with_the_reason_and_the_others_ar
     assert reads == served.expected[:8]
 
 
+@pytest.mark.slow
 def test_named_keys_and_tls_close_the_gateway_and_the_engine_and_a_key_is_revoked_with_no_restart(served):
     def status_of(route, headers, address=served.listen):
         is_gateway = address == served.listen

@@ -28,6 +28,7 @@ def served(request, tiny_llama, tmp_path_factory):
         yield served
 
 
+@pytest.mark.slow
 def test_small_loaders_come_out_the_same_on_kept_weights_or_are_not_let_near_them(sglang_python):
     weights.check_small_loaders(sglang_python, "cpu")
 
