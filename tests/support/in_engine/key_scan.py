@@ -1,10 +1,8 @@
 """Run by an engine's interpreter: the scan of keys, on a GPU or in Triton's interpreter."""
 
-import json
-import traceback
-
 import torch
 
+from tests.support.in_engine.cases import report
 from tidegate.adapters.nans import keys
 from tidegate.adapters.nans.keys import Batch, KeyScan, Layout
 
@@ -106,10 +104,4 @@ CASES = (
 )
 
 if __name__ == "__main__":
-    for case in CASES:
-        try:
-            case()
-            problems = []
-        except Exception:
-            problems = [traceback.format_exc()]
-        print(json.dumps({"case": case.__name__, "problems": problems}), flush=True)
+    report(CASES)

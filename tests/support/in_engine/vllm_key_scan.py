@@ -1,9 +1,7 @@
 """Run by vLLM's interpreter, with Triton's: the scan of keys on both model runners, the first with its own tables."""
 
-import json
 import os
 import sys
-import traceback
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,6 +9,7 @@ import torch
 from vllm.sampling_params import SamplingParams
 from vllm.v1.worker.gpu_input_batch import CachedRequestState, InputBatch
 
+from tests.support.in_engine.cases import report
 from tidegate.adapters.patching.sources import Sources
 from tidegate.adapters.vllm import nans, targets
 
@@ -113,10 +112,4 @@ CASES = (
 )
 
 if __name__ == "__main__":
-    for case in CASES:
-        try:
-            case()
-            problems = []
-        except Exception:
-            problems = [traceback.format_exc()]
-        print(json.dumps({"case": case.__name__, "problems": problems}), flush=True)
+    report(CASES)
