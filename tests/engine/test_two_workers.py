@@ -205,7 +205,9 @@ def test_under_real_pressure_the_tuner_tightens_holds_says_why_and_comes_back(se
 
     down = next(move for move in served.moves() if "holding all prefills" in move)
     assert re.search(r"rank \d has .* (under|above) the floor", down) and down in served.cli("events").stdout
-    assert any(re.match(r"chunk_tokens \d+ -> 1024.*clear of the floor", move) for move in served.moves())
+    # Where the probe finds that even the smallest chunk needs the whole reserve, that comes back as the hold ends.
+    up = [move for move in served.moves() if re.match(r"chunk_tokens \d+ -> 1024", move)]
+    assert up and re.search("clear of the floor|prefills go on", up[-1]), served.moves()
 
 
 @contextlib.contextmanager
