@@ -26,6 +26,7 @@ from tidegate.adapters.sglang import (
     weights,
     without_kernels,
 )
+from tidegate.adapters.sglang.chunk_check import TailCheck
 from tidegate.adapters.sglang.detokenizer import Detokenizer
 from tidegate.adapters.sglang.disk import tier
 from tidegate.adapters.sglang.indexer.adapter import StreamingIndexer
@@ -98,6 +99,9 @@ def _boot(
             tier.require_support(tier.launch_problem(rank))
         if rank.uses(Lever.CEILING):
             ceiling.install(rank, server_args)
+        tail_check = TailCheck()
+        if rank.checks_for_nan:
+            stack.add({}, tail_check.hooks())
         init(scheduler, *args, **kwargs)
         chunk_tokens, alignment = scheduler.chunked_prefill_size, builds.chunk_alignment_tokens(scheduler)
         whole_tokens = max(scheduler.max_req_len, alignment)  # where chunked prefill is off
@@ -128,7 +132,7 @@ def _boot(
             steps.resize(go.knobs, disk, adopt_in_takeover)
         if rank.checks_for_nan:
             pages = Pages(scheduler, rank.meter.synchronize) if Lever.RESIZE in go.levers else None
-            check = nans.NanCheck(rank, scheduler, pages, functools.partial(_on_nan, publisher, disk))
+            check = nans.NanCheck(rank, scheduler, pages, tail_check, functools.partial(_on_nan, publisher, disk))
             for target, around in check.hooks().items():
                 target.wrap(around)
         if rank.uses(Lever.KV):  # the HTTP server takes both limits from the scheduler once this returns

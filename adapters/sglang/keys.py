@@ -3,6 +3,7 @@
 from typing import Any
 
 from tidegate.adapters.nans.keys import Batch, KeyScan, Layout, scans_of
+from tidegate.adapters.sglang.chunk_check import PREFILL_MODES
 
 _BUFFERS = {"MHATokenToKVPool": "k_buffer", "MLATokenToKVPool": "kv_buffer"}  # others are packed, or sparse
 # With others, and under DCP, the requests' table does not hold the pool's own slots.
@@ -32,7 +33,7 @@ class KeyCheck:
         requests = len(step.seq_lens)
         if not (self._scans and requests) or len(logits) % requests:
             return
-        starting = self._starting(scheduled) if step.forward_mode.name in ("EXTEND", "MIXED") else ()
+        starting = self._starting(scheduled) if step.forward_mode.name in PREFILL_MODES else ()
         total_tokens = sum(request.seqlen for request in scheduled.reqs)
         batch = Batch(self._table, step.req_pool_indices, step.seq_lens, 0, self._new_tokens, total_tokens, starting)
         first_logits = logits[:: len(logits) // requests, 0]

@@ -14,6 +14,7 @@ from tidegate.adapters.patching.hooks import AdapterError, Hooks
 from tidegate.adapters.patching.stack import Stack
 from tidegate.adapters.rank import Rank
 from tidegate.adapters.sglang import targets
+from tidegate.adapters.sglang.chunk_check import TailCheck, finishes_every_row, pass_nan_to_last_rows
 from tidegate.adapters.sglang.pages import Pages
 
 STEPS_IN_FLIGHT = 4  # more than SGLang ever has
@@ -52,9 +53,13 @@ class _Flags(NamedTuple):
 class NanCheck:
     """Every rank has a scheduler, and all see the same logits, so they take the same remedy before the same step."""
 
-    def __init__(self, rank: Rank, scheduler: Any, pages: Pages | None, on_nan: Callable[[list[Any]], None]) -> None:
+    def __init__(
+        self, rank: Rank, scheduler: Any, pages: Pages | None, tail: TailCheck, on_nan: Callable[[list[Any]], None]
+    ) -> None:
         """Without `pages`, single prefixes cannot be evicted, and the first remedy is a flush too."""
         self._rank, self._scheduler, self._pages = rank, scheduler, pages
+        self._tail: TailCheck | None = tail
+        self._keys: Any = None
         self._on_nan = on_nan  # also for a request that has been aborted, and gets no remedy
         self._ladder = Ladder(rank.settings.follows_wrong_answers)
         self._flags: collections.deque[_Flags] = collections.deque(maxlen=STEPS_IN_FLIGHT)
@@ -64,10 +69,15 @@ class NanCheck:
 
     def hooks(self) -> Hooks:
         runner = self._scheduler.tp_worker.model_runner
-        skips_rows = _leaves_rows_unwritten(runner)
+        if hides_nan(runner):
+            from tidegate.adapters.sglang.keys import KeyCheck  # it needs Triton
+
+            self._keys = KeyCheck(self._scheduler)
+        if self._tail and not self._tail.applies_to(runner):
+            self._tail = None
         return {
-            **({targets.FORWARD: self._with_key_check()} if hides_nan(runner) else {}),
-            **({} if skips_rows else {targets.LAST_ROWS: _pass_nan_to_last_rows}),
+            **({targets.FORWARD: self._forward} if self._keys or self._tail else {}),
+            **({targets.LAST_ROWS: pass_nan_to_last_rows} if finishes_every_row(runner) else {}),
             targets.SAMPLE: self._sample,
             targets.BEFORE_VERIFY: self._before_verify,
             targets.AFTER_VERIFY: self._after_verify,
@@ -75,19 +85,16 @@ class NanCheck:
             targets.NEXT_BATCH: self._next_batch,
         }
 
-    def _with_key_check(self) -> Callable[..., Any]:
-        from tidegate.adapters.sglang.keys import KeyCheck  # it needs Triton
-
-        check = KeyCheck(self._scheduler)
-
-        def forward(original: Callable[..., Any], runner: Any, step: Any, *args: Any, **kwargs: Any) -> Any:
-            output = original(runner, step, *args, **kwargs)
-            logits = getattr(output.logits_output, "next_token_logits", None)
-            if logits is not None and logits.numel() and not runner.is_draft_worker:
-                check.mark(logits, step, self._scheduled)
+    def _forward(self, original: Callable[..., Any], runner: Any, step: Any, *args: Any, **kwargs: Any) -> Any:
+        output = original(runner, step, *args, **kwargs)
+        logits = getattr(output.logits_output, "next_token_logits", None)
+        if logits is None or not logits.numel() or runner.is_draft_worker:
             return output
-
-        return forward
+        if self._keys:
+            self._keys.mark(logits, step, self._scheduled)
+        if self._tail:
+            self._tail.mark(logits, step, self._scheduler.attn_tp_group)
+        return output
 
     def _sample(self, original: Callable[..., Any], runner: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
         if not runner.is_draft_worker and (has_nan := _take_nan_out(output)) is not None:
@@ -184,24 +191,6 @@ def _can_go_on(request: Any) -> bool:
 
 def hides_nan(runner: Any) -> bool:
     return bool({"fa3", "fa4"} & {runner.prefill_attention_backend_str, runner.decode_attention_backend_str})
-
-
-def _leaves_rows_unwritten(runner: Any) -> bool:
-    """DeepSeek-V4.1 and Muse Spark finish only a chunk's last rows, and the others have any content."""
-    replays_tail = getattr(runner.attn_backend, "enable_decoder_swa_bounded_replay", False)
-    return bool(replays_tail) or any(hasattr(module, "rows_out") for module in runner.model.modules())
-
-
-def _pass_nan_to_last_rows(
-    original: Callable[..., Any], processor: Any, hidden_states: Any, before_norm: Any, aux: Any, step: Any
-) -> Any:
-    """Give a chunk NaN logits if any of its tokens has NaN. So every rank learns of it, as it does of the logits."""
-    if step.forward_mode.name in ("EXTEND", "MIXED") and len(hidden_states):
-        ends = step.extend_seq_lens.cumsum(0)
-        has_nan = rows.by_request(rows.all_nan(hidden_states), ends - step.extend_seq_lens, step.extend_seq_lens)
-        first_column = hidden_states[:, 0]
-        first_column[ends - 1] = first_column[ends - 1].masked_fill(has_nan, math.nan)
-    return original(processor, hidden_states, before_norm, aux, step)
 
 
 def _take_nan_out(output: Any) -> Any:

@@ -221,6 +221,7 @@ LAST_ROWS = Target(
     "LogitsProcessor._get_pruned_states",
     ("self", "hidden_states", "hidden_states_before_norm", "aux_hidden_states", "logits_metadata"),
 )
+V41_LAST_WRITE = Target(f"{_ATTENTION}.deepseek_v4_backend", "DeepseekV4AttnBackend.write_tail_source_kv", ("self",))
 BEFORE_VERIFY = Target(_SAMPLING, "VerifyStep.adjust", ("self", "logits_output"))
 AFTER_VERIFY = Target(_SAMPLING, "VerifyStep.commit", ("self", "accept"))
 ROWS_TO_COMMIT = Target(COUNT_REASONING.module, "SchedulerBatchResultProcessor._rows_still_in_batch", ("self", "batch"))
@@ -281,6 +282,7 @@ NEEDS = (
     Need("abort", (OUTPUT_STATE, HANDLE_OUTPUTS, TO_SCHEDULER, ABORT_INPUT), in_rank=False),
     Need("nan", (SAMPLE, LAST_ROWS, BEFORE_VERIFY, AFTER_VERIFY, ROWS_TO_COMMIT, NEXT_BATCH, RETRACT, ABORT_REASON)),
     Need("nan", _RECOVERING, in_rank=False),
+    Need("nan", (V41_LAST_WRITE,), only_with=V41_LAST_WRITE, optional=True),
 )
 USES: Uses = {
     Lever.KV: ("kv",),

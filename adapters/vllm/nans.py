@@ -26,6 +26,7 @@ def count_in_this_rank(stack: Stack) -> None:
         targets.RUNNER_SAMPLE: _sample,
         targets.FIRST_RUNNER_SAMPLE: _sample_on_first_runner,
         targets.FIRST_RUNNER_BOOKKEEPING: _keep_books,
+        targets.V41_LATE_LAYERS: pass_nan_by_late_layers,
     }
     stack.add({}, hooks)
 
@@ -64,6 +65,15 @@ def _sample(
         bounds = batch.query_start_loc[: batch.num_reqs + 1]
         output.num_nans = output.num_nans + _in_prompts(hidden_states, bounds, logit_bounds.diff())
     return result
+
+
+def pass_nan_by_late_layers(original: Callable[..., Any], layers: Any, hidden_states: Any, *states: Any) -> Any:
+    """DeepSeek-V4.1 runs those on a chunk's tail alone, outside any graph, and gives the other rows as zeros."""
+    outputs = original(layers, hidden_states, *states)
+    if getattr(layers, "replay_batch", None) is not None:
+        has_nan = rows.with_nan(hidden_states) | rows.with_nan(states[-1].flatten(1))  # the last is the residual
+        outputs[0].flatten(1)[:, 0].masked_fill_(has_nan, float("nan"))
+    return outputs
 
 
 def _in_prompts(hidden_states: Any, bounds: Any, logit_counts: Any) -> Any:

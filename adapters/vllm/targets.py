@@ -127,6 +127,12 @@ _RESIZING = (
 RUNNER_SAMPLE = Target(
     "vllm.v1.worker.gpu.model_runner", "GPUModelRunner.sample", ("self", "hidden_states", "input_batch")
 )
+V41_LATE_LAYERS = Target(
+    "vllm.models.deepseek_v41.decoder_replay_layers",
+    "DecoderReplayLayers._run",
+    ("self", "hidden_states"),
+    mentions=("replay_batch",),
+)
 COUNT_NANS = tuple(
     Target(f"vllm.v1.worker.gpu.{module}", "get_num_nans", ("logits",))
     for module in ("sample.sampler", "spec_decode.rejection_sampler")
@@ -260,6 +266,7 @@ NEEDS = (
     Need("nan", (BUSY_LOOP, RUNNER_SAMPLE, FINISHED_ERROR, CORE_OUTPUT, CORE_OUTPUTS, *_RECOVERING), in_rank=False),
     Need("nan", (MAKE_OUTPUT, PASSED_ON_ERROR, GENERATION_ERROR), in_rank=False),
     Need("nan", (FIRST_RUNNER_SAMPLE, FIRST_RUNNER_BOOKKEEPING), only_with=FIRST_RUNNER, in_rank=False),
+    Need("nan", (V41_LATE_LAYERS,), only_with=V41_LATE_LAYERS, optional=True),
 )
 USES: Uses = {
     Lever.KV: ("kv",),
