@@ -209,6 +209,14 @@ class LaunchSpec:
     def with_ports(self, ports: Ports) -> "LaunchSpec":
         return replace(self, listen=Address(self.listen.host, ports.listen), rendezvous_port=ports.rendezvous)
 
+    def change_in_files(self, origin: Origin | None, read_at_ns: int) -> str:
+        """Say how a node's files differ now from those that this launch has read at that time, or nothing."""
+        if self.origin is None or origin is None:
+            return "the preflight has not found where its files come from"
+        if change := origin.change_since(self.origin, read_at_ns):
+            return change
+        return "" if origin.named_files == self.origin.named_files else "a file that engine_args names has changed"
+
     def node_env(self) -> dict[str, str]:
         """Return this process's variables, with the GPUs that are this worker's."""
         return {**os.environ, **self.visible_devices}
@@ -270,6 +278,7 @@ class StandbyView:
     failure: str = ""
     footprint: Footprint | None = None  # once it is parked
     out_of_memory: bool = False  # as the cause of the failure
+    has_new_config: bool = False  # it was started for an `apply`
 
 
 @dataclass(frozen=True)

@@ -117,8 +117,10 @@ def _boot(
         rank.kept.require_memory()
         for target, around in (publisher.hooks() if publisher else {}).items():
             target.wrap(around)
-        if disk := tier.open_disk(rank, scheduler) if stack.settings.disk else None:
+        if disk := tier.prepare(rank, scheduler) if stack.settings.disk else None:
             disk.install()
+        if disk and not go.is_standby:
+            disk.open()
         steps.govern(go.knobs)
         activity.report(stack, rank.number, scheduler)
 
@@ -127,6 +129,8 @@ def _boot(
                 adoption.adopt(rank.kept, scheduler, publisher)
             else:
                 rank.kept.adopt([], [], [], Adoption())
+            if disk:
+                disk.open()
 
         if Lever.RESIZE in go.levers:
             steps.resize(go.knobs, disk, adopt_in_takeover)

@@ -39,6 +39,7 @@ class BootSettings:
     state_folder: Path
     fingerprint: Callable[[str], str]  # for that version of the engine
     memory_fingerprint: str
+    ranks_fingerprint: str
     overridden: Lacks = field(default_factory=dict)  # by the operator's own scheduling flags
 
     def with_floor(self, floor_bytes: int) -> "BootSettings":

@@ -126,8 +126,10 @@ class Group:
         ports = Ports(self.free_port(), self.free_port())
         self._get(self._call_all("start_standby", self.generation, ports, shares_weights), START_TIMEOUT_S)
 
-    def replace_standby(self, specs: Sequence[LaunchSpec]) -> None:
-        self._get(self._call_each("replace_standby", specs), START_TIMEOUT_S)
+    def replace_standby(self, specs: Sequence[LaunchSpec]) -> str:
+        """Start those in its place. Return why they cannot become a full standby, or nothing."""
+        calls = {index: self._call(index, "replace_standby", self.generation, spec) for index, spec in enumerate(specs)}
+        return next(filter(None, self._get(calls, START_TIMEOUT_S)), "")
 
     def boot_standby(self, scratch_tokens: int, loan_bytes: int) -> None:
         self._get(self._call_all("boot_standby", self.generation, scratch_tokens, loan_bytes), START_TIMEOUT_S)

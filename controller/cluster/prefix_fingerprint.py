@@ -3,8 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 
-from tidegate.adapters.access import keys
-from tidegate.workers.engines.flags import without
+from tidegate.workers.engines import ENGINES
 from tidegate.workers.inspection import NodeFacts
 from tidegate.workers.spec import VARIABLES_PART, LaunchSpec
 
@@ -24,5 +23,5 @@ def fingerprint(spec: LaunchSpec, facts: Sequence[NodeFacts]) -> str:
         if node.origin
     ]
     engine = (spec.engine, facts[0].engine_version, spec.device, spec.container, spec.adapters)
-    launch = (spec.model, spec.layout, spec.context_tokens, without(keys.FLAG, spec.engine_args))
+    launch = (spec.model, spec.layout, spec.context_tokens, ENGINES[spec.engine].rank_args(spec.engine_args))
     return hashlib.sha256(repr((engine, launch, nodes)).encode()).hexdigest()[:16]

@@ -149,6 +149,25 @@ class ResolvedConfig:
 
     def fingerprint(self, device: str, engine_version: str) -> str:
         """Two boots with the same one take the same memory in graph capture and warm-up."""
+        return self._digest(self._rank_args, device, engine_version)
+
+    def ranks_fingerprint(self, device: str) -> str:
+        """Two boots with the same one get the same budget, if they find as much memory."""
+        return self._digest(self._rank_args, device, self._memory_settings)
+
+    def memory_fingerprint(self, device: str) -> str:
+        """Return the name of this config's lessons. It covers the HTTP server's flags too, as stored names do."""
+        return self._digest(self.config.engine_args, device, self._memory_settings)
+
+    @property
+    def _rank_args(self) -> list[str]:
+        return ENGINES[self.config.engine].rank_args(self.config.engine_args)
+
+    @property
+    def _memory_settings(self) -> str:
+        return repr((self.config.memory.model_copy(update={"mode": self.config.mode}), self.config.prefill))
+
+    def _digest(self, engine_args: list[str], device: str, rest: str) -> str:
         config = self.config
         keys = {"engine", "model", "parallel", "placement", "engine_args", "env", "container"}
         # Keys that a config does not use are left out, so that reports and lessons from before those keys still match.
@@ -157,16 +176,12 @@ class ResolvedConfig:
             keys.remove("container")
         elif not config.container.setup:
             unused["container"] = {"setup"}
+        settings = config.model_dump(include=keys, exclude=unused) | {"engine_args": engine_args}
         sizes = (config.max_context_tokens, config.launch_chunk_tokens(device), config.memory.probe, config.mode)
-        launch = (config.model_dump(include=keys, exclude=unused), sizes, self.adapters, device, engine_version)
+        launch = (settings, sizes, self.adapters, device, rest)
         # An engine may lay its cache out in another way for a connector.
         described = (launch, "disk") if config.prefix_cache.disk else launch
         return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
-
-    def memory_fingerprint(self, device: str) -> str:
-        """Two boots with the same one run out of memory in the same place, if they find as much of it."""
-        memory = self.config.memory.model_copy(update={"mode": self.config.mode})
-        return self.fingerprint(device, repr((memory, self.config.prefill)))
 
     def require_legal_on(self, device: str) -> None:
         _judge(self.config, self.model, device).require_legal()

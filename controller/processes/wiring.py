@@ -79,6 +79,7 @@ def boot_settings(resolved: ResolvedConfig, device: str) -> BootSettings:
         state_folder=resolved.state_folder,
         fingerprint=functools.partial(resolved.fingerprint, device),
         memory_fingerprint=resolved.memory_fingerprint(device),
+        ranks_fingerprint=resolved.ranks_fingerprint(device),
         overridden=engine.overridden(config.engine_args),
     )
 

@@ -63,6 +63,19 @@ class Setups:
         """The config that waits for its trial, once `commands.change` is set."""
         return self._wanted
 
+    @property
+    def keeps_ranks(self) -> bool:
+        """Tell whether the ranks of the config that waits would take the same memory as the current ones."""
+        return self._wanted.boot.ranks_fingerprint == self.current.boot.ranks_fingerprint
+
+    def pass_lessons_on(self) -> None:
+        """Let the config that waits start with the current one's precautions, if it has the same ranks."""
+        if self.keeps_ranks:
+            lessons = self._parts.lessons
+            lessons.keep(
+                self._wanted.boot.memory_fingerprint, lessons.precautions(self.current.boot.memory_fingerprint)
+            )
+
     def change_live(self, setup: Setup) -> None:
         self._use(setup)
         if (site := self._parts.board.snapshot.site) and not setup.identity.replica:
@@ -82,6 +95,7 @@ class Setups:
 
     def switch(self) -> None:
         self._parts.commands.change.clear()
+        self.pass_lessons_on()
         self._pins_before = self._parts.pins.values
         self._parts.pins.revert(self._lifted_pins, {})
         self._use(self._wanted)

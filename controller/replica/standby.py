@@ -14,7 +14,6 @@ from tidegate.controller.replica import standby_pools, standby_rule
 from tidegate.controller.replica.standby_rule import Order, Wishes
 from tidegate.controller.state.board import Board
 from tidegate.controller.state.snapshot import Room, Snapshot, StandbyState
-from tidegate.workers.engines import ENGINES
 from tidegate.workers.spec import LaunchSpec, Stage, StandbyView, WorkerView
 
 LOOK_EVERY_S = 0.1
@@ -30,12 +29,14 @@ class StandbyKeeper:
         self._epoch = 0  # it rises with each start and each end
         self._failed: tuple[int, str] = (-1, "")  # the epoch in which an order has failed, and why
         self._refusal = ""
-        self._is_replaced = self.is_importing = False  # both for another config
+        self._replacement: Wishes | None = None  # once a new config has taken the standby's place
 
     @property
     def is_full(self) -> bool:
         """Tell whether one was past its imports at the last look, which may be the one that found a failure."""
-        if self._is_replaced or self._state.stage is None:  # as once its end is ordered
+        if self._replacement and (self._replacement.objection or self._call):  # that may have been the old config's
+            return False
+        if self._state.stage is None:  # as once its end is ordered
             return False
         stage = self._group.standby_stage
         return stage is not None and stage >= Stage.BOOTING
@@ -45,21 +46,37 @@ class StandbyKeeper:
         """Return what this generation has learned about the loan. It also holds for the standby's own standby."""
         return self._state.peak_factor
 
-    def replace(self, preflight: Callable[[], Sequence[LaunchSpec]]) -> None:
-        """Have another config's processes do their imports in the standby's memory, if there is a standby.
+    @property
+    def is_replaced(self) -> bool:
+        return self._replacement is not None
 
-        `is_importing` says whether that goes on. No further standby follows in this generation.
+    @property
+    def is_replacing(self) -> bool:
+        """Tell whether a new config's processes are still on their way to standing by."""
+        return self.is_replaced and self._state.stage is not None and not self._state.is_ready
+
+    def replace(self, preflight: Callable[[], Sequence[LaunchSpec]], why_not_full: str) -> None:
+        """Have a new config's processes stand by in the standby's memory, if there is a standby.
+
+        They boot as far as the rule lets them. No further standby follows in this generation.
         """
+        last_call = self._call
 
         def start() -> None:
+            if last_call is not None:
+                last_call.join()
             with contextlib.suppress(TidegateError):  # the trial's own preflight says what is wrong
-                self._group.replace_standby(preflight())
+                workers_reason = self._group.replace_standby(preflight())
+                self._replacement = Wishes(None, objection_to_full=why_not_full or workers_reason)
 
-        if self._state.stage is not None and self._call is None and not self._is_replaced:
-            self._is_replaced = self.is_importing = True
-            self._board.events.add("standby", "the new config does its imports while this generation serves")
-            self._call = threading.Thread(target=start, name="standby", daemon=True)
-            self._call.start()
+        if self._state.stage is None or self.is_replaced:
+            return
+        self._replacement = Wishes(None, "the new config's processes have not started")
+        self._state = dataclasses.replace(self._state, stage=Stage.IMPORTING, is_checked=False)
+        self._epoch += 1
+        self._board.events.add("standby", "the new config starts as the standby, while this generation serves")
+        self._call = threading.Thread(target=start, name="standby", daemon=True)
+        self._call.start()
 
     def is_up_to_date(self) -> bool:
         """Tell whether no file has changed that a launch would read. This takes seconds."""
@@ -75,12 +92,8 @@ class StandbyKeeper:
             return
         snapshot, before = self._board.snapshot, self._state
         parts = self._parts([view.standby for view in views.values()])
-        if self._is_replaced:
-            is_sound = not any(part.failure for part in parts)
-            self.is_importing = is_sound and any(part.stage is Stage.IMPORTING for part in parts)
-            return
         self._note_refusal(parts)
-        wishes = _wishes(snapshot, views, self._wanted())
+        wishes = self._with_replacement(_wishes(snapshot, views, self._wanted()), parts)
         pools = standby_pools.pools_of(snapshot, views)
         state, order = standby_rule.decide(before, time.monotonic(), wishes, pools, parts)
         self._state = state
@@ -113,6 +126,13 @@ class StandbyKeeper:
         """Return, once, how a standby has failed that could not use the kept weights."""
         refusal, self._refusal = self._refusal, ""
         return refusal
+
+    def _with_replacement(self, wishes: Wishes, parts: Sequence[StandbyView]) -> Wishes:
+        if self._replacement is None:
+            is_left_over = any(part.has_new_config for part in parts)  # by a controller that has ended in an `apply`
+            return Wishes(wishes.wanted, "it was started for another config") if is_left_over else wishes
+        objection = wishes.objection or self._replacement.objection or ("" if parts else "the config changes")
+        return Wishes(wishes.wanted, objection, self._replacement.objection_to_full or wishes.objection_to_full)
 
     def _least_stage(self) -> Stage:
         parts = self._parts(self._group.standby_views())
@@ -194,8 +214,6 @@ def _wishes(snapshot: Snapshot, views: Mapping[int, WorkerView], wanted: bool | 
         return Wishes(wanted, "on a CPU, its start would slow the engine down; `standby: true` accepts that")
     if snapshot.tuning is None or snapshot.tuning.cache is None:
         return Wishes(wanted, objection_to_full="the KV cache cannot be resized")
-    if "prefix_cache.disk.path" in snapshot.identity.settings and not ENGINES[snapshot.identity.engine].opens_disk_late:
-        return Wishes(wanted, objection_to_full="this engine opens the files of prefix_cache.disk as it boots")
     has_shared = any(view.footprint and view.footprint.shares_weights for view in views.values())
     if has_shared and (reason := _why_weights_differ(snapshot)):
         return Wishes(wanted, objection_to_full=f"the weights can no longer be shared: {reason}")

@@ -17,7 +17,7 @@ from tidegate.workers.gateway.directions import EngineKeys
 from tidegate.workers.spec import Address, AgentHandle, EngineHandle
 
 # Covers all that passes between a controller and its workers: their methods, the messages, and the classes here.
-PROTOCOL = 18
+PROTOCOL = 19
 KEPT_EVENTS = 100
 
 Record = TypeVar("Record")

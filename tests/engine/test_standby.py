@@ -130,9 +130,32 @@ def test_the_processes_of_a_new_config_do_their_imports_while_the_old_one_serves
     standby.await_ready(served)
     told = len(news(served))
     apply(served, max_context_tokens=2000)
-    assert "does its imports while" in news(served)[told] and news(served)[told + 1] == "the standby takes over"
+    started, waits, used = news(served)[told : told + 3]
+    assert "starts as the standby" in started and "a budget of its own" in waits and used == "the standby takes over"
     assert served.json("status")["context_tokens"] == 2000 and standby.phases_s(served)["imports"] < 3
     (served.folder / "changed.yaml").replace(served.folder / "tidegate.yaml")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_standby", [True, False], ids=["as the standby", "with none"])
+def test_a_new_chat_template_and_model_name_keep_the_weights_and_the_cache(served, has_standby):
+    def chat_tokens():
+        body = {"model": name, "messages": [{"role": "user", "content": "tide"}], "max_tokens": 1}
+        return served.request("/v1/chat/completions", body)["usage"]["prompt_tokens"]
+
+    config = yaml.safe_load((served.folder / "tidegate.yaml").read_text())
+    prompt, name = prompt_of(600, f"applied {has_standby}"), config["model"]
+    hit, old_tokens = served.ordinary_hit(prompt), chat_tokens()
+    standby.await_ready(served)
+    (served.folder / "longer.jinja").write_text(TEMPLATE * 3)
+    flags = [flag.replace("chat.jinja", "longer.jinja") for flag in config["engine_args"]]
+    told = len(news(served, "weights"))
+    apply(served, engine_args=[*flags, "--served-model-name", name := "renamed"], standby=has_standby)
+    assert (list(standby.phases_s(served)) == TAKEOVER) == has_standby
+    assert chat_tokens() > old_tokens and served.request("/v1/models")["data"][0]["id"] == name
+    assert not any("anew" in message for message in news(served, "weights")[told:])
+    apply(served)
+    assert served.answer(prompt) == hit
 
 
 @pytest.mark.slow
@@ -167,6 +190,21 @@ def test_it_goes_under_pressure_and_by_a_live_change(served):
     assert "none: `standby` is false" in served.cli("status").stdout
     apply(served)
     assert served.json("status")["generation"] == generation
+
+
+@pytest.mark.slow
+def test_sglangs_leaves_the_files_of_the_disk_alone_until_it_takes_over(tiny_llama, tmp_path):
+    with disk.ServedWithDisk(tmp_path, disk.config(tiny_llama, tmp_path, engine="sglang", standby=True)) as served:
+        prompt, later = prompt_of(600, "on disk"), prompt_of(600, "after the takeover")
+        hit, files = served.ready().ordinary_hit(prompt), served.files()
+        standby.await_ready(served)
+        assert files <= served.files()
+        served.crash()
+        assert list(standby.phases_s(served)) == TAKEOVER and served.answer(prompt) == hit
+        later_hit = served.ordinary_hit(later)
+        served.crowd_out()
+        loaded_bytes = served.loaded_bytes()
+        assert served.answer(later) == later_hit and served.loaded_bytes() > loaded_bytes
 
 
 @pytest.mark.slow

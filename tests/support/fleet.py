@@ -19,7 +19,7 @@ from tidegate.controller.fleet import keeper, relay
 from tidegate.controller.fleet.member import Member
 from tidegate.controller.fleet.roster import Roster
 from tidegate.controller.fleet.step import Wanted
-from tidegate.controller.replica import runner, supervisor
+from tidegate.controller.replica import generation, launching, supervisor
 from tidegate.controller.replica.actions import Done
 from tidegate.controller.replica.gateway_files import GatewayFiles
 from tidegate.controller.replica.handover import Handover, LaunchSettings
@@ -55,8 +55,8 @@ class Fleet:
         self.deputies = {}  # the directions of the gateways on other nodes than the first, by replica
         self.kept, self.directions, self.pauses = ("first", count), None, 0
         self.look_s, self._folder = look_s, folder
-        monkeypatch.setattr(runner, "Boot", lambda *arguments: SimpleNamespace(run=lambda _: self._boot(*arguments)))
-        monkeypatch.setattr(runner, "Watcher", lambda _, group, *__: group)
+        monkeypatch.setattr(launching, "Boot", lambda *arguments: SimpleNamespace(run=lambda _: self._boot(*arguments)))
+        monkeypatch.setattr(generation, "Watcher", lambda _, group, *__: group)
         monkeypatch.setattr(supervisor, "back_off_s", lambda _: 0)
         monkeypatch.setattr(keeper, "STEP_EVERY_S", look_s)
         monkeypatch.setattr(relay, "RELAY_S", look_s)
@@ -128,7 +128,9 @@ class Fleet:
                 self.kept = name, count
 
         engine = SimpleNamespace(ready_paths=["/health"])
-        boot = SimpleNamespace(engine=engine, layout=None, memory_fingerprint=name, with_floor=lambda _: name)
+        boot = SimpleNamespace(
+            engine=engine, layout=None, memory_fingerprint=name, ranks_fingerprint=name, with_floor=lambda _: name
+        )
         specs = [launch_spec(replica=replica, served_name=name)]
         launcher = SimpleNamespace(bundles=nothing, preflight=lambda *_: specs, endpoint=lambda *_: "http://there")
         identity = dataclasses.replace(board().snapshot.identity, replica=replica, replicas=count)

@@ -9,7 +9,7 @@ from tidegate.controller.budget.agreement import agree
 from tidegate.controller.budget.fitting import BudgetRequest
 from tidegate.controller.budget.precautions import Relaunch, with_doubled_margin
 from tidegate.controller.errors import EngineFailure, Lost, Refusal, Stalled, WrongAnswers
-from tidegate.controller.replica import runner
+from tidegate.controller.replica import generation, launching, runner, succession
 from tidegate.controller.replica.actions import Done, Silent
 from tidegate.controller.replica.parts import Parts
 from tidegate.controller.replica.setups import Setups
@@ -62,6 +62,32 @@ def nothing(*arguments, **options):
     pass
 
 
+class Standby:
+    """It stands in for a generation's keeper. Where faults are random, half of the standbys get to be full."""
+
+    peak_factor, is_replacing, tend, take_refusal = 1, False, nothing, nothing
+
+    def __init__(self, world):
+        self._world, self.is_replaced = world, False
+        self._start(world.setups.current)
+
+    def _start(self, setup):
+        world = self._world
+        world.standbys_setup, self.is_full = setup, not world.script_is_given and world.rng.random() < 0.5
+
+    def replace(self, preflight, why_not_full):
+        self.is_replaced = True
+        self._start(self._world.setups.wanted)
+
+    def is_up_to_date(self):
+        return self._world.rng.random() < 0.8
+
+    def await_parked(self, check_commands):
+        check_commands()
+        if self._world.rng.random() < 0.1:
+            raise EngineFailure("it has failed its checks")
+
+
 class World:
     """It stands in for the workers, the launcher, the boot, the watch and the checkpoint's store."""
 
@@ -75,14 +101,18 @@ class World:
         self.script_is_given = bool(faults)
         self.checkpoint, self.config, self.lessons = History("cuda"), "first", Lessons(clock=lambda: self.now)
         self.launches = []  # each with its config, and what it took from earlier ones
+        self.takeovers = []  # each with whether it was for a new config
 
     def run(self, monkeypatch):
         """Return where it has come to rest."""
         clock = SimpleNamespace(monotonic=lambda: self.now, time=lambda: self.now, sleep=self._sleep)
         watcher = SimpleNamespace(look=self._watch, await_all=lambda: self._look(notices_a_hang=False))
-        for name, stand_in in {"time": clock, "Boot": self._boot}.items():
-            monkeypatch.setattr(runner, name, stand_in)
-        monkeypatch.setattr(runner, "Watcher", lambda *_: watcher)
+        for module in (runner, generation, succession):
+            monkeypatch.setattr(module, "time", clock)
+        monkeypatch.setattr(launching, "Boot", self._boot)
+        monkeypatch.setattr(generation, "StandbyKeeper", lambda *_: Standby(self))
+        monkeypatch.setattr(succession, "take_over", self._take_over)
+        monkeypatch.setattr(generation, "Watcher", lambda *_: watcher)
         while True:
             try:
                 error = self._new_controller().run(nothing)
@@ -117,7 +147,9 @@ class World:
         return runner.Runner(parts, reservation, handover, self.setups, runner.Gate(nothing, nothing))
 
     def _setup(self, config):
-        boot = SimpleNamespace(layout=None, memory_fingerprint=config, with_floor=lambda _: config)
+        boot = SimpleNamespace(
+            layout=None, timeout_s=600, memory_fingerprint=config, ranks_fingerprint=config, with_floor=lambda _: config
+        )
         launcher = SimpleNamespace(bundles=nothing, preflight=self._preflight, endpoint=lambda *_: "an endpoint")
         return SimpleNamespace(
             identity=self.board.snapshot.identity,
@@ -127,12 +159,17 @@ class World:
             tuning=None,
             timeouts=Timeouts(2 * PATIENCE_S, 600),
             keep=lambda: setattr(self, "config", config),
-            gateway=None,
+            gateway="an address",
+            standby=None,
         )
 
     def _group(self, layout, generation):
         return SimpleNamespace(
-            generation=generation, addresses=(), clear=self._clear, start=self._start, standby_for=self._standby_for
+            generation=generation,
+            addresses=("a node",),
+            clear=self._clear,
+            start=self._start,
+            standby_for=self._standby_for,
         )
 
     def _save(self, even_if_unchanged=False):
@@ -219,6 +256,19 @@ class World:
             return BOOTED
 
         return SimpleNamespace(run=run)
+
+    def _take_over(self, posted, group, barrier, last, first_knobs, on_start):
+        assert self.standbys_setup is self.setups.current, "a standby takes over with another config"
+        self._end_engine()
+        self.now += 1
+        if self.worker_dead or self._has("link is cut") or self._has("unkillable"):
+            raise Lost("a worker is lost")
+        self.engine = None
+        self._start(None)
+        on_start([SimpleNamespace(handle=None, listen=launch_spec().listen)])
+        self.takeovers.append(posted.snapshot.history.on_trial)
+        self.engine = "unannounced"
+        return last
 
     def _watch(self):
         self.engine = "healthy" if self.engine == "unannounced" else self.engine

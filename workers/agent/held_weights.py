@@ -3,6 +3,7 @@
 from tidegate.adapters.protocol.weights import WeightsLabel, weights_shelf
 from tidegate.adapters.protocol.wire import restore
 from tidegate.workers.agent.holder import Holder
+from tidegate.workers.engines import ENGINES
 from tidegate.workers.spec import LaunchSpec
 
 
@@ -51,7 +52,7 @@ def _settings(spec: LaunchSpec) -> dict[str, object]:
         "the container or its setup": spec.container,
         "the GPUs": spec.visible_devices,
         "the layout": spec.layout,
-        "engine_args": spec.engine_args,
+        "engine_args": ENGINES[spec.engine].rank_args(spec.engine_args),
         "env": spec.env,
         "an adapter": spec.adapters,
         "the context, the chunk or the most requests": (spec.context_tokens, spec.max_chunk_tokens, spec.max_requests),

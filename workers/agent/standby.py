@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from tidegate.adapters.protocol.messages import Failure, Go, Parked, Proceed, Question, TakeOver
-from tidegate.workers.engines import canary
+from tidegate.workers.engines import ENGINES, canary
 from tidegate.workers.engines.canary import CanaryResult
 from tidegate.workers.launch import READY_POLL_S, Launch
 from tidegate.workers.runtimes.boot_record import Replay
@@ -22,7 +22,7 @@ LOOK_S = 1  # whether it has been ended; a question wakes the wait at once
 class Standby:
     _replay: Replay
 
-    def __init__(self, wanted: LaunchSpec) -> None:
+    def __init__(self, wanted: LaunchSpec, has_new_config: bool = False) -> None:
         if wanted.origin and wanted.origin.doubts:  # so it could never be shown to be up to date
             raise LaunchError(wanted.origin.doubts[0])
         spec = dataclasses.replace(
@@ -30,6 +30,7 @@ class Standby:
             log_path=str(Path(wanted.log_path).with_name(f"standby-{wanted.node_rank}.log")),
             keep=dataclasses.replace(wanted.keep, adopts=True),  # if the agent then holds a cache
         )
+        self._has_new_config = has_new_config
         self._started_ns = time.time_ns()
         self._stage = Stage.IMPORTING
         self._begun_at = time.monotonic()  # its imports, and later the rest of its boot
@@ -41,29 +42,21 @@ class Standby:
         return self._stage is not Stage.IMPORTING
 
     def view(self) -> StandbyView:
-        launch = self.launch
-        launch.check()
-        ranks = launch.rank_server.view(serving=False)
-        if ranks.troubles:
-            failure = launch.without_secrets(ranks.troubles[0]).failure
-            ran_out = any(trouble.failure.out_of_memory for trouble in ranks.troubles)
-            cause = f"{failure.cause}; its log is {launch.spec.log_path}"
-            return StandbyView(self._stage, cause, out_of_memory=ran_out)
-        if self._stage is Stage.IMPORTING and len(ranks.questions) == len(launch.spec.ranks):
-            return StandbyView(Stage.IMPORTED)
-        if self._stage is Stage.PARKED:
-            return StandbyView(Stage.PARKED, footprint=launch.footprint)
-        if time.monotonic() - self._begun_at > launch.spec.boot_timeout_s:
-            return StandbyView(self._stage, f"boot_timeout_s has run out; its log is {launch.spec.log_path}")
-        return StandbyView(self._stage)
+        return dataclasses.replace(self._progress(), has_new_config=self._has_new_config)
+
+    def why_not_full(self, serving: LaunchSpec) -> str:
+        """Say why its ranks cannot boot on that generation's answers, or nothing."""
+        spec = self.launch.spec
+        if _rank_settings(spec) != _rank_settings(successor(serving, spec.ports, spec.weights.adopts)):
+            return "more changes than the flags of the engine's HTTP server"
+        return ""
 
     def boot(self, serving: Launch, scratch_tokens: int, loan_bytes: int) -> None:
         """Begin to make it a full standby."""
         if self.has_booted:
             return
-        spec = self.launch.spec
-        if _settings(spec) != _settings(successor(serving.spec, spec.ports, spec.weights.adopts)):
-            raise LaunchError("it was started for another config")  # by a controller that has ended in an `apply`
+        if reason := self.why_not_full(serving.spec):
+            raise LaunchError(reason)
         self._replay = Replay(serving.record, scratch_tokens, loan_bytes)
         self.launch.inherit(serving)
         self._begun_at, self._stage = time.monotonic(), Stage.BOOTING
@@ -107,13 +100,25 @@ class Standby:
         return "it is in the midst of its boot" if self.has_booted else ""
 
     def change_in_files(self, inspected: LaunchSpec) -> str:
-        """Say what has changed since the serving generation's preflight, or nothing."""
-        origin = self.launch.spec.origin
-        if origin is None or inspected.origin is None:
-            return "the preflight has not found where its files come from"
-        if change := inspected.origin.change_since(origin, self._started_ns):
-            return change
-        return "" if inspected.origin.named_files == origin.named_files else "a file that engine_args names has changed"
+        """Say what has changed since the preflight from which it was started, or nothing."""
+        return self.launch.spec.change_in_files(inspected.origin, self._started_ns)
+
+    def _progress(self) -> StandbyView:
+        launch = self.launch
+        launch.check()
+        ranks = launch.rank_server.view(serving=False)
+        if ranks.troubles:
+            failure = launch.without_secrets(ranks.troubles[0]).failure
+            ran_out = any(trouble.failure.out_of_memory for trouble in ranks.troubles)
+            cause = f"{failure.cause}; its log is {launch.spec.log_path}"
+            return StandbyView(self._stage, cause, out_of_memory=ran_out)
+        if self._stage is Stage.IMPORTING and len(ranks.questions) == len(launch.spec.ranks):
+            return StandbyView(Stage.IMPORTED)
+        if self._stage is Stage.PARKED:
+            return StandbyView(Stage.PARKED, footprint=launch.footprint)
+        if time.monotonic() - self._begun_at > launch.spec.boot_timeout_s:
+            return StandbyView(self._stage, f"boot_timeout_s has run out; its log is {launch.spec.log_path}")
+        return StandbyView(self._stage)
 
     def _boot(self) -> None:
         launch = self.launch
@@ -170,4 +175,18 @@ def _settings(spec: LaunchSpec) -> LaunchSpec:
         compiler_env={},
         keep=dataclasses.replace(spec.keep, adopts=False),
         ray_kills_at_bytes=None,
+    )
+
+
+def _rank_settings(spec: LaunchSpec) -> LaunchSpec:
+    """Return those of the settings, and of the files, that bear on what the ranks hold and compute."""
+    return dataclasses.replace(
+        _settings(spec),
+        engine_args=tuple(ENGINES[spec.engine].rank_args(spec.engine_args)),
+        origin=spec.origin and dataclasses.replace(spec.origin, named_files=""),
+        served_name="",
+        needs_key=False,
+        boot_timeout_s=0,
+        stall_timeout_s=0,
+        drain_s=0,
     )

@@ -126,13 +126,15 @@ class Worker:
             if self._standby is None and not launch.has_ended:
                 self._standby = Standby(successor(launch.spec, ports, shares_weights))
 
-    def replace_standby(self, spec: LaunchSpec) -> None:
-        """Have the processes of another config do their imports, in place of the standby."""
+    def replace_standby(self, generation: int, spec: LaunchSpec) -> str:
+        """Start the processes of another config in place of the standby. Say why they cannot become a full one."""
         spec = self._localized(spec)
+        self.end_standby()
         with self._changing:
             self._stop_listening()
-            self._dismiss_standby()
-            self._standby = Standby(spec)
+            serving = self._current(generation)
+            self._standby = Standby(spec, has_new_config=True)
+            return self._standby.why_not_full(serving.spec)
 
     def boot_standby(self, generation: int, scratch_tokens: int, loan_bytes: int) -> None:
         with self._changing:
@@ -150,7 +152,8 @@ class Worker:
         return standby.canary(_engine_keys(launch.spec, launch.env, launch.image_env).gateway_key)
 
     def change_in_standbys_files(self, generation: int) -> str:
-        standby, spec = self._standing_by(generation), self._current(generation).spec
+        standby = self._standing_by(generation)
+        spec = dataclasses.replace(self._current(generation).spec, engine_args=standby.launch.spec.engine_args)
         return standby.change_in_files(self.inspect(spec).fill_in(spec))
 
     def park_standby(self, generation: int) -> None:

@@ -12,7 +12,7 @@ from tidegate.adapters.access import keys
 from tidegate.adapters.protocol.levers import SCHEDULING, Lacks, Lever, Levers
 from tidegate.adapters.protocol.messages import Knobs
 from tidegate.adapters.protocol.settings import rank_number
-from tidegate.workers.engines.flags import Options, has_any, listed_after, means, values_of, with_values
+from tidegate.workers.engines.flags import Options, has_any, listed_after, means, values_of, with_values, without
 from tidegate.workers.engines.model import ModelShape
 from tidegate.workers.node import network
 from tidegate.workers.spec import Address, LaunchSpec, Layout
@@ -47,7 +47,7 @@ class Engine(ABC):
     usual_chunk_tokens: int  # its own default on a large GPU
     logits_bytes: int  # its own budget for a tile of an indexer's logits
     takes_unbounded_logits: bool
-    opens_disk_late: bool = False  # whether a full standby can leave `prefix_cache.disk` alone until it takes over
+    server_flags: str  # they shape requests and answers, and bear on no weight, no cached block and no step
     flags_that_move_weights: Mapping[str, str]  # each with the feature that it turns on
     streamed_families: tuple[str, ...] = ()  # the models whose indexer the `indexer` adapter streams
 
@@ -101,6 +101,10 @@ class Engine(ABC):
     @abstractmethod
     def default_env(self, spec: LaunchSpec, scratch: Path) -> dict[str, str]:
         """Return variables that the node's and the operator's own override."""
+
+    def rank_args(self, engine_args: Sequence[str]) -> list[str]:
+        """Return the arguments without those that only concern the HTTP server."""
+        return without(self.server_flags, engine_args)
 
     def api_keys(self, engine_args: Sequence[str], env: Mapping[str, str]) -> tuple[str, ...]:
         """Return the keys that an engine started with these accepts from clients. With none, it is open."""

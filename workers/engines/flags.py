@@ -53,14 +53,14 @@ def listed_after(flag: str, engine_args: Sequence[str]) -> list[str]:
     return values
 
 
-def without(flag: str, engine_args: Sequence[str]) -> list[str]:
-    """Returns the arguments with every mention of the flag, and its values, left out."""
+def without(flags: str, engine_args: Sequence[str]) -> list[str]:
+    """Return the arguments with every mention of those flags, and their values, left out."""
     kept = []
     in_values = False
     for word in engine_args:
         if word.startswith("-"):
             given, equals, _ = word.partition("=")
-            is_flag = means(given.replace("_", "-"), flag)
+            is_flag = any(means(given.replace("_", "-"), flag) for flag in flags.split())
             in_values = is_flag and not equals
             if not is_flag:
                 kept.append(word)

@@ -4,11 +4,12 @@ It is linked once the engine has booted. SGLang's flag for a linker would make s
 """
 
 import contextlib
+import functools
 import hashlib
 import time
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tidegate.adapters.disk import block_file
 from tidegate.adapters.disk.copier import Copier, Group
@@ -24,6 +25,9 @@ from tidegate.adapters.sglang.disk.hashes import page_hashes
 from tidegate.adapters.sglang.keeping import limits
 from tidegate.adapters.sglang.keeping.tree import Tree
 from tidegate.adapters.sglang.pages import Pages
+
+if TYPE_CHECKING:
+    from tidegate.adapters.sglang.disk.linker import DiskLinker
 
 LEAST_PAGE_TOKENS = 16  # each page is a file
 PATIENCE_S = 2  # for the store of a request that has ended, while others could use its blocks
@@ -41,8 +45,8 @@ def launch_problem(rank: Rank) -> str:
     return limits.launch_problem(rank)
 
 
-def open_disk(rank: Rank, scheduler: Any) -> "DiskTier | None":
-    """Return None if a rank cannot use its drive. Raises if the disk cannot be trusted with this engine."""
+def prepare(rank: Rank, scheduler: Any) -> "DiskTier":
+    """Touch no file yet. Raises if the disk cannot be trusted with this engine."""
     assert rank.settings.disk is not None
     require_support(rank.why_fixed and f"the cache cannot be resized: {rank.why_fixed}")
     require_support("" if rank.cache else "the cache cannot be resized")
@@ -56,35 +60,26 @@ def open_disk(rank: Rank, scheduler: Any) -> "DiskTier | None":
     layout = [[rows.shape[1] for rows in group.pages] for group in groups]
     described = (limits.kernels_of(scheduler.tp_worker.model_runner), layout)
     folder = Folder(rank.settings.disk, rank.number, hashlib.sha256(repr(described).encode()).hexdigest()[:8])
-    copier = Copier(groups)
-    transfers = Transfers(folder, copier)
-    listing = transfers.open()
-    if problem := next(filter(None, builds.on_all_ranks(scheduler, listing.problem)), ""):
-        log(f"it is off until the next restart: {problem}")
-        return None
-    file_bytes = dict(enumerate(map(block_file.size_bytes, copier.block_bytes)))
-
-    def size_of(key: Key) -> int:
-        return file_bytes.get(key[-1], 0)
-
-    index = Index([listing], size_of, log)
-    log(f"{len(index):,} blocks are there, in {index.used_bytes >> 20:,} MiB")
-    return DiskTier(scheduler, transfers, index, size_of)
+    return DiskTier(scheduler, folder, Copier(groups))
 
 
 class DiskTier:
-    """All that changes the prefix cache here goes by state that every rank has alike."""
+    """All that changes the prefix cache here goes by state that every rank has alike.
 
-    def __init__(self, scheduler: Any, transfers: Transfers, index: Index, size_of: Callable[[Key], int]) -> None:
-        from tidegate.adapters.sglang.disk.linker import DiskLinker  # it imports SGLang
+    It does nothing until it is open. A standby's files are the serving generation's until it takes over.
+    """
 
+    _index: Index
+    _linker: "DiskLinker"
+
+    def __init__(self, scheduler: Any, folder: Folder, copier: Copier) -> None:
         self._scheduler, self._cache = scheduler, scheduler.tree_cache
         self._tree, self._pages = Tree(scheduler), Pages(scheduler, lambda: None)
-        self._transfers, self._index = transfers, index
-        self._linker = DiskLinker(scheduler, transfers, index, size_of)
-        self._is_on, self._has_met_nan = True, False
+        self._transfers = Transfers(folder, copier)
+        self._file_bytes = dict(enumerate(map(block_file.size_bytes, copier.block_bytes)))
+        self._is_open, self._is_on, self._has_met_nan = False, True, False
         self._without_room: list[Any] = []  # waiting requests that have not been looked up yet
-        self.paused = transfers.paused
+        self.paused = self._transfers.paused
 
     def install(self) -> None:
         """Call this before the check for NaN is set, whose remedy must come first."""
@@ -97,7 +92,20 @@ class DiskTier:
             targets.DISPATCH: self._dispatch,
         }
         for target, around in hooks.items():
-            target.wrap(around)
+            target.wrap(functools.partial(self._if_open, around))
+
+    def open(self) -> None:
+        """Call this on every rank, with no request running. It stays closed if a rank cannot use its drive."""
+        from tidegate.adapters.sglang.disk.linker import DiskLinker  # it imports SGLang
+
+        listing = self._transfers.open()
+        if problem := next(filter(None, builds.on_all_ranks(self._scheduler, listing.problem)), ""):
+            log(f"it is off until the next restart: {problem}")
+            return
+        self._index = Index([listing], self._size_of, log)
+        log(f"{len(self._index):,} blocks are there, in {self._index.used_bytes >> 20:,} MiB")
+        self._linker = DiskLinker(self._scheduler, self._transfers, self._index, self._size_of)
+        self._is_open = True
         builds.set_argument(self._scheduler.server_args, unified_cache_external_linker_config={})
         self._cache.tree_core.backfill_missing_hash_values()
         self._cache.init_cache_linker(self._linker)
@@ -106,6 +114,8 @@ class DiskTier:
 
     def on_nan(self, requests: Sequence[Any]) -> None:
         """End all transfers, whose locks would keep the remedy from evicting the pages in doubt."""
+        if not self._is_open:
+            return
         self._has_met_nan = True
         self._index.void_drafts()
         for request in requests:
@@ -114,9 +124,15 @@ class DiskTier:
 
     def let_go_of_stores(self) -> None:
         """Unlock their pages, for a shrink or a flush."""
-        if self._linker.stores:
+        if self._is_open and self._linker.stores:
             self._linker.let_go(self._linker.stores)
             self._cache.check_hicache_events()
+
+    def _if_open(self, around: Callable[..., Any], original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs) if self._is_open else original(*args, **kwargs)
+
+    def _size_of(self, key: Key) -> int:
+        return self._file_bytes.get(key[-1], 0)
 
     def _may_use_disk(self, request: Any) -> bool:
         return self._is_on and not self._has_met_nan and limits.is_plain(request)

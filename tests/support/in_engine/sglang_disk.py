@@ -171,8 +171,9 @@ class Engine:
         self.publisher = adoption.adopt(self.kept, self)
         for target, around in self.publisher.hooks().items():
             target.wrap(around)
-        self.disk = tier.open_disk(self, self)
+        self.disk = tier.prepare(self, self)
         self.disk.install()
+        self.disk.open()
 
     def _make_pools(self, tokens):
         runners = [self._new_runner() for _ in range(1 if self.model.side == STATES else 2)]

@@ -75,6 +75,12 @@ _FLAGS_THAT_MOVE_WEIGHTS = {
     "--enable-memory-saver": "sleep mode",
     "--cpu-offload-gb --offload-group-size": "offloading to the host",
 }
+_SERVER_FLAGS = """
+    --api-key --served-model-name --tool-call-parser --reasoning-parser
+    --chat-template --hf-chat-template-name --completion-template --default-chat-template-kwargs
+    --enable-cache-report --stream-response-default-include-usage
+    --log-level --log-level-http --log-requests --log-requests-level
+"""
 
 
 class SGLang(Engine):
@@ -90,6 +96,7 @@ class SGLang(Engine):
     logits_bytes = V41_DEFAULT_BYTES
     takes_unbounded_logits = True
     flags_that_move_weights = _FLAGS_THAT_MOVE_WEIGHTS
+    server_flags = _SERVER_FLAGS
     streamed_families = ("deepseek_v41",)
     not_with_disk = _NOT_WITH_DISK
     sizing_flags = _SIZING_FLAGS

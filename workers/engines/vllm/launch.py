@@ -86,6 +86,14 @@ _FLAGS_THAT_MOVE_WEIGHTS = {
     "--cpu-offload-gb --offload-group-size": "offloading to the host",
     "--weight-transfer-config": "updates of the weights",
 }
+_SERVER_FLAGS = """
+    --api-key --served-model-name --allowed-origins --allowed-methods --allowed-headers --allow-credentials
+    --chat-template --chat-template-content-format --default-chat-template-kwargs --trust-request-chat-template
+    --enable-auto-tool-choice --tool-call-parser --tool-parser-plugin --exclude-tools-when-tool-choice-none
+    --reasoning-parser --reasoning-parser-plugin --response-role --return-tokens-as-token-ids
+    --enable-prompt-tokens-details --enable-force-include-usage --enable-request-id-headers
+    --enable-log-requests --enable-log-outputs --max-log-len --uvicorn-log-level --disable-uvicorn-access-log
+"""
 
 
 class Vllm(Engine):
@@ -105,7 +113,7 @@ class Vllm(Engine):
     usual_chunk_tokens = 8192
     logits_bytes = 512 << 20
     takes_unbounded_logits = False  # its start-up profile allocates the whole budget
-    opens_disk_late = True
+    server_flags = _SERVER_FLAGS
     flags_that_move_weights = _FLAGS_THAT_MOVE_WEIGHTS
 
     def install_steps(self, device: str) -> Sequence[InstallStep]:

@@ -40,6 +40,7 @@ def test_what_may_change_a_block_changes_the_fingerprint(changes):
     [
         {"second": {"origin": Origin(ORIGIN.parts | {VARIABLES_PART: "another shell"})}},
         {"engine_args": ("--api-key", "rotated")},
+        {"engine_args": ("--tool-call-parser=other", "--reasoning-parser", "other", "--chat-template=new.jinja")},
         {"disk": DiskSpec("/nvme/kv", GIB), "generation": 7, "floor_bytes": GIB, "max_chunk_tokens": 256},
     ],
 )

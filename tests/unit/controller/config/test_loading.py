@@ -77,6 +77,21 @@ def test_the_fingerprints_that_stored_reports_and_lessons_go_by_do_not_change(wr
     )
 
 
+def test_the_http_servers_flags_change_the_name_of_the_lessons_alone(write, model_folder):
+    def fingerprints(flags):
+        resolved = examine(Source(write(f"model: ./m\nengine: vllm\nengine_args: [{flags}]")))
+        return (
+            resolved.fingerprint("cuda", "1"),
+            resolved.ranks_fingerprint("cuda"),
+            resolved.memory_fingerprint("cuda"),
+        )
+
+    model_folder.rename(model_folder.with_name("m"))
+    plain, parsing = fingerprints("--dtype=half"), fingerprints("--tool-call-parser, hermes, --dtype=half")
+    assert plain[:2] == parsing[:2] and plain[2] != parsing[2] == "37b88b752fc3e214"
+    assert set(plain).isdisjoint(fingerprints("--dtype=float"))
+
+
 def test_values_reach_the_engine_as_they_were_typed(write):
     config, *_ = load_config(
         Source(write("model: m\nname: no\nenv: {A: 1.10, B: 0755, C: off, D: ''}\nengine_args: [--x, 1e-5]"))

@@ -20,8 +20,10 @@ def launches(monkeypatch, *faults):
 
 @pytest.mark.parametrize("sequences", [1500, pytest.param(10_000, marks=pytest.mark.slow)])
 def test_sequences_of_faults_end_no_healthy_engine_never_run_two_and_come_to_rest(monkeypatch, sequences):
-    """`World` asserts the first two at every step."""
-    ends = [World(random.Random(seed)).run(monkeypatch) for seed in range(sequences)]
+    """`World` asserts the first two at every step, and that a standby takes over only with the config in force."""
+    worlds = [World(random.Random(seed)) for seed in range(sequences)]
+    ends = [world.run(monkeypatch) for world in worlds]
+    assert {is_for_new_config for world in worlds for is_for_new_config in world.takeovers} == {False, True}
     assert set(ends) == {"ready", "failed", "stopped"} and ends.count("ready") > sequences / 2
 
 

@@ -9,7 +9,7 @@ import pytest
 from tests.support.resizing_simulation import ResizingSimulation
 from tests.support.samples import GIB, MIB
 from tidegate.adapters.protocol.weights import REFUSAL
-from tidegate.controller.errors import EngineFailure, Interrupted
+from tidegate.controller.errors import EngineFailure, Interrupted, Refusal
 from tidegate.controller.replica import standby
 from tidegate.controller.state.checkpoint import WeightFailures
 from tidegate.controller.state.snapshot import Site
@@ -33,11 +33,15 @@ class Workers:
 
     def look(self):
         if not self.is_frozen and self.standby_stage in (Stage.IMPORTING, Stage.BOOTING):
-            self.part = StandbyView(Stage(self.part.stage + 1))
+            self.part = dataclasses.replace(self.part, stage=Stage(self.part.stage + 1))
         return self.part
 
     def start_standby(self, shares_weights):
         self.part, self.shares_weights = StandbyView(), shares_weights
+
+    def replace_standby(self, specs):
+        self.part = StandbyView(has_new_config=True)
+        return "".join(specs)  # the workers' objection
 
     def boot_standby(self, scratch_tokens, loan_bytes):
         self.part = StandbyView(Stage.BOOTING)
@@ -163,3 +167,44 @@ def test_with_the_weights_in_doubt_it_does_the_imports_of_a_launch_that_loads_th
     replica.board.post(history=history)
     replica.run(lambda: replica.board.snapshot.standby.is_ready)
     assert replica.workers.part.stage is Stage.IMPORTED and not replica.workers.shares_weights
+
+
+def replaced(replica, preflight=list, why_not_full=""):
+    """Return the stage of a new config's processes, once the keeper waits for them no more."""
+    replica.run(lambda: replica.board.snapshot.standby.is_ready)
+    replica.keeper.replace(preflight, why_not_full)
+    assert replica.keeper.is_replacing and not replica.keeper.is_full
+    replica.run(lambda: not replica.keeper.is_replacing)
+    return replica.workers.part and replica.workers.part.stage
+
+
+def test_a_new_config_with_the_same_ranks_boots_and_passes_its_own_checks(replica):
+    assert replaced(replica) is Stage.PARKED and replica.keeper.is_full
+    assert replica.workers.calls == ["park_standby"] * 2
+
+
+@pytest.mark.parametrize("objection", [{"why_not_full": "another budget"}, {"preflight": lambda: ["other flags"]}])
+def test_a_new_config_with_other_ranks_only_does_its_imports(replica, objection):
+    assert replaced(replica, **objection) is Stage.IMPORTED and not replica.keeper.is_full
+
+
+def test_the_old_configs_standby_never_stands_in_for_a_new_config_that_does_not_start(replica):
+    def refuse():
+        raise Refusal("a node is not fit")
+
+    assert replaced(replica, refuse) is None and not replica.keeper.is_full
+
+
+def test_no_other_standby_follows_a_new_config_that_has_failed_its_checks(replica):
+    replica.run_to(Stage.PARKED)
+    replica.workers.change = "the model has changed"
+    assert replaced(replica) is None and not replica.keeper.is_full
+    with pytest.raises(AssertionError):
+        replica.run(lambda: replica.workers.part, looks=100)
+
+
+def test_a_new_controller_ends_the_standby_of_an_apply_that_it_knows_nothing_of(replica):
+    replica.workers.part = StandbyView(Stage.PARKED, has_new_config=True)
+    replica.run(lambda: True)
+    assert replica.workers.part is None and not replica.keeper.is_full
+    replica.run_to(Stage.PARKED)

@@ -1,5 +1,6 @@
 """A node's share of a standby, whose processes are modelled."""
 
+import dataclasses
 from types import SimpleNamespace
 
 import pytest
@@ -8,9 +9,9 @@ from tests.support.samples import launch_spec
 from tidegate.adapters.protocol.messages import Failure, Hello
 from tidegate.workers.agent import standby
 from tidegate.workers.runtimes.boot_record import BootRecord
-from tidegate.workers.spec import LaunchError, Ports, Stage, Trouble, WorkerView
+from tidegate.workers.spec import LaunchError, Origin, Ports, Stage, Trouble, WorkerView
 
-SERVING = SimpleNamespace(spec=launch_spec(log_path="engine-0.log"), record=BootRecord())
+SERVING = SimpleNamespace(spec=launch_spec(log_path="engine-0.log", origin=Origin()), record=BootRecord())
 
 
 class Launch:
@@ -49,9 +50,31 @@ def test_it_has_run_out_of_memory_if_any_of_its_processes_says_so(clock):
     assert failed.view().out_of_memory
 
 
-def test_the_processes_of_another_config_do_not_boot_on_the_serving_generations_answers(clock):
-    other = started(launch_spec(log_path="engine-0.log", engine_args=("--tool-call-parser=other",)))
-    with pytest.raises(LaunchError, match="another config"):
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"engine_args": ("--tool-call-parser=other", "--kv-cache-dtype", "fp8")},
+        {"env": {"A": "1"}},
+        {"context_tokens": 999},
+        {"checks_answers": False},
+        {"origin": Origin({"a file of the model": "new"})},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_other_ranks_do_not_boot_on_the_serving_generations_answers(clock, change):
+    other = started(dataclasses.replace(SERVING.spec, **change))
+    with pytest.raises(LaunchError, match="more changes than"):
         other.boot(SERVING, 300, 20)
-    with pytest.raises(LaunchError, match="cannot be resized"):  # so this one has got as far as the record
-        started().boot(SERVING, 300, 20)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {},
+        {"engine_args": ("--tool_call_parser", "other", "--chat-template=new.jinja", "--api-key", "a", "b")},
+        {"origin": Origin(named_files="another template"), "needs_key": True, "stall_timeout_s": 7},
+    ],
+)
+def test_the_same_ranks_behind_another_http_server_do(clock, change):
+    with pytest.raises(LaunchError, match="cannot be resized"):  # so it has got as far as the record
+        started(dataclasses.replace(SERVING.spec, **change)).boot(SERVING, 300, 20)
