@@ -79,7 +79,10 @@ class StandbyKeeper:
         self._call.start()
 
     def is_up_to_date(self) -> bool:
-        """Tell whether no file has changed that a launch would read. This takes seconds."""
+        """Tell whether a new launch would read the same files, and find no more memory. This takes seconds."""
+        if standby_pools.would_get_larger_cache(self._board.snapshot):
+            self._board.events.add("standby", "memory has come free since the boot, so the KV cache is sized anew")
+            return False
         try:
             return not self._group.change_in_standbys_files()
         except EngineFailure:

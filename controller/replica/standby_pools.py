@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from tidegate.adapters.memory.profile import TOLERATED_SHORTFALL
+from tidegate.adapters.memory.table import CLEAR_DIFFERENCE
 from tidegate.adapters.protocol.messages import Sample
 from tidegate.controller.boot import canary
 from tidegate.controller.budget.fitting import Budget
@@ -17,6 +18,22 @@ def scratch_tokens(budget: Budget) -> int:
     """Return a cache that holds the canary, with as much as a chunk to spare for the engine's own reserve."""
     long_tokens = canary.long_tokens(budget.chunk_tokens, budget.context_tokens)
     return min(budget.kv_tokens, long_tokens + budget.chunk_tokens)
+
+
+def would_get_larger_cache(snapshot: Snapshot) -> bool:
+    """Tell whether so much memory has come free on every rank that a new budget would give a clearly larger cache."""
+    budget, samples = snapshot.budget, snapshot.samples()
+    if budget is None or budget.pinned or not samples:
+        return False
+    for items in budget.ranks:
+        if items.rank not in samples or items.is_limited_by_fraction:
+            return False
+        pool = _of_rank(snapshot, items.rank, samples[items.rank][0], None)
+        free_bytes = pool.spare_bytes - pool.returned_bytes + snapshot.room.used_bytes
+        gain_bytes = free_bytes - items.sum_of("cushion", "engine_margin", "left_to_host")
+        if gain_bytes <= CLEAR_DIFFERENCE * (pool.cache_bytes or 0):
+            return False
+    return True
 
 
 def pools_of(snapshot: Snapshot, views: Mapping[int, WorkerView]) -> list[Pool]:

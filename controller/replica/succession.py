@@ -33,8 +33,8 @@ class Successor:
     def decide(self, outcome: Outcome, restart: bool, change: bool) -> None:
         """After a look at the generation, settle whether that ends now, with a full standby to follow it.
 
-        That has the same budget and may have the same weights, so neither must be in doubt. A restart takes changed
-        files up, so they are looked at while the engine still serves.
+        That has the same budget and may have the same weights, so neither must be in doubt. A restart takes up changed
+        files and freed memory, so those are looked at while the engine still serves.
         """
         standby = self._generation.standby
         if standby is None or not standby.is_full:

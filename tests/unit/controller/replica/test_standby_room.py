@@ -1,5 +1,7 @@
 """The standby's rule together with the tuner and a real resizer. The GPU and the standby are modelled."""
 
+import pytest
+
 from tests.support.resizing_simulation import ResizingSimulation
 from tests.support.samples import GIB, MIB
 from tests.support.simulation import TOKEN_BYTES
@@ -66,3 +68,11 @@ def test_a_neighbour_gets_the_standbys_memory_before_any_of_the_caches():
     assert "memory has run short" in replica.state.why_none
     replica.neighbour_bytes = 0
     assert replica.run(60).stage is Stage.PARKED and replica.engine.kv_tokens == parked_tokens
+
+
+@pytest.mark.parametrize(("share", "is_larger"), [(0, False), (0.05, False), (0.3, True)])
+def test_a_restart_sizes_the_cache_anew_once_a_neighbour_of_the_boot_has_left(share, is_larger):
+    replica = Replica().run(30)
+    replica.neighbour_bytes = -round(share * replica.full_tokens * TOKEN_BYTES)
+    assert replica.run(2).stage is Stage.PARKED
+    assert standby_pools.would_get_larger_cache(replica.engine.board.snapshot) == is_larger
