@@ -33,7 +33,7 @@ from tidegate.workers.gateway.reply import SILENT_COMMENT_S, HungUp, Reply
 from tidegate.workers.gateway.routes import Routes
 from tidegate.workers.gateway.stream import ABORTED, Diverged, Stream
 from tidegate.workers.gateway.tally import Tally
-from tidegate.workers.gateway.tickets import Ending, Ticket
+from tidegate.workers.gateway.tickets import Cut, Ending, Ticket
 from tidegate.workers.gateway.traffic import ENGINE_ERROR, HUNG_UP, SERVED, Account, Traffic
 
 WHOLE_BYTES = 256 << 10  # an answer up to this size is read before the client gets any of it
@@ -58,10 +58,6 @@ class Shared:
     @functools.cached_property
     def traffic(self) -> Traffic:
         return Traffic(self.tally)
-
-
-class _Cut(Exception):
-    """The generation is over."""
 
 
 class Exchange:
@@ -124,12 +120,8 @@ class Exchange:
         self._admission = route.admission
         if named and (name := route.name_for_engine(named.name or route.listed.name)) != named.name:
             self._body.rename_model(named, name)
-        route.requests_total += 1
-        route.open_requests += 1
-        try:
+        with route.counting_request():
             return await self._until_finished()
-        finally:
-            route.open_requests -= 1
 
     async def _until_finished(self) -> web.StreamResponse:
         was_cut = False
@@ -143,8 +135,9 @@ class Exchange:
                     raise _not_resumable("another model or engine is served now")
                 self._tally.resumed_total[CONTINUED if self._stream.sent_events else SENT_AGAIN] += was_cut
                 self._account.resumptions += was_cut
-                return await self._send_until_cut(upstream)
-            except _Cut:
+                async with self._ticket.until_cut():
+                    return await self._send(upstream)
+            except Cut:
                 was_cut = True
                 if self._stream.sent_events:
                     self._ticket.begun_on = upstream
@@ -191,25 +184,6 @@ class Exchange:
         if not self._stream.resumable:
             raise _not_resumable("this engine gives no token ids to go on from for such a request")
 
-    async def _send_until_cut(self, upstream: Upstream) -> web.StreamResponse:
-        ticket = self._ticket
-
-        def cut() -> None:
-            if ticket.ending is not Ending.SERVED and not deadline.expired():
-                deadline.reschedule(0)
-
-        try:
-            async with asyncio.timeout(None) as deadline:
-                ticket.cut = cut
-                return await self._send(upstream)
-        except TimeoutError:
-            if not deadline.expired():
-                raise
-            ticket.ending = Ending.CUT
-            raise _Cut from None
-        finally:
-            ticket.cut = lambda: None
-
     async def _send(self, upstream: Upstream) -> web.StreamResponse:
         request, journal = self._request, bytes(self._stream.journal)
         headers = forwarding.headers_for_engine(request, self._shared.keys.for_engine(self._key, upstream))
@@ -236,7 +210,7 @@ class Exchange:
             await self._require_alive(upstream, SETTLE_S, has_run=not isinstance(error, aiohttp.ClientConnectorError))
             if self._reply.response is None and self._body.is_kept and not self._was_dropped:
                 self._was_dropped = True  # as when the engine has just closed a connection that was idle
-                raise _Cut from None
+                raise Cut from None
             raise Refused(BROKEN, "the engine has dropped the request", HTTPStatus.BAD_GATEWAY) from None
 
     async def _wait_out_shortage(self) -> NoReturn:
@@ -245,12 +219,12 @@ class Exchange:
         if self._reply.response is None:
             raise Refused(FULL, "the gateway has no file descriptor or port left for a connection to the engine")
         await asyncio.sleep(SETTLE_S)
-        raise _Cut
+        raise Cut
 
     async def _require_alive(self, upstream: Upstream, after_s: float, has_run: bool = True) -> None:
         self._ticket.ending = Ending.CUT if has_run else Ending.NOT_RUN  # the client may hang up before that is known
         if not await self._route.liveness.lives_on(upstream, after_s):
-            raise _Cut
+            raise Cut
         if has_run:
             self._ticket.ending = Ending.GIVEN_UP
 

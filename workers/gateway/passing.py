@@ -1,19 +1,17 @@
-"""Requests that are never held: those that ask how the engine is now, and WebSockets."""
+"""Requests that are never held, since they ask how the engine is now."""
 
 import asyncio
-import contextlib
 from collections.abc import Sequence
 from http import HTTPStatus
 
 import aiohttp
-from aiohttp import WSCloseCode, WSMsgType, web
+from aiohttp import web
 
 from tidegate.workers.gateway import forwarding
 from tidegate.workers.gateway.admission import Admission
 from tidegate.workers.gateway.directions import Upstream
 from tidegate.workers.gateway.exchange import Shared
 from tidegate.workers.gateway.refusals import Refused
-from tidegate.workers.gateway.tickets import Ticket
 
 HEALTH_PATHS = ("/health", "/health_generate", "/liveness", "/ping", "/ready")
 ASKED_FOR_HEALTH = 2  # replicas; one may have died without the gateway knowing yet
@@ -21,8 +19,6 @@ ABORT_PATH = "/abort_request"
 DRAINING_PATHS = ("/metrics", "/metrics/", ABORT_PATH)  # these go to an engine that admits nothing, too
 MAX_BODY_BYTES = 1 << 20
 BODY_TIMEOUT_S = 10
-
-Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
 
 async def ask_now(request: web.BaseRequest, shared: Shared, key: str | None, is_allowed: bool) -> web.StreamResponse:
@@ -84,45 +80,6 @@ async def _read_body(request: web.BaseRequest) -> bytes:
             return await request.clone(client_max_size=MAX_BODY_BYTES).read()
     except TimeoutError:
         raise Refused("too_slow", "the request's body comes too slowly", HTTPStatus.REQUEST_TIMEOUT) from None
-
-
-async def connect_socket(request: web.BaseRequest, shared: Shared, key: str | None) -> web.StreamResponse:
-    """It ends with its generation."""
-    routes = shared.routes
-    route = routes.choose(request.query.get("model")) if routes.by_model else routes.whole
-    admission, ticket = route.admission, Ticket(harmless=True)
-    route.requests_total += 1
-    if (upstream := admission.enter_at_once(ticket)) is None:
-        raise _away()
-    route.open_requests += 1
-    passed = forwarding.headers_for_engine(request, shared.keys.for_engine(key, upstream))
-    headers = [(name, value) for name, value in passed.items() if not name.lower().startswith("sec-websocket-")]
-    offered = [name.strip() for value in passed.getall("Sec-WebSocket-Protocol", ()) for name in value.split(",")]
-    url, limit = forwarding.url_on(upstream, request), admission.directions.bounds.max_body_bytes
-    try:
-        async with shared.session.ws_connect(url, headers=headers, protocols=offered, max_msg_size=limit) as engine:
-            client = web.WebSocketResponse(protocols=list(filter(None, [engine.protocol])), max_msg_size=limit)
-            await client.prepare(request)
-            await asyncio.gather(_copy(client, engine), _copy(engine, client))
-            return client
-    except aiohttp.WSServerHandshakeError as refusal:
-        return web.Response(status=refusal.status)
-    except aiohttp.ClientError:
-        raise _away() from None
-    finally:
-        route.open_requests -= 1
-        admission.leave(ticket)
-
-
-async def _copy(source: Socket, sink: Socket) -> None:
-    with contextlib.suppress(ConnectionError):
-        async for message in source:
-            if message.type == WSMsgType.TEXT:
-                await sink.send_str(message.data)
-            elif message.type == WSMsgType.BINARY:
-                await sink.send_bytes(message.data)
-    was_cut = source.close_code in (None, WSCloseCode.ABNORMAL_CLOSURE)
-    await sink.close(code=WSCloseCode.SERVICE_RESTART if was_cut else source.close_code or WSCloseCode.OK)
 
 
 def _away() -> Refused:

@@ -1,5 +1,6 @@
 """The way to each model, and the choice of one by the name in a request."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 from http import HTTPStatus
@@ -26,6 +27,16 @@ class Route:
         self.liveness = Liveness(self.admission, session)
         self.engines_list = model_list.ModelList(session)
         self.open_requests = self.requests_total = 0
+
+    @contextlib.contextmanager
+    def counting_request(self) -> Iterator[None]:
+        """The controller tells by these counts whether the model is in use."""
+        self.requests_total += 1
+        self.open_requests += 1
+        try:
+            yield
+        finally:
+            self.open_requests -= 1
 
     def name_for_engine(self, name: str) -> str:
         listed = self.listed

@@ -24,6 +24,7 @@ from tidegate.workers.gateway.exchange import Exchange, Shared
 from tidegate.workers.gateway.listener import Listener
 from tidegate.workers.gateway.refusals import Refused
 from tidegate.workers.gateway.routes import Routes
+from tidegate.workers.gateway.sockets import SocketExchange
 from tidegate.workers.gateway.tally import Tally
 from tidegate.workers.spec import Address
 
@@ -84,7 +85,7 @@ class Gateway:
         if request.path in (*passing.HEALTH_PATHS, *passing.DRAINING_PATHS):
             return await passing.ask_now(request, self._shared, key, is_allowed=True)
         if request.headers.get("Upgrade", "").lower() == "websocket":
-            return await passing.connect_socket(request, self._shared, key)
+            return await SocketExchange(request, self._shared, key).run()
         return await Exchange(request, self._shared, key).run()
 
     async def _take_directions(self, to_agent: socket.socket) -> None:

@@ -1,15 +1,21 @@
 """What the gateway's line knows of one request."""
 
+import asyncio
+import contextlib
 import enum
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
 from tidegate.workers.gateway.directions import LaunchId, Upstream
 from tidegate.workers.gateway.prefixes import Mark
 
 _arrivals = itertools.count()
+
+
+class Cut(Exception):
+    """The generation is over."""
 
 
 class Ending(enum.Enum):
@@ -53,3 +59,23 @@ class Ticket:
     @property
     def has_progressed(self) -> bool:
         return self.progress() > self.progress_before
+
+    @contextlib.asynccontextmanager
+    async def until_cut(self) -> AsyncIterator[None]:
+        """A call of `cut` interrupts the block with `Cut`, unless the engine has given all of the answer."""
+
+        def cut() -> None:
+            if self.ending is not Ending.SERVED and not deadline.expired():
+                deadline.reschedule(0)
+
+        try:
+            async with asyncio.timeout(None) as deadline:
+                self.cut = cut
+                yield
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            self.ending = Ending.CUT
+            raise Cut from None
+        finally:
+            self.cut = lambda: None

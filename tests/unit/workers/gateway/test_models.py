@@ -5,11 +5,12 @@ import dataclasses
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import aiohttp
 import pytest
 
 from tests.support.faulty_engine import FaultyEngine, Rig, counted
 from tests.support.serve import eventually
-from tidegate.workers.gateway.directions import Death, Directions, EngineKeys, Gate, Listed, Upstream
+from tidegate.workers.gateway.directions import Death, Directions, EngineKeys, Gate, Listed, ModelView, Upstream
 from tidegate.workers.gateway.naming import find_model
 
 
@@ -98,6 +99,64 @@ def test_a_request_waits_for_its_own_model_alone_and_shows_the_demand(rig):
         assert rig.stream(model="big")[0] == counted(10)
         rig.launch("small")
         assert waiting.result()[0] == counted(10)
+
+
+def talk_by_socket(rig, model, while_open=lambda: None):
+    """Return the engine's answer to a message, or else the status or the code with which the socket has ended."""
+
+    async def talk():
+        url = f"http://{rig.listen}/socket?model={model}"
+        try:
+            async with aiohttp.ClientSession(headers=rig.headers) as session, session.ws_connect(url) as link:
+                await asyncio.to_thread(while_open)
+                await link.send_str("tide")
+                return (await link.receive(30)).data
+        except aiohttp.WSServerHandshakeError as refusal:
+            return refusal.status
+
+    return asyncio.run(talk())
+
+
+def test_a_websocket_shows_the_demand_waits_for_its_model_and_is_its_use_while_it_is_open(rig):
+    views = []
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(talk_by_socket, rig, "small", lambda: views.append(rig.view().of_model("small")))
+        eventually(lambda: answer.done() or rig.view().of_model("small").held == 1)
+        rig.launch("small")
+        assert answer.result() == "TIDE" and views == [ModelView("small", open_requests=1, requests_total=1)]
+    assert eventually(lambda: rig.view().of_model("small").open_requests == 0)
+
+
+def test_a_websocket_waits_for_an_engine_whose_death_no_controller_has_seen(rig):
+    rig.launch("small")
+    rig.engines.pop("small").kill()
+    rig.engines["big"] = FaultyEngine()  # so the gate stays open
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(talk_by_socket, rig, "small")
+        eventually(lambda: answer.done() or rig.view().held == 1)
+        rig.launch("small")
+        assert answer.result() == "TIDE"
+
+
+def test_a_websocket_whose_key_is_revoked_while_it_waits_gets_a_401(rig):
+    rig.keys, rig.headers = EngineKeys(("old",)), {"Authorization": "Bearer old"}
+    rig.view()
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(talk_by_socket, rig, "small")
+        eventually(lambda: answer.done() or rig.view().held == 1)
+        rig.keys = EngineKeys(("new",))
+        rig.launch("small")
+        assert answer.result() == 401
+
+
+def test_a_websocket_is_closed_when_its_engines_host_has_gone_silent(rig):
+    def lose_host():
+        rig.deaths += (Death(1, "its node is lost", counts=False, replica=2000),)
+        rig.view()
+
+    rig.launch("small")
+    assert talk_by_socket(rig, "small", lose_host) == aiohttp.WSCloseCode.SERVICE_RESTART
+    assert eventually(lambda: rig.view().of_model("small").open_requests == 0)
 
 
 def test_a_cut_stream_goes_on_on_its_own_model_only(rig):
