@@ -99,7 +99,7 @@ class Keeper:
                 return rollout.outcome
             self._drop(member for member in self._others if member.phase is Phase.FAILED and member.base in bases)
             for member in (member for member in self._members.values() if member.base in bases):
-                member.forget_restart()
+                member.put_off_restart()
                 member.refused = None
             self._woken.set()
             return rollout.outcome
@@ -115,9 +115,9 @@ class Keeper:
                 chosen = [member for member in self._members.values() if base in (None, member.base)]
                 self._drop(member for member in chosen if member is not self.first and member.phase is Phase.FAILED)
                 for member in chosen:
-                    member.owes_restart = not member.is_front
-                    member.is_cold = is_cold
                     member.refused = None
+                    if not member.is_front:
+                        member.owe_restart(is_cold)
                 if not (self._others or self.first.is_front):
                     self.first.restart()
             self._woken.set()
@@ -170,9 +170,12 @@ class Keeper:
             self._open_front()
 
     def _decide(self) -> dict[int, Decision]:
+        """A model's restarts wait for the end of its rollout, which takes their place wherever it launches."""
         replicas: dict[int, list[step.Replica]] = {base: [] for base in self._target.by_base}
+        rolling = self._rollout.bases if self._rollout else ()
         for member in self._members.values():
-            replicas.setdefault(member.base, []).append(member.seen)
+            seen = dataclasses.replace(member.seen, owes_restart=False) if member.base in rolling else member.seen
+            replicas.setdefault(member.base, []).append(seen)
         return {base: step.step(self._target.wanted_of(base), seen) for base, seen in replicas.items()}
 
     def _described(self, base: int, decision: Decision) -> str:

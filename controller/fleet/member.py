@@ -21,6 +21,18 @@ from tidegate.controller.replica.setups import Setup, Setups
 from tidegate.controller.replica.turn import Turn
 
 
+@dataclasses.dataclass(frozen=True)
+class _Restart:
+    """A restart that is pending. It is owed until the supervisor is asked, and over once a later generation serves."""
+
+    is_cold: bool
+    asked_generation: int | None = None
+
+    @property
+    def is_owed(self) -> bool:
+        return self.asked_generation is None
+
+
 class Member:
     def __init__(self, number: int, parts: Parts, reservation: Reservation, handover: Handover, setup: Setup) -> None:
         self.number = number
@@ -30,11 +42,10 @@ class Member:
         self.setups = Setups(setup, parts, handover)
         self.ending: Future[TidegateError | None] = Future()  # an exception in it is the controller's own
         self.promises: dict[int, Promise] = {}  # by rank
-        self.owes_restart = self.is_cold = False
         self.refused: Revision | None = None
         self._trial: Future[None] | None = None
         self._tried: Revision | None = None  # what it refuses if that fails
-        self._restarted_generation = -1
+        self._restart: _Restart | None = None
         self.turn = Turn(parts.board) if setup.listing else None
         self.follows_failure = False  # the last of its number has given up
         self.ended_at: float | None = None
@@ -57,9 +68,7 @@ class Member:
         threading.Thread(target=supervise, name=f"replica {self.number}", daemon=True).start()
 
     def change(self, setup: Setup, lifted_pins: Collection[str]) -> "Future[None]":
-        commands = self.parts.commands
-        commands.take_restart()  # one that was asked for earlier, and not yet begun, would abort the trial
-        commands.take_cold()
+        self._take_restart()  # it would abort the trial
         self._tried = setup.revision
         self._trial = self.setups.try_out(setup, lifted_pins)
         return self._trial
@@ -79,15 +88,31 @@ class Member:
             self.refused = self._tried
         return error
 
-    def restart(self) -> None:
-        self._restarted_generation = self.parts.board.snapshot.history.generation
-        self.parts.commands.ask_restart(self.is_cold)
-        self.owes_restart = self.is_cold = False
+    def owe_restart(self, is_cold: bool) -> None:
+        """The fleet calls `restart` when its turn has come. One that is restarting already begins anew at once."""
+        pending = self._restart
+        self._restart = _Restart(is_cold or (pending is not None and pending.is_cold))
+        if pending and not pending.is_owed:
+            self.restart()
 
-    def forget_restart(self) -> None:
-        """A new config takes its place."""
-        self.owes_restart = self.is_cold = False
-        self._restarted_generation = -1
+    def restart(self) -> None:
+        """Ask the supervisor for the restart that is owed."""
+        assert self._restart is not None
+        self._restart = _Restart(self._restart.is_cold, self.parts.board.snapshot.history.generation)
+        self.parts.commands.ask_restart(self._restart.is_cold)
+
+    def put_off_restart(self) -> None:
+        """One that has not begun is owed again. One that has is no longer waited for, since it may never end."""
+        self._restart = self._take_restart()
+
+    def _take_restart(self) -> _Restart | None:
+        """Clear the pending restart, also from the supervisor's commands. Return it if it has not begun."""
+        pending, self._restart = self._restart, None
+        owed = pending if pending and pending.is_owed else None
+        commands = self.parts.commands
+        if commands.take_restart():
+            return _Restart(commands.take_cold() or (owed is not None and owed.is_cold))
+        return owed
 
     @property
     def base(self) -> int:
@@ -104,9 +129,9 @@ class Member:
 
     @property
     def seen(self) -> Replica:
-        return Replica(
-            index_of(self.number), self.setups.confirmed.revision, self.phase, self.refused, self.owes_restart
-        )
+        phase = self.phase  # first, since it may end the restart
+        owes_restart = self._restart is not None and self._restart.is_owed
+        return Replica(index_of(self.number), self.setups.confirmed.revision, phase, self.refused, owes_restart)
 
     @property
     def phase(self) -> Phase:
@@ -121,12 +146,12 @@ class Member:
         if self._trial is not None:
             return Phase.CHANGING
         if self.turn and not self.turn.is_wanted:
-            self.forget_restart()
+            self._take_restart()
             return Phase.RESTING
-        if self._restarted_generation >= 0:
-            if not serves or now.history.generation <= self._restarted_generation:
+        if self._restart and self._restart.asked_generation is not None:
+            if not serves or now.history.generation <= self._restart.asked_generation:
                 return Phase.CHANGING
-            self._restarted_generation = -1
+            self._restart = None
         if serves:
             return Phase.SERVING
         return Phase.DOWN if now.history.has_served else Phase.BOOTING

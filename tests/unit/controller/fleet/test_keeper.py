@@ -9,6 +9,7 @@ import pytest
 from tests.support.fleet import Fleet
 from tests.support.serve import eventually
 from tidegate.controller.errors import TidegateError
+from tidegate.controller.fleet.keeper import Keeper
 from tidegate.controller.fleet.member import Member
 from tidegate.workers.gateway.directions import Gate
 
@@ -95,6 +96,66 @@ def test_an_apply_takes_the_place_of_a_restart_that_has_not_begun(fleet_of, monk
         fleet.await_rest()
         fleet.apply("second", 1).result(60)
         assert fleet.await_rest() == ("second", 1)
+
+
+def test_a_restart_on_the_way_back_from_a_failed_apply_leaves_no_replica_with_its_config(fleet_of, monkeypatch):
+    go_back = Keeper._go_back
+
+    def go_back_and_restart(keeper, cause):
+        is_first_failure = not keeper._rollout.failure
+        go_back(keeper, cause)
+        if is_first_failure:
+            keeper.restart_all(is_cold=False)
+
+    monkeypatch.setattr(Keeper, "_go_back", go_back_and_restart)
+    with fleet_of(3) as fleet:
+        fleet.await_rest()
+        fleet.broken.add(("new", 0))
+        assert "On the way back" not in str(fleet.apply("new", 3, has_room=False).exception(60))
+        assert fleet.await_rest() == ("first", 3)
+
+
+@pytest.mark.parametrize(("name", "count"), [("first", 3), ("broken", 2)], ids=["a new count", "a failed apply"])
+def test_a_restart_goes_on_after_an_apply_that_has_not_launched_those_replicas(fleet_of, name, count):
+    with fleet_of(2) as fleet:
+        fleet.await_rest()
+        fleet.launches.clear()
+        fleet.broken.add(("broken", 2))
+        with fleet.keeper._changing:
+            fleet.keeper.restart_all(is_cold=False)
+            rollout = fleet.apply(name, count)
+        rollout.exception(60)
+        eventually(lambda: ("first", 0) in fleet.launches, 20)
+        fleet.await_rest()
+        assert [replica for _, replica in fleet.launches if replica < 2] == [1, 0] and fleet.pauses == 0
+
+
+def test_a_restart_that_an_apply_puts_off_is_taken_back_from_its_supervisor(fleet_of):
+    with fleet_of(1) as fleet:
+        member = fleet._enlist(1, fleet.keeper.first.setups.current, {})  # no supervisor takes its commands
+        member.owe_restart(is_cold=True)
+        member.restart()
+        member.put_off_restart()
+        commands = member.parts.commands
+        assert member.seen.owes_restart and not (commands.restart.is_set() or commands.cold.is_set())
+        member.restart()
+        assert commands.restart.is_set() and commands.cold.is_set()
+
+
+def test_a_cold_restart_stays_cold_if_another_restart_follows_before_its_turn(fleet_of, monkeypatch):
+    def boot(name, carryover, *more):
+        were_cold.append(carryover.is_cold)
+        return Fleet._boot(fleet, name, carryover, *more)
+
+    were_cold = []
+    with fleet_of(2) as fleet:
+        fleet.await_rest()
+        monkeypatch.setattr(fleet, "_boot", boot)
+        with fleet.keeper._changing:
+            fleet.keeper.restart_all(is_cold=True)
+            fleet.keeper.restart_all(is_cold=False)
+        eventually(lambda: len(were_cold) == 2)
+        assert were_cold == [True, True]
 
 
 def test_a_new_controller_adopts_every_replica_with_its_key(fleet_of):
