@@ -34,6 +34,7 @@ from tidegate.adapters.protocol.levers import Lever
 from tidegate.adapters.protocol.messages import (
     Agreement,
     Allowance,
+    Asleep,
     Barrier,
     Capabilities,
     Caps,
@@ -55,6 +56,7 @@ from tidegate.adapters.protocol.messages import (
     Proceed,
     Question,
     TakeOver,
+    WakeUp,
 )
 from tidegate.adapters.resizing.rank_cache import RankCache
 from tidegate.adapters.weights.kept_weights import KeptWeights
@@ -290,6 +292,25 @@ class Rank:
         self.kept.test_node()
         return takeover.knobs
 
+    def sleep(self, knobs: Knobs) -> Knobs:
+        """Give the steps' memory back, and the weights' if the knobs say so. Return the first knobs after the sleep.
+
+        Call this on every rank, with no request, once the cache has shrunk. The caller then has it grow again.
+        """
+        governor = self.governor
+        assert governor is not None and knobs.sleep is not None
+        governor.apply(knobs)
+        self.meter.synchronize()
+        governor.sleep()
+        moves_weights = knobs.sleep.moves_weights and self.weights.can_be_moved
+        if moves_weights:
+            governor.move_weights(self.weights.move_to_host)
+        awake = self._ask(Asleep(), WakeUp)
+        if moves_weights:
+            governor.move_weights(self.weights.move_back)
+        governor.wake()
+        return awake.knobs
+
     def apply(self, knobs: Knobs, work_waits: bool) -> Knobs:
         """Return the knobs now in force. The controller also sends them to see whether a quiet engine is stuck."""
         assert self.governor is not None
@@ -354,7 +375,7 @@ class Rank:
         self._ask(Barrier(), Proceed)
 
     def _ask(self, question: Question, kind: type[Answer]) -> Answer:
-        ask = self._link.ask_patiently if isinstance(question, Hello | Parked) else self._link.ask
+        ask = self._link.ask_patiently if isinstance(question, Hello | Parked | Asleep) else self._link.ask
         answer = ask(question)
         assert isinstance(answer, kind), f"{answer} is no answer to {question}"
         return answer

@@ -31,6 +31,7 @@ READY_POLL_S = 0.2  # no more often, since the engine logs every request
 class Launch:
     def __init__(self, spec: LaunchSpec) -> None:
         self.spec = spec
+        self.started_ns = time.time_ns()
         self.engine = ENGINES[spec.engine]
         self._serving = self._draining = self._gone = False
         self._ending = threading.Lock()

@@ -46,7 +46,7 @@ class Gauge:
             self._quiet.append(self._allocated_bytes)
 
     def shift(self, grown_bytes: int) -> None:
-        """The KV cache has grown by that much, which is in use and no cache of the allocator's."""
+        """The KV cache or the weights have grown by that much, which is in use and no cache of the allocator's."""
         self._quiet.extend([size_bytes + grown_bytes for size_bytes in self._quiet] * QUIET_READINGS)
         self.refresh(in_step=True)
 

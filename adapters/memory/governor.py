@@ -121,6 +121,16 @@ class Governor:
             self._gauge.shift(grown_bytes)
             self.cache, self._resizing = cache, False
 
+    def move_weights(self, move: Callable[[], int]) -> None:
+        """`move` returns what the weights take of this memory afterwards."""
+        self.before_resize()
+        size_bytes = move()
+        with self._lock:
+            grown_bytes = size_bytes - self._meter.weights_bytes
+            self._meter.count_weights(size_bytes)
+            self._gauge.shift(grown_bytes)
+            self._resizing = False
+
     def latest(self) -> Sample:
         """Return a sample from the last reading, which is quick."""
         with self._lock:

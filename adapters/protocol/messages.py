@@ -208,6 +208,11 @@ class ChunkLimit:
 
 
 @dataclass(frozen=True)
+class Sleep:
+    moves_weights: bool  # to the host, if they are kept in a GPU's own memory
+
+
+@dataclass(frozen=True)
 class Knobs(Message):
     """The live settings. Ranks take them as a whole, and only in rising order of version."""
 
@@ -230,6 +235,7 @@ class Knobs(Message):
     prefill_share: float = 1
     chunk_sizes: tuple[int, ...] = ()  # that a chunk may be cut down to, from the largest down
     parks: bool = False  # a standby is to give up its scratch cache, and to wait for its `TakeOver`
+    sleep: Sleep | None = None  # the engine takes these knobs once it is idle, and then waits for its `WakeUp`
 
 
 @dataclass(frozen=True)
@@ -263,6 +269,16 @@ class Parked(Question):
 class TakeOver(Message):
     """A standby may map the kept cache. It may read and write that once it has passed a `Barrier`."""
 
+    knobs: Knobs
+
+
+@dataclass(frozen=True)
+class Asleep(Question):
+    """A model has given its memory up for another. Its scheduler takes no step until the answer."""
+
+
+@dataclass(frozen=True)
+class WakeUp(Message):
     knobs: Knobs
 
 

@@ -99,6 +99,12 @@ class DeviceRegion:
     def size_bytes(self) -> int:
         return sum(map(len, (*self._slabs, *self._displaced))) * self._granule_bytes
 
+    @property
+    def byte_spans(self) -> list[range]:
+        """Return the bytes that have memory of their own."""
+        size = self._granule_bytes
+        return [range(run.start * size, run.stop * size) for run in joined([*self._slabs, *self._displaced])]
+
     def restore(self, slab: Slab, descriptor: int) -> None:
         """Take what an earlier process has put on the shelf. After the last slab, call `finish_restoring`."""
         start = slab.offset_bytes // self._granule_bytes

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tidegate.adapters.protocol.holding import Shelf, Slab
-from tidegate.adapters.resizing.spans import without
+from tidegate.adapters.resizing.spans import joined, without
 
 _MAP_FIXED = 0x10
 
@@ -17,10 +17,10 @@ class HostMemory:
     overhead_bytes, granule_bytes = 0, 1
 
     def __init__(self, shelf: Shelf | None = None, file_name: str = "tidegate-kv-cache") -> None:
-        self._shelf, self._file_name, self._numbers = shelf, file_name, itertools.count()
+        self.shelf, self.file_name, self._numbers = shelf, file_name, itertools.count()
 
     def region(self, size_bytes: int, address: int | None = None) -> "HostRegion":
-        return HostRegion(size_bytes, self._shelf, next(self._numbers), self._file_name)
+        return HostRegion(self, size_bytes, next(self._numbers))
 
     def tensor(self, address: int, size_bytes: int) -> Any:
         import torch
@@ -37,10 +37,10 @@ class HostMemory:
 class HostRegion:
     """With a shelf, its memory is one memfd, with holes where it has none."""
 
-    def __init__(self, size_bytes: int, shelf: Shelf | None, number: int, file_name: str) -> None:
-        self._file_name = file_name
+    def __init__(self, owner: HostMemory, size_bytes: int, number: int) -> None:
+        self._owner = owner
         self._memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
-        self._shelf, self._slab, self._is_shared = shelf, Slab(number, 0, size_bytes), False
+        self._slab, self._is_shared = Slab(number, 0, size_bytes), False
         self._gaps = {range(size_bytes)}
         self.size_bytes = 0
 
@@ -48,6 +48,10 @@ class HostRegion:
         import torch
 
         return torch.frombuffer(self._memory, dtype=torch.uint8)
+
+    @property
+    def byte_spans(self) -> list[range]:
+        return list(without([range(len(self._memory))], joined(self._gaps)))
 
     def restore(self, slab: Slab, descriptor: int) -> None:
         """Map what an earlier process has put on the shelf."""
@@ -63,8 +67,8 @@ class HostRegion:
         """It has no fillers."""
 
     def keep(self, byte_spans: Sequence[range]) -> None:
-        if self._shelf and not self._is_shared:
-            self._share(self._shelf)
+        if self._owner.shelf and not self._is_shared:
+            self._share(self._owner.shelf)
         gaps = set(without([range(len(self._memory))], byte_spans))
         advice = mmap.MADV_REMOVE if self._is_shared else mmap.MADV_DONTNEED
         for gap in gaps - self._gaps:  # whole, or pages that two blocks share would stay
@@ -76,7 +80,7 @@ class HostRegion:
             self._is_shared = False
 
     def _share(self, shelf: Shelf) -> None:
-        with os.fdopen(os.memfd_create(self._file_name), "wb") as file:
+        with os.fdopen(os.memfd_create(self._owner.file_name), "wb") as file:
             file.truncate(len(self._memory))
             self._map(file.fileno())
             shelf.put(self._slab, file.fileno())

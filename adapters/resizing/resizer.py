@@ -58,6 +58,15 @@ class Resizer:
             self._knobs, self._refusal, self._at_rest = knobs, "", False
         self.step()
 
+    def sleep(self, knobs: Knobs, sleep_on_ranks: Callable[[Knobs], Knobs]) -> Knobs:
+        """Shrink an idle cache, wait until the ranks wake, and grow it again. Return the knobs that they woke with."""
+        self.apply(knobs)
+        awake = sleep_on_ranks(knobs)
+        self.apply(awake)
+        if self._refusal:  # no request would fit
+            raise MemoryError(f"the KV cache cannot grow after the sleep: {self._refusal}")
+        return awake
+
     def start_over(self, knobs: Knobs) -> None:
         """Give a standby's empty pool the size in those knobs. The ranks get its memory when they adopt."""
         blocks = self._blocks_for(knobs.kv_tokens)

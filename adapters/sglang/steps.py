@@ -23,6 +23,7 @@ class Steps:
         self._governs_batches = False
         self._resizer: Resizer | None = None
         self._is_to_park = False
+        self._sleep_knobs: Knobs | None = None  # until the scheduler is idle
         self._withheld_tokens = 0  # of SGLang's own chunk, from the batch that is being filled
 
     def hooks(self) -> Hooks:
@@ -57,6 +58,9 @@ class Steps:
         def next_batch(original: Callable[..., Any], scheduler: Any, *args: Any, **kwargs: Any) -> Any:
             if self._is_to_park and scheduler.is_fully_idle():
                 self._stand_by(resizer, adopt)
+            if self._sleep_knobs and scheduler.is_fully_idle():
+                asleep, self._sleep_knobs = self._sleep_knobs, None
+                self._use_chunk(self._rank.apply(resizer.sleep(asleep, self._rank.sleep), work_waits=False))
             resizer.step()
             return original(scheduler, *args, **kwargs)
 
@@ -85,6 +89,9 @@ class Steps:
             return original(scheduler, recv_req)
         knobs = decode(key.removeprefix(KNOBS_KEY).encode())
         assert isinstance(knobs, Knobs)
+        if knobs.sleep:
+            self._sleep_knobs = knobs
+            return targets.SET_STATE_OUTPUT.call(updated=True, server_args={})
         self._is_to_park = knobs.parks  # only once this call is answered
         # A load from the disk has its own deadline, and must not pass for a stall.
         is_queued = any(not builds.is_loading(scheduler, request) for request in scheduler.waiting_queue)

@@ -24,6 +24,7 @@ from tidegate.adapters.vllm.keeping.publisher import Publisher, on_ranks
 from tidegate.adapters.vllm.nans import NanCheck
 from tidegate.adapters.vllm.scheduling import Scheduling
 
+IDLE_LOOK_S = 0.05
 _KNOBS = object()  # our kind of entry in the scheduler's input queue
 _QUEUE_LOG = "vllm.distributed.device_communicators.shm_broadcast"  # it warns each minute of a rank that is silent
 
@@ -80,6 +81,14 @@ class Core:
             return
         if request.parks:
             request = self._stand_by(core)
+        elif request.sleep and core.has_work():  # such as writes to the disk
+            threading.Timer(IDLE_LOOK_S, core.input_queue.put_nowait, [(_KNOBS, request)]).start()
+            return
+        elif request.sleep:
+            assert self._resizer is not None
+            request = self._resizer.sleep(
+                request, lambda knobs: _wait_in(core, "tidegate_sleep", dataclasses.asdict(knobs))
+            )
         if self._scheduling and request.version > self._scheduling.knobs.version:
             self._scheduling.knobs = request
         if self._resizer:  # first, so that a sample with these knobs says what has come of them
@@ -96,9 +105,7 @@ class Core:
         assert self._resizer is not None
         if not core.scheduler.reset_prefix_cache():
             raise RuntimeError("a standby has requests of its own, so it cannot give its scratch cache up")
-        logging.getLogger(_QUEUE_LOG).disabled = True
-        knobs = restore(Knobs, core.collective_rpc("tidegate_park")[0])
-        logging.getLogger(_QUEUE_LOG).disabled = False
+        knobs = _wait_in(core, "tidegate_park")
         self._resizer.start_over(knobs)
         if self._publisher:
             adoption.adopt(core, self._publisher)
@@ -107,6 +114,14 @@ class Core:
         if self._disk:
             self._disk.open()
         return knobs
+
+
+def _wait_in(core: Any, method: str, *arguments: object) -> Knobs:
+    """Call the ranks, which answer only once they are to serve, with their first knobs."""
+    logging.getLogger(_QUEUE_LOG).disabled = True
+    knobs = restore(Knobs, core.collective_rpc(method, args=arguments)[0])
+    logging.getLogger(_QUEUE_LOG).disabled = False
+    return knobs
 
 
 def _listen(listener: socket.socket, core: Any) -> None:

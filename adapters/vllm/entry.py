@@ -91,6 +91,10 @@ def _boot(stack: Stack, init_device: Callable[..., None], wrapper: Any) -> None:
         with rank.reporting_errors(lever=None):
             return dataclasses.asdict(rank.park())
 
+    def sleep(knobs: dict[str, Any]) -> dict[str, Any]:
+        with rank.reporting_errors(lever=None):
+            return dataclasses.asdict(rank.sleep(restore(Knobs, knobs)))
+
     def resize(method: str, *arguments: object) -> object:
         pause = disk_rank.during_resize(method) if stack.settings.disk else contextlib.nullcontext()
         with rank.reporting_errors(), pause:
@@ -113,7 +117,7 @@ def _boot(stack: Stack, init_device: Callable[..., None], wrapper: Any) -> None:
     worker.tidegate_confirm, worker.tidegate_apply, worker.tidegate_park = confirm, apply, park
     worker.tidegate_resize, worker.tidegate_blocks_for = resize, sizing.blocks_for
     worker.tidegate_disk, worker.tidegate_kept = on_disk, on_kept
-    worker.tidegate_give_up_weights = rank.weights.give_up
+    worker.tidegate_give_up_weights, worker.tidegate_sleep = rank.weights.give_up, sleep
     with rank.reporting_errors():
         rank.hello(targets.NEEDS, targets.USES, {targets.LOAD_MODEL: load, **sizing.hooks(), **Steps(rank).hooks()})
         rank.kept.open(lambda: keeping_rank.problem(rank, worker.vllm_config))

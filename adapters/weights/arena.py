@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tidegate.adapters.protocol.holding import Shelf, Slab
+from tidegate.adapters.protocol.weights import DAMAGE
 from tidegate.adapters.protocol.wire import restore
 from tidegate.adapters.resizing.backing import open_driver
 from tidegate.adapters.resizing.device_memory import DeviceMemory, DeviceRegion
@@ -19,7 +20,7 @@ MANIFESTS = -1  # in place of a region's number
 
 
 class Arena:
-    """One that adopts never changes the shelf or the memory, which another generation may be serving from."""
+    """One that adopts leaves the shelf and the memory alone, for as long as another generation may serve from them."""
 
     def __init__(self, device: Any, shelf: Shelf, adopts: bool) -> None:
         self._device, self._shelf = device, shelf
@@ -31,6 +32,8 @@ class Arena:
             self._memory = HostMemory(owned, "tidegate-weights")
         self._regions: list[DeviceRegion | HostRegion] = []
         self._tensors: list[Any] = []
+        self._manifests: Sequence[Manifest] = ()  # once they are published or restored
+        self._on_host: list[dict[range, Any]] = []  # by load
 
     @property
     def size_bytes(self) -> int:
@@ -70,6 +73,7 @@ class Arena:
 
     def publish(self, manifests: Sequence[Manifest]) -> None:
         """They would not fit into a label."""
+        self._manifests = manifests
         text = json.dumps(manifests, default=lambda record: vars(record) if dataclasses.is_dataclass(record) else None)
         with os.fdopen(os.memfd_create("tidegate-manifests"), "wb") as file:
             size_bytes = file.write(text.encode())
@@ -91,4 +95,31 @@ class Arena:
                 self._regions[slab.region].restore(slab, descriptor)
         for region in self._regions:
             region.finish_restoring()
+        self._manifests = manifests
         return manifests
+
+    def verify(self) -> None:
+        for load, manifest in enumerate(self._manifests):
+            if changed := self.changed(load, manifest):
+                raise Unfit(f"{changed[0].name} {DAMAGE}")
+
+    def move_to_host(self) -> None:
+        """Give all memory back, and keep the addresses. No step may run before `move_back`."""
+        self._memory.synchronize()
+        for load, (region, tensor) in enumerate(zip(self._regions, self._tensors, strict=True)):
+            self._on_host.append(
+                {span: tensor[span.start : span.stop].to("cpu", copy=True) for span in region.byte_spans}
+            )
+            self.back(load, [])
+        self._shelf.clear()
+        self._memory.shelf = self._shelf
+
+    def move_back(self) -> None:
+        """Bring the weights into new memory at the same addresses, check them, and put them on the shelf again."""
+        for load, copies in enumerate(self._on_host):
+            self.back(load, list(copies))
+            for span, copy in copies.items():
+                self._tensors[load][span.start : span.stop].copy_(copy)
+        self._on_host = []
+        self.verify()
+        self.publish(self._manifests)

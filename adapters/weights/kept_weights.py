@@ -31,6 +31,7 @@ class KeptWeights:
         self._settings, self._rank, self._meter, self._on_news = settings, rank, meter, on_news
         self._shelf: Shelf | None = None
         self._label: WeightsLabel | None = None
+        self._arena: Arena | None = None
         self._first: FirstLoad | None = None
         self._later: LaterLoad | None = None
         self._is_loading = self._is_confirmed = False
@@ -86,13 +87,13 @@ class KeptWeights:
         kept_free_bytes = floor_bytes if meter.host_memory() else 0  # a GPU's own memory may run out for a moment
         with self._step():
             if self.adopts:
-                arena = Arena(device, self._shelf, adopts=True)
+                arena = self._arena = Arena(device, self._shelf, adopts=True)
                 self._later = LaterLoad(arena, device)
                 meter.count_weights(self.adopted_bytes + arena.filler_bytes)
                 return
             if problem := why_no_reserve(kind) or slab_test.node_problem(kind, self._shelf, meter):
                 raise Unfit(f"the self-test of rank {self._rank} has failed: {problem}")
-            arena = Arena(device, self._shelf, adopts=False)
+            arena = self._arena = Arena(device, self._shelf, adopts=False)
             self._first = FirstLoad(arena, device, meter, lambda: meter.read().usable_bytes - kept_free_bytes)
 
     def load(self, load_model: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -150,9 +151,26 @@ class KeptWeights:
 
     def verify(self) -> None:
         """Check adopted weights again, if another generation has run on them since. Raise if one has changed."""
-        if self._later:
+        if self._later and self._arena:
             with self._step():
-                self._later.verify()
+                self._arena.verify()
+
+    @property
+    def can_be_moved(self) -> bool:
+        """Tell whether they are kept, and would free memory by a move to the host."""
+        return self._label is not None and not self.why_not and self._meter().host_memory() is None
+
+    def move_to_host(self) -> int:
+        """Return what they still take of the rank's memory, as `move_back` does."""
+        assert self._arena is not None
+        self._arena.move_to_host()
+        return self._arena.size_bytes + self._arena.filler_bytes
+
+    def move_back(self) -> int:
+        assert self._arena and self._shelf and self._label
+        self._arena.move_back()
+        self._shelf.set_label(dataclasses.asdict(self._label))
+        return self._label.size_bytes + self._arena.filler_bytes
 
     def give_up(self, reason: str) -> None:
         """Have the agent let go. This process goes on with the same memory."""

@@ -5,7 +5,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tidegate.adapters.protocol.weights import DAMAGE
 from tidegate.adapters.weights import inventory, operators
 from tidegate.adapters.weights.arena import Arena
 from tidegate.adapters.weights.manifest import Entry, Source, Unfit, differences
@@ -27,12 +26,7 @@ class LaterLoad:
         self._earlier: weakref.WeakSet[Any] = weakref.WeakSet()  # the storages of the loads so far
         self._built: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._to_be_dropped: weakref.WeakKeyDictionary[Any, tuple[str, Any]] = weakref.WeakKeyDictionary()
-        self.verify()
-
-    def verify(self) -> None:
-        for load, manifest in enumerate(self._manifests):
-            if changed := self._arena.changed(load, manifest):
-                raise Unfit(f"{changed[0].name} {DAMAGE}")
+        arena.verify()
 
     def load(self, load_model: Callable[[], Any]) -> Any:
         if self._load == len(self._manifests):
@@ -66,7 +60,7 @@ class LaterLoad:
             raise Unfit("the engine has loaded fewer models than it did")
         for name, _ in self._to_be_dropped.values():
             raise Unfit(f"the draft still has its {name}, which it had let go of")
-        self.verify()
+        self._arena.verify()
 
     def _fill_in(self, model: Any, phantoms: Phantoms) -> Iterator[str]:
         """Yield all that is not as it was after the first load."""

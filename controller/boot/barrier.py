@@ -21,7 +21,15 @@ Views = Mapping[int, WorkerView]  # by worker
 class BootBarrier:
     """`check_commands` raises if the boot is no longer wanted."""
 
-    def __init__(self, board: Board, group: Group, timeout_s: float, check_commands: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        board: Board,
+        group: Group,
+        timeout_s: float,
+        check_commands: Callable[[], None],
+        key: str = "boot_timeout_s",
+    ) -> None:
+        self._key = key  # of the timeout, in the config
         self._board, self._group, self._timeout_s, self._check_commands = board, group, timeout_s, check_commands
         self._started = self._reported = time.monotonic()
 
@@ -48,12 +56,12 @@ class BootBarrier:
             raise EngineFailure(f"rank {astray[0]} is out of step: it sent {sent}, not {kind.__name__}")
         return neighbours.without_promised(wanted, self._board.snapshot.promised_bytes)
 
-    def pause(self, is_over: Callable[[], bool]) -> None:
+    def pause(self, is_over: Callable[[], bool], on_views: Callable[[Views], None] = lambda views: None) -> None:
         """Leave the ranks at their question. That time does not count towards the boot's deadline."""
         paused_at = time.monotonic()
         while not is_over():
             self._check_commands()
-            self._group.check(self._board.record, 0)
+            on_views(self._group.check(self._board.record, 0).views)
             time.sleep(POLL_S / 2)
         self._started += time.monotonic() - paused_at
         self._reported = time.monotonic()
@@ -80,7 +88,7 @@ class BootBarrier:
                 raise self._timed_out(phase, poll, views)
 
     def _timed_out(self, phase: str, poll: Poll, views: Views) -> EngineFailure:
-        message = f"boot_timeout_s ({self._timeout_s:g}) ran out while {phase}"
+        message = f"{self._key} ({self._timeout_s:g}) ran out while {phase}"
         if workers := self._silent_workers(poll):
             return Lost(f"{message}; {workers[0]}")
         ranks = self._silent_ranks(views) or [0]

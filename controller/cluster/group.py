@@ -147,6 +147,9 @@ class Group:
         changes = self._get(self._call_all("change_in_standbys_files", self.generation), START_TIMEOUT_S)
         return next(filter(None, changes), "")
 
+    def change_in_files(self) -> str:
+        return next(filter(None, self._get(self._call_all("change_in_files", self.generation), START_TIMEOUT_S)), "")
+
     def park_standby(self) -> None:
         self._get(self._call_leaders("park_standby"), START_TIMEOUT_S)
 
@@ -202,9 +205,13 @@ class Group:
         result: CanaryResult | None = self._get({0: self._call(0, "canary", self.generation, long_tokens, QUICK_S)})[0]
         return result
 
+    def send(self, knobs: Knobs, timeout_s: float) -> None:
+        """Return once the schedulers have the knobs."""
+        self._get(self._call_leaders("deliver", knobs, timeout_s), timeout_s + CALL_TIMEOUT_S)
+
     def deliver(self, knobs: Knobs, timeout_s: float) -> list[WorkerView]:
         """Send the knobs, and return once every rank has applied them or the time is over."""
-        self._get(self._call_leaders("deliver", knobs, timeout_s), timeout_s + CALL_TIMEOUT_S)
+        self.send(knobs, timeout_s)
         calls = self._call_all("observe", self.generation, timeout_s, knobs.version)
         return self._get(calls, timeout_s + CALL_TIMEOUT_S)
 

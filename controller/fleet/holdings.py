@@ -9,6 +9,7 @@ from tidegate.adapters.memory.table import CLEAR_DIFFERENCE
 from tidegate.controller.cluster.seating import Place
 from tidegate.controller.fleet import dividing, promises
 from tidegate.controller.fleet.dividing import Appetite, Bytes, Cache
+from tidegate.controller.replica.sleeping import movable_bytes
 from tidegate.controller.state.checkpoint import Seat
 from tidegate.controller.state.snapshot import Snapshot
 from tidegate.controller.tuning.readings import STALE_S
@@ -21,6 +22,7 @@ class Holding:
     fixed_bytes: Bytes  # all of its budget, with the smallest cache
     cache: Cache | None  # if the ledger may resize it
     can_grow: bool  # beyond its size at boot
+    sleeping_bytes: Bytes | None = None  # what it would keep in a sleep, if its cache can be resized
 
     @property
     def need_bytes(self) -> float:
@@ -30,33 +32,65 @@ class Holding:
 
 def holding_of(now: Snapshot, seat: Seat, appetite: Appetite) -> Holding | None:
     """Return None unless every rank has a fresh reading."""
-    layout, samples = now.identity.layout, now.samples()
-    if len(seat) != layout.nodes or now.tuning is None or len(samples) < layout.world_size:
+    if now.tuning is None or (spare := _spare_bytes(now, seat)) is None:
         return None
-    if any(age_s > STALE_S for _, age_s in samples.values()):
-        return None
+    samples, sleeping = now.samples(), _sleeping_bytes(now, seat) if now.tuning.cache else None
     view = now.tuning.cache if now.tuning.cache and not now.tuning.cache.pinned and now.mode == "manage" else None
     present_tokens = max(now.kv_tokens.values(), default=0)
     promised = promises.promises_of(now)
     margins = {rank.rank: rank.item("engine_margin").bytes for rank in now.budget.ranks} if now.budget else {}
-    spare: dict[Place, tuple[float, int]] = {}
     untaken: dict[Place, float] = collections.defaultdict(float)
     fixed: dict[Place, float] = collections.defaultdict(float)
     token_bytes: dict[Place, float] = collections.defaultdict(float)
-    for rank, (sample, age_s) in samples.items():
-        devices = seat[layout.node_rank_of(rank)]
-        place = (devices.address, devices.ids[rank % layout.ranks_per_node % len(devices.ids)])
-        reading = sample.reading
-        spare[place] = min(spare.get(place, (math.inf, 0)), (age_s, reading.available_bytes - sample.knobs.floor_bytes))
+    for rank, (sample, _) in samples.items():
+        place, reading = _place_of(rank, now, seat), sample.reading
         size_bytes = max(reading.reserved_bytes, promised[rank].size_bytes + margins[rank] if rank in promised else 0)
         untaken[place] += size_bytes - reading.reserved_bytes
         fixed[place] += size_bytes - ((present_tokens - view.min_tokens) * view.token_bytes if view else 0)
         token_bytes[place] += view.token_bytes if view else 0
     if view is None:
-        return Holding(spare, untaken, fixed, None, can_grow=False)
+        return Holding(spare, untaken, fixed, None, False, sleeping)
     granted_tokens = now.granted_tokens or now.tuning.knobs.kv_tokens or present_tokens
     cache = Cache(token_bytes, view.min_tokens, view.most_granted_tokens, present_tokens, granted_tokens, appetite)
-    return Holding(spare, untaken, fixed, cache, can_grow=view.most_granted_tokens > view.boot_tokens)
+    return Holding(spare, untaken, fixed, cache, view.most_granted_tokens > view.boot_tokens, sleeping)
+
+
+def holding_asleep(now: Snapshot, seat: Seat) -> Holding | None:
+    """Return the same for a model that sleeps."""
+    if (spare := _spare_bytes(now, seat)) is None:
+        return None
+    fixed: dict[Place, float] = collections.defaultdict(float)
+    for rank, (sample, _) in now.samples().items():
+        fixed[_place_of(rank, now, seat)] += sample.reading.reserved_bytes
+    return Holding(spare, dict.fromkeys(spare, 0), fixed, None, can_grow=False)
+
+
+def _spare_bytes(now: Snapshot, seat: Seat) -> dict[Place, tuple[float, int]] | None:
+    layout, samples = now.identity.layout, now.samples()
+    if len(seat) != layout.nodes or len(samples) < layout.world_size:
+        return None
+    if any(age_s > STALE_S for _, age_s in samples.values()):
+        return None
+    spare: dict[Place, tuple[float, int]] = {}
+    for rank, (sample, age_s) in samples.items():
+        place, size_bytes = _place_of(rank, now, seat), sample.reading.available_bytes - sample.knobs.floor_bytes
+        spare[place] = min(spare.get(place, (math.inf, 0)), (age_s, size_bytes))
+    return spare
+
+
+def _sleeping_bytes(now: Snapshot, seat: Seat) -> Bytes:
+    samples = now.samples()
+    sleeping: dict[Place, float] = collections.defaultdict(float)
+    for items in now.budget.ranks if now.budget else ():
+        size_bytes = items.sum_of("weights", "buffers", "graphs", "state_cache") - movable_bytes(samples[items.rank][0])
+        sleeping[_place_of(items.rank, now, seat)] += max(0, size_bytes)
+    return sleeping
+
+
+def _place_of(rank: int, now: Snapshot, seat: Seat) -> Place:
+    layout = now.identity.layout
+    devices = seat[layout.node_rank_of(rank)]
+    return devices.address, devices.ids[rank % layout.ranks_per_node % len(devices.ids)]
 
 
 def caches_of(holdings: Mapping[int, Holding]) -> dict[int, Cache]:

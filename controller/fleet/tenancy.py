@@ -34,10 +34,12 @@ class _Record:
     stage: Stage = Stage.EMPTY
     stage_at: float = 0
     active_at: float = -math.inf
+    left_at: float = -math.inf  # when it last gave way or was idle
     requests_total: int = 0
     written_when_idle: int = 0
     granted_at: float | None = None
     granted_bytes: float = 0  # what was free then
+    is_waking: bool = False  # and not booting
     boot_s: float = ADOPTED_BOOT_S
     revision: object = None  # the rest is of that one
     need_bytes: float | None = None
@@ -63,8 +65,10 @@ class Tenancy:
         tenants = [self._tenant(record, held.get(number), now) for number, record in self._records.items()]
         decision = turns.decide(tenants, holdings.room_bytes(held))
         for number, reason in decision.leaving.items():
+            self._records[number].left_at = now
+            self._records[number].turn.may_stand_by |= number in decision.sleeping
             _want(self._records[number], False)
-            self._records[number].turn.leave(reason)
+            self._records[number].turn.leave(reason, may_sleep=number in decision.sleeping)
         unsettled = [tenant for tenant in tenants if tenant.stage is Stage.MOVING or tenant.holds_memory]
         frozen = {place for tenant in unsettled for place in tenant.places}
         frozen |= {place for number in decision.leaving for place in self._records[number].places}
@@ -84,10 +88,11 @@ class Tenancy:
                 records[member.number] = record
         self._records = records
         sharers = collections.Counter(place for record in records.values() for place in record.places)
+        serving_bases = {record.member.base for record in records.values() if _serves(record)}
         for record in records.values():
             record.turn.has_neighbours = any(sharers[place] > 1 for place in record.places)
             _note_sharing(record)
-            self._follow_demand(record, gateway, now)
+            self._follow_demand(record, record.member.base in serving_bases, gateway, now)
         stopped = [record for record in records.values() if not (record.turn.is_wanted or record.member.ending.done())]
         stopped.sort(key=lambda record: -record.active_at)
         automatic = [record for record in stopped if _stands_by_if_likely(record.member)][:MOST_STANDBYS]
@@ -95,17 +100,20 @@ class Tenancy:
             is_chosen = any(record is other for other in automatic)
             record.turn.may_stand_by = is_chosen or record.member.setups.current.standby is True
 
-    def _follow_demand(self, record: _Record, gateway: GatewayView | None, now: float) -> None:
-        """While the gateway is silent, nothing is known to be idle."""
+    def _follow_demand(self, record: _Record, model_serves: bool, gateway: GatewayView | None, now: float) -> None:
+        """A request asks for all replicas of its model, also if it need not wait since one of them serves.
+
+        While the gateway is silent, nothing is known to be idle.
+        """
         member, turn = record.member, record.turn
         identity = member.parts.board.snapshot.identity
         is_asked_for = turn.is_wanted and not turn.leaving_reason
         if gateway and gateway.pid:
             view = gateway.of_model(identity.model_name)
-            is_asked_for = view.held > 0
             if view.open_requests or view.requests_total != record.requests_total:
                 record.active_at = now
             record.requests_total = view.requests_total
+            is_asked_for = view.held > 0 or (model_serves and record.active_at > record.left_at)
         else:
             record.active_at = max(record.active_at, now if turn.holds_memory else -math.inf)
         stays = turn.holds_memory and not turn.leaving_reason
@@ -115,6 +123,9 @@ class Tenancy:
         held = {}
         for number, record in self._records.items():
             snapshot = record.member.parts.board.snapshot
+            seat = self.seating.seats.taken.get(number, ())
+            if record.turn.is_asleep and (holding := holdings.holding_asleep(snapshot, seat)):
+                held[number] = holding
             if not _serves(record):
                 record.written_when_idle = 0
                 continue
@@ -122,19 +133,23 @@ class Tenancy:
                 appetite, record.written_when_idle = Appetite.IDLE, holdings.written_tokens(snapshot)
             else:
                 appetite = Appetite.HUNGRY if holdings.is_hungry(snapshot, record.written_when_idle) else Appetite.BUSY
-            if holding := holdings.holding_of(snapshot, self.seating.seats.taken.get(number, ()), appetite):
+            if holding := holdings.holding_of(snapshot, seat, appetite):
                 held[number] = holding
         return held
 
     def _tenant(self, record: _Record, holding: Holding | None, now: float) -> Tenant:
         member, turn = record.member, record.turn
         setup = member.setups.current
-        self._learn(record, holding, now)
+        is_asleep = turn.is_asleep and not member.ending.done()
+        serving = holding if holding and _serves(record) else None
+        self._learn(record, serving, now)
         if member.ending.done():
             stage = Stage.EMPTY
+        elif is_asleep and turn.leaving_reason:
+            stage = Stage.MOVING
         elif turn.is_asking and turn.is_wanted:
             stage = Stage.ASKING
-        elif holding:
+        elif serving:
             stage = Stage.SERVING
         else:
             stage = Stage.MOVING if turn.holds_memory else Stage.EMPTY
@@ -155,6 +170,8 @@ class Tenancy:
             stage is Stage.ASKING and turn.holds_memory,
             self._need_bytes(record),
             holding.fixed_bytes if holding else {},
+            holding.sleeping_bytes if holding and _may_stand_by(member) else None,
+            is_asleep,
         )
 
     def _learn(self, record: _Record, holding: Holding | None, now: float) -> None:
@@ -169,7 +186,9 @@ class Tenancy:
         if holding and record.active_at == -math.inf:  # it is adopted
             record.active_at = now
         if holding and record.granted_at is not None:
-            record.boot_s, record.granted_at, record.active_at = now - record.granted_at, None, now
+            if not record.is_waking:  # its turns stay as long, since each swap costs both models their prefixes
+                record.boot_s = now - record.granted_at
+            record.granted_at, record.active_at = None, now
 
     def _need_bytes(self, record: _Record) -> float:
         """After a boot that was short of memory, the next gets all there is, and later ones more than that had."""
@@ -180,12 +199,16 @@ class Tenancy:
     def _admit(self, record: _Record, held: Mapping[int, Holding], others_could_leave: bool, now: float) -> None:
         """Shrink the neighbours' caches, and let it boot once they have shrunk."""
         neighbours = [other for other in self._records.values() if other is not record and other.places & record.places]
-        serving = sum(other.member.number in held for other in neighbours)
+        holders = [other for other in neighbours if other.member.number in held]
+        serving = sum(not other.turn.is_asleep for other in holders)
+        is_waking = record.turn.is_asleep
         if record.member.setups.current.launcher.has_unified_memory:  # there a cache never outgrows its size at boot
             part = 1.0
         else:  # one that can grow later needs only its smallest size now
             part = 0 if record.can_grow else 1 / (1 + serving)
-        room = make_room(record.places, held, self._need_bytes(record), part)
+        own = held.get(record.member.number) if is_waking else None
+        need_bytes = self._need_bytes(record) - (min(own.fixed_bytes.values()) if own else 0)
+        room = make_room(record.places, held, need_bytes, 0 if is_waking else part)
         is_restart = record.turn.holds_memory  # in its own memory, so the others stay as they are
         if room.grants and not is_restart:
             self._grant(room.grants)
@@ -194,8 +217,8 @@ class Tenancy:
         beside = Neighbours(round(room.lendable_bytes), len(coming), round(sum(coming)))
         record.member.parts.board.post(neighbours=beside, granted_tokens=None)
         if record.turn.grant(is_crowded=others_could_leave or room.could_be_more or (is_restart and serving > 0)):
-            record.granted_at = now
-            record.granted_bytes = room.free_bytes if serving and not is_restart else 0
+            record.granted_at, record.is_waking = now, is_waking
+            record.granted_bytes = room.free_bytes if holders and not is_restart else 0
 
     def _coming(self, record: _Record, neighbours: Sequence[_Record]) -> list[float]:
         """Return what those need that are yet to boot beside it. Those that start on demand can take turns."""
@@ -236,6 +259,10 @@ def _is_on_demand(record: _Record) -> bool:
 
 def _serves(record: _Record) -> bool:
     return record.member.phase is Phase.SERVING and not (record.turn.is_booting or record.turn.leaving_reason)
+
+
+def _may_stand_by(member: Member) -> bool:
+    return member.setups.current.standby is True or _stands_by_if_likely(member)
 
 
 def _stands_by_if_likely(member: Member) -> bool:

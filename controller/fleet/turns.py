@@ -4,6 +4,7 @@ One boots at a time, in the order in which they have asked. So none starves, and
 """
 
 import enum
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -36,21 +37,27 @@ class Tenant:
     holds_memory: bool = False  # one that asks and does is restarting in its own
     need_bytes: float = math.inf  # in each of its memories, with the smallest cache
     fixed_bytes: Bytes = field(default_factory=dict)  # what it frees only by leaving
+    sleeping_bytes: Bytes | None = None  # what it would keep of that in a sleep, if it can sleep
+    is_asleep: bool = False  # it is then empty or asking, but for its `fixed_bytes`
 
 
 @dataclass(frozen=True)
 class Decision:
     admitted: dict[int, bool] = field(default_factory=dict)  # with whether any model could still give way to it
     leaving: dict[int, str] = field(default_factory=dict)  # with the reason
+    sleeping: set[int] = field(default_factory=set)  # those of `leaving` that need not end
 
 
 def decide(tenants: Sequence[Tenant], room_bytes: Bytes) -> Decision:
     """`room_bytes` is what a memory would have free if every cache in it were at its smallest."""
     decision = Decision()
     serving = [tenant for tenant in tenants if tenant.stage is Stage.SERVING]
-    for tenant in serving:
+    sleepers = [tenant for tenant in tenants if tenant.is_asleep and tenant.stage is not Stage.MOVING]
+    for tenant in (*serving, *(tenant for tenant in sleepers if tenant.stage is Stage.EMPTY)):
         if tenant.idle_stop_s is not None and tenant.idle_s >= tenant.idle_stop_s:
             decision.leaving[tenant.number] = f"it has had no request for {tenant.idle_stop_s:g} s"
+        elif tenant.is_asleep and any(room_bytes.get(place, 0) < 0 for place in tenant.places):
+            decision.leaving[tenant.number] = "memory has run short"
     moving = [tenant for tenant in tenants if tenant.stage is Stage.MOVING or tenant.number in decision.leaving]
     taken = {place for tenant in moving for place in tenant.places}
     askers = [tenant for tenant in tenants if tenant.stage is Stage.ASKING]
@@ -59,24 +66,50 @@ def decide(tenants: Sequence[Tenant], room_bytes: Bytes) -> Decision:
         taken |= asker.places
         if is_blocked:
             continue
-        candidates = [tenant for tenant in serving if tenant.is_on_demand and tenant.places & asker.places]
-        in_the_way = [] if asker.holds_memory else _in_the_way(asker, candidates, room_bytes)
-        if not in_the_way:
-            decision.admitted[asker.number] = bool(candidates)
-        elif all(_may_give_way(tenant, asker.stage_s) for tenant in in_the_way):
+        candidates = _beside(asker, [tenant for tenant in serving if tenant.is_on_demand])
+        near_sleepers = _beside(asker, sleepers)
+        room = {place: room_bytes.get(place, 0) for place in asker.places}
+        if asker.is_asleep:
+            room = _with(room, asker.fixed_bytes)
+        without_sleepers = functools.reduce(_with, (tenant.fixed_bytes for tenant in near_sleepers), room)
+        in_the_way = _in_the_way(asker, candidates, without_sleepers) or _in_the_way(asker, near_sleepers, room)
+        if asker.holds_memory or not in_the_way:
+            decision.admitted[asker.number] = bool(candidates or near_sleepers)
+        elif all(tenant.is_asleep or _may_give_way(tenant, asker.stage_s) for tenant in in_the_way):
             decision.leaving.update({tenant.number: f"{asker.name} needs its memory" for tenant in in_the_way})
+            decision.sleeping.update(_may_sleep(asker, in_the_way, without_sleepers))
     return decision
 
 
-def _in_the_way(asker: Tenant, candidates: Sequence[Tenant], room_bytes: Bytes) -> list[Tenant]:
+def _beside(asker: Tenant, tenants: Sequence[Tenant]) -> list[Tenant]:
+    return [tenant for tenant in tenants if tenant.places & asker.places and tenant.name != asker.name]
+
+
+def _with(room: Bytes, freed: Bytes) -> dict[Place, float]:
+    return {place: size + freed.get(place, 0) for place, size in room.items()}
+
+
+def _in_the_way(asker: Tenant, candidates: Sequence[Tenant], room: Bytes) -> list[Tenant]:
     """Return those that must go for it, the longest idle first."""
-    room = {place: room_bytes.get(place, 0) for place in asker.places}
     chosen = []
     for tenant in sorted(candidates, key=lambda tenant: -tenant.idle_s):
         if any(room[place] < asker.need_bytes for place in tenant.places & asker.places):
             chosen.append(tenant)
-            room = {place: size + tenant.fixed_bytes.get(place, 0) for place, size in room.items()}
+            room = _with(room, tenant.fixed_bytes)
     return chosen
+
+
+def _may_sleep(asker: Tenant, leaving: Sequence[Tenant], room: Bytes) -> list[int]:
+    """Return those whose sleep would leave the asker its room, the last used first. Any other would sleep in vain."""
+    room = functools.reduce(_with, (tenant.fixed_bytes for tenant in leaving), room)
+    sleeping = []
+    for tenant in reversed(leaving):
+        if tenant.sleeping_bytes is not None:
+            left = _with(room, {place: -size for place, size in tenant.sleeping_bytes.items()})
+            if all(left[place] >= asker.need_bytes for place in tenant.places & asker.places):
+                room = left
+                sleeping.append(tenant.number)
+    return sleeping
 
 
 def _may_give_way(tenant: Tenant, waited_s: float) -> bool:

@@ -42,6 +42,11 @@ class Drain:
 
 
 @dataclass(frozen=True)
+class Sleep:
+    """Give the memory up with the engine alive, wait for the next turn, and wake."""
+
+
+@dataclass(frozen=True)
 class EndEngine:
     detail: str
     wait_s: float = 0  # until the next launch
@@ -80,7 +85,9 @@ class ShutDown:
     error: TidegateError | None = None
 
 
-Action = Adopt | Prepare | Launch | Announce | Watch | Drain | EndEngine | Switch | Revert | Wait | Rest | ShutDown
+Action = (
+    Adopt | Prepare | Launch | Announce | Watch | Drain | Sleep | EndEngine | Switch | Revert | Wait | Rest | ShutDown
+)
 
 
 @dataclass(frozen=True)
@@ -151,6 +158,11 @@ class Unwanted:
 
 
 @dataclass(frozen=True)
+class MaySleep:
+    """The engine has finished its requests, and need not end to give way."""
+
+
+@dataclass(frozen=True)
 class Silent:
     """Some worker gives no view, and is not known to be dead."""
 
@@ -162,7 +174,7 @@ class Silent:
         return Failed(Lost(message), message)
 
 
-Outcome = Done | CutShort | Failed | BootFailed | Leaking | Unfit | Unwanted | Silent
+Outcome = Done | CutShort | Failed | BootFailed | Leaking | Unfit | Unwanted | MaySleep | Silent
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from tidegate.controller.replica.handover import Handover
 from tidegate.controller.replica.launching import Launching
 from tidegate.controller.replica.parts import Parts
 from tidegate.controller.replica.setups import Setups
+from tidegate.controller.replica.sleeping import Nap
 from tidegate.controller.replica.succession import Successor
 from tidegate.controller.replica.turn import Turn
 from tidegate.controller.replica.watch import WATCH_EVERY_S
@@ -121,7 +122,10 @@ class Runner:
                 case actions.Announce():
                     self._announce(action)
                 case actions.Drain():
-                    self._drain(action)
+                    return self._drain(action)
+                case actions.Sleep():
+                    assert self._turn is not None
+                    return Nap(self._parts, self._generation, self._turn, self._setups.current.timeouts.stall_s).take()
                 case actions.EndEngine():
                     self._end_engine(action)
                 case actions.Switch() | actions.Revert():
@@ -157,7 +161,7 @@ class Runner:
         self._setups.note_serving()
         self._parts.save_post_mortem("")
 
-    def _drain(self, action: actions.Drain) -> None:
+    def _drain(self, action: actions.Drain) -> Outcome:
         if action.stopping:
             self._withdraw("stopping", "finishing the running requests; Ctrl-C again drops them")
         else:
@@ -166,6 +170,8 @@ class Runner:
         if action.gives_way:  # a request that is cut at the end of every turn would never finish
             latest = time.monotonic() + setup.bounds.hold_s / 2
             self._relay.drain(lambda: self._commands.stop.is_set() or time.monotonic() >= latest)
+            if self._turn and self._turn.may_sleep and time.monotonic() < latest:
+                return actions.MaySleep()
         deadline = time.monotonic() + self._board.snapshot.identity.drain_s
 
         def is_over() -> bool:
@@ -175,6 +181,7 @@ class Runner:
         has_writes = "prefix_cache.disk.path" in setup.identity.settings
         if not self._successor.takes_over and (has_writes or not action.gives_way):  # or another model waits
             self._reservation.drain(is_over)
+        return Done()
 
     def _end_engine(self, action: actions.EndEngine) -> None:
         for kind, message in (("failure", action.failure), ("warning", action.warning)):

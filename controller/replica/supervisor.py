@@ -15,12 +15,14 @@ from tidegate.controller.replica.actions import (
     Failed,
     Launch,
     Leaking,
+    MaySleep,
     Observation,
     Prepare,
     Rest,
     Revert,
     ShutDown,
     Silent,
+    Sleep,
     Switch,
     Unfit,
     Unwanted,
@@ -83,7 +85,7 @@ def step(state: Supervisor, seen: Observation) -> Supervisor:
     has_booted = isinstance(state.action, Launch) and isinstance(outcome, Done)
     if history.on_trial and not has_booted and (seen.restart or isinstance(outcome, Unfit)):
         return _reverted(state, str(outcome.error) if isinstance(outcome, Unfit) else "the operator has aborted it")
-    if seen.restart and not history.on_trial and (history.serving or isinstance(state.action, Launch)):
+    if seen.restart and not history.on_trial and (history.serving or isinstance(state.action, Launch | Sleep)):
         aborted = EndEngine("the boot is aborted, as the operator asked")
         return _end(_counted(state, OPERATOR), Drain(stopping=False) if history.serving else aborted)
     if seen.leaving_reason and history.serving:
@@ -91,6 +93,12 @@ def step(state: Supervisor, seen: Observation) -> Supervisor:
     match state.action, outcome:
         case (Launch(), CutShort()) if seen.leaving_reason:
             return replace(state, action=EndEngine(f"ending this launch: {seen.leaving_reason}"))
+        case (Drain(), MaySleep()) if not seen.restart:
+            return replace(state, action=Sleep())
+        case (Sleep(), Done()):
+            return Supervisor(replace(history, serving=True), Announce(first=False), state.patience_s, seen.now)
+        case (Sleep(), CutShort()):
+            return replace(state, action=EndEngine(f"ending the sleeping engine: {seen.leaving_reason}"))
         case (Prepare(), Unwanted()):
             return replace(state, action=Rest())
         case (Adopt() | Watch(), Silent() as silent):

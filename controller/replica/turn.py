@@ -1,6 +1,7 @@
 """A replica's hold on a memory that models share. Its boot asks for a turn once the imports are done.
 
-So a model that starts on demand stands by at that point, and one that cannot get so far disturbs no other.
+So a model that starts on demand stands by at that point, and one that cannot get so far disturbs no other. One that
+sleeps asks for its next turn in the same way.
 """
 
 import threading
@@ -11,6 +12,7 @@ from tidegate.controller.errors import Interrupted, Refusal, TidegateError
 from tidegate.controller.state.board import Board
 
 STANDS_BY = "it has done its imports, and boots for its next request"
+SLEEPS = "it sleeps, and wakes for its next request"
 
 
 class Turn:
@@ -28,7 +30,9 @@ class Turn:
         self.holds_memory = board.snapshot.history.serving
         self.is_asking = False
         self.is_booting = False
+        self.is_asleep = False  # it still has a little of the memory
         self.leaving_reason = ""
+        self.may_sleep = False  # as it leaves
         self.was_short = False  # a crowded boot has not fitted
 
     @property
@@ -40,11 +44,13 @@ class Turn:
         with self._changing:
             if self.is_asking:
                 self.is_booting = self.holds_memory = True
-                self.is_asking, self.is_crowded = False, is_crowded
+                self.is_asking = self.is_asleep = False
+                self.is_crowded = is_crowded
             return self.is_booting
 
-    def leave(self, reason: str) -> None:
-        """Have the supervisor end the engine, and give up all its memory."""
+    def leave(self, reason: str, may_sleep: bool = False) -> None:
+        """Have the supervisor end the engine and give up all its memory, or else most of it by a sleep."""
+        self.may_sleep = may_sleep
         self.leaving_reason = reason
 
     def wait(self, pause: Pause, staleness: Callable[[], str]) -> None:
@@ -55,6 +61,8 @@ class Turn:
             nonlocal has_stood_by
             if self.is_booting:
                 return True
+            if self.is_asleep and self.leaving_reason:
+                raise Interrupted
             if self.is_wanted and has_stood_by:
                 has_stood_by = False
                 self._board.booting("it is asked for", "waking")
@@ -64,7 +72,7 @@ class Turn:
             elif not self.is_wanted and not has_stood_by:
                 has_stood_by = True
                 self._board.begin_phase("")
-                self._board.enter("idle", STANDS_BY)
+                self._board.enter("idle", SLEEPS if self.is_asleep else STANDS_BY)
             with self._changing:
                 if not (self.may_launch or self.is_booting):
                     self.leave("other models are likelier to be asked for")
@@ -89,6 +97,11 @@ class Turn:
             return True
         return False
 
-    def note_empty(self) -> None:
+    def note_asleep(self) -> None:
+        self.is_asleep = True
         self.holds_memory = self.is_booting = False
+        self.leaving_reason = ""  # last, so that the fleet never takes it for one that stays
+
+    def note_empty(self) -> None:
+        self.holds_memory = self.is_booting = self.is_asleep = False
         self.leaving_reason = ""

@@ -36,6 +36,11 @@ NO_STATES: States = {}
 NO_ROOM = Room()
 
 
+def version_after(running_version: int) -> int:
+    """Return a version above any that an earlier tuning loop may still have on its way to the ranks."""
+    return (running_version // VERSION_STEP + VERSIONS_IN_FLIGHT) * VERSION_STEP
+
+
 class _Undo(NamedTuple):
     """What undoes a call with a size that the ranks may still refuse."""
 
@@ -92,8 +97,14 @@ class KnobControl:
             self._start_from(min(state.wanted_tokens for state in states.values()))
         if self._applies:
             self._follow_rule(readings, time.monotonic(), states)
-            version = (running_version // VERSION_STEP + VERSIONS_IN_FLIGHT) * VERSION_STEP
-            self.knobs = self._decided = self._wanted(version)
+            self.knobs = self._decided = self._wanted(version_after(running_version))
+
+    def wake(self, sleeping_version: int, shares_memory: bool) -> None:
+        """Take over ranks that sleep. Where models share the memory, the cache starts at its smallest."""
+        if self._cache and shares_memory and self._pinned_tokens is None:
+            self._cache.grant(0)
+            self._start_from(self._cache.full_tokens)
+        self.knobs = self._decided = self._wanted(version_after(sleeping_version))
 
     def pin(self, pin: Mapping[str, float], unpin: Sequence[str]) -> tuple[str, ...]:
         """Make all of these changes or none, and return any warnings."""

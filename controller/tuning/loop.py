@@ -99,6 +99,12 @@ class TuningLoop:
         self.control.resume(readings, max(self._versions().values()), self._caches())
         self._post()
 
+    def wake(self, sleeping_version: int) -> Knobs:
+        """Return the knobs that sleeping ranks are to wake with. Call this before `start`."""
+        self.control.wake(sleeping_version, self._board.snapshot.shares_memory)
+        self._post()
+        return self.control.knobs
+
     def tick(self, readings: Readings, now: float) -> None:
         """Take one step of the tuner, renew a hold, and send again whatever some rank has not applied yet."""
         if self.control.knobs.hold:

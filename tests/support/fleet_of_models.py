@@ -1,6 +1,7 @@
 """The simulated fleet under `models`, with the real turns. All share one GPU of 100 bytes, and no cache moves."""
 
 import dataclasses
+import functools
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +19,7 @@ from tidegate.controller.fleet import holdings, keeper, turns
 from tidegate.controller.fleet.roster import Roster, by_model, state_of_model
 from tidegate.controller.fleet.step import Wanted
 from tidegate.controller.fleet.target import Target
-from tidegate.controller.replica import front, runner
+from tidegate.controller.replica import front, runner, sleeping
 from tidegate.controller.state.checkpoint import Devices, Seats
 from tidegate.workers.gateway.directions import EngineKeys, GatewayView, ModelView
 from tidegate.workers.spec import Origin
@@ -34,17 +35,22 @@ class Model:
     version: str = ""  # with "broken" it does not boot
     standby: bool | None = None
     image_keys: tuple[str, ...] = ()
+    replicas: int = 1
+    sleeping_bytes: int | None = None  # what it keeps in a sleep, if it can sleep
 
 
 class FleetOfModels(fleet.Fleet):
     def __init__(self, monkeypatch, folder, **models):
         super().__init__(monkeypatch, folder, 0)
         self.kept, self.seats = models, Seats((Devices(GPU[0], GPU[1:]),))
+        self.models = {}  # by name, as last launched
         self.taken = {}  # bytes, by replica
         self.waiting, self.asked = {}, {}  # counts of requests, by name
         self.files = Origin()
         self.told_keys = []  # all that the gateway has been told
         monkeypatch.setattr(holdings, "holding_of", self._holding)
+        monkeypatch.setattr(holdings, "holding_asleep", lambda now, seat: self._holding(now, seat, None))
+        monkeypatch.setattr(runner, "Nap", functools.partial(_Nap, self))
         monkeypatch.setattr(turns, "IDLE_S", 0.05)
         monkeypatch.setattr(front, "LOOK_EVERY_S", self.look_s)
         monkeypatch.setattr(runner, "WATCH_EVERY_S", self.look_s)
@@ -98,18 +104,20 @@ class FleetOfModels(fleet.Fleet):
         own = self._setup("front", 1, 0)
         identity = dataclasses.replace(own.identity, models=tuple(models))
         setups = {0: dataclasses.replace(own, identity=identity, keep=lambda: setattr(self, "kept", models))}
+        targets = {}
         for name, model in models.items():
             listing = Listing(name=name, start=model.start, idle_stop_s=model.idle_stop_s)
-            setups[listing.base] = self._setup_of_model(listing, model)
-        targets = {base: Target(setups.get, Wanted((setup.revision,))) for base, setup in setups.items()}
-        return dataclasses.replace(targets.pop(0), models=targets)
+            numbers = range(listing.base, listing.base + model.replicas)
+            setups |= {number: self._setup_of_model(listing, model, number) for number in numbers}
+            targets[listing.base] = Target(setups.get, Wanted(tuple(setups[number].revision for number in numbers)))
+        return Target(setups.get, Wanted((own.revision,)), models=targets)
 
-    def _setup_of_model(self, listing, model):
-        setup = self._setup(listing.name + model.version, 1, listing.base)
+    def _setup_of_model(self, listing, model, number):
+        setup = self._setup(listing.name + model.version, model.replicas, number)
         specs = setup.launcher.preflight()
         setup.launcher.__dict__.update(
             preflight=lambda *_: [dataclasses.replace(specs[0], origin=self.files)],
-            seat=lambda _: self._seating.take(listing.base, [Wish(1)]),
+            seat=lambda _: self._seating.take(number, [Wish(1)]),
             client_keys=lambda *_: EngineKeys(model.image_keys),
             weights_bytes=None,
             has_unified_memory=False,
@@ -129,20 +137,46 @@ class FleetOfModels(fleet.Fleet):
         carryover.await_turn(pause)
         if model.version == "broken":
             raise EngineFailure("it does not boot")
-        if (
-            sum(size for replica, size in self.taken.copy().items() if replica != group.replica) + model.size_bytes
-            > GPU_BYTES
-        ):
-            self.launches.append(f"{name} is short")
-            raise EngineFailure("out of memory", out_of_memory=True)
-        self.taken[group.replica] = model.size_bytes
+        self.models[name] = model
+        self.take(group.replica, name, model)
         time.sleep(self.look_s)
         self.launches.append(name + model.version)
         return fleet.BOOTED
 
+    def take(self, replica, name, model):
+        others_bytes = sum(size for other, size in self.taken.copy().items() if other != replica)
+        if others_bytes + model.size_bytes > GPU_BYTES:
+            self.launches.append(f"{name} is short")
+            raise EngineFailure("out of memory", out_of_memory=True)
+        self.taken[replica] = model.size_bytes
+
     def _holding(self, now, seat, appetite):
         spare = {GPU: (0, GPU_BYTES - sum(self.taken.copy().values()))}
-        return holdings.Holding(spare, {GPU: 0}, {GPU: self.taken.get(now.identity.replica, 0)}, None, False)
+        sleeping_bytes = self.models[now.identity.model_name].sleeping_bytes
+        sleeping = None if sleeping_bytes is None else {GPU: sleeping_bytes}
+        return holdings.Holding(spare, {GPU: 0}, {GPU: self.taken.get(now.identity.replica, 0)}, None, False, sleeping)
+
+
+class _Nap(sleeping.Nap):
+    """The real one, but for what the ranks do."""
+
+    def __init__(self, fleet, *arguments):
+        super().__init__(*arguments)
+        self._fleet, self._name = fleet, self._board.snapshot.identity.model_name
+
+    def _fall_asleep(self):
+        self._fleet.taken[self._group.replica] = self._fleet.models[self._name].sleeping_bytes
+
+    def _pause(self, is_over):
+        while not is_over():
+            self._parts.commands.check()
+            if self._group.replica not in self._fleet.taken:
+                raise EngineFailure("a rank has ended")
+            time.sleep(self._fleet.look_s)
+
+    def _wake(self, knobs):
+        self._fleet.take(self._group.replica, self._name, self._fleet.models[self._name])
+        self._fleet.launches.append(f"{self._name} wakes")
 
 
 class _Workers(fleet._Workers):
@@ -151,6 +185,9 @@ class _Workers(fleet._Workers):
     def has_lost_workers(self):
         self._require_controller()
         return False
+
+    def change_in_files(self):
+        return "" if self._fleet.files == Origin() else "a file has changed"
 
     def inspect(self, specs, check_stop):
         return [SimpleNamespace(origin=self._fleet.files)]

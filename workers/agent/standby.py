@@ -31,7 +31,6 @@ class Standby:
             keep=dataclasses.replace(wanted.keep, adopts=True),  # if the agent then holds a cache
         )
         self._has_new_config = has_new_config
-        self._started_ns = time.time_ns()
         self._stage = Stage.IMPORTING
         self._begun_at = time.monotonic()  # its imports, and later the rest of its boot
         self.launch = Launch(spec)
@@ -91,17 +90,13 @@ class Standby:
             return failure
         if wanted.is_cold or wanted.follows_wrong_answers or wanted.weights != self.launch.spec.weights:
             return "this launch is to keep less than it was started for"
-        if change := self.change_in_files(wanted):
+        if change := self.launch.spec.change_in_files(wanted.origin, self.launch.started_ns):
             return change
         if _settings(wanted) != _settings(self.launch.spec):
             return "this launch has other settings"
         if self._stage is Stage.PARKED:
             return "this launch is to measure its memory anew"
         return "it is in the midst of its boot" if self.has_booted else ""
-
-    def change_in_files(self, inspected: LaunchSpec) -> str:
-        """Say what has changed since the preflight from which it was started, or nothing."""
-        return self.launch.spec.change_in_files(inspected.origin, self._started_ns)
 
     def _progress(self) -> StandbyView:
         launch = self.launch

@@ -152,9 +152,10 @@ class Worker:
         return standby.canary(_engine_keys(launch.spec, launch.env, launch.image_env).gateway_key)
 
     def change_in_standbys_files(self, generation: int) -> str:
-        standby = self._standing_by(generation)
-        spec = dataclasses.replace(self._current(generation).spec, engine_args=standby.launch.spec.engine_args)
-        return standby.change_in_files(self.inspect(spec).fill_in(spec))
+        return self._change_in_files(self._standing_by(generation).launch)
+
+    def change_in_files(self, generation: int) -> str:
+        return self._change_in_files(self._current(generation))
 
     def park_standby(self, generation: int) -> None:
         self._standing_by(generation).park()
@@ -301,6 +302,10 @@ class Worker:
         if len(last.ranks) == len(spec.ranks) and last.visible_devices:
             spec = dataclasses.replace(spec, visible_devices=last.visible_devices)
         return home.localized(spec)
+
+    def _change_in_files(self, launch: Launch) -> str:
+        """Say what has changed since the preflight from which that launch was started, or nothing."""
+        return launch.spec.change_in_files(self.inspect(launch.spec).origin, launch.started_ns)
 
     def _standing_by(self, generation: int) -> Standby:
         """`generation` is the one that it is to follow."""

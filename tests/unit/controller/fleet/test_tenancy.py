@@ -1,5 +1,6 @@
 """Models that share a GPU, under the real keeper and supervisors, on simulated engines."""
 
+import dataclasses
 import functools
 import random
 import time
@@ -65,6 +66,34 @@ def test_a_model_that_has_not_fitted_once_has_the_others_give_way_from_then_on(f
         assert [fleet.ask(name) for name in "abab"] == ["served"] * 4
         assert fleet.launches == ["small", "a", "b is short", "b", "a", "b"]
         fleet.await_states(a="idle", b="ready", small="ready")
+
+
+SLEEPY = Model(70, "on_demand", sleeping_bytes=5)
+
+
+def test_models_that_take_turns_sleep_in_between_once_their_needs_are_known(fleet_of):
+    with fleet_of(a=SLEEPY, b=SLEEPY, small=Model(10)) as fleet:
+        fleet.await_states(a="idle", b="idle", small="ready")
+        assert [fleet.ask(name) for name in "ababab"] == ["served"] * 6
+        assert fleet.launches == ["small", "a", "b is short", "b", "a", "b wakes", "a wakes", "b wakes"]
+        assert sorted(fleet.taken.values()) == [5, 10, 70]
+
+
+@pytest.mark.parametrize("cause", ["its files change", "it dies", "the controller dies", "its config changes"])
+def test_a_sleeper_boots_anew(fleet_of, cause):
+    with fleet_of(a=SLEEPY, b=SLEEPY) as fleet:
+        assert [fleet.ask(name) for name in "aba"] == ["served"] * 3
+        board = fleet.roster.others[base_of_name("b")].board
+        eventually(lambda: "it sleeps" in board.snapshot.detail)
+        if cause == "its files change":
+            fleet.files = Origin({"the weights": "others"})
+        elif cause == "it dies":
+            fleet.taken.pop(base_of_name("b"))
+        elif cause == "the controller dies":
+            fleet.replace_controller()
+        else:
+            fleet.apply(a=SLEEPY, b=dataclasses.replace(SLEEPY, version=" 2")).result(30)
+        assert fleet.ask("b") == "served" and fleet.launches[-1] in ("b", "b 2")
 
 
 def test_a_model_that_waits_for_a_lost_node_leaves_its_memory_to_the_others(fleet_of):
@@ -158,7 +187,9 @@ def test_a_restart_of_one_model_leaves_the_others_and_a_stopped_one_stays_stoppe
 def test_every_request_is_served_whatever_happens_meanwhile(fleet_of, sequences):
     for seed in range(sequences):
         rng = random.Random(seed)
-        models = {"always": Model(20), **{name: Model(rng.choice([20, 70]), "on_demand") for name in "abc"}}
+        sizes = {name: (rng.choice([20, 70]), rng.choice([None, 1, 15])) for name in "abc"}
+        models = {name: Model(size, "on_demand", sleeping_bytes=kept) for name, (size, kept) in sizes.items()}
+        models["always"] = Model(20)
         with fleet_of(**models) as fleet, ThreadPoolExecutor() as pool:
             fleet.await_states(always="ready", a="idle", b="idle", c="idle")
             requests = [pool.submit(fleet.ask, name) for name in rng.sample("abc", 3)]
@@ -169,8 +200,8 @@ def test_every_request_is_served_whatever_happens_meanwhile(fleet_of, sequences)
                 elif fault == "restart":
                     fleet.keeper.restart_all(False, base_of_name(name))
                 else:
-                    models[name] = Model(models[name].size_bytes, models[name].start, version=f" {step}")
+                    models[name] = dataclasses.replace(models[name], version=f" {step}")
                     fleet.apply(**models).result(30)
                 time.sleep(rng.choice([0, 0.01, 0.03]))
             assert [request.result() for request in requests] == ["served"] * 3, seed
-            assert fleet.ask("always") == "served"
+            assert {fleet.ask(name) for name in ("always", *"abcabc")} == {"served"}, seed

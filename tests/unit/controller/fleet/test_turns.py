@@ -81,3 +81,33 @@ def test_models_that_do_not_fit_together_neither_thrash_nor_starve(seed):
             tenants[number] = dataclasses.replace(one, stage=stage, stage_s=stage_s, idle_s=rng.choice([0, 0, 0, 3]))
     assert serving_s > 0.6 * seconds
     assert max(longest_wait_s, *(one.stage_s for one in tenants)) <= (len(tenants) - 1) * (3 * BOOT_S + 5)
+
+
+def sleeper(number, size, stage=Stage.EMPTY, **more):
+    return tenant(number, stage, fixed_bytes={GPU: size}, is_asleep=True, **{"idle_s": 999} | more)
+
+
+@pytest.mark.parametrize(("sleeping_bytes", "sleeps"), [({GPU: 10}, True), ({GPU: 11}, False), (None, False)])
+def test_a_model_sleeps_only_if_that_leaves_the_other_its_room(sleeping_bytes, sleeps):
+    tenants = [tenant(0, Stage.SERVING, idle_s=999, sleeping_bytes=sleeping_bytes), tenant(1, Stage.ASKING)]
+    decision = decide(tenants, {GPU: 10})
+    assert decision.leaving.keys() == {0} and decision.sleeping == ({0} if sleeps else set())
+
+
+@pytest.mark.parametrize(("room", "leaving"), [(40, set()), (37, {2}), (33, {2, 3}), (20, {0})])
+def test_sleepers_go_before_a_model_that_serves_but_not_in_vain(room, leaving):
+    sleepers = [sleeper(2, 4), sleeper(3, 4, Stage.ASKING, idle_s=0)]
+    tenants = [tenant(0, Stage.SERVING, idle_s=999), tenant(1, Stage.ASKING, stage_s=1), *sleepers]
+    assert decide(tenants, {GPU: room}).leaving.keys() == leaving
+
+
+def test_a_sleeper_needs_only_what_it_does_not_have_to_wake():
+    tenants = [tenant(0, Stage.SERVING, idle_s=999), sleeper(1, 30, Stage.ASKING)]
+    assert decide(tenants, {GPU: 10}) == Decision(admitted={1: True})
+    assert decide(tenants, {GPU: 9}).leaving.keys() == {0}
+
+
+def test_a_sleeper_ends_under_pressure_and_after_its_idle_time():
+    assert decide([sleeper(0, 4)], {GPU: 0}) == Decision()
+    assert decide([sleeper(0, 4)], {GPU: -1}).leaving == {0: "memory has run short"}
+    assert decide([sleeper(0, 4, idle_stop_s=600)], {GPU: 50}).leaving.keys() == {0}
