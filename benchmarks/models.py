@@ -23,6 +23,7 @@ from tests.support.gpu import ask_gpu
 from tests.support.serve import BOOT_TIMEOUT_S, eventually, prompt_of
 from tests.support.served_models import ServedModels
 from tidegate.adapters.memory.governor import IDLE_S
+from tidegate.controller.replica.turn import SLEEPS, STANDS_BY
 
 LEAST_TIMES_EVEN = 1.6
 MOST_TIMES_STOCK = 0.5
@@ -85,8 +86,8 @@ def too_large_for_two(config: Config, device: str) -> Config:
     return config | {"memory": config.get("memory", {}) | {"kv": memory_bytes // 2}}
 
 
-def swaps(config: Config, device: str, count: int = 1) -> list[dict[str, Any]]:
-    """Time a request for the model that is stopped, while the other is idle."""
+def swaps(config: Config, device: str, count: int) -> list[dict[str, Any]]:
+    """Time a request for the model that is stopped, while the other is idle. The first is for one that has never run."""
     results = []
     with two_models("models-swap", too_large_for_two(config, device), "on_demand") as served:
         boot_first(served)
@@ -120,12 +121,13 @@ def stock_swap(config: Config, engine: str, device: str) -> dict[str, Any]:
 
 def swap_against_stock(config: Config, engine: str, device: str, count: int) -> dict[str, Any]:
     ours, stock = swaps(config, device, count), stock_swap(config, engine, device)
-    ratio = max(swap["seconds"] for swap in ours) / stock["seconds"]
-    return {"is_met": ratio <= MOST_TIMES_STOCK, "time_over_stock": round(ratio, 2), "swaps": ours, "stock": stock}
+    first, *later = (round(swap["seconds"] / stock["seconds"], 2) for swap in ours)
+    ratios = {"first_over_stock": first, "later_over_stock": max(later)}
+    return {"is_met": max(later) <= MOST_TIMES_STOCK, **ratios, "swaps": ours, "stock": stock}
 
 
 def _stands_by(served: ServedModels, name: str) -> Callable[[], bool]:
-    return lambda: "done its imports" in served.models()[name]["detail"]
+    return lambda: served.models()[name]["detail"] in (STANDS_BY, SLEEPS)
 
 
 def main() -> None:
@@ -133,12 +135,12 @@ def main() -> None:
     parser.add_argument("--only", choices=("sharing", "swap"))
     parser.add_argument("--engine", choices=("vllm", "sglang"), default="vllm")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
-    parser.add_argument("--swaps", type=int, default=1)
+    parser.add_argument("--swaps", type=int, default=2, help="after the first")
     options = parser.parse_args()
     engine = "vllm" if options.device == "cpu" else options.engine  # stock SGLang does not run on a CPU
     config, results = boot.config_for(engine, options.device), {}
     if options.only != "sharing":
-        results["swap"] = swap_against_stock(config, engine, options.device, options.swaps)
+        results["swap"] = swap_against_stock(config, engine, options.device, 1 + options.swaps)
         publish("models", {"engine": engine, **results})
     if options.only != "swap":
         results["sharing"] = alternating_load(config, options.device)

@@ -144,6 +144,11 @@ class Boot:
     def run(self):
         return [model() for model in self.models]
 
+    def sleep(self, holder):
+        self.weights.move_to_host()
+        assert holder.size_bytes(weights_shelf(0)) == 0
+        self.weights.move_back()
+
 
 def run(case):
     has_draft = case == "draft"
@@ -158,6 +163,7 @@ def run(case):
         result["held_weights"] = round(holder.size_bytes(weights_shelf(0)) / WEIGHT_BYTES, 1)
         if result["why_not"]:
             return result
+        first.sleep(holder)
         if case == "damaged":
             first.models[0].bb.data[5, 7] += 1e-3
         try:
@@ -165,6 +171,8 @@ def run(case):
         except Unfit as error:
             return result | {"refusal": str(error)}
         result["later_is_right"] = [later.outputs, later.run()] == expected and first.run() == alone.run()
+        later.sleep(holder)
+        result["later_is_right"] &= later.run() == alone.run() and boot(adopts=True).outputs == alone.outputs
         return result | {"later_saves_weights": round((alone.taken_bytes - later.taken_bytes) / WEIGHT_BYTES, 1)}
 
 
