@@ -30,6 +30,7 @@ class Body:
         self.is_kept = False  # or else there was no room, and it can be sent only once
         self.refusal: Refused | None = None  # of the part that is not kept
         self._digest: bytes | None = None  # of a body that has been given up
+        self._named: naming.Named | None = None
 
     async def read(self) -> None:
         request = self._request
@@ -82,13 +83,19 @@ class Body:
         """Looks for `stream` among the outermost keys. Parsing the JSON would take many times its size."""
         return bool(_STREAM_KEY.search(self._data) and await naming.find_outermost(_STREAM_KEY, self._data))
 
-    async def named_model(self) -> naming.Named | None:
-        return await naming.find_model(self._data, self._request.content_type, self.is_kept)
+    async def find_model(self) -> str | None:
+        """Returns the name of the model, if the body has one."""
+        self._named = await naming.find_model(self._data, self._request.content_type, self.is_kept)
+        return self._named.name if self._named else None
 
-    def rename_model(self, named: naming.Named, name: str) -> None:
-        spelling = named.spelling_of(name)
-        self._data = self._data[: named.start] + spelling + self._data[named.end :]
-        self._added_bytes += len(spelling) - (named.end - named.start)
+    def rename_model(self, name: str) -> None:
+        """Puts that name in the place of the one that `find_model` has found."""
+        named = self._named
+        if named and named.name != name:
+            spelling = named.spelling_of(name)
+            self._data = self._data[: named.start] + spelling + self._data[named.end :]
+            self._added_bytes += len(spelling) - (named.end - named.start)
+            self._named = named._replace(name=name, end=named.start + len(spelling))
 
     async def _pieces(self, prefix: bytes) -> AsyncIterator[bytes]:
         yield prefix

@@ -78,6 +78,7 @@ class Exchange:
             is_read=self._reply.is_read,
         )
         self._account = Account(request, shared.keys.name_of(key), shared.traffic)
+        self._model_name = ""  # as its client has it, under `models`
         self._is_held = self._was_held = self._was_dropped = False
         self._counted_journal_bytes = self._counted_journal_tokens = 0
 
@@ -113,15 +114,19 @@ class Exchange:
             return response
         if request.method == "OPTIONS":  # a browser's question names no model, so any engine answers it
             return await self._until_finished()
-        named = await self._body.named_model()
-        if not (named or self._body.is_kept or "model" in request.query):
+        name = await self._body.find_model()
+        if name is None and not (self._body.is_kept or "model" in request.query):
             raise Refused(FULL, "gateway.max_held_bytes has no room to read the request as far as its `model`")
-        route = self._route = routes.choose(named.name if named else request.query.get("model"))
+        route = self._route = routes.choose(request.query.get("model") if name is None else name)
         self._admission = route.admission
-        if named and (name := route.name_for_engine(named.name or route.listed.name)) != named.name:
-            self._body.rename_model(named, name)
+        self._model_name = name or route.listed.name
+        self._rename_model()  # now, so that its copies have one digest whenever that is taken
         with route.counting_request():
             return await self._until_finished()
+
+    def _rename_model(self) -> None:
+        if self._model_name:
+            self._body.rename_model(self._route.name_for_engine(self._model_name))
 
     async def _until_finished(self) -> web.StreamResponse:
         was_cut = False
@@ -135,6 +140,7 @@ class Exchange:
                     raise _not_resumable("another model or engine is served now")
                 self._tally.resumed_total[CONTINUED if self._stream.sent_events else SENT_AGAIN] += was_cut
                 self._account.resumptions += was_cut
+                self._rename_model()  # an apply may have changed the engine's names meanwhile
                 async with self._ticket.until_cut():
                     return await self._send(upstream)
             except Cut:

@@ -74,6 +74,20 @@ def test_a_request_reaches_the_model_that_it_names_under_a_name_that_the_engine_
     assert [(model.requests_total, model.open_requests) for model in rig.view().models] == [(4, 0), (1, 0)]
 
 
+def test_cut_and_held_requests_get_the_name_that_the_next_engine_knows(rig):
+    first = rig.launch("big", gate=4)
+    with ThreadPoolExecutor() as pool:
+        streams = [pool.submit(rig.stream, model="gpt-4o")]
+        eventually(lambda: first.sent_tokens == 4)
+        rig.kill("big")
+        streams.append(pool.submit(rig.stream, model="big"))
+        eventually(lambda: rig.view().held == 2)
+        rig.models["big"] = dataclasses.replace(rig.models["big"], engine_names=("a longer name",))
+        second = rig.launch("big")
+        assert [stream.result()[0] for stream in streams] == [counted(10)] * 2
+    assert second.models == ["a longer name"] * 2
+
+
 def test_an_unknown_model_gets_a_404_that_lists_the_known_ones(rig):
     for status, _, body in (rig.complete(model="huge"), rig.ask("/v1/models/huge")):
         assert status == 404
