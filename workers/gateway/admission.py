@@ -118,20 +118,21 @@ class Admission:
             self._blame.note_end(ticket, time.monotonic())
 
     def _note_death(self, death: Death) -> None:
-        """Only the first replica is sure to be on this host. Another may have gone with its own, and closed nothing."""
         if death.counts:
             self._blame.judge(death, self._running, time.monotonic())
         lane = self.lanes.get(death.replica)
-        if death.replica and lane and lane.upstream.launch == death.launch:
-            for ticket in lane.running:
-                ticket.cut()
+        if lane and lane.upstream.launch == death.launch:
+            lane.note_end()
 
     def _update_lanes(self) -> None:
         directions = self.directions
         lanes = {upstream.replica: self.lane_of(upstream) or Lane(upstream) for upstream in directions.upstreams}
         for replica, lane in self.lanes.items():
-            if lanes.get(replica) is not lane:
+            successor = lanes.get(replica)
+            if successor is not lane:
                 self._blame.forget_runs(replica)
+            if successor is None or successor.upstream.launch != lane.upstream.launch:
+                lane.note_end()
         away = set(directions.away)
         for replica, lane in lanes.items():
             lane.is_serving = directions.gate == Gate.OPEN and replica not in away

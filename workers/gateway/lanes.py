@@ -54,6 +54,12 @@ class Lane:
         self._prefilling.pop(ticket, None)
         self.probation.leave(ticket)
 
+    def note_end(self) -> None:
+        """Only the first replica is sure to be on this host. Another may have gone with its own, and closed nothing."""
+        if self.upstream.replica:
+            for ticket in self.running:
+                ticket.cut()
+
     def cost(self, ticket: Ticket) -> tuple[bool, float, int]:
         """Of replicas that cost the same, the one that has cached least is the cheapest."""
         self._prefilling = {other: size for other, size in self._prefilling.items() if not other.has_progressed}

@@ -37,11 +37,28 @@ async def ask_now(request: web.BaseRequest, shared: Shared, key: str | None, is_
         raise _away()
     body = await _read_body(request) if is_allowed else b""
     keys = [shared.keys.for_engine(key, upstream) if is_allowed else None for upstream in upstreams]
-    asking = (_ask(request, body, shared, *addressee) for addressee in zip(upstreams, keys, strict=True))
-    answers = [answer for answer in await asyncio.gather(*asking) if answer is not None]
+    asking = [
+        asyncio.create_task(_ask(request, body, shared, *addressee)) for addressee in zip(upstreams, keys, strict=True)
+    ]
+    answers = await _collect(asking, is_one_enough=request.path in HEALTH_PATHS)
     if not answers:
         raise _away()
     return min(answers, key=lambda answer: answer.status)
+
+
+async def _collect(asking: Sequence[asyncio.Task[web.Response | None]], is_one_enough: bool) -> list[web.Response]:
+    """Return the answers. If one good answer is enough, a replica that is frozen holds nothing up."""
+    answers = []
+    try:
+        for coming in asyncio.as_completed(asking):
+            if (answer := await coming) is not None:
+                answers.append(answer)
+                if is_one_enough and answer.status == HTTPStatus.OK:
+                    break
+    finally:
+        for task in asking:
+            task.cancel()
+    return answers
 
 
 def _addressees(request: web.BaseRequest, admission: Admission) -> Sequence[Upstream]:

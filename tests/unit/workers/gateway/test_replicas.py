@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import random
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,6 +14,7 @@ from tidegate.workers.gateway import prefixes
 from tidegate.workers.gateway.directions import Death, Directions, EngineKeys, Gate, Load, Upstream, digest_of
 from tidegate.workers.gateway.lanes import Lane, choose
 from tidegate.workers.gateway.tickets import Ticket
+from tidegate.workers.spec import Address
 
 
 class Replicas(Rig):
@@ -75,6 +77,42 @@ def test_a_stream_goes_on_when_its_replicas_host_has_gone_silent(rig, pool):
     rig.launch(0)
     rig.tell_death(1, counts=False)
     assert stream.result(30)[::2] == (counted(10), None)
+
+
+@pytest.mark.parametrize("is_removed", [True, False], ids=["it is removed", "it is launched elsewhere"])
+def test_a_stream_on_a_silent_host_goes_on_though_no_death_is_told(rig, pool, is_removed):
+    rig.launch(1, gate=4)
+    stream = pool.submit(rig.stream)
+    eventually(lambda: rig.view().first_tokens_s)
+    rig.engines["silent"] = rig.engines.pop(1)
+    if is_removed:
+        del rig.upstreams[1]
+    rig.launch(0 if is_removed else 1)
+    assert stream.result(20)[::2] == (counted(10), None)
+
+
+def test_a_request_is_free_to_move_once_its_replica_is_no_longer_listed(rig, pool):
+    first = rig.launch(1, gate=0)
+    answer = pool.submit(rig.complete)
+    eventually(lambda: first.arrivals)
+    rig.launch(0)
+    rig.engines.pop(1).kill()
+    rig.tell_death(1)
+    eventually(lambda: rig.view().held)
+    del rig.upstreams[1]
+    rig.view()
+    assert answer.result(30)[0] == 200
+
+
+@pytest.mark.parametrize("frozen", [0, 1])
+def test_a_frozen_replica_does_not_hold_up_the_health_of_the_deployment(rig, pool, frozen):
+    rig.launch(0)
+    rig.launch(1)
+    with socket.create_server(("127.0.0.1", 0)) as unanswered:
+        address = Address(*unanswered.getsockname())
+        rig.upstreams[frozen] = dataclasses.replace(rig.upstreams[frozen], address=address)
+        rig.view()
+        assert pool.submit(rig.ask, "/health").result(20)[0] == 200
 
 
 def test_a_request_with_no_token_yet_moves_if_its_node_was_lost(rig, pool):
