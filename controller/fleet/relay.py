@@ -58,7 +58,7 @@ class Relay:
             first = self._first
             first.setups.current.gateway_files.refresh(self._board.events)
             entries = [member.entry for member in self._members()]
-            wanted = table.directions(entries, self._wanted(), first.parts.commands.stop.is_set())
+            wanted = table.directions(entries, self._wanted(), first.parts.commands.stop.is_set(), time.monotonic())
             if wanted is None or (wanted.listen is None and wanted == self._told):
                 return
             if (view := first.reservation.direct_gateway(wanted)) is not None:

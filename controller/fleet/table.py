@@ -27,7 +27,7 @@ def model_of(setup: Setup) -> str:
     return f"{setup.identity.engine} {setup.identity.model}"
 
 
-def directions(entries: Sequence[Entry], wanted: Mapping[int, Setup], stopping: bool) -> Directions | None:
+def directions(entries: Sequence[Entry], wanted: Mapping[int, Setup], stopping: bool, at_s: float) -> Directions | None:
     """Return the gateway's directions, or None until a preflight has passed or every running engine has been found.
 
     The first entry is the first replica's, whose config is the gateway's. `wanted` has each model's, by its base. While
@@ -48,7 +48,7 @@ def directions(entries: Sequence[Entry], wanted: Mapping[int, Setup], stopping: 
         gate = Gate.OPEN
     else:
         gate = Gate.HOLDING
-    upstreams = [upstream for upstream in map(_upstream, entries) if upstream]
+    upstreams = [upstream for entry in entries if (upstream := _upstream(entry)) and not _cannot_launch(entry, at_s)]
     serving_numbers = {entry.number for entry in serving}
     has_choice = len(serving) > len({base_of(number) for number in serving_numbers})
     return Directions(
@@ -131,6 +131,14 @@ def _upstream(entry: Entry) -> Upstream | None:
     generation = entry.now.history.generation
     revision = entry.setup.revision.shared
     return Upstream(generation, site.engine, health_path, entry.model, entry.number, revision, entry.key)
+
+
+def _cannot_launch(entry: Entry, at_s: float) -> bool:
+    """Tell whether it has long waited for a node that is fit. The gateway keeps requests for any that it is told of."""
+    phases = entry.now.phases
+    if phases.running != "placement":
+        return False
+    return phases.seconds.get(phases.running, 0) + at_s - phases.since > entry.setup.timeouts.stall_s
 
 
 def _load(entry: Entry) -> Load:

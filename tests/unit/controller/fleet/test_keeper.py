@@ -8,9 +8,10 @@ import pytest
 
 from tests.support.fleet import Fleet
 from tests.support.serve import eventually
-from tidegate.controller.errors import TidegateError
+from tidegate.controller.errors import Refusal, TidegateError
 from tidegate.controller.fleet.keeper import Keeper
 from tidegate.controller.fleet.member import Member
+from tidegate.controller.replica.watch import Timeouts
 from tidegate.workers.gateway.directions import Gate
 
 
@@ -165,6 +166,18 @@ def test_a_new_controller_adopts_every_replica_with_its_key(fleet_of):
         fleet.replace_controller()
         fleet.await_rest()
         assert fleet.directions.upstreams == before and before[2].key == "key of 2" and len(fleet.launches) == 3
+
+
+def test_the_gateway_keeps_no_request_for_a_replica_that_cannot_launch_again(fleet_of, monkeypatch):
+    def refuse(*_):
+        raise Refusal("its GPU is gone")
+
+    monkeypatch.setattr("tests.support.fleet.Timeouts", lambda _, boot_s: Timeouts(0.1, boot_s))
+    with fleet_of(2) as fleet:
+        fleet.await_rest()
+        fleet.keeper._members[1].setups.current.launcher.preflight = refuse
+        fleet.kill(1)
+        eventually(lambda: [upstream.replica for upstream in fleet.directions.upstreams] == [0], 20)
 
 
 def test_the_first_replica_gives_up_only_once_no_other_is_left(fleet_of):
