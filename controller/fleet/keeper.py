@@ -277,11 +277,14 @@ class Keeper:
         self._on_ready(True)
 
     def _retry_failed(self, tenancy: Tenancy) -> None:
+        """A model has failed only if all its replicas have. Until then, its requests are served and retry nothing."""
         now = time.monotonic()
-        for member in self._others:
-            asked_at = now - tenancy.idle_s(member, now)
-            if member.ended_at is not None and asked_at > member.ended_at + RETRY_FAILED_S:
-                self._drop([member])
+        for base in {member.base for member in self._others if member.ended_at is not None}:
+            replicas = [member for member in self._others if member.base == base]
+            ends = [member.ended_at for member in replicas if member.ended_at is not None]
+            asked_at = now - tenancy.idle_s(replicas[0], now)
+            if len(ends) == len(replicas) and asked_at > max(ends) + RETRY_FAILED_S:
+                self._drop(replicas)
 
     def _wanted_setups(self) -> dict[int, Setup]:
         target = self._target

@@ -34,6 +34,7 @@ class _Record:
     stage: Stage = Stage.EMPTY
     stage_at: float = 0
     active_at: float = -math.inf
+    left_at: float = -math.inf  # when it last gave way or was idle
     requests_total: int = 0
     written_when_idle: int = 0
     granted_at: float | None = None
@@ -63,6 +64,7 @@ class Tenancy:
         tenants = [self._tenant(record, held.get(number), now) for number, record in self._records.items()]
         decision = turns.decide(tenants, holdings.room_bytes(held))
         for number, reason in decision.leaving.items():
+            self._records[number].left_at = now
             _want(self._records[number], False)
             self._records[number].turn.leave(reason)
         unsettled = [tenant for tenant in tenants if tenant.stage is Stage.MOVING or tenant.holds_memory]
@@ -84,10 +86,11 @@ class Tenancy:
                 records[member.number] = record
         self._records = records
         sharers = collections.Counter(place for record in records.values() for place in record.places)
+        serving_bases = {record.member.base for record in records.values() if _serves(record)}
         for record in records.values():
             record.turn.has_neighbours = any(sharers[place] > 1 for place in record.places)
             _note_sharing(record)
-            self._follow_demand(record, gateway, now)
+            self._follow_demand(record, record.member.base in serving_bases, gateway, now)
         stopped = [record for record in records.values() if not (record.turn.is_wanted or record.member.ending.done())]
         stopped.sort(key=lambda record: -record.active_at)
         automatic = [record for record in stopped if _stands_by_if_likely(record.member)][:MOST_STANDBYS]
@@ -95,17 +98,20 @@ class Tenancy:
             is_chosen = any(record is other for other in automatic)
             record.turn.may_stand_by = is_chosen or record.member.setups.current.standby is True
 
-    def _follow_demand(self, record: _Record, gateway: GatewayView | None, now: float) -> None:
-        """While the gateway is silent, nothing is known to be idle."""
+    def _follow_demand(self, record: _Record, model_serves: bool, gateway: GatewayView | None, now: float) -> None:
+        """A request asks for all replicas of its model, also if it need not wait since one of them serves.
+
+        While the gateway is silent, nothing is known to be idle.
+        """
         member, turn = record.member, record.turn
         identity = member.parts.board.snapshot.identity
         is_asked_for = turn.is_wanted and not turn.leaving_reason
         if gateway and gateway.pid:
             view = gateway.of_model(identity.model_name)
-            is_asked_for = view.held > 0
             if view.open_requests or view.requests_total != record.requests_total:
                 record.active_at = now
             record.requests_total = view.requests_total
+            is_asked_for = view.held > 0 or (model_serves and record.active_at > record.left_at)
         else:
             record.active_at = max(record.active_at, now if turn.holds_memory else -math.inf)
         stays = turn.holds_memory and not turn.leaving_reason

@@ -59,7 +59,8 @@ def decide(tenants: Sequence[Tenant], room_bytes: Bytes) -> Decision:
         taken |= asker.places
         if is_blocked:
             continue
-        candidates = [tenant for tenant in serving if tenant.is_on_demand and tenant.places & asker.places]
+        neighbours = [tenant for tenant in serving if tenant.places & asker.places and tenant.name != asker.name]
+        candidates = [tenant for tenant in neighbours if tenant.is_on_demand]
         in_the_way = [] if asker.holds_memory else _in_the_way(asker, candidates, room_bytes)
         if not in_the_way:
             decision.admitted[asker.number] = bool(candidates)

@@ -34,6 +34,7 @@ class Model:
     version: str = ""  # with "broken" it does not boot
     standby: bool | None = None
     image_keys: tuple[str, ...] = ()
+    replicas: int = 1
 
 
 class FleetOfModels(fleet.Fleet):
@@ -98,18 +99,20 @@ class FleetOfModels(fleet.Fleet):
         own = self._setup("front", 1, 0)
         identity = dataclasses.replace(own.identity, models=tuple(models))
         setups = {0: dataclasses.replace(own, identity=identity, keep=lambda: setattr(self, "kept", models))}
+        targets = {}
         for name, model in models.items():
             listing = Listing(name=name, start=model.start, idle_stop_s=model.idle_stop_s)
-            setups[listing.base] = self._setup_of_model(listing, model)
-        targets = {base: Target(setups.get, Wanted((setup.revision,))) for base, setup in setups.items()}
-        return dataclasses.replace(targets.pop(0), models=targets)
+            numbers = range(listing.base, listing.base + model.replicas)
+            setups |= {number: self._setup_of_model(listing, model, number) for number in numbers}
+            targets[listing.base] = Target(setups.get, Wanted(tuple(setups[number].revision for number in numbers)))
+        return Target(setups.get, Wanted((own.revision,)), models=targets)
 
-    def _setup_of_model(self, listing, model):
-        setup = self._setup(listing.name + model.version, 1, listing.base)
+    def _setup_of_model(self, listing, model, number):
+        setup = self._setup(listing.name + model.version, model.replicas, number)
         specs = setup.launcher.preflight()
         setup.launcher.__dict__.update(
             preflight=lambda *_: [dataclasses.replace(specs[0], origin=self.files)],
-            seat=lambda _: self._seating.take(listing.base, [Wish(1)]),
+            seat=lambda _: self._seating.take(number, [Wish(1)]),
             client_keys=lambda *_: EngineKeys(model.image_keys),
             weights_bytes=None,
             has_unified_memory=False,

@@ -109,6 +109,37 @@ def test_a_model_that_always_runs_and_has_failed_its_first_boot_is_tried_again_f
         assert fleet.launches.count("good") == 1
 
 
+def test_every_replica_of_a_model_boots_though_the_first_has_served_the_request_that_woke_it(fleet_of):
+    second = base_of_name("a") + 1
+    with fleet_of(a=Model(20, "on_demand", standby=False, replicas=2)) as fleet:
+        fleet.await_states(a="idle")
+        fleet.lost.add(second)
+        assert fleet.ask("a") == "served"
+        seen = fleet.keeper.first.parts.board
+        eventually(lambda: seen.snapshot.gateway.of_model("a").held == 0)
+        fleet.lost.clear()
+        eventually(lambda: fleet.launches == ["a", "a"], 20)
+
+
+def test_replicas_that_have_stopped_as_idle_do_not_wake_each_other(fleet_of):
+    with fleet_of(a=Model(20, "on_demand", idle_stop_s=0.3, replicas=2)) as fleet:
+        fleet.await_states(a="idle")
+        assert fleet.ask("a") == "served"
+        eventually(lambda: not fleet.taken and fleet.states() == {"a": "idle"}, 20)
+        assert len(fleet.launches) <= 2
+
+
+def test_requests_that_one_replica_serves_do_not_have_another_that_has_failed_boot_again(fleet_of, monkeypatch):
+    monkeypatch.setattr(keeper, "RETRY_FAILED_S", 0)
+    with fleet_of(a=Model(70, replicas=2), late=Model(101)) as fleet:
+        fleet.await_states(a="ready", late="failed")
+        replicas = dict(fleet.roster.others)
+        assert fleet.ask("a") == "served"
+        late = base_of_name("late")
+        eventually(lambda: fleet.ask("late") and fleet.roster.others.get(late) is not replicas[late])
+        assert all(fleet.roster.others.get(number) is parts for number, parts in replicas.items() if number != late)
+
+
 def test_a_launch_that_has_stood_by_begins_anew_if_its_files_have_changed(fleet_of):
     with fleet_of(a=SMALL, b=SMALL, c=SMALL) as fleet:
         eventually(lambda: len(fleet.engines) == 2)

@@ -37,6 +37,12 @@ def test_a_model_gives_way_when_it_is_idle_or_has_had_its_turn(served_s, idle_s,
     assert decide(tenants, {GPU: 39}) == Decision(leaving={0: "m1 needs its memory"} if gives_way else {})
 
 
+def test_no_replica_gives_way_to_another_of_its_own_model():
+    serving = tenant(0, Stage.SERVING, stage_s=999, idle_s=999)
+    asking = dataclasses.replace(tenant(1, Stage.ASKING), name=serving.name)
+    assert decide([serving, asking], {GPU: 39}) == Decision(admitted={1: False})
+
+
 def test_only_as_many_go_as_must_and_never_one_that_is_always_on():
     serving = [
         tenant(number, Stage.SERVING, 20, idle_s=100 * number, is_on_demand=number < 4) for number in range(1, 5)
