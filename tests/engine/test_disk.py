@@ -14,11 +14,11 @@ from tests.support import disk, nans, streams
 from tests.support.disk import ServedWithDisk
 from tests.support.serve import eventually, prompt_of
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.slow]
 PROMPT_TOKENS = 1300
 
 
-@pytest.fixture(scope="module", params=["vllm", pytest.param("sglang", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["vllm", "sglang"])
 def served(request, tiny_llama, tmp_path_factory):
     folder = tmp_path_factory.mktemp("disk")
     env = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}  # vLLM alone refuses that with a connector
@@ -64,7 +64,6 @@ def test_a_prompt_that_ends_with_a_block_comes_back_as_an_ordinary_hit_does(serv
     assert served.answer(prompt) == expected
 
 
-@pytest.mark.slow
 def test_the_comparison_fails_for_a_changed_block_whose_checksum_holds(served):
     prompt = prompt_of(PROMPT_TOKENS, "forged")
     expected, files = written_by(served, prompt)
@@ -74,7 +73,6 @@ def test_the_comparison_fails_for_a_changed_block_whose_checksum_holds(served):
     assert restored.cached_tokens == expected.cached_tokens and restored.logprobs != expected.logprobs
 
 
-@pytest.mark.slow
 def test_what_a_shrink_evicts_comes_back_and_resizes_under_load_change_no_answer(served):
     sizes = served.json("status")["kv_cache"]
     prompts = [prompt_of(PROMPT_TOKENS, f"resized {number}") for number in range(6)]
@@ -106,7 +104,6 @@ def assert_close(got, wanted):
     assert got.logprobs["token_logprobs"] == pytest.approx(wanted.logprobs["token_logprobs"], abs=1e-3)
 
 
-@pytest.mark.slow
 def test_a_flush_reaches_the_disk(served):
     prompt = prompt_of(PROMPT_TOKENS, "flushed")
     served.ordinary_hit(prompt)
@@ -115,7 +112,6 @@ def test_a_flush_reaches_the_disk(served):
     assert served.answer(prompt).cached_tokens == 0
 
 
-@pytest.mark.slow
 def test_blocks_that_were_computed_from_nan_do_not_come_back(served):
     prompt = prompt_of(PROMPT_TOKENS, "poisoned")
     expected, before = served.answer(prompt, cache_salt="reference"), nans.counts(served)
@@ -131,7 +127,6 @@ def test_blocks_that_were_computed_from_nan_do_not_come_back(served):
     assert restored.cached_tokens > 0 and nans.counts(served) == [before[0] + 1, *before[1:]]
 
 
-@pytest.mark.slow
 def test_a_prefix_from_disk_that_gives_nan_is_not_read_again(served):
     prompt = prompt_of(PROMPT_TOKENS, "forged NaN")
     expected, files = written_by(served, prompt)
@@ -145,7 +140,6 @@ def test_a_prefix_from_disk_that_gives_nan_is_not_read_again(served):
     assert served.answer(prompt) == expected and nans.counts(served) == [before[0] + 1, *before[1:]]
 
 
-@pytest.mark.slow
 def test_a_folder_that_is_deleted_costs_prefills(served):
     prompt = prompt_of(PROMPT_TOKENS, "deleted")
     expected, files = written_by(served, prompt)
@@ -158,7 +152,6 @@ def test_a_folder_that_is_deleted_costs_prefills(served):
     assert served.answer(prompt) == expected
 
 
-@pytest.mark.slow
 def test_a_read_that_hangs_costs_a_prefill_and_holds_up_no_stream(served):
     """A pipe stands in for a drive that does not answer."""
     prompt = prompt_of(PROMPT_TOKENS, "hanging")
@@ -175,7 +168,6 @@ def test_a_read_that_hangs_costs_a_prefill_and_holds_up_no_stream(served):
     files[3].unlink()
 
 
-@pytest.mark.slow
 def test_prefixes_outlast_a_crash_if_every_rank_has_them_and_a_cut_stream_uses_its_own(served):
     whole, partial = (prompt_of(PROMPT_TOKENS, seed) for seed in ("whole", "partial"))
     expected = served.ordinary_hit(whole)
@@ -193,7 +185,6 @@ def test_prefixes_outlast_a_crash_if_every_rank_has_them_and_a_cut_stream_uses_i
     assert served.answer(partial).cached_tokens == 0 and served.loaded_bytes() == loaded_bytes
 
 
-@pytest.mark.slow
 def test_a_cold_restart_keeps_nothing(served):
     prompt = prompt_of(PROMPT_TOKENS, "cold")
     served.ordinary_hit(prompt)
@@ -201,7 +192,6 @@ def test_a_cold_restart_keeps_nothing(served):
     assert not served.files() and served.answer(prompt).cached_tokens == 0
 
 
-@pytest.mark.slow
 def test_new_weights_empty_the_disk_and_turn_it_off(served):
     prompt = prompt_of(PROMPT_TOKENS, "new weights")
     served.ordinary_hit(prompt)

@@ -46,6 +46,7 @@ def test_what_the_cluster_is_not_fit_for_is_refused_and_leaves_no_placement_grou
     assert placement_groups() == []
 
 
+@pytest.mark.slow
 def test_workers_outlive_their_controller_until_they_are_stopped_by_name(cluster, tiny_llama, tmp_path):
     with Served(tmp_path, {"name": "orphan", "model": tiny_llama}) as first:
         first.await_output("starting sglang")
@@ -102,6 +103,7 @@ def test_the_next_serve_adopts_only_the_same_launch_and_a_stop_outlasts_its_kill
     assert placement_groups() == [] and launchers(cluster.processes()) == []
 
 
+@pytest.mark.slow
 def test_a_worker_that_raises_is_not_lost_and_one_of_an_older_release_is_refused(cluster, tiny_llama, tmp_path):
     output = subprocess.check_output([sys.executable, "-m", "tests.support.faulty_workers"], text=True, cwd=ROOT)
     assert output.splitlines()[-2:] == ["fails with OSError: [Errno 24] Too many open files", "answers again"]

@@ -82,6 +82,7 @@ def test_a_resumed_stream_of_every_route_has_every_field_as_an_undisturbed_one(s
     assert whole_events.wrong_fields(served, whole_events.of_every_route(served.engine)) == {}
 
 
+@pytest.mark.slow
 def test_sglang_on_a_cpu_serves_every_request_parameter_and_route(served):
     if served.engine != "sglang":
         pytest.skip("these are SGLang's")

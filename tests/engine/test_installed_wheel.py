@@ -9,7 +9,7 @@ from tests.prepare import WHEEL_ENV
 from tests.support.models import CHAT_MODEL
 from tests.support.serve import Served, prompt_of
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")

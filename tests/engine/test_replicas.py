@@ -90,6 +90,7 @@ def test_the_commands_and_the_metrics_know_the_replicas(served):
     assert len(kv_lines) == 2 and 'replica="0"' in kv_lines[0] and 'replica="1"' in kv_lines[1]
 
 
+@pytest.mark.slow
 def test_a_new_controller_adopts_both(served):
     before, controller = pids(served), served.json("status")["controller_pid"]
     with served.team.working():

@@ -120,6 +120,7 @@ def test_this_machine_may_be_the_first_host(machine, tmp_path):
     eventually(lambda: not machine.processes(), 10)
 
 
+@pytest.mark.slow
 def test_two_that_start_at_once_are_told_apart_by_name(machine):
     def status(*words):
         return json.loads(machine.tidegate("status", "--json", *words).stdout or "{}")

@@ -92,6 +92,7 @@ def installed(tmp_path, tiny_llama, sglang_python):
                 print(log, log.read_text(), sep="\n")
 
 
+@pytest.mark.slow
 def test_after_a_power_cut_the_units_alone_bring_serving_back_and_remove_leaves_nothing(installed):
     hosts = installed.hosts
     command = [*TIDEGATE, *installed.command("service", "install")]

@@ -15,13 +15,13 @@ from tests.support.kept import ServedWithKeptCache
 from tests.support.serve import eventually, prompt_of
 from tests.support.standby import news
 
-pytestmark = [pytest.mark.engine, pytest.mark.timeout(1800)]  # a test may take five boots
+pytestmark = [pytest.mark.engine, pytest.mark.slow, pytest.mark.timeout(1800)]  # a test may take five boots
 TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
 ASKED = [{"prompt": "the tide", "max_tokens": 60, "temperature": 0, "extra_body": {"ignore_eos": True}}]
 TAKEOVER = ["ending", "adoption"]
 
 
-@pytest.fixture(scope="module", params=["sglang", pytest.param("vllm", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["sglang", "vllm"])
 def served(request, chat_llama, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     (folder / "chat.jinja").write_text(TEMPLATE)
@@ -63,7 +63,6 @@ def test_after_a_kill_the_booted_processes_serve_at_once_with_the_cache_and_the_
     assert f"generation {generation + 1} starts" in served.cli("logs", "--lines", "1000").stdout
 
 
-@pytest.mark.slow
 def test_a_second_kill_in_a_prefill_and_among_resizes_is_taken_over_too_by_ranks_that_have_slept(served):
     live = {process.pid for pid in rank_pids(served) for process in streams.engine_of(pid)}
     newest = max(map(psutil.Process.create_time, map(psutil.Process, live)))
@@ -97,7 +96,6 @@ def test_a_second_kill_in_a_prefill_and_among_resizes_is_taken_over_too_by_ranks
     served.set(f"kv_tokens={sizes['boot_tokens']}")
 
 
-@pytest.mark.slow
 def test_a_kill_in_the_midst_of_a_takeover_changes_no_text(served):
     expected, waiting = streams.undisturbed(served, ASKED), standby.await_ready(served)
     commands = {psutil.Process(pid).name() for pid in rank_pids(served)}
@@ -111,7 +109,6 @@ def test_a_kill_in_the_midst_of_a_takeover_changes_no_text(served):
     assert reads == expected and "weights" in standby.phases_s(served)
 
 
-@pytest.mark.slow
 def test_a_restart_uses_it_unless_a_file_of_the_launch_has_changed_or_it_is_cold(served):
     for change, flags, reason in (
         (lambda: None, [], None),
@@ -125,7 +122,6 @@ def test_a_restart_uses_it_unless_a_file_of_the_launch_has_changed_or_it_is_cold
         assert (reason or "the standby takes over") in news(served)[told]
 
 
-@pytest.mark.slow
 def test_the_processes_of_a_new_config_do_their_imports_while_the_old_one_serves(served):
     standby.await_ready(served)
     told = len(news(served))
@@ -136,7 +132,6 @@ def test_the_processes_of_a_new_config_do_their_imports_while_the_old_one_serves
     (served.folder / "changed.yaml").replace(served.folder / "tidegate.yaml")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("has_standby", [True, False], ids=["as the standby", "with none"])
 def test_a_new_chat_template_and_model_name_keep_the_weights_and_the_cache(served, has_standby):
     def chat_tokens():
@@ -158,7 +153,6 @@ def test_a_new_chat_template_and_model_name_keep_the_weights_and_the_cache(serve
     assert served.answer(prompt) == hit
 
 
-@pytest.mark.slow
 def test_it_outlives_the_controller_and_is_replaced_when_it_dies(served):
     waiting = standby.await_ready(served)
     with served.undisturbed() as before:
@@ -174,7 +168,6 @@ def test_it_outlives_the_controller_and_is_replaced_when_it_dies(served):
     assert list(standby.phases_s(served)) == TAKEOVER
 
 
-@pytest.mark.slow
 def test_it_goes_under_pressure_and_by_a_live_change(served):
     count = len(standby.await_ready(served))
     floor_bytes = int(min(served.metric("tidegate_memory_available_bytes").values()))
@@ -192,22 +185,6 @@ def test_it_goes_under_pressure_and_by_a_live_change(served):
     assert served.json("status")["generation"] == generation
 
 
-@pytest.mark.slow
-def test_sglangs_leaves_the_files_of_the_disk_alone_until_it_takes_over(tiny_llama, tmp_path):
-    with disk.ServedWithDisk(tmp_path, disk.config(tiny_llama, tmp_path, engine="sglang", standby=True)) as served:
-        prompt, later = prompt_of(600, "on disk"), prompt_of(600, "after the takeover")
-        hit, files = served.ready().ordinary_hit(prompt), served.files()
-        standby.await_ready(served)
-        assert files <= served.files()
-        served.crash()
-        assert list(standby.phases_s(served)) == TAKEOVER and served.answer(prompt) == hit
-        later_hit = served.ordinary_hit(later)
-        served.crowd_out()
-        loaded_bytes = served.loaded_bytes()
-        assert served.answer(later) == later_hit and served.loaded_bytes() > loaded_bytes
-
-
-@pytest.mark.slow
 def test_each_replica_has_one_which_makes_a_new_cache_where_none_is_kept_and_then_opens_the_disk(tiny_llama, tmp_path):
     def status_of(replica):
         return json.loads(served.cli("status", "--json", "--replica", replica).stdout or "{}")
@@ -232,7 +209,6 @@ def test_each_replica_has_one_which_makes_a_new_cache_where_none_is_kept_and_the
         assert any(re.search(r"[1-9]\d* blocks are there", log) for log in logs)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["stop", "the agent is killed"])
 def test_one_that_still_boots_takes_over_and_at_the_end_no_memory_stays_held(ending, tiny_llama, tmp_path):
     config = kept.config("sglang", tiny_llama, tmp_path, standby=True)

@@ -124,6 +124,7 @@ def test_budget_names_the_rank_that_holds_more_and_both_take_its_size(served):
     assert "rank 1 (limiting)" in served.cli("budget").stdout
 
 
+@pytest.mark.slow
 def test_a_chunk_change_in_mid_prefill_reaches_both_ranks_at_one_step_and_keeps_the_tokens(
     served, sglang_python, tiny_llama
 ):
@@ -157,6 +158,7 @@ def test_each_rank_releases_after_the_chunks_from_the_threshold_on(served, thres
     assert served.metric("tidegate_empty_cache_total") == {rank: n + releases for rank, n in released.items()}
 
 
+@pytest.mark.slow
 def test_a_stream_and_shorter_prompts_pass_a_long_one_and_all_keep_their_tokens(served):
     outcome = crowd.share_the_engine(served, KEY)
     assert outcome.wrong == [] and outcome.ended[-1] == "long" and outcome.pieces_meanwhile > 15, outcome
@@ -222,6 +224,7 @@ def in_the_controllers_place(served):
         controller.resume()
 
 
+@pytest.mark.slow
 def test_short_prompts_pass_a_long_one_that_a_hold_has_paused(served, sglang_python, tiny_llama):
     prompt = prompt_of(6000, seed=8)
     (served.folder / "slow").touch()
@@ -246,6 +249,7 @@ def test_a_lowered_chunk_counts_the_tokens_of_short_prompts_and_not_their_pages(
     assert sum(chunks) == 320 and max(chunks) <= 64 and len(chunks) <= 9, chunks
 
 
+@pytest.mark.slow
 def test_a_rank_that_gets_its_requests_late_runs_the_same_chunks(served):
     """It is frozen while the change is made."""
     pids = [rank["pid"] for rank in served.json("status")["ranks"]]

@@ -16,10 +16,12 @@ def failed_in(request, tiny_llama, monkeypatch):
     return lambda script: failed_cases(vllm_builds.cpu_python(), f"tests.support.in_engine.{script}", **env)
 
 
+@pytest.mark.slow
 def test_the_real_scheduler_starves_and_throttles_nothing_under_any_chunk(failed_in):
     assert failed_in("vllm_scheduler") == {}
 
 
+@pytest.mark.slow
 def test_no_resize_frees_a_block_in_use_or_leaves_the_ranks_at_different_sizes(failed_in):
     assert failed_in("vllm_resizes") == {}
 

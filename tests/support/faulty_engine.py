@@ -33,6 +33,7 @@ class FaultyEngine:
         self.key, self.late_headers = key, late_headers
         self.address, self.gate, self.notes = Address("127.0.0.1", free_port()), gate, notes
         self.arrivals, self.running, self.sent_tokens, self.healthy = [], set(), 0, True
+        self.names = ["org/m"]  # that it lists
         self.models = []  # as the requests have named them
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
@@ -62,7 +63,7 @@ class FaultyEngine:
         if self.key and request.headers.get("Authorization") != f"Bearer {self.key}" and "open" not in request.query:
             return web.json_response({"error": "Unauthorized"}, status=401)
         if request.path == "/v1/models":
-            return web.json_response({"object": "list", "data": [{"id": "org/m"}]})
+            return web.json_response({"object": "list", "data": [{"id": name} for name in self.names]})
         if request.path == "/socket":
             await (link := web.WebSocketResponse()).prepare(request)
             async for message in link:

@@ -109,6 +109,7 @@ class Exchange:
     async def _through_its_route(self) -> web.StreamResponse:
         request, routes = self._request, self._shared.routes
         if model_list.is_asked_for(request):
+            await routes.refresh_names()
             response = routes.answer_list(request)
             response.headers.update(self._shared.cors.headers_for(request))
             return response
@@ -117,6 +118,8 @@ class Exchange:
         name = await self._body.find_model()
         if name is None and not (self._body.is_kept or "model" in request.query):
             raise Refused(FULL, "gateway.max_held_bytes has no room to read the request as far as its `model`")
+        if name:
+            await routes.refresh_names(name)
         route = self._route = routes.choose(request.query.get("model") if name is None else name)
         self._admission = route.admission
         self._model_name = name or route.listed.name

@@ -13,6 +13,7 @@ from tidegate.workers.gateway.refusals import Refused
 
 PATH = "/v1/models"
 TIMEOUT_S = 60
+REFRESH_S = 1
 
 
 def is_asked_for(request: web.BaseRequest) -> bool:
@@ -23,6 +24,7 @@ class ModelList:
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self._session = session
         self._asked: Upstream | None = None
+        self._key: str | None = None
         self._fetching: asyncio.Task[None] | None = None
         self._model = ""  # of the engine that gave the list
         self._list: dict[str, Any] | None = None
@@ -36,7 +38,15 @@ class ModelList:
     def fetch(self, upstream: Upstream, key: str | None) -> None:
         """Asks each generation once, since no client may have done so by the time that it is gone."""
         if upstream != self._asked:
-            self._asked, self._fetching = upstream, asyncio.create_task(self._fetch(upstream, key))
+            self._asked, self._key, self._fetching = upstream, key, asyncio.create_task(self._fetch(upstream, key))
+
+    async def refresh(self) -> None:
+        """Ask again, since a client may have loaded a LoRA. Callers share one question, and wait only briefly."""
+        if self._asked is None or self._fetching is None:
+            return
+        if self._fetching.done():
+            self._fetching = asyncio.create_task(self._fetch(self._asked, self._key))
+        await asyncio.wait([self._fetching], timeout=REFRESH_S)
 
     def answer(self, request: web.BaseRequest, coming: Upstream | None) -> web.Response:
         """Answers for an engine that is away, unless another model is known to be `coming`."""

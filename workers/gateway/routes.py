@@ -1,5 +1,6 @@
 """The way to each model, and the choice of one by the name in a request."""
 
+import asyncio
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -99,8 +100,14 @@ class Routes:
         )
         raise Refused("model_not_found", message, HTTPStatus.NOT_FOUND)
 
+    async def refresh_names(self, wanted: str | None = None) -> None:
+        """Ask the engines that serve for their names again, unless the wanted one is known."""
+        if wanted is None or all(name != wanted for name, _ in self._names()):
+            serving = [route for route in self._listed() if route.admission.upstream]
+            await asyncio.gather(*(route.engines_list.refresh() for route in serving))
+
     def answer_list(self, request: web.BaseRequest) -> web.Response:
-        """This starts no model, and waits for none."""
+        """This starts no model."""
         if name := request.path.removeprefix(model_list.PATH).strip("/"):
             return web.json_response(self.choose(name).card(name))
         return web.json_response({"object": "list", "data": [route.card(name) for name, route in self._names()]})

@@ -61,6 +61,16 @@ def rig():
         yield rig
 
 
+def test_a_name_that_an_engine_has_taken_on_since_its_boot_is_found_and_listed(rig):
+    big = rig.launch("big")
+    eventually(lambda: "org/m" in rig.listed())
+    assert rig.complete("early", model="a-lora")[0] == 404
+    big.names += ["a-lora"]
+    assert rig.complete("loaded", model="a-lora")[0] == 200 and big.models == ["a-lora"]
+    big.names[1:] = ["another"]
+    assert "another" in rig.listed() and rig.complete("unloaded", model="a-lora")[0] == 404
+
+
 def test_a_request_reaches_the_model_that_it_names_under_a_name_that_the_engine_knows(rig):
     big = rig.launch("big")
     assert eventually(lambda: "org/m" in rig.listed()) and rig.listed() == ["big", "gpt-4o", "small", "served", "org/m"]
