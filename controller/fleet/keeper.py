@@ -270,6 +270,8 @@ class Keeper:
             self._error = TidegateError("\n".join(errors) if gateway.pid else f"listen: the gateway: {gateway.problem}")
             self.first.parts.commands.stop.set()
             return
+        if not self._relay.has_told_keys:
+            return
         self.has_been_whole = True
         board.post(history=dataclasses.replace(board.snapshot.history, has_served=True))
         self.first.handover.save()

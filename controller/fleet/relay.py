@@ -30,6 +30,11 @@ class Relay:
         self._told: Directions | None = None
         self._problem = ""
 
+    @property
+    def has_told_keys(self) -> bool:
+        """Tell whether the gateway knows which keys the models' engines ask for. Until then it refuses all requests."""
+        return self._told is not None and self._told.engine_keys is not None
+
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         def repeat() -> None:

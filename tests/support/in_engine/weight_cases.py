@@ -170,9 +170,10 @@ def run(case):
             later = boot(adopts=True)
         except Unfit as error:
             return result | {"refusal": str(error)}
-        result["later_is_right"] = [later.outputs, later.run()] == expected and first.run() == alone.run()
+        third = alone.run()
+        result["later_is_right"] = [later.outputs, later.run()] == expected and first.run() == third
         later.sleep(holder)
-        result["later_is_right"] &= later.run() == alone.run() and boot(adopts=True).outputs == alone.outputs
+        result["later_is_right"] &= later.run() == third and boot(adopts=True).outputs == alone.outputs
         return result | {"later_saves_weights": round((alone.taken_bytes - later.taken_bytes) / WEIGHT_BYTES, 1)}
 
 

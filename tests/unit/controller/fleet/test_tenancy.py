@@ -52,6 +52,18 @@ def test_a_key_that_only_a_worker_finds_closes_the_endpoint_with_no_gap(fleet_of
         await_keys()
 
 
+def test_models_that_all_start_on_demand_are_announced_only_once_the_gateway_takes_requests(fleet_of):
+    fleet = fleet_of(a=SMALL, b=SMALL)
+    fleet.lost.add(base_of_name("b"))  # so its worker cannot say whether its engine has a key
+    with fleet:
+        eventually(lambda: fleet.directions and fleet.states() == {"a": "idle", "b": "idle"})
+        time.sleep(20 * fleet.look_s)
+        assert not fleet.keeper.has_been_whole
+        fleet.lost.clear()
+        eventually(lambda: fleet.keeper.has_been_whole, every_s=fleet.look_s)
+        assert fleet.directions.engine_keys is not None
+
+
 def test_a_model_boots_for_its_first_request_and_gives_all_its_memory_back_when_idle(fleet_of):
     with fleet_of(a=Model(30, "on_demand", idle_stop_s=0.3)) as fleet:
         for boots in range(2):
