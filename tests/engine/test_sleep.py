@@ -6,8 +6,9 @@ import psutil
 import pytest
 
 from tests.support import kept
+from tests.support.kept import ServedWithKeptCache
 from tests.support.serve import IN_ENGINE, eventually
-from tests.support.sleeping import TakingTurns, assert_turns_take_no_boot
+from tests.support.sleeping import PROMPTS, TakingTurns, assert_turns_take_no_boot
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow, pytest.mark.timeout(1200)]
 
@@ -45,4 +46,5 @@ def test_two_ranks_of_vllm_sleep_with_their_prefixes_on_disk(tiny_llama, tmp_pat
     disk = {"disk": {"path": str(tmp_path / "kv"), "size": "1GiB"}}
     with taking_turns("vllm", tiny_llama, tmp_path, prefix_cache=disk, parallel={"tp": 2}) as served:
         assert_turns_take_no_boot(served)
+        assert ServedWithKeptCache.answer(served["b"], PROMPTS["b"]).cached_tokens > 1000  # from the disk
         assert served.cli("stop").returncode == 0 and served.process.wait(60) == 0 and served.processes() == []

@@ -2,11 +2,14 @@
 
 import json
 
-from tests.support.kept import ServedWithKeptCache
-from tests.support.serve import eventually, prompt_of
-from tests.support.served_models import ServedModels
+import pytest
 
-PROMPTS = {"a": prompt_of(600, "first"), "b": prompt_of(1500, "second")}
+from tests.support.kept import ServedWithKeptCache
+from tests.support.serve import eventually
+from tests.support.served_models import ServedModels
+from tidegate.workers.engines.canary import long_prompt
+
+PROMPTS = {"a": long_prompt(600), "b": [200, *long_prompt(1500)]}  # a trained model is sure how they go on
 
 
 class TakingTurns(ServedModels):
@@ -30,14 +33,16 @@ class TakingTurns(ServedModels):
         eventually(lambda: "it sleeps" in self.models()[name]["detail"], every_s=0.5)
 
 
-def assert_turns_take_no_boot(served):
-    """Return each model's answer, which is the same after a sleep as after its boot."""
+def assert_turns_take_no_boot(served, tolerance=1e-3):
+    """Return each model's answer after its boot. A later one may round otherwise, since it finds a part of the prefix."""
     expected = {name: served.ready().answer_of(name) for name in PROMPTS}
     served.await_sleep("a")
     generations = served.generations()
     for name, other in ("ab", "ba", "ab"):
-        assert served.answer_of(name) == expected[name]
-        print(name, served.status_of(name)["boot_phases"], served.news_of(other)[-2:])
+        answer = served.answer_of(name)
+        print(name, answer["token_logprobs"], expected[name]["token_logprobs"], served.status_of(name)["boot_phases"])
+        assert answer["tokens"] == expected[name]["tokens"]
+        assert answer["token_logprobs"] == pytest.approx(expected[name]["token_logprobs"], abs=tolerance)
         served.await_sleep(other)
     assert served.generations() == generations and served.json("status")["restarts"] == 0
     return expected
