@@ -8,7 +8,7 @@ from typing import Any
 from benchmarks import boot
 from benchmarks.agents import team
 from benchmarks.agents.team import ask, longest_gap_s
-from benchmarks.architectures.setups import DENSE
+from benchmarks.architectures.setups import DENSE, SETUPS
 from benchmarks.harness import new_folder, publish
 from tests.support import standby
 from tests.support.crowd import streaming
@@ -17,6 +17,7 @@ from tests.support.serve import Served, eventually, prompt_of
 PREFIX_TOKENS, TURN_TOKENS, OUTPUT_TOKENS = 60_000, 300, 60_000
 KILLS = 2
 STANDBY_TIMEOUT_S = 300
+IMPORTS_ONLY_LIMIT = "40GiB"  # the 8B Llama's full standby then takes over 4% of the cache
 TEAM_LOAD = team.Load(seconds=40)
 
 
@@ -87,17 +88,33 @@ def _token_totals(served: Served) -> dict[str, float]:
     return {kind: served.total(f"tidegate_key_{kind}_tokens") for kind in ("prompt", "cached")}
 
 
+def config_for(name: str) -> dict[str, Any]:
+    return SETUPS[name].config() if name in SETUPS else boot.config_for(name, "cuda")
+
+
+def from_imports(config: dict[str, Any]) -> dict[str, Any]:
+    """The pause where the memory is too dear for a full standby, beside stock's boot."""
+    with Served(new_folder("crash-imports"), config | {"memory": {"limit": IMPORTS_ONLY_LIMIT}}) as served:
+        (kill,) = through_a_kill(served.ready(), kills=1)["kills"]
+    assert kill["standby"]["why_not_full"], "a full standby has fitted under the limit"
+    stock_boot_s = boot.boot_stock(config).seconds
+    return kill | {"stock_boot_s": stock_boot_s, "pause_over_stock_boot": kill["pause_s"] / stock_boot_s}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", action="append", choices=DENSE)
+    parser.add_argument("--only", action="append", choices=[*DENSE, *SETUPS], help="by default, the 8B Llama on both")
+    parser.add_argument("--imports-only", action="store_true", help="time a standby that has only done its imports")
+    options = parser.parse_args()
     results = {}
-    for engine in parser.parse_args().only or DENSE:
-        config = boot.config_for(engine, "cuda")
-        with Served(new_folder("crash"), config) as served:
-            results[engine] = through_a_kill(served.ready())
-            results[engine]["team"] = team_through_a_kill(served)
-        results[engine]["stock_boot_s"] = boot.boot_stock(config).seconds
-    publish("crash", results)
+    for name in options.only or DENSE:
+        if options.imports_only:
+            results[name] = from_imports(config_for(name))
+            continue
+        with Served(new_folder("crash"), config_for(name)) as served:
+            results[name] = through_a_kill(served.ready())
+            results[name]["team"] = team_through_a_kill(served)
+    publish("crash-imports" if options.imports_only else "crash", results)
 
 
 if __name__ == "__main__":
