@@ -302,11 +302,10 @@ class Rank:
         governor.apply(knobs)
         self.meter.synchronize()
         governor.sleep()
-        moves_weights = knobs.sleep.moves_weights and self.weights.can_be_moved
-        if moves_weights:
-            governor.move_weights(self.weights.move_to_host)
-        awake = self._ask(Asleep(), WakeUp)
-        if moves_weights:
+        if knobs.sleep.moves_weights and self.weights.can_be_moved:
+            governor.move_weights(lambda: self.weights.move_to_host(knobs.floor_bytes))
+        awake = self._ask(Asleep(self.weights.are_on_host), WakeUp)
+        if self.weights.are_on_host:
             governor.move_weights(self.weights.move_back)
         governor.wake()
         return awake.knobs

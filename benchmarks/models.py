@@ -87,7 +87,7 @@ def too_large_for_two(config: Config, device: str) -> Config:
 
 
 def swaps(config: Config, device: str, count: int) -> list[dict[str, Any]]:
-    """Time a request for the model that is stopped, while the other is idle. The first is for one that has never run."""
+    """Time a request for the model that is stopped, while the other is idle. At first, that one has never run."""
     results = []
     with two_models("models-swap", too_large_for_two(config, device), "on_demand") as served:
         boot_first(served)

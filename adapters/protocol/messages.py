@@ -276,6 +276,8 @@ class TakeOver(Message):
 class Asleep(Question):
     """A model has given its memory up for another. Its scheduler takes no step until the answer."""
 
+    has_moved_weights: bool
+
 
 @dataclass(frozen=True)
 class WakeUp(Message):

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tidegate.adapters.protocol.holding import Shelf, Slab
@@ -17,6 +17,7 @@ from tidegate.adapters.weights.manifest import Entry, Manifest, Unfit
 from tidegate.adapters.weights.storages import checksums
 
 MANIFESTS = -1  # in place of a region's number
+PIECE_BYTES = 256 << 20
 
 
 class Arena:
@@ -103,16 +104,24 @@ class Arena:
             if changed := self.changed(load, manifest):
                 raise Unfit(f"{changed[0].name} {DAMAGE}")
 
-    def move_to_host(self) -> None:
-        """Give all memory back, and keep the addresses. No step may run before `move_back`."""
+    def move_to_host(self, spare_bytes: Callable[[], int]) -> bool:
+        """Give all memory back, and keep the addresses. No step may run before `move_back`.
+
+        Other ranks may be doing the same, so `spare_bytes` is asked for each piece. If it is too little, nothing moves.
+        """
         self._memory.synchronize()
-        for load, (region, tensor) in enumerate(zip(self._regions, self._tensors, strict=True)):
-            self._on_host.append(
-                {span: tensor[span.start : span.stop].to("cpu", copy=True) for span in region.byte_spans}
-            )
+        on_host: list[dict[range, Any]] = [{} for _ in self._regions]
+        for copies, region, tensor in zip(on_host, self._regions, self._tensors, strict=True):
+            for piece in _pieces(region.byte_spans):
+                if spare_bytes() < len(piece):
+                    return False
+                copies[piece] = tensor[piece.start : piece.stop].to("cpu", copy=True)
+        self._on_host = on_host
+        for load in range(len(self._regions)):
             self.back(load, [])
         self._shelf.clear()
         self._memory.shelf = self._shelf
+        return True
 
     def move_back(self) -> None:
         """Bring the weights into new memory at the same addresses, check them, and put them on the shelf again."""
@@ -123,3 +132,8 @@ class Arena:
         self._on_host = []
         self.verify()
         self.publish(self._manifests)
+
+
+def _pieces(spans: Sequence[range]) -> Iterator[range]:
+    for span in spans:
+        yield from (span[at : at + PIECE_BYTES] for at in range(0, len(span), PIECE_BYTES))

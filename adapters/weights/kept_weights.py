@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tidegate.adapters.keeping import slab_test
+from tidegate.adapters.memory.host import host_pool
 from tidegate.adapters.memory.meter import Meter
 from tidegate.adapters.protocol.holding import Shelf
 from tidegate.adapters.protocol.settings import Settings
-from tidegate.adapters.protocol.weights import REFUSAL, WeightsLabel, WeightsState, weights_shelf
+from tidegate.adapters.protocol.weights import MOST_HOST_SHARE, REFUSAL, WeightsLabel, WeightsState, weights_shelf
 from tidegate.adapters.protocol.wire import restore
 from tidegate.adapters.resizing.backing import why_no_reserve
 from tidegate.adapters.weights.arena import Arena
@@ -32,6 +33,7 @@ class KeptWeights:
         self._shelf: Shelf | None = None
         self._label: WeightsLabel | None = None
         self._arena: Arena | None = None
+        self.are_on_host = False
         self._first: FirstLoad | None = None
         self._later: LaterLoad | None = None
         self._is_loading = self._is_confirmed = False
@@ -160,15 +162,20 @@ class KeptWeights:
         """Tell whether they are kept, and would free memory by a move to the host."""
         return self._label is not None and not self.why_not and self._meter().host_memory() is None
 
-    def move_to_host(self) -> int:
-        """Return what they still take of the rank's memory, as `move_back` does."""
+    def move_to_host(self, floor_bytes: int) -> int:
+        """Return what they still take of the rank's memory, as `move_back` does.
+
+        They stay if the host, or this container, would be left with too little.
+        """
         assert self._arena is not None
-        self._arena.move_to_host()
-        return self._arena.size_bytes + self._arena.filler_bytes
+        left_bytes = max(floor_bytes, round(host_pool().available_bytes * (1 - MOST_HOST_SHARE)))
+        self.are_on_host = self._arena.move_to_host(lambda: host_pool().available_bytes - left_bytes)
+        return self._arena.filler_bytes if self.are_on_host else self._meter().weights_bytes
 
     def move_back(self) -> int:
         assert self._arena and self._shelf and self._label
         self._arena.move_back()
+        self.are_on_host = False
         self._shelf.set_label(dataclasses.asdict(self._label))
         return self._label.size_bytes + self._arena.filler_bytes
 

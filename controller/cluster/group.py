@@ -147,8 +147,10 @@ class Group:
         changes = self._get(self._call_all("change_in_standbys_files", self.generation), START_TIMEOUT_S)
         return next(filter(None, changes), "")
 
-    def change_in_files(self) -> str:
-        return next(filter(None, self._get(self._call_all("change_in_files", self.generation), START_TIMEOUT_S)), "")
+    def change_in_files(self, setup_s: float) -> str:
+        """`setup_s` is how long a container's setup may take."""
+        changes = self._get(self._call_all("change_in_files", self.generation), START_TIMEOUT_S + setup_s)
+        return next(filter(None, changes), "")
 
     def park_standby(self) -> None:
         self._get(self._call_leaders("park_standby"), START_TIMEOUT_S)

@@ -5,7 +5,14 @@ import dataclasses
 from collections.abc import Callable
 
 from tidegate.controller.budget.precautions import Precautions
-from tidegate.controller.cluster import disk_prefixes, kept_cache, kept_weights, node_checks, placement
+from tidegate.controller.cluster import (
+    disk_prefixes,
+    kept_cache,
+    kept_weights,
+    node_checks,
+    placement,
+    prefix_fingerprint,
+)
 from tidegate.controller.cluster.group import Group
 from tidegate.controller.cluster.nodes import cluster_nodes
 from tidegate.controller.cluster.reservation import Reservation
@@ -37,6 +44,7 @@ class Launcher:
         # The last preflight has found these.
         self.weights_bytes: int | None = None  # on each rank
         self.has_unified_memory = False
+        self.knows_its_files = True  # so that it can tell later whether they have changed
         self._config = config = resolved.config
         self._placements = config.placement or [Placement()] * config.parallel.nodes
 
@@ -98,6 +106,7 @@ class Launcher:
         specs = self._with_floor(specs, facts)
         self._require_fit(specs, facts, unreachable)
         self.has_unified_memory = any(node.unified for node in facts)
+        self.knows_its_files = not any(map(prefix_fingerprint.doubt, facts))
         self.weights_bytes = facts[0].weights_bytes and facts[0].weights_bytes // specs[0].layout.world_size
         events.add("placement", f"on {device}: {'; '.join(map(group.describe, range(len(specs))))}")
         for spec, node in zip(specs, facts, strict=True):

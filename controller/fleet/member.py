@@ -146,7 +146,8 @@ class Member:
         if self._trial is not None:
             return Phase.CHANGING
         if self.turn and not self.turn.is_wanted:
-            self._take_restart()
+            if self._take_restart() and self.turn.may_sleep:
+                self.turn.leave("the operator has asked for a restart")
             return Phase.RESTING
         if self._restart and self._restart.asked_generation is not None:
             if not serves or now.history.generation <= self._restart.asked_generation:

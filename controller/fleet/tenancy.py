@@ -170,7 +170,7 @@ class Tenancy:
             stage is Stage.ASKING and turn.holds_memory,
             self._need_bytes(record),
             holding.fixed_bytes if holding else {},
-            holding.sleeping_bytes if holding and _may_stand_by(member) else None,
+            holding.sleeping_bytes if holding and _may_sleep(member) else None,
             is_asleep,
         )
 
@@ -261,8 +261,9 @@ def _serves(record: _Record) -> bool:
     return record.member.phase is Phase.SERVING and not (record.turn.is_booting or record.turn.leaving_reason)
 
 
-def _may_stand_by(member: Member) -> bool:
-    return member.setups.current.standby is True or _stands_by_if_likely(member)
+def _may_sleep(member: Member) -> bool:
+    setup = member.setups.current
+    return setup.launcher.knows_its_files and (setup.standby is True or _stands_by_if_likely(member))
 
 
 def _stands_by_if_likely(member: Member) -> bool:

@@ -125,7 +125,7 @@ class Runner:
                     return self._drain(action)
                 case actions.Sleep():
                     assert self._turn is not None
-                    return Nap(self._parts, self._generation, self._turn, self._setups.current.timeouts.stall_s).take()
+                    return Nap(self._parts, self._generation, self._turn, self._setups.current.timeouts).take()
                 case actions.EndEngine():
                     self._end_engine(action)
                 case actions.Switch() | actions.Revert():

@@ -7,8 +7,10 @@ the GPU's memory and the host has room.
 import dataclasses
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from tidegate.adapters.protocol.messages import Asleep, Knobs, Sample, Sleep, WakeUp
+from tidegate.adapters.protocol.weights import MOST_HOST_SHARE
 from tidegate.controller.boot.barrier import BootBarrier, Views
 from tidegate.controller.budget.chunks import SMALLEST_CHUNK_TOKENS
 from tidegate.controller.errors import Interrupted
@@ -16,10 +18,9 @@ from tidegate.controller.replica.actions import Done, Outcome
 from tidegate.controller.replica.generation import Generation
 from tidegate.controller.replica.parts import Parts
 from tidegate.controller.replica.turn import Turn
+from tidegate.controller.replica.watch import Timeouts
 from tidegate.controller.state.snapshot import Engine
 from tidegate.controller.tuning.control import version_after
-
-MOST_HOST_SHARE = 1 / 2  # of what a host has available, for one model's weights
 
 
 def movable_bytes(sample: Sample) -> int:
@@ -28,7 +29,7 @@ def movable_bytes(sample: Sample) -> int:
 
 
 def hosts_have_room(views: Views, addresses: list[str]) -> bool:
-    """Tell whether every host can take its ranks' weights. `addresses` is by worker."""
+    """Tell whether every host can take its ranks' weights, so that none begins in vain. `addresses` is by worker."""
     needed_bytes = dict.fromkeys(addresses, 0)
     for index, view in views.items():
         needed_bytes[addresses[index]] += sum(movable_bytes(sample) for sample, _ in view.samples.values())
@@ -40,8 +41,7 @@ def hosts_have_room(views: Views, addresses: list[str]) -> bool:
 class Nap:
     """One generation's time between two turns."""
 
-    def __init__(self, parts: Parts, generation: Generation, turn: Turn, timeout_s: float) -> None:
-        """`timeout_s` is for falling asleep, and again for waking."""
+    def __init__(self, parts: Parts, generation: Generation, turn: Turn, timeouts: Timeouts) -> None:
         assert generation.booted is not None
         self._parts = parts
         self._board = parts.board
@@ -49,14 +49,15 @@ class Nap:
         self._group = generation.group
         self._booted = generation.booted
         self._turn = turn
-        self._timeout_s = timeout_s
+        self._timeout_s = timeouts.stall_s  # for falling asleep, and again for waking
+        self._boot_timeout_s = timeouts.boot_s
 
     def take(self) -> Outcome:
         """Return once the generation can serve again. After any error it must be ended, and the turn knows that."""
         try:
             knobs = self._fall_asleep()
             self._turn.note_asleep()
-            self._turn.wait(self._pause, self._group.change_in_files)
+            self._await_turn()
             self._wake(knobs)
         except BaseException:
             self._turn.leave(self._turn.leaving_reason or "it cannot sleep on")
@@ -81,14 +82,33 @@ class Nap:
             sleep=sleep,
         )
         self._group.send(knobs, self._timeout_s)
-        barrier.until(self._are_all_asleep)
+        barrier.until(lambda views: len(_asleep(views)) == self._group.layout.world_size)
         asleep_at = time.monotonic()
         # Only readings from now on show the neighbours what is free.
         views = barrier.until(lambda views: _oldest_sample_s(views) < time.monotonic() - asleep_at)
-        is_moved = sleep.moves_weights and any(map(movable_bytes, _samples(views)))
+        is_moved = all(asleep.has_moved_weights for asleep in _asleep(views))
         place = "in the host's memory" if is_moved else "where they were"
         board.events.add("models", f"it has fallen asleep in {asleep_at - started:.1f} s, with its weights {place}")
         return knobs
+
+    def _await_turn(self) -> None:
+        """Its files are looked at while the others make room. If one has changed, it boots anew in that room."""
+        looks: list[Future[str]] = []
+
+        def begin_look() -> str:
+            looks.append(pool.submit(self._group.change_in_files, self._boot_timeout_s))
+            return ""
+
+        pool = ThreadPoolExecutor(1, "files")
+        try:
+            self._turn.wait(self._pause, begin_look)
+        finally:
+            pool.shutdown(wait=False)
+        if looks:
+            self._pause(looks[-1].done)
+            if change := looks[-1].result():
+                self._turn.leave(change)
+                raise Interrupted
 
     def _pause(self, is_over: Callable[[], bool]) -> None:
         """A sleeper goes before its host runs short."""
@@ -111,16 +131,16 @@ class Nap:
             lambda views: min(sample.knobs.version for sample in _samples(views)) >= knobs.version, knobs.version
         )
 
-    def _are_all_asleep(self, views: Views) -> bool:
-        questions = [question for view in views.values() for question in view.questions.values()]
-        return sum(isinstance(question, Asleep) for question in questions) == self._group.layout.world_size
-
     def _new_barrier(self) -> BootBarrier:
         return BootBarrier(self._board, self._group, self._timeout_s, self._parts.commands.check, "stall_timeout_s")
 
 
 def _samples(views: Views) -> list[Sample]:
     return [sample for view in views.values() for sample, _ in view.samples.values()]
+
+
+def _asleep(views: Views) -> list[Asleep]:
+    return [question for view in views.values() for question in view.questions.values() if isinstance(question, Asleep)]
 
 
 def _oldest_sample_s(views: Views) -> float:

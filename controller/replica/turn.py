@@ -32,7 +32,7 @@ class Turn:
         self.is_booting = False
         self.is_asleep = False  # it still has a little of the memory
         self.leaving_reason = ""
-        self.may_sleep = False  # as it leaves
+        self.may_sleep = False  # from its leaving to the end of that sleep
         self.was_short = False  # a crowded boot has not fitted
 
     @property
@@ -44,7 +44,7 @@ class Turn:
         with self._changing:
             if self.is_asking:
                 self.is_booting = self.holds_memory = True
-                self.is_asking = self.is_asleep = False
+                self.is_asking = self.is_asleep = self.may_sleep = False
                 self.is_crowded = is_crowded
             return self.is_booting
 
@@ -100,8 +100,9 @@ class Turn:
     def note_asleep(self) -> None:
         self.is_asleep = True
         self.holds_memory = self.is_booting = False
-        self.leaving_reason = ""  # last, so that the fleet never takes it for one that stays
+        if self.may_sleep:  # last, so that the fleet never takes it for one that stays
+            self.leaving_reason = ""
 
     def note_empty(self) -> None:
-        self.holds_memory = self.is_booting = self.is_asleep = False
+        self.holds_memory = self.is_booting = self.is_asleep = self.may_sleep = False
         self.leaving_reason = ""

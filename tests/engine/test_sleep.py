@@ -11,16 +11,15 @@ from tests.support.serve import IN_ENGINE, eventually
 from tests.support.sleeping import PROMPTS, TakingTurns, assert_turns_take_no_boot
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow, pytest.mark.timeout(1200)]
+CACHE_SHARE = 0.42  # of the host, so that two do not fit beside their processes
 
 
 def taking_turns(engine, model, folder, **more):
-    """A CPU's cache takes its pages only as it fills, so each can be promised half of the host."""
     config = kept.config(engine, model, folder, standby=True, env={"MOVING_FOLDER": str(folder)}, **more)
     config["memory"]["keep_weights"] = True
     config["adapters"].append({"file": shutil.copy(IN_ENGINE / "moving_weights.py", folder), "module": engine})
-    return TakingTurns(
-        folder, config, psutil.virtual_memory().available // 2 // config.get("parallel", {"tp": 1})["tp"]
-    )
+    ranks = config.get("parallel", {"tp": 1})["tp"]
+    return TakingTurns(folder, config, round(CACHE_SHARE * psutil.virtual_memory().available / ranks))
 
 
 def test_sglangs_weights_leave_and_come_back_and_damaged_ones_are_loaded_anew(tiny_llama, tmp_path):

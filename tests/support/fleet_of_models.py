@@ -121,6 +121,7 @@ class FleetOfModels(fleet.Fleet):
             client_keys=lambda *_: EngineKeys(model.image_keys),
             weights_bytes=None,
             has_unified_memory=False,
+            knows_its_files=True,
         )
         setup.boot.__dict__.update(request=BudgetRequest(0), with_floor=lambda _: (listing.name, model))
         identity = dataclasses.replace(setup.identity, model_name=listing.name, is_on_demand=listing.is_on_demand)
@@ -186,7 +187,7 @@ class _Workers(fleet._Workers):
         self._require_controller()
         return False
 
-    def change_in_files(self):
+    def change_in_files(self, setup_s):
         return "" if self._fleet.files == Origin() else "a file has changed"
 
     def inspect(self, specs, check_stop):

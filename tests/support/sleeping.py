@@ -34,7 +34,7 @@ class TakingTurns(ServedModels):
 
 
 def assert_turns_take_no_boot(served, tolerance=1e-3):
-    """Return each model's answer after its boot. A later one may round otherwise, since it finds a part of the prefix."""
+    """Return each model's answer after its boot. A later one may round otherwise, after a cache hit."""
     expected = {name: served.ready().answer_of(name) for name in PROMPTS}
     served.await_sleep("a")
     generations = served.generations()

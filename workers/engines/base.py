@@ -47,7 +47,7 @@ class Engine(ABC):
     usual_chunk_tokens: int  # its own default on a large GPU
     logits_bytes: int  # its own budget for a tile of an indexer's logits
     takes_unbounded_logits: bool
-    server_flags: str  # they shape requests and answers, and bear on no weight, no cached block and no step
+    server_flags: str  # they shape requests and answers, and bear on no weight, cached block, step or canary
     flags_that_move_weights: Mapping[str, str]  # each with the feature that it turns on
     streamed_families: tuple[str, ...] = ()  # the models whose indexer the `indexer` adapter streams
 

@@ -16,6 +16,7 @@ from torch import nn
 from tidegate.adapters.memory.meter import open_meter
 from tidegate.adapters.protocol.settings import Settings
 from tidegate.adapters.protocol.weights import KeepWeights, weights_shelf
+from tidegate.adapters.weights import arena
 from tidegate.adapters.weights.kept_weights import KeptWeights
 from tidegate.adapters.weights.manifest import Unfit
 from tidegate.workers.agent.holder import Holder
@@ -145,8 +146,11 @@ class Boot:
         return [model() for model in self.models]
 
     def sleep(self, holder):
-        self.weights.move_to_host()
-        assert holder.size_bytes(weights_shelf(0)) == 0
+        held_bytes = holder.size_bytes(weights_shelf(0))
+        self.weights.move_to_host(floor_bytes=1 << 60)
+        assert not self.weights.are_on_host and holder.size_bytes(weights_shelf(0)) == held_bytes
+        self.weights.move_to_host(floor_bytes=0)
+        assert self.weights.are_on_host and holder.size_bytes(weights_shelf(0)) == 0
         self.weights.move_back()
 
 
@@ -177,6 +181,7 @@ def run(case):
         return result | {"later_saves_weights": round((alone.taken_bytes - later.taken_bytes) / WEIGHT_BYTES, 1)}
 
 
+arena.PIECE_BYTES = WEIGHT_BYTES // 3
 for case in sys.argv[2:]:
     try:
         print(json.dumps({"case": case, **run(case)}), flush=True)

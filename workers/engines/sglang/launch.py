@@ -77,7 +77,7 @@ _FLAGS_THAT_MOVE_WEIGHTS = {
 }
 _SERVER_FLAGS = """
     --api-key --served-model-name --tool-call-parser --reasoning-parser
-    --chat-template --hf-chat-template-name --completion-template --default-chat-template-kwargs
+    --chat-template --hf-chat-template-name --default-chat-template-kwargs
     --enable-cache-report --stream-response-default-include-usage
     --log-level --log-level-http --log-requests --log-requests-level
 """

@@ -90,7 +90,7 @@ _SERVER_FLAGS = """
     --api-key --served-model-name --allowed-origins --allowed-methods --allowed-headers --allow-credentials
     --chat-template --chat-template-content-format --default-chat-template-kwargs --trust-request-chat-template
     --enable-auto-tool-choice --tool-call-parser --tool-parser-plugin --exclude-tools-when-tool-choice-none
-    --reasoning-parser --reasoning-parser-plugin --response-role --return-tokens-as-token-ids
+    --reasoning-parser --reasoning-parser-plugin --response-role
     --enable-prompt-tokens-details --enable-force-include-usage --enable-request-id-headers
     --enable-log-requests --enable-log-outputs --max-log-len --uvicorn-log-level --disable-uvicorn-access-log
 """

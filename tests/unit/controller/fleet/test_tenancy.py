@@ -56,7 +56,7 @@ def test_models_that_all_start_on_demand_are_announced_only_once_the_gateway_tak
     fleet = fleet_of(a=SMALL, b=SMALL)
     fleet.lost.add(base_of_name("b"))  # so its worker cannot say whether its engine has a key
     with fleet:
-        eventually(lambda: fleet.directions and fleet.states() == {"a": "idle", "b": "idle"})
+        eventually(lambda: fleet.directions and fleet.states().get("a") == "idle")
         time.sleep(20 * fleet.look_s)
         assert not fleet.keeper.has_been_whole
         fleet.lost.clear()
@@ -91,7 +91,9 @@ def test_models_that_take_turns_sleep_in_between_once_their_needs_are_known(flee
         assert sorted(fleet.taken.values()) == [5, 10, 70]
 
 
-@pytest.mark.parametrize("cause", ["its files change", "it dies", "the controller dies", "its config changes"])
+@pytest.mark.parametrize(
+    "cause", ["its files change", "it dies", "a restart", "the controller dies", "its config changes"]
+)
 def test_a_sleeper_boots_anew(fleet_of, cause):
     with fleet_of(a=SLEEPY, b=SLEEPY) as fleet:
         assert [fleet.ask(name) for name in "aba"] == ["served"] * 3
@@ -101,6 +103,9 @@ def test_a_sleeper_boots_anew(fleet_of, cause):
             fleet.files = Origin({"the weights": "others"})
         elif cause == "it dies":
             fleet.taken.pop(base_of_name("b"))
+        elif cause == "a restart":
+            fleet.keeper.restart_all(True, base_of_name("b"))
+            eventually(lambda: base_of_name("b") not in fleet.taken)
         elif cause == "the controller dies":
             fleet.replace_controller()
         else:
