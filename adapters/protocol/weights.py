@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 REFUSAL = "the kept weights cannot be used"  # a rank's error begins so if it is to load them anew
-MOST_HOST_SHARE = 1 / 2  # of what a host has available, for the weights of a model that falls asleep
 DAMAGE = "no longer matches its checksum"  # and has this if a weight has changed
+MOST_HOST_SHARE = 1 / 2  # of what a host has available, for the weights of a model that falls asleep
 
 
 def weights_shelf(rank: int) -> str:

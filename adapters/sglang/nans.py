@@ -58,8 +58,13 @@ class NanCheck:
     ) -> None:
         """Without `pages`, single prefixes cannot be evicted, and the first remedy is a flush too."""
         self._rank, self._scheduler, self._pages = rank, scheduler, pages
-        self._tail: TailCheck | None = tail
-        self._keys: Any = None
+        runner = scheduler.tp_worker.model_runner
+        self._tail = tail if tail.applies_to(runner) else None
+        self._keys = None
+        if hides_nan(runner):
+            from tidegate.adapters.sglang.keys import KeyCheck  # it needs Triton
+
+            self._keys = KeyCheck(scheduler)
         self._on_nan = on_nan  # also for a request that has been aborted, and gets no remedy
         self._ladder = Ladder(rank.settings.follows_wrong_answers)
         self._flags: collections.deque[_Flags] = collections.deque(maxlen=STEPS_IN_FLIGHT)
@@ -69,12 +74,6 @@ class NanCheck:
 
     def hooks(self) -> Hooks:
         runner = self._scheduler.tp_worker.model_runner
-        if hides_nan(runner):
-            from tidegate.adapters.sglang.keys import KeyCheck  # it needs Triton
-
-            self._keys = KeyCheck(self._scheduler)
-        if self._tail and not self._tail.applies_to(runner):
-            self._tail = None
         return {
             **({targets.FORWARD: self._forward} if self._keys or self._tail else {}),
             **({targets.LAST_ROWS: pass_nan_to_last_rows} if finishes_every_row(runner) else {}),

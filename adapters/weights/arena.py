@@ -45,6 +45,10 @@ class Arena:
     def filler_bytes(self) -> int:
         return self._memory.overhead_bytes
 
+    @property
+    def is_on_host(self) -> bool:
+        return bool(self._on_host)
+
     def add(self, size_bytes: int) -> None:
         """Reserve the addresses for the next load."""
         self._regions.append(self._memory.region(size_bytes))
@@ -104,7 +108,7 @@ class Arena:
             if changed := self.changed(load, manifest):
                 raise Unfit(f"{changed[0].name} {DAMAGE}")
 
-    def move_to_host(self, spare_bytes: Callable[[], int]) -> bool:
+    def move_to_host(self, spare_bytes: Callable[[], int]) -> None:
         """Give all memory back, and keep the addresses. No step may run before `move_back`.
 
         Other ranks may be doing the same, so `spare_bytes` is asked for each piece. If it is too little, nothing moves.
@@ -114,14 +118,13 @@ class Arena:
         for copies, region, tensor in zip(on_host, self._regions, self._tensors, strict=True):
             for piece in _pieces(region.byte_spans):
                 if spare_bytes() < len(piece):
-                    return False
+                    return
                 copies[piece] = tensor[piece.start : piece.stop].to("cpu", copy=True)
         self._on_host = on_host
         for load in range(len(self._regions)):
             self.back(load, [])
         self._shelf.clear()
         self._memory.shelf = self._shelf
-        return True
 
     def move_back(self) -> None:
         """Bring the weights into new memory at the same addresses, check them, and put them on the shelf again."""

@@ -33,7 +33,6 @@ class KeptWeights:
         self._shelf: Shelf | None = None
         self._label: WeightsLabel | None = None
         self._arena: Arena | None = None
-        self.are_on_host = False
         self._first: FirstLoad | None = None
         self._later: LaterLoad | None = None
         self._is_loading = self._is_confirmed = False
@@ -162,6 +161,10 @@ class KeptWeights:
         """Tell whether they are kept, and would free memory by a move to the host."""
         return self._label is not None and not self.why_not and self._meter().host_memory() is None
 
+    @property
+    def are_on_host(self) -> bool:
+        return self._arena is not None and self._arena.is_on_host
+
     def move_to_host(self, floor_bytes: int) -> int:
         """Return what they still take of the rank's memory, as `move_back` does.
 
@@ -169,13 +172,12 @@ class KeptWeights:
         """
         assert self._arena is not None
         left_bytes = max(floor_bytes, round(host_pool().available_bytes * (1 - MOST_HOST_SHARE)))
-        self.are_on_host = self._arena.move_to_host(lambda: host_pool().available_bytes - left_bytes)
+        self._arena.move_to_host(lambda: host_pool().available_bytes - left_bytes)
         return self._arena.filler_bytes if self.are_on_host else self._meter().weights_bytes
 
     def move_back(self) -> int:
         assert self._arena and self._shelf and self._label
         self._arena.move_back()
-        self.are_on_host = False
         self._shelf.set_label(dataclasses.asdict(self._label))
         return self._label.size_bytes + self._arena.filler_bytes
 

@@ -129,7 +129,7 @@ class Group:
     def replace_standby(self, specs: Sequence[LaunchSpec]) -> str:
         """Start those in its place. Return why they cannot become a full standby, or nothing."""
         calls = {index: self._call(index, "replace_standby", self.generation, spec) for index, spec in enumerate(specs)}
-        return next(filter(None, self._get(calls, START_TIMEOUT_S)), "")
+        return self._first_reason(calls, START_TIMEOUT_S)
 
     def boot_standby(self, scratch_tokens: int, loan_bytes: int) -> None:
         self._get(self._call_all("boot_standby", self.generation, scratch_tokens, loan_bytes), START_TIMEOUT_S)
@@ -144,13 +144,11 @@ class Group:
         return cast(tuple[CanaryResult, CanaryResult] | None, self._get(call, START_TIMEOUT_S)[0])
 
     def change_in_standbys_files(self) -> str:
-        changes = self._get(self._call_all("change_in_standbys_files", self.generation), START_TIMEOUT_S)
-        return next(filter(None, changes), "")
+        return self._first_reason(self._call_all("change_in_standbys_files", self.generation), START_TIMEOUT_S)
 
     def change_in_files(self, setup_s: float) -> str:
         """`setup_s` is how long a container's setup may take."""
-        changes = self._get(self._call_all("change_in_files", self.generation), START_TIMEOUT_S + setup_s)
-        return next(filter(None, changes), "")
+        return self._first_reason(self._call_all("change_in_files", self.generation), START_TIMEOUT_S + setup_s)
 
     def park_standby(self) -> None:
         self._get(self._call_leaders("park_standby"), START_TIMEOUT_S)
@@ -349,6 +347,10 @@ class Group:
 
     def _get(self, calls: dict[int, Any], timeout_s: float = CALL_TIMEOUT_S) -> list[Any]:
         return self._results(calls, gather(calls, timeout_s), timeout_s)
+
+    def _first_reason(self, calls: dict[int, Any], timeout_s: float) -> str:
+        """Return the first answer that is not empty, or nothing."""
+        return next(filter(None, self._get(calls, timeout_s)), "")
 
     def _results(self, calls: dict[int, Any], outcomes: dict[int, Any], timeout_s: float) -> list[Any]:
         for index, outcome in outcomes.items():

@@ -34,7 +34,7 @@ def holding_of(now: Snapshot, seat: Seat, appetite: Appetite) -> Holding | None:
     """Return None unless every rank has a fresh reading."""
     if now.tuning is None or (spare := _spare_bytes(now, seat)) is None:
         return None
-    samples, sleeping = now.samples(), _sleeping_bytes(now, seat) if now.tuning.cache else None
+    sleeping = _sleeping_bytes(now, seat) if now.tuning.cache else None
     view = now.tuning.cache if now.tuning.cache and not now.tuning.cache.pinned and now.mode == "manage" else None
     present_tokens = max(now.kv_tokens.values(), default=0)
     promised = promises.promises_of(now)
@@ -42,7 +42,7 @@ def holding_of(now: Snapshot, seat: Seat, appetite: Appetite) -> Holding | None:
     untaken: dict[Place, float] = collections.defaultdict(float)
     fixed: dict[Place, float] = collections.defaultdict(float)
     token_bytes: dict[Place, float] = collections.defaultdict(float)
-    for rank, (sample, _) in samples.items():
+    for rank, (sample, _) in now.samples().items():
         place, reading = _place_of(rank, now, seat), sample.reading
         size_bytes = max(reading.reserved_bytes, promised[rank].size_bytes + margins[rank] if rank in promised else 0)
         untaken[place] += size_bytes - reading.reserved_bytes

@@ -202,13 +202,15 @@ class Tenancy:
         holders = [other for other in neighbours if other.member.number in held]
         serving = sum(not other.turn.is_asleep for other in holders)
         is_waking = record.turn.is_asleep
-        if record.member.setups.current.launcher.has_unified_memory:  # there a cache never outgrows its size at boot
+        if is_waking:  # it wakes with its smallest cache
+            part = 0.0
+        elif record.member.setups.current.launcher.has_unified_memory:  # there a cache never outgrows its size at boot
             part = 1.0
         else:  # one that can grow later needs only its smallest size now
             part = 0 if record.can_grow else 1 / (1 + serving)
         own = held.get(record.member.number) if is_waking else None
         need_bytes = self._need_bytes(record) - (min(own.fixed_bytes.values()) if own else 0)
-        room = make_room(record.places, held, need_bytes, 0 if is_waking else part)
+        room = make_room(record.places, held, need_bytes, part)
         is_restart = record.turn.holds_memory  # in its own memory, so the others stay as they are
         if room.grants and not is_restart:
             self._grant(room.grants)

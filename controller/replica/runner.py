@@ -93,7 +93,15 @@ class Runner:
             successor.decide(outcome, restart, change)
         successor.reconsider(restart, change)
         return Observation(
-            *(outcome, time.monotonic(), time.time(), stop, restart, ranks, change, cold, successor.takes_over),
+            outcome,
+            now=time.monotonic(),
+            time=time.time(),
+            stop=stop,
+            restart=restart,
+            ranks=ranks,
+            change=change,
+            cold=cold,
+            takes_over=successor.takes_over,
             is_needed=self._relay.is_needed(),
             leaving_reason=self._turn.leaving_reason if self._turn else "",
             standbys_refusal=successor.take_refusal(),
@@ -190,9 +198,8 @@ class Runner:
         if action.doubles_margin:
             self._double_margin(denied_bytes(action.failure))
         self._withdraw("restarting" if self._board.snapshot.history.has_served else "starting", action.detail)
-        if (
-            not self._successor.takes_over
-        ):  # the workers then end it themselves, and the post-mortem follows the takeover
+        # In a takeover the workers end it themselves, and the post-mortem follows that.
+        if not self._successor.takes_over:
             self._reservation.stop_engines()
             self._parts.save_post_mortem("")
         if turn := self._turn:

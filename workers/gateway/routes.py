@@ -90,11 +90,8 @@ class Routes:
         if not name:
             message = f"the request names no model; set `model` to one of {self._known()}"
             raise Refused("model_required", message, HTTPStatus.BAD_REQUEST)
-        if (route := self.by_model.get(name)) and not route.listed.is_removed:
+        if route := self._route_for(name):
             return route
-        for known, route in self._names():
-            if known == name:
-                return route
         message = f"there is no model {name[:SHOWN_NAME_CHARS]!r}" + (
             f"; known: {self._known()}" if tells_names else ""
         )
@@ -102,7 +99,7 @@ class Routes:
 
     async def refresh_names(self, wanted: str | None = None) -> None:
         """Ask the engines that serve for their names again, unless the wanted one is known."""
-        if wanted is None or all(name != wanted for name, _ in self._names()):
+        if wanted is None or self._route_for(wanted) is None:
             serving = [route for route in self._listed() if route.admission.upstream]
             await asyncio.gather(*(route.engines_list.refresh() for route in serving))
 
@@ -117,6 +114,11 @@ class Routes:
             ModelView(name, route.open_requests, route.admission.held, route.requests_total)
             for name, route in self.by_model.items()
         )
+
+    def _route_for(self, name: str) -> Route | None:
+        if (route := self.by_model.get(name)) and not route.listed.is_removed:
+            return route
+        return next((route for known, route in self._names() if known == name), None)
 
     def _listed(self) -> list[Route]:
         return [route for route in self.by_model.values() if not route.listed.is_removed]
